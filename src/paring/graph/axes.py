@@ -16,8 +16,8 @@ from paring.graph.trees import Call, first_tensor, map_tensors, tensor_list, ten
 BATCH = "batch"
 SEQUENCE = "sequence"
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
-"""{input: {axis: its name}}. Axes of one name are of one size. A list of axes leaves the names to Paring."""
-_MOST_TRIALS = 64  # choices of batch axes on which the model is run
+"""{input: {axis: its name}}, or {input: [axes]} to let Paring name them. Axes with the same name have the same size."""
+_MOST_TRIALS = 64  # the most choices of batch axes with which the model is run
 
 
 def _dotted(path: Sequence[str | int]) -> str:
@@ -25,7 +25,10 @@ def _dotted(path: Sequence[str | int]) -> str:
 
 
 def parameter_names(model: nn.Module, example: Call) -> list[str]:
-    """Name each tensor by the forward's parameter, then the keys that lead to it. A lone dict gives its keys alone."""
+    """Return a name for each input tensor: the forward's parameter, followed by the keys that lead to the tensor.
+
+    If the only argument is a dict, the parameter is left out of the names.
+    """
     positional = [p.name for p in signature_of(model).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     lone_dict = len(example.args) == 1 and isinstance(example.args[0], Mapping) and not example.kwargs
     names = []
@@ -37,7 +40,10 @@ def parameter_names(model: nn.Module, example: Call) -> list[str]:
 
 
 def output_names(output: Any, taken: Sequence[str]) -> list[str]:
-    """Name each tensor of an output by its keys and fields, or else as output, output1 and so on."""
+    """Return a name for each tensor of an output: its keys and fields, or else `output`, `output1` and so on.
+
+    A name that is in `taken`, or that starts with a digit, gets the prefix `output.`.
+    """
     names = []
     for index, path in enumerate(tensors_in(output)):
         name = _dotted(path) if any(isinstance(part, str) for part in path) else f"output{index or ''}"
@@ -47,7 +53,7 @@ def output_names(output: Any, taken: Sequence[str]) -> list[str]:
 
 @dataclass
 class Axes:
-    """An example, and the name of each of its tensors' dynamic axes."""
+    """An example input, and its dynamic axes. `named` has a dict of {axis: name} for each of the example's tensors."""
 
     example: Call
     named: list[dict[int, str]]
@@ -62,7 +68,7 @@ class Axes:
         return [name for name in self.sizes() if name != BATCH]
 
     def resized(self, sizes: Mapping[str, int]) -> Call:
-        """Return the example, cut or repeated along the named axes."""
+        """Return the example with these sizes along the named axes, for which its values are cut off or repeated."""
         named = iter(self.named)
 
         def resize(_: object, tensor: Tensor) -> Tensor:
@@ -72,8 +78,7 @@ class Axes:
                 tensor = tensor.index_select(axis, index)
             return tensor.clone(memory_format=torch.contiguous_format)
 
-        resized: Call = map_tensors(resize, self.example)
-        return resized
+        return map_tensors(resize, self.example)  # type: ignore[no-any-return]
 
 
 def _output_shapes(model: nn.Module, inputs: Call) -> list[torch.Size] | None:
@@ -90,12 +95,17 @@ def runs(model: nn.Module, inputs: Call) -> bool:
     return _output_shapes(model, inputs) is not None
 
 
-def _growing(model: nn.Module, example: Call, first: int) -> tuple[Axes | None, bool]:
-    """Return the most axes that can grow with axis `first` of the first tensor, and whether the output grows too."""
-    size = first_tensor(example).shape[first]
+def _growing(model: nn.Module, example: Call, batch_axis: int) -> tuple[Axes | None, bool]:
+    """Try to find each tensor's batch axis, supposing that the batch is as long as `batch_axis` of the first tensor.
+
+    Each tensor may have its batch on axis 0, on axis 1 or nowhere. The choices that give the most tensors a batch axis
+    are tried first. Return the first choice with which the model runs on batches of 2 and of 3, or None, and also
+    whether the output's shape differs between those two batches.
+    """
+    size = first_tensor(example).shape[batch_axis]
     options = []
     for tensor in tensor_list(example):
-        fitting = [axis for axis in (first, 1 - first) if axis < tensor.dim() and tensor.shape[axis] == size]
+        fitting = [axis for axis in (batch_axis, 1 - batch_axis) if axis < tensor.dim() and tensor.shape[axis] == size]
         options.append([*fitting, None])
     candidates = itertools.islice(itertools.product(*options), _MOST_TRIALS**2)
     for choice in sorted(candidates, key=lambda choice: choice.count(None))[:_MOST_TRIALS]:
@@ -107,9 +117,10 @@ def _growing(model: nn.Module, example: Call, first: int) -> tuple[Axes | None, 
 
 
 def batch_axes(model: nn.Module, example: Call) -> Axes:
-    """Find each tensor's batch axis by trial: a recurrent state has it second, and a causal mask has none.
+    """Find each tensor's batch axis by trial. A recurrent state has it second, say, and a causal mask has none.
 
-    Time runs as well at any size, so it is taken to come first only if the layers say so and the trial agrees.
+    A model also runs when its time axis changes in size, so a trial alone cannot tell time from the batch. Time is
+    therefore taken to come first only if a layer has `batch_first=False` and the trial agrees.
     """
     batch_first, output_grows = _growing(model, example, 0)
     batch_first = batch_first or Axes(example, [{} for _ in tensors_in(example)])
@@ -121,29 +132,34 @@ def batch_axes(model: nn.Module, example: Call) -> Axes:
     covers_all_sequences = output_grows and sum(map(bool, batch_first.named)) >= sequences
     if time_first is None or not output_grows_too or covers_all_sequences:
         return batch_first
-    for named, growing_alone in zip(time_first.named, batch_first.named, strict=True):
-        if 0 in growing_alone:
-            named.setdefault(0, SEQUENCE)
+    # The first axes that could grow in the first trial are time, and so stay dynamic too.
+    for time_first_axes, batch_first_axes in zip(time_first.named, batch_first.named, strict=True):
+        if 0 in batch_first_axes:
+            time_first_axes.setdefault(0, SEQUENCE)
     return time_first
 
 
 def add_axes(axes: Axes, wanted: DynamicAxes, *namings: Sequence[str]) -> None:
-    """Make the axes in `wanted` dynamic. An input goes by its name in any of `namings`."""
+    """Make the axes in `wanted` dynamic, by adding them to `axes`.
+
+    Each of `namings` is a list with a name for each input tensor, and `wanted` may use the names of any of them. If a
+    name is in several lists, the earliest list decides.
+    """
     positions = {name: position for names in reversed(namings) for position, name in enumerate(names)}
     tensors = tensor_list(axes.example)
-    for name, given in wanted.items():
+    for name, wanted_axes in wanted.items():
         if name not in positions:
             raise ParingError(f"dynamic_axes: there is no input {name!r}. The inputs are: {name_some(namings[0], 12)}")
         shape = tensors[positions[name]].shape
         named = axes.named[positions[name]]
-        for axis in given:
+        for axis in wanted_axes:
             if not -len(shape) <= axis < len(shape):
                 raise ParingError(f"dynamic_axes: {name} has {len(shape)} axes, so it has no axis {axis}")
             from_start = axis % len(shape)
-            label = given[axis] if isinstance(given, Mapping) else f"{name}_{from_start}"
+            label = wanted_axes[axis] if isinstance(wanted_axes, Mapping) else f"{name}_{from_start}"
             if axes.sizes().get(label, shape[axis]) != shape[axis]:
                 raise ParingError(f"dynamic_axes: the axes named {label} differ in size in the example")
-            if isinstance(given, Mapping) or from_start not in named:
+            if isinstance(wanted_axes, Mapping) or from_start not in named:
                 named[from_start] = label
 
 

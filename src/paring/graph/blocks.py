@@ -1,6 +1,7 @@
 """A language model taken apart into its blocks, which then run one at a time, each as a float32 copy.
 
-No family is known by name. The blocks are the largest list of modules, and the model's own forward supplies all else.
+Nothing here is specific to a family of models. The blocks are the `ModuleList` with the most parameters, and the
+model's own forward computes everything around them.
 """
 
 import copy
@@ -26,11 +27,11 @@ States = Sequence[Tensor]
 
 
 class Reached(BaseException):
-    """Ends a forward pass, with the value that was wanted."""
+    """Raised by a hook to end a forward pass, once the wanted value has been recorded."""
 
 
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    """Return the model's largest list of modules, and its name."""
+    """Return the name of the `ModuleList` that has the most parameters, and that list."""
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise ParingError(f"{type(model).__name__} has no list of blocks")
@@ -38,7 +39,11 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
 
 
 def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
-    """Mark the layers outside the blocks that `also` does not name. A tied head that it names gets its own weight."""
+    """Exempt the layers outside the blocks from compression, unless a glob in `also` matches them. Return the model.
+
+    An exempt layer gets the attribute `left_alone`. If the head shares its weight with the embedding and either of them
+    is to be compressed, the head gets a copy of the weight, and the attribute `untied`.
+    """
     inside = set(linear_layers(find_blocks(model)[1]).values())
     outside = {
         name: layer
@@ -93,9 +98,13 @@ class Block(nn.Module):
 
 
 class Stack:
-    """A language model taken apart. It changes `model`: the blocks keep their precision, and the rest becomes float32.
+    """A language model taken apart into its blocks and the rest.
 
-    `outside` holds the rest as it came, with a shared tensor under its first name.
+    It changes `model`: `Conv1D` layers and stacked experts become linear layers, and everything outside the blocks
+    becomes float32. The blocks keep their precision.
+
+    `outside` holds the tensors outside the blocks in their original precision. A shared tensor is there only once,
+    under its first name. `bytes` is the size of all tensors, and `dense_bytes` is that size before any head was untied.
     """
 
     @torch.no_grad()
@@ -104,7 +113,8 @@ class Stack:
         self.device = device
         self.path, self.blocks = find_blocks(model)
         self.arguments: dict[int, list[Call]] = {}
-        """For each length of window, what each block gets besides its hidden states."""
+        """For each length of window, the arguments that each block gets besides its hidden states, such as the mask."""
+        # Two different windows of [1, tokens], for trials.
         texts = torch.arange(2 * _TRIAL_TOKENS).reshape(2, 1, -1) + 1
         outputs: list[Any] = []
         with self.blocks[0].register_forward_hook(lambda _, args, output: outputs.append(output)):
@@ -134,7 +144,7 @@ class Stack:
         return len(self.blocks)
 
     def prefix(self, index: int) -> str:
-        """Return how the names within a block begin."""
+        """Return the prefix of the names of all the modules in block `index`."""
         return f"{self.path}.{index}."
 
     def in_blocks(self, name: str) -> bool:
@@ -143,7 +153,7 @@ class Stack:
 
     @contextmanager
     def _with_blocks(self, others: Sequence[nn.Module]) -> Iterator[None]:
-        """Put `others` in the blocks' place. With none, what is done to the model within reaches only the rest."""
+        """Put `others` in the blocks' place for a while. With no others, changes to the model miss the blocks."""
         held = self.blocks._modules
         self.blocks._modules = dict(zip(held, others, strict=False))
         try:
@@ -158,35 +168,43 @@ class Stack:
             result = in_place_of_block(index, states, Call(*args, **kwargs))
             return (result, None) if self.blocks_give_tuples else result
 
-        copies = [copy.copy(block) for block in self.blocks]  # shallow ones, since the model may read their attributes
+        # The stand-ins are shallow copies of the blocks, since the model may read a block's attributes.
+        copies = [copy.copy(block) for block in self.blocks]
         for index, block in enumerate(copies):
             block.forward = partial(stand_in, index)
         with self._with_blocks(copies):
             return self.model(tokens.to(device_of(self.model))).logits  # type: ignore[no-any-return]
 
     def _require_faithful(self, first: Tensor, second: Tensor) -> None:
-        """Refuse a model unless the arguments that its blocks got for one text give its own output on another."""
+        """Refuse a model whose blocks cannot run one at a time.
+
+        The blocks' other arguments are recorded on the window `first`, and the blocks then run with those arguments on
+        the window `second`. That must give the same logits as the model's own forward does on `second`.
+        """
         blocks = list(self.blocks)
 
         def run(index: int, states: Tensor, arguments: Call) -> Tensor:
             with_recorded = Block(blocks[index], recorded[index], states.device)
-            walked.append(with_recorded(walked[-1]))
+            replayed_states.append(with_recorded(replayed_states[-1]))
             with_own = Block(blocks[index], arguments, states.device)
             return with_own(states)  # type: ignore[no-any-return]
 
         with suppress(TypeError, ValueError, IndexError, KeyError, AttributeError):
             self.first_states(first)
             recorded = self.arguments[first.shape[1]]
-            walked = [self.first_states(second)]
+            replayed_states = [self.first_states(second)]
             expected = self._forward(second, run)
             if not expected.isfinite().all():
                 raise ParingError("the model gives NaN or infinite outputs")
-            if same_output(expected, self.logits(walked[-1])):
+            if same_output(expected, self.logits(replayed_states[-1])):
                 return
         raise ParingError(f"the blocks of {type(self.model).__name__} pass on more than their hidden states")
 
     def first_states(self, tokens: Tensor) -> Tensor:
-        """Return the first block's input for one window. A window of a new length also records `arguments`."""
+        """Return the first block's input for one window.
+
+        The first window of each length also records every block's other arguments in `self.arguments`.
+        """
         seen: list[tuple[Tensor, Call]] = []
 
         def record(index: int, states: Tensor, arguments: Call) -> Tensor:
@@ -198,10 +216,13 @@ class Stack:
         with suppress(Reached):
             self._forward(tokens, record)
         self.arguments.setdefault(tokens.shape[1], [arguments for _, arguments in seen])
-        return seen[0][0].cpu()
+        return seen[0][0].cpu()  # the states that the first block got
 
     def block(self, index: int, length: int) -> Block:
-        """Return a float32 copy of a block, for windows of `length` tokens. `first_states` must have seen one."""
+        """Return a float32 copy of a block, for windows of `length` tokens.
+
+        `first_states` must have been called with a window of that length, to record the block's arguments.
+        """
         return Block(self.blocks[index], self.arguments[length][index], self.device)
 
     def layers(self, index: int) -> dict[str, nn.Linear]:
@@ -225,13 +246,14 @@ class Stack:
         return_freed_memory()
 
     def logits(self, states: Tensor) -> Tensor:
-        """Return the logits for the last block's output, or for any run of its positions."""
+        """Return the logits for `states`, which are the last block's output, or any slice of its positions."""
+        # Every block is replaced by a function that returns `states`, so the tokens do not matter.
         any_tokens = states.new_zeros(states.shape[:2], dtype=torch.long)
         return self._forward(any_tokens, lambda index, given, arguments: states.to(given))
 
     @contextmanager
     def head_on_device(self) -> Iterator[None]:
-        """Keep everything but the blocks on the device within, and move it to the CPU afterwards."""
+        """Move everything but the blocks to the device for this context, and to the CPU afterwards."""
         with self._with_blocks([]):
             self.model.to(self.device)
         try:

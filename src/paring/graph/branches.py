@@ -26,13 +26,14 @@ _TO_PYTHON = (
     "__contains__",
 )
 _SELECTING = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive")
-_MOST_CONDITIONS = 32  # that are flipped, each in a run of its own
+_MOST_CONDITIONS = 32  # the most conditions that are flipped, since each takes a run of the model
 
 
 class _ValueReads(TorchFunctionMode):
     """Follows the tensors that depend on the input, and notes when Python reads their values.
 
-    The condition with the number `flipped` gets the opposite answer.
+    A condition is a use of such a tensor as a bool. Conditions are numbered as they occur, and the one with the number
+    `flipped` gets the opposite answer, so that the forward takes its other path.
     """
 
     def __init__(self, inputs: Any, flipped: int | None) -> None:
@@ -43,8 +44,8 @@ class _ValueReads(TorchFunctionMode):
         self.read_by: str | None = None
         """The last function that turned a dependent tensor into a Python value."""
         self.selected = WeakIdKeyDictionary()
-        """The tensors whose size depends on values."""
-        self.counts_selected = False
+        """The tensors whose size depends on values, such as `x[x > 0]`."""
+        self.counts_selected = False  # whether the forward has read the size of such a tensor
         self.calls_nms = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,8 +66,8 @@ class _ValueReads(TorchFunctionMode):
         from_selected = any(tensor in self.selected for tensor in operands)
         if from_selected and (name in ("numel", "nelement", "__len__", "size") or isinstance(result, torch.Size)):
             self.counts_selected = True
-        masks = name == "__getitem__" and any(index.dtype == torch.bool for index in operands[1:])
-        selects = masks or name in _SELECTING or (name == "where" and len(args) == 1)
+        indexes_by_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in operands[1:])
+        selects = indexes_by_mask or name in _SELECTING or (name == "where" and len(args) == 1)
         for tensor in tensor_list(args[0] if name == "__setitem__" else result):
             self.dependent[tensor] = None
             if from_selected or selects:
@@ -75,7 +76,7 @@ class _ValueReads(TorchFunctionMode):
 
 
 def _watched(model: nn.Module, example: Inputs, flipped: int | None = None) -> _ValueReads:
-    """Run the model, and return what it read of its input's values."""
+    """Run the model, and return the record of how it read values that depend on its input."""
     given = placed(model, example)
     reads = _ValueReads(given, flipped)
     with evaluating(model), reads:
@@ -87,18 +88,17 @@ def _only_raises(model: nn.Module, example: Inputs, condition: int) -> bool:
     """Return whether the other side of this condition only raises an error, as a check of the input does."""
     try:
         _watched(model, example, condition)
-    except (AssertionError, ValueError):
-        return True
-    except Exception:  # the other path is the user's code, and need not fit this input
-        return False
+    except Exception as error:  # the other path is the user's code, and need not fit this input
+        return isinstance(error, AssertionError | ValueError)
     return False
 
 
 def branch_on_values(model: nn.Module, example: Inputs, *, by_sizes: bool) -> str | None:
-    """Return how the input's values steer the forward, if they do. A condition that only guards an error is left out.
+    """Return a phrase that says how the input's values steer the forward, or None if they do not.
 
-    With `by_sizes`, counting the entries that values select steers it too. torchvision's detectors, which end in its
-    `nms`, count them in ways that tracing follows.
+    A condition that only guards an error does not count. With `by_sizes`, reading the size of a tensor such as `x[x >
+    0]` counts too, except in a model that calls `nms`: torchvision's detectors read such sizes in ways that tracing
+    follows.
     """
     reads = _watched(model, example)
     if reads.read_by is not None:
@@ -113,7 +113,8 @@ def branch_on_values(model: nn.Module, example: Inputs, *, by_sizes: bool) -> st
 def other_paths(model: nn.Module, example: Inputs) -> list[Callable[[Call], TorchFunctionMode]]:
     """Return a function for each condition on the input's values.
 
-    Given the forward's arguments, it gives a context in which the forward takes that condition's other side.
+    Each function takes the forward's arguments, and returns a context in which the forward takes the other side of that
+    condition.
     """
     conditions = min(_watched(model, example).conditions, _MOST_CONDITIONS)
     return [partial(_ValueReads, flipped=condition) for condition in range(conditions)]

@@ -29,9 +29,11 @@ def _is_channels_last(model: nn.Module) -> bool:
 
 
 def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
-    """Return `inputs` on the model's device, and channels-last only if the model is, since its forward may `view` them.
+    """Return `inputs` as the forward's arguments, on the model's device.
 
-    They are copies, since a forward may write to its input (`x /= 255`).
+    A tensor of four dimensions stays channels-last only if the model is, since the forward may `view` it. Half
+    precision becomes float32 for a float32 model. By default the tensors are copies, since a forward may write to its
+    input (`x /= 255`).
     """
     device = device_of(model)
     model_dtype = next(model.parameters(), torch.empty(0)).dtype
@@ -41,12 +43,14 @@ def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
         layout = torch.contiguous_format if x.dim() == 4 and not _is_channels_last(model) else torch.preserve_format
         return x.to(device, dtype, copy=copy, memory_format=layout)
 
-    result: Call = map_tensors(place, as_call(model, inputs))
-    return result
+    return map_tensors(place, as_call(model, inputs))  # type: ignore[no-any-return]
 
 
 def arguments(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> tuple[Any, ...]:
-    """Return one value for each of the forward's parameters, as its traced graph takes them."""
+    """Return one value for each of the forward's parameters, as the model's traced graph takes them.
+
+    If the model has a `Resize` hook, the images are resized here, since the graph does not run that hook.
+    """
     moved = placed(model, inputs, copy=copy)
     if resize := resize_of(model):
         moved.args = resize(model, moved.args)
@@ -62,8 +66,8 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
 
 def copy_of(model: Module) -> Module:
     """Return a deep copy. `deepcopy` alone refuses a computed tensor in a module, such as `weight_norm`'s weight."""
-    kept = (tensor for module in model.modules() for tensor in tensor_list(list(vars(module).values())))
-    return deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf})
+    attribute_tensors = (tensor for module in model.modules() for tensor in tensor_list(list(vars(module).values())))
+    return deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in attribute_tensors if not tensor.is_leaf})
 
 
 def widened(model: Module) -> Module:
@@ -73,7 +77,7 @@ def widened(model: Module) -> Module:
 
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Set every module's mode, and give each its own back afterwards."""
+    """Put every module in training or in evaluation mode, and restore each one's earlier mode afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     for module, _ in modes:
         module.training = training
@@ -93,9 +97,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Compute in full float32 within.
+    """Make CUDA compute in full float32 within this context.
 
-    CUDA convs keep 10 bits by default, which moves the output of a correct edit by a few percent.
+    By default its convs use TF32, with 10 bits of mantissa. That alone can change a model's output by a few percent
+    after an edit that is correct.
     """
     backends: Any = torch.backends
     operators = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
@@ -125,7 +130,10 @@ def probe(model: nn.Module, inputs: Inputs) -> Tensor:
 
 
 def same_output(first: Tensor, second: Tensor) -> bool:
-    """Return whether they agree up to the rounding of sums taken in another order. Masked-out infinities must match."""
+    """Return whether two outputs agree, up to the rounding of sums that are taken in another order.
+
+    The tolerance is a share of the largest finite value in `first`. Infinities, as masks leave them, must be equal.
+    """
     if first.shape != second.shape or not first.numel():
         return first.shape == second.shape
     tolerance = _TOLERANCES.get(first.dtype, 1e-4 if first.is_cpu else 1e-3)

@@ -18,9 +18,9 @@ def main_device(settings: TrainerConfig) -> torch.device:
             raise ParingError("trainer.accelerator=mps, but there is no such device. Valid here: auto, cpu")
         return torch.device("mps")
     indices = devices if isinstance(devices, list) else list(range(devices))
-    found = torch.cuda.device_count()
-    if max(indices) >= found:
-        raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {found} GPUs")
+    gpu_count = torch.cuda.device_count()
+    if max(indices) >= gpu_count:
+        raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {gpu_count} GPUs")
     return torch.device("cuda", indices[0])
 
 

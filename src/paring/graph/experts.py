@@ -1,4 +1,7 @@
-"""A mixture's experts as ordinary linear layers, in place of the two stacked tensors that transformers keeps."""
+"""The experts of a mixture-of-experts model as ordinary linear layers.
+
+transformers keeps the weights of all of a block's experts in two stacked tensors, `gate_up_proj` and `down_proj`.
+"""
 
 import re
 from collections.abc import Callable
@@ -10,11 +13,11 @@ from paring.graph.calls import same_output
 from paring.graph.trees import NamedTensors
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
-"""Matches the name of an expert's layer."""
+"""Matches the name of an expert's layer. The groups are the module of all experts, the expert's number and the role."""
 
 
 def _linear(weight: Tensor) -> nn.Linear:
-    """Return a linear layer around `weight`, marked as one that sees only the tokens routed to it."""
+    """Return a linear layer around `weight`. Its attribute `routed` says that it sees only its expert's tokens."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight)
     vars(layer)["routed"] = True
@@ -38,10 +41,14 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
-    """The experts of one block, which are called as the stacked ones are."""
+    """The experts of one block. They are called with the same arguments as transformers' module of stacked experts."""
 
     def forward(self, states: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """Return the weighted sum of each token's experts: `chosen` has their numbers, and `shares` their weights."""
+        """Return, for each token, the weighted sum of its experts' outputs.
+
+        `states` is [tokens, channels]. `chosen` has the numbers of each token's experts and `shares` has their weights,
+        both as [tokens, experts for each token].
+        """
         total = torch.zeros_like(states)
         for number in chosen.unique().tolist():
             tokens, slots = (chosen == number).nonzero(as_tuple=True)
@@ -52,26 +59,29 @@ class Experts(nn.ModuleList):
 
 @torch.no_grad()
 def separate_experts(model: nn.Module) -> None:
-    """Replace each module of stacked experts that computes what `Experts` does. The weights are not copied."""
-    for name, fused in list(model.named_modules()):
-        own = dict(fused.named_parameters(recurse=False))
-        if own.keys() != {"gate_up_proj", "down_proj"} or not hasattr(fused, "act_fn"):
+    """Replace each module of stacked experts by `Experts`, if a trial shows that both give the same output.
+
+    The weights are not copied: the new layers hold views of the stacked tensors.
+    """
+    for name, stacked in list(model.named_modules()):
+        parameters = dict(stacked.named_parameters(recurse=False))
+        if parameters.keys() != {"gate_up_proj", "down_proj"} or not hasattr(stacked, "act_fn"):
             continue
-        gate_up, down = own["gate_up_proj"].detach(), own["down_proj"].detach()
+        gate_up, down = parameters["gate_up_proj"].detach(), parameters["down_proj"].detach()
         if gate_up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
             continue
-        experts = Experts(Expert(*pair, fused.get_submodule("act_fn")) for pair in zip(gate_up, down, strict=True))
+        experts = Experts(Expert(*pair, stacked.get_submodule("act_fn")) for pair in zip(gate_up, down, strict=True))
         states = torch.linspace(-3, 3, 2 * down.shape[1]).reshape(2, -1).to(down)
         chosen = torch.tensor([[0], [len(down) - 1]], device=down.device)
         shares = states.new_ones(2, 1)
-        if same_output(fused(states, chosen, shares), experts(states, chosen, shares)):
+        if same_output(stacked(states, chosen, shares), experts(states, chosen, shares)):
             model.set_submodule(name, experts)
 
 
 def stacked_again(state: NamedTensors) -> NamedTensors:
-    """Return a state dict with the experts' weights as transformers holds them."""
-    for owner in {found[1] for found in map(EXPERT.match, state) if found}:
-        count = sum(key.startswith(f"{owner}.") for key in state) // 3
+    """Stack the experts' weights in `state` as transformers holds them. `state` is changed in place, and returned."""
+    for owner in {match[1] for match in map(EXPERT.match, state) if match}:
+        count = sum(key.startswith(f"{owner}.") for key in state) // 3  # each expert has three weights
         gate, up, down = (
             torch.stack([state.pop(f"{owner}.{number}.{role}_proj.weight") for number in range(count)])
             for role in ("gate", "up", "down")

@@ -1,4 +1,4 @@
-"""Calling a module's forward hooks as torch does, for a graph that holds the module's insides in its place."""
+"""Calling a module's forward hooks as torch does, for a graph that runs the module's operators without calling it."""
 
 from typing import Any
 

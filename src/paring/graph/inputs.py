@@ -26,8 +26,9 @@ def takes_one_argument(model: nn.Module) -> bool:
 def as_call(model: nn.Module, inputs: Inputs) -> Call:
     """Return `inputs` as the arguments of the model's forward.
 
-    A dict is passed whole to a forward that has only one parameter, or that does not take its keys as keywords.
-    A named tuple is passed whole to a forward that has only one parameter.
+    A plain tuple is always unpacked into positional arguments. A named tuple is unpacked too, and a dict becomes
+    keywords, but each is passed whole if the forward has only one parameter. A dict is also passed whole if the forward
+    does not take its keys as keywords.
     """
     if isinstance(inputs, Call):
         return inputs

@@ -23,22 +23,27 @@ class _StrideUse(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         by_strides = getattr(func, "__name__", "") in _BY_STRIDES
         if by_strides and args[0].dim() == 4 and not isinstance(args[-1], torch.dtype):
+            # With a single channel or a single pixel, both layouts are the same in memory.
             self.seen |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
         return func(*args, **(kwargs or {}))
 
 
 def over_batch(reduce: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
-    """Return `reduce(x, 0)`. A CPU does that several times as fast with the other axes in their order in memory."""
+    """Return `reduce(x, 0)`, a reduction over the batch.
+
+    A channels-last tensor is reduced with its axes in the order in which they lie in memory, which is several times as
+    fast on a CPU.
+    """
     if x.dim() > 2 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
         return reduce(x.movedim(1, -1), 0).movedim(-1, 0)
     return reduce(x, 0)
 
 
 def needs_plain_layout(layer: nn.Module) -> bool:
-    """Return whether the layer is a strided 1 x 1 conv with fewer inputs than a vector holds.
+    """Return whether the layer is a strided 1 x 1 conv with fewer input channels per group than a CPU's vector holds.
 
-    On a CPU, the channels-last weight gradient of such a conv overruns a buffer, and is wrong or ends the process
-    (oneDNN's issue 6035).
+    On a CPU, computing the weight gradient of such a conv in channels-last overruns a buffer. The gradient is then
+    wrong, or the process crashes (oneDNN's issue 6035).
     """
     if not isinstance(layer, nn.Conv2d) or layer.kernel_size != (1, 1) or layer.stride == (1, 1):
         return False
@@ -48,7 +53,8 @@ def needs_plain_layout(layer: nn.Module) -> bool:
 def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
     """Return whether a channels-last copy gives the same output, and no operator depends on a feature map's strides.
 
-    A trial alone does not show it: which strides reach a `view` varies with the batch and with compression.
+    Equal outputs alone are not enough, because the strides that reach a `view` vary with the batch and with
+    compression. The forward is watched both in evaluation and in training.
     """
     trial = copy_of(model)
     with _StrideUse() as strides:
@@ -71,7 +77,7 @@ def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
         or any(parameter.dim() > 4 for parameter in model.parameters())
     ):
         return torch.contiguous_format
-    # A compressed layer sees to its own layout.
+    # A compressed layer, which is recognised by its method `operate`, chooses its own layout.
     safe = not any(needs_plain_layout(layer) and not hasattr(layer, "operate") for layer in model.modules())
     with kept_generators():
         try:

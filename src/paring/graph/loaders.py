@@ -1,4 +1,4 @@
-"""Finding out by trial how a loader's batch meets a model: which parts are its inputs, and which are labels."""
+"""Finding out by trial which parts of a loader's batch are the model's inputs, and which are labels."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -16,12 +16,15 @@ from paring.graph.trees import LABEL_KEYS, tensor_list, tensors_in
 Reading = Callable[[Any], tuple[Inputs, Any]]
 """Divides a batch into the model's inputs and the labels, which are None if it has none."""
 Candidates = Sequence[Sequence[Reading]]
-"""Readings to try, in groups from the likeliest on."""
+"""The readings to try, in groups. The likeliest group comes first, and the readings in a group are equally likely."""
 _ADVICE = "Say which parts are the model's inputs, as in inputs=lambda batch: batch[0], labels=lambda batch: batch[1]"
 
 
 def read_leading(count: int, batch: Sequence[Any]) -> tuple[Inputs, Any]:
-    """Take the first `count` items as the inputs, and the next as the labels. A lone list holds the arguments."""
+    """Take the first `count` items of the batch as the inputs, and the next item as the labels.
+
+    If the only input is a list, its items are the model's positional arguments.
+    """
     labels = batch[count] if len(batch) > count else None
     if count > 1:
         return tuple(batch[:count]), labels
@@ -34,8 +37,9 @@ def label_key_in(batch: Mapping[str, Any]) -> str | None:
 
 
 def _readings_of_sequence(model: nn.Module, batch: Sequence[Any]) -> Candidates:
-    """Return the readings that take some first items as the inputs."""
+    """Return the readings of a list or a tuple. Each takes the first few items as the inputs."""
     names = list(signature_of(model).parameters)
+    # An item must not go to a parameter that is named like labels, unless that is the forward's first parameter.
     counts = [count for count in range(len(batch), 0, -1) if not set(names[1:count]) & set(LABEL_KEYS)]
     complete = [partial(read_leading, count) for count in counts if count >= len(batch) - 1]  # with no part unread
     incomplete = [partial(read_leading, count) for count in counts if count < len(batch) - 1]
@@ -44,25 +48,31 @@ def _readings_of_sequence(model: nn.Module, batch: Sequence[Any]) -> Candidates:
 
 
 def _readings_of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Candidates:
-    """Return the readings of a dict. Entries that hold no tensor are left out."""
-    label = label_key_in(batch)
-    keys = [key for key, value in batch.items() if key != label and tensors_in(value)]
+    """Return the readings of a dict. Entries that hold no tensor are left out.
+
+    A reading gives the model either a dict of several entries, or the value of a single entry.
+    """
+    label_key = label_key_in(batch)
+    keys = [key for key, value in batch.items() if key != label_key and tensors_in(value)]
 
     def entries(keys: list[str]) -> Reading:
-        return lambda batch: ({key: batch[key] for key in keys}, batch.get(label))
+        return lambda batch: ({key: batch[key] for key in keys}, batch.get(label_key))
 
     def alone(key: str) -> Reading:
-        return lambda batch: (batch[key], batch.get(label))
+        return lambda batch: (batch[key], batch.get(label_key))
 
     parameters = signature_of(model).parameters
-    taken = [key for key in keys if key in parameters]
-    if taken and not takes_one_argument(model):
-        return [[entries(taken)], [entries(keys)], [alone(key) for key in keys]]
-    return [[alone(key) for key in taken], [entries(keys)], [alone(key) for key in keys]]
+    parameter_keys = [key for key in keys if key in parameters]
+    if parameter_keys and not takes_one_argument(model):
+        return [[entries(parameter_keys)], [entries(keys)], [alone(key) for key in keys]]
+    return [[alone(key) for key in parameter_keys], [entries(keys)], [alone(key) for key in keys]]
 
 
 def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
-    """Return the one way in which the model runs on this batch. Raise if there is none, or more than one."""
+    """Return the reading with which the model runs on this batch, from the first group that has such a reading.
+
+    Raise if no reading works, or if several of that group do. The error ends with `advice`.
+    """
     groups: Candidates = [[lambda batch: (batch, None)]]
     if isinstance(batch, Mapping):
         groups = _readings_of_mapping(model, batch)
@@ -92,7 +102,7 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
 
 
 def _is_input(model: nn.Module, batch: Any) -> bool:
-    """Return whether the batch is a call of the model as it stands, which a loader's list never is."""
+    """Return whether the batch holds only the model's inputs, and needs no reading. A list always needs one."""
     if isinstance(batch, Mapping):
         return batch.keys().isdisjoint(LABEL_KEYS)
     if not isinstance(batch, tuple):
@@ -105,7 +115,7 @@ def _is_input(model: nn.Module, batch: Any) -> bool:
 
 
 def model_inputs(model: nn.Module, batches: Iterable[Any]) -> Iterable[Inputs]:
-    """Return each batch's inputs, for one pass. A sequence that holds inputs already is returned as it is."""
+    """Return each batch's inputs, to be iterated once. A sequence that holds only inputs is returned as it is."""
     rest = iter(batches)
     first = next(rest, None)
     if first is None:
@@ -120,6 +130,6 @@ def model_inputs(model: nn.Module, batches: Iterable[Any]) -> Iterable[Inputs]:
 
 
 def stored_inputs(model: nn.Module, batches: Iterable[Any]) -> Sequence[Inputs]:
-    """Return each batch's inputs, for many passes."""
+    """Return each batch's inputs, as a sequence that can be iterated many times."""
     inputs = model_inputs(model, batches)
     return inputs if isinstance(inputs, Sequence) else Spool(inputs)

@@ -9,14 +9,17 @@ from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
 
 
 class Absent(Tensor):
-    """A placeholder. What is computed from one is absent too, and has the `sources` of all that went into it."""
+    """A placeholder for a tensor. Whatever is computed from a placeholder is a placeholder too.
+
+    `sources` has keys that say which earlier values it stands for. A result has the sources of all its operands.
+    """
 
     sources: frozenset[object] = frozenset()
     value: Tensor | None = None
-    """Once this is set, it takes the placeholder's place in every operation."""
+    """Once this is set, every operation uses it in place of the placeholder."""
 
     home = torch.device("cpu")
-    """The device that it reports, so that a mask which is made beside it still has values."""
+    """The device that it reports in place of `meta`, so that a mask which is made on `x.device` has real values."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -25,7 +28,7 @@ class Absent(Tensor):
         if not placeholders:
             return func(*given.args, **given.kwargs)
         home = placeholders[0].home
-        if getattr(func, "__self__", None) is Tensor.device:
+        if getattr(func, "__self__", None) is Tensor.device:  # the getter of `x.device`
             return home
         sources = sources_of(given)
         blanks = map_tensors(lambda _, tensor: _blank(tensor), given)
@@ -64,7 +67,10 @@ def _placeholder(tensor: Tensor, sources: frozenset[object], home: torch.device 
 
 
 def outline(tree: Any, sources: frozenset[object] = frozenset()) -> Any:
-    """Return a module's output without its values, except for masks, at which a forward may look to choose its path."""
+    """Return a copy of `tree` with a placeholder that has these `sources` in place of each tensor.
+
+    A boolean mask keeps its values, because a forward may look at them to choose its path.
+    """
 
     def outlined(_: object, tensor: Tensor) -> Tensor:
         tensor = _value_of(tensor)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-_CALLS_KEPT = 64  # of one module, between its forward passes and their backward pass
+_CALLS_KEPT = 64  # the most calls of one module whose buffers are kept for the backward pass
 
 
 def checkpoint_region() -> object:
@@ -20,20 +20,25 @@ def _cloned(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
 
 
 @contextmanager
-def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], again: bool) -> Iterator[None]:
-    """Record the buffers that the call on `x` finds or, if it runs `again`, lend it a copy of those."""
+def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], recomputing: bool) -> Iterator[None]:
+    """Make the recomputation of a call on `x` see the same buffers as its first run.
+
+    In the first run, record a copy of the modules' buffers. In the recomputation, give the modules a copy of that
+    record, and put their present buffers back afterwards.
+    """
     key = x.shape, float(x.detach().float().sum())  # tells apart the calls of a module that has several
     present = [dict(module._buffers) for module in modules]
     for module, buffers in zip(modules, present, strict=True):
         calls = vars(module).setdefault("_checkpointed_calls", {})
-        if again:
+        if recomputing:
+            # If this call was not recorded, take the latest record, or else the present buffers.
             before = calls.get(key) or next(reversed(calls.values()), buffers)
             module._buffers.update(_cloned(before))
         else:
             calls.pop(key, None)
             calls[key] = _cloned(buffers)
             if len(calls) > _CALLS_KEPT:
-                del calls[next(iter(calls))]
+                del calls[next(iter(calls))]  # the oldest
     try:
         yield
     finally:
@@ -42,14 +47,15 @@ def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], again: bool) -> It
 
 
 def repeatable(x: Tensor, *modules: nn.Module | None) -> AbstractContextManager[None]:
-    """Return a context in which a recomputation of the call on `x` starts from the buffers that the call found.
+    """Return a context for a call on `x` that updates the buffers of `modules`, and that a checkpoint may run again.
 
-    The recomputation changes none of them.
+    Within it, the second run starts from the buffers that the first run found, and its own updates are discarded.
     """
     training = [module for module in modules if module is not None and module.training]
     if not training or torch.compiler.is_compiling():
         return nullcontext()
-    again = torch._C._current_graph_task_id() != -1  # a backward pass is under way
-    if again or not torch.is_grad_enabled() or checkpoint_region() is not None:
-        return _as_in_the_first_run(x, training, again)
+    recomputing = torch._C._current_graph_task_id() != -1  # a backward pass is under way
+    # The first run of a reentrant checkpoint has gradients off.
+    if recomputing or not torch.is_grad_enabled() or checkpoint_region() is not None:
+        return _as_in_the_first_run(x, training, recomputing)
     return nullcontext()

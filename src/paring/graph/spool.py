@@ -29,14 +29,14 @@ class _Stored(NamedTuple):
 
 
 def _bytes_of(tensor: Tensor) -> Any:
-    """Return a view of a dense CPU tensor's bytes, in the order of its memory."""
+    """Return a NumPy view of a CPU tensor's bytes, in the order of its memory. The tensor must have no gaps."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 class Spool(Sequence[Item]):
-    """A sequence that keeps its first 256 MB in memory, or none of it without `in_memory`.
+    """A sequence that keeps its first 256 MB of tensors in memory, and the rest in a nameless file in `folder`.
 
-    The rest lies in a nameless file in `folder`, which goes when the process does.
+    With `in_memory=False`, all the tensors go to the file. The file disappears with the spool, or with the process.
     """
 
     def __init__(self, items: Iterable[Item], folder: Path | None = None, *, in_memory: bool = True) -> None:
@@ -44,7 +44,7 @@ class Spool(Sequence[Item]):
         self.lock = threading.Lock()
         self.file: IO[bytes] | None = None
         self.items: list[Any] = []
-        self.size = 0 if in_memory else MEMORY_BYTES
+        self.size = 0 if in_memory else MEMORY_BYTES  # starting at the limit sends every tensor to the file
         for item in items:
             self.append(item)
 
@@ -57,7 +57,7 @@ class Spool(Sequence[Item]):
             raise ParingError(f"cannot keep the samples in {where}: {error.strerror}; take fewer") from error
 
     def _write(self, item: Item) -> _Stored:
-        """Append the item's tensors to the file, and return what reads them back."""
+        """Append the item's tensors to the file, and return the record with which `_read` rebuilds the item."""
         limit_freed_memory()
         if self.file is None:
             if self.folder is not None:
@@ -67,9 +67,9 @@ class Spool(Sequence[Item]):
         outline = map_tensors(lambda _, tensor: tensor.new_empty(0), item)
         stored = _Stored(outline, self.file.seek(0, os.SEEK_END), [])
         for tensor in tensor_list(item):
-            dense = tensor.detach().to("cpu", copy=True)
-            stored.layouts.append((dense.shape, dense.stride()))
-            self.file.write(_bytes_of(dense))
+            on_cpu = tensor.detach().to("cpu", copy=True)
+            stored.layouts.append((on_cpu.shape, on_cpu.stride()))
+            self.file.write(_bytes_of(on_cpu))
         return stored
 
     def _read(self, stored: _Stored) -> Any:
@@ -103,8 +103,8 @@ class Spool(Sequence[Item]):
         """Return the items at these indices, without copying any."""
         part = copy.copy(self)
         part.items = [self.items[index] for index in indices]
-        vars(part)["whole"] = self  # kept alive, since the file closes when it goes
+        vars(part)["whole"] = self  # the file closes when this spool is freed, so the part keeps it alive
         return part
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Spool[Item]":
-        return self  # nothing writes to it
+        return self  # nothing changes the items, so copies can share them

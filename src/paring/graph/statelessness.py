@@ -22,10 +22,10 @@ def _held(model: nn.Module) -> NamedTensors:
 
 def require_stateless(model: nn.Module, inputs: Inputs) -> None:
     """Refuse a model whose output depends on the call before. A cache, which changes no output, is fine."""
-    other = map_floats(lambda x: x + 1, inputs)
+    other_inputs = map_floats(lambda x: x + 1, inputs)
     model = copy_of(model)
     before = _held(model)
-    probe(model, other)
+    probe(model, other_inputs)
     changed = [name for name, after in _held(model).items() if name not in before or not after.equal(before[name])]
     if not changed:
         return

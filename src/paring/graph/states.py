@@ -6,7 +6,11 @@ from torch import Tensor, nn
 
 
 def assign_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Load tensors from a plain mapping, which lacks the version numbers that some modules insist on."""
-    whole = model.state_dict()
-    whole.update(state)
-    model.load_state_dict(whole)
+    """Load the tensors in `state` into the model. Any tensor that `state` lacks stays as it is.
+
+    They are put into the model's own state dict first, because a plain mapping lacks the version numbers that some
+    modules insist on.
+    """
+    complete = model.state_dict()
+    complete.update(state)
+    model.load_state_dict(complete)

@@ -35,7 +35,7 @@ _KINDS = {
     "average": ("AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "mean",
                 "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d",
                 "AdaptiveAvgPool3d", "AvgPool3d", "adaptive_avg_pool3d", "avg_pool3d"),
-    # Nothing at all in evaluation.
+    # These change nothing in evaluation.
     "identity": ("Identity", "Dropout", "Dropout1d", "Dropout2d", "dropout", "dropout2d", "contiguous",
                  "Dropout3d", "stochastic_depth", *_DROP_PATHS),
     # These select or move values, or add zeros, so a tensor stays on its grid.
@@ -53,9 +53,10 @@ def is_leaf(module: nn.Module) -> bool:
     """Return whether a trace keeps the module as one node, rather than look into it."""
     if isinstance(module, _BatchNorm) or type(module).__name__ in _DROP_PATHS:
         return True
+    # A compressed layer has slots. A module sets `is_opaque` to ask that it is not traced.
     if getattr(module, "has_slots", False) or getattr(module, "is_opaque", False):
         return True
-    if isinstance(vars(module).get("forward"), ResizedForward):  # a trace would miss its sizes
+    if isinstance(vars(module).get("forward"), ResizedForward):  # a trace would miss the overridden sizes
         return True
     return type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential)
 
@@ -69,7 +70,7 @@ def _random_state() -> object:
 
 
 def _unpacked_like(outline: Any, whole: Any) -> Any:
-    """Return the parts of the proxy `whole`, in the containers of `outline`."""
+    """Index the single proxy `whole` into a proxy for each part, nested in the same containers as `outline`."""
     if isinstance(outline, list | tuple):
         parts = [_unpacked_like(part, whole[index]) for index, part in enumerate(outline)]
         return type(outline)(*parts) if hasattr(outline, "_fields") else type(outline)(parts)
@@ -96,11 +97,15 @@ class _Tracer(fx.Tracer):
 
     def to_bool(self, obj: fx.Proxy) -> bool:
         """Take the condition of an `assert` to be true. It holds for every input, so it is no branch."""
+        # Two frames up, past `Proxy.__bool__`, is the forward's line that tests the condition.
         (line,) = inspect.getframeinfo(sys._getframe(2)).code_context or [""]
         return line.lstrip().startswith(("assert ", "assert(")) or super().to_bool(obj)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Turn a block's hooks into nodes that call them, or leave them out. They would run only once, on proxies."""
+        """Trace a module's call. Its hooks become nodes that call them, or are skipped or inlined, as `hooks` says.
+
+        By itself, torch.fx inlines the hooks of a module that it looks into: they run only once, on proxies.
+        """
         if self.hooks == "inline" or not has_hooks(m) or self.is_leaf_module(m, ""):
             return super().call_module(m, forward, args, kwargs)
         if self.hooks == "skip":
@@ -145,8 +150,12 @@ def trace(
 ) -> fx.Graph:
     """Return the graph of `model` in its current mode, with optional arguments at their defaults.
 
-    A forward that draws random numbers, makes tensors or sets attributes is refused: a graph would do so once.
-    The graph calls the `hooks` of the blocks that it is traced through, or it may "skip" them, or hold them "inline".
+    A forward that draws random numbers, makes tensors or sets attributes is refused, because that would happen only
+    once, during the trace, and not each time that the graph runs.
+
+    The modules in `leaves` stay single nodes. `hooks` says what becomes of the hooks of the modules that the trace
+    looks into: with "call" the graph calls them, with "skip" it leaves them out, and with "inline" they are traced as
+    if they were part of the forward.
     """
     if is_leaf(model):
         raise UntraceableError("the model is a single layer")
@@ -156,6 +165,7 @@ def trace(
     unusual = [] if example is None else unusual_arguments(model, (), by_name(model, example))
     if unusual:
         raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
+    # Each module's live attributes and a saved copy, to notice and undo whatever the forward sets.
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     random_state = _random_state()
     try:
@@ -174,6 +184,7 @@ def trace(
     if _random_state() != random_state:
         raise UntraceableError("its forward draws random numbers that do not depend on the input")
     if written:
+        # The error names only the first attribute. torch.fx stores a tensor that the forward makes as an attribute too.
         constant = written[0].startswith("_tensor_constant")
         raise UntraceableError("its forward makes a constant tensor" if constant else f"its forward sets {written[0]}")
     return graph
@@ -219,9 +230,9 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
         name = getattr(node.target, "__name__", "")
     else:
         return None
-    if name == "pad" and (node.kwargs.get("value") or any(node.args[3:])):
+    if name == "pad" and (node.kwargs.get("value") or any(node.args[3:])):  # it pads with another value than zero
         return None
-    if name.startswith("dropout") and node.kwargs.get("training") and not model.training:
+    if name.startswith("dropout") and node.kwargs.get("training") and not model.training:  # it drops in evaluation too
         return None
     if node.target is operator.getitem and first_input(node) is None:
         return None

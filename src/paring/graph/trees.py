@@ -18,7 +18,7 @@ NamedTensors = dict[str, Tensor]
 
 
 class Call:
-    """The arguments of one call, where a tuple cannot say them: `Call(x, None, mask=mask)`."""
+    """The arguments of one call, which unlike a tuple may include keywords: `Call(x, None, mask=mask)`."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
@@ -26,12 +26,12 @@ class Call:
 
 @dataclasses.dataclass
 class Targets:
-    """A batch's targets where they are not one tensor, such as a dict of boxes for each image."""
+    """The targets of a batch of `count` samples, if they are not one tensor: a dict of boxes for each image, say."""
 
     value: Any
     count: int
     by_sample: bool = False
-    """Each of its tensors may be cut along its first axis, if that has `count` rows."""
+    """Whether a tensor in `value` whose first axis has `count` rows may be split into samples along that axis."""
 
     def __len__(self) -> int:
         return self.count

@@ -1,7 +1,11 @@
 """Going through a model layer by layer, for about the cost of one pass, and with no need to trace it.
 
-The model's own forward runs each time, but the modules that have finished do not. Those whose values are still
-needed give them from a spool, and the others give placeholders that hold no values and cost no work.
+The model's own forward runs again for each layer, but the modules that have already finished are skipped. If the output
+of a skipped module is still needed, it comes from a spool. Otherwise the module returns placeholders, which hold no
+values and cost no work.
+
+The calls of modules in one pass are numbered in the order in which they begin. A `cut` is such a number: the calls that
+end before it have finished, and the walk goes on from there.
 """
 
 import math
@@ -22,12 +26,12 @@ from paring.graph.placeholders import Absent, filled, outline, placeholders_in, 
 from paring.graph.spool import Spool
 from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
 
-_MANY_LAYERS = 20  # from which a pass for each layer takes long enough to be worth a warning
+_MANY_LAYERS = 20  # with this many layers, a pass for each one takes long enough to be worth a warning
 _NOT_KEPT = "a value that is needed was not kept"
 _Run = Callable[[], Any]
 """Runs a module's own forward, on the arguments that it was called with."""
 _Handler = Callable[[nn.Module, _Run, Call], Any]
-"""Gives the output of a module's call, in place of its forward."""
+"""Is called in place of a module's forward, with the module, its `_Run` and its arguments. It returns the output."""
 _HANDLER: ContextVar[_Handler | None] = ContextVar("handler", default=None)
 """The handler of the pass that this thread is in."""
 
@@ -48,7 +52,7 @@ class Stop(BaseException):
 
 @dataclass
 class _Visit:
-    """One call of a module. Calls are numbered as they begin, and those inside this one come before `end`."""
+    """One call of a module. `end` is the number of the first call that begins after this one has returned."""
 
     module: nn.Module
     end: int = 0
@@ -56,17 +60,21 @@ class _Visit:
 
 @dataclass
 class _State:
-    """How far one batch has come: the calls before `cut` have finished, and `held` has what is still needed of them.
+    """How far one batch has come. The calls before `cut` have finished, and `held` has their values that are needed.
 
-    An output's tensors are under its call's number, and an argument under that number and its path.
+    In `held`, the key of a call's output is the call's number, and its value is a dict of tensors by their paths. The
+    key of one of a call's arguments is the pair of the call's number and the argument's path.
     """
 
     cut: int = 0
     held: dict[object, Any] = field(default_factory=dict)
 
-    def recall(self, index: int, given: Call, output_outline: Any) -> Any:
-        """Return the output of a finished call as far as it is held, and give its held arguments their values."""
-        for path, x in tensors_in(given).items():
+    def recall(self, index: int, arguments: Call, output_outline: Any) -> Any:
+        """Return the output of the finished call `index`, with placeholders for the tensors that are not held.
+
+        It also changes the call's `arguments`: a placeholder among them gets its value, if that value is held.
+        """
+        for path, x in tensors_in(arguments).items():
             if (index, path) in self.held and isinstance(x, Absent):
                 x.value = self.held[index, path].clone()
         output = _cloned(self.held.get(index, {}))
@@ -74,14 +82,17 @@ class _State:
 
 
 class Walker:
-    """Gives each of `layers` its inputs in the model as it is by then, so a layer may be changed once it has had them.
+    """Gives the inputs of each of `layers` in turn. They reflect any change that was made to the earlier layers.
 
-    The walk is first tried on two samples. Where it would not give the model's own output, as when a module leaves a
-    value for another in an attribute, every layer gets a pass from the start instead, and so does a batch that takes
-    another path. The caller sets the mode and switches gradients off.
+    So a caller can fetch a layer's inputs, change the layer, and go on to the next. The caller sets the model's mode
+    and switches gradients off.
 
-    Without `memory_mb`, held values beyond 256 MB wait in `scratch`. With it, none go to disk: where they would take
-    more than that, the walk stays at an earlier layer and recomputes from there.
+    The walk is first tried on two samples. If it does not give the model's own output, as when one module leaves a
+    value for another in an attribute, every layer gets a whole pass from the start instead. A batch that takes another
+    path through the model gets such passes too.
+
+    Without `memory_mb`, held values beyond 256 MB wait on disk in `scratch`. With `memory_mb`, none go to disk. If they
+    would take more memory than that, the walk stays at an earlier layer and recomputes from there.
     """
 
     def __init__(
@@ -94,10 +105,10 @@ class Walker:
     ) -> None:
         self.model = model
         self.scratch = scratch
-        self.memory_mb = math.inf  # while the walk is tried
+        self.memory_mb = math.inf  # there is no limit during the trial in `_plan`
         self.visits: list[_Visit] = []
         self.needed: dict[int, frozenset[object]] = {}
-        """For each place at which the walk can be cut, what must be held there."""
+        """For each cut at which the walk can stop, the keys that `_State.held` must have there."""
         self.first: dict[nn.Module, int] = {}
         """The number of each module's first call."""
         self.last: dict[nn.Module, int] = {}
@@ -111,12 +122,13 @@ class Walker:
         self.batches = batches
         self.cut = 0
         self.states: Sequence[_State | None] = [_State() for _ in range(len(batches))]
-        """None for a batch that could not be replayed."""
+        """The state of each batch, or None for a batch that could not be replayed."""
+        # For each batch, the output of each call as placeholders, by the call's number.
         self.outlines: list[dict[int, Any]] = [{} for _ in range(len(batches))]
 
     @contextmanager
     def _intercepted(self) -> Iterator[None]:
-        """Send the calls of every inner module to the handler, whenever there is one."""
+        """Within this context, the calls of every inner module go to the thread's handler, whenever one is set."""
 
         def intercept(module: nn.Module) -> Callable[..., Any]:
             forward = module.forward
@@ -130,19 +142,21 @@ class Walker:
 
             return handled
 
-        own = {module: vars(module).get("forward") for module in self.model.modules() if module is not self.model}
-        for module in own:
+        instance_forwards = {
+            module: vars(module).get("forward") for module in self.model.modules() if module is not self.model
+        }
+        for module in instance_forwards:
             vars(module)["forward"] = intercept(module)
         try:
             yield
         finally:
-            for module, forward in own.items():
+            for module, forward in instance_forwards.items():
                 vars(module).pop("forward")
                 if forward is not None:
                     vars(module)["forward"] = forward
 
     def _call(self, inputs: Inputs, handle: _Handler | None) -> Any:
-        """Call the model with `handle` in place of its modules. Return None if that stops the pass."""
+        """Call the model, with `handle` in place of each inner module's forward. Return None if `Stop` is raised."""
         _HANDLER.set(handle)
         try:
             with suppress(Stop):
@@ -151,17 +165,20 @@ class Walker:
             _HANDLER.set(None)
 
     def _follow(self, inputs: Inputs, visit: Callable[[int, _Run, Call], Any]) -> Any:
-        """Call the model, and let `visit` decide whether each call runs."""
+        """Call the model, with `visit(the call's number, run, arguments)` in place of each inner module's forward.
+
+        `visit` decides whether the module runs. Raise if the calls differ from those that were recorded.
+        """
         position = 0
 
-        def handle(module: nn.Module, run: _Run, given: Call) -> Any:
+        def handle(module: nn.Module, run: _Run, arguments: Call) -> Any:
             nonlocal position
             index = position
             if index >= len(self.visits) or self.visits[index].module is not module:
                 raise RuntimeError("the model takes another path")
             position += 1
-            output = visit(index, run, given)
-            position = self.visits[index].end
+            output = visit(index, run, arguments)
+            position = self.visits[index].end  # past the inner calls, which `visit` may have skipped
             return output
 
         return self._call(inputs, handle)
@@ -169,11 +186,11 @@ class Walker:
     def _plan(self, batches: Sequence[Inputs], layers: Collection[nn.Module]) -> None:
         """Find the places at which the walk can be cut, and keep them if a trial gives the model's own output."""
         example = batches[0]
-        pair = list(example[:2].split(1)) if isinstance(example, Tensor) else [example, batches[-1]]
+        trial_inputs = list(example[:2].split(1)) if isinstance(example, Tensor) else [example, batches[-1]]
         cause = "its modules pass values to each other outside their arguments"
         try:
-            expected = self._find_cuts(pair[0], layers)
-            if same_output(expected, self._walked_output(pair)):
+            expected = self._find_cuts(trial_inputs[0], layers)
+            if same_output(expected, self._walked_output(trial_inputs)):
                 return
         except NEVER_THE_MODELS:
             raise
@@ -204,7 +221,7 @@ class Walker:
             except NEVER_THE_MODELS:
                 raise
             except Exception:  # the forward is the user's code, run on placeholders
-                continue  # it looks at values around this place, so the walk is cut at an earlier one
+                continue  # the forward looks at values around this place, so the walk stops at an earlier cut
         return output
 
     def _walked_output(self, batches: Sequence[Inputs]) -> Tensor:
@@ -216,59 +233,67 @@ class Walker:
         return flat_output(self._finish(0, self.states[0] or _State()))
 
     def _needed_at(self, cut: int, example: Inputs, outlines: dict[int, Any]) -> frozenset[object]:
-        """Return the earlier values that reach the calls from `cut` on. Only the modules around `cut` run."""
+        """Return the keys of the values from before `cut` that reach a later call or the model's output.
+
+        The forward runs on placeholders, whose `sources` show which earlier values they stem from. Only the modules
+        that enclose the call `cut` run.
+        """
         needed: set[object] = set()
 
-        def visit(index: int, run: _Run, given: Call) -> Any:
+        def visit(index: int, run: _Run, arguments: Call) -> Any:
             if index < cut < self.visits[index].end:
                 return run()
             if index >= cut:
-                needed.update(sources_of(given))
+                needed.update(sources_of(arguments))
                 return outline(outlines[index])
-            for path, x in tensors_in(given).items():
-                if isinstance(x, Absent) and len(x.sources) > 1:  # holding a sum saves holding all its terms
+            for path, x in tensors_in(arguments).items():
+                if isinstance(x, Absent) and len(x.sources) > 1:  # hold a sum, rather than all of its terms
                     x.sources = frozenset([(index, path)])
             return outline(outlines[index], frozenset([index]))
 
         return frozenset(sources_of(self._follow(example, visit)) | needed)
 
     def _replay(self, batch: int, state: _State, cut: int, layer: nn.Module) -> tuple[list[Call], _State]:
-        """Go on from `state` to the last call of `layer`. Return its calls, and the state at `cut`."""
+        """Run a batch from `state` up to the last call of `layer`.
+
+        Return the arguments of each of the layer's calls, and the batch's state at `cut`.
+        """
         calls = []
         outlines = self.outlines[batch]
         needed = self.needed.get(cut, frozenset())
-        moved = _State(cut, {key: value for key, value in state.held.items() if key in needed})
+        next_state = _State(cut, {key: value for key, value in state.held.items() if key in needed})
 
-        def visit(index: int, run: _Run, given: Call) -> Any:
+        def visit(index: int, run: _Run, arguments: Call) -> Any:
             if self.visits[index].end <= state.cut:
-                return state.recall(index, given, outlines[index])
+                return state.recall(index, arguments, outlines[index])
             if self.visits[index].module is layer:
                 if index == self.last[layer]:
-                    calls.append(filled(given))
+                    calls.append(filled(arguments))
                     raise Stop
-                calls.append(_cloned(given))
+                calls.append(_cloned(arguments))
             output = run()
             if index not in outlines:
                 outlines[index] = outline(output)
-            for path, x in tensors_in(given).items():
+            for path, x in tensors_in(arguments).items():
                 if (index, path) in needed:
-                    moved.held[index, path] = _cloned(x)
-            if index in needed:  # a part that is absent by now is one that nothing reads, as of a backbone's levels
+                    next_state.held[index, path] = _cloned(x)
+            if index in needed:
+                # A part of the output that is still a placeholder is read by nothing, like a backbone's unused level.
                 present = {path: x for path, x in tensors_in(filled(output)).items() if not isinstance(x, Absent)}
-                moved.held[index] = _cloned(present)
+                next_state.held[index] = _cloned(present)
             return output
 
         self._follow(self.batches[batch], visit)
-        if not calls or placeholders_in([calls, moved.held]):
+        if not calls or placeholders_in([calls, next_state.held]):
             raise RuntimeError(_NOT_KEPT)
-        return calls, moved
+        return calls, next_state
 
     def _finish(self, batch: int, state: _State) -> Any:
-        """Go on from `state` to the model's output."""
+        """Run a batch from `state` to the end, and return the model's output."""
 
-        def visit(index: int, run: _Run, given: Call) -> Any:
+        def visit(index: int, run: _Run, arguments: Call) -> Any:
             if self.visits[index].end <= state.cut:
-                return state.recall(index, given, self.outlines[batch][index])
+                return state.recall(index, arguments, self.outlines[batch][index])
             return run()
 
         output = filled(self._follow(self.batches[batch], visit))
@@ -279,7 +304,8 @@ class Walker:
     def _output(self, batch: int) -> Any:
         state = self.states[batch]
         if state is not None and state.cut:
-            # A changed layer may send the model down another path. A fault of its own shows again in the whole pass.
+            # A changed layer may send the model down another path, which makes the replay fail. If the fault lies in
+            # the model itself, the whole pass below raises it again.
             with suppress(Exception):
                 return self._finish(batch, state)
         return self._call(self.batches[batch], None)
@@ -294,13 +320,14 @@ class Walker:
         return calls
 
     def _fits(self, state: _State | None) -> bool:
-        """Return whether as much as one batch's state can be held for every batch."""
+        """Return whether a state of this size for every batch would fit into `memory_mb`."""
         return sum(x.nbytes for x in tensor_list(state)) * len(self.batches) <= self.memory_mb * 2**20
 
     def _walk(self, layer: nn.Module, first: int, cut: int, *, strict: bool = False) -> Iterator[Call]:
-        """Yield the layer's calls, which begin at number `first`, in every batch, and move each on to `cut`.
+        """Yield the arguments of the layer's calls in every batch, and move each batch on to `cut`.
 
-        A batch that cannot be replayed gets a pass from the start or, with `strict`, raises.
+        `first` is the number of the layer's first call. A batch that cannot be replayed gets a whole pass from the
+        start. With `strict`, its error is raised instead.
         """
         states: Any = Spool((), self.scratch) if self.memory_mb == math.inf else []
         for batch in range(len(self.batches)):
@@ -309,12 +336,13 @@ class Walker:
             if state is not None and self.needed and first >= state.cut:
                 try:
                     calls, state = self._replay(batch, state, cut, layer)
-                except Exception as error:  # a fault of the model's own shows again in the pass from the start
+                except Exception as error:  # if the model itself is at fault, the pass from the start raises again
                     if strict or isinstance(error, NEVER_THE_MODELS):
                         raise
                     _warn_of_slowness(len(self.needed), f"{type(error).__name__}: {error}")
                     state = None
             if batch == 0 and cut != self.cut and not self._fits(state):
+                # Too much would have to be held at this cut, so give it up and stay at the present one.
                 del self.needed[cut]
                 cut = self.cut
             if cut != self.cut:
@@ -325,7 +353,7 @@ class Walker:
             self.cut = cut
 
     def calls(self, layer: nn.Module) -> Iterator[Call]:
-        """Yield each call of `layer`, in every batch. Going back to an earlier layer starts the walk anew."""
+        """Yield the arguments of each call of `layer`, in every batch. An earlier layer starts the walk anew."""
         first = self.first.get(layer, -1)
         if 0 <= first < self.cut:
             self._rewind(self.batches)
@@ -341,14 +369,15 @@ class Walker:
         cut = max((cut for cut in self.needed if cut <= first), default=0)
         if cut > self.cut:
             for _ in self.calls(self.visits[cut].module):
-                if cut not in self.needed:  # its values have turned out not to fit
+                if cut not in self.needed:  # `_walk` has given the cut up, since its values do not fit in memory
                     break
 
     @contextmanager
     def resumed(self) -> Iterator[Callable[[int], Any]]:
-        """Give a function that runs the batch of a number from where the walk is, and returns the model's output.
+        """Give a function that takes a batch's number, runs that batch on from the cut, and returns the model's output.
 
-        Threads may call it at the same time. A hook may end the pass by raising `Stop`, and it then returns None.
+        Several threads may call the function at the same time. If a hook ends the pass by raising `Stop`, the function
+        returns None.
         """
         with self._intercepted():
             yield self._output

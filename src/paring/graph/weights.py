@@ -10,14 +10,14 @@ TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 class TurnedLinear(nn.Linear):
-    """What transformers' `Conv1D` is: a linear layer whose weight is stored as [inputs, outputs]."""
+    """A linear layer whose weight is stored transposed, as [inputs, outputs]. It replaces transformers' `Conv1D`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight.T, self.bias)
 
 
 def as_linear_layers(model: nn.Module) -> None:
-    """Change the class of each `Conv1D` in place."""
+    """Turn each `Conv1D` of transformers into a `TurnedLinear`, in place."""
     for module in model.modules():
         if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
             module.__class__ = TurnedLinear

@@ -5,7 +5,7 @@ from torch import fx, nn
 from paring.graph.traces import UntraceableError, consumers, first_input, kind_of, module_of
 
 _VIEWS = ("narrow", "select", "expand", "expand_as", "view_as", "chunk", "split", "unbind", "t", "detach", "getattr")
-_COPIES = ("pool", "pad")  # in the names of operators that move values, but into new memory
+_COPIES = ("pool", "pad")  # an operator with one of these in its name moves values, but into new memory
 _NOT_IN_PLACE = ("and_", "or_", "is_", "not_", "requires_grad_")  # despite their last underscore
 
 
@@ -38,19 +38,20 @@ def _aliases(model: nn.Module, node: fx.Node) -> set[fx.Node]:
     root = node
     while _is_view(model, root):
         root = root.all_input_nodes[0]
-    found = set()
+    aliases = set()
     pending = [root]
     while pending:
         current = pending.pop()
-        found.add(current)
+        aliases.add(current)
         pending += [user for user in consumers(current) if _is_view(model, user) and first_input(user) is current]
-    return found - {node}
+    return aliases - {node}
 
 
 def follow_writes(model: nn.Module, graph: fx.Graph, *, strict: bool = True) -> fx.Graph:
-    """Rewire the graph so that, after a statement such as `y.add_(x)`, whatever uses `y` gets the sum's node.
+    """Change the graph in place, so that after a statement such as `y.add_(x)` the users of `y` read the sum's node.
 
-    With `strict`, a write that is also seen through another view is refused, since no one node holds its result.
+    With `strict`, a write is refused if its result is also read through another view of the tensor, since no single
+    node stands for that view's new values. Return the same graph.
     """
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.nodes:

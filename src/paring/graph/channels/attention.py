@@ -1,4 +1,4 @@
-"""torch's `MultiheadAttention` with projections that can be quantized, or with fewer heads than fill its width."""
+"""A forward for torch's `MultiheadAttention` that allows quantized projections, and fewer heads than fill its width."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,7 +25,10 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 
 
 class NarrowAttention:
-    """The `forward` of a `MultiheadAttention`. It calls `out_proj` as a layer, so hooks see what the heads give."""
+    """Stands in for the `forward` of a `MultiheadAttention`, whose heads may be narrower in total than `embed_dim`.
+
+    Unlike torch's forward, it calls `out_proj` as a layer, so that layer's hooks see the heads' outputs.
+    """
 
     def __init__(self, module: nn.MultiheadAttention) -> None:
         self.module = module
@@ -37,13 +40,13 @@ class NarrowAttention:
     def _heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Return the projected queries, keys and values, each as [batch, heads, length, width of a head]."""
         module = self.module
-        project = getattr(module, "project", self._project)
+        project = getattr(module, "project", self._project)  # the ONNX export gives the module a projection of its own
         width = module.num_heads * module.head_dim
         if query is key and key is value:
             parts = list(project(query, slice(None)).chunk(3, -1))
         else:
             parts = [project(x, slice(i * width, (i + 1) * width)) for i, x in enumerate((query, key, value))]
-        if query.dim() != 3:
+        if query.dim() != 3:  # there is no batch axis
             parts = [x[None] for x in parts]
         elif not module.batch_first:
             parts = [x.transpose(0, 1) for x in parts]
@@ -89,7 +92,7 @@ class NarrowAttention:
 
 
 def avoid_fused_encoders(model: nn.Module) -> None:
-    """Switch off torch's fused encoder kernels, which read raw weights and take the heads to fill the width."""
+    """Switch off torch's fused encoder kernels. They read raw weights, and assume that the heads fill `embed_dim`."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
@@ -99,7 +102,10 @@ def avoid_fused_encoders(model: nn.Module) -> None:
 
 @contextmanager
 def opened_attention(model: nn.Module) -> Iterator[None]:
-    """Make every attention call its `out_proj` within, and any layer whose weight it would only read."""
+    """Make each attention call the layers whose weights it would only read, such as `out_proj`, in this context.
+
+    Hooks on those layers then see their inputs and outputs.
+    """
     with ExitStack() as opened, reads_as_calls(model):
         for module in model.modules():
             if isinstance(module, nn.MultiheadAttention) and has_plain_heads(module) and "forward" not in vars(module):

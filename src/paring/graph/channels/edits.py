@@ -1,14 +1,14 @@
-"""Removing or reordering the channels of single modules. The recipe replays removals from here.
+"""Removing or reordering the channels of single modules. A model's recipe replays its removals with these functions.
 
-A side of a module is one of:
+A "side" is a string that says which part of a module an edit changes. Its words in capitals stand for values:
 
-    in, out                 of a layer or a norm
-    tensor NAME AXIS        of a bare parameter or buffer
+    in, out                 the input or the output channels of a layer or a norm
+    tensor NAME AXIS        one axis of a parameter or a buffer that the forward uses directly
     number NAME             an attribute that the forward uses as a size, such as `num_heads`
-    size CALL PLACE WIDTH   a size that the forward writes out or works out; see `sizes`
-    unflattened PLACE       a size of an `nn.Unflatten`
-    input HEIGHT WIDTH      of the whole model: the size to which it scales its images
-    bypassed LENGTH         of a whole block, which then returns its input, in a tuple of that length unless it is 0
+    size CALL PLACE WIDTH   a size that the forward passes to a call such as `view`; see `sizes`
+    unflattened PLACE       one of the sizes of an `nn.Unflatten`
+    input HEIGHT WIDTH      the size to which the whole model scales its images
+    bypassed LENGTH         a whole block, which then returns its input, in a tuple of that length unless it is 0
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,16 +47,16 @@ def width_of(module: nn.Module, side: str) -> int | None:
         return int(cast(Any, module).unflattened_size[int(where[0])])
     if kind == "number":
         return int(getattr(module, where[0]))
-    if where:  # a size, whose name holds its width
+    if where:  # "size CALL PLACE WIDTH"
         return int(where[2])
     if isinstance(module, WEIGHTED) and "weight" not in module._parameters:
-        return None  # it is computed, as under weight_norm
+        return None  # the weight is computed, as under weight_norm
     if isinstance(module, _ConvNd):
         return module.in_channels if side == "in" else module.out_channels
     if isinstance(module, nn.Linear):
         return module.in_features if side == "in" else module.out_features
     if isinstance(module, nn.MultiheadAttention) and has_plain_heads(module) and side == "out":
-        return int(3 * module.num_heads * module.head_dim)
+        return int(3 * module.num_heads * module.head_dim)  # queries, keys and values
     if isinstance(module, _NormBase):
         return module.num_features
     if isinstance(module, nn.GroupNorm):
@@ -85,14 +85,14 @@ def _gather_tensors(module: nn.Module, side: str, index: Tensor, width: int) -> 
     by_group = None if depthwise else _by_group(index, width, groups_of(module))
     transposed = not depthwise and (isinstance(module, TurnedLinear) or getattr(module, "transposed", False))
     for name, tensor in _tensors(module).items():
-        turns = transposed and name == "weight"
-        values = transposed_if_needed(module, tensor.data) if turns else tensor.data
+        is_transposed_weight = transposed and name == "weight"
+        values = transposed_if_needed(module, tensor.data) if is_transposed_weight else tensor.data
         if side == "out":
             values = values[index.to(tensor.device)]
         elif tensor.dim() > 1 and by_group is not None:
             parts = zip(values.chunk(len(by_group)), by_group.to(tensor.device), strict=True)
             values = torch.cat([part[:, kept] for part, kept in parts])
-        tensor.data = transposed_if_needed(module, values).contiguous() if turns else values
+        tensor.data = transposed_if_needed(module, values).contiguous() if is_transposed_weight else values
         tensor.grad = None
 
 
@@ -157,7 +157,7 @@ class Bypassed(nn.Module):
 
 
 def _bypass(block: nn.Module, length: int) -> None:
-    """Turn the block into a `Bypassed` in place."""
+    """Turn the block into a `Bypassed` in place, which returns a tuple of `length` items, or for 0 a bare tensor."""
     block.__class__ = Bypassed
     vars(block).update(length=length, _modules={}, _parameters={}, _buffers={})
 
@@ -167,7 +167,7 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
     as_linear_layers(model)
     for name, sides in cuts.items():
         module = model.get_submodule(name)
-        # An attention's width follows from its number of heads, so that changes last.
+        # Numbers change last, because `width_of` works out an attention's width from its old number of heads.
         for side in sorted(sides, key=lambda side: side.startswith("number")):
             if side.startswith("input "):
                 set_resolution(module, *map(int, side.split()[1:]))
@@ -180,9 +180,10 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
 
 
 def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
-    """Return a function that gives the modules their present classes, attributes and shapes again.
+    """Return a function that restores the modules' present classes, attributes and shapes.
 
-    It copies no tensor. Hooks that were added meanwhile stay, except for a `Resize`.
+    No tensor is copied, so values that are changed in place are not restored. Hooks that were added meanwhile stay,
+    except for a `Resize`.
     """
     states = [
         (m, type(m), {key: value.copy() if isinstance(value, dict) else value for key, value in vars(m).items()})
@@ -207,7 +208,7 @@ def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
 
 @contextmanager
 def undone(model: nn.Module, names: Sequence[str]) -> Iterator[None]:
-    """Take back whatever edits are made to the named modules within."""
+    """Undo, when the context ends, the edits that were made to the named modules within it."""
     restore = snapshot([model.get_submodule(name) for name in names])
     try:
         yield

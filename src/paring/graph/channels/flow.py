@@ -27,16 +27,28 @@ from paring.graph.trees import Call, tensor_list
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of
 from paring.system.seeding import kept_generators
 
-_WHOLE = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.Embedding)
-"""The modules that are not looked into."""
+_LEAVES = (
+    *WEIGHTED,
+    _NormBase,
+    nn.GroupNorm,
+    nn.PReLU,
+    nn.MultiheadAttention,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.Embedding,
+)
+"""The modules that are not looked into: their channels are followed from their input to their output in one step."""
 _SIZED = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.LayerNorm, nn.RMSNorm)
 """The modules that take a fixed number of channels."""
 _HEADS = re.compile(r"(n|num)?_?(attention_|attn_)?heads?|num_key_value_groups|n_rep")
-"""Names for the number of heads. The last two count them all where one key head serves all."""
+"""Matches the names of attributes that hold the number of attention heads.
+
+`num_key_value_groups` and `n_rep` count the query heads for each key head, which is all of them if there is only one.
+"""
 
 
 class _Attribute(int):
-    """A module's whole number, which is recognised where the forward passes it on."""
+    """A module's int attribute that knows its `origin`, so it can be recognised when the forward uses it as a size."""
 
     origin: Side
 
@@ -64,16 +76,16 @@ class _Flow(TorchDispatchMode):
         self.operators = Operators(self.ties)
         self.running: list[tuple[str, nn.Module]] = []
         self.sized_calls: list[int] = []
-        """For each running module, the calls with sizes that its own forward has made."""
+        """For each running module, how many calls with sizes, such as `view`, its own forward has made so far."""
         self.ran: set[nn.Module] = set()
         self.failure = ""
-        """How a path that is not the example's own has failed, if one has."""
+        """The end of a sentence that says how the last failed `try_to_run` ended. It is empty if none has failed."""
         self.busy = 0
-        """Above zero inside a module that is not looked into, or while labels are moved. Operators then go unseen."""
+        """While this is above zero, operators are ignored: inside one of `_LEAVES`, and while labels are computed."""
         for name, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
             module.register_forward_hook(self._leave, with_kwargs=True)
-            if not isinstance(module, _WHOLE):
+            if not isinstance(module, _LEAVES):
                 self._tag(name, module)
 
     def _tag(self, name: str, module: nn.Module) -> None:
@@ -92,14 +104,14 @@ class _Flow(TorchDispatchMode):
         self.running.append((name, module))
         self.sized_calls.append(0)
         self.ran.add(module)
-        if isinstance(module, _WHOLE):
+        if isinstance(module, _LEAVES):
             self.busy += 1
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         name, _ = self.running.pop()
         self.sized_calls.pop()
-        if isinstance(module, _WHOLE):
-            if self.busy == 1:
+        if isinstance(module, _LEAVES):
+            if self.busy == 1:  # this leaf is not inside another one
                 self._through_module(name, module, tensor_list([args, kwargs]), tensor_list(output))
             self.busy -= 1
 
@@ -113,6 +125,7 @@ class _Flow(TorchDispatchMode):
         if isinstance(module, nn.PReLU) and module.num_parameters == 1:
             self.operators.mark(outputs[0], labels)
             return
+        # The module cannot be resized if it has no widths, or if its input or its output does not match them.
         if widths != [x.shape[axis] for x in (inputs[0], outputs[0]) if x.dim() > max(axis, -1 - axis)]:
             self._through_fixed_module(name, module, inputs, outputs)
             return
@@ -125,6 +138,7 @@ class _Flow(TorchDispatchMode):
             ties.pin(labels, f"{name} works along another axis than its channels")
             labels = None
         ties.tie(read, torch.tensor(0) if labels is None else labels.flatten())
+        # The groups of a grouped conv or a group norm must stay equal in size, unless each is one channel by itself.
         groups = module.num_groups if isinstance(module, nn.GroupNorm) else groups_of(module)
         if groups > 1 and (mixes_channels or groups != len(read)):
             ties.parts += [list(read.chunk(groups)), list(written.chunk(groups))]
@@ -148,17 +162,18 @@ class _Flow(TorchDispatchMode):
         heads = self.ties.labels_of(name, "number num_heads", module.num_heads)
         width = module.num_heads * module.head_dim
         projected = self.ties.labels_of(name, "out", 3 * width)
-        mixed = self.ties.labels_of(f"{name}.out_proj".lstrip("."), "in", width)
-        for labels in (projected, mixed):
+        out_proj_inputs = self.ties.labels_of(f"{name}.out_proj".lstrip("."), "in", width)
+        for labels in (projected, out_proj_inputs):
             self.ties.tie(labels.reshape(-1, len(heads), module.head_dim), heads[:, None])
         queries = query.shape[:-1].numel()
         keys = key.shape[:-1].numel()
         length = key.shape[-2 if module.batch_first else 0]
+        # The projections of the queries, keys and values, plus the attention's two matrix products.
         macs = width * ((queries + 2 * keys) * module.embed_dim + 2 * queries * length)
         self.ties.products.append((heads, macs))
 
     def __torch_dispatch__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run one operator and move the labels through it. The operators on labels must go unseen."""
+        """Run one operator, and label its results. The operators that compute those labels are not followed."""
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
         if not self.busy:
@@ -168,13 +183,13 @@ class _Flow(TorchDispatchMode):
         return output
 
     def _after_call(self, func: TorchFunction, args: Any, output: Any) -> None:
-        """Note which of the forward's sizes count channels."""
+        """After a view, a split or an unflatten, record which sizes and attributes of the forward count channels."""
         sizes = sizes_in(func, args)
         if self.busy or not self.running or (sizes is None and getattr(func, "__name__", "") != "unflatten"):
             return
         name, module = self.running[-1]
         for place, labels, axis in self._channel_axes(args, output, sizes or []):
-            size = sizes[place] if sizes else -1
+            size = sizes[place] if sizes else -1  # torch infers a size of -1, so that needs no override
             width = labels.shape[axis]
             sides = []
             if size != -1:
@@ -184,6 +199,7 @@ class _Flow(TorchDispatchMode):
                 sides += [Side(name, f"unflattened {i}") for i, entry in enumerate(written) if entry == (axis, width)]
             if isinstance(size, _Attribute) and size.origin.name in dict(self.running):
                 sides.append(size.origin)
+            # If the channels were split into several axes, one that is not the last may count heads.
             if len(varying(labels)) > 1 and axis != labels.dim() - 1:
                 head_counts = [key for key, value in vars(module).items() if _HEADS.fullmatch(key) and value == width]
                 sides += [Side(name, f"number {key}") for key in head_counts]
@@ -192,12 +208,12 @@ class _Flow(TorchDispatchMode):
             self.sized_calls[-1] += 1
 
     def _channel_axes(self, args: Any, output: Any, sizes: list[Any]) -> Iterator[tuple[int, Tensor, int]]:
-        """Yield each place in the sizes of a view or a split that counts channels, with the labels and their axis.
+        """Yield each size of a view or a split that counts channels, as (position in `sizes`, labels, their axis).
 
-        A view that has just made a grid also tells that grid which axis it left to be inferred.
+        If a view has just split the channels into a `Grid`, this also sets that grid's `free` axis.
         """
         labels_of = self.operators.labels
-        if not isinstance(output, Tensor):
+        if not isinstance(output, Tensor):  # the parts of a split
             for place, part in enumerate(output[: len(sizes)]):
                 if part in labels_of:
                     for axis in varying(labels_of[part]):
@@ -212,7 +228,7 @@ class _Flow(TorchDispatchMode):
                 yield axis, labels, axis
 
     def run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
-        """Run the model once, within the context that `path` gives for its arguments."""
+        """Run the model once. `path` takes the model's arguments, and returns a context to run it in."""
         self.running = []
         self.sized_calls = []
         self.busy = 0
@@ -227,9 +243,10 @@ class _Flow(TorchDispatchMode):
                 self.ties.pinned.insert(0, (labels.flatten(), "its channels are the model's output"))
 
     def try_to_run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
-        """Run the other side of a condition, or the training forward, which need not fit this input.
+        """Run the other side of a condition, or the training forward. Either may fail on this input.
 
-        If it fails, the layers that it did not finish count as idle, and so keep their neighbours' channels.
+        If it fails, the layers that it did not finish count as idle, and `pin_neighbours` later keeps the channels that
+        they may need.
         """
         finished = set(self.ran)
         try:
@@ -242,15 +259,15 @@ class _Flow(TorchDispatchMode):
 
     def idle_layers(self) -> dict[str, nn.Module]:
         """Return the layers and norms that have not run, other than those inside a module that is not looked into."""
-        inside = {inner for module in self.ran if isinstance(module, _WHOLE) for inner in module.modules()}
+        inside = {inner for module in self.ran if isinstance(module, _LEAVES) for inner in module.modules()}
         done = self.ran | inside
         return {name: m for name, m in self.model.named_modules() if isinstance(m, _SIZED) and m not in done}
 
     def pin_neighbours(self, name: str, idle: nn.Module) -> None:
         """Pin the channels that an idle layer would need if it ran for another input, as an expert does.
 
-        Nothing shows who its neighbours are, so every layer that it could follow or feed keeps its own: those of its
-        widths.
+        Nothing shows which layers are its neighbours. So the channels of every layer are pinned that it could follow or
+        feed, judging by their number.
         """
         reads, writes = _width(idle, "in"), _width(idle, "out")
         for (other, side), labels in self.ties.sides.items():
@@ -267,9 +284,10 @@ def _width(module: nn.Module, side: str) -> int | None:
 
 
 def follow_channels(model: nn.Module, example: Inputs) -> Ties:
-    """Return the ties between the channels of `model`, which must be a copy in evaluation.
+    """Return the ties between the channels of `model`, which must be a copy in evaluation mode.
 
-    Layers that only run in training, such as an auxiliary head, count too.
+    Both sides of each condition on the input's values are followed. If some layers still have not run, such as an
+    auxiliary head, the training forward is followed too.
     """
     paths = other_paths(model, example)
     flow = _Flow(model)

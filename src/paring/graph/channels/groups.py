@@ -1,6 +1,7 @@
 """The sets of channels that must be removed or reordered together.
 
-An operator that is not known is taken to work on each channel alone, so callers try each edit before they trust it.
+An unknown operator is assumed to work on each channel alone. That may be wrong, so callers try each edit before they
+trust it.
 """
 
 import math
@@ -26,22 +27,28 @@ _LAYERS = (*WEIGHTED, nn.MultiheadAttention)
 
 
 class Member(NamedTuple):
-    """One side of one module. Row c of `channels` holds its channels that belong to the group's channel c, then -1."""
+    """One side of one module, as a part of a group.
+
+    Row c of `channels` lists the module's channels that belong to the group's channel c. Rows are padded with -1.
+    """
 
     name: str
     side: str
     channels: Tensor
 
     def totals(self, values: Tensor) -> Tensor:
-        """Sum values for its own channels, on the last axis, into values for the group's."""
+        """Turn a value for each of the module's channels, on the last axis, into a sum for each of the group's."""
+        # The padding index -1 picks the zero that is appended here.
         return nn.functional.pad(values, (0, 1))[..., self.channels].sum(-1)
 
 
 @dataclass
 class ChannelGroup:
-    """Channels of several modules that go together.
+    """Channels of several modules that must be removed or reordered together.
 
-    One of its channels may be many of a layer's: a whole head, say, or those that become one pixel's neighbours.
+    One channel of the group may stand for many channels of a layer: a whole attention head, say, or the channels that a
+    pixel shuffle turns into neighbouring pixels. `root` is the name of the first layer whose outputs are in the group,
+    and `width` is the group's number of channels.
     """
 
     root: str
@@ -53,13 +60,13 @@ class ChannelGroup:
     """The members that are the inputs of such a layer."""
     parts: int = 1
     """Grouped convs, group norms and splits divide the channels into this many runs, which must stay equal in size."""
-    obstacle: str | None = None
+    obstacle: str | None = None  # why the channels can be neither removed nor reordered
     mixed: str | None = None
     """Why the channels can be reordered but not removed."""
     sizes: list[Member] = field(default_factory=list)
-    """Further members, for a forward that does not take its sizes from its tensors or attributes."""
+    """Sizes that the forward passes to calls such as `view`. They become members if a cut fails without them."""
     macs: int = 0
-    """Of the products outside layers, such as attention's, that shrink with the group."""
+    """The MACs of the matrix products that shrink with the group but belong to no layer, such as an attention's."""
 
     @property
     def run(self) -> int:
@@ -67,33 +74,36 @@ class ChannelGroup:
         return self.width // self.parts
 
     def channels_at(self, places: Tensor) -> Tensor:
-        """Return the channels at these places of each run. `places` has a row for each part, or one for all."""
+        """Return the channels at these positions within each part. `places` has a row for each part, or one for all."""
         return (torch.arange(self.parts)[:, None] * self.run + places).flatten()
 
 
 def cuts_for(groups: Iterable[ChannelGroup], removed: NamedTensors) -> PlainCuts:
-    """Return each module's own channels to remove, given those of each group under its root."""
+    """Return the channels to remove from each module. `removed` has each group's channels to remove, by its `root`."""
     cuts: PlainCuts = {}
     for group in groups:
         gone = removed[group.root]
         if len(gone):
             for member in group.members:
-                own = member.channels[gone]
-                cuts.setdefault(member.name, {}).setdefault(member.side, []).extend(own[own >= 0].tolist())
+                channels = member.channels[gone]
+                cuts.setdefault(member.name, {}).setdefault(member.side, []).extend(channels[channels >= 0].tolist())
     return cuts
 
 
 def _unmasked_copy(model: nn.Module) -> nn.Module:
     """Return a float32 copy of the model in evaluation, without its masks."""
-    twin = widened(copy_of(model)).eval()
-    for module in twin.modules():
+    copied = widened(copy_of(model)).eval()
+    for module in copied.modules():
         if getattr(module, "has_slots", False):
             module.register_buffer("mask", None)
-    return twin
+    return copied
 
 
 def _member(side: Side, places: list[int], width: int) -> Member:
-    """Return a side as a member of a group. `places` has the group's channel for each of the side's own, or -1."""
+    """Return a side as a member of a group of `width` channels.
+
+    For each channel of the side, `places` has the group's channel that it belongs to, or -1 if it belongs to none.
+    """
     rows: list[list[int]] = [[] for _ in range(width)]
     for channel, place in enumerate(places):
         if place >= 0:
@@ -103,15 +113,19 @@ def _member(side: Side, places: list[int], width: int) -> Member:
 
 
 class _Grouping:
-    """Joins the classes of tied labels into groups: those of one layer's outputs, and those that must stay even."""
+    """Joins classes into groups. A class is a set of labels that are tied together, and becomes one channel of a group.
+
+    Classes join the same group if they are outputs of the same layer, if they lie in parts that must stay equal in
+    size, or if the same number or size of the forward counts them.
+    """
 
     def __init__(self, ties: Ties, producers: list[Side]) -> None:
         self.ties = ties
         self.classes = ties.resolve()
         self.counted: dict[Side, list[Tensor]] = defaultdict(list)
-        """For each of the forward's numbers and sizes, the class at each place along its axis, in each use."""
+        """For each of the forward's numbers and sizes, the classes along the axis that it counts, in each use."""
         self.steady: dict[Side, Tensor] = {}
-        """The sizes that count channels but stay as they are, such as the width of one head."""
+        """The classes of each size that counts channels but that no cut changes, such as the width of one head."""
         for side, labels, axis in ties.sizes:
             classes = self.classes[labels]
             if axis in varying(squeezed(classes)):
@@ -119,25 +133,28 @@ class _Grouping:
             elif side.side.startswith("size"):
                 self.steady[side] = classes.flatten()
         self.places: dict[int, list[int]] = defaultdict(list)
-        """For each class, the parts that it lies in. Classes that agree in this can stand in for each other."""
+        """For each class, the numbers of the parts that it lies in. Classes in the same parts are interchangeable."""
         self.group_of = self._join(producers)
         """The number of each label's group."""
 
     def _join(self, producers: list[Side]) -> Tensor:
-        """Put the classes of each set of parts into one group, fill `places`, and return each label's group."""
+        """Put the classes of each set of parts into one group, and return the number of each label's group.
+
+        It also fills `self.places`, and pins the channels that share a set of parts with values of no channel.
+        """
         sets = [[self.classes[part.flatten()] for part in parts] for parts in self.ties.parts]
         sets += [[self.classes[self.ties.sides[side]]] for side in producers]
         sets += self.counted.values()
-        joined = Ties()
+        joined = Ties()  # a second union-find, in which classes are tied into groups
         joined.count = self.ties.count
         for parts in sets:
-            whole = torch.cat(parts)
-            joined.tie(whole[whole > 0], whole.amax())
-            if len(parts) > 1 and not whole.all():
-                self.ties.pin(whole, "its channels are split or grouped together with a tensor of a fixed width")
+            all_classes = torch.cat(parts)
+            joined.tie(all_classes[all_classes > 0], all_classes.amax())
+            if len(parts) > 1 and not all_classes.all():  # class 0 marks values that belong to no channel
+                self.ties.pin(all_classes, "its channels are split or grouped together with a tensor of a fixed width")
         for number, part in enumerate(chain(*sets)):
-            for tied in part.tolist():
-                self.places[tied].append(number)
+            for label_class in part.tolist():
+                self.places[label_class].append(number)
         return joined.resolve()[self.classes]
 
     def groups_in(self, labels: Tensor) -> list[int]:
@@ -145,10 +162,10 @@ class _Grouping:
         return list(self.group_of[labels].unique().tolist())
 
     def build(self, number: int, root: Side, sides: list[Side]) -> ChannelGroup:
-        """Return the group of this number, which has the outputs of `root`, with `sides` as its members."""
+        """Return the group that has this number, with `sides` as its members. `root` is its first producer."""
         runs: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for tied in self.classes[self.group_of == number].unique().tolist():
-            runs[tuple(self.places[tied])].append(tied)
+        for label_class in self.classes[self.group_of == number].unique().tolist():
+            runs[tuple(self.places[label_class])].append(label_class)
         order = list(chain(*runs.values()))
         group = ChannelGroup(root.name, len(order), parts=len(order) // math.gcd(*map(len, runs.values())))
         channel_of = torch.full((self.ties.count,), -1)
@@ -167,7 +184,7 @@ class _Grouping:
 
 
 def _groups_from(ties: Ties, producers: list[Side]) -> list[ChannelGroup]:
-    """Return the group of each producer's outputs, once, with what the run showed to hinder a cut."""
+    """Return the groups that hold the producers' outputs, each once, with any reason why they cannot be cut."""
     grouping = _Grouping(ties, producers)
     sides = defaultdict(list)
     first_uses = {side: uses[0] for side, uses in grouping.counted.items()}
@@ -190,7 +207,7 @@ def _groups_from(ties: Ties, producers: list[Side]) -> list[ChannelGroup]:
         for group in reached(labels):
             group.mixed = reason
     for labels, macs in ties.products:
-        for group in reached(labels)[:1]:
+        for group in reached(labels)[:1]:  # a product's MACs count for one group only
             group.macs += macs
     return list(groups.values())
 
@@ -225,17 +242,20 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
 
 
 def scrambled(model: nn.Module) -> nn.Module:
-    """Return a copy in which every channel matters and differs, so that no wrong edit can pass for a right one."""
-    twin = _unmasked_copy(model)
+    """Return a copy of the model with random parameters, on which to try edits.
+
+    Every channel then matters and differs from the others, so that no wrong edit can pass for a right one.
+    """
+    copied = _unmasked_copy(model)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for name, parameter in twin.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator).to(device_of(twin))
+        for name, parameter in copied.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator).to(device_of(copied))
             if parameter.dim() > 1 and name.endswith("weight"):
                 parameter.copy_(noise / math.sqrt(parameter[0].numel()))
             else:
                 parameter.copy_(noise * 0.1 + (0 if name.endswith("bias") else 1))
-        for module in twin.modules():
+        for module in copied.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.reset_running_stats()
-    return twin
+    return copied

@@ -1,4 +1,4 @@
-"""What the modes share that intercept a forward's calls of torch."""
+"""Shared parts of the torch function modes, which intercept the calls that a forward makes to torch."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,10 @@ class NestingMode(TorchFunctionMode):
 
     @contextmanager
     def around(self, inner: Iterable[nn.Module]) -> Iterator[None]:
-        """Enter this mode, with these as the inner modules. One that raises an error has stopped running too."""
+        """Enter this mode, and keep `depth` at the number of the modules in `inner` that are running.
+
+        A module that raises an error counts as finished too.
+        """
         with ExitStack() as hooks, self:
             for module in inner:
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._descend, 1), prepend=True))

@@ -1,4 +1,4 @@
-"""What each of torch's operators does to the channels of its operands."""
+"""What each of torch's operators does to the channels of its operands. `ties` explains labels, tying and pinning."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,19 +29,23 @@ def _axis_argument(args: Sequence[int], place: int, default: int = 0) -> int:
 
 
 class Operators:
-    """Gives each result its labels. A tensor without any has sources: the bare parameters that it was made from."""
+    """Gives labels to the results of each operator.
+
+    A tensor that has no labels has `sources` instead: the parameters and buffers that it was computed from, outside any
+    layer. If the tensor later meets labelled channels, its sources must shrink with those channels.
+    """
 
     def __init__(self, ties: Ties) -> None:
         self.ties = ties
         self.labels: Any = WeakIdKeyDictionary()
         self.sources: Any = WeakIdKeyDictionary()
         self.shapes: dict[Side, torch.Size] = {}
-        """Of each source, whose `side` is its name in its module."""
+        """The shape of each source. In a source's `Side`, the field `side` is the tensor's name in its module."""
         self.tables: dict[Side, int] = {}
-        """The width of each embedding. One may shrink where it holds a bias for each head, as in T5."""
+        """The width of each embedding. An embedding may shrink only if it holds a bias for each head, as in T5."""
 
     def mark(self, tensor: Tensor, labels: Tensor | None) -> None:
-        """Give a tensor its labels. Without any, or with one for all its values, it counts as of a fixed width."""
+        """Give a tensor its labels. If there are none, or only one for all its values, its width counts as fixed."""
         if labels is not None:
             labels = squeezed(labels)
             if labels.numel() > 1:
@@ -53,29 +57,35 @@ class Operators:
 
     def whole(self, tensor: Tensor) -> Tensor:
         """Return a label for each of the tensor's values."""
-        labels: Tensor = self.labels[tensor].expand(tensor.shape)
-        return labels
+        return self.labels[tensor].expand(tensor.shape)  # type: ignore[no-any-return]
 
     def holds_heads(self, labels: Tensor) -> bool:
         """Return whether the labels are those of an attention's heads."""
         return any(torch.isin(labels, heads).all() for heads, _ in self.ties.products)
 
     def meet(self, labels: Tensor, axis: int, other: Tensor) -> None:
-        """Make the sources of `other` shrink with the labels along `axis`. It has that length, but no labels."""
+        """Tie the sources of `other` to `labels` along `axis`, or pin the labels if a source cannot shrink.
+
+        `other` is an operand that has no labels, but as many values along that axis as there are labels.
+        """
         size = labels.shape[axis]
         of_heads = labels.dim() == 4 and varying(labels) == [axis] == [1] and self.holds_heads(labels)
         for source in self.sources.get(other, ()):
             if of_heads and self.tables.get(source) == size:
-                own = self.ties.labels_of(source.name, "tensor weight 1", size)
-                self.ties.tie(labels, own.reshape(-1, 1, 1))
+                source_labels = self.ties.labels_of(source.name, "tensor weight 1", size)
+                self.ties.tie(labels, source_labels.reshape(-1, 1, 1))
             elif source == FIXED or source in self.tables:
                 self.ties.pin(labels, FIXED_WIDTH)
             elif axes := [index for index, length in enumerate(self.shapes[source]) if length == size]:
-                own = self.ties.labels_of(source.name, f"tensor {source.side} {axes[-1]}", size)
-                self.ties.tie(labels, along(own, axis, labels.dim()))
+                source_labels = self.ties.labels_of(source.name, f"tensor {source.side} {axes[-1]}", size)
+                self.ties.tie(labels, along(source_labels, axis, labels.dim()))
 
     def aligned(self, name: str, operands: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
-        """Return the labels of a result of `shape`, each of whose channels comes from that channel of the operands."""
+        """Return the labels of a result of `shape`, if the operator works on each channel alone, as an addition does.
+
+        The operands' labels are tied to each other, and to the sources of the operands that have no labels. `name` is
+        the operator's name.
+        """
         result: Tensor | None = None
         for x in operands:
             if x not in self.labels:
@@ -99,7 +109,11 @@ class Operators:
         return result
 
     def mix(self, labels: Tensor, axes: Sequence[int]) -> Tensor | None:
-        """Return the labels left after a sum along `axes`. A sum within each head ties that head's channels."""
+        """Return the labels that are left after a sum along `axes`.
+
+        If the labels also vary along another axis, as in a sum within each head, the summed channels are tied together.
+        Otherwise all the channels are recorded as mixed, and None is returned.
+        """
         summed = [axis for axis in varying(labels) if axis in {axis % labels.dim() for axis in axes}]
         if summed != varying(labels):
             return self.ties.collapse(labels, summed)
@@ -108,32 +122,36 @@ class Operators:
 
     def _product(self, left: Tensor, right: Tensor, result: Tensor) -> Tensor | None:
         """Return the labels of a matrix product. The channels that it sums over are tied together."""
-        sides = []
+        operand_labels = []
         for x, summed_axis, other in ((left, -1, right), (right, -2, left)):
             if x not in self.labels:
                 continue
             if self.labels[x].shape[summed_axis] > 1 and other not in self.labels:
                 self.ties.pin(self.labels[x], "its channels are multiplied by a matrix that is not a layer's")
             else:
-                sides.append(self.ties.collapse(self.labels[x], [summed_axis]))
-        if not sides:
+                operand_labels.append(self.ties.collapse(self.labels[x], [summed_axis]))
+        if not operand_labels:
             return None
-        first = sides[0]
+        first = operand_labels[0]
         self.ties.products.append((first.flatten(), result.numel() * left.shape[-1]))
-        if len(sides) == 1:
+        if len(operand_labels) == 1:
             return first
-        if first.dim() == 3 and first.shape[0] > sides[1].shape[0]:
-            self.ties.pin(sides[1], _ONE_HEAD)
+        # In a batched product, the left operand may have a label for each head, and the right one a single shared head.
+        if first.dim() == 3 and first.shape[0] > operand_labels[1].shape[0]:
+            self.ties.pin(operand_labels[1], _ONE_HEAD)
             return first
-        return self.ties.tie(*sides)
+        return self.ties.tie(*operand_labels)
 
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Tensor | None:
-        """Return the labels of a fused attention's result, which has one for each head."""
+        """Return the labels of a fused attention's result, which has one label for each head.
+
+        The query, the key and the value are [..., heads, length, width of a head], so axis -3 has the heads.
+        """
         heads = [self.ties.collapse(self.labels[x], [-2, -1]) for x in (query, key, value) if x in self.labels]
         if not heads:
             return None
         first, *others = heads
-        for labels in others:  # fewer key heads serve several query heads each
+        for labels in others:  # if there are fewer key heads, each serves several query heads
             if first.shape[-3] > labels.shape[-3] == 1:
                 self.ties.pin(labels, _ONE_HEAD)
             else:
@@ -159,7 +177,7 @@ class Operators:
         return torch.cat(spread, axis)
 
     def _shuffled(self, name: str, x: Tensor, factor: int, result: Tensor) -> Tensor | None:
-        """Return the labels after a shuffle. Channels that trade places with each other, or with pixels, go in sets."""
+        """Return the labels after a shuffle. Channels that trade places with each other, or with pixels, are tied."""
         labels: Tensor = self.labels[x]
         axis = 1 if name == "channel_shuffle" else x.dim() - 3
         if varying(labels) != [axis]:
@@ -174,7 +192,11 @@ class Operators:
         return along(moved, axis, result.dim())
 
     def _moved(self, func: TorchFunction, name: str, args: Any, kwargs: Any, result: Tensor) -> list[Tensor]:
-        """Return the labels after an operator that only moves or selects values, by doing the same to the labels."""
+        """Return the labels after an operator that only moves or selects values, by applying it to the labels too.
+
+        The parts of a split of the channels must all lose the same share. So must a slice of the channels and their
+        whole.
+        """
         x = args[0]
         if name in _VIEWS:
             labels = squeezed(self.whole(x).reshape(result.shape))
@@ -192,13 +214,17 @@ class Operators:
         return moved
 
     def _reduced(self, x: Tensor, options: Any, result: Tensor) -> Tensor | None:
-        """Return the labels after a reduction. The first of `options` has its axes, unless it is over all."""
+        """Return the labels after a reduction. `options` starts with its axes. If it has none, all axes are reduced."""
         axes = [axis % x.dim() for axis in tree_leaves(options[:1]) if type(axis) is int] or list(range(x.dim()))
-        left = self.mix(self.labels[x], axes)
-        return left if left is None or result.dim() == x.dim() else left.squeeze(axes)
+        remaining = self.mix(self.labels[x], axes)
+        return remaining if remaining is None or result.dim() == x.dim() else remaining.squeeze(axes)
 
     def _follow(self, func: TorchFunction, name: str, args: Any, kwargs: Any, results: list[Tensor]) -> list[Any]:
-        """Return the labels of the first results of an operator that has a labelled operand."""
+        """Return the labels for the results of an operator that has a labelled operand.
+
+        The list is in the order of `results`, and may be shorter: later results get no labels. An operator that has no
+        case here is assumed to work on each channel alone.
+        """
         x = args[0]
         result = results[0]
         operands = tensor_list((args, kwargs))
@@ -210,8 +236,9 @@ class Operators:
         if name in ("mm", "bmm", "addmm", "baddbmm"):
             return [self._product(operands[-2], operands[-1], result)]
         if name.startswith("_scaled_dot_product"):
-            return [self._attention(operands[0], operands[1], operands[2], operands[3:])]
-        if name.startswith("new_"):
+            query, key, value, *masks = operands
+            return [self._attention(query, key, value, masks)]
+        if name.startswith("new_"):  # such as `new_zeros`, which takes no values from its operand
             self.sources[result] = set()
             return []
         if isinstance(x, Tensor) and x in self.labels:
@@ -224,11 +251,13 @@ class Operators:
                 return [self.ties.tie(values, gates)]
             if name in _REDUCTIONS and len(operands) == 1:
                 return [self._reduced(x, args[1:], result)] * len(results)
-            if name == "linalg_vector_norm":  # whose order comes before its axes
+            if name == "linalg_vector_norm":  # its arguments are the tensor, the norm's order, and then the axes
                 return [self._reduced(x, args[2:], result)]
             if name in _SOFTMAXES or "layer_norm" in name or "rms_norm" in name:
+                # The second argument is a softmax's axis, or the shape of the last axes that a norm works on.
                 self.mix(self.labels[x], [args[1]] if name in _SOFTMAXES else range(-len(args[1]), 0))
-                within_heads = len(varying(self.labels[x])) > 1  # its weight is then shared by all heads
+                within_heads = len(varying(self.labels[x])) > 1  # all heads then share the norm's weight
+                # The name is left out, so that `aligned` broadcasts the norm's vectors from the last axis.
                 return [self.aligned("", [x] if within_heads else operands, result.shape)]
             if "convolution" in name:
                 self.ties.pin(self.labels[x], "its channels enter a conv that is not a layer")
@@ -236,7 +265,10 @@ class Operators:
         return [self.aligned(name, operands, result.shape)]
 
     def _concatenated_vectors(self, parts: list[Tensor]) -> Tensor | None:
-        """Label bare vectors that are joined, as BEiT's biases for queries, keys and values are."""
+        """Return labels for a concatenation of vector parameters, such as BEiT's biases for queries, keys and values.
+
+        Return None unless each part has exactly one source, and the same shape as that source.
+        """
         vectors = []
         for x in parts:
             sources = self.sources.get(x, ())

@@ -1,4 +1,7 @@
-"""Seeing `F.linear(x, layer.weight)`, as the attention of Swin and BEiT writes it, as a call of that layer."""
+"""Turning `F.linear(x, layer.weight)` into a call of `layer`, so that the layer's hooks see it.
+
+The attention of Swin and of BEiT uses its layers' weights in that way.
+"""
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -25,6 +28,7 @@ class _Redirecting(NestingMode):
         own_bias = layer._parameters["bias"]
         if bias is own_bias:
             return output
+        # The layer has added its own bias, but the caller asked for another one.
         return output + (0 if bias is None else bias) - (0 if own_bias is None else own_bias)
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,6 +47,9 @@ def read_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def reads_as_calls(model: nn.Module) -> AbstractContextManager[None]:
-    """Let hooks see the inputs and outputs of each of `read_layers` within, unless it is masked or rounded."""
+    """Return a context in which `F.linear` with the weight of one of `read_layers` calls that layer.
+
+    Hooks then see the layer's inputs and outputs. A layer whose weight is masked or rounded is not called.
+    """
     layers = read_layers(model).values()
     return _Redirecting(layers).around(layers) if layers else nullcontext()

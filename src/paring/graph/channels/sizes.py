@@ -1,6 +1,14 @@
 """The sizes that a forward gives to `view`, `reshape` and `split`, and overriding those that a cut makes wrong.
 
-`x.view(b, n, heads, c // heads)` takes the heads to fill the input's width, which no attribute can undo.
+Take an attention with 4 heads of 16 channels, whose forward reads `c = 64` from its input and then calls
+`q.view(b, n, heads, c // heads)`. Once a head is cut, `q` has 48 channels, but `c` is still 64:
+
+    before the cut     q.view(b, n, 4, 16)
+    with heads = 3     q.view(b, n, 3, 21)    fails, and no value of `heads` gives the right sizes
+    overridden         q.view(b, n, 3, 16)
+
+So the module gets a `ResizedForward`, which runs the same code, but replaces sizes as the calls are made. If this
+`view` is the forward's first call with sizes, the overrides are `{0: {2: 3, 3: 16}}`.
 """
 
 from dataclasses import dataclass
@@ -11,7 +19,7 @@ from torch import nn
 from paring.graph.channels.modes import NestingMode, TorchFunction
 
 Overrides = dict[int, dict[int, int]]
-"""{the number of a call in a forward: {a place in that call's sizes: the size}}"""
+"""{the number of a call with sizes, from 0 in each forward: {a position in that call's sizes: the new size}}"""
 
 
 def sizes_in(func: TorchFunction, args: tuple[Any, ...]) -> list[Any] | None:
@@ -25,7 +33,7 @@ def sizes_in(func: TorchFunction, args: tuple[Any, ...]) -> list[Any] | None:
 
 
 class _Overriding(NestingMode):
-    """Replaces sizes in the calls that one forward makes itself, but not in those of its inner modules."""
+    """Replaces sizes in the calls that one forward makes itself, but not in the calls that its inner modules make."""
 
     def __init__(self, sizes: Overrides) -> None:
         super().__init__()
@@ -46,20 +54,21 @@ class _Overriding(NestingMode):
 
 @dataclass(eq=False)
 class ResizedForward:
-    """A module's `forward` with other sizes."""
+    """Stands in for a module's `forward`. It runs the class's forward, with the overrides in `sizes`."""
 
     module: nn.Module
     sizes: Overrides
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        _, *inner = self.module.modules()
+        _, *inner = self.module.modules()  # the first is the module itself
         with _Overriding(self.sizes).around(inner):
             return type(self.module).forward(self.module, *args, **kwargs)
 
 
 def override_size(module: nn.Module, call: int, place: int, size: int) -> None:
-    """Make the module's forward pass `size` at one place of one of its calls."""
+    """Make the module's forward use `size` at position `place` in the sizes of its call number `call`."""
     earlier = vars(module).get("forward")
-    sizes = dict(earlier.sizes) if isinstance(earlier, ResizedForward) else {}  # a snapshot may hold the earlier one
+    # The earlier overrides are copied and not changed, since an `edits.snapshot` may hold them.
+    sizes = dict(earlier.sizes) if isinstance(earlier, ResizedForward) else {}
     sizes[call] = {**sizes.get(call, {}), place: size}
     vars(module)["forward"] = ResizedForward(module, sizes)

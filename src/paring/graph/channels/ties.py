@@ -1,7 +1,11 @@
 """What a run shows about channels: which go together, which must stay, and which must stay equal in number.
 
-Each channel of each side of a module has a label, a number from 1. A tensor of labels has the rank of the tensor that
-it describes, and a size of 1 on each axis along which they do not vary. 0 marks values that belong to no channel.
+Each channel of each side of a module has a label, which is a number from 1 up. The label 0 marks values that belong to
+no channel. Labels are "tied" if their channels must be removed together, and "pinned" if their channels must stay where
+they are. A "class" is a set of labels that are all tied to each other.
+
+A tensor of labels has as many dimensions as the tensor that it describes, with a size of 1 on each axis along which the
+labels do not vary. So the labels of a conv's output are [1, channels, 1, 1].
 """
 
 from dataclasses import dataclass
@@ -22,7 +26,10 @@ class Side(NamedTuple):
 
 @dataclass
 class Grid:
-    """A channel axis that was split into several. Only one of them can shrink."""
+    """The labels of a channel axis that a view has split into several axes, such as heads and their width.
+
+    Only one of those axes can shrink. This has nothing to do with a quantizer's grid.
+    """
 
     labels: Tensor
     free: int | None = None
@@ -58,16 +65,16 @@ class Ties:
         self.pairs: list[Tensor] = []
         """Each is [2, pairs]: labels whose channels go or stay together."""
         self.pinned: list[tuple[Tensor, str]] = []
-        """Channels that can neither go nor move, and why."""
+        """The labels of channels that can be neither removed nor reordered, and the reason."""
         self.mixed: list[tuple[Tensor, str]] = []
-        """Channels that can move, but whose removal would change the others."""
+        """The labels of channels that can be reordered, but whose removal would change the others, and the reason."""
         self.parts: list[list[Tensor]] = []
-        """Each entry's parts must all lose the same share."""
+        """Each entry lists the labels of several parts, such as a conv's groups, which must all lose the same share."""
         self.grids: list[Grid] = []
         self.sizes: list[tuple[Side, Tensor, int]] = []
-        """A number or a size of the forward's, and the labels and their axis that it counts."""
+        """Each entry has a number or a size that the forward uses, some labels, and the axis of them that it counts."""
         self.products: list[tuple[Tensor, int]] = []
-        """The MACs outside layers that go with these channels."""
+        """For each matrix product that belongs to no layer, the labels that it shrinks with, and its MACs."""
 
     def labels_of(self, name: str, side: str, width: int) -> Tensor:
         """Return the labels of one side of a module. The first call makes them."""
@@ -77,12 +84,15 @@ class Ties:
         return self.sides[Side(name, side)]
 
     def pin(self, labels: Tensor | None, reason: str) -> None:
-        """Record that these channels can neither go nor move."""
+        """Record that these channels can be neither removed nor reordered."""
         if labels is not None:
             self.pinned.append((labels.flatten(), reason))
 
     def tie(self, first: Tensor, second: Tensor) -> Tensor:
-        """Tie each label to its counterpart, and return `first` broadcast. One whose counterpart is 0 is pinned."""
+        """Tie each label in `first` to the label at the same place in `second`. A label that meets a 0 is pinned.
+
+        The two are broadcast against each other. Return `first` in that common shape.
+        """
         pair = torch.stack(torch.broadcast_tensors(first, second))
         flat = pair.flatten(1)
         both = (flat > 0).all(0)
@@ -111,12 +121,16 @@ class Ties:
                 lowest = lowest[lowest]
 
     def resolve(self) -> Tensor:
-        """Return the class of each label, once every grid has one axis left: the inferred one, or else the longest."""
+        """Return the class of each label, as the lowest label in that class.
+
+        First, each grid is left with one axis that can shrink, by tying its labels along the other axes. That axis is
+        the one which the forward left to be inferred, or else the longest.
+        """
         classes = self._classes()
         for grid in self.grids:
             axes = varying(squeezed(classes[grid.labels]))
             if len(axes) > 1:
-                stays = grid.free if grid.free in axes else max(axes, key=lambda axis: grid.labels.shape[axis])
-                self.collapse(grid.labels, [axis for axis in axes if axis != stays])
+                shrinking = grid.free if grid.free in axes else max(axes, key=lambda axis: grid.labels.shape[axis])
+                self.collapse(grid.labels, [axis for axis in axes if axis != shrinking])
                 classes = self._classes()
         return classes

@@ -56,7 +56,10 @@ def masked(model: nn.Module, cuts: Cuts) -> ExitStack:
 
 
 def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
-    """Return what each layer gives, less the channels in `cuts`, and then the model's output unless it is ranked."""
+    """Run the model with the channels in `cuts` masked, and return each layer's output without those channels.
+
+    The model's own output comes last. It is left out if the model ranks its results.
+    """
     results: list[Tensor] = []
 
     def note(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
@@ -72,7 +75,10 @@ def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
 
 
 def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
-    """Return whether the cut model computes what the masked one does. `trial` is `scrambled`, and is left as it was."""
+    """Return whether the model computes the same with the `cuts` made as with their channels masked.
+
+    `trial` is a copy of the model from `groups.scrambled`. It is left as it was.
+    """
     expected = _results(trial, example, cuts)
     with undone(trial, list(cuts)):
         try:
@@ -90,10 +96,11 @@ def _some_of(group: ChannelGroup) -> Tensor:
 
 
 def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) -> Iterator[bool]:
-    """Yield whether each group is safe to cut. All are tried at once, and then by halves.
+    """Yield whether each group is safe to cut. All are tried at once, and if that fails, each half is tried in turn.
 
-    A group that needs its `sizes` gets them as members. It then leaves its numbers as they are, if the forward also
-    works out a scale from them.
+    A single group that fails is changed in place, and tried again. First its `sizes` become members, so that a cut
+    overrides them. If that fails too, its "number" members are dropped, so that a cut leaves those attributes alone,
+    since the forward may also work out a scale from them.
     """
     if not groups or is_exact(trial, cuts_for(groups, {group.root: _some_of(group) for group in groups}), example):
         yield from [True] * len(groups)
