@@ -1,4 +1,7 @@
-"""A linear layer's weight as codes. Its inputs lie in groups, and in each a weight is level x scale - offset."""
+"""A linear layer's weight as codes, each of which stands for a level.
+
+The inputs of each row are divided into groups. Within a group, a weight is `level * scale - offset`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,8 +12,9 @@ import torch
 from torch import Tensor
 
 Parts = dict[str, Tensor]
-"""What a format stores besides the codes. Every format has `scales`, with a row for each output."""
-_CACHED = 1 << 16  # values that stay in the processor's cache while every candidate is tried
+"""The tensors that a format stores besides the codes, by name. Every format has `scales`, with a row for each output.
+"""
+_CACHED = 1 << 16  # this many weights stay in the processor's cache while every candidate is tried
 
 
 def nonzero_scale(scale: Tensor) -> Tensor:
@@ -19,7 +23,7 @@ def nonzero_scale(scale: Tensor) -> Tensor:
 
 
 def _joined(pieces: Sequence[Parts]) -> Parts:
-    """Return the parts that have the rows of all these."""
+    """Concatenate the parts of several pieces of a weight along their rows."""
     return {key: torch.cat([parts[key] for parts in pieces]) for key in pieces[0]}
 
 
@@ -44,7 +48,7 @@ class Format(ABC):
     """The format's name in reports."""
     bits: int
     has_zero = True
-    """Zero is one of the values in every group, so a pruned weight stays zero."""
+    """Whether zero is one of the values in every group, so that a pruned weight stays zero."""
 
     @abstractmethod
     def bytes_for(self, outputs: int, inputs: int) -> float:
@@ -52,7 +56,11 @@ class Format(ABC):
 
     @abstractmethod
     def fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
-        """Choose the scales that span each group, or with each input's `costs` those that lose least."""
+        """Return the scales, and the format's other parts, for a weight of [outputs, inputs].
+
+        Without `costs`, each group's grid spans all of its weights. `costs` says how much a squared error counts for
+        each input. With them, several ranges are tried, and each group takes the one that loses least.
+        """
 
     @abstractmethod
     def grid(self, parts: Parts) -> Grid:
@@ -63,7 +71,7 @@ class Format(ABC):
         """Return scales, or offsets, as nearly as the format can store them."""
 
     def nearest(self, values: Tensor) -> Tensor:
-        """Return the nearest level to each value, which lies within the levels' range."""
+        """Return the nearest level to each value. The values must lie within the range of the levels."""
         return values.round()
 
     def encode(self, levels: Tensor, grid: Grid) -> Tensor:
@@ -85,9 +93,10 @@ class Format(ABC):
         return Coded(self, self.encode(levels, grid).flatten(1), parts)
 
     def best_of(self, candidates: Sequence[Parts], weight: Tensor, costs: Tensor | None, **fixed: Tensor) -> Parts:
-        """Give each group its values from the candidate with which it loses least, or without `costs` the first.
+        """Return the parts in which each group has the values of the candidate with the least error for that group.
 
-        The candidates' parts are [outputs, groups]. `fixed` has the parts that they all share.
+        Each candidate's parts are [outputs, groups]. `fixed` has the parts that all candidates share, and is part of
+        the result. Without `costs`, the first candidate is taken for every group.
         """
         if costs is None:
             return fixed | candidates[0]
@@ -98,10 +107,12 @@ class Format(ABC):
             error = self._levels(shifted, grid).mul_(grid.scale).sub_(shifted)
             errors.append(error.square_().mul_(costs.reshape(shifted.shape[1:])).sum(2))
         best = torch.stack(errors).argmin(0, keepdim=True)
-        return fixed | {key: torch.stack([own[key] for own in candidates]).gather(0, best)[0] for key in candidates[0]}
+        return fixed | {
+            key: torch.stack([parts[key] for parts in candidates]).gather(0, best)[0] for key in candidates[0]
+        }
 
     def fitted(self, weight: Tensor, costs: Tensor | None) -> Parts:
-        """Call `fit`, on a CPU for a few rows at a time."""
+        """Return what `fit` returns. A search on a CPU takes a few rows at a time, so that they stay in the cache."""
         rows = max(_CACHED // weight.shape[1], 1) if weight.is_cpu and costs is not None else len(weight)
         return _joined([self.fit(part, costs) for part in weight.split(rows)])
 
@@ -122,7 +133,7 @@ class Coded:
         return (values if grid.offset is None else values - grid.offset).flatten(1)
 
     def rescaled(self, factors: Tensor) -> "Coded":
-        """Multiply the values by a factor for each of the `scales`, as nearly as the format can store it."""
+        """Return the weight with its scales and any offsets times `factors`, rounded as the format stores them."""
         changed = {
             key: self.form.stored(self.parts[key] * factors) for key in self.parts.keys() & {"scales", "offsets"}
         }
@@ -130,6 +141,6 @@ class Coded:
 
     @classmethod
     def joined(cls, pieces: Sequence["Coded"]) -> "Coded":
-        """Return the weight that has these pieces' rows."""
+        """Concatenate several pieces of a weight along their rows."""
         codes = torch.cat([piece.codes for piece in pieces])
         return cls(pieces[0].form, codes, _joined([piece.parts for piece in pieces]))

@@ -1,7 +1,10 @@
 """GGML's block types, which llama.cpp runs: choosing their scales, and laying out their bytes.
 
-A block of 32 weights has one float16 scale. In a K type, a block of 256 weights has one, and each of its groups
-multiplies that by a small whole number. Some K types subtract an offset, which is stored in the same way.
+In a plain type, each block of 32 weights has one float16 scale. In a K type, each block of 256 weights has one float16
+scale and is divided into groups, each of which multiplies that scale by a small whole number. Some K types also
+subtract an offset, which is stored in the same way.
+
+The parts `scales` and `offsets` hold the float16 values. `scales_times` and `offsets_times` hold the multipliers.
 """
 
 from dataclasses import dataclass
@@ -18,12 +21,16 @@ K_BLOCK = 256
 _UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 """The levels of IQ4_NL."""
 _REACHES = (-1.0, -0.75, -0.5, -0.25, 0.0, 0.25, 0.5, 0.8, 1.2)
-"""How many levels beyond the last one a group's largest weight may lie, for each scale that is tried."""
+"""Each gives one scale to try: the one that puts a group's largest weight this many levels beyond the last level."""
 
 
 @cache
 def _nearest_uneven(device: torch.device) -> Tensor:
-    """Return the nearest level to each half of a unit, from the lowest level on. Every midpoint is such a half."""
+    """Return a table of the nearest level of IQ4_NL, with an entry for each step of 0.5 from the lowest level up.
+
+    The midpoint between two levels is always a multiple of 0.5, so all the values within a step have the same nearest
+    level.
+    """
     levels = torch.tensor(_UNEVEN).float()
     halves = torch.arange(2 * _UNEVEN[0], 2 * _UNEVEN[-1] + 1) / 2 + 0.25
     return levels[torch.bucketize(halves, (levels[1:] + levels[:-1]) / 2)].to(device)
@@ -35,7 +42,11 @@ def _extreme(values: Tensor) -> Tensor:
 
 
 def _fields(values: Tensor, bits: int, width: int) -> Tensor:
-    """Pack the low `bits` of [blocks, n] into bytes. Each run of `width` bytes holds `width` values in each field."""
+    """Pack the lowest `bits` bits of each value in [blocks, n] into bytes, as GGML does.
+
+    A run of `width` bytes is filled at a time. The first `width` values go into the lowest bits of those bytes, the
+    next `width` values into the bits above, and so on until the bytes are full.
+    """
     fields = (values & ((1 << bits) - 1)).reshape(len(values), -1, 8 // bits, width)
     return (fields << torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]).sum(2, dtype=torch.uint8).flatten(1)
 
@@ -75,7 +86,7 @@ class GgmlType(Format):
         return scales.half().float()
 
     def grid(self, parts: Parts) -> Grid:
-        """Return the grid. A part without multipliers has a value for each group."""
+        """Return the grid. Scales or offsets that come without multipliers have a value for each group already."""
 
         def for_groups(key: str) -> Tensor:
             if f"{key}_times" not in parts:
@@ -96,9 +107,10 @@ class GgmlType(Format):
             if costs is None:
                 return {"scales": span / self.high, "offsets": floor}
             candidates = []
-            for reach, side in product(_REACHES[2:], (0.0, 0.5, 1.0)):
+            # `low_share` is the share of the reach that lies at the low end of the range.
+            for reach, low_share in product(_REACHES[2:], (0.0, 0.5, 1.0)):
                 scale = span / (self.high + reach)
-                candidates.append({"scales": scale, "offsets": (floor - side * reach * scale).clamp_min(0)})
+                candidates.append({"scales": scale, "offsets": (floor - low_share * reach * scale).clamp_min(0)})
         else:
             peak = _extreme(groups)
             if costs is None:
@@ -111,9 +123,10 @@ class GgmlType(Format):
         return self.best_of(candidates, weight, costs)
 
     def fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
-        """Fit each group freely. A K type then expresses that as a float16 for each block, times a whole number.
+        """Find the best scale for each group, and then round it to what the type can store.
 
-        With `costs`, the whole numbers beside the nearest are tried too.
+        A K type stores it as a float16 for the block, times a whole number for the group. With `costs`, the whole
+        numbers on either side of the nearest one are tried too.
         """
         wanted = self._free_fit(weight, costs)
         if not self.scale_bits:
@@ -124,6 +137,7 @@ class GgmlType(Format):
         units = {}
         candidates: list[Parts] = [{}]
         for key, values in wanted.items():
+            # A block's value of the largest magnitude gets the multiplier of the largest magnitude.
             units[key] = self.stored(_extreme(values.reshape(len(weight), -1, groups_per_block)) / (least or most))
             unit = units[key].repeat_interleave(groups_per_block, 1)
             nearest = (values / unit.where(unit != 0, 1)).round()
@@ -162,7 +176,7 @@ GGML_TYPES = {
         GgmlType("Q8_0", 8, -127, 127, 34),
     )
 }
-"""From the narrowest up. Of two that have the same size, the one that loses less comes first."""
+"""The types by name, from the smallest up. Of two that have the same size, the one that loses less comes first."""
 
 
 def packed_rows(weight: Coded) -> Tensor:
@@ -184,7 +198,8 @@ def packed_rows(weight: Coded) -> Tensor:
         case "Q6_K":
             pieces = [_fields(codes, 4, 64), _fields(codes >> 4, 2, 32), times, d]
         case "Q5_K" | "Q4_K":
-            # The first four groups' six bits lie in a byte each, below the two high bits of the last four's.
+            # There are eight multipliers of six bits. Each of the first four has a byte, whose two spare bits hold the
+            # high bits of one of the last four. The low bits of the last four follow, for scales and offsets in pairs.
             first_four = [side[:, :4] | (side[:, 4:] >> 4 << 6) for side in (times, mins)]
             last_four = (times[:, 4:] & 15) | (mins[:, 4:] << 4)
             pieces = [d, d_min, *first_four, last_four]

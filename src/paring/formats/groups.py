@@ -17,9 +17,10 @@ _SHARES = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.74, 0.68, 0.6, 0.5)
 
 @dataclass(frozen=True)
 class IntegerFormat(Format):
-    """Integers with a scale and a zero point for each group of inputs.
+    """Integers with a scale and a zero point for each group of inputs. Without a `group_size`, each row is one group.
 
-    Codes run from 0 to `top`. A symmetric grid has its zero at `middle`, so one more level lies below it.
+    Codes run from 0 to `top`. A symmetric grid has its zero point at `middle`, so it has one more level below zero than
+    above.
     """
 
     bits: int
@@ -64,14 +65,15 @@ class IntegerFormat(Format):
         groups = self.groups(weight)
         low, high = groups.amin(2).clamp_max(0), groups.amax(2).clamp_min(0)
         span = 2 * torch.maximum(-low, high) if self.symmetric else high - low
-        roundings = [torch.round] if self.symmetric or costs is None else [torch.floor, torch.ceil]  # of a zero point
+        # The search tries each range with its zero point rounded down, and with it rounded up.
+        roundings = [torch.round] if self.symmetric or costs is None else [torch.floor, torch.ceil]
         candidates = []
-        for rounded, share in product(roundings, _SHARES):
+        for round_zero_point, share in product(roundings, _SHARES):
             scales = self.stored(share * span / self.top)
             if self.symmetric:
                 zeros = torch.full_like(scales, self.middle)
             else:
-                zeros = rounded(self.top / 2 - (low + high) / 2 / scales).clamp_(0, self.top)
+                zeros = round_zero_point(self.top / 2 - (low + high) / 2 / scales).clamp_(0, self.top)
             candidates.append({"scales": scales, "zeros": zeros})
         return self.best_of(candidates, weight, costs)
 

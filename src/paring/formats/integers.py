@@ -40,11 +40,12 @@ class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         (clamped,) = ctx.saved_tensors
-        if grad.stride() != clamped.stride():  # else a pooling's layout would spread, and slow every layer
+        if grad.stride() != clamped.stride():  # else a pooling's layout would spread back and slow every layer
             grad = torch.empty_like(clamped).copy_(grad)
         grad_x = torch.ops.aten.hardtanh_backward(grad, clamped, *ctx.bounds)
         grad_scale = None
         if ctx.needs_input_grad[1]:
+            # LSQ: grad x (the level - x / scale) inside the range, and grad x the level where `x` is clipped.
             terms = ctx.rounding(clamped).mul_(grad).addcmul_(grad_x, clamped, value=-1)
             grad_scale = terms.sum_to_size(ctx.scale_shape)
         return grad_x, grad_scale, None, None, None
@@ -53,10 +54,10 @@ class _FakeQuantize(torch.autograd.Function):
 def fake_quantize(
     x: Tensor, scale: Tensor, low: int, high: int, *, rectify: bool = False, format: str = "int"
 ) -> Tensor:
-    """Return round(clip(x / scale, low, high)) x scale, in float32.
+    """Return round(clip(x / scale, low, high)) * scale, in float32.
 
-    The gradient passes to `x` except where it is clipped. The gradient of `scale` is that of LSQ (Esser et
-    al., 2020). With `rectify` (and low = 0) this also stands in for a ReLU, which passes none at zero.
+    The gradient passes to `x` except where `x` is clipped. The gradient of `scale` is that of LSQ (Esser et al., 2020).
+    With `rectify` and `low=0`, this also does the work of a ReLU, and like a ReLU passes no gradient where `x` is zero.
     """
     if not torch.is_grad_enabled():
         clamped = (x.float() / scale).clamp_(low, high)

@@ -34,7 +34,7 @@ def require_pattern(n: int, m: int, mask_algo: str = "mask_1d") -> None:
 
 
 def _tiles(tensor: Tensor, rows: int, m: int, fill: float) -> Tensor:
-    """Cut [O, I, *kernel] into [kernel positions, O / rows, I / m, rows, m], padded with `fill`."""
+    """Cut [O, I, *kernel] into tiles, as [kernel positions, O / rows, I / m, rows, m]. Edges are padded with `fill`."""
     planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
     planes = F.pad(planes, (0, -planes.shape[2] % m, 0, -planes.shape[1] % rows), value=fill)
     return planes.reshape(len(planes), -1, rows, planes.shape[2] // m, m).transpose(2, 3)
@@ -47,9 +47,10 @@ def _untile(tiles: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _largest_in_rows(tiles: Tensor, n: int) -> Tensor:
-    """Mark the `n` largest of each row. Ties keep the first.
+    """Return a mask of the `n` largest values in each row. Of equal values, the earlier one is kept.
 
-    Whole columns are compared, which beats sorting millions of tiny rows.
+    Each value counts how many others in its row beat it. Comparing whole columns for that is faster than sorting
+    millions of tiny rows.
     """
     columns = tiles.movedim(-1, 0).contiguous()
     beaten = torch.zeros_like(columns, dtype=torch.int16)
@@ -61,11 +62,14 @@ def _largest_in_rows(tiles: Tensor, n: int) -> Tensor:
 
 
 def _greedy(tiles: Tensor, n: int) -> Tensor:
-    """Mask each tile from its largest entry down, keeping those whose row and column have fewer than `n` kept."""
+    """Return a flat mask for each tile of [tiles, m, m].
+
+    The entries are taken from the largest down. One is kept if its row and its column each have fewer than `n` kept.
+    """
     count, m, _ = tiles.shape
     order = tiles.flatten(1).argsort(dim=1, descending=True, stable=True)
     keep = torch.zeros_like(order)
-    in_row, in_column = order.new_zeros(2, count, m)
+    in_row, in_column = order.new_zeros(2, count, m)  # how many are kept so far, each as [tiles, m]
     for place in order.split(1, dim=1):
         row, column = place // m, place % m
         fits = ((in_row.gather(1, row) < n) & (in_column.gather(1, column) < n)).long()
@@ -106,7 +110,10 @@ def nm_mask(weight: Tensor, n: int = 2, m: int = 4, mask_algo: str = "mask_1d") 
 
 
 def check_sparsity(weight: Tensor, n: int = 2, m: int = 4, *, dims: int = 1) -> bool:
-    """Return whether no group holds more than `n` non-zeros; with `dims=2`, no row or column of an m x m tile."""
+    """Return whether every group of `m` inputs holds at most `n` non-zeros.
+
+    With `dims=2`, that must hold for every row and every column of each m x m tile.
+    """
     require_pattern(n, m)
     require_choice("dims", dims, (1, 2))
     used = _tiles((weight != 0).float(), m if dims == 2 else 1, m, 0)
@@ -114,9 +121,13 @@ def check_sparsity(weight: Tensor, n: int = 2, m: int = 4, *, dims: int = 1) -> 
 
 
 def find_pattern(weight: Tensor) -> Pattern | None:
-    """Return the sparsest N:M pattern that the zeros of `weight` fill, or else 2:4 if they lie within that."""
+    """Return the sparsest N:M pattern that the weight follows and nearly fills.
+
+    To fill it, the groups must have more than n - 0.5 non-zeros on average. If the weight fills no pattern, return 2:4
+    if it follows that, and otherwise None.
+    """
     inputs = weight.shape[1]
-    found: list[Pattern] = []
+    patterns: list[Pattern] = []
     for m in (4, 8, 16, 32, 2):  # of equally sparse patterns, the first is taken
         if m > inputs:
             continue
@@ -124,7 +135,7 @@ def find_pattern(weight: Tensor) -> Pattern | None:
         counts = _tiles((whole_groups != 0).float(), 1, m, 0).sum(-1)
         n = int(counts.max())
         if 0 < n < m and counts.mean() > n - 0.5 and check_sparsity(weight, n, m):
-            found.append(Pattern(n=n, m=m, dims=1))
-    if not found and inputs >= 4 and check_sparsity(weight):
+            patterns.append(Pattern(n=n, m=m, dims=1))
+    if not patterns and inputs >= 4 and check_sparsity(weight):
         return Pattern(n=2, m=4, dims=1)
-    return min(found, key=lambda pattern: pattern["n"] / pattern["m"], default=None)
+    return min(patterns, key=lambda pattern: pattern["n"] / pattern["m"], default=None)

@@ -20,34 +20,38 @@ def calculate_density(tensor: Tensor) -> float:
 
 
 def has_pruned_zeros(weight: Tensor) -> bool:
-    """Return whether there are more zeros than rounding to a grid explains.
+    """Return whether the weight has more zeros than rounding to a grid explains.
 
-    Rounding leaves as many values on the levels beside zero. A weight that is all zero, or an identity, has been
-    initialised so, and must be free to learn.
+    Rounding leaves at least as many values on the two levels beside zero as on zero itself. So the zeros are compared
+    with the values of the smallest other magnitude in each row, less the one such value that any row has.
+
+    A weight of only zeros and ones, such as an identity, does not count as pruned. It was initialised that way, and
+    must be free to learn.
     """
     if not 0 < calculate_density(weight) < 1:
         return False
     rows = weight.detach().flatten(1).abs()
     if ((rows == 0) | (rows == 1)).all():
         return False
-    beside = rows == rows.masked_fill(rows == 0, torch.inf).amin(1, keepdim=True)
-    return int((rows == 0).sum()) > int(beside.sum()) - len(rows)
+    smallest_nonzero = rows == rows.masked_fill(rows == 0, torch.inf).amin(1, keepdim=True)
+    return int((rows == 0).sum()) > int(smallest_nonzero.sum()) - len(rows)
 
 
 def _ranked(scores: Sequence[Tensor]) -> Tensor:
-    """Return all scores as one vector, in which the best of each tensor is infinite."""
+    """Return all scores as one vector. The highest score of each tensor becomes infinite, so that it is always kept."""
     flat = torch.cat([score.detach().flatten().float() for score in scores])
     if flat.isnan().any():
         raise ParingError("cannot rank weights that contain NaN")
     for part in flat.split([score.numel() for score in scores]):
-        part[len(part) - 1 - part.flip(0).argmax()] = torch.inf
+        part[len(part) - 1 - part.flip(0).argmax()] = torch.inf  # the last one, if several are highest
     return flat
 
 
 def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
-    """Remove the round(sparsity x N) lowest of all N scores, but never the best one of a tensor.
+    """Return a mask for each tensor of scores, which together remove the round(sparsity x N) lowest of all N scores.
 
-    Among equal scores the one that comes first, in row-major order, goes first.
+    The highest score of each tensor is never removed. Among equal scores, the earlier one in row-major order is removed
+    first.
     """
     require_sparsity(sparsity)
     flat = _ranked(scores)
@@ -55,8 +59,8 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     count = min(round(sparsity * len(flat)), len(flat) - len(scores))
     keep = torch.ones_like(flat, dtype=torch.bool)
     if count:
-        cut = flat.kthvalue(count).values
-        below, tied = flat < cut, flat == cut
+        threshold = flat.kthvalue(count).values
+        below, tied = flat < threshold, flat == threshold
         keep = ~(below | (tied & (tied.cumsum(0) <= count - below.sum())))
     return [part.reshape(score.shape) for part, score in zip(keep.split(sizes), scores, strict=True)]
 
@@ -88,9 +92,9 @@ def threshold_mask(score: Tensor, threshold: float, block: Sequence[int] = (1, 1
 
 
 def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int]) -> list[Tensor]:
-    """Mask as `global_masks` does, but for blocks of (output channels, input channels) at one kernel position.
+    """Mask as `global_masks` does, but remove whole blocks of (output channels, input channels) at one kernel position.
 
-    Blocks go by their mean score, until the share of weights removed is nearest to `sparsity`.
+    Blocks are removed from the lowest mean score up, until the share of removed weights is nearest to `sparsity`.
     """
     if tuple(block) == (1, 1):
         return global_masks(scores, sparsity)

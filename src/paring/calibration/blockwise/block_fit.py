@@ -1,4 +1,8 @@
-"""Pruning and rounding a block's layers in the order in which they run, each aimed at the dense model's outputs."""
+"""Pruning and rounding a block's layers, in the order in which they run.
+
+In an "aimed" fit, each layer is fitted to give what it gave in the dense model, and so makes up for the errors of the
+layers before it.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,10 +25,10 @@ from paring.graph.spool import Spool
 from paring.graph.trees import NamedTensors
 
 _GroupStats = tuple[Sequence[str], LayerStats | None]
-"""The layers that share an input, and the stats of that input."""
-_LEAST_EXPERT_DAMPING = 4.0  # as a `sample_damping`, since an expert sees few tokens
+"""The names of the layers that share an input, and the stats of that input, or None if it was not measured."""
+_LEAST_EXPERT_DAMPING = 4.0  # the lowest `sample_damping` for an expert, since an expert sees few tokens
 _PRUNED_RATE = 0.005  # the learning rate of kept weights, as a share of their row's root mean square
-_SCALE_RATE = 0.001  # the learning rate of scales, as a share of each
+_SCALE_RATE = 0.001  # the learning rate of scales, as a share of each scale
 
 
 def assign(block: Block, results: Mapping[str, Result]) -> None:
@@ -38,7 +42,11 @@ def assign(block: Block, results: Mapping[str, Result]) -> None:
 def _routed_stats(
     routed: Sequence[Any], number: int, fit: FitSettings, versions: Sequence[Expert] = ()
 ) -> LayerStats | None:
-    """Return the stats of an expert's input, or with its dense and its present `versions`, of its last layer's."""
+    """Return the stats of the input of expert `number`, or None if no token is routed to it.
+
+    `routed` has the arguments of each call of `Experts`. `versions` may have the dense expert and the expert as it is
+    now. The stats are then those of the input of its last layer, `down_proj`.
+    """
     moments = Moments()
     for states, chosen, shares in routed:
         tokens, slots = (chosen == number).nonzero(as_tuple=True)
@@ -46,9 +54,9 @@ def _routed_stats(
         share = shares[tokens, slots, None]
         error = None
         if versions:
-            wanted, x = [expert.inner(x) for expert in versions]
+            dense_x, x = [expert.inner(x) for expert in versions]
             if fit.aimed:
-                error = ((wanted - x) * share)[None]
+                error = ((dense_x - x) * share)[None]
         moments.add((x * share)[None], error)
     if not moments.count:
         return None
@@ -56,13 +64,13 @@ def _routed_stats(
 
 
 def _tunable_weight(weight: Tensor) -> Tunable:
-    """Let the kept weights move, in units of their row's root mean square."""
+    """Return a tunable that changes the non-zero weights, in units of their row's root mean square."""
     unit = (weight != 0) * weight.square().mean(1, keepdim=True).sqrt()
     return torch.zeros_like(weight), lambda change: torch.addcmul(weight, change, unit)
 
 
 def _tunable_scales(coded: Coded) -> Tunable:
-    """Let the logarithm of each scale move, while the codes stay."""
+    """Return a tunable that changes the logarithm of each scale, while the codes stay as they are."""
     scales = coded.parts["scales"]
     weight = coded.weight().reshape(*scales.shape, -1)
     return torch.zeros_like(scales), lambda change: (weight * change.exp()[..., None]).flatten(1)
@@ -71,21 +79,24 @@ def _tunable_scales(coded: Coded) -> Tunable:
 class BlockFit:
     """Prunes and rounds one block's copy in place, and gathers the `outcome`. The caller switches gradients off.
 
-    `ours` are the block's inputs in the model as compressed so far, and `dense` those in the dense one. Without them,
-    each layer is compressed by its weights alone.
+    `compressed_inputs` are the block's inputs in the model as compressed so far. If there are none, each layer is
+    compressed by its weights alone. `dense` are the block's inputs in the dense model, which only an aimed fit needs.
     """
 
-    def __init__(self, block: Block, ours: States, dense: States, scratch: Path | None) -> None:
+    def __init__(self, block: Block, compressed_inputs: States, dense: States, scratch: Path | None) -> None:
         self.block = block
-        self.ours = ours
+        self.compressed_inputs = compressed_inputs
         self.scratch = scratch
         self.outcome = Outcome()
-        self.wiring = wiring_of(block, ours[0]) if ours else Wiring([], [])
+        self.wiring = wiring_of(block, compressed_inputs[0]) if compressed_inputs else Wiring([], [])
         self._aim_at(dense)
         self.dense_outputs = self.targets
 
     def _aim_at(self, inputs: States) -> None:
-        """Record the block's outputs on `inputs` as the reconstruction targets, and what its layers read."""
+        """Run the block as it is now on `inputs`, and record what the later fits aim at.
+
+        `targets` gets the block's outputs. `dense_inputs` gets each group's input and each writer's residual stream.
+        """
         self.dense_inputs: Spool[list[NamedTensors]] = Spool((), self.scratch)
         self.targets: Spool[Tensor] = Spool((), self.scratch)
         for states in inputs:
@@ -104,56 +115,60 @@ class BlockFit:
     def _stats(self, group: Sequence[str], fit: FitSettings) -> LayerStats:
         """Return the stats of the input that a group of layers shares.
 
-        For a lone writer to the residual stream, the error is that of its outputs, with a share of the stream's own.
-        For any other group it is that of the inputs, which each layer's weight then maps to its outputs.
+        In an aimed fit, the stats include the error to make up for. If the group is a single layer that writes to the
+        residual stream, that is the error of the layer's outputs, plus the share `fit.drift` of the error in the
+        stream. For any other group it is the error of the inputs, which each layer's weight then maps to its outputs.
         """
         first = group[0]
         writes = len(group) == 1 and first in self.wiring.writers
         moments = Moments()
-        for window, states in enumerate(self.ours):
+        for window, states in enumerate(self.compressed_inputs):
             seen = watch(self.block, self.wiring, states, until=first)
             x = seen.inputs[first]
             if not fit.aimed:
                 moments.add(x[None])
                 continue
-            inputs, streams = self.dense_inputs[window]
-            error = inputs[first] - x
+            dense_inputs, dense_streams = self.dense_inputs[window]
+            error = dense_inputs[first] - x
             if writes:
-                error = error @ self._weight(first).T + fit.drift * (streams[first] - seen.streams[first])
-                weights = token_weights(self.targets[window]).reshape(-1, 1).to(x)
-                x, error = x * weights, error * weights
+                error = error @ self._weight(first).T + fit.drift * (dense_streams[first] - seen.streams[first])
+                emphasis = token_weights(self.targets[window]).reshape(-1, 1).to(x)
+                x, error = x * emphasis, error * emphasis
             moments.add(x[None], error[None])
         return LayerStats.of(moments, fit.damping, fit.sample_damping, of_outputs=writes)
 
     def _expert_stats(self, fit: FitSettings) -> Iterator[_GroupStats]:
         """Yield the stats of each expert's layers, from the tokens that the router sends it, weighted by their shares.
 
-        The damping grows with the inputs for each token. So one with few tokens is rounded much as if it had none.
+        The fewer tokens an expert sees, the more it is damped. So an expert with few tokens is rounded much as if there
+        were no data.
         """
         for path, experts in self.block.inner.named_modules():
             if not isinstance(experts, Experts):
                 continue
             routed: Spool[Any] = Spool((), self.scratch)
             with experts.register_forward_pre_hook(lambda _, given, routed=routed: routed.append(list(given))):
-                for states in self.ours:
+                for states in self.compressed_inputs:
                     self.block(states)
             for number, expert in enumerate(experts):
                 assert isinstance(expert, Expert)
                 dense = copy_of(expert)
                 name = f"{path}.{number}"
+                # The caller compresses the first two layers before it asks for the stats of the third.
                 yield [f"{name}.gate_proj", f"{name}.up_proj"], _routed_stats(routed, number, fit)
                 yield [f"{name}.down_proj"], _routed_stats(routed, number, fit, [dense, expert])
 
     def _groups_in_turn(self, names: Collection[str], fit: FitSettings) -> Iterator[_GroupStats]:
-        """Yield the groups that hold these layers, after those layers whose inputs cannot be measured.
+        """Yield each group that has one of the layers in `names`, with its stats.
 
-        Each group is measured only when it is asked for, so its stats reflect what was done to the earlier ones.
+        The layers whose inputs cannot be measured come first, without stats, and the experts come last. Each group is
+        measured only when it is asked for, so its stats reflect what was done to the earlier groups.
         """
         yield [name for name in names if not self._is_measured(name)], None
         for group in self.wiring.groups:
             if any(name in names for name in group):
                 yield group, self._stats(group, fit)
-        if names and self.ours:
+        if names and self.compressed_inputs:
             yield from self._expert_stats(fit)
 
     def _fit(self, work: Work, methods: Mapping[str, Pruning | Rounding], fit: FitSettings) -> None:
@@ -169,12 +184,14 @@ class BlockFit:
         """Return whether the layer's inputs can be measured: it is in a group of the wiring, or in an expert."""
         if any(name in group for group in self.wiring.groups):
             return True
-        return bool(self.ours) and hasattr(self.block.inner.get_submodule(name), "routed")
+        return bool(self.compressed_inputs) and hasattr(
+            self.block.inner.get_submodule(name), "routed"
+        )  # an expert's layer
 
     def _tune(self, tunables: Mapping[str, Tunable], fit: FitSettings, rate: float) -> None:
         used = {name: tunable for name, tunable in tunables.items() if self._is_measured(name)}
         if used:
-            tune(self.block, used, self.ours, self.targets, epochs=fit.epochs, rate=rate)
+            tune(self.block, used, self.compressed_inputs, self.targets, epochs=fit.epochs, rate=rate)
 
     def _prune(self, work: Work) -> None:
         """Prune the layers one by one, and then tune the kept weights together."""
@@ -190,24 +207,25 @@ class BlockFit:
         """Round the layers one by one, and then tune their scales together."""
         fit = work.rounding_fit
         results = self.outcome.results
-        if results and fit.aimed:  # pruning has made up for what it could, and rounding must not undo that
-            self._aim_at(self.ours)
+        if results and fit.aimed:
+            # Aim at the pruned block. Pruning has made up for what error it could, and rounding must not undo that.
+            self._aim_at(self.compressed_inputs)
         self._fit(work, work.roundings, fit)
         if fit.aimed and fit.epochs:
-            self.targets = self.dense_outputs
+            self.targets = self.dense_outputs  # the tuning of the scales aims at the dense model in any case
             fitted = {name: result for name, result in results.items() if isinstance(result, Coded)}
             tunables = {name: _tunable_scales(result) for name, result in fitted.items()}
             self._tune(tunables, fit, _SCALE_RATE)
             self._take({name: fitted[name].rescaled(change.exp()) for name, (change, _) in tunables.items()})
 
     def run(self, work: Work, index: int) -> None:
-        """Prune block `index`, and then round it. In each step, a method that acts through its callback goes first."""
+        """Prune block `index`, and then round it. In each of the two steps, any callback runs before the solver."""
         try:
-            for group, solve in {"prune": self._prune, "quant": self._round}.items():
-                if group in work.callbacks:
-                    found = work.callbacks[group](index, self.block, self.ours, self.outcome)
-                    self._take(found.results)
-                    self.outcome.patterns |= found.patterns
+            for step, solve in {"prune": self._prune, "quant": self._round}.items():
+                if step in work.callbacks:
+                    callback_outcome = work.callbacks[step](index, self.block, self.compressed_inputs, self.outcome)
+                    self._take(callback_outcome.results)
+                    self.outcome.patterns |= callback_outcome.patterns
                 solve(work)
         except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
             raise ParingError(f"block {index} cannot be solved; raise the damping. {error}") from error

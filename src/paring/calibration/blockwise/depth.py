@@ -19,8 +19,8 @@ from paring.calibration.moments import Moments
 from paring.graph.blocks import Block, Stack, States, weight_of
 from paring.graph.trees import NamedTensors
 
-_SAMPLE_DAMPING = 4.0  # for each input for each token
-_MOST_ZEROS = 0.01  # the share above which a weight counts as pruned
+_SAMPLE_DAMPING = 4.0  # see `LayerStats.of`
+_MOST_ZEROS = 0.01  # a weight with a larger share of zeros counts as pruned
 
 
 def divergence_without(stack: Stack, windows: Tensor, scratch: Path | None) -> Callable[[Collection[int]], float]:
@@ -30,17 +30,18 @@ def divergence_without(stack: Stack, windows: Tensor, scratch: Path | None) -> C
     def divergence(skipped: Collection[int]) -> float:
         later = [index for index in range(min(skipped), len(stack)) if index not in skipped]
         states = through(stack, inputs[min(skipped)], later, scratch)
-        sums = window_sums(windows, FinalStates(stack, inputs[-1]), FinalStates(stack, states))
-        return scores_in(*sums[1:])["divergence"]
+        _, statistics, comparison = window_sums(windows, FinalStates(stack, inputs[-1]), FinalStates(stack, states))
+        return scores_in(statistics, comparison)["divergence"]
 
     return divergence
 
 
 def absorb(block: Block, removed: Sequence[Block], inputs: States) -> NamedTensors:
-    """Return a weight for the block's last layer, with which it also adds what the `removed` blocks after it did.
+    """Return a new weight for the block's last layer, by its name, that makes up for the `removed` blocks after it.
 
-    It is a least-squares fit, as in ReplaceMe (Shopkhoev et al., 2025). Zeros of an earlier pruning would be lost, and
-    a block that normalises what it adds cannot be fitted so. Then nothing is returned.
+    The weight is a least-squares fit, as in ReplaceMe (Shopkhoev et al., 2025). The dict is empty if the layer was
+    pruned earlier, since the fit would lose its zeros. It is also empty if the block normalises what it adds to the
+    residual stream, since such a block cannot be fitted in this way.
     """
     wiring = wiring_of(block, inputs[0])
     if wiring.writers[-1:] not in wiring.groups:  # there is no writer, or the last one shares its input
@@ -55,7 +56,7 @@ def absorb(block: Block, removed: Sequence[Block], inputs: States) -> NamedTenso
         target = seen.output
         for other in removed:
             target = other(target)
-        weights = token_weights(target).reshape(-1, 1)
-        moments.add((seen.inputs[last] * weights)[None], ((target - seen.output).flatten(0, -2) * weights)[None])
+        emphasis = token_weights(target).reshape(-1, 1)
+        moments.add((seen.inputs[last] * emphasis)[None], ((target - seen.output).flatten(0, -2) * emphasis)[None])
     stats = LayerStats.of(moments, DAMPING, _SAMPLE_DAMPING, of_outputs=True)
     return {last: stats.corrected(weight)}

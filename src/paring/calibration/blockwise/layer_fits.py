@@ -25,20 +25,23 @@ class LayerStats:
     """The Hessian of a layer's inputs, and the factorisations of it that the solvers need."""
 
     hessian: Tensor
-    """X'X over the tokens, for the inputs in the model as compressed so far."""
+    """The mean of X'X over the tokens. X are the inputs in the model as compressed so far, and ' is the transpose."""
     damping: float
-    """In units of each input's own energy; for the papers' methods, of the mean."""
+    """What is added to the Hessian's diagonal, as a share of each input's own energy, which is its entry there.
+
+    SparseGPT and GPTQ take it as a share of the mean energy instead, as their papers do.
+    """
     tokens: int
     cross: Tensor | None = None
-    """E'X, for an error E that the fit is to make up for. Without one, the layer aims at its own outputs."""
+    """The mean of E'X, for an error E that the fit is to make up for. If None, the layer aims at its own outputs."""
     of_outputs: bool = False
     """Whether E is the error of the layer's outputs, and not that of its inputs."""
 
     @classmethod
     def of(cls, moments: Moments, damping: float, sample_damping: float, *, of_outputs: bool = False) -> Self:
-        """Return the stats of these moments, whose outputs are the error E, if they have any.
+        """Return the stats of these moments. Any outputs that were added to the moments are taken as the error E.
 
-        Few tokens show correlations that are not there, so `sample_damping` is added for each input per token.
+        Few tokens show correlations that are not there, so `sample_damping` * inputs / tokens is added to `damping`.
         """
         hessian = moments.hessian[0]
         cross = moments.cross[0] if torch.is_tensor(moments.products) else None
@@ -59,7 +62,7 @@ class LayerStats:
         return torch.linalg.cholesky(self.damped)  # type: ignore[no-any-return]
 
     def missed(self, weight: Tensor) -> Tensor:
-        """Map a weight W to (Y - X W')' X, for the outputs Y to aim at."""
+        """Return the mean of (Y - X W')' X, which says how the weight W misses the outputs Y that the fit aims at."""
         assert self.cross is not None
         return self.cross if self.of_outputs else weight @ self.cross
 
@@ -70,6 +73,7 @@ class LayerStats:
     @cached_property
     def uncompensated(self) -> Tensor:
         """What an error in each input's weight costs, after the inputs that are rounded later have made up for it."""
+        # The input with the most energy is rounded first, and this is the reverse of that order.
         order = self.damped.diagonal().argsort(descending=True, stable=True).flip(0)
         costs: Tensor = torch.linalg.cholesky(self.damped[order][:, order]).diagonal().square()
         return costs[order.argsort()]
@@ -88,7 +92,7 @@ class Pruning:
     """None leaves the kept weights as they are."""
     iterations: int
     score: Callable[[Tensor, Tensor | None], Tensor] | None = None
-    """Scores a weight, given its inputs' root mean square. Without it, the magnitude is the score."""
+    """A function that scores a weight, given its inputs' root mean square. If None, the magnitude is the score."""
 
     @property
     def pattern(self) -> Pattern | None:
@@ -101,7 +105,7 @@ class Pruning:
         return ratio_mask(scores, self.sparsity)
 
     def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None) -> Tensor:
-        """Return the pruned weight. Zeros outside `kept` stay."""
+        """Return the pruned weight. It is zero wherever the mask `kept` is false."""
         if self.solver is None or stats is None:
             rms = None if stats is None else stats.hessian.diagonal().sqrt()[None]
             scores = weight.abs() if self.score is None else self.score(weight, rms)
@@ -125,10 +129,10 @@ class Rounding:
     form: Format
     rule: Literal["nearest", "gptq", "sequential"]
     searched: bool
-    """Whether ranges are clipped where that loses less."""
+    """Whether each group's range is searched for, so that its largest weights are clipped if that loses less."""
 
     def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None) -> Coded:
-        """Return the rounded weight. Zeros outside `kept` stay."""
+        """Return the rounded weight. Pruned weights, for which the mask `kept` is false, stay zero."""
         if stats is not None and stats.cross is not None and kept.all():
             weight = stats.corrected(weight)
         costs = torch.ones_like(weight[0]) if stats is None else stats.hessian.diagonal()

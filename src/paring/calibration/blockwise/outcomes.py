@@ -1,4 +1,4 @@
-"""The file of each block's outcome, from which a run that was killed goes on."""
+"""Storing each block's outcome in a file, so that a killed run can resume."""
 
 import json
 from collections import defaultdict
@@ -31,7 +31,11 @@ class BlockOutcomes:
         return self.folder / f"{part}.safetensors"
 
     def write(self, part: int | str, outcome: Outcome) -> None:
-        """Store the tensors as NAME/ROLE, with unrounded weights in the model's type, and the rest as JSON notes."""
+        """Store an outcome. Each tensor's key is `NAME/ROLE`, where the role is `weight`, `codes`, `scales` and so on.
+
+        A weight that is not rounded is stored in the model's dtype. The integer grids and the sparsity patterns go into
+        the file's metadata, as JSON notes.
+        """
         tensors, grids = {}, {}
         for name, result in outcome.results.items():
             if isinstance(result, Coded):
@@ -47,7 +51,7 @@ class BlockOutcomes:
         write_bytes(self.file(part), safetensors.torch.save(tensors, {"notes": notes}))
 
     def read(self, part: int | str) -> Outcome:
-        """Read an outcome. What its notes do not say follows from the work."""
+        """Read an outcome. Formats and patterns that the file's notes do not state are taken from `self.work`."""
         path = self.file(part)
         work = self.work.within(self.stack.prefix(part)) if isinstance(part, int) else self.work
         tensors: dict[str, Parts] = defaultdict(dict)
@@ -59,11 +63,11 @@ class BlockOutcomes:
                 notes = json.loads((file.metadata() or {}).get("notes", "{}"))
         except safetensors.SafetensorError as error:
             raise ParingError(f"{path} is damaged; delete it and the later blocks' files to go on") from error
-        found = Outcome(patterns=notes.get("patterns", work.patterns))
+        outcome = Outcome(patterns=notes.get("patterns", work.patterns))
         grids = notes.get("grids", {})
         for name, parts in sorted(tensors.items()):
             if "weight" in parts:
-                found.results[name] = parts["weight"]
+                outcome.results[name] = parts["weight"]
                 continue
             if name in work.roundings:
                 form = work.roundings[name].form
@@ -71,5 +75,5 @@ class BlockOutcomes:
                 form = IntegerFormat(**grids[name], dtype=self.stack.dtype)
             if isinstance(form, IntegerFormat) and name in grids:
                 form = replace(form, symmetric=grids[name]["symmetric"])
-            found.results[name] = Coded(form, parts.pop("codes"), parts)
-        return found
+            outcome.results[name] = Coded(form, parts.pop("codes"), parts)
+        return outcome

@@ -11,9 +11,14 @@ from paring.layers.selection import matching, nothing_to_do
 
 
 def candidates(model: nn.Module) -> NamedTensors:
-    """Return the weight of each layer that may be compressed, as [outputs, inputs]. Note the others as skipped."""
+    """Return the weight of each layer that may be compressed, as [outputs, inputs].
+
+    It also writes to the model's recipe: it lists the layers there, and notes the other weights as skipped.
+    """
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)}
     recipe_of(model)["layers"] = {name: {"exposed": False} for name in layers}
+    # A layer that has the attribute `left_alone` is never a candidate. It is True for a layer outside the blocks. The
+    # target llama.cpp sets it to False for layers that should not be noted as skipped, such as a tied head.
     for name, layer in layers.items():
         if getattr(layer, "left_alone", False):
             note_skipped(model, name, "all", OUTSIDE)
@@ -28,7 +33,10 @@ def candidates(model: nn.Module) -> NamedTensors:
 
 
 def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> NamedTensors:
-    """Return the candidates that the method's settings do not exclude. Refuse if none is left."""
+    """Return the candidates that the method's settings do not exclude, and note the excluded ones as skipped.
+
+    Raise if no candidate is left.
+    """
     weights = candidates(model)
     excluded = matching(model, settings.exclude, f"{method}.exclude")
     left = {}

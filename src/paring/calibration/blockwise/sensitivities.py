@@ -1,7 +1,11 @@
 """How much the rounding of each layer would add to the divergence, from one backward pass through the model.
 
-With g the gradient of a sampled token's log-probability at a layer's outputs, an error E in its weight adds about
-1/2 sum over o, i of mean(g_o^2) E_oi^2 c_i. The cost c_i of input i is what remains after error compensation.
+Let g be the gradient, at a layer's outputs, of the log-probability of a token that is sampled from the model. An error
+E in the layer's weight then adds about
+
+    1/2 * sum over outputs o and inputs i of mean(g[o]^2) * E[o, i]^2 * c[i]
+
+to the divergence. c[i] is what an error at input i still costs after the other weights have made up for it.
 """
 
 import math
@@ -27,7 +31,7 @@ from paring.graph.weights import transposed_if_needed
 from paring.system.progress import Progress, counted
 from paring.system.seeding import generator_for
 
-_ROWS = 64  # of a weight, on which each format is tried
+_ROWS = 64  # each format is tried on at most this many rows of a weight
 
 
 @dataclass
@@ -37,10 +41,10 @@ class Sensitivity:
     whole: float
     """The divergence from an error as large as the weight itself."""
     costs: Tensor
-    """The cost c_i of each input."""
+    """The cost c[i] of each input."""
 
     def of(self, weight: Tensor, form: Format) -> float:
-        """Return the divergence from rounding the weight to this format, as evenly spaced rows of it show."""
+        """Return the divergence from rounding the weight to this format, estimated from evenly spaced rows of it."""
         rows = weight[:: math.ceil(len(weight) / _ROWS)].float().contiguous()
         error = form.coded(rows, form.fitted(rows, self.costs)).weight() - rows
         share = (error.square() @ self.costs).sum() / (rows.square() @ self.costs).sum().clamp_min(1e-30)
@@ -52,13 +56,15 @@ Sensitivities = dict[str, Sensitivity]
 
 
 @contextmanager
-def _observed(layers: Mapping[str, nn.Linear], found: Sensitivities, tokens: int, damping: float) -> Iterator[None]:
-    """Add the sensitivity of each of these layers to `found`, from the passes that run within."""
+def _observed(
+    layers: Mapping[str, nn.Linear], results: Sensitivities, tokens: int, sample_damping: float
+) -> Iterator[None]:
+    """Watch the forward and backward passes within this context, and then add each layer's sensitivity to `results`."""
     moments: dict[str, Moments] = defaultdict(Moments)
-    squares: dict[str, Any] = defaultdict(float)
+    squared_gradients: dict[str, Any] = defaultdict(float)
 
     def add_gradient(name: str, gradient: Tensor) -> None:
-        squares[name] += gradient.reshape(-1, gradient.shape[-1]).square().sum(0)
+        squared_gradients[name] += gradient.reshape(-1, gradient.shape[-1]).square().sum(0)
 
     def add_input(name: str, _: object, args: tuple[Tensor], output: Tensor) -> None:
         moments[name].add(args[0].detach().reshape(1, -1, args[0].shape[-1]))
@@ -68,10 +74,10 @@ def _observed(layers: Mapping[str, nn.Linear], found: Sensitivities, tokens: int
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(partial(add_input, name)))
         yield
-    for name, square in squares.items():
-        costs = LayerStats.of(moments.pop(name), DAMPING, damping).uncompensated
+    for name, square in squared_gradients.items():
+        costs = LayerStats.of(moments.pop(name), DAMPING, sample_damping).uncompensated
         whole = square @ (transposed_if_needed(layers[name], layers[name].weight).square() @ costs) / (2 * tokens)
-        found[name] = Sensitivity(float(whole), costs.cpu())
+        results[name] = Sensitivity(float(whole), costs.cpu())
 
 
 @torch.no_grad()
@@ -80,11 +86,11 @@ def sensitivities_of(
 ) -> Sensitivities:
     """Return the sensitivity of each linear layer that runs, and of the embedding.
 
-    `damping` is a fit's `sample_damping`.
+    `damping` is used as the `sample_damping` of `LayerStats.of`.
     """
     blocks = range(len(stack))
     inputs = states_between_blocks(stack, windows, counted(blocks, "Measuring sensitivity, forward", progress), scratch)
-    found: Sensitivities = {}
+    results: Sensitivities = {}
     embedding, head = stack.ends
     tokens = windows.numel()
     draws = generator_for("harms")
@@ -95,7 +101,7 @@ def sensitivities_of(
         drawn = torch.multinomial(logits.detach().softmax(1).cpu(), 1, generator=draws)[:, 0].to(logits.device)
         return torch.autograd.grad(F.cross_entropy(logits, drawn, reduction="sum"), states)[0]
 
-    with stack.head_on_device(), _observed({head: stack.head}, found, tokens, damping):
+    with stack.head_on_device(), _observed({head: stack.head}, results, tokens, damping):
         gradients = Spool(
             (torch.cat([*map(head_gradient, states.split(POSITIONS, 1))], 1) for states in inputs.pop()), scratch
         )
@@ -103,12 +109,13 @@ def sensitivities_of(
         block = stack.block(index, windows.shape[1])
         at_output = gradients
         gradients = Spool((), scratch)
-        with _observed(linear_layers(block.inner, f"{stack.path}.{index}"), found, tokens, damping):
+        with _observed(linear_layers(block.inner, f"{stack.path}.{index}"), results, tokens, damping):
             for window, gradient in zip(inputs[index], at_output, strict=True):
                 states = window.clone().requires_grad_()
                 output = block(states)
                 gradients.append(torch.autograd.grad(output, states, gradient.to(output))[0])
+    # The gradients have now reached the first block's inputs, which stand for the embedding's outputs.
     squares = sum(float((gradient * x).square().sum()) for gradient, x in zip(gradients, inputs[0], strict=True))
     width = stack.model.get_input_embeddings().weight.shape[1]
-    found[embedding] = Sensitivity(squares / (2 * tokens), torch.ones(width))
-    return found
+    results[embedding] = Sensitivity(squares / (2 * tokens), torch.ones(width))
+    return results

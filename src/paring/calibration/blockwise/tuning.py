@@ -1,4 +1,4 @@
-"""A short reconstruction of a whole block by gradient descent, which sees what no single layer's fit does."""
+"""A short tuning of a whole block by gradient descent, which sees errors that no single layer's fit can see."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,14 +10,18 @@ from paring.graph.weights import transposed_if_needed
 from paring.system.seeding import generator_for
 
 Tunable = tuple[Tensor, Callable[[Tensor], Tensor]]
-"""Values that start at zero and move by about the rate in a step, and the layer's weight for them."""
+"""The values to tune, and a function that gives the layer's weight for them.
+
+The values start at zero, and each step moves them by about the learning rate.
+"""
 _WARMUP_STEPS = 4
 
 
 def token_weights(states: Tensor) -> Tensor:
-    """Return one over each token's root mean square.
+    """Return how much each token's error counts, which is one over the token's root mean square.
 
-    Errors count against each token's own size, as the next norm has it. A few tokens are a thousand times larger.
+    An error is thus measured against the token's own size, just as the next norm will scale it. That matters because a
+    few tokens are a thousand times larger than the rest.
     """
     return states.square().mean(-1, keepdim=True).add(1e-12).rsqrt()
 
@@ -35,8 +39,8 @@ def tune(
 
     The block itself stays as it is.
     """
-    # On other CPUs bfloat16 is emulated, and slower than float32.
-    halved = block.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    # A CPU without these instructions emulates bfloat16, which is slower than float32.
+    in_bfloat16 = block.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     values = [value.requires_grad_() for value, _ in tunables.values()]
     optimizer = torch.optim.Adam(values, rate, betas=(0.9, 0.99), eps=1e-14, fused=True)
     order = torch.cat([torch.randperm(len(inputs), generator=generator_for("block", epoch)) for epoch in range(epochs)])
@@ -48,7 +52,7 @@ def tune(
                 for name, (value, weight_for) in tunables.items()
             }
             target = targets[window].to(block.device)
-            with torch.autocast("cpu", torch.bfloat16, enabled=halved):
+            with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
                 output = torch.func.functional_call(block, weights, inputs[window])
             ((output - target) * token_weights(target)).square().mean().backward()
             optimizer.step()

@@ -1,7 +1,7 @@
-"""Going through the blocks. Each one's outcome goes to a file, from which a run that was killed goes on."""
+"""Compressing the blocks one after another. Each block's outcome goes to a file, so that a killed run can resume."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -19,8 +19,9 @@ from paring.graph.blocks import Reached, Stack, States, weight_of
 from paring.graph.weights import transposed_if_needed
 from paring.system.progress import Progress, counted
 
-_VALUES_AT_ONCE = 1 << 23  # of an embedding or a head
-_AS_EMBEDDING = 0.1  # the share of a tied head's Hessian that stands for its use as the embedding
+_VALUES_AT_ONCE = 1 << 23  # an embedding or a head is rounded in pieces of this many weights
+# A tied head is also the embedding. To account for that, this share of its Hessian's mean diagonal is added to it.
+_AS_EMBEDDING = 0.1
 
 
 def _head_stats(stack: Stack, states: States) -> LayerStats:
@@ -42,13 +43,17 @@ def _head_stats(stack: Stack, states: States) -> LayerStats:
 
 
 def _outside(stack: Stack, work: Work, states: States, scratch: Path, progress: Progress) -> Outcome:
-    """Compress the layers outside the blocks by their weights alone, but a head of few bits by its dense inputs."""
-    found = Outcome()
+    """Prune and round the layers outside the blocks, and return their outcome.
+
+    They are compressed by their weights alone, except for a head that gets fewer than 8 bits. That is rounded with the
+    stats of its inputs in the dense model, if there are `states`, which are the first block's inputs.
+    """
+    outcome = Outcome()
     for name, pruning in work.prunings.items():
         if not stack.in_blocks(name):
             weight = weight_of(stack.model, name)
-            found.results[name] = pruning.apply(weight, work.kept(weight), None)
-            found.patterns[name] = pruning.pattern
+            outcome.results[name] = pruning.apply(weight, work.kept(weight), None)
+            outcome.patterns[name] = pruning.pattern
     for name, rounding in work.roundings.items():
         if stack.in_blocks(name):
             continue
@@ -56,50 +61,48 @@ def _outside(stack: Stack, work: Work, states: States, scratch: Path, progress: 
         if name == stack.head_owner and states and rounding.form.bits < 8:
             blocks = counted(range(len(stack)), "Calibrating the head", progress)
             stats = _head_stats(stack, through(stack, states, blocks, scratch))
-        if name in found.results:
-            weight = dequantized(found.results[name])
-            found.results[name] = rounding.apply(weight, work.kept(weight, pruned=True), stats)
+        if name in outcome.results:
+            weight = dequantized(outcome.results[name])
+            outcome.results[name] = rounding.apply(weight, work.kept(weight, pruned=True), stats)
         else:
             weight = weight_of(stack.model, name)
             parts = weight.split(max(_VALUES_AT_ONCE // weight.shape[1], 1))
-            found.results[name] = Coded.joined([rounding.apply(part, work.kept(part), stats) for part in parts])
-    return found
+            outcome.results[name] = Coded.joined([rounding.apply(part, work.kept(part), stats) for part in parts])
+    return outcome
 
 
 @contextmanager
 def _with_weights(stack: Stack, outcome: Outcome) -> Iterator[None]:
     """Give the model the outcome's weights for a while."""
-    layers = {name: stack.model.get_submodule(name) for name in outcome.results}
-    dense = {name: layer.weight.data for name, layer in layers.items()}
-    try:
-        for name, layer in layers.items():
-            layer.weight.data = transposed_if_needed(layer, dequantized(outcome.results[name])).float()
+    with ExitStack() as restore:
+        for name, result in outcome.results.items():
+            layer = stack.model.get_submodule(name)
+            restore.callback(setattr, layer.weight, "data", layer.weight.data)
+            layer.weight.data = transposed_if_needed(layer, dequantized(result)).float()
         yield
-    finally:
-        for name, layer in layers.items():
-            layer.weight.data = dense[name]
 
 
 def walk(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Progress) -> None:
     """Compress the layers outside the blocks, and then each block, unless its outcome is stored already.
 
-    Only one block is on the device, and only its inputs are held: `ours` in the model as compressed so far, and
-    `dense` in the dense one. Each is empty if the work does not need it. The model itself stays dense.
+    Only one block is on the device at a time, and only that block's inputs are held: `compressed` are its inputs in the
+    model as compressed so far, and `dense` are its inputs in the dense model. Each is empty if the work does not need
+    it. The model itself stays dense.
     """
     stack, work = outcomes.stack, outcomes.work
     dense: States = ()
     if work.needs_data:
         dense = first_states(stack, windows, scratch)
     else:
-        stack.first_states(windows[:1])  # from which the stack learns its blocks' arguments
-    ours = dense
+        stack.first_states(windows[:1])  # called only so that the stack records its blocks' arguments
+    compressed = dense
 
     if not outcomes.file(OUTSIDE).exists():
         outcomes.write(OUTSIDE, _outside(stack, work, dense, scratch, progress))
     outside = outcomes.read(OUTSIDE)
-    if outside.results and ours:
+    if outside.results and compressed:
         with _with_weights(stack, outside):
-            ours = first_states(stack, windows, scratch)
+            compressed = first_states(stack, windows, scratch)
     del outside
     if not work.is_aimed:
         dense = ()
@@ -111,15 +114,16 @@ def walk(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Prog
         refitted = {}
         if work.refits_gaps and index + 1 in work.removed:
             gap = takewhile(lambda later: later in work.removed, range(index + 1, len(stack)))
-            refitted = absorb(block, [stack.block(later, length) for later in gap], dense or ours)
+            refitted = absorb(block, [stack.block(later, length) for later in gap], dense or compressed)
             assign(block, refitted)
         if outcomes.file(index).exists():
             dense = outputs_of(block, dense, scratch)
         else:
-            fit = BlockFit(block, ours, dense, scratch)
+            fit = BlockFit(block, compressed, dense, scratch)
             fit.run(work.within(stack.prefix(index)), index)
             outcomes.write(index, Outcome({**refitted, **fit.outcome.results}, fit.outcome.patterns))
             dense = fit.dense_outputs
             del fit
+        # The weights are always read back from the file, so a resumed run goes on with the same values as a fresh one.
         assign(block, outcomes.read(index).results)
-        ours = outputs_of(block, ours, scratch)
+        compressed = outputs_of(block, compressed, scratch)

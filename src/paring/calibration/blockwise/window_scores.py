@@ -13,7 +13,7 @@ from paring.graph.spool import Spool
 from paring.records.summaries import Figures
 from paring.scoring.next_tokens import NextTokenScorer
 
-POSITIONS = 128  # whose logits are held at a time
+POSITIONS = 128  # the logits of this many positions are held at a time
 
 
 def first_states(stack: Stack, windows: Tensor, scratch: Path | None) -> States:
@@ -35,10 +35,10 @@ def through(stack: Stack, states: States, blocks: Iterable[int], scratch: Path |
 
 def states_between_blocks(stack: Stack, windows: Tensor, blocks: Iterable[int], scratch: Path | None) -> list[States]:
     """Return each block's inputs, and then the last one's outputs. All but the first block's lie on disk."""
-    found = [first_states(stack, windows, scratch)]
+    states = [first_states(stack, windows, scratch)]
     for index in blocks:
-        found.append(Spool(through(stack, found[-1], [index], scratch), scratch, in_memory=False))
-    return found
+        states.append(Spool(through(stack, states[-1], [index], scratch), scratch, in_memory=False))
+    return states
 
 
 @dataclass
@@ -49,23 +49,27 @@ class FinalStates:
     states: States
 
     def logits(self, window: int, first: int = 0) -> Iterator[Tensor]:
-        """Yield the logits of the positions from `first` on that have a next token."""
+        """Yield the logits of window number `window` in pieces, from position `first` to the last but one."""
         return map(self.stack.logits, self.states[window][:, first:-1].split(POSITIONS, 1))
 
 
 def window_sums(windows: Tensor, *finals: FinalStates, first: int = 0) -> list[Tensor]:
-    """Return the task's statistics [windows, 3] for each final, then each later one's comparison with the first."""
-    task = NextTokenScorer()
+    """Return the sums from which the models in `finals` are scored, each as a tensor of [windows, 3].
+
+    The list starts with the `NextTokenScorer.statistics` of each model. Then follows, for each model after the first,
+    its `NextTokenScorer.comparison` with the first. The positions before `first` are not scored.
+    """
+    scorer = NextTokenScorer()
     rows = []
-    with ExitStack() as placed:
+    with ExitStack() as heads_on_device:
         for final in finals:
-            placed.enter_context(final.stack.head_on_device())
+            heads_on_device.enter_context(final.stack.head_on_device())
         for index, window in enumerate(windows):
             targets = window[None, first + 1 :].split(POSITIONS, 1)
             parts = []
             for target, *logits in zip(targets, *(final.logits(index, first) for final in finals), strict=True):
-                sums = [task.statistics(side, target) for side in logits]
-                sums += [task.comparison(other, logits[0], target) for other in logits[1:]]
+                sums = [scorer.statistics(model_logits, target) for model_logits in logits]
+                sums += [scorer.comparison(other, logits[0], target) for other in logits[1:]]
                 parts.append(torch.stack([part.cpu().double() for part in sums]))
             rows.append(torch.stack(parts).sum(0).tolist())
     return list(torch.tensor(rows, dtype=torch.float64).unbind(1))

@@ -18,9 +18,12 @@ class Wiring:
     """Which of a block's linear layers read the same input, and which write to the residual stream."""
 
     groups: list[list[str]]
-    """The layers that share an input, in the order in which they run. One that does not run exactly once is in none."""
+    """Each group has the layers that share one input. Groups are in the order in which they run.
+
+    A layer that does not run exactly once, on all the tokens, is in no group.
+    """
     writers: list[str]
-    """The layers whose outputs are added to the residual stream as they are."""
+    """The layers whose outputs are added to the residual stream unchanged."""
 
 
 @dataclass
@@ -28,22 +31,25 @@ class Seen:
     """What `watch` recorded of one run of a block."""
 
     inputs: NamedTensors
-    """[tokens, channels], for the first layer of each group."""
+    """The input of each group as [tokens, channels], under the name of the group's first layer."""
     streams: NamedTensors
     """The residual stream that each writer adds to."""
     output: Tensor = field(init=False)
-    """The block's output, which only a whole run has."""
+    """The block's output. It is not set if `watch` stopped the run early."""
 
 
 def _writers(outputs: NamedTensors, states: Tensor, added: Tensor) -> list[str]:
-    """Return the layers whose flat `outputs` sum to what the block `added` to `states`, or none if no set does."""
+    """Return the layers whose `outputs` sum to what the block `added` to `states`, or an empty list if no layers do.
+
+    All the tensors are flat. A least-squares fit gives each writer a coefficient of 1, and every other layer 0.
+    """
     if not outputs:
         return []
     terms = torch.stack(list(outputs.values()), 1).cpu().double()
-    chosen = torch.linalg.lstsq(terms, added.double()[:, None], driver="gelsd").solution[:, 0] > 0.5
-    if not same_output(states + added, states + terms[:, chosen].sum(1).float()):
+    is_writer = torch.linalg.lstsq(terms, added.double()[:, None], driver="gelsd").solution[:, 0] > 0.5
+    if not same_output(states + added, states + terms[:, is_writer].sum(1).float()):
         return []
-    return list(compress(outputs, chosen))
+    return list(compress(outputs, is_writer))
 
 
 def wiring_of(block: Block, states: Tensor) -> Wiring:

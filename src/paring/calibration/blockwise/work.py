@@ -30,19 +30,22 @@ class FitSettings:
     """How a block's layers are fitted while they are pruned, or while they are rounded."""
 
     aimed: bool = False
-    """Whether the fit aims at the dense model's outputs, and not at each layer's own."""
+    """Whether each layer is fitted to its outputs in the dense model, and so makes up for earlier layers' errors.
+
+    Otherwise it is fitted to the outputs that its own dense weight gives on its present inputs.
+    """
     drift: float = 0.5
-    """The share of the residual stream's error that a layer which adds to it makes up for."""
+    """A layer that adds to the residual stream makes up for this share of the error that is in the stream already."""
     damping: float = DAMPING
     sample_damping: float = 0.0
-    """More damping, for each input for each token: few tokens show correlations that are not there."""
+    """This times inputs / tokens is added to `damping`, since few tokens show correlations that are not there."""
     epochs: int = 0
     """The passes of gradient descent on the whole block that follow an aimed fit."""
 
 
 @dataclass
 class Outcome:
-    """What has become of some parameters. A weight goes by its layer's name."""
+    """The new values of some parameters, and their sparsity patterns. A weight is listed under its layer's name."""
 
     results: dict[str, Result] = field(default_factory=dict)
     patterns: Patterns = field(default_factory=dict)
@@ -56,13 +59,16 @@ class Work:
     roundings: dict[str, Rounding] = field(default_factory=dict)
     pruning_fit: FitSettings = FitSettings()
     rounding_fit: FitSettings = FitSettings()
-    keep_zeros: bool = True
+    keep_zeros: bool = True  # whether zeros from an earlier pruning stay zero
     removed: Collection[int] = ()
     """The numbers of the blocks that are left out."""
     refits_gaps: bool = False
     """Whether a block is refitted to make up for the removed blocks that follow it."""
     callbacks: dict[str, Callable[[int, Block, States, Outcome], Outcome]] = field(default_factory=dict)
-    """For `prune` or `quant`, a method that acts through its callback: on a block's number, its copy and its inputs."""
+    """Under `prune` or `quant`, a function that runs that method's callback on one block, and returns its outcome.
+
+    It gets the block's number, the block's copy, the block's inputs, and the block's outcome so far.
+    """
 
     @property
     def is_aimed(self) -> bool:
@@ -86,9 +92,9 @@ class Work:
         return replace(self, prunings=under(prefix, self.prunings), roundings=under(prefix, self.roundings))
 
     def kept(self, weight: Tensor, *, pruned: bool = False) -> Tensor:
-        """Return the mask of the weights that may be other than zero. `pruned` says that this run has pruned it."""
-        held = pruned or (self.keep_zeros and has_pruned_zeros(weight))
-        return weight != 0 if held else torch.ones_like(weight, dtype=torch.bool)
+        """Return the mask of the weights that may be non-zero. `pruned` says that this run has pruned the weight."""
+        zeros_stay = pruned or (self.keep_zeros and has_pruned_zeros(weight))
+        return weight != 0 if zeros_stay else torch.ones_like(weight, dtype=torch.bool)
 
 
 def dequantized(result: Result) -> Tensor:

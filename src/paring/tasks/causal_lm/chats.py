@@ -9,7 +9,7 @@ from paring.system.files import PlainData
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 _KEYS = {"from": "role", "value": "content"}
-"""ShareGPT's names for roles and for the keys of a message."""
+"""These two map ShareGPT's names, for roles and for the keys of a message, to those that chat templates expect."""
 
 
 def _message(given: Mapping[str, Any]) -> PlainData:
@@ -45,7 +45,7 @@ def _conversations(table: Table) -> list[Any] | None:
 
 
 def chats_in(table: Table, tokenizer: Any) -> list[str] | None:
-    """Return each different conversation as the model's chat template writes it, or None if the table has none."""
+    """Return each distinct conversation as the model's chat template writes it, or None if the table holds no chats."""
     conversations = _conversations(table)
     if conversations is None:
         return None

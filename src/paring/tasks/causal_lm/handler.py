@@ -1,4 +1,4 @@
-"""Language models of transformers."""
+"""The handler of the task `causal_lm`, for language models of the transformers library."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -114,16 +114,17 @@ class CausalLmHandler(TaskHandler):
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
         words = [word.replace("data.root=", "data.test=", 1) for word in words]
-        others = [word for word in words if key_of(word) not in ("data.test", *_EVAL_KEYS)]
-        if others or "data.test" not in map(key_of, words):
-            got = f"; it got {name_some(others)}" if others else ""
+        unknown = [word for word in words if key_of(word) not in ("data.test", *_EVAL_KEYS)]
+        if unknown or "data.test" not in map(key_of, words):
+            got = f"; it got {name_some(unknown)}" if unknown else ""
             raise ParingError(
                 f"for a language model, paring eval needs data.test=FILE, and takes {name_some(_EVAL_KEYS)}{got}"
             )
+        # The model's name and the training text are only stand-ins: `test_batches` reads neither.
         return ["model=hf", "model.name=none", "data=text", "data.train=none", *words]
 
     def test_batches(self, file: ShippedFile, config: Config) -> Iterable[Batch]:
-        """Cut the text as the run cut its own, by default into windows of the same length."""
+        """Return the text of `data.test` in windows, which by default are as long as those of the file's run."""
         model, tokenizer = _model_and_tokenizer(file)
         settings = config.data
         path = Path(str(settings.test))

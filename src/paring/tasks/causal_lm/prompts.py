@@ -17,22 +17,33 @@ def _tokens_of(prompt: str, tokenizer: Any) -> Any:
     if not len(text_places):
         raise ParingError("the prompt is empty")
     if not tokenizer.chat_template:
-        return encoded["input_ids"][:, : int(text_places[-1]) + 1]  # without a mark of the end
+        return encoded["input_ids"][:, : int(text_places[-1]) + 1]  # without any end-of-text token
     options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
     return tokenizer.apply_chat_template([{"role": "user", "content": prompt}], **options)["input_ids"]
 
 
 @torch.no_grad()
 def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> PlainData:
-    """Continue with the likeliest token at each step. The `probability` is that of them all."""
-    given = _tokens_of(prompt, tokenizer)
-    length = given.shape[1]
+    """Continue the prompt by up to `tokens` tokens, taking the likeliest at each step.
+
+    In the result, `label` is the new text, and `probability` is the product of the new tokens' probabilities.
+    """
+    prompt_ids = _tokens_of(prompt, tokenizer)
+    length = prompt_ids.shape[1]
     positions = positions_in(model.config)
     room = positions - length if positions else tokens
     if room < 1:
         raise ParingError(f"the prompt has {length:,} tokens, which leaves the model no position to go on in")
     options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
-    output = model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=min(tokens, room), **options)
+    output = model.generate(
+        prompt_ids, attention_mask=torch.ones_like(prompt_ids), max_new_tokens=min(tokens, room), **options
+    )
     log_chances = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
-    start, whole = (tokenizer.decode(ids[0], skip_special_tokens=True) for ids in (given, output.sequences))
-    return {"input": prompt, "label": whole[len(start) :], "probability": float(log_chances.double().sum().exp())}
+    prompt_text, whole_text = (
+        tokenizer.decode(ids[0], skip_special_tokens=True) for ids in (prompt_ids, output.sequences)
+    )
+    return {
+        "input": prompt,
+        "label": whole_text[len(prompt_text) :],
+        "probability": float(log_chances.double().sum().exp()),
+    }

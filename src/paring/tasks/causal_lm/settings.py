@@ -32,24 +32,25 @@ _FOR_ACTIVATIONS = (
 
 def _has_wide_weights(quant: PluginConfig) -> bool:
     """Return whether every weight gets at least 7 bits."""
+    # Any other format gives None.
     bits = {"int": quant.weight_bits, "fp8": 8, "q8_0": 8}.get(quant.format or "int")
     return isinstance(bits, int) and bits >= 7 and not (quant.size_budget or quant.overrides)
 
 
 def defaults_for(config: Config) -> PlainData:
     """Return a language model's defaults, some of which follow from the config's methods."""
-    wanted = dict(_DEFAULTS)
+    defaults = dict(_DEFAULTS)
     if config.quant.format == "fp8":
-        wanted["quant.activation_bits"] = 8
+        defaults["quant.activation_bits"] = 8
     if config.quant.rounding in ("nearest", "gptq"):
-        wanted["quant.calibration"] = "minmax"
+        defaults["quant.calibration"] = "minmax"
     if config.prune.kind == "none" and _has_wide_weights(config.quant):
-        wanted["blocks.epochs"] = 0  # tuning would move the steps by more than they are wrong
-    return wanted
+        defaults["blocks.epochs"] = 0  # with so many bits, tuning would move the scales by more than their error
+    return defaults
 
 
 def _require_one_shot(config: Config) -> None:
-    """Refuse the settings that only a run in one shot can follow, if this is none."""
+    """Refuse a setting that needs the model to be compressed in one shot, if another setting rules that out."""
     if config.quant.size_budget and not_in_one_shot(config):
         raise ParingError(f"quant.size_budget is planned in one shot only, and {not_in_one_shot(config)} is not")
     cause = needs_whole_model(config)
@@ -66,7 +67,7 @@ def require_workable(config: Config) -> None:
         raise ParingError(f"task=causal_lm does not go with data={config.data.kind}; it takes data=text")
     if config.model.kind not in ("hf", "given"):
         raise ParingError("data=text needs a language model: model=hf model.name=...")
-    if any(widths.get("weight_bits", 8) > 8 for widths in widths_in(config)):
+    if any(section.get("weight_bits", 8) > 8 for section in widths_in(config)):
         raise ParingError("a language model's weights take from 2 to 8 bits; see quant.weight_bits")
     if prune.kind == "obs" and prune.sparsity is not None and prune.scope == "global":
         raise ParingError("prune=obs prunes a language model one block at a time; set prune.scope=uniform")

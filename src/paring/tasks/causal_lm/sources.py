@@ -33,12 +33,12 @@ from paring.tasks.causal_lm.text_windows import (
     windows_in,
 )
 
-_OWN_WINDOWS = 8  # for the test and for validation, where the model writes them
-_MOST_BATCH = 4  # of a caller's windows
+_OWN_WINDOWS = 8  # by default, the model writes this many windows for the test, and as many for validation
+_MOST_BATCH = 4  # the largest batch size for windows that are passed from Python
 
 
 def _own_text(config: Config, tokenizer: Any, length: int, given: Collection[str], progress: Progress) -> Windows:
-    """Return windows that the model writes itself, for the splits that are not `given`. They are kept in the cache."""
+    """Return windows that the model writes itself, for the splits that are not in `given`. They are cached on disk."""
     counts = {"train": config.calibration.samples}
     for split in ("test", "val"):
         if split not in given:
@@ -65,35 +65,42 @@ def load_windows(config: Config, progress: Progress) -> TextWindows:
         raise ParingError(f"data=text needs a language model, which model.name={model.name} is not")
     length = window_length(hugging_face.most_tokens(model), settings.sequence_length)
     tokenizer = load_tokenizer(model.name, **hugging_face.hub_options(model), pads=False)
-    known = configuration.vocab_size
-    if len(tokenizer) > known:
-        raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
+    vocabulary_size = configuration.vocab_size
+    if len(tokenizer) > vocabulary_size:
+        raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {vocabulary_size:,}")
     paths = settings.picked("train", "val", "test")
     texts = {split: read_texts(Path(path), tokenizer) for split, path in paths.items() if path}
     if "train" in texts:
         return text_windows(texts, settings, tokenizer, length)
-    given = windows_in(texts, settings, tokenizer, length)
-    data = TextWindows(given | _own_text(config, tokenizer, length, given, progress), settings, tokenizer, chats=True)
-    if "test" not in given:
+    from_files = windows_in(texts, settings, tokenizer, length)
+    # `chats=True` only skips the search for passages that the training windows share with the test.
+    data = TextWindows(
+        from_files | _own_text(config, tokenizer, length, from_files, progress), settings, tokenizer, chats=True
+    )
+    if "test" not in from_files:
         data.notes.append("The scores are on text that the model wrote itself; see data.test.")
     return data
 
 
 def _sequences(batches: Any, name: str) -> list[Tensor]:
     """Return each sample's tokens, without its padding."""
-    found = []
+    sequences = []
     for batch in as_loader(batches, name, 64, shuffled=False):
         named = batch if isinstance(batch, Mapping) else {"input_ids": first_tensor(batch)}
         tokens = named.get("input_ids")
         if not isinstance(tokens, Tensor) or tokens.is_floating_point():
             raise ParingError(f"a language model takes texts or tensors of input_ids, which `{name}` does not hold")
         kept = torch.atleast_2d(named.get("attention_mask", torch.ones_like(tokens))).bool()
-        found += [row[mask].long().cpu() for row, mask in zip(torch.atleast_2d(tokens), kept, strict=True)]
-    return found
+        sequences += [row[mask].long().cpu() for row, mask in zip(torch.atleast_2d(tokens), kept, strict=True)]
+    return sequences
 
 
 def take_windows(objects: Objects, settings: DataConfig) -> TextWindows:
-    """Return a caller's texts or tokens. Sequences of one length are the windows; others are joined and cut."""
+    """Return the texts or the tokens that were passed from Python, as windows.
+
+    Each split's token sequences are joined and then cut into windows. A window is as long as the longest sequence, if
+    the model and every split allow that. So sequences that all have the same length become the windows themselves.
+    """
     settings = settings.changed(batch_size=min(settings.batch_size, _MOST_BATCH))
     if are_texts(objects.data):
         require_texts(objects)
@@ -111,5 +118,5 @@ def take_windows(objects: Objects, settings: DataConfig) -> TextWindows:
     except ParingError:
         if objects.tokenizer is not None:
             raise
-        tokenizer = None  # tokens need none
+        tokenizer = None  # data that is already tokens needs no tokenizer
     return TextWindows(windows, settings, tokenizer)

@@ -1,4 +1,4 @@
-"""Windows of a text that is tokenized once, as the GPTQ paper has them."""
+"""Tokenizing a text as a whole and cutting it into windows, as the GPTQ paper does."""
 
 import hashlib
 import math
@@ -23,8 +23,8 @@ from paring.tasks.causal_lm.chats import chats_in
 _MOST_BYTES = 2**29
 _PIECE = 1 << 16  # characters that are tokenized at once, and tokens that are hashed at once
 _MARGIN = 1 << 10  # characters on each side of a piece
-_PASSAGE = 32  # tokens in a row, which two texts hardly share by chance
-_MOST_SET_ASIDE = 64  # test windows
+_PASSAGE = 32  # a passage is this many tokens in a row, which two texts hardly ever share by chance
+_MOST_SET_ASIDE = 64  # by default, at most this many training windows are set aside for the test
 _HASH_FACTOR = 0x1E3779B97F4A7C15
 _USUAL_VAL_WINDOWS = 8
 Text = str | list[str]
@@ -55,7 +55,8 @@ def read_texts(path: Path, tokenizer: Any) -> Text:
 def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
     """Yield the tokens of the whole text piece by piece, since a tokenizer needs hundreds of bytes for each token.
 
-    Each piece is tokenized with a margin on both sides, and gives the tokens that start within it.
+    Each piece is tokenized with a margin of text on both sides, and only the tokens that start within the piece are
+    yielded. A slow tokenizer does not say where its tokens start, so it gets the whole text at once.
     """
     if not tokenizer.is_fast:
         yield torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.long)
@@ -74,9 +75,13 @@ def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
 
 def _special_tokens(tokenizer: Any) -> tuple[Tensor, Tensor]:
     """Return the tokens that the tokenizer puts before a text, and those that it puts after it."""
-    marked, plain = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
-    at = next(index for index in range(len(marked) + 1) if marked[index : index + len(plain)] == plain)
-    return torch.tensor(marked[:at], dtype=torch.long), torch.tensor(marked[at + len(plain) :], dtype=torch.long)
+    with_special, plain = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
+    text_start = next(
+        index for index in range(len(with_special) + 1) if with_special[index : index + len(plain)] == plain
+    )
+    return torch.tensor(with_special[:text_start], dtype=torch.long), torch.tensor(
+        with_special[text_start + len(plain) :], dtype=torch.long
+    )
 
 
 def cut_into_windows(tokens: Tensor, length: int) -> Tensor:
@@ -93,9 +98,10 @@ def windows_of(
     *,
     start_token: bool = True,
 ) -> Tensor:
-    """Return [windows, length] for the text or the chats called `name`. Tokens after the last window are left out.
+    """Return a text or a list of chats as [windows, length], with no more than `most` windows.
 
-    With `start_token`, each window begins as the tokenizer begins a text. Otherwise only the first does.
+    Tokens after the last whole window are left out. With `start_token`, each window begins with the special tokens that
+    the tokenizer puts before a text. Otherwise only the first window does. `name` stands for the text in errors.
     """
     before, after = _special_tokens(tokenizer)
     start = before if start_token else before[:0]
@@ -125,7 +131,10 @@ def _passages(tokens: Tensor) -> Tensor:
 
 
 def _shares_a_passage(windows: Tensor, others: Tensor) -> Tensor:
-    """Return which of `windows` hold text of `others`, wherever their bounds fall. Neither has start tokens."""
+    """Return a mask of the `windows` that share a passage with `others`. A passage may span two or more windows.
+
+    The caller has removed the start tokens from both.
+    """
     known = _passages(others.flatten()).unique()
     shared = torch.zeros(len(windows), dtype=torch.bool)
     if not len(known):
@@ -153,7 +162,11 @@ class TextWindows(Data):
     """The type in which the model came."""
 
     def __init__(self, windows: Windows, settings: DataConfig, tokenizer: Any, *, chats: bool = False) -> None:
-        """Take the windows of each split. One that `windows` lacks is set aside from the end of `train`."""
+        """Take the windows of each split. A split that `windows` lacks is set aside from the end of `train`.
+
+        Training windows that share a passage with the test are left out. That is skipped for `chats`, because all chats
+        share the passages of their template.
+        """
         self.tokenizer = tokenizer
         self.batch_size = settings.batch_size
         self.windows = windows
@@ -166,7 +179,7 @@ class TextWindows(Data):
         self.dynamic_axes = [{1: "length"}]
         self.largest = {"length": length}
         self._set_aside("test", settings.test_windows or _MOST_SET_ASIDE)
-        if not chats:  # which all share passages of their template
+        if not chats:
             self._drop_test_text(len(_special_tokens(tokenizer)[0]) if tokenizer and settings.start_token else 0)
         self._set_aside("val", settings.get("val_windows", _USUAL_VAL_WINDOWS))
         self.sizes = {split: len(self.windows[split]) for split in ("train", "val", "test")}
@@ -181,7 +194,10 @@ class TextWindows(Data):
             self.notes.append(f"data.test_windows={wanted}, but the text has only {self.sizes['test']:,}.")
 
     def _drop_test_text(self, start_tokens: int) -> None:
-        """Leave out the training windows that share a passage with the test's, each of which has `start_tokens`."""
+        """Leave out the training windows that share a passage with the test windows.
+
+        Every window begins with `start_tokens` special tokens, which are not compared.
+        """
         train = self.windows["train"]
         seen = _shares_a_passage(train[:, start_tokens:], self.windows["test"][:, start_tokens:])
         if seen.all():
@@ -191,7 +207,7 @@ class TextWindows(Data):
             self.notes.append(f"{int(seen.sum()):,} windows of data.train hold test text, and were left out.")
 
     def _set_aside(self, split: str, most: int | None) -> None:
-        """If the split is missing, make it of the last tenth of the training windows, up to `most` of them."""
+        """If the split is missing, move the last tenth of the training windows to it, but no more than `most`."""
         if split in self.windows:
             return
         train = self.windows["train"]
@@ -237,7 +253,7 @@ class TextWindows(Data):
 
 
 def text_windows(texts: Mapping[str, Text], settings: DataConfig, tokenizer: Any, length: int) -> TextWindows:
-    """Tokenize the text or the chats of each split. A chat that is held out is dropped from `train`."""
+    """Tokenize the text or the chats of each split. A chat that is also in another split is dropped from `train`."""
     chats = isinstance(texts["train"], list)
     if chats:
         held = {chat for split, part in texts.items() if split != "train" and isinstance(part, list) for chat in part}
