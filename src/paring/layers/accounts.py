@@ -19,9 +19,9 @@ from paring.records.summaries import LayerRow, Note
 
 @torch.no_grad()
 def describe_layers(model: nn.Module) -> list[LayerRow]:
-    """Return one row for each weight. `sparsity` counts all zeros, `masked` only those that a mask holds.
+    """Return one row for each weight. `sparsity` counts all zeros, and `masked` counts only the masked ones.
 
-    A `pattern` is given only where the weight has it.
+    A row has a `pattern` only if the weight really has the pattern that its mask promises.
     """
     model = uncompiled(model)
     recipe = recipe_of(model)
@@ -54,14 +54,14 @@ def _bits_of(quantizer: Quantizer | None) -> int:
 
 
 def zero_share(rows: list[LayerRow]) -> float:
-    """Return the share of zeros among the weights that pruning targets, or among all if there is no mask."""
+    """Return the share of zeros in the layers that have a mask, or in all layers if none has one."""
     targeted = [row for row in rows if row["masked"] is not None] or rows
     total = sum(row["weights"] for row in targeted)
     return sum(round(row["sparsity"] * row["weights"]) for row in targeted) / total if total else 0.0
 
 
 def masked_share(model: nn.Module) -> float:
-    """Return the share of targeted weights that masks hold at zero. It is cheap enough to log while training."""
+    """Return the share of masked weights in the layers that have a mask. It is cheap enough to log while training."""
     masks = [layer.mask for layer in masked_layers(model).values() if layer.mask is not None]
     return 1 - int(sum(mask.sum() for mask in masks)) / sum(mask.numel() for mask in masks) if masks else 0.0
 
@@ -102,7 +102,7 @@ def compressed_share(model: nn.Module) -> dict[str, float]:
 def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
     """Return, for each activation quantizer, the share of its values on `inputs` that lie beyond twice its range.
 
-    After a scale that blew the weights up, clipping keeps the outputs finite and hides the damage.
+    If the weights have blown up, clipping keeps the outputs finite and hides the damage. These shares reveal it.
     """
     shares: dict[str, float] = {}
 

@@ -50,7 +50,10 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def weight_of(layer: nn.Module) -> nn.Parameter | None:
-    """Return the parameter that is the layer's weight, or the largest that it is computed from."""
+    """Return the weight's parameter, or None if there is none.
+
+    For a computed weight, return the largest parameter that it comes from.
+    """
     if isinstance(layer, CompressedMatrix):
         return layer.parameter
     if source_of(layer) is not None:
@@ -79,11 +82,12 @@ def _is_plain_linear(layer: Any) -> bool:
     calls: list[object] = []
 
     def note(func: Any, arguments: Any, result: Any) -> None:
-        """Record an operator that gives a tensor, unless it is a cast that gives its own input back."""
+        """Record an operator that returns a tensor, unless it is a cast that returns its input unchanged."""
         is_cast = getattr(func, "__name__", "") in ("to", "type", "type_as", "float") and result is arguments[0]
         if isinstance(result, Tensor) and not is_cast:
             calls.append((func, [id(argument) for argument in arguments if argument is not None], id(result)))
 
+    # Try both modes, and inputs with one, two and three leading axes.
     for training, shape in product((False, True), ((2,), (2, 3), (2, 3, 4))):
         x = weight.new_zeros(*shape, layer.in_features)
         calls.clear()
@@ -100,7 +104,7 @@ def _is_plain_linear(layer: Any) -> bool:
 
 def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
     """Return why the layer cannot have slots, or None."""
-    if hasattr(layer, "left_alone"):
+    if hasattr(layer, "left_alone"):  # `graph.blocks` sets this on layers outside a language model's blocks
         return OUTSIDE
     if not isinstance(layer, _SUPPORTED):
         return f"{type(layer).__name__} is not a supported layer type"
@@ -120,12 +124,15 @@ def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
 
 
 def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tuple[list[str], set[str]]:
-    """Return the layers in the order in which `example` uses them, and those whose weights other code reads."""
+    """Run `example`, and return the layers' names in the order of their first use, and the exposed layers' names.
+
+    A layer is exposed if an operator takes its weight while the layer's own forward is not running.
+    """
     owners = defaultdict(list)
     for name, layer in layers.items():
         owners[id(weight_of(layer))].append(name)
     used = []
-    read: set[str] = set()
+    exposed: set[str] = set()
     running = None
 
     def enter(name: str, *_: object) -> None:
@@ -142,7 +149,7 @@ def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tupl
             for leaf in tree_leaves(arguments):
                 names = owners.get(id(leaf), ())
                 if running not in names:
-                    read.update(names)
+                    exposed.update(names)
                     used.extend(names)
 
     with ExitStack() as hooks:
@@ -151,7 +158,7 @@ def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tupl
             hooks.enter_context(layer.register_forward_hook(leave))
         with evaluating(model), _AfterOperators(note):
             call(model, example)
-    return list(dict.fromkeys(used)), read
+    return list(dict.fromkeys(used)), exposed
 
 
 def _read_without_example(model: nn.Module, layers: _Candidates) -> set[str]:
@@ -165,25 +172,26 @@ def _read_without_example(model: nn.Module, layers: _Candidates) -> set[str]:
     return {name for name in layers if f"{name}.weight" in targets}
 
 
-def _blank_layer(own: Any, plain: Any) -> Any:
-    """Return an empty layer of the joint class, for pickle to fill."""
-    return object.__new__(_compressed_type(own, plain))
+def _blank_layer(original: Any, plain: Any) -> Any:
+    """Return an empty layer of the class that `_compressed_type` makes, for pickle to fill."""
+    return object.__new__(_compressed_type(original, plain))
 
 
 @cache
-def _compressed_type(own: Any, plain: Any) -> type:
-    """Return the class with slots for a layer of the class `own`, which is torch's `plain` or derives from it.
+def _compressed_type(original: Any, plain: Any) -> type:
+    """Return the class with slots for a layer of the class `original`, which is torch's `plain` or a subclass of it.
 
-    A user's subclass keeps its own methods. Pickle cannot find the joint class by name, so it names the two.
+    For a user's subclass, a new class is made that keeps the subclass's methods. Pickle cannot find the new class by
+    name, so it stores `original` and `plain` instead.
     """
     compressed = COMPRESSED_TYPES[plain]
-    if own.__module__.startswith("torch."):
+    if original.__module__.startswith("torch."):
         return compressed
 
     def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank_layer, (own, plain), layer.__getstate__()
+        return _blank_layer, (original, plain), layer.__getstate__()
 
-    return type(own.__name__, (compressed, own), {"__reduce_ex__": reduce})
+    return type(original.__name__, (compressed, original), {"__reduce_ex__": reduce})
 
 
 def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
@@ -199,13 +207,14 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
             layer = model.get_submodule(name)
             kinds: tuple[Any, Any] = type_before_parametrizations(layer), plain_type(layer)
             layer.__class__ = _compressed_type(*kinds)
-            vars(layer).pop("weight", None)  # as an older hook last computed it
+            vars(layer).pop("weight", None)  # a hook such as `weight_norm` leaves its last result there
         assert isinstance(layer, CompressedLayer)
         layer.open_slots()
         layer.exposed = entry["exposed"]
         layers.append(layer)
+    # Layers that share a weight are tied to the first of them.
     first_holder: dict[int, CompressedLayer] = {}
-    for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):  # so that a tied embedding comes second
+    for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):  # embeddings last, so they get tied
         holder = first_holder.setdefault(id(layer.parameter), layer)
         if holder is not layer:
             layer.link("tied_to", holder)
@@ -214,7 +223,7 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
 
 
 def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
-    """Note every weight that is neither a layer's own nor listed yet, whatever kind of module holds it."""
+    """Note as skipped every weight that belongs to none of `layers` and has no note yet, whatever module holds it."""
     taken = {id(weight) for layer in layers for weight in (weight_of(layer), *originals_of(layer).values())}
     listed = list(recipe_of(model).get("skipped", []))
     for name, weight in weights_of(model).items():
@@ -251,30 +260,30 @@ def _layer_entries(model: nn.Module, example: Inputs | None) -> dict[str, LayerE
     """Return the recipe's entry for each layer that is to have slots, and note all weights that are left out."""
     layers = _candidates(model)
     if example is None:
-        order, read = list(layers), _read_without_example(model, layers)
+        order, exposed = list(layers), _read_without_example(model, layers)
     else:
-        order, read = order_of_use(model, layers, example)
+        order, exposed = order_of_use(model, layers, example)
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
-            read |= {name, child_path(name, "out_proj")}
+            exposed |= {name, child_path(name, "out_proj")}
     for name, layer in layers.items():
         if isinstance(layer, CompressedMatrix):
-            read.add(name)
+            exposed.add(name)
         if name not in order:
             note_skipped(model, name, "all", UNUSED)
     _list_other_weights(model, [layers[name] for name in order])
-    return {name: {"exposed": name in read} for name in order}
+    return {name: {"exposed": name in exposed} for name in order}
 
 
 def make_compressible(model: nn.Module, example_input: Inputs | None = None) -> NamedLayers:
-    """Give slots to every layer that can have them, once, and return those layers.
+    """Give slots to every layer that can have them, and return those layers. Later calls only return them.
 
-    With `example_input` they come in the order in which they run, and unused ones are left out.
+    With `example_input`, the layers come in the order in which they run, and unused ones are left out.
     """
     if "layers" not in recipe_of(model):
         if compressed_layers(model):
             raise ParingError("part of this model is compressed already; apply every method to the same module")
         as_linear_layers(model)
         install_layers(model, _layer_entries(model, example_input))
-    found = compressed_layers(model)
-    return {name: found[name] for name in recipe_of(model)["layers"]}
+    layers = compressed_layers(model)
+    return {name: layers[name] for name in recipe_of(model)["layers"]}

@@ -55,12 +55,12 @@ class ParingSection(TypedDict, total=False):
     format: int
     recipe: Recipe
     prefix: str
-    """The model's place in the state dict."""
+    """The prefix of the model's keys in the state dict."""
     evaluated: NamedTensors
     """The tensors that replace the live ones in evaluation, such as an EMA's."""
     input: InputRecord
     run: Mapping[str, Any]
-    """The stored `Record` of a command's run. The fields below are a run's too."""
+    """The stored `Record` of a command's run. Like the fields below it, only a run's checkpoint has it."""
     dense: PackedModel
     teacher: PackedModel
     trained: bool
@@ -80,7 +80,7 @@ class Checkpoint(TypedDict, total=False):
 
 
 def other_structure(present: Recipe, stored: Recipe) -> list[str]:
-    """Return the parts of the structure in which two recipes differ."""
+    """Return the keys under which two recipes describe different structures."""
     return [part for part in _STRUCTURE if present.get(part) != stored.get(part)]
 
 
@@ -121,7 +121,7 @@ def section_for(model: nn.Module, prefix: str = "") -> ParingSection:
 
 
 def packed(model: nn.Module) -> PackedModel:
-    """Return a plain model as a checkpoint carries it."""
+    """Return a copy of a plain model's state and its removed channels, to store inside a checkpoint."""
     state = {name: tensor.detach().cpu().clone() for name, tensor in model.state_dict().items()}
     return {"state": state, "channels": list(recipe_of(model).get("channels", []))}
 
@@ -161,9 +161,10 @@ def load_strictly(model: nn.Module, state: NamedTensors) -> None:
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint, *, live: bool = False) -> None:
-    """Compress a freshly built `model` as the checkpoint says, and load its numbers.
+    """Compress a freshly built `model` as the checkpoint says, and load its tensors.
 
-    These are the ones that evaluation uses; with `live`, the ones that training goes on from.
+    By default these are the tensors that evaluation uses, such as an EMA's. With `live`, they are the ones that
+    training goes on from.
     """
     section = checkpoint["paring"]
     apply_recipe(model, section["recipe"])

@@ -34,7 +34,7 @@ class Deployed(NamedTuple):
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
-    """Shape one value per output channel (or one in all) to broadcast over a weight."""
+    """Shape one value per output channel, or a single value, to broadcast over the weight `like`."""
     return values.reshape(-1, *[1] * (like.dim() - 1))
 
 
@@ -57,7 +57,7 @@ class CompressedLayer(nn.Module):
     mask: Tensor | None
     weight_quantizer: Quantizer | None
     smoothing: Tensor | None
-    """A factor for each input channel. The two grids hold the input over it, and the weight times it."""
+    """A factor for each input channel. Before rounding, the input is divided by it and the weight is multiplied."""
     activations: nn.ModuleDict
     straight_through = False
     """Pruned weights get gradients too, so that they can come back."""
@@ -66,7 +66,7 @@ class CompressedLayer(nn.Module):
     exposed = False
     """Other code reads `.weight`, which therefore gives the compressed weight instead of the parameter."""
 
-    # Registered elsewhere in the model, and set with `link`.
+    # These modules are registered elsewhere in the model, so they are set with `link`.
     norm: FoldedBatchNorm | None = None
     input_quantizer: ActivationQuantizer | None = None
     tied_to: "CompressedLayer | None" = None
@@ -87,7 +87,7 @@ class CompressedLayer(nn.Module):
 
     @property
     def holder(self) -> nn.Module:
-        """Return the module whose parameter the weight is."""
+        """Return the module that has the weight as a parameter: the layer itself, except in a `CompressedMatrix`."""
         return self
 
     @property
@@ -102,7 +102,7 @@ class CompressedLayer(nn.Module):
 
     @property
     def parameter(self) -> nn.Parameter:
-        """Return the parameter that is the weight, or the largest that it is computed from."""
+        """Return the weight's parameter. For a computed weight, return the largest parameter that it comes from."""
         weight = next(iter(originals_of(self).values())) if self.computed else self.holder._parameters[self.weight_name]
         assert weight is not None
         return weight
@@ -123,15 +123,19 @@ class CompressedLayer(nn.Module):
 
     @property
     def live_mask(self) -> Tensor | None:
-        """Return the mask that applies: the layer's own, or that of its twin."""
+        """Return the mask that applies: the layer's own, or that of the layer that it is tied to."""
         return self.mask if self.tied_to is None else self.tied_to.mask
 
     def visible_weight(self) -> Any:
-        """Return what other code gets when it reads the layer's weight attribute."""
+        """Return what other code gets when it reads the layer's weight attribute.
+
+        An exposed layer gives its compressed weight. Any other layer gives its parameter or, if the weight is computed,
+        the masked weight.
+        """
         if self.computed and not self.exposed:
             return transposed_if_needed(self, self.masked_weight())
         raw: Any = self.parameter if self.computed else self.holder.__getattr__(self.weight_name)
-        if not self.exposed or isinstance(raw, fx.Proxy):  # as it is while torch.fx traces
+        if not self.exposed or isinstance(raw, fx.Proxy):  # the parameter is a proxy while torch.fx traces
             return raw
         with repeatable(raw, self.weight_quantizer):
             return transposed_if_needed(self, self.deployed(observe=True).weight).to(raw.dtype)
@@ -139,7 +143,8 @@ class CompressedLayer(nn.Module):
     def assign_weight(self, weight: Tensor) -> None:
         """Pass an assigned weight on to its parametrization, if it has one.
 
-        torch's older hooks assign what they have computed before each call. `raw_weight` does not need that.
+        Otherwise the assignment is ignored. torch's older hooks, such as `weight_norm`, assign the weight that they
+        compute before each call, but `raw_weight` computes that weight by itself.
         """
         source = source_of(self)
         if isinstance(source, nn.Module):
@@ -150,7 +155,7 @@ class CompressedLayer(nn.Module):
         return F.linear(x, weight, bias)
 
     def _operate_rounded(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Apply the operation in the layer's own precision, since grids are always computed in float32."""
+        """Apply the operation with a rounded weight and bias, which are float32, cast to the layer's precision."""
         dtype = self.parameter.dtype
         if dtype != torch.float32:
             weight = weight.to(dtype)
@@ -167,7 +172,7 @@ class CompressedLayer(nn.Module):
         return masked.detach() + (weight - weight.detach()) if self.straight_through else masked
 
     def smoothed(self, weight: Tensor) -> Tensor:
-        """Multiply a weight by the smoothing factors, as its grid holds it."""
+        """Multiply a weight by the smoothing factors. The product is what the weight quantizer rounds."""
         return weight if self.smoothing is None else weight * per_input(self, self.smoothing, weight)
 
     def unsmoothed(self, weight: Tensor) -> Tensor:
@@ -211,7 +216,7 @@ class CompressedLayer(nn.Module):
         if quantizer is None or not quantizer.active:
             return Deployed(weight, bias)
 
-        if isinstance(quantizer, BlockQuantizer):  # whose scales and zero points refer to the unfolded weight
+        if isinstance(quantizer, BlockQuantizer):  # its scales and zero points refer to the unfolded weight
             weight = self.masked_weight()
             factor = weight.new_ones(()) if gain is None else per_row(gain, weight)
             scales = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_SCALE)
@@ -223,19 +228,24 @@ class CompressedLayer(nn.Module):
         scale = quantizer.scale(weight)
         if gain is not None and quantizer.rule in ("learned", "fixed"):
             scale = (scale * gain.abs()).clamp_min(MIN_SCALE)  # stored scales refer to the unfolded weight
+        # An integer runtime holds the bias in int32, with the input's scale times the weight's as its scale.
         bias_scale = None
         input_scale = None if bias is None else self._input_scale()
         if bias is not None and input_scale is not None:
             bias = bias.float()
-            floor = bias.detach().abs() / (input_scale * _MAX_BIAS_LEVEL)  # the least scale at which the bias fits
-            scale = torch.maximum(scale, floor if scale.dim() else floor.amax())
+            least_scale = bias.detach().abs() / (input_scale * _MAX_BIAS_LEVEL)  # at which the bias still fits
+            scale = torch.maximum(scale, least_scale if scale.dim() else least_scale.amax())
             bias_scale = scale.detach() * input_scale
             bias = round_through(bias, bias_scale)
         rounded = quantizer.rounded_with(weight, per_row(scale, weight))
         return Deployed(self.unsmoothed(rounded), bias, scale, bias_scale)
 
     def _unfolded_weight(self, norm: FoldedBatchNorm) -> Tensor:
-        """Round the folded weight and unfold it: Q(W gamma / sigma) sigma / gamma, or Q(W) with per-channel scales."""
+        """Return the rounded weight with no norm folded in, for a norm that then uses the batch's statistics.
+
+        With one scale, the weight is folded, rounded and unfolded again: Q(W gamma / sigma) sigma / gamma. With a scale
+        for each channel, folding would only multiply the scales, so this is Q(W).
+        """
         weight, quantizer = self.masked_weight(), self.weight_quantizer
         if quantizer is None or not quantizer.active:
             return weight
@@ -269,6 +279,7 @@ class CompressedLayer(nn.Module):
         x = x if quantized else self.quantized_input(x)
         if self.training and self.computed:
             advance(self)
+        # Activation checkpointing runs this twice, and statistics and ranges must be updated only once.
         with repeatable(x, self.norm, self.weight_quantizer):
             return self._run(x)
 
@@ -287,7 +298,7 @@ NamedLayers = dict[str, CompressedLayer]
 
 
 class _Called(CompressedLayer):
-    """Replaces a layer's own forward by `run`."""
+    """A layer whose own forward is replaced by `run`. The other layers only supply a weight to other code."""
 
     weight = property(CompressedLayer.visible_weight, CompressedLayer.assign_weight)
 
@@ -308,6 +319,7 @@ class CompressedConv1d(_Conv, nn.Conv1d):
 
 class CompressedConv2d(_Conv, nn.Conv2d):
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # On a CPU, torch's channels-last weight gradient is wrong for some convs. `needs_plain_layout` says which.
         if needs_plain_layout(self) and x.is_cpu and weight.requires_grad and torch.is_grad_enabled():
             x, weight = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, weight))
         return super().operate(x, weight, bias)
@@ -321,12 +333,12 @@ class _Transposed(_Called, _ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None, quantized: bool = False) -> Tensor:  # type: ignore[override]
         """Run the layer with the output padding that `output_size` needs, which `operate` reads from the layer."""
         geometry: Any = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
-        usual = self.output_padding
+        original_padding = self.output_padding
         self.output_padding = tuple(self._output_padding(input, output_size, *geometry))
         try:
             return self.run(input, quantized)
         finally:
-            self.output_padding = usual
+            self.output_padding = original_padding
 
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
@@ -350,7 +362,9 @@ class CompressedConvTranspose3d(_Transposed, nn.ConvTranspose3d):
 
 class CompressedLinear(_Called, nn.Linear):
     def run(self, x: Tensor, quantized: bool) -> Tensor:
-        if self.norm is not None and x.dim() != 2:  # the norm is over another axis, which no trace shows
+        # Unless the input is [batch, features], the norm works on another axis than the layer's outputs. A trace does
+        # not show that, so the fold is undone here, for good.
+        if self.norm is not None and x.dim() != 2:
             self.norm.alone = True
             self.link("norm", None)
         return super().run(x, quantized)
@@ -368,11 +382,11 @@ class _Table(_Called):
     sparse: bool
 
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        sparse = self.sparse and weight.is_leaf  # a gradient cannot pass through a mask or a rounding in that form
+        sparse = self.sparse and weight.is_leaf  # a sparse gradient cannot pass through a mask or a rounding
         return F.embedding(x, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq, sparse=sparse)
 
     def _run(self, x: Tensor) -> Tensor:
-        """Look the rows up, and round only those where each has a scale of its own."""
+        """Look the rows up. If each row has its own scale, round only the rows looked up, not the whole table."""
         grid = self.weight_quantizer
         if self.tied_to is not None or type(grid) is not Quantizer or not grid.channels or not grid.active:
             return super()._run(x)
@@ -397,6 +411,7 @@ class CompressedEmbeddingBag(_Table, nn.EmbeddingBag):
     ) -> Tensor:
         """Look the rows up as an embedding does, and pool each bag of them."""
         rows = self.run(input, quantized=True)
+        # This is 1 for each row that counts, and 0 for padding.
         counted = torch.ones_like(rows[..., :1])
         if self.padding_idx is not None:
             counted = (input != self.padding_idx)[..., None].to(rows.dtype)
@@ -419,7 +434,7 @@ class CompressedEmbeddingBag(_Table, nn.EmbeddingBag):
 
 
 class CompressedMatrix(CompressedLayer):
-    """Holds the slots for one of the weights of a module that has several."""
+    """Holds the slots for one weight of a module that has several, such as an LSTM. That module is the `owner`."""
 
     owner: nn.Module
     weight = property(CompressedLayer.visible_weight)
@@ -444,6 +459,7 @@ class CompressedAttention(CompressedLayer, nn.MultiheadAttention):
         """Apply these `rows` of the packed projection to `x`, for `NarrowAttention`."""
         x = self.quantized_input(x)
         with repeatable(x, self.weight_quantizer):
+            # One attention may project in several slices. Only the first of them updates the weight's range.
             weight, bias, *_ = self.deployed(observe=not rows.start)
             return self._operate_rounded(x, weight[rows], None if bias is None else bias[rows])
 
@@ -475,7 +491,7 @@ def layer_at(model: nn.Module, name: str) -> CompressedLayer:
 
 
 def refittable_layers(model: nn.Module) -> dict[str, CompressedLayer]:
-    """Return the layers whose weight a solver may replace: those that can be refitted, and to which none is tied."""
+    """Return the layers whose weight a solver may replace: they can be refitted, and no layer is tied to them."""
     layers = compressed_layers(model)
     shared = {layer.tied_to for layer in layers.values()}
     return {name: layer for name, layer in layers.items() if layer.can_be_refitted and layer not in shared}

@@ -31,13 +31,13 @@ def source_of(module: nn.Module) -> Any:
 
 def originals_of(module: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters from which the weight is computed, the largest first."""
-    own = ("weight_orig", "weight_v", "weight_g", "parametrizations.")
-    found = [(name, parameter) for name, parameter in module.named_parameters() if name.startswith(own)]
-    return dict(sorted(found, key=lambda entry: -entry[1].numel()))
+    prefixes = ("weight_orig", "weight_v", "weight_g", "parametrizations.")
+    originals = [(name, parameter) for name, parameter in module.named_parameters() if name.startswith(prefixes)]
+    return dict(sorted(originals, key=lambda entry: -entry[1].numel()))
 
 
 def computed_weight(module: nn.Module) -> Tensor:
-    """Compute the weight without changing any state: a spectral norm takes its step in `advance`."""
+    """Compute the weight without changing any state. A spectral norm's power iteration is left to `advance`."""
     source = source_of(module)
     if isinstance(source, nn.Module):
         with in_mode(source, training=False):
@@ -61,9 +61,13 @@ def advance(module: nn.Module) -> None:
 
 @torch.no_grad()
 def state_giving(module: nn.Module, weight: Tensor) -> NamedTensors:
-    """Return values of the originals and buffers from which `weight` would be computed, as far as there are any."""
+    """Return the parameters and buffers from which torch would compute `weight`, by their names in `module`.
+
+    For a parametrization other than a weight norm or a spectral norm this is only a guess, and may be empty.
+    """
     source = source_of(module)
     names = list(originals_of(module))
+    # `step` is the only parametrization in torch's list, or the hook. So `step is source` below means a hook.
     step = source[0] if isinstance(source, nn.Module) and len(source) == 1 else source  # type: ignore[arg-type,index]
     if type(step).__name__.endswith("WeightNorm"):
         norm = torch.norm_except_dim(weight, 2, step.dim)
@@ -74,6 +78,6 @@ def state_giving(module: nn.Module, weight: Tensor) -> NamedTensors:
         prefix = "weight" if step is source else "parametrizations.weight.0."
         left = module.get_buffer(f"{prefix}_u")
         right = module.get_buffer(f"{prefix}_v")
-        # The weight is divided by u' W v, so u is scaled to make that one.
+        # The weight is divided by u' W v, so u is scaled to make that divisor 1.
         return {names[0]: weight, f"{prefix}_u": left / (left @ weight.movedim(step.dim, 0).flatten(1) @ right)}
     return {names[0]: weight} if module.get_parameter(names[0]).shape == weight.shape else {}

@@ -23,7 +23,8 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     model = uncompiled(model)
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    if type(model).__module__.startswith("ultralytics") and hasattr(model, "predictor"):  # its train() is a command
+    # The train() of Ultralytics' wrapper starts a training run instead of setting the mode.
+    if type(model).__module__.startswith("ultralytics") and hasattr(model, "predictor"):
         return model.get_submodule("model")
     return model
 

@@ -10,7 +10,7 @@ from paring.layers.compressed import CompressedLayer
 from paring.layers.recipe import skipped_by
 
 WantedSparsity = float | Mapping[str, float] | None
-"""The share of zeros in all the layers or in each, or None where a threshold decides it."""
+"""One share of zeros for all layers together, a share for each layer's name, or None if a threshold decides."""
 
 # Reasons for skipping a layer that deserve no warning.
 EXCLUDED = "excluded"
@@ -35,12 +35,12 @@ def owner_of(parameter: str) -> str:
 
 
 def owns(entry: str, parameter: str) -> bool:
-    """Return whether an entry in the list of skipped layers stands for this parameter."""
+    """Return whether `entry`, a name in the list of skipped layers, is this parameter or the module that has it."""
     return entry in (owner_of(parameter), parameter)
 
 
 def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLayer]) -> None:
-    """Warn if `layers` leave out much that the user did not leave out."""
+    """Warn if `layers`, which `method` reached, miss many of the weights that the user did not choose to leave out."""
     reached = {id(layer.parameter) for layer in layers}
     notes = skipped_by(model, method, "all")
     total = 0
@@ -58,7 +58,7 @@ def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLay
 
 
 def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: WantedSparsity) -> None:
-    """Warn if the masks hold far more or fewer zeros than `wanted`; with None, if they hold none."""
+    """Warn if the masks hold far more or far fewer zeros than `wanted`. If that is None, warn if they hold none."""
     masks = {name: layer.mask for name, layer in layers.items() if layer.mask is not None}
     total = sum(mask.numel() for mask in masks.values())
     zeros = 1 - sum(int(mask.sum()) for mask in masks.values()) / total

@@ -24,12 +24,12 @@ from paring.graph.inputs import Inputs
 from paring.graph.traces import consumers, first_input, kind_of, module_of
 from paring.layers.compressed import CompressedLayer, refittable_layers
 from paring.layers.norm import FoldedBatchNorm, has_tail
-from paring.layers.placement import Tensors
+from paring.layers.placement import MOVES, Tensors
 from paring.layers.quantizers.gates import GATES, along_channels
 from paring.layers.recipe import FactorGroup, Placement
 
 _Members = dict[fx.Node, list[fx.Node]]
-"""The tensors that would share factors, each with the operands through which it gets them."""
+"""Maps each tensor of a group that would share factors to the operands that it gets those factors from."""
 _SELF_GATED = ("silu", "hardswish")
 
 
@@ -53,7 +53,7 @@ class _Trial(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         kind = kind_of(self.module, node)
-        may_commute = kind in ("identity", "move", "average", "relu") or _name_of(self.module, node) == "leakyrelu"
+        may_commute = kind in (*MOVES, "average", "relu") or _name_of(self.module, node) == "leakyrelu"
         if may_commute and first_input(node) in self.shapes and self._commutes(node):
             self.commuting.add(node)
         result = super().run_node(node)
@@ -86,10 +86,10 @@ class _Finder:
     model: nn.Module
     plan: Placement
     absorbing: Collection[CompressedLayer]
-    """The layers that run once, and whose weights are their own to change."""
+    """The layers whose weights may take factors. Each runs once, and shares its weight with no other."""
     shapes: dict[fx.Node, torch.Size]
-    """In the graph's order."""
-    commuting: Tensors
+    """The shape of each float tensor that has channels, in the graph's order."""
+    commuting: Tensors  # the operators that let a factor for each channel through
 
     def quantizer_of(self, node: fx.Node) -> str | None:
         return self.plan["tensors"].get(node.meta["key"])
@@ -104,28 +104,31 @@ class _Finder:
         return len(self.shapes[node]) == 2
 
     def takes_factors(self, node: fx.Node) -> bool:
-        """Return whether the node is a layer that can undo factors. One that rounds its input again cannot."""
+        """Return whether the node is a layer that can undo its input's factors.
+
+        A layer that rounds its input a second time cannot.
+        """
         return self.can_absorb(node) and (node.target in self.plan["fed"] or node.target not in self.plan["inputs"])
 
     def is_gate(self, node: fx.Node) -> bool:
         """Return whether the node holds the values of a sigmoid or a hard sigmoid, perhaps reshaped."""
-        while kind_of(self.model, node) in ("identity", "move"):
+        while kind_of(self.model, node) in MOVES:
             node = node.all_input_nodes[0]
         return kind_of(self.model, node) in GATES
 
     def operands_passed(self, node: fx.Node) -> list[fx.Node]:
-        """Return the operands whose factors the node's result has too."""
+        """Return the operands whose factors pass through the node to its result, or [] if factors cannot pass."""
         kind = kind_of(self.model, node)
         module = module_of(self.model, node)
         operands = node.all_input_nodes
-        quantizer: Any = self.plan["quantizers"].get(self.quantizer_of(node) or "", {})
+        spec: Any = self.plan["quantizers"].get(self.quantizer_of(node) or "", {})
         if node in self.commuting:
             return operands[:1]
         if isinstance(module, FoldedBatchNorm) and not module.alone and not has_tail(module):
             return operands
-        if kind == "relu6" and quantizer.get("ceiling"):  # factors are at most 1, so no level lies above 6
+        if kind == "relu6" and spec.get("ceiling"):  # factors are at most 1, so no level lies above 6
             return operands
-        if kind in _SELF_GATED and "function" in quantizer:
+        if kind in _SELF_GATED and "function" in spec:
             return operands
         if kind == "mul" and len(operands) == 2:
             operands = [operand for operand in operands if not self.is_gate(operand)]
@@ -134,14 +137,14 @@ class _Finder:
         if kind in ("add", "mul"):
             shape = self.shapes[node]
             shapes = [self.shapes.get(operand, torch.Size()) for operand in operands]
-            if all(len(own) == len(shape) and own[1] == shape[1] for own in shapes):
+            if all(len(operand_shape) == len(shape) and operand_shape[1] == shape[1] for operand_shape in shapes):
                 return operands
         return []
 
     def connected(self) -> list[_Members]:
         """Return each set of tensors that would share factors.
 
-        A tensor that gets them from no operand is where they begin: a layer's output, or a rounded float tensor.
+        A set begins at a tensor that gets factors from no operand: a layer's output, or a float tensor that is rounded.
         """
         group_of: dict[fx.Node, _Members] = {}
         for node in self.shapes:
@@ -159,13 +162,13 @@ class _Finder:
 
     def computes_in_float(self, node: fx.Node) -> bool:
         """Return whether the node has no integer form, so that a multiplication before it breaks no fusion."""
-        if kind_of(self.model, node) in ("identity", "move"):
+        if kind_of(self.model, node) in MOVES:
             return bool(consumers(node)) and all(map(self.computes_in_float, consumers(node)))
         name = _name_of(self.model, node)
         return "layernorm" in name or "groupnorm" in name or name in ("gelu", "mish", "elu")
 
     def described(self, members: _Members) -> FactorGroup | None:
-        """Return the group's entry in the plan, or None if something that reads it would see the factors."""
+        """Return the group's entry in the plan, or None if it has no quantizer or a reader cannot undo the factors."""
         tensors = [node for node in self.shapes if node in members]
         quantizers = list(filter(None, map(self.quantizer_of, tensors)))
         if not quantizers:
@@ -177,10 +180,12 @@ class _Finder:
                 group["writers"].append(str(node.target))
             elif not members[node]:
                 group["dividing"].append(self.plan["tensors"][node.meta["key"]])
+        # These nodes read a tensor of the group, and do not pass its factors on.
         users = [user for node in tensors for user in consumers(node) if node not in members.get(user, ())]
         if all(map(self.takes_factors, users)):
             group["readers"] = [str(user.target) for user in users]
             return group
+        # Otherwise the quantizer can undo the factors, if it is the only one, comes last, and feeds float operators.
         rounded_last = len(quantizers) == 1 and not group["dividing"] and self.quantizer_of(tensors[-1])
         if rounded_last and users == consumers(tensors[-1]) and all(map(self.computes_in_float, users)):
             group["restoring"] = list(quantizers)
@@ -201,7 +206,7 @@ def factor_groups(
     with evaluating(model):
         trial.run(*arguments(model, example), enable_io_processing=False)
     calls = Counter(module_of(model, node) for node in graph.nodes)
-    own = {layer for layer in refittable_layers(model).values() if layer in absorbing and calls[layer] == 1}
-    finder = _Finder(model, plan, own, trial.shapes, trial.commuting)
+    changeable = {layer for layer in refittable_layers(model).values() if layer in absorbing and calls[layer] == 1}
+    finder = _Finder(model, plan, changeable, trial.shapes, trial.commuting)
     groups = map(finder.described, finder.connected())
     return [group for group in groups if group is not None and group["channels"] > 1]

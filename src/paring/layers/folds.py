@@ -23,7 +23,7 @@ from paring.layers.watching import output_shapes
 
 
 def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
-    """Return whether `norm` is of a kind and a width that could fold into `layer`."""
+    """Return whether `norm` is of a kind that can fold into `layer`, and has as many channels as the layer's output."""
     if not isinstance(layer, WEIGHTED) or not isinstance(layer, CompressedLayer) or layer.exposed or norm is None:
         return False
     if isinstance(layer, nn.Linear) and not isinstance(norm, nn.BatchNorm1d | FoldedBatchNorm):
@@ -33,7 +33,7 @@ def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
 
 
 def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> NormPairs:
-    """Return {layer: norm} where the norm is the layer's only consumer, and sees nothing else, at every call."""
+    """Return {layer: norm} where, at every call, only the norm reads the layer, and it reads nothing else."""
     calls = Counter(str(node.target) for node in graph.nodes if node.op == "call_module")
     links: Counter[tuple[str, str]] = Counter()
     for node in graph.nodes:
@@ -44,7 +44,10 @@ def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> NormPairs:
 
 
 def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> NormPairs:
-    """Return the pairs that hold in both modes, or those of the children if `module` cannot be traced."""
+    """Return the pairs that hold in both training and evaluation. `frozen` norms are not traced into.
+
+    If `module` cannot be traced, its children are searched instead.
+    """
     try:
         with in_mode(module, training=False):
             pairs = pairs_in_graph(module, trace(module, leaves=frozen))
@@ -63,9 +66,9 @@ def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> NormPairs:
 
 
 def find_pairs(model: nn.Module, example: Inputs | None = None) -> NormPairs:
-    """Return {layer: batch norm}. Of a model that cannot be traced, the parts that can be are searched.
+    """Return {layer: batch norm}. If the model cannot be traced, its traceable parts are searched.
 
-    A norm after a linear layer is over the same axis only for rows, which `example` shows.
+    A norm can fold into a linear layer only if the layer's output is [batch, features]. `example` shows whether it is.
     """
     pairs = _pairs_within(model, set(filter(is_frozen_norm, model.modules())))
     linear = {model.get_submodule(name): name for name in pairs if isinstance(model.get_submodule(name), nn.Linear)}
@@ -106,16 +109,16 @@ def fold_bn(
     for conv, norm in (pairs or {}).items():
         if not _can_pair(layers.get(conv), modules.get(norm)):
             raise ParingError(f"fold.pairs: {conv!r} and {norm!r} are not a conv and a batch norm of its width")
-    found = {**find_pairs(model, example_input), **(pairs or {})}
+    all_pairs = {**find_pairs(model, example_input), **(pairs or {})}
     for name, module in modules.items():
-        if (isinstance(module, _BatchNorm) or "running_var" in module._buffers) and name not in found.values():
+        if (isinstance(module, _BatchNorm) or "running_var" in module._buffers) and name not in all_pairs.values():
             reason = "it is not known to be the only consumer of a layer, over that layer's outputs"
             note_skipped(model, name, "fold", reason if is_foldable(module) else "this kind of norm cannot fold")
-    left = skipped_by(model, "fold")
-    if left and not found:
-        message = f"none of the {len(left)} norms was folded. For {left[0]['name']}: {left[0]['reason']}"
+    unfolded = skipped_by(model, "fold")
+    if unfolded and not all_pairs:
+        message = f"none of the {len(unfolded)} norms was folded. For {unfolded[0]['name']}: {unfolded[0]['reason']}"
         warn(message, stacklevel=2)
-    entry: FoldEntry = {"exact": mode == "exact", "pairs": found}
+    entry: FoldEntry = {"exact": mode == "exact", "pairs": all_pairs}
     if example_input is not None:
         trial = copy_of(model)
         install_folds(trial, entry)
@@ -162,7 +165,7 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
                 seen += size
                 for norm in norms:
                     norm.training = True
-                    norm.momentum = size / seen  # which makes the running average a plain mean
+                    norm.momentum = size / seen  # this makes the running average a plain mean
                 for norm in frozen:
                     norm.frozen = False
                 call(model, inputs)

@@ -1,4 +1,4 @@
-"""What a score may know of each weight beside its value: its inputs, its gradient, and the flow through it."""
+"""What a score may use besides a weight's value: the layer's inputs, the gradient, and the synaptic flow."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -24,38 +24,41 @@ def _cross_entropy(model: nn.Module, inputs: Inputs, target: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Holds the data that scores are found from. Each part is read only if a score names something that needs it."""
+    """Holds the data that scores are computed from. Each part is read only if the score needs it."""
 
     inputs: Callable[[], Iterable[Inputs]]
     labelled: Callable[[], Iterable[tuple[Inputs, Any]]]
     """The same batches, each with its target."""
     loss: Callable[[nn.Module, Inputs, Any], Tensor] = _cross_entropy
     """Gives a model's mean loss on a batch's inputs and target."""
-    movement: NamedTensors | None = None
+    movement: NamedTensors | None = None  # each weight's movement score, which gradual pruning sums over its steps
     seed: int = 0
 
 
-def _in_float(model: nn.Module, layers: Layers) -> tuple[nn.Module, NamedLayers]:
-    """Return a copy in evaluation mode in which pruned weights have gradients too, and its `layers`."""
+def _float_copy(model: nn.Module, layers: Layers) -> tuple[nn.Module, NamedLayers]:
+    """Return a copy of the model to take gradients in, and the copy's counterparts of `layers`.
+
+    The copy is in evaluation mode, its quantizers are bypassed, and its pruned weights get gradients too.
+    """
     if computed := [name for name, layer in layers.items() if layer.computed]:
         raise ParingError(f"torch computes the weight of {computed[0]}, so it has no gradient to score; exclude it")
-    twin = copy_of(model).eval().requires_grad_(False)
-    for quantizer in quantizers_of(twin):
+    copy = copy_of(model).eval().requires_grad_(False)
+    for quantizer in quantizers_of(copy):
         quantizer.bypassed = True
-    found = compressed_layers(twin)
-    for layer in found.values():
+    copied_layers = compressed_layers(copy)
+    for layer in copied_layers.values():
         layer.straight_through = True
     for name in layers:
-        found[name].parameter.requires_grad_()
-    return twin, {name: found[name] for name in layers}
+        copied_layers[name].parameter.requires_grad_()
+    return copy, {name: copied_layers[name] for name in layers}
 
 
 def _gradients(value: Tensor, layers: Layers) -> NamedTensors:
     """Return the gradient of `value` for each layer's weight, laid out as `raw_weight` is."""
-    found = torch.autograd.grad(value, [layer.parameter for layer in layers.values()], materialize_grads=True)
+    gradients = torch.autograd.grad(value, [layer.parameter for layer in layers.values()], materialize_grads=True)
     return {
         name: transposed_if_needed(layer, gradient)
-        for (name, layer), gradient in zip(layers.items(), found, strict=True)
+        for (name, layer), gradient in zip(layers.items(), gradients, strict=True)
     }
 
 
@@ -71,19 +74,19 @@ def _one_by_one(batches: Iterable[tuple[Inputs, Any]]) -> Iterator[tuple[Inputs,
 
 @torch.enable_grad()
 def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squared: bool = False) -> NamedTensors:
-    """Return the gradient of the mean loss, or the mean of each sample's `squared` one: the empirical Fisher.
+    """Return the gradient of the mean loss. With `squared`, return the mean of each sample's squared gradient.
 
-    The gradient is the one that a training step would take, so norms use each batch's statistics. A lone sample has
-    none, so the Fisher is taken in evaluation mode.
+    The plain gradient is the one that a training step would take, so norms use each batch's statistics. The squared one
+    is the empirical Fisher. It is taken in evaluation mode, since a single sample has no batch statistics.
     """
-    twin, own = _in_float(model, layers)
-    totals = {name: torch.zeros_like(layer.raw_weight) for name, layer in own.items()}
+    copy, copied_layers = _float_copy(model, layers)
+    totals = {name: torch.zeros_like(layer.raw_weight) for name, layer in copied_layers.items()}
     count = 0
     batches = _one_by_one(evidence.labelled()) if squared else evidence.labelled()
     for inputs, target in batches:
-        twin.train(not squared and len(target) > 1)
-        loss = evidence.loss(twin, inputs, map_tensors(lambda _, y: y.to(device_of(twin)), target))
-        for name, gradient in _gradients(loss, own).items():
+        copy.train(not squared and len(target) > 1)
+        loss = evidence.loss(copy, inputs, map_tensors(lambda _, y: y.to(device_of(copy)), target))
+        for name, gradient in _gradients(loss, copied_layers).items():
             totals[name] += len(target) * (gradient.square() if squared else gradient)
         count += len(target)
     if not any(total.any() for total in totals.values()):
@@ -93,9 +96,12 @@ def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squar
 
 @torch.enable_grad()
 def flow(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTensors:
-    """Return the gradient of the log of the summed output, with positive weights and ones for an input."""
-    twin, own = _in_float(model, layers)
-    for name, tensor in twin.double().state_dict().items():
+    """Return each weight's synaptic flow, which is the gradient of the log of the model's summed output.
+
+    It is taken on a copy whose weights are all made positive, for an input of ones.
+    """
+    copy, copied_layers = _float_copy(model, layers)
+    for name, tensor in copy.double().state_dict().items():
         if not tensor.is_floating_point():
             continue
         if name.endswith("running_mean"):
@@ -105,5 +111,5 @@ def flow(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTensors:
     x = next(iter(evidence.inputs()), None)
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise ParingError("a score that takes flow, as synflow does, needs batches of one floating-point input")
-    total = first_tensor(call(twin, torch.ones_like(x[:1], dtype=torch.float64))).sum()
-    return {name: (gradient / total.detach()).float() for name, gradient in _gradients(total, own).items()}
+    total = first_tensor(call(copy, torch.ones_like(x[:1], dtype=torch.float64))).sum()
+    return {name: (gradient / total.detach()).float() for name, gradient in _gradients(total, copied_layers).items()}

@@ -37,7 +37,7 @@ from paring.plugins.registry import TARGETS
 from paring.plugins.target import Target
 
 LayerWidths = dict[str, dict[str, Any]]
-"""Each layer's `weight_bits` and `activation_bits`."""
+"""For each layer's name, a dict of its `weight_bits` and `activation_bits`."""
 WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
 _PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")
 
@@ -60,7 +60,10 @@ def in_float(model: nn.Module) -> Iterator[None]:
 
 
 def _weight_quantizer(entry: QuantEntry, bits: int, shape: torch.Size) -> Quantizer:
-    """Return the quantizer that `entry` gives a weight of this shape. A group as wide as the layer is no group."""
+    """Return the quantizer that `entry` describes, for a weight of this shape.
+
+    A group size that covers all the layer's inputs is treated as no group size.
+    """
     rule = entry["weight_type"].removeprefix("channel_wise_")
     symmetric = entry.get("symmetric", True)
     size = entry.get("group_size")
@@ -76,9 +79,9 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     """Add the quantizers that `entry` describes, with no ranges yet, and record it in the recipe."""
     device = device_of(model)
     plan = entry["plan"]
-    for name, own in traced_parts(plan).items():
+    for name, part_plan in traced_parts(plan).items():
         part = model.get_submodule(name)
-        part.forward = RewiredForward(part, own)
+        part.forward = RewiredForward(part, part_plan)
     for name, bits in entry["weights"].items():
         layer = layer_at(model, name)
         layer.weight_quantizer = _weight_quantizer(entry, bits, layer.raw_weight.shape).to(device)
@@ -90,7 +93,7 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     for name, path in plan["inputs"].items():
         layer = layer_at(model, name)
         layer.link("input_quantizer", model.get_submodule(path))
-        if isinstance(layer, nn.MultiheadAttention):  # whose own forward would quantize neither projection's input
+        if isinstance(layer, nn.MultiheadAttention):  # torch's forward would quantize neither projection's input
             vars(layer)["forward"] = NarrowAttention(layer)
             vars(layer.out_proj)["exposed"] = False
         if name in entry.get("smoothed", ()):
@@ -104,7 +107,7 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
         added.format = entry.get("format", "int")
     for name in entry["weights"]:
         layer = layer_at(model, name)
-        layer.train(layer.training)  # which gives the new quantizers their layer's mode
+        layer.train(layer.training)  # this gives the new quantizers their layer's mode
     recipe_of(model)["quant"] = entry
 
 
@@ -118,6 +121,7 @@ def remove_quantizers(model: nn.Module) -> None:
         layer = layer_at(model, name)
         if isinstance(layer, nn.MultiheadAttention) and layer.input_quantizer is not None:
             vars(layer.out_proj)["exposed"] = recipe["layers"][child_path(name, "out_proj")]["exposed"]
+            # An attention that has lost channels still needs its `NarrowAttention`. Others do not.
             if has_plain_heads(layer) and layer.embed_dim == len(layer.raw_weight) // 3:
                 del vars(layer)["forward"]
         layer.weight_quantizer = layer.smoothing = None
@@ -128,12 +132,15 @@ def remove_quantizers(model: nn.Module) -> None:
 
 
 def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
-    """Return whether the traced graph, with nothing added to it, computes what the model's own forward does."""
+    """Return whether the traced graph, with nothing added to it, computes what the model's own forward does.
+
+    If the model's own output has a NaN, the two are not compared, and the answer is True.
+    """
     installed = vars(model).pop("forward", None)
     try:
-        plain = RewiredForward(model, empty_plan())
+        traced = RewiredForward(model, empty_plan())
         expected = probe(model, example)
-        model.forward = plain
+        model.forward = traced
         return bool(expected.isnan().any()) or same_output(expected, probe(model, example))
     finally:
         vars(model).pop("forward", None)
@@ -158,12 +165,12 @@ def _calls_of_containers(model: nn.Module, example: Inputs) -> dict[nn.Module, l
 
 @dataclass(frozen=True)
 class _Tracing:
-    """Plans activation quantizers from traced graphs. In each method, `bits` has the input width of each layer."""
+    """Plans activation quantizers from traced graphs. In each method, `bits` has the bits of each layer's input."""
 
     other_bits: int
-    """The width for adds and other operators."""
+    """The bits of the tensors that adds and other operators read."""
     runtime: Target | None
-    """The runtime to follow, if any."""
+    """The runtime whose integer operators the plan should imitate, if any."""
     absorbing: Collection[CompressedLayer]
     """The layers whose weights may take a factor for each channel."""
 
@@ -182,13 +189,13 @@ class _Tracing:
         return plan
 
     def whole(self, model: nn.Module, bits: Bits, example: Inputs | None) -> Placement:
-        """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
+        """Plan from the model's graph. Raise `UntraceableError` if the graph cannot stand in for its forward."""
         with in_mode(model, training=False):
             graph = follow_writes(model, trace(model, example, hooks="skip"))
         if self.runtime is not None:
             open_tails(model, graph)
         plan = Planner(model, graph, bits, self.other_bits, self.runtime).plan()
-        RewiredForward(model, plan)  # which refuses a plan that does not fit both modes
+        RewiredForward(model, plan)  # this raises unless the plan fits both training and evaluation
         if example is not None and not traces_faithfully(model, example):
             raise UntraceableError("its traced graph gives another output")
         if self.absorbing and example is not None:
@@ -198,23 +205,26 @@ class _Tracing:
         return plan
 
     def by_parts(self, model: nn.Module, bits: Bits, example: Inputs) -> Placement:
-        """Plan each largest module that has convs and can be traced, such as a detector's backbone."""
+        """Plan the largest submodules that have convs and can be traced, such as a detector's backbone.
+
+        Parents come before their children, so a child is tried only for the layers that no parent has planned.
+        """
         calls = _calls_of_containers(model, example)
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         plan = empty_plan()
         for name, module in list(model.named_modules())[1:]:
-            own = {}
-            for key, width in bits.items():
-                inner = name_within(name, key)
-                if inner and key not in plan["inputs"]:
-                    own[inner] = width
-            layers = [module.get_submodule(inner) for inner in own]
+            part_bits = {}
+            for layer_name, input_bits in bits.items():
+                inner = name_within(name, layer_name)
+                if inner and layer_name not in plan["inputs"]:
+                    part_bits[inner] = input_bits
+            layers = [module.get_submodule(inner) for inner in part_bits]
             used_once = len(calls.get(module, ())) == 1 and all(uses[layer] == 1 for layer in layers)
             if used_once and "forward" not in vars(module) and any(isinstance(layer, _ConvNd) for layer in layers):
                 with suppress(UntraceableError):
-                    found = self.whole(module, own, calls[module][0])
-                    if found["tensors"]:
-                        plan = with_part(plan, name, found)
+                    part_plan = self.whole(module, part_bits, calls[module][0])
+                    if part_plan["tensors"]:
+                        plan = with_part(plan, name, part_plan)
         return plan
 
 
@@ -230,8 +240,8 @@ def layer_bits(
                 require_bits(bits, key)
     result = {name: dict(defaults) for name in recipe_of(model)["layers"]}
     for key in defaults:
-        given = {glob: entry[key] for glob, entry in overrides.items() if key in entry}
-        for name, bits in per_layer(model, given, "quant.overrides").items():
+        bits_by_glob = {glob: entry[key] for glob, entry in overrides.items() if key in entry}
+        for name, bits in per_layer(model, bits_by_glob, "quant.overrides").items():
             result[name][key] = bits
     return result
 
@@ -245,9 +255,9 @@ def is_product(layer: nn.Module) -> bool:
 
 
 def never_saturates(layer: nn.Module) -> bool:
-    """Return whether the layer's integer kernel is right with 8-bit weights on every processor.
+    """Return whether the layer's integer kernel cannot overflow with 8-bit weights, on any processor.
 
-    A depthwise conv's kernels widen each factor to 16 bits before they multiply, and a table is only read.
+    A depthwise conv's kernels widen both operands to 16 bits before they multiply, and an embedding is only read.
     """
     if isinstance(layer, _ConvNd):
         return not layer.transposed and 1 < layer.groups == layer.in_channels == layer.out_channels
@@ -255,25 +265,28 @@ def never_saturates(layer: nn.Module) -> bool:
 
 
 def _attention_layers(layers: NamedLayers) -> list[str]:
-    """Return the attention modules among `layers` whose output projection is there too, and then those projections."""
+    """Return the names of the attention modules in `layers`, followed by the names of their output projections.
+
+    An attention counts only if its output projection is in `layers` too.
+    """
     outputs = {name: child_path(name, "out_proj") for name, layer in layers.items() if has_plain_heads(layer)}
     attentions = [name for name in outputs if outputs[name] in layers]
     return attentions + [outputs[name] for name in attentions]
 
 
 def _products(model: nn.Module, layers: NamedLayers) -> NamedLayers:
-    """Return the layers that a GPU has narrow kernels for. The others are noted as skipped."""
+    """Return the layers that a GPU can run in fewer than 16 bits. The others are noted as skipped."""
     attentions = _attention_layers(layers)
-    found = {}
+    products = {}
     for name, layer in layers.items():
         if is_product(layer) and (name in attentions or not layer.exposed):
-            found[name] = layer
+            products[name] = layer
         elif isinstance(layer, _ConvNd) and not is_product(layer):
             reason = "it stays in 16 bits, since only 1 x 1 convs have a narrow kernel here"
             note_skipped(model, name, "quant", reason)
         else:
             note_skipped(model, name, "quant", "it stays in 16 bits, since it is not called as a matrix product")
-    return found
+    return products
 
 
 def quantizable_layers(
@@ -281,25 +294,25 @@ def quantizable_layers(
 ) -> NamedLayers:
     """Return the layers to quantize, in the recipe's order. The others are noted as skipped.
 
-    A tied embedding is not among them: it takes the weight of the layer that it is tied to, grid and all.
+    A tied embedding is not among them, since it uses the rounded weight of the layer that it is tied to.
     """
     layers = make_compressible(model)
     chosen = select(model, layers, "quant", exclude=exclude, layer_types=layer_types)
     if TARGETS[runtime].products_only:
         chosen = _products(model, chosen)
-    tied = {name: m.tied_to for name, m in layers.items() if isinstance(m, TABLES) and m.tied_to is not None}
-    spared = [holder for name, holder in tied.items() if name not in chosen]
+    tied_embeddings = {name: m.tied_to for name, m in layers.items() if isinstance(m, TABLES) and m.tied_to is not None}
+    tied_to_float_embedding = [holder for name, holder in tied_embeddings.items() if name not in chosen]
     result = {}
     for name, layer in chosen.items():
-        if layer in spared:
+        if layer in tied_to_float_embedding:
             note_skipped(model, name, "quant", "it shares its weight with an embedding that stays float")
-        elif name not in tied:
+        elif name not in tied_embeddings:
             result[name] = layer
     return result
 
 
 def _with_rounded_inputs(model: nn.Module, layers: NamedLayers, example: Inputs | None) -> NamedLayers:
-    """Return those of `layers` whose input a quantizer can reach. An embedding's input is no activation."""
+    """Return the `layers` whose input can be quantized. An embedding's input is indices, so it cannot."""
     attentions = _attention_layers(layers)
     # Without an example, an untraceable model has every weight exposed as a precaution.
     all_exposed = example is None and all(layer.exposed for layer in make_compressible(model).values())
@@ -315,10 +328,11 @@ def _with_rounded_inputs(model: nn.Module, layers: NamedLayers, example: Inputs 
 
 
 def _smoothable(model: nn.Module, layers: NamedLayers, example: Inputs, runtime: Target) -> list[str]:
-    """Return the layers that get smoothing factors on their inputs.
+    """Return the names of the layers that get smoothing factors on their inputs.
 
-    Those are the linear layers with a weight of their own, if the model has one that works on tokens. For a runtime
-    that quantizes products alone they are also the convs: each rounds its own input, and a factor is part of that.
+    The linear layers whose weight is not shared get them, provided that at least one works on tokens. For a runtime
+    that quantizes only matrix products, the convs get them too: there each conv rounds its own input, and dividing by
+    the factors is part of that step.
     """
     attentions = _attention_layers(layers)
     shared = {layer.tied_to for layer in make_compressible(model).values()}
@@ -337,7 +351,11 @@ def _smoothable(model: nn.Module, layers: NamedLayers, example: Inputs, runtime:
 
 
 def _choose_grids(plan: Placement, activation_grid: str, runtime: Target) -> None:
-    """Make each activation's grid signed for a runtime without zero points, or else give it one if asked."""
+    """Adapt the activations' grids in `plan` to the runtime, in place.
+
+    For a runtime without zero points, every grid becomes signed. For another, each grid that may be signed gets a zero
+    point, unless `activation_grid` is "symmetric".
+    """
     for spec in plan["quantizers"].values():
         if not runtime.zero_points:
             spec["sign"], spec["ceiling"] = "signed", None
@@ -371,8 +389,8 @@ def quantize(
     integer runtime, whose adds and poolings work on at least 8 bits; "inputs" quantizes layers' inputs only;
     "auto" follows `runtime` ("cpu", "openvino" or "tensorrt") through SiLU, hard-swish and squeeze-excite too.
     `activation_grid="asymmetric"` gives signed activations a zero point, and "auto" does where `runtime` can run it.
-    `activation_bits=None` quantizes weights only. `group_size` gives each so many inputs a step of their own, and
-    `symmetric=False` gives weights zero points; no integer kernel runs either, so they save bytes and not time.
+    `activation_bits=None` quantizes weights only. `group_size` gives each group of that many inputs its own scale, and
+    `symmetric=False` gives weights zero points. No integer kernel supports these two, so they save bytes but no time.
     `smoothing` lets `calibrate` even out the channels of each tensor before it is rounded; it needs `example_input`.
     `runtime="cuda"` quantizes matrix products and their inputs alone, to integers or with `format="fp8"` to FP8.
     """
@@ -396,23 +414,31 @@ def quantize(
     warn_if_missed(model, "quant", layers.values())
 
     target = TARGETS[runtime]
-    wanted = {name: layer for name, layer in layers.items() if bits[name]["activation_bits"] is not None}
-    rounding = _with_rounded_inputs(model, wanted, example_input)
-    smooths = smoothing and format == "int" and group_size is None and symmetric
-    smoothed = _smoothable(model, rounding, example_input, target) if smooths and example_input is not None else []
+    with_input_bits = {name: layer for name, layer in layers.items() if bits[name]["activation_bits"] is not None}
+    input_layers = _with_rounded_inputs(model, with_input_bits, example_input)
+    may_smooth = smoothing and format == "int" and group_size is None and symmetric
+    smoothed = (
+        _smoothable(model, input_layers, example_input, target) if may_smooth and example_input is not None else []
+    )
     # Attention and smoothed layers round their inputs themselves. The others may share quantizers in the graph.
-    own_bits = {name: bits[name]["activation_bits"] for name in _attention_layers(rounding) + smoothed}
-    graph_bits = {name: bits[name]["activation_bits"] for name in rounding if name not in own_bits}
+    own_bits = {name: bits[name]["activation_bits"] for name in _attention_layers(input_layers) + smoothed}
+    graph_bits = {name: bits[name]["activation_bits"] for name in input_layers if name not in own_bits}
 
     plan = empty_plan()
-    followed = target if placement == "auto" else None
-    alone = len(graph_bits) == 1 and bool(smoothed)  # a transformer's one conv has no neighbour to share a grid with
-    if graph_bits and placement != "inputs" and not target.products_only and not (alone and followed):
+    followed_runtime = target if placement == "auto" else None
+    # A transformer's only conv has no neighbour to share a grid with.
+    has_lone_conv = len(graph_bits) == 1 and bool(smoothed)
+    if graph_bits and placement != "inputs" and not target.products_only and not (has_lone_conv and followed_runtime):
         absorbing = set()
-        if smooths and followed and weight_quantize_type in _PER_CHANNEL and activation_quantize_type != "abs_max":
+        if (
+            may_smooth
+            and followed_runtime
+            and weight_quantize_type in _PER_CHANNEL
+            and activation_quantize_type != "abs_max"
+        ):
             absorbing = {layer for name, layer in layers.items() if name not in own_bits}
-        tracing = _Tracing(max(activation_bits or 8, 8), followed, absorbing)
-        plan = tracing.plan(model, graph_bits, example_input, quiet=alone)
+        tracing = _Tracing(max(activation_bits or 8, 8), followed_runtime, absorbing)
+        plan = tracing.plan(model, graph_bits, example_input, quiet=has_lone_conv)
     plan_inputs(plan, graph_bits | own_bits)
     _choose_grids(plan, activation_grid, target)
     entry: QuantEntry = {
@@ -422,6 +448,7 @@ def quantize(
         "moving_rate": moving_rate,
         "plan": plan,
     }
+    # The optional keys are stored only where they differ from their defaults.
     if runtime != "cpu":
         entry["runtime"] = runtime
     if format != "int":

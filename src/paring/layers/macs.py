@@ -21,7 +21,7 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
 
     Zeros count like any other weight: only removed channels lower these figures.
     """
-    twin = copy_of(model).requires_grad_()  # with gradients, attention takes no fused, uncounted path
+    copy = copy_of(model).requires_grad_()  # with gradients, attention takes no fused, uncounted path
     counts: Counter[str] = Counter()
 
     def count(name: str, layer: CompressedLayer, args: tuple[Tensor, ...], output: object) -> None:
@@ -30,15 +30,15 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
         elif isinstance(layer, WEIGHTED) and isinstance(output, Tensor):
             counts[name] += output.numel() * layer.raw_weight[0].numel()
 
-    for name, layer in compressed_layers(twin).items():
+    for name, layer in compressed_layers(copy).items():
         layer.register_forward_hook(partial(count, name))
     counter = FlopCounterMode(display=False)
     with (
-        in_mode(twin, training=False),
+        in_mode(copy, training=False),
         torch.enable_grad(),
         sdpa_kernel(SDPBackend.MATH),
-        opened_attention(twin),
+        opened_attention(copy),
         counter,
     ):
-        call(twin, example_input)
+        call(copy, example_input)
     return dict(counts), counter.get_total_flops() // 2

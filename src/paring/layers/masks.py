@@ -1,4 +1,4 @@
-"""Giving layers masks, and moving them without ever losing a zero that an earlier method set."""
+"""Giving layers masks, and changing those masks without ever losing a zero that an earlier method set."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ from paring.layers.recipe import MaskEntry, note_fallback, recipe_of
 Layers = Mapping[str, CompressedLayer]
 """The layers that a method acts on, by name."""
 Entries = Mapping[str, MaskEntry]
-_CLEARLY_PRUNED = 0.05  # the share of zeros that at least one layer must have
+_CLEARLY_PRUNED = 0.05  # a model counts as pruned if some layer has at least this share of zeros
 
 
 def install_masks(model: nn.Module, entries: Entries) -> None:
@@ -31,6 +31,7 @@ def install_masks(model: nn.Module, entries: Entries) -> None:
         elif "earlier_mask" not in layer._buffers:
             layer.register_buffer("earlier_mask", layer.mask.clone())
         for module in compressed_layers(model).values():
+            # The setting applies to the layer itself, and to each layer that is tied to it.
             if layer in (module, module.tied_to):
                 module.straight_through = entry["straight_through"]
     recipe_of(model).setdefault("masks", {}).update(entries)
@@ -44,9 +45,10 @@ def open_masks(
     straight_through: bool = False,
     regrow: bool = False,
 ) -> None:
-    """Give `layers` masks, and record the N:M pattern that they promise.
+    """Give `layers` masks, and record the N:M pattern that the masks will have.
 
-    A mask that lets weights come back gets a copy of the one that it replaces, beyond which it never opens.
+    With `straight_through` or `regrow`, pruned weights can come back. The layer then keeps a copy of its present mask
+    as `earlier_mask`, and the weights which that copy prunes never come back.
     """
     keep_zeros(model)
     present = recipe_of(model).get("masks", {})
@@ -54,7 +56,7 @@ def open_masks(
     for name, layer in layers.items():
         earlier = present.get(name, MaskEntry(pattern=None, straight_through=False))
         entries[name] = {"pattern": pattern or earlier.get("pattern"), "straight_through": straight_through}
-        if straight_through and layer.straight_through:  # the same mask goes on moving
+        if straight_through and layer.straight_through:  # the layer goes on as before, with any earlier mask
             held = earlier.get("held")
         else:
             layer._buffers.pop("earlier_mask", None)
@@ -74,7 +76,10 @@ def kept_by(layer: CompressedLayer) -> Tensor:
 
 @torch.no_grad()
 def set_mask(layer: CompressedLayer, mask: Tensor) -> None:
-    """Set the layer's mask, within any earlier one, and zero the pruned weights unless they go on training."""
+    """Set the layer's mask, keeping the zeros of any earlier mask.
+
+    The pruned weights are also set to zero, unless they go on training or are computed.
+    """
     assert layer.mask is not None
     layer.mask.copy_(mask)
     earlier = layer._buffers.get("earlier_mask")
@@ -119,17 +124,17 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
 
 
 def follow_stored_masks(model: nn.Module, stored: Entries) -> None:
-    """Take a checkpoint's masks where they differ from the model's in inherited zeros alone.
+    """Give the model the `stored` mask entries of a checkpoint, if only the inherited masks differ from its own.
 
-    Which zeros a model came with depends on its weights, so on resume the checkpoint decides that.
+    Which masks a model inherits depends on its starting weights, so on resume the checkpoint decides that.
     """
 
-    def chosen(entries: Entries) -> dict[str, object]:
+    def not_inherited(entries: Entries) -> dict[str, object]:
         return {name: (e["pattern"], e["straight_through"]) for name, e in entries.items() if not e.get("inherited")}
 
     present = recipe_of(model).get("masks", {})
     layers = compressed_layers(model)
-    if present != stored and chosen(present) == chosen(stored) and stored.keys() <= layers.keys():
+    if present != stored and not_inherited(present) == not_inherited(stored) and stored.keys() <= layers.keys():
         for name in recipe_of(model).pop("masks", {}):
             layers[name].mask = None
         if stored:

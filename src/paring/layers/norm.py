@@ -1,4 +1,4 @@
-"""A batch norm that the layer before it applies."""
+"""A batch norm that is folded: the layer before it applies its scale and shift."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from paring.graph.calls import evaluating, same_output
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
-    """Return whether `module` is torchvision's `FrozenBatchNorm2d` or one of its many copies.
+    """Return whether `module` is torchvision's `FrozenBatchNorm2d` or one of the many copies of that class.
 
-    Those have four buffers, and the arithmetic of a batch norm.
+    Such a module is known by its four buffers, and by computing what a batch norm does on a test input.
     """
     if isinstance(module, _BatchNorm) or module._buffers.keys() != {"weight", "bias", "running_mean", "running_var"}:
         return False
@@ -60,16 +60,19 @@ def norm_shift(norm: _BatchNorm, scale: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class FoldedBatchNorm(_BatchNorm):
-    """Passes its input on, since its layer applies it. It stays in place to keep parameters' names and order."""
+    """Passes its input on, since the layer before it applies the norm. Only a tail, as timm's norms have, still runs.
+
+    The module stays in the model so that the parameters keep their names and their order.
+    """
 
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
     frozen_flag: Tensor
     frozen: bool
-    exact: bool
+    exact: bool  # whether the layer trains by `CompressedLayer._exact`
     alone = False
-    """Its layer has found it to be over another axis, so it does its own work after all."""
+    """Whether the norm normalises by itself after all, because it works on another axis than its layer's outputs."""
 
     @classmethod
     def take_over(cls, norm: Any, *, exact: bool) -> "FoldedBatchNorm":
@@ -90,7 +93,7 @@ class FoldedBatchNorm(_BatchNorm):
         self.frozen_flag.fill_(self.frozen)
 
     def _check_input_dim(self, input: Tensor) -> None:
-        """Take any number of axes, since this stands for the batch norms of all of them."""
+        """Accept any number of axes, since this class replaces 1d, 2d and 3d batch norms alike."""
 
     def normalise(self, x: Tensor) -> Tensor:
         """Normalise `x` by its own statistics and update the running ones. The norm is training, and is not frozen."""
@@ -123,7 +126,7 @@ class FoldedBatchNorm(_BatchNorm):
 
 
 def open_tails(model: nn.Module, graph: fx.Graph) -> fx.Graph:
-    """Put the dropout and the activation of each folded norm that has them in its place in `graph`."""
+    """In `graph`, replace each folded norm that has a tail by calls of the tail's dropout and activation."""
     for node in graph.find_nodes(op="call_module"):
         norm = model.get_submodule(str(node.target))
         if isinstance(norm, FoldedBatchNorm) and has_tail(norm):

@@ -1,9 +1,9 @@
 """Deciding which tensors an integer runtime holds as integers.
 
-Those are: the input of each quantized layer; the output of each quantized conv, after its batch norm and
-ReLU; both inputs and the output of a residual add; and the average of such a tensor. A tensor has one
-quantizer, which all its consumers share. A plan for a named runtime also covers SiLU, hard-swish and the gate and
-product of squeeze-excite, in the way in which that runtime computes them.
+These tensors are the input of each quantized layer; the output of each quantized conv, after its batch norm and ReLU;
+both inputs and the output of a residual add; and the average of any such tensor. A tensor has one quantizer, which all
+its consumers share. A plan for a named runtime also covers SiLU, hard-swish and the gate and product of squeeze-excite,
+in the way in which that runtime computes them.
 """
 
 import math
@@ -32,7 +32,7 @@ Tensors = set[fx.Node]
 """Some of the tensors of a traced graph, each as the node that makes it."""
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
 _BLANKS = ("new_", "zeros_like", "ones_like", "full_like")  # operators whose result holds none of their input's values
-_MOVES = ("identity", "move")  # the kinds of operator that change no value
+MOVES = ("identity", "move")  # the kinds of operator that pass values on unchanged
 
 
 def empty_plan() -> Placement:
@@ -40,7 +40,10 @@ def empty_plan() -> Placement:
 
 
 def _add_quantizer(plan: Placement, owner: str, slot: str, bits: int, sign: str | None) -> str:
-    """Plan a quantizer that the layer `owner` holds, and return its path. A slot that is taken gets a number."""
+    """Add a quantizer to `plan` and return its path, which is `slot` among the activations of the layer `owner`.
+
+    If that path is taken, a number is appended to it.
+    """
     path = stem = child_path(owner, f"activations.{slot}")
     count = 0
     while path in plan["quantizers"]:
@@ -51,28 +54,31 @@ def _add_quantizer(plan: Placement, owner: str, slot: str, bits: int, sign: str 
 
 
 def plan_inputs(plan: Placement, bits: Bits) -> None:
-    """Give each layer of `bits` whose input has no quantizer in `plan` one of its own."""
-    for name, width in bits.items():
+    """Add an input quantizer to `plan` for each layer of `bits` that has none yet."""
+    for name, input_bits in bits.items():
         if name not in plan["inputs"]:
-            plan["inputs"][name] = _add_quantizer(plan, name, "input", width, None)
+            plan["inputs"][name] = _add_quantizer(plan, name, "input", input_bits, None)
 
 
 @dataclass
 class Planner:
-    """Places quantizers on the tensors of one traced graph, as `runtime` has them if one is given."""
+    """Places quantizers on the tensors of one traced graph. With a `runtime`, it imitates that runtime's operators.
+
+    In the methods, `held` is the set of tensors that are held as integers, as `integer_tensors` finds them.
+    """
 
     model: nn.Module
     graph: fx.Graph
     bits: Bits
-    """The input width of each quantized layer."""
+    """The bits of each quantized layer's input."""
     other_bits: int
-    """The width for adds and other operators."""
+    """The bits of the tensors that adds and other operators read."""
     runtime: Target | None
 
     def __post_init__(self) -> None:
         self.fuses = self.runtime is not None and self.runtime.fuses
-        self.last_steps = {*_CEILINGS, *WINDOWS, "smooth"} if self.fuses else set(_CEILINGS)
-        """The activations that a conv or an add applies before it rounds."""
+        self.fused_kinds = {*_CEILINGS, *WINDOWS, "smooth"} if self.fuses else set(_CEILINGS)
+        """The kinds of activation that a conv or an add applies before it rounds. "smooth" is GELU and the like."""
         self.nodes = list(self.graph.nodes)
         self.kinds = {node: kind_of(self.model, node) for node in self.nodes}
         self.pairs = pairs_in_graph(self.model, self.graph)
@@ -83,14 +89,14 @@ class Planner:
         return node.op == "call_module" and node.target in self.bits
 
     def source(self, node: fx.Node) -> fx.Node:
-        """Return the tensor whose values `node` only moves."""
+        """Return the tensor that `node` has its values from, looking back through reshapes and other moves."""
         earlier = first_input(node)
-        return self.source(earlier) if self.kinds[node] in _MOVES and earlier is not None else node
+        return self.source(earlier) if self.kinds[node] in MOVES and earlier is not None else node
 
-    def past_relu(self, node: fx.Node) -> fx.Node:
+    def past_activation(self, node: fx.Node) -> fx.Node:
         """Return the activation that is fused with `node`, or else `node` itself."""
         user = self.next_step(node)
-        return user if user is not None and self.kinds[user] in self.last_steps else node
+        return user if user is not None and self.kinds[user] in self.fused_kinds else node
 
     def next_step(self, node: fx.Node) -> fx.Node | None:
         """Return the only consumer of `node`, past any identities, or None if it has no single one."""
@@ -102,71 +108,78 @@ class Planner:
     def conv_output(self, node: fx.Node) -> fx.Node:
         """Return the tensor that a conv rounds: its output after its batch norm and its fused activation."""
         if node.target in self.pairs:
+            # The conv's only consumer is its batch norm.
             (node,) = consumers(node)
-        return self.past_relu(node)
+        return self.past_activation(node)
 
     def sign(self, node: fx.Node) -> str | None:
         """Return "signed" or "unsigned" where the graph decides it, and None to leave it to calibration."""
         kind = self.kinds[node]
         earlier = first_input(node)
         module = module_of(self.model, node)
-        if kind in (*_MOVES, "average") and earlier is not None:
+        if kind in (*MOVES, "average") and earlier is not None:
             return self.sign(earlier)
         if kind in _CEILINGS or (self.runtime and kind in GATES):
             return "unsigned"
         if node.op == "placeholder":
             return "signed"  # a small calibration sample cannot show that inputs are never negative
         if module is not None and node.target in self.pairs.values() and has_tail(module):
-            return None
+            return None  # the norm ends in an activation of its own
         return "signed" if module is not None or kind == "add" else None
 
     @cached_property
     def varying(self) -> Tensors:
         """Return the tensors that depend on the input's values. The others, such as positions, are constants."""
-        found = Tensors()
+        varying = Tensors()
         for node in self.nodes:
             if str(getattr(node.target, "__name__", node.target)).startswith(_BLANKS):
                 continue
-            operands = found.intersection(node.all_input_nodes)
+            operands = varying.intersection(node.all_input_nodes)
             if node.op == "placeholder" or any(node in consumers(operand) for operand in operands):
-                found.add(node)
-        return found
+                varying.add(node)
+        return varying
 
     @cached_property
     def feeding(self) -> Tensors:
-        """Return the tensors that reach a layer with weights. Arithmetic after the last gains nothing from integers."""
-        found = Tensors()
+        """Return the tensors that lead to a layer with weights. After the last such layer, integers gain nothing."""
+        feeding = Tensors()
         for node in reversed(self.nodes):
-            if node in found or isinstance(module_of(self.model, node), CompressedLayer):
-                found.update(node.all_input_nodes)
-        return found
+            if node in feeding or isinstance(module_of(self.model, node), CompressedLayer):
+                feeding.update(node.all_input_nodes)
+        return feeding
 
     def integer_tensors(self) -> Tensors:
         """Return the outputs of integer operators, and the inputs of residual adds."""
         held = Tensors()
         unary = {"average"}
         if self.runtime:
-            unary |= WINDOWS.keys() - self.last_steps
+            unary |= WINDOWS.keys() - self.fused_kinds
         for node in self.nodes:
             operands = node.all_input_nodes
             from_integer = any(self.source(operand) in held for operand in operands)
             if self.is_layer(node) and not isinstance(module_of(self.model, node), nn.Linear):
                 held.add(self.conv_output(node))
             elif self.kinds[node] == "add" and from_integer and node in self.feeding and self.varying >= set(operands):
-                held.update([*operands, self.past_relu(node)])
+                held.update([*operands, self.past_activation(node)])
             elif self.kinds[node] in unary and from_integer:
                 held.update([operands[0], node])
             elif self.runtime and self.kinds[node] == "mul" and self.is_gated(operands, held):
-                held.update([*operands, self.past_relu(node)])
+                held.update([*operands, self.past_activation(node)])
         return held - self.fused_summands(held) if self.fuses else held
 
     def is_gated(self, operands: list[fx.Node], held: Tensors) -> bool:
-        """Return whether a product is of an integer tensor and a value from 0 to 1, which cannot swamp it."""
+        """Return whether the operands of a product are an integer tensor and a gate.
+
+        A gate's values are from 0 to 1, so they cannot swamp the tensor.
+        """
         sources = [self.source(operand) for operand in operands]
         return any(x in held and self.kinds[gate] in GATES for x, gate in permutations(sources, 2))
 
     def fused_summands(self, held: Tensors) -> Tensors:
-        """Return, for each add, the output of one conv that goes nowhere else. The runtime adds it unrounded."""
+        """Return the conv outputs that a fusing runtime adds to a shortcut without rounding them first.
+
+        Each add has at most one: the output of a conv that has no activation and no other consumer.
+        """
         outputs = held & {self.conv_output(node) for node in self.nodes if self.is_layer(node)}
         fused = Tensors()
         for node in self.nodes:
@@ -180,7 +193,10 @@ class Planner:
         return fused
 
     def quantizer_for(self, plan: Placement, owner: str, node: fx.Node, bits: int, held: Tensors) -> str:
-        """Plan the quantizer of the tensor `node`, and return its path. It may take over the activation at `node`."""
+        """Add the quantizer of the tensor `node` to `plan`, and return its path.
+
+        If `node` is an activation, the quantizer may compute that activation in its place.
+        """
         kind = self.kinds[node] or ""
         replaceable = self.is_replaceable(node)
         path = _add_quantizer(plan, owner, "tensor", bits, self.sign(node))
@@ -199,32 +215,36 @@ class Planner:
         return path
 
     def origins(self, wanted: Tensors) -> dict[fx.Node, fx.Node]:
-        """Map each tensor on a grid to the one that is rounded: itself, or an earlier one whose values it moves."""
+        """Map each tensor that is on a grid to the tensor at which its values are rounded.
+
+        That is the tensor itself if it is one of `wanted`, unless it only moves the values of an earlier rounded
+        tensor.
+        """
         origin: dict[fx.Node, fx.Node] = {}
         for node in self.nodes:
             earlier = first_input(node)
-            if self.kinds[node] in _MOVES and earlier in origin:
+            if self.kinds[node] in MOVES and earlier in origin:
                 origin[node] = origin[earlier]
             elif node in wanted:
                 origin[node] = node
         return origin
 
-    def widths(self, origin: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, int]:
+    def bits_wanted(self, origin: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, int]:
         """Return, for each rounded tensor that is read, the most bits that any of its consumers wants."""
-        widths: dict[fx.Node, int] = {}
-        for node, root in origin.items():
+        most_bits: dict[fx.Node, int] = {}
+        for node, rounded in origin.items():
             for user in consumers(node):
-                if origin.get(user) is not root:
-                    width = self.bits[str(user.target)] if self.is_layer(user) else self.other_bits
-                    widths[root] = max(widths.get(root, 0), width)
-        return widths
+                if origin.get(user) is not rounded:
+                    bits = self.bits[str(user.target)] if self.is_layer(user) else self.other_bits
+                    most_bits[rounded] = max(most_bits.get(rounded, 0), bits)
+        return most_bits
 
     def plan(self) -> Placement:
-        """Return the plan. Each quantizer belongs to the last layer that runs before it, or else to the first."""
+        """Return the plan. Each quantizer belongs to the last layer that runs before it, or else to the first layer."""
         held = self.integer_tensors()
         wanted = held | {node.all_input_nodes[0] for node in self.nodes if self.is_layer(node)}
         origin = self.origins(wanted)
-        widths = self.widths(origin)
+        most_bits = self.bits_wanted(origin)
         plan = empty_plan()
         paths: dict[fx.Node, str] = {}
         owner = next(iter(self.calls), "")
@@ -234,7 +254,7 @@ class Planner:
                 tensor = node.all_input_nodes[0]
                 self.feed(plan, owner, tensor, paths[origin[tensor]])
             if node in origin and origin[node] is node:
-                paths[node] = self.quantizer_for(plan, owner, node, widths.get(node, self.other_bits), held)
+                paths[node] = self.quantizer_for(plan, owner, node, most_bits.get(node, self.other_bits), held)
                 plan["tensors"][node.meta["key"]] = paths[node]
             elif node in wanted:
                 plan["restated"][node.meta["key"]] = paths[origin[node]]
@@ -244,10 +264,14 @@ class Planner:
         return plan
 
     def is_replaceable(self, activation: fx.Node) -> bool:
-        """Return whether an activation can be left to its quantizer: nothing else relies on it working in place."""
+        """Return whether a quantizer may compute this activation in its place.
+
+        It may only if nothing else reads the activation's input, since such a reader could rely on an activation that
+        works in place.
+        """
         node = first_input(activation)
         while node is not None and sole_consumer(node) is not None:
-            if self.kinds[node] not in _MOVES:
+            if self.kinds[node] not in MOVES:
                 return True
             node = first_input(node)
         return False
@@ -266,7 +290,7 @@ class Planner:
 
 
 def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
-    """Return the entries of `plan` that `rename` has a name for."""
+    """Return `plan` with `rename` applied to each name in it. Entries for which `rename` gives None are dropped."""
     renamed: Any = {"quantizers": {rename(path): spec for path, spec in plan["quantizers"].items() if rename(path)}}
     for part in ("inputs", "tensors", "restated"):
         renamed[part] = {rename(key): rename(path) for key, path in plan[part].items() if rename(key) is not None}
@@ -280,9 +304,9 @@ def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
     return cast(Placement, renamed)
 
 
-def with_part(plan: Placement, name: str, own: Placement) -> Placement:
-    """Return `plan` joined with `own`, the plan of the module `name`, which is traced by itself."""
-    merged: Any = _renamed(own, partial(child_path, name))
+def with_part(plan: Placement, name: str, part_plan: Placement) -> Placement:
+    """Return `plan` joined with `part_plan`, which is the plan of the separately traced module `name`."""
+    merged: Any = _renamed(part_plan, partial(child_path, name))
     for key, earlier in plan.items():
         if isinstance(earlier, dict):
             merged[key] = earlier | merged[key]
@@ -293,34 +317,41 @@ def with_part(plan: Placement, name: str, own: Placement) -> Placement:
 
 
 def traced_parts(plan: Placement) -> dict[str, Placement]:
-    """Return the modules whose forward is a traced graph, each with its plan in its own names. The model is ''."""
+    """Return the plan of each module whose forward is replaced by a traced graph, by the module's name.
+
+    The names within each plan are relative to its module. The model itself has the name ''.
+    """
     if "parts" not in plan:
         return {"": plan} if plan["tensors"] else {}
     return {name: _renamed(plan, partial(name_within, name)) for name in plan["parts"]}
 
 
 def _planners(model: nn.Module) -> Iterator[tuple[str, Placement, Planner]]:
-    """Yield each traced part's name, its own plan, and a planner on the evaluation graph whose nodes that names."""
-    for part, own in traced_parts(placement_of(model)).items():
+    """Yield the name of each traced part, its plan, and a planner on its evaluation graph.
+
+    The keys in the plan name nodes of that graph. The planner has no quantized layers, so it only serves for queries.
+    """
+    for part, part_plan in traced_parts(placement_of(model)).items():
         module = model.get_submodule(part)
         with in_mode(module, training=False):
             graph = follow_writes(module, trace(module, hooks="skip"), strict=False)
         runtime = None
-        if own.get("opened"):
+        if part_plan.get("opened"):
             runtime = TARGETS[runtime_of(model)]
             open_tails(module, graph)
-        yield part, own, Planner(module, graph, {}, 8, runtime)
+        yield part, part_plan, Planner(module, graph, bits={}, other_bits=8, runtime=runtime)
 
 
 def integer_operators(model: nn.Module) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
-    """Yield each add and average that is held in integers: its key, its operands' quantizers and its result's."""
-    for _, own, planner in _planners(model):
+    """Yield (key, quantizers of the operands, quantizer of the result) for each add and average on integers."""
+    for _, part_plan, planner in _planners(model):
         on_grid: dict[str, Any] = {
-            key: planner.model.get_submodule(path) for key, path in (own["tensors"] | own["restated"]).items()
+            key: planner.model.get_submodule(path)
+            for key, path in (part_plan["tensors"] | part_plan["restated"]).items()
         }
         for node, kind in planner.kinds.items():
             if kind == "add":
-                tensors = [*node.all_input_nodes, planner.past_relu(node)]
+                tensors = [*node.all_input_nodes, planner.past_activation(node)]
             elif kind == "average":
                 tensors = [node.all_input_nodes[0], node]
             else:
@@ -333,9 +364,9 @@ def integer_operators(model: nn.Module) -> Iterator[tuple[str, list[ActivationQu
 def quantizers_needed(model: nn.Module) -> dict[str, set[str]]:
     """Return, for each layer with a rounded input, the quantizers that it would need if it alone ran on integers."""
     needed = {name: {path} for name, path in placement_of(model)["inputs"].items()}
-    for part, own, planner in _planners(model):
-        on_grid = own["tensors"] | own["restated"]
-        for name in own["inputs"]:
+    for part, part_plan, planner in _planners(model):
+        on_grid = part_plan["tensors"] | part_plan["restated"]
+        for name in part_plan["inputs"]:
             planner.bits = {name: 8}
             keys = {node.meta["key"] for node in planner.integer_tensors()}
             needed[child_path(part, name)] |= {child_path(part, on_grid[key]) for key in keys & on_grid.keys()}

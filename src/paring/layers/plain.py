@@ -37,7 +37,7 @@ def _plain_weight(layer: CompressedLayer) -> Tensor:
     if deployed.weight_scale is not None:
         gain = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
         weight = torch.where(gain != 0, deployed.weight / gain, weight)
-    return transposed_if_needed(layer, weight).to(layer.parameter.dtype) + 0.0  # -0.0 would zip worse
+    return transposed_if_needed(layer, weight).to(layer.parameter.dtype) + 0.0  # turns -0.0 into 0.0, which zips better
 
 
 @torch.no_grad()
@@ -59,18 +59,20 @@ def plain_state(model: nn.Module) -> NamedTensors:
 
 
 def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
-    """Return an evaluation copy in which every batch norm that can fold without changing a grid is folded.
+    """Return a copy in evaluation mode, with every batch norm folded that can fold without changing a grid.
 
-    If that changes the output, because a parent that cannot be traced looks between a pair, none is.
+    A parent that cannot be traced may read the tensor between a layer and its norm. If folding therefore changes the
+    output, the copy has no further norm folded.
     """
-    twin = copy_of(model).eval()
-
-    done = recipe_of(twin)["fold"]["pairs"] if "fold" in recipe_of(twin) else {}
-    grids = {name: layer.weight_quantizer for name, layer in compressed_layers(twin).items() if name not in done}
+    copy = copy_of(model).eval()
+    already_folded = recipe_of(copy).get("fold", {}).get("pairs", {})
+    grids = {
+        name: layer.weight_quantizer for name, layer in compressed_layers(copy).items() if name not in already_folded
+    }
     # A grid with a scale for each channel stays as it is, since a norm only multiplies those scales.
-    free = {name for name, grid in grids.items() if grid is None or grid.channels}
-    pairs = {conv: norm for conv, norm in find_pairs(twin, example).items() if conv in free}
-    with in_float(twin):
-        expected = probe(twin, example)
-        install_folds(twin, {"exact": False, "pairs": pairs})
-        return twin if same_output(expected, probe(twin, example)) else copy_of(model).eval()
+    foldable = {name for name, grid in grids.items() if grid is None or grid.channels}
+    pairs = {conv: norm for conv, norm in find_pairs(copy, example).items() if conv in foldable}
+    with in_float(copy):
+        expected = probe(copy, example)
+        install_folds(copy, {"exact": False, "pairs": pairs})
+        return copy if same_output(expected, probe(copy, example)) else copy_of(model).eval()

@@ -24,7 +24,7 @@ from paring.layers.recipe import note_skipped
 from paring.layers.scores import Score, positive, scores_of
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 
-_BELOW_ZERO = -1e-30
+_BELOW_ZERO = -1e-30  # lower than any magnitude
 
 
 def prunable_layers(
@@ -41,15 +41,15 @@ def prunable_layers(
     for name in [name for name, layer in chosen.items() if isinstance(layer, TABLES) and layer_types is None]:
         note_skipped(model, name, "prune", "an embedding is pruned only if layer_types names it")
         del chosen[name]
-    spared = {id(layer.parameter): name for name, layer in layers.items() if name not in chosen}
+    spared_by_weight = {id(layer.parameter): name for name, layer in layers.items() if name not in chosen}
     result = {}
     for name, layer in chosen.items():
         inputs = layer.raw_weight.shape[1]
-        other = spared.get(id(layer.parameter))
+        spared = spared_by_weight.get(id(layer.parameter))
         if inputs < min_inputs:
             note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
-        elif other is not None:
-            kind = "embedding" if isinstance(layers[other], TABLES) else "excluded layer"
+        elif spared is not None:
+            kind = "embedding" if isinstance(layers[spared], TABLES) else "excluded layer"
             note_skipped(model, name, "prune", f"it shares its weight with an {kind}")
         elif layer.tied_to is None:
             result[name] = layer
@@ -59,7 +59,7 @@ def prunable_layers(
 
 
 def nm_pattern(n: int, m: int, mask_algo: str) -> Pattern:
-    """Return the N:M pattern that these options promise. Invalid ones are refused."""
+    """Return the N:M pattern that these options describe, and refuse invalid options."""
     require_pattern(n, m, mask_algo)
     return {"n": n, "m": m, "dims": 1 if mask_algo == "mask_1d" else 2}
 
@@ -68,11 +68,11 @@ def layer_ratios(model: nn.Module, layers: Layers, ratios: Mapping[str, float]) 
     """Return each layer's sparsity from a map of globs. A layer that the map does not cover stays dense."""
     for glob, ratio in ratios.items():
         unstructured.require_sparsity(ratio, f"prune.ratios[{glob}]")
-    found = per_layer(model, ratios, "prune.ratios")
+    by_layer = per_layer(model, ratios, "prune.ratios")
     result = {}
     for name in layers:
-        if name in found:
-            result[name] = found[name]
+        if name in by_layer:
+            result[name] = by_layer[name]
         else:
             note_skipped(model, name, "prune", UNMAPPED)
     if not result:
@@ -90,10 +90,11 @@ def magnitude_masks(
     block: Sequence[int] = (1, 1),
     scores: NamedTensors | None = None,
 ) -> NamedTensors:
-    """Return masks by `scores`, or else by magnitude. Weights that are masked already go first, and stay masked."""
+    """Return masks by `scores`, or else by magnitude. Weights that are masked already rank lowest, and stay masked."""
     kept = {name: kept_by(layer) for name, layer in layers.items()}
     floor = _BELOW_ZERO  # the score of a masked weight, which lies below all others
     if scores is not None:
+        # Twice a negative number lies below that number.
         floor = 2 * min(min(float(score.min()) for score in scores.values()), floor)
     ranks = {
         name: torch.where(kept[name], layer.raw_weight.abs() if scores is None else scores[name], floor)
@@ -114,7 +115,7 @@ def magnitude_masks(
 
 
 def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
-    """Return a caller's batches as the data for a score. Those without a target give no gradient."""
+    """Return a caller's batches as the data for a score. Batches without a target are not used for gradients."""
 
     def labelled() -> Iterator[tuple[Inputs, Any]]:
         reading = None
@@ -142,7 +143,8 @@ def prune_magnitude(
 ) -> None:
     """Mask the weights of smallest magnitude, in place. `sparsity` may map globs to ratios.
 
-    `score` ranks them in another way, and `batches` serve a score that needs data. Gradients are of the cross-entropy.
+    `score` ranks the weights in another way. A score that needs data gets it from `batches`, and one that needs
+    gradients gets those of the cross-entropy.
     """
     require_choice("scope", scope, ("global", "uniform", "erk"))
     if (sparsity is None) == (threshold is None):
@@ -205,6 +207,7 @@ def decay_pruned_weights(model: nn.Module, decay: float) -> None:
         if trained and layer.mask is not None:
             with torch.enable_grad():
                 weight = layer.raw_weight
+            # The weight may be computed from several parameters, so the decay is passed back to them as a gradient.
             pulls = torch.autograd.grad(weight, trained, torch.where(layer.mask, 0.0, weight), materialize_grads=True)
             for parameter, pull in zip(trained, pulls, strict=True):
                 assert parameter.grad is not None

@@ -11,9 +11,9 @@ from paring.graph.channels.edits import Cuts
 from paring.records.summaries import Note
 
 Bits = dict[str, int]
-"""The width of each layer's weight, or of its input."""
+"""For each layer's name, the number of bits of its weight, or of its input."""
 NormPairs = dict[str, str]
-"""The batch norm that follows each layer."""
+"""For each layer's name, the name of the batch norm that follows it."""
 
 
 class LayerEntry(TypedDict):
@@ -28,9 +28,9 @@ class MaskEntry(TypedDict):
     pattern: Pattern | None
     straight_through: bool
     inherited: NotRequired[bool]
-    """The weights came with these zeros."""
+    """The mask holds zeros that the starting weights already had."""
     held: NotRequired[bool]
-    """The mask moves, within an earlier one."""
+    """The mask may change, but it must keep the zeros of an earlier mask, which is the buffer `earlier_mask`."""
 
 
 class FoldEntry(TypedDict):
@@ -52,18 +52,21 @@ class QuantizerEntry(TypedDict):
 
 
 class FactorGroup(TypedDict):
-    """Lists tensors that the file holds divided by one factor for each channel. See `layers.factor_groups`."""
+    """Lists tensors that share a factor for each channel. In the exported file they are divided by those factors.
+
+    See `layers.factor_groups`.
+    """
 
     channels: int
     quantizers: list[str]
     writers: list[str]
     """The layers that divide their outputs by the factors."""
     readers: list[str]
-    """The layers that multiply their weights by them."""
+    """The layers that multiply their weights by the factors."""
     dividing: list[str]
-    """The quantizers that get the true values, and divide them."""
+    """The quantizers whose input is not divided yet, so that they divide it by the factors."""
     restoring: list[str]
-    """The quantizers that multiply their result, for a float operator."""
+    """The quantizers that multiply their result by the factors again, because a float operator reads it."""
     declined: NotRequired[bool]
     """The factors are not worth the time that they cost, so they stay one."""
 
@@ -74,15 +77,15 @@ class Placement(TypedDict):
     quantizers: dict[str, QuantizerEntry]
     inputs: dict[str, str]
     """The quantizer that each layer's input passes through."""
-    tensors: dict[str, str]
+    tensors: dict[str, str]  # the quantizer that rounds each tensor
     restated: dict[str, str]
-    """Tensors that are on a grid already, because they only move the values of one that is."""
+    """The quantizer of each tensor that needs no rounding, because it only moves the values of a rounded tensor."""
     fed: list[str]
     """The layers whose input the graph quantizes. The others quantize it themselves."""
     parts: NotRequired[list[str]]
-    """The modules that are traced each by itself, where the whole model cannot be. Their names lead their keys."""
+    """The modules that are traced separately, if the whole model cannot be. A part's keys start with its name."""
     opened: NotRequired[bool]
-    """The activations inside folded norms, as timm has them, are nodes of the graph."""
+    """Whether the activations inside folded norms, as timm has them, are separate nodes of the graph."""
     factor_groups: NotRequired[list[FactorGroup]]
 
 
@@ -103,7 +106,7 @@ class QuantEntry(TypedDict):
     float_layers: NotRequired[int]
     """How many of the first layers were left to compute in float."""
     widened: NotRequired[list[str]]
-    """The layers that compute in float by a measurement of their damage or their time."""
+    """The layers that were left in float because of their measured damage or time."""
 
 
 class Recipe(TypedDict, total=False):
@@ -115,15 +118,15 @@ class Recipe(TypedDict, total=False):
     masks: dict[str, MaskEntry]
     keep_zeros: bool
     rounded: list[str]
-    """The layers whose starting weights have their zeros from rounding alone."""
+    """The layers whose starting weights have zeros only because they were rounded, not because they were pruned."""
     fold: FoldEntry
     quant: QuantEntry
     skipped: list[Note]
     remarks: list[Note]
     applied: list[str]
-    """The steps: the callbacks whose one-off work is done, in order."""
+    """The callbacks that have done their one-off work, in order."""
     settings: dict[str, dict[str, str]]
-    """The options of each, as JSON."""
+    """The options of each callback in `applied`, as JSON."""
 
 
 def recipe_of(model: nn.Module) -> Recipe:
@@ -164,7 +167,7 @@ def _note(model: nn.Module, part: Literal["skipped", "remarks"], note: Note) -> 
 
 
 def skipped_by(model: nn.Module, *methods: str) -> list[Note]:
-    """Return the notes on what these methods left alone. The method "all" has what no method can reach."""
+    """Return the notes on what these methods left alone. Notes under "all" are on what no method can compress."""
     return [note for note in recipe_of(model).get("skipped", []) if note["method"] in methods]
 
 
@@ -174,7 +177,7 @@ def note_skipped(model: nn.Module, name: str, method: str, reason: str) -> None:
 
 
 def note_fallback(model: nn.Module, name: str, reason: str, *, method: str = "prune") -> None:
-    """Record, once, that `method` treated a layer otherwise than usual."""
+    """Record, once, that `method` could not treat a layer in its usual way."""
     _note(model, "remarks", Note(name=name, method=method, reason=reason))
 
 

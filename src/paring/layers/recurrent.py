@@ -11,26 +11,26 @@ RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 
 
 def matrices_of(module: nn.Module) -> dict[str, CompressedMatrix]:
-    """Return a new layer for each of the module's matrices. None is part of the module until `install_matrix`."""
+    """Return a new layer for each of the module's matrices. Only `install_matrix` adds such a layer to the module."""
     names = [name for name, p in module.named_parameters(recurse=False) if name.startswith("weight_") and p.dim() == 2]
     return {name.removeprefix("weight_"): CompressedMatrix(module, name) for name in names}
 
 
 @dataclass(eq=False)
 class RecurrentForward:
-    """Stands in as the module's `forward`, and runs torch's own with the compressed matrices as its parameters."""
+    """Stands in as the module's `forward`. It runs torch's forward with the compressed matrices as the parameters."""
 
     module: nn.Module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        own = dict(module._parameters)
+        original_parameters = dict(module._parameters)
         layers = [child for child in module.children() if isinstance(child, CompressedMatrix)]
         module._parameters.update({layer.weight_name: layer.visible_weight() for layer in layers})
         try:
             return type(module).forward(module, *args, **kwargs)
         finally:
-            module._parameters.update(own)
+            module._parameters.update(original_parameters)
             if isinstance(module, nn.RNNBase):
                 module._update_flat_weights()
 

@@ -36,38 +36,42 @@ def _compiled(graph: fx.Graph) -> Forward:
 
 
 def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
-    """Move `nodes`, which the forward ran under `torch.utils.checkpoint`, into a function that runs under it."""
+    """Move `nodes` out of `graph` into a function, and call that under `torch.utils.checkpoint`.
+
+    The model's own forward ran these nodes under a checkpoint, which tracing does not keep.
+    """
     inner = fx.Graph()
-    taken: list[fx.Node] = []  # the outer nodes that the function takes as arguments
-    made: dict[fx.Node, fx.Node] = {}  # each outer node's counterpart in `inner`
+    arguments: list[fx.Node] = []  # the outer nodes that the function takes as arguments
+    counterparts: dict[fx.Node, fx.Node] = {}  # each outer node's counterpart in `inner`
 
     def inside(node: fx.Node) -> fx.Node:
-        """Return the node's counterpart, which is a new argument for one from outside the region."""
-        if node not in made:
+        """Return the node's counterpart in `inner`. A node from outside the region becomes a new argument."""
+        if node not in counterparts:
             with inner.inserting_before():
-                made[node] = inner.placeholder(f"given{len(taken)}")
-            taken.insert(0, node)
-        return made[node]
+                counterparts[node] = inner.placeholder(f"given{len(arguments)}")
+            arguments.insert(0, node)
+        return counterparts[node]
 
     with graph.inserting_before(nodes[0]):
         for node in nodes:
+            # The function has no access to the model, so its modules and attributes are passed in as arguments.
             if node.op in ("call_module", "get_attr"):
-                made[node] = inside(graph.create_node("get_attr", str(node.target)))
+                counterparts[node] = inside(graph.create_node("get_attr", str(node.target)))
             if node.op == "call_module":
                 args, kwargs = fx.map_arg((node.args, node.kwargs), inside)
-                made[node] = inner.call_method("__call__", (made[node], *args), kwargs)
+                counterparts[node] = inner.call_method("__call__", (counterparts[node], *args), kwargs)
             elif node.op != "get_attr":
-                made[node] = inner.node_copy(node, inside)
+                counterparts[node] = inner.node_copy(node, inside)
         results = [node for node in nodes if not set(node.users) <= set(nodes)]
-        inner.output(tuple(made[node] for node in results))
+        inner.output(tuple(counterparts[node] for node in results))
         region = _compiled(inner)
 
-        def checkpointed(*given: Any) -> Any:
-            return checkpoint(region, None, *given, use_reentrant=False)
+        def checkpointed(*values: Any) -> Any:
+            return checkpoint(region, None, *values, use_reentrant=False)
 
-        whole = graph.call_function(checkpointed, tuple(taken))
+        region_call = graph.call_function(checkpointed, tuple(arguments))
         for index, node in enumerate(results):
-            node.replace_all_uses_with(graph.call_function(operator.getitem, (whole, index)))
+            node.replace_all_uses_with(graph.call_function(operator.getitem, (region_call, index)))
     for node in reversed(nodes):
         graph.erase_node(node)
 
@@ -97,14 +101,17 @@ def _insert_after(node: fx.Node, op: str, target: str, *args: fx.Node) -> fx.Nod
 
 
 def _keep_hooks(activation: str, node: fx.Node) -> None:
-    """Call the hooks of an activation around the quantizer at `node`, which computes it in its place."""
+    """Make `node`, which calls a quantizer in place of the module `activation`, run that module's hooks too."""
     node.args = (_fetch_before(node, activation), _fetch_before(node, str(node.target)), *node.args)
     node.op = "call_function"
     node.target = _with_hooks
 
 
 def _planned_graph(model: nn.Module, plan: Placement) -> tuple[fx.Graph, dict[str | None, fx.Node]]:
-    """Trace the model in its present mode, and return the graph with its nodes by the keys that `plan` uses."""
+    """Trace the model in its present mode. Return the graph, and its nodes by the keys that `plan` uses.
+
+    If some keys are missing, the plan may be of an older format, so the model is traced again as it was then.
+    """
     for hooks in ("call", migrations.HOOKS_INLINE):
         graph = follow_writes(model, trace(model, hooks=hooks), strict=False)
         if plan.get("opened"):
@@ -142,8 +149,8 @@ def _rewired(model: nn.Module, plan: Placement) -> Forward:
 class RewiredForward:
     """Stands in as `model.forward`, so that the model keeps its class, attributes and parameter names.
 
-    Tracing fixes the value of `self.training`, so there is one graph for each combination of modes in use, and of the
-    blocks and activations that have hooks.
+    A trace fixes which modules are training, and which blocks and activations have hooks. So a graph is traced for each
+    such combination that is used.
     """
 
     activations: Sequence[nn.Module] = ()
@@ -151,9 +158,10 @@ class RewiredForward:
     def __init__(self, model: nn.Module, plan: Placement) -> None:
         self.model, self.plan = model, plan
         self.containers = [module for module in model.modules() if not is_leaf(module)]
+        # These are all the modules from torch.nn.modules.activation.
         self.activations = [m for m in model.modules() if type(m).__module__ == nn.ReLU.__module__]
         parameters = inspect.signature(type(model).forward).parameters
-        self.required = len(parameters) - 1 - len(optional_arguments(model))
+        self.required = len(parameters) - 1 - len(optional_arguments(model))  # the 1 is for `self`
         self.graphs: dict[object, Forward] = {}
         for training in (True, False):
             with in_mode(model, training=training):
@@ -162,7 +170,7 @@ class RewiredForward:
     def _current(self) -> Forward:
         """Return the graph for the present modes and hooks, which is traced on first use."""
         training = [module.training for module in self.containers]
-        hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]
+        hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]  # 0 is the model
         modes = (*training, *hooked, *map(has_hooks, self.activations))
         if modes not in self.graphs:
             self.graphs[modes] = _rewired(self.model, self.plan)
@@ -187,9 +195,9 @@ class RewiredForward:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RewiredForward":
         """Copy the traced graphs too, which `__getstate__` would drop."""
-        twin = memo[id(self)] = object.__new__(RewiredForward)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        duplicate = memo[id(self)] = object.__new__(RewiredForward)
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "graphs": {}}  # generated code cannot be pickled, and is made again on use

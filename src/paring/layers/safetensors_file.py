@@ -18,6 +18,7 @@ def export_safetensors(model: nn.Module, path: str | Path) -> None:
     """Write a state dict for the uncompressed class, with zeros and rounding baked in. Removed channels are noted."""
     model = uncompiled(model)
     note = {"format": FORMAT, "channels": recipe_of(model).get("channels", [])}
+    # Note which zeros come from rounding, so that a model that starts from this file does not take them as pruned.
     if "quant" in recipe_of(model) and not masked_layers(model):
         note["zeros"] = "rounded"
     elif rounded := only_rounded(recipe_of(model)):

@@ -1,4 +1,4 @@
-"""Asking a function of the user's about each weight: for scores, a mask or its rounding."""
+"""Calling a user's function on each weight, to get its scores, its mask or its rounded values."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,13 +22,16 @@ from paring.system.seeding import kept_generators, seed_everything
 from paring.system.user_code import Rule
 
 Score = str | Callable[..., Tensor]
-"""A built-in name, or a function or its import path, from a weight to scores of its shape. The highest stay."""
+"""The name of a built-in score, a function, or a function's import path.
+
+The function maps a weight to scores of the same shape. The weights with the highest scores are kept.
+"""
 OFFERED = ("name", "layer", "input_rms", "gradient", "fisher", "flow", "movement")
-"""What a function may name after the weight."""
+"""The parameters that a score's function may have after the weight. It is passed only those that it names."""
 
 
 def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> NamedTensors:
-    """Return, for each weight, the root mean square of the input channel that it multiplies, to broadcast over it."""
+    """Return the root mean square of each layer's input channels, shaped to broadcast over the layer's weight."""
     sums: dict[nn.Module, Any] = {}
 
     def add(layer: nn.Module, args: tuple[Tensor], output: object) -> None:
@@ -38,8 +41,8 @@ def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> N
 
     hooks = {layer: add for layer in layers.values() if isinstance(layer, WEIGHTED)}
     with hooked(hooks), evaluating(model), in_float(model):
-        seen = sum(call(model, inputs) is not None for inputs in batches)
-    if not seen:
+        batch_count = sum(call(model, inputs) is not None for inputs in batches)
+    if not batch_count:
         raise ParingError("a function that takes input_rms needs batches of the model's inputs")
     result = {}
     for name, layer in layers.items():
@@ -52,7 +55,7 @@ def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> N
 
 
 def rule_for(score: Score) -> Rule | None:
-    """Return the rule that `score` names, or None for magnitudes. One that needs something unknown is refused."""
+    """Return the rule that `score` names, or None for magnitudes. Refuse one that needs an argument not `OFFERED`."""
     if score == "magnitude":
         return None
     rule = Rule(SCORES.get(score, score) if isinstance(score, str) else score, "prune.score")
@@ -70,8 +73,8 @@ def answer_of(
         seed_everything("rule", step, name)
     answer = rule(weight, name=name, layer=layer, **offered)
     if not isinstance(answer, Tensor) or answer.shape != weight.shape:
-        found = tuple(answer.shape) if isinstance(answer, Tensor) else f"a {type(answer).__name__}"
-        raise ParingError(f"{rule} must give a tensor of {tuple(weight.shape)} for {name}, but gives {found}")
+        description = tuple(answer.shape) if isinstance(answer, Tensor) else f"a {type(answer).__name__}"
+        raise ParingError(f"{rule} must give a tensor of {tuple(weight.shape)} for {name}, but gives {description}")
     if not answer.isfinite().all():
         raise ParingError(f"{rule} gives NaN or infinite values for {name}")
     return answer.to(weight.device)
@@ -87,9 +90,9 @@ def asked_of(
     values: NamedTensors | None = None,
     **offered: Any,
 ) -> NamedTensors:
-    """Return what `rule` gives for each layer's weight, or for its entry in `values`.
+    """Call `rule` on each layer's weight, or on the layer's entry in `values`, and return the results by name.
 
-    Its random numbers follow from the seed, `step` and the layer, so every rank and every resume draws the same.
+    The rule's random numbers follow from the seed, `step` and the layer, so every rank and every resume draws the same.
     """
     if rule.takes("movement") and evidence.movement is None:
         raise ParingError(f"{rule} needs the steps of a training before it; use it with prune=gradual")
@@ -103,11 +106,11 @@ def asked_of(
     answers = {}
     with kept_generators():
         seed_everything("sample")
-        found = {key: find() for key, find in finders.items() if rule.takes(key)}
+        statistics = {key: find() for key, find in finders.items() if rule.takes(key)}
         for name, layer in layers.items():
             weight = (layer.raw_weight * kept_by(layer) if values is None else values[name]).float().contiguous()
-            own = {key: by_layer[name] for key, by_layer in found.items()}
-            answers[name] = answer_of(rule, weight, name, layer, step, evidence.seed, **own, **offered)
+            layer_statistics = {key: by_layer[name] for key, by_layer in statistics.items()}
+            answers[name] = answer_of(rule, weight, name, layer, step, evidence.seed, **layer_statistics, **offered)
     return answers
 
 
@@ -120,7 +123,7 @@ def scores_of(model: nn.Module, layers: Layers, score: Score, evidence: Evidence
 
 
 def positive(scores: Tensor) -> Tensor:
-    """Return scores in the same order that are all above zero, for code that ranks magnitudes."""
+    """Return scores that rank the same as `scores` and are all above zero, for code that ranks by magnitude."""
     if scores.min() > 0:
         return scores
     ranks = scores.flatten().argsort(stable=True).argsort()

@@ -22,17 +22,18 @@ _TYPE_NAMES = {kind.__name__: kind for kind in _KINDS} | _PADDLE_NAMES
 def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
     """Return the layers that any of `globs` names. `@first` and `@last` are the first and last layer to run.
 
-    Embeddings do not count as either. The name of a recurrent module stands for all its matrices.
+    Embeddings are never the first or the last. The name of a recurrent module stands for all its matrices.
+    `option` is the config key that an error names.
     """
     names = list(recipe_of(model)["layers"])
     known = names + [note["name"] for note in skipped_by(model, "all")]
     layers = {name: model.get_submodule(name) for name in names}
     owners = {name: name.rpartition(".")[0] for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
-    computing = [name for name in names if not isinstance(layers[name], TABLES)]
-    ends = {"@first": computing[:1], "@last": computing[-1:]}
+    without_embeddings = [name for name in names if not isinstance(layers[name], TABLES)]
+    ends = {"@first": without_embeddings[:1], "@last": without_embeddings[-1:]}
     if isinstance(globs, str):
         globs = [globs]
-    found: set[str] = set()
+    matched: set[str] = set()
     for glob in globs:
         hits = ends.get(glob) or [
             name for name in known if fnmatchcase(name, str(glob)) or fnmatchcase(owners.get(name, name), str(glob))
@@ -42,8 +43,8 @@ def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
                 f"{option}: {glob!r} matches no layer. A pattern must match a whole name, as 'layer1.*' "
                 f"does. The layers are: {name_some(names, 12)}"
             )
-        found.update(hits)
-    return found
+        matched.update(hits)
+    return matched
 
 
 def per_layer(model: nn.Module, values: Mapping[str, Value], option: str) -> dict[str, Value]:
@@ -66,7 +67,7 @@ def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
         else:
             require_choice("layer type", kind, _KINDS)
             classes.append(kind)
-    if "Conv1D" in layer_types:  # which is also transformers' name for a linear layer with a transposed weight
+    if "Conv1D" in layer_types:  # transformers uses this name for a linear layer with a transposed weight
         classes.append(TurnedLinear)
     if nn.Linear in classes:
         classes.append(nn.MultiheadAttention)

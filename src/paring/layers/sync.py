@@ -15,7 +15,7 @@ from paring.layers.adoption import uncompiled
 
 
 def averaged_tensors(model: nn.Module) -> NamedTensors:
-    """Return the parameters and BN statistics, with a shared tensor once, but no masks, observers or counters."""
+    """Return the parameters and BN statistics, but no masks, ranges or counters. A shared tensor appears once."""
     statistics = [(name, x) for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
     return {name: x.detach() for name, x in (*model.named_parameters(), *statistics) if x.is_floating_point()}
 
@@ -55,10 +55,10 @@ def sync_weights_to(source: nn.Module, target: nn.Module, decay: float = 0.0) ->
         raise ParingError(f"decay={decay} must be from 0 to 1")
     state = source.state_dict(keep_vars=True)
     require_same_layout(state, target.state_dict(), "the source has another architecture than the target")
-    ours, theirs = averaged_tensors(source), averaged_tensors(target)
-    require_same_layout(ours, theirs, "the source shares other tensors than the target")
-    blend(ours, theirs, decay)
-    blended = {tensor.data_ptr() for tensor in ours.values()}
+    source_tensors, target_tensors = averaged_tensors(source), averaged_tensors(target)
+    require_same_layout(source_tensors, target_tensors, "the source shares other tensors than the target")
+    blend(source_tensors, target_tensors, decay)
+    blended = {tensor.data_ptr() for tensor in source_tensors.values()}
     assign_state(target, {name: tensor for name, tensor in state.items() if tensor.data_ptr() not in blended})
 
 

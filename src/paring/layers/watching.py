@@ -20,7 +20,7 @@ def hooked(hooks: Mapping[Module, Callable[..., Any]]) -> Iterator[None]:
 
 
 def output_shapes(model: nn.Module, example: Inputs, modules: Iterable[nn.Module]) -> list[tuple[nn.Module, Size]]:
-    """Return each call of one of `modules` that gives a tensor on `example`, as the module and that tensor's shape."""
+    """Run `example`, and return (module, output shape) for each call of one of `modules` that returns a tensor."""
     shapes = []
 
     def note(module: nn.Module, args: object, output: object) -> None:

@@ -1,4 +1,7 @@
-"""SiLU, hard-swish and the hard sigmoid as integer operators compute them: with a gate of 8 bits."""
+"""SiLU, hard-swish and the hard sigmoid as integer operators compute them.
+
+SiLU and hard-swish multiply their input by a gate, which is its sigmoid or hard sigmoid. Here the gate has 8 bits.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,14 +21,18 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "hardsigmoid": F.hardsigmoid,
 }
 WINDOWS = {"silu": [-7.0, math.inf], "hardswish": [-3.0, math.inf], "hardsigmoid": [-3.0, 3.0], "sigmoid": [-7.0, 7.0]}
-"""Outside these a function is flat, to within 0.007, so its input needs no levels there."""
+"""The interval of inputs that matters to each function.
+
+Outside it the function is flat, to within 0.007, so the input's grid needs no levels there.
+"""
 FACTOR_LEVELS = 255
 """A channel's factor is a whole number of 255ths, up to 1, so that an integer multiplication can undo it."""
 GATE_STEPS = {"silu": 0.05, "hardswish": 6 / GATE_LEVELS}
 GATE_ZERO = 128
-"""Where channels have factors, the true values are rounded to these steps, around this level, to make the gate.
+"""Where channels have factors, the gate is computed from the undivided values, rounded to a fixed grid of 8 bits.
 
-SiLU's gate rounds to 0 or 1 beyond 6.3, and hard-swish's levels are its gate.
+`GATE_STEPS` is the scale of that grid, and `GATE_ZERO` is its zero point. SiLU's grid can end at about 6.3, since its
+gate rounds to 0 or 1 beyond that. On hard-swish's grid, a value's level is already its gate in 255ths.
 """
 
 
@@ -38,12 +45,12 @@ def gated(function: str, x: Tensor, *, has_factors: bool = False) -> Tensor:
     """Compute `function` as an integer runtime does: SiLU and hard-swish are `x` times a gate of 8 bits."""
     if function == "hardsigmoid":
         return F.hardsigmoid(x)
-    source = x
+    gate_input = x
     if has_factors:
         step = torch.full((), GATE_STEPS[function], device=x.device)
-        source = fake_quantize(x, step, -GATE_ZERO, GATE_LEVELS - GATE_ZERO)
+        gate_input = fake_quantize(x, step, -GATE_ZERO, GATE_LEVELS - GATE_ZERO)
         if function == "hardswish":
-            return x * ((source / step + GATE_ZERO) / GATE_LEVELS).to(x.dtype)
-    gate = torch.sigmoid(source) if function == "silu" else F.hardsigmoid(source)
+            return x * ((gate_input / step + GATE_ZERO) / GATE_LEVELS).to(x.dtype)
+    gate = torch.sigmoid(gate_input) if function == "silu" else F.hardsigmoid(gate_input)
     scale = torch.full((), 1 / GATE_LEVELS, device=x.device)
     return x * fake_quantize(gate, scale, 0, GATE_LEVELS).to(x.dtype)

@@ -12,7 +12,10 @@ from paring.layers.quantizers.tensors import Quantizer
 
 
 def spread(values: Tensor, size: int | None, inputs: int) -> Tensor:
-    """Repeat each group's value for each of its weights. Without groups the values broadcast as they are."""
+    """Repeat each group's value for each weight in the group, for groups of `size` among `inputs` input channels.
+
+    With `size` None there is one value for each output channel, which broadcasts as it is.
+    """
     return values if size is None else values.repeat_interleave(size, 1)[:, :inputs]
 
 
@@ -28,6 +31,7 @@ class BlockQuantizer(Quantizer):
 
     def __init__(self, bits: int, rule: str, shape: torch.Size, *, size: int | None, symmetric: bool) -> None:
         outputs, inputs, *kernel = shape
+        # The shape of the scales, and of the zero points.
         layout = (outputs, *[1] * (len(shape) - 1)) if size is None else (outputs, math.ceil(inputs / size), *kernel)
         super().__init__(bits, rule, channels=math.prod(layout))
         self.size = size
@@ -57,7 +61,7 @@ class BlockQuantizer(Quantizer):
 
     @torch.no_grad()
     def start_between(self, low: Tensor, high: Tensor) -> None:
-        """Switch on, with each row's lowest and highest value."""
+        """Switch an asymmetric quantizer on, given the lowest and the highest value that each group must hold."""
         self.start((high - low)[None])
         if self.rule != "abs_max":
             self.zero_point.copy_(self._with_zero_points(low, high)[1])
@@ -79,5 +83,6 @@ class BlockQuantizer(Quantizer):
 
     def rounded(self, weight: Tensor) -> Tensor:
         scale, low, _ = self.grid(weight)
+        # The offset is the zero point times the scale, so it is zero for a symmetric grid.
         offset = (self.bounds[0] - low) * scale
         return fake_quantize(weight + offset, scale, *self.bounds) - offset

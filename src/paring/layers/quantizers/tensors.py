@@ -22,9 +22,17 @@ class Quantizer(nn.Module):
 
     abs_max                 max|x| of the tensor at hand
     moving_average_abs_max  accum / state, with accum = rate accum + max|x| and state = rate state + 1
-    fixed, learned          set by calibration; `learned` trains its logarithm, which suits any optimizer
+    fixed, learned          set by calibration; `learned` then trains log(scale), which suits any optimizer
 
-    A fixed quantizer passes values through until it is calibrated.
+    A quantizer is in one of three states. The buffer `flags` saves the state as the pair (started, signed).
+
+    state          flags           calibrated  floating  what it does
+    new            False, True     False       False     passes values through if `fixed`, and else raises an error
+    started        True, either    True        False     rounds
+    left in float  False, False    True        True      passes values through
+
+    So `calibrated` means that calibration has dealt with the quantizer, not that it rounds: `active` says that.
+    In any state, `bypassed` switches the quantizer off for a while. That is not saved.
     """
 
     flags: Tensor
@@ -33,7 +41,7 @@ class Quantizer(nn.Module):
     log_step: Tensor
     format = "int"
     floating = False
-    """Calibration has found that the tensor must stay float. `flags` holds this as neither calibrated nor signed."""
+    """Whether calibration has found that the tensor must stay float."""
 
     def __init__(self, bits: int, rule: str, *, channels: int | None = None, moving_rate: float = 0.9) -> None:
         super().__init__()
@@ -41,7 +49,7 @@ class Quantizer(nn.Module):
         self.rule = rule
         self.channels = channels
         self.moving_rate = moving_rate
-        # Held in Python so that a scale never waits for the device, and in `flags` so that they are saved.
+        # The state is held twice: in Python, so that a read never waits for the device, and in `flags`, to be saved.
         self.calibrated, self.signed = False, True
         self.register_buffer("flags", torch.tensor([False, True]))
         self.bypassed = False
@@ -56,7 +64,7 @@ class Quantizer(nn.Module):
 
     @property
     def active(self) -> bool:
-        """Return whether the quantizer rounds. One that needs a range and has none is refused."""
+        """Return whether the quantizer rounds. Raise an error if it is not calibrated, unless its rule is `fixed`."""
         if self.bypassed or self.floating:
             return False
         if not self.calibrated and self.rule != "fixed":
@@ -69,13 +77,16 @@ class Quantizer(nn.Module):
         return (-FP8_MAX, FP8_MAX) if self.format == "fp8" else levels(self.bits, signed=self.signed)
 
     def peak(self, x: Tensor) -> Tensor:
-        """Return the range that holds all of `x`: one for each channel, or one in all."""
+        """Return the range that holds all of `x`: one for each channel, or a single one for the whole tensor."""
         axes = range(1, x.dim()) if self.channels else range(x.dim())
         return x.detach().abs().amax(tuple(axes)).float()
 
     @torch.no_grad()
     def start(self, ranges: Tensor, *, signed: bool = True) -> None:
-        """Switch on. `ranges` has one entry for each calibration batch; a stored scale takes the largest."""
+        """Switch the quantizer on. `ranges` has one entry for each calibration batch.
+
+        A moving average takes the entries in turn. A fixed or learned scale takes the largest.
+        """
         self._set_flags(started=True, signed=signed)
         if self.rule == "moving_average_abs_max":
             self.accum.zero_()
@@ -86,11 +97,11 @@ class Quantizer(nn.Module):
             self.log_step.copy_((ranges.amax(0) / self.bounds[1]).clamp_min(MIN_SCALE).log())
 
     def leave_in_float(self) -> None:
-        """Pass values through unrounded from here on, and count as calibrated."""
+        """Pass values through unrounded from now on. The quantizer then counts as calibrated."""
         self._set_flags(started=False, signed=False)
 
     def _set_flags(self, started: bool, signed: bool) -> None:
-        """Set the saved flags, and the attributes that follow from them."""
+        """Set the saved flags, and the attributes that follow from them. The class's docstring has the table."""
         self.flags.copy_(torch.tensor([started, signed]))
         self.signed = signed
         self.floating = not (started or signed)
@@ -116,7 +127,7 @@ class Quantizer(nn.Module):
         return weight.flatten(1) if self.channels else weight.reshape(1, -1)
 
     def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the scale, and the lowest and highest multiple of it, to broadcast over `weight`."""
+        """Return the scale and the lowest and highest level, each shaped to broadcast over `weight`."""
         scale = self.scale(weight).reshape(-1, *[1] * (weight.dim() - 1))
         return scale, torch.full_like(scale, self.bounds[0]), torch.full_like(scale, self.bounds[1])
 
@@ -125,7 +136,7 @@ class Quantizer(nn.Module):
         return self.rounded_with(weight, self.grid(weight)[0])
 
     def rounded_with(self, x: Tensor, scale: Tensor, *, rectify: bool = False) -> Tensor:
-        """Round `x` to the quantizer's levels at this `scale`."""
+        """Round `x` to the quantizer's levels at this `scale`. With `rectify`, the clipping also stands for a ReLU."""
         return fake_quantize(x, scale, *self.bounds, rectify=rectify, format=self.format)
 
     def observe(self, x: Tensor) -> None:
@@ -134,7 +145,7 @@ class Quantizer(nn.Module):
             self._observe(self.peak(x))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Keep scales in float32 under `model.half()`, in which small ones would be zero."""
+        """Apply `fn` as torch does, but keep each dtype. Under `model.half()`, small scales would become zero."""
 
         def keeping_dtype(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
@@ -153,22 +164,25 @@ class Quantizer(nn.Module):
 class ActivationQuantizer(Quantizer):
     """Quantizes one tensor of the forward pass.
 
-    `sign` is what the graph proves about the tensor; None leaves it to calibration. With a `ceiling` the
-    quantizer also does the work of the ReLU (infinity) or ReLU6 (6) before it, as an integer runtime does, and
-    with a `function` that of the SiLU, hard-swish or hard sigmoid. Values outside `window` do not widen the range.
+    `sign` is "signed" or "unsigned" where the graph proves that about the tensor. None leaves it to calibration.
 
-    An `asymmetric` one gives a signed tensor a zero point. Calibration sets it, and training moves the scale alone.
+    As in an integer runtime, the quantizer may also compute the activation before it. A `ceiling` of infinity stands
+    for a ReLU, and one of 6 for a ReLU6. `function` names a SiLU, hard-swish or hard sigmoid. Values outside the
+    interval `window` do not widen the range.
 
-    With `factors`, the grid holds each channel divided by its own factor. The result is multiplied by it again, so
-    that only the exported graph carries the divided values.
+    With `asymmetric`, a signed tensor gets a zero point. Calibration sets the zero point, and training moves only the
+    scale.
+
+    With `factors`, each channel is divided by its own factor before it is rounded, and multiplied by it again
+    afterwards. So only the exported graph carries the divided values.
     """
 
     zero_point: Tensor
     factors: Tensor
     has_factors = False
-    """It has `factors`, and they are not all one."""
+    """Whether the quantizer has `factors` that are not all one."""
     factor_gain = 1.0
-    """How many times as much noise calibration expected without them. It is not saved."""
+    """The noise that calibration expected without the factors, divided by the noise with them. It is not saved."""
     asymmetric = False
     function: str | None = None
     window: list[float] | None = None
@@ -236,7 +250,7 @@ class ActivationQuantizer(Quantizer):
         return self.range_for(extremes / self.factors if self.has_factors else extremes)
 
     def range_for(self, values: Tensor) -> Tensor:
-        """Return the range, which is the scale times the highest level, with which the grid holds all of `values`."""
+        """Return the smallest range whose grid holds all of `values`. A range is the scale times the highest level."""
         least, most = values.amin(), values.amax()
         if self.asymmetric and self.signed:
             low, high = self.bounds
@@ -250,6 +264,7 @@ class ActivationQuantizer(Quantizer):
             return scale * _FP8_HEADROOM
         if self.ceiling is None or self.rule != "learned":
             return scale
+        # Training must not move the highest level above the ceiling, since the grid's clipping stands for it.
         return scale.clamp_max(self.ceiling / self.bounds[1])
 
     def unrounded(self, x: Tensor) -> Tensor:
@@ -264,17 +279,19 @@ class ActivationQuantizer(Quantizer):
         return self.simulated(x) if self.active else self.unrounded(x)
 
     def simulated(self, x: Tensor) -> Tensor:
-        """Return what the integer runtime has in this place."""
+        """Return the values that the integer runtime has in this place, whether or not the quantizer is active."""
         if self.function is not None:
             x = gated(self.function, x, has_factors=self.has_factors)
+        # Activation checkpointing runs this twice, and the moving average must be updated only once.
         with repeatable(x, self if self.rule == "moving_average_abs_max" else None):
             self.observe(x)
             scale = self.scale(x)
         if self.has_factors:
             scale = scale * along_channels(self.factors, x)
         rounded = self.rounded_with(x, scale, rectify=self.ceiling is not None)
-        stays = x.dtype == torch.float32 or not x.is_floating_point() or torch.is_autocast_enabled(x.device.type)
-        return rounded if stays else rounded.to(x.dtype)
+        # `rounded` is float32, so a model in another precision needs it cast back.
+        skip_cast = x.dtype == torch.float32 or not x.is_floating_point() or torch.is_autocast_enabled(x.device.type)
+        return rounded if skip_cast else rounded.to(x.dtype)
 
     def restate(self, x: Tensor) -> Tensor:
         """Mark `x` as still on this grid after a pooling or reshape. Only the export acts on it."""
