@@ -1,7 +1,8 @@
-"""Ranking a group's channels by what their loss does to the model's output, once their readers are refitted.
+"""Ranking a group's channels by the damage of removing them, given that the layers that read them are refitted.
 
-A reader's error counts by how much the output moves with it, which one backward pass of random signs shows. That
-takes errors at different positions to be unrelated, so each group's curve is then scaled to a measured point.
+The error in a reader's output is weighted by how much the model's output changes with it. A backward pass of random
+signs shows that. This estimate assumes that errors at different positions are unrelated, so each group's costs are then
+scaled to agree with one measurement of the real damage.
 """
 
 import math
@@ -26,33 +27,38 @@ from paring.graph.inputs import Inputs
 from paring.graph.trees import tensor_list
 from paring.graph.weights import channel_axis, groups_of
 from paring.layers.compressed import CompressedLayer
+from paring.layers.watching import hooked
 from paring.system.progress import Progress, counted
 
-_STEPS = 32  # in which a group's channels are removed
+_STEPS = 32  # a group's channels are removed in at most this many steps
 _POSITIONS_FOR_EACH_INPUT = 4
-_FEWEST_POSITIONS = 16384  # that a layer's Hessian is taken from
-_PASS_VALUES = 1 << 20  # of the input, in one pass
-_PASS_SAMPLES = 128  # in one pass, at most
-_PASSES_FOR_EACH_GRADIENT = 3
-_MEASURED_SAMPLES = 256  # on which a group's damage is measured
-_MEASURED_PASSES = 3  # that those samples may take
-_MOST_INPUTS = 2400  # of a layer, beyond which its kernel's taps count as unrelated
-_MOST_OUTPUTS = 4096  # beyond which each output's error counts alone
+_FEWEST_POSITIONS = 16384  # a layer's Hessian is taken from at least this many positions
+_PASS_VALUES = 1 << 20  # the most input values in one pass, which is one call of the model
+_PASS_SAMPLES = 128  # the most samples in one pass
+_PASSES_FOR_EACH_GRADIENT = 3  # only one pass in this many is followed by a backward pass
+_MEASURED_SAMPLES = 256  # a group's damage is measured on this many samples,
+_MEASURED_PASSES = 3  # or on this many passes if those hold fewer
+_MOST_INPUTS = 2400  # in a layer with more inputs, the kernel's positions (its taps) are treated as unrelated
+_MOST_OUTPUTS = 4096  # in a layer with more outputs, the outputs' errors are treated as unrelated
 
 
 class Order(NamedTuple):
-    """The order in which a group's channels go, and what each step costs."""
+    """The order in which a group's channels are removed, and what each removal costs.
+
+    A group consists of `parts` runs of `run` channels, and every run must lose equally many.
+    """
 
     channels: Tensor
-    """[parts, run]: each run's channels, counted from its start, in the order in which they go."""
+    """[parts, run]: the channels of each run, counted from the run's start, in the order of their removal."""
     costs: Tensor
-    """[run]: the damage that the next channel of every run adds."""
+    """[run]: the damage that is added by removing the next channel from every run."""
 
 
 class _Reader:
-    """One layer's inputs, and how much the model's output moves with each of the layer's.
+    """Collects one layer's inputs, and how much the model's output changes with each of the layer's outputs.
 
-    A large kernel's taps count as unrelated uses of the same channels, which takes a few hundredths of the time.
+    In a large layer, the kernel's taps are treated as unrelated uses of the same channels. That takes only a few
+    hundredths of the time.
     """
 
     def __init__(self, layer: CompressedLayer, passes: int) -> None:
@@ -67,7 +73,7 @@ class _Reader:
         """G'G for the gradients G at the layer's output, or only its diagonal if there are many outputs."""
 
     def _blocks(self, rows: Tensor) -> Tensor:
-        """Rearrange [groups, rows, inputs] into the problems that are solved apart."""
+        """Rearrange [groups, rows, inputs] into blocks, each of which is solved as a separate problem."""
         if self.taps == 1:
             return in_parts(self.layer, rows)
         return rows.reshape(len(rows), -1, rows.shape[2] // self.taps)
@@ -97,19 +103,20 @@ class _Reader:
         weighted = self.sensitivity @ rows if self.sensitivity.dim() == 3 else self.sensitivity[..., None] * rows
         weights, weighted = self._blocks(rows), self._blocks(weighted)
 
-        # Each channel's columns, with all the blocks laid end to end, then -1.
+        # `columns` gets a row for each channel. It lists the channel's columns, numbered as if all the blocks were laid
+        # end to end, and is padded with -1.
         inputs = layer.raw_weight.shape[1]
-        size = weights.shape[2]
+        block_width = weights.shape[2]
         channels = member.channels[..., None]
-        starts = channels // inputs * (len(weights) // groups_of(layer)) * size + channels % inputs
+        starts = channels // inputs * (len(weights) // groups_of(layer)) * block_width + channels % inputs
         tap_offsets = torch.arange(0, rows.shape[2] // self.taps, inputs)
         columns = torch.where(channels >= 0, starts + tap_offsets, -1).flatten(1)
 
-        found = []
+        eliminations = []
         for index, covariance in enumerate(self.inputs.covariance(floor=1e-4)):
-            own = torch.where(columns // size == index, columns % size, -1)
-            found.append(Elimination(weights[index], weighted[index], covariance, own))
-        return found
+            block_columns = torch.where(columns // block_width == index, columns % block_width, -1)
+            eliminations.append(Elimination(weights[index], weighted[index], covariance, block_columns))
+        return eliminations
 
     def refit(self, eliminations: Sequence[Elimination], stack: ExitStack) -> None:
         """Give the layer its refitted weight and intercept, until `stack` closes."""
@@ -125,7 +132,7 @@ class _Reader:
 
 
 def _passes(batches: Sequence[Inputs]) -> Iterator[Inputs]:
-    """Yield the batches, split so that a backward pass takes little memory. Only a lone tensor can be split."""
+    """Yield the batches, split so that a backward pass takes little memory. Only a plain tensor can be split."""
     for batch in batches:
         if isinstance(batch, Tensor):
             yield from batch.split(max(min(_PASS_VALUES // batch[0].numel(), _PASS_SAMPLES), 1))
@@ -145,7 +152,7 @@ class _Ranker:
             measured = min(measured, math.ceil(_MEASURED_SAMPLES / len(first)))
         self.passes = sum(1 for _ in _passes(batches))
         """How many passes the statistics are taken from."""
-        self.unseen = deque(_passes(batches), maxlen=measured)
+        self.measured_passes = deque(_passes(batches), maxlen=measured)  # the last ones
         if self.passes >= 4 * measured:  # with fewer passes, the measured ones are needed for the statistics too
             self.passes -= measured
 
@@ -156,19 +163,21 @@ class _Ranker:
         with Ranking() as ranking:
             gives_floats = any(y.is_floating_point() and y.numel() for y in tensor_list(call(model, first)))
         self.stand_ins: list[_Reader] = []
-        """The readers whose outputs stand in for the model's, if its size may change or it has no gradient."""
+        """The readers whose outputs are used in place of the model's output.
+
+        They are needed if the model ranks its results, so that the output's size may change, or if the output has no
+        gradient.
+        """
         if ranking.seen or not gives_floats:
-            cut = {name for group in groups for name in group.producers}
-            last = [reader for name, reader in self.readers.items() if name not in cut]
+            producers = {name for group in groups for name in group.producers}
+            last = [reader for name, reader in self.readers.items() if name not in producers]
             self.stand_ins = last or list(self.readers.values())
 
     def _output(self, inputs: Inputs) -> Tensor:
         """Return the model's output, or what stands in for it, as one vector."""
         outputs: list[Tensor] = []
-        with ExitStack() as hooks:
-            for reader in self.stand_ins:
-                # Multiplying by 1 copies the output, which a later operator may write to.
-                hooks.enter_context(reader.layer.register_forward_hook(lambda _, x, y: outputs.append(y.flatten() * 1)))
+        # Multiplying by 1 copies the output, which a later operator may write to.
+        with hooked({reader.layer: lambda _, x, y: outputs.append(y.flatten() * 1) for reader in self.stand_ins}):
             output = call(self.model, inputs)
         return torch.cat(outputs) if self.stand_ins else flat_output(output)
 
@@ -179,16 +188,14 @@ class _Ranker:
         def watch(reader: _Reader, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             reader.add_input(args[0])
             if torch.is_grad_enabled():
-                # No parameter needs a gradient, so the backward pass is drawn here by a zero that does.
+                # No parameter needs a gradient. Adding a zero that does makes the backward pass come through here.
                 zeros.append(output.new_zeros(()).requires_grad_())
                 output = output + zeros[-1]
                 output.register_hook(reader.add_gradient)
             return output
 
         generator = torch.Generator().manual_seed(0)
-        with ExitStack() as hooks:
-            for reader in self.readers.values():
-                hooks.enter_context(reader.layer.register_forward_hook(partial(watch, reader)))
+        with hooked({reader.layer: partial(watch, reader) for reader in self.readers.values()}):
             indices = counted(range(self.passes), "Scoring channels", progress)
             for index, inputs in zip(indices, _passes(self.batches), strict=False):
                 with torch.set_grad_enabled(index % _PASSES_FOR_EACH_GRADIENT == 0):
@@ -202,10 +209,10 @@ class _Ranker:
 
     def outputs(self) -> Tensor:
         """Return the outputs for the measured passes, as one vector."""
-        return torch.cat([self._output(inputs) for inputs in self.unseen]).nan_to_num(0, 0, 0)
+        return torch.cat([self._output(inputs) for inputs in self.measured_passes]).nan_to_num(0, 0, 0)
 
     def measured(self, group: ChannelGroup, gone: Tensor, problems: Mapping[str, Sequence[Elimination]]) -> float:
-        """Return the share of the output's energy that is lost with the channels in `gone`."""
+        """Return the output's relative squared error with the channels in `gone` removed and their readers refitted."""
         cuts = cuts_for([group], {group.root: gone})
         with masked(self.model, {name: sides for name, sides in cuts.items() if "in" not in sides}) as stack:
             for name, eliminations in problems.items():
@@ -233,8 +240,8 @@ class _Ranker:
         scale = None
         for done in range(0, run, step):
             count = min(step, run - done)
-            each = torch.stack([elimination.costs() for elimination in eliminations]).sum(0).cpu().reshape(gone.shape)
-            picks = each.masked_fill(gone, torch.inf).argsort(stable=True)[:, :count]
+            channel_costs = torch.stack([elimination.costs() for elimination in eliminations]).sum(0).cpu()
+            picks = channel_costs.reshape(gone.shape).masked_fill(gone, torch.inf).argsort(stable=True)[:, :count]
             order.append(picks)
             gone.scatter_(1, picks, True)
             cost = sum(elimination.remove(group.channels_at(picks)) for elimination in eliminations)
@@ -247,7 +254,7 @@ class _Ranker:
 def order_by_damage(
     model: nn.Module, groups: Sequence[ChannelGroup], batches: Sequence[Inputs], progress: Progress | None = None
 ) -> dict[str, Order]:
-    """Return each group's order under its root. A group is left out if none of its readers can be refitted."""
+    """Return each group's order, by the name of its root. A group is left out if no reader of it can be refitted."""
     model = widened(copy_of(model)).requires_grad_(False)
     with evaluating(model), opened_attention(model):
         ranker = _Ranker(model, groups, batches)

@@ -1,4 +1,4 @@
-"""Reordering channels so that N:M masks keep more, while the model computes what it did."""
+"""Reordering channels so that N:M masks keep more of the large weights. The model's output stays the same."""
 
 from collections.abc import Collection
 
@@ -29,9 +29,10 @@ def _reorder(model: nn.Module, group: ChannelGroup, order: Tensor) -> None:
 
 
 def _energies(group: ChannelGroup, pruned: Layers, m: int) -> list[Tensor]:
-    """Return, for each pruned layer that reads the group from the start of a block of `m`, its weights' energies.
+    """Return the squared weights of each layer of `pruned` that reads the group, as shares of the layer's total.
 
-    Each is [rows, the group's channels], as shares of the layer's whole energy.
+    Each tensor is [rows, the group's channels]. A layer counts only if it reads the channels in order, from the start
+    of a block of `m`.
     """
     energies = []
     for name, _, channels in group.readers.values():

@@ -23,8 +23,8 @@ from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import as_rows, log_probabilities, logits_of, usual_class_axis
 from paring.scoring.scorer import Scorer
 
-_HELD_OUT = 64  # samples, which give a mean divergence to within about a quarter
-_VALUES_AT_ONCE = 1 << 20  # of the input, in one backward pass, which keeps every activation
+_HELD_OUT = 64  # this many samples give the mean divergence to within about a quarter
+_VALUES_AT_ONCE = 1 << 20  # the most input values in one backward pass, since that keeps every activation
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Divergence:
 
     name = "relative squared error"
     gist: Callable[[Any], Any] | None = None
-    """A task's function that gives what counts of an output whose values cannot be compared one by one."""
+    """A task's function that turns an output into comparable tensors, if it cannot be compared value by value."""
 
     def _values(self, output: Any) -> list[Tensor]:
         """Return the output's floating-point tensors, with zeros for values that are not finite."""
@@ -46,7 +46,7 @@ class Divergence:
         return y.var(correction=0).clamp_min(1e-4 * y.square().mean()).clamp_min(1e-12).detach()
 
     def between(self, output: Any, reference: Any) -> float:
-        """Return the divergence. Outputs of other shapes than the reference's, as after a threshold, are left out."""
+        """Return the divergence. Outputs whose shapes differ from the reference, as after a threshold, are ignored."""
         pairs = zip(self._values(output), self._values(reference), strict=False)
         errors = [
             float((x - y).square().mean() / self._variance(y)) for x, y in pairs if x.shape == y.shape and y.numel()
@@ -54,7 +54,10 @@ class Divergence:
         return sum(errors) / max(len(errors), 1)
 
     def projection(self, output: Any, generator: torch.Generator) -> Tensor:
-        """Return a random sum of the output's values, whose squared change is on average the divergence."""
+        """Return a sum of the output's values with random signs.
+
+        It is scaled so that, when the output changes, the square of the sum's change is on average the divergence.
+        """
         values = [y for y in self._values(output) if y.numel()]
         terms = [
             (y * _signs(y, generator)).sum() / (self._variance(y) * y.numel() * len(values)).sqrt() for y in values
@@ -74,8 +77,8 @@ class ClassDivergence(Divergence):
         return log_probabilities(as_rows(scores, usual_class_axis(scores)))
 
     def between(self, output: Any, reference: Any) -> float:
-        ours, theirs = self._rows(output), self._rows(reference)
-        return float((theirs.exp() * (theirs - ours)).sum(1).mean())
+        log_output, log_reference = self._rows(output), self._rows(reference)
+        return float((log_reference.exp() * (log_reference - log_output)).sum(1).mean())
 
     def projection(self, output: Any, generator: torch.Generator) -> Tensor:
         """Return a random sum whose squared change is on average the KL.
@@ -92,7 +95,10 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 Damage = defaultdict[nn.Module, float]
-"""The divergence that each activation's quantizer and each layer's weight would cause alone. They about add up."""
+"""The divergence that each activation quantizer, and each layer's rounded weight, would cause by itself.
+
+Their sum is roughly the whole model's divergence.
+"""
 
 
 def _rounding_errors(layer: CompressedLayer, unrounded: Deployed) -> Deployed:
@@ -106,7 +112,10 @@ class HeldOut:
     """Inputs that calibration has not seen, and the float model's outputs for them."""
 
     def __init__(self, model: nn.Module, batches: Sequence[Inputs], divergence: Divergence) -> None:
-        """Record `model` while it computes in float. It is measured again once its quantizers are calibrated."""
+        """Record the outputs and weights of `model`, which must still compute in float.
+
+        The methods compare it with this record once its quantizers are calibrated.
+        """
         self.model = model
         self.batches = list(_in_small_parts(batches))
         self.divergence = divergence
@@ -127,8 +136,8 @@ class HeldOut:
         """Estimate every tensor's damage, from one backward pass for each batch.
 
         A tensor's rounding error e moves a projection of the output by g . e, where g is the projection's gradient at
-        that tensor. The square of that is, on average, the divergence that e causes. g . e is found for each sample
-        as the gradient of a zero by which e is multiplied and added.
+        that tensor. The square of g . e is, on average, the divergence that e causes. To get g . e for each sample,
+        z e is added to the tensor, where z is a zero for each sample. The gradient of z is then g . e.
         """
         totals = Damage(float)
         zeros = []
@@ -161,7 +170,7 @@ class HeldOut:
             hooked(dict.fromkeys(errors, on_layer)),
             in_mode(self.model, training=False),
             torch.enable_grad(),
-            in_float(self.model),  # or one tensor's clipping could hide the error of another
+            in_float(self.model),  # otherwise one tensor's clipping could hide the error of another
         ):
             for inputs in self.batches:
                 zeros.clear()
@@ -185,7 +194,7 @@ def divergence_for(task: Scorer) -> Divergence:
 def set_aside(batches: Sequence[Inputs]) -> tuple[Sequence[Inputs], Sequence[Inputs]]:
     """Return the batches to calibrate on, and those to hold out: the last quarter, or about 64 samples if that is less.
 
-    A lone batch serves for both, unless it is one tensor that can be divided.
+    A single batch is used for both, unless it is a plain tensor with enough samples to split.
     """
     first = batches[0]
     if len(batches) == 1 and isinstance(first, Tensor) and len(first) >= _HELD_OUT // 2:
@@ -198,7 +207,7 @@ def set_aside(batches: Sequence[Inputs]) -> tuple[Sequence[Inputs], Sequence[Inp
 
 
 def _in_small_parts(batches: Sequence[Inputs]) -> Iterator[Inputs]:
-    """Yield the batches, with each lone tensor split so that a backward pass takes little memory."""
+    """Yield the batches, split so that a backward pass takes little memory. Only a plain tensor can be split."""
     for inputs in batches:
         if isinstance(inputs, Tensor):
             yield from inputs.tensor_split(min(math.ceil(inputs.numel() / _VALUES_AT_ONCE), len(inputs)))

@@ -25,12 +25,14 @@ Sample = tuple[Tensor, Tensor]
 
 
 class _Branch(TorchFunctionMode):
-    """Follows the last layer of a residual branch through one pass, until its `shortcut` is added to it."""
+    """Follows the output of a residual branch's last layer through one pass, and stops the pass at the residual add.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.value: Tensor | None = None
-        self.shortcut: Any = None
+    It records the layer's `input` and `output`, and the `shortcut` that is added. `value` is the tensor that it is
+    following, which starts as the output of the layer's norm, or of the layer if it has none.
+    """
+
+    value: Tensor | None = None
+    shortcut: Any = None
 
     def on_layer(self, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
         self.input = first_tensor(filled([args, kwargs])).clone()
@@ -41,12 +43,12 @@ class _Branch(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         others = [operand for operand in args if operand is not self.value]
-        follows = self.value is not None and len(others) < len(args)
-        if follows and func.__name__ in ("add", "add_"):
+        reads_value = self.value is not None and len(others) < len(args)
+        if reads_value and func.__name__ in ("add", "add_"):
             self.shortcut = filled(others[0])
             raise Stop
         result = func(*args, **(kwargs or {}))
-        if follows and isinstance(result, Tensor):  # dropout and the like, which do nothing in evaluation
+        if reads_value and isinstance(result, Tensor):  # dropout and the like, which do nothing in evaluation
             self.value = result
         return result
 
@@ -57,7 +59,11 @@ class Sampler:
     def __init__(
         self, model: nn.Module, batches: Sequence[Inputs], memory_mb: float, dense: nn.Module | None = None
     ) -> None:
-        """Take a copy of `model` as the default `dense`. Another one has more layers, and so other shortcuts."""
+        """Prepare both walks. By default, `dense` is a copy of `model` as it is now.
+
+        A `dense` that is passed in has more layers, and so other shortcuts. The graph then stays empty, so that no
+        layer makes up for its shortcut.
+        """
         self.model = model
         self.batches = batches
         self.pairs = find_pairs(model, batches[0])
@@ -67,11 +73,15 @@ class Sampler:
             with suppress(UntraceableError):
                 self.graph = trace(model, batches[0], hooks="skip")
         self.walkers = [
-            Walker(one, batches, make_compressible(one).values(), memory_mb=memory_mb / 2) for one in (model, dense)
+            Walker(walked, batches, make_compressible(walked).values(), memory_mb=memory_mb / 2)
+            for walked in (model, dense)
         ]
 
     def _shortcut_factor(self, name: str) -> Tensor | None:
-        """Return the factor that undoes the layer's norm, or None unless its output only goes into a residual sum."""
+        """Return the factor for each channel that turns a change after the layer's norm into a change before it.
+
+        Return None unless the layer's output goes into a residual add and nowhere else.
+        """
         nodes = self.graph.find_nodes(op="call_module", target=name)
         if len(nodes) != 1:
             return None
@@ -82,7 +92,8 @@ class Sampler:
             if has_tail(norm):
                 return None
             scale = norm_scale(norm)
-            # A channel that its norm all but switches off cannot make up for anything.
+            # This is about 1 / scale. It falls to zero for a channel that the norm nearly switches off, since such a
+            # channel cannot make up for anything.
             factor = scale / (scale.square() + (0.1 * scale.abs().median()).square() + 1e-20)
             user = sole_consumer(user)
         while user is not None and kind_of(self.model, user) == "identity":
@@ -105,13 +116,13 @@ class Sampler:
                 yield branch
 
     def _with_shortcut(self, name: str, factor: Tensor) -> Iterator[Sample]:
-        """Yield the samples of a layer whose target also makes up for the drift of its shortcut."""
-        for ours, dense in zip(*(self._branches(walker, name) for walker in self.walkers), strict=True):
+        """Yield the layer's samples, with targets that also make up for the error that pruning left in the shortcut."""
+        for pruned, dense in zip(*(self._branches(walker, name) for walker in self.walkers), strict=True):
             target = dense.output
             if getattr(dense.shortcut, "shape", None) == target.shape:
-                drift = dense.shortcut - ours.shortcut
+                drift = dense.shortcut - pruned.shortcut
                 target = target + drift * per_row(factor.to(drift.device), drift[0])
-            yield ours.input, target
+            yield pruned.input, target
 
     def samples(self, name: str) -> Iterator[Sample]:
         """Yield a sample for each call of the layer, in every batch."""
@@ -119,7 +130,12 @@ class Sampler:
         if factor is not None:
             yield from self._with_shortcut(name, factor)
             return
-        layer, dense = (walker.model.get_submodule(name) for walker in self.walkers)
-        for ours, theirs in zip_longest(self.walkers[0].calls(layer), self.walkers[1].calls(dense)):
-            if ours is not None and theirs is not None and first_tensor(ours).shape == first_tensor(theirs).shape:
-                yield first_tensor(ours), dense(*theirs.args, **theirs.kwargs)
+        layer, dense_layer = (walker.model.get_submodule(name) for walker in self.walkers)
+        pruned_walker, dense_walker = self.walkers
+        for pruned_call, dense_call in zip_longest(pruned_walker.calls(layer), dense_walker.calls(dense_layer)):
+            if (
+                pruned_call is not None
+                and dense_call is not None
+                and first_tensor(pruned_call).shape == first_tensor(dense_call).shape
+            ):
+                yield first_tensor(pruned_call), dense_layer(*dense_call.args, **dense_call.kwargs)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-_PART = 512  # columns of the Hessian that one product computes
-_NARROW = 256  # inputs, up to which several groups are multiplied faster from a contiguous copy
+_PART = 512  # the number of the Hessian's columns that one matrix product computes
+_NARROW = 256  # with up to this many inputs, several groups are multiplied faster from a contiguous copy
 
 
 class Moments:
@@ -22,7 +22,10 @@ class Moments:
         self.products: Tensor | float = 0.0
 
     def add(self, rows: Tensor, outputs: Tensor | None = None) -> None:
-        """Add rows, with their `outputs` of [groups, rows, outputs]. Half of a large X'X is mirrored, not computed."""
+        """Add `rows` to the sums, along with any `outputs`, which are [groups, rows, outputs].
+
+        X'X is symmetric, so only its blocks on and above the diagonal are computed, and the others are mirrored.
+        """
         groups, count, width = rows.shape
         if not count:
             return
@@ -57,9 +60,10 @@ class Moments:
         return torch.as_tensor(self.products) / self.count
 
     def covariance(self, floor: float) -> Tensor:
-        """Return the Hessian of the centred inputs, for a layer whose intercept takes up their mean.
+        """Return the Hessian of the centred inputs, for a layer whose intercept makes up for their mean.
 
-        The share `floor` of the diagonal is added, so that rounding leaves a constant input no negative variance.
+        `floor` times the uncentred diagonal is added, so that floating-point error cannot give a constant input a
+        negative variance.
         """
         hessian, mean = self.hessian, self.mean
         return hessian - mean.mT @ mean + (floor * hessian.diagonal(dim1=1, dim2=2)).diag_embed()

@@ -14,13 +14,16 @@ from torch.nn.modules.conv import _ConvNd
 from paring.graph.weights import groups_of
 from paring.layers.compressed import CompressedLayer
 
-_WIDEST = 6144  # inputs, up to which a layer's whole Hessian is used
-_PART = 512  # inputs in each diagonal block of a wider one
-_VALUES = 1 << 27  # in the patches of one batch
+_WIDEST = 6144  # a layer's whole Hessian is used if it has at most this many inputs
+_PART = 512  # a wider layer's Hessian is cut into diagonal blocks of this many inputs
+_VALUES = 1 << 27  # the most values that the patches of one batch may hold
 
 
 def is_wide(layer: CompressedLayer, widest: int | None = None) -> bool:
-    """Return whether the Hessian of the layer's inputs is too large, so that only its diagonal blocks are used."""
+    """Return whether the Hessian of the layer's inputs is too large, so that only its diagonal blocks are used.
+
+    `widest` lowers the limit on the number of inputs.
+    """
     return layer.raw_weight[0].numel() > min(widest or _WIDEST, _WIDEST)
 
 
@@ -58,7 +61,10 @@ def from_rows(layer: CompressedLayer, rows: Tensor) -> Tensor:
 
 
 def _sample(view: Tensor, leading: int, limit: int) -> Tensor:
-    """Flatten the first `leading` dimensions, keeping at most `limit` entries: the same ones for one shape."""
+    """Flatten the first `leading` dimensions into one, and keep at most `limit` of its entries.
+
+    The entries are drawn with a fixed seed, so tensors with the same leading shape keep the same ones.
+    """
     shape = view.shape[:leading]
     if shape.numel() <= limit:
         return view.flatten(0, leading - 1).float()
@@ -84,7 +90,10 @@ def _padded(layer: _ConvNd, x: Tensor) -> Tensor:
 
 def _margins(layer: Any) -> list[int]:
     """Return, for each spatial axis, the padding of the plain conv that a transposed one amounts to."""
-    return [gap * (n - 1) - pad for n, gap, pad in zip(layer.kernel_size, layer.dilation, layer.padding, strict=True)]
+    return [
+        dilation * (size - 1) - padding
+        for size, dilation, padding in zip(layer.kernel_size, layer.dilation, layer.padding, strict=True)
+    ]
 
 
 def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
@@ -104,7 +113,7 @@ def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
 
 def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
     """Return the layer's outputs at the positions that `patches` takes, as [G, P, O / G]."""
-    if getattr(layer, "transposed", False):  # less its output padding
+    if getattr(layer, "transposed", False):  # cut off the output padding, for which `patches` has no positions
         for axis, (stride, margin, pad) in enumerate(zip(layer.stride, _margins(layer), layer.padding, strict=True), 2):
             y = y.narrow(axis, 0, y.shape[axis] - (y.shape[axis] - 1 - margin + pad) % stride)
     view = y.movedim(1, -1) if isinstance(layer, _ConvNd) else y.reshape(-1, y.shape[-1])

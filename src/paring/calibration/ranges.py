@@ -29,23 +29,28 @@ from paring.layers.watching import hooked
 from paring.system.progress import counted
 
 Observer = Callable[[Tensor, int, str], Tensor]
-"""(values [rows, samples], the highest level, "activation" or "weight") -> the range of each row"""
+"""A user's function that returns the range of each row of values.
+
+Its arguments are the values as [rows, samples], the grid's highest level, and "activation" or "weight".
+"""
 RangeMethod = str | Observer
 """One of `RANGE_METHODS`, or a function of the user's."""
-_SAMPLE = 1 << 16  # values kept of each tensor in each batch
-_MOST_SAMPLES = 1 << 21  # values kept of each tensor in all, beyond which every second one is dropped
+_SAMPLE = 1 << 16  # the most values that are sampled from one tensor in one batch
+_MOST_SAMPLES = 1 << 21  # once more values than this are kept for one tensor, half of them are dropped
 
 
 class _Record:
-    """A forward hook that keeps the extremes of a tensor, and a bounded sample of its values.
+    """A forward hook that keeps the extremes of a tensor in each batch, and a bounded sample of its values.
 
-    Each row of the sample has a value, the mean square of the input that it is from (with `relative`), and its channel.
-    With `by_channel`, the extremes are those of each channel, until `divide` is called.
+    The sample has three columns: the value, its energy, and its channel. For the method `relative`, the energy is the
+    mean square of the tensor over the batch item that the value is from. For other methods it is 1.
+
+    With `by_channel`, each channel has its own extremes, until `divide` is called.
     """
 
-    held = 0
+    held = 0  # the number of rows in `samples`
     stride = 1
-    """Of each new sample, one value in this many is kept, as of the earlier ones."""
+    """Keep 1 in `stride` values of each new sample, as was done for the earlier ones."""
 
     def __init__(self, method: RangeMethod, *, by_channel: bool = False) -> None:
         self.method = method
@@ -62,7 +67,7 @@ class _Record:
             self._add_sample(quantizer, x if x.dim() > 1 else x.reshape(1, -1))
 
     def _add_sample(self, quantizer: ActivationQuantizer, x: Tensor) -> None:
-        """Keep some of the values of `x`, and thin out all that are kept once they are too many."""
+        """Keep some of the values of `x`. If too many values are kept by then, drop half of them."""
         count = x.numel()
         picks = torch.arange(count) if count <= _SAMPLE else torch.randint(count, (_SAMPLE,), generator=self.generator)
         index = torch.unravel_index(picks.to(x.device), x.shape)
@@ -105,45 +110,59 @@ class _Record:
         return ChannelStatistics(peaks, (squares / counts.clamp_min(1)).to(peaks))
 
     def divide(self, factors: Tensor) -> None:
-        """Make this the record of the tensor whose channels are divided by `factors`."""
+        """Change the record as if each channel had been divided by its factor, and merge the channels' extremes."""
         divided = [extremes / factors for extremes in self.extremes]
         self.extremes = [torch.stack([extremes.amin(), extremes.amax()]) for extremes in divided]
         for rows in self.samples:
-            rows[:, 0] /= factors[rows[:, 2].long()]
+            rows[:, 0] /= factors[rows[:, 2].long()]  # column 0 has the values, and column 2 their channels
 
-    def _ranges(self, quantizer: ActivationQuantizer, signed: bool, percentile: float) -> Tensor:
-        """Place any zero point, and return one range for each batch, unless the method chooses one for all."""
-        method, extremes = self.method, torch.stack(self.extremes)
-        peaks = extremes.abs().amax(1)
-        values, energies, _ = extremes.new_zeros(3, 0) if method == "minmax" else torch.cat(self.samples).unbind(1)
-        if method == "relative" and not values.any():
-            return peaks
-        if quantizer.asymmetric and extremes.min() < 0 and not callable(method):
-            top = 2**quantizer.bits - 1
-            if method == "relative":
-                ends = relative_interval(values, energies, top)
-            else:
-                ends = choose_interval(torch.cat([values, torch.stack(extremes.aminmax())]), top, method, percentile)
-            quantizer.signed = True
-            quantizer.place_zero(*ends)
-            intervals = extremes if method == "minmax" else values.new_tensor([ends])
-            return torch.stack([quantizer.range_for(interval) for interval in intervals])
-        if method == "minmax":
-            return peaks
-        high = FP8_MAX if quantizer.format == "fp8" else levels(quantizer.bits, signed=signed)[1]
+    def _ranges_with_zero_point(self, quantizer: ActivationQuantizer, method: str, percentile: float) -> Tensor:
+        """Choose both ends of the grid, set the quantizer's zero point from them, and return the ranges.
+
+        `minmax` looks only at the extremes, and gives a range for each batch. The other methods give one range for all.
+        """
+        extremes = torch.stack(self.extremes)
+        sample = extremes.new_zeros(0, 3) if method == "minmax" else torch.cat(self.samples)
+        values, energies, _ = sample.unbind(1)
+        top = 2**quantizer.bits - 1
         if method == "relative":
-            return values.new_tensor(relative_interval(values.abs(), energies, high)[1:])
-        values = torch.cat([values, peaks.amax()[None]])[None]
-        if callable(method):
-            return method(values, high, "activation")
-        return choose_range(values, high, method, percentile=percentile)
+            ends = relative_interval(values, energies, top)
+        else:
+            ends = choose_interval(torch.cat([values, torch.stack(extremes.aminmax())]), top, method, percentile)
+        quantizer.signed = True  # `range_for` uses the zero point only for a signed tensor
+        quantizer.place_zero(*ends)
+        intervals = extremes if method == "minmax" else values.new_tensor([ends])
+        return torch.stack([quantizer.range_for(interval) for interval in intervals])
+
+    def _range_from_sample(self, quantizer: ActivationQuantizer, signed: bool, percentile: float) -> Tensor:
+        """Return the one range that the method chooses for all batches, for a grid without a zero point."""
+        values, energies, _ = torch.cat(self.samples).unbind(1)
+        high = FP8_MAX if quantizer.format == "fp8" else levels(quantizer.bits, signed=signed)[1]
+        if self.method == "relative":
+            _, upper_end = relative_interval(values.abs(), energies, high)
+            return values.new_tensor([upper_end])
+        row = torch.cat([values, values.new_tensor([self.peak])])[None]  # the sample may have missed the peak
+        if callable(self.method):
+            return self.method(row, high, "activation")
+        return choose_range(row, high, self.method, percentile=percentile)
 
     def start(self, quantizer: ActivationQuantizer, percentile: float, averaged: bool) -> None:
-        """Choose the quantizer's sign, its zero point and its range, and switch it on."""
-        least, most = torch.stack(self.extremes).aminmax()
+        """Choose the quantizer's sign, its zero point and its range, and switch it on.
+
+        Where each batch gives a range, the quantizer gets the largest, or with `averaged` each of them in turn.
+        """
+        extremes = torch.stack(self.extremes)
+        least, most = extremes.aminmax()
         never_negative = least >= 0 and most > 0
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
-        ranges = self._ranges(quantizer, signed, percentile)
+        # `relative` works from the sampled values alone. If those are all zero, each batch's peak is used instead.
+        has_only_zeros = self.method == "relative" and not torch.cat(self.samples)[:, 0].any()
+        if quantizer.asymmetric and least < 0 and not callable(self.method) and not has_only_zeros:
+            ranges = self._ranges_with_zero_point(quantizer, self.method, percentile)
+        elif self.method == "minmax" or has_only_zeros:
+            ranges = extremes.abs().amax(1)
+        else:
+            ranges = self._range_from_sample(quantizer, signed, percentile)
         if quantizer.has_factors and quantizer.ceiling is not None:
             ranges = ranges.clamp_max(quantizer.ceiling)
         quantizer.start(ranges if averaged else ranges.amax(0).expand_as(ranges), signed=signed)
@@ -163,13 +182,18 @@ def _start_weights(quantizer: Quantizer, rows: Tensor, method: RangeMethod) -> N
     if ranges is None:
         ranges = choose_range(rows, high, builtin)
         if quantizer.format == "fp8":
-            # FP8 is as precise far below its range as near it, and its dense kernel is fastest with one scale.
+            # Every row gets the largest range. FP8 is as precise far below its range as near it,
+            # and its dense kernel is fastest with one scale.
             ranges = ranges.amax().expand_as(ranges)
     quantizer.start(ranges[None] if quantizer.channels else ranges)
 
 
 def _start_layers(model: nn.Module, method: RangeMethod) -> None:
-    """Set the ranges of every layer's weights. Refuse a layer that did not run, unless its parent uses its weight."""
+    """Set the ranges of every layer's weight.
+
+    A layer whose input quantizer saw no data is refused, unless the layer is exposed, so that its parent uses its
+    weight without calling it.
+    """
     for name, layer in make_compressible(model).items():
         quantizer = layer.weight_quantizer
         if quantizer is None:
@@ -180,6 +204,7 @@ def _start_layers(model: nn.Module, method: RangeMethod) -> None:
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
         with torch.no_grad():
+            # Scales for each channel refer to the weight before a norm is folded in. A single scale refers to it after.
             weight = layer.masked_weight() if quantizer.channels else layer.deployed().weight
             rows = quantizer.rows(layer.smoothed(weight))
         _start_weights(quantizer, rows, method)
@@ -206,7 +231,10 @@ def _record_batches(
 
 
 def _require_own_forward(model: nn.Module, example: Inputs) -> None:
-    """Refuse a traced graph that does not compute what the forward does. `quantize` needs an example to check it."""
+    """Refuse a traced graph that does not compute what the model's forward does.
+
+    `quantize` makes the same check, but only if it is given an example.
+    """
     few = example[:2] if isinstance(example, Tensor) else example
     if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few):
         raise ParingError(
@@ -225,8 +253,8 @@ def calibrate(
 ) -> None:
     """Set every quantizer's range from the float model's run over `batches`, and switch it on.
 
-    The order of the batches does not matter. With `averaged`, a moving average takes each in turn, as it will go on to
-    do in training.
+    By default the order of the batches does not matter. With `averaged`, a quantizer that keeps a moving average is
+    updated with each batch in turn, as it will be in training.
     """
     set_ranges(model, batches, method, percentile, averaged=averaged, watch=nullcontext())
 
@@ -240,13 +268,13 @@ def set_ranges(
     averaged: bool,
     watch: AbstractContextManager[Any],
 ) -> None:
-    """Calibrate, with `watch` open during the one pass that sees every batch in float."""
+    """Do the work of `calibrate`. The context `watch` is entered for the one pass that runs every batch in float."""
     if not callable(method):
         require_choice("calibration", method, RANGE_METHODS)
     model = uncompiled(model)
     if not quantizers_of(model):
         raise ParingError("there is nothing to calibrate; call quantize first")
-    if not callable(method) and format_of(model) == "fp8":  # whose levels get no finer if the range is clipped
+    if not callable(method) and format_of(model) == "fp8":  # FP8 gets no finer if the range is clipped
         method = "minmax"
     records = {
         quantizer: _Record(method, by_channel=hasattr(quantizer, "factors"))
@@ -263,7 +291,9 @@ def set_ranges(
         _require_own_forward(model, example)
 
         peaks = {quantizer: record.peak for quantizer, record in records.items()}  # before any factors divide them
-        by_channel = {quantizer: own for quantizer, own in records.items() if own.by_channel and own.extremes}
+        by_channel = {
+            quantizer: record for quantizer, record in records.items() if record.by_channel and record.extremes
+        }
         equalise(model, {quantizer: record.channel_statistics() for quantizer, record in by_channel.items()})
         for quantizer, record in by_channel.items():
             record.divide(quantizer.factors)
@@ -271,6 +301,7 @@ def set_ranges(
             if math.isfinite(record.peak):
                 record.start(quantizer, percentile, averaged)
         keep_lossy_adds_in_float(model, peaks, example)
+        # Values that are not finite are an error only now, since the tensor may just have been left in float.
         for quantizer, record in records.items():
             if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:
                 raise ParingError("the model gives NaN or infinite activations on the calibration data")

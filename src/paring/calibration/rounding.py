@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from paring.algorithms.rounding import compensated_round, shrink_correlations, trusted
 from paring.calibration.moments import Moments
 from paring.calibration.patches import as_rows, from_parts, from_rows, in_parts, patches
-from paring.calibration.ranges import Observer, set_ranges
+from paring.calibration.ranges import RangeMethod, set_ranges
 from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE
 from paring.formats.numbers import ROUNDINGS
@@ -28,17 +29,22 @@ from paring.layers.grids import in_float, quantizers_of
 from paring.layers.norm import norm_scale
 from paring.system.progress import Progress, counted
 
+# A layer's Hessian is taken from a sample of its output positions. These set the size of that sample.
 _POSITIONS_FOR_EACH_INPUT = 4
-_FEWEST_POSITIONS = 8192  # that a layer's Hessian is taken from
-_POSITIONS_OF_A_BATCH = 1 << 14  # where the number of batches is not known
-_FEWEST_DEPTHWISE_POSITIONS = 1024  # each channel has a Hessian of its own, of 9 to 49 inputs
-_FINE_BITS = 7  # from which a grid counts as fine
-_WIDEST_IF_FINE = 4096  # on so fine a grid, the whole Hessian of more inputs is not worth its time
-_HELD_VALUES = 1 << 26  # in the Hessians of all the layers
+_FEWEST_POSITIONS = 8192
+_POSITIONS_OF_A_BATCH = 1 << 14  # used if the number of batches is not known
+_FEWEST_DEPTHWISE_POSITIONS = 1024  # each channel has a Hessian of its own, of only 9 to 49 inputs
+_FINE_BITS = 7  # a grid with at least this many bits counts as fine
+_WIDEST_IF_FINE = 4096  # on a fine grid, the whole Hessian of more inputs than this is not worth its time
+_HELD_VALUES = 1 << 26  # the most values that the Hessians of all layers may have together, to be held at once
 
 
 def _roundable(model: nn.Module, *, calibrated: bool = True) -> list[CompressedLayer]:
-    """Return the layers to round. A weight that is shared, computed or used by its parent is rounded to nearest."""
+    """Return the layers whose weights can be rounded with error compensation.
+
+    A weight that is shared, computed or used by its parent is left out, so its quantizer rounds it to nearest. Unless
+    `calibrated` is False, the weight quantizers must have their ranges already.
+    """
     layers = make_compressible(model).values()
     for layer in layers:
         quantizer = layer.weight_quantizer
@@ -54,14 +60,14 @@ def _widest(layer: CompressedLayer) -> int | None:
 
 
 def _positions(layer: CompressedLayer, batches: int) -> int:
-    """Return how many of a batch's positions go into the layer's Hessian."""
+    """Return how many positions of each batch go into the layer's Hessian, if there are that many `batches`."""
     depthwise = layer.raw_weight.shape[1] == 1 and groups_of(layer) > 1
     fewest = _FEWEST_DEPTHWISE_POSITIONS if depthwise else _FEWEST_POSITIONS
     return math.ceil(max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) / batches)
 
 
 def _divide_inputs(layer: CompressedLayer, hessian: Tensor) -> None:
-    """Turn the Hessian of the layer's inputs into that of the inputs over their factors, in place."""
+    """Change `hessian` in place, as if the layer's inputs had been divided by their smoothing factors."""
     if layer.smoothing is not None:
         inverse = as_rows(layer, layer.unsmoothed(torch.ones_like(layer.raw_weight, dtype=torch.float32)))[:, :1]
         inverse = in_parts(layer, inverse, _widest(layer))
@@ -92,17 +98,17 @@ def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: b
     layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded, _widest(layer)))))
 
 
+@dataclass
 class _LayerInputs:
-    """What one layer's inputs say about how to round it: their Hessian, and their sum for each shape."""
+    """Collects what is needed from one layer's inputs to round it: their Hessian, and their sum for each shape."""
 
-    def __init__(self, layer: CompressedLayer, positions: int, *, bias_correction: bool, rounding: bool = True) -> None:
-        """Take up to `positions` of each batch for the Hessian, which is only needed with `rounding`."""
-        self.layer = layer
-        self.positions = positions
-        self.rounding = rounding
-        self.bias_correction = bias_correction
-        self.moments = Moments()
-        self.sums: dict[torch.Size, tuple[Tensor, int]] = {}
+    layer: CompressedLayer
+    positions: int  # the most positions of each batch that go into the Hessian
+    bias_correction: bool
+    rounding: bool = True  # without it, no Hessian is collected
+    moments: Moments = field(default_factory=Moments)
+    # For each shape of one input, the sum of the inputs and their count. Only the bias correction needs these.
+    sums: dict[torch.Size, tuple[Tensor, int]] = field(default_factory=dict)
 
     def on_call(self, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         """Add the input of one call, as the layer's forward pre-hook."""
@@ -113,12 +119,13 @@ class _LayerInputs:
             rows = patches(self.layer, x, limit=self.positions)
             self.moments.add(in_parts(self.layer, rows, _widest(self.layer)))
         if self.bias_correction:
+            # Merge all leading axes into one, so that each token of a linear layer's input counts as a sample.
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
             total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
             self.sums[x.shape[1:]] = total + over_batch(torch.sum, x.float())[None], count + len(x)
 
     def settle(self, damping: float, *, polish: bool) -> None:
-        """Round the layer's weight, and correct its bias, as far as each was asked for."""
+        """Round the layer's weight if `rounding` is set, and correct its bias if `bias_correction` is."""
         layer = self.layer
         with in_float(layer):
             unrounded = layer.deployed().weight.float().clone()
@@ -142,7 +149,11 @@ class _LayerInputs:
         _shift(self.layer, torch.cat(errors).sum(0) * self._trust_in_mean() / positions)
 
     def _trust_in_mean(self) -> float:
-        """Return the share of a linear layer's mean input that is not the sample's noise, as James and Stein do."""
+        """Return the share of the bias correction to apply, by James-Stein shrinkage.
+
+        It is the share of a linear layer's mean input that is not sampling noise. It is 1 for other layers, and where
+        the Hessian was not taken from all of the inputs.
+        """
         counts = [count for _, count in self.sums.values()]
         if not isinstance(self.layer, nn.Linear) or not self.moments.count or counts != [self.moments.count]:
             return 1.0
@@ -152,9 +163,13 @@ class _LayerInputs:
 
 
 def _shift(layer: CompressedLayer, amount: Tensor) -> None:
-    """Add `amount` to the layer's output: through its norm's mean, which a re-estimation replaces, or else its bias."""
+    """Add `amount` to each channel of the layer's output.
+
+    If the layer has a folded norm, this moves the norm's running mean, so re-estimating the norm discards it. Otherwise
+    it moves the bias, if there is one.
+    """
     amount = amount.nan_to_num(0, 0, 0)
-    if layer.norm is not None and layer.norm.running_mean is not None:
+    if layer.norm is not None:
         gain = norm_scale(layer.norm)
         layer.norm.running_mean.sub_(torch.where(gain.abs() > 1e-6, amount / gain, 0))
     elif layer.raw_bias is not None:
@@ -162,16 +177,20 @@ def _shift(layer: CompressedLayer, amount: Tensor) -> None:
 
 
 @contextmanager
-def _watching(seen: Sequence[_LayerInputs]) -> Iterator[None]:
-    """Give each of `seen` its layer's inputs within."""
+def _watching(collectors: Sequence[_LayerInputs]) -> Iterator[None]:
+    """Pass each layer's inputs to its collector, until the context ends."""
     with ExitStack() as hooks:
-        for inputs in seen:
-            hooks.enter_context(inputs.layer.register_forward_pre_hook(inputs.on_call, with_kwargs=True))
+        for collector in collectors:
+            hooks.enter_context(collector.layer.register_forward_pre_hook(collector.on_call, with_kwargs=True))
         yield
 
 
 def rounds_in_one_pass(model: nn.Module) -> bool:
-    """Return whether every grid is so fine that the float model's inputs serve, and all the Hessians are small."""
+    """Return whether `OnePassRounding` suits the model.
+
+    Every grid must be so fine that the float model's inputs can stand in for the quantized model's, and all the
+    Hessians must be small enough to hold at once.
+    """
     values = 0
     for layer in _roundable(model, calibrated=False):
         parts, _, width = in_parts(layer, as_rows(layer, layer.raw_weight)[:, :1], _widest(layer)).shape
@@ -179,17 +198,18 @@ def rounds_in_one_pass(model: nn.Module) -> bool:
     return values <= _HELD_VALUES and all(quantizer.bits >= _FINE_BITS for quantizer in quantizers_of(model))
 
 
+@dataclass(eq=False)
 class OnePassRounding:
-    """Rounds each layer for the inputs that it gets while the float model is calibrated.
+    """Calibrates a model, and rounds each layer for the inputs that it got during that pass in float.
 
-    Those do not depend on the quantizers, so a second call, after the model has got others, does not gather them again.
+    Those inputs do not depend on the quantizers. So they are kept, and a second call with other quantizers does not
+    collect them again.
     """
 
-    def __init__(self, method: str | Observer, percentile: float, *, bias_correction: bool) -> None:
-        self.method = method
-        self.percentile = percentile
-        self.bias_correction = bias_correction
-        self.seen: dict[CompressedLayer, _LayerInputs] = {}
+    method: RangeMethod
+    percentile: float
+    bias_correction: bool
+    seen: dict[CompressedLayer, _LayerInputs] = field(default_factory=dict)
 
     def __call__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
         layers = _roundable(model, calibrated=False)
@@ -208,20 +228,22 @@ class OnePassRounding:
 def round_weights(
     model: nn.Module, batches: Iterable[Any], *, damping: float = 0.01, bias_correction: bool = False
 ) -> None:
-    """Put calibrated weights on their grids by error-compensating rounding, in place. Masks hold.
+    """Put calibrated weights on their grids by error-compensating rounding, in place. Masked weights stay zero.
 
-    A weight that is shared, or that its parent uses directly, is rounded to nearest as before.
+    A weight that is shared, or that its parent uses directly, is still rounded to nearest.
     `bias_correction` moves the mean of each channel's rounding error into its bias or folded norm (Nagel et al., 2019).
     """
     model = uncompiled(model)
     batches = model_inputs(model, batches)
-    seen = [_LayerInputs(layer, _POSITIONS_OF_A_BATCH, bias_correction=bias_correction) for layer in _roundable(model)]
+    collectors = [
+        _LayerInputs(layer, _POSITIONS_OF_A_BATCH, bias_correction=bias_correction) for layer in _roundable(model)
+    ]
     with evaluating(model):
-        with _watching(seen):
+        with _watching(collectors):
             for inputs in batches:
                 call(model, inputs)
-        for found in counted(seen, "Rounding weights"):
-            found.settle(damping, polish=True)
+        for collector in counted(collectors, "Rounding weights"):
+            collector.settle(damping, polish=True)
 
 
 def round_in_turn(
@@ -234,9 +256,9 @@ def round_in_turn(
     scratch: Path | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """As `round_weights`, but each layer is fitted to the inputs that the finished layers before it give.
+    """Round as `round_weights` does, but fit each layer to the inputs that the rounded layers before it give.
 
-    One layer's square matrix is held at a time, and activations beyond 256 MB wait in `scratch`.
+    Only one layer's Hessian is held at a time. Activations beyond 256 MB are stored in the folder `scratch`.
     """
     model = uncompiled(model)
     layers = _roundable(model)
@@ -245,10 +267,10 @@ def round_in_turn(
         walker = Walker(model, batches, layers, scratch)
         for layer in counted(layers, "Rounding weights", progress):
             positions = _positions(layer, len(batches))
-            seen = _LayerInputs(layer, positions, rounding=rounding, bias_correction=bias_correction)
-            for given in walker.calls(layer):
-                x = given.args[0] if given.args else given.kwargs["input"]
-                if not given.kwargs.get("quantized"):
+            collector = _LayerInputs(layer, positions, rounding=rounding, bias_correction=bias_correction)
+            for layer_call in walker.calls(layer):
+                x = layer_call.args[0] if layer_call.args else layer_call.kwargs["input"]
+                if not layer_call.kwargs.get("quantized"):
                     x = layer.quantized_input(x)
-                seen.add(x)
-            seen.settle(damping, polish=layer.mask is not None)
+                collector.add(x)
+            collector.settle(damping, polish=layer.mask is not None)

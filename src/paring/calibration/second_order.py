@@ -24,7 +24,7 @@ from paring.graph.loaders import stored_inputs
 from paring.graph.weights import groups_of
 from paring.layers import pruners
 from paring.layers.adoption import make_compressible, uncompiled
-from paring.layers.compressed import CompressedLayer, per_row, refittable_layers
+from paring.layers.compressed import CompressedLayer, per_input, per_row, refittable_layers
 from paring.layers.coverage import warn_if_off_target
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.norm import norm_scale
@@ -35,8 +35,8 @@ from paring.system.progress import OccasionalLines, Progress, counted
 _FEWEST_POSITIONS_OF_A_BATCH = 256
 _REFIT_MEMORY_MB = 2048
 _REFIT_DAMPING = 0.01
-_ITERATED_POSITIONS = 1 << 16  # that a refit by iteration samples
-_DIRECT_POSITIONS_FOR_EACH_INPUT = 16  # that a direct refit samples
+_ITERATED_POSITIONS = 1 << 16  # the number of output positions that an iterative refit samples
+_DIRECT_POSITIONS_FOR_EACH_INPUT = 16  # a direct refit samples this many output positions for each input
 _FEWEST_DIRECT_POSITIONS = 1 << 14
 
 
@@ -46,9 +46,13 @@ class _Problem:
     def __init__(
         self, sampler: Sampler, name: str, layer: CompressedLayer, positions: int, columns: Tensor | None = None
     ) -> None:
-        """Collect the layer's statistics. With `columns`, only those inputs count, of a narrow layer of one group."""
+        """Collect the layer's statistics from about `positions` output positions.
+
+        With `columns`, only those inputs are used. The layer must then have one conv group, and must not be wide.
+        """
         self.layer = layer
         self.norm: Any = sampler.model.get_submodule(sampler.pairs[name]) if name in sampler.pairs else None
+        # This is the tensor that holds the intercept, or None if the layer has neither a norm nor a bias.
         self.offset: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
         limit = max(positions // len(sampler.batches), _FEWEST_POSITIONS_OF_A_BATCH)
         moments = Moments()
@@ -75,7 +79,10 @@ class _Problem:
     def solve(
         self, choose: Callable[[Tensor], Tensor], damping: float, iterations: int, *, steady: bool = False
     ) -> None:
-        """Prune and refit the layer. `choose` maps scores, shaped like the weight, to a mask."""
+        """Prune and refit the layer. `choose` maps scores, shaped like the weight, to a mask.
+
+        `steady` keeps the weights of inputs that hardly ever fire small.
+        """
         layer = self.layer
         gain = 1.0 if self.norm is None else per_row(norm_scale(self.norm).abs() + 1e-12, layer.raw_weight)
         kept = kept_by(layer)
@@ -119,16 +126,14 @@ def _has_direct_solution(layer: CompressedLayer) -> bool:
 def _refit(sampler: Sampler, name: str, layer: CompressedLayer, gone: Sequence[int], *, directly: bool) -> None:
     """Refit one layer so that it does without the input channels in `gone`."""
     weight = layer.raw_weight
-    groups = groups_of(layer)
-    kept = weight.new_ones(groups * weight.shape[1], dtype=torch.bool)
+    kept = weight.new_ones(groups_of(layer) * weight.shape[1], dtype=torch.bool)
     kept[list(gone)] = False
     if directly and _has_direct_solution(layer):
         columns = kept.repeat(weight[0, 0].numel()).nonzero()[:, 0]
         positions = max(_DIRECT_POSITIONS_FOR_EACH_INPUT * len(columns), _FEWEST_DIRECT_POSITIONS)
         _Problem(sampler, name, layer, positions, columns).solve_directly(columns, _REFIT_DAMPING)
     else:
-        rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
-        mask = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2)).expand_as(weight)
+        mask = per_input(layer, kept, weight).expand_as(weight)
         problem = _Problem(sampler, name, layer, _ITERATED_POSITIONS)
         problem.solve(lambda _: mask, _REFIT_DAMPING, iterations=20, steady=directly)
 
@@ -138,8 +143,8 @@ def refit_for_cuts(
 ) -> None:
     """Refit the layers that are about to lose input channels, and the ones after them.
 
-    `directly` solves in one step where a layer allows it, which is several times faster than by iteration, and
-    keeps the weights of inputs that hardly ever fire small.
+    With `directly`, a layer is solved in one step where that is possible, which is several times faster than iterating.
+    It also keeps the weights of inputs that hardly ever fire small.
     """
     gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
     with evaluating(model), opened_attention(model):
@@ -148,6 +153,7 @@ def refit_for_cuts(
         layers = {
             name: layer
             for name, layer in make_compressible(model).items()
+            # An attention's `out_proj` is exposed, but `opened_attention` makes its inputs visible here.
             if name in refittable or (name in gone and name.endswith("out_proj"))
         }
         affected = False
@@ -165,7 +171,10 @@ def refit_towards(
     batches: Sequence[Inputs],
     progress: Progress | None = None,
 ) -> None:
-    """Refit these layers in turn, so that each gives what the layer of its name gives in `dense`."""
+    """Refit the layers `names` in turn, so that each gives the output of the layer with the same name in `dense`.
+
+    A layer that has no direct solution is left as it is.
+    """
     with evaluating(model), evaluating(dense):
         sampler = Sampler(model, batches, _REFIT_MEMORY_MB, dense)
         refittable = refittable_layers(model)
@@ -180,14 +189,18 @@ def refit_towards(
 def _measured_ratios(
     sampler: Sampler, layers: Layers, sparsity: float, positions: int, damping: float
 ) -> dict[str, float]:
-    """Prune each layer alone to three levels around the target, and share the zeros by the output's errors."""
+    """Return a sparsity for each layer, such that together they reach `sparsity`.
+
+    Each layer is pruned by itself to three trial sparsities around the target. The errors that these cause in the
+    model's output decide how the zeros are shared out.
+    """
     odds = sparsity / (1 - sparsity)
     levels = [odds * factor / (1 + odds * factor) for factor in (1 / 3, 1, 3)]
 
     def outputs() -> Tensor:
         return torch.cat([flat_output(call(sampler.model, batch)).float() for batch in sampler.batches])
 
-    dense = outputs()
+    dense_outputs = outputs()
     errors = []
     for name, layer in counted(layers.items(), "Sharing the sparsity"):
         problem = _Problem(sampler, name, layer, positions)
@@ -195,7 +208,7 @@ def _measured_ratios(
         originals = [tensor.clone() for tensor in changed]
         for level in levels:
             problem.solve(partial(ratio_mask, sparsity=level), damping, iterations=30)
-            errors.append(float((outputs() - dense).square().mean()))
+            errors.append(float((outputs() - dense_outputs).square().mean()))
             for tensor, original in zip(changed, originals, strict=True):
                 tensor.copy_(original)
     sizes = [layer.raw_weight.numel() for layer in layers.values()]
@@ -258,8 +271,8 @@ def prune_obs(
     ratios = dict.fromkeys(layers, sparsity or 0.0)
     with evaluating(model):
         if sparsity and scope == "global" and len(refitted) > 1:
-            few = batches[: max(len(batches) // 4, 1)]
-            ratios |= _measured_ratios(Sampler(model, few, memory_mb), refitted, sparsity, positions // 4, damping)
+            quarter = batches[: max(len(batches) // 4, 1)]
+            ratios |= _measured_ratios(Sampler(model, quarter, memory_mb), refitted, sparsity, positions // 4, damping)
         sampler = Sampler(model, batches, memory_mb)
         progress = progress or partial(OccasionalLines(), "Second-order pruning")
         for done, (name, layer) in enumerate(visited.items(), 1):

@@ -14,15 +14,16 @@ from paring.layers.recipe import recipe_of
 from paring.layers.watching import hooked
 from paring.system.progress import counted
 
-_FLOOR = 1e-3  # of the largest peak, for a channel that calibration found all but silent
-_WEIGHT_HARM = 0.25  # of their rounding noise: the rest is cancelled by error compensation, or by training
-_CACHED = 1 << 16  # values that stay in the processor's cache while every candidate is tried
+_FLOOR = 1e-3  # a nearly silent channel is treated as if it had this share of the largest peak
+_WEIGHT_HARM = 0.25  # the share of the weights' rounding noise that error compensation or training does not cancel
+_CACHED = 1 << 16  # this many values stay in the processor's cache while every candidate is tried on them
 
 
 def _candidates(peaks: Tensor, weight: Tensor) -> Tensor:
-    """Return a row of factors for each candidate, with a geometric mean of 1.
+    """Return a row of factors for each candidate. Each row has a geometric mean of 1.
 
-    They are all ones, SmoothQuant's max|x|^a / max|W|^(1 - a), and factors that shrink only the largest channels.
+    There are three kinds: all ones, SmoothQuant's max|x|^a / max|W|^(1 - a), and factors that shrink only the largest
+    channels.
     """
     x, w = (side.clamp_min(_FLOOR * side.max()).clamp_min(1e-20) for side in (peaks.amax(0), weight.abs().amax(0)))
     balanced = (x**a / w ** (1 - a) for a in (0.25, 0.5, 0.75, 1))
@@ -45,21 +46,25 @@ def best_factors(
 ) -> Tensor:
     """Return the candidate with which the two grids add the least noise to the output.
 
-    `peaks` is [2, channels], below and above zero, and `squares` has each channel's mean square. `errors` is
-    [candidates, channels], the input's measured mean square error. Without it, that is taken to be scale^2 / 12.
+    `peaks` is [2, channels]: the input's largest magnitudes below and above zero. `squares` has each channel's mean
+    square. `errors` is [candidates, channels]: the measured mean squared error of rounding the input. If it is not
+    given, that error is taken to be scale^2 / 12.
     """
-    options = _candidates(peaks, weight)
+    candidates = _candidates(peaks, weight)
     if errors is None:
-        widths = (peaks / options[:, None]).amax(2).sum(1, keepdim=True)
-        errors = (widths / input_levels * options).square() / 12
-    of_weights = _WEIGHT_HARM * weight_noise(weight, squares, options, weight_levels)
-    return options[int((errors @ weight.square().sum(0) + of_weights).argmin())]
+        widths = (peaks / candidates[:, None]).amax(2).sum(1, keepdim=True)
+        errors = (widths / input_levels * candidates).square() / 12
+    from_weights = _WEIGHT_HARM * weight_noise(weight, squares, candidates, weight_levels)
+    return candidates[int((errors @ weight.square().sum(0) + from_weights).argmin())]
 
 
 class _Channels:
-    """A forward hook of an input's quantizer: each channel's extremes and mean square, and each candidate's error.
+    """A forward hook for a layer's input quantizer, which collects what `best_factors` needs.
 
-    The layer's factors are set to one, so that its quantizer sees the true input.
+    It keeps each channel's peaks and sum of squares over `count` rows. After `start_trying`, it also sums each
+    candidate's rounding error over `tried` rows.
+
+    Making one resets the layer's factors to one, so that the quantizer sees the undivided input.
     """
 
     peaks = torch.zeros(())
@@ -82,7 +87,7 @@ class _Channels:
         return self.layer.masked_weight().float().flatten(1)
 
     def start_trying(self) -> None:
-        """Fix each candidate's grid from the peaks so far: its scale in each channel, and its two ends in scales."""
+        """Fix each candidate's grid from the peaks so far, as (each channel's scale, lowest level, highest level)."""
         if self.peaks.isfinite().all() and self.peaks.any():
             for factors in _candidates(self.peaks, self.weight()):
                 below, above = (self.peaks / factors).amax(1).tolist()
@@ -129,19 +134,20 @@ def smoothed_layers(model: nn.Module) -> list[CompressedLayer]:
 
 
 def smooth(model: nn.Module, batches: Sequence[Inputs]) -> None:
-    """Set the factors of each layer that has them. The model is in evaluation, with its quantizers bypassed.
+    """Set the factors of each layer that has them. The model must be in evaluation, with its quantizers bypassed.
 
     Strong smoothing brings every channel's peak to the end of the grid, where new samples are clipped. So the
-    candidates are judged on a quarter of the batches, with grids from the others. A single batch serves for both.
+    candidates are judged on the first quarter of the batches, with grids that are set from the other batches. If there
+    is only one batch, it is used for both.
     """
     held_out = max(len(batches) // 4, 1)
-    seen = [_Channels(layer) for layer in smoothed_layers(model)]
-    with hooked({channels.quantizer: channels for channels in seen}):
+    collectors = [_Channels(layer) for layer in smoothed_layers(model)]
+    with hooked({collector.quantizer: collector for collector in collectors}):
         for index in counted(range(held_out, len(batches)) or range(len(batches)), "Smoothing"):
             call(model, batches[index])
-        for channels in seen:
-            channels.start_trying()
+        for collector in collectors:
+            collector.start_trying()
         for inputs in islice(batches, held_out):
             call(model, inputs)
-    for channels in seen:
-        channels.settle()
+    for collector in collectors:
+        collector.settle()

@@ -1,4 +1,4 @@
-"""Telling a residual add from one whose sides cannot share a grid, such as logits and a padding mask."""
+"""Keeping an add in float if its operands (its sides) cannot share a grid, such as logits and a padding mask."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ from paring.layers.placement import integer_operators, placement_of
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import note_skipped
 
-_LOST = 128  # a side this many times narrower than the sum rounds to zero
-_DOUBTFUL = 8  # a side this many times narrower than another has lost three bits
+_LOST = 128  # a side whose peak is this many times smaller than the sum's rounds to zero
+_DOUBTFUL = 8  # a side whose peak is this many times smaller than another's has lost three bits
 _TOLERATED = 0.02  # the relative error of the model's output that one add may cause
 
 
@@ -33,24 +33,25 @@ def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantize
 
     `peaks` are the largest magnitudes that calibration saw. Every quantizer is bypassed when this is called.
     """
-    fed = {model.get_submodule(path): name for name, path in placement_of(model)["inputs"].items()}
+    reader_of = {model.get_submodule(path): name for name, path in placement_of(model)["inputs"].items()}
     for key, sides, result in integer_operators(model):
         quantizers = [*sides, result]
         narrowest = min((peaks[side] for side in sides if peaks[side] > 0), default=math.inf)
-        # Written with `not`, so that a peak of NaN counts as wide.
+        # These tensors have far larger peaks than the narrowest side. The `not` makes a peak of NaN count too.
         wide = [quantizer for quantizer in quantizers if not peaks[quantizer] <= _DOUBTFUL * narrowest]
         lost = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in quantizers)
         follows_float = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
-        if not lost and not follows_float:
-            doubtful = wide and len(sides) > 1
-            if not (doubtful and _output_error(model, [*wide, result], example) > _TOLERATED):
-                continue
-        floating = {*wide, result} - fed.keys()
+        is_doubtful = wide and len(sides) > 1  # an average has one side
+        if not (lost or follows_float or (is_doubtful and _output_error(model, [*wide, result], example) > _TOLERATED)):
+            continue
+        # A quantizer that a layer reads goes on rounding, unless it is the result of an add that is itself lossy.
+        to_leave = {*wide, result} - reader_of.keys()
         if not follows_float:
-            floating.add(result)
-        for quantizer in floating:
+            to_leave.add(result)
+        for quantizer in to_leave:
             quantizer.leave_in_float()
         if result.floating:
             note_skipped(model, f"({key})", "quant", "it stays float: its sides do not survive one grid")
-        if result.floating and result in fed:
-            note_skipped(model, fed[result], "quant", "its input stays float: it is a sum that does not survive a grid")
+        if result.floating and result in reader_of:
+            reason = "its input stays float: it is a sum that does not survive a grid"
+            note_skipped(model, reader_of[result], "quant", reason)
