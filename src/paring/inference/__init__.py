@@ -1,1 +1,1 @@
-"""An exported file on its own: what `paring eval`, `paring predict` and a run's `predict.py` read for it."""
+"""Using an exported file on its own: the inputs and answers of `paring eval`, `paring predict` and `predict.py`."""

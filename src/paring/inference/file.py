@@ -27,7 +27,11 @@ Prediction = dict[str, Any]
 class ShippedFile:
     """An exported file that is open for scoring and predicting, with what its metadata says.
 
-    `problems` gathers the images that could not be read, and `notes` what else the user should be told.
+    `steps` is the metadata's description of how to prepare an input. From it, a file for images gets a `preprocessing`
+    and a file for texts gets an `encoder`. Both are None if the file takes prepared arrays.
+
+    `problems` gathers each image that could not be read, with the reason. `notes` gathers anything else that the user
+    should be told.
     """
 
     def __init__(self, path: Path, metadata: PlainData, target: Target, answer: Answer) -> None:
@@ -53,7 +57,10 @@ class ShippedFile:
         return self.backend.open_file(self.path)
 
     def _guarded_answer(self, runners: Mapping[str, Runner], inputs: Any) -> Any:
-        """Run the file with named inputs in its own order, and explain an input that it cannot take."""
+        """Run the file on a batch, and explain the error if it cannot take the inputs.
+
+        Inputs that come by name are first put in the order in which the file takes them.
+        """
         names = next(iter(runners.values())).names
         if isinstance(inputs, dict) and inputs.keys() == set(names):
             inputs = {name: inputs[name] for name in names}
@@ -79,6 +86,6 @@ class ShippedFile:
         total: Any = 0.0
         samples = 0
         for output, (_, target) in zip(outputs, to_score, strict=True):
-            total = total + scorer.statistics(output, target).cpu().double()
+            total += scorer.statistics(output, target).cpu().double()
             samples += len(target)
         return {**scorer.scores(total), "samples": samples}

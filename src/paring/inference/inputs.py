@@ -18,26 +18,32 @@ from paring.inference.file import ShippedFile
 from paring.system.files import read_lines
 
 NamedBatches = Iterator[tuple[list[str], Any]]
-"""Each batch's names of its samples, with the model's inputs for them."""
+"""Batches, each as the names of its samples and the model's inputs for those samples."""
 BATCH_SIZE = 16
 READERS = 2  # threads that decode images
-_READABLE = (*SUFFIXES, ".txt")
-_OF_TEXTS = (*_READABLE, ".xlsx", ".xls", ".ods", ".gz", ".zip")  # the others are refused, and not passed over
+_READABLE = (*SUFFIXES, ".txt")  # the endings of the files from which Paring can read texts
+# The endings of all files that may hold texts. Paring cannot read spreadsheets or archives. They are listed so that
+# such a file in a folder raises an error, rather than being skipped in silence.
+_MAY_HOLD_TEXTS = (*_READABLE, ".xlsx", ".xls", ".ods", ".gz", ".zip")
 
 
-def _is_meant_as_path(given: str, has_suffix: bool) -> bool:
-    """Return whether an argument lies in a folder that exists, or is one word that ends as a file of texts does."""
-    return os.path.isdir(os.path.dirname(given).rstrip("/")) or (has_suffix and " " not in given)
+def _is_meant_as_path(given: str, has_file_ending: bool) -> bool:
+    """Return whether an argument that names no file was still meant as a path, rather than as a text.
+
+    It was if its parent folder exists, or if it is a single word with the ending of a file that may hold texts.
+    """
+    return os.path.isdir(os.path.dirname(given).rstrip("/")) or (has_file_ending and " " not in given)
 
 
 def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
-    """Return a table's rows, a text file's lines, those of a folder's files, or the text itself.
+    """Return the texts that one argument of the command line stands for.
 
-    A tab parts a pair.
+    The argument is a folder of files, a table, a .txt file with a text on each line, or the text itself. A sample has
+    one text for each of the `columns`. Outside a table, a tab separates the two texts of a pair.
     """
     suffix = os.path.splitext(given)[1].lower()
     if os.path.isdir(given):
-        files = sorted(p for p in Path(given).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in _OF_TEXTS)
+        files = sorted(p for p in Path(given).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in _MAY_HOLD_TEXTS)
         if not files:
             raise ParingError(f"{given} is a folder with no file of texts; those end in {name_some(_READABLE, 9)}")
         return [text for path in files for text in _texts_in(str(path), columns)]
@@ -46,10 +52,10 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
         return list(zip(*(map(str.strip, table.column(name, "data.text")) for name in columns), strict=True))
     lines = [given]
     if suffix == ".txt" and os.path.isfile(given):
-        lines = [line for line in read_lines(Path(given)) if line.strip()]
+        lines = list(filter(str.strip, read_lines(Path(given))))  # without the blank lines
     elif os.path.isfile(given):
         raise ParingError(f"{given} is a file that Paring cannot read texts from; save it as CSV, or as .txt")
-    elif _is_meant_as_path(given, suffix in _OF_TEXTS):
+    elif _is_meant_as_path(given, suffix in _MAY_HOLD_TEXTS):
         raise ParingError(f"{given} looks like a file, but there is none")
     texts = [tuple(map(str.strip, line.split("\t", len(columns) - 1))) for line in lines]
     if any(len(text) != len(columns) for text in texts):
@@ -61,7 +67,7 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
 
 def _text_inputs(encoder: Encoder, given: Sequence[str], size: int) -> NamedBatches:
     """Yield up to `size` texts at a time, with the model's inputs for them."""
-    for texts in chunks([text for each in given for text in _texts_in(each, encoder.columns)], size):
+    for texts in chunks([text for argument in given for text in _texts_in(argument, encoder.columns)], size):
         yield ["\t".join(text) for text in texts], encoder(texts)
 
 
@@ -83,8 +89,8 @@ def _array_inputs(given: Sequence[str]) -> NamedBatches:
 
 
 def inputs_for(file: ShippedFile, given: Sequence[str], size: int) -> NamedBatches:
-    """Yield batches of up to `size` samples, each with the samples' names."""
+    """Return batches of up to `size` samples, with their names, for the arguments `given` on the command line."""
     if file.preprocessing is not None:
-        paths = [path for each in given for path in images_in(each)]
+        paths = [path for argument in given for path in images_in(argument)]
         return batches_of(paths, file.preprocessing, file.problems, size=size, workers=READERS)
     return _array_inputs(given) if file.encoder is None else _text_inputs(file.encoder, given, size)

@@ -23,7 +23,11 @@ from paring.inference.inputs import BATCH_SIZE, READERS
 
 
 def labelled_texts(file: ShippedFile, encoder: Encoder, settings: DataConfig, *, numbers: bool) -> Iterator[Batch]:
-    """Return a table's batches. Its labels are `numbers`, or else they name or number the file's classes."""
+    """Return a table's batches, with the texts sorted by length.
+
+    If `numbers` is true, the labels are values to predict. Otherwise each is the name or the index of one of the file's
+    classes.
+    """
     columns = settings.text or encoder.columns
     label = str(settings.label)
     if len(columns) != len(encoder.columns):
@@ -45,7 +49,7 @@ def labelled_texts(file: ShippedFile, encoder: Encoder, settings: DataConfig, *,
 
 
 def paired_images(file: ShippedFile, steps: Preprocessing, root: Path) -> Iterator[Batch]:
-    """Yield the batches of a folder of images beside their masks or targets."""
+    """Yield the batches of a folder in which each image comes with a mask or with another target."""
     pairs = list_pairs(root, any_split=True)
     file.notes += pairs.notes
     if file.task.masks is None:
@@ -58,31 +62,36 @@ def paired_images(file: ShippedFile, steps: Preprocessing, root: Path) -> Iterat
 
 
 def _labels_by_name(classes: Sequence[str], images: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    """Return the label of each image, by the name of its folder and never by that folder's place."""
-    spelled: dict[str, list[int]] = {}
+    """Return the label of each image, given the `images` in each folder.
+
+    A folder is matched to a class by its name, never by its place among the folders. The spelling may differ in case or
+    in underscores, but an exact match wins.
+    """
+    labels_by_plain_name: dict[str, list[int]] = {}
     for label, name in enumerate(classes):
-        spelled.setdefault(plain_name(name), []).append(label)
-    found = {}
+        labels_by_plain_name.setdefault(plain_name(name), []).append(label)
+    candidates = {}
     for name in images:
-        alike = spelled.get(plain_name(name), [])
-        found[name] = [label for label in alike if classes[label] == name] or alike
-    if unclear := [name for name, labels in found.items() if len(labels) != 1]:
+        alike = labels_by_plain_name.get(plain_name(name), [])
+        candidates[name] = [label for label in alike if classes[label] == name] or alike
+    if unclear := [name for name, labels in candidates.items() if len(labels) != 1]:
         raise ParingError(
             f"the folders {name_some(unclear)} do not each name one of the file's classes, which are "
             f"{name_some(classes)}. Rename them, or give a name for each output in data.classes."
         )
-    return {path: found[name][0] for name, paths in images.items() for path in paths}
+    return {path: candidates[name][0] for name, paths in images.items() for path in paths}
 
 
 def images_by_class(file: ShippedFile, steps: Preprocessing, settings: DataConfig) -> Iterator[Batch]:
     """Yield the batches of a folder that has a folder for each class."""
     labels = _labels_by_name(file.classes, labelled_images(Path(settings.root), file.notes))
-    file.problems |= require_readable(list(labels), skip=settings.skip_unreadable)[1]
+    _, bad_headers = require_readable(list(labels), skip=settings.skip_unreadable)
+    file.problems |= bad_headers
     for paths, inputs in batches_of(list(labels), steps, file.problems, size=BATCH_SIZE, workers=READERS):
         yield inputs, torch.tensor([labels[path] for path in paths])
     if len(file.problems) == len(labels):
         raise unreadable(file.problems, advice="")
-    if file.problems and not settings.skip_unreadable:
-        raise unreadable(file.problems)
     if file.problems:
+        if not settings.skip_unreadable:
+            raise unreadable(file.problems)
         file.notes.append(f"Skipped {len(file.problems)} unreadable: {name_some(file.problems)}.")

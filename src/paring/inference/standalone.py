@@ -1,6 +1,7 @@
-"""The functions of a run's `predict.py`, which gets a copy of those that it needs and imports nothing of Paring's.
+"""The functions of a run's `predict.py`. The script gets a copy of those it needs, and imports nothing from Paring.
 
-`about` is the exported file's metadata, with the names of its `inputs` and the path of the `file`.
+`given` is an argument from the command line, or the name of a sample. `about` is the exported file's metadata, with the
+names of its `inputs` and the path of the `file`.
 """
 
 import argparse
@@ -20,8 +21,8 @@ def images(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]
     """Yield the name and the model's input for an image, or for each image in a folder."""
     steps = about["preprocessing"]
     endings = Image.registered_extensions()
-    found = (path for path in sorted(Path(given).rglob("[!.]*")) if path.suffix.lower() in endings)
-    for path in found if Path(given).is_dir() else [Path(given)]:
+    in_folder = (path for path in sorted(Path(given).rglob("[!.]*")) if path.suffix.lower() in endings)
+    for path in in_folder if Path(given).is_dir() else [Path(given)]:
         with path.open("rb") as stream:
             pixels = resized(eight_bits(ImageOps.exif_transpose(Image.open(stream)), steps.get("bit_depth")), steps)
         height, width = steps["center_crop"]
@@ -72,20 +73,20 @@ def class_answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> 
     if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3:  # the model ends in a softmax
         probability = scores[best]
     elif about["task"].get("multi_label"):
-        probability = (1 + np.tanh(scores[best] / 2)) / 2
+        probability = (1 + np.tanh(scores[best] / 2)) / 2  # the sigmoid
     else:
-        probability = 1 / np.exp(scores - scores[best]).sum()
+        probability = 1 / np.exp(scores - scores[best]).sum()  # the softmax
     return {"label": about["classes"][best] if best < len(about["classes"]) else str(best), "probability": probability}
 
 
 def outputs_of(
     samples: Iterator[tuple[str, list[Any]]], run: Callable[[list[Any]], dict[str, Any]], batch_size: int
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each sample's name and outputs. Up to `batch_size` samples in a row that have one shape run together."""
+    """Yield each sample's name and outputs. Up to `batch_size` consecutive samples of the same shape run together."""
     if batch_size == 1:
         yield from ((name, run(inputs)) for name, inputs in samples)
         return
-    for _, alike in itertools.groupby(samples, lambda sample: [x.shape for x in sample[1]]):
+    for _, alike in itertools.groupby(samples, lambda sample: [x.shape for x in sample[1]]):  # by input shapes
         while batch := list(itertools.islice(alike, batch_size)):
             names, inputs = zip(*batch, strict=True)
             outputs = run([np.concatenate(parts) for parts in zip(*inputs, strict=True)])
@@ -96,13 +97,17 @@ def outputs_of(
 def main(
     load: Callable[..., Any], prepare: Callable[..., Any] | None, answer: Callable[..., Any], about: dict[str, Any]
 ) -> None:
-    """Answer for each argument. Without `prepare`, an argument is a prompt for a language model to continue."""
+    """Print the answer for each argument of the command line.
+
+    `load` opens the file, `prepare` turns an argument into samples, and `answer` turns a sample's outputs into a dict.
+    If `prepare` is None, an argument is a prompt for a language model to continue.
+    """
     parser = argparse.ArgumentParser(description=f"Run {about['file'].name}; see README.md.")
     parser.add_argument("inputs", nargs="+")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each input")
     args = parser.parse_args()
     run = load(about["file"], **about.get("loading", {}))
-    given = args.inputs[0]
+    given = args.inputs[0]  # the argument that is being read, which an error message names
 
     def samples() -> Iterator[tuple[str, Any]]:
         nonlocal given
@@ -111,12 +116,12 @@ def main(
 
     try:
         for name, outputs in outputs_of(samples(), run, about.get("batch_size", 1)):
-            found = answer(name, outputs, about)
+            result = answer(name, outputs, about)
             if args.json:
-                print(json.dumps({"input": name, **found}))
-            elif "probability" in found:
-                print(f"{name}: {found['label']} ({found['probability']:.1%})")
+                print(json.dumps({"input": name, **result}))
+            elif "probability" in result:
+                print(f"{name}: {result['label']} ({result['probability']:.1%})")
             else:
-                print(f"{name}: {next(iter(found.values()))}")
+                print(f"{name}: {next(iter(result.values()))}")
     except (OSError, ValueError, KeyError) as error:
         parser.exit(1, f"Error: cannot run on {given}: {error}\n")

@@ -1,1 +1,1 @@
-"""Losses, metrics and paired comparisons, as training, scans and the measurement of a file share them."""
+"""The losses, metrics and paired comparisons that training, scans and the measurement of a file all use."""

@@ -15,10 +15,10 @@ from paring.scoring.closeness import agreement
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, as_logits, labelled_rows, logits_of
 from paring.scoring.scorer import ByClass, Outputs, Scorer, mean_loss
 
-# A class counts as steadily taken for another within these bounds.
-_LEAST_SHARE_SWAPPED = 0.7  # of its samples, that are predicted as the other class
-_FEWEST_SWAPPED = 4
-_MOST_SHARE_RIGHT = 0.3  # of the other class's own samples
+# Class A counts as steadily mistaken for class B if all three of these hold.
+_LEAST_SHARE_SWAPPED = 0.7  # at least this share of A's samples is predicted as B
+_FEWEST_SWAPPED = 4  # at least this many of A's samples are predicted as B
+_MOST_SHARE_RIGHT = 0.3  # at most this share of B's own samples is predicted as B
 
 
 def tally(logits: Tensor, labels: Tensor) -> Tensor:
@@ -40,15 +40,15 @@ class ClassScorer(Scorer):
     classes: Sequence[str] = ()
     label_smoothing: float = 0.0
     multi_label: bool = field(default=False, kw_only=True)
-    """Each output is a yes or no of its own, with a sigmoid, and not one of several choices."""
+    """Whether each output is a separate yes or no, with a sigmoid, rather than one choice in a softmax."""
     metric_name = "accuracy"
 
     def require_fit(self, output: Any) -> None:
         logits, count = logits_of(output), len(self.classes)
         if logits.dim() != 2 or logits.shape[1] < count:
-            found = tuple(logits.shape)
+            shape = tuple(logits.shape)
             advice = "For a model with one output, set task=binary" if logits[0].numel() == 1 else "Labels count from 0"
-            raise ParingError(f"the model must give logits of [batch, {count}], but gives {found}. {advice}.")
+            raise ParingError(f"the model must give logits of [batch, {count}], but gives {shape}. {advice}.")
         if logits.shape[1] > count:
             warn(f"the model has {logits.shape[1]} outputs for {count} classes", stacklevel=2)
 
@@ -70,7 +70,7 @@ class ClassScorer(Scorer):
 
     def scores(self, statistics: Tensor) -> Figures:
         loss, correct, count = statistics.tolist()
-        averaged = mean_loss(loss, count)
+        averaged = mean_loss(loss, count)  # first, since it refuses a count of zero
         return {"accuracy": correct / count, **averaged}
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
@@ -91,25 +91,28 @@ class ClassScorer(Scorer):
         return {label: right[label] / count for label, count in enumerate(true) if count}
 
     def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
-        """Return Cohen's kappa, which uneven classes do not flatter."""
+        """Return Cohen's kappa. Unlike the accuracy, it gives no credit for always guessing a frequent class."""
         right, predicted, true = whole_tally(outputs, targets)
         chance = float(predicted @ true / true.sum() ** 2)
         accuracy = float(right.sum() / true.sum())
         return (accuracy - chance) / (1 - chance) if chance < 1 else 1.0
 
     def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
-        """Name the classes that are steadily taken for another one, which is not predicted for its own samples."""
-        if self.likely_causes:  # a task of tokens or pixels has its own
+        """Name the classes that are steadily mistaken for another class, which is itself seldom predicted rightly.
+
+        That suggests that the data orders its classes differently from the model. One such class alone is not named.
+        """
+        if self.likely_causes:  # the subclasses for tokens and pixels list their own causes
             return super().likely_mistakes(outputs, targets)
-        pairs: Counter[tuple[int, int]] = Counter()
+        confusions: Counter[tuple[int, int]] = Counter()  # by (label, predicted class)
         for logits, labels in map(labelled_rows, outputs, targets):
-            pairs.update(zip(labels.tolist(), logits.argmax(1).tolist(), strict=True))
+            confusions.update(zip(labels.tolist(), logits.argmax(1).tolist(), strict=True))
         names = list(self.classes)
-        totals = Counter(label for label, _ in pairs.elements())
+        totals = Counter(label for label, _ in confusions.elements())
         swaps = {}
-        for (label, guess), count in pairs.items():
+        for (label, guess), count in confusions.items():
             is_steady = count >= max(_LEAST_SHARE_SWAPPED * totals[label], _FEWEST_SWAPPED)
-            if label != guess and is_steady and pairs[guess, guess] <= _MOST_SHARE_RIGHT * totals[guess]:
+            if label != guess and is_steady and confusions[guess, guess] <= _MOST_SHARE_RIGHT * totals[guess]:
                 swaps[guess] = f"{names[label]!r} as output {guess}"
         causes = [
             f"the classes are in another order, or have other names, than in training (here: {name_some(names)}; "

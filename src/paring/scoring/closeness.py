@@ -4,15 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CLOSE = 0.05  # of the reference's spread
+_CLOSE = 0.05  # a number is close if its error is at most this share of the reference's spread
 
 
 def closeness(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Return how many numbers are close to the reference's, the squared distance, and the count.
+    """Return how many numbers are close to the reference's, the summed squared error, and the count of numbers.
 
-    This is `Scorer.comparison` for outputs that are plain numbers.
+    This is `Scorer.comparison` for outputs that are plain numbers. `theirs` is the reference.
     """
     ours, theirs = (side.detach().flatten().cpu().double() for side in (ours, theirs))
+    # A constant reference has no spread, so its magnitude is used instead.
     spread = theirs.std(correction=0) if theirs.unique().numel() > 1 else theirs.abs().mean()
     errors = (ours - theirs).abs()
     return torch.stack([(errors <= _CLOSE * spread).sum(), errors.square().sum(), errors.new_tensor(len(errors))])

@@ -1,4 +1,4 @@
-"""Class scores with any number of positions in a sample: one, tokens or pixels."""
+"""Reading class scores, whether a sample has one set of them, or a set for each of its tokens or pixels."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from paring.graph.trees import tensors_in
 
 LEAST_PROBABILITY = 1e-12  # keeps a logarithm finite
 LEAST_LOG_PROBABILITY = -100.0  # stands in for minus infinity and for NaN
-_SUM_TOLERANCE = 1e-3  # how far from 1 probabilities may add up
+_SUM_TOLERANCE = 1e-3  # how far the sum of probabilities may be from 1
 _VOID = 255  # the label of a pixel that has no class
 
 
@@ -38,13 +38,14 @@ def are_probabilities(scores: Tensor) -> bool:
 
 
 def as_logits(scores: Tensor, axis: int = 1) -> Tensor:
-    """Return the logarithm of scores that have been through the model's own softmax, and any others as they are."""
+    """Return the scores as logits: their logarithm if the model has applied a softmax, or else the scores unchanged."""
+    # On the CPU, the scores of the first position are usually enough to show that they are logits already.
     first_position = scores.movedim(axis, -1)[(slice(1),) * (scores.dim() - 1)]
     if scores.is_cpu and not torch.compiler.is_compiling() and not are_probabilities(first_position):
         return scores
-    # No `if` decides here, since it would make a training step wait for its device.
-    are_shares = (scores >= 0).all() & ((scores.sum(axis) - 1).abs() < _SUM_TOLERANCE).all()
-    return torch.where(are_shares, scores.clamp_min(LEAST_PROBABILITY).log(), scores)
+    # This is `are_probabilities` as a tensor. An `if` on it would make a training step wait for its device.
+    had_softmax = (scores >= 0).all() & ((scores.sum(axis) - 1).abs() < _SUM_TOLERANCE).all()
+    return torch.where(had_softmax, scores.clamp_min(LEAST_PROBABILITY).log(), scores)
 
 
 def log_probabilities(rows: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ def log_probabilities(rows: Tensor) -> Tensor:
 
 
 def _class_axis(logits: Tensor, labels: Tensor) -> int:
-    """Return the axis without which the scores have the labels' shape. Axes of length one do not count."""
+    """Return the class axis: the axis whose removal gives the scores the labels' shape, ignoring axes of length one."""
     for axis in (usual_class_axis(logits), 1, logits.dim() - 1):
         positions = logits.shape[:axis] + logits.shape[axis + 1 :]
         if tuple(size for size in positions if size != 1) == labels.squeeze().shape:
@@ -69,9 +70,10 @@ def _class_axis(logits: Tensor, labels: Tensor) -> int:
 
 
 def labelled_rows(output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the scores [positions, classes] and the label of each position that has one.
+    """Return the logits as [positions, classes] and the labels as [positions], for the positions that have a label.
 
-    A negative label marks a position to ignore, and so does 255 in a map with fewer classes.
+    A negative label marks a position to ignore. So does the label 255, if a sample has many positions and the model has
+    no class of that number.
     """
     logits = logits_of(output)
     if logits.dim() < 2:
@@ -81,11 +83,11 @@ def labelled_rows(output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
     rows = as_logits(as_rows(logits, _class_axis(logits, labels)))
     labels = labels.to(logits.device).flatten().long()
     classes = rows.shape[1]
-    used = labels >= 0
+    is_labelled = labels >= 0
     if logits.dim() > 2 and classes <= _VOID:
-        used &= labels != _VOID
-    if not used.all():
-        rows, labels = rows[used], labels[used]
+        is_labelled &= labels != _VOID
+    if not is_labelled.all():
+        rows, labels = rows[is_labelled], labels[is_labelled]
     if (labels >= classes).any():
         raise ParingError(f"a label is {int(labels.max())}, but the model has {classes} classes, which count from 0")
     return rows, labels

@@ -1,4 +1,4 @@
-"""A metric of torchmetrics as statistics that add up over batches and ranks."""
+"""Turning a metric of torchmetrics into statistics that add up over batches and ranks."""
 
 import warnings
 from dataclasses import dataclass
@@ -17,10 +17,11 @@ from paring.scoring.scorer import mean_loss
 
 @dataclass
 class Kept:
-    """The statistics of a metric that needs all its samples at once, such as mAP.
+    """The statistics of a metric that needs all its samples at once, such as mAP, so that the samples are kept.
 
-    Each of its `pairs` holds predictions with their targets, or the matches between them. It is added and subtracted
-    as a tensor of sums is.
+    Each entry of `pairs` holds predictions with their targets, or the matches between the two. Other scorers'
+    statistics are a tensor of sums, so this class has the operations that callers use on such a tensor: `+`, `-`, `cpu`
+    and `double`.
     """
 
     sums: Tensor
@@ -34,8 +35,8 @@ class Kept:
     __radd__ = __add__
 
     def __sub__(self, other: "Kept") -> "Kept":
-        gone = set(map(id, other.pairs))
-        return Kept(self.sums - other.sums, [pair for pair in self.pairs if id(pair) not in gone])
+        removed_ids = set(map(id, other.pairs))
+        return Kept(self.sums - other.sums, [pair for pair in self.pairs if id(pair) not in removed_ids])
 
     def cpu(self) -> "Kept":
         return self
@@ -44,26 +45,32 @@ class Kept:
 
 
 class Measure:
-    """Wraps a metric, whose `name` picks among several results. Statistics start with the summed loss and the count."""
+    """Wraps a metric of torchmetrics. Its statistics always start with the summed loss and the count.
+
+    The score is reported under `name`. If the metric gives a dict of results, `name` also picks one of them.
+    """
 
     def __init__(self, metric: torchmetrics.Metric, name: str) -> None:
         self.metric = metric.clone().cpu()
         self.name = name
-        parts = [part for part in self.metric.modules() if isinstance(part, torchmetrics.Metric)]
-        for part in parts:
-            part.sync_on_compute = part._to_sync = False  # the statistics are added up over ranks already
+        nested_metrics = [nested for nested in self.metric.modules() if isinstance(nested, torchmetrics.Metric)]
+        for nested in nested_metrics:
+            nested.sync_on_compute = nested._to_sync = False  # the statistics are already summed over ranks
         self.metric.reset()
+        # PSNR lists its `data_range` among its states, but that is a setting, which must not be summed.
         reductions = {state: reduce for state, reduce in metric._reductions.items() if state != "data_range"}
         self.states = {state: getattr(self.metric, state) for state in reductions}
-        self.adds = len(parts) == 1 and {*reductions.values()} == {dim_zero_sum}
-        """Whether its own states, in the shapes that they start with, are all that it keeps."""
+        self.adds = len(nested_metrics) == 1 and {*reductions.values()} == {dim_zero_sum}
+        """Whether the metric's states are sums of a fixed shape, with no other metric inside. If not, the samples must
+        be kept. `statistics` turns this off if a state changes its shape."""
 
     @torch.no_grad()
     def statistics(self, loss: float, count: int, prediction: Any, target: Any) -> Any:
-        """Return a batch's statistics, given its mean `loss`: a tensor if the states add up, and else `Kept`."""
+        """Return a batch's statistics, given its mean `loss`: a tensor if the states add up, or else a `Kept`."""
         sums = torch.tensor([loss * count if count else 0.0, count], dtype=torch.float64)
         pair = in_float32((prediction, target))
-        if self.adds:  # on the predictions' device, from which only the sums come back
+        if self.adds:
+            # The metric runs on the predictions' device, so that only its sums are copied to the CPU.
             device = next(iter(tensor_list(pair)), sums).device
             self.metric.to(device).reset()
             if count:
@@ -87,11 +94,12 @@ class Measure:
             for pair in statistics.pairs:
                 self._update(*pair)
         else:
+            # The flattened states follow the summed loss and the count.
             parts = statistics[2:].split([state.numel() for state in self.states.values()])
             for (name, state), part in zip(self.states.items(), parts, strict=True):
                 setattr(self.metric, name, part.reshape(state.shape))
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that nothing has been through `update`
+            warnings.simplefilter("ignore")  # torchmetrics warns if `update` was never called
             return self.metric.compute()
 
     def scores(self, statistics: Any) -> Figures:

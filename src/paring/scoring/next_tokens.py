@@ -22,27 +22,39 @@ DIVERGENCE = Metric("divergence", higher_is_better=False, points=1.0)
 
 @dataclass
 class Scored:
-    """Stands for a window's logits, which are too many to keep, or which the runtime has scored itself."""
+    """The sums of one window that has been scored already, which take the place of its logits as the output.
+
+    The logits are either too many to keep, or stay inside a runtime that scores the window itself.
+    """
 
     statistics: list[float]
-    """The summed loss, the right tokens, the positions, and the summed divergence from the dense model."""
+    """Four sums: the loss, the number of tokens predicted rightly, the number of positions, and the divergence from the
+    dense model."""
     comparison: list[float] | None
-    """The sums against the reference, or None if the window is its own reference."""
+    """The three sums of `Scorer.comparison`, or None if this window was scored by the reference model itself."""
     tokens: int
     """The size of the vocabulary."""
 
 
 def scored_windows(statistics: Tensor, comparisons: Tensor | None, tokens: int) -> list[Scored]:
-    """Return one output for each row of `statistics` and of `comparisons`, which are both [windows, 3]."""
+    """Return a `Scored` for each window, from its row of `statistics` and its row of `comparisons`.
+
+    Both are [windows, 3]. The reference model's own windows have no `comparisons`, and a divergence of zero.
+    """
     if comparisons is None:
-        return [Scored([*own, 0.0], None, tokens) for own in statistics.tolist()]
-    pairs = zip(statistics.tolist(), comparisons.tolist(), strict=True)
-    return [Scored([*own, compared[1]], compared, tokens) for own, compared in pairs]
+        return [Scored([*window_sums, 0.0], None, tokens) for window_sums in statistics.tolist()]
+    return [
+        Scored([*window_sums, divergence], [same, divergence, count], tokens)
+        for window_sums, (same, divergence, count) in zip(statistics.tolist(), comparisons.tolist(), strict=True)
+    ]
 
 
 @dataclass(frozen=True)
 class NextTokenScorer(ClassScorer):
-    """Scores by perplexity, the exp of the mean loss. A target is [batch, length]: the next token, and -1 last."""
+    """Scores by perplexity, the exp of the mean loss.
+
+    A target is [batch, length]. It holds the next token at each position, and -1 at the last position.
+    """
 
     metric: Metric = PERPLEXITY
     likely_causes = ("the tokenizer is not the model's",)
@@ -58,20 +70,24 @@ class NextTokenScorer(ClassScorer):
         return super().statistics(output, target)
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
+        """Compare the logits with the reference's, or return the comparison that a `Scored` window already holds.
+
+        A window of the reference model itself holds none. It agrees at every position, with no divergence.
+        """
         if isinstance(output, Scored):
-            positions = output.statistics[2]
+            _, _, positions, _ = output.statistics
             return torch.tensor(output.comparison or [positions, 0.0, positions], dtype=torch.float64)
         return super().comparison(output, reference, target)
 
     def scores(self, statistics: Tensor) -> Figures:
         scores = super().scores(statistics[:3])
         del scores["accuracy"]
-        if len(statistics) > 3:
-            scores["divergence"] = max(float(statistics[3] / statistics[2]), 0.0)
+        if len(statistics) > 3:  # `Scored` windows add a fourth sum, the divergence
+            scores["divergence"] = max(float(statistics[3]) / scores["count"], 0.0)
         return {"perplexity": math.exp(min(scores["loss"], _WORST_LOSS)), **scores}
 
     def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
-        """Return the share of a uniform guess's loss that the model avoids."""
+        """Return 1 minus the ratio of the model's loss to the loss of guessing every token with equal probability."""
         first = next(iter(outputs))
         tokens = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]
         return 1 - evaluate(self, outputs, targets)["loss"] / math.log(tokens)

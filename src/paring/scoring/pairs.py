@@ -1,4 +1,8 @@
-"""Comparing a model with the dense one on the same samples, which tells far more than two separate scores do."""
+"""Comparing a model with the dense one on the same samples, which tells far more than two separate scores do.
+
+The uncertainty comes from the jackknife: the samples are divided into blocks, and the score is computed again with each
+block left out in turn.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,15 +17,15 @@ from paring.records.summaries import Figures
 from paring.scoring.scorer import ByClass, Outputs, Scorer
 from paring.system.files import PlainData
 
-_MOST_BLOCKS = 2000  # that the jackknife leaves out in turn, unless the scorer has its own `most_blocks`
+_MOST_BLOCKS = 2000  # the most blocks for the jackknife, unless the scorer sets its own `most_blocks`
 _Z = 1.96  # standard errors on each side of a 95% interval
-_FEWEST_FOR_AN_INTERVAL = 10
+_FEWEST_FOR_AN_INTERVAL = 10  # samples
 
 
 def _parts(task: Scorer, outputs: Outputs, targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
-    """Yield a count and the statistics for `size` samples at a time.
+    """Cut each batch into parts of up to `size` samples, and yield each part's number of samples and statistics.
 
-    A batch stays whole unless all its tensors have a row for each sample.
+    A batch can be cut only if all its tensors have a row for each sample. Any other batch is one part.
     """
     for output, target in zip(outputs, targets, strict=True):
         divisible = isinstance(target, Tensor) or target.by_sample
@@ -39,7 +43,7 @@ def _blocks(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> list[Any]
     """Divide the samples into the jackknife's blocks, and return the statistics of each."""
     size = math.ceil(sum(map(len, targets)) / getattr(task, "most_blocks", _MOST_BLOCKS))
     blocks: list[Any] = []
-    in_last_block = size
+    in_last_block = size  # as if a block were full, so that the first part starts a new one
     for count, statistics in _parts(task, outputs, targets, size):
         if in_last_block >= size:
             blocks.append(0)
@@ -62,22 +66,25 @@ def _without_each(task: Scorer, blocks: Sequence[Any]) -> list[float]:
 def paired_drop(task: Scorer, outputs: Outputs, dense: Outputs, targets: Sequence[Any]) -> Figures:
     """Return the `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
-    The error is the jackknife's, so it serves any metric whose statistics add up. Where few samples differ it would
-    be near zero, so that of a share never falls below what one more differing sample or pixel would give. Where every
-    sample differs by an amount of its own, as in a cosine, it needs no such floor.
+    The error comes from the jackknife, so this works for any metric whose statistics add up. If the two models differ
+    on only a few samples, that error is near zero. So for a metric that is a share, the error is never less than what
+    one more differing sample or pixel would give. That floor is not needed, and is left out, where every sample differs
+    by its own amount, as with a cosine.
     """
     metric = task.metric
     dense_blocks = _blocks(task, dense, targets)
     our_blocks = _blocks(task, outputs, targets)
     dense_total: Any = sum(dense_blocks)
     dense_scores = task.scores(dense_total)
+    # The size of the whole score, in points.
     scale = 100.0 if metric.is_share else metric.points * abs(dense_scores[metric.name])
     try:
         leave_one_out = list(map(metric.lost, _without_each(task, dense_blocks), _without_each(task, our_blocks)))
         drops = torch.tensor(leave_one_out).double()
         variance = float(drops.var(correction=0)) * (len(drops) - 1)
-        few_differ = len(drops) < 3 or len(drops.unique()) <= len(drops) / 2 + 1
-    except ParingError:  # one block holds all that has a label
+        # Blocks on which the models do not differ give the same drop, so few distinct drops mean that few differ.
+        few_differ = len(drops.unique()) <= len(drops) / 2 + 1
+    except ParingError:  # one block holds every labelled sample, so nothing is left to score without it
         variance = scale**2
         few_differ = True
     if metric.is_share and few_differ:
@@ -88,23 +95,26 @@ def paired_drop(task: Scorer, outputs: Outputs, dense: Outputs, targets: Sequenc
 
 
 def as_reported(drop: Figures, count: int) -> Figures:
-    """Leave out the error and the interval of a drop that too few samples give. Their spread says next to nothing."""
+    """Return the drop's figures, without the error and the interval if the `count` of samples is too small.
+
+    The spread of so few samples says next to nothing.
+    """
     left_out = ("drop_error", "drop_low", "drop_high") if count < _FEWEST_FOR_AN_INTERVAL else ()
     return {key: value for key, value in drop.items() if key not in left_out}
 
 
 def scores_by_block(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> PlainData:
-    """Return the `score`, and as `blocks` what each block of the samples adds to it, by the jackknife.
+    """Return the `score`, and under `blocks` the jackknife's estimate of how much each block of samples adds to it.
 
-    For a mean over samples, such as accuracy, that is the block's own score less the whole one.
+    For a mean over samples, such as accuracy, that estimate is the block's own score minus the overall score.
     """
     blocks = _blocks(task, outputs, targets)
     score = _score(task, sum(blocks))
     try:
-        shares = [(len(blocks) - 1) * (score - other) for other in _without_each(task, blocks)]
-    except ParingError:  # one block holds all that has a label
-        shares = []
-    return {"score": score, "blocks": [float(f"{share:.4g}") for share in shares]}
+        contributions = [(len(blocks) - 1) * (score - without_block) for without_block in _without_each(task, blocks)]
+    except ParingError:  # one block holds every labelled sample, so nothing is left to score without it
+        contributions = []
+    return {"score": score, "blocks": [float(f"{contribution:.4g}") for contribution in contributions]}
 
 
 def class_scores(task: Scorer, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:

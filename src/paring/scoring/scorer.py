@@ -1,4 +1,4 @@
-"""What a model is for, as training, scans and verification see it."""
+"""The base class of the scorers, through which training, scans and verification get a task's loss and metric."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -25,21 +25,26 @@ ByClass = dict[int, float]
 class Scorer(ABC):
     """A task's loss and metric. A batch is (inputs, target), and an output is whatever the model or its file gives.
 
-    A task whose outputs are no class scores also has `imitation(output, teacher)`: the loss against a teacher's output.
-    One whose models need the target in their forward pass has the context manager `showing(model, target)`.
+    A subclass may also define these, which callers look up by name:
+
+    - `imitation(output, teacher)`: the loss against a teacher's output, if the outputs are not class scores.
+    - `showing(model, target)`: a context manager that hands the target to a model whose forward pass needs it.
+    - `gist(output)`: the summary of an output on which damage is measured, in place of the output itself.
+    - `most_blocks`: the most blocks of samples that the jackknife may leave out in turn (see `scoring.pairs`).
+    - `imitates_evaluation`: true if training imitates a model in evaluation mode, and so runs in that mode.
     """
 
     metric_name: str
-    """The name of a metric that is a share, of which more is better. A scorer with another sets `metric` itself."""
+    """The metric's name, if the metric is a share and higher is better. Any other scorer sets `metric` itself."""
     likely_causes: Sequence[str] = ()
-    """What a poor score of the dense model may come from."""
+    """The possible reasons that the user is told if the dense model scores poorly."""
 
     @cached_property
     def metric(self) -> Metric:
         return Metric(self.metric_name, higher_is_better=True)
 
     def require_fit(self, output: Any) -> None:  # noqa: B027
-        """Refuse a model whose output cannot be one for this task."""
+        """Refuse a model whose output does not have the form that this task needs."""
 
     @abstractmethod
     def loss(self, output: Any, target: Tensor) -> Tensor:
@@ -47,7 +52,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def statistics(self, output: Any, target: Tensor) -> Tensor:
-        """Return sums that add up over batches and ranks."""
+        """Return a batch's sums, from which `scores` is computed. They can be added over batches and ranks."""
 
     @abstractmethod
     def scores(self, statistics: Tensor) -> Figures:
@@ -55,10 +60,17 @@ class Scorer(ABC):
 
     @abstractmethod
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        """Return three sums: the predictions that are the reference's, the divergence from it, and the count."""
+        """Compare an output with a reference model's output for the same batch, and return three sums.
+
+        They are the number of predictions that agree with the reference's, the summed divergence from the reference,
+        and the number of predictions.
+        """
 
     def ignored(self, target: Any) -> Any:
-        """Return a target that counts for nothing, with which a rank that has run out of batches keeps in step."""
+        """Return a target that adds nothing to the statistics.
+
+        A rank that has run out of batches uses it to keep in step with the other ranks.
+        """
         return Targets(target.value, 0) if isinstance(target, Targets) else torch.full_like(target, -1)
 
     def class_scores(self, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:
@@ -66,11 +78,14 @@ class Scorer(ABC):
         return {}
 
     def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
-        """Return a score that is 0 for outputs that ignore the input, and 1 for no mistake; by default, the metric."""
+        """Return a score that is 0 for outputs that ignore the input, and 1 for outputs with no mistake.
+
+        By default it is the metric itself.
+        """
         return evaluate(self, outputs, targets)[self.metric.name]
 
     def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
-        """Return a steady mistake that these outputs make, if any, and the likely causes of a poor score."""
+        """Return a sentence on any systematic mistake in these outputs, and the likely causes of a poor score."""
         return "", list(self.likely_causes)
 
 
@@ -88,7 +103,11 @@ def batch_loss(task: Scorer, model: nn.Module, inputs: Any, target: Any) -> Tens
 
 
 def evaluate(task: Scorer, outputs: Outputs, targets: Iterable[Tensor], references: Outputs | None = None) -> Figures:
-    """Return the task's scores, taking one batch at a time. `references` add the `agreement` and the `divergence`."""
+    """Return the task's scores, taking one batch at a time.
+
+    Given a reference model's outputs as `references`, also return the `agreement` with them and the `divergence` from
+    them.
+    """
     statistics: Any = 0.0
     comparison: Any = 0.0
     each_reference = repeat(None) if references is None else references

@@ -1,4 +1,4 @@
-"""Outputs that are each a yes or no of their own, as logits or after the model's own sigmoid."""
+"""Outputs that are each a separate yes or no. They are logits, or probabilities if the model ends in a sigmoid."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from paring.graph.inputs import Inputs
 from paring.scoring.logits import logits_of
 from paring.scoring.scorer import Scorer
 
-_NEAREST = 1e-7  # to 0 and to 1, that a probability is taken to be
+_MARGIN = 1e-7  # probabilities are clamped to at least this far from 0 and from 1, so that their logits are finite
 
 
 def _within_unit(model: nn.Module, inputs: Inputs) -> bool:
@@ -24,7 +24,10 @@ def _within_unit(model: nn.Module, inputs: Inputs) -> bool:
 
 @torch.no_grad()
 def gives_probabilities(model: nn.Module, inputs: Inputs) -> bool:
-    """Return whether the outputs lie from 0 to 1 whatever the weights are. Logits may do so by chance, with one set."""
+    """Return whether the model's outputs lie from 0 to 1 whatever its weights are, as after a sigmoid.
+
+    With one set of weights, logits may lie in that range by chance. So copies with scaled weights are tried too.
+    """
     if not _within_unit(model, inputs):
         return False
     for factor in (-3, 3):
@@ -46,18 +49,18 @@ def _divergence(logits: Tensor, reference: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SigmoidScorer(Scorer):
-    """What the scorers of such outputs share."""
+    """The base of the scorers whose outputs are each a yes or no."""
 
     metric_name: str
     probabilities: bool
-    """The model ends in a sigmoid."""
+    """Whether the model ends in a sigmoid, and so gives probabilities rather than logits."""
     width: int = 1
     """How many outputs make up one prediction."""
 
     def logits(self, output: Any) -> Tensor:
         """Return the output as logits, undoing the model's own sigmoid if it has one."""
         scores = logits_of(output).float()
-        return scores.logit(_NEAREST) if self.probabilities else scores
+        return scores.logit(_MARGIN) if self.probabilities else scores
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
         return _divergence(self.logits(output), self.logits(teacher))
@@ -65,5 +68,6 @@ class SigmoidScorer(Scorer):
     @torch.no_grad()
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
         ours, theirs = self.logits(output).cpu(), self.logits(reference).cpu()
+        # A prediction agrees with the reference's only if all of its `width` outputs do.
         same = ((ours > 0) == (theirs > 0)).reshape(-1, self.width).all(1)
         return torch.tensor([int(same.sum()), float(_divergence(ours, theirs)) * ours.numel(), len(same)])

@@ -1,1 +1,1 @@
-"""One folder for each task, and beside them what several share."""
+"""One folder for each task. The modules beside those folders hold what several tasks share."""

@@ -1,4 +1,4 @@
-"""The task that a config, a caller's objects or an exported file is for."""
+"""Choosing the task for a config or for a caller's objects, and getting that task's handler, data and scorer."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,18 +24,22 @@ def handler_of(name: str) -> TaskHandler:
     if name not in TASKS:
         raise ParingError(f"the task {name!r} is not registered; if it is your own, name its module in `plugins`")
     task = TASKS[name]
-    kind = import_callable(task.handler, "task") if isinstance(task.handler, str) else task.handler
-    handler: TaskHandler = kind(task)
+    handler_class = import_callable(task.handler, "task") if isinstance(task.handler, str) else task.handler
+    handler: TaskHandler = handler_class(task)
     return handler
 
 
 def _handlers() -> Iterator[TaskHandler]:
-    """Yield every task's handler, with the user's own first."""
+    """Yield every task's handler. The tasks that users have registered come before the built-in ones."""
     return (handler_of(task.name) for task in sorted(TASKS.values(), key=lambda task: task.is_built_in))
 
 
 def task_for(config: Config) -> Task:
-    """Return the task that `task=auto` stands for: the one that recognises the model, or else that of the labels."""
+    """Return the config's task.
+
+    For `task=auto` that is the first task that recognises the model and data, or else the usual task for the form of
+    the labels.
+    """
     known = evident_task(config)
     if known is not None:
         return known
@@ -46,7 +50,11 @@ def task_for(config: Config) -> Task:
 
 
 def task_for_objects(objects: Objects, config: Config) -> Task:
-    """Return the task for what is passed to `paring.compress`. A caller's own scorer comes before any task's."""
+    """Return the task for what is passed to `paring.compress`.
+
+    If the caller has passed a scorer of their own, and the data is not texts, no task is asked to recognise the
+    objects.
+    """
     if objects.scorer is None or objects.has_texts:
         for handler in _handlers():
             if handler.recognises_objects(objects):
@@ -55,7 +63,7 @@ def task_for_objects(objects: Objects, config: Config) -> Task:
 
 
 def require_labels_for(task: Task, data: Data, config: Config) -> None:
-    """Refuse data whose labels are not those that the task scores."""
+    """Refuse data whose labels are not of the form that the task scores."""
     if task.labels != "none" and data.labels == "none":
         raise ParingError(f"task={task.name} needs labels, but the data has none; leave `task` out")
     if task.labels not in ("none", "any", data.labels):
@@ -64,7 +72,10 @@ def require_labels_for(task: Task, data: Data, config: Config) -> None:
 
 
 def load_data(config: Config, progress: Progress, started: InputRecord | None = None) -> Data:
-    """Load the data of the config's task. `started` is what a run that is resumed has recorded of it."""
+    """Load the data of the config's task.
+
+    When a run is resumed, `started` is what it recorded about its data when it began.
+    """
     task = task_for(config)
     data = handler_of(task.name).load(config, progress, started)
     require_labels_for(task, data, config)
@@ -73,13 +84,13 @@ def load_data(config: Config, progress: Progress, started: InputRecord | None = 
 
 
 def settings_of(task: Task, config: Config, data: Data) -> PluginConfig:
-    """Return the config's settings of the task, completed by those that follow from the data."""
-    chosen = {key: value for key, value in config.task.items() if value is not None}
-    return PluginConfig({**data.task, **data.live, **chosen, "kind": task.name})
+    """Return the task's settings: those that follow from the data, overridden by those that the config sets."""
+    configured = {key: value for key, value in config.task.items() if value is not None}
+    return PluginConfig({**data.task, **data.live, **configured, "kind": task.name})
 
 
 def scorer_for(settings: PluginConfig, classes: Sequence[str], label_smoothing: float = 0.0) -> Scorer:
-    """Return the loss and the metric of a task's settings."""
+    """Return the scorer for a task's settings. If they name no metric, the task's first metric is used."""
     handler = handler_of(settings.kind)
     metrics = handler.task.metrics
     if metrics:

@@ -1,4 +1,4 @@
-"""What a task does in a run, and for the file that the run leaves."""
+"""The base class of the tasks' handlers: what a task does during a run, and later with the run's exported file."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,9 +39,9 @@ from paring.targets.artifact import Answer, only_graph
 from paring.targets.graphs import ExportOptions, Graph, Graphs
 
 Builder = Callable[[bool], nn.Module]
-"""Returns a new dense model each time. Given True it has its pretrained weights; given False, any weights will do."""
+"""Builds a new dense model at each call. Its argument says whether the model needs its pretrained weights."""
 DenseLoader = Callable[[], nn.Module]
-"""Returns the run's trained dense model, which is loaded only if it is asked for."""
+"""Returns the run's trained dense model. It is a function so that the model is loaded only if a task needs it."""
 
 _EVAL_KEYS = (
     "data.root",
@@ -56,16 +56,19 @@ _EVAL_KEYS = (
 
 
 class TaskHandler:
-    """A task's work. A subclass has `scorer`, and the rest follows from the form of the task's labels.
+    """Does a task's work: loads its data, builds its model, and scores and runs its exported file.
 
-    `settings` are those of the config's `task`, with those that the data adds. A key that is not there reads as None.
+    A subclass must define `scorer`. The other methods have defaults, which depend on the form of the task's labels.
+
+    Wherever a method takes `settings`, they are the keys under the config's `task`, plus the settings that follow from
+    the data. A missing key reads as None.
     """
 
     script: Script = ()
-    """Functions that `predict.py` gets a copy of, so they use only NumPy and imports of their own. The last takes a
-    sample's name, its outputs by name and the file's metadata, and returns its answer as a dict."""
+    """The functions that are copied into `predict.py`. They may use only NumPy and what they import themselves. The
+    last one takes a sample's name, its outputs by name and the file's metadata, and returns the answer as a dict."""
     reads_own_files = False
-    """Whether the task has file layouts of its own, so that `paring eval` loads the data as the run did."""
+    """Whether the task's data has a file layout of its own. If so, `paring eval` loads the data as the run did."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -81,13 +84,16 @@ class TaskHandler:
         return False
 
     def recognises_objects(self, objects: Objects) -> bool:
-        """Return the same for what is passed to `paring.compress`."""
+        """Return whether `task=auto` means this task for the model and data that are passed to `paring.compress`."""
         return False
 
     # The data and the model
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        """Load the data that the config names. `started` is what a run that is resumed has recorded of it."""
+        """Load the data that the config names.
+
+        When a run is resumed, `started` is what it recorded about its data when it began. For a new run it is None.
+        """
         return load_labelled(config, progress, started, self.task.labels)
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
@@ -98,7 +104,7 @@ class TaskHandler:
         return take_batches(objects, config.data, progress, self.task.labels)
 
     def digest(self, objects: Objects, batch: Batch) -> str:
-        """Return a digest of what a caller's model computes, by which a run's folder knows it again."""
+        """Return a digest of what the caller's model computes on a batch, by which a run recognises the same model."""
         return results_digest(objects.model, objects.scorer, batch)
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
@@ -106,35 +112,41 @@ class TaskHandler:
         return build_model(config.model, len(record["classes"]), tuple(record["shape"]), download=pretrained)
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        """Return the data with what the task takes from the trained `dense` model, or from one that is just built."""
+        """Return the data, completed with whatever the task has to learn from the model.
+
+        `dense()` loads the trained dense model. `build(False)` builds a new one, where the weights do not matter.
+        """
         return data
 
     def purpose(self, data: Data) -> str:
-        """Return the end of the line that says what data was read."""
+        """Return the words that end the terminal's line about the data that was read, such as ", for regression"."""
         return f", for {self.task.name}"
 
     def require_same_as_library(self, config: Config, data: Data, dense: nn.Module) -> None:
-        """Refuse a model for which Paring's way of calling it gives other answers than its own library does."""
+        """Refuse a model that answers differently when Paring calls it than when its own library does."""
         require_same_as_pipeline(dense, data)
 
     # The file
 
     def resized(self, model: nn.Module, inputs: Inputs, size: int) -> Inputs:
-        """Return the inputs as a batch of so many samples."""
+        """Return a batch of `size` samples that is made from the inputs."""
         return of_size(model, inputs, size)
 
     def graphs(self, config: Config, data: Data, model: nn.Module, options: ExportOptions) -> Graphs:
-        """Return the model as named graphs, each with an example. A target writes a file for each."""
+        """Return the model as named graphs, each with an example input. A target writes a file for each graph."""
         return {"model": Graph(model, self.resized(model, data.tracing_input, 1), options)}
 
     answer: Answer = staticmethod(only_graph)
-    """Gives the model's output for a batch, from a runner for each of those graphs."""
+    """A function that takes a runner for each of the `graphs` and a batch, and returns the model's output."""
 
     def save_beside(self, config: Config, data: Data, dense: nn.Module, model: nn.Module, folder: Path) -> None:
-        """Write the compressed `model` in any further form that its own library loads."""
+        """Also write the compressed `model` into `folder` in a form that the model's own library loads, if any."""
 
     def described(self, settings: PluginConfig, data: Data) -> PlainData:
-        """Return what the file says of its task. A config's text stays out, since it may name code or be secret."""
+        """Return the task's settings as the exported file's metadata holds them.
+
+        Of the config's values only the numbers and the metric are included, since text may name code or be secret.
+        """
         numbers = {key: value for key, value in settings.items() if isinstance(value, int | float)}
         described = {"kind": self.task.name, **data.task, **numbers}
         if settings.metric is not None:
@@ -146,7 +158,7 @@ class TaskHandler:
         return preparation_for(steps)
 
     def script_for(self, settings: PluginConfig) -> Script:
-        """Return the functions with which `predict.py` answers."""
+        """Return the functions with which `predict.py` turns a sample's outputs into an answer."""
         if self.script:
             return self.script
         return (plain_answer, class_answer) if self.task.labels == "class" else (plain_answer,)
@@ -154,15 +166,18 @@ class TaskHandler:
     # `paring eval`
 
     def needs_run_folder(self, file: ShippedFile, words: Sequence[str]) -> bool:
-        """Return whether scoring the file needs its run's settings, and perhaps its dense model."""
+        """Return whether scoring the file needs the settings of its run, and perhaps the run's dense model.
+
+        `words` are the KEY=VALUE arguments that the user has given to `paring eval`.
+        """
         return self.reads_own_files
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
-        """Return the overrides that describe the data to score, from the `words` that the user has typed."""
-        if others := [word for word in words if key_of(word) not in _EVAL_KEYS]:
+        """Return the config overrides that describe the data to score, given the user's KEY=VALUE `words`."""
+        if unexpected := [word for word in words if key_of(word) not in _EVAL_KEYS]:
             raise ParingError(
                 f"paring eval takes {', '.join(_EVAL_KEYS)} as KEY=VALUE, or data=custom with its keys, and the rest "
-                f"from the file; it got {name_some(others)}"
+                f"from the file; it got {name_some(unexpected)}"
             )
         if "data.root" not in map(key_of, words):
             raise ParingError("name what to score: data.root=DIR, laid out as the run's own data was")
@@ -192,7 +207,11 @@ class TaskHandler:
     # `paring predict`
 
     def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[Prediction]:
-        """Yield the answer for each input. `tokens` is how far a model that writes text goes on."""
+        """Yield the answer for each input that is `given` on the command line.
+
+        `tokens` is the number of tokens to generate, for a model that writes text.
+        """
+        # Tasks with other forms of labels run one sample at a time.
         in_batches = self.task.labels in ("class", "mask", "values")
         for names, inputs in inputs_for(file, given, BATCH_SIZE if in_batches else 1):
             answers = self.answers(file, names, file.artifact.predict(inputs))
@@ -200,20 +219,24 @@ class TaskHandler:
                 yield {"input": name, **answer}
 
     def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
-        """Return the answer for each sample of a batch. By default it is that of `predict.py`."""
-        answer = self.script_for(file.task)[-1]
+        """Return the answer for each sample of a batch. By default the function that `predict.py` uses gives it."""
+        answer_for = self.script_for(file.task)[-1]
         about = {**file.metadata, "file": file.path, "task": file.task}
         arrays = {name: y.numpy() for name, y in output.items()}
         if any(np.isnan(y).any() or np.isposinf(y).any() for y in arrays.values()):
             raise ParingError("the model's output is not finite")
         if len(names) == 1:
-            return [answer(names[0], arrays, about)]
+            return [answer_for(names[0], arrays, about)]
         return [
-            answer(name, {key: y[row : row + 1] for key, y in arrays.items()}, about) for row, name in enumerate(names)
+            answer_for(name, {key: y[row : row + 1] for key, y in arrays.items()}, about)
+            for row, name in enumerate(names)
         ]
 
     def picture_of(self, file: ShippedFile, answer: Prediction) -> Callable[[], Image.Image] | None:
-        """Return what draws an answer, if it has a picture. A mask or an image is replaced by its shape."""
+        """Return a function that draws the answer, or None if the answer has no picture.
+
+        This changes `answer`: its `mask` or `image` is removed, and a `shape` is put in its place.
+        """
         values = answer.pop("mask", answer.pop("image", None))
         if values is None:
             return None
@@ -226,7 +249,7 @@ class TaskHandler:
         return f"{answer['input']}: {self.phrase(answer)}"
 
     def phrase(self, answer: Prediction) -> str:
-        """Return an answer in a few words, without its input."""
+        """Return an answer in a few words, without the name of its input."""
         if "probability" in answer:
             return f"{answer['label']} ({answer['probability']:.1%})"
         if "shape" in answer:
@@ -238,7 +261,7 @@ class SigmoidHandler(TaskHandler):
     """The handler of a task whose outputs are each a yes or no."""
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        """Tell the task whether the model ends in a sigmoid, so that it does not apply a second one."""
+        """Note in the task's settings if the model ends in a sigmoid, so that no second sigmoid is applied."""
         if gives_probabilities(build(False), data.typical):
             data.task = {**data.task, "probabilities": True}
         return data

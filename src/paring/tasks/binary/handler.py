@@ -26,7 +26,7 @@ class BinaryHandler(SigmoidHandler):
         return BinaryScorer(settings.metric, bool(settings.probabilities))
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        """Load the data. Of two classes, the model's output says yes to the second."""
+        """Load the data. If it has classes, there must be two, and the model's one output scores the second."""
         data = super().load(config, progress, started)
         if data.labels not in ("class", "mask"):
             return data
@@ -35,6 +35,7 @@ class BinaryHandler(SigmoidHandler):
         if data.labels == "mask":
             data.task = {**data.task, "metric": "iou"}
         data.labels = "flag"
+        # The model counts as trained if it comes with a head of one output.
         data.model_is_trained = len(own_labels(config)) == 1
         return data
 

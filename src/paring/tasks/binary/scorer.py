@@ -15,8 +15,10 @@ from paring.scoring.logits import logits_of
 from paring.scoring.scorer import Outputs, evaluate, mean_loss
 from paring.scoring.sigmoids import SigmoidScorer
 
-_BINS = 4096  # of the logit, in which each class's samples are counted, so that the ROC curve adds up over batches
-_WIDEST = math.asinh(1e3)  # the bins are 0.004 wide at the threshold, and widen up to a logit of 1,000
+# The logits of each class are counted in a histogram, since histograms add up over batches and give the ROC curve.
+# The bins are evenly spaced in asinh(logit). So they are 0.004 wide at the threshold of 0, and widen away from it.
+_BINS = 4096
+_LAST_EDGE = math.asinh(1e3)  # the bins cover the logits from -1,000 to 1,000
 
 
 class BinaryScorer(SigmoidScorer):
@@ -51,15 +53,16 @@ class BinaryScorer(SigmoidScorer):
         logits, labels = self._labelled(output, target)
         logits, labels = logits[labels >= 0], labels[labels >= 0]
         loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        from_threshold = (logits.nan_to_num().asinh() * (_BINS / 2 / _WIDEST)).ceil()
+        from_threshold = (logits.nan_to_num().asinh() * (_BINS / 2 / _LAST_EDGE)).ceil()
         bins = (from_threshold + _BINS // 2 - 1).clamp(0, _BINS - 1).long()
+        # The positives are counted in a second histogram, which follows that of the negatives.
         counts = (bins + _BINS * (labels > 0.5)).bincount(minlength=2 * _BINS)
         return torch.cat([loss[None], counts.float()])
 
     def scores(self, statistics: Tensor) -> Figures:
         counts = statistics[1:].double().reshape(2, _BINS)
         negatives, positives = counts
-        # Each class's lower half of the bins lies below the threshold.
+        # In each of the two histograms, the first half of the bins predicts no and the second half predicts yes.
         true_negatives, false_positives, false_negatives, true_positives = counts.reshape(4, -1).sum(1).tolist()
         count = float(counts.sum())
         averaged = mean_loss(float(statistics[0]), count)
@@ -68,6 +71,8 @@ class BinaryScorer(SigmoidScorer):
             **averaged,
             "iou": true_positives / (count - true_negatives) if count > true_negatives else 1.0,
         }
+        # AUC is the share of the (negative, positive) pairs in which the positive has the higher logit. A pair within
+        # one bin counts as a half.
         if pairs := (true_negatives + false_positives) * (false_negatives + true_positives):
             scores["auc"] = float(positives @ (negatives.cumsum(0) - negatives / 2)) / pairs
         elif self.metric_name == "auc":
@@ -75,6 +80,7 @@ class BinaryScorer(SigmoidScorer):
         return scores
 
     def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
-        """Return twice the ROC AUC, less one. With one class alone, chance is unknown, and the result is 1."""
+        """Return twice the ROC AUC, minus one. If only one class occurs, there is no AUC, and the result is 1."""
+        # A scorer whose metric is "auc" would refuse data in which only one class occurs.
         by_accuracy = replace(self, metric_name="accuracy")
         return 2 * evaluate(by_accuracy, outputs, targets).get("auc", 1.0) - 1

@@ -1,4 +1,4 @@
-"""A run's `predict.py` holds a copy of this, so it does not use torch."""
+"""Turning the outputs into an answer. This code is copied into a run's `predict.py`, so it does not use torch."""
 
 from typing import Any
 
@@ -8,9 +8,11 @@ import numpy as np
 def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
     """Return the likelier class with its probability, or a mask of 0 and 1."""
     scores = outputs.get("logits", next(iter(outputs.values())))[0].astype(np.float64)
+    # The formula with tanh is the sigmoid.
     chances = scores if about["task"].get("probabilities") else (1 + np.tanh(scores / 2)) / 2
     if chances.size > 1:
         return {"mask": (chances.squeeze() > 0.5).astype(int).tolist()}
     names = about["classes"] if len(about["classes"]) == 2 else ["0", "1"]
     chance = chances.item()
+    # The output is the probability of the second class.
     return {"label": names[chance > 0.5], "probability": max(chance, 1 - chance)}

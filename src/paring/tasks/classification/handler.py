@@ -22,7 +22,7 @@ class ClassificationHandler(TaskHandler):
         return MeasuredClassScorer(classes, label_smoothing, settings.metric, multi_label=multi_label)
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        """Load the data, and note whether the model's own head has a sigmoid for each class."""
+        """Load the data, and note if the model keeps a pretrained head that has a sigmoid for each class."""
         data = super().load(config, progress, started)
         has_sigmoids = config.model.kind == "hf" and hugging_face.is_multi_label(config.model)
         if has_sigmoids and data.labels == "class" and keeps_head(config, data.classes):
@@ -30,4 +30,4 @@ class ClassificationHandler(TaskHandler):
         return data
 
     def purpose(self, data: Data) -> str:
-        return ""
+        return ""  # the line about the data does not name this task

@@ -15,7 +15,7 @@ from paring.scoring.scorer import mean_loss
 
 @dataclass(frozen=True)
 class MeasuredClassScorer(TallyScorer):
-    """Scores by `top5`, by macro `f1` or by `balanced_accuracy`, and gives the accuracy beside it."""
+    """Scores by `top5`, by macro `f1` or by `balanced_accuracy`, and also reports the plain accuracy."""
 
     metric_name: str = "f1"
 
@@ -32,19 +32,20 @@ class MeasuredClassScorer(TallyScorer):
             )
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
-        """Return the tally's statistics, and then the number of labels that are among the five likeliest classes."""
+        """Return the statistics of `TallyScorer`, and then how many labels are among the five likeliest classes."""
         logits, labels = labelled_rows(output, target)
         among_five = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         return torch.cat([super().statistics(output, target), among_five.sum().cpu()[None]])
 
     def scores(self, statistics: Tensor) -> Figures:
+        # The statistics are the summed loss, the count, the three rows of the tally, and the top-5 hits.
         loss, count = statistics[:2].tolist()
         right, predicted, true = statistics[2:-1].chunk(3)
         f1 = 2 * right / (predicted + true)  # NaN for a class that neither occurs nor is predicted
-        found = {
+        metrics = {
             "top5": statistics[-1] / count,
-            "f1": (f1 / f1.isfinite().sum()).nan_to_num().sum(),
+            "f1": (f1 / f1.isfinite().sum()).nan_to_num().sum(),  # the mean over the classes that have an F1
             "balanced_accuracy": (right / true)[true > 0].mean(),
         }
         name = self.metric_name
-        return mean_loss(loss, count) | {name: float(found[name]), "accuracy": float(right.sum()) / count}
+        return mean_loss(loss, count) | {name: float(metrics[name]), "accuracy": float(right.sum()) / count}

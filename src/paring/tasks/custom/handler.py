@@ -23,7 +23,7 @@ class CustomHandler(TaskHandler):
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         data = super().load(config, progress, started)
-        data.task = {}  # the user's callable gets the config's keys alone
+        data.task = {}  # the user's callable must get only the config's keys, and no settings from the data
         return data
 
     def purpose(self, data: Data) -> str:

@@ -21,13 +21,18 @@ _TAKEN = re.compile(
     r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
     r"|macs|bits|drop.*|n|m"
 )
-"""The names of other figures, which a score cannot have."""
-_ZERO_AT_CHANCE = re.compile(r"R2Score|ExplainedVariance|.*CorrCoef|.*CohenKappa")
+"""Matches the names that a run's other figures have. A custom score may not take one of them."""
+_ZERO_AT_CHANCE = re.compile(r"R2Score|ExplainedVariance|.*CorrCoef|.*CohenKappa")  # these are 0 at chance
 
 
 def _plain(output: Any) -> Any:
-    """Return the output in one form for a model and for its exported file, which knows only a list of names."""
+    """Return the output as a tensor, a flat tuple or a flat dict.
+
+    An exported file knows its outputs only as a list of names. This gives the user's code the same form whether the
+    output comes from the model or from its file.
+    """
     named = {".".join(map(str, path)): tensor for path, tensor in tensors_in(output).items()}
+    # The outputs have no names of their own: only positions, or the default names of an exported file.
     if all(re.fullmatch(r"[\d.]*|output\d*", name) for name in named):
         return tuple(named.values()) if len(named) > 1 else next(iter(named.values()))
     return {re.sub(r"^output\.", "", name): tensor for name, tensor in named.items()}
@@ -39,14 +44,15 @@ def _as_given(target: Any) -> Any:
 
 
 class CustomTask(Scorer):
-    """A loss and a metric of your own, as `task._target_` returns them.
+    """A loss and a metric of your own. The callable that `task._target_` names must return one of these.
 
-    `loss(output, target)` is a batch's mean loss, and `metric` one of torchmetrics', which is updated with
-    `(decode(output), target)`. Without one, the loss is the score. An `output` is a tensor, a flat tuple of them or a
-    flat dict, from the model and from its file alike. A `target` is as the DataModule gives it.
+    `loss(output, target)` gives a batch's mean loss. `metric` is a metric of torchmetrics, which is updated with
+    `(decode(output), target)`. Without a metric, the loss is the score. An `output` is a tensor, a flat tuple of
+    tensors or a flat dict, whether it comes from the model or from its file. A `target` is as the DataModule gives it.
 
-    `name` is the score's, and picks it where the metric gives several. `higher_is_better` is needed where the metric
-    does not say. `points` in one unit of the score are 100 for a metric from 0 to 1, and else 1.
+    `name` is the name of the score. If the metric gives several results, it also picks one of them. `higher_is_better`
+    is needed if the metric does not say which way is better. `points` is the number of points in one unit of the score.
+    It defaults to 100 for a metric from 0 to 1, and to 1 for any other.
     """
 
     def __init__(
@@ -61,26 +67,29 @@ class CustomTask(Scorer):
     ) -> None:
         if metric is not None and not isinstance(metric, torchmetrics.Metric):
             raise ParingError(f"metric must be a torchmetrics.Metric, but is a {type(metric).__name__}")
-        kind = type(metric).__name__
+        metric_class = type(metric).__name__
         if not name:
-            name = "loss" if metric is None else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower()
+            name = "loss" if metric is None else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", metric_class).lower()
         is_taken = _TAKEN.fullmatch(name) or (name == "loss" and metric is not None)
         if is_taken or not re.fullmatch(r"\w+", name, re.ASCII):
             raise ParingError(f"name={name!r} is taken by another figure, or is not made of letters, digits and _")
         if higher_is_better is None and metric is not None:
             higher_is_better = metric.higher_is_better
             if higher_is_better is None:
-                raise ParingError(f"{kind} does not say which way is better; give higher_is_better=")
+                raise ParingError(f"{metric_class} does not say which way is better; give higher_is_better=")
         is_share = metric is not None and (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1)
         self.metric = Metric(name, bool(higher_is_better), points or (100.0 if is_share else 1.0))
         self.own_loss = loss
         self.decode = decode or (lambda output: output)
-        self.zero_at_chance = bool(_ZERO_AT_CHANCE.fullmatch(kind))
+        self.zero_at_chance = bool(_ZERO_AT_CHANCE.fullmatch(metric_class))
         self.measure = None if metric is None else Measure(metric, name)
 
     @property
     def most_blocks(self) -> int:
-        """The number of blocks for the jackknife, which computes the metric twice for each."""
+        """The most blocks for the jackknife, which computes the metric twice for each block.
+
+        A metric that needs all its samples at once is slow to compute, so it gets few.
+        """
         return 2000 if self.measure is None or self.measure.adds else 10
 
     def require_fit(self, output: Any) -> None:
@@ -89,8 +98,7 @@ class CustomTask(Scorer):
 
     def loss(self, output: Any, target: Any) -> Tensor:
         device = tensor_list(output)[0].device
-        given = on_device(_as_given(target), device)
-        loss = self.own_loss(_plain(output), given)
+        loss = self.own_loss(_plain(output), on_device(_as_given(target), device))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ParingError("the task's loss must give a tensor with one number: the mean over the batch")
         return loss.reshape(())
@@ -122,5 +130,5 @@ class CustomTask(Scorer):
         return Targets(_as_given(target), 0)
 
     def skill(self, outputs: Outputs, targets: Iterable[Any]) -> float:
-        """Return the score, if the metric is 0 at chance and 1 at best. For others chance is unknown, so return 1."""
+        """Return the score if the metric is 0 at chance and 1 at best. Otherwise chance is unknown, so return 1."""
         return super().skill(outputs, targets) if self.zero_at_chance else 1.0

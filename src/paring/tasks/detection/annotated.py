@@ -1,4 +1,4 @@
-"""Annotated images, and how every layout finds the image and the split that a file is for."""
+"""The types for annotated images, and the helpers with which every layout finds a file's image and split."""
 
 import os
 from collections.abc import Iterator
@@ -65,7 +65,10 @@ def split_by_folder(image: Path, root: Path) -> str:
 
 
 def nearest(candidates: list[Path], to: Path, root: Path) -> Path | None:
-    """Return the candidate whose folders have most in common with those of the file `to`."""
+    """Return the candidate whose path shares the most folder names with that of the file `to`.
+
+    Being in the same split as `to` breaks a tie. A tie that remains is an error.
+    """
 
     def likeness(path: Path) -> tuple[int, bool]:
         same_split = split_in(path.parent, root) == split_in(to.with_suffix(""), root)
@@ -78,7 +81,7 @@ def nearest(candidates: list[Path], to: Path, root: Path) -> Path | None:
 
 
 def listed_splits(lists: dict[Path, str], images: Images, root: Path) -> Splits:
-    """Return the split of each image that these files list, one on each line."""
+    """Return the split of each image that these files list, one on each line. `lists` has each file's split."""
     splits: Splits = {}
     for path, split in lists.items():
         for line in filled_lines(path):

@@ -30,34 +30,38 @@ from paring.tasks.detection.annotated import (
 from paring.tasks.detection.yolo_layout import is_description, read_yolo
 
 _MOST_BYTES = 2**30
-_MOST_FILES_SEARCHED = 20  # by `has_boxes`
-_BYTES_SEARCHED = 2**20  # at the start of a file, for boxes in a form that is not read
+_MOST_FILES_SEARCHED = 20  # the most files in which `has_boxes` looks for a box
+_BYTES_SEARCHED = 2**20  # how much of a file's start is searched for boxes in a form that Paring does not read
 _ROUNDING = 1e-4  # the share of a side by which a box may reach beyond its image without a note
 _MARKS = {".json": b'"bbox"', ".xml": b"<bndbox>"}
-"""What a file of COCO's or of Pascal VOC's holds if it has a box."""
-_MASK_FOLDERS = {"segmentationclass", "segmentationobject", "segmentationclassaug"}  # of Pascal VOC
+"""For each ending, the bytes that occur in a COCO or Pascal VOC file if it has a box."""
+_MASK_FOLDERS = {"segmentationclass", "segmentationobject", "segmentationclassaug"}  # where Pascal VOC keeps masks
 _UNREAD = {
     ".xml": ("CVAT's XML", rb"<box\s[^>]*\bxtl="),
     ".jsonl": ("a metadata.jsonl", rb'"bbox(es)?"'),
     ".csv": ("a CSV file", rb"(?i)\bx_?min\b|\bbbox"),
     ".json": ("JSON of another form than COCO's", rb'"(rectanglelabels|shape_type|coordinates|shape_attributes|bbox)"'),
 }
-"""For each ending, a form of boxes that Paring does not read, and the pattern by which it is known."""
+"""For each ending, a form of boxes that Paring does not read, and the pattern that reveals that form."""
 
 
 def _shares(corners: list[float], image: Path, width: float, height: float) -> tuple[float, ...]:
-    """Return pixels as shares. Where the stated size is that of the image before EXIF turns it, turn the box."""
+    """Convert a box's corners from pixels to shares of the upright image's sides.
+
+    `width` and `height` are the size that the annotation states, if any. If that is the size of the image before its
+    EXIF tag turns it upright, the box is turned too.
+    """
     upright_height, upright_width = image_size(str(image))
     if not (height and width):
         height, width = upright_height, upright_width
     left, top, right, bottom = (value / side for value, side in zip(corners, (width, height) * 2, strict=True))
     if (height > width) != (upright_height > upright_width):
         orientation = orientation_of(str(image))
-        if orientation >= 5:  # these swap the sides
+        if orientation >= 5:  # the EXIF orientations 5 to 8 swap width and height
             left, top, right, bottom = top, left, bottom, right
-        if orientation in (6, 7):
+        if orientation in (6, 7):  # these then mirror left and right
             left, right = 1 - right, 1 - left
-        if orientation in (7, 8):
+        if orientation in (7, 8):  # these then mirror top and bottom
             top, bottom = 1 - bottom, 1 - top
     return left, top, right, bottom
 
@@ -82,7 +86,10 @@ def _coco_files(root: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _coco_candidates(name: str, images: Images) -> list[Path]:
-    """Return the images that a `file_name` may mean, which may be quoted as in a URL. A match of its folders wins."""
+    """Return the images that a `file_name` may mean. The name may be percent-encoded, as in a URL.
+
+    If some of those images also lie in the folders that the name gives, only they are returned.
+    """
     candidates = _images_named(unquote(name), images) or _images_named(name, images)
     parts = PureWindowsPath(unquote(name)).parts
     return [image for image in candidates if image.parts[-len(parts) :] == parts] or candidates
@@ -93,7 +100,8 @@ def _read_coco_file(path: Path, content: Any, root: Path, images: Images, found:
     categories = sorted(content["categories"], key=lambda category: category["id"])
     names = {category["id"]: str(category["name"]) for category in categories}
     used = {entry["category_id"] for entry in content["annotations"]}
-    parents = {category.get("supercategory") for category in categories}  # Roboflow lists the parent as a class too
+    # Roboflow also lists the classes' supercategory as a class. It is left out unless a box has it.
+    parents = {category.get("supercategory") for category in categories}
     found.declared += [name for number, name in names.items() if number in used or name not in parents]
     sized_images = {}
     for entry in content["images"]:
@@ -119,7 +127,7 @@ def _read_coco(root: Path, images: Images, found: Annotations) -> None:
     for path, content in _coco_files(root):
         if any(_coco_candidates(entry["file_name"], images) for entry in content["images"]):
             _read_coco_file(path, content, root, images, found)
-        else:  # as where only one of COCO's splits was downloaded
+        else:  # for example, the images of only one of COCO's splits were downloaded
             absent.append(path.name)
     if absent:
         if not found.boxes:
@@ -168,24 +176,27 @@ def _read_voc(root: Path, images: Images, found: Annotations) -> None:
 
 def has_boxes(root: Path) -> bool:
     """Return whether a folder has annotations where one of the layouts keeps them."""
-    near = [
+    shallow_files = [
         path
         for path in chain(root.glob("*"), root.glob("*/*"))
         if path.suffix.lower() in (".json", ".xml", ".yaml", ".yml", ".names") and path.is_file()
     ]
-    if any(path.name.lower() == "obj.names" or is_description(path) for path in near):
+    if any(path.name.lower() == "obj.names" or is_description(path) for path in shallow_files):
         return True
     if (root / "classes.txt").is_file() and any(root.glob("labels/*.txt")):
         return True
     return any(
         _MARKS[path.suffix.lower()] in path.read_bytes()
-        for path in near[:_MOST_FILES_SEARCHED]
+        for path in shallow_files[:_MOST_FILES_SEARCHED]
         if path.suffix.lower() in _MARKS and path.stat().st_size < _MOST_BYTES
     )
 
 
 def _clip_boxes(found: Annotations) -> None:
-    """Drop the boxes of no area, and clip those that reach beyond their image. Both are counted and named."""
+    """Clip the boxes in `found` to their images, drop those with no area, and sort each image's boxes.
+
+    A note counts the boxes that were clipped or dropped, and names their images.
+    """
     empty, beyond = [], []
     for image, boxes in found.boxes.items():
         kept = []
@@ -208,7 +219,10 @@ def _clip_boxes(found: Annotations) -> None:
 
 
 def _refuse_unread(root: Path) -> None:
-    """Refuse boxes in a form that is not read. If they passed for no boxes, the dense model would score 100%."""
+    """Refuse a folder that has boxes in a form that Paring does not read.
+
+    Otherwise it would pass for a folder without labels, on which the dense model scores 100%.
+    """
     for path in files_in(root, *_UNREAD):
         form, mark = _UNREAD[path.suffix.lower()]
         with path.open("rb") as stream:
@@ -220,7 +234,10 @@ def _refuse_unread(root: Path) -> None:
 
 
 def read_annotations(root: Path) -> Annotations:
-    """Read the first layout that the folder has. A folder with none gives its images, with no entry in `boxes`."""
+    """Read the folder's boxes in the first layout that has any: COCO, VOC or YOLO.
+
+    For a folder with no annotations, the result has each image in `splits`, and `boxes` is empty.
+    """
     images: Images = {}
     for path in map(Path, images_in(str(root))):
         if not (path.parent / "run.json").exists() and path.parent.name.lower() not in _MASK_FOLDERS:
@@ -236,9 +253,9 @@ def read_annotations(root: Path) -> Annotations:
                 f"the {layout} annotations in {root} cannot be read: {type(error).__name__}: {error}"
             ) from error
         if found.boxes:
-            if left := [image.name for image in chain(*images.values()) if image not in found.splits]:
+            if left_out := [image.name for image in chain(*images.values()) if image not in found.splits]:
                 found.notes.append(
-                    f"{len(left):,} images have no annotation or split, and were left out: {name_some(left)}."
+                    f"{len(left_out):,} images have no annotation or split, and were left out: {name_some(left_out)}."
                 )
             _clip_boxes(found)
             return found

@@ -50,24 +50,25 @@ def _as_input(image: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
-    """Read a caller's images, and the dict of `boxes` in pixels and `labels` that may be `given` for each.
+    """Return a caller's images as one tensor, and their true boxes under the key `truths`.
 
-    Images of another size than `size` are stretched to it.
+    `given` is the batch's labels, if it has any: for each image, a dict of `boxes` in pixels and their `labels`. Every
+    image is stretched to `size`, or to the size of the first image if `size` is None.
     """
     if images is None or not all(map(_is_image, images)):
         raise ParingError("a detector's batch must hold images as [channels, height, width]; see `inputs` and `labels`")
     pixels = torch.cat([_as_input(image, size or images[0].shape[1:]) for image in images])
-    sizes = [torch.tensor(image.shape[:0:-1]) for image in images]  # as (width, height)
+    sizes = [torch.tensor([image.shape[2], image.shape[1]]) for image in images]  # as (width, height)
     has_dicts = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
     if not has_dicts and not tensors_in(given):
-        return pixels, {"truths": [{"size": own} for own in sizes]}
+        return pixels, {"truths": [{"size": image_size} for image_size in sizes]}
     if not has_dicts or not all(isinstance(target, Mapping) for target in given):
         raise ParingError(_TARGET_FORM)
-    return pixels, {"truths": [_truth_of(target, own) for target, own in zip(given, sizes, strict=True)]}
+    return pixels, {"truths": [_truth_of(target, image_size) for target, image_size in zip(given, sizes, strict=True)]}
 
 
 def _truth_of(target: Mapping[str, Any], size: Tensor) -> Truth:
-    """Read one image's target. One without `boxes` is that of an image with no object, as torchvision's COCO has it."""
+    """Read one image's target. A target without `boxes` means an image with no object, as in torchvision's COCO."""
     if "boxes" not in target and target.keys() & {"bbox", "bboxes", "annotation", "annotations", "objects"}:
         raise ParingError(_TARGET_FORM)
     boxes = torch.as_tensor(target.get("boxes", ())).reshape(-1, 4).float()
@@ -93,12 +94,13 @@ def take_boxes(objects: Objects, settings: DataConfig, progress: Progress) -> Da
 
     model = objects.model.float()
     loaders = objects.loaders(settings)
-    images, first = read(next(iter(loaders.loaders["test"])), None)
+    images, first_target = read(next(iter(loaders.loaders["test"])), None)
     size = images.shape[2:]
+    # A model of Ultralytics has its classes in `names`.
     names = list(model.names.values()) if hasattr(model, "names") else objects.output_names  # type: ignore[operator]
     as_detector(model, decoder_for(model, size, objects.decode, first=0))
     data = loader_data(loaders, progress, "boxes", lambda batch: read(batch, size))
-    data.task = {"unlabelled": "boxes" not in first["truths"][0]}
+    data.task = {"unlabelled": "boxes" not in first_target["truths"][0]}
     data.classes = names
     data.class_counts = {split: [0] * len(names) for split in data.class_counts}
     return data

@@ -1,4 +1,7 @@
-"""COCO's mean average precision, by pycocotools. Each image's boxes are matched once, and any set is then ranked."""
+"""COCO's mean average precision, by pycocotools.
+
+Each image's found boxes are matched with its true boxes once. Any set of images can then be scored from those matches.
+"""
 
 import io
 from collections.abc import Sequence
@@ -17,10 +20,11 @@ from paring.tasks.detection.data import Found, Truth
 
 _NO_SIZE = 1e11  # an area beyond every range of COCO's, which makes it ignore a box
 _SIZES = 4  # the ranges of area: all, small, medium and large
-_MOST_DETECTIONS = 100  # in an image
+_MOST_DETECTIONS = 100  # the most found boxes that count in one image
+# The keys of pycocotools' matches that scoring needs. "dt" stands for the found boxes, and "gt" for the true ones.
 _KEPT = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")
 Matches = dict[tuple[int, int], dict[str, Any]]
-"""For each class and range of sizes, the matches of one image."""
+"""The matches of one image, by (label, index of the range of sizes)."""
 
 
 def _evaluation(*sides: list[PlainData]) -> Any:
@@ -54,7 +58,11 @@ def _as_coco(side: Found | Truth, size: Tensor) -> list[PlainData]:
 
 
 def matches_of(found: Found, truth: Truth) -> Matches:
-    """Match one image's boxes, in the pixels of the original image, by which COCO tells small objects from large."""
+    """Match one image's found boxes with its true ones.
+
+    The boxes are scaled to the pixels of the original image, since COCO tells small objects from large by their area in
+    pixels.
+    """
     true_boxes = _as_coco(truth, truth["size"])
     if "fills" in truth:
         for box, fill in zip(true_boxes, truth["fills"].tolist(), strict=False):
@@ -77,16 +85,21 @@ def matches_of(found: Found, truth: Truth) -> Matches:
 
 
 def precisions(images: Sequence[Matches]) -> tuple[list[int], NDArray[np.float64]]:
-    """Return the classes, and their average precisions as [IoU thresholds, classes, sizes]. NaN marks no true box."""
+    """Return the classes, and their average precisions as [IoU thresholds, classes, size ranges].
+
+    A precision is NaN if the class has no true box in that range of sizes.
+    """
     labels = sorted({label for image in images for label, _ in image})
     with redirect_stdout(io.StringIO()):
         evaluation = _evaluation()
         evaluation.params.catIds = labels
         evaluation.params.imgIds = list(range(len(images)))
+        # Fill in what `evaluate()` would have left, in its order, so that `accumulate()` uses the stored matches.
         evaluation.evalImgs = [
             image.get((label, size)) for label in labels for size in range(_SIZES) for image in images
         ]
         evaluation._paramsEval = evaluation.params
         evaluation.accumulate()
-    found = evaluation.eval["precision"][..., 0].mean(1)
-    return labels, np.where(found < 0, np.nan, found)
+    # The axes are [IoU thresholds, recall levels, classes, size ranges, limits on detections], with one limit.
+    averages = evaluation.eval["precision"][..., 0].mean(1)
+    return labels, np.where(averages < 0, np.nan, averages)

@@ -1,4 +1,4 @@
-"""Images with their boxes, which are kept as shares of the sides of the model's input."""
+"""Images with their boxes. A box's corners are stored as shares of the width and height of the model's input."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -34,9 +34,9 @@ _LEAST_LEFT = 0.3  # the share of a box that must stay in view
 
 
 def _truth_of(path: Path, boxes: Sequence[Box], numbers: Mapping[str, int], steps: Preprocessing) -> Truth:
-    """Return an image's boxes as tensors. `numbers` has the label of each class, by its folded name."""
+    """Return an image's boxes as tensors. `numbers` has the label of each class, by its case-folded name."""
     corners = torch.tensor([box.corners for box in boxes]).reshape(-1, 4)
-    size = torch.tensor(image_size(str(path))[::-1])
+    size = torch.tensor(image_size(str(path))[::-1])  # as (width, height)
     if steps.crop_mode == "corner":  # the padding counts as part of the image
         input_size = torch.tensor(steps.stored[::-1])
         padded_size = input_size * (size / input_size).max()
@@ -64,7 +64,10 @@ def _split_indices(names: Sequence[str]) -> dict[str, Tensor]:
 def _read_images(
     paths: Sequence[Path], steps: Preprocessing, settings: DataConfig, progress: Progress
 ) -> tuple[Tensor | Callable[[int], Pixels], list[int]]:
-    """Return the pixels if they fit in memory, or else a function that reads an image, and each image's hash."""
+    """Return the images, and the hash of each.
+
+    The images are one tensor if they fit in memory. Otherwise they are a function that reads the image of an index.
+    """
 
     def read(index: int) -> Pixels:
         try:
@@ -73,15 +76,16 @@ def _read_images(
             raise ParingError(f"cannot use {paths[index]}: {error}") from error
 
     indices = counted(range(len(paths)), "Reading images", progress)
-    held, marks, _ = gather(
+    pixels, hashes, _ = gather(
         mapped(read, indices, reading_threads(settings.workers)), len(paths), steps, settings.memory_mb
     )
-    return torch.from_numpy(held) if len(held) else read, marks.tolist()
+    return torch.from_numpy(pixels) if len(pixels) else read, hashes.tolist()
 
 
 def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
     """Return an image's boxes after its zoom and shift, without those that have mostly left the view."""
     on_grid = 2 * truth["boxes"].reshape(-1, 2, 2) - 1  # `affine_grid` counts from -1 to 1
+    # A mirrored image has a negative scale, which swaps left and right. Sorting puts the corners back in order.
     corners = (((on_grid - shift) / scale + 1) / 2).sort(1).values
     clipped = corners.clamp(0, 1)
     whole_area, seen_area = (part.diff(dim=1).prod(2)[:, 0] for part in (corners, clipped))
@@ -92,6 +96,7 @@ def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
 
 def _augmented(pixels: Tensor, truths: Truths, generator: torch.Generator, *, flip: bool) -> tuple[Tensor, Truths]:
     """Zoom and shift each image at random, and mirror half of them if `flip`."""
+    # Four uniform numbers for each image: for its zoom, its shifts in x and in y, and whether it is mirrored.
     zoom, *shifts, mirror = torch.rand(4, len(pixels), generator=generator)
     scale = (_ZOOM ** (2 * zoom - 1))[:, None].repeat(1, 2)
     shift = (2 * torch.stack(shifts, 1) - 1) * (1 - scale).abs()
@@ -107,6 +112,7 @@ class BoxData(ImageData):
     """Images whose target holds a `Truth` for each. They stay in memory if `data.memory_mb` allows."""
 
     augments_on_device = False
+    has_fixed_shapes = False  # each image has its own number of boxes
 
     def __init__(
         self,
@@ -120,17 +126,19 @@ class BoxData(ImageData):
             raise ParingError("data.transforms and data.skip_unreadable are not for images with boxes")
         paths = sorted(found.splits, key=lambda path: (path.stem, path))
         require_readable(list(map(str, paths)), skip=False)
-        # Of two classes with one name, the first counts.
+        # The classes are taken in reverse, so that if two have the same name, the first one's number remains.
         numbers = {name.casefold(): number for number, name in reversed(list(enumerate(classes)))}
         self.truths = [_truth_of(path, found.boxes.get(path, []), numbers, steps) for path in paths]
-        images, marks = _read_images(paths, steps, settings, progress)
+        images, hashes = _read_images(paths, steps, settings, progress)
         digest = hashlib.sha256()
-        for mark, truth in zip(marks, self.truths, strict=True):
-            digest.update(repr((mark, [truth[key].tolist() for key in ("boxes", "labels", "kinds", "size")])).encode())
+        for image_hash, truth in zip(hashes, self.truths, strict=True):
+            digest.update(
+                repr((image_hash, [truth[key].tolist() for key in ("boxes", "labels", "kinds", "size")])).encode()
+            )
         splits = _split_indices([found.splits[path] for path in paths])
-        strata = torch.zeros(len(paths), dtype=torch.long)
+        strata = torch.zeros(len(paths), dtype=torch.long)  # an image has no single class, so all get the label 0
         collection = Collection(
-            list(classes), strata, splits, steps, digest.hexdigest(), images, found.notes, np.array(marks)
+            list(classes), strata, splits, steps, digest.hexdigest(), images, found.notes, np.array(hashes)
         )
         collection.complete_splits(**shares_in(settings))
         super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
@@ -143,17 +151,13 @@ class BoxData(ImageData):
             self.task = {**self.task, "padded": True}
         self.unlabelled = {} if found.boxes else self.sizes
 
-    @property
-    def has_fixed_shapes(self) -> bool:
-        return False  # each image has its own number of boxes
-
     def _truths_at(self, indices: Tensor) -> Truths:
         return [self.truths[index] for index in indices.tolist()]
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
         pixels = self.collection.load(indices)
         truths = self._truths_at(indices)
-        if self.pad != 0:
+        if self.pad != 0:  # data.pad=0 turns the augmentation off
             pixels, truths = _augmented(pixels, truths, generator_for(*position), flip=self.flip)
         return pixels, Targets({"truths": truths}, len(truths))
 

@@ -1,7 +1,8 @@
 """Giving every detector one form: from a batch of images to candidate boxes with their class scores, before NMS.
 
-The model's class is swapped in place, so its parameters keep their names. It then returns `boxes` [batch, candidates,
-4] as shares of the image's sides, `scores` [batch, candidates, classes], and the `raw` output that its loss needs.
+`as_detector` swaps the model's class in place, so that its parameters keep their names. The model then returns a dict
+of `boxes` [batch, candidates, 4] as shares of the image's sides, `scores` [batch, candidates, classes], and the `raw`
+output that its loss needs. The model's original forward pass stays available as `own_forward`.
 """
 
 import inspect
@@ -24,8 +25,9 @@ from paring.tasks.detection.data import Found, Truths
 
 Candidates = dict[str, Any]
 """A detector's output for a batch, in the form above."""
-_MOST_GROWTH = math.log(1000 / 16)  # of a box over its anchor, as torchvision clips it
-_BLANK = 0.01  # the most that the mean colour is from zero, once it has been rounded to bytes and normalised
+_MOST_GROWTH = math.log(1000 / 16)  # the most that a box's log size may exceed its anchor's, as in torchvision
+# Padding has the mean colour. Rounded to bytes and then normalised, that colour is at most this far from zero.
+_BLANK = 0.01
 
 
 class Decoder(nn.Module):
@@ -39,9 +41,9 @@ class Decoder(nn.Module):
     best_only = False
     """Whether a candidate counts for its best class alone."""
     first = 0
-    """The model's own label for class 0."""
+    """The label that the model itself uses for the data's class 0. It is 1 if the model's label 0 is left out."""
     sides: list[int]
-    """The width and the height that the model's boxes are in, twice, as a box's corners have them."""
+    """[width, height, width, height] of the image that the model sees. A box in pixels over this is a box in shares."""
     truths: Truths | None = None
     """The true boxes of the batch that is being run, during training."""
 
@@ -61,12 +63,15 @@ class Decoder(nn.Module):
         return None
 
     def own_answers(self, model: Any, images: Tensor) -> list[Found]:
-        """Return the boxes that the model's own library finds in each image, if the library has a way to."""
+        """Return the boxes that the model's own library finds in each image, or nothing if the library cannot say."""
         return []
 
 
 class OwnDecoder(Decoder):
-    """Calls a user's functions, which work in the pixels of the model's input."""
+    """Calls a user's `decode` and `loss` functions, which work in the pixels of the model's input.
+
+    `size` is that input's (height, width), here and in the other decoders.
+    """
 
     def __init__(
         self, size: Sequence[int], decode: Callable[..., Any] | None, loss: Callable[..., Tensor] | None
@@ -77,11 +82,11 @@ class OwnDecoder(Decoder):
 
     def forward(self, raw: Any) -> Candidates:
         decode, _ = self.functions
-        found = raw if decode is None else decode(raw)
-        if isinstance(found, dict):
-            parts = [found[key] for key in ("boxes", "scores") if key in found]
+        decoded = raw if decode is None else decode(raw)
+        if isinstance(decoded, dict):
+            parts = [decoded[key] for key in ("boxes", "scores") if key in decoded]
         else:
-            parts = tensor_list(found)
+            parts = tensor_list(decoded)
         if len(parts) == 2:
             boxes, scores = parts
             if boxes.shape[2:] == (4,) and scores.shape[:-1] == boxes.shape[:2]:
@@ -90,7 +95,7 @@ class OwnDecoder(Decoder):
             "a detector of your own needs task.decode: a function from its output to boxes of "
             "[batch, candidates, 4], as left, top, right and bottom in pixels, and scores of "
             "[batch, candidates, classes], with no NMS. "
-            f"It gives {[tuple(part.shape) for part in tensor_list(found)]}"
+            f"It gives {[tuple(part.shape) for part in tensor_list(decoded)]}"
         )
 
     def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor | None:
@@ -99,12 +104,19 @@ class OwnDecoder(Decoder):
 
 
 def _yolo_boxes(raw: Any) -> tuple[Tensor, Tensor]:
-    """Return the corners and the scores in Ultralytics' [batch, centre and size and class scores, candidates]."""
+    """Return the boxes' corners and the class scores, from the output of a detector of Ultralytics.
+
+    That output is [batch, 4 + classes, candidates], where the first four values are a box's centre and size.
+    """
     return box_convert(raw[:, :4].mT, "cxcywh", "xyxy"), raw[:, 4:].mT
 
 
 class _MeanDistance(Decoder):
-    """Takes the mean of each side's distribution over distances (Li et al., 2020). A conv would be compressed."""
+    """Gives the distance to each side of a box, as the mean of a distribution over distances (Li et al., 2020).
+
+    Ultralytics computes this mean with a conv of fixed weights. This module replaces that conv, which Paring would
+    otherwise compress like any other layer.
+    """
 
     def forward(self, logits: Tensor) -> Tensor:
         shares = torch.unflatten(logits, 1, (4, -1)).softmax(2)
@@ -120,7 +132,7 @@ class YoloDecoder(OwnDecoder):
     def run(self, model: Any, images: Tensor) -> Candidates:
         head = model.model[-1]
         training = head.training
-        head.training = False  # it decodes only in evaluation
+        head.training = False  # the head decodes its boxes only in evaluation mode
         try:
             return self(model.own_forward(images)[0])  # type: ignore[no-any-return]
         finally:
@@ -128,7 +140,7 @@ class YoloDecoder(OwnDecoder):
 
 
 def _pixel_mask(images: Tensor) -> Tensor:
-    """Return [batch, height, width], which is 0 in the blank rows and columns that pad an image below and right."""
+    """Return [batch, height, width], which is 1 in each image and 0 in the blank padding below and to its right."""
     is_filled = images.abs().amax(1) > _BLANK
     rows, columns = (torch.arange(size, device=images.device) for size in is_filled.shape[1:])
     last_row = (is_filled.any(2) * rows).amax(1, keepdim=True)
@@ -145,7 +157,7 @@ class DetrDecoder(Decoder):
 
     iou = 1.0
     padded = False
-    """The images are padded, and the model is told where."""
+    """Whether the images are padded. If so, a model that takes a `pixel_mask` is given one."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -177,7 +189,7 @@ class DetrDecoder(Decoder):
 
     def forward(self, raw: NamedTensors) -> Candidates:
         logits = raw["logits"]
-        # An output beyond the classes stands for no object, and takes part in a softmax.
+        # If there is one more output than there are classes, it stands for "no object", and all share a softmax.
         scores = logits.softmax(2)[..., :-1] if logits.shape[2] > self.classes else logits.sigmoid()
         return {"boxes": box_convert(raw["boxes"], "cxcywh", "xyxy").clamp(0, 1), "scores": scores, "raw": raw}
 
@@ -187,15 +199,15 @@ class DetrDecoder(Decoder):
     def own_answers(self, model: Any, images: Tensor) -> list[Found]:
         from transformers import IMAGE_PROCESSOR_MAPPING
 
-        kinds = IMAGE_PROCESSOR_MAPPING.get(type(model.config), None)
-        if not kinds:
+        processor_classes = IMAGE_PROCESSOR_MAPPING.get(type(model.config), None)
+        if not processor_classes:
             return []
-        processor = next(filter(None, kinds.values()))()
+        processor = next(filter(None, processor_classes.values()))()
         return list(processor.post_process_object_detection(self._own_output(model, images), threshold=0))
 
 
 def moved(anchors: Tensor, deltas: Tensor, weights: Sequence[float]) -> Tensor:
-    """Return the boxes that R-CNN's offsets of centre and log size make of `anchors`."""
+    """Return the `anchors` after shifting and resizing them by `deltas`, R-CNN's offsets of centre and log size."""
     sizes = anchors[..., 2:] - anchors[..., :2]
     deltas = deltas / deltas.new_tensor(weights)
     centres = anchors[..., :2] + (0.5 + deltas[..., :2]) * sizes
@@ -211,7 +223,8 @@ class Prepared(nn.Module):
     def __init__(self, transform: Any, size: Sequence[int]) -> None:
         super().__init__()
         with evaluating(transform):
-            images = transform([torch.zeros(3, *size)])[0]
+            images, _ = transform([torch.zeros(3, *size)])
+        # An image's (height, width) as it is given, after resizing, and after padding.
         self.given = tuple(size)
         self.size = tuple(images.image_sizes[0])
         self.padded = tuple(images.tensors.shape[2:])
@@ -227,7 +240,11 @@ class Prepared(nn.Module):
 
 
 class AnchorDecoder(Decoder):
-    """Decodes torchvision's SSD, RetinaNet and FCOS. Their class 0 is the background, which `first` = 1 leaves out."""
+    """Decodes torchvision's SSD, RetinaNet and FCOS, whose label 0 is the background.
+
+    With `first` = 1 the background is left out, so that the model's label 1 is class 0. With `first` = 0 the classes
+    keep the model's numbers, and class 0 always scores zero.
+    """
 
     anchors: Tensor
 
@@ -235,6 +252,7 @@ class AnchorDecoder(Decoder):
         super().__init__()
         self.prepared = Prepared(model.transform, size)
         self.first = first
+        # Faster R-CNN has two stages (see `TwoStageDecoder`). In the other detectors, the model itself is both.
         first_stage = getattr(model, "rpn", model)
         last_stage = getattr(model, "roi_heads", model)
         images = torch.zeros(1, 3, *size)
@@ -242,10 +260,10 @@ class AnchorDecoder(Decoder):
             maps = self.features(model, images)
             anchors = first_stage.anchor_generator(ImageList(self.prepared(images), [self.prepared.size]), maps)[0]
         self.register_buffer("anchors", anchors, persistent=False)
-        self.cells = [x.shape[2:].numel() for x in maps]
+        self.cells = [x.shape[2:].numel() for x in maps]  # the number of positions in each feature map
         self.sides = list(self.prepared.size[::-1] * 2)
-        self.weights: Any = getattr(first_stage.box_coder, "weights", None)  # FCOS has none
-        self.exclusive = isinstance(model, detection.ssd.SSD)  # its classes share a softmax
+        self.weights: Any = getattr(first_stage.box_coder, "weights", None)  # the offsets' scales; FCOS has none
+        self.exclusive = isinstance(model, detection.ssd.SSD)  # whether the classes share a softmax
         self.iou = last_stage.nms_thresh
         self.least_score = last_stage.score_thresh
 
@@ -275,12 +293,12 @@ class AnchorDecoder(Decoder):
         return self.shaped(boxes, scores, dict(raw))
 
     def own_answers(self, model: Any, images: Tensor) -> list[Found]:
-        sides = images.new_tensor(images.shape[:1:-1] * 2)
+        height, width = images.shape[2:]
+        sides = images.new_tensor([width, height] * 2)
         answers = []
         for found in model.own_forward(list(images)):
-            found |= {"boxes": found["boxes"] / sides}
-            objects = {key: values[found["labels"] > 0] for key, values in found.items()}
-            answers.append(objects | {"labels": objects["labels"] - self.first})
+            objects = {key: values[found["labels"] > 0] for key, values in found.items()}  # without the background
+            answers.append(objects | {"boxes": objects["boxes"] / sides, "labels": objects["labels"] - self.first})
         return answers
 
     def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
@@ -289,7 +307,7 @@ class AnchorDecoder(Decoder):
         arguments = [targets, raw, [anchors] * len(targets)]
         if self.weights is None:  # FCOS
             arguments.append(self.cells)
-        elif self.exclusive:  # SSD takes each anchor's match
+        elif self.exclusive:  # SSD's loss also takes the true box that each anchor is matched with
             unmatched = torch.full_like(anchors[:, 0], -1, dtype=torch.long)
             true_boxes = [target["boxes"] for target in targets]
             arguments.append(
@@ -299,8 +317,8 @@ class AnchorDecoder(Decoder):
 
 
 @cache
-def _detector_type(own: type) -> type:
-    """Return a subclass whose forward pass is its decoder's `run`, and which keeps the model's as `own_forward`."""
+def _detector_type(model_class: type) -> type:
+    """Return a subclass whose forward pass is its decoder's `run`. The original one becomes `own_forward`."""
 
     def forward(self: Any, x: Tensor) -> Candidates:
         return self.box_decoder.run(self, x)  # type: ignore[no-any-return]
@@ -308,15 +326,19 @@ def _detector_type(own: type) -> type:
     def steps(self: Any) -> Iterator[nn.Module]:
         return (step for name, step in self._modules.items() if name != "box_decoder")
 
-    members = {"forward": forward, "own_forward": own.forward, "__module__": __name__}  # type: ignore[attr-defined]
-    if issubclass(own, nn.Sequential):  # whose own forward would run the decoder as its last step
+    members = {"forward": forward, "own_forward": model_class.forward, "__module__": __name__}  # type: ignore[attr-defined]
+    # An nn.Sequential runs all its children, so the decoder must be hidden from it or would be its last step.
+    if issubclass(model_class, nn.Sequential):
         members |= {"__iter__": steps, "__len__": lambda self: len(list(steps(self)))}
-    return type(own.__name__, (own,), members)
+    return type(model_class.__name__, (model_class,), members)
 
 
 @torch.no_grad()
 def make_up_for_eps(norm: nn.BatchNorm2d) -> None:
-    """Scale a norm that was trained with no eps so that it computes the same with its own, which training needs."""
+    """Rescale the weight of a batch norm that was trained with an eps of zero, but now has a nonzero eps.
+
+    The norm then computes the same as it did before. It cannot keep an eps of zero, since training needs a nonzero one.
+    """
     variance = norm.get_buffer("running_var").double()
     norm.weight.mul_(((variance + norm.eps) / variance).sqrt().nan_to_num(1, posinf=1).to(norm.weight))
 
@@ -347,7 +369,8 @@ def yolo_decoder(model: Any, size: Sequence[int]) -> Decoder:
         raise ParingError(
             "of Ultralytics' models, Paring takes the detectors that end in NMS, such as YOLOv8 and YOLO11"
         )
-    head.dynamic = True  # or it compares each batch's shape with the last one's, to keep its anchors
-    if head.reg_max > 1:
+    # Otherwise the head compares each batch's shape with the last batch's, to decide whether to reuse its anchors.
+    head.dynamic = True
+    if head.reg_max > 1:  # the head gives a distribution over distances for each side
         head.dfl = _MeanDistance()
     return YoloDecoder(size, _yolo_boxes, None)

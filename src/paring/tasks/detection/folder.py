@@ -16,13 +16,13 @@ from paring.tasks.detection.data import BoxData
 from paring.tasks.detection.models import detector_classes, is_torchvision_detector
 
 _USUAL_SIZE = 640
-_NAMED_SIZES = (300, 320)  # that the name of a torchvision detector may state, as in ssd300_vgg16
+_NAMED_SIZES = (300, 320)  # the image sizes that a torchvision detector's name may state, as in ssd300_vgg16
 
 
 def _preprocessing(config: Config, sample: Path) -> Preprocessing:
     """Return how the model's images are prepared. torchvision's detectors normalise them themselves."""
     model, settings = config.model, config.data
-    steps = Preprocessing((_USUAL_SIZE,) * 2, 3, (0.0,) * 3, (1.0,) * 3, crop_mode="squash")
+    steps = Preprocessing((_USUAL_SIZE,) * 2, channels=3, mean=(0.0,) * 3, std=(1.0,) * 3, crop_mode="squash")
     if is_torchvision_detector(model):
         side = next((side for side in _NAMED_SIZES if str(side) in model.name), _USUAL_SIZE)
         steps = replace(steps, size=(side, side))
@@ -34,38 +34,43 @@ def _preprocessing(config: Config, sample: Path) -> Preprocessing:
         steps = replace(steps, size=(settings.image_size,) * 2)
     mean = settings.mean or steps.mean or ()
     std = settings.std or steps.std or ()
-    return replace(steps, mean=tuple(mean), std=tuple(std), bit_depth=settings.bit_depth).resolved(None, 3)
+    return replace(steps, mean=tuple(mean), std=tuple(std), bit_depth=settings.bit_depth).resolved(None, channels=3)
 
 
 def load_annotated(config: Config, progress: Progress, started: InputRecord | None) -> Data:
-    """Load the folder. The classes are the listed ones, or the model's if they cover the data's, or else the data's."""
+    """Load a folder of images, with their boxes if it has any.
+
+    The classes are those that a resumed run began with, or else those in `data.classes`. Failing both, they are the
+    pretrained model's if those cover the data's, and otherwise the data's.
+    """
     settings, model = config.data, config.model
     if settings.kind != "folder":
         raise ParingError("task=detection takes data=folder; pass a loader of your own to paring.compress")
-    found = read_annotations(Path(settings.root))
-    own = detector_classes(model)
-    used = {box.name.casefold(): box.name for boxes in found.boxes.values() for box in boxes}
-    has_head = bool(own) and model.head != "new" and model.pretrained
-    keeps_head = has_head and used.keys() <= set(map(str.casefold, own))
+    annotations = read_annotations(Path(settings.root))
+    model_classes = detector_classes(model)
+    # The names of the classes that have a box, by their case-folded form.
+    used = {box.name.casefold(): box.name for boxes in annotations.boxes.values() for box in boxes}
+    has_head = bool(model_classes) and model.head != "new" and model.pretrained
+    keeps_head = has_head and used.keys() <= set(map(str.casefold, model_classes))
     trained_elsewhere = model.kind == "custom" and (config.weights or not config.baseline.epochs)
-    if keeps_head or not found.boxes:
-        usual = own
-    elif trained_elsewhere and found.declared:
-        usual = list(dict.fromkeys(found.declared))
+    if keeps_head or not annotations.boxes:
+        default_classes = model_classes
+    elif trained_elsewhere and annotations.declared:
+        default_classes = list(dict.fromkeys(annotations.declared))
     else:
-        usual = sorted(used.values(), key=str.casefold)
-    classes = (started and started.get("classes")) or settings.classes or usual
+        default_classes = sorted(used.values(), key=str.casefold)
+    classes = (started and started.get("classes")) or settings.classes or default_classes
     if lacking := [name for key, name in used.items() if key not in map(str.casefold, classes)]:
         raise ParingError(f"the classes {name_some(classes)} lack {name_some(lacking)}; see data.classes")
-    if found.boxes and not used:
+    if annotations.boxes and not used:
         raise ParingError(f"the annotations in {settings.root} hold no box")
-    if not found.splits:
+    if not annotations.splits:
         raise ParingError(f"{settings.root} holds no image")
     if started is None:
-        steps = _preprocessing(config, min(found.splits))
+        steps = _preprocessing(config, min(annotations.splits))
     else:
         steps = Preprocessing.described(started["preprocessing"])
-    data = BoxData(found, classes, steps, settings, progress)
+    data = BoxData(annotations, classes, steps, settings, progress)
     comes_trained = model.kind == "custom" or model.pretrained
-    data.model_is_trained = (keeps_head and classes == own) or (not found.boxes and comes_trained)
+    data.model_is_trained = (keeps_head and classes == model_classes) or (not annotations.boxes and comes_trained)
     return data

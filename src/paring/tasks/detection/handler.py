@@ -31,11 +31,11 @@ from paring.tasks.detection.standalone import answer
 from paring.tasks.imitation.targets import DenseOutputs
 from paring.tasks.task import Builder, DenseLoader, TaskHandler
 
-_COMPARED = 2  # images, on which the model's own library is asked too
-_SURE = 0.1  # the score from which a box must be the same in both
-_SAME = 0.01  # the most that its score, and its corners as shares of the sides, may differ
-_MOST_CANDIDATES = 1000  # that NMS is given for an image
-_MOST_BOXES = 100  # that it leaves
+_COMPARED = 2  # the number of images on which Paring's boxes are checked against the model's own library
+_SURE = 0.1  # the library's best box is checked only if it scores at least this
+_SAME = 0.01  # how far that box's score, and its corners as shares of the sides, may be from Paring's
+_MOST_CANDIDATES = 1000  # the most candidates that NMS is given for an image
+_MOST_BOXES = 100  # the most boxes that NMS leaves for an image
 
 
 def _detections(data: Data, output: Any) -> list[Found]:
@@ -43,8 +43,9 @@ def _detections(data: Data, output: Any) -> list[Found]:
 
 
 def _has_best_box(ours: Found, theirs: Found) -> bool:
-    """Return whether `ours` has the best box of `theirs`, if that is sure enough to count."""
+    """Return whether `ours` has the best box of `theirs`. It is true as well if that box scores too low to count."""
     boxes = theirs["boxes"].cpu().clamp(0, 1)
+    # A box with no area inside the image gets a score of zero.
     scores = theirs["scores"].cpu() * (boxes[:, 2:] > boxes[:, :2]).all(1)
     if not len(scores) or scores.max() < _SURE:
         return True
@@ -55,20 +56,20 @@ def _has_best_box(ours: Found, theirs: Found) -> bool:
 
 
 def _as_truth(found: Found, floor: float) -> Found:
-    """Return the boxes that score at least `floor`, in the form of true ones."""
+    """Return the boxes that score at least `floor`, in the form that true boxes have."""
     sure = found["scores"] >= floor
     labels = found["labels"][sure]
     return {"boxes": found["boxes"][sure], "labels": labels, "kinds": torch.full_like(labels, PLAIN)}
 
 
 class _WithDenseBoxes(DenseOutputs):
-    """Data on which training imitates the dense model. With a `floor`, its boxes from that score on are the truth."""
+    """Data whose targets also hold the dense model's output, which training imitates.
+
+    Data without labels has a `floor`. The dense model's boxes that score at least that are then the true boxes.
+    """
 
     floor: float | None = None
-
-    @property
-    def has_classes(self) -> bool:
-        return True
+    has_classes = True
 
     def target_for(self, output: Any, batch: Batch) -> Targets:
         truths = batch[1].value["truths"]
@@ -81,7 +82,7 @@ class _WithDenseBoxes(DenseOutputs):
         return Targets({"truths": truths, "dense": needed}, len(batch[1]))
 
     def floor_for(self, wanted: float) -> float:
-        """Return the `wanted` floor, or one that half of the images reach if the model is seldom so sure."""
+        """Return the `wanted` floor, or the median of the images' best scores if that is lower."""
         best = torch.cat([found["scores"][:1] for _, output in self.sample() for found in _detections(self, output)])
         if not len(best):
             raise ParingError("the dense model finds no box in these images, so there is nothing to compare with")
@@ -114,7 +115,11 @@ class DetectionHandler(TaskHandler):
         return take_boxes(objects, config.data, progress)
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        """Give the task the model's own loss and NMS, and the data the dense model's outputs if they are needed."""
+        """Add the model's own loss and its settings for NMS to the task's settings.
+
+        If the data has no labels or the model has no loss, training distils from the dense model, so the data also gets
+        that model's outputs. Data that names no classes gets numbers as their names.
+        """
         model: Any = build(False)
         decoder = model.box_decoder
         if not data.classes:
@@ -130,7 +135,7 @@ class DetectionHandler(TaskHandler):
             "candidates": _MOST_CANDIDATES,
             "most": _MOST_BOXES,
         }
-        has_no_loss = isinstance(decoder, OwnDecoder) and decoder.functions[1] is None
+        has_no_loss = isinstance(decoder, OwnDecoder) and decoder.functions[1] is None  # of (decode, loss)
         distils = bool(settings.unlabelled) or has_no_loss
         data.task = {**data.task, "suppression": suppression, "distils": distils}
         data.live = {"criterion": partial(decoder.loss, model)}
@@ -142,7 +147,7 @@ class DetectionHandler(TaskHandler):
         return imitated
 
     def require_same_as_library(self, config: Config, data: Data, dense: Any) -> None:
-        """Refuse a detector whose own library finds another best box in an image than Paring decodes."""
+        """Refuse a detector if the best box that its own library finds in an image is not among Paring's boxes."""
         images = data.typical[:_COMPARED]
         with evaluating(dense):
             theirs = dense.box_decoder.own_answers(dense, placed(dense, images).args[0])

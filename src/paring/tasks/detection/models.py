@@ -24,9 +24,10 @@ from paring.tasks.detection.detectors import (
 )
 from paring.tasks.detection.two_stage import TwoStageDecoder
 
-HEAD = "ObjectDetection"
+HEAD = "ObjectDetection"  # as in the names of transformers' classes, such as DetrForObjectDetection
 _ONE_STAGE = (detection.ssd.SSD, detection.RetinaNet, detection.FCOS)
 _TORCHVISION = (*_ONE_STAGE, detection.FasterRCNN)
+# The published weights of these were trained with batch norms whose eps was zero.
 _TRAINED_WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 
 
@@ -35,7 +36,7 @@ def is_torchvision_detector(model: ModelConfig) -> bool:
 
 
 def is_detector(model: nn.Module) -> bool:
-    """Return whether this is an object of a library's whose boxes Paring can decode."""
+    """Return whether this is a detector of torchvision, transformers or Ultralytics, whose boxes Paring decodes."""
     return isinstance(model, _TORCHVISION) or type(model).__name__.endswith((f"For{HEAD}", "DetectionModel"))
 
 
@@ -47,7 +48,11 @@ def detector_classes(model: ModelConfig) -> list[str]:
 
 
 def _torchvision(model: ModelConfig, classes: int, pretrained: bool) -> nn.Module:
-    """Build one of torchvision's detectors. Of its published weights, it gets those whose shapes fit its classes."""
+    """Build one of torchvision's detectors for this number of classes, plus the background.
+
+    If it is `pretrained`, it gets every published tensor whose shape fits. The number of classes may change some
+    shapes, and those tensors stay as they were initialised.
+    """
     if not model.name.startswith(("ssd", "retinanet", "fcos", "fasterrcnn")):
         raise ParingError(f"{model.name} also gives masks or keypoints, which task=detection does not score")
     built: nn.Module = models.get_model(
@@ -60,8 +65,10 @@ def _torchvision(model: ModelConfig, classes: int, pretrained: bool) -> nn.Modul
             raise ParingError(
                 f"cannot get the weights of {model.name}: {error}. Set model.pretrained=false, or give weights="
             ) from error
-        own = built.state_dict()
-        fitting = {key: tensor for key, tensor in state.items() if key not in own or own[key].shape == tensor.shape}
+        initial = built.state_dict()
+        fitting = {
+            key: tensor for key, tensor in state.items() if key not in initial or initial[key].shape == tensor.shape
+        }
         built.load_state_dict(fitting, strict=False)
         if model.name in _TRAINED_WITHOUT_EPS:
             for module in built.modules():
@@ -73,7 +80,7 @@ def _torchvision(model: ModelConfig, classes: int, pretrained: bool) -> nn.Modul
 def decoder_for(model: Any, size: Sequence[int], decode: Any = None, loss: Any = None, *, first: int = 1) -> Decoder:
     """Return the decoder for the model's library, or one that calls the user's `decode` and `loss`.
 
-    `first` is the output of a torchvision detector that stands for class 0.
+    `size` is the images' (height, width). `first` is the label that a torchvision detector uses for the data's class 0.
     """
     if decode is not None or not is_detector(model):
         return OwnDecoder(size, decode, loss)
@@ -106,7 +113,7 @@ def build_detector(config: Config, record: InputRecord, pretrained: bool) -> nn.
             f"not {settings.get('name', settings.kind)}"
         )
     if isinstance(model, _TORCHVISION):
-        model.transform.fixed_size = tuple(size[::-1])
+        model.transform.fixed_size = tuple(size[::-1])  # as (width, height)
     functions = {
         key: import_callable(config.task[key], f"task.{key}") for key in ("decode", "loss") if config.task.get(key)
     }

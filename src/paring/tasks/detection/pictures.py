@@ -12,7 +12,7 @@ from paring.tasks.detection.data import Found
 
 CONFIDENT = 0.25  # the score from which a box is drawn, and counts for the agreement
 # The layout of a sheet, in pixels.
-_SIDE = 320  # of an image
+_SIDE = 320  # the width and height of an image
 _GAP = 4  # between images
 _MARGIN = 64  # on the left, for the rows' names
 
@@ -27,10 +27,11 @@ def _with_boxes(
     for (left, top, right, bottom), label, score in boxes:
         if score < CONFIDENT:
             continue
+        # The palette is a flat list of red, green and blue values. Its first colour is skipped.
         colour = tuple(PALETTE[3 * (1 + label % 254) :][:3])
         pen.rectangle((left, top, max(right, left), max(bottom, top)), outline=colour, width=font_size // 5)
-        words = f"{classes[label]} {score:.2f}"
-        pen.text((left + 2, top + 1), words, colour, font_size=font_size, stroke_width=1, stroke_fill="black")
+        caption = f"{classes[label]} {score:.2f}"
+        pen.text((left + 2, top + 1), caption, colour, font_size=font_size, stroke_width=1, stroke_fill="black")
     return image
 
 
@@ -40,8 +41,8 @@ def side_by_side(columns: Sequence[tuple[Tensor, Found, Found]], classes: Sequen
     sheet = Image.new("RGB", (_MARGIN + step * len(columns), 2 * step), "white")
     for row, name in enumerate(("dense", "shipped")):
         ImageDraw.Draw(sheet).text((2, row * step + _SIDE // 2), name, "black", font_size=13)
-        for column, (image, *sides) in enumerate(columns):
-            found = sides[row]
+        for column, (image, *dense_and_shipped) in enumerate(columns):
+            found = dense_and_shipped[row]
             corners = found["boxes"].double() * _SIDE
             boxes = zip(corners.tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True)
             cell = _with_boxes(visible(image).resize((_SIDE, _SIDE)), boxes, classes)

@@ -25,21 +25,23 @@ from paring.tasks.detection.data import Found, Truths
 from paring.tasks.detection.detectors import Candidates
 from paring.tasks.detection.pictures import CONFIDENT, side_by_side
 
-_SHOWN = 4  # images in the report's picture
+_SHOWN = 4  # the number of images in the report's picture
 _SAME_BOX = 0.5  # the IoU above which two boxes of a class agree
-_NEAREST = 1e-6  # to 0 and to 1, that a score is taken to be
-_ADDED_SIZE = 0.02  # keeps a tiny box's error over its size bounded
+_MARGIN = 1e-6  # scores are clamped to at least this far from 0 and from 1, so that their logarithms are finite
+_ADDED_SIZE = 0.02  # added to a box's size before an error is divided by it, so that tiny boxes stay bounded
 
 
 def _difference(ours: Found, theirs: Found) -> tuple[float, float]:
-    """Return the share of the confident boxes of `theirs` that `ours` has too, and how far the two sets are apart.
+    """Return the share of the confident boxes of `theirs` that `ours` has too, and the distance between the sets.
 
-    If none is confident, the best one counts. Each box adds to the distance its squared gap to the nearest box of the
-    other set, or its squared score if that is less.
+    If no box of `theirs` is confident, its best box counts as confident. Each box of either set adds to the distance
+    its squared gap to the nearest box of the other set, or its own squared score if that is less.
     """
     same_class = theirs["labels"][:, None] == ours["labels"]
     overlaps = box_iou(theirs["boxes"], ours["boxes"]).nan_to_num(0) * same_class
     our_scores, their_scores = ours["scores"], theirs["scores"][:, None]
+    # The gap between two boxes is the difference of their scores if they coincide, and the higher score if they do not
+    # overlap. In between it is a blend of the two.
     gaps = (1 - overlaps) * torch.maximum(their_scores, our_scores) + overlaps * (their_scores - our_scores).abs()
     distance = sum(
         float(torch.cat([to_others, scores], 1).amin(1).square().sum())
@@ -60,7 +62,11 @@ def _learned_from(target: Any, device: torch.device) -> Truths:
 
 @dataclass(frozen=True)
 class BoxScorer(Scorer):
-    """Scores by mAP. A target holds each image's `truths`, and the `dense` model's output if training imitates that."""
+    """Scores by mAP.
+
+    A target holds each image's true boxes under `truths`. If training imitates the dense model, it also holds that
+    model's output under `dense`. `criterion` is the model's own loss, of its raw output and the true boxes.
+    """
 
     classes: Sequence[str]
     metric_name: str
@@ -80,11 +86,13 @@ class BoxScorer(Scorer):
 
     @staticmethod
     def gist(output: Candidates) -> Tensor:
-        """Return for each image and class the sum of its candidates' corners, with their squared scores as weights.
+        """Summarise an output, for measuring damage: for each image and class, a weighted sum of the boxes' corners.
 
-        Rounding may reorder the candidates, or move those that hold no object. Neither changes this, or the detections.
+        The weights are the squared scores. Rounding may reorder the candidates, or move those that hold no object.
+        Neither changes the detections, and neither changes this summary.
         """
         boxes, weights = output["boxes"], output["scores"].square()
+        # The axes are b: image, n: candidate, c: class, k: corner. With two stages, each class has its own box.
         return torch.einsum("bnc,bnk->bck" if boxes.dim() == 3 else "bnc,bnck->bck", weights, boxes)
 
     def _suppressed(self, boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,6 +119,7 @@ class BoxScorer(Scorer):
         all_boxes, all_scores = (output[key].detach().float().cpu() for key in ("boxes", "scores"))
         for index, (boxes, scores) in enumerate(zip(all_boxes, all_scores, strict=True)):
             if "labels" in output:  # a file has run NMS itself, and gives pixels
+                # The size is (height, width), and the corners need (width, height, width, height).
                 boxes = boxes / torch.tensor(self.suppression["size"][::-1]).repeat(2)
                 labels = output["labels"][index]
             else:
@@ -120,12 +129,17 @@ class BoxScorer(Scorer):
         return found
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
-        """Return the scores' divergence, plus the boxes' error over their size where the teacher sees an object."""
+        """Return the divergence of the scores from the teacher's, plus the boxes' errors relative to their sizes.
+
+        A box's error is weighted by how sure the teacher is that the box holds an object.
+        """
         teacher = map_tensors(lambda _, y: y.to(output["scores"].device), teacher)
-        if output["boxes"].dim() == 4:  # of two stages, where the teacher's proposals are others
+        # In a detector of two stages, the teacher's proposals differ from the model's, so their candidates cannot be
+        # paired. Only the raw outputs of the first stage are compared.
+        if output["boxes"].dim() == 4:
             pairs = ((output["raw"][key].float(), teacher["raw"][key]) for key in ("objectness", "deltas"))
             return torch.stack([(x - y).square().mean() / y.var() for x, y in pairs]).mean()
-        ours, theirs = (side["scores"].float().clamp(_NEAREST, 1 - _NEAREST) for side in (output, teacher))
+        ours, theirs = (side["scores"].float().clamp(_MARGIN, 1 - _MARGIN) for side in (output, teacher))
         divergence = theirs * (theirs / ours).log() + (1 - theirs) * ((1 - theirs) / (1 - ours)).log()
         weights = theirs.amax(2).square()
         sizes = (teacher["boxes"][..., 2:] - teacher["boxes"][..., :2]).repeat(1, 1, 2)
@@ -146,8 +160,7 @@ class BoxScorer(Scorer):
         if "dense" in target.value:
             return self.imitation(output, target.value["dense"])
         truths = _learned_from(target, output["scores"].device)
-        raw = in_float32(output["raw"])
-        loss = None if self.criterion is None else self.criterion(raw, truths)
+        loss = None if self.criterion is None else self.criterion(in_float32(output["raw"]), truths)
         if loss is None:
             raise ParingError(
                 "this detector has no loss of its own: give task.loss, or its trained weights as weights="
@@ -159,7 +172,9 @@ class BoxScorer(Scorer):
 
         The loss that is reported is the share of the true boxes that have no match at an IoU of 0.5.
         """
+        # An ignored target has a length of zero, so the slice drops all its images.
         images = [*map(coco.matches_of, self.detections(output), target.value["truths"])][: len(target)]
+        # Size range 0 holds the boxes of every size. Row 0 of `dtMatches` and `dtIgnore` is for an IoU of 0.5.
         of_any_size = [entry for image in images for (_, size), entry in image.items() if size == 0]
         true = sum(int((entry["gtIgnore"] == 0).sum()) for entry in of_any_size)
         found = sum(int(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum()) for entry in of_any_size)
@@ -171,6 +186,7 @@ class BoxScorer(Scorer):
         if true < 0.5:
             raise NothingScoredError("a split has no true box to score by; give it more images")
         _, precisions = coco.precisions(statistics.pairs)
+        # The axes are [IoU thresholds, classes, size ranges]. Threshold 0 is an IoU of 0.5, and range 0 is all sizes.
         parts = {"map": precisions[..., 0], "map50": precisions[0, :, 0]}
         parts |= {f"map_{name}": precisions[..., size] for size, name in enumerate(("small", "medium", "large"), 1)}
         scores = {name: float(np.nanmean(part)) for name, part in parts.items() if not np.isnan(part).all()}
@@ -194,14 +210,15 @@ class BoxScorer(Scorer):
         """Return a sheet of the images on which the shipped boxes are furthest from the dense ones."""
         batches = zip(images, map(self.detections, dense), map(self.detections, shipped), strict=True)
         samples = (sample for batch in batches for sample in zip(*batch, strict=True))
-        # The index breaks ties, and the clone lets go of the image's batch.
+        # The images are ranked by the distance that `_difference` gives, and the index breaks ties. The image is cloned
+        # so that it does not keep its whole batch in memory.
         ranked = (
             (_difference(ours, theirs)[1], index, image.clone(), theirs, ours)
             for index, (image, theirs, ours) in enumerate(samples)
         )
         worst = heapq.nlargest(_SHOWN, ranked)
-        return side_by_side([entry[2:] for entry in worst], self.classes)
+        return side_by_side([(image, theirs, ours) for _, _, image, theirs, ours in worst], self.classes)
 
     def skill(self, outputs: Outputs, targets: Iterable[Any]) -> float:
-        """Return the root of mAP at IoU 0.5. Boxes at random score next to nothing, so even a low mAP shows skill."""
+        """Return the square root of mAP at IoU 0.5. Random boxes score almost 0, so even a low mAP shows skill."""
         return float(evaluate(self, outputs, targets)["map50"] ** 0.5)

@@ -1,4 +1,4 @@
-"""A run's `predict.py` holds a copy of this, so it does not use torch."""
+"""Turning the outputs into an answer. This code is copied into a run's `predict.py`, so it does not use torch."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
     if "center_crop" in steps:
         with open(given, "rb") as stream:
             size = ImageOps.exif_transpose(Image.open(stream)).size
+        # The original's size over the model input's, for each of left, top, right and bottom. `center_crop` is (height,
+        # width), and `size` is (width, height).
         scale = np.tile(np.divide(size, steps["center_crop"][::-1]), 2)
         if "resize" not in steps:  # the image kept its proportions, and was padded
             scale[:] = scale.max()

@@ -12,11 +12,14 @@ from paring.graph.trees import NamedTensors
 from paring.tasks.detection.data import Truths
 from paring.tasks.detection.detectors import AnchorDecoder, Candidates, moved
 
-_ROUNDS = 12  # of suppression; each settles one more link in a chain of boxes that overlap
+_ROUNDS = 12  # the rounds of suppression; each settles one more link in a chain of boxes that overlap
 
 
 def _survivors(boxes: Tensor, valid: Tensor, iou: float) -> Tensor:
-    """Return which of [batch, boxes by falling score, 4] NMS keeps, by Cluster-NMS (Zheng et al., 2021)."""
+    """Return [batch, boxes], which is true for each box that NMS keeps, by Cluster-NMS (Zheng et al., 2021).
+
+    `boxes` is [batch, boxes, 4], sorted by falling score. Only the boxes that are `valid` take part.
+    """
 
     def overlap(axis: int) -> Tensor:
         ends = torch.minimum(boxes[:, :, None, axis + 2], boxes[:, None, :, axis + 2])
@@ -25,9 +28,11 @@ def _survivors(boxes: Tensor, valid: Tensor, iou: float) -> Tensor:
 
     shared = overlap(0) * overlap(1)
     areas = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    # The entry [image, i, j] is 1 if box i scores higher than box j, and overlaps it by more than `iou`.
     suppresses = (shared > iou * (areas[:, :, None] + areas[:, None] - shared)).to(boxes.dtype).triu(1)
     kept = valid
     for _ in range(_ROUNDS):
+        # Keep the boxes that are suppressed by none of those that the last round kept.
         kept = valid & ((kept[:, None].to(boxes.dtype) @ suppresses)[:, 0] == 0)
     return kept
 
@@ -59,11 +64,16 @@ class Proposals(nn.Module):
         self.canonical = pool.canonical_scale, pool.canonical_level
 
     def _pooled(self, maps: Sequence[Tensor], boxes: Tensor) -> Tensor:
-        """Pool each box from the level that suits its size. To keep sizes fixed, it is first pooled from every one."""
-        images = torch.arange(boxes.shape[0], device=boxes.device)[:, None, None].expand(-1, boxes.shape[1], 1)
-        regions = torch.cat([images.to(boxes.dtype), boxes], 2).flatten(0, 1)
+        """Pool each box's features from the feature map whose level suits the box's size.
+
+        To keep the tensors' sizes fixed, every box is pooled from every level, and the right result is then selected.
+        """
+        image_indices = torch.arange(boxes.shape[0], device=boxes.device)[:, None, None].expand(-1, boxes.shape[1], 1)
+        # `roi_align` takes each box as (image index, left, top, right, bottom).
+        regions = torch.cat([image_indices.to(boxes.dtype), boxes], 2).flatten(0, 1)
+        # A map's stride is the image's height over the map's height, rounded up.
         strides = [(self.sides[1] + x.shape[2] - 1) // x.shape[2] for x in maps[: self.levels]]
-        powers = [(int(stride) - 1).bit_length() for stride in strides]  # of two, rounded up
+        powers = [(int(stride) - 1).bit_length() for stride in strides]  # log2 of each stride, rounded up
         side = ((regions[:, 3] - regions[:, 1]) * (regions[:, 4] - regions[:, 2])).sqrt()
         canonical_side, canonical_power = self.canonical
         suitable_power = (canonical_power + (side / canonical_side).log2() + 1e-6).floor()
@@ -85,13 +95,14 @@ class Proposals(nn.Module):
             "deltas": torch.cat([x.permute(0, 2, 3, 1).reshape(x.shape[0], -1, 4) for x in deltas], 1),
         }
         boxes = moved(self.anchors, raw["deltas"].detach().float(), (1, 1, 1, 1)).clamp_min(0)
-        levels = boxes.minimum(boxes.new_tensor(self.sides)).split([x.shape[1] for x in logits], 1)
+        boxes_by_level = boxes.minimum(boxes.new_tensor(self.sides)).split([x.shape[1] for x in logits], 1)
         before_nms, after_nms = self.counts
         all_boxes, all_scores = [], []
-        for level, objectness in zip(levels, logits, strict=True):
-            boxes, scores = _best(level, objectness.detach().float().sigmoid(), before_nms)
+        for level_boxes, objectness in zip(boxes_by_level, logits, strict=True):
+            boxes, scores = _best(level_boxes, objectness.detach().float().sigmoid(), before_nms)
             valid = ((boxes[..., 2:] - boxes[..., :2]).amin(2) >= self.least_side) & (scores >= self.least_score)
             all_boxes.append(boxes)
+            # A suppressed box keeps its place, so that the sizes stay fixed, and gets a score of -1.
             all_scores.append(torch.where(_survivors(boxes, valid, self.iou), scores, -1))
         boxes, scores = _best(torch.cat(all_boxes, 1), torch.cat(all_scores, 1), after_nms)
         return self._pooled(maps, boxes), raw | {"proposals": boxes, "kept": (scores >= 0).to(boxes.dtype)}
@@ -128,7 +139,7 @@ class TwoStageDecoder(AnchorDecoder):
 
     def run(self, model: Any, images: Tensor) -> Candidates:
         maps = self.features(model, images)
-        found = self.proposals(maps, *model.rpn.head(maps))
+        found = self.proposals(maps, *model.rpn.head(maps))  # the pooled features, and the first stage's raw outputs
         return self(found[1], *model.roi_heads.box_predictor(model.roi_heads.box_head(found[0])))  # type: ignore[no-any-return]
 
     def forward(self, raw: NamedTensors, logits: Tensor, offsets: Tensor) -> Candidates:  # type: ignore[override]

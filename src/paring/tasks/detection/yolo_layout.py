@@ -1,4 +1,8 @@
-"""Reading boxes in the YOLO layout. Its YAML file says which images there are, and their paths give the labels'."""
+"""Reading boxes in the YOLO layout.
+
+A YAML file, called the description here, names the classes and says which images there are. The path of each image's
+label file follows from the image's own path.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,11 +30,11 @@ _NAME_FILES = ("obj.names", "classes.txt", "_darknet.labels")
 _USUAL_DESCRIPTIONS = ("data.yaml", "data.yml", "dataset.yaml")
 _RESULTS = "runs"  # where Ultralytics saves its predictions and plots
 _MOST_CLASSES = 100_000
-_LARGEST_SHARE = 2  # a larger coordinate is no share of a side
+_LARGEST_SHARE = 2  # a coordinate above this cannot be a share of the image's side
 
 
 def is_description(path: Path) -> bool:
-    """Return whether this is the YAML file of a YOLO data set. That of a YOLO model has `nc` too, but no images."""
+    """Return whether this is the YAML file of a YOLO data set. A model's YAML file has `nc` too, but no splits."""
     if path.suffix.lower() not in (".yaml", ".yml"):
         return False
     keys = set(re.findall(r"^(\w+)\s*:", read_text(path), re.MULTILINE))
@@ -47,7 +51,11 @@ def _is_result(path: Path, root: Path) -> bool:
 
 
 def _description_in(root: Path) -> Path | None:
-    """Return the file that names the classes: the nearest to the root, and of those the one with the usual name."""
+    """Return the file that names the classes, or None if there is none.
+
+    The file nearest to the root wins. At equal depth a YAML file wins over a plain list of names, and a usual file name
+    over any other.
+    """
 
     def rank(path: Path) -> tuple[int, bool, bool]:
         return len(path.parts), _is_name_file(path), path.name.lower() not in _USUAL_DESCRIPTIONS
@@ -75,20 +83,24 @@ def _names_in(path: Path, described: PlainData) -> dict[int, str]:
 
 
 def _located(place: str, base: str, path: Path, root: Path) -> Path | None:
-    """Return what the YAML file at `path` means by `place`. Of a path on another machine, the end counts."""
+    """Return the folder or file that the YAML file at `path` means by `place`, or None if there is none.
+
+    `base` is the value of the YAML file's key `path`, to which `place` is relative. Both may have been written on
+    another machine, so leading folders are dropped one by one until the rest exists here.
+    """
     parts = [part for part in PureWindowsPath(base, place).parts if part != ".." and not part.endswith("\\")]
     names_split = any(map(split_named_within, PureWindowsPath(place).parts[-2:]))
     for start in range(len(parts)):
         for folder in (path.parent, root):
             candidate = folder.joinpath(*parts[start:])
-            # A bare `images` may hold every split, so the end must still name the split if the whole did.
+            # A bare `images` folder may hold every split. So if `place` names a split, the candidate must name one too.
             if candidate.exists() and (split_in(candidate, root) or not names_split):
                 return candidate
     return None if parts else path.parent
 
 
 def _declared_places(described: PlainData) -> list[tuple[str, Any]]:
-    """Return each folder or list of images that the YAML file names, after its split. Those for training come first."""
+    """Return (split, place) for each folder or list of images that the YAML file names, with training first."""
     places: list[tuple[str, Any]] = []
     for split in ("train", "val", "test"):
         for key, value in described.items():
@@ -98,7 +110,10 @@ def _declared_places(described: PlainData) -> list[tuple[str, Any]]:
 
 
 def _declared_splits(path: Path, described: PlainData, images: Images, root: Path, notes: list[str]) -> Splits:
-    """Return the split of each image that the YAML file names. One that is named for training stays there alone."""
+    """Return the split of each image that the YAML file names.
+
+    An image that is named for several splits goes only to the first of train, val and test.
+    """
     splits: Splits = {}
     for split, place in _declared_places(described):
         located = _located(str(place), str(described.get("path") or ""), path, root)
@@ -109,6 +124,7 @@ def _declared_splits(path: Path, described: PlainData, images: Images, root: Pat
             members = list(listed_splits({located: split}, images, root))
         else:
             members = [image for image in chain(*images.values()) if image.is_relative_to(located)]
+        # This both assigns the images that have no split yet, and counts those that are in an earlier split.
         if shared := sum(splits.setdefault(image, split) != split for image in members):
             notes.append(f"{shared:,} images that {path.name} gives for {split} stay in an earlier split alone.")
     if not splits:
@@ -117,7 +133,7 @@ def _declared_splits(path: Path, described: PlainData, images: Images, root: Pat
 
 
 def _splits_by_name(path: Path, images: Images, root: Path) -> Splits:
-    """Return the split of every image, by the lists beside the classes' file or else by its folder."""
+    """Return the split of every image, from lists such as train.txt beside `path`, or else from its folder's name."""
     lists = {}
     for text in files_in(root, ".txt"):
         split = split_named_within(text.stem)
@@ -128,7 +144,11 @@ def _splits_by_name(path: Path, images: Images, root: Path) -> Splits:
 
 
 def _usual_places(image: Path) -> Iterator[Path]:
-    """Yield where an image's labels belong: under `labels` in place of the last `images`, or else beside it."""
+    """Yield the usual paths of an image's label file, in lower case.
+
+    The first has `labels` in place of the last `images` folder, if the image lies in one. The other is beside the
+    image.
+    """
     parts = [part.lower() for part in image.with_suffix(".txt").parts]
     if "images" in parts:
         last = len(parts) - 1 - parts[::-1].index("images")
@@ -137,7 +157,10 @@ def _usual_places(image: Path) -> Iterator[Path]:
 
 
 def _label_files(texts: list[Path], images: Images, root: Path) -> dict[Path, Path]:
-    """Return each image's file among `texts`. Only if none is in its usual place are they matched by name."""
+    """Return each image's label file, chosen from the text files `texts`.
+
+    The files are looked for in their usual places. Only if no image has one there are they matched by name.
+    """
     by_place = {Path(str(text).lower()): text for text in texts}
     labels: dict[Path, Path] = {}
     for image in chain(*images.values()):
@@ -166,6 +189,7 @@ def _without_results(images: Images, root: Path) -> Images:
 def _boxes_in(file: Path, names: Mapping[int, str], path: Path, *, has_keypoints: bool) -> Iterator[Box]:
     """Yield the box or the polygon's bounds on each line of a label `file`. `path` is the file that has the `names`."""
     for line in filled_lines(file):
+        # In any other line, a comma is a decimal comma.
         separated_by_commas = " " not in line or ", " in line
         number, *values = map(float, line.replace(",", " " if separated_by_commas else ".").split())
         if number not in names or len(values) < 4 or max(values) > _LARGEST_SHARE:

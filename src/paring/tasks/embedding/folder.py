@@ -26,15 +26,17 @@ FOLDER = "sentence-transformers"
 
 
 def save_folder(model: ModelConfig, dense: Embedder, state: NamedTensors, tokenizer: Any, folder: Path) -> None:
-    """Write the model's own settings, with the weights in `state`."""
+    """Write a sentence-transformers folder: a copy of the original's settings files, with the weights in `state`."""
     names = [MODULES, ENCODER_SETTINGS, MODEL_SETTINGS]
     names += [f"{module['path']}/config.json" for module in settings_in(model, MODULES) if module["path"]]
     paths = {name: file_of_model(model, name) for name in names}
     files = {name: path.read_bytes() for name, path in paths.items() if path is not None}
+    # For each prefix of the keys in `state`, the subfolder in which sentence-transformers keeps those weights.
     subfolders = {"encoder.": "", **{f"after.{name}.": f"{name}/" for name in dense.after}}
     for prefix, subfolder in subfolders.items():
         weights = {
-            re.sub(r"^0\.", "linear.", key.removeprefix(prefix)): tensor  # the library's name for a dense layer
+            # The linear layer of a Dense module is called "0" here, and "linear" in sentence-transformers.
+            re.sub(r"^0\.", "linear.", key.removeprefix(prefix)): tensor
             for key, tensor in state.items()
             if key.startswith(prefix)
         }

@@ -1,4 +1,4 @@
-"""Models of sentence-transformers, and any other that gives a vector or one score."""
+"""Models of sentence-transformers, and any other model that gives a vector or one score for each sample."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -49,19 +49,21 @@ def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder
         usual_length = stated_length(encoder_settings.get("max_seq_length"))
     else:
         usual_length = started["preprocessing"]["max_length"]
-    limited = config.changed(data=settings.changed(max_length=settings.max_length or usual_length))
-    encoder = encoder_for(limited, rows, whole_length=bool(settings_in(model, MODULES)))
+    config_with_length = config.changed(data=settings.changed(max_length=settings.max_length or usual_length))
+    encoder = encoder_for(config_with_length, rows, whole_length=bool(settings_in(model, MODULES)))
     if encoder_settings.get("do_lower_case"):
         from tokenizers import normalizers
 
         backend = encoder.tokenizer.backend_tokenizer
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-    name = settings.prompt or model_settings.get("default_prompt_name")
-    if name is not None:
-        known = model_settings.get("prompts") or {}
-        if name not in known:
-            raise ParingError(not_among(f"data.prompt={name} is not one of the model's prompts", name, list(known)))
-        encoder.prompt = known[name]
+    prompt_name = settings.prompt or model_settings.get("default_prompt_name")
+    if prompt_name is not None:
+        prompts = model_settings.get("prompts") or {}
+        if prompt_name not in prompts:
+            raise ParingError(
+                not_among(f"data.prompt={prompt_name} is not one of the model's prompts", prompt_name, list(prompts))
+            )
+        encoder.prompt = prompts[prompt_name]
     return encoder
 
 
@@ -77,26 +79,28 @@ class EmbeddingHandler(ImitationHandler):
 
     def recognises_objects(self, objects: Objects) -> bool:
         if are_pairs(objects.data):
-            return len(classes_of_texts(objects)) == 1
-        return objects.library is not None
+            return len(classes_of_texts(objects)) == 1  # a cross-encoder gives one score for a pair
+        return objects.library is not None  # the model is an object of sentence-transformers
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         settings = config.data
         if settings.kind != "table":
             raise ParingError("task=embedding takes its texts from data=table")
         rows = read_rows(Path(settings.root), settings.text, None)
-        crossed = is_cross_encoder(config.model)
-        if crossed and len(rows.columns) != 2:
+        scores_pairs = is_cross_encoder(config.model)
+        if scores_pairs and len(rows.columns) != 2:
             raise ParingError("a cross-encoder takes two columns in data.text")
-        if not crossed and len(rows.columns) != 1:
+        if not scores_pairs and len(rows.columns) != 1:
             raise ParingError("an embedding takes one column in data.text")
         encoder = _encoder(config, rows, started)
-        classes = ["score"] if crossed else []
+        classes = ["score"] if scores_pairs else []
         data = TextData(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
         data.labels = "none"
         data.model_is_trained = True
-        length = prompt_tokens(encoder.tokenizer, encoder.prompt)
-        data.task = {"metric": "rank" if crossed else "neighbours", "prompt_tokens": length}
+        data.task = {
+            "metric": "rank" if scores_pairs else "neighbours",
+            "prompt_tokens": prompt_tokens(encoder.tokenizer, encoder.prompt),
+        }
         return data
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
@@ -129,6 +133,7 @@ class EmbeddingHandler(ImitationHandler):
             options: dict[str, Any] = hugging_face.hub_options(model) | {"model_kwargs": {"dtype": torch.float32}}
             original = SentenceTransformer(model.name, device="cpu", **options)
         encoder = data.encoder
+        # Make the library put the same prompt before each text as Paring does.
         original.prompts = {"own": encoder.prompt}
         original.default_prompt_name = "own"
         library = LibraryModel(original, dense, encoder.tokenizer, original.max_seq_length or 0, encoder.prompt)

@@ -24,7 +24,8 @@ _MODES = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
-"""Each way to pool, by its flag's name, in the order in which several are joined."""
+"""The ways to pool. A key is the name of the flag `pooling_mode_KEY` in the model's settings, and its value is the
+name of the mode. If several flags are set, the pooled vectors are concatenated in this order."""
 MODULES = "modules.json"
 ENCODER_SETTINGS = "sentence_bert_config.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -39,13 +40,14 @@ def file_of_model(model: ModelConfig, name: str) -> Path | None:
 
 
 def settings_in(model: ModelConfig, name: str) -> Any:
-    """Return the content of one of the model's JSON files, which is empty if the model lacks it."""
+    """Return the content of one of the model's JSON files, or an empty dict if the model has no such file."""
     path = file_of_model(model, name) if model.kind == "hf" else None
     return {} if path is None else json.loads(path.read_bytes())
 
 
 def _pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
     """Pool `states` of [batch, length, width] over the tokens at which `mask`, of [batch, length, 1], is 1."""
+    # Each token's position, counted from 1. It is 0 at the tokens that are masked.
     places = mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)[:, None]
     if mode == "cls":
         is_first = (mask.cumsum(1) == 1) * mask
@@ -68,7 +70,8 @@ class _Normalized(nn.Module):
 class Embedder(nn.Module):
     """Runs an encoder, pools its states in each of the `modes`, and passes the joined vector through `after`.
 
-    `skipped` first tokens, which are the prompt's, are left out of the pooling. `width` cuts the vector short.
+    The first `skipped` tokens, which are the prompt's, are left out of the pooling. If `width` is given, only that many
+    leading values of the vector are returned.
     """
 
     def __init__(
@@ -82,7 +85,7 @@ class Embedder(nn.Module):
         self.width = width
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> NamedTensors:
-        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
+        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]  # the last hidden states
         mask = attention_mask[..., None].to(states.dtype)
         if self.skipped:
             mask = mask * (mask.cumsum(1) > self.skipped)
@@ -93,11 +96,12 @@ class Embedder(nn.Module):
 
 
 class _WithResidual(nn.Module):
-    """A dense layer that adds its input, through a projection if the widths differ."""
+    """A Dense module that adds its input to its output. The input is projected first if the widths differ."""
 
     def __init__(self, layer: nn.Linear, activation: nn.Module) -> None:
         super().__init__()
-        self.add_module("0", layer)  # its name in the nn.Sequential of a dense layer without a residual
+        # The layer is named "0", as it is in the nn.Sequential that a Dense module without a residual is built as.
+        self.add_module("0", layer)
         self.activation = activation
         inputs, outputs = layer.in_features, layer.out_features
         self.residual = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
@@ -108,22 +112,23 @@ class _WithResidual(nn.Module):
 
 
 def _dense(model: ModelConfig, folder: str, pretrained: bool) -> nn.Module:
-    """Build the dense layer whose settings and weights are in this folder of the model."""
-    own = settings_in(model, f"{folder}/config.json")
-    path, _, name = own.get("activation_function", "torch.nn.Tanh").rpartition(".")
-    if not path.startswith("torch.nn") or not hasattr(nn, name):
-        raise ParingError(f"{model.name} ends in the activation {path}.{name}, which is not one of torch.nn")
-    if {own.get(key) for key in ("module_input_name", "module_output_name")} - {None, "sentence_embedding"}:
+    """Build sentence-transformers' Dense module, a linear layer and an activation, from this folder of the model."""
+    settings = settings_in(model, f"{folder}/config.json")
+    package, _, name = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
+    if not package.startswith("torch.nn") or not hasattr(nn, name):
+        raise ParingError(f"{model.name} ends in the activation {package}.{name}, which is not one of torch.nn")
+    if {settings.get(key) for key in ("module_input_name", "module_output_name")} - {None, "sentence_embedding"}:
         raise ParingError(f"the layer in {folder} of {model.name} acts on something else than the pooled vector")
-    layer = nn.Linear(own["in_features"], own["out_features"], own.get("bias", True))
-    kind = _WithResidual if own.get("use_residual") else nn.Sequential
-    dense = kind(layer, getattr(nn, name)())
+    layer = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
+    module_class = _WithResidual if settings.get("use_residual") else nn.Sequential
+    dense = module_class(layer, getattr(nn, name)())
     if pretrained:
         file = file_of_model(model, f"{folder}/model.safetensors")
         file = file or file_of_model(model, f"{folder}/pytorch_model.bin")
         if file is None:
             raise ParingError(f"{model.name} has no weights in {folder}")
-        dense.load_state_dict({key.replace("linear.", "0."): value for key, value in read_weights(file)[0].items()})
+        weights, _ = read_weights(file)
+        dense.load_state_dict({key.replace("linear.", "0."): value for key, value in weights.items()})
     return dense
 
 
@@ -166,5 +171,5 @@ def build_embedder(model: ModelConfig, prompt_tokens: int, *, pretrained: bool) 
     if encoder.config.is_encoder_decoder:
         encoder = encoder.get_encoder()
     if getattr(encoder, "pooler", None) is not None:
-        encoder.pooler = None
+        encoder.pooler = None  # `Embedder` pools the states itself, and never uses this layer's output
     return Embedder(encoder, modes, after, skipped, settings_in(model, MODEL_SETTINGS).get("truncate_dim"))

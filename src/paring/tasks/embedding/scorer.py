@@ -1,4 +1,4 @@
-"""How much of the dense model's order among texts is kept."""
+"""Scoring how well a model keeps the dense model's nearest neighbours, or its ranking of the texts."""
 
 import math
 from typing import Any
@@ -14,14 +14,17 @@ from paring.scoring.measures import Kept
 from paring.tasks.imitation.scorer import ImitationScorer
 
 _NEIGHBOURS = 10
-_ROWS = 1024  # of the matrix of cosines, that are computed at once
+_ROWS = 1024  # how many rows of the matrix of cosines are computed at once
 _BELOW_ANY_COSINE = -2  # keeps a text from being its own neighbour
-_TIE = 1e-6  # the most that two cosines differ, if they tie
+_TIE = 1e-6  # two cosines tie if they differ by at most this
 _POOL = 20_000  # the most texts among which neighbours are looked for; a larger split is dealt into several pools
 
 
 def neighbours_kept(ours: Tensor, dense: Tensor) -> float:
-    """Return the share of each text's ten nearest others, by the dense model's cosine, that are among our ten."""
+    """Return the share of the texts' ten nearest neighbours by `ours` that are also among the ten by `dense`.
+
+    Both hold an embedding for each text, and nearness is by cosine.
+    """
     pools = math.ceil(len(dense) / _POOL)
     if pools > 1:
         return sum(neighbours_kept(ours[start::pools], dense[start::pools]) for start in range(pools)) / pools
@@ -31,10 +34,12 @@ def neighbours_kept(ours: Tensor, dense: Tensor) -> float:
     sides = [F.normalize(side.float(), dim=1) for side in (ours, dense)]
     kept = 0
     for rows in torch.arange(len(dense)).split(_ROWS):
-        found, truth = ((side[rows] @ side.T).scatter_(1, rows[:, None], _BELOW_ANY_COSINE) for side in sides)
-        # A text that ties with the dense model's tenth, as a repeated one does, is as good as that one.
-        tenth = truth.topk(count).values[:, -1:]
-        kept += int((truth.gather(1, found.topk(count).indices) >= tenth - _TIE).sum())
+        our_cosines, dense_cosines = (
+            (side[rows] @ side.T).scatter_(1, rows[:, None], _BELOW_ANY_COSINE) for side in sides
+        )
+        # A text that ties with the dense model's tenth neighbour, as a duplicate text does, counts as a neighbour too.
+        tenth = dense_cosines.topk(count).values[:, -1:]
+        kept += int((dense_cosines.gather(1, our_cosines.topk(count).indices) >= tenth - _TIE).sum())
     return kept / (count * len(dense))
 
 
@@ -51,12 +56,13 @@ class EmbeddingScorer(ImitationScorer):
         return Kept(super().statistics(output, target), [(ours, dense)] if len(target) else [])
 
     def scores(self, statistics: Any) -> Figures:
-        found = ImitationScorer("cosine").scores(statistics.sums)
+        # The cosine, the SNR and the loss come from the sums, whichever metric was chosen.
+        scores = ImitationScorer("cosine").scores(statistics.sums)
         ours, dense = (torch.cat(side) for side in zip(*statistics.pairs, strict=True))
         if self.metric_name == "rank":
-            del found["cosine"]
+            del scores["cosine"]
             same = ours.equal(dense) or len(dense) < 2
-            found["rank"] = 1.0 if same else float(spearman_corrcoef(ours.flatten(), dense.flatten()))
+            scores["rank"] = 1.0 if same else float(spearman_corrcoef(ours.flatten(), dense.flatten()))
         elif self.metric_name == "neighbours":
-            found["neighbours"] = neighbours_kept(ours, dense)
-        return found
+            scores["neighbours"] = neighbours_kept(ours, dense)
+        return scores

@@ -21,10 +21,15 @@ class FidelityHandler(ImitationHandler):
         return (plain_answer, class_answer) if settings.metric == "top_class" else (plain_answer,)
 
     def needs_run_folder(self, file: ShippedFile, words: Sequence[str]) -> bool:
+        """Return whether the file must be compared with the dense model, which only the run's folder holds.
+
+        The exception is a file that gives class scores, as its metric `top_class` shows. Labels can score that file,
+        unless the user says with `data.label=null` that the data has none.
+        """
         return file.task.metric != "top_class" or "data.label=null" in words
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
-        """Return the overrides, and have a file that gives class scores scored by the labels, as any classifier is."""
+        """Return the overrides, and change `file.task` to classification, so that the labels score the file."""
         overrides = super().eval_overrides(file, words)
         if not file.classes:
             raise ParingError(

@@ -1,1 +1,1 @@
-"""What the tasks share that take the dense model's outputs as the truth."""
+"""Code that is shared by the tasks that take the dense model's outputs as the truth."""

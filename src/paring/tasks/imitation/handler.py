@@ -1,4 +1,4 @@
-"""What the tasks share that score a model against the dense one."""
+"""The base handler of the tasks that score a model against the dense one."""
 
 from paring.config.schema import PluginConfig
 from paring.data.batches import Data
@@ -9,17 +9,18 @@ from paring.tasks.task import Builder, DenseLoader, TaskHandler
 
 
 class ImitationHandler(TaskHandler):
-    """Gives the data the dense model's outputs as its targets, and chooses the metric that suits them."""
+    """Makes the dense model's outputs the data's targets, and chooses the metric that suits those outputs."""
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         imitated = DenseOutputs(data, dense())
         sample = imitated.sample()
+        # For each batch of the sample, the list of the model's floating-point outputs.
         outputs = [without_padding(float_outputs(output), token_mask(inputs)) for inputs, output in sample]
         if not outputs[0]:
             raise ParingError("without labels, the model must give floating-point outputs to compare")
         inputs, output = sample[-1]
-        firsts = [batch[0] for batch in outputs]
-        metric = settings.metric or suitable_metric(imitated.dense, inputs, output, firsts, len(data.classes))
+        first_outputs = [batch[0] for batch in outputs]
+        metric = settings.metric or suitable_metric(imitated.dense, inputs, output, first_outputs, len(data.classes))
         imitated.task = {**data.task, "metric": metric}
         imitated.live = {"parts": parts_of(outputs, metric, by_token=token_mask(inputs) is not None)}
         return imitated

@@ -1,4 +1,4 @@
-"""Reading from a model's outputs which measure suits them, and which of their parts have a scale of their own."""
+"""Looking at a model's outputs to choose a metric for them, and to divide them into parts of different scales."""
 
 import re
 from collections.abc import Sequence
@@ -16,18 +16,22 @@ from paring.graph.inputs import Inputs
 from paring.graph.trees import tensor_list, tensors_in
 from paring.scoring.logits import are_probabilities
 
-_EMBEDDING = re.compile(r"embed|hidden|pool|feature|latent")
-_APART = 4  # times the spread of its neighbours, from which a run of channels is a part of its own
-_MOST_PARTS = 16  # of one output
-_MOST_CHANNELS = 4096  # of an output that is divided into parts
-_NARROWEST_EMBEDDING = 16
+_EMBEDDING = re.compile(r"embed|hidden|pool|feature|latent")  # matches the name of an output that is an embedding
+_SPREAD_RATIO = 4  # neighbouring runs of channels are separate parts if their spreads differ by at least this factor
+_MOST_PARTS = 16  # the most parts into which one output is divided
+_MOST_CHANNELS = 4096  # an output with more channels is not divided
+_NARROWEST_EMBEDDING = 16  # the fewest channels for an output to be guessed to be an embedding
 _UNIT_TOLERANCE = 1e-3  # how far from 1 the length of a normalised vector may be
-_ALWAYS = 0.95  # the share of the samples from which one output counts as always the largest
+_ALWAYS = 0.95  # a channel counts as always the largest if it is so in at least this share of the samples
 
 
 @dataclass(frozen=True)
 class Part:
-    """The channels from `start` on along `axis` of one output, or the whole output if `axis` is None."""
+    """A run of channels of one output, whose error is measured against its own `variance`.
+
+    `output` is the index of that output. The part is `length` channels from `start` along `axis`, or the whole output
+    if `axis` is None.
+    """
 
     output: int
     variance: float
@@ -45,21 +49,21 @@ def float_outputs(output: Any) -> list[Tensor]:
 
 
 def token_mask(inputs: Inputs) -> Tensor | None:
-    """Return [batch, length], which is true at the tokens of a batch of texts that are no padding."""
+    """Return [batch, length], which is true at real tokens and false at padding, or None if there is no such mask."""
     masks = (tensor for path, tensor in tensors_in(inputs).items() if path[-1:] == ("attention_mask",))
     mask = next(masks, None)
     return mask.bool().cpu() if mask is not None and mask.dim() == 2 else None
 
 
 def without_padding(outputs: Sequence[Tensor], mask: Tensor | None) -> list[Tensor]:
-    """Return the outputs, with each that has a vector for every token reduced to [1, real tokens, ...]."""
+    """Return the outputs without their padding. An output with a vector per token becomes [1, real tokens, ...]."""
     return [y[mask][None] if mask is not None and y.dim() > 2 and y.shape[:2] == mask.shape else y for y in outputs]
 
 
 def _variance(channels: Tensor) -> float:
     """Return the variance of the finite values of [channels, values], each about its own channel's mean.
 
-    A constant part is measured against its size instead.
+    A constant part has no variance, so the result is at least a small share of the values' mean square.
     """
     values = channels.double().where(channels.isfinite(), torch.nan)
     if values.isnan().all():
@@ -69,39 +73,52 @@ def _variance(channels: Tensor) -> float:
 
 
 def _cuts(spreads: Tensor) -> list[int]:
-    """Return the places at which all channels on one side spread far more than all on the other."""
+    """Return the indices at which to divide the channels, given each channel's standard deviation.
+
+    The channels are divided where all those on one side spread far more than all those on the other. Each side is then
+    divided again in the same way.
+    """
     if len(spreads) < 2:
         return []
+    # For each place between two channels, find the least and the greatest spread on either side of it.
     left, right = spreads[:-1], spreads[1:].flip(0)
     left_least, left_most = left.cummin(0).values, left.cummax(0).values
     right_least, right_most = right.cummin(0).values.flip(0), right.cummax(0).values.flip(0)
     gap, place = torch.maximum(left_least / right_most, right_least / left_most).max(0)
-    if gap < _APART:
+    if gap < _SPREAD_RATIO:
         return []
     cut = int(place) + 1
     return [*_cuts(spreads[:cut]), cut, *(cut + inner for inner in _cuts(spreads[cut:]))]
 
 
 def _edges(channels: Tensor) -> list[int]:
-    """Return where the parts of [channels, values] begin and end. Values from 0 to 1, as scores are, stand apart."""
+    """Return the channel indices that bound the parts of [channels, values], from 0 to the number of channels.
+
+    First the channels whose values all lie from 0 to 1, as scores do, are separated from the others. Then each run of
+    channels is divided by its spreads. Either step is dropped if it gives too many parts.
+    """
     channels = channels.nan_to_num(0, 0, 0)
     spreads = channels.std(1).clamp_min(1e-12)
     bounded = ((channels >= 0) & (channels <= 1)).all(1)
-    runs = [0, *((bounded[1:] != bounded[:-1]).nonzero()[:, 0] + 1).tolist(), len(channels)]
-    if len(runs) > _MOST_PARTS:
-        runs = [0, len(channels)]
-    cuts = [start + cut for start, end in pairwise(runs) for cut in _cuts(spreads[start:end])]
-    edges = sorted(runs + cuts)
-    return edges if len(edges) <= _MOST_PARTS else runs
+    run_edges = [0, *((bounded[1:] != bounded[:-1]).nonzero()[:, 0] + 1).tolist(), len(channels)]
+    if len(run_edges) > _MOST_PARTS:
+        run_edges = [0, len(channels)]
+    cuts = [start + cut for start, end in pairwise(run_edges) for cut in _cuts(spreads[start:end])]
+    edges = sorted(run_edges + cuts)
+    return edges if len(edges) <= _MOST_PARTS else run_edges
 
 
 def _channel_axes(batches: Sequence[Tensor], *, by_token: bool) -> list[int]:
-    """Return the axes that may hold an output's channels, the likeliest first. Their size is the same in each batch."""
+    """Return the axes that may hold an output's channels, the likeliest first.
+
+    Only an axis that has the same size in every batch can. `by_token` says that the inputs are texts, whose padding has
+    been removed from the output.
+    """
     first = batches[0]
     last = first.dim() - 1
     if last < 1 or any(y.dim() != first.dim() for y in batches):
         return []
-    if by_token or last == 1:  # by token, the second axis has the tokens of all texts
+    if by_token or last == 1:  # with `by_token`, axis 1 holds the tokens of all the texts
         axes = [last]
     elif last == 2:
         axes = [last, 1]
@@ -111,21 +128,30 @@ def _channel_axes(batches: Sequence[Tensor], *, by_token: bool) -> list[int]:
 
 
 def _parts_of(index: int, batches: Sequence[Tensor], axes: Sequence[int]) -> list[Part]:
-    """Divide one output along the first of `axes` on which its channels differ in scale, or else leave it whole."""
+    """Divide the output of this `index` into parts, given its value in several `batches`.
+
+    It is divided along the first of `axes` on which its channels differ in scale. If there is none, it stays whole.
+    """
     variance = None
     for axis in axes:
         channels = torch.cat([y.movedim(axis, 0).flatten(1) for y in batches], 1)
         if channels.shape[1] < 2:
             continue
         edges = _edges(channels) if len(channels) <= _MOST_CHANNELS else []
-        if len(edges) > 2:
-            return [Part(index, _variance(channels[a:b]), axis, a, b - a) for a, b in pairwise(edges)]
-        variance = variance or _variance(channels)
+        if len(edges) > 2:  # more than one part
+            return [
+                Part(index, _variance(channels[start:end]), axis, start, end - start) for start, end in pairwise(edges)
+            ]
+        variance = variance or _variance(channels)  # if the output stays whole, the likeliest axis decides
     return [Part(index, variance or _variance(torch.cat([y.flatten() for y in batches])[None]))]
 
 
 def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str, *, by_token: bool = False) -> list[Part]:
-    """Divide each output of these batches. Class scores and embeddings stay whole, since their channels go together."""
+    """Divide each of the model's outputs into parts. `outputs` has the list of outputs for each of several batches.
+
+    The first output stays whole if the `metric` takes it for class scores or an embedding, since the channels of those
+    belong together.
+    """
     if any(len(batch) != len(outputs[0]) for batch in outputs):
         raise ParingError("without labels, the model must give the same floating-point outputs for every batch")
     parts = []
@@ -136,7 +162,7 @@ def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str, *, by_token: bool
 
 
 def _ends_in_a_linear_layer(model: nn.Module, inputs: Inputs) -> bool:
-    """Return whether the last layer with weights is a linear one or a conv, and not a norm."""
+    """Return whether the last layer with weights to run is a linear layer or a conv, rather than, say, a norm."""
     called: list[nn.Module] = []
     with ExitStack() as hooks, evaluating(model):
         for module in model.modules():
@@ -149,10 +175,12 @@ def _ends_in_a_linear_layer(model: nn.Module, inputs: Inputs) -> bool:
 def suitable_metric(model: nn.Module, inputs: Inputs, output: Any, firsts: Sequence[Tensor], classes: int) -> str:
     """Choose `top_class` for class scores, `cosine` for embeddings, and `signal` for all else.
 
-    `output` is the model's for `inputs`, and `firsts` has the first output of several batches.
+    `output` is the model's output for `inputs`. `firsts` holds the first floating-point output of each of several
+    batches, and `classes` is the number of classes in the data.
     """
     names = [".".join(map(str, path)) for path, y in tensors_in(output).items() if y.is_floating_point()]
     first = firsts[0]
+    # Class scores and embeddings are both vectors of a fixed width, one for each sample or token.
     if first.dim() not in (2, 3) or any(y.shape[-1] != first.shape[-1] for y in firsts):
         return "signal"
     width = first.shape[-1]
@@ -160,12 +188,15 @@ def suitable_metric(model: nn.Module, inputs: Inputs, output: Any, firsts: Seque
     are_normalised = width > 1 and ((rows.norm(dim=1) - 1).abs() < _UNIT_TOLERANCE).all()
     if _EMBEDDING.search(names[0]) or are_normalised:
         return "cosine"
+    # A classifier has at least two scores, and any further outputs that it has are embeddings.
     if width < 2 or not all(map(_EMBEDDING.search, names[1:])):
         return "signal"
     if "logits" in names[0] or width == classes or are_probabilities(rows):
         return "top_class"
+    # Neither the names nor the values have settled it, so the model's last layer is the next clue.
     if not _ends_in_a_linear_layer(model, inputs):
         return "cosine" if width >= _NARROWEST_EMBEDDING else "signal"
-    # Outputs of several scales, or with one that is always the largest, are more likely values than class scores.
+    # The output is more likely plain values than class scores if one channel is always the largest, or if the channels
+    # have several scales. Two edges mean a single part, and so a single scale.
     varied = float(rows.argmax(1).bincount().max()) < _ALWAYS * len(rows)
     return "top_class" if first.dim() == 2 and varied and len(_edges(rows.T)) == 2 else "signal"

@@ -17,13 +17,7 @@ from paring.scoring.logits import LEAST_LOG_PROBABILITY, LEAST_PROBABILITY, are_
 from paring.scoring.scorer import Scorer
 from paring.tasks.imitation.outputs import Part, float_outputs, without_padding
 
-_BEST_SNR = 200.0  # in decibels; it stands for no error at all, which JSON cannot hold
-
-
-def _log_probabilities(scores: Tensor, *, are_shares: bool) -> Tensor:
-    """Return finite log probabilities along the last axis, of logits or of scores that are probabilities already."""
-    logits = scores.clamp_min(LEAST_PROBABILITY).log() if are_shares else scores
-    return logits.log_softmax(-1).clamp_min(LEAST_LOG_PROBABILITY)
+_BEST_SNR = 200.0  # in decibels; it replaces the infinite SNR of an exact match, which JSON cannot hold
 
 
 @dataclass(frozen=True)
@@ -31,8 +25,8 @@ class ImitationScorer(Scorer):
     """Scores a model against a target that holds the dense model's floating-point outputs.
 
     The loss is the mean over the `parts` of the squared error divided by that part's variance. The score `signal` is
-    one minus this loss, and `snr` is the same in decibels. `top_class` and `cosine` look along the first output's last
-    axis.
+    one minus this loss, and `snr` is the signal-to-noise ratio that the loss amounts to, in decibels. `top_class` and
+    `cosine` compare the vectors along the last axis of the first output.
     """
 
     metric_name: str
@@ -41,7 +35,11 @@ class ImitationScorer(Scorer):
 
     @staticmethod
     def _paired(output: Any, reference: Any, target: Any = None) -> tuple[list[Tensor], list[Tensor]]:
-        """Return both sides' outputs, on one device, in the same shapes, and without the target's padding."""
+        """Return the floating-point tensors of `output` and of `reference`, on one device and in the same shapes.
+
+        For texts, the target's last tensor is the mask of the real tokens, and the padding is removed from both sides.
+        If no `target` is given, `reference` is the target.
+        """
         ours, theirs = float_outputs(output), float_outputs(reference)
         if [y.squeeze().shape for y in ours] != [y.squeeze().shape for y in theirs]:
             raise ParingError(
@@ -63,11 +61,15 @@ class ImitationScorer(Scorer):
 
     @torch.no_grad()
     def statistics(self, output: Any, target: Any) -> Tensor:
-        """Return the sums of the loss, the values, the samples, the same top classes, the cosines and the vectors."""
+        """Return six sums. Those of values and vectors are taken over the first output.
+
+        They are the loss weighted by the number of values, that number, the number of samples, the number of vectors
+        with the dense model's top class, the summed cosines, and the number of vectors.
+        """
         ours, theirs = (torch.atleast_1d(side[0]).nan_to_num(0, 0, -1e4) for side in self._paired(output, target))
         same = ours.argmax(-1) == theirs.argmax(-1)
         cosines = F.cosine_similarity(ours, theirs, dim=-1, eps=1e-20)
-        cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # also where both are zero
+        cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # equal vectors count as 1, even if both are zero
         loss = float(self.loss(output, target)) * ours.numel()
         sums = [loss, ours.numel(), len(target), float(same.sum()), float(cosines.sum()), same.numel()]
         statistics = torch.tensor(sums, dtype=torch.float64)
@@ -78,17 +80,20 @@ class ImitationScorer(Scorer):
         if count < 0.5:
             raise NothingScoredError("the data has no sample")
         loss /= values
-        found = {"signal": 1 - loss, "top_class": same / vectors, "cosine": cosines / vectors}
+        metrics = {"signal": 1 - loss, "top_class": same / vectors, "cosine": cosines / vectors}
         snr = -10 * math.log10(max(loss, 10 ** (-_BEST_SNR / 10)))
-        return {self.metric_name: found[self.metric_name], "snr": snr, "loss": loss, "count": count}
+        return {self.metric_name: metrics[self.metric_name], "snr": snr, "loss": loss, "count": count}
 
     @torch.no_grad()
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
         """Compare with the reference. The divergence is KL(reference || output) for class scores, and else the loss."""
         ours, theirs = self._paired(output, reference, target)
         if self.metric_name != "top_class":
-            close = torch.stack([closeness(part.of(ours), part.of(theirs)) for part in self.parts])
-            shares = [float((close[:, 0] / close[:, 2]).mean()), float(self.loss(ours, theirs)), 1.0]
-            return len(target) * torch.tensor(shares, dtype=torch.float64)
-        x, y = (_log_probabilities(side[0], are_shares=are_probabilities(theirs[0])) for side in (ours, theirs))
-        return agreement(x, y)
+            by_part = torch.stack([closeness(part.of(ours), part.of(theirs)) for part in self.parts])
+            close, _, counts = by_part.T
+            per_sample = [float((close / counts).mean()), float(self.loss(ours, theirs)), 1.0]
+            return len(target) * torch.tensor(per_sample, dtype=torch.float64)
+        sides = [ours[0], theirs[0]]  # the class scores are the first output
+        if are_probabilities(theirs[0]):
+            sides = [side.clamp_min(LEAST_PROBABILITY).log() for side in sides]
+        return agreement(*(side.log_softmax(-1).clamp_min(LEAST_LOG_PROBABILITY) for side in sides))

@@ -15,38 +15,43 @@ from paring.graph.spool import Spool
 from paring.graph.trees import Targets, in_float32, on_device
 from paring.tasks.imitation.outputs import float_outputs, token_mask
 
-# The scales of the outputs are taken from a sample, which ends at whichever of these it reaches first.
+# The outputs' scales are estimated from some training batches, which are read until either limit is reached.
 _MOST_SAMPLES = 128
 _MOST_VALUES = 1 << 23
 
 
 class DenseOutputs(Data):
-    """Wraps `inner`, whose labels it replaces. The targets of the validation and test splits are computed once."""
+    """Wraps the data `inner`, and replaces its labels with the dense model's outputs.
+
+    The targets of the validation and test splits are computed once, and stored in `kept`. Those for training are
+    computed anew for each batch.
+    """
 
     def __init__(self, inner: Data, dense: nn.Module) -> None:
+        # Take over every attribute that `Data` declares.
         for name in Data.__annotations__:
             setattr(self, name, getattr(inner, name))
         self.inner = inner
         self.dense = dense
         self.kept: dict[str, Spool[Any]] = {}
         self.sizes = {split: inner.size(split) for split in inner.class_counts}
-        self.unlabelled = {}
+        self.unlabelled = {}  # every split has targets now
         faster_layout(dense, inner.example)
 
     def sample(self) -> list[tuple[Any, Any]]:
-        """Return some training inputs, each with the dense model's output on the CPU."""
-        found = []
+        """Return the inputs of some training batches, each with the dense model's output, which is moved to the CPU."""
+        pairs = []
         values = 0
         for inputs, _ in self.inner.calibration(0, _MOST_SAMPLES):
             output = on_device(self._output(inputs), "cpu")
-            found.append((inputs, output))
+            pairs.append((inputs, output))
             values += sum(y.numel() for y in float_outputs(output))
             if values > _MOST_VALUES:
                 break
-        return found
+        return pairs
 
     def target_for(self, output: Any, batch: Batch) -> Any:
-        """Return a batch's target, from the dense model's output. For texts it ends in the mask of their tokens."""
+        """Return a batch's target: the dense model's floating-point outputs, and for texts also the mask of tokens."""
         tensors = float_outputs(output)
         mask = token_mask(batch[0])
         if mask is not None:
@@ -117,13 +122,14 @@ class DenseOutputs(Data):
         return self.inner.calibration(seed, samples, views)
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
-        if type(self.inner).validation_sample is Data.validation_sample:  # the first ones, whose targets are kept
+        # The default sample is the start of the validation split, so the stored targets of that split can be used.
+        if type(self.inner).validation_sample is Data.validation_sample:
             return super().validation_sample(samples)
         return ((x, self.target_for(self._output(x), (x, y))) for x, y in self.inner.validation_sample(samples))
 
     def evaluation(self, split: str) -> Iterator[Batch]:
         kept = self.kept.setdefault(split, Spool(()))
         for index, batch in enumerate(self.inner.evaluation(split)):
-            if index == len(kept):
+            if index == len(kept):  # this batch is seen for the first time
                 kept.append(on_device(self.target_for(self._output(batch[0]), batch), "cpu"))
             yield batch[0], kept[index]

@@ -29,10 +29,10 @@ class MultiLabelScorer(SigmoidScorer):
         return F.binary_cross_entropy_with_logits(logits, target.to(logits).reshape_as(logits))
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
-        """Return the summed loss, the samples, each label's numerator of F1, and each label's denominator."""
+        """Return the summed loss, the number of samples, each label's numerator of F1, and each label's denominator."""
         logits = self.logits(output).detach()
         target = target.to(logits).reshape_as(logits)
-        known = target[:, 0] >= 0
+        known = target[:, 0] >= 0  # the row of an ignored sample is all -1
         logits, target = logits[known], target[known]
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / logits.shape[1]
         predicted = (logits > 0).float()

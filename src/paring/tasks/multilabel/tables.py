@@ -1,4 +1,4 @@
-"""Tables whose rows list their labels in one column, or have a column of 0 and 1 for each."""
+"""Tables that list each row's labels in one column, or that have a column of 0 and 1 for each label."""
 
 import ast
 import re
@@ -26,6 +26,7 @@ RowLabels = list[list[str]]
 _YES = {"1", "1.0", "1,0", "true", "yes", "x"}
 _NO = {"0", "0.0", "0,0", "false", "no", ""}
 _ESCAPE = r"\\(?:['\"\\]|u[0-9a-fA-F]{4})"
+# Matches a string in single or double quotes, as Python writes the items of a list.
 _QUOTED = rf"'(?:[^'\\\n]|{_ESCAPE})*+'|\"(?:[^\"\\\n]|{_ESCAPE})*+\""
 
 
@@ -33,9 +34,9 @@ def _labels_in(table: Table, label: str | list[str]) -> RowLabels:
     """Return each row's labels, from the one column that lists them, or from a column for each label."""
     if isinstance(label, list):
         columns = [[cell.strip().lower() for cell in table.column(name, "data.label")] for name in label]
-        if strange := set(chain(*columns)) - _YES - _NO:
+        if unknown := set(chain(*columns)) - _YES - _NO:
             raise ParingError(
-                f"the columns of data.label must hold 0 and 1, but {table.path} has {name_some(sorted(strange))}"
+                f"the columns of data.label must hold 0 and 1, but {table.path} has {name_some(sorted(unknown))}"
             )
         return [
             [name for name, cell in zip(label, row, strict=True) if cell in _YES] for row in zip(*columns, strict=True)
@@ -48,17 +49,22 @@ def _labels_in(table: Table, label: str | list[str]) -> RowLabels:
 
 def _split_list(text: str) -> list[str]:
     """Return the items of a list that is written as text, with or without brackets and quotes."""
-    if text[:1] + text[-1:] not in ("[]", "()"):
+    if text[:1] + text[-1:] not in ("[]", "()"):  # the first and the last character
         return re.split(r"[,;|]", text)
     inner = text[1:-1]
     if re.fullmatch(rf"[\s,]*(?:(?:{_QUOTED})[\s,]*)++", inner):
         return list(map(ast.literal_eval, re.findall(_QUOTED, inner)))
+    # Spaces separate numbers too, as NumPy writes them, but a name may contain spaces.
     are_numbers = re.fullmatch(r"(?:[\d.,\s]|True|False)*+", inner)
     return re.split(r"[,\s]" if are_numbers else r"[,;|]", inner)
 
 
 def _names_in(cell: Any) -> list[str]:
-    """Return the labels in a list, or in a text that lists them as people, Python, NumPy or Label Studio do."""
+    """Return the labels in one cell.
+
+    The cell is a list, a dict of Label Studio's with the key `choices`, or a text that lists the labels as people,
+    Python, NumPy or Label Studio write them.
+    """
     if isinstance(cell, dict):
         if not isinstance(cell.get("choices"), list):
             raise ParingError(f"data.label must list each row's labels, but a cell holds {str(cell)[:60]}")
@@ -79,11 +85,12 @@ def _names_in(cell: Any) -> list[str]:
 
 
 def _flags_in(labels: RowLabels) -> list[list[bool]] | None:
-    """Return each row's yes or no for every class, if that is what the rows are, and not lists of classes."""
+    """Return the rows as booleans if each is a vector such as [0, 1, 1], with a yes or no for every class.
+
+    Return None if the rows list their classes instead.
+    """
     flags = [[name.lower() for name in row] for row in labels]
-    if len(set(map(len, flags))) > 1 or len(flags[0]) < 2:
-        return None
-    if not set(chain(*flags)) <= {"0", "1", "true", "false"}:
+    if len(set(map(len, flags))) > 1 or len(flags[0]) < 2 or set(chain(*flags)) - {"0", "1", "true", "false"}:
         return None
     return [[flag in _YES for flag in row] for row in flags]
 
@@ -105,12 +112,12 @@ def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, RowLabels
 
 
 def _usual_classes(config: Config, used: list[str]) -> list[str]:
-    """Return the model's own classes if the labels name or number them, and else those of the table."""
-    own, found = own_labels(config), found_classes(used)
-    are_own_names = set(map(label_key, used)) <= set(map(label_key, own))
-    if own and (are_own_names or found == list(map(str, range(len(own))))):
-        return own
-    return config.data.label if isinstance(config.data.label, list) else found
+    """Return the model's classes if the `used` labels are their names or their indices, or else the table's classes."""
+    model_classes, table_classes = own_labels(config), found_classes(used)
+    are_model_names = set(map(label_key, used)) <= set(map(label_key, model_classes))
+    if model_classes and (are_model_names or table_classes == list(map(str, range(len(model_classes))))):
+        return model_classes
+    return config.data.label if isinstance(config.data.label, list) else table_classes
 
 
 def load_tagged_rows(config: Config, started: InputRecord | None) -> Data:
@@ -121,7 +128,7 @@ def load_tagged_rows(config: Config, started: InputRecord | None) -> Data:
     rows, labels = _read(settings, settings.label)
     used = list(chain(*labels))
     flags = _flags_in(labels) if labels and isinstance(settings.label, str) else None
-    if flags is not None:
+    if flags is not None:  # each class is then named by its place in the vector
         labels = [[str(place) for place, flag in enumerate(row) if flag] for row in flags]
         used = [str(place) for place in range(len(flags[0]))]
     classes = (started and started.get("classes")) or settings.classes or _usual_classes(config, used)

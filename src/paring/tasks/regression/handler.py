@@ -22,4 +22,5 @@ class RegressionHandler(TaskHandler):
         values = logits_of(output).float()
         if not values.isfinite().all():
             raise ParingError("the model's output is not finite")
+        # A sample's output with three axes is taken for an image of [channels, height, width].
         return [{"image": y} if y.dim() == 3 else {"value": y.squeeze().tolist()} for y in torch.atleast_1d(values)]

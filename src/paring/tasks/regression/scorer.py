@@ -19,13 +19,13 @@ from paring.scoring.logits import logits_of
 from paring.scoring.measures import Measure
 from paring.scoring.scorer import Outputs, Scorer
 
-_BEST_PSNR = 200.0  # stands for no error at all, which JSON cannot hold
+_BEST_PSNR = 200.0  # replaces the infinite PSNR of an exact match, which JSON cannot hold
 
 
 def _paired(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the values and their targets, flat, and without those whose target is NaN.
+    """Return the predicted values and their targets, both flat, leaving out the positions whose target is NaN.
 
-    Only axes of length one may differ: nothing is broadcast.
+    The two shapes may differ only in axes of length one. Nothing is broadcast.
     """
     values = logits_of(output)
     if values.squeeze().shape != target.squeeze().shape:
@@ -37,7 +37,10 @@ def _paired(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class RegressionScorer(Scorer):
-    """`mae` trains on the absolute error, and the others on the squared one. `peak` is the targets' range, for PSNR."""
+    """Scores by `rmse`, `mae` or `psnr`. `peak` is the range of the targets, which PSNR needs.
+
+    With `mae` the loss is the absolute error. With the other metrics it is the squared error.
+    """
 
     metric_name: str
     peak: float
@@ -69,8 +72,10 @@ class RegressionScorer(Scorer):
         return self.loss(output, logits_of(teacher))
 
     def statistics(self, output: Any, target: Tensor) -> Any:
-        values, known = _paired(output, target)
-        return self.measure.statistics(float(self.loss(values, known)), len(known), values, known)
+        values, known_targets = _paired(output, target)
+        return self.measure.statistics(
+            float(self.loss(values, known_targets)), len(known_targets), values, known_targets
+        )
 
     def scores(self, statistics: Tensor) -> Figures:
         scores = self.measure.scores(statistics)
@@ -90,6 +95,6 @@ class RegressionScorer(Scorer):
         for values, target in map(_paired, outputs, targets):
             values, target = values.cpu().double(), target.cpu().double()
             sums += torch.stack([(values - target).square(), target, target.square(), torch.ones_like(target)]).sum(1)
-        error, total, squares, count = sums.tolist()
-        spread = squares - total**2 / max(count, 1)
-        return 1 - error / spread if spread > 0 else 1.0
+        squared_error, target_sum, target_squares, count = sums.tolist()
+        spread = target_squares - target_sum**2 / max(count, 1)
+        return 1 - squared_error / spread if spread > 0 else 1.0

@@ -19,16 +19,19 @@ class SegmentationHandler(TaskHandler):
         return MaskScorer(classes, label_smoothing)
 
     def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
-        """Return each image's mask. The `label` is the class with the most pixels, the `probability` its mean there."""
+        """Return each image's `mask`, and the `shares` of its pixels that each class has.
+
+        The `label` is the class with the most pixels, and `probability` is its mean probability over those pixels.
+        """
         probabilities, masks = as_logits(logits_of(output).float()).softmax(1).max(1)
         answers = []
-        for mask, chances in zip(masks, probabilities, strict=True):
+        for mask, pixel_probabilities in zip(masks, probabilities, strict=True):
             shares = mask.flatten().bincount(minlength=len(file.classes)) / mask.numel()
             largest = int(shares.argmax())
             answers.append(
                 {
                     "label": file.classes[largest],
-                    "probability": float(chances[mask == largest].mean()),
+                    "probability": float(pixel_probabilities[mask == largest].mean()),
                     "shares": {name: share for name, share in zip(file.classes, shares.tolist(), strict=True) if share},
                     "mask": mask,
                 }

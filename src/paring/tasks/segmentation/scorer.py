@@ -41,7 +41,8 @@ class MaskScorer(TallyScorer):
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits = logits_of(output)
-        if not logits.is_cpu:  # picking the labelled pixels would wait for the device
+        # On an accelerator, selecting the labelled pixels would make the training step wait for the device.
+        if not logits.is_cpu:
             total = F.cross_entropy(
                 as_logits(logits), target, ignore_index=-1, reduction="sum", label_smoothing=self.label_smoothing
             )
@@ -53,7 +54,7 @@ class MaskScorer(TallyScorer):
 
     def scores(self, statistics: Tensor) -> Figures:
         averaged = mean_loss(*statistics[:2].tolist())
-        ious = _ious(*statistics[2:].chunk(3))
+        ious = _ious(*statistics[2:].chunk(3))  # the tally follows the summed loss and the count
         return {"miou": sum(ious.values()) / len(ious), **averaged}
 
     def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:

@@ -1,4 +1,4 @@
-"""A run's `predict.py` holds a copy of this, so it does not use torch."""
+"""Turning the outputs into an answer. This code is copied into a run's `predict.py`, so it does not use torch."""
 
 from typing import Any
 

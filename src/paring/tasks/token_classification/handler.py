@@ -26,8 +26,8 @@ class _DenseTags(DenseOutputs):
     """Texts without labels, whose words get the tags that the dense model predicts."""
 
     def target_for(self, output: Any, batch: Batch) -> Tensor:
-        given = batch[1]
-        return logits_of(output).argmax(2).to(given).masked_fill(given < 0, -1)
+        _, placeholders = batch  # 0 at the first token of each word, and -1 elsewhere
+        return logits_of(output).argmax(2).to(placeholders).masked_fill(placeholders < 0, -1)
 
 
 class TokenClassificationHandler(TaskHandler):

@@ -18,7 +18,7 @@ class TagScorer(ClassScorer):
 
     metric_name = "entity_f1"
     likely_causes = ("the tags are numbered otherwise than in training (data.classes sets their order)",)
-    skill = Scorer.skill  # entity F1 is 0 at chance
+    skill = Scorer.skill  # the metric itself rather than Cohen's kappa, since entity F1 is 0 at chance
 
     def require_fit(self, output: Any) -> None:
         shape = tuple(logits_of(output).shape)
@@ -26,7 +26,7 @@ class TagScorer(ClassScorer):
             raise ParingError(f"the model must give logits of [batch, length, {len(self.classes)}], but gives {shape}")
 
     def _entities(self, tags: Tensor, target: Tensor) -> set[tuple[int, object]]:
-        """Return each entity that `tags` mark, with its row. Only the positions that `target` labels are words."""
+        """Return each entity that `tags` mark, with its row in the batch. Positions whose target is -1 are skipped."""
         return {
             (row, entity)
             for row, (row_tags, is_word) in enumerate(zip(tags.cpu(), target.cpu() >= 0, strict=True))
@@ -34,7 +34,7 @@ class TagScorer(ClassScorer):
         }
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
-        """Return the statistics of the accuracy, and then the numerator and the denominator of F1."""
+        """Return the three statistics of `ClassScorer`, and then the numerator and the denominator of F1."""
         found = self._entities(logits_of(output).argmax(2), target)
         true = self._entities(target, target)
         sums = super().statistics(output, target)

@@ -23,10 +23,11 @@ from paring.models import hugging_face
 from paring.sources.encoding import encoder_for
 from paring.system.files import read_lines
 
-_CONLL = (".conll", ".conll03", ".txt", ".iob", ".iob2", ".bio", ".tsv", ".train", ".testa", ".testb")
-_LISTS = tuple(suffix for suffix in SUFFIXES if "json" in suffix or suffix == ".parquet")
+_CONLL_SUFFIXES = (".conll", ".conll03", ".txt", ".iob", ".iob2", ".bio", ".tsv", ".train", ".testa", ".testb")
+# The endings of the tables whose cells can hold lists.
+_LIST_SUFFIXES = tuple(suffix for suffix in SUFFIXES if "json" in suffix or suffix == ".parquet")
 _MOST_BYTES = 2**30
-HEAD = "TokenClassification"
+HEAD = "TokenClassification"  # as in the names of transformers' classes, such as BertForTokenClassification
 Sentence = tuple[list[str], list[str]]
 """The words, and the tag of each."""
 Lines = list[list[str]]
@@ -34,13 +35,19 @@ Lines = list[list[str]]
 
 
 def _is_comment(line: str) -> bool:
-    """Return whether a line is a comment. A hashtag or a lone `#` is a word, which no `id` or setting follows."""
+    """Return whether a line is a comment: `# id 7`, `# key = value`, `# newdoc` or `# newpar`.
+
+    Any other line that starts with `#` holds a word, such as a hashtag or a lone `#`.
+    """
     return bool(re.match(r"#\s*(id\b\s+\S|[\w.]+(\s+id)?\s*=)|#\s*(newdoc|newpar)\s*$", line))
 
 
 def _tag_column(rows: Lines, path: Path) -> int:
-    """Return the last column, unless it has no `O` and an earlier one holds tags such as B-PER."""
-    last = {row[-1].strip().upper() for row in rows}
+    """Return the index of the column that holds the tags, counted from the end.
+
+    It is the last column, unless that has no `O` and an earlier column holds tags such as B-PER.
+    """
+    last = {row[-1].strip().upper() for row in rows}  # the values in the last column
     if max(map(len, rows)) == 2 or "O" in last or all(map(str.isdigit, last)):
         return -1
     for column in range(-1, -min(map(len, rows)), -1):
@@ -55,7 +62,10 @@ def _tag_column(rows: Lines, path: Path) -> int:
 
 
 def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> Lines:
-    """Return the cells of a sentence's numbered lines, without the comments and the header before it."""
+    """Return the cells of each line of a sentence, given its lines with their numbers in the file.
+
+    Comments and a row of column names before the first word are left out.
+    """
     rows = []
     for number, line in lines:
         text = line.strip()
@@ -64,6 +74,7 @@ def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> Lines:
     sentence: Lines = []
     for number, cells in rows:
         if not sentence and cells[0].startswith("#"):
+            # A line with another number of cells than the sentence's last line is a comment too.
             has_other_columns = len(cells) != len(rows[-1][1])
             if has_other_columns or _is_comment(" ".join(cells)):
                 continue
@@ -81,7 +92,8 @@ def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> Lines:
 def _conll(path: Path) -> Iterator[Sentence]:
     """Yield the sentences of a CoNLL file.
 
-    A line has a word first, or its number and then the word, and later its tag. A blank line ends a sentence.
+    A line starts with a word, or with the word's number and then the word. A later column holds the word's tag. A blank
+    line ends a sentence.
     """
     paragraphs = groupby(enumerate(read_lines(path, _MOST_BYTES), 1), lambda line: bool(line[1].strip()))
     sentences = [_rows_of_sentence(lines, path) for _, lines in paragraphs]
@@ -92,12 +104,17 @@ def _conll(path: Path) -> Iterator[Sentence]:
     word_column = 1 if is_numbered else 0
     tag_column = _tag_column(rows, path)
     for sentence in filter(None, sentences):
-        words = [cells for cells in sentence if not is_numbered or cells[0].isdigit()]  # 1-2 and 1.1 number no word
+        # In a numbered file, the lines with numbers such as 1-2 and 1.1 are not words.
+        words = [cells for cells in sentence if not is_numbered or cells[0].isdigit()]
         yield [cells[word_column] for cells in words], [cells[tag_column].strip() for cells in words]
 
 
 def _first_column(table: Table, names: Sequence[Any], key: str) -> list[Any]:
-    """Return the lists in the first of these columns that the table has. `key` is the setting that names another."""
+    """Return the lists in the first of these columns that the table has.
+
+    If it has none, the error names the last but one of `names`, and points to the setting `data.KEY`, with which the
+    user can name the column.
+    """
     for name in names:
         if table.has(name):
             return table.lists(name)
@@ -117,9 +134,10 @@ def _listed(path: Path, settings: DataConfig) -> Iterator[Sentence]:
 
 
 class TaggedTexts(TextData):
-    """Texts whose target has each word's tag at its first token, and -1 elsewhere.
+    """Texts whose target has each word's tag at the word's first token, and -1 elsewhere.
 
-    `tags` has each text's words, as the place of their first character and their tag. Without it, all tags are 0.
+    For each text, `tags` has a pair for each word: the index of the word's first character, and the number of its tag.
+    If `tags` is None, the tokenizer finds the words, and each gets the tag 0.
     """
 
     tags: Sequence[Sequence[tuple[int, int]]] | None = None
@@ -132,10 +150,10 @@ class TaggedTexts(TextData):
         )
         target = torch.full_like(inputs["input_ids"], -1)
         for row, index in enumerate(indices.tolist()):
-            start = int(inputs["attention_mask"][row].argmax())  # after any padding on the left
+            start = int(inputs["attention_mask"][row].argmax())  # the first token after any padding on the left
             if self.tags is None:
                 for token, (previous, word) in enumerate(pairwise([None, *encoded.word_ids(row)])):
-                    if word not in (None, previous):
+                    if word not in (None, previous):  # this token starts a word
                         target[row, start + token] = 0
             else:
                 for place, tag in self.tags[index]:
@@ -145,31 +163,38 @@ class TaggedTexts(TextData):
         return inputs, target
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
+        # Calibration batches carry no tags: their targets are -1 at every token.
         return ((x, torch.full_like(x["input_ids"], -1)) for x, _ in super().calibration(seed, samples, views))
 
 
-def _classes(found: set[str], own: list[str], listed: Sequence[str] | None) -> tuple[list[str], dict[str, int]]:
-    """Return the classes, and the number of each tag that was `found`. The model's `own` are kept if they cover all."""
-    names = {tag: tag for tag in found}
-    if all(map(str.isdigit, found)):
+def _classes(
+    tags: set[str], model_classes: list[str], listed: Sequence[str] | None
+) -> tuple[list[str], dict[str, int]]:
+    """Return the classes, and the class number of each of the data's `tags`.
+
+    The classes are the model's if they cover all the tags. Otherwise they are those `listed` in `data.classes`, or else
+    the tags themselves. Tags that are numbers are indices into `listed`.
+    """
+    names = {tag: tag for tag in tags}
+    if all(map(str.isdigit, tags)):
         if not listed:
             raise ParingError(
                 "the tags are numbers, and data sets number them otherwise than models do. Name them in their order, "
                 "as in data.classes=[O,B-PER,I-PER]"
             )
-        largest = max(map(int, found))
+        largest = max(map(int, tags))
         if largest >= len(listed):
             raise ParingError(f"a tag is {largest}, but data.classes has {len(listed)} names, which count from 0")
-        names = {tag: listed[int(tag)] for tag in found}
-    if set(map(str.upper, names.values())) <= set(map(str.upper, own)):
-        classes = own
+        names = {tag: listed[int(tag)] for tag in tags}
+    if set(map(str.upper, names.values())) <= set(map(str.upper, model_classes)):
+        classes = model_classes
     elif listed:
         classes = list(listed)
     else:  # tags that differ only in case are one class
-        classes = sorted({name.upper(): name for name in sorted(found)}.values())
+        classes = sorted({name.upper(): name for name in sorted(tags)}.values())
     places = {name.upper(): place for place, name in enumerate(classes)}
-    if strange := [name for name in names.values() if name.upper() not in places]:
-        raise ParingError(f"data.classes lacks the tags {name_some(sorted(strange))}")
+    if unknown := [name for name in names.values() if name.upper() not in places]:
+        raise ParingError(f"data.classes lacks the tags {name_some(sorted(unknown))}")
     return classes, {tag: places[name.upper()] for tag, name in names.items()}
 
 
@@ -177,10 +202,10 @@ def _read(settings: DataConfig) -> tuple[Rows, list[Sentence]]:
     """Return the sentences of every split, as texts and as words with their tags."""
     rows = Rows(columns=["text"])
     sentences: list[Sentence] = []
-    for split, paths in by_split(Path(settings.root), rows.notes, (*_CONLL, *_LISTS)).items():
+    for split, paths in by_split(Path(settings.root), rows.notes, (*_CONLL_SUFFIXES, *_LIST_SUFFIXES)).items():
         first = len(sentences)
         for path in paths:
-            sentences += _listed(path, settings) if path.suffix.lower() in _LISTS else _conll(path)
+            sentences += _listed(path, settings) if path.suffix.lower() in _LIST_SUFFIXES else _conll(path)
         if len(sentences) == first:
             raise ParingError(f"{paths[0]} holds no sentence")
         rows.splits[split] = list(range(first, len(sentences)))
@@ -189,7 +214,7 @@ def _read(settings: DataConfig) -> tuple[Rows, list[Sentence]]:
 
 
 def _placed_tags(sentence: Sentence, numbers: Mapping[str, int]) -> list[tuple[int, int]]:
-    """Return the place of each word's first character, with the number of its tag."""
+    """Return the index of each word's first character in the sentence's text, with the number of the word's tag."""
     words, tags = sentence
     starts = accumulate((len(word) + 1 for word in words), initial=0)
     return [(start, numbers[tag]) for start, tag in zip(starts, tags, strict=False)]
@@ -201,18 +226,18 @@ def load_sentences(config: Config, started: InputRecord | None) -> Data:
     if settings.kind != "table":
         raise ParingError("task=token_classification takes its sentences from data=table")
     has_head = model.kind == "hf" and model.head != "new" and bool(model.pretrained or config.weights)
-    own = started.get("classes", []) if started else []
-    if has_head and not own:
-        own = hugging_face.label_names(model, f"For{HEAD}")
+    model_classes = started.get("classes", []) if started else []
+    if has_head and not model_classes:
+        model_classes = hugging_face.label_names(model, f"For{HEAD}")
     sentences: list[Sentence] = []
     if settings.label is None:
         rows = read_rows(Path(settings.root), settings.text, None)
-        classes = settings.classes or own
+        classes = settings.classes or model_classes
         if not classes:
             raise ParingError("without labels, the model must come with its tags, or data.classes must name them")
     else:
         rows, sentences = _read(settings)
-        classes, numbers = _classes({tag for _, tags in sentences for tag in tags}, own, settings.classes)
+        classes, numbers = _classes({tag for _, tags in sentences for tag in tags}, model_classes, settings.classes)
     encoder = encoder_for(config, rows)
     if not encoder.tokenizer.is_fast:
         raise ParingError(
@@ -221,7 +246,7 @@ def load_sentences(config: Config, started: InputRecord | None) -> Data:
     data = TaggedTexts(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
     data.labels = "token classes"
     data.task = {"unlabelled": not sentences}
-    data.model_is_trained = has_head and classes == own
+    data.model_is_trained = has_head and classes == model_classes
     if sentences:
         data.tags = [_placed_tags(sentence, numbers) for sentence in sentences]
         data.unlabelled = {}

@@ -1,4 +1,4 @@
-"""From tags to entities. A run's `predict.py` holds a copy, so nothing here uses torch."""
+"""Turning tags into entities. This code is copied into a run's `predict.py`, so it does not use torch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +14,12 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
         if tag.upper() == "O":
             running = None
             continue
+        # In a tag such as B-PER, the mark B or S or U starts an entity, and E or L or S or U ends one. A tag without a
+        # mark counts as I, which continues an entity of its type.
         mark, kind = (tag[0].upper(), tag[2:]) if tag[1:2] in ("-", "_") else ("I", tag)
         if kind == running and mark not in "BSU":
-            found[-1] = (kind, found[-1][1], place)
+            _, first, _ = found[-1]
+            found[-1] = (kind, first, place)
         else:
             found.append((kind, place, place))
         running = None if mark in "ELSU" else kind
@@ -24,7 +27,7 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 
 
 def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
-    """Return the entities of a text, with the places of their characters. A word has the tag of its first token."""
+    """Return the entities of a text, each with its range of characters. A word has the tag of its first token."""
     from tokenizers import Tokenizer
 
     tokenizer: Any = Tokenizer.from_file(str(about["file"].with_name("tokenizer.json")))
@@ -42,6 +45,7 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
     for kind, first, last in entities([about["classes"][best] for best in logits.argmax(1)]):
         start = encoded.offsets[word_tokens[first][0]][0]
         end = encoded.offsets[word_tokens[last][-1]][1]
+        # Leave out any space with which the first token starts.
         start = end - len(given[start:end].lstrip())
         probability = float(chances[first : last + 1].mean())
         spans.append({"label": kind, "text": given[start:end], "start": start, "end": end, "probability": probability})
