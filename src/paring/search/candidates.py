@@ -1,29 +1,35 @@
-"""Every combination of the surveyed settings, ranked by a cost and a damage that need no training."""
+"""Every combination of the settings that the survey has tried, with its cost and damage estimated without training."""
 
 from itertools import product
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from paring.search.recipes import Recipe
 from paring.system.files import PlainData
 
 _LASTING = {"scale": 1.0, "channels": 1.0, "blocks": 0.5, "sparsity": 0.6, "bits": 0.6}
-"""The share of each kind's damage that fine-tuning leaves, against that of a cut, which has been refitted already."""
-_FULL_BITS = 7
+"""For each kind of change, the share of its surveyed damage that is expected to remain after fine-tuning.
+
+The shares are relative to a cut of channels, whose damage was measured after the layers had been refitted.
+"""
+_FULL_BITS = 7  # the bits of a weight in the first, "safe" trial, which only quantizes
 
 
 class Candidate(NamedTuple):
     recipe: Recipe
     cost: float
-    """As a share of the safe answer's."""
+    """The latency or the size, as a share of that of the first, "safe" trial."""
     damage: float
     effort: float
-    """The time of a training step, against the dense model's."""
+    """The time of a training step, as a multiple of the dense model's."""
 
 
 def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]:
-    """Return every combination, from the cheapest up. `bits` is the weights' width where it is not lowered.
+    """Return every combination of one point from each curve in the survey's `facts`, from the cheapest up.
 
-    A point of a curve is [setting, share of the cost, damage]. One of channels also has the share of the MACs.
+    `bits` is the number of bits for each weight in the recipes that do not lower it, or None for float weights. A point
+    of a curve is [setting, share of the cost, damage]. A point of the channels' curve has a fourth value, the share of
+    the MACs that is left.
     """
     untouched: dict[str, list[Any]] = {
         "scale": [1.0, 1.0, 0.0],
@@ -33,18 +39,24 @@ def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]
         "bits": [bits, 1.0, 0.0],
     }
     curves = {name: [first, *facts.get(name, ())] for name, first in untouched.items()}
-    found = []
+    combinations = []
     for points in product(*curves.values()):
-        scale, channels, blocks, sparsity, width = points
-        recipe = Recipe(scale[0], channels[0], sparsity[0], width[0], blocks=blocks[0])
-        stored_bits = recipe.bits or 32
-        # A packed file has a bit for each weight, and the values of those that are left.
-        bits_share = min(stored_bits, 1 + stored_bits * (1 - recipe.sparsity)) / (32 if bits is None else _FULL_BITS)
-        cost = channels[1] * blocks[1] * (scale[1] if goal == "latency" else bits_share)
+        (
+            (scale, scale_cost, _),
+            (channels, channels_cost, _, macs_share),
+            (blocks, blocks_cost, _),
+            (sparsity, _, _),
+            (weight_bits, _, _),
+        ) = points
+        recipe = Recipe(scale, channels, sparsity, weight_bits, blocks=blocks)
+        stored_bits = weight_bits or 32
+        # A packed file stores one mask bit for each weight, and the values of only the unpruned weights.
+        bits_share = min(stored_bits, 1 + stored_bits * (1 - sparsity)) / (32 if bits is None else _FULL_BITS)
+        cost = channels_cost * blocks_cost * (scale_cost if goal == "latency" else bits_share)
         damage = sum(_LASTING[name] * point[2] for name, point in zip(curves, points, strict=True))
-        # A narrow model makes worse use of the processor, and its teacher does not shrink.
-        effort = 0.3 + 0.7 * (scale[1] * channels[3]) ** 0.6 * blocks[1]
+        # A step shrinks less than the MACs do: a narrow model uses the processor less well, and the teacher stays.
+        effort = 0.3 + 0.7 * (scale_cost * macs_share) ** 0.6 * blocks_cost
         if stored_bits < _FULL_BITS:  # such weights are rounded in every step
             effort *= 1.4
-        found.append(Candidate(recipe, cost, damage, effort))
-    return sorted(found, key=lambda candidate: (candidate.cost, candidate.damage))
+        combinations.append(Candidate(recipe, cost, damage, effort))
+    return sorted(combinations, key=attrgetter("cost", "damage"))

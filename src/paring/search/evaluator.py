@@ -19,7 +19,7 @@ from paring.targets.timing import Timing
 
 
 class Evaluator:
-    """`folder` is that of the trial that compressed nothing."""
+    """Scores and times files beside the dense model's file. `folder` holds the trial that compressed nothing."""
 
     def __init__(self, record: Record, folder: RunFolder, source: Source) -> None:
         section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
@@ -30,7 +30,7 @@ class Evaluator:
         self.batch = run.sample(self.model, run.config.export.latency_batch)
         if run.target.weights_only:
             self.dense = dense_artifact(run, self.model)
-        else:
+        else:  # the dense trial has written the file already
             self.dense = run.backend.open_file(
                 folder.path / run.target.file_for(next(iter(graphs_of(run, self.model, 0))))
             )
@@ -49,19 +49,25 @@ class Evaluator:
         return figures
 
     def figures(self, path: Path, dense_ms: float | None) -> Figures:
-        """Return a file's figures. The machine's speed drifts, so its time is `dense_ms` over its speed-up."""
+        """Return the validation scores, the size and the speed of the file at `path`.
+
+        The machine's speed drifts, so the file is timed in turns with the dense one, and its latency is given as
+        `dense_ms` divided by its speed-up. Without `dense_ms`, it is not timed.
+        """
         file = self.run.backend.open_file(path)
-        dense, outputs = self.run.backend.outputs(self.split, self.dense, file)
-        scores = evaluate(self.scorer, outputs, self.targets, dense)
+        dense_outputs, outputs = self.run.backend.outputs(self.split, self.dense, file)
+        scores = evaluate(self.scorer, outputs, self.targets, dense_outputs)
         figures = {
             "score": scores[self.scorer.metric.name],
             "dense_agreement": scores["agreement"],
             "divergence": scores["divergence"],
-            **paired_drop(self.scorer, outputs, dense, self.targets),
+            **paired_drop(self.scorer, outputs, dense_outputs, self.targets),
             "bytes": file.size,
             "times_smaller": self.dense.size / file.size,
         }
         if dense_ms is not None and (timings := self._times(file)):
-            speedup, (low, high) = timings[0].ms / timings[1].ms, timings[1].speedup_range(timings[0])
+            dense_timing, timing = timings
+            speedup = dense_timing.ms / timing.ms
+            low, high = timing.speedup_range(dense_timing)
             figures |= {"latency_ms": dense_ms / speedup, "speedup": speedup, "speedup_low": low, "speedup_high": high}
         return figures

@@ -1,4 +1,4 @@
-"""Starting a search: its config, its data, and what the user has left to it."""
+"""Starting a search: composing its config, settling its data, and finding which settings it may vary."""
 
 import shlex
 from collections.abc import Collection
@@ -10,8 +10,9 @@ from hydra.core.hydra_config import HydraConfig
 
 from paring import migrations
 from paring.config.plugins import needs_whole_model, target_of, task_of
+from paring.config.schema import Config
 from paring.config.validation import require_files
-from paring.config.words import key_of, path_override
+from paring.config.words import key_of, path_override, without
 from paring.errors import ParingError, not_among
 from paring.plugins.registry import METHODS, TARGETS
 from paring.recipes.composition import Request, compose, hydra_for, plain_values, record_of, typed_keys
@@ -23,14 +24,16 @@ from paring.run.storage.folder import LOCK_SECONDS, locked
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import redacted_overrides
 from paring.search.recipes import Space, fixed_keys, users_methods
+from paring.system.files import absolute_path
 
 
-def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[str]:
-    """Return the overrides that keep a search's data right.
+def _data_overrides(config: Config, path: Path, typed: Collection[str]) -> list[str]:
+    """Return the `data.*` overrides that the search adds to the user's. A key in `typed` is never overridden.
 
-    A search goes on with the data that it began with. A new one validates on samples that its model has not seen.
+    If the folder `path` holds a search already, they restore the data settings that it began with. A new search must
+    validate on samples that its model has not seen, so for a model that was trained elsewhere they may take the
+    validation samples from the test split.
     """
-    config = record.config
     if (path / NAME).is_file():
         stored = migrations.data_of_search(read_search(path / NAME)["record"]["config"]["data"])
         changed = {key: value for key, value in stored.items() if config.data.get(key, value) != value}
@@ -38,7 +41,7 @@ def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[
     trained_elsewhere = config.weights is not None or (config.model.pretrained and config.model.head != "new")
     if "data.val_from" in typed or "val_from" not in config.data or not trained_elsewhere:
         return []
-    from paring.models.heads import keeps_head
+    from paring.models.heads import keeps_head  # these load torch
     from paring.tasks.choice import load_data
 
     data = load_data(config, Bars(enabled=config.trainer.enable_progress_bar))
@@ -48,21 +51,23 @@ def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[
     return ["data.val_from=test"]
 
 
-def _methods(record: Record, fixed: set[str]) -> list[str]:
-    """Return the methods that get a turn beside the search's own, each as `group=kind`."""
-    listed = record.config.search.methods
+def _extra_methods(config: Config, fixed: set[str]) -> list[str]:
+    """Return the methods that each get one trial besides those that the search chooses itself, as `group=kind`.
+
+    They are the ones in `search.methods`, or by default the user's registered ones, unless their group is `fixed`.
+    """
+    listed = config.search.methods
     known = [f"{group}/{kind}" for group, kinds in METHODS.items() for kind in kinds]
     for name in listed or ():
         if name not in known:
             raise ParingError(not_among(f"search.methods: {name} is not a method", name, known))
     methods = users_methods() if listed is None else [name.replace("/", "=") for name in listed]
-    if listed is None and TARGETS[record.config.target].products_only and record.config.search.goal == "latency":
+    if listed is None and TARGETS[config.target].products_only and config.search.goal == "latency":
         methods.insert(0, "prune=asp")
     return [method for method in methods if key_of(method) not in fixed]
 
 
-def _require_searchable(record: Record) -> None:
-    config = record.config
+def _require_searchable(config: Config) -> None:
     cause = needs_whole_model(config)
     if task_of(config).by_blocks and cause:
         raise ParingError(f"a search compresses a language model in one shot, so it cannot take {cause}")
@@ -78,37 +83,56 @@ def _require_searchable(record: Record) -> None:
         say(limitation)
 
 
+def _request_for_trials(request: Request, record: Record) -> Request:
+    """Turn the request for a search into the request for `paring train` to which each trial adds its recipe."""
+    overrides = without(request.overrides, "hydra*", "search.*", "threads*")
+    if record.config.search.goal == "size" and not target_of(record.config).weights_only:
+        overrides.append("export.smallest=true")
+    return replace(request, command="train", overrides=[*overrides, f"threads={record.threads}"])
+
+
+def _command_to_go_on(request: Request, config: Config, path: Path) -> str:
+    """Return the shell command, without credentials, that continues the search in the folder `path`."""
+    overrides = redacted_overrides(without(request.overrides, "hydra.run.dir"), config)
+    return shlex.join(["paring", "search", *request.flags, *overrides, path_override("hydra.run.dir", path)])
+
+
 def run_search(request: Request, source: Any = None) -> Path:
-    """Run a search, and return its folder. With the `source` of a workload, its trials run in this process."""
-    words = request.overrides
+    """Run a search, or continue the one in its folder, and return that folder.
+
+    `paring.compress` passes a `source`: the `run.workload.Source` that supplies the caller's model and data. The
+    trials then run in this process, one at a time. Without one, they run through Hydra's launcher.
+
+    Any `data.*` overrides that the search needs are appended to `request.overrides`, so that the trials get them too.
+    """
     with hydra_for(request) as hydra:
         composed = compose(hydra, request)
         HydraConfig.instance().set_config(composed)
-        record, launcher = record_of(request, composed, composed.hydra), composed.hydra.launcher
-        _require_searchable(record)
-        chosen, path = typed_keys(request, words), Path(composed.hydra.run.dir).expanduser().absolute()
-        if added := _data_overrides(record, path, chosen):
-            words += added  # which the request holds too
+        record = record_of(request, composed, composed.hydra)
+        launcher_settings = composed.hydra.launcher
+        _require_searchable(record.config)
+        typed = typed_keys(request, request.overrides)
+        path = absolute_path(composed.hydra.run.dir)
+
+        if data_overrides := _data_overrides(record.config, path, typed):
+            request.overrides += data_overrides
             composed = compose(hydra, request)
             record = record_of(request, composed, composed.hydra)
-        fixed = fixed_keys(plain_values(composed), chosen)
-        methods = _methods(record, fixed)
-        record.threads = record.config.threads or share_of_cores(launcher)
-        base = [word for word in words if not key_of(word).startswith(("hydra", "search.", "threads"))]
-        if record.config.search.goal == "size" and not target_of(record.config).weights_only:
-            base.append("export.smallest=true")
-        each = replace(request, command="train", overrides=[*base, f"threads={record.threads}"])
-        shown = redacted_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
-        command = shlex.join(["paring", "search", *request.flags, *shown, path_override("hydra.run.dir", path)])
-        command = CALL_AGAIN.format(str(path)) if source else command
-        slots = 1 if source else record.config.search.parallel or jobs_at_once(launcher)
+
+        config = record.config
+        fixed = fixed_keys(plain_values(composed), typed)
+        methods = _extra_methods(config, fixed)
+        record.threads = config.threads or share_of_cores(launcher_settings)
+        slots = 1 if source else config.search.parallel or jobs_at_once(launcher_settings)
+        command = CALL_AGAIN.format(str(path)) if source else _command_to_go_on(request, config, path)
 
         from paring.search.launcher import Launcher  # these load torch
         from paring.search.loop import Loop
         from paring.search.trial_log import TrialLog
 
         with locked(path, f"Waiting for another process to leave {path}", LOCK_SECONDS):
-            space = Space(record.config.search.goal, record.config, fixed)
-            log = TrialLog(record, path, command)
-            Loop(record, log, space, methods, Launcher(hydra, request, each, record.threads, path, slots, source)).run()
+            train_request = _request_for_trials(request, record)
+            log = TrialLog(record, path, command)  # for a continued search, this restores `record.threads`
+            launcher = Launcher(hydra, request, train_request, record.threads, path, slots, source)
+            Loop(record, log, Space(config.search.goal, config, fixed), methods, launcher).run()
     return path

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
 
-from paring.config.words import key_of, quoted
+from paring.config.words import quoted, without
 from paring.recipes.composition import Request, prepared
 from paring.recipes.hydra_internals import Hydra
 from paring.recipes.jobs import launcher_failure, remove_credentials, run_apart
@@ -23,15 +23,15 @@ from paring.run.workload import Source
 
 
 @dataclass
-class Order:
+class Job:
     """A run for the launcher to make."""
 
     record: Record
     folder: Path
-    order: TrialOrder | None
-    """None for a whole run, with its test."""
+    limits: TrialOrder | None
+    """The limits at which a trial stops itself, or None for an ordinary run, which also scores the test split."""
     deadline: float | None = None
-    quiet: bool = True
+    quiet: bool = True  # whether the job prints into the log file in its folder, and not to the terminal
 
 
 class Outcome(NamedTuple):
@@ -39,20 +39,23 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def _job(jobs: Sequence[Order], dump: Path, _: object) -> Outcome:
-    """Run the job that Hydra's launcher has come to, in a process of its own."""
+def _job_apart(jobs: Sequence[Job], dump: Path, _: object) -> Outcome:
+    """Run, in a process of its own, the one of `jobs` that has the number of Hydra's current job.
+
+    `dump` is the copy of the config that Hydra has written. The last argument is Hydra's config, which is not needed.
+    """
     remove_credentials(dump)
     job = jobs[int(HydraConfig.get().job.num)]
     began = time.time()
     log = job.folder / LOG if job.quiet else None
-    return Outcome(run_apart(job.record, job.folder, job.deadline, trial=job.order, log=log), time.time() - began)
+    return Outcome(run_apart(job.record, job.folder, job.deadline, trial=job.limits, log=log), time.time() - began)
 
 
-def _job_here(job: Order, source: Source) -> Outcome:
-    """Run a job in this process, where it must keep its deadline itself."""
+def _job_here(job: Job, source: Source) -> Outcome:
+    """Run a job in this process. No parent process can stop it, so it is told to stop itself at its deadline."""
     began = time.time()
-    if job.order is not None and job.deadline is not None:
-        job.order["deadline"] = job.deadline
+    if job.limits is not None and job.deadline is not None:
+        job.limits["deadline"] = job.deadline
     job.folder.mkdir(parents=True, exist_ok=True)
     cause = None
     with (job.folder / LOG).open("a", encoding="utf-8") as log, ExitStack() as streams:
@@ -60,7 +63,7 @@ def _job_here(job: Order, source: Source) -> Outcome:
             streams.enter_context(redirect_stdout(log))
             streams.enter_context(redirect_stderr(log))
         try:
-            run_job(job.record, job.folder, in_sweep=True, trial=job.order, source=source)
+            run_job(job.record, job.folder, in_sweep=True, trial=job.limits, source=source)
         except Exception as error:  # one trial's failure is not the search's
             cause = cause_of(error, job.record)
     return Outcome(cause, time.time() - began)
@@ -72,32 +75,40 @@ class Launcher:
 
     hydra: Hydra
     request: Request
-    """The search's own."""
-    each: Request
-    """The request for `train` that all the trials share."""
+    """The request that started the search."""
+    train_request: Request
+    """The request for `paring train` to which each trial adds its recipe."""
     threads: int
     folder: Path
     slots: int
     source: Source | None
-    """The source of a workload whose trials run in this process."""
+    """Supplies the model and data that were passed to `paring.compress`. If it is set, trials run in this process."""
 
     def record_for(self, steps: Sequence[Sequence[str]], start: Path | None) -> Record:
-        """Return the record of `train` with the search's overrides and these steps. The last starts from `start`."""
-        return replace(step_record(self.hydra, self.each, steps, start), group=self.folder.name, threads=self.threads)
+        """Return the record of a trial's run.
 
-    def run(self, jobs: Sequence[Order]) -> list[Outcome]:
-        """Run the jobs here or as one multirun, and return when all have ended."""
+        `steps` holds the overrides of each trial that leads to it from the dense model, and its own come last. `start`
+        is the folder of the trial before it, if there is one.
+        """
+        return replace(
+            step_record(self.hydra, self.train_request, steps, start), group=self.folder.name, threads=self.threads
+        )
+
+    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """Run the jobs, in this process or as one Hydra multirun, and return their outcomes when all have ended."""
         if self.source:
             return [_job_here(job, self.source) for job in jobs]
-        replaced = ("hydra.run", "hydra.sweep.", "search.")
-        own = [word for word in self.request.overrides if not key_of(word).startswith(replaced)]
+        kept_overrides = without(self.request.overrides, "hydra.run*", "hydra.sweep.*", "search.*")
         scratch = self.folder / ".launcher"
         dump = scratch / "multirun.yaml"
+        # The sweep over `search.trials` only makes Hydra start one job for each of ours. Its values are not read.
         counter = ",".join(str(number + 1) for number in range(len(jobs)))
         sweep = [f"++search.trials={counter}", f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.sweep.subdir=."]
         try:
-            words = [*prepared(self.hydra, own), *sweep]
-            batches = self.hydra.multirun(self.request.config_name or "config", partial(_job, jobs, dump), words, False)
+            overrides = [*prepared(self.hydra, kept_overrides), *sweep]
+            batches = self.hydra.multirun(
+                self.request.config_name or "config", partial(_job_apart, jobs, dump), overrides, False
+            )
         except Exception as error:
             failure = launcher_failure(error)
             if failure is None:

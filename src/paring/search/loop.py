@@ -26,23 +26,28 @@ from paring.run.workload import from_config
 from paring.search.budgets import next_in_one_shot
 from paring.search.evaluator import Evaluator
 from paring.search.judgement import judged_drop
-from paring.search.launcher import Launcher, Order, Outcome
+from paring.search.launcher import Job, Launcher, Outcome
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space, recipe_in
 from paring.search.survey import survey
 from paring.search.trial_log import TrialLog
 from paring.system.files import read_mapping
 
-_MOST_FAILURES = 4  # in a row, after which the cause is unlikely to lie in the recipes
-_HOPELESS_TOLERANCES = 3  # with the noise below, the drop at half time from which a trial is given up
-_NOISE_POINTS = 6  # of a share in the middle of a training; for another metric it is a quarter of the dense score
-_GRACE = 0.04  # of the search's time, by which a trial may pass its deadline
-_CTRL_C = 130
+_MOST_FAILURES = 4  # so many failures in a row end the search, since their cause is unlikely to lie in the recipes
+# A trial is given up if, halfway through its training, it has lost so many tolerances and so many points more.
+# The points allow for noise. For a metric that is not a share, a quarter of the dense score takes their place.
+_HOPELESS_TOLERANCES = 3
+_NOISE_POINTS = 6
+_GRACE = 0.04  # a trial may run over its time by this share of the search's minutes
+_CTRL_C = 130  # the exit status after Ctrl-C
 
 
 @dataclass
 class Loop:
-    """Proposes trials, has the `launcher` run them, and keeps their outcomes in the `log`."""
+    """Proposes trials, has the `launcher` run them, and keeps their outcomes in the `log`.
+
+    `space` says which settings may vary. Each of `methods`, written as `group=kind`, gets one extra trial.
+    """
 
     record: Record
     log: TrialLog
@@ -62,14 +67,16 @@ class Loop:
         return Evaluator(self.record, self.log.dense, self.launcher.source or from_config)
 
     def _baseline(self) -> None:
-        """Make the trial that compresses nothing, unless it is there, and measure it."""
+        """Run the trial that compresses nothing, unless it has run already. Measure it, and settle the tolerance."""
         dense, began = self.log.dense, time.time()
         if not (dense.path / RESULT).exists():
             switched_off = {group: {"kind": "none"} for group in (*GROUPS, "logger")}
-            plain = self.config.changed(**switched_off, trainer=self.config.trainer.changed(max_epochs=0, max_steps=-1))
-            record = replace(self.launcher.record_for([[]], None), config=plain)
+            dense_config = self.config.changed(
+                **switched_off, trainer=self.config.trainer.changed(max_epochs=0, max_steps=-1)
+            )
+            record = replace(self.launcher.record_for([[]], None), config=dense_config)
             record.identify()
-            (outcome,) = self.launcher.run([Order(record, dense.path, {}, quiet=False)])
+            (outcome,) = self.launcher.run([Job(record, dense.path, {}, quiet=False)])
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
         self.search.setdefault("metric", asdict(self.evaluator.scorer.metric))
@@ -79,7 +86,10 @@ class Loop:
         self.log.save()
 
     def _measure_dense(self, began: float) -> None:
-        """Score and time the dense model. The search's time counts from when that model was ready."""
+        """Score and time the dense model, and warn if it may have been trained on the validation samples.
+
+        This also starts the search's clock: when the dense model's checkpoint was written, but no earlier than `began`.
+        """
         checkpoint = self.log.dense.checkpoint
         self.log.mark = max(checkpoint.stat().st_mtime, began) if checkpoint.exists() else began
         if "dense" in self.search:
@@ -95,25 +105,28 @@ class Loop:
             self.search["val_may_be_learned"] = True
             warn(MAY_BE_LEARNED)
 
-    def _reserve(self) -> float:
-        """Return the seconds for the winner's own run, which exports both models and scores them on both splits."""
-        dense, data = self.search["dense"]["seconds"], self.evaluator.run.data
+    def _seconds_for_winner(self) -> float:
+        """Return the seconds to keep for the winner's final run, which exports and scores it and the dense model."""
+        dense_seconds, data = self.search["dense"]["seconds"], self.evaluator.run.data
         if "survey" not in self.search:
-            return 3 * dense
+            return 3 * dense_seconds
         batches = 3 * data.batch_count("test") + 1.5 * data.batch_count("val")
-        return float(dense + 10 + self.search["survey"]["forward_seconds"] * batches)
+        return float(dense_seconds + 10 + self.search["survey"]["forward_seconds"] * batches)
 
     def _record_of(self, trial: Trial) -> Record:
-        line = lineage(self.search, trial)
-        start = self.log.folder(line[-2]).path if len(line) > 1 else None
-        return self.launcher.record_for([step["overrides"] for step in line], start)
+        ancestry = lineage(self.search, trial)
+        start = self.log.folder(ancestry[-2]).path if len(ancestry) > 1 else None  # the folder of the trial's parent
+        return self.launcher.record_for([step["overrides"] for step in ancestry], start)
 
     def _overrides(self, recipe: Recipe) -> list[str]:
         earlier = recipe_in(self.trials[recipe.parent - 1]) if recipe.parent else Recipe()
         return self.space.overrides(recipe, earlier)
 
     def _add(self, recipe: Recipe, origin: str, seconds: float = 0.0) -> None:
-        """List a trial that is still to run. Its training may take `seconds`."""
+        """Add a trial that is still to run. `origin` names what proposed it, and its training may take `seconds`.
+
+        If the recipe does not give a valid config, the trial is added as a failed one.
+        """
         overrides = self._overrides(recipe)
         trial = Trial(
             number=len(self.trials) + 1,
@@ -135,15 +148,17 @@ class Loop:
             warn(f"trial {trial['number']} ({trial['label']}) failed: {error}")
         self.trials.append(trial)
 
-    def _order(self, trial: Trial) -> TrialOrder:
+    def _limits(self, trial: Trial) -> TrialOrder:
         """Return the limits at which a trial stops itself."""
         metric = self.evaluator.scorer.metric
-        dense = self.search["dense"]["score"]
-        noise = _NOISE_POINTS if metric.is_share else 0.25 * metric.points * abs(dense)
-        order = TrialOrder(hopeless=metric.worse_by(dense, _HOPELESS_TOLERANCES * self.search["max_drop"] + noise))
+        dense_score = self.search["dense"]["score"]
+        noise = _NOISE_POINTS if metric.is_share else 0.25 * metric.points * abs(dense_score)
+        limits = TrialOrder(
+            hopeless=metric.worse_by(dense_score, _HOPELESS_TOLERANCES * self.search["max_drop"] + noise)
+        )
         if "allowed_seconds" in trial:
-            order["seconds"] = trial["allowed_seconds"]
-        return order
+            limits["seconds"] = trial["allowed_seconds"]
+        return limits
 
     def _score(self, trial: Trial, folder: Path) -> History:
         """Score and time the file of a trial that has ended well. Return its training's history."""
@@ -162,19 +177,19 @@ class Loop:
             }
         )
         verdict = "within" if passes(self.search, trial) else "outside"
-        change = self.evaluator.scorer.metric.shown_points(-figures["drop"], "+")
-        say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
+        score_change = self.evaluator.scorer.metric.shown_points(-figures["drop"], "+")
+        say(f"Trial {trial['number']}: {gains(figures)}, {score_change} points: {verdict} the tolerance")
         return cast(History, result["history"])
 
-    def _settle(self, trial: Trial, job: Order, outcome: Outcome) -> None:
-        """Record how a trial has ended."""
+    def _settle(self, trial: Trial, job: Job, outcome: Outcome) -> None:
+        """Record how a trial has ended: score its file, or note why it did not finish. Then update `best/` and W&B."""
         trial["seconds"] = trial.get("seconds", 0.0) + outcome.seconds
         history: History = []
         try:
             if outcome.error is not None:
                 raise ParingError(outcome.error)
             history = self._score(trial, job.folder)
-        except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
+        except Exception as error:  # a runtime that refuses the file may raise an error of any class
             SIGNALS.check()
             if outcome.error == LATE:
                 trial["stopped"] = "late"
@@ -193,48 +208,50 @@ class Loop:
             return
         deadline = None  # the first trial always runs to its end, so that there is an answer
         if len(self.trials) > 1:
-            deadline = time.time() + self.log.left - self._reserve() + _GRACE * 60 * self.search["minutes"]
+            deadline = time.time() + self.log.left - self._seconds_for_winner() + _GRACE * 60 * self.search["minutes"]
         jobs = []
         for trial in trials:
-            jobs.append(Order(self._record_of(trial), self.log.folder(trial).path, self._order(trial), deadline))
+            jobs.append(Job(self._record_of(trial), self.log.folder(trial).path, self._limits(trial), deadline))
             recipe = recipe_in(trial)
             length = f", {recipe.steps} steps" if recipe.steps else ""
             start = f" after trial {recipe.parent}" if recipe.parent else ""
-            say(f"{self._standing()} Trying {trial['number']}: {trial['label']}{length}{start}")
+            say(f"{self._progress_prefix()} Trying {trial['number']}: {trial['label']}{length}{start}")
         for trial, job, outcome in zip(trials, jobs, self.launcher.run(jobs), strict=True):
             self._settle(trial, job, outcome)
 
-    def _standing(self) -> str:
+    def _progress_prefix(self) -> str:
         minutes, seconds = divmod(max(round(self.log.left), 0), 60)
         best = answer_of(self.search)
-        if best is None:
-            return f"[{minutes}:{seconds:02} left; no answer yet]"
-        return f"[{minutes}:{seconds:02} left; best so far: {best['label']}, {gains(best['validation'])}]"
+        answer = "no answer yet" if best is None else f"best so far: {best['label']}, {gains(best['validation'])}"
+        return f"[{minutes}:{seconds:02} left; {answer}]"
 
     def _next(self, left: float) -> tuple[Recipe, str, float] | None:
-        """Return the next recipe, its origin, and the seconds that its training may take."""
+        """Return the next recipe, what proposed it, and the seconds that its training may take.
+
+        Return None if nothing new fits into the seconds that are `left`.
+        """
         if self.in_one_shot:
             recipe = next_in_one_shot(self.search, self.space, left)
             return None if recipe is None else (recipe, "ladder", 0.0)
         if "survey" not in self.search:
             return None
         proposer = Proposer(self.search, self.space, self.methods, self.config.search.max_epochs, self.config.seed)
-        found = proposer.next(left)
-        if found is None:
+        proposal = proposer.next(left)
+        if proposal is None:
             return None
-        recipe, origin = found
+        recipe, origin = proposal
         tried = [(trial["overrides"], recipe_in(trial).parent) for trial in proposer.tried]
         if (self._overrides(recipe), recipe.parent) in tried:
             return None
         return recipe, origin, proposer.clock.allowed(left)
 
     def _propose(self) -> bool:
-        """Add a trial for each free slot, and return whether there is any."""
+        """Add as many new trials as can run at once, and return whether any was added."""
         if sum(trial["status"] == "failed" for trial in self.trials[-_MOST_FAILURES:]) == _MOST_FAILURES:
             return False
         before = len(self.trials)
         for _ in range(min(self.launcher.slots, self.config.search.trials - before)):
-            proposal = self._next(self.log.left - self._reserve())
+            proposal = self._next(self.log.left - self._seconds_for_winner())
             if proposal is None:
                 break
             self._add(*proposal)
@@ -244,10 +261,11 @@ class Loop:
         """Measure what each method saves and costs, if there is time for a trial after that."""
         has_time = self.config.search.trials > 1 and self.log.left > 2 * self.search["dense"]["seconds"]
         if has_time and "survey" not in self.search and not self.in_one_shot:
-            say(f"{self._standing()} Measuring what each method saves and costs")
+            say(f"{self._progress_prefix()} Measuring what each method saves and costs")
             self.space.facts = self.search["survey"] = survey(self.evaluator.run, self.evaluator.model, self.space)
 
     def _explore(self) -> None:
+        """Run the "safe" trial, which only quantizes, then the survey, and then trials until none is proposed."""
         if not self.trials:
             safe_bits = 8 if self.in_one_shot else 7
             self._add(Recipe(bits=safe_bits if self.space.varies("quant") else None), "safe")
@@ -263,12 +281,12 @@ class Loop:
         best = best_of(self.search)
         if best is not None and not self.log.best.summary.exists():
             say(f"Scoring {best['label']} on the test split")
-            (outcome,) = self.launcher.run([Order(self._record_of(best), self.log.best.path, None)])
+            (outcome,) = self.launcher.run([Job(self._record_of(best), self.log.best.path, None)])
             if outcome.error is not None:
                 raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.log.best.path}")
             self.search["test_scorings"] += 1
-            tested = read_mapping(self.log.best.summary)["warnings"]
-            best["warnings"] = list(dict.fromkeys([*best.get("warnings", []), *tested]))
+            test_warnings = read_mapping(self.log.best.summary)["warnings"]
+            best["warnings"] = list(dict.fromkeys([*best.get("warnings", []), *test_warnings]))
         self.log.save()
         if best is None:
             causes = "".join(f"\n  {trial['label']}: {trial.get('reason')}" for trial in self.trials)
@@ -289,7 +307,7 @@ class Loop:
             try:
                 if stop.status == _CTRL_C and measured(self.search) and not self.log.best.summary.exists():
                     say("Keeping the best so far. Press Ctrl-C again to leave without its test score.")
-                    SIGNALS.pending, SIGNALS.deferred = 0, False
+                    SIGNALS.pending, SIGNALS.deferred = 0, False  # forget this Ctrl-C, and let the next one interrupt
                     self._finish()
             finally:
                 kept = f" The best file so far is in {self.log.best.path}." if measured(self.search) else ""

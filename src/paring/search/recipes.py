@@ -14,20 +14,24 @@ from paring.reports.labels import short_label
 from paring.system.files import PlainData
 
 ENDS = ("@first", "@last")
-"""Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
+"""The first and the last layer, which a search neither makes sparse nor rounds to under 7 bits.
+
+They have few weights, and those matter most. A new head's weights are also small, so pruning that ranks weights across
+layers would remove them all.
+"""
 SAMPLES = 256
 """How many samples the survey calibrates on, and scores its cut on."""
-_GOALS = {"latency": "macs", "size": "weights"}
-_UNTRAINED = ("none", "auto", "ptq", "channels")
-_REPEATABLE = ("none", "asp", "srste", "magnitude", "gradual", "obs")
-_OWN = {
+_SHRINK_KEYS = {"latency": "macs", "size": "weights"}  # for each goal, the key of `shrink` that sets the share left
+_KINDS_WITHOUT_TRAINING = ("none", "auto", "ptq", "channels")
+_REPEATABLE_PRUNING = ("none", "asp", "srste", "magnitude", "gradual", "obs")
+_SEARCHABLE_KINDS = {
     "resize": ("input",),
     "shrink": ("channels",),
     "prune": ("gradual", "magnitude"),
     "quant": ("ptq", "qat", "lsq"),
 }
-"""The choices of each group whose depth a search can set."""
-_DEPTHS = {
+"""For each group, the methods whose depth (how much they compress) a search can set, by one of `_DEPTH_KEYS`."""
+_DEPTH_KEYS = {
     "resize": ("scale",),
     "shrink": ("macs", "weights", "latency", "sparsity"),
     "prune": ("sparsity", "ratios"),
@@ -43,38 +47,46 @@ Overrides = dict[str, object]
 class Recipe:
     """One point of the search. Its defaults stand for the dense model."""
 
-    scale: float = 1.0
+    scale: float = 1.0  # the share of the images' height and width that is left
     channels: float = 1.0
-    """The share that is left: of the MACs for latency, and of the weights for size."""
+    """What removing channels leaves: a share of the MACs if the goal is latency, and of the weights if it is size."""
     sparsity: float = 0.0
     bits: int | None = None
     steps: int = 0
     lr: float | None = None
     method: str | None = None
-    """One of the user's, as `group=kind`, in place of the search's own choice for that group."""
+    """An extra method, as `group=kind`, that replaces the search's own choice for that group."""
     mix: int = 0
-    """Its rank in damage among the recipes that it was sampled from."""
+    """For a recipe that Optuna chose, its rank in damage among the recipes that were on offer."""
     blocks: int = 0
-    """How many are removed."""
+    """The number of residual blocks that are removed."""
     format: str | None = None
     size: int | None = None
     """A language model's budget, in bytes."""
     parent: int = 0
-    """The number of the trial that it goes on from, or 0. Its cuts count from the dense model all the same."""
+    """The number of the trial that it continues, or 0. Even with a parent, its settings are relative to dense."""
 
     @property
     def shape(self) -> tuple[object, ...]:
+        """The settings that say how the model is compressed, without those of its training."""
         return self.scale, self.channels, self.sparsity, self.bits, self.blocks
 
     def can_follow(self, earlier: "Recipe") -> bool:
-        """Return whether one run makes this of `earlier`. It undoes nothing, and has one way to `shrink`."""
+        """Return whether one run can turn the result of `earlier` into this recipe.
+
+        A run cannot undo any compression, and it can remove either channels or blocks, but not both.
+        """
         smaller = self.scale <= earlier.scale and self.channels <= earlier.channels and self.blocks >= earlier.blocks
         coarser = self.sparsity >= earlier.sparsity and (self.bits or 32) <= (earlier.bits or 32)
         return smaller and coarser and (self.channels == earlier.channels or self.blocks == earlier.blocks)
 
 
 def fixed_keys(values: PlainData, typed: Collection[str]) -> set[str]:
-    """Return the groups and keys that the user has chosen, in any way. `values` is the config before its check."""
+    """Return the groups and keys that the user has chosen, which a search leaves alone.
+
+    Those are the `typed` ones, and any whose value differs from its default. `values` is the composed config, before
+    validation fills anything in.
+    """
     fixed = set(map(key_of, typed))
     usual_kinds = {"fold": "auto", "bn": "auto", "optim": "adamw"}
     sections = {"trainer": defaults_of("trainer/default"), "calibration": defaults_of("config")["calibration"]}
@@ -91,28 +103,31 @@ def fixed_keys(values: PlainData, typed: Collection[str]) -> set[str]:
 def users_methods() -> list[str]:
     """Return the methods that the user has registered, each as `group=kind`."""
     methods = (method for group in METHODS.values() for method in group.values())
-    return [f"{m.group}={m.kind}" for m in methods if not m.home.startswith("paring.")]
+    return [f"{method.group}={method.kind}" for method in methods if not method.home.startswith("paring.")]
 
 
 @dataclass
 class Space:
-    """What the user has left to the search. `fixed` are the groups and keys that they have set themselves."""
+    """Knows which settings a search may vary, and turns its recipes into overrides.
+
+    `fixed` holds the groups and keys that the user has set, which do not vary.
+    """
 
     goal: str
     config: Config
     fixed: set[str]
     facts: PlainData = field(default_factory=dict)
-    """The survey."""
+    """What `survey` has measured. It is empty before the survey."""
     careful: bool = False
-    """Rounding after the training has cost too much, so trials train with it."""
+    """Whether trials use quantization-aware training, because quantizing without it has cost too much."""
 
     def varies(self, group: str) -> bool:
         """Return whether the search may choose how deep this group's method goes."""
-        if group in self.fixed and self.config[group]["kind"] not in _OWN[group]:
+        if group in self.fixed and self.config[group]["kind"] not in _SEARCHABLE_KINDS[group]:
             return False
         if group == "shrink" and self.config.prune.kind == "channel":
             return False
-        return not any(f"{group}.{key}" in self.fixed for key in _DEPTHS[group])
+        return not any(f"{group}.{key}" in self.fixed for key in _DEPTH_KEYS[group])
 
     @property
     def samples(self) -> int:
@@ -121,40 +136,41 @@ class Space:
 
     @property
     def sets_length(self) -> bool:
+        """Whether the search chooses how long trials train, because the user has not."""
         return not self.fixed & {"trainer.max_epochs", "trainer.max_steps"}
 
     @property
     def may_skip_training(self) -> bool:
-        """Whether a trial can go without training, which a method that the user has chosen may need."""
-        return self.sets_length and all(self.config[group]["kind"] in _UNTRAINED for group in GROUPS)
+        """Whether a trial may have no training. It may not if the user has set a length, or a method that trains."""
+        return self.sets_length and all(self.config[group]["kind"] in _KINDS_WITHOUT_TRAINING for group in GROUPS)
 
     @property
     def carries(self) -> bool:
-        """Whether a trial may go on from another. A cut that the user has fixed would be made again in each."""
+        """Whether a trial may continue another one. It may not if the user has fixed a cut, which each would repeat."""
         uncut = all(self.config[group]["kind"] == "none" for group in ("resize", "shrink"))
-        return self.sets_length and uncut and self.config.prune.kind in _REPEATABLE
+        return self.sets_length and uncut and self.config.prune.kind in _REPEATABLE_PRUNING
 
     def label(self, recipe: Recipe, config: Config) -> str:
-        """Return the label of all that has been done since the dense model, given the `config` of the last step."""
+        """Name all that a trial and its ancestors have done to the dense model. `config` is that of the trial's run."""
         parts: list[Any] = []
         if recipe.scale < 1:
             parts.append({"resize": {"kind": "input", "scale": recipe.scale}})
         if recipe.blocks:
             parts.append({"shrink": {"kind": "blocks", "count": recipe.blocks}})
         if recipe.channels < 1:
-            parts.append({"shrink": {"kind": "channels", _GOALS[self.goal]: recipe.channels}})
+            parts.append({"shrink": {"kind": "channels", _SHRINK_KEYS[self.goal]: recipe.channels}})
         parts.append(config.picked("prune", "quant", key_of(recipe.method or "quant")))
         return " + ".join(label for label in map(short_label, parts) if label != "dense") or "dense"
 
-    def _cuts(self, recipe: Recipe, earlier: Recipe, trains: bool) -> dict[str, Overrides]:
-        """Return the overrides that make the model smaller than `earlier`, by their group."""
+    def _compression(self, recipe: Recipe, earlier: Recipe, trains: bool) -> dict[str, Overrides]:
+        """Return the overrides that compress the result of `earlier` further into `recipe`, by their config group."""
         groups: dict[str, Overrides] = {}
         if recipe.scale < earlier.scale:
             groups["resize"] = {"resize": "input", "resize.scale": recipe.scale}
         share = round(recipe.channels / earlier.channels, 4)
         if share < 1:
-            widths = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
-            groups["shrink"] = {"shrink": "channels", f"shrink.{_GOALS[self.goal]}": share, **widths}
+            channel_limits = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
+            groups["shrink"] = {"shrink": "channels", f"shrink.{_SHRINK_KEYS[self.goal]}": share, **channel_limits}
             is_augmented = self.config.data.kind not in ("table", "custom", "given")
             if is_augmented and not trains and not self.sets_length:
                 groups["shrink"]["calibration.views"] = 2
@@ -189,7 +205,7 @@ class Space:
         return {"distill": "kd", "distill.features": weight}
 
     def _length(self, steps: int) -> Overrides:
-        """Return the overrides for a training of so many steps. A long one is validated only at half time."""
+        """Return the overrides for a training of so many steps. A long one is validated only after each half."""
         epochs = steps // self.facts["steps_per_epoch"]
         if steps and epochs < 3:
             return {"trainer.max_steps": steps}
@@ -198,30 +214,30 @@ class Space:
         return {"trainer.max_epochs": epochs}
 
     def overrides(self, recipe: Recipe, earlier: Recipe) -> list[str]:
-        """Return what makes `recipe` of `earlier`. Nothing that the user has fixed is among them."""
+        """Return the overrides for a run that turns the result of `earlier` into `recipe`. None sets a fixed key."""
         trains = recipe.steps > 0 if self.sets_length else bool(self.config.trainer.max_epochs)
-        groups = self._cuts(recipe, earlier, trains)
+        groups = self._compression(recipe, earlier, trains)
         if self.facts and (trains or self.sets_length):
             groups["calibration"] = {"calibration.samples": self.samples}
-        if self.facts and trains and not self.facts.get("imitates"):  # such a task's own loss is distillation
+        if self.facts and trains and not self.facts.get("imitates"):  # an imitating task distils already
             groups["distill"] = self._distillation()
-        if recipe.method is not None:
+        if recipe.method is not None:  # it replaces its group's method, and keeps the settings that it has keys for
             group, kind = recipe.method.split("=")
-            offered = METHODS[group][kind].options.keys()
-            shared = {key: value for key, value in groups.get(group, {}).items() if key.partition(".")[2] in offered}
-            groups[group] = {group: kind, **shared}
-        chosen: Overrides = {}
+            method_keys = METHODS[group][kind].options.keys()
+            kept = {key: value for key, value in groups.get(group, {}).items() if key.partition(".")[2] in method_keys}
+            groups[group] = {group: kind, **kept}
+        overrides: Overrides = {}
         for group, values in groups.items():
-            if group not in self.fixed or (group in _OWN and self.varies(group)):
-                chosen |= values
+            if group not in self.fixed or (group in _SEARCHABLE_KINDS and self.varies(group)):
+                overrides |= values
         if trains and recipe.lr is not None and "optim" not in self.fixed:
-            chosen["optim.lr"] = f"{recipe.lr:.2g}"
+            overrides["optim.lr"] = f"{recipe.lr:.2g}"
         for key, fact in (("data.tuning_batch_size", "batch_size"), ("trainer.precision", "precision")):
             if trains and self.facts.get(fact):
-                chosen[key] = self.facts[fact]
+                overrides[key] = self.facts[fact]
         if self.facts and self.sets_length:
-            chosen |= self._length(recipe.steps)
-        return [f"{key}={value}" for key, value in chosen.items() if key not in self.fixed]
+            overrides |= self._length(recipe.steps)
+        return [f"{key}={value}" for key, value in overrides.items() if key not in self.fixed]
 
 
 def recipe_in(trial: Trial) -> Recipe:

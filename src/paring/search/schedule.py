@@ -5,15 +5,17 @@ from collections.abc import Callable
 
 from paring.records.searches import Search, Trial, measured
 
-_SHARES = (0.13, 0.18, 0.28, 0.45)  # of the time that is left; short trials find the edge, and long ones push it
-_LAST_SHARE = 0.93  # which leaves a margin for a trial that runs over
-_FEWEST_OVERHEADS = 3  # in a trial's time, so that most of it is training
+# The share of the remaining time that the first, second, third and fourth trained trial get. Short trials find how much
+# compression stays within the tolerance, and long ones then make more of it do so.
+_SHARES = (0.13, 0.18, 0.28, 0.45)
+_LAST_SHARE = 0.93  # the last trial gets this share of the remaining time, which leaves a margin if it runs over
+_FEWEST_OVERHEADS = 3  # a trial lasts at least so many times its overhead, so that most of it is training
 _FEWEST_STEPS = 10
-_STEP_OVERHEAD = 1.9  # a step with its teacher, its optimizer and its data, against the survey's bare one
-_OVERRUN = 1.25  # times its planned seconds, beyond which a training is stopped
+_STEP_OVERHEAD = 1.9  # the teacher, the optimizer and the data make a step so many times as slow as the survey's
+_OVERRUN = 1.25  # a training is stopped if it would take more than so many times its planned seconds
 
 
-def _untrained_seconds(trial: Trial) -> float:
+def _overhead_seconds(trial: Trial) -> float:
     return trial["seconds"] - trial["train_seconds"]
 
 
@@ -22,7 +24,12 @@ def _step_seconds(trial: Trial) -> float:
 
 
 class Clock:
-    """Plans the trials' lengths. `effort` gives the time of a trial's step, against that of the dense model."""
+    """Plans how long trials train, from the times of the survey and of the trials so far.
+
+    `effort` gives the time of a trial's training step, as a multiple of the dense model's. The attributes are in
+    seconds: `dense_step` is the time of the dense model's step, `least_step` the least that any step takes, and
+    `overhead` the part of a trial that is not training. `trained` lists the finished trials that have trained.
+    """
 
     def __init__(self, search: Search, effort: Callable[[Trial], float]) -> None:
         facts, done = search["survey"], measured(search)
@@ -36,23 +43,23 @@ class Clock:
         # A trial that was too slow shows that much of a step, such as an embedding's update, does not shrink.
         self.least_step = min(map(_step_seconds, timed)) if slow else 0.0
         if cuts:
-            self.overhead = statistics.median(map(_untrained_seconds, cuts[-3:]))
+            self.overhead = statistics.median(map(_overhead_seconds, cuts[-3:]))
         else:
-            first = _untrained_seconds(done[0]) if done else search["dense"]["seconds"]
+            first = _overhead_seconds(done[0]) if done else search["dense"]["seconds"]
             self.overhead = first + facts["seconds"] / 2
 
     def share(self, left: float) -> float:
-        """Return the seconds for the next trial, which are all that are left if no other trial would fit."""
+        """Return how many of the seconds `left` the next trial gets. If no other would fit after it, it gets most."""
         shortest = _FEWEST_OVERHEADS * self.overhead
         share = _SHARES[len(self.trained)] if len(self.trained) < len(_SHARES) else 1
         wanted = max(left * share, shortest)
         return wanted if left - wanted > shortest else _LAST_SHARE * left
 
     def allowed(self, left: float) -> float:
-        """Return the seconds beyond which its training is stopped, to start again with fewer steps."""
+        """Return the most seconds that the next trial may train. A slower one is stopped, and planned again."""
         return _OVERRUN * self.share(left)
 
     def steps(self, seconds: float, effort: float, most: int) -> int:
-        """Return how many steps fit, or 0 if too few do to be worth it."""
+        """Return how many training steps, up to `most`, fit into a trial of so many `seconds`, or 0 if too few do."""
         steps = min(int((seconds - self.overhead) / max(self.dense_step * effort, self.least_step)), most)
         return steps if steps >= min(_FEWEST_STEPS, most) else 0

@@ -1,6 +1,6 @@
-"""What each kind of compression saves, and what it costs before any training, from a small sample.
+"""Measuring on a few samples what each kind of compression saves, and what damage it does before any training.
 
-Damage is the share of the output's energy that is lost.
+Damage is the squared error of the model's output, as a share of the dense output's sum of squares.
 """
 
 import math
@@ -40,28 +40,33 @@ from paring.search.recipes import ENDS, SAMPLES, Space
 from paring.system.files import PlainData
 from paring.system.seeding import kept_generators
 
-_JUDGED_SAMPLES = 128  # on which each change's damage is measured
-_MAX_RATIO = 0.95  # of a group's channels, that a cut may take
-_CALIBRATION_TOKENS = 16384  # that a text model's layers need to be refitted
-_CPU_BATCH = 32  # a CPU is hardly faster for each sample with more, and minutes allow few steps
-_MACS_FOR_AN_OUTPUT = 100  # that take as long as writing one value
-_MACS_FOR_A_LAYER = 500_000  # that take as long as starting a kernel
-_STEP = 0.8  # from one share of the channels to the next
-_TRIED_SHARE = 0.5  # of the one cut that is made and scored
-_POINTS_FOR_A_NAT = 25  # of divergence between class scores, which is far steadier than the accuracy of so few samples
+_JUDGED_SAMPLES = 128  # each change's damage is measured on so many samples
+_MAX_RATIO = 0.95  # a cut may remove at most this share of a group's channels
+_CALIBRATION_TOKENS = 16384  # refitting a text model's layers needs so many tokens
+_CPU_BATCH = 32  # on a CPU, a larger batch is hardly faster for each sample, and a search has time for few steps
+_MACS_FOR_AN_OUTPUT = 100  # writing one output value takes as long as so many MACs
+_MACS_FOR_A_LAYER = 500_000  # starting a kernel takes as long as so many MACs
+_CHANNELS_STEP = 0.8  # each cut on the channels' curve leaves this share of what the one before it left
+_TRIED_SHARE = 0.5  # one cut is really made and scored: the one that leaves about this share of the MACs or weights
+# A divergence of one nat between class scores counts as so many points lost. On so few samples, the divergence is far
+# steadier than the accuracy.
+_POINTS_FOR_A_NAT = 25
 Curve = list[list[float]]
 """The points of one kind of change, each as [setting, share of the cost, damage]."""
 
 
 def _scales(side: int) -> list[float]:
-    """Return shares of an image's side that give sizes which strides divide well."""
+    """Return the scales to try for images whose shorter side is `side`. They give sizes that strides divide well."""
     unit = 2 ** max(int(math.log2(side / 5)), 0)
     sizes = {unit * round(side * share / unit) for share in (5 / 6, 2 / 3, 1 / 2)}
     return [round(size / side, 4) for size in sorted(sizes, reverse=True) if 4 <= size < side]
 
 
 def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
-    """Return the model's weights, or its time in units of a MAC. A narrow model spends little of that on arithmetic."""
+    """Return the model's number of parameters if the goal is size, and otherwise its estimated time, in MACs.
+
+    A narrow model spends little of its time on arithmetic, so writing outputs and starting kernels are counted too.
+    """
     if goal == "size":
         return sum(parameter.numel() for parameter in model.parameters())
     costs: list[int] = []
@@ -79,18 +84,18 @@ def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
 
 
 def _channels(planner: ChannelPlanner, goal: str, cost: Callable[[Cuts], float]) -> Curve:
-    """Return the curve of ever deeper cuts. Each point also has the share of the MACs that is left."""
-    left = planner.macs_left if goal == "latency" else planner.weights_left
+    """Return the curve of removing ever more channels. Each point has a fourth value: the share of MACs left."""
+    share_left = planner.macs_left if goal == "latency" else planner.weights_left
     curve: Curve = []
     for step in range(1, 25):
-        share = float(f"{_STEP**step:.2g}")
-        counts = planner.by_score(left, share)
-        if counts is None:
+        share = float(f"{_CHANNELS_STEP**step:.2g}")
+        cut_counts = planner.by_score(share_left, share)
+        if cut_counts is None:
             break
-        own_cost = cost(planner.cuts(counts))
-        if not curve or own_cost < curve[-1][1]:
-            damage = sum(planner.damage(root, count) for root, count in counts.items())
-            curve.append([share, own_cost, damage, planner.macs_left(counts)])
+        cut_cost = cost(planner.cuts(cut_counts))
+        if not curve or cut_cost < curve[-1][1]:  # it is cheaper than the point before
+            damage = sum(planner.damage(root, count) for root, count in cut_counts.items())
+            curve.append([share, cut_cost, damage, planner.macs_left(cut_counts)])
     return curve
 
 
@@ -105,60 +110,72 @@ def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], floa
     ]
 
 
-def _lost(task: Scorer, data: Data, dense: nn.Module, model: nn.Module) -> float:
-    """Return the points that `model` loses on validation samples. On those that were learned, a cut does less harm."""
+def _points_lost(scorer: Scorer, data: Data, dense: nn.Module, model: nn.Module) -> float:
+    """Return the points that `model` loses against `dense`.
+
+    They are measured on validation samples, since a cut does less harm on samples that the model was trained on.
+    """
     inputs, targets = zip(*data.validation_sample(SAMPLES), strict=True)
     with evaluating(dense), evaluating(model):
-        outputs = [call(dense, x) for x in inputs]
-        scores = evaluate(task, (call(model, x) for x in inputs), targets, outputs)
-    if task.metric.is_share and not hasattr(task, "imitation"):
+        dense_outputs = [call(dense, x) for x in inputs]
+        scores = evaluate(scorer, (call(model, x) for x in inputs), targets, dense_outputs)
+    if scorer.metric.is_share and not hasattr(scorer, "imitation"):  # only a scorer that imitates dense has that
         return _POINTS_FOR_A_NAT * scores["divergence"]
-    return task.metric.lost(evaluate(task, outputs, targets)[task.metric.name], scores[task.metric.name])
+    return scorer.metric.lost(evaluate(scorer, dense_outputs, targets)[scorer.metric.name], scores[scorer.metric.name])
 
 
 def _calibration_samples(config: Config, batches: list[Inputs]) -> int:
-    """Return how many samples a trial calibrates on. They are few, unless its texts are too short to refit on."""
+    """Return how many samples a trial calibrates on, which is never more than `calibration.samples`.
+
+    It is `SAMPLES`, or more if the samples are texts and so many would hold too few tokens to refit the layers on.
+    """
     tensors = [first_tensor(inputs) for inputs in batches]
-    length = math.inf if tensors[0].is_floating_point() else sum(map(torch.numel, tensors)) / sum(map(len, tensors))
-    return min(max(round(_CALIBRATION_TOKENS / length), SAMPLES), config.calibration.samples)
+    tokens_per_sample = (
+        math.inf if tensors[0].is_floating_point() else sum(map(torch.numel, tensors)) / sum(map(len, tensors))
+    )
+    return min(max(round(_CALIBRATION_TOKENS / tokens_per_sample), SAMPLES), config.calibration.samples)
 
 
 def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
-    """Return the seconds of a forward and a backward pass, in bfloat16 if `halved`."""
+    """Return the seconds of a forward and a backward pass, in bfloat16 if `halved`. The best of three counts."""
     times, device = [], device_of(model)
     for _ in range(3):
         began = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16, enabled=halved):
             loss = flat_output(call(model, inputs)).float().square().mean()
         loss.backward()
-        float(next(model.parameters()).detach().sum())  # which waits for a GPU
+        float(next(model.parameters()).detach().sum())  # reading a value waits until a GPU has finished
         times.append(time.perf_counter() - began)
     return min(times)
 
 
 def _has_bfloat16_kernels() -> bool:
-    """Apple's builds of torch have no oneDNN, and so not even the operator that asks."""
+    """Return whether the CPU has bfloat16 kernels. Apple's builds of torch lack oneDNN, and its operator to ask."""
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> PlainData:
     """Return the batch size and the precision with which trials train, and how long the dense model's step takes."""
     on_cpu = device_of(dense).type == "cpu"
-    is_free = not space.fixed & {"data.batch_size", "data.tuning_batch_size"}
-    batch_size = _CPU_BATCH if on_cpu and is_free and (data.batch_size or 0) > _CPU_BATCH else None
+    may_set_batch_size = not space.fixed & {"data.batch_size", "data.tuning_batch_size"}
+    batch_size = _CPU_BATCH if on_cpu and may_set_batch_size and (data.batch_size or 0) > _CPU_BATCH else None
     data = data.in_batches_of(batch_size or config.data.tuning_batch_size)
-    some = sorted((x for x, _ in islice(data.training(config.seed, 0), 9)), key=lambda x: first_tensor(x).numel())
-    model, inputs = copy_of(dense).train(), some[len(some) // 2]  # texts differ in length
+    first_batches = sorted(
+        (x for x, _ in islice(data.training(config.seed, 0), 9)), key=lambda x: first_tensor(x).numel()
+    )
+    inputs = first_batches[len(first_batches) // 2]  # the one of median size, since texts differ in length
+    model = copy_of(dense).train()
     with kept_generators():
-        full, half = _step_seconds(model, inputs, halved=False), math.inf
+        float_seconds = _step_seconds(model, inputs, halved=False)
+        bfloat16_seconds = math.inf
         if on_cpu and "trainer.precision" not in space.fixed and _has_bfloat16_kernels():
             with suppress(RuntimeError):  # an operator that has no such kernel
-                half = _step_seconds(model, inputs, halved=True)
-    halved = half < 0.75 * full
+                bfloat16_seconds = _step_seconds(model, inputs, halved=True)
+    halved = bfloat16_seconds < 0.75 * float_seconds
     return {
         "batch_size": batch_size,
         "precision": "bf16-mixed" if halved else None,
-        "step_seconds": half if halved else full,
+        "step_seconds": bfloat16_seconds if halved else float_seconds,
         "steps_per_epoch": max(data.batch_count("train") // config.trainer.accumulate_grad_batches, 1),
     }
 
@@ -170,11 +187,11 @@ def _learning_rate(config: Config, dense: nn.Module) -> float:
 
 
 def _round_to(dense: nn.Module, goal: str) -> int:
-    """Return the multiple to which cut widths are rounded, for the sake of the kernels' vectors."""
-    widths = sorted(len(layer.raw_weight) for layer in make_compressible(dense).values())
-    if goal == "latency" and widths[len(widths) // 2] >= 64:
+    """Return the multiple to which a cut rounds each layer's number of channels, to fill the kernels' vectors."""
+    channel_counts = sorted(len(layer.raw_weight) for layer in make_compressible(dense).values())
+    if goal == "latency" and channel_counts[len(channel_counts) // 2] >= 64:
         return 16
-    return 8 if widths[-1] > 32 else 4
+    return 8 if channel_counts[-1] > 32 else 4
 
 
 class _Survey:
@@ -185,15 +202,16 @@ class _Survey:
         config, data = run.config, run.data
         faster_layout(dense.to(run.device).eval(), data.example)
         self.batches = [inputs for inputs, _ in data.calibration(config.seed, min(SAMPLES, config.calibration.samples))]
-        self.few = self.batches[: math.ceil(_JUDGED_SAMPLES / len(first_tensor(self.batches[0])))]
-        self.example = self.few[0][:2] if isinstance(self.few[0], Tensor) else self.few[0]
+        self.judged_batches = self.batches[: math.ceil(_JUDGED_SAMPLES / len(first_tensor(self.batches[0])))]
+        first_batch = self.batches[0]
+        self.example = first_batch[:2] if isinstance(first_batch, Tensor) else first_batch
         make_compressible(dense, self.example)
         self.timed_batch = run.sample(dense, config.export.latency_batch)
         self.dense_cost = _cost(dense, self.timed_batch, space.goal)
-        self.expected = self._outputs(dense)
+        self.dense_outputs = self._outputs(dense)
 
     def _outputs(self, model: nn.Module) -> Tensor:
-        return torch.cat([probe(model, inputs) for inputs in self.few])
+        return torch.cat([probe(model, inputs) for inputs in self.judged_batches])
 
     def _cost_share(self, model: nn.Module) -> float:
         return _cost(model, self.timed_batch, self.space.goal) / self.dense_cost
@@ -204,31 +222,33 @@ class _Survey:
         return self._cost_share(model)
 
     def _curve(self, change: Callable[[nn.Module, Any], object], settings: Iterable[float]) -> Curve:
-        """Return a point for each setting that the model allows."""
+        """Return a point for each setting that the model allows. `change(model, setting)` alters a copy in place."""
         curve = []
         for setting in settings:
             with suppress(ParingError):
                 model = copy_of(self.dense)
                 change(model, setting)
-                damage = float((self._outputs(model) - self.expected).square().sum() / self.expected.square().sum())
+                damage = float(
+                    (self._outputs(model) - self.dense_outputs).square().sum() / self.dense_outputs.square().sum()
+                )
                 curve.append([setting, self._cost_share(model), min(damage, 10.0)])
         return curve
 
     def _resize(self, model: nn.Module, scale: float) -> None:
-        resize_input(model, self.example, scale, self.few)
+        resize_input(model, self.example, scale, self.judged_batches)
 
     def _prune(self, model: nn.Module, sparsity: float) -> None:
         prune_magnitude(model, sparsity, exclude=ENDS)
-        reestimate_bn(model, self.few)
+        reestimate_bn(model, self.judged_batches)
 
     def _round(self, model: nn.Module, bits: int) -> None:
         ends = {end: {"weight_bits": 7} for end in ENDS}
         quantize(model, weight_bits=bits, activation_bits=None, weight_quantize_type="fixed", overrides=ends)
         calibrate(model, [self.example], method="mse")
-        reestimate_bn(model, self.few)
+        reestimate_bn(model, self.judged_batches)
 
     def _add_channels(self, facts: PlainData) -> None:
-        """Add the curve of channels, and the damage and the drop of one cut that is made and scored."""
+        """Add the channels' curve to `facts`, and as "untrained" the damage and the drop of one cut that is scored."""
         goal = self.space.goal
         planner = ChannelPlanner(
             copy_of(self.dense),
@@ -240,42 +260,46 @@ class _Survey:
             progress=lambda *_: None,
         )
         facts["channels"] = _channels(planner, goal, self._cost_after)
+        # Each point is [share left, share of the cost, damage, share of the MACs].
         if facts["channels"] and not self.run.imitates:
             share, _, damage, _ = min(facts["channels"], key=lambda point: abs(point[0] - _TRIED_SHARE))
             planner.cut(planner.for_share("macs" if goal == "latency" else "weights", share), self.batches)
-            facts["untrained"] = [damage, _lost(self.run.scorer(), self.run.data, self.dense, planner.model)]
+            facts["untrained"] = [damage, _points_lost(self.run.scorer(), self.run.data, self.dense, planner.model)]
 
     def add_curves(self, facts: PlainData) -> None:
         """Add a curve for each kind of change that serves the goal, and that the user has left to the search."""
         space, example = self.space, self.example
         if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
             facts["scale"] = self._curve(self._resize, _scales(min(example.shape[2:])))
-        packs = space.goal == "size" and not self.run.target.products_only
-        if packs and space.varies("prune"):
+        stores_fewer_bytes = space.goal == "size" and not self.run.target.products_only
+        if stores_fewer_bytes and space.varies("prune"):
             facts["sparsity"] = self._curve(self._prune, (0.5, 0.7, 0.85))
-        if packs and space.varies("quant"):
+        if stores_fewer_bytes and space.varies("quant"):
             facts["bits"] = self._curve(self._round, (5, 4, 3, 2))
         if space.varies("shrink"):
             with suppress(ParingError):  # the model has no channels to cut
                 self._add_channels(facts)
         if space.varies("shrink") and "shrink" not in space.fixed:
             with suppress(ParingError):  # it has no blocks to remove
-                facts["blocks"] = _blocks(self.dense, self.few[: math.ceil(len(self.few) / 2)], self._cost_after)
+                facts["blocks"] = _blocks(
+                    self.dense, self.judged_batches[: math.ceil(len(self.judged_batches) / 2)], self._cost_after
+                )
 
 
 def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
     """Return the facts from which a search plans its trials."""
     began = time.perf_counter()
-    trials = _Survey(run, dense, space)
+    surveyor = _Survey(run, dense, space)
     forward_began = time.perf_counter()
     with evaluating(dense):
-        output, last_map = with_last_map(dense, trials.few[0])
+        output, last_map = with_last_map(dense, surveyor.judged_batches[0])
     facts: PlainData = {
         "forward_seconds": time.perf_counter() - forward_began,
         **_training(run.config, run.data, dense, space),
-        # What a detector or a segmenter pools last is a gate's input, and matching that holds the training back.
+        # Whether to distil the last pooled feature map too. Not in a detector or a segmenter, whose output has more
+        # axes: there that map is only a gate's input, and matching it holds the training back.
         "features": last_map is not None and first_tensor(output).dim() == 2,
-        "samples": _calibration_samples(run.config, trials.batches),
+        "samples": _calibration_samples(run.config, surveyor.batches),
         "imitates": run.imitates,
         "lr": _learning_rate(run.config, dense),
         "round_to": _round_to(dense, space.goal),
@@ -284,5 +308,5 @@ def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
     }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)
-        trials.add_curves(facts)
+        surveyor.add_curves(facts)
     return facts | {"seconds": time.perf_counter() - began}

@@ -15,7 +15,11 @@ from paring.system.manifest import Manifest
 
 
 class TrialLog:
-    """Keeps a search's folder. It goes on from a search that is in `path`, if that is the same one."""
+    """Keeps a search's folder, and its clock. If `path` holds the same search already, that one is continued.
+
+    `search` is the content of `search.json`, and `mark` is the time up to which its seconds have been counted. When a
+    search is continued, `record` is given the threads and the private file that it began with.
+    """
 
     def __init__(self, record: Record, path: Path, command: str) -> None:
         self.path, self.mark = path, time.time()
@@ -54,14 +58,14 @@ class TrialLog:
         if search["goal"] != goal:
             changed.append(f"  search.goal: {search['goal']} -> {goal}")
         if changed and not search["trials"] and not self.dense.checkpoint.exists():
-            return None
+            return None  # the other search has done no work yet, so it can be replaced
         if changed:
             lines = "\n".join(changed)
             raise ParingError(
                 f"{self.path} holds a search with other settings:\n{lines}\n"
                 f"Choose another hydra.run.dir, or go on with: {search['command']}"
             )
-        record.threads = earlier.threads  # with another number, the order of sums would give another baseline
+        record.threads = earlier.threads  # other threads would sum in another order, and give another baseline
         return search
 
     def folder(self, trial: Trial) -> RunFolder:
@@ -73,6 +77,7 @@ class TrialLog:
         return 60 * self.search["minutes"] - self.search["seconds"] - (time.time() - self.mark)
 
     def save(self) -> None:
+        """Add the time since the last save to the search's seconds, and write `search.json`."""
         now = time.time()
         if "dense" in self.search:  # the time counts from when the dense model is ready
             self.search["seconds"] += now - self.mark
@@ -83,8 +88,11 @@ class TrialLog:
         """Remove the files of an earlier winner. Whatever else the user keeps there stays."""
         self.search.pop("best", None)
         self.save()
-        own = (self.folder(trial).best for trial in measured(self.search))
-        if self.best.best.exists() and any(path.exists() and cmp(path, self.best.best, False) for path in own):
+        trial_checkpoints = (self.folder(trial).best for trial in measured(self.search))
+        # `best/checkpoints/best.ckpt` is Paring's only if it is a copy of some trial's.
+        if self.best.best.exists() and any(
+            path.exists() and cmp(path, self.best.best, shallow=False) for path in trial_checkpoints
+        ):
             self.best.best.unlink()
         for state in (self.best.summary, self.best.checkpoint):
             state.unlink(missing_ok=True)
@@ -102,7 +110,7 @@ class TrialLog:
         Manifest(self.best.path).adopt(names)
 
     def keep_best(self) -> None:
-        """Give `best/` the files of the best trial."""
+        """Copy the best trial's files into `best/`, unless they are there, and note that trial in `search.json`."""
         best = best_of(self.search)
         if best is None:
             return
