@@ -14,7 +14,7 @@ migrations.register_pickled_modules()
 for _package in ("methods", "tasks", "targets"):
     register_folders(f"paring.{_package}")
 
-_HOMES = {
+_HOMES = {  # the public names, by the module that defines them
     "api": ("compress", "Result"),
     "errors": ("ParingError", "ParingWarning"),
     "graph.trees": ("Call",),
@@ -59,7 +59,7 @@ _HOMES = {
 
 @cache
 def _homes() -> dict[str, str]:
-    """Return the module of each public name: those above, and what Paring's own methods offer."""
+    """Return the module of each public name: those in `_HOMES`, and the callbacks and exports of Paring's methods."""
     homes = {name: f"paring.{home}" for home, names in _HOMES.items() for name in names}
     for group in METHODS.values():
         for method in group.values():

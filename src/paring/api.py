@@ -1,4 +1,4 @@
-"""`paring.compress`: the command line's run or search, for a model and data that are objects already."""
+"""`paring.compress`: a run or a search as on the command line, but for a model and data that are Python objects."""
 
 import html
 import os
@@ -42,7 +42,7 @@ from paring.targets.backend import backend_of
 from paring.targets.weights.backend import WeightsBackend
 from paring.tasks.task import Builder
 
-_CHOICES = {"resize", "shrink", "prune", "quant", "experiment", "steps", "start"}
+_METHOD_KEYS = {"resize", "shrink", "prune", "quant", "experiment", "steps", "start"}  # else quant=ptq is added
 _NOT_IN_A_RECIPE = {
     "model": "pass the model as `model`",
     "weights": "pass the model as `model`",
@@ -90,8 +90,8 @@ class Result:
 
 
 @contextmanager
-def _kept_process() -> Iterator[None]:
-    """Afterwards, undo the number of threads and the variables that Paring, Lightning or W&B have set."""
+def _restored_process() -> Iterator[None]:
+    """On leaving, restore torch's number of threads, and the environment, which Paring, Lightning or W&B change."""
     threads = torch.get_num_threads()
     variables = dict(os.environ)
     try:
@@ -108,7 +108,7 @@ def _as_a_command() -> Iterator[None]:
     """Handle signals and warnings as a command does, and then leave the process as it was."""
     try:
         with (
-            _kept_process(),
+            _restored_process(),
             SIGNALS.installed(),
             quiet_libraries(),
             kept_generators(),
@@ -123,26 +123,26 @@ def _as_a_command() -> Iterator[None]:
         raise SystemExit(stop.status) from None
 
 
-def _words_of(
+def _overrides_of(
     recipe: str | Sequence[str] | None, task: object, max_drop: float | None, minutes: float | None
 ) -> list[str]:
-    """Return the overrides of the command that a call stands for."""
-    words = shlex.split(recipe) if isinstance(recipe, str) else list(recipe or ())
+    """Return the overrides of the command that a call of `compress` stands for. Refuse keys that it cannot take."""
+    overrides = shlex.split(recipe) if isinstance(recipe, str) else list(recipe or ())
     if isinstance(task, str):
-        words.insert(0, f"task={task}")
-    keys = [key_of(word) for word in words]
+        overrides.insert(0, f"task={task}")
+    keys = [key_of(override) for override in overrides]
     for key in keys:
         if advice := _NOT_IN_A_RECIPE.get("model" if key.startswith("model.") else key):
             raise ParingError(f"the recipe cannot set {key}; {advice}")
     if max_drop is not None:
-        words.append(f"search.max_drop={max_drop}")
+        overrides.append(f"search.max_drop={max_drop}")
         if minutes is not None:
-            words.append(f"search.minutes={minutes}")
+            overrides.append(f"search.minutes={minutes}")
     elif minutes is not None or any(key.startswith("search.") for key in keys):
         raise ParingError("`minutes` and the search keys are for a search; give `max_drop` to start one")
-    elif _CHOICES.isdisjoint(keys):
-        words.insert(0, "quant=ptq")
-    return ["model=given", "data=given", *words]
+    elif _METHOD_KEYS.isdisjoint(keys):
+        overrides.insert(0, "quant=ptq")
+    return ["model=given", "data=given", *overrides]
 
 
 def _run(request: Request, source: GivenSource) -> Path:
@@ -160,7 +160,7 @@ def _run(request: Request, source: GivenSource) -> Path:
 
 
 def _compressed_model(folder: RunFolder, summary: Summary, build: Builder) -> nn.Module:
-    """Load the model from the run's checkpoint. A run that went block by block has only its file."""
+    """Load the model from the run's checkpoint, or from its exported file if it was compressed block by block."""
     if folder.checkpoint.exists():
         return compressed_model(build, read_checkpoint(folder.checkpoint)).eval()
     backend = backend_of(target_in(summary))
@@ -198,25 +198,27 @@ def compress(
     `tokenizer` encodes texts, and is by default the one saved with the model.
     `decode` makes your model a detector: it turns the output into candidate boxes in pixels, and their class scores.
     """
-    words = _words_of(recipe, task, max_drop, minutes)
+    overrides = _overrides_of(recipe, task, max_drop, minutes)
     if out is not None:
-        words.append(f"hydra.run.dir={quoted(os.fspath(out))}")
+        overrides.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
-        home = None if out is None else Path(out).expanduser()
-        mark = {} if home is None else migrations.code_mark_in(home)
+        out_folder = None if out is None else Path(out).expanduser()
+        # A folder of an earlier release identifies its model by a digest that cannot be computed any more. That digest
+        # is kept, and the model is compared with what the folder holds instead.
+        old_digest = {} if out_folder is None else migrations.code_mark_in(out_folder)
         scorer = None if isinstance(task, str) else task
-        objects = Objects(own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, bool(mark))
+        objects = Objects(own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, bool(old_digest))
         source = GivenSource(objects)
 
         def digests(config: Config) -> Digests:
             is_first_call = source.digests is None
-            found = source.results(config)
-            if is_first_call and home is not None and mark:
-                migrations.require_same_model(home, cast(Workload, source.workload))
-            return mark | found
+            current = source.results(config)
+            if is_first_call and out_folder is not None and old_digest:
+                migrations.require_same_model(out_folder, cast(Workload, source.workload))
+            return old_digest | current
 
         command = "train" if max_drop is None else "search"
-        request = Request(command, words, measured=digests, find_task=source.task_for)
+        request = Request(command, overrides, measured=digests, find_task=source.task_for)
         folder = RunFolder(_run(request, source))
     summary = cast(Summary, read_mapping(folder.summary))
     return Result(folder.path, summary, partial(_compressed_model, folder, summary, source.build))

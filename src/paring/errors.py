@@ -33,7 +33,10 @@ class NothingToDoError(ParingError):
 
 
 NEVER_THE_MODELS = (ParingError, OSError, MemoryError)
-"""Errors that must stop a run, even where a failure of the model's own forward only means that another way is tried."""
+"""The errors that are never the fault of the model's own forward pass.
+
+Code that catches a failure of that forward pass, in order to try another way, must let these through.
+"""
 
 
 class ParingWarning(UserWarning):
@@ -56,7 +59,7 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
 
 def name_some(names: Collection[object], limit: int = 6) -> str:
     """Join the first few names, and count the rest."""
-    shown = ", ".join(str(name) for name in list(names)[:limit])
+    shown = ", ".join(map(str, list(names)[:limit]))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 

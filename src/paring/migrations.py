@@ -1,6 +1,6 @@
-"""All that files of earlier releases need in order to open.
+"""Everything that is needed only to open the files of earlier releases.
 
-The package imports this module first, so each function imports what it needs of Paring itself.
+The package imports this module before all others, so most of Paring is imported inside the functions that need it.
 """
 
 import hashlib
@@ -39,14 +39,14 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "model": {"head": "new"},
 }
-"""What the configs of format 1's first release meant by the keys whose defaults are others now."""
+"""The defaults that the first release had, for the keys whose defaults have changed since."""
 LATER_DEFAULTS: dict[str, dict[str, Any]] = {
     "shrink": {"score": "taylor"},
     "distill": {"precision": "float"},
     "quant": {"smoothing": False, "rounding": "sequential", "mixed": False, "max_divergence": None},
     "data": {"flip": True, "start_token": False},
 }
-"""The same for the releases after it, whose configs name a target."""
+"""The former defaults of the releases after the first. Their configs can be told by having a `target` key."""
 
 _PICKLED_MODULES = {
     **{
@@ -61,7 +61,7 @@ _PICKLED_MODULES = {
     "quantization.gates": "paring.layers.quantizers.gates",
 }
 """Each module that a pickled model or callback may name, and the module that has its classes now."""
-_PICKLED_OPTIONS = {
+_PICKLED_OPTIONS = {  # the present name of each attribute that a pickled callback may have
     "delay": "freeze_bn_delay",
     "frequency": "mini_batch_pruning_frequency",
     "initial": "initial_sparsity",
@@ -82,7 +82,10 @@ def register_pickled_modules() -> None:
 
 
 def pickled_options(state: Mapping[str, Any], declared: Any, owner: str) -> Any:
-    """Return the options of a callback that the first release pickled, where they were attributes or in dicts."""
+    """Return the options of a callback that the first release pickled, as an instance of the class `declared`.
+
+    That release kept them in the callback's `state`, as attributes or in dicts. `owner` is the callback's class name.
+    """
     parts = [state, *(state.get(name, {}) for name in ("selection", "solver", "options"))]
     known = {_PICKLED_OPTIONS.get(key, key): value for part in parts for key, value in part.items()}
     known |= dict(zip(("start_epoch", "end_epoch"), state.get("window", ()), strict=False))
@@ -91,13 +94,16 @@ def pickled_options(state: Mapping[str, Any], declared: Any, owner: str) -> Any:
 
 
 def pickled_layer(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a pickled layer's state. In format 1, it may lack the slot for factors, and `tied_to` was `twin`."""
+    """Return a pickled layer's state in its present form.
+
+    An earlier release may lack the `smoothing` buffer, and may call `tied_to` by its former name, `twin`.
+    """
     buffers = {**state["_buffers"], "smoothing": state["_buffers"].get("smoothing")}
     return {"tied_to" if key == "twin" else key: value for key, value in state.items()} | {"_buffers": buffers}
 
 
 HOOKS_INLINE = "inline"
-"""How a trace held a block's hooks when a plan of format 1 was made, which may name the nodes inside them."""
+"""The way of tracing a block's hooks that format 1 used. A plan of that format may name the nodes inside hooks."""
 
 
 def role_in_outcome(role: str) -> str:
@@ -106,17 +112,20 @@ def role_in_outcome(role: str) -> str:
 
 
 def formats_in_plan(plan: Mapping[str, Any]) -> Any:
-    """Return the title of each layer's format. A plan of format 1 may have only the widths."""
+    """Return the title of each layer's number format. A plan of format 1 may have only each layer's bits."""
     return plan.get("formats") or {name: f"int{bits}" for name, bits in plan["layers"].items()}
 
 
 def has_start_token(summary: Mapping[str, Any], path: Path) -> bool:
-    """Return whether a run's windows began with the start token. Before that was a key, only a single file's did."""
+    """Return whether a run's windows began with the start token. `path` is the run's exported model.
+
+    Before `data.start_token` existed, they did if the model was a single file, and not if it was a folder.
+    """
     return bool(summary["config"]["data"].get("start_token", path.is_file()))
 
 
 def add_cause_of_stop(trial: dict[str, Any]) -> None:
-    """Add why a trial was stopped, which a search of format 1 may tell only by its other fields."""
+    """Add `stopped` to a stopped trial that lacks it, as in a search of format 1, judging by its other fields."""
     if trial["status"] != "stopped" or "stopped" in trial:
         return
     if "steps" in trial:
@@ -142,7 +151,7 @@ _FOLLOW_THE_TASK = {
     "optim": ("lr",),
     "quant": ("weight_quantize_type", "activation_quantize_type", "calibration"),
 }
-"""The keys whose defaults follow from the task, and did so in fewer cases while a config kept `task=auto`."""
+"""The keys whose defaults depend on the task. In releases that stored `task=auto`, they did so in fewer cases."""
 
 
 def _former_defaults(*, first: bool) -> dict[str, dict[str, Any]]:
@@ -150,7 +159,7 @@ def _former_defaults(*, first: bool) -> dict[str, dict[str, Any]]:
 
 
 def upgrade_record(record: "Record") -> None:
-    """Give a stored record the keys that its release did not have, with the values that it meant."""
+    """Add to a stored record, in place, the keys that its release lacked, with the values that it behaved by."""
     from paring.config.defaults import CONF, defaults_of
     from paring.config.words import key_of
 
@@ -162,7 +171,8 @@ def upgrade_record(record: "Record") -> None:
         config["task"] = {"kind": task, "metric": None}
         record.choices = {"task": task, **record.choices}
     logger = config.get("logger", {})
-    if logger.get("log_model") and "log_samples" not in logger:  # it was true unless the user said otherwise
+    # Before `log_samples` existed, `log_model` was true by default. It stays true only if the user asked for it.
+    if logger.get("log_model") and "log_samples" not in logger:
         logger["log_model"] = "logger.log_model" in map(key_of, record.overrides)
     for group, values in _former_defaults(first=is_first).items():
         section = config.get(group)
@@ -173,34 +183,42 @@ def upgrade_record(record: "Record") -> None:
 
 
 def keep_former_defaults(config: "Config", stored: "Config", *, first: bool) -> None:
-    """Change the config of a repeated command back to the defaults under which its `stored` run began."""
+    """Change `config` in place back to the defaults under which the `stored` run of the same command began.
+
+    A key changes if it has today's default and the stored run has the former one. `first` says that the run began under
+    the first release.
+    """
     from paring.config.defaults import defaults_of
 
     for group, former in _former_defaults(first=first).items():
-        now, then = config[group], stored.get(group, {})
-        if now["kind"] == then.get("kind") and former.keys() & then.keys():
-            usual = defaults_of(f"{group}/{now['kind']}")
+        section, stored_section = config[group], stored.get(group, {})
+        if section["kind"] == stored_section.get("kind") and former.keys() & stored_section.keys():
+            today = defaults_of(f"{group}/{section['kind']}")
             for key, old in former.items():
-                if key in usual and then.get(key) == old and now[key] == usual[key]:
-                    now[key] = old
+                if key in today and stored_section.get(key) == old and section[key] == today[key]:
+                    section[key] = old
     if stored.task.kind == "auto":
         for group, keys in _FOLLOW_THE_TASK.items():
             config[group] |= {key: stored[group][key] for key in keys if key in config[group] and key in stored[group]}
 
 
 def data_of_search(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values of a stored search's data whose defaults differ between releases, or between searches."""
-    mirrors = {"flip": stored["flip"]} if "flip" in stored else {}
-    return {**mirrors, "val_from": stored.get("val_from", "train")}
+    """Return the values in a `stored` search's data section whose defaults differ between releases or searches."""
+    flip = {"flip": stored["flip"]} if "flip" in stored else {}
+    return {**flip, "val_from": stored.get("val_from", "train")}
 
 
 def task_beside(stored: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a stored task to compare with another. `auto` stood for whichever task its data, checked apart, gives."""
+    """Return a `stored` task section in the form in which to compare it with the `other` one.
+
+    A stored `auto` takes the other's kind. It stood for whichever task the data gives, and the data is compared
+    separately.
+    """
     return {**stored, "kind": other["kind"]} if stored["kind"] == "auto" and "_target_" not in other else dict(stored)
 
 
 def first_loader_fingerprint(settings: Mapping[str, Any], counts: Mapping[str, int], batches: Sequence[Any]) -> str:
-    """Return a DataModule's fingerprint as it was taken from its settings, and the first batch of each split."""
+    """Return a DataModule's fingerprint as earlier releases took it: from its settings and each split's first batch."""
     digest = hashlib.sha256(repr(({key: value for key, value in settings.items() if key != "root"}, counts)).encode())
     for batch in batches:
         digest.update(b"".join(tensor.contiguous().numpy().tobytes() for tensor in batch))
@@ -225,7 +243,7 @@ def _has_begun_to_export(folder: Path) -> bool:
 
 
 def written_by_run(folder: Path, config: "Config") -> list[str]:
-    """Return globs of the results that a run had written by now, if its folder has no manifest."""
+    """Return globs of the result files that a run has written so far, for a folder that has no manifest."""
     summary_file = folder / "summary.json"
     has_ended = summary_file.exists() or (folder / "trial.json").exists()
     if not has_ended and not _has_begun_to_export(folder):
@@ -264,11 +282,11 @@ def adopt_best(best: Path, trials: Sequence[Path]) -> None:
     RunFolder(best).manifest().adopt(sorted(copies))
 
 
-# Folders of `paring.compress` that know the model by a digest of its code, which cannot be taken again
+# Folders of `paring.compress` that identify the model by a digest of its code, which cannot be computed any more
 
 
 def code_mark_in(folder: Path) -> dict[str, str]:
-    """Return that digest, which stays in the folder's records as their mark. It is empty for any other folder."""
+    """Return {"model": digest} if the folder's records identify the model by a digest of its code, and else {}."""
     for file in (folder / "search.json", folder / "steps" / "1" / "run.json", folder / "run.json"):
         if file.is_file():
             stored = read_mapping(file)
@@ -278,7 +296,12 @@ def code_mark_in(folder: Path) -> dict[str, str]:
 
 
 def _is_of_model(path: Path, workload: "Workload") -> bool:
-    """Compare the caller's model with a run's dense weights and its file, or with a language model's answers."""
+    """Return whether the run in `path`, if there is one, is of the caller's model.
+
+    A finished language model must give the dense answers that the run has stored. Any other model must have the stored
+    dense weights. If the run has finished, the model must also compute what the exported file does, once the stored
+    compression is applied to it. That last check is skipped for a detector whose file holds its NMS.
+    """
     from paring.graph.axes import of_size
     from paring.layers.checkpoints import packed, read_checkpoint
     from paring.models.generation import greedy_answers
@@ -298,7 +321,7 @@ def _is_of_model(path: Path, workload: "Workload") -> bool:
         answers = greedy_answers(model, data.tokenizer, positions_in(model.config))
         return bool(answers) and answers == {entry["prompt"]: entry["dense"] for entry in summary.get("answers", ())}
     if not folder.checkpoint.exists():
-        return not summary
+        return not summary  # a finished run without its checkpoint cannot be compared
     checkpoint = read_checkpoint(folder.checkpoint)
     ours = packed(build(True).float())["state"]
     stored = checkpoint["paring"]["dense"]["state"]
@@ -310,12 +333,12 @@ def _is_of_model(path: Path, workload: "Workload") -> bool:
     target = TARGETS[summary["file"]["target"]]
     file = backend_of(target).open_graph(path / target.file_name)
     sample = of_size(model, data.typical, 1) if file.one_at_a_time else data.typical
-    error, explained = export_error(model, file, [sample], half=target.products_only)
-    return error <= explained
+    error, rounding_error = export_error(model, file, [sample], half=target.products_only)
+    return error <= rounding_error
 
 
 def require_same_model(folder: Path, workload: "Workload") -> None:
-    """Refuse to go on in such a folder with another model."""
+    """Refuse to continue with another model in a folder that identifies its model by a digest of its code."""
     for name in ("", "best", "steps/1", "trials/dense"):
         if not _is_of_model(folder / name, workload):
             raise ParingError(

@@ -35,7 +35,7 @@ class Metric:
     name: str
     higher_is_better: bool
     points: float = 100.0
-    """The points in one unit of the score: a share is counted in percentage points."""
+    """How many points make one unit of the score. It is 100 for a share, which is counted in percentage points."""
 
     @property
     def is_share(self) -> bool:
@@ -59,11 +59,11 @@ class Metric:
         return self.points * (dense - other) * self.sign
 
     def usual_tolerance(self, dense: float) -> float:
-        """Return the default tolerance in points.
+        """Return the default tolerance in points, given the `dense` model's score.
 
-        It is one for a share, and else 2% of the dense score, since the score's unit may be anything.
+        It is one point for a share. For any other metric it is 2% of the dense score, since the unit may be anything.
         """
-        if self.name == "divergence":  # from the dense model, whose own is zero
+        if self.name == "divergence":  # the dense model's divergence from itself is zero, so 2% of it is no use
             return 0.02
         return 1.0 if self.is_share else float(f"{0.02 * self.points * abs(dense):.2g}")
 

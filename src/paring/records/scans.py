@@ -10,11 +10,15 @@ from paring.records.reading import read_record
 
 FORMAT = 1
 Point = dict[str, float]
-"""The level (`sparsity` or `bits`, with `n` and `m` for a pattern), the task's metric, `loss` and `divergence`."""
+"""One measurement: its level (`sparsity` or `bits`, and `n` and `m` for N:M), its score, `loss` and `divergence`."""
 
 
 class Table(TypedDict, total=False):
-    """Holds a scan's scores. A table that a user has typed needs only `format`, `baseline` and `layers`."""
+    """Holds a sensitivity scan's scores. A table that a user has typed needs only `format`, `baseline` and `layers`.
+
+    `baseline` is the dense model's score. `layers` has a curve for each layer, measured with only that layer
+    compressed.
+    """
 
     format: int
     kind: str

@@ -11,8 +11,8 @@ from paring.system.files import PlainData
 
 FORMAT = 1
 NAME = "search.json"
-LATE = "the time ran out"
-COSTS = {"latency": "latency_ms", "size": "bytes"}
+LATE = "the time ran out"  # the error of a trial that was stopped at its deadline
+COSTS = {"latency": "latency_ms", "size": "bytes"}  # the figure that each goal minimises
 
 
 class Trial(TypedDict):
@@ -21,16 +21,20 @@ class Trial(TypedDict):
     number: int
     label: str
     origin: str
-    """`safe`, `ladder`, `method` or `sampler`: what proposed it."""
+    """What proposed it.
+
+    `safe` is the first trial, which only quantizes. `ladder` looks for the cheapest recipe that passes, `method` tries
+    one of `search.methods`, and `sampler` is Optuna.
+    """
     recipe: PlainData
     overrides: list[str]
-    """What it adds to the search's own. Its cuts count from those of its recipe's `parent`."""
+    """The overrides that it adds to the search's. Their cuts are relative to the result of the recipe's `parent`."""
     command: str
     status: Literal["running", "finished", "failed", "stopped"]
     reason: NotRequired[str]
     """Why it failed or was stopped, in words."""
     stopped: NotRequired[Literal["hopeless", "slow", "late"]]
-    """It scored far too low; or its pace, in `steps` and `train_seconds`, was too slow; or the time ran out."""
+    """It scored far too low, trained too slowly (`steps` and `train_seconds` give its pace), or ran out of time."""
     allowed_seconds: NotRequired[float]
     """The time that its training may take, where the search chose the length."""
     seconds: NotRequired[float]
@@ -63,8 +67,8 @@ class Search(TypedDict):
     val_may_be_learned: NotRequired[bool]
     """The validation samples came out of the training data, and the dense model was trained elsewhere."""
     survey: NotRequired[PlainData]
-    best: NotRequired[int]
-    met: NotRequired[bool]
+    best: NotRequired[int]  # the number of the trial whose files are in `best/`
+    met: NotRequired[bool]  # whether that trial is within the tolerance
 
 
 def measured(search: Search) -> list[Trial]:

@@ -7,7 +7,10 @@ from paring.system.files import PlainData
 
 FORMAT = 1
 BLOCKS = "test_blocks.json"
-"""What each block of the test samples adds to the file's score, and to each round's. A ranking pairs runs by it."""
+"""The file that holds what each block of test samples adds to the score, by which a ranking pairs two runs.
+
+It has one list for the shipped file, and then one for each earlier round of a method that has several.
+"""
 PICTURES = {
     "miou": ("masks.png", "Test images, and their true, dense and exported masks"),
     **dict.fromkeys(("map", "map50"), ("boxes.png", "The dense and the shipped boxes, where they differ most")),
@@ -16,7 +19,7 @@ PICTURES = {
 StageName = Literal["dense", "compressed", "exported"]
 STAGES: tuple[StageName, ...] = ("dense", "compressed", "exported")
 NOISE = 1.05
-"""A ratio of two times that is nearer to one than this says nothing."""
+"""Two times that differ by less than this factor cannot be told apart."""
 Figures = dict[str, float]
 """Measurements by name. The names depend on the task's metric, and on the stage."""
 History = list[Figures]
@@ -37,7 +40,7 @@ class LayerRow(TypedDict):
     weights: int
     shape: list[int]
     sparsity: float
-    masked: float | None
+    masked: float | None  # the share of the weights that a mask prunes
     pattern: str | None
     weight_bits: int
     activation_bits: int
@@ -101,7 +104,7 @@ class ShippedFile(TypedDict):
     """For each input, the largest size of each dynamic axis besides the batch, by the axis's number."""
     bytes: NotRequired[int]
     smallest: NotRequired[str]
-    """The packed twin, if there is one."""
+    """The name of the packed file if there is one, and else that of the plain file."""
     graph_shapes: NotRequired[list[list[int]]]
     """For a file that is replayed from a CUDA graph, the shape of each input in that graph."""
 
@@ -120,7 +123,7 @@ class Summary(TypedDict, total=False):
     rounds: list[Figures]
     """For a method that passes through several results, each earlier one's `level`, `sparsity`, `steps` and `score`."""
     test_images: int
-    """The samples of the test split, whatever they are."""
+    """The number of test samples, even if they are not images."""
     metric: MetricName
     classes: list[str]
     class_counts: dict[str, list[int]]
@@ -158,11 +161,11 @@ def is_faster(figures: Figures) -> bool | None:
 
 
 def shipped_bytes(summary: Summary) -> int:
-    """Return the size of the file that the run names. Where the summary does not say, that is the smallest."""
+    """Return the size of the file to ship. If the summary does not record it, take that of the smallest file."""
     exported = summary["exported"]
     return int(summary.get("file", {}).get("bytes", exported.get("packed_bytes", exported["bytes"])))
 
 
 def speeds_in(summary: Summary) -> Figures:
-    """Return the exported file's figures, with the ratio of the two latencies as the `speedup` if they have none."""
+    """Return the exported file's figures, with a `speedup`. Unless one is stored, it is the ratio of the latencies."""
     return {"speedup": summary["dense"]["latency_ms"] / summary["exported"]["latency_ms"], **summary["exported"]}

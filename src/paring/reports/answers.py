@@ -1,10 +1,11 @@
-"""What a search or a set of comparable runs comes to: its points, its dense model, and the recipe to take."""
+"""Recommending one recipe from a search or from a set of comparable runs, and explaining the choice."""
 
 import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ _TEST_FIGURES = ("drop", "drop_low", "drop_high", "bytes", "times_smaller", "spe
 class Frontier:
     """Holds the recipes that were tried, the one that is recommended, and the words that explain the choice.
 
-    A point has a `label`, a `detail`, a `score`, its `latency_ms` and `bytes`, and its score's `margin`.
+    Each of the `points` stands for a recipe. It has a `label`, a `detail` to show on hovering, a `score`, its
+    `latency_ms` and `bytes`, and a `margin`, which is the length of the score's error bar. `axis` is the title of the
+    scores' axis, `met` says whether the `chosen` point is within the tolerance, and `file` is the file to ship.
     """
 
     run: Run
@@ -61,12 +64,12 @@ class Frontier:
 
 
 def gains(figures: Figures) -> str:
-    """Word what a file gains over the dense one, such as "2.0x faster and 4.0x smaller"."""
+    """Say what a file gains over the dense one, such as "2.0x faster and 4.0x smaller"."""
     size = ratio_in_words(figures["times_smaller"], "smaller", "larger")
     return f"{speed_in_words(figures)} and {size}" if "speedup" in figures else size
 
 
-def _points(tolerance: float) -> str:
+def _as_points(tolerance: float) -> str:
     return "1 point" if tolerance == 1 else f"{tolerance:g} points"
 
 
@@ -88,7 +91,7 @@ def _resolution_notes(figures: Figures, tolerance: float) -> list[str]:
     if not tolerance:
         return [f"The data cannot show that nothing is lost: {doubt}"]
     return [
-        f"The data cannot resolve a tolerance of {_points(tolerance)}: {doubt} "
+        f"The data cannot resolve a tolerance of {_as_points(tolerance)}: {doubt} "
         f"That would take {(margin / max(tolerance, 1e-9)) ** 2:.1f} times as many samples."
     ]
 
@@ -96,7 +99,8 @@ def _resolution_notes(figures: Figures, tolerance: float) -> list[str]:
 def _test_figures(summary: Summary, goal: str = "latency") -> Figures:
     """Return a run's gains, and its drop on the test split.
 
-    Where the summary has no paired interval, the two scores count as unrelated, which makes the interval wider.
+    If the summary has no drop with a paired interval, the interval is computed as if the two accuracies were
+    independent, which makes it wider.
     """
     dense, exported = summary["dense"], summary["exported"]
     size = exported.get("packed_bytes", exported["bytes"]) if goal == "size" else shipped_bytes(summary)
@@ -115,7 +119,7 @@ def _test_figures(summary: Summary, goal: str = "latency") -> Figures:
 
 
 def _alternatives(search: Search, folder: Path, best: Trial) -> list[str]:
-    """Name each other file that no trial beats in both cost and drop, with the tolerance that would choose it."""
+    """Return a note on each trial other than `best` that some other tolerance would choose, with that tolerance."""
     lines = []
     for trial in frontier_of(search):
         if trial is not best:
@@ -133,13 +137,16 @@ def _alternatives(search: Search, folder: Path, best: Trial) -> list[str]:
 
 
 def _search_notes(search: Search, folder: Path, best: Trial, tested: Figures) -> list[str]:
-    """Say how the best trial was chosen, what else there is, and what casts doubt on the choice."""
+    """Say how the best trial was chosen, what else there is, and what casts doubt on the choice.
+
+    `tested` holds the best trial's figures on the test split, and may be empty.
+    """
     metric = metric_in(search)
     tolerance = search["max_drop"]
     figures = best["validation"]
     notes = [
-        f"Chosen among {len(measured(search))} finished trials, for {search['goal']} within {_points(tolerance)}, on "
-        f"{search['dense']['samples']:,.0f} validation samples. There it has "
+        f"Chosen among {len(measured(search))} finished trials, for {search['goal']} within {_as_points(tolerance)}, "
+        f"on {search['dense']['samples']:,.0f} validation samples. There it has "
         f"{_loss_in_words(figures, 'them', metric)}, which counts as "
         f"{metric.shown_points(figures['judged_drop'])} once the luck of choosing is allowed for.",
         *_resolution_notes(figures, tolerance),
@@ -149,8 +156,8 @@ def _search_notes(search: Search, folder: Path, best: Trial, tested: Figures) ->
     if search.get("val_may_be_learned"):
         notes.append(MAY_BE_LEARNED)
     if tested.get("drop", 0) > tolerance:
-        sure = "even at the near end of its interval" if tested["drop_low"] > tolerance else "by less than its noise"
-        notes.append(f"On the test split the loss is above the tolerance, {sure}.")
+        how_far = "even at the near end of its interval" if tested["drop_low"] > tolerance else "by less than its noise"
+        notes.append(f"On the test split the loss is above the tolerance, {how_far}.")
     if search["status"] != "finished":
         notes.append("The search has not run to its end.")
     if search["test_scorings"] > 1:
@@ -159,7 +166,7 @@ def _search_notes(search: Search, folder: Path, best: Trial, tested: Figures) ->
 
 
 def _search_frontier(run: Run, search: Search) -> Frontier:
-    """Recommend a search's best trial. The run has its summary, once it has been scored on the test split."""
+    """Recommend a search's best trial. Once that has been scored on the test split, `run.summary` is its summary."""
     metric = metric_in(search)
     points = {
         trial["number"]: {
@@ -188,7 +195,7 @@ def _search_frontier(run: Run, search: Search) -> Frontier:
         loss = _loss_in_words(tested, "the test split", metric)
     else:
         loss = _loss_in_words(best["validation"], "validation", metric)
-    lead = "" if met else f"Nothing met the tolerance of {_points(search['max_drop'])}. The nearest is "
+    lead = "" if met else f"Nothing met the tolerance of {_as_points(search['max_drop'])}. The nearest is "
     headline = f"{lead}{best['label']}: {gains(tested or best['validation'])}, for {loss}."
     frontier.recommend(points[best["number"]], headline, run.folder / best["file"], met=met)
     # The loss on the test split needs a note only where the headline says that the tolerance is met.
@@ -199,7 +206,7 @@ def _search_frontier(run: Run, search: Search) -> Frontier:
 def comparable(runs: Sequence[Run]) -> list[list[Run]]:
     """Group the scored runs by their model, data and target. A search is in no group.
 
-    Runs of one seed must have the same dense score too.
+    Two runs with the same seed but different dense scores had different baselines, so they go into different groups.
     """
     groups: dict[tuple[str, int], list[Run]] = {}
     dense_scores: dict[tuple[str, object], list[float]] = {}
@@ -218,28 +225,48 @@ def comparable(runs: Sequence[Run]) -> list[list[Run]]:
             run.metric.name,
         ]
         key = json.dumps(setting, sort_keys=True)
-        seen = dense_scores.setdefault((key, summary.get("seed", run.name)), [])
+        scores_of_seed = dense_scores.setdefault((key, summary.get("seed", run.name)), [])
         score = summary["dense"][run.metric.name]
-        if score not in seen:
-            seen.append(score)
-        groups.setdefault((key, seen.index(score)), []).append(run)
+        if score not in scores_of_seed:
+            scores_of_seed.append(score)
+        # Each seed's first baseline goes into group 0 of this setting, its second into group 1, and so on.
+        groups.setdefault((key, scores_of_seed.index(score)), []).append(run)
     return list(groups.values())
 
 
 def _choose(points: Sequence[Point], goal: str) -> Point:
-    """Return the smallest of the points. For latency, only those count that are about as fast as the fastest."""
+    """Return the point with the fewest bytes. If the goal is latency, it must be about as fast as the fastest."""
     if goal != "size":
         fastest = max(point["speedup"] for point in points)
         points = [point for point in points if point["speedup"] * NOISE >= fastest]
-    return min(points, key=lambda point: point["bytes"])
+    return min(points, key=itemgetter("bytes"))
+
+
+def _sweep_points(runs: Sequence[Run], dense: Figures, goal: str, validated: bool) -> list[Point]:
+    """Return a point for each recipe among the runs, with its figures on the test split and the drop it is `judged` by.
+
+    That drop is the one on the validation split if all runs are `validated`, and else the one on the test split.
+    A machine's speed drifts between runs, so a latency is given as the `dense` one divided by the recipe's speed-up.
+    """
+    metric = runs[0].metric
+    points = aggregate(runs)
+    for point in points:
+        summaries = [run.summary for run in runs if run.name in point["names"]]
+        point |= means_of([_test_figures(summary, goal) for summary in summaries], _TEST_FIGURES)
+        if validated:
+            scores = [summary["validation"] for summary in summaries]
+            point["judged"] = statistics.fmean(metric.lost(score["dense"], score["exported"]) for score in scores)
+        else:
+            point["judged"] = point["drop"]
+        if "latency_ms" in dense:
+            point["latency_ms"] = dense["latency_ms"] / point["speedup"]
+        point["detail"] = point["recipe"]
+        point["margin"] = (point.get("drop_high", point["drop"]) - point["drop"]) / metric.points
+    return points
 
 
 def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> Frontier:
-    """Recommend one recipe among comparable runs.
-
-    Times are speed-ups over one dense time, since a machine's speed drifts between runs.
-    """
-    by_name = {run.name: run for run in runs}
+    """Recommend one recipe among comparable runs: the best for the `goal` within the `tolerance`, or the nearest."""
     metric = runs[0].metric
     baselines = [run.summary["dense"] for run in runs]
     dense = means_of(baselines, ("latency_ms", "bytes"))
@@ -250,26 +277,14 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
         tolerance = metric.usual_tolerance(dense["score"])
     validated = all(run.summary.get("validation") for run in runs)
 
-    points = aggregate(runs)
-    for point in points:
-        repeats = [by_name[name].summary for name in point["names"]]
-        point |= means_of([_test_figures(summary, goal) for summary in repeats], _TEST_FIGURES)
-        if validated:
-            scores = [summary["validation"] for summary in repeats]
-            point["judged"] = statistics.fmean(metric.lost(score["dense"], score["exported"]) for score in scores)
-        else:
-            point["judged"] = point["drop"]
-        if "latency_ms" in dense:
-            point["latency_ms"] = dense["latency_ms"] / point["speedup"]
-        point["detail"] = point["recipe"]
-        point["margin"] = (point.get("drop_high", point["drop"]) - point["drop"]) / metric.points
+    points = _sweep_points(runs, dense, goal, validated)
 
     passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
-    best = _choose(passing, goal) if passing else min(points, key=lambda point: point["judged"])
-    winner = by_name[best["names"][0]]
+    best = _choose(passing, goal) if passing else min(points, key=itemgetter("judged"))
+    winner = next(run for run in runs if run.name in best["names"])
     file: Mapping[str, Any] = winner.summary.get("file", {"name": FIRST_FILE})
     file_name = file.get("smallest", file["name"]) if goal == "size" else file["name"]
-    lead = "" if passing else f"Nothing is within {_points(tolerance)}. The nearest is "
+    lead = "" if passing else f"Nothing is within {_as_points(tolerance)}. The nearest is "
     where = "validation" if validated else "the test split, for want of validation scores, which flatters it"
     frontier = Frontier(
         run=winner,
@@ -280,7 +295,7 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
         limit=metric.worse_by(dense["score"], tolerance),
         metric=metric,
         notes=[
-            f"Chosen among {len(points)} recipes, for {goal} within {_points(tolerance)}, on {where}.",
+            f"Chosen among {len(points)} recipes, for {goal} within {_as_points(tolerance)}, on {where}.",
             *_resolution_notes(best, tolerance),
         ],
     )

@@ -6,6 +6,7 @@ import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ AXES = {
     "bits": ("quant.weight_bits",),
     "packed_bytes": ("quant.size_budget",),
 }  # fmt: skip
-"""What a curve runs along, and the keys that set it."""
+"""Each quantity that can be a curve's x axis, and the config keys that set it."""
 _ALONG_A_CURVE = set(chain(*AXES.values()))
 _METHODS = ("resize", "shrink", "prune", "quant")
 _IRRELEVANT = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
@@ -51,8 +52,8 @@ def means_of(rows: Rows, keys: Sequence[str]) -> Figures:
     return {key: statistics.fmean(row[key] for row in rows) for key in known}
 
 
-def _settings(run: Run) -> _Recipe:
-    """Return the run's recipe, with the digests of its code, data and files."""
+def _recipe_of(run: Run) -> _Recipe:
+    """Return the run's settings as text by their dotted keys, with short digests of its code, data and files."""
     flat = {}
     for section, values in run.summary.get("config", {"run": run.name}).items():
         if not isinstance(values, dict):
@@ -64,11 +65,11 @@ def _settings(run: Run) -> _Recipe:
     return {key: value for key, value in flat.items() if not key.startswith(_IRRELEVANT)}
 
 
-def _label(settings: _Recipe, keys: Iterable[str]) -> str:
+def _as_overrides(settings: _Recipe, keys: Iterable[str]) -> str:
     """Write the settings of `keys` as overrides: the methods first, and nothing that is switched off."""
     ordered = sorted(keys, key=lambda key: (key not in _METHODS, not key.startswith(_METHODS), key))
-    said = [key for key in ordered if settings.get(key) not in (None, "null", "[]", "{}")]
-    return " ".join(f"{key}={settings[key]}" for key in said if key not in _METHODS or settings[key] != "none")
+    set_keys = [key for key in ordered if settings.get(key) not in (None, "null", "[]", "{}")]
+    return " ".join(f"{key}={settings[key]}" for key in set_keys if key not in _METHODS or settings[key] != "none")
 
 
 def _means_by_seed(runs: Sequence[Run]) -> list[Figures]:
@@ -86,13 +87,16 @@ def score_with_spread(point: Point, metric: Metric) -> str:
 
 
 def _tell_apart(points: Sequence[Point]) -> None:
-    """Add to the points' common label the first settings in which they differ, and a number if those do not suffice."""
+    """Extend the labels of points that all have the same one, so that they differ.
+
+    Each gets the first two settings in which its recipe differs, and a number if those do not suffice.
+    """
     recipes = [point["recipe"].split() for point in points]
     common = set(recipes[0]).intersection(*recipes)
     suffixes = []
     for words in recipes:
-        own = [re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in words if word not in common]
-        suffixes.append(" ".join(own[:2])[:32])
+        distinctive = [re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in words if word not in common]
+        suffixes.append(" ".join(distinctive[:2])[:32])
     for number, (point, suffix) in enumerate(zip(points, suffixes, strict=True), 1):
         if suffixes.count(suffix) > 1:
             suffix = f"{suffix} #{number}".strip()
@@ -100,69 +104,74 @@ def _tell_apart(points: Sequence[Point]) -> None:
             point["label"] += f" ({suffix})"
 
 
-def _varied(recipes: Sequence[_Recipe]) -> set[str]:
-    """Return the keys whose values differ, but not those that differ only because two methods' defaults do."""
-    by_option: dict[tuple[str, str | None], set[str]] = {}
+def _varied_keys(recipes: Sequence[_Recipe]) -> set[str]:
+    """Return the keys whose values differ between the recipes.
+
+    A key such as `prune.score` is compared only between recipes with the same choice for its group, since two methods
+    may simply have different defaults. The keys in `AXES` are compared between all recipes.
+    """
+    values_seen: dict[tuple[str, str | None], set[str]] = {}
     for settings in recipes:
         for key, value in settings.items():
-            option = settings.get(key.partition(".")[0]) if "." in key and key not in _ALONG_A_CURVE else None
-            by_option.setdefault((key, option), set()).add(value)
-    return {key for (key, _), seen in by_option.items() if len(seen) > 1}
+            group_choice = settings.get(key.partition(".")[0]) if "." in key and key not in _ALONG_A_CURVE else None
+            values_seen.setdefault((key, group_choice), set()).add(value)
+    return {key for (key, _), seen in values_seen.items() if len(seen) > 1}
 
 
 def _naming_keys(recipes: Sequence[_Recipe]) -> set[str]:
     """Return the keys by which these recipes are named."""
-    keys = _varied(recipes)
+    keys = _varied_keys(recipes)
     # Code, data and files are named only where nothing else tells two recipes apart.
     visible = {tuple(item for item in settings.items() if not item[0].startswith("identity.")) for settings in recipes}
-    if len(visible) == len(set(map(json.dumps, recipes))):
+    if len(visible) == len(set(map(json.dumps, recipes))):  # as many distinct recipes without the digests as with them
         keys = {key for key in keys if not key.startswith("identity.")}
-    return {*keys, *_METHODS, "quant.size_budget"}  # a budget turns `weight_bits` into a ceiling
+    return {*keys, *_METHODS, "quant.size_budget"}  # with a budget, `weight_bits` alone would mislead: it is a maximum
 
 
 def _point(runs: Sequence[Run], keys: set[str]) -> Point:
-    """Sum up the runs of one recipe, which is named by `keys`."""
-    settings = _settings(runs[0])
+    """Return the point for the runs of one recipe, with their means over seeds. `keys` are those that name it."""
+    settings = _recipe_of(runs[0])
     metric = runs[0].metric.name
     rows = _means_by_seed(runs)
     means = means_of(rows, _MEANS)
     scores = [row["score"] for row in rows]
-    spread = {
+    score_statistics = {
         "": means["score"],
         "_std": statistics.stdev(scores) if len(rows) > 1 else 0.0,
         "_min": min(scores),
         "_max": max(scores),
     }
     return {
-        "recipe": _label(settings, keys) or "dense",
-        "curve": _label(settings, keys.difference(_ALONG_A_CURVE)) or "dense",
-        "settings": {key: settings[key] for key in keys if _label(settings, [key])},
+        "recipe": _as_overrides(settings, keys) or "dense",
+        "curve": _as_overrides(settings, keys.difference(_ALONG_A_CURVE)) or "dense",
+        "settings": {key: settings[key] for key in keys if _as_overrides(settings, [key])},
         "label": short_label(runs[0].config),
         "names": [run.name for run in runs],
         "runs": len(runs),
         "seeds": len(rows),
         **means,
-        **{name + suffix: value for name in (metric, "score") for suffix, value in spread.items()},
+        **{name + suffix: value for name in (metric, "score") for suffix, value in score_statistics.items()},
         f"dense_{metric}": means["dense_score"],
         "metric": metric,
     }
 
 
 def aggregate(runs: Sequence[Run]) -> list[Point]:
-    """Return one point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on.
+    """Return one point for each recipe, which sums up the scored runs that differ only in their seed.
 
-    The `score` and its spread are also under the metric's own name.
+    A point's `curve` names the line that it lies on. Its `score`, `score_std`, `score_min` and `score_max` are repeated
+    under the metric's name, as in `accuracy_std`.
     """
     scored = [run for run in runs if run.is_scored]
-    keys = _naming_keys(list(map(_settings, scored)))
-    recipes = grouped(scored, lambda run: frozenset(_settings(run).items()))
+    keys = _naming_keys(list(map(_recipe_of, scored)))
+    recipes = grouped(scored, lambda run: frozenset(_recipe_of(run).items()))
     points = [_point(members, keys) for members in recipes.values()]
-    for alike in grouped(points, lambda point: point["label"]).values():
+    for alike in grouped(points, itemgetter("label")).values():
         _tell_apart(alike)
-    return sorted(points, key=lambda point: (point["curve"], point["sparsity"], point["recipe"]))
+    return sorted(points, key=itemgetter("curve", "sparsity", "recipe"))
 
 
-def _overrides(run: Run) -> dict[str, str]:
+def _typed_values(run: Run) -> dict[str, str]:
     """Return the value of each key that the run's command line sets."""
     parts = (word.lstrip("+").partition("=") for word in run.summary.get("overrides", ()))
     return {key: value for key, _, value in parts if not key.startswith("hydra")}
@@ -171,18 +180,18 @@ def _overrides(run: Run) -> dict[str, str]:
 def result_rows(runs: Sequence[Run]) -> list[Row]:
     """Return a row for each finished run, with a column for each key whose value is not the same in all."""
     runs = [run for run in runs if run.summary]
-    overrides = list(map(_overrides, runs))
-    swept = {key for own in overrides for key in own if any(other.get(key) != own[key] for other in overrides)}
-    swept |= _varied(list(map(_settings, runs))) - {"run"}
+    overrides = list(map(_typed_values, runs))
+    swept = {key for typed in overrides for key in typed if any(other.get(key) != typed[key] for other in overrides)}
+    swept |= _varied_keys(list(map(_recipe_of, runs))) - {"run"}
     columns = sorted(key for key in swept if not key.startswith("identity."))
     return [
-        result_row(run) | {key: _value_at(run.config, key, own.get(key)) for key in columns}
-        for run, own in zip(runs, overrides, strict=True)
+        result_row(run) | {key: _value_at(run.config, key, typed.get(key)) for key in columns}
+        for run, typed in zip(runs, overrides, strict=True)
     ]
 
 
 def _value_at(config: Any, key: str, otherwise: Any) -> Any:
-    """Return the value of a dotted key as a table's cell. A group stands for its `kind`."""
+    """Return the config's value at a dotted key as a table's cell, or `otherwise`. A group stands for its `kind`."""
     for part in key.split("."):
         if not isinstance(config, dict) or part not in config:
             return otherwise

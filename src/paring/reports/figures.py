@@ -24,7 +24,7 @@ COLOURS = (BLUE, ORANGE, "#16a34a", "#9333ea", RED, "#0891b2", "#a16207", "#db27
 _PERCENT = {"tickformat": ".1~%"}
 _TOP_MARGIN = 16
 _CURVES_HEIGHT = 320  # in pixels, without the margins and the legend
-_COLOURED_LAYERS = 6  # the most sensitive of a scan
+_COLOURED_LAYERS = 6  # so many of a scan's most sensitive layers get a colour
 _MOST_CLASSES = 12
 _KINDS = {
     "unstructured": "unstructured pruning",
@@ -35,7 +35,7 @@ _KINDS = {
 
 
 def as_text(name: object) -> str:
-    """Escape a name, since Plotly reads some HTML in labels, and fills in templates."""
+    """Escape a name for a label, in which Plotly would otherwise interpret some HTML and `%{...}` templates."""
     return html.escape(str(name), quote=False).replace("%{", "%&#123;")
 
 
@@ -44,7 +44,7 @@ def _short(name: str) -> str:
 
 
 def figure(title: str, data: list[Trace], x: Axis, y: Axis, height: int, **more: Any) -> Figure:
-    """Lay out the traces `data` with the axes `x` and `y`, and `more` of the layout."""
+    """Return a chart of the traces `data` with the axes `x` and `y`. `more` holds further keys of Plotly's layout."""
     return {"title": title, "data": data, "layout": {"height": height, "xaxis": x, "yaxis": y, **more}}
 
 
@@ -71,7 +71,7 @@ def _by_name(title: str, trace: Trace, x: Axis, names: Sequence[str]) -> Figure:
     y = {
         "tickvals": rows,
         "ticktext": list(map(_short, names)),
-        "range": [len(names) - 0.5, -0.5],
+        "range": [len(names) - 0.5, -0.5],  # reversed, so that the first row is on top
         "showgrid": False,
         "tickfont": {"size": 11},
     }
@@ -103,7 +103,7 @@ def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows)
     band = {
         "legendgroup": rank,
         "showlegend": False,
-        "x": x + x[::-1],
+        "x": x + x[::-1],  # the outline runs along the lower edge, and back along the upper one
         "y": shifted_scores(points, -1) + shifted_scores(points, 1)[::-1],
         "fill": "toself",
         "fillcolor": colour,
@@ -115,15 +115,18 @@ def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows)
 
 
 def sweep_curves(ranking: Ranking) -> Figure:
-    """Chart each method's curve. Of many, the best get colours, bands and a legend entry; all have hover text."""
+    """Chart each method's score against the level of compression.
+
+    Only the best methods get a colour, a band and a legend entry. The others are grey, but have hover text too.
+    """
     metric = ranking.metric
     data = []
     legend_height = 90
     for rank, (name, points) in enumerate(ranking.curves.items()):
-        lines = textwrap.wrap(name, 72, break_on_hyphens=False)
-        data += _method_traces(ranking, rank, "<br>".join(map(as_text, lines)), points)
+        name_lines = textwrap.wrap(name, 72, break_on_hyphens=False)
+        data += _method_traces(ranking, rank, "<br>".join(map(as_text, name_lines)), points)
         if rank < len(COLOURS):
-            legend_height += 16 * len(lines) + 4
+            legend_height += 16 * len(name_lines) + 4
     positions = [ranking.position(point["x"]) for point in ranking.points]
     dense = {
         "name": "dense",
@@ -141,7 +144,7 @@ def sweep_curves(ranking: Ranking) -> Figure:
     legend = {"traceorder": "reversed", "x": 0, "y": -56 / _CURVES_HEIGHT, "yanchor": "top", "maxheight": legend_height}
     return figure(
         f"{metric.heading} against {AXIS_TITLES[ranking.axis]}: mean and standard deviation over seeds",
-        [*reversed(data), dense],
+        [*reversed(data), dense],  # later traces are drawn on top, so the best method comes last
         x,
         score_axis(metric, f"test {metric.title}"),
         _TOP_MARGIN + _CURVES_HEIGHT + legend_height,
@@ -152,7 +155,7 @@ def sweep_curves(ranking: Ranking) -> Figure:
 
 
 def intervals(named_scores: Sequence[tuple[str, float]], run: Run, title_suffix: str = "") -> Figure:
-    """Chart scores of the run's metric, with Wilson intervals where they are shares of its test samples."""
+    """Chart named scores of the run's metric. An accuracy gets its Wilson interval on the run's test samples."""
     names, scores = zip(*named_scores, strict=True)
     above, below = [], []
     for score in scores:
@@ -216,7 +219,7 @@ def summary_charts(run: Run, *, with_classes: bool) -> list[Figure]:
 
 
 def training(history: Rows, metric: Metric) -> list[Figure]:
-    """Chart the loss and the score against the step. Sparsity shares the axis of a score that is a share too."""
+    """Chart the loss and the score against the step. If the score is a share, its chart also shows the sparsity."""
 
     def chart(title: str, y: Axis, *keys: str) -> Figure:
         lines = []
@@ -256,7 +259,7 @@ def _sensitivity_curves(table: Table) -> list[Trace]:
 
 
 def _sensitivity_heat_map(table: Table, levels: Sequence[float]) -> Trace:
-    """Return the trace of the points that each layer loses at each level, coloured on a logarithmic scale."""
+    """Return a heat map of the score that each layer loses at each level, coloured on a logarithmic scale."""
     metric = metric_in(table)
     if metric.is_share:
         colour_unit = 1.0
@@ -284,7 +287,7 @@ def sensitivity(table: Table) -> list[Figure]:
     layers = table["layers"]
     metric = metric_in(table)
     axis = axis_of(table)
-    what = _KINDS.get(kind, "pruning")
+    kind_in_words = _KINDS.get(kind, "pruning")
     labels = {point[axis]: level_label(point) for points in layers.values() for point in points}
     levels = sorted(labels, reverse=kind == "bits")
     ticks = [labels[level] for level in levels]
@@ -293,7 +296,7 @@ def sensitivity(table: Table) -> list[Figure]:
     if kind == "nm":
         x.update(tickvals=levels, ticktext=ticks)
     y = score_axis(metric, f"{metric.title} on {table.get('samples', '?')} validation samples")
-    dense = {
+    dense_line = {
         "type": "line",
         "xref": "paper",
         "x0": 0,
@@ -302,9 +305,9 @@ def sensitivity(table: Table) -> list[Figure]:
         "y1": table["baseline"],
         "line": {"width": 1, "dash": "dot"},
     }
-    curves = figure(f"Sensitivity to {what}", _sensitivity_curves(table), x, y, 440, shapes=[dense])
+    curves = figure(f"Sensitivity to {kind_in_words}", _sensitivity_curves(table), x, y, 440, shapes=[dense_line])
     heat_map = _by_name(
-        f"Points of {metric.title} lost to {what}",
+        f"Points of {metric.title} lost to {kind_in_words}",
         _sensitivity_heat_map(table, levels),
         titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top"),
         list(layers),

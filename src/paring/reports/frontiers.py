@@ -21,14 +21,15 @@ from paring.reports.figures import (
     titled,
 )
 
-_MOST_LABELS = 8  # spread along a front, beside that of the chosen point
-_MOST_INTERVALS = 25  # recipes in the chart of scores
+_MOST_LABELS = 8  # at most so many points of a front get a label, besides the chosen point
+_MOST_INTERVALS = 25  # the chart of scores with their intervals shows at most so many recipes
 _MOST_HOVER_WORDS = 24
+# For each cost: its name, the unit of its axis, and the factor that converts it to that unit.
 _COSTS = {"latency_ms": ("latency", "milliseconds", 1.0), "bytes": ("size", "megabytes on disk", 1e-6)}
 
 
 def front_of(frontier: Frontier, cost: str) -> list[Point]:
-    """Return the points that no other beats in both score and `cost`, from the cheapest up."""
+    """Return the Pareto front: the points that no other beats in both score and `cost`, from the cheapest up."""
     sign = frontier.metric.sign
     front: list[Point] = []
     for point in sorted(frontier.points, key=lambda point: (point[cost], -sign * point["score"])):
@@ -62,7 +63,7 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
 
     dense = {**frontier.dense, "label": "dense", "detail": "the float file that all are measured against"}
     staircase = {"mode": "lines+markers", "line": {"color": BLUE, "shape": "hv"}}
-    data = [
+    traces = [
         trace("tried", frontier.points, color=GREY, size=8),
         trace("front", front, color=BLUE, size=8) | staircase,
         trace("dense", [dense], color=INK, size=11, symbol="diamond"),
@@ -70,14 +71,14 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
     labels = []
     if chosen is not None:
         error_bar = {"error_y": {"array": [chosen["margin"]], "thickness": 1.5, "color": ORANGE}}
-        data.append(trace("chosen", [chosen], color=ORANGE, size=15, symbol="star") | error_bar)
-        spread = [point for point in front[:: math.ceil(len(front) / _MOST_LABELS)] if point is not chosen]
+        traces.append(trace("chosen", [chosen], color=ORANGE, size=15, symbol="star") | error_bar)
+        labelled = [point for point in front[:: math.ceil(len(front) / _MOST_LABELS)] if point is not chosen]
         labels = [
             {"x": point[cost] * factor, "y": point["score"], "text": as_text(point["label"]), "chosen": point is chosen}
-            for point in (chosen, *spread)
+            for point in (chosen, *labelled)
         ]
     costs = [point[cost] * factor for point in (dense, *frontier.points)]
-    data.append(
+    traces.append(
         {
             "name": "tolerance",
             "mode": "lines",
@@ -92,11 +93,15 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
         x.update(type="log", dtick="D2")
     y = score_axis(frontier.metric, frontier.axis)
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
-    return figure(f"Score against {name}", data, x, y, 420, legend=legend) | {"labels": labels}
+    return figure(f"Score against {name}", traces, x, y, 420, legend=legend) | {"labels": labels}
 
 
 def frontier_charts(frontier: Frontier) -> list[list[Figure]]:
-    """Return two rows of charts: the score against each cost, and then the winner's classes and a sweep's scores."""
+    """Return two rows of charts.
+
+    The first row has the score against each cost. The second has the classes in which the winner lost most and, for a
+    sweep, the scores of the best recipes.
+    """
     run = frontier.run
     details = classes_that_lost(run.summary)
     if not run.search:

@@ -11,14 +11,14 @@ _MASKING = ("asp", "srste", "obs", "gradual", "magnitude", "sensitive", "init", 
 
 
 def ratio_in_words(ratio: float, better: str, worse: str, digits: int = 1) -> str:
-    """Word a ratio as "2.0x smaller", or one below 1 by its inverse, as "2.0x larger"."""
+    """Write a ratio as "2.0x smaller", with the word `better`. One below 1 is inverted, and gets the word `worse`."""
     if round(ratio, digits) >= 1:
         return f"{ratio:.{digits}f}x {better}"
     return f"{1 / ratio:.{digits}f}x {worse}"
 
 
 def speed_in_words(figures: Figures, digits: int = 1) -> str:
-    """Word a file's speed-up, which is "no faster" where the timing cannot tell."""
+    """Write a file's speed-up in words. It is "no faster" if the timing cannot tell it from the dense file."""
     if is_faster(figures) is None:
         return "no faster"
     return ratio_in_words(figures["speedup"], "faster", "slower", digits)
@@ -40,18 +40,18 @@ def _what_is_left(section: PlainData) -> str:
     return f"{_share_in_words(round(1 - (section.get('sparsity') or 0), 6))} channels"
 
 
-def _quantization_label(section: PlainData, language: bool) -> str:
+def _quantization_label(section: PlainData, is_language_model: bool) -> str:
     if budget := section.get("size_budget"):
-        if not language:
+        if not is_language_model:
             return "mixed bits"
-        return f"{budget / 1e6:.4g} MB" if budget > 1 else f"{_percent(budget)} of the bytes"
+        return f"{budget / 1e6:.4g} MB" if budget > 1 else f"{_percent(budget)} of the bytes"  # bytes, or a share
     if section.get("format", "int") != "int":
         return str(section["format"])
     bits = section.get("weight_bits", 8)
-    return "int8" if bits in (7, 8) and not language else f"{bits}-bit"
+    return "int8" if bits in (7, 8) and not is_language_model else f"{bits}-bit"
 
 
-def _method_label(group: str, section: PlainData, language: bool) -> str:
+def _method_label(group: str, section: PlainData, is_language_model: bool) -> str:
     match group, section["kind"]:
         case ("shrink", "channels") | ("prune", "channel"):
             return _what_is_left(section)
@@ -66,18 +66,18 @@ def _method_label(group: str, section: PlainData, language: bool) -> str:
                 return f"{_percent(section['sparsity'])} sparse"
             return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
         case "quant", "ptq" | "qat" | "lsq":
-            return _quantization_label(section, language)
+            return _quantization_label(section, is_language_model)
     return str(section.get("_target_", section["kind"])).rpartition(".")[2]
 
 
 def short_label(config: PlainData) -> str:
     """Name the config's methods in a few words each, or return "dense" if it has none."""
-    language = (config.get("data") or {}).get("kind") == "text"
+    is_language_model = (config.get("data") or {}).get("kind") == "text"
     parts = ["an earlier run"] if config.get("start") else []
     for group in ("resize", "shrink", "prune", "quant"):
         section = config.get(group)
         if isinstance(section, dict) and section.get("kind", "none") != "none":
-            parts.append(_method_label(group, section, language))
+            parts.append(_method_label(group, section, is_language_model))
     return " + ".join(parts) or "dense"
 
 

@@ -19,13 +19,13 @@ from paring.reports.results import Rows, Run, scan_rows
 from paring.reports.templating import render
 from paring.system.files import write_text
 
-_MOST_DETAILED = 12  # runs whose own charts are on a page of several
+_MOST_DETAILED = 12  # a page shows the detailed charts of at most so many runs
 
 
 def write_csv(path: Path, rows: Rows) -> None:
     """Write the rows, with a column for each key that any of them has."""
 
-    def as_text(value: Any) -> Any:  # a spreadsheet would run a name that starts like a formula
+    def as_text(value: Any) -> Any:  # the ' keeps a spreadsheet from running a name as a formula
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
     stream = io.StringIO()
@@ -36,7 +36,10 @@ def write_csv(path: Path, rows: Rows) -> None:
 
 
 def beside(page: Path, name: str) -> Path:
-    """Return the path of a file that goes with a report's page. Beside a page of another name, it begins with that."""
+    """Return the path of the file `name` that goes with a report's page.
+
+    Unless the page is `report.html`, the file's name begins with the page's, as in `mine-ranking.csv` for `mine.html`.
+    """
     return page.with_name(name if page.name == "report.html" else f"{page.stem}-{name}")
 
 
@@ -52,14 +55,17 @@ def _embedded(picture: Path) -> str:
 
 @dataclass
 class Report:
-    """Holds runs, and what they come to."""
+    """Holds the runs of one page, with the recommendations (`frontiers`) and rankings that were drawn from them.
+
+    `failures` gives the reason for each job that has failed, by its name.
+    """
 
     runs: Sequence[Run]
     frontiers: Sequence[Frontier] = ()
     rankings: Sequence[Ranking] = ()
     failures: Mapping[str, str] = field(default_factory=dict)
     for_a_goal: bool = False
-    """The user has given a goal or a tolerance, so what to deploy comes before the rankings."""
+    """Whether the user has given a goal or a tolerance. If so, the page says what to deploy before it ranks methods."""
 
     def write(self, page: Path) -> None:
         """Write the page, with Plotly inside it, and beside it the figures of the runs and of the scans as CSV."""
@@ -67,8 +73,8 @@ class Report:
         results = result_rows(runs)
         if results:
             write_csv(table_beside(page), results)
-        if points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:
-            write_csv(beside(page, "sensitivity.csv"), points)
+        if scan_points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:
+            write_csv(beside(page, "sensitivity.csv"), scan_points)
 
         hidden_columns = []
         if len(runs) == 1:

@@ -23,7 +23,7 @@ _LATEX_ESCAPES = str.maketrans(
         **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     }
 )
-_NUMERIC_COLUMNS = 6  # the last ones of a ranking's table
+_NUMERIC_COLUMNS = 6  # a ranking's table ends in so many columns of numbers, which are aligned to the right
 
 
 def _latex_row(cells: Sequence[str]) -> str:
@@ -34,7 +34,7 @@ def as_latex(rankings: Sequence[Ranking]) -> str:
     """Return a `tabular` for each ranking, which needs the booktabs package."""
     lines = []
     for headings, rows in map(ranking_table, rankings):
-        columns = ("r" * _NUMERIC_COLUMNS).rjust(len(headings), "l")
+        columns = "l" * (len(headings) - _NUMERIC_COLUMNS) + "r" * _NUMERIC_COLUMNS
         lines += [
             rf"\begin{{tabular}}{{{columns}}}",
             r"\toprule",
@@ -70,7 +70,7 @@ def _draw_curves(axes: Any, ranking: Ranking) -> None:
     lines = [axes.axhline(scale * ranking.dense, color="black", linestyle="--", linewidth=0.8)]
     for rank, points in enumerate(ranking.curves.values()):
         x = [ranking.position(point["x"]) for point in points]
-        low, mean, high = ([scale * score for score in shifted_scores(points, sign)] for sign in (-1, 0, 1))
+        low, mean, high = ([scale * score for score in shifted_scores(points, deviations)] for deviations in (-1, 0, 1))
         lines += axes.plot(x, mean, "o-", color=colour_at(rank), markersize=3, linewidth=1.2)
         axes.fill_between(x, low, high, color=colour_at(rank), alpha=0.15, linewidth=0)
     if ranking.is_extreme:
@@ -82,13 +82,16 @@ def _draw_curves(axes: Any, ranking: Ranking) -> None:
         axes.set_xticks([ranking.position(1 - density) for density in ticks], list(ticks.values()))
     unit = " (%)" if ranking.metric.is_share else ""
     axes.set(xlabel=AXIS_TITLES[ranking.axis], ylabel=f"test {ranking.metric.title}{unit}")
-    named = 1 + len(COLOURS)  # grey curves cannot be told apart, so they get no entry
-    axes.legend(lines[:named], ["dense", *ranking.curves][:named], frameon=False)
+    legend_entries = 1 + len(COLOURS)  # grey curves cannot be told apart, so they get no entry
+    axes.legend(lines[:legend_entries], ["dense", *ranking.curves][:legend_entries], frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def drawn(rankings: Sequence[Ranking], kind: str) -> bytes:
-    """Return the curves as a `pdf` or `svg` file, with a band of one standard deviation over the seeds."""
+    """Return the bytes of a chart of the rankings' curves. `kind` is the file format, `pdf` or `svg`.
+
+    Each curve has a band of one standard deviation over the seeds.
+    """
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -1,4 +1,4 @@
-"""What a sweep comes to: a curve for each method, and at each level their ranks by paired differences."""
+"""Ranking the methods of a sweep at each level of compression, by the paired differences of their scores."""
 
 import copy
 import math
@@ -20,7 +20,7 @@ from paring.reports.labels import job_title
 from paring.reports.results import Row, Rows, Run
 from paring.reports.significance import Difference, difference_of
 
-_ALPHA = 0.05  # for all of a ranking's comparisons together
+_ALPHA = 0.05  # the significance level for all of a ranking's comparisons together
 _EXTREME_SPARSITY = 0.97  # beyond this, the axis is logarithmic
 AXIS_TITLES = {"sparsity": "sparsity", "macs": "MACs", "bits": "weight bits", "packed_bytes": "bytes"}
 _BySeed = Mapping[object, Any]
@@ -31,7 +31,9 @@ _BySeed = Mapping[object, Any]
 class Ranking:
     """Holds the methods of a sweep, ranked at each level of compression.
 
-    A point has its `method`, `level`, `x` and `rank`, and a `difference`, `low` and `high` against the best.
+    Each point is one `method` at one `level`, which is written as overrides, such as "prune.sparsity=0.9". It also has
+    its `x` on the `axis`, its `rank`, and its `difference` from the best method at that level, with an interval from
+    `low` to `high`. `dense` is the dense model's score.
     """
 
     title: str
@@ -54,7 +56,7 @@ class Ranking:
         return self.axis == "sparsity" and _EXTREME_SPARSITY < max(point["x"] for point in self.points) < 1
 
     def position(self, x: float) -> float:
-        """Return where a chart puts `x`. Extreme sparsities are put at their density."""
+        """Return where a chart puts `x`. If the sparsities are extreme, that is at the density, 1 - sparsity."""
         return 1 - x if self.is_extreme else float(x)
 
     @property
@@ -70,22 +72,25 @@ def shifted_scores(points: Rows, deviations: int) -> list[float]:
 
 
 def _with_rounds(run: Run) -> list[Run]:
-    """Return the run, and each of its earlier rounds as if that were a run which had stopped there."""
-    whole: Any = run.summary
-    found = [run]
-    for number, point in enumerate(whole.get("rounds", ()), 1):
-        summary = copy.deepcopy(whole)
-        summary["config"]["prune"]["sparsity"] = float(f"{point['level']:.6g}")
-        summary["exported"][run.metric.name] = point["score"]
-        summary["compressed"]["sparsity"] = point["sparsity"]
+    """Return the run, and a made-up run for each of its earlier rounds of pruning, as if it had stopped there."""
+    final: Any = run.summary
+    runs = [run]
+    for number, earlier_round in enumerate(final.get("rounds", ()), 1):
+        summary = copy.deepcopy(final)
+        summary["config"]["prune"]["sparsity"] = float(f"{earlier_round['level']:.6g}")
+        summary["exported"][run.metric.name] = earlier_round["score"]
+        summary["compressed"]["sparsity"] = earlier_round["sparsity"]
         for key in ("steps", "samples_seen", "method_seconds"):
-            summary[key] *= point["steps"] / whole["steps"]
-        found.append(replace(run, name=f"{run.name}, round {number}", summary=summary, blocks=run.blocks[number:]))
-    return found
+            summary[key] *= earlier_round["steps"] / final["steps"]
+        runs.append(replace(run, name=f"{run.name}, round {number}", summary=summary, blocks=run.blocks[number:]))
+    return runs
 
 
 def _swept_axis(points: Sequence[Point]) -> tuple[str, tuple[str, ...]]:
-    """Return the first axis with a key that takes several values on one curve, and the keys that set that axis."""
+    """Return the axis that the sweep varies, and the config keys that set it.
+
+    That is the first of `AXES` for which some key takes several values within one curve.
+    """
 
     def is_swept(key: str) -> bool:
         pairs = {(point["curve"], point["settings"][key]) for point in points if key in point["settings"]}
@@ -100,8 +105,12 @@ def _swept_axis(points: Sequence[Point]) -> tuple[str, tuple[str, ...]]:
     return "sparsity", ()
 
 
-def _place(points: Sequence[Point]) -> str:
-    """Give each point its method, level and x, and return the axis."""
+def _assign_positions(points: Sequence[Point]) -> str:
+    """Add `method`, `level` and `x` to each point, and return the name of the axis that `x` lies on.
+
+    The level is made of the recipe's overrides that set the axis. The method is named by its other overrides, without
+    those that all the recipes share.
+    """
     axis, level_keys = _swept_axis(points)
     recipes = [point["recipe"].split(" ") for point in points]
     common = set(recipes[0]).intersection(*recipes)
@@ -109,6 +118,7 @@ def _place(points: Sequence[Point]) -> str:
         level = [word for word in words if word.partition("=")[0] in level_keys]
         rest = [word for word in words if word not in level]
         distinctive = [word for word in rest if word not in common] or rest
+        # Shorten "prune=asp" to "asp", and "optim.lr=0.1" to "lr=0.1".
         short = (re.sub(r"^(prune|quant|prune\.score)=|^(\w+\.)+(?=\w+=)", "", word) for word in distinctive)
         point["method"] = " ".join(short) or "dense"
         point["level"] = " ".join(level)
@@ -120,44 +130,54 @@ def _place(points: Sequence[Point]) -> str:
 
 
 def _by_seed(point: Point, runs: Mapping[str, Run]) -> _BySeed:
-    """Return each seed's score on each block of the test samples. Repeats of a seed count as their mean."""
-    found: dict[object, list[Any]] = {}
+    """Return each seed's score on each block of the test samples. Runs that repeat a seed count as their mean.
+
+    A run's values are shifted so that their mean is its score. A run that has not stored its blocks has only one value.
+    """
+    scores_by_seed: dict[object, list[Any]] = {}
     for name in point["names"]:
         run = runs[name]
-        shares = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
+        block_shares = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
         score = run.summary["exported"][run.metric.name]
-        found.setdefault(run.summary.get("seed"), []).append(score + shares - shares.mean())
-    return {seed: np.mean(np.broadcast_arrays(*repeats), 0) for seed, repeats in found.items()}
+        scores_by_seed.setdefault(run.summary.get("seed"), []).append(score + block_shares - block_shares.mean())
+    return {seed: np.mean(np.broadcast_arrays(*repeats), 0) for seed, repeats in scores_by_seed.items()}
 
 
 def _paired(ours: _BySeed, theirs: _BySeed) -> Difference | None:
     """Compare two methods on the seeds that both have. Where a run has not kept its blocks, only the seeds count."""
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     if len({len(side) for pair in pairs for side in pair}) > 1:
-        pairs = [(a.mean(keepdims=True), b.mean(keepdims=True)) for a, b in pairs]
-    return difference_of(np.array([a - b for a, b in pairs])) if pairs else None
+        pairs = [(first.mean(keepdims=True), second.mean(keepdims=True)) for first, second in pairs]
+    return difference_of(np.array([first - second for first, second in pairs])) if pairs else None
 
 
 def rank_level(points: list[Point], scores: Sequence[_BySeed], alpha: float) -> None:
-    """Give each point its rank, and its difference from the best with an interval.
+    """Add to each point its `rank`, and its `difference` from the best with an interval from `low` to `high`.
 
-    `points` are in order, with the best first. A new rank begins only where all above beat all below. `more_seeds` is
-    0 for a point that is separated from the best.
+    `points` are the methods at one level, with the best first, and `scores` has an entry for each. A new rank begins
+    only where every point above is significantly better than every point from there on.
+
+    Each point also gets `more_seeds`: about how many more would separate it from the best. That is 0 if it is separated
+    already, and None if there is no such number.
     """
-    pairs = {(a, b): _paired(scores[b], scores[a]) for a, b in combinations(range(len(points)), 2)}
-    apart = {pair for pair, found in pairs.items() if found is not None and found.is_real(alpha)}
+    differences = {
+        (better, worse): _paired(scores[worse], scores[better]) for better, worse in combinations(range(len(points)), 2)
+    }
+    separated = {
+        pair for pair, difference in differences.items() if difference is not None and difference.is_real(alpha)
+    }
     for place, point in enumerate(points):
-        begins_rank = apart.issuperset(product(range(place), range(place, len(points))))
+        begins_rank = separated.issuperset(product(range(place), range(place, len(points))))
         point["rank"] = place + 1 if begins_rank else points[place - 1]["rank"]
-        found = pairs.get((0, place))
-        if found is None:
+        difference = differences.get((0, place))
+        if difference is None:
             mean = point["score"] - points[0]["score"]
             margin = math.inf if place else 0.0
             point["more_seeds"] = None
         else:
-            mean = found.mean
-            margin = found.margin(alpha)
-            point["more_seeds"] = 0 if (0, place) in apart else found.more_seeds(alpha)
+            mean = difference.mean
+            margin = difference.margin(alpha)
+            point["more_seeds"] = 0 if (0, place) in separated else difference.more_seeds(alpha)
         point.update(difference=mean, low=mean - margin, high=mean + margin)
 
 
@@ -192,35 +212,38 @@ def _verdict(levels: Mapping[str, list[Point]]) -> tuple[str, list[str]]:
 
 def _ranking(members: Sequence[Run]) -> Ranking:
     """Rank comparable runs at each level, with Bonferroni's correction over all comparisons."""
-    runs = {run.name: run for whole in members for run in _with_rounds(whole)}
+    runs = {run.name: run for member in members for run in _with_rounds(member)}
     points = aggregate(list(runs.values()))
     metric = members[0].metric
-    axis = _place(points)
+    axis = _assign_positions(points)
     levels = grouped(sorted(points, key=itemgetter("x")), itemgetter("level"))
-    count = sum(math.comb(len(level), 2) for level in levels.values())
+    comparisons = sum(math.comb(len(level), 2) for level in levels.values())
     ranked = []
     for level in levels.values():
         level.sort(key=lambda point: -metric.sign * point["score"])
-        rank_level(level, [_by_seed(point, runs) for point in level], _ALPHA / max(count, 1))
+        rank_level(level, [_by_seed(point, runs) for point in level], _ALPHA / max(comparisons, 1))
         ranked += level
     headline, notes = _verdict(levels)
-    if count:
+    if comparisons:
         several_seeds = all(point["seeds"] > 1 for point in points)
         over = "seeds and test samples" if several_seeds else "test samples alone, where there is one seed"
-        held = f"intervals hold for all {count} comparisons at once" if count > 1 else "interval is in brackets"
-        notes.append(f"Differences are paired, over {over}. The 95% {held}.")
+        intervals = (
+            f"intervals hold for all {comparisons} comparisons at once"
+            if comparisons > 1
+            else "interval is in brackets"
+        )
+        notes.append(f"Differences are paired, over {over}. The 95% {intervals}.")
     dense = statistics.fmean(point["dense_score"] for point in points)
     return Ranking(job_title(members[0].config), metric, axis, dense, ranked, headline, notes)
 
 
 def rankings_of(runs: Sequence[Run]) -> list[Ranking]:
     """Return a ranking for each set of comparable runs that has several results."""
-    found = map(_ranking, comparable(runs))
-    return [ranking for ranking in found if len(ranking.points) > 1]
+    return [ranking for ranking in map(_ranking, comparable(runs)) if len(ranking.points) > 1]
 
 
 def ranking_rows(rankings: Sequence[Ranking]) -> list[Row]:
-    """Return the rows of `ranking.csv`. A difference is a score less the best one, in the score's own unit."""
+    """Return the rows of `ranking.csv`. A difference is a score minus the best one, in the score's own unit."""
     keys = ("recipe", "rank", "score", "difference", "low", "high", "method", "level", "seeds", "more_seeds",
             "score_std", "dense_score", "sparsity", "steps", "samples_seen", "method_seconds")  # fmt: skip
     return [
@@ -241,9 +264,9 @@ def ranking_table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     for level, points in groupby(ranking.points, itemgetter("level")):
         for place, point in enumerate(points):
             score = score_with_spread(point, metric)
-            values = against = ""
+            level_cell = against = ""
             if place == 0:
-                values = " ".join(word.rpartition("=")[2] for word in level.split())
+                level_cell = " ".join(word.rpartition("=")[2] for word in level.split())
             else:
                 against = in_points(point["difference"])
                 if math.isfinite(point["low"]):
@@ -251,10 +274,12 @@ def ranking_table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
             costs = (
                 f"{point[key]:,.0f}" if key in point else "" for key in ("steps", "samples_seen", "method_seconds")
             )
-            rows.append([values, point["method"], str(point["rank"]), score, against, *costs])
+            rows.append([level_cell, point["method"], str(point["rank"]), score, against, *costs])
     rows.append(["", "dense", "", metric.shown(ranking.dense), "", "", "", ""])
     headings = ["Method", "Rank", metric.heading, "Against the best", "Steps", "Samples", "Seconds"]
-    keys = {word.partition("=")[0].rpartition(".")[2] for point in ranking.points for word in point["level"].split()}
-    if keys:
-        return [", ".join(sorted(keys)), *headings], rows
-    return headings, [row[1:] for row in rows]
+    level_keys = {
+        word.partition("=")[0].rpartition(".")[2] for point in ranking.points for word in point["level"].split()
+    }
+    if level_keys:
+        return [", ".join(sorted(level_keys)), *headings], rows
+    return headings, [row[1:] for row in rows]  # no level was swept, so its column is left out

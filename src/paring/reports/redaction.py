@@ -1,4 +1,7 @@
-"""Keeping credentials out of everything that a run stores or logs. No run or cache entry is identified by that."""
+"""Keeping credentials out of everything that a run stores or logs.
+
+A redacted config is never what identifies a run or a cache entry: their digests are taken from the real values.
+"""
 
 import hashlib
 import json
@@ -11,13 +14,15 @@ _SECRET = (
     r"(?:(?:api|access|secret|private|account)_?key|token|secret|pass(?:w(?:or)?d|phrase)|pwd|credentials?"
     r"|authorization)"
 )
+# A name whose last word is a secret one, as in `api_key`, `db.password` or `accessToken`.
 _SECRET_NAME = re.compile(rf"(?:^|[._-]|(?-i:(?<=[a-z])(?=[A-Z])))(?:{_SECRET}|auth|(?<=db_)pass)$", re.IGNORECASE)
+# `name=value` or `name: value` within a text, for a secret name. The groups are the name with its sign, and the value.
 _ASSIGNMENT = re.compile(
     rf"""(\b\w*?(?<![a-z])(?:{_SECRET}|sig|signature)(?:=|:\s*))('[^']*'|"[^"]*"|[^\s,;&}}'"]+)""",
     re.IGNORECASE,
 )
-_USER_INFO = re.compile(r"(?<=://)[^/\s@]+(?=@)")
-_VOCABULARY = re.compile(  # tokens of a model or of a text, which unlock nothing
+_USER_INFO = re.compile(r"(?<=://)[^/\s@]+(?=@)")  # the `user:password` of a URL
+_VOCABULARY = re.compile(  # names such as `eos_token`, which are a model's tokens and no credentials
     r"(?:^|[._-])(?:pool(?:ing)?|class|cls|dist|reg|eos|bos|pad|sep|mask|unk|blank|start|end|stop|special|image|query"
     r"|first|last|per)[_-]token\W*$",
     re.IGNORECASE,
@@ -65,7 +70,10 @@ def redact_override(override: str) -> str:
 
 
 def redact(value: Any, name: str = "") -> Any:
-    """Return a copy of plain data without values of secret-sounding keys or variables, or passwords in URLs."""
+    """Return a copy of plain data with its credentials hidden. `name` is the key under which `value` lies.
+
+    That hides the values of keys whose names sound secret, and in each string whatever `redact_text` hides.
+    """
     if _names_a_secret(name) and value is not None and not isinstance(value, bool):
         return REDACTED
     if isinstance(value, dict):

@@ -41,9 +41,9 @@ class Run:
     history: History = field(default_factory=list)
     scans: list[Table] = field(default_factory=list)
     search: Search | None = None
-    """The search, if the folder holds one. Then `summary` is its winner's."""
+    """The search, if the folder holds one. Then `folder` and `summary` are those of its winner, in `best/`."""
     blocks: list[list[float]] = field(default_factory=list)
-    """The content of the file `BLOCKS`, if the run has one."""
+    """What each block of test samples adds to the score: a list for the shipped file, then one for each round."""
 
     @property
     def config(self) -> PlainData:
@@ -64,7 +64,10 @@ class Run:
 
     @property
     def picture(self) -> tuple[Path, str] | None:
-        """Return a picture of test images and its caption. Under another metric, a file of that name is the user's."""
+        """Return the path and the caption of the run's picture of test images, if it has one.
+
+        Only some metrics have a picture. In a run of another metric, a file of the same name is the user's.
+        """
         name, caption = PICTURES.get(self.metric.name, ("", ""))
         if not (self.folder / name).is_file():
             return None
@@ -83,8 +86,8 @@ def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
     z = 1.96
     shrinkage = 1 + z * z / count
     centre = (accuracy + z * z / (2 * count)) / shrinkage
-    half = z * math.sqrt(accuracy * (1 - accuracy) / count + (z / (2 * count)) ** 2) / shrinkage
-    return min(centre - half, accuracy), max(centre + half, accuracy)
+    half_width = z * math.sqrt(accuracy * (1 - accuracy) / count + (z / (2 * count)) ** 2) / shrinkage
+    return min(centre - half_width, accuracy), max(centre + half_width, accuracy)
 
 
 def speedup_in(summary: Summary) -> float | None:
@@ -160,6 +163,7 @@ def _read_summary(path: Path) -> Summary:
     """Read a summary, and refuse one that lacks a number which the reports need."""
     summary = read_record(path, FORMAT, [*_REQUIRED, "layers"])
     metric = metric_in(summary)
+    # A summary without "file" is from an earlier release, and must have both scores and times.
     is_labelled = "file" not in summary or "score" in summary["exported"]
     is_timed = "file" not in summary or "latency_ms" in summary["dense"]
     for stage, keys in _REQUIRED.items():
@@ -200,10 +204,10 @@ def _folders_with_results(roots: Sequence[Path]) -> list[Path]:
     for root in roots:
         if not root.is_dir():
             raise ParingError(f"{root} is not a folder")
-        for folder, inner, files in os.walk(root.resolve()):
-            inner[:] = [name for name in inner if name != "wandb" and not name.startswith(".")]
+        for folder, subfolders, files in os.walk(root.resolve()):
+            subfolders[:] = [name for name in subfolders if name != "wandb" and not name.startswith(".")]
             if NAME in files:
-                inner[:] = [name for name in inner if name not in ("best", "trials")]
+                subfolders[:] = [name for name in subfolders if name not in ("best", "trials")]
             if NAME in files or "summary.json" in files or fnmatch.filter(files, _SCANS):
                 folders.add(Path(folder))
             elif "run.json" in files:
@@ -214,13 +218,13 @@ def _folders_with_results(roots: Sequence[Path]) -> list[Path]:
 
 
 def find_runs(roots: Sequence[Path]) -> list[Run]:
-    """Return the finished runs and scans under `roots`. One that cannot be read is named and left out."""
+    """Return the finished runs, scans and searches under `roots`. Warn of any that cannot be read, and skip it."""
     folders = _folders_with_results(roots)
     runs, problems = [], []
-    base = os.path.commonpath([folder.parent for folder in folders]) if folders else ""
+    common_parent = os.path.commonpath([folder.parent for folder in folders]) if folders else ""
     for path in folders:
         try:
-            runs.append(read_run(path, str(path.relative_to(base))))
+            runs.append(read_run(path, str(path.relative_to(common_parent))))
         except (ValueError, AttributeError) as error:
             problems.append(str(error))
     if not runs:

@@ -13,7 +13,11 @@ _MOST_SEEDS = 1000
 
 @dataclass(frozen=True)
 class Difference:
-    """Holds a mean difference, and the mean squares of its table of seeds by blocks of samples. Both are random."""
+    """Holds the mean difference between two methods' scores, and its two-way analysis of variance.
+
+    The differences form a table with a row for each seed and a column for each block of test samples. Both count as
+    random effects. `seeds` and `blocks` are the table's sizes, and the last three fields are its mean squares.
+    """
 
     mean: float
     seeds: int
@@ -23,11 +27,13 @@ class Difference:
     residual: float
 
     def margin(self, alpha: float, seeds: int | None = None) -> float:
-        """Return half the width of the interval, as it is or as it would be with so many `seeds`.
+        """Return half the width of the confidence interval at the level `alpha`.
 
-        The variance is that of the seeds' means, plus what the choice of samples adds to all seeds alike. Each part
-        has its own t quantile (Banerjee, 1960), since Satterthwaite's pooled one covers too seldom with few seeds.
-        With one seed only the samples' part is known.
+        With `seeds`, return what it would be if so many seeds had been run.
+
+        The variance has two parts: that of the seeds' means, and what the choice of test samples adds to all seeds
+        alike. Each part has its own t quantile (Banerjee, 1960), since Satterthwaite's pooled one gives too narrow an
+        interval with few seeds. With one seed, only the samples' part is known.
         """
         seeds = seeds or self.seeds
         cells = self.seeds * self.blocks
@@ -38,16 +44,22 @@ class Difference:
 
         if self.seeds == 1:
             return math.sqrt(widened(self.between_blocks, self.blocks - 1) / cells) if self.blocks > 1 else math.inf
-        least = widened(self.residual, (seeds - 1) * (self.blocks - 1))  # seeds that agree by chance narrow nothing
-        shared = widened(max(self.between_blocks - self.residual, 0), self.blocks - 1) / cells
-        return math.sqrt(max(widened(self.between_seeds, seeds - 1), least) / (seeds * self.blocks) + shared)
+        # Seeds that agree by chance must not narrow the interval, so their part is at least the residual.
+        least_seed_part = widened(self.residual, (seeds - 1) * (self.blocks - 1))
+        sample_part = widened(max(self.between_blocks - self.residual, 0), self.blocks - 1) / cells
+        return math.sqrt(
+            max(widened(self.between_seeds, seeds - 1), least_seed_part) / (seeds * self.blocks) + sample_part
+        )
 
     def is_real(self, alpha: float, seeds: int | None = None) -> bool:
         """Tell whether the difference is significant at the level `alpha`."""
         return abs(self.mean) > self.margin(alpha, seeds)
 
     def more_seeds(self, alpha: float) -> int | None:
-        """Return about how many more seeds would show a difference of this size, or None if none would."""
+        """Return about how many more seeds would make this difference significant.
+
+        Return None if no number would, or if there is only one seed to judge by.
+        """
         if self.seeds > 1:
             counts: Iterable[int] = map(math.ceil, np.geomspace(self.seeds + 1, _MOST_SEEDS, 60))
             for count in counts:
@@ -60,13 +72,13 @@ def difference_of(table: NDArray[np.float64]) -> Difference:
     """Analyse the variance of `table`: one method's scores less the other's, as [seeds, blocks of samples]."""
     seeds, blocks = table.shape
     mean = table.mean()
-    rows = table.mean(1, keepdims=True) - mean
-    columns = table.mean(0) - mean
+    seed_effects = table.mean(1, keepdims=True) - mean
+    block_effects = table.mean(0) - mean
     return Difference(
         float(mean),
         seeds,
         blocks,
-        float(blocks * (rows**2).sum() / max(seeds - 1, 1)),
-        float(seeds * (columns**2).sum() / max(blocks - 1, 1)),
-        float(((table - mean - rows - columns) ** 2).sum() / max((seeds - 1) * (blocks - 1), 1)),
+        float(blocks * (seed_effects**2).sum() / max(seeds - 1, 1)),
+        float(seeds * (block_effects**2).sum() / max(blocks - 1, 1)),
+        float(((table - mean - seed_effects - block_effects) ** 2).sum() / max((seeds - 1) * (blocks - 1), 1)),
     )

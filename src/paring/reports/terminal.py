@@ -37,7 +37,10 @@ def working_on(label: str) -> AbstractContextManager[object]:
 
 
 class Bars:
-    """Shows progress when called with (label, done, total): a bar on a terminal, and in a log a line each quarter."""
+    """Shows progress when it is called with (label, done, total).
+
+    On a terminal it draws a bar. Elsewhere, as in a log file, it prints a line after each quarter of the work.
+    """
 
     def __init__(self, *, enabled: bool = True) -> None:
         self.enabled = enabled
@@ -93,7 +96,7 @@ def table_as_text(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
-    """Print what a method has planned for each layer, and what that comes to."""
+    """Print what a method has planned for each layer, and the totals for the whole model."""
     form = {"weight bits": "{}", "divergence": "{:.4f}"}.get(plan["unit"], "{:.1%}")
     values = plan.get("formats", plan["layers"])
     show_table(["Plan", plan["unit"]], [(name, form.format(value)) for name, value in values.items()])

@@ -59,22 +59,22 @@ def _inputs_in_words(summary: Summary) -> str:
 
 
 def _row(label: str, stages: Sequence[Figures], key: str, form: Callable[[float], str], against: str = "") -> Cells:
-    """Return a row with one figure of each stage that has it."""
+    """Return a row with the figure `key` of each stage that has it, and the comparison `against` dense."""
     return label, *(form(stage[key]) if key in stage else "" for stage in stages), against
 
 
 def _score_rows(summary: Summary) -> list[Cells]:
-    """Return the rows of the scores, or without labels those of how close the file is to the dense model."""
+    """Return the rows of the scores. If the test split had no labels, they say how close the file is to dense."""
     metric = metric_in(summary)
     stages = [summary[stage] for stage in STAGES]
     dense, _, exported = stages
 
-    def of_file(label: str, key: str, form: str = ".4f") -> Cells:
+    def exported_only(label: str, key: str, form: str = ".4f") -> Cells:
         return label, "", "", format(exported[key], form), ""
 
     if metric.name not in exported:
         label = "Same class as dense" if "classes" in summary else "Close to dense"
-        return [of_file(label, "dense_agreement", ".2%"), of_file("Divergence from dense", "divergence")]
+        return [exported_only(label, "dense_agreement", ".2%"), exported_only("Divergence from dense", "divergence")]
     label = f"Test {metric.title}"
     others = [
         _row(title, stages, key, "{:.4f}".format)
@@ -82,19 +82,19 @@ def _score_rows(summary: Summary) -> list[Cells]:
         if key in exported and key != metric.name
     ]
     if metric.name == "perplexity":
-        others = [of_file("KL from dense", "divergence")]
-    elif not others and "snr" in exported:
+        others = [exported_only("KL from dense", "divergence")]
+    elif not others and "snr" in exported:  # the score itself compares the outputs with the dense model's
         label = metric.heading
         if metric.name == "top_class":
-            others = [of_file("KL from dense", "divergence")]
+            others = [exported_only("KL from dense", "divergence")]
         else:
-            others = [of_file("Signal to noise (dB)", "snr", ".1f")]
+            others = [exported_only("Signal to noise (dB)", "snr", ".1f")]
     change = metric.shown_points(metric.points * (exported[metric.name] - dense[metric.name]), "+")
     return [_row(label, stages, metric.name, metric.shown, f"{change} points"), *others]
 
 
 def summary_rows(summary: Summary) -> list[Cells]:
-    """Return the score, size and speed, and sparsity and MACs where a method changed them. The page has the rest."""
+    """Return the rows of a run's table: score, size and speed, and sparsity and MACs if a method changed them."""
     dense, compressed, exported = (summary[stage] for stage in STAGES)
     size = shipped_bytes(summary)
     stages = dense, compressed, {**exported, "bytes": size}
@@ -118,7 +118,7 @@ def summary_rows(summary: Summary) -> list[Cells]:
 def show_summary(summary: Summary, folder: Path | None = None) -> None:
     """Print a run's table and its notes. With its `folder`, also say which file to ship."""
     show_table(HEADINGS, summary_rows(summary))
-    if "file" in summary:  # which a stored summary may lack
+    if "file" in summary:  # a summary of an earlier release may lack it
         _show_notes(summary)
         if folder is not None:
             _show_usage(summary, folder / summary["file"]["name"])
@@ -152,7 +152,7 @@ def _show_notes(summary: Summary) -> None:
 
 
 def show_kernels(kernels: Sequence[KernelRow], figures: Figures) -> None:
-    """Say which layers got which kernel, and what 2:4 added."""
+    """Say which layers got which kernel, and how much speed the kernels for 2:4 sparsity added."""
     for kernel in dict.fromkeys(row["kernel"] for row in kernels):
         names = [row["name"] for row in kernels if row["kernel"] == kernel]
         say(f"Kernel {kernel}, for {len(names)} of {len(kernels)} layers: {name_some(names, 4)}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPException
+from operator import itemgetter
 from pathlib import Path
 from ssl import SSLError
 from typing import Any
@@ -25,11 +26,11 @@ from paring.system.files import PlainData
 
 STEP = "trainer/global_step"
 _LAYER_COLUMNS = ("name", "weights", "sparsity", "pattern", "weight_bits", "activation_bits")
-_ANSWER_SECONDS = 5
-_MAX_ROWS = 10_000  # W&B cuts longer tables without a word
+_ANSWER_SECONDS = 5  # how long to wait for W&B's server before logging offline
+_MAX_ROWS = 10_000  # W&B silently truncates longer tables
 
 
-def _own_settings() -> Any:
+def _wandb_settings() -> Any:
     """Return the settings that W&B itself would use, since its default host differs between releases."""
     import wandb
 
@@ -45,7 +46,7 @@ def logged_in() -> bool:
     import wandb
     from wandb.sdk.lib.wbauth import read_netrc_auth
 
-    settings = _own_settings()
+    settings = _wandb_settings()
     try:
         return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
     except wandb.errors.AuthenticationError:  # a malformed key, which W&B will name
@@ -58,7 +59,10 @@ def agent_run_id() -> str:
 
 
 def choose_mode(wish: str) -> str:
-    """Return W&B's mode. WANDB_MODE wins, then the config's `wish`; `auto` is online only after a login."""
+    """Return W&B's mode: that of WANDB_MODE if it is set, and otherwise `wish`, which is the config's.
+
+    `auto` stands for online if the user has logged in, and for offline if not.
+    """
     if mode := os.environ.get("WANDB_MODE"):
         return mode
     if wish != "auto":
@@ -72,15 +76,16 @@ def server_answers() -> bool:
     The request carries no key, and goes through any proxy.
     """
     try:
-        urlopen(Request(_own_settings().base_url, method="HEAD"), timeout=_ANSWER_SECONDS).close()
+        urlopen(Request(_wandb_settings().base_url, method="HEAD"), timeout=_ANSWER_SECONDS).close()
     except (OSError, HTTPException) as error:
+        # An HTTP status or a TLS error still shows that a server has answered.
         return isinstance(error, HTTPError) or isinstance(getattr(error, "reason", None), SSLError)
     return True
 
 
 @dataclass(eq=False)
 class Tracker:
-    """Logs a job's curves and results to W&B. It does nothing until it is started."""
+    """Logs a job's curves and results to W&B. It logs only while it is `working`: from `start` until W&B fails."""
 
     run: Any = None
     working: bool = False
@@ -104,7 +109,7 @@ class Tracker:
         job_type: str,
         config: PlainData,
     ) -> None:
-        """Open the W&B run, by the config's `logger` section in `settings`."""
+        """Open the W&B run. `settings` is the `logger` section of the job's config, and W&B records `config`."""
         self.log_model = settings["log_model"]
         self.log_samples = settings.get("log_samples")
         with self._guarded():
@@ -112,10 +117,10 @@ class Tracker:
 
             self.wandb = wandb
             mode = choose_mode(settings["mode"])
-            if mode == "online" and _own_settings().mode == "online" and not server_answers():
+            if mode == "online" and _wandb_settings().mode == "online" and not server_answers():
                 warn("W&B's server does not answer, so this run is logged offline", stacklevel=2)
                 mode = "offline"
-            # An agent's own flat keys, such as `prune`, would overwrite whole sections.
+            # A W&B sweep agent adds flat keys, such as `prune`, which would overwrite our sections of those names.
             if "WANDB_SWEEP_ID" in os.environ:
                 config = {"paring": config}
             # Metadata and console capture would record the command line, which may hold credentials.
@@ -176,7 +181,7 @@ class Tracker:
         with self._guarded():
             summary = run.summary
             figures = {f"{stage}/{key}": value for stage in STAGES for key, value in summary[stage].items()}
-            if "exported" in summary.get("validation", {}):  # the last value is a sweep agent's objective
+            if "exported" in summary.get("validation", {}):  # a sweep agent optimises the last value logged
                 figures |= {f"val/{run.metric.name}": summary["validation"]["exported"], STEP: summary["steps"]}
             layers = self._table(summary["layers"], _LAYER_COLUMNS)
             self.run.log(
@@ -198,7 +203,7 @@ class Tracker:
                 self.run.log_artifact(artifact)
 
     def log_ranking(self, ranking: Ranking, prefix: str) -> None:
-        """Log each method's curve with the dense line, the table of ranks, and the answer."""
+        """Log each method's curve with the dense line, the table of ranks, and the headline, under `prefix`."""
         if not self.working:
             return
         with self._guarded():
@@ -218,21 +223,25 @@ class Tracker:
         with self._guarded():
             columns = {key: None for point in points for key in point if key not in ("names", "settings")}
             charts = {"sweep/recipes": self._table(points, list(columns))}
-            for name, scored in grouped(points, lambda point: point["metric"]).items():
+            for metric, metric_points in grouped(points, itemgetter("metric")).items():
                 lines = [
-                    {**point, name: point["score"] + sign * point["score_std"], "curve": point["curve"] + suffix}
-                    for point in scored
-                    for sign, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
-                    if sign == 0 or point["seeds"] > 1
+                    {
+                        **point,
+                        metric: point["score"] + deviations * point["score_std"],
+                        "curve": point["curve"] + suffix,
+                    }
+                    for point in metric_points
+                    for deviations, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
+                    if deviations == 0 or point["seeds"] > 1
                 ]
                 for axis in ("sparsity", "bytes", "latency_ms"):
                     if axis in lines[0]:
-                        title = f"{Metric(name, True).heading} against {axis}: mean and standard deviation over seeds"
-                        charts[f"sweep/{name}_vs_{axis}"] = self._line_chart(lines, (axis, name, "curve"), title)
+                        title = f"{Metric(metric, True).heading} against {axis}: mean and standard deviation over seeds"
+                        charts[f"sweep/{metric}_vs_{axis}"] = self._line_chart(lines, (axis, metric, "curve"), title)
             self.run.log(charts)
 
     def log_frontier(self, frontier: Frontier, prefix: str) -> None:
-        """Log the front, the dense score and the tolerance against each cost, and the answer."""
+        """Log the headline, and for each cost a chart of the Pareto front, the dense score and the tolerance."""
         if not self.working:
             return
         with self._guarded():
@@ -258,11 +267,11 @@ class Tracker:
         with self._guarded():
             offline = self.run.offline
             url = None if offline else self.run.url
-            files = self.run.dir
+            files_folder = self.run.dir
             disabled = self.run.disabled
             self.run.finish(exit_code)
             if offline:
-                parts = sorted(Path(files).parents[1].glob(f"offline-run-*-{self.run.id}"))
-                return f"W&B ran offline. To upload: wandb sync {shlex.join(map(str, parts))}"
+                run_folders = sorted(Path(files_folder).parents[1].glob(f"offline-run-*-{self.run.id}"))
+                return f"W&B ran offline. To upload: wandb sync {shlex.join(map(str, run_folders))}"
             return None if disabled else f"W&B: {url}"
         return None

@@ -1,4 +1,4 @@
-"""The W&B workspace."""
+"""The W&B workspace that `paring dashboard` saves: a layout of panels for what runs log."""
 
 import json
 from typing import Any

@@ -23,15 +23,18 @@ from paring.run.storage.provenance import environment
 from paring.run.storage.records import Record
 from paring.system.files import PlainData, write_bytes, write_json, write_text
 
-_SHOWN_LAYERS = 3  # the most sensitive ones, which the terminal lists after a scan
+_SHOWN_LAYERS = 3  # after a scan, the terminal lists so many of the most sensitive layers
 
 
 @contextmanager
 def tracked(record: Record, folder: Path, device: str) -> Iterator[Tracker]:
-    """Yield the job's W&B run, or an idle tracker if another logger is chosen. At the end, say where the run is."""
+    """Yield a tracker for the job's W&B run, which does nothing if the config chooses another logger.
+
+    At the end, close the W&B run and say where it is.
+    """
     settings = record.config.logger
     tracker = Tracker()
-    status = 1
+    exit_code = 1
     try:
         if settings["kind"] == "wandb":
             tracker.start(
@@ -43,9 +46,9 @@ def tracked(record: Record, folder: Path, device: str) -> Iterator[Tracker]:
                 config={**record.stored()["config"], "environment": environment(record.threads, device)},
             )
         yield tracker
-        status = 0
+        exit_code = 0
     finally:
-        if line := tracker.finish(status):
+        if line := tracker.finish(exit_code):
             say(line)
 
 
@@ -70,6 +73,7 @@ def close_scan(folder: RunFolder, tracker: Tracker) -> None:
     metric = run.metric
     for table in run.scans:
         levels = [level_label(point) for point in table["whole_model"]]
+        # Each item is (name, curve), and they are ranked by the divergence at the curve's last level.
         ranked = sorted(table["layers"].items(), key=lambda item: -item[1][-1]["divergence"])
         curves = [("whole model", table["whole_model"]), *ranked[:_SHOWN_LAYERS]]
         rows = [(name, *(metric.shown(point[metric.name], 1) for point in curve)) for name, curve in curves]
@@ -138,14 +142,18 @@ def _write_rankings(rankings: Sequence[Ranking], page: Path) -> None:
         write_text(path, text)
     for path, kind in pictures.items():
         write_bytes(path, drawn(rankings, kind))
-    figures = "" if pictures else "; the paper extra adds the curves as PDF and SVG"
-    say(f"For a paper: {', '.join(names)}, beside the report{figures}")
+    hint = "" if pictures else "; the paper extra adds the curves as PDF and SVG"
+    say(f"For a paper: {', '.join(names)}, beside the report{hint}")
 
 
 def compare(
     runs: Sequence[Run], page: Path, failures: Mapping[str, str], goal: str | None = None, max_drop: float | None = None
 ) -> Report:
-    """Write the page and the tables. The terminal shows what to deploy if a goal is given, and else the ranking."""
+    """Write the report of these runs to `page`, with its tables beside it, and print the outcome.
+
+    If a `goal` or a `max_drop` is given, the terminal shows what to deploy. Otherwise it shows the rankings, and what
+    to deploy only for runs that are in no ranking. `failures` gives the reason for each job that has failed.
+    """
     rankings = rankings_of(runs)
     frontiers = frontiers_of(runs, goal or "latency", max_drop)
     has_a_choice = any(run.search for run in runs) or sum(run.is_scored for run in runs) > 1
@@ -153,9 +161,9 @@ def compare(
     report = Report(runs, frontiers if has_a_choice else [], rankings, failures, for_a_goal)
     report.write(page)
     shown_rankings = [] if for_a_goal else rankings
-    ranked = {name for ranking in shown_rankings for point in ranking.points for name in point["names"]}
+    ranked_runs = {name for ranking in shown_rankings for point in ranking.points for name in point["names"]}
     for frontier in frontiers:
-        if frontier.run.name not in ranked:
+        if frontier.run.name not in ranked_runs:
             _show_frontier(frontier)
     for ranking in shown_rankings:
         say(ranking.title)
@@ -188,7 +196,10 @@ def log_trial(record: Record, search: Path, trial: Trial, history: History) -> N
 
 @contextmanager
 def _summary_run(logger: PlainData, folder: Path, config: PlainData, inner: str) -> Iterator[Tracker]:
-    """Yield the W&B run that sums up `folder`. Offline, name it with the runs in the folders `inner`, a glob."""
+    """Yield a tracker for the W&B run that sums up the search or the sweep in `folder`.
+
+    If W&B is offline, print the command that uploads this run and those in the subfolders that match the glob `inner`.
+    """
     tracker = _start_in_group(logger, folder, f"{folder.name} summary", "summary", config)
     yield tracker
     if line := tracker.finish(0):
@@ -197,7 +208,7 @@ def _summary_run(logger: PlainData, folder: Path, config: PlainData, inner: str)
 
 
 def close_search(record: Record, folder: Path) -> None:
-    """Write a search's page, show its answer, and log its frontier to W&B. The winner's own run has the artifact."""
+    """Write a search's page, show its answer, and log its frontier to W&B. The winner's run has logged the model."""
     run = read_run(folder, folder.name)
     assert run.search is not None
     report = compare([run], folder / "report.html", {})

@@ -34,7 +34,7 @@ class Compressed:
     """The time of the methods' work before and after the training."""
     history: History = field(default_factory=list)
     rounds: list[PlainData] = field(default_factory=list)
-    """The earlier results of a method that passes through several."""
+    """For a method that works in rounds, such as iterative pruning, the figures of each earlier round."""
 
     @cached_property
     def dense(self) -> nn.Module:

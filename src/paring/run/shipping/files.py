@@ -1,4 +1,4 @@
-"""Writing a run's files: the one that ships, its packed twin, and the dense one that they are measured against."""
+"""Writing a run's files: the plain export, its smaller packed copy, and the dense export to compare them with."""
 
 import math
 import tempfile
@@ -28,9 +28,9 @@ from paring.targets.artifact import Artifact
 from paring.targets.graphs import ExportOptions, Graphs
 
 _BUDGET_WIDTHS = 7  # the number of bit widths that a size budget chooses among
-_CHECKED_SAMPLES = 128  # of the validation split, on which a file must agree with its model
-_MOST_LOAD_RATIO = 1.5  # times the plain file's memory, for the packed one to ship in its place
-LEAST_SAVING = 0.1  # of the plain file's bytes, for a packed twin to be worth writing
+_CHECKED_SAMPLES = 128  # a file must agree with its model on so many validation samples
+_MOST_LOAD_RATIO = 1.5  # the packed file ships if it loads in at most so many times the plain file's memory
+LEAST_SAVING = 0.1  # a packed file is worth writing if it saves at least this share of the plain file's bytes
 
 
 def _export_options(run: RunContext, samples: int) -> ExportOptions:
@@ -51,12 +51,16 @@ def _export_options(run: RunContext, samples: int) -> ExportOptions:
     )
     if options.dynamic_axes is not None or not any(data.dynamic_axes):
         return options
+    # The user has named no dynamic axes, so those of the data are taken.
     by_position = {str(index): axes for index, axes in enumerate(data.dynamic_axes)}
     return replace(options, dynamic_axes=by_position, largest=data.largest, usual=data.usual_sizes())
 
 
 def graphs_of(run: RunContext, model: nn.Module, samples: int = _CHECKED_SAMPLES) -> Graphs:
-    """Return the task's graphs of a model. If there are several, each file names them all."""
+    """Return the graphs as which the task exports a model, to be checked on so many validation `samples`.
+
+    Usually there is one, called "model". Otherwise, the metadata of each graph's file lists the names of all.
+    """
     graphs = run.handler.graphs(run.config, run.data, model, _export_options(run, samples))
     if list(graphs) != ["model"]:
         for graph in graphs.values():
@@ -89,9 +93,9 @@ def _budget_bytes(budget: float, dense: Artifact) -> float:
 
 @dataclass
 class Files:
-    """Holds a run's artifacts.
+    """Holds a run's exported files, and the `load_costs` that the backend has measured for them.
 
-    The `smallest` is the `plain` one's packed twin, if it has one, and `shipped` is either.
+    `smallest` is the packed copy of `plain` if there is one, and otherwise `plain` itself. `shipped` is one of the two.
     """
 
     plain: Artifact
@@ -114,59 +118,69 @@ def write_plain(run: RunContext, graphs: Graphs) -> Artifact:
 
 
 def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outcomes: BlockOutcomes | None) -> Files:
-    """Write the files, and choose the one to ship.
+    """Write the model's plain file and, where it pays, a packed copy. Then choose which of them to ship.
 
-    The packed twin ships where size is the goal, or where it takes little more memory to load. A size budget needs the
-    `dense` file, and so does a target that takes weights.
+    The packed one ships if `export.smallest` is set, if the plain one is over the size budget, or if it takes little
+    more memory to load. The `dense` file must be given if there is a size budget, or if the target's file holds only
+    weights. `outcomes` are the results for each block, if the model was compressed block by block.
     """
     backend = run.backend
     budget = run.config.quant.size_budget
     graphs = graphs_of(run, model)
-    first = next(iter(graphs.values()))
-    first.outcomes = outcomes
+    first_graph = next(iter(graphs.values()))
+    first_graph.outcomes = outcomes
     plain = write_plain(run, graphs)
-    if plain.path.is_file():  # a folder holds its own tokenizer
+    if plain.path.is_file():  # an export that is a folder has the tokenizer inside it already
         run.data.save_beside(run.folder.path)
-    most = math.inf if budget is None or dense is None else _budget_bytes(budget, dense)
-    is_over = plain.size > most
+    most_bytes = math.inf if budget is None or dense is None else _budget_bytes(budget, dense)
+    is_over_budget = plain.size > most_bytes
     packed = None
     if len(graphs) == 1:
-        example = run.handler.resized(model, first.example, 2)
-        twin = backend.write_packed(plain.path, example, 0 if is_over else LEAST_SAVING)
-        if twin is not None:
-            packed = backend.open({"model": twin})
-    smallest = (packed or plain).size
-    if smallest > most and most == budget:  # a budget in bytes is a hard limit, unlike a share
+        example = run.handler.resized(model, first_graph.example, 2)  # a batch of two samples
+        packed_path = backend.write_packed(plain.path, example, 0 if is_over_budget else LEAST_SAVING)
+        if packed_path is not None:
+            packed = backend.open({"model": packed_path})
+    smallest_bytes = (packed or plain).size
+    if smallest_bytes > most_bytes and most_bytes == budget:  # a budget in bytes is a hard limit, unlike a share
         _remove_files(run, graphs)
-        raise WrongFileError(f"the smallest one has {smallest:,} bytes, over quant.size_budget's {most:,.0f}")
-    if smallest > most:
-        warn(f"the smallest file has {smallest:,} bytes, which is over quant.size_budget's {most:,.0f}")
+        raise WrongFileError(
+            f"the smallest one has {smallest_bytes:,} bytes, over quant.size_budget's {most_bytes:,.0f}"
+        )
+    if smallest_bytes > most_bytes:
+        warn(f"the smallest file has {smallest_bytes:,} bytes, which is over quant.size_budget's {most_bytes:,.0f}")
     costs = backend.load_cost(plain.path) if len(graphs) == 1 else {}
     if packed is None:
         return Files(plain, plain, plain, costs)
     packed_costs = backend.load_cost(packed.path)
-    is_light = costs and packed_costs and packed_costs["load_bytes"] <= _MOST_LOAD_RATIO * costs["load_bytes"]
-    shipped = packed if is_light or is_over or run.config.export.smallest else plain
+    loads_lightly = costs and packed_costs and packed_costs["load_bytes"] <= _MOST_LOAD_RATIO * costs["load_bytes"]
+    shipped = packed if loads_lightly or is_over_budget or run.config.export.smallest else plain
     return Files(plain, packed, shipped, costs | {f"packed_{key}": value for key, value in packed_costs.items()})
 
 
 def bytes_for_weights(
     run: RunContext, dense: PackedModel, trial: nn.Module, layers: Collection[str], budget: float
 ) -> float:
-    """Return what a size budget leaves for the weights of `layers`, which take a byte each in `trial`."""
+    """Return how many bytes a size `budget` leaves for the weights of `layers`, after all else in the file.
+
+    `trial` is a version of the model in which each of those weights takes one byte. It is exported to find the size of
+    the rest.
+    """
     with kept_generators():
         original = unpacked(run.build, dense)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore", ParingWarning)  # the real export gives them
+        warnings.simplefilter("ignore", ParingWarning)  # the final export will give the same warnings
         size = run.backend.write(graphs_of(run, trial, samples=0), Path(folder)).size
-        rest = size - sum(make_compressible(trial)[name].raw_weight.numel() for name in layers)
-        most = _budget_bytes(budget, dense_artifact(run, original))
-    return most - rest - run.backend.packing_overhead(len(layers), min(len(layers), _BUDGET_WIDTHS))
+        other_bytes = size - sum(make_compressible(trial)[name].raw_weight.numel() for name in layers)
+        most_bytes = _budget_bytes(budget, dense_artifact(run, original))
+    return most_bytes - other_bytes - run.backend.packing_overhead(len(layers), min(len(layers), _BUDGET_WIDTHS))
 
 
 @contextmanager
 def exporting(advice: str = "") -> Iterator[None]:
-    """Turn a failure of an exporter or a runtime, which each have errors of their own, into a message."""
+    """Turn any failure within into a `ParingError` whose message ends in `advice`.
+
+    Exporters and runtimes each raise errors of their own classes. A `HopelessError` stays one.
+    """
     try:
         yield
     except HopelessError as error:

@@ -30,7 +30,10 @@ import numpy as np
 
 
 def _graph_settings(file: ShippedFile) -> PlainData:
-    """Return what makes `predict.py` fill the batch that was timed, and replay it from a CUDA graph."""
+    """Return the settings with which `predict.py` replays the timed batch from a CUDA graph, if the file has one.
+
+    If every input and output has the batch as its first axis, they include the size to which a batch is filled.
+    """
     if "graph_shapes" not in file:
         return {}
     settings: PlainData = {"loading": {"timed_shapes": file["graph_shapes"]}}
@@ -42,18 +45,28 @@ def _graph_settings(file: ShippedFile) -> PlainData:
 
 
 def _script(run: RunContext, summary: Summary, preparation: Preparation) -> list[str]:
-    """Return the blocks of `predict.py`."""
-    answering = run.handler.script_for(run.task_settings)
+    """Return the blocks of source code that make up `predict.py`.
+
+    The functions are copied from the target, the `preparation` of the inputs, and the task. Of the last two, the last
+    function is the one that the script's `main` calls.
+    """
+    answer_functions = run.handler.script_for(run.task_settings)
     file = summary["file"]
     about = {**run.metadata(), "inputs": list(file["inputs"]), **_graph_settings(file)}
-    shown = pprint.pformat(json.loads(json.dumps(about)), width=110, compact=True, sort_dicts=False)
-    functions: Any = (*run.target.script, *preparation.functions, *answering, standalone.outputs_of, standalone.main)
-    prepare = preparation.functions[-1].__name__ if preparation.functions else None
+    about_source = pprint.pformat(json.loads(json.dumps(about)), width=110, compact=True, sort_dicts=False)
+    functions: Any = (
+        *run.target.script,
+        *preparation.functions,
+        *answer_functions,
+        standalone.outputs_of,
+        standalone.main,
+    )
+    prepare_name = preparation.functions[-1].__name__ if preparation.functions else None
     return [
         _HEAD + preparation.imports,
         *(textwrap.dedent(inspect.getsource(function)) for function in functions),
-        f"ABOUT = {shown}\nABOUT['file'] = Path(__file__).with_name({file['name']!r})\n",
-        f'if __name__ == "__main__":\n    main(load, {prepare}, {answering[-1].__name__}, ABOUT)\n',
+        f"ABOUT = {about_source}\nABOUT['file'] = Path(__file__).with_name({file['name']!r})\n",
+        f'if __name__ == "__main__":\n    main(load, {prepare_name}, {answer_functions[-1].__name__}, ABOUT)\n',
     ]
 
 

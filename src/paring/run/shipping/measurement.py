@@ -27,7 +27,7 @@ from paring.system.digests import cache_key
 from paring.targets.artifact import Artifact
 from paring.targets.timing import Timing
 
-_MOST_CLIPPED = 0.2  # of an activation's values, beyond which training has probably diverged
+_MOST_CLIPPED = 0.2  # if more than this share of an activation's values is clipped, training has probably diverged
 
 
 def _write_weights(compressed: Compressed) -> None:
@@ -57,7 +57,10 @@ def _warn_if_disagrees(name: str, agreement: float, least: float) -> None:
 
 
 def _time_files(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -> tuple[Figures, Figures]:
-    """Return the dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
+    """Return the timing figures of the dense file and of the exported ones, or empty ones if nothing can time them.
+
+    The exported latency is that of the plain file, but the interval of the speed-up is that of the file to ship.
+    """
     settings = run.config.export
     artifacts = [dense, files.plain]
     if files.smallest is not files.plain:
@@ -72,18 +75,19 @@ def _time_files(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -
         memory = {} if timing.peak_bytes is None else {"peak_bytes": timing.peak_bytes}
         return {"latency_ms": timing.ms, **timing.figures, **memory}
 
-    low, high = timings[artifacts.index(files.shipped)].speedup_range(timings[0])
+    dense_timing, plain_timing, *_ = timings
+    low, high = timings[artifacts.index(files.shipped)].speedup_range(dense_timing)
     others = {"packed_latency_ms": timings[-1].ms, "speedup_low": low, "speedup_high": high}
-    return figures(timings[0]), figures(timings[1]) | others
+    return figures(dense_timing), figures(plain_timing) | others
 
 
 def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str, dict[str, int]]:
     """Return the largest size of each input's dynamic axes, or 0 where the data does not tell it."""
-    found: dict[str, Any] = dict(zip(names, data.dynamic_axes, strict=False))
-    wanted = config.export.dynamic_axes or found
+    from_data: dict[str, Any] = dict(zip(names, data.dynamic_axes, strict=False))
+    by_input = config.export.dynamic_axes or from_data
     return {
         name: {str(axis): data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
-        for name, axes in wanted.items()
+        for name, axes in by_input.items()
         if name in names and axes
     }
 
@@ -92,15 +96,15 @@ def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
     """Return what the summary says of the file to ship."""
     graphs = graphs_of(run, model, samples=0)
     example = run.sample(model, 1) if len(graphs) == 1 else next(iter(graphs.values())).example
-    ports = files.plain.description(example)
+    description = files.plain.description(example)
     entry = {
         "name": files.shipped.path.name,
         "bytes": files.shipped.size,
         "smallest": files.smallest.path.name,
-        "axes": _dynamic_sizes(run.config, run.data, list(ports["inputs"])),
+        "axes": _dynamic_sizes(run.config, run.data, list(description["inputs"])),
         "target": run.config.target,
         "measured_in": run.backend.runs_in,
-        **ports,
+        **description,
     }
     if files.plain.written.graph_shapes is not None:
         entry["graph_shapes"] = files.plain.written.graph_shapes
@@ -154,26 +158,26 @@ def export_and_measure(compressed: Compressed) -> Summary:
         _warn_if_clipped(model, data.typical)
     checkpoint = run.folder.checkpoint
     with exporting(f"\nThe trained model is safe in {checkpoint}" if checkpoint.exists() else ""):
-        dense = compressed.dense_file
-        dense_macs = backend.macs(compressed.dense, example, dense)
-        for name in ("test", "val"):  # first, since writing may free the dense model's blocks
-            dense.run(split_of(run, name))
-        files = write_files(run, model, dense, compressed.outcomes)
+        dense_file = compressed.dense_file
+        dense_macs = backend.macs(compressed.dense, example, dense_file)
+        for name in ("test", "val"):  # run the dense file now, since writing may free the dense model's blocks
+            dense_file.run(split_of(run, name))
+        files = write_files(run, model, dense_file, compressed.outcomes)
         progress(1, 4)
         zipping = ThreadPoolExecutor(1)  # zlib releases the GIL, so this goes on while the files are scored
-        sizes = zipping.map(lambda artifact: artifact.size_figures(), (dense, files.plain))
+        sizes = zipping.map(lambda artifact: artifact.size_figures(), (dense_file, files.plain))
         zipping.shutdown(wait=False)
-        test = HeldOutScores(run, dense, files.plain)
+        test = HeldOutScores(run, dense_file, files.plain)
     progress(2, 4)
-    validation = validation_scores(run, dense, files.plain)
+    validation = validation_scores(run, dense_file, files.plain)
     simulated = test.of_model(model, files.plain)
-    if settings.min_agreement is not None:  # the dense file has passed its own check, but on fewer samples
+    if settings.min_agreement is not None:  # the exports were checked when written, but on fewer samples
         _warn_if_disagrees(files.plain.path.name, simulated["agreement"], settings.min_agreement)
-        dense_agreement = test.of_model(compressed.dense, dense)["agreement"]
+        dense_agreement = test.of_model(compressed.dense, dense_file)["agreement"]
         _warn_if_disagrees("the dense export", dense_agreement, settings.min_agreement)
-    dense_sizes, file_sizes = sizes  # which must be done before anything is timed
+    dense_sizes, file_sizes = sizes  # this waits for the zipping, which must end before anything is timed
     progress(3, 4)
-    dense_times, times = _time_files(run, run.sample(model, settings.latency_batch), dense, files)
+    dense_times, times = _time_files(run, run.sample(model, settings.latency_batch), dense_file, files)
     progress(4, 4)
     test.write_picture()
     test.write_blocks([point["blocks"] for point in compressed.rounds if "blocks" in point])
@@ -210,10 +214,11 @@ def export_and_measure(compressed: Compressed) -> Summary:
     if data.has_classes:
         summary["classes"] = data.classes
         summary["class_counts"] = data.class_counts
-    if answers := dense.sample_answers():
-        own = files.plain.sample_answers()
+    if answers := dense_file.sample_answers():
+        file_answers = files.plain.sample_answers()
         summary["answers"] = [
-            {"prompt": prompt, "dense": text, "exported": own.get(prompt, "")} for prompt, text in answers.items()
+            {"prompt": prompt, "dense": text, "exported": file_answers.get(prompt, "")}
+            for prompt, text in answers.items()
         ]
     summary["objections"] = reasons_not_to_ship(summary, test.skills(), has_labels=not run.imitates)
     return summary

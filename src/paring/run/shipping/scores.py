@@ -26,14 +26,19 @@ _ALSO_KEPT = ("accuracy", "auc", "snr", "cosine", "perplexity", "map50", "map_sm
 
 
 def split_of(run: RunContext, name: str) -> Split:
-    """Return a split to run artifacts on. A batch stays whole if its ranges are found on it."""
+    """Return the split `name` in the form that artifacts run on.
+
+    With `abs_max`, the activations' ranges are measured on each batch, so its batches must not be divided.
+    """
     divisible = run.config.quant.activation_quantize_type != "abs_max"
     batches = partial(run.data.evaluation, name)
-    return Split(name, batches, not run.task.by_blocks, divisible, run.scratch, run.bars)
+    return Split(
+        name, batches, keeps_outputs=not run.task.by_blocks, divisible=divisible, scratch=run.scratch, progress=run.bars
+    )
 
 
 def targets_of(data: Data, split: str) -> Spool[Any]:
-    """Return each batch's target. Without labels any class will do, since only the comparisons are reported."""
+    """Return each batch's target. Without labels, class 0 stands in, since only comparisons with dense are reported."""
     return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
 
 
@@ -54,7 +59,7 @@ class HeldOutScores:
         self.run = run
         self.scorer = run.scorer()
         self.split = split_of(run, "test")
-        self.dense, self.shipped = run.backend.outputs(self.split, dense, file)
+        self.dense_outputs, self.file_outputs = run.backend.outputs(self.split, dense, file)
         self.targets = targets_of(run.data, "test")
         self.labelled = "test" not in run.data.unlabelled
 
@@ -67,8 +72,8 @@ class HeldOutScores:
         return {**kept, "score": scores[metric]}
 
     def of_model(self, model: nn.Module, file: Artifact) -> Figures:
-        """Return the scores of a model as training simulates it, and its `agreement` with its own file."""
-        if not self.run.target.weights_only:  # such a target moves one block at a time
+        """Return the test scores of a model in PyTorch, and its `agreement` with the `file` that it was exported to."""
+        if not self.run.target.weights_only:  # such a target moves the model to the device block by block
             faster_layout(model.to(self.run.device).eval(), self.run.data.example)
         with torch.no_grad(), without_tf32():
             outputs, references = self.run.backend.simulated_outputs(self.split, model, file)
@@ -78,12 +83,12 @@ class HeldOutScores:
         return scores
 
     def dense_figures(self) -> Figures:
-        return self.reported(evaluate(self.scorer, self.dense, self.targets))
+        return self.reported(evaluate(self.scorer, self.dense_outputs, self.targets))
 
     def exported_figures(self) -> Figures:
-        """Return the file's scores, its drop from the dense one's with the interval, and how far the two differ."""
-        scores = evaluate(self.scorer, self.shipped, self.targets, self.dense)
-        drop = paired_drop(self.scorer, self.shipped, self.dense, self.targets) if self.labelled else {}
+        """Return the file's scores, its drop from dense with an interval, and how far the two files' outputs differ."""
+        scores = evaluate(self.scorer, self.file_outputs, self.targets, self.dense_outputs)
+        drop = paired_drop(self.scorer, self.file_outputs, self.dense_outputs, self.targets) if self.labelled else {}
         return {
             **self.reported(scores),
             **as_reported(drop, self.run.data.size("test")),
@@ -96,8 +101,8 @@ class HeldOutScores:
         if not self.labelled:
             return []
         data = self.run.data
-        before = class_scores(self.scorer, self.dense, self.targets)
-        after = class_scores(self.scorer, self.shipped, self.targets)
+        before = class_scores(self.scorer, self.dense_outputs, self.targets)
+        after = class_scores(self.scorer, self.file_outputs, self.targets)
         return [
             ClassRow(
                 name=data.classes[label],
@@ -114,19 +119,22 @@ class HeldOutScores:
         """Return how far above chance the dense file and the exported one are."""
         if not self.labelled:
             return None
-        return self.scorer.skill(self.dense, self.targets), self.scorer.skill(self.shipped, self.targets)
+        return self.scorer.skill(self.dense_outputs, self.targets), self.scorer.skill(self.file_outputs, self.targets)
 
     def write_picture(self) -> None:
         """Draw some test images with both files' answers, if the task has such a picture."""
         if not hasattr(self.scorer, "picture") or self.scorer.metric.name not in PICTURES:
             return
         images = (inputs for inputs, _ in self.split.batches())
-        picture = self.scorer.picture(images, self.targets, self.dense, self.shipped)
+        picture = self.scorer.picture(images, self.targets, self.dense_outputs, self.file_outputs)
         if picture is not None:
             write_png(self.run.folder.path / PICTURES[self.scorer.metric.name][0], picture)
 
     def write_blocks(self, earlier_rounds: Sequence[Any]) -> None:
-        """Store what each block of the samples adds to the score, by which a ranking pairs runs."""
+        """Store what each block of test samples adds to the score, and then the same for the `earlier_rounds`.
+
+        A ranking uses these to pair two runs.
+        """
         if self.labelled:
-            blocks = scores_by_block(self.scorer, self.shipped, self.targets)["blocks"]
+            blocks = scores_by_block(self.scorer, self.file_outputs, self.targets)["blocks"]
             write_text(self.run.folder.path / BLOCKS, json.dumps([blocks, *earlier_rounds]))
