@@ -13,7 +13,7 @@ from paring.records.scans import Table, axis_of
 
 Plan = TypeVar("Plan")
 Curve = tuple[NDArray[np.float64], NDArray[np.float64]]
-"""Levels from mildest to harshest, and their losses, which never fall."""
+"""A layer's levels (sparsities or bits) from mildest to harshest, and the loss at each. The losses never fall."""
 Curves = Mapping[str, Curve]
 """Each layer's curve."""
 Sizes = Mapping[str, int]
@@ -23,14 +23,14 @@ Ratios = dict[str, float]
 METRICS = ("accuracy", "divergence")
 _LOSS_BISECTIONS = 60
 _SPARSITY_BISECTIONS = 9
-_MOST_SPARSITY = 0.999  # up to which a curve is continued
+_MOST_SPARSITY = 0.999  # `extended` continues a curve up to this sparsity
 
 
 def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[str, Curve]:
-    """Return the loss curves of the layers in `weights`, each divided by its weight.
+    """Return the loss curve of each layer in `weights`, divided by the number that `weights` has for that layer.
 
-    By `accuracy`, which stands for the table's score, the loss is a share of the baseline's. A sparsity curve starts
-    at (0, 0).
+    The metric `accuracy` stands for whichever score the table has. Its loss is the share of the baseline's score that
+    is lost. A sparsity curve starts at (0, 0).
     """
     require_choice("metric", metric, METRICS)
     axis = axis_of(table)
@@ -80,7 +80,7 @@ def _most_loss(curves: Curves) -> float:
 
 
 def _bracket(high: float, halvings: int, reached: Callable[[float], bool]) -> tuple[float, float]:
-    """Narrow the range from 0 to `high` down to where `reached` turns true."""
+    """Bisect the range from 0 to `high`, and return the two values between which `reached` turns true."""
     low = 0.0
     for _ in range(halvings):
         middle = (low + high) / 2
@@ -92,7 +92,7 @@ def _bracket(high: float, halvings: int, reached: Callable[[float], bool]) -> tu
 
 
 def bisect(curves: Curves, plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
-    """Return the plan at the lowest common loss that is `enough`, or the harshest plan if none is."""
+    """Return the plan at the lowest common loss at which `enough(plan)` holds, or else the harshest plan."""
     _, loss = _bracket(_most_loss(curves), _LOSS_BISECTIONS, lambda loss: enough(plan_at(loss)))
     return plan_at(loss)
 
@@ -107,7 +107,7 @@ def extended(curves: Curves) -> dict[str, Curve]:
     least = _most_loss(curves) * 1e-3 or 1e-12  # so that a curve with no loss grows too
     result = {}
     for name, (levels, losses) in curves.items():
-        beyond = 1 - (1 - levels[-1]) * 0.5 ** np.arange(1, 11)
+        beyond = 1 - (1 - levels[-1]) * 0.5 ** np.arange(1, 11)  # each new level halves the density
         beyond = beyond[beyond <= _MOST_SPARSITY]
         growth = ((1 - levels[-1]) / (1 - beyond)) ** 2
         result[name] = np.append(levels, beyond), np.append(losses, max(losses[-1], least) * growth)
@@ -117,18 +117,18 @@ def extended(curves: Curves) -> dict[str, Curve]:
 def ratios_for_sparsity(curves: Curves, sizes: Sizes, target: float) -> Ratios:
     """Return ratios whose mean, weighted by size, is `target`."""
     longer = extended(curves)
-    ratios = bisect(longer, lambda loss: ratios_within(longer, loss), lambda plan: overall(plan, sizes) >= target)
+    ratios = bisect(longer, partial(ratios_within, longer), lambda plan: overall(plan, sizes) >= target)
     reached = overall(ratios, sizes)
     if reached < target - 1e-9:
         raise ParingError(f"sparsity={target} is out of reach: the plan can give at most {reached:.4f}")
-    # Flat stretches of a curve make the plan jump past the target.
+    # Flat stretches of a curve make the plan jump past the target, so it is scaled back.
     return {name: ratio * target / reached if reached else 0.0 for name, ratio in ratios.items()}
 
 
 def sparsest_within(curves: Curves, sizes: Sizes, acceptable: Callable[[Ratios], bool]) -> Ratios:
     """Return the sparsest plan that is `acceptable`, by bisection on the overall sparsity.
 
-    `acceptable` evaluates the whole plan, which no single curve bounds.
+    `acceptable` evaluates the whole plan, since the curves of single layers do not bound the loss of all together.
     """
     plan_at = partial(ratios_for_sparsity, curves, sizes)
     sparsity, _ = _bracket(0.99, _SPARSITY_BISECTIONS, lambda sparsity: not acceptable(plan_at(sparsity)))
@@ -140,7 +140,7 @@ def bits_for_size(
 ) -> dict[str, int]:
     """Return weight bits for each layer, so that the weights take at most the share `budget` of their float size.
 
-    A layer in `densities` may leave its zeros out, for one more bit for each weight.
+    A layer in `densities` may be stored without its zeros, which costs one extra bit for each weight, zero or not.
     """
     densities = densities or {}
 
@@ -167,17 +167,18 @@ def best_metric(table: Table) -> str:
 
 
 def least_loss_within(options: Sequence[Sequence[tuple[float, float]]], budget: float) -> list[int]:
-    """Choose one (cost, loss) of each list, so that the costs fit `budget` and the losses add up to little.
+    """Choose one (cost, loss) from each list, so that the costs fit `budget` and the total loss is small.
 
-    From the cheapest choices, it keeps taking the step that saves most loss for its cost and still fits.
+    Returns the index of the choice in each list. It starts from the cheapest choices, and keeps making the change that
+    saves most loss for its added cost and still fits.
     """
-    chosen = [min(range(len(own)), key=own.__getitem__) for own in options]
-    left = budget - sum(own[at][0] for own, at in zip(options, chosen, strict=True))
+    chosen = [alternatives.index(min(alternatives)) for alternatives in options]
+    left = budget - sum(cost for cost, _ in map(min, options))
     while True:
         steps = []
-        for unit, own in enumerate(options):
-            cost_now, loss_now = own[chosen[unit]]
-            for index, (cost, loss) in enumerate(own):
+        for unit, alternatives in enumerate(options):
+            cost_now, loss_now = alternatives[chosen[unit]]
+            for index, (cost, loss) in enumerate(alternatives):
                 added = cost - cost_now
                 if loss < loss_now and 0 <= added <= left:
                     steps.append(((loss_now - loss) / (added + 1e-9), unit, index, added))

@@ -1,7 +1,7 @@
-"""Removing whole sets of a layer's inputs, each time the set whose loss least squares can best make up for.
+"""Removing sets of a layer's inputs one by one, each time the set that least squares can best make up for.
 
-This is Optimal Brain Surgeon for columns, as in ZipLM (Kurtic et al., 2023). Without the inputs S, and with the
-others refitted, |X W'|^2 changes by tr(W_S ([H^-1]_SS)^-1 W_S'), where H = X'X.
+This is Optimal Brain Surgeon for columns, as in ZipLM (Kurtic et al., 2023). Without the inputs S, and with the others
+refitted, |X W'|^2 changes by tr(W_S ([H^-1]_SS)^-1 W_S'), where H = X'X.
 """
 
 import torch
@@ -11,11 +11,11 @@ from paring.algorithms.reconstruction import steady_energy
 
 
 class Elimination:
-    """Tracks a layer's weight and inverse Hessian while units of its inputs are removed.
+    """Tracks a layer's weight and inverse Hessian while units are removed. A unit is a set of the layer's inputs.
 
-    `weight` is [O, D] and `hessian` [D, D]. Row u of `columns` holds the inputs that go with unit u, and else -1.
-    `weighted` is F W, where F [O, O] is what an error in each pair of outputs costs. `damping` is in units of each
-    input's energy.
+    `weight` is [O, D] and `hessian` is [D, D], for O outputs and D inputs. Row u of `columns` lists the inputs of unit
+    u, padded with -1. `weighted` is F W, where F [O, O] is what an error in each pair of outputs costs. `damping` is in
+    units of each input's energy.
     """
 
     def __init__(
@@ -27,16 +27,18 @@ class Elimination:
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian)).contiguous()
         self.both = (torch.cat([weight, weighted]) * self.norm).T.contiguous()
         """W' and (F W)' side by side, as [D, 2 O], for the normalised inputs."""
-        most = max(int((columns >= 0).sum(1).max()), 1)
-        self.columns = columns.to(weight.device).sort(descending=True).values[:, :most]
+        largest_unit = max(int((columns >= 0).sum(1).max()), 1)
+        # Sorting moves the padding to the end of each row, where the columns that are all padding are dropped.
+        self.columns = columns.to(weight.device).sort(descending=True).values[:, :largest_unit]
 
     def costs(self) -> Tensor:
-        """Return the cost of removing each unit next. One that has gone, or has no input here, costs nothing."""
+        """Return the cost of removing each unit next. A unit that is gone, or has no input in this layer, costs 0."""
         present = self.columns[:, 0] >= 0
         columns = self.columns[present]
         valid = (columns >= 0).to(self.both)
         blocks = self.inverse[columns[:, :, None], columns[:, None]] * valid[:, :, None] * valid[:, None]
         weights, weighted = (self.both[columns] * valid[..., None]).chunk(2, -1)
+        # Ones on the diagonal at the padding keep each block invertible.
         solved = torch.linalg.solve(blocks + (1 - valid).diag_embed(), weights @ weighted.mT)
         return self.both.new_zeros(len(present)).masked_scatter(present, solved.diagonal(dim1=1, dim2=2).sum(1))
 
@@ -46,12 +48,12 @@ class Elimination:
         gone = gone[gone >= 0]
         self.columns[units] = -1
         rows, lost = self.inverse[gone], self.both[gone]
-        share = torch.linalg.inv(rows[:, gone])
+        block_inverse = torch.linalg.inv(rows[:, gone])
         weights, weighted = lost.chunk(2, -1)
-        moved = rows.T @ share
+        moved = rows.T @ block_inverse
         self.both.addmm_(moved, lost, alpha=-1).index_fill_(0, gone, 0)
         self.inverse.addmm_(moved, rows, alpha=-1)
-        return max(float((share @ weights * weighted).sum()), 0.0)
+        return max(float((block_inverse @ weights * weighted).sum()), 0.0)
 
     def refitted(self) -> Tensor:
         """Return the weight [O, D], with the removed inputs at zero and the others making up for them."""

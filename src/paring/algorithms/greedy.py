@@ -9,25 +9,28 @@ Unit = TypeVar("Unit")
 def least_harmful(
     savings: Mapping[Unit, float], damage: Callable[[Collection[Unit]], float], wanted: float
 ) -> dict[Unit, float]:
-    """Return units whose `savings` add up to `wanted`, each with the damage of all that were chosen up to it.
+    """Choose units to remove until their `savings` add up to `wanted`, and return them in that order.
 
-    Each is the one that adds least damage for its saving. A unit's added damage mostly grows as others go, so an
-    earlier measurement serves as a bound, and only the unit that looks best is measured again (Minoux, 1978).
+    Each unit comes with the total damage of removing it and all the units before it.
+
+    The next unit is always the one that adds least damage for its saving. A unit's added damage mostly grows as others
+    are removed, so an earlier measurement serves as a lower bound, and only the unit that looks best is measured again
+    (Minoux, 1978).
     """
     chosen: dict[Unit, float] = {}
-    added = {unit: damage([unit]) for unit in savings}
+    added_damage = {unit: damage([unit]) for unit in savings}
     up_to_date = set(savings)  # the units that were measured since the last was chosen
-    so_far = 0.0
-    while added:
+    total_damage = 0.0
+    while added_damage:
         lacking = wanted - sum(savings[unit] for unit in chosen)
         if lacking <= 1e-9 * wanted:
             break
-        unit = min(added, key=lambda unit: added[unit] / min(savings[unit], lacking))
+        unit = min(added_damage, key=lambda unit: added_damage[unit] / min(savings[unit], lacking))
         if unit in up_to_date:
-            so_far += added.pop(unit)
-            chosen[unit] = so_far
+            total_damage += added_damage.pop(unit)
+            chosen[unit] = total_damage
             up_to_date.clear()
         else:
-            added[unit] = damage([*chosen, unit]) - so_far
+            added_damage[unit] = damage([*chosen, unit]) - total_damage
             up_to_date.add(unit)
     return chosen

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 _SAMPLED_ROWS = 2048
-_WINDOW_GROUPS = 16  # groups among which columns are swapped at a time
+_WINDOW_GROUPS = 16  # columns are swapped among this many groups at a time
 
 
 def kept_score(rows: Tensor, n: int, m: int) -> Tensor:
@@ -13,10 +13,11 @@ def kept_score(rows: Tensor, n: int, m: int) -> Tensor:
 
 
 def _swap_gains(rows: Tensor, n: int, m: int) -> Tensor:
-    """Return [C, C]: the change in kept score if two columns trade places.
+    """Return [C, C]: the change in the kept score if two columns trade places.
 
-    Without column i, a group's top n is the top n - 1 of the rest plus the larger of the newcomer and the
-    rest's n-th value. As max(a, b) = (a + b + |a - b|) / 2, all pairs come from one L1 distance matrix.
+    When a new column replaces column i, the group keeps the n - 1 largest of its other values, plus the larger of the
+    new value and the n-th largest of the others. That n-th largest is the `bar` below. Since max(a, b) = (a + b + |a -
+    b|) / 2, one matrix of L1 distances gives the result for all pairs.
     """
     groups = rows.reshape(len(rows), -1, m)
     top = groups.topk(n + 1).values
@@ -29,32 +30,35 @@ def _swap_gains(rows: Tensor, n: int, m: int) -> Tensor:
 
 
 def _improve(rows: Tensor, n: int, m: int, rounds: int) -> Tensor:
-    """Swap columns between groups, best first and one swap per group at a time, until none helps."""
+    """Return a better order of the columns, found by swapping them between groups until no swap helps.
+
+    Each of the `rounds` makes the best swaps first, and at most one swap for each group.
+    """
     order = torch.arange(rows.shape[1])
     group = order // m
-    noise = 1e-5 * float(rows.sum()) / len(order)
+    least_gain = 1e-5 * float(rows.sum()) / len(order)
     for _ in range(rounds):
         gain = _swap_gains(rows[:, order], n, m).masked_fill(group[:, None] == group, 0)
         best, partner = gain.max(1)
-        busy: set[int] = set()
+        swapped_groups: set[int] = set()
         for i in best.argsort(descending=True, stable=True).tolist():
             j = int(partner[i])
-            if best[i] > noise and not busy & {i // m, j // m}:
-                busy |= {i // m, j // m}
+            if best[i] > least_gain and not swapped_groups & {i // m, j // m}:
+                swapped_groups |= {i // m, j // m}
                 order[[i, j]] = order[[j, i]]
-        if not busy:
+        if not swapped_groups:
             break
     return order
 
 
 def search_permutation(scores: Tensor, n: int, m: int) -> Tensor:
-    """Return an order of the columns of `scores` [rows, C] that keeps at least as much as the given one.
+    """Return an order of the columns of `scores` [rows, C] in which an N:M mask keeps at least as much as it does now.
 
-    Wide layers are searched in windows of groups, on a sample of rows, so the cost is linear in C.
+    A wide layer is searched a few groups at a time, on a sample of its rows, so the cost is linear in C.
     """
     generator = torch.Generator().manual_seed(0)
     scores = scores.detach().float().cpu()
-    width = scores.shape[1] // m * m
+    width = scores.shape[1] // m * m  # the columns that fill whole groups
     rows = scores[torch.randperm(len(scores), generator=generator)[:_SAMPLED_ROWS]]
     order = torch.arange(scores.shape[1])
     if width <= m:

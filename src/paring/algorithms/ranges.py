@@ -9,11 +9,13 @@ from paring.formats.integers import MIN_SCALE
 RANGE_METHODS = ("minmax", "percentile", "mse", "relative")
 Interval = tuple[float, float]
 """The two ends of a range, below and above zero."""
-_CLIPPING = 4  # times as harmful as rounding, whose errors have both signs and partly cancel
-_MOST_WEIGHT = 10  # times the usual one, so that a nearly blank sample does not decide the range
-_ENDS = 60  # candidates for each end of a relative range
-_DECADES = 2  # over which those candidates fall from the peak
-_CACHED = 1 << 16  # values that stay in the processor's cache while every candidate is tried
+# Clipping counts as this many times as harmful as rounding, whose errors have both signs and partly cancel.
+_CLIPPING = 4
+# A value weighs at most this many times the median one, so that a nearly blank sample does not decide the range.
+_MOST_WEIGHT = 10
+_ENDS = 60  # the number of candidates for each end of a relative range
+_DECADES = 2  # those candidates fall from the peak by this many powers of ten
+_CACHED = 1 << 16  # this many values are handled at a time, so that they stay in the cache for every candidate
 
 
 def _clipping_shares(device: torch.device) -> Tensor:
@@ -29,27 +31,29 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
         return peak
     if method == "percentile":
         rank = max(1, round(magnitude.shape[1] * percentile / 100))
-        cut = magnitude.kthvalue(rank, dim=1).values
-        return torch.where(cut > 0, cut, peak)
+        at_percentile = magnitude.kthvalue(rank, dim=1).values
+        return torch.where(at_percentile > 0, at_percentile, peak)
     candidates = peak * _clipping_shares(peak.device)[:, None]
 
     def errors(part: Tensor, ranges: Tensor) -> Tensor:
         scales = (ranges / high).clamp_min(MIN_SCALE)[..., None]
         return torch.stack([(part / s).round_().clamp_(max=high).mul_(s).sub_(part).square_().sum(1) for s in scales])
 
-    rows = max(_CACHED // magnitude.shape[1], 2)
-    found = torch.cat([*map(errors, magnitude.split(rows), candidates.split(rows, 1))], 1)
-    return candidates.gather(0, found.argmin(0, keepdim=True))[0]
+    rows_at_once = max(_CACHED // magnitude.shape[1], 2)
+    all_errors = torch.cat([*map(errors, magnitude.split(rows_at_once), candidates.split(rows_at_once, 1))], 1)
+    return candidates.gather(0, all_errors.argmin(0, keepdim=True))[0]
 
 
 def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int) -> Interval:
     """Return the pair of ends with the least squared error, from clipping and from rounding `count` values.
 
-    `ends` holds the candidates' sizes below and above zero, and `clipping` the error of clipping at each.
+    `ends` is [2, candidates]: the candidates' distances from zero, below zero in the first row and above in the second.
+    `clipping` has the same shape, and holds the error of clipping at each candidate.
     """
     below, above = ends
+    clipping_below, clipping_above = clipping
     rounding = count * ((below[:, None] + above) / top).square() / 12
-    low, high = divmod(int((clipping[0][:, None] + clipping[1] + rounding).argmin()), len(above))
+    low, high = divmod(int((clipping_below[:, None] + clipping_above + rounding).argmin()), len(above))
     return -float(below[low]), float(above[high])
 
 
@@ -58,9 +62,12 @@ def choose_interval(values: Tensor, top: int, method: str, percentile: float) ->
 
     The squared error is that of clipping at each end, and scale^2 / 12 for each other value that is not zero.
     """
+    # These are the magnitudes of the negative values and of the positive ones. An added zero keeps each from being
+    # empty.
     sides = [F.pad(side[side > 0].float(), (0, 1)) for side in (-values, values)]
     if method == "minmax":
-        return -float(sides[0].max()), float(sides[1].max())
+        below, above = (float(side.max()) for side in sides)
+        return -below, above
     if method == "percentile":
         beyond = round(values.numel() * (1 - percentile / 100) / 2)
         below, above = (float(side.kthvalue(min(max(len(side) - beyond, 2), len(side))).values) for side in sides)
@@ -74,8 +81,9 @@ def choose_interval(values: Tensor, top: int, method: str, percentile: float) ->
 
 
 def relative_interval(values: Tensor, energies: Tensor, top: int) -> Interval:
-    """Choose as `choose_interval` does, with each value's squared error divided by the mean square of its own sample.
+    """Choose a range as `choose_interval` does, but weigh each value's squared error by the size of its sample.
 
+    The error is divided by the value's entry in `energies`, which is the mean square of the sample that it came from.
     Otherwise a few samples with huge values set a scale so coarse that the ordinary ones round to zero.
     """
     nonzero = values != 0
@@ -94,18 +102,23 @@ def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     `ends` is [2, _ENDS], below and above zero. They fall by a constant ratio, so a logarithm gives a value's bin.
     """
     positive, sizes = values > 0, values.abs()
-    falls = (torch.where(positive, ends[1, 0], ends[0, 0]) / sizes).log10_().mul_((_ENDS - 1) / _DECADES)
-    bins = (falls.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * positive).cpu()
-    sizes, weights, at = (part.cpu().double() for part in (sizes, weights, ends))
+    steps_below_peak = (torch.where(positive, ends[1, 0], ends[0, 0]) / sizes).log10_().mul_((_ENDS - 1) / _DECADES)
+    # Each side of zero has a bin for each end, and a last one for the values that no end clips.
+    bins = (steps_below_peak.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * positive).cpu()
+    sizes, weights, cpu_ends = (part.cpu().double() for part in (sizes, weights, ends))
     count, total, squares = (
         bins.bincount(term, 2 * _ENDS + 2).reshape(2, -1)[:, :-1].cumsum(1)
         for term in (weights, weights * sizes, weights * sizes * sizes)
     )
-    return (squares - 2 * at * total + at.square() * count).to(ends)
+    # This is the sum of weight x (size - end)^2, multiplied out.
+    return (squares - 2 * cpu_ends * total + cpu_ends.square() * count).to(ends)
 
 
 def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:
-    """Return both ends of the range of each row of a weight. Zero lies between them. `mse` shrinks the two alike."""
+    """Return both ends of the range of each row of a weight, for a grid from 0 to `top`.
+
+    Zero always lies between the ends. The method `mse` shrinks both ends by the same factor.
+    """
     rows = rows.detach().float()
     low, high = rows.amin(1).clamp_max(0), rows.amax(1).clamp_min(0)
     if method != "mse":

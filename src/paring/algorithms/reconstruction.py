@@ -15,10 +15,10 @@ Projection = Callable[[Tensor], Tensor]
 
 
 def steady_energy(hessian: Tensor) -> Tensor:
-    """Return each input's energy, with a floor, for damping.
+    """Return each input's energy (the Hessian's diagonal) plus a twentieth of the mean energy, to scale the damping.
 
-    An input that hardly ever fires would otherwise get a huge weight, which fits the sample's noise and sets the step
-    of its whole row once it is quantized.
+    Without that addition, an input that is nearly always zero would get a huge weight. Such a weight fits the sample's
+    noise, and once it is quantized it sets the scale of its whole row.
     """
     energy = hessian.diagonal(dim1=-2, dim2=-1)
     return energy + 0.05 * energy.mean(-1, keepdim=True) + 1e-20
@@ -28,22 +28,23 @@ def _refit(weight: Tensor, mask: Tensor, hessian: Tensor, cross: Tensor, iterati
     """Fit the kept weights by least squares, with conjugate gradients on all rows at once."""
     residual = (cross - weight @ hessian) * mask
     direction = residual
-    size = residual.square().sum(-1, keepdim=True)
+    residual_energy = residual.square().sum(-1, keepdim=True)
     for _ in range(iterations):
-        curved = (direction @ hessian) * mask
-        step = size / (direction * curved).sum(-1, keepdim=True).clamp_min(1e-30)
+        hessian_direction = (direction @ hessian) * mask
+        step = residual_energy / (direction * hessian_direction).sum(-1, keepdim=True).clamp_min(1e-30)
         weight = weight + step * direction
-        residual = residual - step * curved
-        previous = size
-        size = residual.square().sum(-1, keepdim=True)
-        direction = residual + size / previous.clamp_min(1e-30) * direction
+        residual = residual - step * hessian_direction
+        previous_energy = residual_energy
+        residual_energy = residual.square().sum(-1, keepdim=True)
+        direction = residual + residual_energy / previous_energy.clamp_min(1e-30) * direction
     return weight
 
 
 class Reconstruction:
     """Holds the eigendecomposition of one Hessian, X'X [G, D, D], and prunes any weight that has those inputs.
 
-    `damping` pulls towards the given weight, in units of each input's energy, or with `steady` of its `steady_energy`.
+    `damping` pulls the solution towards the given weight. It is in units of each input's energy, which is taken from
+    `steady_energy` if `steady` is set.
     """
 
     def __init__(self, hessian: Tensor, damping: float = 0.01, *, steady: bool = False) -> None:
@@ -68,6 +69,7 @@ class Reconstruction:
         sparse = weight * mask
         dual = torch.zeros_like(weight)
         for penalty in torch.logspace(-2, 1, iterations).tolist():
+            # One step of ADMM: fit without the mask, project onto the pattern, and add the gap to the dual variable.
             free = ((cross + penalty * sparse - dual) @ self.vectors / (self.values + penalty)) @ self.vectors.mT
             proposal = free + dual / penalty
             mask = project(proposal.abs())

@@ -5,16 +5,16 @@ from torch import Tensor
 
 from paring.formats.numbers import Rounding
 
-_BLOCK = 128  # columns whose errors move on to the others in one product
+_BLOCK = 128  # the errors of this many columns are passed on to the later columns in one matrix product
 _POLISHING_PASSES = 2
 
 
 def _polish(
     work: Tensor, weight: Tensor, hessian: Tensor, scale: Tensor, low: Tensor, high: Tensor, rounding: Rounding
 ) -> None:
-    """Lower the output error of `work` in place, by coordinate descent.
+    """Lower the output error of the rounded weight `work` in place, by coordinate descent.
 
-    This wins back what the first pass moved onto masked weights.
+    The first pass moves some error onto masked weights, which cannot take it up. This wins that part back.
     """
     for start in [*range(0, work.shape[1], _BLOCK)] * _POLISHING_PASSES:
         block = slice(start, start + _BLOCK)
@@ -27,25 +27,30 @@ def _polish(
 
 
 def trusted(share: Tensor) -> Tensor:
-    """Return how far to follow an estimate of which this `share` is not noise. One that is nearly all real is kept."""
+    """Return the factor by which to scale an estimate, given the `share` of it that is signal and not noise.
+
+    The factor is that share, limited to the range from 0 to 1. Above 0.9 it is 1, so the estimate is kept as it is.
+    """
     return share.nan_to_num(0).clamp(0, 1).masked_fill(share > 0.9, 1)
 
 
 def shrink_correlations(hessian: Tensor, rows: int) -> None:
-    """Scale X'X [G, D, D] off its diagonal, in place, by the share that chance alone would not give so many `rows`.
+    """Shrink the off-diagonal entries of X'X [G, D, D] in place, by the share of them that is due to chance.
 
-    Rounding that is fitted to chance correlations is worse on new inputs than rounding to nearest. The share is Schäfer
-    and Strimmer's (2005), with ((1 - r²)² + 2 / rows) / rows for the variance of a correlation r.
+    `rows` is the number of rows of X. Rounding that is fitted to chance correlations is worse on new inputs than
+    rounding to nearest. The share is that of Schäfer and Strimmer (2005), with ((1 - r²)² + 2 / rows) / rows for the
+    variance of a correlation r.
     """
     energy = hessian.diagonal(dim1=1, dim2=2).clone()
     inverse = energy.reciprocal().nan_to_num(0, 0)
-    squares = hessian.square().mul_(inverse[:, None]).mul_(inverse[..., None])
+    squares = hessian.square().mul_(inverse[:, None]).mul_(inverse[..., None])  # r² for each pair of inputs
     squares.diagonal(dim1=1, dim2=2).zero_()
-    alive = (energy > 0).sum(1)
-    found = squares.sum((1, 2))
-    chance = (alive * (alive - 1) * (1 + 2 / rows) - 2 * found + squares.square_().sum((1, 2))) / rows
-    real = 1 - chance / found.clamp_min(1e-12)
-    hessian.mul_(trusted(real)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
+    live_inputs = (energy > 0).sum(1)
+    observed = squares.sum((1, 2))
+    # This is the variance above, multiplied out and summed over all pairs.
+    chance = (live_inputs * (live_inputs - 1) * (1 + 2 / rows) - 2 * observed + squares.square_().sum((1, 2))) / rows
+    real_share = 1 - chance / observed.clamp_min(1e-12)
+    hessian.mul_(trusted(real_share)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
 
 
 def compensated_round(
@@ -71,10 +76,11 @@ def compensated_round(
     """
     energy = hessian.diagonal(dim1=1, dim2=2)
     order = energy.sum(0).argsort(descending=True, stable=True)
+    # Cholesky's lower triangle for the reversed order, flipped back, is the upper triangle U. It is `feedback` below.
     hessian = hessian[:, order.flip(0)][:, :, order.flip(0)]
     hessian.diagonal(dim1=1, dim2=2).add_(damping * energy.mean(1, keepdim=True) + 1e-12)
     lower, failed = torch.linalg.cholesky_ex(hessian)
-    if failed.any():  # with little damping
+    if failed.any():  # this can happen with little damping, so try again in float64
         lower = torch.linalg.cholesky(hessian.cpu().double()).float().to(hessian.device)
     feedback = lower.div_(lower.diagonal(dim1=1, dim2=2)[:, None].clone()).flip(1, 2)
     if scale.dim() != 3:

@@ -1,4 +1,7 @@
-"""Published ways to score single weights, of which the highest stay. Each names what it needs, as a user's does."""
+"""Published ways to score single weights. The weights with the highest scores are kept.
+
+Like a user's score function, each one asks for the data that it needs by the names of its parameters.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +11,7 @@ from torch import Tensor
 
 
 def wanda(weight: Tensor, input_rms: Tensor) -> Tensor:
-    """Return each weight's rank within its output, by its magnitude times its input's (Sun et al., 2024)."""
+    """Return each weight's rank within its output channel, by |weight| x its input's RMS (Sun et al., 2024)."""
     order = (weight.abs() * input_rms).flatten(1).argsort(dim=1, stable=True)
     ranks = torch.arange(1, order.shape[1] + 1, device=weight.device).float().expand_as(order)
     return (torch.empty_like(ranks).scatter_(1, order, ranks) / order.shape[1]).reshape(weight.shape)
@@ -20,7 +23,10 @@ def random(weight: Tensor) -> Tensor:
 
 
 def lamp(weight: Tensor) -> Tensor:
-    """Return each weight's square, over the sum of its layer's that are at least as large (Lee et al., 2021)."""
+    """Return each weight's square, divided by the sum of the layer's squares that are as large or larger.
+
+    This is the score of Lee et al. (2021).
+    """
     squares, order = weight.flatten().double().square().sort(descending=True, stable=True)
     scores = squares / squares.cumsum(0).clamp_min(1e-300)
     return torch.empty_like(scores).scatter_(0, order, scores).reshape(weight.shape).float()
@@ -52,12 +58,17 @@ SCORES: dict[str, Callable[..., Tensor]] = {
 
 
 def erk_sparsities(shapes: Sequence[Sequence[int]], sparsity: float) -> list[float]:
-    """Give each layer weights in proportion to the sum of its sizes, and at most all (Evci et al., 2020)."""
-    counts, sums = torch.tensor([[math.prod(shape), sum(shape)] for shape in shapes], dtype=torch.float64).T
-    full = torch.zeros(len(shapes), dtype=torch.bool)
+    """Return a sparsity for each weight's shape, so that together they have this `sparsity` (Evci et al., 2020).
+
+    The number of weights that a layer keeps is proportional to the sum of its dimensions. A layer that would get more
+    weights than it has stays dense, and the rest is divided again among the others.
+    """
+    counts, dim_sums = torch.tensor([[math.prod(shape), sum(shape)] for shape in shapes], dtype=torch.float64).T
+    is_dense = torch.zeros(len(shapes), dtype=torch.bool)
     while True:
-        densities = sums / counts * ((1 - sparsity) * counts.sum() - counts[full].sum()) / sums[~full].sum()
-        over = (densities > 1) & ~full
-        if not over.any():
-            return list(map(float, 1 - densities.masked_fill(full, 1)))
-        full |= over
+        left_to_divide = (1 - sparsity) * counts.sum() - counts[is_dense].sum()
+        densities = dim_sums / counts * left_to_divide / dim_sums[~is_dense].sum()
+        overfull = (densities > 1) & ~is_dense
+        if not overfull.any():
+            return list(map(float, 1 - densities.masked_fill(is_dense, 1)))
+        is_dense |= overfull

@@ -10,24 +10,27 @@ _SLICES = 400  # into which each layer's range of sparsities is cut
 
 
 def share_sparsity(levels: Sequence[float], errors: Tensor, sizes: Sequence[int], sparsity: float) -> list[float]:
-    """Return a sparsity for each layer, given `errors` [layers, levels] measured with one layer pruned at a time.
+    """Return a sparsity for each layer, so that together they have the overall `sparsity`.
 
-    Log error is interpolated over the log-odds of sparsity, in which it is nearly linear, and continued
-    past the measured levels. Then zeros go, slice by slice, to wherever they cost least.
+    `errors` [layers, levels] was measured with one layer at a time pruned to each of the `levels`. The log of the error
+    is nearly linear in the log-odds of the sparsity, so it is interpolated there, and extrapolated past the measured
+    levels. Then each layer's weights are divided into slices, and the slices that cost least are pruned first.
     """
-    known = np.log(np.array(levels) / (1 - np.array(levels)))
-    grid = np.linspace(known[0] - 4, known[-1] + 1, _SLICES)
-    shares = np.concatenate([[0.0], 1 / (1 + np.exp(-grid))])
+    log_odds = np.log(np.array(levels) / (1 - np.array(levels)))
+    grid = np.linspace(log_odds[0] - 4, log_odds[-1] + 1, _SLICES)
+    grid_sparsities = np.concatenate([[0.0], 1 / (1 + np.exp(-grid))])
     log_errors = errors.double().clamp_min(1e-30).log().cummax(1).values.numpy()
     costs = []
     for row, size in zip(log_errors, sizes, strict=True):
-        slope = max((row[-1] - row[0]) / (known[-1] - known[0]), 0.5)
-        curve = np.interp(grid, known, row) + slope * (grid - grid.clip(known[0], known[-1]))
-        costs.append(np.maximum.accumulate(np.diff(np.exp(curve), prepend=0) / np.diff(shares)) / size)
-    slices = torch.tensor(np.diff(np.round(np.outer(sizes, shares)))).flatten()
-    order = torch.tensor(np.array(costs)).flatten().argsort(stable=True)
-    before = slices[order].cumsum(0) - slices[order]
-    taken = torch.zeros_like(slices)
-    taken[order] = torch.minimum((round(sparsity * sum(sizes)) - before).clamp_min(0), slices[order])
+        slope = max((row[-1] - row[0]) / (log_odds[-1] - log_odds[0]), 0.5)
+        curve = np.interp(grid, log_odds, row) + slope * (grid - grid.clip(log_odds[0], log_odds[-1]))
+        # A slice's cost is the error that it adds for each weight. It never falls, so a layer's slices are taken in
+        # order.
+        costs.append(np.maximum.accumulate(np.diff(np.exp(curve), prepend=0) / np.diff(grid_sparsities)) / size)
+    slice_sizes = torch.tensor(np.diff(np.round(np.outer(sizes, grid_sparsities)))).flatten()
+    order = torch.tensor(np.concatenate(costs)).argsort(stable=True)
+    pruned_before = slice_sizes[order].cumsum(0) - slice_sizes[order]
+    taken = torch.zeros_like(slice_sizes)
+    taken[order] = torch.minimum((round(sparsity * sum(sizes)) - pruned_before).clamp_min(0), slice_sizes[order])
     zeros = taken.reshape(len(sizes), -1).sum(1).tolist()
-    return [min(count, size - 1) / size for count, size in zip(zeros, sizes, strict=True)]
+    return [min(count, size - 1) / size for count, size in zip(zeros, sizes, strict=True)]  # one weight stays

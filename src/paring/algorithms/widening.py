@@ -17,14 +17,17 @@ class Choice:
     in_float: Flags
     """Whether each layer computes in float."""
     with_factors: Flags
-    """Whether each group has its factors, of the groups of tensors whose factors cost time."""
+    """Whether each group of tensors has its factors. Only the groups whose factors cost time are listed."""
     damage: float
     time: float
 
 
 @dataclass(frozen=True)
 class Network:
-    """What is known of L layers, of the T tensors that they round, and of G groups of those whose factors cost time."""
+    """The times and damages of a network's L layers, of the T tensors that they round, and of G groups of tensors.
+
+    The groups are those whose factors cost time.
+    """
 
     rounds: Flags
     """[L, T]: the tensor is rounded as long as this layer runs on integers."""
@@ -34,20 +37,22 @@ class Network:
     """[G, T]: the tensor belongs to the group."""
     integer_time: Values
     float_time: Values
-    """[L] each."""
+    """[L]: each layer's time in float, as `integer_time` is its time on integers."""
     conversion_time: Values
-    """[T]"""
+    """[T]: the time to convert the tensor between integers and float."""
     factor_time: Values
-    """[G]"""
+    """[G]: the time that the group's factors take."""
     tensor_damage: Values
-    """[T], with its group's factors."""
+    """[T]: the damage of rounding the tensor, if its group has its factors."""
     factor_gain: Values
     """[G]: how many times as much damage the group's tensors do without factors."""
     weight_damage: Values
-    """[L]: the part that goes away when the layer computes in float, with wider weights."""
+    """[L]: the damage from the layer's weight that goes away when it computes in float, where the weight has more bits.
+    """
 
     def predict(self, in_float: Flags, with_factors: Flags) -> tuple[Values, Values]:
         """Return the damage and the time of several choices, given as [choices, L] and [choices, G]."""
+        # `rounded`, `converted` and `worsened` are [choices, T]. A product of flags is above 0 where any pair is set.
         rounded = (~in_float).astype(float) @ self.rounds > 0
         converted = rounded & (in_float.astype(float) @ self.touches > 0)
         worsened = 1 + (~with_factors * (self.factor_gain - 1)) @ self.members
@@ -62,44 +67,50 @@ class Network:
         return Choice(in_float, with_factors, float(damage[0]), float(time[0]))
 
     def steps_from(self, now: Choice) -> tuple[Flags, Flags]:
-        """Return the choices that are one step wider.
+        """Return the choices that are one step wider than `now`, as `in_float` [choices, L] and `with_factors`.
 
-        A step leaves one tensor in float, with all the layers that round it; or all the layers up to some place, which
-        adds just one conversion; or it gives one group its factors.
+        A step does one of three things:
+
+        - It leaves one tensor in float, together with all the layers that round it.
+        - It moves all the layers up to some place to float, which adds just one conversion.
+        - It gives one group its factors.
         """
         layers, groups = len(now.in_float), len(now.with_factors)
-        floating = np.unique(np.concatenate([self.rounds.T, np.tri(layers, dtype=bool)]) | now.in_float, axis=0)
-        floating = floating[(floating != now.in_float).any(1)]
-        factoring = (np.eye(groups, dtype=bool) | now.with_factors)[~now.with_factors]
-        in_float = np.concatenate([floating, np.tile(now.in_float, (len(factoring), 1))])
-        return in_float, np.concatenate([np.tile(now.with_factors, (len(floating), 1)), factoring])
+        more_in_float = np.unique(np.concatenate([self.rounds.T, np.tri(layers, dtype=bool)]) | now.in_float, axis=0)
+        more_in_float = more_in_float[(more_in_float != now.in_float).any(1)]
+        more_factors = (np.eye(groups, dtype=bool) | now.with_factors)[~now.with_factors]
+        in_float = np.concatenate([more_in_float, np.tile(now.in_float, (len(more_factors), 1))])
+        return in_float, np.concatenate([np.tile(now.with_factors, (len(more_in_float), 1)), more_factors])
 
 
 def _wider_choices(network: Network, start: Choice, most_damage: float) -> Iterator[Choice]:
     """Yield `start`, and then ever wider choices, up to the one with every layer in float.
 
-    Steps that save time come first, the one that saves most for each layer leading. After those, each step is the one
-    that removes the most damage for the time that it adds. That may be far more than is needed, so the fastest step
-    that would be enough is yielded too.
+    As long as some step saves time, take the one that saves most for each layer that it moves. After that, take the
+    step that removes the most damage for the time that it adds. Such a step may remove far more damage than is needed,
+    so the fastest step that would be enough is yielded too.
     """
     now = start
     yield now
     while not now.in_float.all():
         in_float, with_factors = network.steps_from(now)
         damage, time = network.predict(in_float, with_factors)
-        added = time - now.time
-        if added.min() < 0:
-            best = int((added / np.maximum(in_float.sum(1) - now.in_float.sum(), 1)).argmin())
+        added_time = time - now.time
+        if added_time.min() < 0:
+            best = int((added_time / np.maximum(in_float.sum(1) - now.in_float.sum(), 1)).argmin())
         else:
-            best = int(((now.damage - damage + 1e-12) / (added + 1e-9 * now.time + 1e-30)).argmax())
+            best = int(((now.damage - damage + 1e-12) / (added_time + 1e-9 * now.time + 1e-30)).argmax())
         enough = int(np.where(damage <= most_damage, time, np.inf).argmin())
-        for index in (enough, best):
+        for index in (enough, best):  # `best` comes last, so the search goes on from it
             now = Choice(in_float[index], with_factors[index], float(damage[index]), float(time[index]))
             yield now
 
 
 def fastest_within(network: Network, start: Choice, most_damage: float) -> Choice:
-    """Return the fastest choice found, from `start` on, that does at most this damage, or else all layers in float."""
+    """Return the fastest choice that does at most `most_damage`, among `start` and the wider ones that are tried.
+
+    If none is accurate enough, return the choice with all layers in float.
+    """
     choices = list(_wider_choices(network, start, most_damage))
-    close = (choice for choice in choices if choice.damage <= most_damage)
-    return min(close, key=lambda choice: choice.time, default=choices[-1])
+    accurate_enough = (choice for choice in choices if choice.damage <= most_damage)
+    return min(accurate_enough, key=lambda choice: choice.time, default=choices[-1])

@@ -44,7 +44,7 @@ class BlockScanner(Scanner):
         self.score_digests = []
         self.raw = {name: weight_of(stack.model, name) for name in self.names}
         self.inputs = self.labels = Spool(windows.split(1))
-        self.first = first_states(stack, windows, scratch)
+        self.first = first_states(stack, windows, scratch)  # the inputs of the first block
         # `states` are the undamaged inputs of the block at `position`, from which the next evaluation goes on.
         self.position = 0
         self.states: Sequence[Tensor] = self.first
@@ -62,6 +62,7 @@ class BlockScanner(Scanner):
         self.states = states = through(stack, self.states, range(self.position, start), self.scratch)
         self.position = start
         for index in range(start, len(stack)):
+            # This is a copy of the block, so the damage need not be undone.
             block = stack.block(index, self.windows.shape[1])
             for name, probe in plan.items():
                 if self.block_of[name] == index:
@@ -70,5 +71,5 @@ class BlockScanner(Scanner):
                     damaged, _ = probe.damage(intact, Deployed(intact, None))
                     weight.copy_(damaged)
             states = outputs_of(block, states, self.scratch)
-        scores = scores_in(*window_sums(self.windows, self.reference, FinalStates(stack, states))[1:])
-        return finite_scores(scores, _WORST_SCORES)
+        _, statistics, comparison = window_sums(self.windows, self.reference, FinalStates(stack, states))
+        return finite_scores(scores_in(statistics, comparison), _WORST_SCORES)

@@ -14,11 +14,16 @@ from paring.graph.traces import UntraceableError, kind_of, module_of, sole_consu
 from paring.layers.compressed import CompressedConv2d, CompressedLayer
 from paring.layers.norm import FoldedBatchNorm, has_tail
 
+# Threads share the model, so only one at a time may convert a weight.
 _PREPARING = threading.Lock()
 
 
 class _FusedConv:
-    """The forward of a conv. It keeps the weight in the form that its kernel reads, until the layer's is written to."""
+    """Replaces the forward of one conv.
+
+    It caches the weight in the layout that oneDNN's kernel reads, and converts it again when the layer's weight has
+    been replaced or written to.
+    """
 
     source: Tensor | None = None
     version = 0
@@ -48,7 +53,7 @@ class _FusedConv:
 def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
     """Replace the conv at `node`, and the folded norm, the addition and the ReLU after it, by one call."""
     chain = [node]
-    other = None
+    residual = None
     relu = False
     while not relu and len(chain[-1].users) == 1:
         user = sole_consumer(chain[-1])
@@ -56,16 +61,17 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
             break
         module = module_of(model, user)
         kind = kind_of(model, user)
+        # A folded norm does nothing, unless it has a tail such as an activation of its own.
         is_idle_norm = isinstance(module, FoldedBatchNorm) and not has_tail(module)
-        if kind == "add" and other is None and len(user.all_input_nodes) == 2:
-            other = next(operand for operand in user.all_input_nodes if operand is not chain[-1])
+        if kind == "add" and residual is None and len(user.all_input_nodes) == 2:
+            residual = next(operand for operand in user.all_input_nodes if operand is not chain[-1])
         elif kind == "relu":
             relu = True
         elif kind != "identity" and not is_idle_norm:
             break
         chain.append(user)
     with graph.inserting_before(chain[-1]):
-        fused = graph.call_module(str(node.target), (node.all_input_nodes[0], other, relu))
+        fused = graph.call_module(str(node.target), (node.all_input_nodes[0], residual, relu))
     chain[-1].replace_all_uses_with(fused)
     for old in reversed(chain):
         graph.erase_node(old)
@@ -93,12 +99,14 @@ def _try_forwards(model: nn.Module, forwards: dict[nn.Module, Any], example: Ten
 
 
 def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
-    """Give a network of convs, which hold their folded weights, a faster forward if that gives the same output.
+    """Give a model that is mostly convs a faster forward, if that gives the same output.
 
-    Returns whether threads can share the model, which they can if its forward is one fixed graph and it has no hooks.
+    The convs must already hold their folded weights. The result does not say whether anything was fused. It says
+    whether several threads can run the model at once, which they can if its forward is one fixed graph and it has no
+    hooks.
     """
     hooks = [hook for m in model.modules() for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
-    if any(hook is not resize_of(model) for hook in hooks):  # one may keep a value, which threads would mix up
+    if any(hook is not resize_of(model) for hook in hooks):  # a hook may keep state, which threads would mix up
         return False
     if "forward" in vars(model) or not next(model.parameters()).is_cpu or not torch.backends.mkldnn.is_available():
         return False
@@ -109,11 +117,12 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
     modules = {node: module_of(model, node) for node in graph.nodes}
     layers: dict[fx.Node, Any] = {node: m for node, m in modules.items() if isinstance(m, CompressedLayer)}
     convs = {node: layer for node, layer in layers.items() if _is_plain_conv(layer)}
-    if 2 * len(convs) <= len(layers):  # a walk skips a model's own blocks faster than it skips a graph's nodes
+    # Fusing pays only if most layers are convs, since `Walker` skips a model's own blocks faster than a graph's nodes.
+    if 2 * len(convs) <= len(layers):
         return True
     for node in convs:
         _fuse(model, graph, node)
-    for node in graph.find_nodes(op="call_method", target="view"):  # the kernels give channels-last
+    for node in graph.find_nodes(op="call_method", target="view"):  # `view` may fail on channels-last outputs
         node.target = "reshape"
     forwards = {layer: partial(_FusedConv().run, layer) for layer in convs.values()}
     _try_forwards(model, {model: partial(_run_graph, model, graph), **forwards}, example)

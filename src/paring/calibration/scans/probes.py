@@ -19,7 +19,8 @@ KINDS = ("unstructured", "nm", "filter", "bits")
 class Probe:
     """One way to damage a layer.
 
-    `level` is a sparsity; for `nm` the number kept of `m`; for `bits` the width of the weights.
+    The meaning of `level` depends on `kind`. For `nm` it is the number of weights kept in each group of `m`, for `bits`
+    it is the number of bits of a weight, and otherwise it is a sparsity.
     """
 
     kind: str
@@ -47,8 +48,11 @@ class Probe:
         return self.kind != "nm" or weight.shape[1] >= self.m
 
     def damage(self, raw: Tensor, folded: Deployed) -> tuple[Tensor, Tensor | None]:
-        """Return the damaged weight and bias. Choices are made on `raw`, and applied with the batch norm folded in."""
-        weight, bias = folded[:2]
+        """Return the damaged weight and bias.
+
+        The magnitudes in `raw` decide what is pruned. The damage is done to `folded`, which includes the batch norm.
+        """
+        weight, bias, *_ = folded
         if self.kind == "bits":
             low, high = levels(int(self.level), signed=True)
             scale = (weight.abs().flatten(1).amax(1) / high).clamp_min(MIN_SCALE)
@@ -71,5 +75,5 @@ def multiples_below_one(delta_rate: float) -> list[float]:
     """Return the positive multiples of `delta_rate` that are below one."""
     if not 0 < delta_rate < 1:
         raise ParingError(f"delta_rate={delta_rate} must be above 0 and below 1")
-    scales = (round(delta_rate * count, 10) for count in range(1, int(1 / delta_rate) + 2))
-    return [scale for scale in scales if scale < 1]
+    multiples = (round(delta_rate * count, 10) for count in range(1, int(1 / delta_rate) + 2))
+    return [multiple for multiple in multiples if multiple < 1]

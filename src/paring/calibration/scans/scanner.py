@@ -37,7 +37,7 @@ from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer, evaluate
 
 Batches = Sequence[tuple[Any, Tensor]]
-_WORST_LOSS = 100.0  # stands for one that is not finite, which JSON cannot hold
+_WORST_LOSS = 100.0  # replaces a loss that is not finite, which JSON cannot hold
 _VALUES_PER_BATCH = 150_000  # input values; small batches keep the activations in the processor's cache
 _SMALLEST_BATCH = 4  # samples, however many values each has
 
@@ -48,7 +48,7 @@ def _joined(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 
 
 def _regrouped(batches: Batches, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the same samples, `size` at a time as long as their shapes agree."""
+    """Yield the same samples in batches of `size`. Samples of different shapes are never put in one batch."""
     for _, alike in groupby(batches, lambda batch: (batch[0].shape[1:], batch[1].shape[1:])):
         waiting = []
         count = 0
@@ -58,9 +58,9 @@ def _regrouped(batches: Batches, size: int) -> Iterator[tuple[Tensor, Tensor]]:
             if count >= size:
                 inputs, labels = _joined(waiting)
                 pieces = list(zip(inputs.split(size), labels.split(size), strict=True))
-                full, count = divmod(count, size)
-                yield from pieces[:full]
-                waiting = pieces[full:]
+                full_batches, count = divmod(count, size)
+                yield from pieces[:full_batches]
+                waiting = pieces[full_batches:]
         if count:
             yield _joined(waiting)
 
@@ -71,9 +71,10 @@ def _digest(tensor: Tensor) -> str:
 
 def _bake(layer: CompressedLayer) -> Deployed:
     """Make the folded weight and bias the layer's own parameters, and return a copy of them."""
-    weight, bias = layer.deployed()[:2]
+    weight, bias, *_ = layer.deployed()
     weight = weight.detach().clone()
     bias = None if bias is None else bias.detach().clone()
+    # Drop whatever would change the weight again: the hook that computes it, the norm, the tie and the mask.
     hooks = layer._forward_pre_hooks.items()
     layer._forward_pre_hooks = OrderedDict((key, hook) for key, hook in hooks if hook is not source_of(layer))
     layer.link("norm", None)
@@ -90,33 +91,35 @@ def _bake(layer: CompressedLayer) -> Deployed:
 
 
 def _starting_points(model: nn.Module, layers: Mapping[str, Any], example: Inputs) -> dict[str, nn.Module | None]:
-    """Return, in the order of their use, the layer before whose call nothing depends on each layer's weight.
+    """Return, for each layer in the order of use, the layer from which the model must run again if it is damaged.
 
-    That is the layer itself or, if other code reads its weight, an earlier one. None stands for the model's start.
+    Usually that is the layer itself. If other code reads its weight, it is an earlier layer. None stands for the start
+    of the model.
     """
-    order, read = order_of_use(model, dict(layers), example)
+    order, read_elsewhere = order_of_use(model, dict(layers), example)
     # A layer that this example does not use may be used anywhere by another batch.
     starts: dict[str, nn.Module | None] = {name: None for name in layers if name not in order}
     latest = None
     for name in order:
-        if name not in read:
+        if name not in read_elsewhere:
             latest = layers[name]
         starts[name] = latest
     return starts
 
 
 def finite_scores(scores: Mapping[str, float], worst: Mapping[str, float]) -> dict[str, float]:
-    """Return the scores that `worst` names, with its values in place of any that are not finite."""
+    """Return the scores that `worst` has keys for. A score that is not finite is replaced by its value in `worst`."""
     return {name: scores[name] if math.isfinite(scores[name]) else value for name, value in worst.items()}
 
 
 class Scanner:
-    """Evaluates a model with some layers damaged; by default, as a classifier of samples, tokens or pixels.
+    """Evaluates a model with some of its layers damaged.
 
-    It works on a copy, with batch norms folded. `scores` rank each layer's weights in place of their magnitudes.
+    It works on a copy, with the batch norms folded. `scores` rank each layer's weights in place of their magnitudes.
+    Without a `task`, the model is scored as a classifier of samples, tokens or pixels.
     """
 
-    @torch.inference_mode(False)  # whose tensors do not count their writes
+    @torch.inference_mode(False)  # inference tensors have no version counter, so writes to them would go unnoticed
     @torch.no_grad()
     def __init__(
         self,
@@ -156,17 +159,21 @@ class Scanner:
         self.starts = _starting_points(self.model, self.layers, example)
         is_shareable = are_tensors and fuse_for_inference(self.model, self.inputs[0])
         self.mapper = across_threads if is_shareable else map
-        # While the walk moves on, it holds the values of two places.
+        # The walker gets half the memory, since it holds the values of two places in the model while it advances.
         self.walker = Walker(self.model, self.inputs, self.layers.values(), memory_mb=memory_mb / 2)
         self.dense = Spool(on_device(output, "cpu") for output in self._outputs({}))
         self.baseline = self._score(self.dense)
         self.setup_seconds = time.perf_counter() - began
 
     def _keep_weights(self, scores: Mapping[str, Tensor]) -> None:
-        """Keep each layer's `raw` weight, which probes rank by magnitude, and the `folded` one, which they damage."""
+        """Store two copies of each layer's weight: `raw`, which probes rank by magnitude, and `folded`, which they
+        damage.
+
+        A layer's `scores`, if it has any, take the place of its `raw` weight.
+        """
         self.layers = make_compressible(self.model)
         self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
-        # The layers that compute with each weight: its own, and any that are tied to it.
+        # These are the layers that compute with each layer's weight: that layer itself, and any that are tied to it.
         self.users = {
             name: [user for user, other in self.layers.items() if self.layers[name] in (other, other.tied_to)]
             for name in self.names
@@ -193,7 +200,7 @@ class Scanner:
             yield
         finally:
             for name in touched:
-                self._assign(name, *self.folded[name][:2])
+                self._assign(name, self.folded[name].weight, self.folded[name].bias)
 
     def _outputs(self, plan: Mapping[str, Probe]) -> Generator[Any, None, None]:
         """Yield the damaged model's output for each batch. Only what follows the first damage runs again."""
@@ -221,9 +228,10 @@ class Scanner:
         earlier: Table | None = None,
         on_layer: Callable[[Table, int, int], None] | None = None,
     ) -> Table:
-        """Return a table with one curve for each layer.
+        """Return a table with one curve for each layer. `whole_model` adds a curve with all layers damaged at once.
 
-        `on_layer` gets the table so far, which a later call takes as `earlier`.
+        After each layer, `on_layer` gets the table so far, the number of layers done and their total. To resume a scan,
+        pass that table as `earlier`.
         """
         names = [name for name in self.names if probes[0].fits(self.raw[name])]
         if not names:
@@ -269,7 +277,7 @@ class Scanner:
         return table
 
     def _curve(self, table: Table, names: Sequence[str], probes: Sequence[Probe]) -> list[Point]:
-        """Return the scores with all these layers damaged by each probe, and add the time taken to the table."""
+        """Return a point for each probe, with all the layers in `names` damaged. Add the time taken to `table`."""
         began = time.perf_counter()
         curve = [{**probe.point, **self.evaluate(dict.fromkeys(names, probe))} for probe in probes]
         table["seconds"] += time.perf_counter() - began

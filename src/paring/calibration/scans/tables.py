@@ -19,10 +19,13 @@ def weights_hash(model: nn.Module) -> str:
 
 
 def require_match(table: Table, kind: str, weights: str, names: Collection[str]) -> None:
-    """Refuse a table of another kind, of other weights, or without some of the layers."""
-    own_kind = table.get("kind", "unstructured")
-    if own_kind != kind:
-        raise ParingError(f"the sensitivity table is of kind {own_kind}, not {kind}")
+    """Refuse a table that is of another `kind`, was measured on other weights, or lacks a layer in `names`.
+
+    `weights` is the model's `weights_hash`.
+    """
+    table_kind = table.get("kind", "unstructured")
+    if table_kind != kind:
+        raise ParingError(f"the sensitivity table is of kind {table_kind}, not {kind}")
     if "weights_hash" not in table:
         message = "the sensitivity table has no weights_hash, so nothing shows that it belongs to these weights"
         warn(message, stacklevel=2)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-_BATCHES_AT_ONCE = 32  # whose outputs are held
+_BATCHES_AT_ONCE = 32  # this limits how many outputs are held in memory
 
 
 def _start_worker() -> None:
@@ -17,7 +17,7 @@ def _start_worker() -> None:
 def across_threads(work: Callable[[int], Any], batches: range) -> Iterator[Any]:
     """Yield the result of `work` for each batch's number, computed in threads and without gradients.
 
-    One thread computes each result, so it does not depend on how many there are.
+    Each result is computed by a single thread, so it does not depend on the number of threads.
     """
     threads = torch.get_num_threads()
     for start in batches[::_BATCHES_AT_ONCE]:
