@@ -31,15 +31,18 @@ Declared = TypeVar("Declared", bound=Options)
 SavedState = dict[str, Any]
 """A checkpoint or a part of one, such as a callback's: tensors and plain data."""
 _SHARED = ("module", "inputs", "data", "samples")
+# Gives a value as JSON, in which a function or a class is written as its name, and any other object as its type's.
 _as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
 
 
 class CompressionCallback(Callback, Generic[Declared]):
     """Runs a method. Subclasses do one-off work in `apply` and `finish`, and the rest in Lightning's hooks.
 
-    Its keywords are the fields of `declared`, which it finds in `options`, and these:
+    `declared` is the class of the method's options. Each of its fields is a keyword of the callback, and `options`
+    holds their values. Every callback also takes these keywords:
 
-    module   the attribute of the LightningModule to compress; by default its only child with layers, or itself
+    module   the attribute of the LightningModule to compress; by default its only child that has layers,
+             or else the whole LightningModule
     inputs   maps a batch to the model's input (a tensor, or a tuple of arguments); by default, what the
              module's `training_step` is seen to pass
     data     batches for calibration; by default the first `samples` samples of the training loader
@@ -61,7 +64,7 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     @classmethod
     def _signature(cls) -> Signature:
-        """Return the signature that the declared options and the shared keywords make."""
+        """Return the constructor's signature, which consists of the declared options and the shared keywords."""
         defaults = {f.name: Parameter.empty if f.default is MISSING else f.default for f in fields(cls.declared)}
         parameters = []
         for name in cls.positional:
@@ -72,14 +75,14 @@ class CompressionCallback(Callback, Generic[Declared]):
         return Signature(parameters)
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
-        """Record the plain arguments of a subclass with an `__init__` of its own, since no options hold those."""
-        method = super().__new__(cls)
-        method.arguments_given = {}
+        """Record the plain arguments of a subclass that has its own `__init__`, since `options` will not hold them."""
+        callback = super().__new__(cls)
+        callback.arguments_given = {}
         if cls.__init__ is not CompressionCallback.__init__:
             for key, value in (*enumerate(args), *keywords.items()):
                 if key != "data" and isinstance(value, int | float | str | list | tuple | dict):
-                    method.arguments_given[str(key)] = repr(value)
-        return method
+                    callback.arguments_given[str(key)] = repr(value)
+        return callback
 
     def __init__(
         self,
@@ -115,11 +118,11 @@ class CompressionCallback(Callback, Generic[Declared]):
     @property
     def settings(self) -> dict[str, str]:
         """Return the options as text, to tell whether a model was made with these."""
-        values = {f.name: getattr(self.options, f.name) for f in fields(self.declared) if f.name != "group"}
-        return self.arguments_given | {name: _as_text(value) for name, value in values.items()}
+        texts = {f.name: _as_text(getattr(self.options, f.name)) for f in fields(self.declared) if f.name != "group"}
+        return self.arguments_given | texts
 
     def has_settings(self, stored: Mapping[str, str]) -> bool:
-        """Return whether `stored` has this callback's settings. An option that it lacks counts as its default."""
+        """Return whether `stored` equals this callback's settings. An option that it lacks counts as the default."""
         defaults = {f.name: _as_text(f.default) for f in fields(self.declared) if f.name != "group"}
         return defaults | dict(stored) == self.settings
 
@@ -138,14 +141,20 @@ class CompressionCallback(Callback, Generic[Declared]):
         """Change the model, once, before training."""
 
     def explains_model(self) -> bool:
-        """Return whether these settings could have made the model, which comes from a file without its settings."""
+        """Return whether this callback's settings could have produced the model as it is.
+
+        This is asked only of a model whose file does not record the settings that it was made with.
+        """
         return True
 
     def finish(self) -> None:
         """Change the model, once, after training."""
 
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
-        """Return the loss of a training step with this method's term. The commands call it; your own step may."""
+        """Return the loss of a training step, with this method's term added.
+
+        Paring's commands call this. In a Trainer of your own, your `training_step` may call it.
+        """
         return loss
 
     def why_not_compiled(self) -> str | None:
@@ -153,7 +162,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         return None
 
     def cycles(self, epochs: int) -> int:
-        """Return how many times this method runs through the learning rate's schedule in so many epochs."""
+        """Return how many times this method runs through the learning rate's schedule in a training of `epochs`."""
         return 1
 
     def settled(self, trainer: Trainer) -> bool:
@@ -172,7 +181,8 @@ class CompressionCallback(Callback, Generic[Declared]):
         if not self._leads(trainer):
             return
         require_supported(trainer)
-        if not getattr(pl_module, "finishes_with_fit", True) and hasattr(self, "context"):  # its caller has begun it
+        # The module of Paring's own runs sets this to False. There the run itself calls `begin` and `finish`.
+        if not getattr(pl_module, "finishes_with_fit", True) and hasattr(self, "context"):
             return
         methods = methods_of(trainer)
         options = shared_options(methods)
@@ -180,11 +190,12 @@ class CompressionCallback(Callback, Generic[Declared]):
         def after_setup(**_: object) -> None:
             """Find the model, which the module's own `setup` may have built, and begin or restore its compression."""
             if is_overridden("configure_model", pl_module):
-                pl_module.configure_model()  # which Lightning requires to be repeatable
+                pl_module.configure_model()  # Lightning requires that this can safely be called again
             model = uncompiled(pl_module.get_submodule(module_name(pl_module, options.get("module"))))
             context = context_from(trainer, pl_module, model, options)
             if stage == "fit":
                 forget_changed(methods, model.to(trainer.strategy.root_device), context)
+                # Only a model that is still dense gets a snapshot, which `follow` may need to start over.
                 undo = None if "layers" in recipe_of(model) else snapshot(list(model.modules()))
                 with own_randomness():
                     begin(methods, model, context)
@@ -198,17 +209,17 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._leads(trainer) and stage != "fit":
-            vars(pl_module).pop("on_load_checkpoint", None)
+            vars(pl_module).pop("on_load_checkpoint", None)  # the wrapper from `setup`, if no checkpoint was loaded
             if not recipe_of(self.model).get("applied"):
                 warn(f"{stage} ran on the dense model: it is compressed by fit, with max_epochs=0 if need be")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._leads(trainer):
-            vars(pl_module).pop("on_load_checkpoint", None)
+            vars(pl_module).pop("on_load_checkpoint", None)  # the wrapper from `setup`, if no checkpoint was loaded
             share_buffers(self.model, trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        # DDP copies rank 0's buffers before a forward pass, so they would differ at the end of each step.
+        # DDP copies rank 0's buffers only before a forward pass, so the ranks would differ at the end of each step.
         if self._leads(trainer):
             share_buffers(self.model, trainer)
 
@@ -222,21 +233,23 @@ class CompressionCallback(Callback, Generic[Declared]):
         checkpoint.setdefault("paring", {}).update(section_for(self.model, child_path(path, "")))
         example = vars(self.context).get("example")  # only if it has been loaded
         if example is not None:  # for `paring export`
-            checkpoint["paring"].setdefault("input", _outline(example))
+            checkpoint["paring"].setdefault("input", _form_of_input(example))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         if self._leads(trainer):
             require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
         if self.stage in (Stage.RESIZE, Stage.DEPTH, Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
+            # SR-STE's `decay` acts at every step, so a new value does take effect.
             differing = [key for key in self.changed_since(_recipe_in(checkpoint)) if key != "decay"]
             self.resume_despite(differing)
 
     def changed_since(self, recipe: Recipe) -> list[str]:
-        # An option that the recipe lacks counts as unchanged.
+        # Gives the names of the options whose values differ from the recipe's. One that it lacks counts as unchanged.
         stored = recipe.get("settings", {}).get(self.state_key, {})
         return [key for key, value in self.settings.items() if stored.get(key, value) != value]
 
     def resume_despite(self, differing: Sequence[str]) -> None:
+        # Decides whether training may resume although these options have changed. By default it may not.
         if differing:
             raise ParingError(
                 f"{type(self).__name__} made the checkpoint with other {', '.join(differing)}, so new values would "
@@ -248,10 +261,14 @@ CompressionCallback.__signature__ = CompressionCallback._signature()  # type: ig
 AnyMethod = CompressionCallback[Any]
 
 
-def _outline(example: Inputs) -> SavedState:
-    """Return the form of the input, with none of its data. Only what a weights-only load can read is kept."""
+def _form_of_input(example: Inputs) -> SavedState:
+    """Return the shapes and types of the input, with none of its data.
+
+    The result is empty if the input holds anything that a weights-only load could not read.
+    """
     if isinstance(example, Tensor) and example.is_floating_point():
         return {"shape": list(example.shape[1:])}
+    # Boolean tensors are filled with True, and all others with zeros.
     blank = map_tensors(lambda _, x: torch.full(x.shape, x.dtype == torch.bool, dtype=x.dtype), example)
     leaves, containers = tree_flatten(blank)
     if "namedtuple" in str(containers) or not all(isinstance(x, Tensor | int | float | str | None) for x in leaves):

@@ -35,23 +35,23 @@ def _prunings(config: Config, backend: WeightsBackend) -> dict[str, Pruning]:
     if solver == "sparsegpt" and mask_algo != "mask_1d":
         raise ParingError("blocks.solver=sparsegpt needs prune.mask_algo=mask_1d")
     n, m = settings.get("n", 2), settings.get("m", 4)
-    usual = Pruning(settings.sparsity, n, m, mask_algo, solver, settings.get("iterations", 0))
+    pruning = Pruning(settings.sparsity, n, m, mask_algo, solver, settings.get("iterations", 0))
     names = [
         name
         for name in chosen(stack.model, settings, "prune")
         if backend.prunes_outside_blocks or stack.in_blocks(name)
     ]
     outside = [name for name in names if not stack.in_blocks(name)]
-    if outside and (solver or rule):  # without their inputs, any method would be a magnitude's
+    if outside and (solver or rule):  # without a layer's inputs, any method would just prune by magnitude
         raise ParingError(
             "this pruning needs each layer's inputs, which are not collected outside the blocks, as for "
             f"{name_some(outside)}. List that in prune.exclude, or prune by magnitude"
         )
-    return {name: replace(usual, score=partial(score, name) if rule else None) for name in names}
+    return {name: replace(pruning, score=partial(score, name) if rule else None) for name in names}
 
 
 def full_fit(settings: BlocksConfig) -> FitSettings:
-    """Return the settings of Paring's own solvers, which the papers' methods do not use."""
+    """Return the fit settings for Paring's own solvers. The methods that follow a paper do not use them."""
     return FitSettings(settings.aim == "dense", settings.drift, sample_damping=settings.damping, epochs=settings.epochs)
 
 
@@ -59,5 +59,5 @@ def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: C
     """Add each layer's pruning to `work`."""
     prune = config.prune
     work.prunings = _prunings(config, backend)
-    solved = prune.kind == "obs" and config.blocks.solver == "admm"
-    work.pruning_fit = replace(full_fit(config.blocks) if solved else FitSettings(), damping=prune.damping or 0.01)
+    uses_admm = prune.kind == "obs" and config.blocks.solver == "admm"
+    work.pruning_fit = replace(full_fit(config.blocks) if uses_admm else FitSettings(), damping=prune.damping or 0.01)

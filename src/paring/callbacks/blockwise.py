@@ -30,7 +30,10 @@ from paring.targets.weights.backend import WeightsBackend
 
 
 class _OneBlock(nn.Module):
-    """Holds a copy of a block under its name in the model, so that globs and a user's functions see that name."""
+    """Holds a copy of a block under the name that it has in the whole model.
+
+    Globs and the user's functions then see each layer's full name.
+    """
 
     def __init__(self, path: str, block: Block) -> None:
         super().__init__()
@@ -53,17 +56,20 @@ class BlockCallback:
         self.backend = backend
         self.context = context
         self.stack = stack = backend.stack
-        # These mean the ends of the whole model, and not those of each block.
-        ends = {"@first": next(iter(stack.layers(0))), "@last": stack.ends[1]}
+        # `@first` and `@last` mean the whole model's first and last layer, and not those of each block.
+        _, head = stack.ends
+        ends = {"@first": next(iter(stack.layers(0))), "@last": head}
         section = dict(config.choice(group))
         if "exclude" in section:
             section["exclude"] = [ends.get(glob, glob) for glob in section["exclude"]]
         for key in ("ratios", "overrides"):
             if section.get(key):
                 section[key] = {ends.get(glob, glob): value for glob, value in section[key].items()}
+        # Every other method is switched off.
         self.config = config.changed(**{other: {"kind": "none"} for other in GROUPS} | {group: section})
 
     def __call__(self, index: int, block: Block, inputs: States, earlier: Outcome) -> Outcome:
+        """Compress a copy of block number `index`. `earlier` is what the steps before this one did to the block."""
         path = f"{self.stack.path}.{index}"
         prefix = f"{path}."
         model = _OneBlock(path, block).requires_grad_()
@@ -85,26 +91,32 @@ class BlockCallback:
         return self._outcome(model, before, prefix)
 
     def _outcome(self, model: nn.Module, before: NamedTensors, prefix: str) -> Outcome:
-        """Return the compressed layers, and all else that differs from the state `before`, by names in the block."""
+        """Return the compressed layers, and every other tensor that has changed since the state `before`.
+
+        Their names are relative to the block.
+        """
         self.backend.require_writable(model, self.config.quant)
-        found = self.backend.outcome_of(model)
+        outcome = self.backend.outcome_of(model)
         for key, tensor in plain_state(model).items():
-            if key not in before or key.removesuffix(".weight") in found.results or tensor.equal(before[key].cpu()):
+            if key not in before or key.removesuffix(".weight") in outcome.results or tensor.equal(before[key].cpu()):
                 continue
             name = key.rpartition(".")[0]
             layer = model.get_submodule(name)
             if isinstance(layer, CompressedLayer) and key.endswith(".weight"):
-                found.results[name] = layer.deployed().weight
+                outcome.results[name] = layer.deployed().weight
             else:
-                found.results[key] = tensor
-        patterns = found.patterns if self.group == "prune" else {}
-        return Outcome(under(prefix, found.results), under(prefix, patterns))
+                outcome.results[key] = tensor
+        patterns = outcome.patterns if self.group == "prune" else {}
+        return Outcome(under(prefix, outcome.results), under(prefix, patterns))
 
 
 def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:
-    """Return what the config's methods do to each block: through their own solvers, or else their callbacks."""
+    """Return the work that the config's methods do on each block.
+
+    A method uses its solver for single blocks if it can, and otherwise its callback.
+    """
     work = Work(keep_zeros=config.keep_zeros)
-    candidates(backend.stack.model)
+    candidates(backend.stack.model)  # called for its effect: it lists the layers in the recipe
     work.callbacks = {group: BlockCallback(config, group, backend, context) for group in through_callbacks(config)}
     for method in methods_in(config):
         if method.solver is not None and solves_blocks(method, config):

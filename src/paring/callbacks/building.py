@@ -18,18 +18,24 @@ from paring.system.user_code import call_target, import_callable
 
 
 def _users_callback(method: Method, config: Config, callback_type: type) -> Any:
-    """Build a callback class that the config names, from the keys that it takes or that differ from their defaults."""
-    usual = method.options.defaults()
-    own = inspect.signature(callback_type).parameters  # the config is what runs, so its values come first
+    """Build the user's callback class that the config names.
+
+    The class gets each config key that its signature names, and each key that is not at its default value.
+    """
+    defaults = method.options.defaults()
+    # A key that the class names is passed even at its default, so that the config overrules the class's own default.
+    parameters = inspect.signature(callback_type).parameters
     section = config.choice(method.group)
-    given = {key: value for key, value in section.items() if key in own or value != usual.get(key, MISSING)}
-    path = given.pop("_target_")
-    del given["kind"]
-    return call_target(path, f"{method.group}._target_", given, {})
+    keywords = {
+        key: value for key, value in section.items() if key in parameters or value != defaults.get(key, MISSING)
+    }
+    path = keywords.pop("_target_")
+    del keywords["kind"]
+    return call_target(path, f"{method.group}._target_", keywords, {})
 
 
 def _callback(method: Method, config: Config, keywords: Keywords) -> Any:
-    """Build the method's callback from `keywords`, unless they name a callback class of the user's."""
+    """Build the method's callback from `keywords`. If they name a callback class of the user's, build that instead."""
     key = f"{method.group}._target_"
     make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
     for name in ("score", "target"):
@@ -38,7 +44,7 @@ def _callback(method: Method, config: Config, keywords: Keywords) -> Any:
             if isinstance(named, type) and issubclass(named, CompressionCallback):
                 return _users_callback(method, config, named)
     if method.group == "prune" and issubclass(method.options, Scored) and "score" in keywords:
-        rule_for(keywords["score"])  # which refuses one that names something unknown
+        rule_for(keywords["score"])  # refuses a score function that needs an argument which Paring cannot give
     return make(**keywords)
 
 
@@ -46,10 +52,12 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
     """Return a callback for each method that the config switches on. `teacher` is needed for training only."""
     built = []
     for method in methods_in(config):
+        # These are the keywords from other sections of the config. None means that the method does not run.
         extra = method.keywords(config)
         if extra is None:
             continue
         keywords = {**method.options.keywords_from(config.choice(method.group)), **extra}
+        # For distillation from a fixed teacher, replace the config's name or path by the loaded model, if there is one.
         if keywords.get("teacher", "ema") != "ema":
             keywords["teacher"] = "dense" if teacher is None else teacher
         callback = _callback(method, config, keywords)

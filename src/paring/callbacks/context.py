@@ -24,7 +24,7 @@ from paring.system.progress import OccasionalLines, Progress
 
 _DEFAULT_SAMPLES = 1024  # for calibration, unless a callback gives `samples`
 WeightSource = Callable[[nn.Module], Mapping[str, Tensor]]
-"""Gives other weights in the shapes of a model."""
+"""A function that takes a model, and returns other weights of the same names and shapes."""
 
 
 def first_item(batch: Any) -> Inputs:
@@ -68,9 +68,12 @@ class Context:
     scratch: Path | None = None
     """Where large samples wait on disk; by default the system's temporary folder."""
     weight_bytes: Callable[[nn.Module, Collection[str], float], float] | None = None
-    """(the model with 8-bit weights, some layers, a size budget) -> the bytes that the file has left for those."""
+    """A function that returns how many bytes a size budget leaves for the weights of some layers.
+
+    Its arguments are the model with 8-bit weights, the names of those layers, and the budget.
+    """
     number_format: Callable[[nn.Module], None] | None = None
-    """Quantizes a copy of the model as the final one will be, well enough to time it."""
+    """A function that quantizes a copy of the model in place, as the final one will be, well enough to time it."""
     prunes: bool = False
     """Whether a method gives the model masks."""
     seed: int = 0
@@ -79,7 +82,7 @@ class Context:
     new_weights: WeightSource | None = None
     """Gives initial weights of another seed. By default each layer's `reset_parameters` draws them."""
     test: Callable[[nn.Module], PlainData] | None = None
-    """Scores the model as it now is, for a method that passes through several results."""
+    """A function that scores the model as it now is, for a method that reports results on the way, such as IMP."""
 
     @cached_property
     def batches(self) -> Sequence[Any]:
@@ -89,11 +92,13 @@ class Context:
     @cached_property
     def inputs(self) -> Sequence[Inputs]:
         """Return the model's input for each calibration batch."""
+        # Reuse `batches` if they have been loaded, but do not load and keep them just for this.
         return Spool(map(self.inputs_of, vars(self).get("batches") or self.train_batches()), self.scratch)
 
     @cached_property
     def example(self) -> Inputs:
         """Return an input to trace the model with: two samples, where the input is one tensor."""
+        # Only the first batch is used.
         for batch in self.train_batches():
             inputs = self.inputs_of(batch)
             # Of several arguments, some may have no batch dimension.
@@ -103,7 +108,7 @@ class Context:
 
     @property
     def evidence(self) -> Evidence:
-        """Return the data that pruning scores are found from."""
+        """Return the data from which pruning scores are computed."""
         return Evidence(lambda: self.inputs, self._labelled, partial(batch_loss, self.task), seed=self.seed)
 
     def _labelled(self) -> Iterator[tuple[Inputs, Any]]:
@@ -119,7 +124,10 @@ class _Reached(BaseException):
 
 
 def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, batch: Any) -> Inputs:
-    """Run the user's own step until it calls the model, so that its preprocessing is not missed."""
+    """Return the input that the user's `step` passes to the model, so that any preprocessing in it is included.
+
+    The step is run on `batch`, and is stopped when it calls the model.
+    """
 
     def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         bound = signature_of(module).bind(*args, **kwargs)
@@ -147,7 +155,7 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
     """Return the context for a user's own Trainer. `options` has the callbacks' shared keywords."""
 
     def take(loader: Iterable[Any], samples: int) -> Iterator[Any]:
-        """Yield batches, through the module's transfer hooks, until there have been so many samples."""
+        """Yield batches, through the module's transfer hooks, until `samples` samples have been yielded."""
         for batch in loader:
             batch = pl_module._on_before_batch_transfer(batch)
             yield pl_module._apply_batch_transfer_handler(batch, device_of(model))
@@ -159,8 +167,9 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
         # Lightning has no public way to reach the loaders as early as `setup`, where surgery must happen.
         if not loop._data_source.is_defined():
             raise ParingError(f"this method needs a {name} loader")
-        found = loop._data_source.dataloader()
-        return found[0] if isinstance(found, list) and hasattr(found[0], "dataset") else found
+        loader = loop._data_source.dataloader()
+        # Of a list of loaders, take the first. Any other list is itself a list of batches.
+        return loader[0] if isinstance(loader, list) and hasattr(loader[0], "dataset") else loader
 
     def inputs_in(step: str) -> Callable[[Any], Any]:
         return options.get("inputs") or partial(_observed_inputs, pl_module, model, step)
@@ -173,4 +182,4 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
         loader = loader_of(trainer.fit_loop.epoch_loop.val_loop, "validation")
         return Spool((inputs_in("validation_step")(batch), labels_of(batch)) for batch in take(loader, samples))
 
-    return Context(train_batches, validation_batches, inputs_in("training_step"), trainer.max_epochs != 0)
+    return Context(train_batches, validation_batches, inputs_in("training_step"), trains=trainer.max_epochs != 0)

@@ -47,8 +47,8 @@ from paring.targets.backend import backend_of
 Grid = TypeVar("Grid", bound=Grids)
 _Sizes = dict[str, int]
 """The number of weights in each layer."""
-_SAFE_BITS = 7  # of a weight, with which no x86 kernel saturates
-_SCANNED_BITS = (2, 3, 4, 5, 6, 8, 12)  # the weight widths that a size budget chooses from, beside `weight_bits`
+_SAFE_BITS = 7  # with weights of this many bits, no x86 kernel saturates
+_SCANNED_BITS = (2, 3, 4, 5, 6, 8, 12)  # a size budget chooses from these and `weight_bits`, up to `weight_bits`
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
                       "moving_rate", "quantizable_layer_type", "placement", "runtime", "activation_grid",
                       "group_size", "symmetric", "smoothing", "format")  # fmt: skip
@@ -75,22 +75,23 @@ class Quantization(CompressionCallback[Grid]):
         calibrate(model, [self.context.example])
 
     def _pinned(self, model: nn.Module, key: str) -> set[str]:
-        """Return the layers for which `quant.overrides` sets this key."""
-        given = {glob: entry for glob, entry in (self.options.overrides or {}).items() if key in entry}
-        return set(per_layer(model, given, "quant.overrides"))
+        """Return the layers for which `quant.overrides` sets `key`, which is `weight_bits` or `activation_bits`."""
+        overrides = {glob: entry for glob, entry in (self.options.overrides or {}).items() if key in entry}
+        return set(per_layer(model, overrides, "quant.overrides"))
 
-    def _chosen(self, model: nn.Module) -> NamedLayers:
+    def _layers_to_quantize(self, model: nn.Module) -> NamedLayers:
         """Return the layers to quantize, in the order in which they run."""
         options = self.options
         return quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
 
     def _first_layers(self, model: nn.Module, count: int | None) -> list[str]:
-        return list(self._chosen(model))[:count] if count else []
+        return list(self._layers_to_quantize(model))[:count] if count else []
 
     def _layer_bits(self, model: nn.Module, in_float: Collection[str], planned: Bits) -> LayerWidths:
-        """Return every layer's widths: the `planned` bits of weights, and otherwise those of the options.
+        """Return the bits of every layer's weight and input.
 
-        With `mixed`, a weight has 8 bits wherever no kernel can saturate with them.
+        They come from the options, except that `planned` sets the bits of some weights, and that the inputs of the
+        layers `in_float` are not rounded. With `mixed`, a 7-bit weight gets 8 bits wherever no kernel can saturate.
         """
         options = self.options
         bits = layer_bits(model, options.weight_bits, options.activation_bits, options.overrides or {})
@@ -106,14 +107,14 @@ class Quantization(CompressionCallback[Grid]):
         return bits
 
     def _quantize(self, model: nn.Module, widening: Widening, planned: Bits) -> None:
-        """Add the quantizers, apart from what `float_layers` and `widening` leave in float, and record those."""
+        """Add the quantizers. The layers that `float_layers` or `widening` leave in float are noted in the recipe."""
         make_compressible(model, self.context.example)
         first = self._first_layers(model, self.options.float_layers)
         widened = list(widening.in_float)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
         if TARGETS[self.options.runtime].zero_points:
             keywords["overrides"] = self._layer_bits(model, first + widened, planned)
-        else:  # such a runtime has no float layer with integer weights
+        else:  # such a runtime cannot run a float layer with integer weights, so the widened layers are excluded
             keywords["overrides"] = self._layer_bits(model, first, planned)
             keywords["exclude"] = [*self.options.exclude, *widened]
         quantize(model, example_input=self.context.example, **keywords)
@@ -140,31 +141,32 @@ class Quantization(CompressionCallback[Grid]):
     def choose_precision(
         self, fit: Callable[[], None], held_out: HeldOut | None = None, most: float = math.inf
     ) -> float:
-        """Calibrate, leave layers in float where that is measured to pay, and return the divergence that is left.
+        """Calibrate, move layers to float where measurements show that it pays, and return the divergence left.
 
-        `fit` calibrates the model. It is called here, and again whenever the model has got other quantizers.
+        `fit` calibrates the model. It is called once at the start, and again each time that the quantizers are
+        replaced. The divergence is measured on `held_out`, and should be at most `most`.
         """
         model, options, context = self.model, self.options, self.context
         if not self.may_widen():
             fit()
             return 0.0 if held_out is None else held_out.distance()
 
-        earlier = recipe_of(model)["quant"].get("widened", [])
+        widened_earlier = recipe_of(model)["quant"].get("widened", [])
         tensors = averaged_tensors(model)
         unrounded = {name: tensor.clone() for name, tensor in tensors.items()}
         fit()
 
         def requantize(widening: Widening) -> None:
-            widening = replace(widening, in_float=[*earlier, *widening.in_float])
+            widening = replace(widening, in_float=[*widened_earlier, *widening.in_float])
             remove_quantizers(model)
-            blend(unrounded, tensors, 0)
+            blend(unrounded, tensors, decay=0)  # copies the unrounded weights back into the model
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ParingWarning)  # which the first quantization has given
+                warnings.simplefilter("ignore", ParingWarning)  # the first quantization has given them already
                 self._quantize(model, widening, {})
             fit()
 
         pinned = self._pinned(model, "activation_bits") | self._pinned(model, "weight_bits")
-        free = self._chosen(model).keys() - pinned
+        free = self._layers_to_quantize(model).keys() - pinned
         clock = backend_of(TARGETS[options.runtime]).clock(options.latency_threads, context.scratch)
         batch = of_size(model, context.example, options.latency_batch)
         with kept_generators():
@@ -179,24 +181,25 @@ class Quantization(CompressionCallback[Grid]):
         calibrate(trial, [self.context.example])
         return trial
 
-    def _widths(self, curves: Mapping[str, budgets.Curve], sizes: _Sizes, budget: float) -> Bits:
-        """Return the weight bits that meet `budget`, which is a share of the float size up to 1, and else bytes.
+    def _bits_within(self, curves: Mapping[str, budgets.Curve], sizes: _Sizes, budget: float) -> Bits:
+        """Return each layer's weight bits, so that `budget` is met.
 
-        It bounds the file on disk where the context can tell its bytes, and otherwise the weights alone.
+        A budget up to 1 is a share of the float size, and a larger one is a number of bytes. It limits the whole file
+        on disk if the context can work out that size, and otherwise the weights alone.
         """
         float_bytes = 4 * sum(sizes.values())
         if self.context.weight_bytes is not None:
-            left = self.context.weight_bytes(self._with_8_bit_weights(sizes), sizes, budget)
+            bytes_left = self.context.weight_bytes(self._with_8_bit_weights(sizes), sizes, budget)
             densities = {}
             if TARGETS[self.options.runtime].packs_zeros:
                 masks = {name: layer_at(self.model, name).mask for name in sizes}
                 densities = {name: float(mask.float().mean()) for name, mask in masks.items() if mask is not None}
             try:
-                return budgets.bits_for_size(curves, sizes, left / float_bytes, densities)
+                return budgets.bits_for_size(curves, sizes, bytes_left / float_bytes, densities)
             except ParingError:
                 message = (
-                    f"quant.size_budget={budget:g} is out of reach on disk: it leaves {max(left, 0):,.0f} bytes for "
-                    f"{float_bytes // 4:,} weights, beside the graph, the scales and the biases"
+                    f"quant.size_budget={budget:g} is out of reach on disk: it leaves {max(bytes_left, 0):,.0f} bytes "
+                    f"for {float_bytes // 4:,} weights, beside the graph, the scales and the biases"
                 )
                 if budget > 1:
                     raise ParingError(message) from None
@@ -207,25 +210,26 @@ class Quantization(CompressionCallback[Grid]):
         """Scan each layer's sensitivity to its weight bits, and return the bits that meet `budget`."""
         model, options, context = self.model, self.options, self.context
         layers = make_compressible(model, context.example)
-        chosen = self._chosen(model)
+        to_quantize = self._layers_to_quantize(model)
         bits = self._layer_bits(model, (), {})
         scanner = Scanner(model, context.validation_batches(options.validation_samples), task=context.task)
-        sizes = {name: layer.raw_weight.numel() for name, layer in chosen.items() if name in scanner.names}
-        most = options.weight_bits
-        probes = probes_for("bits", [width for width in (*_SCANNED_BITS, most) if width <= most])
+        sizes = {name: layer.raw_weight.numel() for name, layer in to_quantize.items() if name in scanner.names}
+        most_bits = options.weight_bits
+        probes = probes_for("bits", [width for width in (*_SCANNED_BITS, most_bits) if width <= most_bits])
         curves = budgets.curves_of(table_for(scanner, probes, context, None, sizes), "divergence", sizes)
         for name in self._pinned(model, "weight_bits") & curves.keys():  # a curve of one point leaves no choice
             curves[name] = np.array([bits[name]["weight_bits"]], float), np.zeros(1)
-        widths = self._widths(curves, sizes, budget)
-        plan = {"unit": "weight bits", "layers": widths, "overall": budgets.overall(widths, sizes)}
+        planned = self._bits_within(curves, sizes, budget)
+        plan = {"unit": "weight bits", "layers": planned, "overall": budgets.overall(planned, sizes)}
         context.report("plan_bits", plan)
-        by_parameter = {layers[name].parameter: width for name, width in widths.items()}  # some share a weight
+        # Layers that share a weight all get the bits that were planned for it.
+        by_parameter = {layers[name].parameter: width for name, width in planned.items()}
         return {
             name: by_parameter[layer.parameter] for name, layer in layers.items() if layer.parameter in by_parameter
         }
 
     def _has_weight_bits(self, bits: LayerWidths) -> bool:
-        """Return whether the model's weights have the widths in `bits`, or with a size budget whether they meet it."""
+        """Return whether the model's weights have these `bits`. With a size budget, return whether they meet it."""
         widths = recipe_of(self.model)["quant"]["weights"]
         if self.options.size_budget is None:
             return all(bits[name]["weight_bits"] == width for name, width in widths.items())
@@ -233,7 +237,10 @@ class Quantization(CompressionCallback[Grid]):
         return budgets.overall(widths, sizes) <= 32 * _as_share(self.options.size_budget, sizes) + 1e-9
 
     def _has_activation_bits(self, bits: LayerWidths, chosen: Collection[str], in_float: Collection[str]) -> bool:
-        """Return whether each layer whose input is rounded, or could be, has the width in `bits`."""
+        """Return whether each layer whose input is rounded, or could be, has the activation bits that `bits` gives.
+
+        `chosen` are the layers to quantize. The layers `in_float` are not checked.
+        """
         for name, layer in make_compressible(self.model).items():
             present = None if layer.input_quantizer is None else layer.input_quantizer.bits
             could_round = name in chosen and not layer.exposed and not isinstance(layer, TABLES)
@@ -242,31 +249,31 @@ class Quantization(CompressionCallback[Grid]):
         return True
 
     def _differences(self) -> list[str]:
-        """Return the settings in which the model's quantizers are not the ones that this callback would add."""
+        """Return the settings in which the model's quantizers differ from those that this callback would add."""
         model, asked = self.model, self.options
-        done = recipe_of(model)["quant"]
-        plan = done["plan"]
-        chosen = self._chosen(model)
-        float_layers = done.get("float_layers", 0)
+        recorded = recipe_of(model)["quant"]
+        plan = recorded["plan"]
+        chosen = self._layers_to_quantize(model)
+        float_layers = recorded.get("float_layers", 0)
         first = self._first_layers(model, float_layers if asked.float_layers is None else asked.float_layers)
-        widened = done.get("widened", []) if self.may_widen() else []
+        widened = recorded.get("widened", []) if self.may_widen() else []
         bits = self._layer_bits(model, first + widened, {})
-        placement = "auto" if "opened" in plan else "tensors"
+        placement = "auto" if "opened" in plan else "tensors"  # only `auto` writes this key
         signed = [spec for spec in plan["quantizers"].values() if spec["sign"] != "unsigned"]
         grids = {"asymmetric" if spec.get("asymmetric") else "symmetric" for spec in signed}
         same = {
-            "the layers": chosen.keys() == done["weights"].keys() | set(widened),
+            "the layers": chosen.keys() == recorded["weights"].keys() | set(widened),
             "weight_bits": self._has_weight_bits(bits),
             "activation_bits": self._has_activation_bits(bits, chosen, first + widened),
             "float_layers": len(first) == float_layers,
-            "weight_quantize_type": asked.weight_quantize_type == done["weight_type"],
-            "activation_quantize_type": asked.activation_quantize_type == done["activation_type"],
-            "moving_rate": asked.moving_rate == done["moving_rate"],
+            "weight_quantize_type": asked.weight_quantize_type == recorded["weight_type"],
+            "activation_quantize_type": asked.activation_quantize_type == recorded["activation_type"],
+            "moving_rate": asked.moving_rate == recorded["moving_rate"],
             "placement": not plan["tensors"] or asked.placement == placement,
-            "runtime": asked.runtime == done.get("runtime", "cpu"),
-            "format": asked.format == done.get("format", "int"),
-            "group_size": asked.group_size == done.get("group_size"),
-            "symmetric": asked.symmetric == done.get("symmetric", True),
+            "runtime": asked.runtime == recorded.get("runtime", "cpu"),
+            "format": asked.format == recorded.get("format", "int"),
+            "group_size": asked.group_size == recorded.get("group_size"),
+            "symmetric": asked.symmetric == recorded.get("symmetric", True),
             "activation_grid": asked.activation_grid == "auto" or grids <= {asked.activation_grid},
         }
         return [name for name, agrees in same.items() if not agrees]
@@ -275,7 +282,7 @@ class Quantization(CompressionCallback[Grid]):
         return not self._differences()
 
     def add_quantizers(self) -> None:
-        """Add the quantizers. A model that has some keeps them, and is refused if they differ from these."""
+        """Add the quantizers. A model that already has some keeps them, or is refused if their settings differ."""
         if "quant" in recipe_of(self.model):
             if differing := self._differences():
                 raise ParingError(
@@ -315,6 +322,7 @@ class LateQuantization(Quantization[Grid]):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         quantizers = quantizers_of(self.model)
+        # Refuse to evaluate a checkpoint that was saved before `finish` calibrated the quantizers.
         if trainer.state.fn != "fit" and not all(quantizer.calibrated for quantizer in quantizers):
             raise ParingError("this checkpoint is float, since PTQ acts when fit ends; save one after fit")
 

@@ -12,7 +12,7 @@ from paring.layers.compressed import COMPRESSED_TYPES
 
 
 def share_buffers(model: nn.Module, trainer: Trainer) -> None:
-    """Give every rank rank 0's statistics and ranges."""
+    """Copy rank 0's float32 buffers, which hold the statistics and the ranges, to every other rank."""
     if trainer.world_size <= 1:
         return
     buffers = [buffer for buffer in model.buffers() if buffer.dtype == torch.float32]
@@ -24,24 +24,27 @@ def share_buffers(model: nn.Module, trainer: Trainer) -> None:
 
 
 def module_name(pl_module: LightningModule, given: str | None) -> str:
-    """Return the path of the module to compress: the `given` one, the only child with layers, or '' for the whole."""
+    """Return the path of the module to compress.
+
+    That is `given` if the user named one, or else the only child that has layers, or else '' for the whole module.
+    """
     if given is not None:
         return given
     kinds = tuple(COMPRESSED_TYPES)
-    owners = [(n, c) for n, c in pl_module.named_children() if any(isinstance(m, kinds) for m in c.modules())]
-    if len(owners) == 1 and not isinstance(owners[0][1], (*kinds, nn.ModuleList, nn.ModuleDict)):
-        return owners[0][0]
+    owners = [name for name, child in pl_module.named_children() if any(isinstance(m, kinds) for m in child.modules())]
+    if len(owners) == 1 and not isinstance(pl_module.get_submodule(owners[0]), (*kinds, nn.ModuleList, nn.ModuleDict)):
+        return owners[0]
     if type(pl_module).forward is LightningModule.forward:
         raise ParingError("give the LightningModule a forward, or name the attribute to compress with module=")
     return ""
 
 
 def after_next(pl_module: LightningModule, hook: str, work: Callable[..., None]) -> None:
-    """Run `work` once, after the module's own hook. No callback hook comes at these points."""
+    """Run `work` once, right after the next call of the module's `hook`. Lightning has no callback hook there."""
     original = getattr(pl_module, hook)
 
     def wrapper(*args: Any, **kwargs: Any) -> None:
-        delattr(pl_module, hook)
+        delattr(pl_module, hook)  # the wrapper removes itself
         original(*args, **kwargs)
         work(*args, **kwargs)
 

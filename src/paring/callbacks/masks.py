@@ -28,21 +28,21 @@ from paring.layers.pruners import layer_ratios, magnitude_masks, nm_pattern, pru
 from paring.layers.recipe import recipe_of
 from paring.layers.scores import Score, rule_for, scores_of
 
-_DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
+_DEFAULT_WINDOW = 0.75  # masks are updated in this share of the training, and the rest is left for recovery
 Window = TypeVar("Window", bound=Windowed)
 Groups = TypeVar("Groups", bound=Patterned)
 
 
 class ScheduledPruning(CompressionCallback[Window]):
-    """Calls `update` before each optimizer step of the window at which one is due."""
+    """Calls `update` at regular optimizer steps between `start_epoch` and `end_epoch`, which is called the window."""
 
     stage = Stage.PRUNE
-    updates = range(1)
-    differing: Sequence[str] = ()
+    updates = range(1)  # the optimizer steps at which the masks are updated
+    differing: Sequence[str] = ()  # the options that have changed since the checkpoint that training resumes from
 
     @property
     def steady(self) -> bool:
-        """Return whether the first update reaches the target."""
+        """Return whether the first update already reaches the target, so that the sparsity does not rise later."""
         raise NotImplementedError
 
     def update(self, progress: float, step: int, *, last: bool) -> None:
@@ -57,20 +57,21 @@ class ScheduledPruning(CompressionCallback[Window]):
         return self.context.trains and all(layer.mask is not None for layer in self.layers().values())
 
     def resume_despite(self, differing: Sequence[str]) -> None:
-        self.differing = differing  # which take effect if an update is still to come
+        # New values take effect if an update is still to come, and only `on_train_start` can tell whether one is.
+        self.differing = differing
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epoch, total = steps_per_epoch(trainer), total_steps(trainer)
+        epoch_steps, total = steps_per_epoch(trainer), total_steps(trainer)
         start, end = self.options.start_epoch, self.options.end_epoch
-        first = int(start * epoch)
+        first = int(start * epoch_steps)
         if first >= total:
             raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
         usual_stop = first + round((total - first) * _DEFAULT_WINDOW)
-        stop = usual_stop if end is None else min(round(end * epoch), total)
+        stop = usual_stop if end is None else min(round(end * epoch_steps), total)
         self.updates = range(first, max(stop, first + 1), self.options.mini_batch_pruning_frequency)  # at least one
-        self.done = bisect_left(self.updates, trainer.global_step)
+        self.done = bisect_left(self.updates, trainer.global_step)  # how many updates a resumed run has behind it
         if self.done == len(self.updates):
-            super().resume_despite(self.differing)
+            super().resume_despite(self.differing)  # refuses changed options, since no update is left to use them
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # With several optimizers the step rises by more than one, and can pass over an update.
@@ -94,7 +95,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
 
     positional = ("sparsity",)
     movement: NamedTensors | None = None
-    """For a score that names it: the sum of minus gradient times weight over the steps so far."""
+    """Each layer's sum of -gradient x weight over the steps so far. It is kept only for a score that takes it."""
 
     @property
     def steady(self) -> bool:
@@ -117,9 +118,8 @@ class RankedPruning(ScheduledPruning[ByRank]):
         for name, total in self.movement.items():
             layer = self.model.get_submodule(name)
             if isinstance(layer, CompressedLayer) and layer.parameter.grad is not None:
-                total -= transposed_if_needed(layer, layer.parameter.grad * layer.parameter.detach()).nan_to_num(
-                    0, 0, 0
-                )
+                product = layer.parameter.grad * layer.parameter.detach()
+                total -= transposed_if_needed(layer, product).nan_to_num(0, 0, 0)  # changes `self.movement` in place
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -138,29 +138,32 @@ class RankedPruning(ScheduledPruning[ByRank]):
     def update(self, progress: float, step: int, *, last: bool) -> None:
         layers, options = self.layers(), self.options
 
-        def now(end: float) -> float:
+        def sparsity_now(end: float) -> float:
             """Return the sparsity of this update, on the way to `end`."""
             start = options.initial_sparsity
             return end if start is None else cubic_sparsity(progress, min(start, end), end)
 
         targets: float | dict[str, float] | None = None
         if options.ratios is not None:
-            targets = {name: now(end) for name, end in layer_ratios(self.model, layers, options.ratios).items()}
+            targets = {
+                name: sparsity_now(end) for name, end in layer_ratios(self.model, layers, options.ratios).items()
+            }
         elif options.sparsity is not None:
-            targets = now(options.sparsity)
+            targets = sparsity_now(options.sparsity)
         evidence = replace(self.context.evidence, movement=self.movement)
         scores = scores_of(self.model, layers, options.score, evidence, step)
         masks = magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
         for name, mask in masks.items():
             set_mask(layers[name], mask)
             if options.regrow and not last:
+                # The first call has zeroed the pruned weights. Opening the mask again lets them grow back.
                 set_mask(layers[name], torch.ones_like(mask))
         if last:
             warn_if_off_target(layers, targets)
 
 
 class PatternedPruning(CompressionCallback[Groups]):
-    """Reorders the channels if asked, and then has `prune` set N:M masks."""
+    """Reorders the channels if `permute` asks for that, and then calls `prune`, which sets the N:M masks."""
 
     stage = Stage.PRUNE
     positional: ClassVar[tuple[str, ...]] = ("n", "m")
@@ -185,7 +188,7 @@ class PatternedPruning(CompressionCallback[Groups]):
         return all(name in masks and masks[name]["pattern"] == pattern for name in self._layers())
 
     def open_masks(self, *, straight_through: bool = False) -> Layers:
-        """Give the layers masks that promise the pattern, and return those layers."""
+        """Give the layers masks, record their N:M pattern in the recipe, and return the layers."""
         layers = self._layers()
         pattern = nm_pattern(**self.keywords("n", "m", "mask_algo"))
         open_masks(self.model, layers, pattern, straight_through=straight_through)

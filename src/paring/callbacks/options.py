@@ -104,6 +104,7 @@ class ByRank(Windowed, Scored):
 
     @classmethod
     def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
+        # In Python, `sparsity` may be a map from globs to sparsities, which is stored as `ratios`.
         if isinstance(keywords.get("sparsity"), Mapping):
             keywords = {**keywords, "sparsity": None, "ratios": keywords["sparsity"]}
         return super().from_keywords(owner, keywords)
@@ -221,15 +222,22 @@ class Grids(Selecting):
     validation_samples: Count = option(1000, config=False)
 
     def check(self, at: str, epochs: int | None) -> None:
-        grids = self.activation_grid, self.group_size, self.symmetric, self.format
-        scheme = Scheme(self.weight_bits, self.activation_bits, self.overrides or {}, *grids)
+        scheme = Scheme(
+            self.weight_bits,
+            self.activation_bits,
+            self.overrides or {},
+            self.activation_grid,
+            self.group_size,
+            self.symmetric,
+            self.format,
+        )
         scheme.check(at, self.runtime, self.weight_quantize_type, self.activation_quantize_type)
         if self.size_budget is not None and TARGETS[self.runtime].products_only:
             raise ParingError(f"{at}size_budget cannot be met for target={self.runtime}, which stores whole bytes")
 
 
 GRID_REHEARSAL = {"size_budget": None, "float_layers": 0}
-"""A rehearsal neither scans the layers nor times them."""
+"""The options that are overridden in a rehearsal, so that it neither scans the layers nor times them."""
 
 
 def scan_size(config: Config) -> Keywords:
@@ -244,7 +252,7 @@ def grid_keywords(config: Config) -> Keywords:
 
 
 def ranking_needs(config: Config, group: str = "prune") -> dict[Need, str]:
-    """Return the needs of a method that ranks by a `score`, perhaps over all layers together."""
+    """Return what a method that ranks by a `score` needs, each with the setting that causes the need."""
     section = config.choice(group)
     needs: dict[Need, str] = {}
     if section.score in ("taylor", "snip"):
@@ -255,7 +263,7 @@ def ranking_needs(config: Config, group: str = "prune") -> dict[Need, str]:
 
 
 def _has_plain_masks(section: PluginConfig) -> bool:
-    """Return whether the section asks for nothing that the solver for single blocks lacks."""
+    """Return whether the solver for single blocks supports everything that this config section asks for."""
     is_special = section.ratios or section.threshold or section.permute or section.refit or section.layer_types
     return not is_special and section.block in (None, [1, 1])
 

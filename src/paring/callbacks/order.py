@@ -33,9 +33,9 @@ class Stage(IntEnum):
     QUANTIZE = 5
     AVERAGE = 6
     RESIZE = 7
-    """It comes before `SHRINK`."""
+    """Despite its number, this stage comes before `SHRINK`."""
     DEPTH = 8
-    """It comes between `RESIZE` and `SHRINK`."""
+    """Despite its number, this stage comes between `RESIZE` and `SHRINK`."""
 
 
 @contextmanager
@@ -59,21 +59,21 @@ def shared_options(methods: Methods) -> Keywords:
     return options
 
 
-def _turn(method: "AnyMethod") -> float:
-    """Return the method's place in the order, which for two stages is not their number."""
+def _place_in_order(method: "AnyMethod") -> float:
+    """Return the key by which methods are sorted: the stage's number, except for `RESIZE` and `DEPTH`."""
     return {Stage.RESIZE: Stage.SHRINK - 0.5, Stage.DEPTH: Stage.SHRINK - 0.25}.get(method.stage, method.stage)
 
 
 def begin(methods: Methods, model: nn.Module, context: Context) -> None:
-    """Do the one-off work that the model's recipe does not list as done."""
-    applied = recipe_of(model).setdefault("applied", [])
+    """Attach the methods, and do the one-off work of those that the model's recipe does not list as applied."""
+    applied = recipe_of(model).setdefault("applied", [])  # the recipe's own list, which grows below
     context.prunes = any(method.stage == Stage.PRUNE for method in methods)
     for method in methods:
         rivals = [type(other).__name__ for other in methods if other.stage == method.stage]
         if len(rivals) > 1:
             raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
         method.attach(model, context)
-    for method in sorted(methods, key=_turn):
+    for method in sorted(methods, key=_place_in_order):
         if method.state_key not in applied:
             method.apply()
             applied.append(method.state_key)
@@ -81,39 +81,43 @@ def begin(methods: Methods, model: nn.Module, context: Context) -> None:
 
 
 def finish(methods: Methods) -> None:
-    """Finish in reverse order: the averaged weights come in, then are quantized, then statistics are re-estimated."""
-    for method in sorted(methods, key=_turn, reverse=True):
+    """Call each method's `finish`, in reverse order.
+
+    So the averaged weights are loaded first, then they are quantized, and then the statistics are re-estimated.
+    """
+    for method in sorted(methods, key=_place_in_order, reverse=True):
         method.finish()
 
 
 def follow(methods: Methods, model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
-    """Give a resumed model its checkpoint's structure, where the same settings have just given it another one.
+    """On resuming, rebuild the model from the checkpoint's recipe `stored` if the same settings gave another structure.
 
-    A plan may rest on timings, and a later release may reach more layers. `undo` makes the model dense again.
+    That can happen because a plan may depend on timings, and because a later release may compress more layers. `undo`
+    makes the model dense again. It is None for a model that came compressed, which is not rebuilt.
     """
     present = recipe_of(model)
     follow_stored_masks(model, stored.get("masks", {}))
     if undo is None or not other_structure(present, stored) or present["applied"] != stored.get("applied"):
         return
     if "settings" in stored:
-        same = not any(method.changed_since(stored) for method in methods)
-    else:  # all that shows is that the checkpoint left alone what is now reached
-        left = {entry["name"] for entry in stored.get("skipped", [])}
-        same = bool(left - {entry["name"] for entry in present.get("skipped", [])})
-    if same:
+        same_settings = not any(method.changed_since(stored) for method in methods)
+    else:  # without stored settings, the only sign is that the checkpoint skipped a layer that is now compressed
+        skipped_then = {entry["name"] for entry in stored.get("skipped", [])}
+        same_settings = bool(skipped_then - {entry["name"] for entry in present.get("skipped", [])})
+    if same_settings:
         undo()
         apply_recipe(model, stored)
 
 
 def forget_changed(methods: Methods, model: nn.Module, context: Context) -> None:
     """Mark a method's one-off work as not done if the model was made with other settings, such as a lower sparsity."""
-    earlier = recipe_of(model).get("settings", {})
+    earlier_settings = recipe_of(model).get("settings", {})
     applied = recipe_of(model).get("applied", [])
     for method in methods:
         if method.state_key not in applied:
             continue
         method.attach(model, context)
-        stored = earlier.get(method.state_key)
+        stored = earlier_settings.get(method.state_key)
         unchanged = method.explains_model() if stored is None else method.has_settings(stored)
         if not unchanged:
             applied.remove(method.state_key)

@@ -27,29 +27,33 @@ from paring.targets.clock import Clock, LayerTimes
 from paring.targets.kernels import Kernel, kernels_of
 
 _NOISE_MS = 0.02  # a smaller difference in time decides nothing, so that a tiny network's file is always the same
-_LEAST_SAVING = 0.03  # of the time, for which a model that is close enough is calibrated again
-_CLEAR_GAIN = 0.7  # where single kernels predict less than this share of float's time, no whole file is timed
-# Where one call writes fewer values than both of these, integers cannot lose _NOISE_MS, so nothing is timed.
+_LEAST_SAVING = 0.03  # a model that is accurate enough is calibrated again only to save this share of its time
+_CLEAR_GAIN = 0.7  # if single kernels predict less than this share of the float time, no whole file is timed
+# If in one forward pass the convs write fewer values than the first number, and all layers fewer than the second,
+# then integers cannot be slower by as much as _NOISE_MS, so nothing is timed.
 _FEWEST_CONV_VALUES = 3_000
 _FEWEST_VALUES = 100_000
-_AIMED_SHARE = 0.8  # of the divergence allowed, since the damage is estimated from few samples
+_AIMED_SHARE = 0.8  # aim at this share of the allowed divergence, since the damage is estimated from few samples
 _MOST_ROUNDS = 3  # of choosing, calibrating again and measuring
-_EIGHTH_BIT_SHARE = 0.75  # of a weight's rounding noise, which an eighth bit removes
+_EIGHTH_BIT_SHARE = 0.75  # an eighth bit removes this share of a weight's rounding noise
 
 
 @dataclass(frozen=True)
 class Widening:
-    """Lists what departs from running every layer on integers, with factors wherever they help."""
+    """Lists the exceptions to the default, which is to run every layer on integers, with factors wherever they help."""
 
     in_float: Sequence[str] = ()
     """The layers that compute in float."""
     without_factors: Sequence[str] = ()
-    """The groups, each by its first quantizer, whose factors are not worth their time."""
+    """The groups whose factors are not worth their time. Each group is named by the path of its first quantizer."""
 
 
 @dataclass
 class Precision:
-    """Chooses each layer's precision in a calibrated `model`. `requantize` starts again from its float weights."""
+    """Chooses each layer's precision in a calibrated `model`.
+
+    `requantize(widening)` quantizes and calibrates the model again, starting from its float weights.
+    """
 
     model: nn.Module
     batch: Inputs
@@ -58,11 +62,11 @@ class Precision:
     """The layers whose precision the user has left open."""
     requantize: Callable[[Widening], None]
     clock: Clock | None
-    """None for a target that cannot be timed here. A layer's MACs then stand for its time."""
+    """Times the layers. It is None for a target that cannot be timed here, and MACs then stand for time."""
     held_out: HeldOut | None = None
-    """None where training follows, which mends the damage."""
+    """Measures the divergence from the float model. It is None if training follows, since that mends the damage."""
     most: float = np.inf
-    """The divergence that is allowed."""
+    """The largest divergence that is allowed."""
     widening: Widening = field(default_factory=Widening)
 
     def settle(self) -> float:
@@ -71,7 +75,7 @@ class Precision:
         if not self.layers:
             return distance
         if distance > self.most or (self._is_timed and not self._clearly_faster(sum(self.times.on_integers.values()))):
-            distance = self._widened(distance)
+            return self._widen(distance)
         return distance
 
     def _distance(self) -> float:
@@ -83,7 +87,7 @@ class Precision:
 
     @cached_property
     def layers(self) -> list[str]:
-        """Return the layers that run on integers and need not, in the order in which they run."""
+        """Return the layers that now run on integers but may be moved to float, in the order in which they run."""
         inputs = placement_of(self.model)["inputs"]
         return [
             name
@@ -95,18 +99,22 @@ class Precision:
     def _is_timed(self) -> bool:
         """Return whether there is a clock, and the layers are large enough for their times to matter."""
         calls = [kernel for name in self.layers for kernel in self.kernels[name]]
-        by_convs = sum(kernel.written for kernel in calls if kernel.window)
-        is_tiny = by_convs < _FEWEST_CONV_VALUES and sum(kernel.written for kernel in calls) < _FEWEST_VALUES
+        written_by_convs = sum(kernel.written for kernel in calls if kernel.window)
+        is_tiny = written_by_convs < _FEWEST_CONV_VALUES and sum(kernel.written for kernel in calls) < _FEWEST_VALUES
         return self.clock is not None and not is_tiny
 
     @cached_property
     def times(self) -> LayerTimes:
-        """Return each layer's time on integers and in float. Untimed, these are half its MACs and its MACs."""
+        """Return each layer's time on integers and in float.
+
+        If the layers are not timed, a layer's MACs stand for its time in float, and half of them for that on integers.
+        """
         kernels = {name: self.kernels[name] for name in self.layers}
         if self.clock is None or not self._is_timed:
             macs = {name: float(sum(kernel.macs for kernel in calls)) for name, calls in kernels.items()}
             return LayerTimes({name: count / 2 for name, count in macs.items()}, macs)
         specs = placement_of(self.model)["quantizers"]
+        # These are the activation functions that follow a layer and add to its time.
         gates = {
             _owner_of(path): spec["function"]
             for path, spec in specs.items()
@@ -117,18 +125,21 @@ class Precision:
     def _clearly_faster(self, predicted: float) -> bool:
         return predicted < _CLEAR_GAIN * sum(self.times.in_float.values())
 
-    def _widened(self, distance: float) -> float:
-        """Move layers to float until the divergence is allowed, starting from `distance`, and return what is left."""
+    def _widen(self, distance: float) -> float:
+        """Move layers to float until the model is accurate and fast enough, and return the divergence that is left.
+
+        `distance` is the divergence that was measured with every layer on integers.
+        """
         groups = [g for g in placement_of(self.model).get("factor_groups", ()) if costs_time(self.model, g)]
         damage = Damage(float) if self.held_out is None else self.held_out.damage()
         network = self._network(groups, damage)
-        on_integers = np.zeros(len(self.layers), bool)
-        now = network.choice(on_integers, np.ones(len(groups), bool))
-        start = now if self.held_out is None else network.choice(on_integers, np.zeros(len(groups), bool))
-        # What no step removes, such as the rounding of 8-bit weights.
-        rest = sum(damage[layer] for layer in compressed_layers(self.model).values()) - float(
-            network.weight_damage.sum()
-        )
+        none_in_float = np.zeros(len(self.layers), bool)
+        now = network.choice(none_in_float, with_factors=np.ones(len(groups), bool))
+        # The search starts without factors and adds those that pay. If damage is not measured, all factors stay.
+        start = now if self.held_out is None else network.choice(none_in_float, np.zeros(len(groups), bool))
+        all_weight_damage = sum(damage[layer] for layer in compressed_layers(self.model).values())
+        # No choice removes this part of the damage, which includes the rounding of 8-bit weights.
+        unavoidable = all_weight_damage - float(network.weight_damage.sum())
 
         def apply(choice: Choice) -> float:
             """Quantize the model as `choice` says, and return its measured divergence."""
@@ -139,8 +150,8 @@ class Precision:
             return self._distance()
 
         for _ in range(_MOST_ROUNDS):
-            # The estimates are scaled so that they explain what was measured last.
-            allowed = _AIMED_SHARE * self.most * (now.damage + rest + 1e-30) / max(distance, 1e-30) - rest
+            # Convert the allowed divergence to estimated damage, by the ratio of the two for the present choice.
+            allowed = _AIMED_SHARE * self.most * (now.damage + unavoidable + 1e-30) / max(distance, 1e-30) - unavoidable
             best = fastest_within(network, start, allowed)
             if distance <= self.most and now.time - best.time < max(_LEAST_SAVING * now.time, _NOISE_MS):
                 break
@@ -149,7 +160,7 @@ class Precision:
             if distance <= self.most or now.in_float.all():
                 break
         if not now.in_float.all() and self._is_timed and not self._clearly_faster(now.time) and self._is_slower():
-            distance = apply(network.choice(~on_integers, start.with_factors))
+            distance = apply(network.choice(~none_in_float, start.with_factors))  # every layer in float
         return distance
 
     def _network(self, groups: Sequence[FactorGroup], damage: Damage) -> Network:
@@ -158,8 +169,9 @@ class Precision:
         plan = placement_of(model)
         sizes = _sizes(model, self.batch)
         needed = quantizers_needed(model)
-        fixed = {path for name, paths in needed.items() if name not in layers for path in paths}
-        tensors = [path for path in plan["quantizers"] if path not in fixed]
+        # A tensor stays rounded in any case if a layer that cannot be moved to float needs that.
+        always_rounded = {path for name, paths in needed.items() if name not in layers for path in paths}
+        tensors = [path for path in plan["quantizers"] if path not in always_rounded]
 
         def touches(name: str, path: str) -> bool:
             """Return whether the layer writes or reads the tensor that this quantizer rounds."""
@@ -171,15 +183,16 @@ class Precision:
             gated = [path for path in group["quantizers"] if "function" in plan["quantizers"][path]]
             return sum(sizes[path] for path in (*gated, *group["dividing"], *group["restoring"]))
 
-        def table(rows: list[list[bool]]) -> np.ndarray:
+        def matrix(rows: list[list[bool]]) -> np.ndarray:
+            # Reshaping keeps a column for each tensor even if there are no rows.
             return np.array(rows, bool).reshape(len(rows), len(tensors))
 
-        widths = recipe_of(model)["quant"]["weights"]
-        narrow_damage = [damage[model.get_submodule(name)] if widths[name] < 8 else 0.0 for name in layers]
+        weight_bits = recipe_of(model)["quant"]["weights"]
+        narrow_damage = [damage[model.get_submodule(name)] if weight_bits[name] < 8 else 0.0 for name in layers]
         return Network(
-            rounds=table([[path in needed[name] for path in tensors] for name in layers]),
-            touches=table([[touches(name, path) for path in tensors] for name in layers]),
-            members=table([[path in group["quantizers"] for path in tensors] for group in groups]),
+            rounds=matrix([[path in needed[name] for path in tensors] for name in layers]),
+            touches=matrix([[touches(name, path) for path in tensors] for name in layers]),
+            members=matrix([[path in group["quantizers"] for path in tensors] for group in groups]),
             integer_time=np.array([times.on_integers[name] for name in layers]),
             float_time=np.array([times.in_float[name] for name in layers]),
             conversion_time=times.conversion * np.array([sizes[path] for path in tensors]),
@@ -190,23 +203,23 @@ class Precision:
         )
 
     def _is_slower(self) -> bool:
-        """Return whether the whole file is slower than the float one. Single kernels do not show all that it costs."""
+        """Return whether the whole file is slower than the float one. The times of single kernels miss some costs."""
         assert self.clock is not None
         in_float = copy_of(self.model)
         remove_quantizers(in_float)
-        identity = [repr(in_float), self.kernels, self.widening]
+        identity = [repr(in_float), self.kernels, self.widening]  # the key under which the timing is stored
         try:
-            ours, theirs = self.clock.files([self.model, in_float], self.batch, identity)
+            quantized_ms, float_ms = self.clock.files([self.model, in_float], self.batch, identity)
         except Exception as error:  # the forward is the user's code, and the real export has another way to trace it
             cause = first_line(error)
             message = f"the file may be slower than float, since timing it failed: {cause}"
             warn(f"{message}. Set quant.float_layers to choose.")
             return False
-        return ours > theirs + _NOISE_MS
+        return quantized_ms > float_ms + _NOISE_MS
 
 
 def _owner_of(path: str) -> str:
-    """Return the layer that holds this quantizer, which is the last to run before it."""
+    """Return the name of the layer that holds this quantizer. That layer is the last one to run before it."""
     return path.rpartition("activations.")[0].removesuffix(".")
 
 

@@ -8,7 +8,7 @@ from paring.system.seeding import seed_everything
 
 
 class Reseeding(Callback):
-    """Seeds dropout and the like afresh for each batch. Lightning's checkpoints hold no generator state."""
+    """Seeds dropout and the like afresh for each batch, since Lightning's checkpoints hold no generator state."""
 
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed

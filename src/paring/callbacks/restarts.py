@@ -24,7 +24,7 @@ Declared = TypeVar("Declared", bound=Restarting)
 class RestartingPruning(CompressionCallback[Declared]):
     """Prunes, and trains from the initial weights.
 
-    In a Trainer of your own, the model that `fit` gets counts as untrained.
+    In a Trainer of your own, the weights that the model has when `fit` begins count as the initial ones.
     """
 
     stage = Stage.PRUNE
@@ -64,8 +64,11 @@ class RestartingPruning(CompressionCallback[Declared]):
         for name, mask in masks.items():
             set_mask(layers[name], mask)
 
-    def controlled(self, masks: NamedTensors, weights: NamedTensors) -> None:
-        """Set the last masks, and the weights to train them from, or what `control` puts in their place."""
+    def set_final_masks(self, masks: NamedTensors, weights: NamedTensors) -> None:
+        """Set the final masks, and load the `weights` from which they are trained.
+
+        For a control experiment, the option `control` shuffles the masks or draws new weights instead.
+        """
         with kept_generators():
             seed_everything("control", self.context.seed)
             if self.options.control == "shuffled":
@@ -78,7 +81,7 @@ class RestartingPruning(CompressionCallback[Declared]):
 
 
 def _slot_tensors(model: nn.Module) -> set[Tensor]:
-    """Return the masks and the quantizers' tensors. Names would not tell them from the model's own."""
+    """Return the masks and the quantizers' tensors. Their names alone would not tell them from the model's tensors."""
     slots: set[Tensor] = set()
     for module in model.modules():
         if isinstance(module, Quantizer):
@@ -89,7 +92,7 @@ def _slot_tensors(model: nn.Module) -> set[Tensor]:
 
 
 def _shuffled(mask: Tensor, layer: nn.Module) -> Tensor:
-    """Return `mask` with its zeros moved at random. Those that the layer had before this method stay in place."""
+    """Return `mask` with its zeros moved at random. Zeros that the layer had before this method ran stay in place."""
     free = getattr(layer, "earlier_mask", torch.ones_like(mask))
     shuffled = mask.clone()
     shuffled[free] = mask[free][torch.randperm(int(free.sum()))]
@@ -97,7 +100,7 @@ def _shuffled(mask: Tensor, layer: nn.Module) -> Tensor:
 
 
 def _redrawn(model: nn.Module) -> NamedTensors:
-    """Draw new weights in place, and return the weights that are left to load: none."""
+    """Draw new weights in place. Unlike other sources of weights, it returns none, since nothing is left to load."""
     for module in model.modules():
         if reset := getattr(module, "reset_parameters", None):
             reset()

@@ -18,7 +18,11 @@ def table_for(
     names: Collection[str],
     suffix: str = "",
 ) -> Table:
-    """Return the table in the file `given`, checked against the model, or without one the table of a new scan."""
+    """Return the sensitivity table, and report it as a finding.
+
+    If `given` names a file, the table is read from it, and must suit the model and cover the layers in `names`.
+    Otherwise a scan is run. `suffix` is added to the name under which the table is reported.
+    """
     kind = probes[0].kind
     label = "sensitivity_bits" if kind == "bits" else f"sensitivity{suffix}"
 

@@ -4,13 +4,17 @@ from paring.callbacks.masks import PatternedPruning
 from paring.graph.trees import first_tensor
 from paring.methods.asp import AspOptions
 
-# The quick refit takes this many input values, or this many samples if they are large.
+# The quick refit takes this many input values or this many samples, whichever is more data.
 _REFIT_VALUES = 1 << 22
 _REFIT_SAMPLES = 128
 
 
 class ASP(PatternedPruning[AspOptions]):
-    """Sets N:M masks before training and keeps them. With a `score` of your own, `refit` only corrects the weights."""
+    """Sets N:M masks before training and keeps them.
+
+    With the default `score`, `refit` both chooses the masks and corrects the kept weights. With any other, the score
+    chooses the masks, and `refit` only corrects the weights.
+    """
 
     declared = AspOptions
 
@@ -20,5 +24,5 @@ class ASP(PatternedPruning[AspOptions]):
         if self.options.refit:
             batches = self.context.inputs
             first = first_tensor(batches[0])
-            enough = max(_REFIT_VALUES // first.numel(), _REFIT_SAMPLES // len(first), 1)
-            self.fit(batches[:enough], iterations=20, positions=1 << 15, min_samples=1)
+            batch_count = max(_REFIT_VALUES // first.numel(), _REFIT_SAMPLES // len(first), 1)
+            self.fit(batches[:batch_count], iterations=20, positions=1 << 15, min_samples=1)

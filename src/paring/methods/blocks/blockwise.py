@@ -16,15 +16,17 @@ from paring.targets.weights.backend import WeightsBackend
 
 
 def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, context: Context) -> Figures:
-    """Return the blocks whose loss changes the predictions least, each with the divergence once it has gone.
+    """Return the blocks whose removal changes the predictions least.
 
-    The first block stays, since much rests on it.
+    Each comes with the divergence once it and the blocks chosen before it are gone. The model's first block always
+    stays, since much depends on it.
     """
     names = [f"{stack.path}.{index}" for index in range(len(stack))]
     for glob in settings.exclude:
         if not fnmatch.filter(names, glob):
             raise ParingError(f"shrink.exclude: {glob!r} matches no block. The blocks are: {name_some(names)}")
     total = macs_of(stack.model)
+    # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
     savings = {
         index: 1.0 if settings.count else macs_of(block) / total
         for index, block in enumerate(stack.blocks)
@@ -33,8 +35,8 @@ def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, contex
     wanted = settings.count or 1 - settings.macs
     if wanted > sum(savings.values()):
         raise ParingError(f"shrink=blocks cannot remove so much: only {len(savings)} of the blocks may go")
-    found = least_harmful(savings, divergence_without(stack, windows, context.scratch), wanted)
-    return {names[index]: divergence for index, divergence in found.items()}
+    chosen = least_harmful(savings, divergence_without(stack, windows, context.scratch), wanted)
+    return {names[index]: divergence for index, divergence in chosen.items()}
 
 
 def plan_removal(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:

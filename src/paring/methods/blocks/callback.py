@@ -26,12 +26,15 @@ from paring.layers.recipe import recipe_of
 from paring.methods.blocks import BlockOptions
 from paring.system.progress import Progress
 
-_JUDGED_SAMPLES = 128  # on which a removal's damage is measured
+_JUDGED_SAMPLES = 128  # the damage of a removal is measured on this many samples
 _LEAST_CORRELATION = 0.2  # between a residual block's input and its output
 
 
 def _bypass(x: Tensor | None, output: Any) -> str | None:
-    """Return the edit that bypasses a module which has made `output` of `x`, or None if the two are not alike."""
+    """Return the edit that bypasses a module, given its input `x` and its `output`, or None if these are not alike.
+
+    The edit is "bypassed LENGTH", where LENGTH is that of the tuple that the module returns, or 0 for a plain tensor.
+    """
     y, length = (output[0], len(output)) if isinstance(output, tuple) else (output, 0)
     if x is None or not isinstance(y, Tensor) or x.shape != y.shape or not x.is_floating_point():
         return None
@@ -40,10 +43,10 @@ def _bypass(x: Tensor | None, output: Any) -> str | None:
 
 
 def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
-    """Return the edit that removes each residual block.
+    """Return the edit that removes each residual block, by the block's name.
 
-    A block is an item of a list, with several layers, that runs once and whose output resembles its input. Of nested
-    ones, the innermost count.
+    A block is an item of a `Sequential` or a `ModuleList` that has several layers, runs once, and gives an output that
+    resembles its input. Where blocks are nested, only the innermost count.
     """
     inputs: dict[str, Tensor | None] = {}
     calls: dict[str, list[str | None]] = {}
@@ -57,17 +60,17 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
 
     with ExitStack() as hooks, evaluating(model):
         for name, module in model.named_modules():
-            listed = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
-            if listed and sum(layer.startswith(f"{name}.") for layer in make_compressible(model)) > 1:
+            in_list = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
+            if in_list and sum(layer.startswith(f"{name}.") for layer in make_compressible(model)) > 1:
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(partial(after, name)))
         call(model, example)
-    found = {name: edits[0] for name, edits in calls.items() if len(edits) == 1 and edits[0]}
-    return {name: edit for name, edit in found.items() if not any(other.startswith(f"{name}.") for other in found)}
+    blocks = {name: edits[0] for name, edits in calls.items() if len(edits) == 1 and edits[0]}
+    return {name: edit for name, edit in blocks.items() if not any(other.startswith(f"{name}.") for other in blocks)}
 
 
 def _first_batches(inputs: Sequence[Inputs]) -> list[Inputs]:
-    """Return as many of the first batches as it takes to judge a removal."""
+    """Return the first batches, enough of them to hold `_JUDGED_SAMPLES` samples."""
     batches = []
     samples = 0
     for batch in inputs:
@@ -101,8 +104,9 @@ def prune_blocks(
 ) -> dict[str, float]:
     """Remove residual blocks in place, until the share `macs` of the MACs is left or `count` blocks have gone.
 
-    The blocks that change the output on `batches` least for their MACs go first. Returns their names, each with the
-    relative squared error of the output once it had gone, before any refit. Make the optimizer afterwards.
+    A block goes first if its removal changes the output on `batches` least, relative to the MACs that it saves. Returns
+    the names of the removed blocks. Each comes with the relative squared error of the output just after its removal,
+    before any refit. Create the optimizer after this call.
     """
     if (macs is None) == (count is None):
         raise ParingError("give either macs or count")
@@ -110,36 +114,38 @@ def prune_blocks(
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("call prune_blocks before fold_bn and quantize")
     inputs = stored_inputs(model, batches)
-    judged = _first_batches(inputs)
-    layers = list(make_compressible(model, judged[0]))
-    edits = residual_blocks(model, judged[0])
+    test_batches = _first_batches(inputs)
+    layers = list(make_compressible(model, test_batches[0]))
+    edits = residual_blocks(model, test_batches[0])
     for glob in exclude:
         if not any(fnmatchcase(name, glob) for name in edits):
             raise ParingError(f"shrink.exclude: {glob!r} matches no residual block. The blocks are: {name_some(edits)}")
-    expected = torch.cat([probe(model, batch) for batch in judged])
+    expected = torch.cat([probe(model, batch) for batch in test_batches])
     energy = expected.nan_to_num(0, 0, 0).square().sum()
-    macs_by_layer, total_macs = layer_macs(model, judged[0])
+    macs_by_layer, total_macs = layer_macs(model, test_batches[0])
 
     def cuts_for(names: Collection[str]) -> Cuts:
         return {name: {edits[name]: []} for name in names}
 
-    def damage(names: Collection[str], batches: Sequence[Inputs] = judged) -> float:
+    def damage(names: Collection[str], batches: Sequence[Inputs] = test_batches) -> float:
         """Return the relative squared error of the output without these blocks."""
         with undone(model, list(names)):
             remove_channels(model, cuts_for(names))
-            found = torch.cat([probe(model, batch) for batch in batches])
-        return float((found - expected[: len(found)]).nan_to_num(0).square().sum() / energy)
+            outputs = torch.cat([probe(model, batch) for batch in batches])
+        return float((outputs - expected[: len(outputs)]).nan_to_num(0).square().sum() / energy)
 
+    # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
     savings = {}
     for name in edits:
         if any(fnmatchcase(name, glob) for glob in exclude):
             continue
-        # The user's forward may raise anything if a block's parent needs more of it than its output.
+        # Try the model without the block. If the parent uses more of the block than its output, the user's forward may
+        # raise anything, and the block then stays.
         with suppress(Exception):
-            damage([name], judged[:1])
-            own_macs = sum(n for layer, n in macs_by_layer.items() if layer.startswith(f"{name}."))
-            if count or own_macs:
-                savings[name] = 1.0 if count else own_macs / total_macs
+            damage([name], test_batches[:1])
+            block_macs = sum(n for layer, n in macs_by_layer.items() if layer.startswith(f"{name}."))
+            if count or block_macs:
+                savings[name] = 1.0 if count else block_macs / total_macs
     wanted = count or 1 - (macs or 0)
     if wanted > sum(savings.values()):
         most = f"{len(savings)} blocks" if count else f"{sum(savings.values()):.0%} of the MACs"
@@ -150,6 +156,7 @@ def prune_blocks(
     recipe_of(model).setdefault("channels", []).append(cuts_for(chosen))
     _forget(model, chosen)
     if refit:
+        # Only the layers after the first removed one get other inputs, so only they are refitted.
         first_gap = min(index for index, name in enumerate(layers) if name not in make_compressible(model))
         refit_towards(model, dense, layers[first_gap:], inputs, progress)
     else:
@@ -164,7 +171,6 @@ class BlockPruning(CompressionCallback[BlockOptions]):
     declared = BlockOptions
 
     def apply(self) -> None:
-        context = self.context
         options = self.keywords("macs", "count", "exclude", "refit")
-        found = prune_blocks(self.model, context.inputs, progress=context.progress, **options)
-        context.report("plan_blocks", {"unit": "divergence", "layers": found})
+        removed = prune_blocks(self.model, self.context.inputs, progress=self.context.progress, **options)
+        self.context.report("plan_blocks", {"unit": "divergence", "layers": removed})

@@ -13,11 +13,11 @@ class BnOptions(Options):
 
 
 def _when(config: Config) -> Keywords | None:
-    """Return when the statistics are re-estimated, or None if they never are."""
+    """Return the callback's keywords, which say when the statistics are re-estimated, or None if they never are."""
     steps = [config[group] for group in ("shrink", "prune") if config[group]["kind"] != "none"]
     # A refit leaves each output as near as it can be to the dense one, and new statistics would undo that.
-    fitted = not config.trainer.max_epochs and all(step.get("score") == "obs" and step.get("refit") for step in steps)
-    pruned = bool(steps) and not fitted
+    refits = not config.trainer.max_epochs and all(step.get("score") == "obs" and step.get("refit") for step in steps)
+    pruned = bool(steps) and not refits
     at_end = config.bn.kind == "reestimate"
     return {"after_pruning": pruned, "at_end": at_end} if pruned or at_end else None
 

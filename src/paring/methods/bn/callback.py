@@ -7,7 +7,11 @@ from paring.methods.bn import BnOptions
 
 
 class BNReestimation(CompressionCallback[BnOptions]):
-    """Re-estimates BN statistics `after_pruning`, and `at_end`, which follows post-training quantization."""
+    """Re-estimates the BN statistics.
+
+    `after_pruning` does so before training. `at_end` does so when training has ended, after any post-training
+    quantization.
+    """
 
     stage = Stage.REESTIMATE
     declared = BnOptions

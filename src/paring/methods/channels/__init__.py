@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from paring.callbacks.options import Keywords, Scanning, grid_keywords, ranking_needs
-from paring.config.schema import Config
+from paring.callbacks.options import Scanning, grid_keywords, ranking_needs
 from paring.errors import ParingError
 from paring.plugins.method import Method
 from paring.plugins.options import option
@@ -44,10 +43,6 @@ class ChannelOptions(Scanning):
             raise ParingError(f"a sensitivity plan needs a target in {at}macs")
 
 
-def _shrink_keywords(config: Config) -> Keywords:
-    return {**grid_keywords(config), "group": "shrink"}
-
-
 _CALLBACK = f"{__name__}.callback.ChannelPruning"
 register(
     Method(
@@ -55,7 +50,7 @@ register(
         "channels",
         ChannelOptions,
         _CALLBACK,
-        keywords=_shrink_keywords,
+        keywords=lambda config: {**grid_keywords(config), "group": "shrink"},
         exports=(f"{__name__}.planner.prune_channels", f"{__name__}.latency.Deployment"),
         needs=lambda config: {**ranking_needs(config, "shrink"), "other sizes": "shrink=channels"},
     )

@@ -1,16 +1,23 @@
-"""Sharing a cut between groups: the least damage for what is saved, be that MACs or time."""
+"""Dividing a cut among the groups, so that it does the least damage for the MACs or the time that it saves."""
 
 import heapq
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 Counts = Mapping[str, int]
-"""For each group's root, how many of its channels go."""
+"""A cut: how many channels each group loses. A group is named by its root layer."""
 Left = Callable[[Counts], float]
-"""The share of some cost that a cut leaves."""
+"""A function that takes a cut, and returns the share of some cost, such as MACs or time, that is left after it."""
 Allocation = Callable[[Left, float], Counts | None]
-"""Gives a cut that leaves at most so much of a cost, or None."""
-_Step = tuple[float, int, int]
-"""The damage for each unit saved, the group's index, and the count that the group goes to."""
+"""A function of `left` and a target share. It returns a cut that leaves at most that share, or None if none does."""
+
+
+class _Step(NamedTuple):
+    """A deeper cut of one group. Steps compare by their first field, so the smallest is the best."""
+
+    damage_per_saving: float
+    group_index: int
+    new_count: int
 
 
 def allocate(
@@ -24,9 +31,11 @@ def allocate(
 ) -> Counts | None:
     """Cut one step at a time until `left` is at most `target`, and return the counts, or None if it never is.
 
-    `options` are each group's counts, rising from 0. A step may take up to `reach` of them at once, to get over the
-    flat part of a staircase. `thorough` weighs each step again when its turn comes, since other cuts have changed what
-    it saves, and gives back what the last step overshoots where that helps most.
+    `options` has the counts that each group may lose, rising from 0. One step may advance by up to `reach` of these
+    counts, to get past widths at which nothing is saved.
+
+    `thorough` does two more things. Each step is evaluated again just before it is taken, since other cuts have changed
+    what it saves. And if the last step overshoots the target, channels are given back where that undoes most damage.
     """
     counts = dict.fromkeys(options, 0)
     roots = list(options)
@@ -41,7 +50,8 @@ def allocate(
         for count in further[:reach]:
             saved = now - left({**counts, root: count})
             if saved > 0:
-                candidates.append(((damage(root, count) - damage(root, counts[root]) + 1e-15) / saved, index, count))
+                added_damage = damage(root, count) - damage(root, counts[root]) + 1e-15
+                candidates.append(_Step(added_damage / saved, index, count))
         return min(candidates, default=None)
 
     def queue_step(index: int) -> None:
@@ -54,13 +64,14 @@ def allocate(
         if not steps:
             return None
         queued = heapq.heappop(steps)
-        index = queued[1]
+        index = queued.group_index
         step = best_step(index) if thorough else queued
         if step is not None:
-            if not steps or step <= steps[0]:
-                counts[roots[index]] = step[2]
+            if not steps or step <= steps[0]:  # take it only if it is still the best
+                counts[roots[index]] = step.new_count
             queue_step(index)
 
+    # Give channels back, one step at a time, for as long as the target is still met.
     while thorough:
         reversals = []
         for root, count in counts.items():

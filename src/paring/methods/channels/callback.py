@@ -25,7 +25,10 @@ from paring.records.summaries import Figures
 
 
 def _on_one_rank(work: Callable[[], tuple[Counts, float]]) -> tuple[Counts, float]:
-    """Do the work on rank 0, and share its result. Ranks that each took times would disagree, and slow each other."""
+    """Do the work on rank 0, and send its result to the others.
+
+    If each rank did its own timing, they would disagree, and would slow each other down.
+    """
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return work()
     results: list[Any] = [work() if torch.distributed.get_rank() == 0 else None]
@@ -36,8 +39,8 @@ def _on_one_rank(work: Callable[[], tuple[Counts, float]]) -> tuple[Counts, floa
 class ChannelPruning(CompressionCallback[ChannelOptions]):
     """Cuts the model to a share of its `macs`, its `weights` or its `latency`, or by `sparsity` in each layer.
 
-    `loss(model, batch)` serves the Taylor score, in place of the task's own. The file is timed in `runtime`, in the
-    number format of any quantizing callback beside this one.
+    For the Taylor score, `loss(model, batch)` replaces the task's loss. For `latency`, the file is timed in `runtime`.
+    If the Trainer also has a quantization callback, the file is quantized as that callback would do it.
     """
 
     stage = Stage.SHRINK
@@ -45,11 +48,14 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
 
     @property
     def _suffix(self) -> str:
-        """Return what sets the names of a `shrink` step's plan and scan apart from those of the pruning after it."""
+        """Return the suffix that keeps a `shrink` step's plan and scan apart from those of a later `prune` step."""
         return "_channels" if self.options.group == "shrink" else ""
 
     def _by_sensitivity(self, planner: ChannelPlanner, left: Left, share: float) -> Counts:
-        """Plan by a filter scan. A group is as sensitive as the most sensitive layer that produces its channels."""
+        """Return a cut that leaves at most `share` of the cost that `left` measures, planned from a filter scan.
+
+        A group is as sensitive as the most sensitive layer that produces its channels.
+        """
         names = [name for group in planner.groups for name in group.producers]
         scanner = Scanner(
             self.model, self.context.validation_batches(self.options.validation_samples), task=self.context.task
@@ -89,6 +95,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
 
     def apply(self) -> None:
         options, context = self.options, self.context
+        # Settings show as changed only if an earlier fit has already cut this model.
         if changed := self.changed_since(recipe_of(self.model)):
             if not set(options.goals).intersection(changed):
                 raise ParingError(f"this model has been cut to this target already, with another {', '.join(changed)}")

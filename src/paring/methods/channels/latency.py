@@ -1,7 +1,8 @@
-"""Cutting to a share of the time that the exported file takes.
+"""Cutting channels until the exported file takes a given share of its time.
 
-Time is a staircase in a layer's width, so each layer is timed at every width that it may get. Those times share the
-cut between the groups. How deep it goes is settled by exporting the cut model and timing it beside the uncut one.
+A layer's time rises with its width in steps, so each layer is timed at every width that it may get. Those times decide
+how the cut is divided among the groups. How deep the cut goes is decided by exporting the cut model and timing it
+beside the uncut one.
 """
 
 import math
@@ -28,13 +29,13 @@ from paring.system.seeding import kept_generators
 from paring.targets.backend import backend_of
 from paring.targets.kernels import Kernel, kernels_of
 
-WIDTHS = 16  # the most that are timed for one side of a layer
-_MOST_EXPORTS = 6  # of cut models, for one target
-_TIMING_SECONDS = 2.0  # for a cut file beside the uncut one
-_CLOSE_ENOUGH = 0.015  # a share of the time that misses the target by no more ends the search
-_TOLERATED_MISS = 0.05  # one that misses it by more brings a warning or an error
+WIDTHS = 16  # the most widths that are timed for one side of a layer, which is its inputs or its outputs
+_MOST_EXPORTS = 6  # the most cut models that are exported and timed for one target
+_TIMING_SECONDS = 2.0  # how long a cut file is timed beside the uncut one
+_CLOSE_ENOUGH = 0.015  # the search ends when the measured share of the time is this close to the target
+_TOLERATED_MISS = 0.05  # a larger miss of the target brings a warning or an error
 _Curves = dict[str, tuple[list[int], list[float]]]
-"""For each side of a layer, the counts of channels gone, and the share of the layer's time that each leaves."""
+"""For each side of a layer: some counts of removed channels, and the share of the layer's time left at each count."""
 
 
 @dataclass(frozen=True)
@@ -62,22 +63,24 @@ class Stopwatch:
         self.deployment = deployment
         self.clock = clock
         self.example = of_size(planner.model, planner.example, deployment.batch)
-        self.kernels = kernels_of(self._formatted({}), self.example)
+        self.kernels = kernels_of(self._cut_copy({}), self.example)
+        # For each group, these are the counts of channels that may be removed.
         self.options = {group.root: planner.counts(group, WIDTHS) for group in planner.groups}
         reached = self._reachable_counts()
         self.calls: list[tuple[str, float, _Curves]] = []
-        """For each call of each layer: its name, its time, and how that falls as channels go."""
+        """For each call of each layer: the layer's name, its time in ms, and how that time falls as channels go."""
         for name, kernels in counted(self.kernels.items(), "Timing layers", planner.progress):
             sides = ("out",) if is_depthwise(planner.model.get_submodule(name)) else ("in", "out")
             gone = {side: sorted(reached[name, side] | {0}) for side in sides}
             self.calls += [(name, *self._timed(kernel, gone)) for kernel in kernels]
         layers_ms = sum(ms for _, ms, _ in self.calls)
         layers_macs = sum(planner.macs.values())
+        # Operators outside the layers are not timed. Their MACs are taken to cost as much as the layers' do on average.
         self.ms_for_a_mac = layers_ms / max(layers_macs, 1)
         self.total = layers_ms + self.ms_for_a_mac * (planner.total_macs - layers_macs)
 
     def _reachable_counts(self) -> dict[tuple[str, str], set[int]]:
-        """Return the counts of channels that each side of each layer loses, as all groups are cut step by step."""
+        """Return, by (layer, side), the counts of channels that it loses as all groups are cut deeper step by step."""
         reached = defaultdict(set)
         for step in range(max(map(len, self.options.values()))):
             counts = {root: options[min(step, len(options) - 1)] for root, options in self.options.items()}
@@ -85,7 +88,7 @@ class Stopwatch:
                 reached[side].add(gone)
         return reached
 
-    def _formatted(self, counts: Counts) -> nn.Module:
+    def _cut_copy(self, counts: Counts) -> nn.Module:
         """Return a copy of the model with this cut, in the number format that it will be shipped in."""
         model = copy_of(self.planner.model).eval()
         remove_channels(model, self.planner.cuts(counts) if counts else {})
@@ -94,18 +97,24 @@ class Stopwatch:
         return model
 
     def _timed(self, kernel: Kernel, gone: Mapping[str, list[int]]) -> tuple[float, _Curves]:
-        """Time a kernel whole, and with each count of channels `gone` from each side. The first count is zero."""
+        """Return the whole kernel's time in ms, and its curves, by timing it with each count of channels removed.
+
+        `gone` has the counts for each side. The first count of each side is zero.
+        """
         full = {"in": kernel.inputs, "out": kernel.outputs}
         narrower = [kernel.resized(side, full[side] - count) for side, counts in gone.items() for count in counts[1:]]
         measure = partial(self.clock.kernel_times, [kernel, *narrower])
-        whole, *rest = self.clock.timings.of([kernel, narrower], measure)
-        times = iter(rest)
-        return whole, {
-            side: (counts, [1.0, *(next(times) / whole for _ in counts[1:])]) for side, counts in gone.items()
+        whole_ms, *narrower_ms = self.clock.timings.of([kernel, narrower], measure)
+        times = iter(narrower_ms)
+        return whole_ms, {
+            side: (counts, [1.0, *(next(times) / whole_ms for _ in counts[1:])]) for side, counts in gone.items()
         }
 
     def left(self, counts: Counts) -> float:
-        """Return the share of the time that remains, as far as single layers tell. A layer's two sides multiply."""
+        """Return the share of the time that the cut leaves, as estimated from the times of single layers.
+
+        If a layer loses both inputs and outputs, the shares that the two sides leave are multiplied.
+        """
         gone = self.planner.channels_gone(counts)
         saved = self.ms_for_a_mac * self.planner.other_macs_gone(counts)
         for name, ms, curves in self.calls:
@@ -115,13 +124,13 @@ class Stopwatch:
 
     @cached_property
     def uncut_file(self) -> bytes:
-        return self.clock.file_of(self._formatted({}), self.example)
+        return self.clock.file_of(self._cut_copy({}), self.example)
 
     def measured(self, counts: Counts) -> float:
         """Return the time of the cut model's file, as a share of the uncut one's."""
 
         def measure() -> float:
-            cut_file = self.clock.file_of(self._formatted(counts), self.example)
+            cut_file = self.clock.file_of(self._cut_copy(counts), self.example)
             uncut, cut = self.clock.file_times([self.uncut_file, cut_file], self.example, _TIMING_SECONDS)
             return cut / uncut
 
@@ -129,7 +138,7 @@ class Stopwatch:
 
 
 class _TimedCut(NamedTuple):
-    """Holds a cut, with the shares of the time that its file was measured at and that single layers predicted."""
+    """Holds a cut, and the share of the time that it leaves: as measured on its file, and as estimated by layers."""
 
     measured: float
     estimated: float
@@ -137,15 +146,17 @@ class _TimedCut(NamedTuple):
 
 
 def _next_aim(tried: Sequence[_TimedCut], share: float) -> float:
-    """Return the estimate at which the measured time should be `share`, on the line through the nearest two cuts.
+    """Return the estimated share to plan for next, so that the measured share should come out at `share`.
 
-    While all cuts are too slow, the line goes through the fastest and the uncut model, which is the first in `tried`.
+    It is read off the line through the two tried cuts that lie nearest to `share`, one on each side. If every cut so
+    far is too slow, the line goes through the fastest cut and the uncut model, which is the first in `tried`.
     """
     ordered = sorted(tried, key=lambda cut: cut.measured)
-    over = [cut for cut in ordered if cut.measured > share]
-    under = [cut for cut in ordered if cut.measured <= share]
-    low, high = (under[-1], over[0]) if under else (over[0], tried[0])
+    too_slow = [cut for cut in ordered if cut.measured > share]
+    fast_enough = [cut for cut in ordered if cut.measured <= share]
+    low, high = (fast_enough[-1], too_slow[0]) if fast_enough else (too_slow[0], tried[0])
     span = high.estimated - low.estimated
+    # The lower limits on the divisor keep a nearly flat line from sending the aim far away.
     return low.estimated + (share - low.measured) * span / max(high.measured - low.measured, 0.05 * span, 1e-9)
 
 
@@ -154,13 +165,14 @@ def counts_for_latency(
 ) -> tuple[Counts, float]:
     """Return the cut whose file comes nearest to `share` of the uncut file's time, and the share it was timed at."""
     with kept_generators(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", ParingWarning)  # the real steps give them
+        warnings.simplefilter("ignore", ParingWarning)  # the steps on the real model will give the same warnings
         watch = Stopwatch(planner, deployment)
         deepest = {root: options[-1] for root, options in watch.options.items()}
-        tried = [_TimedCut(1.0, 1.0, dict.fromkeys(deepest, 0))]
+        tried = [_TimedCut(1.0, 1.0, dict.fromkeys(deepest, 0))]  # the uncut model
         aim = share
         for _ in counted(range(_MOST_EXPORTS), "Timing cuts", planner.progress):
-            nudge = 0.01 if tried[-1].measured < share else -0.01  # past the cuts that have been timed
+            # If the plan for `aim` has been timed already, move the aim towards the target until a new plan results.
+            nudge = 0.01 if tried[-1].measured < share else -0.01
             plans = (allocation(watch.left, aim + step * nudge) or deepest for step in range(8))
             counts = next((new for new in plans if all(new != cut.counts for cut in tried)), None)
             if counts is None:
@@ -169,6 +181,7 @@ def counts_for_latency(
             if abs(tried[-1].measured - share) <= _CLOSE_ENOUGH:
                 break
             aim = _next_aim(tried, share)
+    # The uncut model is the result only if no cut was timed.
     measured, _, counts = min(tried[1:] or tried, key=lambda cut: abs(cut.measured - share))
     if measured > share + _TOLERATED_MISS and any(cut.counts == deepest for cut in tried):
         raise ParingError(

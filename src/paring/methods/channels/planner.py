@@ -45,32 +45,35 @@ def _root_mean_square(layer: CompressedLayer) -> float:
 
 
 @torch.no_grad()
-def _restore_sizes(model: nn.Module, example: Inputs, sizes: Mapping[str, float]) -> None:
-    """Scale each layer that a batch norm follows back to its size. The model computes what it did."""
+def _restore_magnitudes(model: nn.Module, example: Inputs, earlier_rms: Mapping[str, float]) -> None:
+    """Scale each weight that has grown back to its earlier root mean square, if a batch norm follows its layer.
+
+    The norm is adjusted to match, so the model computes the same as before.
+    """
     layers = refittable_layers(model)
     for name, path in find_pairs(model, example).items():
         norm: Any = model.get_submodule(path)
         if name not in layers or norm.weight is None:
             continue
         layer = layers[name]
-        size = _root_mean_square(layer)
-        if size > sizes[name]:
-            factor = sizes[name] / size
-            before = norm_scale(norm)
+        rms = _root_mean_square(layer)
+        if rms > earlier_rms[name]:
+            factor = earlier_rms[name] / rms
+            scale_before = norm_scale(norm)
             # The variance is listed twice, since it goes with the square of the factor.
             for tensor in (layer.parameter, layer.raw_bias, norm.running_mean, norm.running_var, norm.running_var):
                 if tensor is not None:
                     tensor.mul_(factor)
-            norm.weight.mul_((before / (factor * norm_scale(norm))).nan_to_num(1.0))  # for the norm's epsilon
+            norm.weight.mul_((scale_before / (factor * norm_scale(norm))).nan_to_num(1.0))  # epsilon was not scaled
 
 
 class ChannelPlanner(RankedGroups):
     """Ranks each group's channels, plans a cut and makes it."""
 
     def for_share(self, goal: str, share: float, allocation: Allocation | None = None) -> Counts:
-        """Plan a cut that meets `share` as one of the goals "macs", "weights" and "sparsity".
+        """Plan a cut that meets `share`. The `goal` says of what: "macs", "weights" or "sparsity".
 
-        Without an `allocation`, the first two cut wherever the least score is lost for what is saved.
+        For "macs" and "weights", the default `allocation` cuts wherever the least score is lost for what is saved.
         """
         if goal == "sparsity":
             return self.rounded(dict.fromkeys(self.order, share))
@@ -87,13 +90,14 @@ class ChannelPlanner(RankedGroups):
     def for_latency(
         self, share: float, deployment: Deployment, allocation: Allocation | None = None
     ) -> tuple[Counts, float]:
-        """Plan a cut for time, and return it with the share of the uncut file's time that it was measured at."""
+        """Plan a cut that leaves `share` of the file's time. Return the cut and the share that was measured for it."""
         return counts_for_latency(self, share, deployment, allocation or partial(self.by_score, most=WIDTHS))
 
     def warn_if_off_target(self, counts: Counts, macs: float | None, sparsity: float | None) -> None:
-        """Warn of a plan that is far from what was asked, as groups that stay whole or `round_to` can make it."""
+        """Warn if the plan is far from the goal, which `round_to` or groups that must stay whole can cause."""
         layers = make_compressible(self.model)
         warn_if_missed(self.model, self.method, layers.values())
+        # Skipped layers count towards the total, unless the user excluded them or they give the model's output.
         uncut = {
             note["name"]
             for note in recipe_of(self.model).get("skipped", [])
@@ -118,15 +122,16 @@ class ChannelPlanner(RankedGroups):
     def cut(self, counts: Counts, refit_on: Sequence[Inputs] = (), *, rescale: bool = False) -> None:
         """Remove each group's lowest-scoring channels, and record them in the recipe.
 
-        With `refit_on`, least squares first moves as much of their work as it can onto the channels that stay.
-        That makes weights larger. `rescale` moves the growth into their norms, for a pruning that ranks across layers.
+        With `refit_on`, least squares first moves as much of their work as it can onto the channels that stay. That
+        makes weights larger, which would mislead a later pruning that ranks weights across layers. `rescale` therefore
+        moves the growth into the batch norms.
         """
         cuts = self.cuts(counts)
         if not cuts:
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         if not is_exact(scrambled(self.model), cuts, self.example):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
-        sizes = (
+        rms_before = (
             {name: _root_mean_square(layer) for name, layer in make_compressible(self.model).items()} if rescale else {}
         )
         if refit_on:
@@ -134,10 +139,10 @@ class ChannelPlanner(RankedGroups):
         remove_channels(self.model, cuts)
         recipe_of(self.model).setdefault("channels", []).append(cuts)
         if rescale:
-            _restore_sizes(self.model, self.example, sizes)
+            _restore_magnitudes(self.model, self.example, rms_before)
         _drop_broken_patterns(self.model)
         with evaluating(self.model):
-            call(self.model, self.example)
+            call(self.model, self.example)  # fails now if the cut model cannot run
 
 
 def prune_channels(
@@ -152,11 +157,13 @@ def prune_channels(
     deployment: Deployment | None = None,
     **options: Any,
 ) -> None:
-    """Remove channels in place, until the share `macs` of the MACs, `weights` of the weights or `latency` of the
-    exported file's time is left, or the share `sparsity` of each group's channels has gone.
+    """Remove channels in place, until one of these goals is met:
 
-    `score="obs"` with `refit_on`, some batches of inputs, loses the least. `deployment` says how the file is timed.
-    The other `options` are those of `ChannelPlanner`. Make the optimizer afterwards.
+    - `macs`, `weights` or `latency`: this share of the MACs, of the weights or of the exported file's time is left.
+    - `sparsity`: this share of each group's channels has been removed.
+
+    The model loses least with `score="obs"` and some batches of inputs as `refit_on`. `deployment` says how the file is
+    timed. The other `options` are those of `ChannelPlanner`. Create the optimizer after this call.
     """
     goals = {"macs": macs, "sparsity": sparsity, "latency": latency, "weights": weights}
     given = {goal: share for goal, share in goals.items() if share is not None}

@@ -29,12 +29,12 @@ from paring.system.progress import OccasionalLines, Progress, counted
 def _obstacles(
     model: nn.Module, groups: Sequence[ChannelGroup], layers: Mapping[str, CompressedLayer], excluded: set[str]
 ) -> dict[str, str]:
-    """Return, for the root of each group that need not be tried, the reason why it must stay whole."""
+    """Return why each group must stay whole, by its root, for the groups where that is known without a trial cut."""
     masked = {name for name in read_layers(model) if layers[name].live_mask is not None}
     reasons = {}
     for group in groups:
-        if spared := excluded.intersection(group.producers):
-            reasons[group.root] = f"its channels are tied to {min(spared)}, which is excluded"
+        if excluded_producers := excluded.intersection(group.producers):
+            reasons[group.root] = f"its channels are tied to {min(excluded_producers)}, which is excluded"
         elif masked.intersection(member.name for member in group.members):
             reasons[group.root] = "its parent reads a weight that is masked already"
         elif reason := group.obstacle or group.mixed:
@@ -53,24 +53,24 @@ def _cuttable_groups(
     if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
         raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
     excluded = matching(model, exclude, f"{method}.exclude")
-    found = channel_groups(model, example)
-    reasons = _obstacles(model, found, layers, excluded)
-    candidates = [group for group in found if group.root not in reasons]
-    tried = verdicts(scrambled(model), candidates, example)
+    all_groups = channel_groups(model, example)
+    reasons = _obstacles(model, all_groups, layers, excluded)
+    candidates = [group for group in all_groups if group.root not in reasons]
+    trial_results = verdicts(scrambled(model), candidates, example)
     groups = []
-    for group, safe in zip(counted(candidates, "Trying cuts", progress), tried, strict=True):
+    for group, safe in zip(counted(candidates, "Trying cuts", progress), trial_results, strict=True):
         if safe:
             groups.append(group)
         else:
             reasons[group.root] = "a trial cut changed what the other channels compute, or did not run"
-    producers = {group.root: group.producers for group in found}
-    blocked = {name: reason for root, reason in reasons.items() for name in producers[root]}
-    tracked = {name for group in found for name in group.producers}
+    producers = {group.root: group.producers for group in all_groups}
+    skipped = {name: reason for root, reason in reasons.items() for name in producers[root]}
+    in_some_group = {name for group in all_groups for name in group.producers}
     for name, layer in layers.items():
-        if name not in tracked and not isinstance(layer, TABLES) and not name.endswith("out_proj"):
+        if name not in in_some_group and not isinstance(layer, TABLES) and not name.endswith("out_proj"):
             plain = width_of(layer, "out") is not None and not layer.exposed
-            blocked[name] = FIXED_WIDTH if plain else "its weight is recurrent, computed, or read by its parent"
-    for name, reason in blocked.items():
+            skipped[name] = FIXED_WIDTH if plain else "its weight is recurrent, computed, or read by its parent"
+    for name, reason in skipped.items():
         note_skipped(model, name, method, "excluded" if name in excluded else reason)
     if not groups:
         raise nothing_to_do(model, method)
@@ -108,7 +108,7 @@ class RankedGroups:
         self.example = example_input
         self.round_to = round_to
         self.max_ratio = max_ratio
-        self.method = group
+        self.method = group  # "shrink" or "prune": the section of the config, which notes and messages name
         self.score = score
         self.progress = progress or OccasionalLines()
         self.groups = _cuttable_groups(model, example_input, exclude, self.progress, group)
@@ -116,6 +116,7 @@ class RankedGroups:
         self.sizes = {name: layer.raw_weight.numel() for name, layer in make_compressible(model).items()}
         self.macs |= {name: 0 for name in self.sizes if isinstance(model.get_submodule(name), nn.MultiheadAttention)}
         self.order = self._rank(batches, loss, inputs)
+        # For each group, entry k is the total damage of removing k channels from each of its parts.
         self._damage = {root: [0.0, *order.costs.cumsum(0).tolist()] for root, order in self.order.items()}
         self._shares = [
             (g.root, (member.name, member.side), int((member.channels >= 0).sum()) / g.width)
@@ -123,13 +124,16 @@ class RankedGroups:
             for member in g.members
             if member.name in self.macs and member.side in ("in", "out")
         ]
-        """How many channels of each layer's side go with one of a group's."""
+        """Has a (root, (layer, side), ratio) for each side of a layer in a group.
+
+        The ratio is how many channels that side loses for each channel that the group loses.
+        """
         self._widths = {
             (name, side): width_of(model.get_submodule(name), side) or 1 for _, (name, side), _ in self._shares
         }
 
     def _rank(self, batches: Sequence[Any], loss: Loss, inputs: Sequence[Inputs]) -> dict[str, Order]:
-        """Return for each group the order in which the channels of each part go, and the score lost with each."""
+        """Return the order in which each group's channels are removed, with the score that is lost at each step."""
         model = self.model
         if self.score == "taylor":
             scores = taylor_scores(model, self.groups, counted(batches, "Scoring channels", self.progress), loss)
@@ -147,12 +151,14 @@ class RankedGroups:
         return orders
 
     def counts(self, group: ChannelGroup, most: int | None = None) -> list[int]:
-        """Return how many channels may go, in rising order, so that the width left is a multiple of `round_to`.
+        """Return the numbers of channels that the group may lose, rising from 0.
 
-        With `most`, the step is doubled until there are no more widths than that.
+        Each leaves a width that is a multiple of `round_to`. With `most`, the step between the widths is doubled until
+        there are at most that many.
         """
-        each = min(member.channels.shape[1] for member in (*group.readers.values(), *group.producers.values()))
-        step = math.lcm(self.round_to // math.gcd(self.round_to, each), group.parts)
+        # One channel of the group may stand for a bundle of a layer's channels, such as a whole attention head.
+        bundle = min(member.channels.shape[1] for member in (*group.readers.values(), *group.producers.values()))
+        step = math.lcm(self.round_to // math.gcd(self.round_to, bundle), group.parts)
         while most is not None and group.width > most * step:
             step *= 2
         options = [group.width - left for left in range(step, group.width, step)]
@@ -163,11 +169,11 @@ class RankedGroups:
         counts = {}
         for group in self.groups:
             wanted = ratios.get(group.root, 0) * group.width
-            _, counts[group.root] = min((abs(count - wanted), count) for count in self.counts(group))
+            counts[group.root] = min(self.counts(group), key=lambda count: abs(count - wanted))
         return counts
 
     def channels_gone(self, counts: Counts) -> dict[tuple[str, str], int]:
-        """Return how many channels go from each side of each layer."""
+        """Return how many channels each layer loses, by (layer, side), where the side is "in" or "out"."""
         gone = dict.fromkeys(self._widths, 0)
         for root, side, share in self._shares:
             gone[side] += round(counts[root] * share)
@@ -178,10 +184,13 @@ class RankedGroups:
         return sum(group.macs * counts[group.root] / group.width for group in self.groups)
 
     def _saved(self, costs: Mapping[str, int], counts: Counts) -> float:
-        """Return how much of the layers' `costs` the cut saves. A layer's two sides multiply."""
+        """Return how much of the layers' `costs` the cut saves.
+
+        If a layer loses both inputs and outputs, the shares that the two sides leave are multiplied.
+        """
         left = dict.fromkeys(self.macs, 1.0)
-        for side, gone in self.channels_gone(counts).items():
-            left[side[0]] *= 1 - gone / self._widths[side]
+        for (name, side), gone in self.channels_gone(counts).items():
+            left[name] *= 1 - gone / self._widths[name, side]
         return sum(costs[name] * (1 - share) for name, share in left.items())
 
     def macs_left(self, counts: Counts) -> float:
@@ -192,22 +201,25 @@ class RankedGroups:
         return 1 - self._saved(self.sizes, counts) / sum(self.sizes.values())
 
     def damage(self, root: str, count: int) -> float:
-        """Return the score that is lost with so many of a group's channels."""
+        """Return the score that is lost if `count` of the group's channels are removed."""
         parts = len(self.order[root].channels)
         return self._damage[root][count // parts]
 
     def by_score(self, left: Left, target: float, most: int | None = None) -> Counts | None:
-        """Cut wherever the least score is lost for what is saved, until `left` is at most `target`."""
+        """Cut wherever the least score is lost for what is saved, until `left` is at most `target`.
+
+        `most` limits the number of widths that each group may have, and lets one step go to any of them.
+        """
         options = {group.root: self.counts(group, most) for group in self.groups}
         return allocate(options, self.damage, left, target, most or 1, thorough=self.score == "obs" or most is not None)
 
     def uniformly(self, left: Left, target: float) -> Counts | None:
-        """Cut the same share of each group, the least with which `left` is at most `target`."""
+        """Cut the same share of each group: the smallest share with which `left` is at most `target`."""
         plans = (self.rounded(dict.fromkeys(self.order, percent / 100)) for percent in range(101))
         return next((counts for counts in plans if left(counts) <= target), None)
 
     def cuts(self, counts: Counts) -> PlainCuts:
-        """Return each group's lowest-ranked channels, in every module that has them."""
+        """Return the channels to remove from each module, which are the lowest-ranked ones of each group."""
         removed = {}
         for group in self.groups:
             places = self.order[group.root].channels[:, : counts[group.root] // group.parts]

@@ -25,7 +25,10 @@ Loss = Callable[[nn.Module, Any], Tensor]
 
 @torch.no_grad()
 def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
-    """Score a group's channels by their batch norms' scales or their weights' L1 norms, as shares of the total."""
+    """Return a score for each of the group's channels, as its share of the group's total.
+
+    With `score="bn_scale"` it comes from the scales of the batch norms, and otherwise from the L1 norms of the weights.
+    """
     if score == "bn_scale":
         scales = []
         for member in group.members:
@@ -44,6 +47,7 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
         if member.side == "out":
             norms = member.totals(magnitude.flatten(1).sum(1))
         else:
+            # The axes are [conv groups, outputs of a group, inputs of a group, kernel positions].
             by_conv_group = magnitude.reshape(groups_of(module), -1, magnitude.shape[1], magnitude[0, 0].numel())
             norms = member.totals(by_conv_group.sum((1, 3)).flatten())
         shares.append(norms / norms.sum().clamp_min(1e-30))
@@ -51,11 +55,14 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
 
 
 def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Iterable[Any], loss: Loss) -> NamedTensors:
-    """Sum the squared first-order change in each sample's loss if a channel fell silent (Molchanov et al., 2019)."""
+    """Return the Taylor score of each group's channels (Molchanov et al., 2019).
+
+    That is the first-order change in a sample's loss if the channel were zero, squared and summed over the samples.
+    """
     gates: list[tuple[str, Tensor]] = []
 
     def gate(name: str, module: nn.Module, args: Any) -> Tensor:
-        """Multiply the layer's input by a one for each sample and channel, whose gradient is that change."""
+        """Multiply the layer's input by ones, one for each sample and channel. Their gradients are those changes."""
         x: Tensor = args[0]
         axis = channel_axis(module) % x.dim()
         shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
@@ -69,8 +76,8 @@ def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Ite
             hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(gate, name)))
         with in_mode(model, training=False), torch.enable_grad(), opened_attention(model):
             for batch in batches:
-                value = loss(model, batch)
-                grads = torch.autograd.grad(value, [ones for _, ones in gates], materialize_grads=True)
+                batch_total = loss(model, batch)
+                grads = torch.autograd.grad(batch_total, [ones for _, ones in gates], materialize_grads=True)
                 change = {name: grad.flatten(1).float() for (name, _), grad in zip(gates, grads, strict=True)}
                 gates.clear()
                 for group in groups:

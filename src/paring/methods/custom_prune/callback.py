@@ -14,10 +14,18 @@ from paring.system.user_code import Rule
 
 
 class CustomPruning(ScheduledPruning[CustomPruneOptions]):
-    """`target(weight, **arguments)` gives a mask of the weight's shape, in which True means kept.
+    """Prunes with the masks that your function `target(weight, **arguments)` returns.
 
-    It also gets those that it names of `progress` and of what a score may name. With `progress`, which goes from 0 to 1
-    over the window, it is asked again at every update; otherwise once.
+    A mask has the weight's shape, and True means that the weight is kept. The function may also have any of these
+    parameters, which Paring then fills in: `progress`, `name`, `layer`, `input_rms`, `gradient`, `fisher` and `flow`.
+    All but `progress` mean the same as for a score.
+
+    When the function is called:
+
+    - If it takes `progress`, it is called at every update from `start_epoch` to `end_epoch`, while `progress` rises
+      from 0 to 1.
+    - Otherwise it is called once: before training if `start_epoch` is 0, and else when training reaches `start_epoch`.
+    - If there is no training, it is called once, with a `progress` of 1.
     """
 
     declared = CustomPruneOptions
@@ -29,25 +37,24 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
 
     @property
     def steady(self) -> bool:
+        # A function that does not take `progress` gives its final masks at the first call.
         return not self.rule.takes("progress")
-
-    @property
-    def _at_once(self) -> bool:
-        """Tell whether the masks are set before statistics and ranges are estimated, as other methods' are."""
-        return self.steady and self.options.start_epoch == 0
 
     def apply(self) -> None:
         make_compressible(self.model, self.context.example)
         open_masks(self.model, self.layers(), regrow=True)
-        if not self.context.trains or self._at_once:
-            self._ask(1.0, 0, last=True)
+        # Masks that are set here are in place before statistics and ranges are estimated, as with other methods.
+        if not self.context.trains or (self.steady and self.options.start_epoch == 0):
+            self._set_masks(progress=1.0, step=0, last=True)
 
     def update(self, progress: float, step: int, *, last: bool) -> None:
-        if not self.steady or (step == self.updates[0] and not self._at_once):
-            self._ask(progress, step, last=last)
+        # A function without `progress` is called only once. With a `start_epoch` of 0, `apply` has done that.
+        reached_later_start = self.options.start_epoch != 0 and step == self.updates[0]
+        if self.rule.takes("progress") or reached_later_start:
+            self._set_masks(progress, step, last=last)
 
-    def _ask(self, progress: float, step: int, *, last: bool) -> None:
-        """Set the masks that the rule gives."""
+    def _set_masks(self, progress: float, step: int, *, last: bool) -> None:
+        """Call the user's function on each layer's weight, and set the masks that it returns."""
         layers = self.layers()
         masks = asked_of(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
         for name, mask in masks.items():

@@ -16,13 +16,16 @@ from paring.system.user_code import Rule
 
 
 class CustomQuantization(LateQuantization[CustomQuantOptions]):
-    """The name of the first parameter of `target` tells what it is.
+    """Quantizes after training, with your function `target` as the observer or as the rounding rule.
 
-    An observer, `target(values)`, gives the range of each row of `values`: a sample of an activation as one row, or a
-    weight with a row for each output channel. It may name `high`, the highest level, and `kind`.
+    The name of the function's first parameter says which of the two it is.
 
-    A rounding rule, `target(levels)`, gives whole numbers for a weight that has been divided by its scale. It may name
-    `name`, `layer` and `input_rms`.
+    An observer, `target(values)`, returns the range of each row of `values`. For an activation there is one row, which
+    holds a sample of its values. For a weight there is a row for each output channel. The function may also take
+    `high`, which is the highest level, and `kind`, which is "activation" or "weight".
+
+    A rounding rule, `target(levels)`, gets a weight that has been divided by its scale, and returns whole numbers. It
+    may also take `name`, `layer` and `input_rms`.
     """
 
     declared = CustomQuantOptions
@@ -38,7 +41,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
         return rule
 
     def apply(self) -> None:
-        assert self.rule  # refused now, if at all, and not after the training
+        assert self.rule  # reading it checks the function, so that a bad one is refused before the training
         super().apply()
 
     def _ranges(self, values: Tensor, high: int, kind: str) -> Tensor:
@@ -54,6 +57,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
             calibrate(self.model, self.context.inputs, method=self._ranges)
             return
         self.calibrate()
+        # The function is a rounding rule. A grid is a tuple of the scale, the lowest level and the highest level.
         layers, grids, levels = {}, {}, {}
         for name, layer in make_compressible(self.model).items():
             if layer.weight_quantizer is None or layer.tied_to is not None:
@@ -63,7 +67,8 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
                 continue
             layers[name] = layer
             grids[name] = layer.weight_quantizer.grid(layer.raw_weight)
-            levels[name] = layer.masked_weight() / grids[name][0]
+            scale, _, _ = grids[name]
+            levels[name] = layer.masked_weight() / scale
         for name, rounded in asked_of(self.rule, self.model, layers, self.context.evidence, 0, levels).items():
             if not rounded.equal(rounded.round()):
                 raise ParingError(f"{self.rule} must give whole numbers, but not so for {name}")

@@ -12,10 +12,10 @@ from paring.methods.ema import EmaOptions
 
 
 class EMA(CompressionCallback[EmaOptions]):
-    """Averages raw weights and BN statistics by name after each optimizer step.
+    """Keeps a moving average of the raw weights and the BN statistics, which is updated after each optimizer step.
 
-    The live masks and ranges apply to the average as they do to the live weights. The average stands in
-    during validation, and becomes the model's own when training ends.
+    The model's current masks and ranges apply to the averaged weights too. The average replaces the weights during
+    validation, and for good when training ends.
     """
 
     stage = Stage.AVERAGE
@@ -24,12 +24,12 @@ class EMA(CompressionCallback[EmaOptions]):
 
     def prepare(self) -> None:
         self.average: NamedTensors = {}
-        self.live: NamedTensors = {}
+        self.live: NamedTensors = {}  # the weights being trained, which wait here while the average is evaluated
         self.step = 0
 
     def _load(self, tensors: NamedTensors) -> None:
         """Copy these values into the model."""
-        blend(tensors, averaged_tensors(self.model), 0)
+        blend(tensors, averaged_tensors(self.model), decay=0)
 
     def _snapshot(self) -> NamedTensors:
         return {name: tensor.clone() for name, tensor in averaged_tensors(self.model).items()}
@@ -41,7 +41,7 @@ class EMA(CompressionCallback[EmaOptions]):
         self.step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if trainer.global_step > self.step:
+        if trainer.global_step > self.step:  # with gradient accumulation, not every batch ends in a step
             decay = warmed_up(self.options.decay, self.step) if self.options.warmup else self.options.decay
             blend(self.tensors, self.average, decay)
             self.step = trainer.global_step

@@ -29,10 +29,10 @@ class BNFolding(CompressionCallback[FoldOptions]):
     """Whether the norms have been frozen or unfrozen, by the delay or by hand."""
 
     def explains_model(self) -> bool:
-        done = recipe_of(self.model)["fold"]
+        recorded = recipe_of(self.model)["fold"]
         return bool(
-            done["exact"] == (self.options.mode == "exact")
-            and dict(self.options.pairs or {}).items() <= done["pairs"].items()
+            recorded["exact"] == (self.options.mode == "exact")
+            and dict(self.options.pairs or {}).items() <= recorded["pairs"].items()
         )
 
     def apply(self) -> None:

@@ -16,6 +16,7 @@ class GradualOptions(ByRank):
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)
+        # `at` is empty for a callback's keywords, so only a config is checked for this.
         if at and self.initial_sparsity > (self.sparsity or 1):
             raise ParingError(f"{at}initial_sparsity must not be above {at}sparsity")
 

@@ -18,13 +18,16 @@ from paring.methods.imp import ImpOptions
 class IterativePruning(RestartingPruning[ImpOptions]):
     """Each round removes the same share of the weights that are left, and trains again.
 
-    On the command line the baseline is round 0, and each round's end is scored on the test split. In a Trainer of your
-    own, round 0 trains the dense model, and your scheduler should last one round, since each round starts it again.
+    On the command line the baseline is round 0, and the model is scored on the test split at the end of each round. In
+    a Trainer of your own, round 0 trains the dense model. Your scheduler should then last one round, since each round
+    restarts it.
     """
 
     declared = ImpOptions
 
     def prepare(self) -> None:
+        # Checkpoints store this. "rounds" has the test scores of the finished rounds, and "done" counts the prunings so
+        # far. "rates", "schedules" and "weights" are the starting values to which each round rewinds.
         self.state: SavedState = {"rounds": []}
 
     def cycles(self, epochs: int) -> int:
@@ -41,11 +44,12 @@ class IterativePruning(RestartingPruning[ImpOptions]):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = total_steps(trainer)
         self.count = self.cycles(math.ceil(total / steps_per_epoch(trainer)))
-        length = total // (self.count + self.dense_rounds)
-        if not length:
+        round_steps = total // (self.count + self.dense_rounds)
+        if not round_steps:
             raise ParingError(f"{self.count} rounds need more than {total} steps of training")
-        self.starts = range(self.dense_rounds * length, total, length)[: self.count]
-        if "rates" not in self.state:
+        # These are the optimizer steps at which the pruned rounds begin.
+        self.starts = range(self.dense_rounds * round_steps, total, round_steps)[: self.count]
+        if "rates" not in self.state:  # a resumed run has them from its checkpoint
             self.state["rates"] = [group["lr"] for group in self._groups(trainer)]
             self.state["schedules"] = [copy.deepcopy(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
             self.state["weights"] = self.initial_weights() if self.options.rewind == "weights" else {}
@@ -71,19 +75,19 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         masks = self.masks_at(self._level(number), step)
         self.state["done"] = number
         if number == self.count:
-            self.controlled(masks, self.state["weights"])
+            self.set_final_masks(masks, self.state["weights"])
         else:
             self.set_masks(masks)
             self.load(self.state["weights"])
         for optimizer in trainer.optimizers:
             optimizer.state.clear()
-        for entry, first in zip(trainer.lr_scheduler_configs, self.state["schedules"], strict=True):
-            entry.scheduler.load_state_dict(copy.deepcopy(first))
+        for entry, initial_state in zip(trainer.lr_scheduler_configs, self.state["schedules"], strict=True):
+            entry.scheduler.load_state_dict(copy.deepcopy(initial_state))
         for group, rate in zip(self._groups(trainer), self.state["rates"], strict=True):
             group["lr"] = rate
 
     def _level(self, number: int) -> float:
-        """Return the sparsity of this round."""
+        """Return the sparsity to which round `number` prunes."""
         return float(1 - (1 - self.options.sparsity) ** (number / self.count))
 
     def settled(self, trainer: Trainer) -> bool:

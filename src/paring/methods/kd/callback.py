@@ -25,7 +25,7 @@ from paring.methods.kd.teachers import IntegerTeacher, run_teacher
 from paring.scoring.logits import as_logits, as_rows, logits_of, usual_class_axis
 from paring.system.seeding import kept_generators, seed_everything
 
-_WORTH_QUANTIZING = 1.5e12  # MACs of the teacher in the whole training, which take half a minute on one core
+_WORTH_QUANTIZING = 1.5e12  # the teacher's MACs over the whole training; this many take half a minute on one core
 _CALIBRATION_SAMPLES = 128  # for an int8 teacher
 
 
@@ -40,36 +40,38 @@ def distillation_loss(student: Tensor, teacher: Tensor, temperature: float, *, c
     if student.shape[axis] < 2:
         raise ParingError(f"logits of {tuple(student.shape)} have one class on axis {axis}, so any softmax is 1")
     floor = torch.finfo(torch.float32).min  # for classes that are masked out
-    ours, theirs = (
+    student_log_p, teacher_log_p = (
         F.log_softmax(as_rows(x, axis).float() / temperature, 1).clamp_min(floor) for x in (student, teacher)
     )
-    return F.kl_div(ours, theirs, log_target=True, reduction="batchmean") * temperature**2
+    return F.kl_div(student_log_p, teacher_log_p, log_target=True, reduction="batchmean") * temperature**2
 
 
 class Distillation(CompressionCallback[KdOptions]):
     """Holds the teacher. In `training_step`, return `distillation.loss(task_loss, logits, inputs)`.
 
-    `teacher` is a module; "dense", the model as it is before compression; or "ema", a moving average of the
-    compressed model.
+    `teacher` is one of: a module, "dense" for the model as it is before compression, or "ema" for a moving average of
+    the compressed model.
     """
 
     stage = Stage.TEACHER
     declared = KdOptions
     positional = ("teacher",)
-    integer: IntegerTeacher | None = None
+    integer: IntegerTeacher | None = None  # the teacher in int8, if that is used
     pairs: Tensor | None = None
-    """The channels of the last feature map that the model shares with the teacher, found when training begins."""
+    """The matching channels of the model's and the teacher's last feature maps, found when training begins."""
     seen: LastMap | None = None
-    """What watches the model's last feature map during a training step."""
+    """Records the model's last feature map during a training step."""
 
     def prepare(self) -> None:
         self.source: nn.Module | str = self.options.teacher
         if not isinstance(self.source, nn.Module) and self.source not in ("dense", "ema"):
             raise ParingError(f"teacher={self.source!r} must be a module, 'dense' or 'ema'")
-        self.stored: NamedTensors = {}
+        self.stored: NamedTensors = {}  # the teacher's weights from a checkpoint
         self.teacher: nn.Module | None = None
         self.step = 0
-        self.keeps_weights = False  # true for a copy of the model, which a restarted program may not have
+        # Whether checkpoints store the teacher's weights. They do if the teacher is a copy of the dense model, since a
+        # restarted program may no longer have that model.
+        self.keeps_weights = False
 
     def apply(self) -> None:
         if self.source == "dense":
@@ -83,7 +85,8 @@ class Distillation(CompressionCallback[KdOptions]):
         if self.stored:
             load_strictly(teacher, self.stored)
         teacher = teacher.to(device_of(self.model)).eval().requires_grad_(False)
-        self.kept = teacher  # with its batch norms, as a checkpoint stores it
+        # Checkpoints store this copy, which still has its batch norms. A fixed teacher runs as a folded copy.
+        self.kept = teacher
         self.step = trainer.global_step
         if self.source != "ema":
             teacher = copy_of(teacher)
@@ -113,22 +116,26 @@ class Distillation(CompressionCallback[KdOptions]):
         return pairs
 
     def _in_integers(self, teacher: nn.Module, trainer: Trainer) -> IntegerTeacher | None:
-        """Return the teacher in int8, or None if it cannot be had or, with `auto`, would not repay the time."""
-        asked = self.options.precision == "int8"
+        """Return the teacher in int8, or None if that is not possible.
+
+        With `precision="auto"`, it is also None if the training is too short to repay the time that quantizing takes.
+        """
+        required = self.options.precision == "int8"
         inputs, example = self.context.inputs, self.context.example
         try:
             if device_of(teacher).type != "cpu":
                 raise ParingError("it does not run on the CPU")
             if hasattr(self.context.task, "imitation") and len(tensors_in(call(teacher, example))) > 1:
                 raise ParingError("it has several outputs")
-            size = len(first_tensor(inputs[0]))
-            macs = layer_macs(teacher, example)[1] / len(first_tensor(example))
-            if not asked and macs * size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
+            batch_size = len(first_tensor(inputs[0]))
+            _, total_macs = layer_macs(teacher, example)
+            sample_macs = total_macs / len(first_tensor(example))
+            if not required and sample_macs * batch_size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
                 return None
-            batches = list(inputs[: math.ceil(_CALIBRATION_SAMPLES / size) + 1])  # the last one checks the result
+            batches = list(inputs[: math.ceil(_CALIBRATION_SAMPLES / batch_size) + 1])  # the last one checks the result
             return IntegerTeacher(self.kept, batches, features=bool(self.options.features))
         except ParingError as error:
-            if asked:
+            if required:
                 warn(f"the teacher stays float, since {error}")
             return None
 
@@ -137,18 +144,15 @@ class Distillation(CompressionCallback[KdOptions]):
             self.seen = LastMap()
             self.seen.watch(self.model)
 
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self._stop_watching()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._stop_watching()
-
-    def _stop_watching(self) -> None:
-        if self.seen is None:  # setting it again would make a compiled step compile again
+    def _stop_watching(self, *args: Any, **kwargs: Any) -> None:
+        # This also serves as two of Lightning's hooks, whose arguments it ignores.
+        if self.seen is None:  # assigning None again would make a compiled training step recompile
             return
         for hook in self.seen.hooks:
             hook.remove()
         self.seen = None
+
+    on_before_backward = on_exception = _stop_watching
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._stop_watching()
@@ -166,10 +170,13 @@ class Distillation(CompressionCallback[KdOptions]):
         else:
             with torch.no_grad():
                 output, teacher_map = run_teacher(self.teacher, inputs, features=bool(options.features))
+        # A task whose outputs are not a softmax's logits, such as regression, has its own loss for imitating a teacher.
         imitation = getattr(self.context.task, "imitation", None)
         if imitation is None:
             ours, theirs = logits_of(logits), logits_of(output)
-            if ours.dim() in (2, 4):  # a sequence's scores may be a whole vocabulary's, too many to look at twice
+            # If a model ends in its own softmax, turn its probabilities back into logits. This is skipped for a
+            # sequence, whose scores may cover a whole vocabulary and so are too many for a second pass.
+            if ours.dim() in (2, 4):
                 ours, theirs = as_logits(ours), as_logits(theirs)
             term = distillation_loss(ours, theirs, options.temperature, class_axis=options.class_axis)
         else:
@@ -180,14 +187,14 @@ class Distillation(CompressionCallback[KdOptions]):
         return loss + options.features * feature_loss(student_map, teacher_map, self.pairs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "integer": None}  # a session cannot be pickled
+        return {**vars(self), "integer": None}  # an ONNX Runtime session cannot be pickled
 
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         return self.loss(loss, output, inputs)
 
     def state_dict(self) -> SavedState:
-        saved = self.teacher is not None and (self.source == "ema" or self.keeps_weights)
-        state = {"teacher": self.kept.state_dict() if saved else self.stored}
+        saves_teacher = self.teacher is not None and (self.source == "ema" or self.keeps_weights)
+        state = {"teacher": self.kept.state_dict() if saves_teacher else self.stored}
         return state if self.pairs is None else {**state, "pairs": self.pairs}
 
     def load_state_dict(self, state_dict: SavedState) -> None:

@@ -1,4 +1,7 @@
-"""A model's last feature map, the one that it pools or picks a token from, and which channels two such maps share."""
+"""Finding a model's last feature map, and matching the channels of two such maps.
+
+The last feature map is the tensor that the model pools, or from which it picks a token.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,11 +16,11 @@ from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 
 _POOLINGS = ("mean", "amax", "__getitem__", "pool1d", "pool2d", "pool3d")
-_LEAST_CORRELATION = 0.3  # of two channels that count as the same
+_LEAST_CORRELATION = 0.3  # two channels count as the same if their correlation is above this
 
 
 def _channel_axis(x: Tensor, pooled: Tensor) -> int | None:
-    """Return the axis of `x` that is the only one left in `pooled` besides the batch, if there is such an axis."""
+    """Return the channel axis of `x`, which is the only axis besides the batch that survives in `pooled`, or None."""
     sizes = [size for size in pooled.shape[1:] if size != 1]
     for axis in (1, -1) if x.dim() > 3 else (-1, 1):  # images tend to have their channels first, and sequences last
         if sizes == [x.shape[axis]]:
@@ -26,9 +29,10 @@ def _channel_axis(x: Tensor, pooled: Tensor) -> int | None:
 
 
 class LastMap(TorchFunctionMode):
-    """Records the last feature map of the forward passes within it.
+    """Records the last feature map of each forward pass that runs while this mode is active.
 
-    A hook would not do: a quantized model calls no container.
+    It watches torch's functions. A hook on a container module would not work, since a quantized model never calls its
+    containers.
     """
 
     rows: Tensor | None = None
@@ -40,6 +44,7 @@ class LastMap(TorchFunctionMode):
             x = args[0]
             if x.dim() > 2 and x.is_floating_point() and not isinstance(x, nn.Parameter):
                 axis = _channel_axis(x, result)
+                # A map with a single position counts only if a real pooling function reads it.
                 if axis and (x.shape[1:].numel() > x.shape[axis] or "pool" in func.__name__):
                     self.rows = x.movedim(axis, -1).flatten(1, -2)
         return result
@@ -69,9 +74,10 @@ def _comparable(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Pair each of our channels that follows one of theirs with that one, as [2, pairs].
+    """Pair each of our channels with the one of theirs that it correlates with best, if the correlation is high enough.
 
-    The pairs undo any cut or reordering.
+    The result is [2, pairs], with our channels in the first row. So the maps can be compared after any cut or
+    reordering.
     """
 
     def standardized(x: Tensor) -> Tensor:
@@ -80,8 +86,8 @@ def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:
 
     ours, theirs = map(standardized, _comparable(ours, theirs))
     best = (ours.T @ theirs).max(1)
-    own = (best.values > _LEAST_CORRELATION).nonzero()[:, 0]
-    return torch.stack([own, best.indices[own]]).cpu()
+    matched = (best.values > _LEAST_CORRELATION).nonzero()[:, 0]
+    return torch.stack([matched, best.indices[matched]]).cpu()
 
 
 def feature_loss(ours: Tensor, theirs: Tensor, pairs: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from paring.scoring.logits import logits_of
 from paring.targets.backend import backend_of
 from paring.targets.graphs import ExportOptions, Graph
 
-_TOLERATED_ERROR = 0.1  # of the logits, against their spread
+_TOLERATED_ERROR = 0.1  # the largest error of the logits, as a share of their spread over the samples
 
 
 def run_teacher(teacher: nn.Module, inputs: Inputs, *, features: bool) -> tuple[Any, Tensor | None]:
@@ -40,14 +40,14 @@ class _Teaching(nn.Module):
         self.features = features
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        output, rows = run_teacher(self.teacher, x, features=self.features)
-        return (logits_of(output),) if rows is None else (logits_of(output), rows)
+        output, last_map = run_teacher(self.teacher, x, features=self.features)
+        return (logits_of(output),) if last_map is None else (logits_of(output), last_map)
 
 
 class IntegerTeacher:
-    """Runs a teacher in int8, or raises if that cannot stand in for it.
+    """Runs a teacher in int8. The constructor raises a `ParingError` if the int8 model cannot replace the float one.
 
-    It is calibrated on all of `batches` but the last, on which it is checked.
+    The last of `batches` is used to check the int8 model, and the others to calibrate it.
     """
 
     def __init__(self, teacher: nn.Module, batches: Sequence[Any], *, features: bool) -> None:
@@ -77,8 +77,9 @@ class IntegerTeacher:
         self.shape = example.shape[1:]
         with torch.no_grad():
             expected = logits_of(call(teacher, batches[-1])).float()
-        error = float((self(batches[-1])[0] - expected).norm() / (expected - expected.mean(0)).norm().clamp_min(1e-30))
-        if not error <= _TOLERATED_ERROR:  # which NaN is not either
+        logits, _ = self(batches[-1])
+        error = float((logits - expected).norm() / (expected - expected.mean(0)).norm().clamp_min(1e-30))
+        if not error <= _TOLERATED_ERROR:  # written with `not`, so that NaN is refused too
             raise ParingError(f"its logits would be {error:.0%} off")
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None]:

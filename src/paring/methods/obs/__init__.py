@@ -24,6 +24,7 @@ class ObsOptions(Patterned):
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)
+        # `at` is empty for a callback's keywords, so only a config is checked for this.
         if at and self.sparsity is not None and (self.n, self.m) != (2, 4):
             raise ParingError(f"{at}sparsity and {at}n or {at}m cannot be used together")
 

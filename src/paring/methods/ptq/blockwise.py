@@ -19,37 +19,44 @@ from paring.targets.weights.backend import WeightsBackend
 _JOINED = "the runtime joins it with a layer that is excluded"
 
 
-def _own_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
-    """Return the widths that `quant.overrides` gives to single layers. A tied embedding takes its head's."""
+def _overridden_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
+    """Return the weight bits that `quant.overrides` gives to single layers.
+
+    An embedding that is tied to the head takes the head's bits, unless it is given its own.
+    """
     model = stack.model
     _, head = stack.ends
-    given = {glob: own["weight_bits"] for glob, own in (settings.overrides or {}).items() if "weight_bits" in own}
+    bits_by_glob = {
+        glob: entry["weight_bits"] for glob, entry in (settings.overrides or {}).items() if "weight_bits" in entry
+    }
     reachable = set(candidates(model))
     if stack.head_owner in reachable:
         reachable.add(head)
-    for glob in given:
+    for glob in bits_by_glob:
         if not matching(model, [glob], "quant.overrides") & reachable:
             raise ParingError(f"quant.overrides: {glob!r} lies outside the blocks, so name it in blocks.also too")
-    bits = per_layer(model, given, "quant.overrides")
+    bits = per_layer(model, bits_by_glob, "quant.overrides")
     if head in bits:
         bits.setdefault(stack.head_owner, bits[head])
     return bits
 
 
 def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Choices:
-    """Return the formats that each layer may get, of which the last is the one without a budget.
+    """Return the formats that each layer may get. Without a size budget, a layer gets the last of its formats.
 
-    Layers that the runtime joins are excluded together, and take the widest of their own widths.
+    Layers that the runtime joins into one are treated alike. If one is excluded, all are. If one has an override, all
+    take the most bits that any of them has.
     """
     stack = backend.stack
     model = stack.model
     weights = candidates(model)
-    own = _own_bits(stack, settings)
+    overridden = _overridden_bits(stack, settings)
     excluded = matching(model, settings.exclude, "quant.exclude")
-    if stack.ends[1] in excluded:
+    _, head = stack.ends
+    if head in excluded:
         excluded.add(stack.head_owner)
-    removed = tuple(map(stack.prefix, work.removed))
-    kept = [name for name, weight in weights.items() if len(weight) > 1 and not name.startswith(removed)]
+    removed_prefixes = tuple(map(stack.prefix, work.removed))
+    kept = [name for name, weight in weights.items() if len(weight) > 1 and not name.startswith(removed_prefixes)]
     formats = {}
     for names in backend.together(kept):
         if excluded.intersection(names):
@@ -57,8 +64,8 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
                 note_skipped(model, name, "quant", EXCLUDED if name in excluded else _JOINED)
             continue
         bits = None
-        if any(name in own for name in names):
-            bits = max(own.get(name) or settings.weight_bits for name in names)
+        if any(name in overridden for name in names):
+            bits = max(overridden.get(name) or settings.weight_bits for name in names)
         pruned = any(name in work.prunings or not work.kept(weights[name]).all() for name in names)
         # A pruning callback has yet to run on each block, so none of its zeros shows here.
         pruned |= "prune" in work.callbacks and stack.in_blocks(names[0])
@@ -75,10 +82,10 @@ def plan_rounding(config: Config, backend: WeightsBackend, work: Work, context: 
     quant = config.quant
     options = _formats(quant, backend, work)
     if quant.size_budget:
-        forms = formats_within(config, backend, options, work, context)
+        chosen = formats_within(config, backend, options, work, context)
     else:
-        forms = {name: formats[-1] for name, formats in options.items()}
-    searched = quant.calibration in ("mse", "relative")
+        chosen = {name: formats[-1] for name, formats in options.items()}
+    searches_ranges = quant.calibration in ("mse", "relative")
     rule: Any = "sequential" if quant.rounding == "auto" else quant.rounding
-    work.roundings = {name: Rounding(form, rule, searched) for name, form in forms.items()}
+    work.roundings = {name: Rounding(form, rule, searches_ranges) for name, form in chosen.items()}
     work.rounding_fit = full_fit(config.blocks) if rule == "sequential" else FitSettings()

@@ -19,7 +19,7 @@ from paring.graph.trees import first_tensor
 from paring.system.files import PlainData
 from paring.targets.weights.backend import WeightsBackend
 
-_TOKENS = 4096  # on which the layers' sensitivity is measured
+_TOKENS = 4096  # the layers' sensitivity is measured on this many tokens
 Choices = Mapping[str, Sequence[Format]]
 """The formats that each layer may get, with the widest last."""
 Formats = dict[str, Format]
@@ -34,29 +34,33 @@ def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work,
     def size(forms: Formats) -> float:
         return sum(form.bytes_for(*weights[name].shape) for name, form in forms.items())
 
-    # The layers of a group all take the same of their options.
+    # A group is a set of layers that the runtime needs in one format. Each is listed here as its alternatives: in the
+    # first, every layer has its first format, and so on.
     groups = [
         [{name: options[name][choice] for name in names} for choice in range(len(options[names[0]]))]
         for names in backend.together(options)
     ]
-    most = config.quant.size_budget
-    if most <= 1:  # a share of the dense file
-        most *= backend.bytes_besides({}, ())
+    allowed = config.quant.size_budget
+    if allowed <= 1:  # a share of the dense file
+        allowed *= backend.bytes_besides({}, ())  # with nothing left out, this is the whole dense file
     other_bytes = backend.bytes_besides(options, work.removed)
-    least = other_bytes + sum(min(map(size, group)) for group in groups)
-    if least > most:
-        raise ParingError(f"quant.size_budget allows {most:,.0f} bytes, but the narrowest widths take {least:,.0f}")
+    smallest = other_bytes + sum(min(map(size, group)) for group in groups)
+    if smallest > allowed:
+        raise ParingError(
+            f"quant.size_budget allows {allowed:,.0f} bytes, but the narrowest widths take {smallest:,.0f}"
+        )
 
     windows = torch.cat(list(map(first_tensor, context.inputs)))
     windows = windows[: math.ceil(_TOKENS / windows.shape[1])]
     sensitivities = sensitivities_of(stack, windows, config.blocks.damping, context.scratch, context.progress)
 
     def divergence(name: str, form: Format) -> float:
+        # A tied weight does damage both as the embedding and as the head.
         uses = stack.ends if stack.is_tied and name in stack.ends else [name]
         return sum(sensitivities[use].of(weights[name], form) for use in uses if use in sensitivities)
 
-    losses = [[(size(forms), sum(starmap(divergence, forms.items()))) for forms in group] for group in groups]
-    chosen = budgets.least_loss_within(losses, most - other_bytes)
+    sizes_and_losses = [[(size(forms), sum(starmap(divergence, forms.items()))) for forms in group] for group in groups]
+    chosen = budgets.least_loss_within(sizes_and_losses, allowed - other_bytes)
     forms = {name: form for group, choice in zip(groups, chosen, strict=True) for name, form in group[choice].items()}
     bits = {name: form.bits for name, form in forms.items()}
     return {

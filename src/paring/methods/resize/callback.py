@@ -17,24 +17,25 @@ from paring.methods.resize import ResizeOptions
 
 
 def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches: Iterable[Inputs] = ()) -> None:
-    """Make the model scale its images, bilinearly, before all else. Its batch norms are re-estimated on `batches`."""
+    """Make the model scale its input images bilinearly by `scale`, and re-estimate its batch norms on `batches`."""
     model = uncompiled(model)
     if not isinstance(example_input, Tensor) or example_input.dim() != 4:
         raise ParingError("resizing needs a model that takes one tensor of images")
     if not 0 < scale < 1:
         raise ParingError(f"resize.scale={scale} must be above 0 and below 1")
     height, width = (max(round(scale * side), 1) for side in example_input.shape[2:])
-    step: PlainCuts = {"": {f"input {height} {width}": []}}
+    # The recipe stores a resize as a cut of the whole model (named ""), so `remove_channels` is what applies it.
+    resize: PlainCuts = {"": {f"input {height} {width}": []}}
     trial = copy_of(model)
-    remove_channels(trial, step)
+    remove_channels(trial, resize)
     try:
         fits = probe(trial, example_input).shape == probe(model, example_input).shape
     except Exception:  # the forward is the user's code, which may raise anything
         fits = False
     if not fits:
         raise ParingError(f"the model does not give its usual output at {height} x {width}, so it cannot be resized")
-    remove_channels(model, step)
-    recipe_of(model).setdefault("channels", []).append(step)
+    remove_channels(model, resize)
+    recipe_of(model).setdefault("channels", []).append(resize)
     if batches:
         reestimate_bn(model, batches)
 

@@ -15,7 +15,10 @@ from paring.methods.rigl import RiglOptions
 
 
 def _drop_and_grow(layer: CompressedLayer, share: float, allowed: torch.Tensor, optimizer: Any) -> None:
-    """Move `share` of the layer's connections to `allowed` places, where they and their optimizer state are zero."""
+    """Drop the smallest `share` of the layer's connections, and grow as many where the gradient is largest.
+
+    Connections grow only where `allowed` is True. A new one starts with its weight and its optimizer state at zero.
+    """
     gradient, mask = layer.parameter.grad, layer.mask
     if gradient is None or mask is None:
         return
@@ -33,8 +36,10 @@ def _drop_and_grow(layer: CompressedLayer, share: float, allowed: torch.Tensor, 
 
 
 class RigL(RestartingPruning[RiglOptions]):
-    """Trains the untrained model from a random mask. Each update drops a layer's smallest weights, and grows as many
-    where the gradient is largest, from zero. The share that moves falls along a cosine.
+    """Trains from the initial weights and a random mask, whose connections move during training.
+
+    Each update drops a layer's smallest weights, and grows as many new ones where the gradient is largest. They start
+    at zero. The share that moves falls along a cosine.
     """
 
     declared = RiglOptions
@@ -44,7 +49,7 @@ class RigL(RestartingPruning[RiglOptions]):
 
     def apply(self) -> None:
         open_masks(self.model, self.layers(), regrow=True)
-        self.controlled(self.masks_at(self.options.sparsity, 0), self.initial_weights())
+        self.set_final_masks(self.masks_at(self.options.sparsity, step=0), self.initial_weights())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.last = self.options.end * total_steps(trainer)  # the step from which the masks stay
@@ -61,7 +66,8 @@ class RigL(RestartingPruning[RiglOptions]):
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
         while self.moving:
             layer = self.moving.pop()
-            allowed = kept_by(layer)  # once the layer is not straight-through, this would be its own mask
+            # This must be read first. Once `straight_through` is off, `kept_by` gives the layer's current mask.
+            allowed = kept_by(layer)
             layer.straight_through = False
             share = self.options.drop * (1 + math.cos(math.pi * trainer.global_step / self.last)) / 2
             _drop_and_grow(layer, share, allowed, optimizer)

@@ -22,9 +22,10 @@ def _score_at(scanner: Scanner, ratios: budgets.Ratios) -> float:
 
 
 class SensitivePruning(CompressionCallback[SensitiveOptions]):
-    """Plans before training, towards one of three goals, and prunes to the plan.
+    """Before training, plans each layer's sparsity from a sensitivity scan, and prunes to that plan.
 
-    `metric="auto"` plans with accuracy for a threshold, and else with the less noisy divergence if the table has it.
+    The goal is one of `sparsity`, `acc_loss_threshold` and `max_drop`. With `metric="auto"`, the plan for
+    `acc_loss_threshold` uses accuracy. The other two use the divergence if the table has it, since it is less noisy.
     """
 
     stage = Stage.PRUNE
@@ -38,14 +39,14 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
         return abs(masked_share(self.model) - self.options.sparsity) < 0.005
 
     def _plan(self, table: Table, sizes: budgets.Sizes, scanner: Scanner) -> tuple[budgets.Ratios, str]:
-        """Return each layer's sparsity for the goal, and the name of the loss that was weighed."""
+        """Return each layer's sparsity for the goal, and the name of the metric that the plan is based on."""
         options = self.options
-        equal = dict.fromkeys(sizes, 1)
+        unweighted = dict.fromkeys(sizes, 1)
         if options.acc_loss_threshold is not None:
-            curves = budgets.curves_of(table, "accuracy", equal)
+            curves = budgets.curves_of(table, "accuracy", unweighted)
             return budgets.ratios_within(curves, options.acc_loss_threshold), "accuracy"
         loss = budgets.best_metric(table) if options.metric == "auto" else options.metric
-        curves = budgets.curves_of(table, loss, sizes if options.per_weight else equal)
+        curves = budgets.curves_of(table, loss, sizes if options.per_weight else unweighted)
         if options.sparsity is not None:
             return budgets.ratios_for_sparsity(curves, sizes, options.sparsity), loss
         metric = scanner.task.metric

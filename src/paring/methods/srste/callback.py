@@ -11,7 +11,7 @@ from paring.methods.srste import SrsteOptions
 
 
 class SRSTE(PatternedPruning[SrsteOptions]):
-    """Chooses N:M masks again at every step, from weights that all keep training."""
+    """Chooses the N:M masks again at every step. The pruned weights keep training too, so they can come back."""
 
     declared = SrsteOptions
 
@@ -19,7 +19,7 @@ class SRSTE(PatternedPruning[SrsteOptions]):
         self.set_masks(self.open_masks(straight_through=True), self.options.score)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if batch_idx % trainer.accumulate_grad_batches == 0:
+        if batch_idx % trainer.accumulate_grad_batches == 0:  # the first batch of an optimizer step
             moving = {name: layer for name, layer in masked_layers(self.model).items() if layer.straight_through}
             self.set_masks(moving, self.options.score, trainer.global_step)
 
