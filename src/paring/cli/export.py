@@ -41,20 +41,33 @@ _USUAL_TOKENS = 128  # the length of a typical text, unless the run's texts all 
 _EXAMPLE_SAMPLES = 8
 
 
+def _config_of_stored_run(record: Record, overrides: Overrides) -> Config:
+    """Reduce the config in `record` to what an export needs, and return it with the overrides applied.
+
+    Any code that the config names must be named again in the overrides, since a checkpoint never chooses code to run.
+    Dropping the data, the methods and the logger spares the user from naming code that the export would not use.
+    """
+    request = Request("train", list(overrides))
+    task = record.config.task
+    with hydra_for(request) as hydra:
+        target = record.config.get("target", migrations.FIRST_TARGET)
+        record.config = model_config(record.config).changed(target=target)
+        # The task stays if it names code that becomes part of the model, as a detector's `decode` does. The `_target_`
+        # of a custom task is no part of the model.
+        if code_keys({"task": task}) and "_target_" not in task:
+            record.config.task = task
+        return with_overrides(hydra, request, record)
+
+
 def _model_and_settings(stored: Checkpoint, overrides: Overrides) -> tuple[nn.Module, Config]:
-    """Return the checkpoint's model, and the config to export it with."""
+    """Build the compressed model in a checkpoint, and return it with the config to export it with.
+
+    If the checkpoint records how its model was built, that part of the stored config is used. Otherwise the model came
+    from the user's own Trainer or from `paring.compress`, and the overrides must name the callable that builds it.
+    """
     section = stored["paring"]
     if "run" in section and section["run"]["config"]["model"]["kind"] != "given":
-        request = Request("train", list(overrides))
-        record = Record.from_stored(section["run"])
-        own = record.config.task
-        builds_the_model = bool(code_keys({"task": own})) and "_target_" not in own  # as a detector's `decode` does
-        with hydra_for(request) as hydra:
-            target = record.config.get("target", migrations.FIRST_TARGET)
-            record.config = model_config(record.config).changed(target=target)
-            if builds_the_model:
-                record.config.task = own
-            config = with_overrides(hydra, request, record)
+        config = _config_of_stored_run(Record.from_stored(section["run"]), overrides)
         return compressed_model(configured_model(config, section["input"]), stored), config
     if "model._target_" not in map(key_of, overrides):
         raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
@@ -80,8 +93,15 @@ def _parse_shape(text: str) -> list[int]:
     return list(map(int, sizes))
 
 
-def _default_folder(path: Path) -> Path:
-    """Return the folder `export` in the run's folder, or else beside the checkpoint."""
+def _output_folder(path: Path, out: Path | None) -> Path:
+    """Return the folder to write to, which is `out` if the user has given it. It must not hold a finished run.
+
+    The default is the folder `export` in the run's folder, or beside a checkpoint that is in no run's folder.
+    """
+    if out is not None:
+        if RunFolder(out).summary.exists():
+            raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
+        return out
     if path.is_dir():
         return path / "export"
     if path.parent.name == "checkpoints":
@@ -89,12 +109,16 @@ def _default_folder(path: Path) -> Path:
     return path.parent / "export"
 
 
-def _random_example(model: nn.Module, shape: list[int], outline: Inputs | None) -> Inputs:
-    """Return the stored `outline`, or else a batch of this shape, with random floats. Refuse it if the model does."""
+def _random_example(model: nn.Module, shape: list[int], stored_example: Inputs | None) -> Inputs:
+    """Return an example input that is filled with random floats, and refuse it if the model cannot take it.
+
+    The example has the structure of `stored_example`, whose integer tensors it keeps. If the checkpoint has stored no
+    example, it is one batch of samples of this `shape`.
+    """
     generator = torch.Generator().manual_seed(0)
     example: Inputs = map_tensors(
         lambda _, x: torch.randn(x.shape, generator=generator) if x.is_floating_point() else x,
-        torch.empty(_EXAMPLE_SAMPLES, *shape) if outline is None else outline,
+        torch.empty(_EXAMPLE_SAMPLES, *shape) if stored_example is None else stored_example,
     )
     try:
         probe(model, example)
@@ -103,70 +127,72 @@ def _random_example(model: nn.Module, shape: list[int], outline: Inputs | None) 
     return example
 
 
-def _export_options(config: Config, source: Mapping[str, Any], target: str) -> ExportOptions:
-    """Return the options for the input that `source` describes. A text's length is dynamic, unless axes are given."""
-    metadata = {key: source[key] for key in ("classes", "preprocessing", "task") if key in source}
+def _export_options(config: Config, input_record: Mapping[str, Any], target: str) -> ExportOptions:
+    """Return the export's options for the input that a checkpoint has recorded.
+
+    The length of a text becomes a dynamic axis, unless the user has set `export.dynamic_axes`.
+    """
+    metadata = {key: input_record[key] for key in ("classes", "preprocessing", "task") if key in input_record}
     options = ExportOptions(
         metadata={**metadata, "target": target},
         dynamic_axes=config.export.dynamic_axes,
         weight_storage=config.export.weight_storage,
         batch_size=config.export.latency_batch,
-        suppression=source.get("task", {}).get("suppression"),
+        suppression=input_record.get("task", {}).get("suppression"),
     )
-    preprocessing = source.get("preprocessing", {})
+    preprocessing = input_record.get("preprocessing", {})
     if "tokenizer" not in preprocessing or options.dynamic_axes is not None:
         return options
-    most = preprocessing.get("max_length") or preprocessing["sequence_length"]
-    usual = most if "sequence_length" in preprocessing else min(most, _USUAL_TOKENS)
-    axes = {name: {1: "length"} for name in source["example"]}
-    return replace(options, dynamic_axes=axes, largest={"length": most}, usual={"length": usual})
+    max_length = preprocessing.get("max_length") or preprocessing["sequence_length"]
+    usual_length = max_length if "sequence_length" in preprocessing else min(max_length, _USUAL_TOKENS)
+    axes = {name: {1: "length"} for name in input_record["example"]}
+    return replace(options, dynamic_axes=axes, largest={"length": max_length}, usual={"length": usual_length})
 
 
 def export_command(path: Path, overrides: Overrides, out: Path | None, input_shape: str | None) -> None:
     """Write the target's file and the weights for PyTorch, from a checkpoint or a run's folder."""
     stored = read_stored(path)
     section = stored["paring"]
-    source: Mapping[str, Any] = section.get("input", {})
+    input_record: Mapping[str, Any] = section.get("input", {})
     import_plugins(plugins_named(overrides))
     if "run" in section:
-        own = target_of(Record.from_stored(section["run"]).config)
-        if own.weights_only:
+        target = target_of(Record.from_stored(section["run"]).config)
+        if target.weights_only:
             raise ParingError(
-                f"this model has no graph to export; its run leaves {own.file_name}, which {own.title} loads"
+                f"this model has no graph to export; its run leaves {target.file_name}, which {target.title} loads"
             )
-    shape = source.get("shape")
+    shape = input_record.get("shape")
     if input_shape is not None or shape is None:
         shape = _parse_shape(input_shape or "")
     model, config = _model_and_settings(stored, overrides)
 
-    if out is None:
-        out = _default_folder(path)
-    elif RunFolder(out).summary.exists():
-        raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
+    out = _output_folder(path, out)
     manifest = Manifest(out)
-    names = model_files(TARGETS.values())
-    has_tokenizer = "tokenizer" in source.get("preprocessing", {})
+    model_names = model_files(TARGETS.values())
+    has_tokenizer = "tokenizer" in input_record.get("preprocessing", {})
     tokenizer_names = [file.name for file in out.glob(TOKENIZER_FILES)] if has_tokenizer else []
-    manifest.require_free(names + tokenizer_names, "choose another --out")
+    manifest.require_free(model_names + tokenizer_names, "choose another --out")
     if section.get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
 
-    example = _random_example(model, shape, source.get("example"))
+    example = _random_example(model, shape, input_record.get("example"))
+    # A quantized model is exported for the target that it was quantized for.
     target = TARGETS[runtime_of(model) if "quant" in recipe_of(model) else config.target]
-    options = _export_options(config, source, target.name)
+    options = _export_options(config, input_record, target.name)
     backend = backend_of(target, format_of(model))
     if limitation := backend.limitation():
         say(limitation)
-    manifest.claim(names)
-    manifest.remove(names)
+    manifest.claim(model_names)
+    # Files of an earlier export are removed, whichever target they were for.
+    manifest.remove(model_names)
     artifact = backend.write({"model": Graph(model, example, options)}, out)
-    twin = backend.write_packed(artifact.path, example, LEAST_SAVING)
+    packed_file = backend.write_packed(artifact.path, example, LEAST_SAVING)
     export_safetensors(model, out / WEIGHTS)
     if has_tokenizer:
         _copy_tokenizer(path, out)
 
     figures = artifact.written.figures
     show_kernels(artifact.written.kernels, figures)
-    paths = [str(file) for file in (artifact.path, twin, out / WEIGHTS) if file]
+    paths = [str(file) for file in (artifact.path, packed_file, out / WEIGHTS) if file]
     say(f"Wrote {', '.join(paths)}")
     say(f"On random inputs, the output of {backend.runs_in} is {figures['error']:.2%} from PyTorch's.")

@@ -22,20 +22,24 @@ from paring.run.inference import ToScore, as_the_run_did, open_file, own_test_sp
 from paring.tasks.choice import load_data, scorer_for, settings_of
 from paring.tasks.task import TaskHandler
 
-_IMPLIED = ("data=folder", "data=table", "data=text")  # the file tells which it takes
+# These overrides are ignored, since the file itself tells which kind of data it takes.
+_IMPLIED = ("data=folder", "data=table", "data=text")
 
 
-def _config(words: Sequence[str]) -> Config:
-    """Compose the config that the words give, and apply its number of threads."""
-    config = config_for(Request("train", list(words)))
+def _config(overrides: Sequence[str]) -> Config:
+    """Compose the config from the overrides, and make torch use its number of threads."""
+    config = config_for(Request("train", list(overrides)))
     if config.threads:
         torch.set_num_threads(config.threads)
     return config
 
 
-def _data_module(file: ShippedFile, words: Sequence[str]) -> ToScore:
-    """Return the test split of the data that the words name, for the file's task unless they name another."""
-    config = _config(words)
+def _data_module(file: ShippedFile, overrides: Sequence[str]) -> ToScore:
+    """Return the scorer and the test batches for `data=custom` or `task=custom`.
+
+    The task is the one that the file records, unless the overrides choose another.
+    """
+    config = _config(overrides)
     if config.task.kind == "auto":
         if file.task.kind not in TASKS or TASKS[file.task.kind].labels == "any":
             raise ParingError("a file never supplies code to import; add the run's task=custom task._target_=...")
@@ -45,9 +49,12 @@ def _data_module(file: ShippedFile, words: Sequence[str]) -> ToScore:
     return scorer_for(settings_of(task_of(config), config, data), classes), data.evaluation("test")
 
 
-def _labelled_files(file: ShippedFile, handler: TaskHandler, words: Sequence[str]) -> ToScore:
-    """Return the samples of the folder, table or text that the words name."""
-    config = _config(handler.eval_overrides(file, words))
+def _labelled_files(file: ShippedFile, handler: TaskHandler, overrides: Sequence[str]) -> ToScore:
+    """Return the scorer, and the batches of the folder, table or text that the overrides name.
+
+    If that is the data that the file's run had, only the run's test split is scored.
+    """
+    config = _config(handler.eval_overrides(file, overrides))
     if config.data.classes is not None:
         file.rename_classes(config.data.classes)
     scorer = scorer_for(file.task_with(config.task.metric), file.classes)
@@ -59,15 +66,15 @@ def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> No
     plugins = plugins_named(overrides)
     import_plugins(plugins)
     file, handler = open_file(source)
-    words = [word for word in overrides if word not in _IMPLIED and key_of(word) != "plugins"]
-    if "data=custom" in words or "task=custom" in words:
+    data_overrides = [word for word in overrides if word not in _IMPLIED and key_of(word) != "plugins"]
+    if "data=custom" in data_overrides or "task=custom" in data_overrides:
         scorer, batches = _data_module(file, overrides)
     elif file.task.kind not in TASKS:
         raise ParingError(f"to score the task {file.task.kind!r}, name the module that registers it: plugins=[MODULE]")
-    elif handler.needs_run_folder(file, words):
-        scorer, batches = as_the_run_did(file, words, plugins)
+    elif handler.needs_run_folder(file, data_overrides):
+        scorer, batches = as_the_run_did(file, data_overrides, plugins)
     else:
-        scorer, batches = _labelled_files(file, handler, words)
+        scorer, batches = _labelled_files(file, handler, data_overrides)
     scores = file.score(scorer, batches)
     for note in file.notes:
         warn(note)
@@ -99,7 +106,7 @@ def _save_picture(picture: Image.Image, answer: Prediction, out: Path) -> Path:
 
 
 def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None, tokens: int) -> None:
-    """Print a file's answer for each input. With `out`, save there the answers that are pictures."""
+    """Print a file's answer for each input. Answers that are pictures are saved in `out`, if it is given."""
     import_plugins(plugins_named(inputs))
     file, handler = open_file(source)
     for note in file.notes:

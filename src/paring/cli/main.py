@@ -125,11 +125,13 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default this process's, and return its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    listing = "commands:\n" + "\n".join(f"  {name:13}{text}" for name, text in _COMMANDS.items())
-    parser = argparse.ArgumentParser("paring", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
+    arguments = sys.argv[1:] if argv is None else argv
+    command_list = "commands:\n" + "\n".join(f"  {name:13}{text}" for name, text in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "paring", epilog=command_list, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see paring COMMAND --help")
     parser.add_argument("--version", action="version", version=__version__)
-    command = parser.parse_args(words[:1] or ["--help"]).command
-    args = _parser(command).parse_intermixed_args(words[1:])
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    args = _parser(command).parse_intermixed_args(arguments[1:])
     return exit_status(lambda: _dispatch(command, args))

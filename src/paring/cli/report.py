@@ -18,8 +18,8 @@ def report_command(folders: Sequence[Path], page: Path | None, goal: str | None,
     page = (page or Path("report.html")).absolute()
     if page.is_dir() or not page.suffix:
         page /= "report.html"
-    others = [folder for folder in folders if folder.resolve() != page.parent.resolve()]
-    if page.name == "report.html" and RunFolder(page.parent).record_file.exists() and others:
+    other_folders = [folder for folder in folders if folder.resolve() != page.parent.resolve()]
+    if page.name == "report.html" and RunFolder(page.parent).record_file.exists() and other_folders:
         raise ParingError(f"{page} is a run's own report; choose another page with --out")
     if page.suffix.lower() not in (".html", ".htm"):
         raise ParingError(f"--out {page} must be an .html file; the CSV is written beside it")

@@ -44,19 +44,24 @@ class Outcome:
 
     overrides: list[str]
     logger: PlainData | None = None
+    """The `logger` section of the job's config, or None if the job failed before it had a config."""
     error: str | None = None
     warnings: Sequence[str] = ()
 
 
 def _job_count(swept: list[Override]) -> int | None:
-    """Return how many jobs the swept overrides make, or None where a sweeper decides that."""
+    """Return how many jobs the swept overrides make, or None if a sweeper plug-in decides that."""
     if all(override.is_choice_sweep() or override.is_range_sweep() for override in swept):
         return math.prod(len(list(override.sweep_iterator())) for override in swept)
     return None
 
 
 def _data_state(config: Config) -> str:
-    """Return a digest of a folder's files. It is empty where only reading the data tells whether it has changed."""
+    """Return a string that changes whenever the data does, and that is found without reading the data.
+
+    For a folder of images it is a digest of the files' states and their labels. Built-in data never changes. For any
+    other data the string is empty, which means that only reading the data can tell.
+    """
     if config.data.kind in ("custom", "table", "text") or not task_of(config).is_built_in:
         return ""
     if config.data.kind != "folder":
@@ -66,7 +71,8 @@ def _data_state(config: Config) -> str:
     from paring.sources.images import list_any_folder  # which loads torch
 
     listing = list_any_folder(config)
-    if listing is None:  # it may hold masks; if not, the job says what is wrong
+    # The folder may hold masks. If it is simply invalid, the job itself will say what is wrong.
+    if listing is None:
         return ""
     return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
 
@@ -85,11 +91,13 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
     began = time.monotonic()
     log = folder.path / LOG
     was_finished = folder.summary.exists()
-    if "SUBMITIT_EXECUTOR" in os.environ:  # which keeps each job's output apart itself
+    # submitit already keeps each job's output in a file of its own, so such a job needs no log.
+    if "SUBMITIT_EXECUTOR" in os.environ:
         failure = run_apart(record, folder.path)
     else:
         try:
-            folder.manifest().claim([] if log.exists() else [LOG])  # which is only ever added to
+            # A log that exists is only appended to, so it need not be claimed as a file that Paring may overwrite.
+            folder.manifest().claim([] if log.exists() else [LOG])
         except (ParingError, OSError) as error:
             return replace(outcome, error=str(error))
         with working_on(label):
@@ -111,20 +119,23 @@ def _result_in_words(summary: PlainData) -> str:
     return "done" if score is None else f"{metric.title} {metric.shown(score)}"
 
 
-def _job(request: Request, sweep: Path, swept_keys: list[str], jobs: int | None, composed: DictConfig) -> Outcome:
+def _job(request: Request, sweep: Path, swept_keys: list[str], job_count: int | None, composed: DictConfig) -> Outcome:
     """Run one job of a sweep, unless it has finished already. Hydra's launcher calls this with the job's config."""
     remove_credentials(sweep / "multirun.yaml")
-    settings = HydraConfig.get()
-    folder = RunFolder(Path(settings.runtime.output_dir))
-    outcome = Outcome(redacted_overrides([override.lstrip("+") for override in settings.overrides.task]))
+    hydra_settings = HydraConfig.get()
+    folder = RunFolder(Path(hydra_settings.runtime.output_dir))
+    outcome = Outcome(redacted_overrides([override.lstrip("+") for override in hydra_settings.overrides.task]))
     swept = (word for word in outcome.overrides if key_of(word) in swept_keys)
+    # The job's name is short: `prune=asp optim.lr=0.1` becomes `asp lr=0.1`.
     name = " ".join(re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in swept)
-    total = f" of {jobs}" if jobs else ""
-    label = f"Job {settings.job.num + 1}{total} ({name or folder.path.name})"
+    total = f" of {job_count}" if job_count else ""
+    label = f"Job {hydra_settings.job.num + 1}{total} ({name or folder.path.name})"
     try:
-        prepare_process()  # a launcher's own process has not looked in the working folder yet
-        prepare_config_folder(request)  # nor in that of the user's configs
-        record = record_of(request, composed, settings, among_others=True)
+        # A launcher may call this in a new process, where `sys.path` lacks the two places that hold the user's code.
+        # These calls add the working folder and the folder of --config-dir.
+        prepare_process()
+        prepare_config_folder(request)
+        record = record_of(request, composed, hydra_settings, among_others=True)
         outcome.logger = redact(record.config.logger)
         record.data_state = _data_state(record.config)
         if _has_finished(record, folder):
@@ -132,30 +143,36 @@ def _job(request: Request, sweep: Path, swept_keys: list[str], jobs: int | None,
             return outcome
     except ParingError as error:
         return replace(outcome, error=str(error))
-    except Exception as error:  # the user's DataModule is asked for a batch, to tell the task
+    except Exception as error:  # resolving task=auto reads a batch from the user's DataModule, which may raise anything
         return replace(outcome, error=f"{type(error).__name__} in the data; run this job alone to see where")
     record.name = name
     record.group = sweep.name
-    record.threads = share_of_cores(settings.launcher)
+    record.threads = share_of_cores(hydra_settings.launcher)
     return _run_in_own_process(record, folder, label, outcome)
 
 
 def _share_swept(overrides: list[str]) -> list[str]:
-    """Return the override that lets the report show the values which the sweep is about, if it would hide any."""
-    hidden = [
+    """Return a list with the `share=` override that the sweep needs, or an empty list if it needs none.
+
+    Text that is passed to the user's own code is redacted in all that Paring stores and shows, except under the keys
+    that the config lists in `share`. The report must show the swept values to tell the jobs apart, so each swept key
+    that would be redacted is added to the keys that the user has listed there.
+    """
+    hidden_keys = [
         parsed.key_or_group
-        for parsed, text, shown in zip(
+        for parsed, override, redacted in zip(
             parsed_overrides(overrides), overrides, redacted_overrides(overrides), strict=True
         )
-        if parsed.is_sweep_override() and shown != redact_override(text)
+        if parsed.is_sweep_override() and redacted != redact_override(override)
     ]
-    return [f"++share=[{','.join(names_in('share', overrides) + hidden)}]"] if hidden else []
+    return [f"++share=[{','.join(names_in('share', overrides) + hidden_keys)}]"] if hidden_keys else []
 
 
 def _require_free(sweep: Path) -> None:
-    """Refuse a folder in which a sweep would overwrite files that are not its own.
+    """Refuse a folder in which the sweep would overwrite files that Paring did not write.
 
-    Hydra writes `multirun.yaml` itself. The manifest takes it over each time that its credentials are removed.
+    The folder's manifest lists the files that Paring wrote. Hydra, not Paring, writes `multirun.yaml`, but
+    `remove_credentials` rewrites that file and adds it to the manifest, so an earlier sweep's copy counts as Paring's.
     """
     migrations.adopt_sweep(sweep)
     manifest = Manifest(sweep)
@@ -164,23 +181,25 @@ def _require_free(sweep: Path) -> None:
     manifest.require_free(("multirun.yaml", *REPORT_FILES), "set hydra.sweep.dir")
 
 
-def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str], again: str) -> list[Outcome]:
-    """Have Hydra launch every job. `again` is the command that goes on with the sweep if it stops."""
+def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str], resume_command: str) -> list[Outcome]:
+    """Have Hydra launch every job. If the sweep stops early, the user is shown `resume_command`."""
     try:
         swept = [override for override in parsed_overrides(overrides) if override.is_sweep_override()]
         job = partial(_job, request, sweep, [override.key_or_group for override in swept], _job_count(swept))
         batches = hydra.multirun(request.config_name or "config", job, overrides, False)
     except (Interrupted, HydraException):
         if SIGNALS.pending or any(sweep.glob("*/run.json")):
-            say(f"Stopped. To go on: {again}")
+            say(f"Stopped. To go on: {resume_command}")
         raise
     except Exception as error:  # each launcher has errors of its own
         failure = launcher_failure(error)
         if failure is None:
             raise
-        lost = [path.parent.name for path in sweep.glob("*/run.json") if not RunFolder(path.parent).summary.exists()]
+        unfinished = [
+            path.parent.name for path in sweep.glob("*/run.json") if not RunFolder(path.parent).summary.exists()
+        ]
         raise ParingError(
-            f"{failure}\nUnfinished: {', '.join(lost) or 'no job had started'}\nTo go on: {again}"
+            f"{failure}\nUnfinished: {', '.join(unfinished) or 'no job had started'}\nTo go on: {resume_command}"
         ) from error
     finally:
         remove_credentials(sweep / "multirun.yaml")
@@ -193,40 +212,44 @@ def _failures(outcomes: Sequence[Outcome]) -> dict[str, str]:
     failures = {}
     for number, outcome in enumerate(outcomes, 1):
         if outcome.error is not None:
-            own = (word for word in outcome.overrides if word not in common)
-            failures[" ".join([f"job {number}", *own])] = outcome.error
+            distinctive = (word for word in outcome.overrides if word not in common)
+            failures[" ".join([f"job {number}", *distinctive])] = outcome.error
     return failures
 
 
-def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, object]) -> None:
+def run_sweep(hydra: Hydra, request: Request, sweep: Path, file_parameters: Mapping[str, object]) -> None:
     """Run every job of a sweep in the folder `sweep`, and write their report.
 
-    `listed` holds the parameters of a sweep file. They become overrides, unless the user gave that key.
+    `file_parameters` are the swept keys and values from a sweep file. Each becomes an override, unless the user has
+    typed that key.
     """
     typed = without(request.overrides, "hydra.sweep.dir")
-    from_file = [f"{key}={value}" for key, value in listed.items() if key_of(key) not in map(key_of, typed)]
+    from_file = [f"{key}={value}" for key, value in file_parameters.items() if key_of(key) not in map(key_of, typed)]
     overrides = prepared(hydra, from_file + typed)
-    share = _share_swept(overrides)
-    if share:
-        overrides = without(overrides, "share") + share
+    share_override = _share_swept(overrides)
+    if share_override:
+        overrides = without(overrides, "share") + share_override
     overrides += [f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
-    if listed:
+    if file_parameters:
+        # They are among the overrides by now, so Hydra must not add them again.
         overrides.append("hydra.sweeper.params=null")
-    shown = redacted_overrides(typed + share)[: len(typed)]
-    again = shlex.join(
-        ["paring", request.command, "-m", *request.flags, *shown, path_override("hydra.sweep.dir", sweep)]
+    # `share_override` is appended only so that the swept values stay readable, and is then cut off again.
+    redacted = redacted_overrides(typed + share_override)[: len(typed)]
+    resume_command = shlex.join(
+        ["paring", request.command, "-m", *request.flags, *redacted, path_override("hydra.sweep.dir", sweep)]
     )
     _require_free(sweep)
     with locked(sweep, f"Waiting for another process to leave {sweep}", LOCK_SECONDS):
         Manifest(sweep).claim(REPORT_FILES)
-        outcomes = _run_jobs(hydra, request, sweep, overrides, again)
+        outcomes = _run_jobs(hydra, request, sweep, overrides, resume_command)
         if not outcomes:
             raise ParingError("the sweep has no job")
         failures = _failures(outcomes)
         for text, count in Counter(text for outcome in outcomes for text in outcome.warnings).items():
             warn(f"in {count} of {len(outcomes)} jobs: {text}")
         if loggers := [outcome.logger for outcome in outcomes if outcome.logger and outcome.error is None]:
+            # The sweep's own results go to the logger of the first job that succeeded.
             close_sweep(sweep, loggers[0], failures)
     if failures:
         lines = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
-        raise ParingError(f"{len(failures)} of {len(outcomes)} jobs failed:{lines}\nTo retry them: {again}")
+        raise ParingError(f"{len(failures)} of {len(outcomes)} jobs failed:{lines}\nTo retry them: {resume_command}")

@@ -25,17 +25,20 @@ def _wanted_ranks(request: Request) -> int:
         return int(trainer.num_nodes * world_size(trainer))
 
 
-def _follow(request: Request, ranks: Launch) -> None:
-    """Wait for rank 0's record, fill in the code and credentials from this rank's command line, and train."""
+def _follow(request: Request, place: Launch) -> None:
+    """Train as a rank other than 0, with the record that rank 0 sends.
+
+    That record holds no code to import and no credentials, so they are filled in from this rank's command line.
+    """
     from paring.run.stages import follow
 
-    record = ranks.awaited_record()
+    record = place.awaited_record()
     if record is None:
         return
     with hydra_for(request) as hydra:
         if missing := supply_again(hydra, request, record.config, paths_to_repeat(record.config)):
             raise ParingError(f"rank 0 sends no code to import and no credentials; give each rank: {' '.join(missing)}")
-    follow(ranks, record)
+    follow(place, record)
 
 
 def _require_effect(command: str, overrides: list[str]) -> None:
@@ -65,29 +68,35 @@ def launch(command: str, args: argparse.Namespace) -> None:
         with hydra_for(request) as hydra:
             show_config(hydra, request, args.cfg, resolve=args.resolve)
         return
-    ranks = find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
-    if ranks is not None and ranks.rank:
-        _follow(request, ranks)
+    place = find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
+    if place is not None and place.rank:
+        _follow(request, place)
         return
     try:
-        _start(request, args, ranks)
+        _start(request, args, place)
     finally:
-        if ranks is not None:
-            ranks.announce(None)
+        if place is not None:
+            # This lets the other ranks exit, if the job has not called them to train.
+            place.announce(None)
 
 
-def _start(request: Request, args: argparse.Namespace, ranks: Launch | None) -> None:
-    """Compose the config, and run the job or the sweep that it describes."""
-    given = {key_of(override): value_of(override) for override in request.overrides}
-    resuming = given.get("resume", "null") != "null"
+def _start(request: Request, args: argparse.Namespace, place: Launch | None) -> None:
+    """Compose the config, and run the job or the sweep that it describes.
+
+    `place` is this process's place among the ranks of torchrun or srun, or None if it runs alone.
+    """
+    typed = {key_of(override): value_of(override) for override in request.overrides}
+    resuming = typed.get("resume", "null") != "null"
     with hydra_for(request) as hydra:
-        multirun = args.multirun or "sweeps" in given
+        multirun = args.multirun or "sweeps" in typed
         # On resume the stored config decides, and the overrides are only compared with it.
-        own = [word for word in request.overrides if not resuming or key_of(word).startswith(("hydra", "resume"))]
-        composed = compose(hydra, replace(request, overrides=own), multirun=multirun)
+        to_compose = [
+            word for word in request.overrides if not resuming or key_of(word).startswith(("hydra", "resume"))
+        ]
+        composed = compose(hydra, replace(request, overrides=to_compose), multirun=multirun)
         HydraConfig.instance().set_config(composed)
         if multirun or composed.hydra.mode == RunMode.MULTIRUN:
-            if ranks is not None:
+            if place is not None:
                 raise ParingError("a sweep cannot run under torchrun or srun; send its jobs out with hydra/launcher")
             if resuming:
                 raise ParingError("resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir.")
@@ -101,4 +110,4 @@ def _start(request: Request, args: argparse.Namespace, ranks: Launch | None) -> 
             record, path = resumed(hydra, request, absolute_path(composed.resume), path)
         else:
             record = record_of(request, composed, composed.hydra)
-    run_job(record, path, launch=ranks)
+    run_job(record, path, launch=place)

@@ -17,7 +17,7 @@ _OTHER_TYPES = {
     "model/torchvision/name": str,
     "model/timm/name": str,
 }
-"""The keys that have another type for one option than for the others of their group."""
+"""Types that hold for one option only, by `group/option/key`. They replace the type that the schema declares."""
 
 
 class Scheduler(Section):
@@ -43,7 +43,10 @@ def option_schema(group: str, kind: str) -> Schema:
 
 @cache
 def _shipped_schema(group: str, kind: str) -> Schema:
-    """Return the model of an option that has the keys of its file. A `_target_` comes first."""
+    """Return the pydantic model of an option that is no plug-in. It has the keys of the option's file in `conf/`.
+
+    A `_target_` is its first field.
+    """
     types = {"kind": str, "_target_": str, "metric": str | None, **SECTIONS[group].__annotations__}
     keys = sorted(defaults_of(f"{group}/{kind}"), key=lambda key: key != "_target_")
     return strict_schema(kind, {key: _OTHER_TYPES.get(f"{group}/{kind}/{key}", types[key]) for key in keys})
@@ -51,7 +54,10 @@ def _shipped_schema(group: str, kind: str) -> Schema:
 
 @cache
 def section_schema(section: type[Settings]) -> Schema:
-    """Return the model of a section that is no group's. For `Config`, it has the keys of the top level."""
+    """Return the pydantic model of a section that is not a config group, such as `trainer`.
+
+    For `Config` itself, the model has only the top-level keys that are not sections.
+    """
     inner = SECTIONS if section is Config else {}
     return strict_schema(
         section.__name__, {key: kind for key, kind in section.__annotations__.items() if key not in inner}

@@ -7,7 +7,7 @@ from paring.config.words import TypedKeys
 from paring.plugins.registry import TARGETS
 from paring.system.files import PlainData
 
-_WIDTHS = ("quant.weight_bits", "quant.activation_bits", "quant.size_budget")
+_BIT_WIDTH_KEYS = ("quant.weight_bits", "quant.activation_bits", "quant.size_budget")
 
 
 def only_rounds(config: Config) -> bool:
@@ -16,7 +16,7 @@ def only_rounds(config: Config) -> bool:
 
 
 def _wanted(config: Config, typed: TypedKeys) -> PlainData:
-    """Return the defaults by `group.key`. A later one wins over an earlier one."""
+    """Return the defaults that follow from the config's choices, by `group.key`. Later rules override earlier ones."""
     model, quant, task = config.model, config.quant, task_of(config)
     wanted = dict(task.defaults(config))
     if config.target in TARGETS:
@@ -36,19 +36,21 @@ def _wanted(config: Config, typed: TypedKeys) -> PlainData:
     keeps_head = model.kind != "custom" and model.head == "keep"
     if model.kind == "given" or keeps_head or (chose_to_imitate and comes_trained):
         wanted["baseline.epochs"] = 0
-    if any(key in typed for key in _WIDTHS):
+    if any(key in typed for key in _BIT_WIDTH_KEYS):
         wanted["quant.mixed"] = False
     return wanted
 
 
 def with_defaults(values: PlainData, typed: TypedKeys) -> Config:
-    """Return a composed config with its defaults. `typed` has the keys that are set on the command line or in a file.
+    """Return a composed config with the defaults that follow from its choices. The `typed` keys keep their values.
 
-    The config is not checked yet. If one of its sections is no section, it is returned for the check to name that.
+    The config is not checked yet. If one of its sections is not a mapping, it is returned unchanged, and the later
+    check reports that mistake.
     """
     config = Config(values)
     if not all(isinstance(config.get(name), dict) for name in SECTIONS):
         return config
+    # A null here counts as not set, even if the user has typed it.
     if config.baseline.get("epochs", 0) is None:
         config.baseline.epochs = defaults_of("config")["baseline"]["epochs"]
         typed = set(typed) - {"baseline.epochs"}

@@ -14,6 +14,7 @@ def names_code(key: str, value: object) -> bool:
 
 
 def _is_code(path: KeyPath, value: str) -> bool:
+    """Return whether the string at this path of a config names code to import."""
     if path[-1] == "score":
         return path[0] in METHODS and names_code("score", value)
     return path[-1] == "_target_" or path in (("task", "decode"), ("task", "loss"))

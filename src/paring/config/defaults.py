@@ -18,7 +18,7 @@ CONF = ROOT / "conf"
 
 @cache
 def _file(name: str) -> PlainData:
-    """Read a shipped file. An option of a group also has the values of the options in its `defaults`."""
+    """Read a shipped config file. An option of a group inherits the values of the options in its `defaults` list."""
     content = read_mapping(CONF / f"{name}.yaml")
     bases = content.pop("defaults", [])
     group, is_option, _ = name.partition("/")
@@ -30,13 +30,16 @@ def _file(name: str) -> PlainData:
 
 
 def plugin_defaults(name: str) -> PlainData | None:
-    """Return the defaults of the plug-in that `group/kind` names: its own, and over them those of its file, if any."""
+    """Return the defaults of the plug-in that `group/kind` names, or None if there is no such plug-in.
+
+    They are the defaults of its `Options`, overridden by its file in `conf/` if it has one.
+    """
     group, _, kind = name.partition("/")
     plugin = PLUGINS.get(group, {}).get(kind)
     if plugin is None:
         return None
-    own = _file(name) if (CONF / f"{name}.yaml").exists() else {}
-    return copy.deepcopy({"kind": kind, **plugin.options.defaults(), **own})
+    from_file = _file(name) if (CONF / f"{name}.yaml").exists() else {}
+    return copy.deepcopy({"kind": kind, **plugin.options.defaults(), **from_file})
 
 
 def _resolved(values: PlainData) -> Any:

@@ -13,7 +13,10 @@ SOLVER_KEYS = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
 
 
 def _always_idle(config: Config) -> IdleKeys:
-    """Yield keys, or the starts of keys, with the reason why this run does not use them."""
+    """Yield the keys, or prefixes of keys, that this run does not use, with the reason.
+
+    These are refused even in one job of a sweep or a search.
+    """
     if not task_of(config).by_blocks:
         yield ("blocks.",), "it is for language models, with data=text"
     yield from task_of(config).unused(config)
@@ -25,7 +28,7 @@ def _always_idle(config: Config) -> IdleKeys:
 
 
 def _idle_for_these_methods(config: Config, typed: TypedKeys) -> IdleKeys:
-    """Yield the same for keys that other methods would use."""
+    """Yield the keys, or prefixes of keys, that only other methods would use, with the reason."""
     if not config.trainer.max_epochs and not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
         yield _TRAINING + _TRAINING_STEP, "these methods do not train unless you set trainer.max_epochs"
     if config.quant.get("calibration", "percentile") != "percentile":
@@ -39,6 +42,7 @@ def _idle_for_these_methods(config: Config, typed: TypedKeys) -> IdleKeys:
 
 
 def _is_shipped_value(config: Config, key: str) -> bool:
+    """Return whether the config's value for `key` is the default in `conf/`."""
     group, _, name = key.partition(".")
     values = config[group]
     if group in ("scheduler", "callbacks"):
@@ -49,16 +53,18 @@ def _is_shipped_value(config: Config, key: str) -> bool:
 
 
 def idle_keys(config: Config, typed: TypedKeys, *, among_others: bool = False) -> list[str]:
-    """Raise for a key that is set in vain. Its shipped value does not count, since a full config has them all.
+    """Raise for a key that the user has set and that has no effect.
 
-    `among_others` is for one job of a sweep or a search, whose keys may be meant for the jobs with other methods.
-    Those keys are returned, to be left out of the job's own command.
+    A key that is set to its default is let through, since a complete config file sets every key.
+
+    `among_others` is for one job of a sweep or a search, where a key may be meant for jobs with other methods. Such
+    keys are returned instead of refused, so that they can be left out of this job's own command.
     """
     idle = []
-    for may_stay, rules in ((False, _always_idle(config)), (among_others, _idle_for_these_methods(config, typed))):
-        for starts, reason in rules:
-            keys = [key for key in sorted(typed) if key.startswith(starts) and not _is_shipped_value(config, key)]
-            if keys and not may_stay:
+    for is_tolerated, rules in ((False, _always_idle(config)), (among_others, _idle_for_these_methods(config, typed))):
+        for prefixes, reason in rules:
+            keys = [key for key in sorted(typed) if key.startswith(prefixes) and not _is_shipped_value(config, key)]
+            if keys and not is_tolerated:
                 raise ParingError(f"{keys[0]} would have no effect: {reason}")
             idle += keys
     return idle

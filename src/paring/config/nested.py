@@ -40,7 +40,11 @@ def value_at(values: Any, path: Sequence[str]) -> Any:
 
 
 def combined(ours: Any, theirs: Any, choose: Callable[[Any, Any], Any]) -> Any:
-    """Return `ours` with `choose(our value, their value)` in each place where the two stop having the same form."""
+    """Merge two nested values into one that has the structure of `ours`.
+
+    Dicts, and lists of equal length, are merged member by member. Any other pair becomes `choose(ours, theirs)`. Where
+    `theirs` lacks a key, our value stands in for theirs.
+    """
     if isinstance(ours, dict) and isinstance(theirs, dict):
         others = children(theirs)
         return {key: combined(value, others.get(str(key), value), choose) for key, value in ours.items()}

@@ -22,12 +22,15 @@ def evident_task(config: Config) -> Task | None:
 
 
 def task_of(config: Config) -> Task:
-    """Return the config's task. A config that starts no run may still have `auto`, and counts as a classifier's."""
+    """Return the config's task. If that is still an unresolved `auto`, return the classification task.
+
+    Only a config that starts no run can be in that state.
+    """
     return evident_task(config) or usual_task("class")
 
 
 def target_of(config: Config) -> Target:
-    """Return the target that writes the run's file."""
+    """Return the target that writes the run's file: the chosen one, or its fallback if it cannot hold the task."""
     target = target_named(config.get("target", migrations.FIRST_TARGET))
     if target.otherwise and not set(task_of(config).needs) <= set(target.supports):
         return TARGETS[target.otherwise]
@@ -46,7 +49,10 @@ def solves_blocks(method: Method, config: Config) -> bool:
 
 
 def through_callbacks(config: Config) -> list[str]:
-    """Return the groups whose method gets one block at a time as the model of its callback."""
+    """Return those of the groups `prune` and `quant` whose method has no block solver for this config.
+
+    When a model is compressed block by block, the callback of such a method is run on each block as if it were a model.
+    """
     methods = (method for method in methods_in(config) if method.group in ("prune", "quant"))
     return [method.group for method in methods if not solves_blocks(method, config)]
 
@@ -89,7 +95,7 @@ def require_compatible(config: Config) -> None:
     if metric is not None and known and metric not in known:
         raise ParingError(not_among(f"task.metric={metric} is not a metric for {config.task.kind}", metric, known))
     if set(task.needs) <= set(target.supports):
-        target.check(config)  # first, since it may know a way out
+        target.check(config)  # before the general checks below, since its message may give better advice
     for need, cause in needs_in(config).items():
         if need in ("labels", "other sizes", "scan") and need not in task.supports:
             raise ParingError(f"{cause} needs {NEEDS[need]}, which task={task.name} does not have")
@@ -100,12 +106,15 @@ def require_compatible(config: Config) -> None:
 
 
 def movable_keys(config: Config) -> tuple[str, ...]:
-    """Return the keys that hold the data's paths. Its fingerprint checks the data wherever it lies."""
+    """Return the keys that hold the data's paths.
+
+    They may change on resume, since the data is recognised by its fingerprint wherever it is.
+    """
     return tuple(f"data.{key}" for key in ("root", "train", "val", "test") if key in config.data)
 
 
 def not_in_one_shot(config: Config) -> str | None:
-    """Return the setting, if there is one, for which a large model's weights are not rounded by the block solver."""
+    """Return the setting that keeps the block solver from rounding a large model's weights, or None if none does."""
     if "quant" in through_callbacks(config):
         return needs_whole_model(config) or f"quant={config.quant.kind} with these options"
     return needs_whole_model(config)

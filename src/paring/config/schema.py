@@ -61,7 +61,7 @@ class Settings(dict[str, Any]):
 
 
 class Choice(Settings):
-    """The section of a config group. Its `kind` is the chosen option, whose own keys are the others."""
+    """The section of a config group. `kind` names the chosen option, and the other keys are that option's settings."""
 
     kind: str
 
@@ -242,7 +242,7 @@ class SearchConfig(Settings):
 
 
 class Config(Settings):
-    """A whole config. Each section that is given as a plain dict becomes one of its class."""
+    """A whole config. Each section that is given as a plain dict is converted to its `Settings` class."""
 
     seed: int
     plugins: Names

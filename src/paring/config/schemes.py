@@ -21,7 +21,10 @@ class Scheme:
     format: str = "int"
 
     def check(self, at: str, runtime: str, weight_type: str, activation_type: str) -> None:
-        """Refuse what cannot go together, or what `runtime` cannot run. `at` is the keys' prefix."""
+        """Refuse settings that cannot go together, or that `runtime` cannot run.
+
+        `at` is put before each key in a message. It is "quant." for a config, and empty for keywords in Python.
+        """
         require_choice("runtime", runtime, TARGETS)
         target = TARGETS[runtime]
         if self.group_size is not None and (not isinstance(self.group_size, int) or self.group_size < 2):
@@ -32,8 +35,10 @@ class Scheme:
                 f"with {at}group_size or {at}symmetric=false"
             )
         if self.format not in target.formats:
-            able = " or ".join(f"target={name}" for name, other in TARGETS.items() if self.format in other.formats)
-            advice = f"it needs {able}" if able else f"its formats are {', '.join(target.formats)}"
+            able_targets = " or ".join(
+                f"target={name}" for name, other in TARGETS.items() if self.format in other.formats
+            )
+            advice = f"it needs {able_targets}" if able_targets else f"its formats are {', '.join(target.formats)}"
             raise ParingError(f"{target.title} cannot run {at}format={self.format}; {advice}")
         if not target.zero_points:
             self._require_symmetric_int8(at, target.title, activation_type)
@@ -42,19 +47,14 @@ class Scheme:
         entries = [{"weight_bits": self.weight_bits, "activation_bits": self.activation_bits}, *self.overrides.values()]
         if self.format == "fp8" and any(entry.get("weight_bits", 8) != 8 for entry in entries):
             raise ParingError(f"{at}format=fp8 has 8 bits, so {at}weight_bits cannot be another number")
-        refused = []
-        if any(entry.get("activation_bits", 8) != 8 for entry in entries):
-            refused.append("activation_bits other than 8")
-        if any((entry.get("weight_bits") or 8) > 8 for entry in entries):
-            refused.append("weight_bits above 8")
-        if self.activation_grid == "asymmetric":
-            refused.append("activation_grid=asymmetric")
-        if activation_type == "abs_max":
-            refused.append("activation_quantize_type=abs_max")
-        if self.group_size is not None:
-            refused.append("group_size")
-        if not self.symmetric:
-            refused.append("symmetric=false")
-        if refused:
-            settings = " or ".join(at + setting for setting in refused)
+        unsupported = {
+            "activation_bits other than 8": any(entry.get("activation_bits", 8) != 8 for entry in entries),
+            "weight_bits above 8": any((entry.get("weight_bits") or 8) > 8 for entry in entries),
+            "activation_grid=asymmetric": self.activation_grid == "asymmetric",
+            "activation_quantize_type=abs_max": activation_type == "abs_max",
+            "group_size": self.group_size is not None,
+            "symmetric=false": not self.symmetric,
+        }
+        settings = " or ".join(at + setting for setting, is_asked_for in unsupported.items() if is_asked_for)
+        if settings:
             raise ParingError(f"{title} takes symmetric 8-bit numbers with fixed scales, so it cannot run {settings}")

@@ -23,8 +23,11 @@ def _section(name: str, values: object) -> PlainData:
     return values
 
 
-def _checked(prefix: str, section: Schema, values: PlainData, owner: str) -> PlainData:
-    """Check a section. The message for an unknown key names the group's other options that have it."""
+def _checked(prefix: str, schema: Schema, values: PlainData, owner: str) -> PlainData:
+    """Check `values` against the schema, and return them as plain data.
+
+    If a key is unknown, the message names the other options of its group that do have that key.
+    """
 
     def hint(key: str) -> str:
         group = prefix[:-1]
@@ -33,7 +36,7 @@ def _checked(prefix: str, section: Schema, values: PlainData, owner: str) -> Pla
         return f", but of {group}={'|'.join(others)}" if others else ""
 
     neighbours = [] if prefix else [*SECTIONS, "experiment", "sweeps"]
-    return checked(prefix, section, values, owner, neighbours=neighbours, hint=hint).model_dump(by_alias=True)
+    return checked(prefix, schema, values, owner, neighbours=neighbours, hint=hint).model_dump(by_alias=True)
 
 
 def _settle_epochs(config: Config) -> None:
@@ -50,7 +53,10 @@ def _settle_epochs(config: Config) -> None:
 
 
 def _check_method(config: Config, method: Method) -> None:
-    """Give the method its usual goal if it has none, and refuse options that cannot go together."""
+    """Refuse a method's options if they cannot go together.
+
+    If the config gives the method no goal, such as a sparsity, the method's usual goal is first written into it.
+    """
     section, options = config.choice(method.group), method.options
     if method.training == "needed" and config.trainer.max_epochs == 0:
         raise ParingError(
@@ -58,10 +64,10 @@ def _check_method(config: Config, method: Method) -> None:
         )
     if options.goals and all(section[goal] is None for goal in options.goals):
         section[options.goals[0]] = options.usual_goal
-    given = options.keywords_from(section)
+    keywords = options.keywords_from(section)
     if "runtime" in options.__dataclass_fields__:
-        given["runtime"] = target_of(config).name
-    options(**given).check(f"{method.group}.", config.trainer.max_epochs)
+        keywords["runtime"] = target_of(config).name
+    options(**keywords).check(f"{method.group}.", config.trainer.max_epochs)
 
 
 def validate(raw: PlainData) -> Config:
@@ -98,8 +104,8 @@ def import_plugins(names: object) -> None:
 
 
 def validate_group(group: str, given: object) -> PlainData:
-    """Check the section of a config group, and fill in its defaults. A method that is not given is switched off."""
-    if group == "task" and not isinstance(given, dict):  # a file may name it by a plain key
+    """Check the section of a config group, and fill in its defaults. A missing method section means `kind: none`."""
+    if group == "task" and not isinstance(given, dict):  # a file may say just `task: NAME`
         given = {"kind": given or "auto"}
     if group in METHODS and given is None:
         given = {"kind": "none"}

@@ -18,7 +18,8 @@ class BlockSolver:
     """A method's own way to act on a model that is compressed block by block.
 
     `plan` is the import path of a function `(config, backend, work, context)`, which adds the method's part to `work`.
-    `covers` tells whether it has the options that the section sets. If not, the callback gets each block as its model.
+    `covers` takes the method's section of the config, and returns whether the solver supports those options. If it does
+    not, the method's callback is run on each block as if the block were a model.
     """
 
     plan: str
@@ -29,14 +30,19 @@ class BlockSolver:
 class Method:
     """What `group=kind` stands for.
 
-    `callback` is a `CompressionCallback`, or its import path, so that a config can be checked without torch.
-    `training` is "needed" if it acts in training only, and "helpful" if a run should train by default.
-    `keywords` gives those that follow from the rest of the config, or None where the method has nothing to do.
-    `exports` are import paths of what the `paring` namespace offers, besides a callback that is given by its path.
-    `rehearsal` are cheap options with which it is tried on one batch before a long run, or None to leave it out then.
-    `needs` gives what the task and the target must support, each with the setting that causes it.
-    `one_shot` says that a model which goes block by block is not trained by default, although training is helpful.
-    `solver` takes the callback's place for such a model.
+    The fields after `options` are these:
+    - `callback` is a `CompressionCallback`, or its import path, so that a config can be checked without torch.
+    - `training` is "needed" if the method acts in training only, and "helpful" if a run should train by default.
+    - `keywords` takes the config, and returns the callback's keywords that follow from other sections. It returns None
+      if the method has nothing to do.
+    - `exports` are the import paths of further names for the `paring` namespace. A callback that is given by its path
+      is offered there in any case.
+    - `rehearsal` holds cheap options with which the method is tried on one batch before a long run. With None, the
+      method is left out of that trial.
+    - `needs` takes the config, and returns what the task and the target must support, each with the setting that causes
+      the need.
+    - `one_shot` says that a model which goes block by block is not trained by default, although training is helpful.
+    - `solver` takes the callback's place for such a model.
     """
 
     group: str

@@ -25,6 +25,6 @@ Defaults = Callable[["Config"], Mapping[str, Any]]
 Check = Callable[["Config"], None]
 """Raises a `ParingError` for values that the plug-in cannot work with."""
 IdleKeys = Iterable[tuple[tuple[str, ...], str]]
-"""Keys, or starts of keys, that have no effect, each group with the reason."""
+"""Pairs of some keys, or prefixes of keys, that have no effect, and the reason why they have none."""
 Unused = Callable[["Config"], IdleKeys]
 """Gives the keys that have no effect under this config."""

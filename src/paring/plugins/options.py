@@ -1,4 +1,4 @@
-"""A method's options, declared once: its config schema, its keywords and the table on its card follow from them."""
+"""A method's options are declared once. Its config schema, its keywords and its table in the docs follow from that."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
@@ -19,7 +19,8 @@ Schema = type[BaseModel]
 def option(default: Any = MISSING, *, doc: str = "", config: bool = True, keyword: Any = None) -> Any:
     """Declare a field of `Options`.
 
-    With `config=False` it is a keyword only. `keyword` is a wider type for those who pass it in Python.
+    With `config=False` the option is a keyword in Python only, and no key of the config. `keyword` is a wider type that
+    the option accepts when it is passed in Python.
     """
     return field(default=default, metadata={"doc": doc, "config": config, "keyword": keyword})
 
@@ -30,7 +31,7 @@ class Options:
     """Each subclass is a frozen dataclass. Its defaults are the library's; a file in `conf/` may set others."""
 
     goals: ClassVar[tuple[str, ...]] = ()
-    """Keys of which exactly one is given."""
+    """The keys that are alternative ways to say how far to compress. Exactly one of them must be given."""
     usual_goal: ClassVar[float | None] = None
     """The value of the first goal in a config that gives none."""
 
@@ -38,7 +39,11 @@ class Options:
         dataclass(frozen=True, kw_only=True)(cls)
 
     def check(self, at: str, epochs: int | None) -> None:
-        """Refuse values that cannot go together. `at` is the keys' prefix in a config, where `epochs` is known too."""
+        """Refuse values that cannot go together.
+
+        For a config, `at` is the prefix of the keys in a message, such as "prune.", and `epochs` is the length of the
+        training. For keywords in Python, `at` is empty and `epochs` is None.
+        """
         given = [f"{at}{goal}" for goal in self.goals if getattr(self, goal) is not None]
         if len(given) > 1:
             raise ParingError(f"{' and '.join(given)} cannot be used together; set all but one to null")
@@ -50,7 +55,7 @@ class Options:
 
     @classmethod
     def keys(cls) -> dict[str, "Field[Any]"]:
-        """Return the fields that a config has, by their keys."""
+        """Return the fields that are keys of the config, by those keys. The field `target` has the key `_target_`."""
         found = {entry.name: entry for entry in fields(cls) if entry.metadata.get("config", True)}
         return {"_target_" if name == "target" else name: entry for name, entry in found.items()}
 
@@ -62,7 +67,10 @@ class Options:
 
     @classmethod
     def keywords_from(cls, section: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a checked section's keywords. Its other keys become `arguments`, for the user's `_target_`."""
+        """Turn a checked section of the config into keywords for this class.
+
+        Keys that the class does not declare are gathered under `arguments`, for the user's `_target_`.
+        """
         keys = cls.keys()
         keywords = {entry.name: section[key] for key, entry in keys.items()}
         others = {key: value for key, value in section.items() if key not in keys and key != "kind"}
@@ -116,9 +124,10 @@ def checked(
     neighbours: Collection[str] = (),
     hint: Callable[[str], str] = lambda key: "",
 ) -> BaseModel:
-    """Validate the values, or raise with the first wrong key and what is valid for it.
+    """Validate the values, or raise an error that names the first wrong key and says what is valid for it.
 
-    `neighbours` are further valid keys, and `hint` explains an unknown one.
+    The other arguments shape the message. `prefix` goes before the key, and `owner` names what the key belongs to. For
+    an unknown key, `neighbours` are further keys to suggest, and `hint(key)` returns text to add.
     """
     try:
         return schema.model_validate(values)
@@ -131,7 +140,9 @@ def checked(
         raise ParingError(not_among(f"{prefix}{key} is not a key of {owner}{hint(key)}", key, valid))
     if values.get(key) is None:
         raise ParingError(f"{owner} needs a value for {prefix}{key}")
-    wanted = dict.fromkeys(p["msg"].removeprefix("Input ").removeprefix("Value error, ") for p in problems)
+    expectations = dict.fromkeys(
+        entry["msg"].removeprefix("Input ").removeprefix("Value error, ") for entry in problems
+    )
     is_whole_value = first["input"] is values[key] or first["input"] == values[key]
-    inner = "" if is_whole_value else f" {first['input']!r}"
-    raise ParingError(f"{prefix}{key}={values[key]!r}:{inner} {', or '.join(wanted)}")
+    wrong_part = "" if is_whole_value else f" {first['input']!r}"
+    raise ParingError(f"{prefix}{key}={values[key]!r}:{wrong_part} {', or '.join(expectations)}")

@@ -1,4 +1,4 @@
-"""The methods, tasks and targets that a config can choose. Paring's own register as a user's do."""
+"""The methods, tasks and targets that a config can choose. Paring's own are registered in the same way as a user's."""
 
 import importlib
 import pkgutil
@@ -54,7 +54,7 @@ def target_named(name: str) -> Target:
 
 
 def target_in(summary: Summary) -> Target:
-    """Return the target that wrote a finished run's file."""
+    """Return the target that wrote a finished run's file. That may be the fallback of the target that was chosen."""
     file = summary.get("file", {})
     target = target_named(file.get("target", migrations.FIRST_TARGET))
     if target.otherwise and TARGETS[target.otherwise].file_name == file.get("name"):

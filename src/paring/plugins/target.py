@@ -13,27 +13,36 @@ from paring.records.summaries import Summary
 class Target:
     """What `target=name` stands for: a runtime, and the file that it runs.
 
-    `title` names the runtime. `backend` is a `Backend`, or its import path, so that a config can be checked without
-    torch. `file_name` is that of a model with one graph, and `other_files` are globs of what else the backend
-    writes. `requires` is the earliest release that runs the file, and `packages` is what pip installs for that.
-    A run records the versions of those, and of the packages that the file is `written_with`.
+    These fields describe the runtime and its files:
+    - `title` names the runtime.
+    - `backend` is a `Backend`, or its import path, so that a config can be checked without torch.
+    - `file_name` is the file of a model with one graph. `other_files` are globs of what else the backend writes.
+    - `requires` is the earliest release that runs the file, and `packages` are what pip installs to run it.
+      `written_with` are the packages that write it. A run records the versions of both lists.
+    - `script` holds the functions that are copied into a run's `predict.py`, so each must do its own imports. One of
+      them is `load`, which takes the file's path, and returns a function that maps a list of NumPy arrays to the
+      outputs by their names.
 
-    `script` are the functions that a run's `predict.py` gets a copy of, so each has its own imports. One is `load`,
-    which takes the file's path. It returns a function from a list of NumPy arrays to each output by its name.
+    These tell training what to simulate:
+    - With `fuses`, a conv adds a shortcut and applies any activation before it rounds. Otherwise it applies only a
+      ReLU.
+    - Without `zero_points`, every tensor is signed int8 around zero, and biases stay float.
+    - With `products_only`, only matrix products have low-precision kernels, and all else runs in 16 bits.
+    - `formats` are the values of `quant.format` that the runtime can run.
+    - With `packs_zeros`, pruned weights take fewer bytes.
 
-    Training simulates what the runtime does. With `fuses`, a conv adds a shortcut and applies any activation before it
-    rounds; otherwise it applies only a ReLU. Without `zero_points`, every tensor is signed int8 around zero, and
-    biases stay float. With `products_only`, only matrix products have narrow kernels, and all else runs in 16 bits.
-    `formats` are the values of `quant.format` that it runs. With `packs_zeros`, pruned weights take fewer bytes.
+    These shape the config:
+    - `supports` lists the needs of tasks and methods that the target meets. For a task whose needs it does not meet,
+      the target named in `otherwise` is used instead.
+    - With `weights_only`, the runtime has its own code for the model, so the file holds no graph, and takes a prompt.
+    - `implies` are overrides that come with this target, unless the user sets those keys.
+    - `defaults`, `check` and `unused` each take a config. `defaults` returns default values, `check` refuses values
+      that cannot work, and `unused` yields the keys that have no effect.
 
-    `supports` is what tasks and methods may need of it. A task that it does not support gets the target `otherwise`.
-    With `weights_only`, the runtime has its own code for the model, so the file holds no graph, and takes a prompt.
-    `implies` are overrides that come with this target, unless the user sets those keys.
-    `defaults`, `check` and `unused` each take a config. They give its defaults, refuse its values, and name its keys
-    that have no effect.
-
-    `usage` gives the lines that run a finished run's file, from its summary and the file's path. `notes` gives what
-    the terminal says of how it was measured. `documents` gives further blocks of text for files beside it.
+    These take a finished run's summary, and return text:
+    - `usage` also takes the file's path, and returns the lines that run the file.
+    - `notes` returns what the terminal says about how the file was measured.
+    - `documents` returns further blocks of text for the files beside the model's.
     """
 
     name: str

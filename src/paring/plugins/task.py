@@ -18,15 +18,18 @@ class TaskOptions(Options):
 class Task:
     """What `task=name` stands for.
 
-    `handler` is a `TaskHandler`, or its import path, so that a config can be checked without torch.
-    `metrics` are the names that `task.metric` takes, with the default first.
-    `labels` is the form in which its labels are read. With `usual`, `task=auto` chooses it for labels of that form.
-    `data_kind` is an option of `data` that is for this task alone.
-    With `imitates`, the dense model's outputs are the truth. With `by_blocks`, the model is too large to hold in
-    float32, and is compressed block by block unless something needs the whole of it.
-    `needs` is what the target must support, and `supports` what methods may need of the task.
-    `defaults`, `check` and `unused` each take a config. They give its defaults, refuse its values, and name its keys
-    that have no effect.
+    Its main fields are these:
+    - `handler` is a `TaskHandler`, or its import path, so that a config can be checked without torch.
+    - `metrics` are the names that `task.metric` takes, with the default first.
+    - `labels` is the form in which the labels are read. With `usual`, `task=auto` chooses this task for labels of that
+      form.
+    - `data_kind` is an option of `data` that is for this task alone.
+    - With `imitates`, the dense model's outputs take the place of labels.
+    - With `by_blocks`, the model is too large to hold in float32, and is compressed block by block unless something
+      needs the whole of it.
+    - `needs` is what the target must support. `supports` lists the needs of methods that this task meets.
+    - `defaults`, `check` and `unused` each take a config. `defaults` returns default values, `check` refuses values
+      that cannot work, and `unused` yields the keys that have no effect.
     """
 
     name: str

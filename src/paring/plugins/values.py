@@ -12,6 +12,7 @@ from paring.system.files import absolute_path, read_mapping, read_text
 
 
 def _name(value: Any) -> Any:
+    """Let a whole number or a path stand for a name. A float is refused, since its spelling has been lost."""
     if isinstance(value, float):
         raise ValueError(f"put the name {value} in quotes, since 1.10 and 1.1 are the same number")
     return str(value) if type(value) is int or isinstance(value, PathLike) else value

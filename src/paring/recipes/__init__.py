@@ -1,1 +1,1 @@
-"""From the words of a recipe to a run's record. All that touches Hydra is here."""
+"""From a recipe's overrides to a run's record. The code that sets up Hydra and composes configs is here."""

@@ -48,14 +48,15 @@ class Request:
     config_dir: str | None = None
     config_name: str | None = None
     measured: Callable[[Config], Digests] | None = None
-    """Gives digests of what the run uses and no key names."""
+    """Returns digests of the objects passed to `paring.compress`, which no key of the config names."""
     find_task: Callable[[Config], Task] | None = None
-    """Tells what `task=auto` stands for, where the config does not name the model and the data."""
+    """Resolves `task=auto` for the objects passed to `paring.compress`."""
     found_tasks: dict[str, str] = field(default_factory=dict)
-    """What it has stood for so far, by the model and the data. The jobs of a sweep or a search mostly share those."""
+    """A cache of what `task=auto` resolved to for each model and data, which the jobs of a sweep mostly share."""
 
     @property
     def flags(self) -> list[str]:
+        """Return `config_dir` and `config_name` as flags of a command line."""
         flags = []
         if self.config_dir is not None:
             flags += ["--config-dir", str(Path(self.config_dir).absolute())]
@@ -65,7 +66,10 @@ class Request:
 
 
 def prepare_config_folder(request: Request) -> Path | None:
-    """Return the folder of the user's configs. Put those of its folders that have Python files on Python's path."""
+    """Return the folder of the user's configs, and make the Python files beside those configs importable.
+
+    The folder, and each folder in it that has configs, is added to `sys.path` if it holds a Python file.
+    """
     if request.config_dir is None:
         return None
     folder = absolute_path(request.config_dir)
@@ -73,9 +77,9 @@ def prepare_config_folder(request: Request) -> Path | None:
         raise ParingError(f"--config-dir {folder} is not a folder")
     if not request.config_name and any(folder.glob("config.y*ml")):
         warn(f"the config file in {folder} is not used; to make it the main config, add --config-name config")
-    for home in (folder, *sorted(path.parent for path in folder.glob("*/*.y*ml"))):
-        if str(home) not in sys.path and any(home.glob("*.py")):
-            sys.path.append(str(home))
+    for candidate in (folder, *sorted(path.parent for path in folder.glob("*/*.y*ml"))):
+        if str(candidate) not in sys.path and any(candidate.glob("*.py")):
+            sys.path.append(str(candidate))
     return folder
 
 
@@ -91,7 +95,10 @@ def _explained(error: Exception) -> str:
 
 @contextmanager
 def hydra_for(request: Request) -> Iterator[Hydra]:
-    """Set up Hydra without `@hydra.main`, which makes folders before a config is checked, and prints tracebacks."""
+    """Provide a Hydra for this request, and turn its errors into `ParingError`s.
+
+    `@hydra.main` is not used, because it makes folders before the config is checked, and prints tracebacks.
+    """
     callers_hydra = GlobalHydra.instance().hydra  # a script that calls compress may use Hydra itself
     callers_config = HydraConfig.instance().cfg
     setbase("1.3")
@@ -101,7 +108,7 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     GlobalHydra.instance().clear()
     try:
         folder = prepare_config_folder(request)
-        import_plugins(plugins_named(request.overrides))  # the other overrides may choose what they register
+        import_plugins(plugins_named(request.overrides))  # other overrides may choose what plug-ins register
         yield new_hydra(folder, own_main=bool(request.config_name))
     except RecursionError:
         raise ParingError("the config is circular or too deep: see its defaults lists and interpolations") from None
@@ -113,7 +120,11 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
 
 
 def _for_hydra(hydra: Hydra, override: str) -> str:
-    """Rewrite an override so that any key gets through to the schema, whose messages are better than Hydra's."""
+    """Rewrite one override as Hydra should get it.
+
+    A plain key gets the prefix `++`, so that Hydra accepts even an unknown key. The schema refuses it later, with a
+    better message than Hydra's. For a config group, the chosen option is checked here.
+    """
     if override.startswith("~"):
         return override
     key, equals, value = override.partition("=")
@@ -122,7 +133,7 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
     name = key.lstrip("+")
     files = [] if "." in name else hydra.config_loader.get_group_options(name)
     options = [option for option in files if not option.startswith("_")]
-    if not options:
+    if not options:  # it is a plain key, not a config group
         value = as_meant(name, value)
         return f"{key}={value}" if name.startswith("hydra") else f"++{name}={value}"
     if re.fullmatch(r"[\w,-]+", value):
@@ -134,13 +145,14 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
 
 
 def prepared(hydra: Hydra, overrides: Overrides) -> list[str]:
-    """Return the overrides as Hydra gets them, after those that their target implies."""
+    """Return the overrides rewritten for Hydra, preceded by any overrides that the chosen target implies."""
     targets = (target for name, target in TARGETS.items() if f"target={name}" in overrides)
     implied = [word for target in targets for word in target.implies if key_of(word) not in map(key_of, overrides)]
     return [_for_hydra(hydra, override) for override in (*implied, *overrides)]
 
 
 def compose(hydra: Hydra, request: Request, *, multirun: bool = False) -> DictConfig:
+    """Return the config that Hydra composes for the request. It is not checked yet."""
     mode = RunMode.MULTIRUN if multirun else RunMode.RUN
     overrides = prepared(hydra, request.overrides)
     try:
@@ -174,19 +186,23 @@ def _resolved(value: Any) -> Any:
 def typed_keys(request: Request, overrides: Overrides) -> set[str]:
     """Return the groups and keys that the user has set: on the command line, in their files or in an experiment."""
     typed = set(map(key_of, overrides))
-    own = without(overrides, "hydra*")
-    whole_sections = [override for override in own if re.match(r"[^.=]*=\{", override)]
+    job_overrides = without(overrides, "hydra*")
+    # An override such as `optim={lr:0.1}` sets each key between its braces.
+    whole_sections = [override for override in job_overrides if re.match(r"[^.=]*=\{", override)]
     for override in parsed_overrides(whole_sections):
         typed |= {f"{override.key_or_group}.{key}" for key in cast(PlainData, override.value())}
     if request.config_dir is not None or typed & {"experiment", "sweeps"}:
-        hydra = GlobalHydra.instance().hydra  # which a launcher's worker lacks
+        hydra = GlobalHydra.instance().hydra  # it is None in a launcher's worker process
         hydra = hydra or new_hydra(prepare_config_folder(request), own_main=bool(request.config_name))
-        typed |= keys_in_own_files(hydra, request.config_name or "config", prepared(hydra, own))
+        typed |= keys_in_own_files(hydra, request.config_name or "config", prepared(hydra, job_overrides))
     return typed
 
 
 def _task_name(request: Request, config: Config) -> str:
-    """Return the task that `auto` stands for. Unless it is evident, that takes a look at the model and the data."""
+    """Return the name of the task that `auto` stands for.
+
+    If the config alone does not tell, the model and the data are inspected, and the answer is cached in the request.
+    """
     if evident := evident_task(config):
         return evident.name
     key = repr([config.model, config.data, config.task, config.weights])
@@ -199,7 +215,10 @@ def _task_name(request: Request, config: Config) -> str:
 
 
 def _with_task(request: Request, values: PlainData) -> PlainData:
-    """Return the composed values with their task resolved. This comes before the defaults, which follow from it."""
+    """Return the composed values with `task=auto` replaced by the section of the task that it stands for.
+
+    This must come before the defaults are applied, since some of them depend on the task.
+    """
     task = values.get("task") or "auto"
     if (task.get("kind") if isinstance(task, dict) else task) != "auto":
         return values
@@ -217,7 +236,11 @@ def config_for(request: Request) -> Config:
 
 
 def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> None:
-    """Print what `--cfg` asks for. The job's part is the config that would run, and runs the same from a file."""
+    """Print the `part` of the config that `--cfg` asks for.
+
+    For the part "job", that is the config that would run. Saved to a file and used as the config, it gives the same
+    run.
+    """
     if part != "job":
         hydra.show_cfg(request.config_name or "config", prepared(hydra, request.overrides), part, None, resolve)
         return
@@ -233,12 +256,16 @@ def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> 
         values = validate(values)
     values = plain_data(values)
     if values["model"].get("head") == "auto" and not asked_for_baseline and values["baseline"]["epochs"]:
-        values["baseline"]["epochs"] = None  # a number would ask for a baseline, and so for a new head
+        # Read back from a file, a number here would count as asking for a baseline, which gives the model a new head.
+        values["baseline"]["epochs"] = None
     print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
 
 
 def _idle_keys(config: Config, typed: TypedKeys, *, among_others: bool) -> list[str]:
-    """Return the keys that are set in vain. If one is refused, a mistake in a part of the user's is named first."""
+    """Return the keys that the user has set and that have no effect, as `idle_keys` does.
+
+    Before such a key is refused, the user's own classes are built, so that a mistake in one of them is reported first.
+    """
     try:
         return idle_keys(config, typed, among_others=among_others)
     except ParingError:
@@ -257,20 +284,22 @@ def _digests(request: Request, config: Config) -> Digests:
     return digests
 
 
-def record_of(request: Request, composed: DictConfig, settings: Any, *, among_others: bool = False) -> Record:
+def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, among_others: bool = False) -> Record:
     """Check a composed config, and return the record of its run.
 
-    `settings` is the `hydra` part of the config. `among_others` is for a job of a sweep or a search.
+    `hydra_settings` is the `hydra` section of the config. `among_others` says that the run is one job of several, as in
+    a sweep or a search, so a key that has no effect on it may be meant for the others.
     """
-    overrides = [override.removeprefix("++") for override in settings.overrides.task]
-    choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
+    overrides = [override.removeprefix("++") for override in hydra_settings.overrides.task]
+    choices = {group: choice for group, choice in hydra_settings.runtime.choices.items() if "/" not in group}
     values = plain_values(composed)
     typed = typed_keys(request, overrides)
     inherited = inherit(values, typed, choices, quiet=among_others)
     config = validate(with_defaults(_with_task(request, values), typed | inherited))
     among_others = among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
     idle = _idle_keys(config, typed, among_others=among_others)
-    if request.command == "train":  # so that the job's own command is not refused
+    # The idle keys are dropped so that the job's recorded command is not refused when it is run alone.
+    if request.command == "train":
         overrides = without(overrides, *idle)
     record = Record(request.command, config, overrides, request.flags, choices, files=_digests(request, config))
     record.identify()

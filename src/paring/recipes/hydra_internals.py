@@ -1,4 +1,4 @@
-"""All that rests on the parts of Hydra that it does not publish."""
+"""All the code that depends on Hydra's private modules."""
 
 import re
 from pathlib import Path
@@ -25,11 +25,13 @@ from paring.plugins.registry import PLUGINS
 from paring.recipes.typed_yaml import config_from
 from paring.system.files import read_text, require_distinct
 
-_MAIN = "main-config"  # the provider whose `config` file is used; any other's belongs to some other project
+# The user's folder gets this provider name if it supplies the main config. Under any other name, a file called `config`
+# in that folder is taken to belong to some other project, and is ignored.
+_MAIN = "main-config"
 
 
 class TypedFiles(FileConfigSource):
-    """Reads a user's folder of configs.
+    """Reads the config files that a user has written.
 
     Unlike Hydra's own source, it reads `.yml`, UTF-16, and a byte-order mark before `# @package`.
     """
@@ -39,6 +41,7 @@ class TypedFiles(FileConfigSource):
         return "typed"
 
     def _file(self, config_path: str) -> Path | None:
+        """Return the `.yaml` or `.yml` file that a config's name stands for, or None if there is none to use."""
         stem = re.sub(r"\.ya?ml$", "", config_path)
         if stem == "config" and self.provider != _MAIN:
             return None
@@ -53,13 +56,14 @@ class TypedFiles(FileConfigSource):
         assert path is not None
         text = read_text(path)
         config = config_from(text, path)
-        if isinstance(config, DictConfig) and config.get("plugins"):  # whose methods this file may choose
+        # The plug-ins are imported at once, since this very file may choose a method that they register.
+        if isinstance(config, DictConfig) and config.get("plugins"):
             import_plugins(config.plugins if isinstance(config.plugins, str) else list(config.plugins))
         return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text))
 
 
 class ShippedFiles(FileConfigSource):
-    """Reads `conf/`, in which a registered method has every key of its options, whether or not it has a file."""
+    """Reads `conf/`, and also serves each registered method or task as if it had a file there with all its keys."""
 
     @staticmethod
     def scheme() -> str:
@@ -80,7 +84,10 @@ class ShippedFiles(FileConfigSource):
 
 
 def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
-    """Return a Hydra that finds the shipped configs, and the user's. With `own_main`, theirs has the main config."""
+    """Return a Hydra that finds the shipped configs, and the user's configs in `own_folder`.
+
+    With `own_main`, the main config may come from the user's folder too.
+    """
     for source in (TypedFiles, ShippedFiles):
         SourcesRegistry.instance().register(source)
     search = create_config_search_path(f"{ShippedFiles.scheme()}://{CONF}")
@@ -93,12 +100,12 @@ def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
 def keys_in_own_files(hydra: Hydra, name: str, overrides: list[str]) -> set[str]:
     """Return the groups that the user's files or an experiment choose, and the keys that they set."""
     loader: Any = hydra.config_loader
-    listed = loader.compute_defaults_list(name, overrides, RunMode.RUN)
-    keys = {group for group in listed.overrides.override_choices if not group.startswith("hydra")}
-    for entry in listed.defaults:
-        found = loader.repository.load_config(entry.config_path)
-        if found.path.startswith(TypedFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
-            content: Any = OmegaConf.to_container(found.config)
+    defaults_list = loader.compute_defaults_list(name, overrides, RunMode.RUN)
+    keys = {group for group in defaults_list.overrides.override_choices if not group.startswith("hydra")}
+    for entry in defaults_list.defaults:
+        loaded = loader.repository.load_config(entry.config_path)
+        if loaded.path.startswith(TypedFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
+            content: Any = OmegaConf.to_container(loaded.config)
             if entry.package:
                 content = {entry.package: content}
             for group, inner in content.items():

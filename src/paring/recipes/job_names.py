@@ -35,9 +35,9 @@ def _readable(overrides: list[str]) -> str:
 
 
 def job_folder_name(overrides: Overrides, sweep: str | None = None) -> str:
-    """Return a name that is the same for the same recipe, whatever its place in a sweep.
+    """Return a folder name that is the same for the same recipe, whatever the job's place in the sweep.
 
-    It has no `=`, which Hydra cannot parse. A job that the folder `sweep` holds already keeps its name.
+    The name has no `=`, which Hydra cannot parse. If the folder `sweep` already holds this job, its name is kept.
     """
     digest = _digest(_of_recipe(overrides))
     earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))

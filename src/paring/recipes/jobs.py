@@ -20,12 +20,15 @@ from paring.run.storage.sharing import redacted_dump
 from paring.system.files import read_text, write_text
 from paring.system.manifest import Manifest
 
-_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # the exit statuses of a job that these signals have stopped
 _REQUEUE_SECONDS = 150
 
 
 def jobs_at_once(launcher: Any) -> int:
-    """Return how many jobs joblib runs side by side. Its -1 means one for each core."""
+    """Return how many jobs the launcher runs side by side.
+
+    In joblib's `n_jobs`, -1 means one job for each core, -2 one fewer, and so on.
+    """
     count = int(launcher.get("n_jobs", 1))
     return count if count > 0 else max(cores() + 1 + count, 1)
 
@@ -44,7 +47,8 @@ def _supervise(child: Any, deadline: float | None) -> int | None:
     try:
         status: int = child.wait(None if deadline is None else max(deadline - time.time(), 0))
         if status in _STOPPED and "SUBMITIT_EXECUTOR" in os.environ:
-            # Returning would count as done. The scheduler's next signal requeues the job, or ends it.
+            # If this returned, submitit would count the job as done. So wait for the scheduler's next signal, which
+            # requeues the job or ends it.
             time.sleep(_REQUEUE_SECONDS)
         return status
     except subprocess.TimeoutExpired:
@@ -55,7 +59,10 @@ def _supervise(child: Any, deadline: float | None) -> int | None:
 
 
 def run_apart(record: Record, folder: Path, deadline: float | None = None, **order: Any) -> str | None:
-    """Run a job in a process of its own. Return why it failed, or None if it did not."""
+    """Run a job in a process of its own. Return why it failed, or None if it succeeded.
+
+    The job is stopped when `time.time()` reaches `deadline`. The keywords in `order` are passed on to `spawn`.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         failure = Path(scratch, "failure.txt")
         child = spawn(record, folder, fork="SUBMITIT_EXECUTOR" not in os.environ, failure=str(failure), **order)
@@ -74,12 +81,15 @@ def run_apart(record: Record, folder: Path, deadline: float | None = None, **ord
 
 def launcher_failure(error: Exception) -> str | None:
     """Return a message for an error of the launcher itself, and None for any other."""
-    own = type(error).__module__.startswith(("submitit", "joblib"))
-    return f"the launcher failed: {first_line(error)}" if own else None
+    is_from_launcher = type(error).__module__.startswith(("submitit", "joblib"))
+    return f"the launcher failed: {first_line(error)}" if is_from_launcher else None
 
 
 def remove_credentials(dump: Path) -> None:
-    """Remove credentials from the copy of the config that Hydra writes just before the first job."""
+    """Redact `dump`, the copy of the config that Hydra writes just before the first job.
+
+    The file is first added to its folder's manifest, so from then on it counts as one that Paring wrote.
+    """
     with suppress(OSError, yaml.YAMLError, ParingError):
         Manifest(dump.parent).adopt([dump.name])
         write_text(dump, yaml.safe_dump(redacted_dump(yaml.safe_load(read_text(dump)))))

@@ -23,12 +23,15 @@ _MAX_LOOKUPS = 10_000
 
 
 def _as_text(choice: str) -> str:
-    """Quote a name such as `1e3` or `007`, which would not come back as it was typed."""
+    """Quote a name such as `1e3` or `007`, which Hydra would read as a number and so spell differently."""
     return quoted(choice) if _NOT_TEXT.fullmatch(choice) and not re.fullmatch(r"[1-9]\d*", choice) else choice
 
 
 def as_meant(key: str, value: str) -> str:
-    """Return the value, quoted where Hydra would refuse a path or take it for a number."""
+    """Return an override's value, quoted if Hydra would otherwise refuse a path or take a name for a number.
+
+    A value that is nested too deeply, or that repeats a key, is refused.
+    """
     depths = accumulate(_BRACKETS.get(letter, 0) for letter in value)
     if max(depths, default=0) > MAX_DEPTH:
         raise ParingError(f"{key} is nested more deeply than the limit of {MAX_DEPTH}")
@@ -43,24 +46,25 @@ def as_meant(key: str, value: str) -> str:
 
 def require_bounded_interpolation(values: dict[str, Any]) -> None:
     """Refuse interpolations that are circular, or that each repeat the one before and so take exponential time."""
-    active: list[KeyPath] = []
+    being_resolved: list[KeyPath] = []
 
     @cache
     def lookups(path: KeyPath) -> int:
+        """Return how many interpolations must be followed to resolve the value at `path`."""
         node: Any = values
         for part in path:
             if isinstance(node, str):  # the path goes through an interpolation
                 return lookups(path[:-1])
             node = children(node).get(part)
-        if path in active:
+        if path in being_resolved:
             raise ParingError(f"{'.'.join(path)} is circular: its interpolations lead back to it")
-        active.append(path)
+        being_resolved.append(path)
         count = sum(lookups((*path, key)) for key in children(node))
         if isinstance(node, str):
             for dots, target in _INTERPOLATION.findall(node):
                 base = path[: -len(dots)] if dots else ()
                 count += 1 + lookups((*base, *re.findall(r"[\w-]+", target)))
-        active.pop()
+        being_resolved.pop()
         if count > _MAX_LOOKUPS:
             raise ParingError(f"{'.'.join(path) or 'the config'} is over the limit of {_MAX_LOOKUPS:,} interpolations")
         return count

@@ -43,6 +43,7 @@ def _stored_record(source: Path) -> tuple[Record, Path | None]:
 
 
 def _assign(values: PlainData, path: Sequence[str], value: Any) -> None:
+    """Set the value at `path` in nested dicts, and create any dicts that are missing on the way."""
     for part in path[:-1]:
         if not isinstance(values.get(part), dict):
             values[part] = {}
@@ -51,11 +52,16 @@ def _assign(values: PlainData, path: Sequence[str], value: Any) -> None:
 
 
 def supply_again(hydra: Hydra, request: Request, values: Any, repeats: Repeats) -> list[str]:
-    """Set the code and the credentials in `values` from the request's overrides and files. Returns those it lacks."""
+    """Fill in the code and the credentials that a stored config may not supply, from the request.
+
+    Each path in `repeats` is set in `values`, in place, to what the request's overrides and config files give for it.
+    Return the overrides that the user still has to add.
+    """
     fresh = plain_values(compose(hydra, request)) if repeats else {}
     missing = []
     for path, override in repeats.items():
         value = value_at(fresh, path)
+        # A switch such as `trust_remote_code` counts as missing while it is false, which is its default.
         if value in (None, []) or (value_of(override) == "true" and not value):
             missing.append(override)
         else:
@@ -72,11 +78,15 @@ def _refuse_conflicts(conflicts: list[str]) -> None:
 
 
 def _overridden(hydra: Hydra, request: Request, record: Record) -> PlainData:
-    """Return the stored values after the request's overrides. Refuse another option for a group of the recipe."""
+    """Return a copy of the stored config with the request's overrides applied.
+
+    Choosing another option for a group is refused, except for a group such as `logger` that is no part of the recipe.
+    """
     values = {**copy.deepcopy(record.config), "accept_changes": False}
     conflicts = []
     overrides = without(prepared(hydra, request.overrides), "hydra*")
-    for override in sorted(overrides, key=lambda override: override.startswith("++")):  # groups before their keys
+    # `prepared` marks plain keys with `++`. Groups come first, so that choosing an option does not undo its keys.
+    for override in sorted(overrides, key=lambda override: override.startswith("++")):
         key, choice = key_of(override), value_of(override)
         if override.startswith("++"):
             parsed = OmegaConf.create({"value": parsed_overrides([override])[0].value()})
@@ -90,10 +100,14 @@ def _overridden(hydra: Hydra, request: Request, record: Record) -> PlainData:
 
 
 def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
-    """Return the record's config after the request's overrides. Nothing stored is interpolated or imported."""
+    """Return the record's config with the request's overrides applied, and refuse any that change the recipe.
+
+    No stored value is interpolated, and no code is imported unless the request names it again.
+    """
     values = _overridden(hydra, request, record)
     missing = supply_again(hydra, request, values, paths_to_repeat({**record.config, "logger": values["logger"]}))
-    if values.get("plugins"):  # which checking the config would import
+    # `validate` imports the plug-ins, so the user must have named them before it is called.
+    if values.get("plugins"):
         require_supplied(missing)
     config = validate(values)
     stored = validate({**record.config, "plugins": config.plugins})
@@ -103,7 +117,11 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
 
 
 def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> tuple[Record, Path]:
-    """Return the job to run, and its folder: the run's own unless `hydra.run.dir` names another."""
+    """Return the record of the run to resume from `source`, and the folder to go on in.
+
+    That is the run's own folder. It is `new_folder` if the user has set `hydra.run.dir`, or if `source` is a checkpoint
+    other than a run's `last.ckpt`.
+    """
     record, checkpoint = _stored_record(source)
     if record.command != request.command:
         raise ParingError(f"{source} is a run of `paring {record.command}`, so resume it with that command")
@@ -118,7 +136,7 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
             "new run. If the edit changes no result, add accept_changes=true."
         )
     record.threads = record.config.threads or record.threads
-    home = source if source.is_dir() else source.parent.parent
-    at_home = source.is_dir() or source == RunFolder(home).checkpoint
-    moved = "hydra.run.dir" in map(key_of, request.overrides)
-    return record, home if at_home and not moved else new_folder
+    run_folder = source if source.is_dir() else source.parent.parent
+    is_in_run_folder = source.is_dir() or source == RunFolder(run_folder).checkpoint
+    has_chosen_folder = "hydra.run.dir" in map(key_of, request.overrides)
+    return record, run_folder if is_in_run_folder and not has_chosen_folder else new_folder

@@ -37,33 +37,39 @@ def _steps_in(text: str) -> list[list[str]]:
             f'steps must be a list of up to {_MOST_STEPS:,} recipes, as in \'steps=["shrink=channels","quant=qat"]\''
         )
     for key in map(key_of, chain(*steps)):
-        if not any(f"{key}.".startswith(f"{own}.") for own in _PER_STEP_KEYS):
+        if not any(f"{key}.".startswith(f"{allowed}.") for allowed in _PER_STEP_KEYS):
             raise ParingError(f"all steps share {key}, so set it outside steps")
     return steps
 
 
 def step_record(hydra: Hydra, request: Request, steps: Sequence[Overrides], start: Path | None) -> Record:
-    """Return the record of the last of `steps`. `start` is the folder of the one before it."""
+    """Return the record of the last of `steps`. `start` is the folder of the step before it, if there is one."""
     added = [] if start is None else [path_override("start", start), "weights=null"]
-    own = replace(request, overrides=[*request.overrides, *steps[-1], *added])
-    composed = compose(hydra, own)
-    record = record_of(own, composed, composed.hydra, among_others=True)
+    step_request = replace(request, overrides=[*request.overrides, *steps[-1], *added])
+    composed = compose(hydra, step_request)
+    record = record_of(step_request, composed, composed.hydra, among_others=True)
     if len(steps) > 1:
         shared = redacted_overrides(without(request.overrides, "hydra*"), record.config)
-        recipes = [" ".join(shlex.quote(w) if " " in w else w for w in redacted_overrides(step)) for step in steps]
+        recipes = [
+            " ".join(shlex.quote(word) if " " in word else word for word in redacted_overrides(step)) for step in steps
+        ]
         record.step = len(steps) - 1
         record.from_dense = [*shared, f"steps={json.dumps(recipes)}"]
     return record
 
 
 def run_steps(request: Request, source: Any = None) -> Path:
-    """Run each step that has not finished. The last has the run's folder, and the others lie in its `steps/`."""
-    *_, typed = (override for override in request.overrides if key_of(override) == "steps")
-    steps = _steps_in(value_of(typed).strip())
+    """Run each step that has not finished, and return the run's folder.
+
+    The last step runs in that folder, and the earlier ones in its `steps/`. `source` is as in `run_job`.
+    """
+    *_, last_typed = (override for override in request.overrides if key_of(override) == "steps")
+    steps = _steps_in(value_of(last_typed).strip())
     request = replace(request, overrides=without(request.overrides, "steps"))
     with hydra_for(request) as hydra:
         home = folder_of(compose(hydra, request))
-        for step in steps:  # a mistake in the last is named before the first has run
+        # Check every step now, so that a mistake in the last one is reported before the first one runs.
+        for step in steps:
             if task_of(step_record(hydra, request, [step], None).config).by_blocks:
                 raise ParingError("a language model's methods act in one run, so it takes no steps")
     folders = [*(home / "steps" / str(number) for number in range(1, len(steps))), home]

@@ -1,4 +1,4 @@
-"""A user's config file, read as it was meant."""
+"""Parsing a config file that a user has written, without YAML's surprises."""
 
 import re
 from pathlib import Path
@@ -19,8 +19,8 @@ def _keep_as_typed(node: yaml.Node) -> None:
         require_distinct(str(key.value) for key, _ in node.value if key.tag != f"{_TAG}merge")
         for key, value in node.value:
             name = key.value
-            number = value.tag == f"{_TAG}int" or (value.tag == f"{_TAG}float" and name == "root")
-            if name in ("root", "weights", "cache_dir") and number and not re.fullmatch(r"0|[1-9]\d*", value.value):
+            is_number = value.tag == f"{_TAG}int" or (value.tag == f"{_TAG}float" and name == "root")
+            if name in ("root", "weights", "cache_dir") and is_number and not re.fullmatch(r"0|[1-9]\d*", value.value):
                 value.tag, value.style = f"{_TAG}str", "'"
             _keep_as_typed(value)
     elif isinstance(node, yaml.SequenceNode):

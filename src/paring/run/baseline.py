@@ -40,17 +40,20 @@ _BATCH_NORM_SAMPLES = 1024  # from which the running statistics are estimated ag
 
 
 def model_identity(config: Config, model: nn.Module) -> list[object]:
-    """Return what tells one model from another. For a user's own, that includes its code and what that imports."""
-    sources = set()
+    """Return the values that tell one model from another, for the key of a cache.
+
+    For a model of the user's own, they include digests of its code and of the modules which that code imports.
+    """
+    source_digests = set()
     if config.model.kind in ("custom", "given"):
-        for kind in set(map(type, model.modules())):
+        for module_class in set(map(type, model.modules())):
             with suppress(OSError, TypeError):
-                sources.add(file_digest(Path(inspect.getfile(kind)), 64))
+                source_digests.add(file_digest(Path(inspect.getfile(module_class)), 64))
     return [
         config.model,
         code_of(config.model),
         repr(model),
-        sorted(sources),
+        sorted(source_digests),
         weights_hash(model),
         __version__,
         str(torch.__version__),
@@ -94,7 +97,10 @@ def _require_outputs_fit_task(run: RunContext, model: nn.Module) -> None:
 
 
 def _comes_trained(run: RunContext) -> bool:
-    """Return whether the model is taken as it is built, with no baseline to train."""
+    """Return whether the model is used as it is built, so that no baseline is trained.
+
+    If that is because a pretrained model keeps its head, tell the user so.
+    """
     config, data = run.config, run.data
     keeps_own_head = not data.model_is_trained and keeps_head(config, data.classes)
     is_head_automatic = config.model.get("head", "auto") == "auto"
@@ -112,7 +118,10 @@ def _comes_trained(run: RunContext) -> bool:
 
 
 def _baseline_context(run: RunContext) -> RunContext:
-    """Return the context for training the baseline, which learns the labels even where the run imitates it."""
+    """Return the context in which the baseline is trained.
+
+    The baseline learns the data's real labels, even if the rest of the run only imitates the dense model's outputs.
+    """
     data = run.data.as_read
     if not run.task.imitates:
         return replace(run, data=data) if run.imitates else run
@@ -123,32 +132,34 @@ def _baseline_context(run: RunContext) -> RunContext:
 def _check_given(run: RunContext, model: nn.Module) -> None:
     """Refuse a trained model whose outputs do not fit the task, and warn of one that scores at chance."""
     _require_outputs_fit_task(run, model)
-    if "val" not in run.data.unlabelled and not run.task.by_blocks:  # such a model's outputs are too many to hold
-        trial = copy_of(model).to(run.device)
-        faster_layout(trial, run.data.example)
-        check_given_weights(trial, run.data, run.scorer())
+    # The outputs of a model that goes block by block are too large to hold in memory.
+    if "val" not in run.data.unlabelled and not run.task.by_blocks:
+        copied = copy_of(model).to(run.device)
+        faster_layout(copied, run.data.example)
+        check_given_weights(copied, run.data, run.scorer())
 
 
 def _cache_folder(run: RunContext, model: nn.Module) -> Path:
-    """Return the folder whose name is a hash of all that affects the training."""
+    """Return the baseline's folder in the cache. Its name is a hash of all that affects the training."""
     config = run.config
     machine = [run.device.type, torch.get_num_threads(), config.trainer.deterministic]
     training = [config.baseline, config.seed, config.data.batch_size, run.data.fingerprint]
-    if config.data.kind in ("custom", "given") or config.data.transforms:  # the fingerprint sees no later epoch
-        given = {key: value for key, value in config.data.items() if key not in ("root", "tuning_batch_size")}
-        training += [given, code_of(config.data)]
+    # The data's fingerprint does not cover what later epochs yield, so the settings and the code count too.
+    if config.data.kind in ("custom", "given") or config.data.transforms:
+        data_settings = {key: value for key, value in config.data.items() if key not in ("root", "tuning_batch_size")}
+        training += [data_settings, code_of(config.data)]
     if run.task.labels in ("values", "any") or not run.task.is_built_in:  # the settings may choose the loss
         training += [run.task_settings, code_of({"task": config.task, "plugins": config.plugins})]
     return run.scratch / f"baseline-{cache_key(model_identity(config, model), training, machine)}"
 
 
 def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None] = lambda model: None) -> nn.Module:
-    """Return the dense model. If it has to be trained, `before_training` first gets the untrained one."""
-    imitates = run.imitates  # of the run as it was asked for
+    """Return the dense model. If it must be trained, `before_training` is first called with the untrained model."""
+    imitates = run.imitates  # read first, since the baseline's own context may not imitate
     run = _baseline_context(run)
-    given = run.config.weights
-    if given or _comes_trained(run):
-        model = model_from_file(run.build, Path(given)) if given else run.build(True).float()
+    given_weights = run.config.weights
+    if given_weights or _comes_trained(run):
+        model = model_from_file(run.build, Path(given_weights)) if given_weights else run.build(True).float()
         if not imitates:
             _check_given(run, model)
         return model.cpu()

@@ -28,19 +28,25 @@ from paring.targets.weights.backend import WeightsBackend
 
 
 def _take_over_blocks(run: RunContext, context: Context) -> None:
-    """Go on with the blocks and the plans that a stopped run has left, in this folder or in the one to resume."""
-    begun = run.folder
-    if run.config.resume and not begun.blocks.is_dir():
-        begun = RunFolder(Path(run.config.resume))
-    if not begun.blocks.is_dir():
+    """Take over the finished blocks and the plans of a stopped run, so that they are not computed again.
+
+    They are in this run's folder, or else in the folder that `resume` names.
+    """
+    stopped = run.folder
+    if run.config.resume and not stopped.blocks.is_dir():
+        stopped = RunFolder(Path(run.config.resume))
+    if not stopped.blocks.is_dir():
         return
-    context.findings |= {path.stem: read_mapping(path) for path in begun.path.glob("plan_*s.json")}
-    if begun is not run.folder:
-        shutil.copytree(begun.blocks, run.folder.blocks)
+    context.findings |= {path.stem: read_mapping(path) for path in stopped.path.glob("plan_*s.json")}
+    if stopped is not run.folder:
+        shutil.copytree(stopped.blocks, run.folder.blocks)
 
 
 def _require_same_source(run: RunContext, stack: Stack) -> None:
-    """Refuse to join blocks that come from other weights, text or code. Note those for the next resume."""
+    """Refuse to go on if the saved blocks came from other weights, text or code.
+
+    Then record the current ones, for the next resume to compare with.
+    """
     source = {"text": run.data.fingerprint, "model's weights": weights_hash(stack.model), "code": run.record.code}
     path = run.folder.blocks / "source.json"
     earlier = read_mapping(path) if path.exists() else source
@@ -65,7 +71,8 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
     assert isinstance(backend, WeightsBackend)
     compressed = Compressed(run, model, lambda: model)
     with without_tf32():
-        compressed.dense_file = dense_artifact(run, model)  # which first refuses a model that the target cannot run
+        # This comes before the long work, since it refuses a model that the target cannot run.
+        compressed.dense_file = dense_artifact(run, model)
         _take_over_blocks(run, context)
         began = time.perf_counter()
         work = work_for(run.config, backend, context)

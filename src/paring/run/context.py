@@ -42,6 +42,7 @@ class RunContext:
     handler: TaskHandler
     backend: Backend
     own_scorer: Scorer | None = None
+    """The loss and metric that were passed to `paring.compress`, which replace the task's."""
 
     @property
     def config(self) -> Config:
@@ -83,10 +84,10 @@ class RunContext:
         return self.own_scorer or scorer_for(self.task_settings, self.data.classes, smoothing)
 
     def sample(self, model: nn.Module, size: int) -> Inputs:
-        """Return a typical batch of so many samples."""
+        """Return a typical batch of `size` samples."""
         return self.handler.resized(model, self.data.typical, size)
 
     def metadata(self) -> InputRecord:
-        """Return what an exported file says of itself. It never names code."""
+        """Return the metadata for an exported file: its classes, preprocessing and task. It never names code."""
         task = self.handler.described(self.task_settings, self.data)
         return InputRecord(classes=self.data.classes, preprocessing=self.data.preprocessing, task=task)

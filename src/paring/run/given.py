@@ -21,7 +21,10 @@ _DIGEST_SAMPLES = 8  # the samples whose outputs show whether a model is the sam
 
 @dataclass
 class GivenSource:
-    """Is the `Source` of the caller's objects. It reads their data only once, since that may be a generator."""
+    """The `Source` for the objects that were passed to `paring.compress`.
+
+    It reads their data only once, since the data may be a generator.
+    """
 
     objects: Objects
     workload: Workload | None = None
@@ -39,13 +42,14 @@ class GivenSource:
         return task_for_objects(self.objects, config)
 
     def build(self, pretrained: bool) -> nn.Module:
-        """Return a copy of the caller's model, which always has its weights."""
+        """Return a copy of the caller's model. The copy has the caller's weights, whatever `pretrained` says."""
         return copy_of(self.objects.model)
 
     def results(self, config: Config) -> dict[str, str]:
-        """Return digests of the model's tensors, and of what it and the caller's scorer compute on some samples.
+        """Return two digests: of the model's tensors, and of what the model and the scorer compute on a few samples.
 
-        The second one's key names the data, so that other data is not taken for another model.
+        The key of the second digest includes the data's fingerprint, so that a change of data is not reported as a
+        change of model.
         """
         if self.digests is None:
             workload = self(config, Bars(enabled=config.trainer.enable_progress_bar))

@@ -9,7 +9,7 @@ import yaml
 from paring import migrations
 from paring.config.schema import DataConfig
 from paring.config.validation import validate
-from paring.config.words import key_of
+from paring.config.words import key_of, value_of
 from paring.data.batches import Batch
 from paring.data.images.folders import images_in
 from paring.data.tables.texts import TextData
@@ -21,9 +21,10 @@ from paring.plugins.target import Target
 from paring.records.summaries import Summary
 from paring.reports.terminal import Bars
 from paring.run.start import opened
-from paring.run.storage.commands import keys_to_repeat
+from paring.run.storage.commands import paths_to_repeat
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
+from paring.run.stored import UNUSED_SECTIONS
 from paring.run.workload import from_config
 from paring.scoring.scorer import Scorer
 from paring.system.files import PlainData, read_mapping
@@ -33,8 +34,6 @@ from paring.tasks.task import TaskHandler
 
 ToScore = tuple[Scorer, Iterable[Batch]]
 """How `paring eval` scores a file, and on which batches."""
-_NO_RUN = {"optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
-"""What a config needs beside its model, data and task."""
 
 
 def file_of(path: Path) -> Path:
@@ -48,7 +47,7 @@ def file_of(path: Path) -> Path:
     for name in names:
         if (path / name).exists():
             return path / name
-    if (path / "config.json").is_file():  # it is a model's own folder
+    if (path / "config.json").is_file():  # the folder itself is the model, as transformers saves one
         return path
     if run.record_file.is_file() and not run.summary.is_file():
         raise ParingError(f"the run in {path} has not written its file; finish it with paring train resume={path}")
@@ -56,8 +55,11 @@ def file_of(path: Path) -> Path:
 
 
 def _reader_of(path: Path) -> Target:
-    """Return a target that can read the file's metadata: that of the run beside it, or one that writes such files."""
-    candidates = sorted(TARGETS.values(), key=lambda target: target.home.startswith("paring."))  # a user's own first
+    """Return a target that can read the file's metadata: the first one whose files have the same suffix.
+
+    The target of the run around the file is tried first, then the user's own targets, and then Paring's.
+    """
+    candidates = sorted(TARGETS.values(), key=lambda target: target.home.startswith("paring."))
     summary = RunFolder(path.parent).summary
     if summary.is_file():
         candidates.insert(0, target_in(cast(Summary, read_mapping(summary))))
@@ -70,14 +72,16 @@ def _reader_of(path: Path) -> Target:
 
 
 def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
-    """Open a file with its task. A file never supplies code, so a task that is not registered gives plain outputs."""
+    """Open a shipped file, and return it with the handler of its task.
+
+    A file never supplies code to import. So if its task is not registered, the handler shows the raw outputs.
+    """
     path = file_of(run_or_file.expanduser())
     reader = _reader_of(path)
     metadata = backend_of(reader).metadata(path)
     kind = (metadata.get("task") or migrations.FIRST_TASK)["kind"]
     if kind not in TASKS:
-        message = f"the task {kind!r} is not registered, so the outputs are shown as they are; add plugins=[MODULE]"
-        warn(message)
+        warn(f"the task {kind!r} is not registered, so the outputs are shown as they are; add plugins=[MODULE]")
         kind = usual_task("any").name
     handler = handler_of(kind)
     file = ShippedFile(path, metadata, target_named(str(metadata.get("target", reader.name))), handler.answer)
@@ -88,7 +92,11 @@ def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
 
 
 def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | None:
-    """Return the run's test samples, if the data to score is its own or a copy. No folder shows which it set aside."""
+    """Return the test batches of the file's run, if `asked` names that run's data or a copy of it, or else None.
+
+    A run may have set its test samples aside at random, which the data's folder does not show. So the data is loaded
+    with the run's settings, and its fingerprint is compared with the run's.
+    """
     folder = RunFolder(file.path.parent)
     record = folder.record() if folder.summary.is_file() else None
     if record is None or record.config.data.kind not in ("folder", "table"):
@@ -97,6 +105,7 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
     summary = read_mapping(folder.summary)
     root = Path(asked.root)
     moved = Path(settings.root).resolve() != root.resolve()
+    # Under this metric the run was scored against the dense model's answers, and not against labels.
     if summary["metric"]["name"] == "top_class":
         return None
     if moved and settings.kind == "folder" and len(images_in(str(root))) < summary["test_images"] + 2:
@@ -109,18 +118,23 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
     elif (asked.label, asked.text or encoder.columns) == (encoder.label, encoder.columns):
         model = {"kind": "custom", "_target_": "unused"}
         settings = settings.changed(tokenizer=str(folder.path.absolute()), max_length=encoder.max_length)
-    else:
+    else:  # other columns of the table are asked for than the run used
         return None
-    config = {"model": model, "data": settings.changed(root=str(root)), "task": {"kind": file.task.kind}, **_NO_RUN}
-    started = InputRecord(preprocessing=summary["preprocessing"], classes=summary.get("classes"))  # type: ignore[typeddict-item]
+    config = {
+        "model": model,
+        "data": settings.changed(root=str(root)),
+        "task": {"kind": file.task.kind},
+        **UNUSED_SECTIONS,
+    }
+    recorded_input = InputRecord(preprocessing=summary["preprocessing"], classes=summary.get("classes"))  # type: ignore[typeddict-item]
     try:
-        data = load_data(validate(config), Bars(enabled=False), started)
+        data = load_data(validate(config), Bars(enabled=False), recorded_input)
     except ParingError:
         if moved:  # these are other samples, which need not make a whole data set
             return None
         raise
     if isinstance(data, TextData) and encoder is not None:
-        data.encoder = encoder  # which pads as the model needs
+        data.encoder = encoder  # the file's encoder pads the texts as the model needs
     if "test" in data.unlabelled:
         return None
     if data.fingerprint == summary["identity"]["data"]:
@@ -133,40 +147,42 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
     return None
 
 
-def _stored_settings(record: Record, task: str, words: Sequence[str]) -> PlainData:
-    """Return the part of a run's config that loads its data, changed by the overrides in `words`."""
-    if others := [word for word in words if not key_of(word).startswith(("data.", "task.", "model."))]:
+def _stored_settings(record: Record, task: str, overrides: Sequence[str]) -> PlainData:
+    """Return the part of a run's config that loads its data, with the `overrides` applied."""
+    if others := [override for override in overrides if not key_of(override).startswith(("data.", "task.", "model."))]:
         raise ParingError(
             f"for this task, paring eval takes the keys of data, task and model; it got {name_some(others)}"
         )
     stored = record.config.picked("model", "data", "task", "seed", "cache_dir")
     stored["task"]["kind"] = task
-    for word in words:
-        group, key = key_of(word).split(".", 1)
-        value = word.partition("=")[2]
+    for override in overrides:
+        group, key = key_of(override).split(".", 1)
+        value = value_of(override)
         stored[group][key] = value if key == "root" else yaml.safe_load(value)
     return stored
 
 
-def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[str]) -> ToScore:
-    """Load the data with the settings that the file's run has stored, changed by `words`.
+def as_the_run_did(file: ShippedFile, overrides: Sequence[str], plugins: Sequence[str]) -> ToScore:
+    """Load data with the settings that the file's run has stored, changed by the `overrides`.
 
-    Return the scorer and the test split. Of other data with no test split of its own, return all the samples.
+    Return the scorer and the test batches. If the data is not the run's and has no test split of its own, all of its
+    samples are returned.
     """
     folder = RunFolder(file.path.parent)
     record = folder.record()
     if record is None or not folder.checkpoint.exists():
         raise ParingError(f"paring eval needs the run's folder around {file.path}, with its checkpoint")
-    stored = _stored_settings(record, file.task.kind, words)
-    missing = [key for key in keys_to_repeat(stored) if key not in map(key_of, words)]
+    stored = _stored_settings(record, file.task.kind, overrides)
+    missing = [key for key in map(".".join, paths_to_repeat(stored)) if key not in map(key_of, overrides)]
     untrusted = ParingError(f"a stored run never supplies code to import. If you trust it, add: {name_some(missing)}")
     if any(key.startswith("data.") for key in missing):
         raise untrusted
-    record.config = validate({**stored, **_NO_RUN, "plugins": list(plugins)})
+    record.config = validate({**stored, **UNUSED_SECTIONS, "plugins": list(plugins)})
     section = read_checkpoint(folder.checkpoint)["paring"]
     workload = from_config(record.config, Bars(enabled=False), section["input"])
     data = workload.data
-    if workload.handler.task.imitates or data.task.get("unlabelled"):  # which needs the dense model
+    # Without labels, the file is scored against the dense model, so the code that builds that model is needed too.
+    if workload.handler.task.imitates or data.task.get("unlabelled"):
         if missing:
             raise untrusted
         run = opened(record, folder, Bars(enabled=False), lambda *_: workload, section, same_data=False)

@@ -1,4 +1,4 @@
-"""One job from its record to its folder. Run as a module, this is the process that `spawn` starts."""
+"""Running one job in its folder. Run as a module, this is the child process that `spawn` starts."""
 
 import importlib.util
 import json
@@ -33,14 +33,14 @@ from paring.system.files import read_mapping, write_text
 
 
 def _own_cores(launch: Launch | None) -> int:
-    """Return this rank's share of the machine's cores. Slurm tells each task its own."""
+    """Return this rank's share of the machine's cores. Under Slurm, `cores` already gives one task's share."""
     if launch is None or "SLURM_CPUS_PER_TASK" in os.environ:
         return cores()
     return max(cores() // launch.per_node, 1)
 
 
 def _require_same_export(record: Record, folder: RunFolder) -> None:
-    """Refuse an override of a key that shapes the file, which may change only until the file is written."""
+    """Refuse an override that would change a finished run's exported file, since that file is already written."""
     written = read_mapping(folder.summary)["config"]["export"]
     asked = json.loads(json.dumps(record.config.export))  # as the summary would hold it
     for key in ("dynamic_axes", "weight_storage", "smallest"):
@@ -57,7 +57,13 @@ def run_job(
     trial: Any = None,
     source: Any = None,
 ) -> None:
-    """Run one job in this process, or go on with it. `source` opens its workload; by default the config does."""
+    """Run one job in this process, in the folder `path`, or go on with it if it was stopped.
+
+    - `in_sweep` says that the job is one of several, so it is no error if it has finished already.
+    - `launch` is this process's place among the ranks of torchrun or srun.
+    - `trial` is the `TrialOrder`, if the job is a search's trial.
+    - `source` is the `Source` that opens the job's workload. By default the workload is built from the config.
+    """
     folder = RunFolder(path)
     record.config = with_ranks(record.config, launch)
     if source and world_size(record.config.trainer) != 1:
@@ -100,7 +106,10 @@ def run_job(
 def _stop_with_parent(*, at_once: bool) -> None:
     """Wait until the parent closes its end of the standard input, then stop this process.
 
-    On Windows a pending read of that input would block every library that looks at it while loading, as NumPy's do.
+    With `at_once` the process exits immediately. Otherwise it gets SIGTERM, so that it can save first.
+
+    On Windows the pipe is polled, because a pending read would block any library that inspects the standard input while
+    it loads, as NumPy's libraries do.
     """
     if sys.platform == "win32":
         import _winapi
@@ -143,7 +152,7 @@ def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> 
 
 
 def _serve() -> None:
-    """Read the order that `spawn` writes to the standard input, and carry it out."""
+    """Read the job that `spawn` has written to the standard input, and run it."""
     line = sys.stdin.readline()
     if not line:
         sys.exit(1)
@@ -158,7 +167,7 @@ def _serve() -> None:
     import_plugins(record.config.plugins)
     threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
     if hasattr(signal, "SIGUSR2"):
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning signal is for the parent to handle
     if "rank" in order:
         _assist_and_exit(record, folder, order["rank"], Path(order["meeting"]))
     try:
@@ -170,9 +179,9 @@ def _serve() -> None:
 
 
 def _preload() -> None:
-    """Do once what every job would do."""
+    """Do the slow imports once in the fork server, so that each forked job starts with them done."""
     prepare_process()
-    # Not wandb: its import makes a temporary folder, which the first job to end would remove.
+    # wandb is left out: its import makes a temporary folder, which the first job to end would remove.
     importlib.import_module("paring.run.stages")
     importlib.import_module("torch._dynamo")
     from paring.targets.backend import backend_of

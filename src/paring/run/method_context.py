@@ -1,4 +1,4 @@
-"""The context that a run gives its methods: data in, and sensitivity tables and plans out to its folder."""
+"""The context that a run gives its methods. It supplies data, and saves their tables and plans in the run's folder."""
 
 from operator import itemgetter
 from pathlib import Path
@@ -22,9 +22,9 @@ from paring.system.seeding import derive_seed
 
 
 def _state_with_cuts_of(model: nn.Module, fresh: nn.Module) -> NamedTensors:
-    """Remove from `fresh` those channels that only `model` has lost, and return its tensors."""
-    done = len(recipe_of(fresh).get("channels", []))
-    return with_cuts(fresh, recipe_of(model).get("channels", [])[done:]).state_dict()
+    """Cut `fresh` to the shapes of `model`, by making the cuts that it lacks, and return its tensors."""
+    cuts_made = len(recipe_of(fresh).get("channels", []))
+    return with_cuts(fresh, recipe_of(model).get("channels", [])[cuts_made:]).state_dict()
 
 
 def context_for(run: RunContext) -> Context:

@@ -24,7 +24,7 @@ from paring.system.user_code import instantiate
 
 
 class TrackerLogger(Logger):
-    """Takes what a user's callbacks log to the W&B run, or to nowhere."""
+    """A Lightning logger that passes what callbacks log on to the W&B run, or drops it if there is no such run."""
 
     name = version = ""
 
@@ -40,7 +40,10 @@ class TrackerLogger(Logger):
 
 
 def logger_for(config: Config, folder: Path, tracker: Tracker) -> Logger:
-    """Build the config's logger. Each start of a run writes a `version_N` of its own, so no earlier row is lost."""
+    """Build the logger that the config names.
+
+    The CSV and TensorBoard loggers write to a new `version_N` folder each time a run starts, so a resume loses no rows.
+    """
     settings = dict(config.logger)
     kind = settings.pop("kind")
     if kind in ("none", "wandb"):

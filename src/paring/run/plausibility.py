@@ -13,14 +13,14 @@ AT_CHANCE = 0.15
 """The `Scorer.skill` below which a model counts as no better than chance."""
 
 
-def check_given_weights(model: nn.Module, data: Data, task: Scorer) -> None:
+def check_given_weights(model: nn.Module, data: Data, scorer: Scorer) -> None:
     """Warn if the weights score at chance on validation data, or make a systematic mistake."""
     with evaluating(model):
         pairs = Spool((call(model, x), target) for x, target in data.validation_sample(_SAMPLES))
     outputs = Spool(output for output, _ in pairs)
     targets = Spool(target for _, target in pairs)
-    at_chance = task.skill(outputs, targets) < AT_CHANCE
-    mistake, causes = task.likely_mistakes(outputs, targets)
+    at_chance = scorer.skill(outputs, targets) < AT_CHANCE
+    mistake, causes = scorer.likely_mistakes(outputs, targets)
     if not (at_chance or mistake):
         return
     if "tokenizer" not in data.preprocessing:
@@ -28,9 +28,10 @@ def check_given_weights(model: nn.Module, data: Data, task: Scorer) -> None:
             "the input is scaled otherwise (data.mean and data.std are for pixels from 0 to 1; see data.image_size too)"
         )
     causes.append("the weights are of an untrained model, or for other data")
-    scores = evaluate(task, outputs, targets)
+    scores = evaluate(scorer, outputs, targets)
     samples = sum(map(len, targets))
-    score = f"{task.metric.title} is {task.metric.shown(scores[task.metric.name], 1)} on {samples} validation samples"
+    score = (
+        f"{scorer.metric.title} is {scorer.metric.shown(scores[scorer.metric.name], 1)} on {samples} validation samples"
+    )
     level = "no better than chance" if at_chance else "far less than it could be"
-    message = f"the starting weights' {score}, {level}. {mistake}Likely causes: {'; '.join(causes)}."
-    warn(message)
+    warn(f"the starting weights' {score}, {level}. {mistake}Likely causes: {'; '.join(causes)}.")

@@ -32,28 +32,33 @@ _ADVICE = "\nThis showed on one batch, before any long work."
 
 
 def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
-    """Return whether the work ahead is long enough to be worth one more export."""
+    """Return whether the work ahead is long enough to justify rehearsing the compressed export too."""
     config, data = run.config, run.data
-    steps = data.batch_count("train") * (config.trainer.max_epochs or 0)
+    batches = data.batch_count("train")
+    steps = batches * (config.trainer.max_epochs or 0)
     if config.trainer.max_steps > 0:
         steps = min(steps, config.trainer.max_steps)
     if untrained:
-        steps += data.batch_count("train") * config.baseline.epochs
+        steps += batches * config.baseline.epochs
+    # This is a rough count of forward passes, in which each calibration or training sample counts as three.
     samples = min(config.calibration.samples, data.size("train")) * 3
-    samples += 3 * steps * data.size("train") // data.batch_count("train")
-    macs = layer_macs(model, run.sample(model, 1))[1]
+    samples += 3 * steps * data.size("train") // batches
+    _, macs = layer_macs(model, run.sample(model, 1))
     return steps >= _MANY_STEPS or macs * samples >= _MANY_MACS
 
 
 def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
-    """Compress `model` from a few samples, with each method's cheapest options. Return the context of that."""
+    """Compress `model` in place from a few samples, with each method's cheapest options.
+
+    Return the run's context with the config that was used for this.
+    """
     cheap: PlainData = {
         "calibration": {"samples": 2, "views": 1},
         "trainer": run.config.trainer.changed(max_epochs=0),
     }
     for method in methods_in(run.config):
-        own = run.config.choice(method.group)
-        cheap[method.group] = {"kind": "none"} if method.rehearsal is None else own.changed(**method.rehearsal)
+        section = run.config.choice(method.group)
+        cheap[method.group] = {"kind": "none"} if method.rehearsal is None else section.changed(**method.rehearsal)
     run = replace(run.with_config(**cheap), bars=Bars(enabled=False))
     context = context_for(run)
     make_compressible(model, context.example)
@@ -68,10 +73,10 @@ def _try_training(run: RunContext, model: nn.Module) -> None:
     """Run one forward and backward pass, and explain a failure."""
     inputs, target = next(run.data.training(run.config.seed, 0))
     try:
-        task = run.scorer(training=True)
-        set_training_mode(model, task)
+        scorer = run.scorer(training=True)
+        set_training_mode(model, scorer)
         if len(target) > 1:  # a batch norm cannot train on one sample alone
-            batch_loss(task, model, inputs, target).backward()
+            batch_loss(scorer, model, inputs, target).backward()
     except ParingError:
         raise
     except Exception as error:  # the forward and the loss may be the user's code
@@ -81,7 +86,8 @@ def _try_training(run: RunContext, model: nn.Module) -> None:
 def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> None:
     """Try the loss, the export and the metric on one batch. Before long work, try the compressed export too.
 
-    The dense file is needed later in any case, so with given weights the first part costs next to nothing.
+    `untrained` says that the baseline has yet to be trained. If `dense` is trained already, exporting it here costs
+    next to nothing, since its file is needed later in any case.
     """
     with kept_generators(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         if untrained or run.config.trainer.max_epochs:

@@ -24,7 +24,7 @@ from paring.run.workload import from_config
 
 
 def _scanner(run: RunContext, context: Context) -> Scanner:
-    """Return a scanner of the run's starting model, which takes a language model block by block."""
+    """Return a scanner of the run's starting model. A language model gets one that works block by block."""
     config, settings = run.config, run.config.sensitivity
     if not run.task.by_blocks:
         model = starting_point(run)[0].to(run.device)
@@ -50,6 +50,7 @@ def _write_tables(run: RunContext) -> None:
     # Unstructured pruning comes first, and quantization last.
     kinds = sorted(set(settings.kinds), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
     for kind in kinds:
+        # The first pruning table is `sensitivity.json`. The names of the others include their kind.
         is_first_pruning = kind == kinds[0] and kind != "bits"
         name = "sensitivity" if is_first_pruning else f"sensitivity_{kind}"
         probes = probes_for(kind, levels.get(kind, settings.sparsities), settings.m)

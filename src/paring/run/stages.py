@@ -82,15 +82,19 @@ from paring.system.seeding import derive_seed, seed_everything
 
 
 def _packed_teacher(run: RunContext, path: Path) -> PackedModel:
-    """Load a teacher. A run of another built-in architecture can teach, if it took the same input."""
+    """Load the teacher for distillation from `path`, in the form in which a checkpoint stores it.
+
+    The teacher normally has the student's architecture. It may also be a run of another built-in architecture, if that
+    run took the same input. Its config is then stored with it, so that it can be built again.
+    """
     path = checkpoint_in(path)
     note = read_weights(path)[1]
     if "run" not in note or is_users_own(note["run"]["config"]["model"]):
         return packed(model_from_file(run.build, path))
     require_same_input(f"distill.teacher={path}", note["input"], run.data)
-    own = model_config(note["run"]["config"])
-    teacher = model_from_file(configured_model(own, input_record(run.task, run.data)), path)
-    return {**packed(teacher), "config": plain_data(own)}
+    teacher_config = model_config(note["run"]["config"])
+    teacher = model_from_file(configured_model(teacher_config, input_record(run.task, run.data)), path)
+    return {**packed(teacher), "config": plain_data(teacher_config)}
 
 
 def _require_labels(run: RunContext) -> None:
@@ -103,14 +107,14 @@ def _require_labels(run: RunContext) -> None:
 
 
 def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
-    """Return the first checkpoint: the baseline, after all the work that precedes training."""
+    """Return the run's first checkpoint: the starting model after the work that the methods do before training."""
     config, data = run.config, run.data
     require_files(config)
     _require_labels(run)
     extras: ParingSection = {}
     if config.distill.get("teacher", "dense") not in ("dense", "ema"):
         extras["teacher"] = _packed_teacher(run, Path(config.distill.teacher))
-    rehearsed = is_trial  # a search has tried every stage with its baseline
+    rehearsed = is_trial  # a trial needs no rehearsal, since the search's baseline has been through every stage
 
     def rehearse_untrained(model: nn.Module) -> None:
         nonlocal rehearsed
@@ -155,7 +159,10 @@ def _can_compile(methods: Sequence[AnyMethod]) -> bool:
 
 
 def _selection_callbacks(run: RunContext, metric: Metric, *, from_start: bool) -> list[Callback]:
-    """Return the callbacks that stop early and keep the best weights. `from_start` makes the first ones a candidate."""
+    """Return the callbacks that stop the training early and keep the best weights.
+
+    With `from_start`, the weights from before the training are a candidate for the best too.
+    """
     patience, keeps_best = run.config.checkpoint.patience, run.config.checkpoint.best
     watched: dict[str, Any] = {"monitor": f"val/{metric.name}", "mode": "max" if metric.higher_is_better else "min"}
     callbacks: list[Callback] = []
@@ -171,8 +178,8 @@ def _selection_callbacks(run: RunContext, metric: Metric, *, from_start: bool) -
     return callbacks
 
 
-def _training_module(run: RunContext, model: nn.Module, methods: Sequence[AnyMethod], task: Scorer) -> TrainingModule:
-    """Wrap `model` for Lightning, with the methods' terms of the loss and their restarts of the schedule."""
+def _training_module(run: RunContext, model: nn.Module, methods: Sequence[AnyMethod], scorer: Scorer) -> TrainingModule:
+    """Wrap `model` for Lightning. The methods may add terms to the loss, and restart the learning rate's schedule."""
 
     def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         for method in methods:
@@ -190,7 +197,7 @@ def _training_module(run: RunContext, model: nn.Module, methods: Sequence[AnyMet
         layout=faster_layout(model, run.data.example),
         compiled=run.config.compile and _can_compile(methods),
         fixed_shapes=run.data.has_fixed_shapes,
-        task=task,
+        task=scorer,
     )
 
 
@@ -207,7 +214,7 @@ def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | No
     methods = build_methods(config, teacher)
     begin(methods, model, context_for(run))
 
-    task = run.scorer(training=True)
+    scorer = run.scorer(training=True)
     monitor = Monitor("Compression", run.bars, config.trainer.log_every_n_steps)
     callbacks = [*methods, monitor, *own_callbacks(config)]
     if trial:
@@ -215,7 +222,7 @@ def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | No
     from_start = run.imitates and only_rounds(config)
     # A sanity check over the whole validation split scores the weights from before the training.
     settings = config.trainer.changed(num_sanity_val_steps=-1) if from_start else config.trainer
-    callbacks += _selection_callbacks(run, task.metric, from_start=from_start)
+    callbacks += _selection_callbacks(run, scorer.metric, from_start=from_start)
     extras = ParingSection(
         dense=section["dense"], input=section["input"], run=record.stored(), seconds=section.get("seconds", 0.0)
     )
@@ -224,11 +231,12 @@ def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | No
     callbacks.append(Saver(folder.checkpoint, extras, monitor, config.checkpoint))
 
     fit(
-        _training_module(run, model, methods, task),
+        _training_module(run, model, methods, scorer),
         run.data.in_batches_of(config.data.tuning_batch_size),
         settings,
         callbacks,
-        seed=derive_seed(config.seed, record.step) if record.step else config.seed,  # each step sees other batches
+        # Each run in a chain of `steps=[...]` gets its own seed, so that it sees other batches.
+        seed=derive_seed(config.seed, record.step) if record.step else config.seed,
         checkpoint=folder.checkpoint if "optimizer_states" in checkpoint else None,
         shard=shard,
         logger=logger,
@@ -237,7 +245,11 @@ def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | No
 
 
 def _in_structure_of(final: NamedTensors, live: NamedTensors) -> NamedTensors:
-    """Return a checkpoint's `live` tensors for the model whose state is `final`, which supplies any that are new."""
+    """Return a checkpoint's `state_dict` that has the names and shapes of `final`.
+
+    Each tensor comes from `live`, the earlier `state_dict`, if that has it in the same shape, and otherwise from
+    `final`.
+    """
     state = {}
     for name, tensor in final.items():
         earlier = live.get(f"model.{name}", tensor)
@@ -246,7 +258,11 @@ def _in_structure_of(final: NamedTensors, live: NamedTensors) -> NamedTensors:
 
 
 def _finish(run: RunContext) -> Checkpoint:
-    """Have the methods finish, and add the weights that ship to the checkpoint, beside the live ones."""
+    """Let the methods do their work after training, then write and return the final checkpoint.
+
+    Its `state_dict` keeps the live weights, which are those that training left. The tensors that ship with other values
+    are stored beside them, as `evaluated`.
+    """
     checkpoint = read_checkpoint(run.folder.checkpoint)
     section = checkpoint["paring"]
     if not section["trained"]:
@@ -281,7 +297,10 @@ def _finish(run: RunContext) -> Checkpoint:
 def _compressed(
     run: RunContext, logger: Logger, section: ParingSection | None, launch: Launch | None, trial: TrialOrder | None
 ) -> Compressed:
-    """Do the stages that are still to do, after those in the stored `section`."""
+    """Run the stages that have not been done yet, and return the compressed model.
+
+    `section` is Paring's part of `last.ckpt`, or None if the run has no checkpoint yet.
+    """
     record, folder = run.record, run.folder
     if section is None:
         if goes_by_blocks(run.config):
@@ -299,7 +318,10 @@ def _compressed(
 
 
 def require_same_data(record: Record, folder: RunFolder, source: Source | None) -> None:
-    """Refuse other data than a finished run had. Its checkpoint may have been deleted to save space."""
+    """Refuse data that differs from what the finished run in `folder` had.
+
+    The summary is consulted first, since the checkpoint may have been deleted to save space.
+    """
     summary = read_mapping(folder.summary)
     if "identity" in summary:
         inputs = InputRecord(
@@ -332,7 +354,7 @@ def _ship(compressed: Compressed, logger: Logger, tracker: Tracker, notes: list[
 def train(
     record: Record, folder: RunFolder, source: Source | None, launch: Launch | None, trial: TrialOrder | None
 ) -> None:
-    """Run every stage. A search's `trial` ends with its files, which the search scores and logs."""
+    """Run every stage. A search's `trial` stops once its files are written, since the search scores and logs them."""
     if trial is not None and record.config.logger.kind == "wandb":
         record = replace(record, config=record.config.changed(logger={"kind": "none"}))
     config = record.config
@@ -351,7 +373,8 @@ def train(
         run = opened(record, folder, bars, source or from_config, section)
         show_data(run)
         if picture := PICTURES.get(run.scorer().metric.name):
-            folder.manifest().claim([picture[0]], "move it, or set hydra.run.dir")
+            picture_file, _caption = picture
+            folder.manifest().claim([picture_file], "move it, or set hydra.run.dir")
         with tracked(record, folder.path, device) as tracker:
             logger = logger_for(config, folder.path, tracker)
             with logging_to(logger, record.stored()["config"]):
@@ -372,7 +395,10 @@ def train_as_other_rank(record: Record, folder: RunFolder, group: AbstractContex
 
 
 def follow(launch: Launch, record: Record) -> None:
-    """Train as a rank other than 0 under torchrun or srun, which needs none of rank 0's files."""
+    """Train as a rank other than 0 under torchrun or srun.
+
+    Rank 0 sends its checkpoint, so this rank works in a temporary folder and needs no access to rank 0's files.
+    """
     import_plugins(record.config.plugins)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))

@@ -28,12 +28,16 @@ _SHOWN_CLASSES = 12
 
 
 def require_same_input(where: str, recorded: InputRecord, data: Data) -> None:
-    """Refuse the run that the override `where` names, if its model took another input or knew other classes."""
+    """Refuse an earlier run whose `recorded` classes or preprocessing differ from those of `data`.
+
+    `where` is the override that names that run, for the message.
+    """
     if (recorded["classes"], recorded["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"{where} was trained on other classes, or with other preprocessing")
 
 
 def _had_data(section: ParingSection, data: Data) -> bool:
+    """Return whether `data` is the data with which the run in `section` started."""
     return data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"])
 
 
@@ -52,7 +56,10 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
 
 
 def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
-    """Return a run's weights as they ship, under its masks. This run's methods make the folds and grids again."""
+    """Return a model with the weights that an earlier run shipped, and with that run's cuts and masks.
+
+    Its folded norms and its grids are not carried over, since this run's methods make them again.
+    """
     config = run.config
     earlier = compressed_model(run.build, checkpoint)
     recipe = recipe_of(earlier)
@@ -60,7 +67,8 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
     model = with_cuts(run.build(False).float(), recipe.get("channels", []))
     assign_state(model, plain_state(earlier))
     layers = make_compressible(model, next(run.data.evaluation("val"))[0])
-    keep_zeros(model, False)  # the masks tell its zeros from those of rounding
+    # Rounding makes zeros too, so masks must not be guessed from the zeros. The earlier run's masks are used instead.
+    keep_zeros(model, False)
     if config.keep_zeros and masks:
         entries = recipe["masks"]
         install_masks(model, {name: {"pattern": entries[name]["pattern"], "straight_through": False} for name in masks})
@@ -75,7 +83,7 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
 def starting_point(
     run: RunContext, before_training: Callable[[nn.Module], None] = lambda model: None
 ) -> tuple[nn.Module, PackedModel]:
-    """Return the model to compress, and the packed dense baseline against which every figure stands."""
+    """Return the model to compress, and the stored form of the dense baseline that it is compared with."""
     if run.config.start is None:
         model = dense_baseline(run, before_training)
         return model, packed(model)
@@ -93,7 +101,11 @@ def opened(
     *,
     same_data: bool = True,
 ) -> RunContext:
-    """Open a run's workload. `section` is the checkpoint's, if the run has started."""
+    """Load a run's data and task, and return its context.
+
+    `section` is Paring's part of the checkpoint, if the run has started. With `same_data`, the data must then be what
+    the run started with.
+    """
     workload = source(record.config, bars, section["input"] if section else None)
     handler = workload.handler
     backend = backend_for(record.config, handler.answer)
@@ -109,12 +121,15 @@ def opened(
 
 
 def _class_counts(data: Data) -> str:
-    """Return the classes with their samples in each split. Of many classes, the empty ones are left out."""
+    """Describe the classes, each with its number of samples in each split.
+
+    If there are many classes, those without samples are left out.
+    """
     by_class = dict(zip(data.classes, zip(*data.class_counts.values(), strict=True), strict=True))
     shown = {name: counts for name, counts in by_class.items() if any(counts) or len(by_class) <= _SHOWN_CLASSES}
-    each = [f"{name} ({'/'.join(map(str, counts))})" for name, counts in shown.items()]
-    share = "" if len(shown) == len(by_class) else f"{len(shown):,} of "
-    return f"{share}{len(data.classes):,} classes: {name_some(each, _SHOWN_CLASSES)}"
+    descriptions = [f"{name} ({'/'.join(map(str, counts))})" for name, counts in shown.items()]
+    how_many_of = "" if len(shown) == len(by_class) else f"{len(shown):,} of "
+    return f"{how_many_of}{len(data.classes):,} classes: {name_some(descriptions, _SHOWN_CLASSES)}"
 
 
 def show_data(run: RunContext) -> None:

@@ -25,9 +25,12 @@ from paring.system.files import PlainData, read_mapping
 from paring.system.seeding import kept_generators
 from paring.tasks.task import Builder
 
+UNUSED_SECTIONS = {"optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
+"""Placeholders for the sections that every config must have, where it only builds a model or loads data."""
+
 
 def with_cuts(model: nn.Module, cuts: list[Any]) -> nn.Module:
-    """Remove the channels that an earlier run removed."""
+    """Remove from `model` the channels that an earlier run removed, add those cuts to its recipe, and return it."""
     for entry in cuts:
         try:
             remove_channels(model, entry)
@@ -38,7 +41,10 @@ def with_cuts(model: nn.Module, cuts: list[Any]) -> nn.Module:
 
 
 def model_from_file(build: Builder, path: Path) -> nn.Module:
-    """Return the dense model with the weights in `path`. Of a Paring checkpoint, take the weights as they ship."""
+    """Return an uncompressed model with the weights in `path`.
+
+    If `path` is a Paring checkpoint, those are the weights that it ships, and the model gets its cuts.
+    """
     state, note = read_weights(path)
     if "recipe" in note:
         compressed = compressed_model(build, read_checkpoint(path))
@@ -48,6 +54,8 @@ def model_from_file(build: Builder, path: Path) -> nn.Module:
             note["zeros"] = "rounded"
         note["rounded"] = only_rounded(recipe_of(compressed))
     model = with_cuts(build(False).float(), note.get("channels", []))
+    # Zeros that come from rounding must not be mistaken for pruned weights. `zeros` says that all of the model's zeros
+    # are of that kind, and `rounded` lists the layers whose zeros are.
     if note.get("zeros") == "rounded":
         keep_zeros(model, False)
     elif note.get("rounded"):
@@ -64,19 +72,22 @@ def is_users_own(settings: PlainData) -> bool:
 
 def model_config(stored: Mapping[str, Any]) -> Config:
     """Return a config that builds a stored run's model. The rest is left out, since it may name code to import."""
-    plain = {"data": {"kind": "fashion_mini"}, "optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
-    return validate(plain | {key: stored[key] for key in ("model", "seed", "export", "blocks") if key in stored})
+    placeholders = {"data": {"kind": "fashion_mini"}, **UNUSED_SECTIONS}
+    return validate(placeholders | {key: stored[key] for key in ("model", "seed", "export", "blocks") if key in stored})
 
 
 def compressed_model(build: Builder, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:
-    """Build the model in a checkpoint: with the weights that train if `live`, and else with those that ship."""
+    """Build the compressed model in a checkpoint.
+
+    It gets the weights that ship, or with `live` the weights from which training would go on.
+    """
     model = build(False).float()
     restore(model, checkpoint, live=live)
     return model
 
 
 def unpacked(build: Builder, entry: PackedModel) -> nn.Module:
-    """Return the plain model that a checkpoint carries, in evaluation mode."""
+    """Return an uncompressed model that a checkpoint stores, its dense baseline or its teacher, in evaluation mode."""
     model = with_cuts(build(False).float(), entry["channels"])
     load_strictly(model, entry["state"])
     return model.eval()
@@ -93,7 +104,10 @@ def stored_teacher(build: Builder, section: ParingSection) -> nn.Module:
 
 
 def read_stored(path: Path) -> Checkpoint:
-    """Read a checkpoint, or that of a run's folder. Explain why a run in one shot has none."""
+    """Read a checkpoint, given by its path or by its run's folder.
+
+    A language model that was compressed in one shot has no checkpoint, and the error says which file to load instead.
+    """
     summary = RunFolder(path).summary
     if summary.is_file() and not checkpoint_in(path).exists():
         target = target_in(cast(Summary, read_mapping(summary)))

@@ -17,20 +17,24 @@ from paring.system.files import write_json
 
 RESULT = "trial.json"
 STOP = "stop.json"
-"""What a trial that stops itself adds to its entry in the search."""
-_JUDGED_FROM = 0.4  # of the training, before which a high learning rate hides how good the model is
-_JUDGED_UNTIL = 0.75  # of the training, after which a trial goes on whatever its score
-_WARM_SECONDS = 10  # before which the first, slow steps weigh too much
-_EARLY = (0.03, 0.25)  # of the seconds allowed: enough to tell the pace, and few enough to start again
+"""The file in which a trial that stops itself says why. The search adds its content to the trial's entry."""
+# A trial's score is judged only between these two shares of its training. Earlier, a high learning rate hides how good
+# the model is. Later, the trial goes on whatever its score.
+_JUDGED_FROM = 0.4
+_JUDGED_UNTIL = 0.75
+# The pace is not judged in the first seconds, where the slow first steps would distort it.
+_WARM_SECONDS = 10
+# The pace is judged between these two shares of the allowed time: late enough to know it, early enough to start again.
+_EARLY = (0.03, 0.25)
 
 
 class TrialOrder(TypedDict, total=False):
     """Holds the limits that a search sets for one trial."""
 
     hopeless: float
-    """The validation score beyond which the training stops."""
+    """The training stops if its validation score is worse than this."""
     seconds: float
-    """The training stops early on if its pace shows that it would take longer."""
+    """The training stops near its start if its pace shows that it would take longer than this."""
     deadline: float
     """The time at which a trial that runs in the search's own process stops."""
 
@@ -74,7 +78,8 @@ class Pacing(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         seconds, steps = self.monitor.seconds, trainer.global_step
-        is_early = max(_WARM_SECONDS, _EARLY[0] * self.limit) <= seconds <= _EARLY[1] * self.limit
+        first_share, last_share = _EARLY
+        is_early = max(_WARM_SECONDS, first_share * self.limit) <= seconds <= last_share * self.limit
         if not (steps and is_early):
             return
         needed = seconds / steps * self.monitor.total

@@ -35,12 +35,12 @@ Source = Callable[[Config, Progress, InputRecord | None], Workload]
 """Opens a workload. The last argument is what a run that has already started recorded of its input."""
 
 
-def _require_takes_input(model: nn.Module, source: InputRecord) -> None:
-    """Refuse a model whose forward pass fails on the input that `source` describes."""
-    shape = tuple(source["shape"])
+def _require_takes_input(model: nn.Module, recorded_input: InputRecord) -> None:
+    """Refuse a model whose forward pass fails on an input of the recorded form."""
+    shape = tuple(recorded_input["shape"])
     try:
         with evaluating(model):
-            call(model, source.get("example", torch.zeros(2, *shape)))
+            call(model, recorded_input.get("example", torch.zeros(2, *shape)))
     except (RuntimeError, AssertionError, ValueError, TypeError, KeyError, IndexError) as error:
         inputs = "input_ids and attention_mask"
         if shape:
@@ -48,15 +48,15 @@ def _require_takes_input(model: nn.Module, source: InputRecord) -> None:
         raise ParingError(f"the model cannot take {inputs}. It says: {error}") from error
 
 
-def configured_model(config: Config, source: InputRecord) -> Builder:
-    """Return a builder of the model that the config names, for the task and the input that `source` describes."""
-    handler = handler_of(source.get("task", migrations.FIRST_TASK)["kind"])
+def configured_model(config: Config, recorded_input: InputRecord) -> Builder:
+    """Return a builder of the model that the config names, for the recorded task and form of input."""
+    handler = handler_of(recorded_input.get("task", migrations.FIRST_TASK)["kind"])
 
     def build(pretrained: bool) -> nn.Module:
         seed_everything(config.seed, "model")
-        model = handler.build_model(config, source, pretrained)
+        model = handler.build_model(config, recorded_input, pretrained)
         if not handler.task.by_blocks:
-            _require_takes_input(model.float(), source)
+            _require_takes_input(model.float(), recorded_input)
         return model
 
     return build
@@ -71,7 +71,10 @@ def input_record(task: Task, data: Data) -> InputRecord:
 
 
 def from_config(config: Config, progress: Progress, started: InputRecord | None = None) -> Workload:
-    """Load the data that the config names, and return it with its task and its model. This is the usual `Source`."""
+    """Load the data that the config names, and return it with its task and its model's builder.
+
+    This is the usual `Source`. `started` is what the run recorded of its input, if it has started before.
+    """
     if "given" in (config.model.kind, config.data.kind):
         raise ParingError("this run is of objects that were given to paring.compress; call that again with its `out`")
     task = task_for(config)

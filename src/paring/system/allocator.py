@@ -40,16 +40,20 @@ def restore_after_limit() -> None:
 
 
 def limit_freed_memory() -> None:
-    """Stop the heap from growing for large blocks if much of it is free, until `keep_freed_memory` is called again.
+    """If much of the heap is free, stop placing large blocks in it, until `keep_freed_memory` is called again.
 
-    For loops that keep something small of each batch. It lands between the freed blocks, each of which is then a few
-    bytes short for the next aligned tensor of its size, so that the heap would grow with every batch.
+    This is for loops that keep a small result from each batch. Those results land between the freed blocks, and leave
+    each gap a few bytes too short for the next aligned tensor of the same size. The heap would then grow with every
+    batch.
     """
     if _libc is not None and _libc.mallinfo2().free > MAX_FREE_BYTES:
         _libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
 
 
 def return_freed_memory() -> None:
-    """Hand the heap's holes back to the system. For steps that trade a model's tensors for ones of other sizes."""
+    """Hand the heap's free gaps back to the system.
+
+    This is for steps that replace a model's tensors with tensors of other sizes.
+    """
     if _libc is not None:
         _libc.malloc_trim(0)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _EVICTABLE = re.compile(r"images(-[0-9a-f]+)+\.npz|dense-(text-)?[0-9a-f]{20}\.\w+")
-_IN_USE_SECONDS = 3600  # another job may be about to open a dense export
+_IN_USE_SECONDS = 3600  # a dense export that is newer than this is kept, since another job may be about to open it
 _UNUSED_SECONDS = 30 * 86400
 
 

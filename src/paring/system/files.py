@@ -23,13 +23,13 @@ _MAX_VALUES = 200_000  # in a YAML file, with its aliases written out
 
 
 def absolute_path(typed: object) -> Path:
-    """Return a path as a user has typed it, with `~` expanded and from the working folder."""
+    """Return the absolute form of a path that a user has typed, with `~` expanded."""
     return Path(str(typed)).expanduser().absolute()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a sibling of `path`, then sync it and rename it over `path`. A failure leaves `path` as it was.
+    """Yield a stream whose content replaces `path` atomically when the block ends. A failure leaves `path` as it was.
 
     If the folder's manifest has claimed the name, only a file that Paring wrote is replaced.
     """
@@ -78,8 +78,8 @@ def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
             raw = stream.read(min(most_bytes, os.fstat(stream.fileno()).st_size or MAX_BYTES) + 1)
         if len(raw) > most_bytes:
             raise ParingError(f"{path} is over the limit of {most_bytes >> 20} MB for a text file")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if wide else "utf-8-sig")
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
         raise ParingError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -87,7 +87,7 @@ def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
 
 
 def read_lines(path: Path, most_bytes: int = MAX_BYTES) -> list[str]:
-    """Return the lines of a text, however it ends them. Unlike `splitlines`, no other character ends one."""
+    """Return the lines of a text file. Only CR, LF and CRLF end a line, unlike in `str.splitlines`."""
     return re.split(r"\r\n?|\n", read_text(path, most_bytes))
 
 
@@ -118,7 +118,10 @@ _Loader.add_implicit_resolver(
 
 
 def require_bounded_yaml(text: str, most_values: int) -> None:
-    """Refuse what is too deep, too large once its aliases are written out, or circular. Nothing is built."""
+    """Refuse YAML that is nested too deeply, is circular, or is too large once its aliases are written out.
+
+    Only the parser's events are read, so no value is built.
+    """
     # For each anchor: how many values it stands for, and how deeply they are nested.
     sizes: dict[str | None, tuple[int, int]] = {}
     # For each collection that is still open: its anchor, the count at its start, and the heights of its members.
@@ -142,7 +145,8 @@ def require_bounded_yaml(text: str, most_values: int) -> None:
         if count > most_values:
             raise ParingError(f"with its aliases written out it is over the limit of {most_values:,} values")
         if opened and height:
-            opened[-1][2].append(height)
+            *_, sibling_heights = opened[-1]
+            sibling_heights.append(height)
 
 
 def read_mapping(path: Path) -> PlainData:

@@ -13,7 +13,11 @@ _MOVE_IT = "move it, or choose another folder"
 
 
 class Manifest:
-    """Maps each claimed name to the digests of what Paring wrote there, so a file that the user changed is theirs."""
+    """Records which files in a folder Paring wrote.
+
+    It maps each claimed name to the digests of what Paring wrote there. A file that the user has changed no longer
+    matches, and so counts as the user's.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -53,7 +57,10 @@ class Manifest:
                 raise ParingError(f"{path} exists and is not Paring's, so it will not be overwritten; {advice}")
 
     def claim(self, names: Iterable[str], advice: str = _MOVE_IT) -> None:
-        """Refuse now if a file of the user's has one of these names. `files.replacing` guards them from here on."""
+        """Reserve these names for Paring, or refuse if a file of the user's has one of them.
+
+        From then on, `files.replacing` checks again before it overwrites any of them.
+        """
         names = list(names)
         self.require_free(names, advice)
         if set(names) - self.digests.keys():
@@ -66,7 +73,11 @@ class Manifest:
         self._save()
 
     def install(self, source: Path, name: str) -> None:
-        """Rename `source` to `name`. Both digests are listed first, so that a kill in between disowns neither."""
+        """Rename `source` to `name`.
+
+        The digests of the old and the new file are both saved first. So if the process is killed in between, whichever
+        file is there still counts as Paring's.
+        """
         self.require_free([name])
         path = self.folder / name
         self.digests[name] = [file_digest(path), file_digest(source)] if path.exists() else [file_digest(source)]

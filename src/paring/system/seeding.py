@@ -20,7 +20,7 @@ def generator_for(*parts: object) -> torch.Generator:
 
 
 def seed_everything(*parts: object) -> None:
-    """Seed torch, NumPy and Python. Cheap enough for every step, which `torch.manual_seed` is not."""
+    """Seed torch, NumPy and Python from `parts`. Unlike `torch.manual_seed`, this is cheap enough for every step."""
     seed = derive_seed(*parts)
     random.seed(seed)
     np.random.seed(seed)
@@ -33,16 +33,16 @@ def seed_everything(*parts: object) -> None:
 
 @contextmanager
 def kept_generators() -> Iterator[None]:
-    """Leave the caller's generators as they were, whatever is drawn or seeded within."""
+    """Restore the states of the random generators when the block ends, whatever was drawn or seeded in it."""
     python = random.getstate()
     numpy = np.random.get_state()
-    kind, count = "cuda", 0
+    device_type, device_count = "cuda", 0
     if torch.backends.mps.is_available():
-        kind, count = "mps", 1
+        device_type, device_count = "mps", 1
     elif torch.cuda.is_initialized():
-        count = torch.cuda.device_count()
+        device_count = torch.cuda.device_count()
     try:
-        with torch.random.fork_rng(range(count), device_type=kind):
+        with torch.random.fork_rng(range(device_count), device_type=device_type):
             yield
     finally:
         random.setstate(python)

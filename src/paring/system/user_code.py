@@ -17,39 +17,47 @@ def import_callable(path: str, key: str) -> UserFunction:
     parts = path.replace(":", ".").split(".")
     if not all(parts) or "/" in path:
         raise ParingError(f"{key}={path} is a path; give module.name, for a module in this folder or on PYTHONPATH")
-    for cut in range(len(parts) - 1, 0, -1):
-        name = ".".join(parts[:cut])
+    # The path does not show where the module's name ends, so the longest name is tried first.
+    for module_parts in range(len(parts) - 1, 0, -1):
+        name = ".".join(parts[:module_parts])
         try:
             found: Any = importlib.import_module(name)
         except SyntaxError as error:
             raise ParingError(f"{key}={path}: line {error.lineno} of {error.filename}: {error.msg}") from error
         except ModuleNotFoundError as error:
+            # The module exists, but something that it imports is missing.
             if not f"{name}.".startswith(f"{error.name}."):
                 raise ParingError(f"{key}={path}: importing {name} needs {error.name}") from error
             continue
-        for attribute in parts[cut:]:
+        for attribute in parts[module_parts:]:
             found = getattr(found, attribute, None)
         if callable(found):
             return found  # type: ignore[no-any-return]
-        raise ParingError(f"{key}={path}: {name} has no callable {'.'.join(parts[cut:])}")
+        raise ParingError(f"{key}={path}: {name} has no callable {'.'.join(parts[module_parts:])}")
     raise ParingError(f"{key}={path} cannot be imported; give module.name, in this folder or on PYTHONPATH")
 
 
 def call_target(path: str, key: str, given: Mapping[str, Any], offered: Mapping[str, Any]) -> Any:
-    """Call the user's callable with `given`, and with those of `offered` that it names."""
+    """Import the user's callable at `path`, and call it with keywords.
+
+    It gets all of `given`, and each keyword in `offered` for which it has a parameter. `key` is for the messages.
+    """
     target = import_callable(path, key)
     parameters = _parameters_of(target)
     names = set(parameters)
+    # torchvision's builders take `num_classes` through `**kwargs`, so their signatures do not show it.
     if path.startswith("torchvision.") and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         names.add("num_classes")
-    named = {name: value for name, value in offered.items() if name in names}
-    return _call(target, f"{key}={path}", **{**named, **given})
+    accepted = {name: value for name, value in offered.items() if name in names}
+    return _call(target, f"{key}={path}", **{**accepted, **given})
 
 
 class Rule:
-    """Calls a function of the user's with a value, with `arguments`, and with those offered keywords that it names.
+    """Wraps a function of the user's, so that it is passed only the keywords that it asks for.
 
-    The function may be given by its import path, and may be a class whose instances are called.
+    A call passes on its value, the fixed `arguments`, and each offered keyword for which the function has a parameter.
+    The function may be given by its import path. It may also be a class, which is then built with `arguments`, and
+    whose instance is called. `first` is the name of the function's first parameter.
     """
 
     def __init__(self, function: str | UserFunction, key: str, arguments: Mapping[str, Any] | None = None) -> None:
@@ -95,7 +103,8 @@ def _parameters_of(function: UserFunction) -> Mapping[str, inspect.Parameter]:
 def _call(function: UserFunction, label: str, /, *args: Any, **kwargs: Any) -> Any:
     """Call the user's `function`.
 
-    Arguments that do not fit are refused as the user's mistake, unlike a TypeError from within.
+    Arguments that do not fit its signature are reported as the user's mistake. A TypeError that is raised inside the
+    function is left as it is.
     """
     try:
         inspect.signature(function).bind(*args, **kwargs)
@@ -107,7 +116,11 @@ def _call(function: UserFunction, label: str, /, *args: Any, **kwargs: Any) -> A
 
 
 def instantiate(spec: Any, key: str, /, *args: Any, **offered: Any) -> Any:
-    """Build what a config describes by `_target_`, at any depth, with `_args_` and `_partial_` as in Hydra."""
+    """Build the object that `spec` describes by `_target_`, with `_args_` and `_partial_` as in Hydra.
+
+    Objects that are nested in `spec` are built too. The outermost one is also passed `args`, and each keyword in
+    `offered` for which it has a parameter. `key` is the config's key, for the messages.
+    """
     if isinstance(spec, list):
         return [instantiate(item, key) for item in spec]
     if not isinstance(spec, Mapping):

@@ -18,13 +18,16 @@ _COMMAND = (sys.executable, "-P", "-m", "paring.run.launch")
 
 
 def _environment(threads: int) -> dict[str, str]:
-    """Return this process's environment, with the numerical libraries limited to so many threads."""
+    """Return this process's environment, with the numerical libraries limited to `threads` threads."""
     return {**os.environ, **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))}
 
 
 @cache
 def _server(threads: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    """Start the process that imports the libraries once, and forks for each job. It ends with this one."""
+    """Start the fork server, and return a socket to it and its process.
+
+    The server imports the libraries once, and then forks for each job. It exits when this process does.
+    """
     ours, theirs = socket.socketpair()
     # Asking CUDA itself for its devices would make it unusable after a fork.
     environment = _environment(threads) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -38,30 +41,34 @@ def _server(threads: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
 class Forked:
     """A job that the server has forked, with the parts of `Popen` that a sweep uses."""
 
+    status: int | None = None
+
     def __init__(self, threads: int, output: IO[bytes] | None) -> None:
-        if _server(threads)[1].poll() is not None:
+        connection, server = _server(threads)
+        if server.poll() is not None:  # the server has died, so start another
             _server.cache_clear()
-        orders, to_job = os.pipe()
-        self.ending, status = os.pipe()
-        streams = [1, 2] if output is None else [output.fileno()] * 2
-        socket.send_fds(_server(threads)[0], [b"j"], [orders, *streams, status])
-        os.close(orders)
-        os.close(status)
+            connection, _ = _server(threads)
+        job_stdin, to_job = os.pipe()
+        self.status_reader, status_writer = os.pipe()
+        stdout_and_stderr = [1, 2] if output is None else [output.fileno()] * 2
+        # Only the descriptors matter, but they cannot be sent without a byte of data.
+        socket.send_fds(connection, [b"j"], [job_stdin, *stdout_and_stderr, status_writer])
+        os.close(job_stdin)
+        os.close(status_writer)
         self.stdin = os.fdopen(to_job, "w", encoding="ascii")
-        self.status: int | None = None
 
     def wait(self, timeout: float | None = None) -> int:
         """Return the job's exit status, as `Popen.wait` does."""
         if self.status is None:
-            if not select.select([self.ending], [], [], timeout)[0]:
+            if not select.select([self.status_reader], [], [], timeout)[0]:
                 raise subprocess.TimeoutExpired("job", timeout or 0)
-            with os.fdopen(self.ending) as stream:
+            with os.fdopen(self.status_reader) as stream:
                 self.status = int(stream.read() or 1)
         return self.status
 
 
 def fork_for_each_job() -> None:
-    """Be the server. This returns only in a job's process, with its standard streams in place."""
+    """Run the fork server's loop. This returns only in a forked job, whose standard streams are then in place."""
     # Signals to the process group are meant for the jobs.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGCHLD):
         signal.signal(number, signal.SIG_IGN)
@@ -69,15 +76,16 @@ def fork_for_each_job() -> None:
     requests = socket.socket(fileno=os.dup(0))
     # A request holds the job's three standard streams, and a pipe for its exit status.
     while streams := socket.recv_fds(requests, 1, 4)[1]:
+        *standard_streams, status_writer = streams
         if not os.fork():  # a process that waits for the job, and reports how it ended
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if job := os.fork():
                 status = os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
-                os.write(streams[3], str(status).encode())
+                os.write(status_writer, str(status).encode())
                 os._exit(0)
-            for place, stream in enumerate(streams[:3]):
-                os.dup2(stream, place)
+            for descriptor, stream in enumerate(standard_streams):
+                os.dup2(stream, descriptor)
             for stream in streams:
                 os.close(stream)
             return
@@ -87,10 +95,11 @@ def fork_for_each_job() -> None:
 
 
 def spawn(record: Record, folder: Path, *, log: Path | None = None, fork: bool = False, **extra: Any) -> Any:
-    """Start a process for `record`, and return it. It stops if its standard input closes.
+    """Start a child process that runs `record` in `folder`, and return it as a `Popen` or a `Forked`.
 
-    The order goes through that pipe, since it may hold credentials. With a `log`, the process prints there. With
-    `fork`, it starts on Linux from a process that has done the imports.
+    The child's order, which is the record with any `extra` values, goes through its standard input, since it may hold
+    credentials. The child stops when that pipe is closed. With a `log`, the child prints to that file. With `fork`, and
+    on Linux, it is forked from a server that has already done the slow imports.
     """
     output = None
     if log is not None:

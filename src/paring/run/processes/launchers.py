@@ -16,7 +16,8 @@ from paring.run.storage.records import Record
 
 _ORDER = "order"  # the store's key for the record to train with
 _TAKEN = "taken"  # the store's key for the number of ranks that have read it
-_TAKING_SECONDS = 30  # that rank 0 waits for them to read it, since under srun the store ends with its process
+# How long rank 0 waits for the others to read the record. Under srun, the store is gone once rank 0 exits.
+_TAKING_SECONDS = 30
 
 
 @dataclass
@@ -45,14 +46,15 @@ class Launch:
         return distributed.PrefixStore(f"paring{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
 
     def announce(self, record: Record | None) -> None:
-        """Call the others to train with `record`, or let them go. They wait for one of the two.
+        """Send the other ranks the `record` to train with, or None to let them exit. Only the first call counts.
 
-        The store is not encrypted, so credentials stay here. Each rank takes them from its own command line.
+        The store is not encrypted, so no credentials are sent. Each rank takes them from its own command line.
         """
         if not self.announced:
             self.announced = True
             self.store.set(_ORDER, json.dumps(record and record.stored()))
             deadline = time.monotonic() + _TAKING_SECONDS
+            # Adding 0 reads the counter.
             while self.store.add(_TAKEN, 0) < self.world - 1 and time.monotonic() < deadline:
                 time.sleep(0.05)
 
@@ -71,7 +73,8 @@ class Launch:
 def find_launch(wanted: Callable[[], int]) -> Launch | None:
     """Return this process's place under torchrun or srun, or None if it runs alone.
 
-    `wanted` gives the ranks that the config asks for. srun's tasks are one job only if it asks for them all.
+    `wanted` returns the number of ranks that the config asks for. srun's tasks form one job only if that is the number
+    of tasks. If the config asks for one rank, each task is a run of its own.
     """
     env = os.environ
     if int(env.get("WORLD_SIZE", 1)) > 1 and "RANK" in env:
@@ -94,7 +97,10 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
 
 
 def with_ranks(config: Config, launch: Launch | None) -> Config:
-    """Return the config with the launcher's ranks. They are part of the recipe, since each adds a batch to a step."""
+    """Return the config with the launcher's numbers of devices and nodes.
+
+    They are part of the recipe, since each rank adds a batch to every step.
+    """
     trainer = config.trainer
     if launch is None:
         if trainer.num_nodes > 1:
@@ -102,8 +108,8 @@ def with_ranks(config: Config, launch: Launch | None) -> Config:
         return config
     count = world_size(trainer)
     nodes = launch.world // launch.per_node
-    unset = () if config.resume else (1,)  # in a new run, the default of 1 gives way to the launcher
-    if count not in (launch.per_node, *unset) or trainer.num_nodes not in (nodes, *unset):
+    also_allowed = () if config.resume else (1,)  # in a new run, the default of 1 gives way to the launcher
+    if count not in (launch.per_node, *also_allowed) or trainer.num_nodes not in (nodes, *also_allowed):
         raise ParingError(
             f"the run has trainer.num_nodes={trainer.num_nodes} and trainer.devices={trainer.devices}, but the "
             f"launcher has started {launch.per_node} ranks on each of {nodes} machines"

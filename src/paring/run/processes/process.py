@@ -57,9 +57,10 @@ def _print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 @contextmanager
 def quiet_libraries(show_warning: Callable[..., None] | None = None) -> Iterator[list[str]]:
-    """Show only Paring's own warnings, each once, and collect them. PARING_DEBUG=1 shows everything.
+    """Show only Paring's own warnings, each once, and yield the list in which they are collected.
 
-    By default they are shown as the caller shows warnings.
+    They are shown with `show_warning`, or by default with the current `warnings.showwarning`. PARING_DEBUG=1 shows the
+    libraries' warnings and logs too.
     """
     seen: list[str] = []
     show_warning = show_warning or warnings.showwarning
@@ -82,7 +83,11 @@ def quiet_libraries(show_warning: Callable[..., None] | None = None) -> Iterator
 
 
 class Signals:
-    """Turns SIGTERM and Ctrl-C into `Interrupted`: at once, or, while `deferred`, when the training loop says."""
+    """Turns SIGTERM and Ctrl-C into `Interrupted`.
+
+    It is normally raised at once. While `deferred` is set, the signal is only noted in `pending`, for the training loop
+    to act on. A second Ctrl-C is never deferred.
+    """
 
     deferred = False
     pending = 0
@@ -102,7 +107,7 @@ class Signals:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Handle the signals within, and then put the caller's handlers back."""
+        """Handle the signals inside the `with` block, and then put the caller's handlers back."""
         before = {number: signal.getsignal(number) for number in _STOPPING_SIGNALS}
         self.deferred, self.pending = False, 0
         self.install()
@@ -130,7 +135,7 @@ _NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 
 
 def exit_status(work: Callable[[], None]) -> int:
-    """Run `work` and return its exit status. A user's mistake gets a message, and only a fault a traceback."""
+    """Run `work` and return its exit status. A user's mistake gets a message, and only a bug gets a traceback."""
     prepare_process()
     try:
         with SIGNALS.installed(), quiet_libraries(_print_warning):

@@ -1,4 +1,4 @@
-"""A digest of each module of the user's that a config names or that those import. None of them is run."""
+"""Digests of the user's modules that a config names, and of those that they import. No module is run to find them."""
 
 import ast
 import hashlib
@@ -23,11 +23,11 @@ _LIBRARIES = {
     "timm",
     "transformers",
 }
-_LONGEST_FOLDER = 200  # characters, from which a string is not taken for a folder's name
+_LONGEST_FOLDER = 200  # a string of this many characters or more is not taken for a folder's name
 
 
 def _files_of(name: str, added: list[str]) -> Iterator[tuple[str, Path]]:
-    """Yield each module that importing `name` runs, with its file: its packages, then itself.
+    """Yield the name and the file of each module that importing `name` would run: its packages, then itself.
 
     `added` are folders that the user's code may put on `sys.path`.
     """
@@ -55,7 +55,8 @@ def _files_of(name: str, added: list[str]) -> Iterator[tuple[str, Path]]:
 def _read(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
     """Return a module's digest, the names that it imports, and the folders that it may add to `sys.path`.
 
-    Comments and layout do not change the digest.
+    If the source mentions `sys.path`, each of its short strings counts as such a folder. Comments and layout do not
+    change the digest.
     """
     try:
         tree = ast.parse(source)
@@ -66,8 +67,8 @@ def _read(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            above = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            names += [".".join(filter(None, (above, node.module, alias.name))) for alias in node.names]
+            relative_to = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            names += [".".join(filter(None, (relative_to, node.module, alias.name))) for alias in node.names]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and b"sys.path" in source:
             if len(node.value) < _LONGEST_FOLDER and node.value.isprintable():
                 folders.append(node.value)
@@ -79,31 +80,32 @@ def _read(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
 
 
 def code_of(values: PlainData) -> Digests:
-    """Map the file of each module that `values` lead to, to its digest.
+    """Map the file of each module that the config `values` name or import, directly or not, to its digest.
 
-    Of the installed packages, only one that a `_target_` names is followed.
+    An installed package is followed only if the config names it.
     """
     pending = [target.replace(":", ".") for names in code_keys(values).values() for target in names]
-    named = {name.partition(".")[0] for name in pending}
+    named_packages = {name.partition(".")[0] for name in pending}
     seen = set()
     digests = {}
-    added: list[str] = []
+    added_folders: list[str] = []
     while pending:
         wanted = pending.pop()
         if wanted in seen or not wanted.partition(".")[0]:
             continue
         seen.add(wanted)
-        for name, path in _files_of(wanted, added):
+        for name, path in _files_of(wanted, added_folders):
             is_package = path.name == "__init__.py"
             is_installed = {"site-packages", "dist-packages"}.intersection(path.parts)
             key = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
-            if key in digests or (is_installed and name.partition(".")[0] not in named):
+            if key in digests or (is_installed and name.partition(".")[0] not in named_packages):
                 continue
             package = name if is_package else name.rpartition(".")[0]
             digests[key], imported, folders = _read(path.read_bytes(), package)
             pending += imported
-            if folders:  # each may be relative to one of these bases, and the bases may be added themselves
+            # A folder may be relative to any of these three bases. The empty name stands for the base itself.
+            if folders:
                 bases = (Path.cwd(), path.parent, path.parent.parent)
                 candidates = (base / folder for folder in (*folders, "") for base in bases)
-                added += map(str, filter(Path.is_dir, candidates))
+                added_folders += map(str, filter(Path.is_dir, candidates))
     return dict(sorted(digests.items()))

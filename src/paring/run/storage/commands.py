@@ -13,13 +13,14 @@ from paring.system.files import PlainData
 
 CALL_AGAIN = "call paring.compress again, with out={!r}"
 Repeats = dict[KeyPath, str]
-"""The paths of the values that a resume must be given again, each with the override to show for it."""
+"""Maps the path of each value that the user must give again on resume to the override that a message shows for it."""
 
 
 def paths_to_repeat(config: PlainData) -> Repeats:
-    """Return the values that a resume must be given again.
+    """Return the values that the user must give again to resume a run with this stored config.
 
-    Those are code to import, which a file must not supply, and credentials, which it lacks.
+    Those are the names of code to import, which a file must never supply, and credentials, which are not stored. The
+    override shows `...` for a credential, and for code that is named inside a list.
     """
     shown = {
         path: names[0] if value_at(config, path) in (names[0], True) else "..."
@@ -29,11 +30,6 @@ def paths_to_repeat(config: PlainData) -> Repeats:
         shown[("plugins",)] = f"[{','.join(config['plugins'])}]"
     shown |= {path: "..." for path, value in leaves(config) if REDACTED in repr(value)}
     return {path: f"{'.'.join(path)}={value}" for path, value in shown.items()}
-
-
-def keys_to_repeat(config: PlainData) -> list[str]:
-    """Return the paths of `paths_to_repeat` as dotted keys."""
-    return [".".join(path) for path in paths_to_repeat(config)]
 
 
 def resume_command(record: Record, folder: Path) -> str:
@@ -46,5 +42,7 @@ def resume_command(record: Record, folder: Path) -> str:
         repeats += [
             f"trainer.{key}={trainer[key]}".replace(" ", "") for key in ("num_nodes", "devices") if trainer[key] != 1
         ]
-    flags = record.flags[:2] if repeats and record.flags[:1] == ["--config-dir"] else []  # the code may lie there
+    flags = (
+        record.flags[:2] if repeats and record.flags[:1] == ["--config-dir"] else []
+    )  # the user's code may be in there
     return shlex.join(["paring", record.command, *flags, path_override("resume", folder), *repeats])

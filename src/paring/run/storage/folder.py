@@ -50,7 +50,11 @@ def model_files(targets: Iterable[Target]) -> list[str]:
 
 @contextmanager
 def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
-    """Create `folder` and hold its lock, which the system frees if the process dies."""
+    """Create `folder` and hold its lock, which the system frees if the process dies.
+
+    If another process has the lock, say `waiting` and wait for up to `timeout` seconds; -1 means no limit. Once the
+    lock is held, files that a killed run left half written are deleted.
+    """
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -73,8 +77,8 @@ def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
 
 
 def changes(earlier: Record, record: Record) -> list[str]:
-    """Return a line for each way in which `record` is another run than `earlier`."""
-    # The data is checked by its fingerprint, and an earlier step by its digest, wherever they have been moved.
+    """Return a line for each difference that makes `record` a different run from `earlier`."""
+    # These paths may differ, since the data is recognised by its fingerprint, and an earlier step by its digest.
     movable = movable_keys(record.config) if record.config.resume else ()
     if record.step and earlier.step:
         movable += ("start",)
@@ -123,7 +127,10 @@ class RunFolder:
         return [path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)]
 
     def manifest(self) -> Manifest:
-        """Return the folder's manifest. One of format 1 may have none; what its run wrote then counts as Paring's."""
+        """Return the folder's manifest.
+
+        A run of format 1 may have none. One is then written, which lists the files of that run as Paring's.
+        """
         manifest = Manifest(self.path)
         record = None if manifest.path.exists() else self.record()
         if record is not None:
@@ -131,7 +138,7 @@ class RunFolder:
         return manifest
 
     def _claim_names(self, record: Record) -> None:
-        """Refuse before any work if a file of the user's is in the way."""
+        """Claim the names of the files that the run will write, so that a user's file in the way is refused early."""
         target = target_of(record.config)
         patterns = [*_FINDINGS, *target.other_files]
         if record.config.data.kind == "table":
@@ -142,7 +149,10 @@ class RunFolder:
         self.manifest().claim([*results, *_NOTES, *self._matching(patterns)], "move it, or set hydra.run.dir")
 
     def _continue(self, record: Record) -> None:
-        """Take over the identity of the run that is here, if it is the same one. Refuse to overwrite another's work."""
+        """If the folder holds the same run, copy its id, group, private file and threads into `record`.
+
+        If it holds the results or the progress of a different run, refuse to overwrite them.
+        """
         earlier = self.record()
         if earlier is None:
             if names := self._matching(_STATE):
@@ -154,7 +164,7 @@ class RunFolder:
             record.run_id = earlier.run_id
             record.group = earlier.group
             record.private = earlier.private or record.private
-            record.threads = record.config.threads or earlier.threads  # the order of sums depends on it
+            record.threads = record.config.threads or earlier.threads  # other threads would sum in another order
         elif self.summary.exists() or self.has_progress or any(self.path.glob("sensitivity*.json")):
             lines = "\n".join(changed)
             key = "`out`" if record.config.model.kind == "given" else "hydra.run.dir or hydra.sweep.dir"
@@ -165,7 +175,10 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, record: Record) -> Iterator[None]:
-        """Hold the folder for `record`. An unfinished run with the same recipe is continued."""
+        """Lock the folder for the run of `record`, and write that record unless the run has finished.
+
+        If the folder holds the same run already, `record` is changed in place to continue it.
+        """
         with locked(self.path, f"Waiting for another process to leave {self.path}", LOCK_SECONDS):
             self._continue(record)
             if not self.summary.exists():

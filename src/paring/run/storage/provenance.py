@@ -24,7 +24,11 @@ def _commit(folder: Path) -> str | None:
 
 
 def environment(threads: int, device: str) -> Environment:
-    """Describe the libraries and the machine. `git_commit` is the working folder's, or else Paring's checkout's."""
+    """Describe the libraries and the machine.
+
+    `git_commit` is the commit of the working folder. If that is in no repository, it is the commit of Paring's
+    checkout.
+    """
     runtimes = (name for target in TARGETS.values() for name in (*target.written_with, *target.packages))
     versions = {"paring": __version__, "python": platform.python_version()}
     for name in (*_LIBRARIES, *runtimes):

@@ -41,7 +41,10 @@ def flatten(values: PlainData, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _hidden_alike(new: Any, old: Any) -> Any:
-    """Return `new`, redacted if `old` is. What is hidden differs between releases, and between machines."""
+    """Return `new`, or the redaction mark if `old` is redacted, so that the two compare as equal.
+
+    This is needed because releases, and machines, differ in which values they redact.
+    """
     return REDACTED if old == REDACTED else new
 
 
@@ -50,15 +53,17 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list
     redacted = redact(old)
     before = dict(flatten(redacted))
     after = dict(flatten(combined(redact(new), redacted, _hidden_alike)))
-    # Where a group has another kind, its other keys are not listed.
-    swapped = [key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)]
+    # If a group's `kind` has changed, only that is listed, and not the group's other keys.
+    swapped_groups = [
+        key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)
+    ]
     return [
         f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
         for key in {**before, **after}
         if before.get(key) != after.get(key)
         and not is_free(key)
         and key not in ignored
-        and (key.endswith(".kind") or not key.startswith(tuple(swapped)))
+        and (key.endswith(".kind") or not key.startswith(tuple(swapped_groups)))
     ]
 
 
@@ -69,7 +74,10 @@ def _number_keys(config: Config) -> list[list[str]]:
 
 
 def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any:
-    """Return `values` with the keys at the paths in `numbers` turned back into whole numbers."""
+    """Return `values` with the keys at the paths in `numbers` turned back into whole numbers.
+
+    `path` is the place of `values` in the whole config.
+    """
     if isinstance(values, list):
         return [_with_numbers(inner, [*path, str(index)], numbers) for index, inner in enumerate(values)]
     if not isinstance(values, dict):
@@ -81,6 +89,7 @@ def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any
     return restored
 
 
+# How a message names a changed digest of a model that was passed to `paring.compress`, by the first word of its key.
 _CHANGES = {
     "tensors": "model: its weights have",
     "results": "model: what it or its task computes has",
@@ -109,7 +118,7 @@ class Record:
     hidden: list[list[str]] = field(default_factory=list)
     """Each key of the recipe whose value is redacted, with a digest of that value."""
     data_state: str = ""
-    """A digest of a folder's files when a sweep's job started. While it holds, a check need not read the data."""
+    """A digest of the data's files when a sweep's job started. If it is unchanged, the data need not be read again."""
 
     number_keys: list[list[str]] = field(default_factory=list)
     """The paths of the config's keys that are whole numbers, which JSON turns into text."""
@@ -119,12 +128,12 @@ class Record:
     first_defaults: bool = False
     """The run began under the first release, whose defaults it keeps."""
     step: int = 0
-    """How many steps have led to the run that this one starts from."""
+    """In a chain of runs, as with `steps=[...]`, how many runs came before this one."""
     from_dense: list[str] = field(default_factory=list)
-    """After such steps, the overrides that make all those steps and this one again, as they may be shared."""
+    """In such a chain, the redacted overrides that repeat every run up to this one, starting from the dense model."""
 
     def follow_defaults_of(self, earlier: "Record") -> None:
-        """Keep the defaults that `earlier` began with, if this is the same command or a resume of it."""
+        """Change this config to the defaults that `earlier` began with, if this repeats or resumes that run."""
         ours, theirs = (sorted(word for word in run.overrides if not is_free(key_of(word))) for run in (self, earlier))
         if ours != theirs and not self.config.resume:
             return
@@ -132,32 +141,36 @@ class Record:
         migrations.keep_former_defaults(self.config, earlier.config, first=self.first_defaults)
 
     def identify(self) -> None:
-        """Take the digests of what the stored config does not show."""
+        """Fill in the fields that identify what the stored config does not show: code and redacted values."""
         self.code = code_of(self.config)
         self.number_keys = _number_keys(self.config)
-        shared = redacted_config(self.config)
+        redacted = redacted_config(self.config)
         self.hidden = [
             [key, secret_digest(value)]
-            for (key, value), (_, shown) in zip(flatten(self.config), flatten(shared), strict=True)
+            for (key, value), (_, shown) in zip(flatten(self.config), flatten(redacted), strict=True)
             if value != shown and not is_free(key)
         ]
-        if shared != redact(self.config):
+        if redacted != redact(self.config):
             self.private = self.private or secrets.token_hex(8)
 
     def config_beside(self, other: "Record") -> Config:
-        """Return this stored config with the current defaults, to compare with `other`. It imports no plugin."""
+        """Return this stored config, filled in with today's defaults so that it can be compared with `other`'s.
+
+        It takes the plug-ins of `other`, so nothing that a stored file names is imported.
+        """
         try:
             task = migrations.task_beside(self.config.task, other.config.task)
             return validate(self.config.changed(plugins=other.config.plugins, task=task))
-        except ParingError:  # of a method that is not registered here, so it differs in any case
+        except ParingError:  # it has a method that is not registered here, so the two differ in any case
             return self.config
 
     def changed_unseen(self, earlier: "Record") -> list[str]:
-        """Return a line for each edit to code or to a redacted value, or only warn under `accept_changes`.
+        """Return a line for each module of the user's, and each redacted value, that has changed since `earlier`.
 
-        Edits to the data's values show in its fingerprint, so its credentials may be renewed.
+        With `accept_changes`, warn of them instead and return no line. Redacted values under `data` are not compared,
+        so the data's credentials may be renewed; a real change of the data shows in its fingerprint.
         """
-        before = earlier.code | {entry[0]: entry[1] for entry in earlier.hidden}
+        before = earlier.code | dict(earlier.hidden)
         now = self.code | {key: digest for key, digest in self.hidden if not key.startswith("data.")}
         changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
         if changed and self.config.accept_changes:
@@ -166,7 +179,7 @@ class Record:
         return changed
 
     def changed_files(self, earlier: "Record") -> list[str]:
-        """Return a line for each file, or digest of a given model, that is not what it was in `earlier`."""
+        """Return a line for each file, or model passed to `paring.compress`, that has changed since `earlier`."""
         lines = []
         for key, digest in self.files.items():
             if earlier.files.get(key, digest) != digest:
@@ -189,7 +202,10 @@ class Record:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
-        """Read what `stored` gave, in this release or an earlier one, with the private text that is kept here."""
+        """Rebuild a record from what `stored` returned, in this release or an earlier one.
+
+        Redacted text is restored from the private file, if this machine has that file.
+        """
         stored = recalled(stored)
         record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
         if isinstance(record.config, dict):
@@ -198,7 +214,7 @@ class Record:
         return record
 
     def shell_command(self) -> str:
-        """Return the command, or the call, that makes this run again, as it may be shared."""
+        """Return the redacted command, or call of `paring.compress`, that repeats this run."""
         words = self.from_dense or redacted_overrides(self.overrides, self.config)
         if self.config.model.kind == "given":
             overrides = shlex.join(without(words, "model", "data"))

@@ -1,7 +1,8 @@
-"""Keeping the text that is given to users' own code out of everything that a run stores, logs or shows.
+"""Keeping the text that is passed to users' own code out of everything that a run stores, logs or shows.
 
-Any such text may be a credential, whatever its key is called. Numbers, and the keys in `share`, are kept. So that a
-run still resumes without it being typed again, the text waits in a private file in the cache, outside the run's folder.
+Any such text may be a credential, whatever its key is called. Numbers are not redacted, and nor are the keys that the
+user lists in the config's `share`. The text is saved in a private file in the cache, outside the run's folder, so that
+a run can resume without the user typing it again.
 """
 
 import json
@@ -30,7 +31,7 @@ _NO_TEXT = re.compile(rf"[\s\[\]]*+(?:{_VALUE}(?:[,\s\[\]]++|$))*+|\$\{{[^{{}}]*
 
 
 def _own_keys(group: str, kind: str | None = None) -> set[str]:
-    """Return the keys that Paring itself reads, for one choice of a group or for any."""
+    """Return the keys of a config group that Paring itself reads: for the option `kind`, or for any option."""
     keys = {"kind", "_target_"}
     for name in kinds_in(group):
         if kind not in (None, name):
@@ -39,7 +40,7 @@ def _own_keys(group: str, kind: str | None = None) -> set[str]:
         if plugin is None:
             keys.update(option_schema(group, name).model_fields)
             continue
-        # Of the options that a user's class declares, only those with fixed choices can hold no secret.
+        # An option that a user's class declares may hold a secret, unless it has a fixed set of choices.
         for key, entry in plugin.options.keys().items():
             declaring = next(base for base in plugin.options.__mro__ if entry.name in get_annotations(base))
             if declaring.__module__.startswith("paring.") or "Literal" in str(entry.type):
@@ -48,7 +49,10 @@ def _own_keys(group: str, kind: str | None = None) -> set[str]:
 
 
 def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) -> Any:
-    """Return the value of `key` with the text for users' code redacted. `private` says that all of it is for such."""
+    """Return the value of `key`, with any text that is meant for the user's code redacted.
+
+    `private` says that the whole value goes to the user's code. A key that is listed in `share` is never redacted.
+    """
     if key in share:
         return value
     if isinstance(value, list):
@@ -59,14 +63,14 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
         private = private or not _LIBRARY.match(str(value["_target_"]))
     elif key in CHOICES:
         private = True
-    own = _SCHEDULER_KEYS if key == "scheduler" else set()
+    parings_keys = _SCHEDULER_KEYS if key == "scheduler" else set()
     if key in CHOICES:
-        own = _own_keys(key, str(value.get("kind", "custom")))
-    shared = dict(value)
-    for name, inner in value.items():
-        if name != "_target_":
-            shared[name] = _without_text(inner, f"{key}.{name}", share, private=private and name not in own)
-    return shared
+        parings_keys = _own_keys(key, str(value.get("kind", "custom")))
+    return dict(value) | {
+        name: _without_text(inner, f"{key}.{name}", share, private=private and name not in parings_keys)
+        for name, inner in value.items()
+        if name != "_target_"
+    }
 
 
 def redacted_config(config: PlainData) -> PlainData:
@@ -83,9 +87,9 @@ def private_texts(config: PlainData) -> list[str]:
 
 
 def _may_be_private(key: str, value: str) -> bool:
-    """Return whether an override may hold text for users' code, judged without its config.
+    """Return whether an override may hold text for users' code, when the config is not at hand.
 
-    A key counts as Paring's own if any choice of its group has it.
+    The chosen options are then unknown, so a key counts as Paring's own if any option of its group has it.
     """
     group, *rest = key.split(".")
     if any(not _LIBRARY.match(name) for name in re.findall(r"_target_['\"]?\s*:\s*['\"]?(\S+)", value)):
@@ -108,34 +112,37 @@ def _deepest_value(values: Any, key: str) -> Any:
 def redacted_overrides(overrides: Overrides, config: PlainData | None = None) -> list[str]:
     """Return the overrides as they may be stored and shown.
 
-    With the `config` that they lead to, exactly those are hidden whose values it hides.
+    If the `config` that they lead to is given, an override is redacted exactly when its value is redacted in that
+    config. Otherwise each override is judged by itself.
     """
-    share = names_in("share", overrides)
-    whole = redact(config or {})
-    shown = redacted_config(config or {})
+    shared_keys = names_in("share", overrides)
+    with_text = redact(config or {})
+    without_text = redacted_config(config or {})
 
     def is_private(key: str, value: str) -> bool:
         if config is None:
-            return _may_be_private(key, value) and not any(f"{key}.".startswith(f"{name}.") for name in share)
-        return _deepest_value(whole, key) != _deepest_value(shown, key) and ("." in key or value.startswith("{"))
+            return _may_be_private(key, value) and not any(f"{key}.".startswith(f"{name}.") for name in shared_keys)
+        return _deepest_value(with_text, key) != _deepest_value(without_text, key) and (
+            "." in key or value.startswith("{")
+        )
 
-    shared = []
+    redacted = []
     for override in overrides:
         key, _, value = override.partition("=")
         is_hidden = not _NO_TEXT.fullmatch(value) and is_private(key.lstrip("+"), value)
-        shared.append(f"{key}={REDACTED}" if is_hidden else redact_override(override))
-    return shared
+        redacted.append(f"{key}={REDACTED}" if is_hidden else redact_override(override))
+    return redacted
 
 
 def redacted_dump(dump: PlainData) -> PlainData:
     """Return what may be shared of Hydra's copy of a multirun's config, which also lists the overrides."""
-    shared = redacted_config(dump)
+    redacted = redacted_config(dump)
     with suppress(KeyError, TypeError):
         # A swept value is not in the config, so the overrides are judged both with the config and without.
         overrides = redacted_overrides(dump["hydra"]["overrides"]["task"], dump)
-        shared["hydra"]["overrides"]["task"] = redacted_overrides(overrides)
-        shared["hydra"]["job"].pop("override_dirname", None)
-    return shared
+        redacted["hydra"]["overrides"]["task"] = redacted_overrides(overrides)
+        redacted["hydra"]["job"].pop("override_dirname", None)
+    return redacted
 
 
 def _private_file(config: object, name: str) -> Path | None:
@@ -147,7 +154,10 @@ def _private_file(config: object, name: str) -> Path | None:
 
 
 def keep_private(config: PlainData, overrides: Overrides, name: str) -> None:
-    """Write the private file, which only its owner can read. What is known to be a credential is not kept even here."""
+    """Write the private file called `name`, which only its owner can read.
+
+    Values that are known to be credentials are left out even of this file.
+    """
     path = _private_file(config, name)
     if path is None:
         return
@@ -162,7 +172,7 @@ def _kept_if_redacted(shown: Any, kept: Any) -> Any:
 
 
 def recalled(stored: Mapping[str, Any]) -> PlainData:
-    """Return a stored record with the text that this machine has kept for it."""
+    """Return a stored record with its redacted text restored from the private file, if this machine has that file."""
     record = dict(stored)
     if path := _private_file(record.get("config"), str(record.get("private", ""))):
         with suppress(OSError, ValueError):

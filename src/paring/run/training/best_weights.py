@@ -1,4 +1,4 @@
-"""Keeping the weights of the best validation in the run's checkpoint, so that they ship however it is resumed."""
+"""Keeping the best-validated weights inside the run's checkpoint, so that they still ship after a resume."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,10 +19,14 @@ class BestWeights(Callback):
 
     metric: Metric
     from_start: bool = False
-    """The sanity check's score counts too, so it must cover the whole validation split."""
+    """Whether the weights from before the training are a candidate too.
+
+    Lightning's sanity check scores them, so it must then cover the whole validation split.
+    """
     best: dict[str, Any] = field(default_factory=dict)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Copy the weights that were just validated. Their score is read in `on_validation_end`."""
         self.validated = packed(pl_module.get_submodule("model"))["state"]
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

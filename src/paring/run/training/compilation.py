@@ -10,16 +10,17 @@ from paring.graph.inputs import Inputs
 from paring.graph.trees import map_tensors
 
 Losses = tuple[Tensor, Tensor, Any]
-"""The loss to minimise, and with no gradient the task's own loss and the model's output."""
+"""The loss to minimise, the task's own loss, and the model's output. Only the first has a gradient."""
 Step = Callable[[Inputs, Any], Losses]
 
 
 def compiled_step(step: Step, *, in_cuda_graph: bool) -> Step:
     """Compile `step`. With `in_cuda_graph`, its forward and backward passes are each replayed from a CUDA graph.
 
-    Methods keep acting on a compiled step. They change masks, ranges and weights in place, where the compiled code
-    reads them, and the compiler makes new code when a flag changes, as it does when norms freeze. That is why the
-    compiler also records the graphs: one recorded by hand would go on replaying the old code.
+    Compression methods still work on a compiled step. They change masks, ranges and weights in place, so the compiled
+    code reads the new values. When they change a flag, as when batch norms freeze, the compiler makes new code. For
+    that reason the CUDA graphs are left to the compiler too: a graph recorded by hand would go on replaying the old
+    code.
     """
     torch.compiler.reset()  # the jobs of a sweep would otherwise use up the compiler's limit of recompilations
     options: dict[str, Any] = {

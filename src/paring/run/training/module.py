@@ -30,13 +30,13 @@ LossTerm = Callable[[Tensor, Any, Inputs], Tensor]
 """Maps the loss so far, the model's output and its input to the whole loss."""
 
 
-def _starved_norms(model: nn.Module, inputs: Inputs) -> list[nn.Module]:
-    """Return the training batch norms that would see a single value for each channel, given this batch of one."""
-    starved = []
+def _norms_with_one_value(model: nn.Module, inputs: Inputs) -> list[nn.Module]:
+    """Return the batch norms in training mode that would see only one value per channel in this batch of one."""
+    affected = []
 
     def note(norm: nn.Module, args: Any) -> None:
         if args[0].shape[2:].numel() == 1:
-            starved.append(norm)
+            affected.append(norm)
 
     norms = (module for module in model.modules() if isinstance(module, _BatchNorm) and module.training)
     hooks = [norm.register_forward_pre_hook(note) for norm in norms]
@@ -44,26 +44,27 @@ def _starved_norms(model: nn.Module, inputs: Inputs) -> list[nn.Module]:
         probe(model, inputs)
     for hook in hooks:
         hook.remove()
-    return starved
+    return affected
 
 
 @contextmanager
-def _lone_sample(model: nn.Module, batch: Batch) -> Iterator[None]:
+def _lone_sample(model: nn.Module, inputs: Inputs, target: Any) -> Iterator[None]:
     """In a batch of one, make each norm that cannot compute a variance use its running statistics."""
-    starved = _starved_norms(model, batch[0]) if len(batch[1]) == 1 else []
-    for norm in starved:
+    norms = _norms_with_one_value(model, inputs) if len(target) == 1 else []
+    for norm in norms:
         norm.training = False
     try:
         yield
     finally:
-        for norm in starved:
+        for norm in norms:
             norm.training = True
 
 
 def set_training_mode(model: nn.Module, task: Scorer) -> None:
     """Put the model in training mode.
 
-    Where the task imitates the model as it evaluates, that applies only to the quantizers and the compressed layers.
+    If the task is to imitate the dense model's outputs in evaluation mode, only the quantizers and the compressed
+    layers are put in training mode.
     """
     model.train(not getattr(task, "imitates_evaluation", False))
     for module in model.modules():
@@ -75,7 +76,10 @@ class TrainingModule(LightningModule):
     """Trains `model` on its task's loss, with any `extra_loss` of the methods, and logs its validation scores."""
 
     finishes_with_fit = False
-    """The caller finishes the methods, after it has saved the state from which training could go on."""
+    """Tells the compression callbacks not to do their final work when the fit ends.
+
+    The caller has them do it later, after it has saved the state from which training could go on.
+    """
 
     def __init__(
         self,
@@ -100,12 +104,14 @@ class TrainingModule(LightningModule):
         self._losses: Step = self._losses_of
 
     def forward(self, inputs: Inputs) -> Any:
-        given = as_call(self.model, inputs)
-        return self.model(*given.args, **given.kwargs)
+        call = as_call(self.model, inputs)
+        return self.model(*call.args, **call.kwargs)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Batch:
-        plain = self.layout == torch.contiguous_format  # with one channel, only a copy gets rid of the other strides
-        return map_tensors(lambda _, x: x.to(memory_format=self.layout, copy=plain), batch[0]), batch[1]
+        """Give the batch's inputs the model's memory layout."""
+        # An image with one channel counts as contiguous even with channels-last strides. Only a copy resets those.
+        must_copy = self.layout == torch.contiguous_format
+        return map_tensors(lambda _, x: x.to(memory_format=self.layout, copy=must_copy), batch[0]), batch[1]
 
     def _diverged(self, name: str, loss: float) -> HopelessError:
         return HopelessError(
@@ -116,7 +122,8 @@ class TrainingModule(LightningModule):
     def _require_finite(self) -> None:
         """Refuse to go on if any loss since the last call was not finite.
 
-        Reading a loss would make each step wait for a GPU, so there this runs only where a step waits anyway.
+        Reading a loss makes the CPU wait for the GPU. So on a GPU this is called only when the step waits anyway, to
+        log or to save.
         """
         total = float(self._loss_sum)
         self._loss_sum = 0.0
@@ -133,7 +140,7 @@ class TrainingModule(LightningModule):
     def _can_replay(self) -> bool:
         """Return whether the step can be replayed from a CUDA graph.
 
-        A replay overwrites the gradients of the one before, so they cannot accumulate, nor wait for other ranks.
+        Each replay overwrites the previous one's gradients, which rules out gradient accumulation and several ranks.
         """
         alone = self.trainer.world_size == 1 and self.trainer.accumulate_grad_batches == 1
         return self.device.type == "cuda" and self.fixed_shapes and alone
@@ -142,20 +149,20 @@ class TrainingModule(LightningModule):
         restore_after_limit()
 
     def _losses_of(self, inputs: Inputs, target: Any) -> Losses:
-        """Return the whole loss, and without gradients the task's loss and the model's output."""
-        # A forward may write to its input, which a teacher still needs.
-        given = inputs if self.extra_loss is None else map_tensors(lambda _, x: x.clone(), inputs)
-        if hasattr(self.task, "showing"):
+        """Return the whole loss, the task's loss and the model's output. The last two are detached."""
+        # The forward pass may change its input in place, and a teacher still needs the original.
+        model_inputs = inputs if self.extra_loss is None else map_tensors(lambda _, x: x.clone(), inputs)
+        if hasattr(self.task, "showing"):  # a detector may compute its loss in its forward pass, and so need the target
             with self.task.showing(self.model, target):
-                output = self.forward(given)
+                output = self.forward(model_inputs)
         else:
-            output = self.forward(given)
+            output = self.forward(model_inputs)
         task_loss = self.task.loss(output, target)
         loss = task_loss if self.extra_loss is None else self.extra_loss(task_loss, output, inputs)
         return loss, task_loss.detach(), map_tensors(lambda _, y: y.detach(), output)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        with _lone_sample(self.model, batch):
+        with _lone_sample(self.model, *batch):
             loss, task_loss, output = self._losses(*batch)
         self._loss_sum = self._loss_sum + loss.detach().float()
         if loss.is_cpu:
@@ -197,7 +204,7 @@ class TrainingModule(LightningModule):
         scores = self.task.scores(self._over_ranks(self._totals))
         if not math.isfinite(scores["loss"]):
             raise self._diverged("validation loss", scores["loss"])
-        scores["images"] = scores.pop("count")
+        scores["images"] = scores.pop("count")  # the history has this name for the count, whatever the samples are
         logged = {f"val/{name}": value for name, value in scores.items()}
         self.log_dict(logged, logger=False)
         if self.trainer.sanity_checking:
@@ -210,15 +217,19 @@ class TrainingModule(LightningModule):
                 entry.scheduler.step(logged[entry.monitor])
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        """Step the scheduler, unless it is a plateau scheduler, which `on_validation_epoch_end` steps."""
         if not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 
     def _fuses_optimizer(self) -> bool:
-        """Return whether the optimizer updates all the weights in one kernel.
+        """Return whether to use a fused optimizer, which updates all the weights in one kernel.
 
-        Lightning leaves it to a fused optimizer to undo a loss scale, and so refuses to clip in mixed precision. In
-        float16, the methods that read or change gradients would see the scaled ones. In float32 on a CPU, the update
-        is a small part of a step, and the plain one gives a seed the weights that it has always given.
+        It is not used with sparse gradients or weights that are not floats, nor in these cases:
+        - With gradient clipping in mixed precision. Lightning refuses that, since it leaves it to a fused optimizer to
+          undo the loss scale.
+        - In float16, where the methods that read or change gradients would see the scaled ones.
+        - In float32 on a CPU. There the update is a small part of a step, and the plain optimizer keeps each seed's
+          results as they have always been.
         """
         precision = self.trainer.precision
         if precision == "16-mixed" or (precision == "bf16-mixed" and self.trainer.gradient_clip_val):
@@ -232,7 +243,8 @@ class TrainingModule(LightningModule):
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         """Give each gradient the strides of its weight.
 
-        A fused optimizer pairs the two by their place in memory, and a callback may have replaced either.
+        A fused optimizer pairs a weight's values with its gradient's by their order in memory, and a callback may have
+        replaced either tensor with one of another layout.
         """
         for group in optimizer.param_groups:
             if not group.get("fused"):

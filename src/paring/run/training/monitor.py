@@ -16,9 +16,9 @@ from paring.system.files import PlainData
 
 @dataclass(eq=False)
 class Monitor(Callback):
-    """Logs the scores of `every` so many steps and of each validation, and keeps them as `history`.
+    """Logs the scores once in `every` steps and after each validation, and keeps them in `history`.
 
-    `seconds` is the time of the optimizer steps with their loading, less validation and saving.
+    `seconds` is the time spent on training steps and on loading their batches. It leaves out validation and saving.
     """
 
     label: str

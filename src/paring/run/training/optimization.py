@@ -17,9 +17,9 @@ from paring.system.user_code import instantiate
 
 
 def _start_momentum(optimizer: Optimizer, *_: object) -> None:
-    """Give each weight a momentum of zero until it has one.
+    """Give a momentum buffer of zeros to each weight that has none yet.
 
-    Fused SGD fails if only some weights have one, as happens where a layer is skipped in the first step.
+    Fused SGD fails if only some weights have a buffer, which happens if a layer is skipped in the first step.
     """
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -42,26 +42,29 @@ class Optimization:
     optimizer: PlainData | None = None
     """A `_target_` and its arguments, in place of `kind`."""
     scheduler: PlainData | None = None
-    """The same, in place of `schedule` and `warmup`. It steps after each `interval`: a `step` or an `epoch`."""
+    """A `_target_` and its arguments, in place of `schedule` and `warmup`. Its `interval` is "step" or "epoch"."""
     cycles: Callable[[int], int] = lambda epochs: 1
-    """For a training of so many epochs, how often a method starts the schedule. Each time gets its share."""
+    """Maps the number of epochs to how many times the methods run the schedule. The cycles share the steps equally."""
 
     @classmethod
     def of(cls, config: Config) -> "Optimization":
-        """Read the config's `optim`. Its keys that are no fields here go to the user's own optimizer."""
-        own = {field.name for field in fields(cls)}
+        """Read the config's `optim` section. Keys that are not fields of this class go to the user's own optimizer."""
+        field_names = {field.name for field in fields(cls)}
         if config.optim.kind == "custom":
-            own.remove("momentum")
-        others = {key: value for key, value in config.optim.items() if key not in own}
-        known = {key: value for key, value in config.optim.items() if key in own}
-        return cls(**known, optimizer=others or None, scheduler=config.scheduler)
+            field_names.remove("momentum")
+        for_users_optimizer = {key: value for key, value in config.optim.items() if key not in field_names}
+        known = {key: value for key, value in config.optim.items() if key in field_names}
+        return cls(**known, optimizer=for_users_optimizer or None, scheduler=config.scheduler)
 
     def factor(self, step: int, total: int) -> float:
-        """Return the learning rate's multiplier: a linear rise over the share `warmup`, then the schedule."""
-        rise = int(self.warmup * total)
-        if step < rise:
-            return (step + 1) / rise
-        progress = (step - rise) / max(total - rise, 1)
+        """Return the learning rate's multiplier at `step`, in a schedule of `total` steps.
+
+        It rises linearly over the first `warmup` share of the steps, and then follows `schedule`.
+        """
+        warmup_steps = int(self.warmup * total)
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps
+        progress = (step - warmup_steps) / max(total - warmup_steps, 1)
         if self.schedule == "cosine":
             return (1 + math.cos(math.pi * progress)) / 2
         return 1 - progress if self.schedule == "linear" else 1.0
@@ -95,7 +98,8 @@ class Optimization:
     def schedule_for(self, optimizer: Optimizer, steps: int, epochs: int) -> dict[str, Any]:
         """Return the schedule of one cycle, in the form that Lightning takes.
 
-        A scheduler that names `total_steps`, `T_max` or `total_iters` gets the cycle's length.
+        If the user's scheduler has a parameter `total_steps`, `T_max` or `total_iters`, it is passed the cycle's
+        length.
         """
         cycles = self.cycles(epochs)
         steps = max(steps // cycles, 1)

@@ -28,7 +28,10 @@ _GRACE_SECONDS = 60  # for a checkpoint that is being written
 
 @contextmanager
 def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterator[Shard]:
-    """Be a member of torch's process group within, on this rank's device. `meeting` says how the ranks meet."""
+    """Join torch's process group on this rank's device, and leave it when the block ends.
+
+    `meeting` holds the keyword of `init_process_group` that says how the ranks find each other.
+    """
     settings = record.config.trainer
     threads_before = torch.get_num_threads()
     backend = "nccl" if main_device(settings).type == "cuda" else "gloo"
@@ -40,7 +43,7 @@ def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterat
     try:
         yield shard
     except BaseException:  # whatever has stopped this rank, it is raised again
-        if backend == "nccl":  # whose orderly end waits for ranks that may never come
+        if backend == "nccl":  # an orderly shutdown of NCCL would wait for ranks that may never come
             torch.distributed.distributed_c10d._abort_process_group()
         raise
     finally:
@@ -50,7 +53,10 @@ def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterat
 
 
 def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[Shard]:
-    """Join the ranks of this machine. They meet through a file, so parallel jobs cannot clash over a port."""
+    """Join the other ranks that Paring has started on this machine.
+
+    They meet through a file in the folder `meeting`, so parallel jobs cannot clash over a port.
+    """
     world = world_size(record.config.trainer)
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -61,10 +67,13 @@ def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[S
 
 @contextmanager
 def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard]:
-    """Join the ranks of a launcher. Rank 0 sends its checkpoint, so that no file system need be shared."""
+    """Join the ranks that torchrun or srun has started.
+
+    Rank 0 sends its `checkpoint` to the others, which write it to their own path, so they need no shared file system.
+    """
     if launch.rank == 0:
         launch.announce(record)
-    place = Shard(launch.rank, launch.world, launch.world // launch.per_node)
+    place = Shard(launch.rank, launch.world, nodes=launch.world // launch.per_node)
     try:
         with _group(record, place, record.threads, store=launch.store) as shard:
             content = [checkpoint.read_bytes() if shard.rank == 0 else b""]
@@ -79,9 +88,10 @@ def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard
 
 
 def _watch(children: Sequence[subprocess.Popen[str]], over: threading.Event) -> None:
-    """End this process if another rank has failed, and the training is not `over` soon after.
+    """End this process if another rank has failed and the training does not end soon afterwards.
 
-    NCCL would leave this rank in a collective until its time-out, half an hour after another rank has died.
+    `over` is set when the training ends. Without this watch, NCCL would keep this rank waiting for the dead one until
+    its time-out of half an hour.
     """
     while not over.wait(0.5):
         if any(child.poll() for child in children) and not over.wait(_GRACE_SECONDS):
@@ -91,7 +101,7 @@ def _watch(children: Sequence[subprocess.Popen[str]], over: threading.Event) -> 
 
 @contextmanager
 def ranks(record: Record, folder: Path) -> Iterator[Shard]:
-    """Start the other ranks afresh for this fit, and leave none behind."""
+    """Start the other ranks for one fit, yield rank 0's shard, and kill those ranks afterwards."""
     world = world_size(record.config.trainer)
     if world == 1:
         yield WHOLE
@@ -108,6 +118,7 @@ def ranks(record: Record, folder: Path) -> Iterator[Shard]:
             with joined(record, 0, Path(meeting)) as shard:
                 yield shard
         except RuntimeError as error:
+            # If another rank's failure caused this error, that rank may need a moment to exit.
             with suppress(subprocess.TimeoutExpired):
                 children[0].wait(2)
             if any(child.poll() for child in children):

@@ -16,7 +16,8 @@ from paring.layers.checkpoints import ParingSection, read_checkpoint, section_fo
 from paring.run.processes.process import SIGNALS, Interrupted
 from paring.run.training.monitor import Monitor
 
-_PLAIN = (bool, int, float, complex, str, bytes, set, torch.dtype, torch.device, type(None))  # which load weights-only
+# The types, besides tensors, that `torch.load` accepts with `weights_only=True`.
+_PLAIN = (bool, int, float, complex, str, bytes, set, torch.dtype, torch.device, type(None))
 
 
 class WholeFiles(CheckpointIO):
@@ -45,9 +46,9 @@ class WholeFiles(CheckpointIO):
 
 
 class Saver(Checkpoint):
-    """Saves after each epoch, by time or steps within one, and on a signal, which it then raises.
+    """Saves the checkpoint after each epoch, and within an epoch at the intervals that `settings` gives.
 
-    `extras` go into the checkpoint's `paring` section.
+    After a signal it saves, and then raises `Interrupted`. `extras` go into the checkpoint's `paring` section.
     """
 
     def __init__(self, path: Path, extras: ParingSection, monitor: Monitor, settings: CheckpointConfig) -> None:
@@ -58,10 +59,10 @@ class Saver(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at = time.monotonic()
         SIGNALS.deferred = True
-        SIGNALS.install()  # over Lightning's handler, which saves nothing and exits with status 0
+        SIGNALS.install()  # this replaces Lightning's handler, which saves nothing and exits with status 0
 
     def _save_if_due(self, trainer: Trainer, due: bool) -> None:
-        """Save if any rank finds it due or has got a signal. After a signal, raise it on every rank."""
+        """Save if a save is due on any rank, or any rank has had a signal. After a signal, stop every rank."""
         signal = SIGNALS.pending
         due = due or time.monotonic() - self.saved_at > self.seconds
         if trainer.world_size > 1:
@@ -79,8 +80,8 @@ class Saver(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        last = batch_idx + 1 >= trainer.num_training_batches or trainer.global_step == trainer.max_steps
-        if stepped and not last:  # after the last batch, validation comes first
+        is_last_batch = batch_idx + 1 >= trainer.num_training_batches or trainer.global_step == trainer.max_steps
+        if stepped and not is_last_batch:  # the last batch is saved at the epoch's end, after validation
             self._save_if_due(trainer, bool(self.steps) and trainer.global_step % self.steps == 0)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

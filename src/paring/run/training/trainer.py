@@ -48,7 +48,7 @@ class _OwnProcesses(LightningEnvironment):
 
 
 def take_device(settings: TrainerConfig, threads: int) -> str:
-    """Take so many threads, say what the job runs on, and return the device's name."""
+    """Set torch's number of threads, say what the job runs on, and return the device's name."""
     torch.set_num_threads(threads)
     name = device_name(main_device(settings))
     count = world_size(settings) * settings.num_nodes
@@ -59,7 +59,7 @@ def take_device(settings: TrainerConfig, threads: int) -> str:
 
 @contextmanager
 def determinism(settings: TrainerConfig) -> Iterator[None]:
-    """Apply `trainer.deterministic` to a whole job. A Trainer alone would cover only what follows it."""
+    """Apply `trainer.deterministic` to a whole job. Lightning would apply it only once a Trainer is built."""
     cudnn = torch.backends.cudnn
     was_enabled = torch.are_deterministic_algorithms_enabled()
     was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -88,7 +88,10 @@ def fit(
     logger: Logger | None = None,
     root: Path | None = None,
 ) -> None:
-    """Train `module`, with `settings` as Lightning's arguments. The loader finds its place from the global step."""
+    """Train `module`, with `settings` as the arguments of Lightning's Trainer.
+
+    When it goes on from a `checkpoint`, the next batch is worked out from the global step, so no loader state is saved.
+    """
     arguments: dict[str, Any] = {
         **settings,
         "accelerator": main_device(settings).type,
@@ -99,9 +102,9 @@ def fit(
 
     def training() -> Iterator[Batch]:
         epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
-        place = seed, epoch, step * trainer.accumulate_grad_batches, shard
+        position = seed, epoch, step * trainer.accumulate_grad_batches, shard
         data.precision = trainer.precision_plugin.forward_context
-        return data.training(*place) if module.device.type == "cpu" else data.training_on(module.device, *place)
+        return data.training(*position) if module.device.type == "cpu" else data.training_on(module.device, *position)
 
     training_loader = Loader(data.batch_count("train", shard.world), training)
     validation_loader = Loader(
@@ -123,6 +126,7 @@ def fit(
     except MisconfigurationException as error:
         raise ParingError(f"trainer: {error}") from error
     except (RuntimeError, ValueError) as error:
+        # An error raised in Lightning's callbacks or connectors, or in a scheduler, is shown without a traceback.
         origin = traceback.extract_tb(error.__traceback__)[-1].filename
         if not re.search(r"lightning.pytorch.(callbacks|trainer.connectors)|optim.lr_scheduler", origin):
             raise
@@ -130,5 +134,6 @@ def fit(
     finally:
         data.stop_feeding()
         scratch.cleanup()
+        # Signals act at once again, unless one is pending. That one is raised below.
         SIGNALS.deferred = bool(SIGNALS.pending)
     SIGNALS.check()
