@@ -1,1 +1,1 @@
-"""Image classification data. Nothing here knows of compression."""
+"""Reading images, tables and users' loaders into batches. Nothing here knows of compression."""

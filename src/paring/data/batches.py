@@ -1,4 +1,8 @@
-"""Batches for training, calibration and evaluation. Each is a function of a seed and a position."""
+"""Batches for training, calibration and evaluation. Each is a function of a seed and a position.
+
+A `position` is a few plain values that say where in a run a random draw is made, such as the seed, the epoch, the step
+and the rank. They seed the draw, so a resumed run gets the same batches.
+"""
 
 import copy
 import hashlib
@@ -32,7 +36,10 @@ Transform = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Shard:
-    """The part of each training step that one process takes: its `rank` among `world`, on `nodes` machines."""
+    """The part of each training step that one process takes.
+
+    `world` is the number of processes, `rank` is this one's index among them, and `nodes` is the number of machines.
+    """
 
     rank: int = 0
     world: int = 1
@@ -48,7 +55,10 @@ WHOLE = Shard()
 
 @dataclass
 class Loader:
-    """Offers what Lightning needs of a loader. `batches` is called on the first `next`, once a resume is done."""
+    """Offers what Lightning needs of a loader: a length and an iterator.
+
+    `batches` is not called until the first batch is asked for, by when a resumed run has restored its state.
+    """
 
     length: int
     batches: Callable[[], Iterable[Batch]]
@@ -64,11 +74,12 @@ class Data(ABC):
     """The train, val and test splits of a run, as batches that depend only on a seed and a position."""
 
     classes: list[str]
-    """For regression, the names of the outputs."""
+    """The names of the classes, or for regression the names of the outputs."""
     shape: tuple[int, ...]
+    """The shape of one sample's input, without the batch axis."""
     preprocessing: PlainData
     fingerprint: str
-    """Changes with the images, labels, splits or preprocessing, and not with where they are stored."""
+    """A digest that changes with the samples, labels, splits or preprocessing, but not with where they are stored."""
     notes: list[str]
     sizes: Mapping[str, int]
     """The number of samples in each split."""
@@ -79,31 +90,34 @@ class Data(ABC):
     labels: LabelForm = "class"
     """The form of the targets."""
     task: Mapping[str, Any] = MappingProxyType({})
-    """The task's settings that follow from the data or the model. They are plain data, which the file carries."""
+    """The task's settings that follow from the data or the model, as plain data that the exported file carries."""
     live: Mapping[str, Any] = MappingProxyType({})
-    """The task's settings that are objects, and so stay in this process."""
+    """The task's settings that are Python objects. They cannot be stored, so they exist only in this process."""
     batch_size: int | None = None
-    """None where the batches are the user's own."""
+    """The number of samples in a batch, or None if the batches come from the user's own loaders."""
     derived_splits: Set[str] = frozenset()
-    """The splits that came out of the training data."""
+    """The splits that were set aside from the training data."""
     dynamic_axes: Sequence[Mapping[int, str]] = ()
     """For each input tensor, the axes besides the batch whose size varies, and their names."""
     largest: Mapping[str, int] = MappingProxyType({})
     """The largest size of each of the `dynamic_axes`."""
     model_is_trained: bool = False
-    """The model comes trained for these classes, as a task that builds its own models has found."""
+    """Whether the model comes trained for these classes. A task that builds its own models sets this."""
     input_names: Sequence[str] | None = None
     """The names of the exported file's inputs, where they are not the usual ones."""
     precision: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Enters the precision of the training, for data that runs a model to get its targets."""
+    """Returns a context that applies the training's precision, for data that runs a model to get its targets."""
 
     @property
     def as_read(self) -> "Data":
-        """The data with its own labels, where the dense model's outputs have taken their place."""
+        """The data with the labels that it was read with.
+
+        That is this object, except in the subclass that replaces the labels by the dense model's outputs.
+        """
         return self
 
     def in_batches_of(self, size: int | None) -> Self:
-        """Return a copy with this batch size. Batches that are the user's own keep theirs."""
+        """Return a copy with this batch size. The size stays as it is if the batches come from the user's loaders."""
         other = copy.copy(self)
         if size and self.batch_size:
             other.batch_size = size
@@ -124,7 +138,7 @@ class Data(ABC):
 
     @property
     def typical(self) -> Any:
-        """Inputs whose first sample is one to time, and to count MACs on."""
+        """A batch of inputs whose first sample is representative, so that latency and MACs are measured on it."""
         return next(self.evaluation("val"))[0]
 
     @property
@@ -135,10 +149,10 @@ class Data(ABC):
     def usual_sizes(self) -> dict[str, int]:
         """Return the size of each of the `dynamic_axes` in the `typical` inputs."""
         pairs = zip(tensor_list(self.typical), self.dynamic_axes, strict=False)
-        return {label: tensor.shape[axis] for tensor, axes in pairs for axis, label in axes.items()}
+        return {name: tensor.shape[axis] for tensor, axes in pairs for axis, name in axes.items()}
 
     def save_beside(self, folder: Path) -> None:  # noqa: B027
-        """Write what the exported file's user needs to prepare an input."""
+        """Write into `folder` whatever a user of the exported file needs to prepare an input, such as a tokenizer."""
 
     def require_labels(self, split: str, work: str, advice: str) -> None:
         """Refuse to do `work` on a split that has no labels."""
@@ -175,25 +189,30 @@ class Data(ABC):
 
     @abstractmethod
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
-        """Yield the same `samples` training samples in each of `views` different augmentations."""
+        """Yield `samples` training samples `views` times over, with another augmentation each time."""
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
         """Yield `samples` samples that stand for the whole validation split, the same ones each time."""
         return first_samples(self.evaluation("val"), samples)
 
     def sharded_evaluation(self, split: str, shard: Shard, ignored: Transform) -> Iterator[Batch]:
-        """Yield this rank's batches. A rank that runs short repeats one with an `ignored` target, to keep in step."""
-        for index, batch in enumerate(self.evaluation(split)):
+        """Yield this rank's share of a split's batches.
+
+        All ranks must take as many steps, so a rank that is one batch short also gets the split's last batch. `ignored`
+        changes the target of that batch so that it is not scored twice.
+        """
+        for index, (inputs, target) in enumerate(self.evaluation(split)):
             if index % shard.world == shard.rank:
-                yield batch
-        if index % shard.world < shard.rank:
-            yield batch[0], ignored(batch[1])
+                yield inputs, target
+        if index % shard.world < shard.rank:  # the last batch went to an earlier rank
+            yield inputs, ignored(target)
 
 
 def first_samples(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
     """Yield batches until they hold `samples` samples.
 
-    Only a lone tensor is cut short, since other inputs may have their batch on any axis.
+    The last batch is cut to size only if its inputs and its labels are one tensor each, since other inputs may have
+    their samples along any axis.
     """
     for inputs, labels in batches:
         if isinstance(inputs, Tensor) and isinstance(labels, Tensor):
@@ -218,15 +237,20 @@ class IndexedData(Data):
 
     batch_size: int
     splits: Splits
-    """It has train, val and test, in that order."""
+    """The indices of the samples in train, val and test, in that order."""
 
-    def _count(self, splits: Splits, labels: Tensor, hashes: SampleHashes | None) -> None:
-        """Keep the splits, count their samples and classes, and note repeated samples. The label -1 stands for none."""
+    def _set_splits(self, splits: Splits, labels: Tensor, hashes: SampleHashes | None) -> None:
+        """Store the splits, count their samples and classes, and add a note if they share samples.
+
+        `labels` has each sample's class, or -1 for a sample without a label.
+        """
         self.splits = {name: splits[name] for name in SPLITS}
         self.sizes = {name: len(splits[name]) for name in SPLITS}
-        own = {name: labels[splits[name]] for name in SPLITS}
-        self.class_counts = {name: y[y >= 0].bincount(minlength=len(self.classes)).tolist() for name, y in own.items()}
-        self.unlabelled = {name: len(y) for name, y in own.items() if (y < 0).any()}
+        by_split = {name: labels[splits[name]] for name in SPLITS}
+        self.class_counts = {
+            name: y[y >= 0].bincount(minlength=len(self.classes)).tolist() for name, y in by_split.items()
+        }
+        self.unlabelled = {name: len(y) for name, y in by_split.items() if (y < 0).any()}
         if hashes is not None:
             self.notes += repeat_notes({name: hashes[splits[name].numpy()] for name in SPLITS})
 
@@ -244,10 +268,10 @@ class ImageData(IndexedData):
     """Batches of a collection's images, which training crops and flips at random."""
 
     augments_on_device = True
-    """`_stored_batch` works wherever the images are, and never waits for that device."""
+    """Whether `_stored_batch` can run on the device that holds the images, without making the CPU wait for it."""
     _feed: "Workers | ImageData | None" = None
     """What gives `training_on` its batches: worker processes, or a copy whose images are on the device."""
-    _fed_training: object = None
+    _feed_made_for: object = None
     """The device, seed, shard and batch size that `_feed` was made for."""
 
     def __init__(
@@ -265,6 +289,7 @@ class ImageData(IndexedData):
         self.pad = pad
         self.flip = flip
         self.transforms = transforms
+        # `feeding_workers` counts the processes that feed an accelerator, and `workers` the threads that read files.
         self.feeding_workers = workers
         self.workers = 0 if isinstance(collection.images, Tensor) else reading_threads(workers)
         self.classes = collection.classes
@@ -272,39 +297,41 @@ class ImageData(IndexedData):
         self.derived_splits = collection.derived_splits
         self.shape = collection.preprocessing.shape
         self.preprocessing = collection.preprocessing.describe()
-        self._count(collection.splits, collection.labels, collection.hashes)
+        self._set_splits(collection.splits, collection.labels, collection.hashes)
         description = collection.digest, self.classes, self.preprocessing, pad, flip
         self.fingerprint = fingerprint_of(description, [collection.labels, *self.splits.values()])
         if pad is not None and pad > max(*self.shape[1:], 64):
             raise ParingError(f"data.pad={pad} is wider than the images, so most crops would be blank")
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
-        """Return random crops as bytes, and their labels. Any thread can make them."""
+        """Return random crops of these images, still as bytes, and their labels. This is safe to call on any thread."""
         images = self.collection.load(indices)
         crops = self.collection.preprocessing.cropped(images, generator_for(*position), pad=self.pad, flip=self.flip)
         return crops, self.collection.labels[indices]
 
     def _transformed(self, stored: Batch, *position: object) -> Batch:
-        """Apply the user's transforms to each image.
+        """Apply the user's transforms to each image of a `_stored_batch`.
 
-        They draw from the global generators, so only a process's main thread may run them.
+        Transforms draw from the global random generators, so only a process's main thread may call this.
         """
         if not self.transforms:
             return stored
+        crops, labels = stored
         with kept_generators():
             seed_everything("transforms", *position)
-            try:
-                images = [reduce(lambda x, step: step(x), self.transforms, x) for x in stored[0].permute(0, 3, 1, 2)]
+            try:  # the crops have their channels last, and transforms take them first
+                images = [reduce(lambda x, step: step(x), self.transforms, x) for x in crops.permute(0, 3, 1, 2)]
             except (TypeError, ValueError, RuntimeError) as error:
                 raise ParingError(f"data.transforms must take uint8 tensors, and not normalise: {error}") from error
         for image in images:
             if not isinstance(image, Tensor) or image.shape != self.shape or image.dtype != torch.uint8:
                 raise ParingError(f"data.transforms must give uint8 tensors of {self.shape}; Paring normalises them")
-        return torch.stack(images).permute(0, 2, 3, 1).contiguous(), stored[1]
+        return torch.stack(images).permute(0, 2, 3, 1).contiguous(), labels
 
     def _finished(self, stored: Batch) -> Batch:
-        """Return the batch as the model takes it, on whatever device its bytes are."""
-        return self.collection.preprocessing.normalised(stored[0]), stored[1]
+        """Turn a batch of bytes into the floats that the model takes, on the device where those bytes are."""
+        crops, labels = stored
+        return self.collection.preprocessing.normalised(crops), labels
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
         load = self._loader(seed, epoch, shard)
@@ -313,11 +340,15 @@ class ImageData(IndexedData):
             yield self._finished(self._transformed(stored, seed, epoch, index, shard.rank))
 
     def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
-        """Keep images that fit on the device, which augments them. Otherwise have worker processes send it bytes."""
-        training = device, seed, shard, self.batch_size
-        if self._fed_training != training:
+        """Yield the batches of `training` on the device.
+
+        If all the images fit on the device, they are kept and augmented there. Otherwise worker processes augment them
+        and send the bytes over. Whichever is chosen is kept for the following epochs.
+        """
+        settings = device, seed, shard, self.batch_size
+        if self._feed_made_for != settings:
             self.stop_feeding()
-            self._fed_training = training
+            self._feed_made_for = settings
             self._feed = self._moved_to(device) or self._workers_for(device, seed, shard)
         if isinstance(self._feed, Workers):
             return map(self._finished, self._feed.epoch(epoch, start))
@@ -327,7 +358,7 @@ class ImageData(IndexedData):
     def stop_feeding(self) -> None:
         if isinstance(self._feed, Workers):
             self._feed.stop()
-        self._feed = self._fed_training = None
+        self._feed = self._feed_made_for = None
 
     def _moved_to(self, device: torch.device) -> Self | None:
         """Return a copy whose images are on the device, if they fit and the device can augment them."""
@@ -342,10 +373,10 @@ class ImageData(IndexedData):
 
     def _workers_for(self, device: torch.device, seed: int, shard: Shard) -> Workers:
         """Return processes that crop and transform this shard's batches."""
-        loader_of = lru_cache(maxsize=1)(partial(self._loader, seed, shard=shard))
+        loader_of_epoch = lru_cache(maxsize=1)(partial(self._loader, seed, shard=shard))
 
         def prepare(epoch: int, index: int) -> Batch:
-            return self._transformed(loader_of(epoch)(index), seed, epoch, index, shard.rank)
+            return self._transformed(loader_of_epoch(epoch)(index), seed, epoch, index, shard.rank)
 
         count = max(torch.get_num_threads() - 1, 1) if self.feeding_workers is None else self.feeding_workers
         return Workers(prepare, self.batch_count("train", shard.world), device, count)

@@ -1,4 +1,4 @@
-"""Taking some of the samples of a user's batches, from all over them."""
+"""Taking a subset of the samples in a user's batches, spread over all the batches."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -31,33 +31,33 @@ def _sample_shapes(batch: Batch) -> list[torch.Size]:
 
 def _concatenated(parts: list[Any]) -> Any:
     tensors = [tensors_in(part) for part in parts]
-    return map_tensors(lambda key, _: torch.cat([own[key] for own in tensors]), parts[0])
+    return map_tensors(lambda key, _: torch.cat([of_part[key] for of_part in tensors]), parts[0])
 
 
 def joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
     """Join neighbouring batches whose samples have the same shapes, up to `most` samples."""
     parts: list[Any] = []
-    held = 0
+    joined_size = 0
     for batch in batches:
         size = len(first_tensor(batch))
-        if parts and (_sample_shapes(parts[0]) != _sample_shapes(batch) or held + size > most):
+        if parts and (_sample_shapes(parts[0]) != _sample_shapes(batch) or joined_size + size > most):
             yield _concatenated(parts)
             parts = []
-            held = 0
+            joined_size = 0
         parts.append(batch)
-        held += size
+        joined_size += size
     if parts:
         yield _concatenated(parts)
 
 
 def _whole_batches(batches: Iterable[Batch], share: float) -> Iterator[Batch]:
-    """Yield this share of the batches, at even steps."""
-    owed = 0.0
-    for batch in batches:
-        owed += len(batch[1]) * share
+    """Yield evenly spaced batches that together hold this share of the samples."""
+    owed = 0.0  # the samples that are due so far, less those that were yielded
+    for inputs, target in batches:
+        owed += len(target) * share
         if owed > 0:
-            owed -= len(batch[1])
-            yield batch
+            owed -= len(target)
+            yield inputs, target
 
 
 def _rows_of(batch: Any, rows: Tensor) -> Any:
@@ -65,7 +65,7 @@ def _rows_of(batch: Any, rows: Tensor) -> Any:
 
 
 def chosen_rows(batches: Iterable[Any], is_chosen: Tensor) -> Iterator[Any]:
-    """Yield the chosen samples of each batch, or the whole of one that cannot be taken apart.
+    """Yield the chosen samples of each batch. A batch that cannot be taken apart is yielded whole, if it has any.
 
     `is_chosen` has a flag for every sample of all the batches.
     """
@@ -79,17 +79,19 @@ def chosen_rows(batches: Iterable[Any], is_chosen: Tensor) -> Iterator[Any]:
 
 
 def evenly_drawn(batches: Iterable[Batch], count: int, samples: int, generator: torch.Generator) -> Iterator[Batch]:
-    """Yield about `samples` of the `count` samples, in batches of the given size. Each has the same chance.
+    """Yield about `samples` of the `count` samples in `batches`. Every sample has the same chance to be drawn.
 
-    Batches that cannot be divided are taken whole, at even steps.
+    The drawn samples are joined into batches no larger than the first. If batches cannot be taken apart, evenly spaced
+    ones are yielded whole.
     """
     rest = iter(batches)
     first = next(rest)
+    _, target = first
     batches = chain([first], rest)
     if samples >= count:
         yield from batches
-    elif isinstance(first[1], Tensor) and has_rows(first, len(first[1])):
+    elif isinstance(target, Tensor) and has_rows(first, len(target)):
         is_chosen = torch.randperm(count, generator=generator) < samples
-        yield from joined(chosen_rows(batches, is_chosen), len(first[1]))
+        yield from joined(chosen_rows(batches, is_chosen), len(target))
     else:
         yield from _whole_batches(batches, samples / count)

@@ -1,4 +1,4 @@
-"""Keeping an accelerator busy: batches are prepared in other processes, and cross from pinned memory."""
+"""Keeping an accelerator busy: batches are prepared in other processes, and copied to it from pinned memory."""
 
 import atexit
 import itertools
@@ -17,16 +17,19 @@ from paring.graph.trees import map_tensors
 
 Prepare = Callable[[int, int], Any]
 """Makes a batch from its epoch and its index in that epoch."""
-_RESIDENT_SHARE = 0.1  # of a GPU's free memory; the default `data.memory_mb` fits on a card of 24 GB
+_GPU_SHARE_FOR_IMAGES = 0.1  # of a GPU's free memory; the default `data.memory_mb` fits on a card of 24 GB
 
 
 def reading_threads(workers: int | None) -> int:
-    """Return how many threads read images, unless an accelerator is training. `workers` is `data.workers`."""
+    """Return how many threads read images. `workers` is `data.workers`.
+
+    The training batches of an accelerator do not use these threads, since `Workers` prepares them.
+    """
     return workers if workers is not None else max(min(torch.get_num_threads(), 8), 2)
 
 
 def sent(batch: Any, device: torch.device) -> Any:
-    """Return the batch on the device. A copy to a GPU starts from pinned memory, so nothing waits for it."""
+    """Return the batch on the device. A copy to a GPU is made from pinned memory, so the CPU does not wait for it."""
 
     def send(_: object, x: Tensor) -> Tensor:
         pinned = x.pin_memory() if device.type == "cuda" and x.is_cpu else x
@@ -40,12 +43,15 @@ def fits_on(device: torch.device, images: Tensor) -> bool:
     if device.type != "cuda":
         return False
     free_bytes, _ = torch.cuda.mem_get_info(device)
-    return images.nbytes <= _RESIDENT_SHARE * free_bytes
+    return images.nbytes <= _GPU_SHARE_FOR_IMAGES * free_bytes
 
 
 @dataclass
 class _Batches(Dataset[Any]):
-    """All the batches of a training, by their number. It is its own sampler, which counts from `first` without end."""
+    """All the batches of a training, numbered across its epochs.
+
+    It serves a DataLoader both as the data set and as the sampler: iterating over it counts up from `first` for ever.
+    """
 
     prepare: Prepare
     per_epoch: int
@@ -54,7 +60,8 @@ class _Batches(Dataset[Any]):
     def __getitem__(self, number: int) -> Any:
         try:
             return self.prepare(*divmod(number, self.per_epoch))
-        except ParingError as error:  # which the loader would raise again with a traceback in its message
+        except ParingError as error:
+            # `Workers.epoch` raises it. Raised here, the DataLoader would add a traceback to its message.
             return error
 
     def __iter__(self) -> Iterator[int]:
@@ -62,9 +69,9 @@ class _Batches(Dataset[Any]):
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
-    """Ignore the signals that stop a job.
+    """Make a worker process ignore the signals that stop a job.
 
-    A scheduler signals every process of a job, and the training still needs a batch to reach its checkpoint.
+    A scheduler signals every process of a job, but the training still needs a batch to reach its checkpoint.
     """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -73,7 +80,8 @@ def _leave_signals_to_the_trainer(_: int) -> None:
 class Workers:
     """Processes that prepare the batches of a whole training. They share the data by forking, so they need Linux.
 
-    They start once, and work ahead into the next epoch while the last one is validated and saved.
+    They start once, and prepare the next epoch's batches while the finished epoch is validated and saved. On other
+    systems, the main process prepares the batches.
     """
 
     def __init__(self, prepare: Prepare, per_epoch: int, device: torch.device, count: int) -> None:
@@ -87,7 +95,7 @@ class Workers:
             sampler=self.source,
             collate_fn=lambda batch: batch,
             pin_memory=device.type == "cuda",
-            generator=torch.Generator(),  # or it would draw from the training's
+            generator=torch.Generator(),  # or the loader would draw from the training's global generator
             num_workers=count,
             persistent_workers=count > 0,
             multiprocessing_context="fork" if count else None,
@@ -101,7 +109,7 @@ class Workers:
         """Yield the epoch's batches on the device, from the one with the index `start`."""
         per_epoch = self.source.per_epoch
         for number in range(epoch * per_epoch + start, (epoch + 1) * per_epoch):
-            if number != self.next_number:
+            if number != self.next_number:  # at the start, or after a jump, the workers must begin at this batch
                 self.source.first = number
                 self.batches = iter(self.loader)
             batch = next(self.batches)

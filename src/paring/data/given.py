@@ -19,8 +19,8 @@ from paring.graph.trees import first_tensor, tensor_list
 from paring.system.seeding import generator_for, seed_everything
 
 _KEYWORDS = {"train": "data", "val": "val", "test": "test"}  # the argument of `paring.compress` for each split
-_FEW_BATCHES = 10  # with this many or more, the samples that are set aside are put together in full batches
-_MOST_BATCHES = 100_000  # of a stream with no length, which may have no end
+_FEW_BATCHES = 10  # a list with fewer batches is always divided by sample, and its parts are not joined again
+_MOST_BATCHES = 100_000  # that are read from a stream, which may have no end
 LoaderOfSplit = dict[str, Any]
 """Each split's DataLoader, or its sequence of batches."""
 Shares = Mapping[str, float]
@@ -29,7 +29,10 @@ Shares = Mapping[str, float]
 
 @dataclass
 class Loaders:
-    """Stands for a DataModule. `cut` names the splits that were set aside from the training data."""
+    """Stands in for a DataModule: it has a method such as `train_dataloader` for each of its `loaders`.
+
+    `derived_splits` names the splits that were set aside from the training data.
+    """
 
     loaders: LoaderOfSplit
     derived_splits: set[str]
@@ -42,11 +45,11 @@ class Loaders:
             setattr(self, name, lambda split=split: self.loaders[split])
 
 
-def _parts_of(data: Any, *sequences: type) -> Any:
-    """Return the values of a dict, the items of one of these types of sequence, or else a list of the data alone."""
+def _parts_of(data: Any, *sequence_types: type) -> Any:
+    """Return a dict's values, or the items of a sequence that has one of these types, or else `[data]`."""
     if isinstance(data, Mapping):
         return data.values()
-    return data if isinstance(data, sequences) else [data]
+    return data if isinstance(data, sequence_types) else [data]
 
 
 def _as_dataset(data: Any, name: str) -> Any:
@@ -63,8 +66,13 @@ def _as_dataset(data: Any, name: str) -> Any:
 
 
 def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -> Any:
-    """Return a DataLoader or a sequence of batches. Tensors that lie side by side in a tuple or a dict are samples."""
+    """Return the data as a DataLoader or a sequence of batches. `name` is the argument that it was passed as.
+
+    A tuple or a dict of tensors is a data set, with one sample in each row of its tensors. Only the argument `data` is
+    shuffled, and only if `shuffled` is true.
+    """
     data = _as_dataset(data, name)
+    # A Hugging Face data set is not one of torch's, and is recognised by its `column_names`.
     if isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "column_names")):
         shuffle = shuffled and name == "data" and not isinstance(data, IterableDataset)
         data = DataLoader(data, batch_size, shuffle)
@@ -92,13 +100,17 @@ def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
 
 
 def _divided(count: int, shares: Shares, seed: int, noun: str) -> dict[str, list[int]]:
-    """Deal out `count` indices at random. Those of `test` are sorted; the start of `val` must be a fair sample."""
+    """Divide the indices below `count` at random among `train` and the splits of `shares`.
+
+    The indices of `test` are sorted. Those of `val` stay shuffled, so that its first samples are a fair sample. `noun`
+    is what an error calls the things that are counted.
+    """
     order = torch.randperm(count, generator=generator_for(seed, "given")).tolist()
     splits = {}
     for split, share in shares.items():
-        held = min(max(round(share * count), 1), MOST_HELD_OUT)
-        splits[split] = order[:held] if split == "val" else sorted(order[:held])
-        order = order[held:]
+        size = min(max(round(share * count), 1), MOST_HELD_OUT)
+        splits[split] = order[:size] if split == "val" else sorted(order[:size])
+        order = order[size:]
     if not order:
         raise ParingError(f"`data` has {count} {noun}, too few to set any aside; give more, or pass val= and test=")
     return {"train": order, **splits}
@@ -124,12 +136,13 @@ def _has_rows(batch: Any) -> bool:
 
 
 def _set_aside(loader: Any, shares: Shares, seed: int, *, whole_batches: bool = False) -> LoaderOfSplit:
-    """Divide the training data into `train` and the splits of `shares`: by sample if it can be, or else by batch."""
+    """Divide the training data into `train` and the splits of `shares`: by sample if possible, or else by batch."""
     if visits_each_once(loader):
         parts = _divided(len(loader.dataset), shares, seed, "samples")
         return {split: part_of(loader, indices, training=split == "train") for split, indices in parts.items()}
     if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
-        seed_everything("sampler")  # only what the sampler draws may be used, and each sample in one split alone
+        # Use only the samples that the loader's sampler draws, and each of them once, so that no two splits share it.
+        seed_everything("sampler")
         drawn = sorted({int(index) for index in loader.sampler})
         return _set_aside(part_of(loader, drawn, training=False), shares, seed)
     batches = _read_once(loader, "data") if isinstance(loader, DataLoader) else loader
@@ -148,6 +161,7 @@ def loaders_for(data: Any, val: Any, test: Any, settings: DataConfig, *, whole_b
     """
     given = {"train": data, "val": val, "test": test}
     for split, part in given.items():
+        # A DataModule is replaced by its loaders.
         if any(hasattr(part, name) for name in LOADERS.values()):
             set_up(part)
             wanted = [split]

@@ -32,12 +32,17 @@ from paring.system.progress import Progress
 from paring.system.seeding import derive_seed, generator_for, seed_everything
 
 LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
-_WHOLE_PASS = "all-"  # starts a fingerprint of all the batches; a stored one without it is of the first ones only
-_READ_TWICE = 64  # samples, by which a loader shows whether it repeats itself
+# The prefix of a fingerprint that covers all the batches. A stored fingerprint without it covers only the first ones.
+_WHOLE_PASS = "all-"
+_READ_TWICE = 64  # samples that are read again, to see whether a loader gives the same ones each time
 
 
 def usual_reading(batch: Any) -> Batch:
-    """Read `(inputs, labels)`, a dict with or without labels, or inputs alone. Collated inputs are the arguments."""
+    """Return the inputs and the labels of a batch, with None for the labels if it has none.
+
+    A batch may be `(inputs, labels)`, a dict with or without labels, or inputs alone. If the inputs are a list, its
+    items are the model's arguments.
+    """
     if isinstance(batch, Mapping):
         inputs = dict(batch)
         labels = inputs.pop(label_key_in(batch), None)
@@ -56,7 +61,10 @@ def has_loader(module: Any, split: str) -> bool:
 
 
 def set_up(module: Any) -> None:
-    """Prepare a DataModule for every split. One that splits at random is seeded to split alike both times."""
+    """Prepare a DataModule for every split.
+
+    Both calls of `setup` get the same seed, so that a module which splits its data at random does so alike each time.
+    """
     if hasattr(module, "prepare_data"):
         seed_everything("setup")
         module.prepare_data()
@@ -75,39 +83,50 @@ def visits_each_once(loader: Any) -> bool:
     if not is_indexed(loader) or not loader.batch_size:
         return False
     sampler: Any = loader.sampler
-    plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
-    return plain and len(sampler) == len(sampler.data_source)
+    is_plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
+    return is_plain and len(sampler) == len(sampler.data_source)
 
 
-def _varying_axes(shapes: list[list[torch.Size]], counts: list[int]) -> tuple[list[dict[int, str]], dict[str, int]]:
-    """Name each axis whose size differs among the batches, besides the batch axis, and give its largest size.
+def _varying_axes(
+    shapes: list[list[torch.Size]], batch_sizes: list[int]
+) -> tuple[list[dict[int, str]], dict[str, int]]:
+    """Find the axes whose size differs among the batches, besides the batch axis.
 
-    `shapes` has each batch's input shapes, and `counts` its samples. Axes that always have one size share a name.
+    `shapes` has the shapes of each batch's inputs, and `batch_sizes` the number of samples in each batch. Return the
+    names of each input's varying axes, and the largest size for each name. Axes share a name if they are equal in size
+    in every batch.
     """
     if len({tuple(map(len, batch)) for batch in shapes}) > 1:
         raise ParingError("the batches differ in the number of their inputs, or of those inputs' axes")
     # For each input and each of its axes, the size in every batch.
     series = [list(zip(*of_input, strict=True)) for of_input in zip(*shapes, strict=True)]
     varying = dict.fromkeys(sizes for axes in series for sizes in axes if len(set(sizes)) > 1)
-    varying.pop(tuple(counts), None)
+    varying.pop(tuple(batch_sizes), None)  # an axis of these sizes is the batch axis
     names = {sizes: "length" if len(varying) == 1 else f"size{index}" for index, sizes in enumerate(varying)}
-    named = [{axis: names[sizes] for axis, sizes in enumerate(axes) if sizes in names} for axes in series]
-    return named, {name: max(sizes) for sizes, name in names.items()}
+    named_axes = [{axis: names[sizes] for axis, sizes in enumerate(axes) if sizes in names} for axes in series]
+    return named_axes, {name: max(sizes) for sizes, name in names.items()}
 
 
-def _marks(inputs: Any, count: int) -> list[int]:
-    """Return a hash of each of `count` samples. A tensor that does not start with the batch counts for all of them."""
+def _sample_hashes(inputs: Any, count: int) -> list[int]:
+    """Return a hash of each of the `count` samples in a batch's inputs.
+
+    A tensor whose first axis is not the batch belongs to all the samples, and goes into every hash.
+    """
     arrays = [tensor.numpy() for tensor in tensor_list(inputs)]
     by_sample = [array for array in arrays if array.shape[:1] == (count,)]
     shared = [array.tobytes() for array in arrays if array.shape[:1] != (count,)]
-    shared_mark = sample_hash(b"".join(shared)) if shared else 0
+    shared_hash = sample_hash(b"".join(shared)) if shared else 0
     return [
-        sample_hash(b"".join(array[index].tobytes() for array in by_sample)) ^ shared_mark for index in range(count)
+        sample_hash(b"".join(array[index].tobytes() for array in by_sample)) ^ shared_hash for index in range(count)
     ]
 
 
 class LoaderData(Data):
-    """Seeds every generator before each batch, and resumes by loading and dropping the batches already seen."""
+    """The batches of a DataModule's loaders. `reading` takes each batch apart into inputs and labels.
+
+    To make the batches repeatable, every random generator is seeded before each one. A run resumes by loading and
+    dropping the batches that it has already seen.
+    """
 
     def __init__(
         self,
@@ -120,31 +139,34 @@ class LoaderData(Data):
         self.module = module
         self.reading = reading
         self.labels = labels
-        self.read_as = labels  # a task may change `labels`, but not how the batches are read
+        self.read_as = labels  # a task may later change `self.labels`, but the batches are still read in this form
         self.notes = []
         set_up(module)
-        self.counts = {split: len(self._loader(split)) for split in LOADERS}
+        self.batch_counts = {split: len(self._loader(split)) for split in LOADERS}
         self.preprocessing = {"defined_by": type(module).__name__}
-        self.kept: dict[str, Spool[Batch]] = {}  # the held-out splits that would differ if they were read again
-        found = self._survey(progress)
-        highest = max(max(counts, default=0) for counts in found.values())
+        # The stored batches of each held-out split that would differ if it were read again.
+        self.kept: dict[str, Spool[Batch]] = {}
+        label_counts = self._survey(progress)
+        highest_label = max(max(counts, default=0) for counts in label_counts.values())
         if labels == "none":
             self.unlabelled = self.sizes
             self.outputs = 0
         are_indices = labels in ("class", "mask")
-        count = getattr(module, "num_classes", None) or (highest + 1 if highest or are_indices else self.outputs)
+        num_classes = getattr(module, "num_classes", None) or (
+            highest_label + 1 if highest_label or are_indices else self.outputs
+        )
         names = getattr(module, "classes", None)
-        self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
+        self.classes = [str(name) for name in (range(num_classes) if names is None or not len(names) else names)]
         if are_indices:
-            self._require_indices_from_zero(found, highest)
+            self._require_indices_from_zero(label_counts, highest_label)
         self.class_counts = {
-            split: [found[split][label] if are_indices else 0 for label in range(len(self.classes))]
+            split: [label_counts[split][label] if are_indices else 0 for label in range(len(self.classes))]
             for split in LOADERS
         }
 
-    def _require_indices_from_zero(self, found: Mapping[str, Counter[int]], highest: int) -> None:
+    def _require_indices_from_zero(self, label_counts: Mapping[str, Counter[int]], highest: int) -> None:
         """Refuse a label beyond the last class, and note labels that seem to count from 1."""
-        from_one = not any(counts[0] for counts in found.values())
+        from_one = not any(counts[0] for counts in label_counts.values())  # no sample has the label 0
         if highest >= len(self.classes):
             hint = " They count from 1, so subtract 1." if from_one else ""
             raise ParingError(f"a label is {highest}, but labels of {len(self.classes)} classes count from 0.{hint}")
@@ -152,15 +174,22 @@ class LoaderData(Data):
             self.notes.append("No sample has the label 0. If labels count from 1, subtract 1: outputs count from 0.")
 
     def _take_shapes_from(self, inputs: Any, target: Any) -> None:
-        """Set the shape of a sample, the number of outputs, and the `example` of inputs other than one float tensor."""
+        """Set the shape of a sample and the number of outputs from one batch.
+
+        Unless the inputs are one float tensor, also keep a copy of them for `example`, with every float set to 0 and
+        every other value to 1.
+        """
         self.shape = tuple(first_tensor(inputs).shape[1:])
         self.outputs = target.shape[1] if isinstance(target, Tensor) and target.dim() > 1 else 1
-        self.outline = None
+        self.blank_inputs = None
         if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
-            self.outline = map_tensors(lambda _, x: torch.full_like(x, 0 if x.is_floating_point() else 1), inputs)
+            self.blank_inputs = map_tensors(lambda _, x: torch.full_like(x, 0 if x.is_floating_point() else 1), inputs)
 
     def _count_labels(self, target: Any, counts: Counter[int]) -> list[int]:
-        """Add the samples of each class to `counts`, and return what stands for the target in the fingerprint."""
+        """Add a batch's samples to the `counts` of their classes. A mask counts once for each class that it holds.
+
+        Return the numbers that represent the target in the fingerprint: its classes, or else a hash of each tensor.
+        """
         if self.read_as == "class":
             classes: list[int] = target.tolist()
             counts.update(classes)
@@ -171,37 +200,42 @@ class LoaderData(Data):
         return [sample_hash(part.numpy().tobytes()) for part in tensor_list(target)]
 
     def _survey(self, progress: Progress) -> dict[str, Counter[int]]:
-        """Read everything once, for the fingerprint, the shapes and repeated samples. Return the labels' counts."""
+        """Read every split once, and return the number of samples with each label in each split.
+
+        This also sets the fingerprint, the shapes and the sizes, notes samples that the splits share, and stores a
+        held-out split that is not the same each time.
+        """
         digest = hashlib.sha256()
         hashes: dict[str, list[int]] = {split: [] for split in LOADERS}
-        labels = {split: Counter[int]() for split in LOADERS}
+        label_counts = {split: Counter[int]() for split in LOADERS}
         shapes, batch_sizes = [], []
-        for split, count in self.counts.items():
+        for split, count in self.batch_counts.items():
             if not count:
                 raise ParingError(f"{self._name_of(split)} is empty")
-            for done, (x, y) in enumerate(self._batches(split, 0, 0), 1):
+            for done, (inputs, target) in enumerate(self._batches(split, 0, 0), 1):
                 if split == "test" and done == 1:
-                    self._take_shapes_from(x, y)
-                hashes[split] += _marks(x, len(y))
-                shapes.append([tensor.shape for tensor in tensor_list(x)])
-                batch_sizes.append(len(y))
-                label_marks = self._count_labels(y, labels[split])
-                digest.update(repr((split, hashes[split][-len(y) :], label_marks)).encode())
+                    self._take_shapes_from(inputs, target)
+                hashes[split] += _sample_hashes(inputs, len(target))
+                shapes.append([tensor.shape for tensor in tensor_list(inputs)])
+                batch_sizes.append(len(target))
+                target_summary = self._count_labels(target, label_counts[split])
+                digest.update(repr((split, hashes[split][-len(target) :], target_summary)).encode())
                 progress(f"Reading {split}", done, count)
-            if split != "train" and not self._repeats(split, hashes[split]):
+            if split != "train" and not self._reads_alike_twice(split, hashes[split]):
                 self.kept[split] = Spool(self._batches(split, 0, 0))
-        for batch in self._unsampled():
-            tensor_marks = [sample_hash(part.float().numpy().tobytes()) for part in tensor_list(batch)]
-            digest.update(repr(tensor_marks).encode())
+        for batch in self._whole_training_set():
+            tensor_hashes = [sample_hash(part.float().numpy().tobytes()) for part in tensor_list(batch)]
+            digest.update(repr(tensor_hashes).encode())
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
         self.dynamic_axes, self.largest = _varying_axes(shapes, batch_sizes)
         self.notes += repeat_notes(hashes)
-        self.sizes = {split: len(found) for split, found in hashes.items()}
-        return labels
+        self.sizes = {split: len(of_split) for split, of_split in hashes.items()}
+        return label_counts
 
-    def _repeats(self, split: str, hashes: list[int]) -> bool:
-        """Return whether a second pass gives the same samples, as it does not if they are augmented without a seed."""
-        again = [mark for x, y in first_samples(self._batches(split, 0, 0), _READ_TWICE) for mark in _marks(x, len(y))]
+    def _reads_alike_twice(self, split: str, hashes: list[int]) -> bool:
+        """Return whether a second pass starts with the same samples. It does not if they are augmented unseeded."""
+        batches = first_samples(self._batches(split, 0, 0), _READ_TWICE)
+        again = [value for inputs, target in batches for value in _sample_hashes(inputs, len(target))]
         return again == hashes[: len(again)]
 
     def _name_of(self, split: str) -> str:
@@ -209,8 +243,11 @@ class LoaderData(Data):
         names = getattr(self.module, "split_names", {})
         return f"`{names[split]}`" if split in names else f"the DataModule's {LOADERS[split]}"
 
-    def _unsampled(self) -> Iterable[Any]:
-        """Return batches of the whole training set if one epoch may miss some of it, and otherwise none."""
+    def _whole_training_set(self) -> Iterable[Any]:
+        """Return batches of the whole training set for the fingerprint, or none if one epoch covers that set anyway.
+
+        An epoch may miss samples if it draws them with a sampler, or drops its last batch.
+        """
         seed_everything("unsampled")
         loader = self._loader("train")
         if not is_indexed(loader) or not loader.batch_sampler:
@@ -225,7 +262,7 @@ class LoaderData(Data):
         if fingerprint.startswith(_WHOLE_PASS):
             return fingerprint == self.fingerprint
         first_batches = [next(self._batches(split, 0, 0)) for split in LOADERS]
-        return fingerprint == migrations.first_loader_fingerprint(settings, self.counts, first_batches)
+        return fingerprint == migrations.first_loader_fingerprint(settings, self.batch_counts, first_batches)
 
     def _loader(self, split: str) -> Any:
         """Return the module's loader for this split, and refuse one that cannot be counted or scored in full."""
@@ -240,9 +277,10 @@ class LoaderData(Data):
         return loader
 
     def _batches(self, split: str, *position: object, part: Any = None) -> Iterator[Batch]:
-        """Yield a split's inputs and targets, with every generator seeded by the position.
+        """Yield a split's inputs and targets, with every random generator seeded by the position.
 
-        `part` is a loader of some of the split's samples, to read in place of the whole.
+        In training, the position is the seed and the epoch. The survey and the evaluation always use 0 and 0. If `part`
+        is given, it is a loader of some of the split's samples, and is read in place of the whole split.
         """
         seed_everything(split, *position)
         loader = self._loader(split) if part is None else part
@@ -251,7 +289,7 @@ class LoaderData(Data):
             if isinstance(generator, torch.Generator):
                 generator.manual_seed(derive_seed(split, *position))
         if getattr(loader, "persistent_workers", False):
-            loader._iterator = None  # workers that live on would carry their random state along
+            loader._iterator = None  # restart the workers, which would keep their random state of the last pass
         batches = iter(loader)
         for index in range(len(loader)):
             seed_everything(split, *position, index)
@@ -269,10 +307,11 @@ class LoaderData(Data):
 
     @property
     def example(self) -> Any:
-        return super().example if self.outline is None else self.outline
+        return super().example if self.blank_inputs is None else self.blank_inputs
 
     def batch_count(self, split: str, world: int = 1) -> int:
-        return self.counts[split] // world if split == "train" else math.ceil(self.counts[split] / world)
+        count = self.batch_counts[split]
+        return count // world if split == "train" else math.ceil(count / world)
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
         steps = self.batch_count("train", shard.world)
@@ -283,12 +322,12 @@ class LoaderData(Data):
         return iter(self.kept[split]) if split in self.kept else self._batches(split, 0, 0)
 
     def _drawn(self, split: str, samples: int, *position: object) -> Iterator[Batch]:
-        """Yield samples from all over a split, which may be sorted by class."""
+        """Yield about `samples` samples drawn from all over a split, since it may be sorted by class."""
         loader = self._loader(split)
         generator = generator_for("drawn", split, *position)
         whole = self.evaluation(split) if split != "train" else self._batches(split, *position)
         if isinstance(getattr(loader, "sampler", None), RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
-            return first_samples(whole, samples)
+            return first_samples(whole, samples)  # the loader shuffles them itself
         if visits_each_once(loader) and split not in self.kept:
             chosen = torch.randperm(len(loader.dataset), generator=generator)[:samples].tolist()
             return self._batches(split, *position, part=part_of(loader, chosen, training=False))
@@ -297,9 +336,10 @@ class LoaderData(Data):
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         if views > 1:
             raise ParingError("calibration.views needs a built-in data set or a folder")
-        return self._drawn("train", samples, seed, -1)
+        return self._drawn("train", samples, seed, -1)  # -1 stands in for the epoch, and is none of the training's
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
+        # A validation loader that Paring set aside is in random order, so its first samples are a fair sample.
         is_shuffled = "val" in self.derived_splits and isinstance(self._loader("val"), DataLoader)
         if samples >= self.sizes["val"] or is_shuffled:
             return super().validation_sample(samples)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 SampleHashes = NDArray[np.int64]
-"""`sample_hash` each sample, which is equal for equal samples."""
+"""The `sample_hash` of each sample. Equal samples have equal hashes."""
 _NOTABLE_SHARE = 0.01  # of a split's samples; fewer repeats get no note
 
 

@@ -13,7 +13,10 @@ SPLITS = ("train", "val", "test")
 Splits = dict[str, Tensor]
 """The indices of each split's samples."""
 MOST_HELD_OUT = 5000
-"""The most samples that are set aside for validation, whatever its share. It also bounds a caller's test split."""
+"""The most samples that are set aside for validation, whatever its share.
+
+It also limits the test split that is set aside from the data passed to `paring.compress`.
+"""
 
 
 def shuffled(indices: Tensor, *position: object) -> Tensor:
@@ -22,7 +25,7 @@ def shuffled(indices: Tensor, *position: object) -> Tensor:
 
 
 def _hold_out(splits: Splits, strata: Tensor, name: str, share: float, seed: int) -> None:
-    """Move a seeded, stratified sample out of `train`, leaving each class at least one sample."""
+    """Move `share` of each class's samples from `train` to the new split `name`. Each class keeps at least one."""
     train = shuffled(splits["train"], seed, name)
     if name == "val":
         share = min(share, MOST_HELD_OUT / len(train))
@@ -47,10 +50,10 @@ def complete_splits(
     noun: str,
     val_from: str = "train",
 ) -> set[str]:
-    """Add `val` and `test` to `splits` where they lack, and return the names of those that came out of `train`.
+    """Add `val` and `test` to `splits` if they are missing, and return the names of those taken from `train`.
 
-    `strata` has each sample's class. Without `test`, `val` becomes it.
-    With `val_from="test"`, a missing `val` is half of `test`. `noun` is what a message calls the samples.
+    `strata` has each sample's class. If there is a `val` but no `test`, the `val` becomes the test split. With
+    `val_from="test"`, a missing `val` is made from half of `test`. `noun` is what an error calls the samples.
     """
     if "test" not in splits and "val" in splits:
         splits["test"] = splits.pop("val")
@@ -60,7 +63,7 @@ def complete_splits(
         if len(test) < 2:
             raise ParingError(f"data.val_from=test needs at least two test {noun}")
         splits.update(test=test[::2].sort().values, val=test[1::2].sort().values)
-    cut = {"val", "test"} - splits.keys()
+    derived = {"val", "test"} - splits.keys()
     for name, share in (("test", test_share), ("val", val_share)):
         if name not in splits:
             _hold_out(splits, strata, name, share, seed)
@@ -70,7 +73,7 @@ def complete_splits(
     splits["val"] = shuffled(splits["val"], seed, "order")
     if len(splits["train"]) < 2:
         raise ParingError(f"training needs at least two {noun}")
-    return cut
+    return derived
 
 
 def shares_in(settings: DataConfig) -> dict[str, Any]:

@@ -12,13 +12,14 @@ from paring.plugins.task import LabelForm
 IGNORED = -100
 """The label with which torch and transformers leave a sample or a token out."""
 _VOID = 255  # the value with which masks mark a pixel to ignore
-_FORMS = {
+_EXPECTED_LABELS = {
     "values": "one tensor",
     "flags": "one tensor",
     "mask": "class indices of [batch, height, width]",
     "class": f"class indices from 0, or one-hot rows, with {IGNORED} for a sample to ignore",
     "flag": f"0 and 1, with {IGNORED} for one to ignore",
 }
+"""What an error says that the labels of each form must be. Labels of any other form are not checked."""
 
 
 def are_distributions(labels: Tensor) -> bool:
@@ -35,7 +36,7 @@ def are_whole(labels: Tensor) -> bool:
 
 
 def form_of(labels: Any, loader: str) -> LabelForm:
-    """Return the form of a batch's labels, where there is no model yet to tell by."""
+    """Return the form of a batch's labels from the labels alone, for when no model has been built yet."""
     if not tensors_in(labels):
         return "none"
     if not isinstance(labels, Tensor):
@@ -54,14 +55,20 @@ def form_of(labels: Any, loader: str) -> LabelForm:
 
 
 def _indices(labels: Tensor, axes: int) -> Tensor | None:
-    """Return class indices with this number of axes, or None if the labels are not class indices."""
+    """Return the labels as class indices with this number of axes, or None if they are not class indices.
+
+    The labels may have one more axis after the batch, along which they are one-hot or which has size 1.
+    """
     if labels.dim() == axes + 1:
         labels = labels.float().argmax(1) if are_distributions(labels) else labels.squeeze(1)
     return labels.long() if labels.dim() == axes and (labels == labels.long()).all() else None
 
 
 def _yes_or_no(labels: Tensor) -> Tensor | None:
-    """Return labels from 0 to 1 as [batch] or [batch, channels, ...], with -1 for what is ignored, or else None."""
+    """Return labels from 0 to 1 as [batch] or [batch, channels, ...], with -1 for each one to ignore.
+
+    Return None if any label is out of that range.
+    """
     labels = labels.float()
     ignored = labels == IGNORED
     if not (ignored | ((labels >= 0) & (labels <= 1))).all():
@@ -72,7 +79,7 @@ def _yes_or_no(labels: Tensor) -> Tensor | None:
     return labels[:, None] if labels.dim() == 3 else labels
 
 
-def _of_tensor(labels: Tensor, form: LabelForm) -> Tensor | None:
+def _in_form(labels: Tensor, form: LabelForm) -> Tensor | None:
     """Return the labels in this form, or None if they cannot have it."""
     if form in ("values", "flags"):
         return labels.float()
@@ -95,13 +102,13 @@ def as_target(labels: Any, inputs: Any, form: LabelForm, loader: str) -> Any:
             f"{loader} must give (inputs, labels), or a dict with the key 'labels'; without any, set task=fidelity"
         )
     is_one_tensor = isinstance(labels, Tensor) and labels.dim() > 0
-    if form not in _FORMS:
+    if form not in _EXPECTED_LABELS:
         labels = in_float32(labels)
         return labels if is_one_tensor else Targets(labels, len(first_tensor(inputs)))
-    target = _of_tensor(labels, form) if is_one_tensor else None
+    target = _in_form(labels, form) if is_one_tensor else None
     if target is None:
         raise ParingError(
-            f"the labels of {loader} must be {_FORMS[form]}; for others see task=regression and task=custom, or "
-            "task=fidelity to ignore them"
+            f"the labels of {loader} must be {_EXPECTED_LABELS[form]}; for others see task=regression and task=custom, "
+            "or task=fidelity to ignore them"
         )
     return target

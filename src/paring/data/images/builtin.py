@@ -45,7 +45,8 @@ def _read_idx(stem: Path) -> Pixels:
     path = stem if stem.is_file() else stem.with_name(f"{stem.name}.gz")
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        shape = np.frombuffer(content, ">u4", content[3], 4)
+        # The fourth byte is the number of axes. Each axis's size follows in 4 bytes, and then come the values.
+        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
         return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
     except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
         raise ParingError(f"cannot read {path} as an IDX file: {error}") from error
@@ -63,13 +64,15 @@ def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str],
     """Return the classes of one of torchvision's data sets, and its train and test splits."""
     from torchvision import datasets
 
-    make = getattr(datasets, _TORCHVISION[kind])
-    if root.name == getattr(make, "base_folder", make.__name__):  # torchvision appends that folder itself
+    dataset_class = getattr(datasets, _TORCHVISION[kind])
+    if root.name == getattr(
+        dataset_class, "base_folder", dataset_class.__name__
+    ):  # torchvision appends that folder itself
         root = root.parent
-    timeout = socket.getdefaulttimeout()
+    callers_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)
     try:
-        splits = [make(root, train=train, download=download) for train in (True, False)]
+        splits = [dataset_class(root, train=train, download=download) for train in (True, False)]
     except (RuntimeError, OSError) as error:
         why = f"the download failed ({str(error).splitlines()[-1]})" if download else "data.download is false"
         raise ParingError(
@@ -77,7 +80,7 @@ def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str],
             "there, point data.root at a copy, or use data=fashion_mini, which is built in."
         ) from error
     finally:
-        socket.setdefaulttimeout(timeout)
+        socket.setdefaulttimeout(callers_timeout)
     classes = _IDX_CLASSES.get(kind, splits[0].classes)
     return classes, [(np.asarray(split.data), np.asarray(split.targets)) for split in splits]
 
@@ -85,7 +88,11 @@ def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str],
 def read_builtin(
     kind: str, root: Path, wanted: Preprocessing, *, download: bool = True, memory_mb: float = 2048
 ) -> Collection:
-    """Return a built-in data set. Images that must be resized are kept so only if they fit in `memory_mb`."""
+    """Return a built-in data set, at the size that the `wanted` preprocessing asks for.
+
+    If the images must be resized, the resized ones are kept in memory only if they fit in `memory_mb`. Otherwise each
+    is resized whenever it is read.
+    """
     if kind == "fashion_mini":
         with np.load(FASHION_MINI) as stored:
             arrays = [(stored[f"{split}_images"], stored[f"{split}_labels"]) for split in ("train", "test")]
@@ -99,7 +106,7 @@ def read_builtin(
     channels = 1 if images.ndim == 3 else 3
     preprocessing = wanted.resolved((images.shape[1], images.shape[2]), channels)
     everything = torch.arange(len(labels))
-    train_size = len(arrays[0][1])
+    _, train_labels = arrays[0]
 
     def read_one(index: int) -> Pixels:
         return preprocessing.fit(Image.fromarray(images[index]))
@@ -107,7 +114,7 @@ def read_builtin(
     collection = Collection(
         classes,
         torch.from_numpy(labels).long(),
-        {"train": everything[:train_size], "test": everything[train_size:]},
+        {"train": everything[: len(train_labels)], "test": everything[len(train_labels) :]},
         preprocessing,
         hashlib.sha256(images.data).hexdigest(),
         read_one,

@@ -20,7 +20,10 @@ Result = TypeVar("Result")
 
 
 def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """Map in order on threads, since Pillow releases the GIL, and never run far ahead of the consumer."""
+    """Yield `work(item)` for each item in order, computed on `workers` threads and only a few items ahead.
+
+    Threads are enough for images, since Pillow releases the GIL.
+    """
     if workers < 1:
         yield from map(work, items)
         return
@@ -37,22 +40,23 @@ def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) 
 def gather(
     images: Iterable[Pixels], most: int, steps: Preprocessing, memory_mb: float, extra_channels: int = 0
 ) -> tuple[Pixels, SampleHashes, str]:
-    """Return the images as one array, their hashes, and their digest. The array is empty unless `most` images fit.
+    """Return the images as one array, a hash of each image, and a digest of them all.
 
-    `extra_channels` follow those of each image, and count for the digest but not for its mark.
+    There are at most `most` images. If that many would not fit in `memory_mb`, the array is empty. Each image may be
+    followed by `extra_channels`, such as its mask, which count for the digest but not for the image's hash.
     """
     channels = steps.shape[0]
     shape = (most, *steps.stored, channels + extra_channels)
     fits = math.prod(shape) <= memory_mb * 2**20
-    held = np.empty(shape if fits else (0, *shape[1:]), np.uint8)
+    array = np.empty(shape if fits else (0, *shape[1:]), np.uint8)
     digest = hashlib.sha256()
     hashes = []
     for index, pixels in enumerate(images):
         if fits:
-            held[index] = pixels
+            array[index] = pixels
         digest.update(pixels.tobytes())
         hashes.append(sample_hash(pixels[..., :channels].tobytes()))
-    return held[: len(hashes)], np.array(hashes), digest.hexdigest()
+    return array[: len(hashes)], np.array(hashes), digest.hexdigest()
 
 
 @dataclass
@@ -65,11 +69,11 @@ class Collection:
     preprocessing: Preprocessing
     digest: str
     images: Tensor | Callable[[int], Pixels]
-    """uint8 [N, H, W, C], or a function that reads one of them."""
+    """All the images as uint8 [N, H, W, C], or a function that reads the image with a given index."""
     notes: list[str] = field(default_factory=list)
     hashes: SampleHashes | None = None
     derived_splits: set[str] = field(default_factory=set)
-    """The splits that came out of `train`."""
+    """The splits that were set aside from `train`."""
 
     def load(self, indices: Tensor) -> Tensor:
         """Return the images at these indices, as uint8 [N, H, W, C]."""
@@ -78,7 +82,7 @@ class Collection:
         return torch.from_numpy(np.stack([self.images(index) for index in indices.tolist()]))
 
     def complete_splits(self, **shares: Any) -> None:
-        """Set aside the splits that are missing, by the keywords of `complete_splits`."""
+        """Set aside the splits that are missing. `shares` are keywords for the function `splits.complete_splits`."""
         if "test" not in self.splits and "val" in self.splits:
             self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
         self.derived_splits = complete_splits(self.splits, self.labels, noun="images", **shares)

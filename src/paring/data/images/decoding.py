@@ -1,4 +1,4 @@
-"""Reading one image file as people keep them."""
+"""Reading one image file, in any of the formats, orientations and bit depths that people have."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,17 +17,17 @@ MAX_PIXELS = 64_000_000
 MAX_BYTES = 512 * 2**20
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm",
             ".pbm", ".pnm", ".avif", ".heic", ".heif", ".jp2")  # fmt: skip
-# What a file may turn out to be, whatever its name. Pillow hands some other formats to outside programs.
+# The formats that are opened, whatever a file's name says. Pillow would run outside programs for some other formats.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_BYTES >> 20} MB"
-_FEWEST_LEVELS = 24  # of the 256 that an image is read into
+_FEWEST_LEVELS = 24  # the fewest of the 256 grey levels that a 16-bit image must fill once it is scaled to 8 bits
 _ORIENTATION = 0x0112  # EXIF's tag
 
 
 @contextmanager
 def _opened(path: str) -> Iterator[Image.Image]:
     """Open an image without decoding it. Refuse one that is too large, or in another format than `_FORMATS`."""
-    with open(path, "rb") as stream:  # Pillow does not turn a TIFF that it maps from a named file
+    with open(path, "rb") as stream:  # given a path, Pillow would memory-map a TIFF and not turn it upright
         if os.fstat(stream.fileno()).st_size > MAX_BYTES:
             raise ParingError(_TOO_LARGE)
         Image.init()
@@ -46,6 +46,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
 def image_size(path: str) -> Size:
     """Return the height and the width as displayed, from the header alone."""
     with _opened(path) as image:
+        # The orientations from 5 to 8 swap the width and the height. For a TIFF, Pillow has swapped them already.
         turned = (image.format == "TIFF" or "exif" in image.info) and image.getexif().get(_ORIENTATION, 1) >= 5
         return (image.width, image.height) if turned and image.format != "TIFF" else (image.height, image.width)
 
@@ -62,11 +63,16 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def _deep_range(path: str) -> tuple[int, int, int] | None:
-    """Return a 16-bit image's darkest and brightest ordinary value and its largest, or None for another image."""
+    """Return the darkest, the brightest and the very largest value of a 16-bit image, or None for any other image.
+
+    The darkest and the brightest leave out the most extreme 0.1% of the pixels. For a colour image, the three numbers
+    only say whether it is bright enough.
+    """
     with _opened(path) as image:
         if image.mode.startswith("I"):
             low, high, peak = np.quantile(np.asarray(image), (0.001, 0.999, 1))
             return int(low), int(high), int(peak)
+        # Pillow decodes 16-bit colour to 8 bits, so only the raw mode in its tiles, such as RGB;16B, shows the depth.
         if any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())) and image.mode.startswith("RGB"):
             is_bright = np.asarray(image)[..., :3].max() >= _FEWEST_LEVELS  # Pillow keeps the high byte
             return 0, 65535 if is_bright else 0, 65535
@@ -74,31 +80,32 @@ def _deep_range(path: str) -> tuple[int, int, int] | None:
 
 
 def unless_16(bits: int | None) -> int | None:
-    """Return a bit depth as a preprocessing states it, where None stands for all 16 bits."""
+    """Return a bit depth as `Preprocessing.bit_depth` holds it, where None stands for all 16 bits."""
     return None if bits == 16 else bits
 
 
 def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int | None:
-    """Return the bits that 16-bit files really use, such as a camera's 12. Return None for all 16, or no such file.
+    """Return how many bits the 16-bit files among `paths` really use, such as a camera's 12.
 
-    It is one number for all the images, since scaling each by itself would hide how bright it is. With
-    `strict`, values that would fill few of 256 levels are refused.
+    Return None if they use all 16, or if there is no such file. It is one number for all the images, since scaling each
+    by itself would hide how bright it is. With `strict`, refuse images whose values would fill few of the 256 grey
+    levels.
     """
     ranges = []
     for path in paths:
         with suppress(Exception):  # an unreadable file is named where it is decoded
-            if found := _deep_range(path):
-                ranges.append(found)
+            if value_range := _deep_range(path):
+                ranges.append(value_range)
     if not ranges:
         return None
     lows, highs, peaks = zip(*ranges, strict=True)
     low, peak = min(lows), max(peaks)
-    usual = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
+    usual_high = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
     depth = next((bits for bits in (8, 10, 12, 14) if peak < 2**bits), 16)
-    if strict and depth > 8 and peak > low and (usual - low) * 256 < _FEWEST_LEVELS * 2**depth:
+    if strict and depth > 8 and peak > low and (usual_high - low) * 256 < _FEWEST_LEVELS * 2**depth:
         raise ParingError(
             f"the 16-bit images reach {peak:,}, but most of their values lie from {low:,} to "
-            f"{usual:,}, which would leave few grey levels. Say how many bits they use, as in data.bit_depth=12. "
+            f"{usual_high:,}, which would leave few grey levels. Say how many bits they use, as in data.bit_depth=12. "
             "Colour images must use all 16."
         )
     return unless_16(depth)

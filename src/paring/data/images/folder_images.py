@@ -24,9 +24,9 @@ from paring.system.progress import Progress, counted
 
 Result = TypeVar("Result")
 Problems = dict[str, str]
-"""The reason why each of some files cannot be read."""
+"""Maps the path of each unreadable file to the reason why it cannot be read."""
 _FILES_PER_JOB = 64  # which a thread reads in one go
-_SMALL = 128 * 128  # pixels; below this, threads lose more to the GIL than they gain
+_SMALL = 128 * 128  # pixels; images no larger are read without threads, which lose more to the GIL than they gain
 
 
 def chunks(items: Iterable[Result], size: int) -> Iterator[list[Result]]:
@@ -43,7 +43,7 @@ def _readable(
     workers: int = 0,
     progress: Progress = lambda *_: None,
 ) -> Iterator[tuple[str, Result]]:
-    """Yield each path with what `read` gives for it. Those that cannot be read go to `problems`."""
+    """Yield each path with what `read` returns for it. A file that cannot be read is added to `problems` instead."""
 
     def attempt(path: str) -> Result | str:
         try:
@@ -68,7 +68,10 @@ def unreadable(
 
 
 def require_readable(paths: list[str], *, skip: bool) -> tuple[set[Size], Problems]:
-    """Read the headers alone, and return the sizes that occur and why each file to `skip` cannot be read."""
+    """Read only the files' headers. Return the image sizes that occur, and the files that cannot be read.
+
+    An unreadable file is an error, unless `skip` is true and at least one file can be read.
+    """
     problems: Problems = {}
     sizes = {size for _, size in _readable(image_size, paths, problems)}
     if problems and (not skip or not sizes):
@@ -79,7 +82,10 @@ def require_readable(paths: list[str], *, skip: bool) -> tuple[set[Size], Proble
 def batches_of(
     paths: list[str], preprocessing: Preprocessing, problems: Problems, *, size: int, workers: int
 ) -> Iterator[tuple[list[str], torch.Tensor]]:
-    """Yield up to `size` paths, with their images as a model takes them. What cannot be read goes to `problems`."""
+    """Yield batches of up to `size` paths, each with its images as the model takes them.
+
+    A file that cannot be read is added to `problems` instead.
+    """
     for chunk in chunks(_readable(preprocessing.read, paths, problems, workers), size):
         names, images = zip(*chunk, strict=True)
         yield list(names), preprocessing.plain(torch.from_numpy(np.stack(images)))
@@ -88,22 +94,26 @@ def batches_of(
 def _read_all(
     paths: list[str], wanted: Preprocessing, memory_mb: float, workers: int, skip: bool, progress: Progress
 ) -> dict[str, Any]:
-    """Decode every image, and return the arrays that the cache stores. `images` is empty if they do not fit."""
+    """Decode every image, and return the arrays that the cache stores.
+
+    `images` is empty if they do not fit in `memory_mb`. `kept` has the indices of the paths that could be read, and
+    `marks` the hash of each image. `native` is the size that all the files have, and is empty if their sizes differ.
+    """
     sizes, _ = require_readable(paths, skip=skip)
     native = next(iter(sizes)) if len(sizes) == 1 else None
-    preprocessing = replace(wanted, bit_depth=wanted.bit_depth or bit_depth_of(paths)).resolved(native, 3)
+    preprocessing = replace(wanted, bit_depth=wanted.bit_depth or bit_depth_of(paths)).resolved(native, channels=3)
     if max(map(math.prod, sizes)) <= _SMALL:
         workers = 0
     problems: Problems = {}
     decoded = (pixels for _, pixels in _readable(preprocessing.read, paths, problems, workers, progress))
-    images, marks, digest = gather(decoded, len(paths), preprocessing, memory_mb)
+    images, hashes, digest = gather(decoded, len(paths), preprocessing, memory_mb)
     kept = [index for index, path in enumerate(paths) if path not in problems]
     if problems and (not skip or not kept):
         raise unreadable(problems)
     return {
         "images": images,
         "kept": np.array(kept),
-        "marks": marks,
+        "marks": hashes,
         "digest": digest,
         "native": np.array(native or ()),
         "bit_depth": preprocessing.bit_depth or 16,
@@ -111,7 +121,10 @@ def _read_all(
 
 
 def _cached(read: Callable[[], dict[str, Any]], cache: Path, name: str, state: str) -> dict[str, Any]:
-    """Return the arrays that are cached for this name and state. Otherwise `read` them, and replace other states."""
+    """Return the arrays that are cached under this `name` for this `state` of the files.
+
+    If there are none, call `read` and cache its result, in place of what was cached for any other state.
+    """
     path = cache / f"{name}-{state}.npz"
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as archive:
         arrays = dict(archive)
@@ -139,25 +152,28 @@ def read_folder(
     known: KnownClasses = lambda _: None,
     labelled: bool = True,
 ) -> Collection:
-    """List a folder as `list_folder` does, and read its images. They are cached until a file's size or time changes."""
+    """List a folder as `list_folder` does, and read its images with the `wanted` preprocessing.
+
+    The result is cached until a file's size or time changes.
+    """
     root = root.resolve()
     listing = list_folder(root, classes=classes, cache=cache, known=known, labelled=labelled)
     read_all = partial(_read_all, listing.paths, wanted, memory_mb, workers, skip_unreadable, progress)
     if cache is None:
-        read = read_all()
+        arrays = read_all()
     else:
-        place = hashlib.sha256(ascii((root, wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
-        read = _cached(read_all, cache, f"images-{place}", file_states(listing.paths))
+        settings_hash = hashlib.sha256(ascii((root, wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
+        arrays = _cached(read_all, cache, f"images-{settings_hash}", file_states(listing.paths))
 
-    kept = read["kept"]
+    kept = arrays["kept"]
     paths = [listing.paths[index] for index in kept]
     splits = np.array(listing.splits)[kept]
     if skipped := sorted(set(listing.paths) - set(paths)):
         listing.notes.append(f"Skipped {len(skipped)} unreadable: {name_some(skipped)}.")
     if empty := set(listing.splits) - set(splits):
         raise ParingError(f"no image of the {name_some(empty)} split can be read")
-    native = tuple(read["native"].tolist()) or None
-    preprocessing = replace(wanted, bit_depth=unless_16(int(read["bit_depth"]))).resolved(native, 3)
+    native = tuple(arrays["native"].tolist()) or None
+    preprocessing = replace(wanted, bit_depth=unless_16(int(arrays["bit_depth"]))).resolved(native, channels=3)
     if wanted.size is None and preprocessing.size != native:
         why = "of mixed sizes" if native is None else "large for this model"
         listing.notes.append(
@@ -175,8 +191,8 @@ def read_folder(
         torch.tensor(listing.labels)[kept],
         {split: torch.from_numpy(np.flatnonzero(splits == split)) for split in dict.fromkeys(listing.splits)},
         preprocessing,
-        str(read["digest"]),
-        torch.from_numpy(read["images"]) if len(read["images"]) else read_one,
+        str(arrays["digest"]),
+        torch.from_numpy(arrays["images"]) if len(arrays["images"]) else read_one,
         listing.notes,
-        read["marks"],
+        arrays["marks"],
     )

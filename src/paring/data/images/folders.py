@@ -16,9 +16,10 @@ from paring.data.images.decoding import SUFFIXES
 from paring.errors import ParingError, name_some
 from paring.system.files import read_text
 
+# The split that a folder of each name is. `_SPLIT_WORDS` has the words that are looked for within a longer name.
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
            "test": "test", "testing": "test"}  # fmt: skip
-_LOOSE_SPLITS = {**_SPLITS, "dev": "val", "eval": "val"}
+_SPLIT_WORDS = {**_SPLITS, "dev": "val", "eval": "val"}
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin")
 _NO_CLASS = ""  # stands for the class of images that have no label
 _LEFT_OUT = "Files that are not images, or in no class, were left out: {}."
@@ -31,7 +32,7 @@ BySplit = dict[str, ByClass]
 ListedClasses = Sequence[str] | None
 """The classes that the user has listed in `data.classes`, if any."""
 KnownClasses = Callable[[Sequence[str]], list[str] | None]
-"""Maps the class folders' names to all the classes of a model that has those already."""
+"""Given the class folders' names, returns all the classes of a model that already has those classes, or else None."""
 
 
 @dataclass
@@ -61,10 +62,14 @@ def _entries(folder: str | Path) -> list[Entry]:
             entries = sorted((e for e in found if e.name[0] != "." and e.name.lower() not in _CLUTTER), key=_name)
     except OSError as error:
         raise ParingError(f"cannot list {folder}: {error.strerror}") from error
-    for entry in entries:  # a link to an image is left to the check that names every unreadable file
+    for entry in entries:  # a broken link to an image is reported later, with all the other unreadable images
         if entry.is_symlink() and not _is_image(entry.name) and not os.path.exists(entry.path):
             raise ParingError(f"{entry.path} is a link to {os.readlink(entry.path)}, which does not exist")
     return entries
+
+
+def _split_of(entry: Entry) -> str | None:
+    return _SPLITS.get(entry.name.lower())
 
 
 def _subfolders(folder: str | Path) -> list[Entry]:
@@ -93,7 +98,7 @@ def _is_image(path: str) -> bool:
 
 
 def _holds_results(folder: Path, cache: Path | None) -> bool:
-    """Return whether Paring writes, or has written, its runs or its cache here, as under `data.root=.`."""
+    """Return whether this folder holds Paring's cache or its runs, as a subfolder may when `data.root=.` is set."""
     if cache and cache.resolve().is_relative_to(folder):
         return True
     if any(_is_image(entry.name) for entry in _entries(folder)):
@@ -115,9 +120,10 @@ def _unwrapped(folder: str) -> str:
 
 def split_named_within(name: str) -> str | None:
     """Return the one split that a name mentions, as training_set, TestImages, seg_train and val2017 do."""
+    # Put a space before each capital that follows a small letter, so that TestImages is two words.
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    found = {_LOOSE_SPLITS.get(re.sub(r"(set|data)$", "", word)) for word in words} - {None}
-    return found.pop() if len(found) == 1 else None
+    splits = {_SPLIT_WORDS.get(re.sub(r"(set|data)$", "", word)) for word in words} - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def split_of_folders(folders: Iterable[str]) -> str:
@@ -126,28 +132,30 @@ def split_of_folders(folders: Iterable[str]) -> str:
 
 
 def _has_train_and_another(splits: Iterable[str | None]) -> bool:
-    return {"train"} < set(splits) - {None}
+    return {"train"} < set(splits) - {None}  # `<` tests for a proper subset
 
 
 def _confirmed_guesses(named: Mapping[str, str | None], guessed: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Return the guessed splits that share classes with the training folder, and that folder.
+    """Return the split of each folder whose guessed split is confirmed by the classes in it.
 
-    A name that only mentions a split may be a class's, like test_tube, so it counts for nothing by itself.
+    `named` has the split that each folder's name is exactly, and `guessed` the split that the name mentions. A name
+    that only mentions a split may be a class, like test_tube. So a guess counts only if the folder shares a class
+    folder with the training folder, which is then returned too.
     """
     train = next((path for splits in (named, guessed) for path in splits if splits[path] == "train"), None)
     if train is None:
         return {}
     classes = _inner_names(train)
-    alike = [path for path in guessed if guessed[path] not in (None, "train") and _inner_names(path) & classes]
-    return {path: guessed[path] for path in (train, *alike)} if alike and len(classes) > 1 else {}
+    confirmed = [path for path in guessed if guessed[path] not in (None, "train") and _inner_names(path) & classes]
+    return {path: guessed[path] for path in (train, *confirmed)} if confirmed and len(classes) > 1 else {}
 
 
-def _split_folders(root: Path, folders: list[Entry], checked: bool, notes: list[str]) -> dict[str, str]:
-    """Return the folder of each split. Where `folders` are classes, `root` itself is the training split.
+def _split_folders(root: Path, folders: list[Entry], classes_listed: bool, notes: list[str]) -> dict[str, str]:
+    """Return the folder of each split. If the `folders` in `root` are classes, `root` itself is the training split.
 
-    `checked` means that the user has listed the classes, so folders that look like splits may be classes.
+    `classes_listed` means that the user has listed the classes, so folders that look like splits may be classes.
     """
-    named = {_unwrapped(entry.path): _SPLITS.get(entry.name.lower()) for entry in folders}
+    named = {_unwrapped(entry.path): _split_of(entry) for entry in folders}
     guessed = {path: split or split_named_within(Path(path).name) for path, split in named.items()}
     if not _has_train_and_another(named.values()):
         named |= _confirmed_guesses(named, guessed)
@@ -155,12 +163,14 @@ def _split_folders(root: Path, folders: list[Entry], checked: bool, notes: list[
     for path, split in named.items():
         if split and splits.setdefault(split, path) != path:
             raise ParingError(f"{splits[split]} and {path} are both the {split} split; keep one")
-    if not any(map(_subfolders, splits.values())):  # so `train` beside `bus` and `car` is a class
+    # If no split holds class folders, the folders may be classes themselves, as `train` is beside `bus` and `car`.
+    if not any(map(_subfolders, splits.values())):
         if len(splits) > 1 and "train" in splits and len(splits) == len(folders):
-            return splits
+            return splits  # every folder is a split, of images without labels
         if len(splits) > 1:
             raise ParingError(f"the splits of {root} need one folder for each class, such as train/cat/")
-        if not checked and _has_train_and_another(guessed.values()) and list(guessed.values()).count(None) < 2:
+        # At most one folder's name mentions no split, but the check of their classes has not confirmed them.
+        if not classes_listed and _has_train_and_another(guessed.values()) and list(guessed.values()).count(None) < 2:
             raise ParingError(
                 f"{name_some([entry.name for entry in folders])} in {root} look like splits, but do not hold the same "
                 "class folders. Give each a folder for each class; if they are the classes, list them in data.classes."
@@ -176,103 +186,112 @@ def _split_folders(root: Path, folders: list[Entry], checked: bool, notes: list[
 
 
 def _refuse_shared_subfolders(parent: str, classes: Sequence[Entry]) -> None:
-    """Refuse folders that mostly hold the same folders, which are far more often splits or sites than classes."""
+    """Refuse class folders that mostly have the same subfolders.
+
+    Such folders are far more often splits or sites, with the classes inside them, than classes themselves.
+    """
     subfolders = {entry.name: _inner_names(entry.path) for entry in classes}
-    inner = {name: names for name, names in subfolders.items() if len(names) > 1}
-    counts = Counter(chain(*inner.values()))
+    with_several = {name: names for name, names in subfolders.items() if len(names) > 1}
+    counts = Counter(chain(*with_several.values()))
     shared = [name for name in counts if counts[name] > 1]
-    if len(shared) > 1 and 2 * len(inner) > len(classes):
+    if len(shared) > 1 and 2 * len(with_several) > len(classes):
         raise ParingError(
-            f"the folders {name_some(inner, 3)} of {parent} each hold {name_some(sorted(shared), 3)}, so it is unclear "
-            "which are the classes. Name splits train, val and test, above the classes; point data.root at one "
+            f"the folders {name_some(with_several, 3)} of {parent} each hold {name_some(sorted(shared), 3)}, so it is "
+            "unclear which are the classes. Name splits train, val and test, above the classes; point data.root at one "
             "folder; or list the outer folders in data.classes if they are the classes."
         )
 
 
 def _annotated(folder: str, table: str, split: str) -> ByClass:
-    """Read one folder of images, and a `table` whose lines start with an image and its class.
+    """Return the images below `folder` by their class, which the text file `table` gives.
 
-    Tiny-ImageNet's `val` is laid out like this.
+    Each line of that file starts with an image's name and its class. Tiny-ImageNet's `val` is laid out like this.
     """
     rows = [re.split(r"\s*[\t,;]\s*|\s+", line.strip()) for line in read_text(Path(table)).splitlines()]
-    classes: dict[str, str] = {}
+    class_of: dict[str, str] = {}
     for image, label in (row[:2] for row in rows if len(row) > 1):
-        if classes.setdefault(image.casefold(), label) != label:
+        if class_of.setdefault(image.casefold(), label) != label:
             raise ParingError(f"{table} gives {image} two classes")
-    found: ByClass = {}
+    by_class: ByClass = {}
     for path in filter(_is_image, _files(folder)):
         name = Path(path).name
-        if name.casefold() not in classes:
+        if name.casefold() not in class_of:
             raise ParingError(f"{table} has no line for {name}, so the {split} split lacks a label")
-        found.setdefault(classes[name.casefold()], []).append(path)
-    return found
+        by_class.setdefault(class_of[name.casefold()], []).append(path)
+    return by_class
 
 
-def _by_class(entries: Iterable[Entry], others: list[str]) -> ByClass:
-    """Return the images in each class folder. Add images outside them, and other files in them, to `others`."""
-    found: ByClass = {}
+def _by_class(entries: Iterable[Entry], left_out: list[str]) -> ByClass:
+    """Return the images in each class folder among `entries`.
+
+    Add to `left_out` the images that are in no class folder, and the files in class folders that are not images.
+    """
+    by_class: ByClass = {}
     for entry in entries:
         if entry.is_dir():
             files = list(_files(entry.path))
-            found.setdefault(_name(entry), []).extend(filter(_is_image, files))
-            others += [path for path in files if not _is_image(path) and not path.endswith("_boxes.txt")]
+            by_class.setdefault(_name(entry), []).extend(filter(_is_image, files))
+            left_out += [path for path in files if not _is_image(path) and not path.endswith("_boxes.txt")]
         elif _is_image(entry.path):
-            others.append(entry.path)
-    return found
+            left_out.append(entry.path)
+    return by_class
 
 
-def _find_images(root: Path, cache: Path | None, checked: bool, notes: list[str]) -> BySplit:
-    """Return the images of each split, by their class. `checked` means that the user has listed the classes."""
-    top = _entries_without_results(root, cache)
-    folders = _split_folders(root, [entry for entry in top if entry.is_dir()], checked, notes)
-    found: BySplit = {}
-    others: list[str] = []
-    for split in sorted(folders, key=lambda split: split != "train"):  # the others are compared with train
+def _find_images(root: Path, cache: Path | None, classes_listed: bool, notes: list[str]) -> BySplit:
+    """Return the images of each split, by their class. `classes_listed` means that the user has listed the classes."""
+    root_entries = _entries_without_results(root, cache)
+    folders = _split_folders(root, [entry for entry in root_entries if entry.is_dir()], classes_listed, notes)
+    by_split: BySplit = {}
+    left_out: list[str] = []
+    for split in sorted(folders, key=lambda split: split != "train"):  # train first, as the rest are compared with it
         folder = folders[split]
-        entries = top if folder == str(root) else _entries(folder)
-        inner = [entry for entry in entries if entry.is_dir()]
-        if not checked:
-            _refuse_shared_subfolders(folder, inner)
-        known = {name.casefold() for name in found.get("train", ())}
-        loose = [entry.path for entry in entries if _is_image(entry.path)]
-        if loose and not inner and (split == "train" or _NO_CLASS in known):
-            found[split] = {_NO_CLASS: loose}
+        entries = root_entries if folder == str(root) else _entries(folder)
+        subfolders = [entry for entry in entries if entry.is_dir()]
+        if not classes_listed:
+            _refuse_shared_subfolders(folder, subfolders)
+        train_classes = {name.casefold() for name in by_split.get("train", ())}
+        loose_images = [entry.path for entry in entries if _is_image(entry.path)]
+        if loose_images and not subfolders and (split == "train" or _NO_CLASS in train_classes):
+            by_split[split] = {_NO_CLASS: loose_images}
             continue
-        shares_no_folder = split != "train" and not known & _inner_names(folder)
+        # A held-out split that has none of train's class folders may list its labels in a text file instead.
+        shares_no_folder = split != "train" and not train_classes & _inner_names(folder)
         tables = [entry.path for entry in entries if entry.name.lower().endswith("_annotations.txt")]
-        tabled = shares_no_folder and tables
-        foreign = shares_no_folder and _NO_CLASS not in known
-        images = _annotated(folder, tables[0], split) if tabled else _by_class(entries, others)
+        is_annotated = shares_no_folder and tables
+        lacks_train_folders = shares_no_folder and _NO_CLASS not in train_classes
+        images = _annotated(folder, tables[0], split) if is_annotated else _by_class(entries, left_out)
         if not any(images.values()):
             raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
-        if foreign and split == "test" and not tabled and len(inner) == 1:
-            notes.append(f"{inner[0].path} is not one of the classes, so that split has no labels and was left out.")
-        elif foreign and not known & {name.casefold() for name in images}:
+        if lacks_train_folders and split == "test" and not is_annotated and len(subfolders) == 1:
+            notes.append(
+                f"{subfolders[0].path} is not one of the classes, so that split has no labels and was left out."
+            )
+        elif lacks_train_folders and not train_classes & {name.casefold() for name in images}:
             raise ParingError(
                 f"{folder} shares no class with train: it has {name_some(images, 3)}, "
-                f"and train has {name_some(found['train'], 3)}"
+                f"and train has {name_some(by_split['train'], 3)}"
             )
         else:
-            found[split] = images
-    if others:
-        notes.append(_LEFT_OUT.format(name_some(others, 3)))
-    return found
+            by_split[split] = images
+    if left_out:
+        notes.append(_LEFT_OUT.format(name_some(left_out, 3)))
+    return by_split
 
 
 def _all_images(root: Path, cache: Path | None) -> BySplit:
     """Return the images of each split, at any depth and without their classes."""
     top = _entries_without_results(root, cache)
-    splits = {entry.path: _SPLITS.get(entry.name.lower()) for entry in top if entry.is_dir()}
+    splits = {entry.path: _split_of(entry) for entry in top if entry.is_dir()}
     if not _has_train_and_another(splits.values()):
         splits = {entry.path: "train" for entry in top}
-    found: dict[str, list[str]] = {}
+    images: dict[str, list[str]] = {}
     for path, split in splits.items():
         if split:
             files = _files(path) if os.path.isdir(path) else [path]
-            found.setdefault(split, []).extend(filter(_is_image, files))
-    if not found.get("train"):
+            images.setdefault(split, []).extend(filter(_is_image, files))
+    if not images.get("train"):
         raise ParingError(f"{root} holds no images")
-    return {split: {_NO_CLASS: paths} for split, paths in found.items() if paths}
+    return {split: {_NO_CLASS: paths} for split, paths in images.items() if paths}
 
 
 def require_folder(root: Path) -> None:
@@ -281,7 +300,10 @@ def require_folder(root: Path) -> None:
 
 
 def _check_classes(root: Path, listing: Listing, present: list[str], train: ByClass) -> None:
-    """Refuse a listing's classes unless they fit the `present` class folders. Note those with no training image."""
+    """Refuse a listing whose classes do not fit `present`, the names of the class folders.
+
+    Add a note to the listing about classes that have no training image.
+    """
     if unlisted := sorted(set(present) - set(listing.classes)):
         raise ParingError(f"data.classes lacks {name_some(unlisted)}, which {root} has")
     if len(listing.classes) < 2 and present:
@@ -305,10 +327,12 @@ def list_folder(
 ) -> Listing:
     """List the images of a folder, with their labels and their splits.
 
-    Classes are the sorted names of all splits together, so a class missing from one shifts no label.
-    `classes` gives them another order. The folder that holds Paring's `cache` is no class.
-    Images that lie in no class folder get the label -1, which needs `classes` or `known` ones; these may be empty.
-    Unless `labelled`, all images get it, in whatever folders they lie.
+    The classes are the sorted names of the class folders in all splits together, so a class that is missing from one
+    split shifts no label. `classes`, or else what `known` returns, replaces that list. The folder that holds Paring's
+    `cache` is not taken for a class.
+
+    Images that lie in no class folder get the label -1. That is allowed only if `classes` or `known` gives a list of
+    classes, which may be empty. If `labelled` is false, all images get the label -1, whatever folders they lie in.
     """
     require_folder(root)
     listing = Listing()
@@ -316,9 +340,9 @@ def list_folder(
 
     # An empty class folder keeps its place, since a trained head counts it.
     present = sorted(set(chain(*splits.values())) - {_NO_CLASS})
-    given = known(present) if classes is None else [unicodedata.normalize("NFC", name) for name in classes]
-    listing.classes = present if given is None else given
-    if given is None and _NO_CLASS in splits["train"]:
+    given_classes = known(present) if classes is None else [unicodedata.normalize("NFC", name) for name in classes]
+    listing.classes = present if given_classes is None else given_classes
+    if given_classes is None and _NO_CLASS in splits["train"]:
         folder = Path(splits["train"][_NO_CLASS][0]).parent
         raise ParingError(
             f"{folder} has no images in class folders, such as {folder / 'cat' / '1.jpg'}; each split needs one folder "
@@ -345,25 +369,29 @@ def held_out(splits: Mapping[str, Part]) -> Part:
 
 
 def labelled_images(root: Path, notes: list[str]) -> ByClass:
-    """Return the images of each class folder of `root`, or of its `held_out` split. One class is enough."""
+    """Return the images to score, by their class. One class is enough.
+
+    If `root` has splits, they are the images of the split that `held_out` chooses.
+    """
     require_folder(root)
-    top = _subfolders(root)
-    splits = {_SPLITS.get(entry.name.lower()) for entry in top if _subfolders(entry.path)} - {None}
-    if "train" in splits or (len(top) > 1 and not splits):
+    subfolders = _subfolders(root)
+    splits = {_split_of(entry) for entry in subfolders if _subfolders(entry.path)} - {None}
+    if "train" in splits or (len(subfolders) > 1 and not splits):
         images = held_out(_find_images(root, None, False, notes))
     else:
-        folders = {str(_SPLITS.get(entry.name.lower())): entry.path for entry in top}
-        others: list[str] = []
-        images = _by_class(_entries(held_out(folders) if splits else root), others)
-        if others:
-            notes.append(_LEFT_OUT.format(name_some(others, 3)))
-    found = {name: paths for name, paths in images.items() if paths}
-    if not found or _NO_CLASS in found:
+        # `root` has held-out splits but no train, or it has at most one class folder.
+        folders = {str(_split_of(entry)): entry.path for entry in subfolders}
+        left_out: list[str] = []
+        images = _by_class(_entries(held_out(folders) if splits else root), left_out)
+        if left_out:
+            notes.append(_LEFT_OUT.format(name_some(left_out, 3)))
+    by_class = {name: paths for name, paths in images.items() if paths}
+    if not by_class or _NO_CLASS in by_class:
         raise ParingError(
             f"{root} has no images in class folders, such as {root / 'cat' / '1.jpg'}. "
             "For images without labels, use paring predict."
         )
-    return found
+    return by_class
 
 
 def images_in(path: str) -> list[str]:
@@ -377,7 +405,7 @@ def images_in(path: str) -> list[str]:
 
 
 def file_states(paths: Iterable[str]) -> str:
-    """Return a digest that changes with any file's place, size or times."""
+    """Return a digest that changes whenever the path, the size or the timestamps of any of these files do."""
     digest = hashlib.sha256()
     for path in paths:
         digest.update(ascii(path).encode())

@@ -17,9 +17,10 @@ _SIDE = 160  # pixels, of each picture on it
 _GAP = 4  # pixels between pictures
 _MARGIN = 64  # pixels on the left, for the rows' names
 PALETTE = [0, 0, 0]
+# Each class's hue is 0.618 of a turn, the golden ratio, further around the colour wheel than the one before.
 PALETTE += [round(255 * part) for index in range(254) for part in colorsys.hsv_to_rgb(0.618 * index % 1, 0.7, 0.95)]
 PALETTE += [200, 200, 200]
-"""The first class is black, and what is ignored grey."""
+"""The red, green and blue of 256 indices, in one flat list. Class 0 is black, and 255, for ignored pixels, is grey."""
 
 
 def mask_image(mask: Tensor) -> Image.Image:
@@ -30,12 +31,15 @@ def mask_image(mask: Tensor) -> Image.Image:
 
 
 def _from_channels(pixels: Tensor) -> Image.Image:
-    """Return [channels, height, width] from 0 to 255 as an RGB image, or else its first channel in grey."""
+    """Return [channels, height, width] values from 0 to 255 as an RGB image, or else the first channel in grey."""
     return Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0]).byte().numpy())
 
 
 def picture_of(prediction: Tensor, source: str) -> Image.Image:
-    """Return a predicted mask, or an image from 0 to 1, at the size of the `source` image that it is for."""
+    """Return a predicted mask, or a predicted image with values from 0 to 1, as a picture.
+
+    `source` is the path of the input. If that is an image file, the picture is scaled to its size.
+    """
     if prediction.is_floating_point():
         picture = _from_channels((255 * prediction.clamp(0, 1)).round())
     else:
@@ -49,7 +53,10 @@ def visible(x: Tensor) -> Image.Image:
 
 
 def sheet_of(images: Tensor, masks: Sequence[Tensor]) -> Image.Image:
-    """Return a grid of a few images above their `masks`, which are the true, the dense and the exported ones."""
+    """Return a contact sheet with a few of the images in its top row, and their masks in the rows below.
+
+    `masks` has three batches: the true masks, the dense model's, and the exported model's.
+    """
     chosen = torch.linspace(0, len(images) - 1, min(_SHOWN, len(images))).long()
     rows = {"image": map(visible, images[chosen])}
     for name, batch in zip(("true", "dense", "exported"), masks, strict=True):

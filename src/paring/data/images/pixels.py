@@ -14,12 +14,12 @@ from paring.errors import ParingError
 
 
 def unit_values(image: Image.Image, bit_depth: int | None) -> NDArray[np.float32]:
-    """Scale an image of over 8 bits to 0..1. Values above `bit_depth` bits, as a hot pixel's may be, are white."""
+    """Scale an image of over 8 bits to 0..1. Values beyond `bit_depth` bits, as a hot pixel may have, become 1."""
     values = np.asarray(image)
-    most = 1.0 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= most):
-        raise ParingError(f"its values are outside 0 to {most:g}, so their scale is unknown")
-    white = most if image.mode == "F" else 2 ** (bit_depth or 16) - 1
+    largest = 1.0 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= largest):
+        raise ParingError(f"its values are outside 0 to {largest:g}, so their scale is unknown")
+    white = largest if image.mode == "F" else 2 ** (bit_depth or 16) - 1
     return np.asarray(np.minimum(values / white, 1), np.float32)
 
 
@@ -33,42 +33,50 @@ def eight_bits(image: Image.Image, bit_depth: int | None) -> Image.Image:
 
 
 def crop_start(margin: int, steps: Mapping[str, Any]) -> int:
-    """Return where a centred crop starts, on a side that is `margin` pixels longer than the crop."""
+    """Return where a centred crop starts, on a side that is `margin` pixels longer than the crop.
+
+    If the margin is odd, steps with a `crop_offset` round the start down, and other steps round it to an even pixel.
+    """
     return margin // 2 if "crop_offset" in steps else round(margin / 2)
 
 
 def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
-    """Return the pixels as [height, width, channels], before the centre crop."""
+    """Return the pixels as [height, width, channels], scaled to the size from which the centre is then cropped.
+
+    The key of `steps` that starts with "resize" says how: by stretching the image, by fitting it within that size and
+    padding it, or by scaling it to cover that size.
+    """
     mode = next(key for key in steps if key.startswith("resize"))
     size, crop = steps[mode][::-1], steps["center_crop"][::-1]  # as (width, height), like Pillow's sizes
     image = image.convert("L" if steps["color"] == "L" else "RGB")
     method = Image.Resampling[steps["interpolation"].upper()]
     ratios = np.divide(size, image.size).tolist()
+    pad_colour = tuple(round(255 * value) for value in steps["mean"]) if mode.endswith("mean") else 0
     if mode == "resize":
         image = image.resize(size, method)
     elif mode == "resize_within_and_pad_after_with_mean":
-        inner = image.resize([max(int(side * min(ratios)), 1) for side in image.size], method)
-        image = Image.new(image.mode, size, tuple(round(255 * value) for value in steps["mean"]))
-        image.paste(inner, (0, 0))
+        fitted = image.resize([max(int(side * min(ratios)), 1) for side in image.size], method)
+        image = Image.new(image.mode, size, pad_colour)
+        image.paste(fitted, (0, 0))
     elif mode.startswith("resize_within"):
-        inner = image.resize([max(round(side * min(ratios)), 1) for side in image.size], method)
-        colour = tuple(round(255 * value) for value in steps["mean"]) if mode.endswith("mean") else 0
-        corner = []
-        for whole, part, side in zip(size, crop, inner.size, strict=True):
-            within_crop = (part - side) // 2 if side < part else -round((side - part) / 2)
-            corner.append(round((whole - part) / 2) + within_crop)
+        fitted = image.resize([max(round(side * min(ratios)), 1) for side in image.size], method)
+        corner = []  # where the image goes along each axis, so that it is centred in the later crop
+        for full, cropped, side in zip(size, crop, fitted.size, strict=True):
+            within_crop = (cropped - side) // 2 if side < cropped else -round((side - cropped) / 2)
+            corner.append(round((full - cropped) / 2) + within_crop)
         left, top = corner
-        image = Image.new(image.mode, size, colour)
-        image.paste(inner, (left, top))
+        image = Image.new(image.mode, size, pad_colour)
+        image.paste(fitted, (left, top))
     elif list(image.size) != size:
         # This equals a resize to whole pixels and then a crop, but does not compute the part that is cut off.
-        spans = []
-        for side, whole, part in zip(image.size, size, crop, strict=True):
-            length = max(int(side * max(ratios) + (0.5 if "longer_side" in steps else 1e-6)), whole)
-            start = crop_start(length - whole, steps)
+        spans = []  # the part of the original image that is kept, along each axis
+        for side, full, cropped in zip(image.size, size, crop, strict=True):
+            # With `longer_side`, round to the nearest pixel. Otherwise round down, allowing for float error.
+            scaled = max(int(side * max(ratios) + (0.5 if "longer_side" in steps else 1e-6)), full)
+            start = crop_start(scaled - full, steps)
             if "crop_offset" in steps:
-                start = min(crop_start(length - part, steps) - crop_start(whole - part, steps), length - whole)
-            spans.append((start * (side / length), min((start + whole) * (side / length), side)))
+                start = min(crop_start(scaled - cropped, steps) - crop_start(full - cropped, steps), scaled - full)
+            spans.append((start * (side / scaled), min((start + full) * (side / scaled), side)))
         (x_start, x_end), (y_start, y_end) = spans
         image = image.resize(size, method, (x_start, y_start, x_end, y_end))
     return np.asarray(image).reshape(size[1], size[0], -1)

@@ -18,6 +18,7 @@ from paring.errors import ParingError
 from paring.system.files import PlainData
 
 Pixels = NDArray[np.uint8]
+# For each `crop_mode`, the key under which `describe` gives the stored size.
 _RESIZING = {
     "center": "resize_to_cover",
     "squash": "resize",
@@ -31,7 +32,7 @@ _STATISTICS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), 
 
 @lru_cache(maxsize=16)
 def _repeated(per_channel: tuple[float, ...], width: int, device: torch.device) -> Tensor:
-    """Return the value for each number in a row of pixels. It is kept, so that no step has to send it to a GPU."""
+    """Repeat the per-channel values for a row of `width` pixels. The cache saves sending them to a GPU in each step."""
     return torch.tensor(per_channel).repeat(width).to(device)
 
 
@@ -39,7 +40,7 @@ def _repeated(per_channel: tuple[float, ...], width: int, device: torch.device) 
 class Preprocessing:
     """Scale an image to cover `stored`, crop `size` from the centre, divide by 255 and normalise.
 
-    What is left as None comes from the data, in `resolved`.
+    `size`, `channels`, `mean` and `std` may be None at first. `resolved` then fills them in from the data.
     """
 
     size: Size | None = None
@@ -47,25 +48,30 @@ class Preprocessing:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     crop_share: float = 1.0
+    """The share of each side of the scaled image that the crop keeps."""
     interpolation: str = "bilinear"
     usual_size: int = 224
-    """Used for images of mixed sizes, or over four times as large."""
+    """The side to use if `size` is None and the images have mixed sizes, or are over four times this large."""
     crop_mode: str = "center"
-    """As in timm: `squash` stretches the image to `stored`, and `border` fits it within and pads with the mean.
+    """How an image is brought to the `stored` size. The first three modes are timm's.
 
-    `black` pads with black, and `corner` pads with the mean below and to the right only.
+    `center` scales it to cover that size, and `squash` stretches it. `border` fits it within that size and pads it with
+    the mean colour. `black` pads with black instead, and `corner` pads with the mean only below and to the right.
     """
     bgr: bool = False
-    """The model takes blue first. `mean` and `std` are in its order."""
+    """Whether the model takes blue as its first channel. `mean` and `std` are in the model's order."""
     rounds_down: bool = False
-    """Where the centre lies between two pixels, the crop starts at the first, as transformers' processors do."""
+    """Whether a crop that would start between two pixels starts at the first, as in transformers' processors."""
     rounds_length: bool = False
-    """The longer side is scaled to the nearest whole pixel, and not to the one below."""
+    """Whether the scaled length of the longer side is rounded to the nearest pixel, instead of down."""
     bit_depth: int | None = None
-    """The bits that 16-bit files use, where those are fewer."""
+    """How many bits the values in 16-bit files really use, if that is fewer than 16."""
 
     def resolved(self, native: Size | None, channels: int) -> "Preprocessing":
-        """Fill in what is None, from the images' channels and their `native` size, which is None if it varies."""
+        """Return a copy whose missing size, channels, mean and std are filled in from the data.
+
+        `native` is the images' own size, or None if that varies, and `channels` is their number of channels.
+        """
         if native is None or max(native) > 4 * self.usual_size:
             native = (self.usual_size, self.usual_size)
         channels = self.channels or channels
@@ -112,20 +118,23 @@ class Preprocessing:
         return self.normalised(images[:, top : top + height, left : left + width])
 
     def cropped(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
-        """Crop and flip each image at random. By default an image with no margin is padded by an eighth."""
+        """Crop and flip each image at random, after padding each side by `pad` pixels.
+
+        If `pad` is None, images are padded by an eighth of their size, unless they are already larger than the crop.
+        """
         _, height, width = self.shape
         if pad is None:
             pad = min(height, width) // 8 if self.stored == (height, width) else 0
         # A view of every possible crop, as [B, top, left, h, w, C].
         crops = F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
-        # The CPU draws for every device, so that all get the same batches. Its numbers cross with no wait.
+        # The random numbers are drawn on the CPU, so that every device gets the same batches.
         corners = torch.stack([torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3]])
         top, left = corners.to(images.device, non_blocking=True)
         images = crops[torch.arange(len(images), device=images.device), top, left]
         if flip:
-            chosen = (torch.rand(len(images), generator=generator) < 0.5).nonzero()[:, 0]
-            chosen = chosen.to(images.device, non_blocking=True)
-            images.index_copy_(0, chosen, images.index_select(0, chosen).flip(2))
+            to_flip = (torch.rand(len(images), generator=generator) < 0.5).nonzero()[:, 0]
+            to_flip = to_flip.to(images.device, non_blocking=True)
+            images.index_copy_(0, to_flip, images.index_select(0, to_flip).flip(2))
         return images
 
     def describe(self) -> PlainData:
@@ -151,7 +160,7 @@ class Preprocessing:
             (mode,) = (mode for mode, key in _RESIZING.items() if key in description)
             height, width = description["center_crop"]
             stored_height, stored_width = description[_RESIZING[mode]]
-            found = cls(
+            steps = cls(
                 (height, width),
                 1 if description["color"] == "L" else 3,
                 tuple(description["mean"]),
@@ -164,8 +173,8 @@ class Preprocessing:
                 bgr=description["color"] == "BGR",
                 bit_depth=description.get("bit_depth") and int(description["bit_depth"]),
             )
-            if found.describe() == description and stored_height * stored_width <= MAX_PIXELS:
-                return found.resolved(None, 3)
+            if steps.describe() == description and stored_height * stored_width <= MAX_PIXELS:
+                return steps.resolved(native=None, channels=3)
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             pass
         raise ParingError(f"this is no preprocessing that Paring writes: {description}")

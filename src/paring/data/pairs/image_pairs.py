@@ -24,18 +24,22 @@ from paring.data.splits import shares_in
 from paring.errors import ParingError
 from paring.system.progress import Progress, counted
 
-_LEAST_USUAL_SIZE = 256  # pixels, to which images of mixed sizes are scaled
+_LEAST_USUAL_SIZE = 256  # pixels; images of mixed sizes are scaled to at least this
 
 
 @dataclass(frozen=True)
 class PairReader:
-    """Reads an image and its mask. Without a `code`, the target is an image of `channels`, from 0 to 1."""
+    """Reads an image together with its target.
+
+    With a `code`, the target is a mask. Without one, it is an image that has `channels` channels, and values from 0 to
+    1.
+    """
 
     preprocessing: Preprocessing
     code: MaskCode | None
     channels: int = 1
     target_bits: int | None = None
-    """The bits of grey targets that have more than 8. Each value is then stored in two bytes."""
+    """The bit depth of grey target images, if that is over 8. Each of their values is then stored in two bytes."""
 
     @property
     def stored_channels(self) -> int:
@@ -51,7 +55,7 @@ class PairReader:
         return np.dstack(np.divmod(levels.astype(np.uint16), 256)).astype(np.uint8)
 
     def _read_target(self, path: str, size: tuple[int, int]) -> Pixels:
-        """Return a target at the stored size, and refuse one that has not the `size` of its image."""
+        """Return a target at the stored size. Refuse one that differs from `size`, its image's width and height."""
         target = upright(path) if self.code else decode(path)
         if target.size != size:
             raise ParingError(f"it is {target.width} by {target.height} pixels, but its image {size[0]} by {size[1]}")
@@ -65,7 +69,7 @@ class PairReader:
     def read(self, image: str, target: str) -> Pixels:
         """Return the image's channels followed by the target's, as [H, W, C].
 
-        A mask's classes count from 1 here, so that a crop's padding is ignored.
+        A mask's classes are stored plus 1, so that the zeros with which a crop is padded become -1, and are ignored.
         """
         path = image  # the file that an error names
         try:
@@ -80,6 +84,7 @@ class PairReader:
         """Take a stack of what `read` returns apart, into the model's inputs and their targets."""
         images, targets = stored.split([self.preprocessing.shape[0], self.stored_channels], 3)
         if self.target_bits:
+            # Join each value's high and low byte, and give the result one channel.
             target = (256 * targets[:, None, ..., 0].float() + targets[:, None, ..., 1]) / 65535
         elif self.code is None:
             target = targets.permute(0, 3, 1, 2).contiguous() / 255
@@ -89,7 +94,10 @@ class PairReader:
 
 
 def _code_and_classes(pairs: Pairs, settings: DataConfig) -> Coding:
-    """Return what the layout tells of the masks, unless the settings differ from it, or else what the masks tell."""
+    """Return the masks' code and the classes' names.
+
+    A known layout's code is used if the settings agree with it. Otherwise the code is worked out from the masks.
+    """
     classes = settings.classes
     if pairs.known is not None and settings.ignore == "auto":
         code, names = pairs.known
@@ -99,19 +107,18 @@ def _code_and_classes(pairs: Pairs, settings: DataConfig) -> Coding:
 
 
 def _channels_and_bits(targets: list[str], bit_depth: int | None) -> tuple[list[str], int | None]:
-    """Return the names of the target images' channels, and their bits if they are grey and have more than 8."""
+    """Return the names of the target images' channels, and their bit depth if they are grey with over 8 bits."""
     require_readable(targets, skip=False)
     modes = {upright(path).mode for path in targets}
-    deep = {mode for mode in modes if mode.startswith(("I", "F"))}
-    if modes - deep - {"1", "L"}:
+    deep_modes = {mode for mode in modes if mode.startswith(("I", "F"))}
+    if modes - deep_modes - {"1", "L"}:
         return ["red", "green", "blue"], None
-    if not deep:
-        return ["grey"], None
-    return ["grey"], max(bit_depth_of(targets, strict=False) or 16, bit_depth or 0)
+    bits = max(bit_depth_of(targets, strict=False) or 16, bit_depth or 0) if deep_modes else None
+    return ["grey"], bits
 
 
 class PairData(ImageData):
-    """Batches of a folder's images with their `masks`, or else with their target images."""
+    """Batches of a folder's images, with their masks if `masks` is true, or else with their target images."""
 
     def __init__(self, settings: DataConfig, wanted: Preprocessing, progress: Progress, *, masks: bool) -> None:
         if settings.transforms or settings.skip_unreadable:
@@ -125,7 +132,7 @@ class PairData(ImageData):
             crop_share=1.0,
             usual_size=max(wanted.usual_size, _LEAST_USUAL_SIZE),
             bit_depth=unless_16(wanted.bit_depth or bit_depth_of(pairs.images)),
-        ).resolved(native, 3)
+        ).resolved(native, channels=3)
         if masks:
             code, names = _code_and_classes(pairs, settings)
             self.reader = PairReader(steps, code)
@@ -144,18 +151,20 @@ class PairData(ImageData):
         def read(index: int) -> Pixels:
             return self.reader.read(pairs.images[index], pairs.targets[index])
 
-        def survey(index: int) -> Pixels:
+        def read_and_note_classes(index: int) -> Pixels:
             pixels = read(index)
-            if masks:
+            if masks:  # the mask is the last channel, and its 0 marks the pixels to ignore
                 has_class[index] = np.bincount(pixels[..., -1].ravel(), minlength=len(names) + 1)[1:] > 0
             return pixels
 
-        decoded = mapped(survey, counted(range(count), "Reading images", progress), reading_threads(settings.workers))
-        held, marks, digest = gather(decoded, count, steps, settings.memory_mb, self.reader.stored_channels)
-        images = torch.from_numpy(held) if len(held) else read
+        decoded = mapped(
+            read_and_note_classes, counted(range(count), "Reading images", progress), reading_threads(settings.workers)
+        )
+        in_memory, hashes, digest = gather(decoded, count, steps, settings.memory_mb, self.reader.stored_channels)
+        images = torch.from_numpy(in_memory) if len(in_memory) else read
         splits = {name: torch.tensor(indices) for name, indices in pairs.splits.items()}
-        strata = torch.zeros(count, dtype=torch.long)
-        collection = Collection(names, strata, splits, steps, digest, images, pairs.notes, marks)
+        strata = torch.zeros(count, dtype=torch.long)  # a pair has no one class, so all are split as one group
+        collection = Collection(names, strata, splits, steps, digest, images, pairs.notes, hashes)
         collection.complete_splits(**shares_in(settings))
         super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
         if masks:

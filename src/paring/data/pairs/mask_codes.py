@@ -1,4 +1,7 @@
-"""Telling from a folder of masks what their values mean. Where they have two readings, the user is asked."""
+"""Working out from a folder of masks what their values mean. If that is ambiguous, the user is asked.
+
+The "void" value is the one that marks pixels to ignore.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -20,14 +23,14 @@ _MOST_COLOURS = 4096  # in one mask
 _VOC_VOID = 0xE0E0C0  # the colour of what Pascal VOC ignores
 _SMALL_NUMBERS = 32  # values below this look like class numbers, and not like greys
 _BRIGHT = 192  # the darkest grey that may stand for white
-_FEWEST_PIXELS = 8  # of a class that forms no flat patch
+_FEWEST_PIXELS = 8  # a value that forms no flat patch needs this many pixels to count as a class
 _BINARY = ["background", "foreground"]
 _LOSSY_TINT = 16  # the most that compression moves a grey pixel's channels apart
-_STRAY = 0.01  # of a mask's foreground, below which other values are blemishes
+_STRAY = 0.01  # other values count as blemishes if they cover less than this share of a mask's foreground
 
 
 class Counts(NamedTuple):
-    """The pixels of each value, and how many of them lie in a flat patch of 2 x 2."""
+    """For each value, the number of `pixels` that have it, and the number of `flat` 2 x 2 patches that it fills."""
 
     pixels: Counter[int]
     flat: Counter[int]
@@ -35,9 +38,10 @@ class Counts(NamedTuple):
     @classmethod
     def of(cls, values: Values) -> "Counts":
         corner = values[:-1, :-1]
+        # A pixel is the top left corner of a flat patch if it equals the pixels below, to the right, and diagonally.
         flat = corner[(corner == values[1:, :-1]) & (corner == values[:-1, 1:]) & (corner == values[1:, 1:])]
-        found = (np.unique(part, return_counts=True) for part in (values, flat))
-        return cls(*(Counter(dict(zip(keys.tolist(), counts.tolist(), strict=True))) for keys, counts in found))
+        tallies = (np.unique(part, return_counts=True) for part in (values, flat))
+        return cls(*(Counter(dict(zip(keys.tolist(), counts.tolist(), strict=True))) for keys, counts in tallies))
 
 
 @dataclass
@@ -50,9 +54,9 @@ class _Mask:
     values: Counts | None = None
     """The counts of `values_of`, or None for a mask in colours that has no palette."""
     levels: Counts | None = None
-    """The counts of `levels_of`, or None likewise."""
+    """The counts of `levels_of`, or None for a mask in colours that has no palette."""
     grey_patch: int = 0
-    """The pixels amid others that are neither nearly black nor nearly white, which a soft edge has few of."""
+    """The number of 3 x 3 patches of middle greys. A black and white mask with soft edges has few."""
     palette: dict[int, int] = field(default_factory=dict)
     """The colour of each index that is used."""
 
@@ -97,23 +101,32 @@ def _surveyed(path: str) -> _Mask:
 
 
 def _is_two_toned(mask: _Mask) -> bool:
-    """Return whether a mask is 0 and 1, or is black and white but for blemishes and soft edges."""
+    """Return whether a mask has only 0 and 1, or is black and white apart from blemishes and soft edges."""
     if mask.levels is None or max(mask.levels.pixels) > 255:
         return False
     pixels = mask.levels.pixels
     if max(pixels) <= 1:
         return True
     white = sum(count for value, count in pixels.items() if value > 127)
-    others = {value: count for value, count in pixels.items() if value not in (0, 255)}
-    if sum(others.values()) <= max(_STRAY * white, 2):
+    greys = {value: count for value, count in pixels.items() if value not in (0, 255)}
+    if sum(greys.values()) <= max(_STRAY * white, 2):
         return True
-    soft = mask.lossy or (any(value < 128 for value in others) and any(value >= _BRIGHT for value in others))
-    ends = sum(count for value, count in pixels.items() if value < 8 or value >= 248)
-    return soft and max(pixels) >= _BRIGHT and mask.grey_patch <= _STRAY * white and 2 * ends > pixels.total()
+    # Lossy compression and smoothing both leave dark and bright greys along the edges.
+    has_soft_edges = mask.lossy or (any(value < 128 for value in greys) and any(value >= _BRIGHT for value in greys))
+    nearly_black_or_white = sum(count for value, count in pixels.items() if value < 8 or value >= 248)
+    return (
+        has_soft_edges
+        and max(pixels) >= _BRIGHT
+        and mask.grey_patch <= _STRAY * white
+        and 2 * nearly_black_or_white > pixels.total()
+    )
 
 
 def _has_third_class(masks: Sequence[_Mask]) -> bool:
-    """Return whether one value beside black and white forms patches in many masks, as no blemish or soft edge does."""
+    """Return whether one value besides black and white fills flat patches in many masks.
+
+    Blemishes and soft edges do not, so such a value is a class.
+    """
     masks_with_patches = Counter[int]()
     for mask in masks:
         if mask.levels and not mask.lossy and max(mask.levels.pixels) > 1:
@@ -122,20 +135,20 @@ def _has_third_class(masks: Sequence[_Mask]) -> bool:
     return max(masks_with_patches.values(), default=0) >= max(len(masks) / 10, 3)
 
 
-def _binary(masks: Sequence[_Mask], notes: list[str]) -> MaskCode | None:
+def _binary_code(masks: Sequence[_Mask], notes: list[str]) -> MaskCode | None:
     """Return the code of masks in black and white, or None if they are not."""
     levels = {level for mask in masks if mask.levels for level in mask.levels.pixels}
     if max(levels, default=0) < _BRIGHT or not all(map(_is_two_toned, masks)) or _has_third_class(masks):
         return None
     if levels != {0, 255}:
         notes.append("The masks are black and white, or 0 and 1; any grey is cut at half.")
-    elif not any(mask.palette for mask in masks):  # so their values are their levels
+    elif not any(mask.palette for mask in masks):  # without a palette, the stored values are 0 and 255 too
         return MaskCode({0: 0, 255: 1})
     return MaskCode({})
 
 
 def _require_colours_alike(masks: Sequence[_Mask]) -> None:
-    """Refuse masks in greys beside masks in colours, and black backgrounds beside transparent ones."""
+    """Refuse a mix of grey masks and coloured masks, or a mix of black backgrounds and transparent ones."""
     grey = [mask.path for mask in masks if mask.values and not mask.palette and set(mask.colours.pixels) - {0}]
     coloured = [mask for mask in masks if mask.values is None]
     use_greys_too = any(colour > 0 and colour % GREY == 0 for mask in coloured for colour in mask.colours.pixels)
@@ -153,47 +166,65 @@ def _require_colours_alike(masks: Sequence[_Mask]) -> None:
 
 
 def _require_one_coding(masks: Sequence[_Mask], by_colour: bool) -> None:
-    """Refuse class numbers in some files beside greys or colours in others, which would be taken for more classes."""
+    """Refuse a mix of masks that hold class numbers and masks that hold greys or colours.
+
+    The two spellings of each class would be taken for two classes.
+    """
     if by_colour:
         _require_colours_alike(masks)
     small = {value * GREY if by_colour else value for value in range(_SMALL_NUMBERS)}
-    numbered, spread = [], []
+    with_numbers, with_greys = [], []
     for mask in masks:
         used = set(mask.counts(by_colour).pixels) - {0, 255, 255 * GREY}
         if used and used <= small:
-            numbered.append(mask.path)
+            with_numbers.append(mask.path)
         elif used and used.isdisjoint(small):
-            spread.append(mask.path)
-    if numbered and spread and len(numbered) + len(spread) >= sum(len(mask.colours.pixels) > 1 for mask in masks):
+            with_greys.append(mask.path)
+    # It is a mix only if these two groups are at least as many as the masks that have more than one colour.
+    if (
+        with_numbers
+        and with_greys
+        and len(with_numbers) + len(with_greys) >= sum(len(mask.colours.pixels) > 1 for mask in masks)
+    ):
         raise ParingError(
-            f"{numbered[0]} has class numbers, but {spread[0]} has greys or colours; save all masks alike"
+            f"{with_numbers[0]} has class numbers, but {with_greys[0]} has greys or colours; save all masks alike"
         )
 
 
 def _is_void_beside_classes(masks: Sequence[_Mask]) -> bool:
-    """Return whether most masks with 255 have a fair share of other classes too, as a blemished foreground has not."""
+    """Return whether 255 looks like the void value, and not like a foreground with blemishes.
+
+    It does if, in most masks that have 255, the values other than 0 and 255 cover over a tenth as many pixels as 255.
+    """
     counts = [mask.values.pixels for mask in masks if mask.values]
     shares = [(pixels.total() - pixels[0] - pixels[255]) / pixels[255] for pixels in counts if pixels[255]]
     return 2 * sum(share > 10 * _STRAY for share in shares) > len(shares)
 
 
-def _class_numbers(kept: list[int], classes: ListedClasses, void: Ignore) -> range | None:
-    """Return the value of each class, if the sorted values `kept` are low enough to be the classes' numbers."""
-    highest = kept[-1]
+def _class_numbers(values: list[int], classes: ListedClasses, void: Ignore) -> range | None:
+    """Return the value of each class, if the masks' values are low enough to be class numbers, or else None.
+
+    `values` are the sorted values in the masks, without the void value.
+    """
+    highest = values[-1]
     if not classes:  # without names, output 0 is left unused where 0 is ignored
-        return range(highest + 1) if highest < max(4 * len(kept), _SMALL_NUMBERS) else None
+        return range(highest + 1) if highest < max(4 * len(values), _SMALL_NUMBERS) else None
     if void == 0 and highest == len(classes):
         return range(1, highest + 1)
     return range(len(classes)) if highest < len(classes) else None
 
 
 class _Values:
-    """The values of all the masks together: indices of a palette, grey levels, or colours if `coloured`."""
+    """The values of all the masks together: indices of a palette, grey levels, or colours.
+
+    `by_colour` says that the masks must be read by their colours, because their palettes differ or some have no palette
+    and are not grey. `coloured` says that, besides, not all those colours are greys.
+    """
 
     def __init__(self, masks: Sequence[_Mask]) -> None:
         self.masks = masks
-        meanings = {pair for mask in masks for pair in mask.palette.items()}
-        palettes_differ = len(meanings) > len(dict(meanings))
+        palette_entries = {pair for mask in masks for pair in mask.palette.items()}
+        palettes_differ = len(palette_entries) > len(dict(palette_entries))  # an index has two colours
         self.by_colour = palettes_differ or any(mask.values is None for mask in masks)
         stored = Counter[int]()
         self.flat = Counter[int]()
@@ -203,11 +234,11 @@ class _Values:
             self.flat.update(flat)
         are_greys = self.by_colour and all(colour >= 0 and colour % GREY == 0 for colour in stored)
         self.coloured = self.by_colour and not are_greys
-        self.unit = GREY if are_greys else 1  # a value times this is what a mask has
+        self.unit = GREY if are_greys else 1  # a key of `pixels` times this is the value as read from a mask
         self.pixels = Counter({value // self.unit: count for value, count in stored.items()})
 
     def usual_void(self) -> int:
-        """Return the value that such masks tend to have for what is ignored."""
+        """Return the value with which masks of this kind usually mark pixels to ignore."""
         if self.coloured:
             return _VOC_VOID
         return -1 if -1 in self.pixels else 255
@@ -217,63 +248,73 @@ class _Values:
             return "transparent"
         return f"#{value:06x}" if self.coloured else str(value)
 
-    def may_be_numbers(self, kept: list[int], *, guesses_void: bool) -> bool:
-        """Return whether the values `kept` may number the classes. Where 255 covers much, it may be a class itself."""
-        if guesses_void and self.pixels[255] > sum(self.pixels[value] for value in kept if value):
-            are_many_and_dense = len(kept) > 8 and kept[-1] < 2 * len(kept)
-            return are_many_and_dense or (not self.by_colour and _is_void_beside_classes(self.masks))
-        return bool(kept) and not self.coloured and kept[0] >= 0
+    def may_be_numbers(self, values: list[int], *, guesses_void: bool) -> bool:
+        """Return whether the sorted `values`, which leave out the void value, may be class numbers.
 
-    def refuse_strays(self, kept: list[int]) -> None:
+        `guesses_void` means that the user has not said which value is void. If 255 then covers more pixels than all the
+        other values above 0, it may be a class itself, so the answer needs more evidence.
+        """
+        if guesses_void and self.pixels[255] > sum(self.pixels[value] for value in values if value):
+            are_many_and_dense = len(values) > 8 and values[-1] < 2 * len(values)
+            return are_many_and_dense or (not self.by_colour and _is_void_beside_classes(self.masks))
+        return bool(values) and not self.coloured and values[0] >= 0
+
+    def refuse_strays(self, values: list[int]) -> None:
         """Refuse a value that only a few scattered pixels have, in masks that are mostly flat regions."""
         if 2 * self.flat.total() <= self.pixels.total():
             return
-        for value in kept:
+        for value in values:
             stored = value * self.unit
             if not self.flat[stored] and self.pixels[value] < _FEWEST_PIXELS:
                 path = next(mask.path for mask in self.masks if stored in mask.counts(self.by_colour).pixels)
-                shown = f"the colour #{value:06x}" if self.coloured else f"the value {value}"
+                described = f"the colour #{value:06x}" if self.coloured else f"the value {value}"
                 raise ParingError(
-                    f"{path} has {shown}, which only {self.pixels[value]} pixels have, "
+                    f"{path} has {described}, which only {self.pixels[value]} pixels have, "
                     "so it is a stray or a smoothed edge and no class; correct it, or set data.ignore"
                 )
 
 
-def _code_of_classes(found: _Values, classes: ListedClasses, ignore: Ignore, notes: list[str]) -> Coding:
+def _code_of_classes(survey: _Values, classes: ListedClasses, ignore: Ignore, notes: list[str]) -> Coding:
     """Return the code and the classes' names, for masks in which each value is a class or marks what to ignore."""
-    if found.coloured and ignore == 255:
+    if survey.coloured and ignore == 255:
         raise ParingError("the masks are in colours, where data.ignore=255 is pure blue; white is 16777215")
-    void = found.usual_void() if ignore == "auto" else ignore
-    kept = sorted(set(found.pixels) - {void})
-    guesses_void = ignore == "auto" and not found.coloured
-    numbers = _class_numbers(kept, classes, void) if found.may_be_numbers(kept, guesses_void=guesses_void) else None
+    void = survey.usual_void() if ignore == "auto" else ignore
+    values = sorted(set(survey.pixels) - {void})
+    guesses_void = ignore == "auto" and not survey.coloured
+    numbers = (
+        _class_numbers(values, classes, void) if survey.may_be_numbers(values, guesses_void=guesses_void) else None
+    )
     if numbers is not None:
-        names = list(classes or map(str, numbers))
-    elif guesses_void and 255 in found.pixels:
-        if len(classes or ()) == len(found.pixels):
-            return _code_of_classes(found, classes, None, notes)
+        found_names = list(classes or map(str, numbers))
+    elif guesses_void and 255 in survey.pixels:
+        # The user has listed as many classes as there are values, so 255 is a class and nothing is ignored.
+        if len(classes or ()) == len(survey.pixels):
+            return _code_of_classes(survey, classes, None, notes)
         raise ParingError(
-            f"the masks have the values {name_some(sorted(found.pixels), 8)}, so 255 may be a class or mark what to "
+            f"the masks have the values {name_some(sorted(survey.pixels), 8)}, so 255 may be a class or mark what to "
             "ignore; set data.ignore=null or data.ignore=255"
         )
     else:
-        _require_one_coding(found.masks, found.by_colour)
-        found.refuse_strays(kept)
-        names = list(map(found.name_of, kept))
-    named = _named(names, classes)
-    if classes and found.coloured:
-        pairs = name_some([f"{name} is {colour}" for name, colour in zip(classes, names, strict=True)], 32)
+        _require_one_coding(survey.masks, survey.by_colour)
+        survey.refuse_strays(values)
+        found_names = list(map(survey.name_of, values))
+    class_names = _named(found_names, classes)
+    if classes and survey.coloured:
+        pairs = name_some([f"{name} is {colour}" for name, colour in zip(classes, found_names, strict=True)], 32)
         notes.append(f"data.classes names the masks' colours in the order of their codes: {pairs}.")
-    labels = {value: label for label, value in enumerate(numbers or kept)}
+    labels = {value: label for label, value in enumerate(numbers or values)}
     if isinstance(void, int) and (ignore != "auto" or void not in labels):
         labels[void] = -1
-    return MaskCode({value * found.unit: label for value, label in labels.items()}, found.by_colour), named
+    return MaskCode({value * survey.unit: label for value, label in labels.items()}, survey.by_colour), class_names
 
 
 def find_code(paths: Iterable[str], classes: ListedClasses, ignore: Ignore, notes: list[str]) -> Coding:
-    """Return the masks' code and the classes' names. `ignore="auto"` is 255, where that is too rare to be a class."""
+    """Return the masks' code and the classes' names.
+
+    With `ignore="auto"`, the value 255 is ignored if it is too rare to be a class.
+    """
     masks = [_surveyed(path) for path in paths]
-    code = _binary(masks, notes) if ignore in ("auto", None) else None
+    code = _binary_code(masks, notes) if ignore in ("auto", None) else None
     if code is not None:
         return code, _named(_BINARY, classes)
     for mask in masks:

@@ -12,7 +12,7 @@ from paring.system.files import read_text
 _CITYSCAPES = {7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole", 19: "traffic light",
                20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky", 24: "person", 25: "rider", 26: "car",
                27: "truck", 28: "bus", 31: "train", 32: "motorcycle", 33: "bicycle"}  # fmt: skip
-_CITYSCAPES_IDS = 34
+_CITYSCAPES_IDS = 34  # the raw ids in its masks, of which `_CITYSCAPES` has the scored ones
 _ADE_CLASSES = 150
 
 
@@ -25,7 +25,7 @@ class Pairs:
     splits: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     known: Coding | None = None
-    """The masks' code and the classes' names, where the layout tells them."""
+    """The masks' code and the classes' names, if the layout is that of a data set whose code is known."""
 
     def add(self, split: str, image: str, target: str) -> None:
         self.splits.setdefault(split, []).append(len(self.images))
@@ -34,7 +34,7 @@ class Pairs:
 
 
 def _inside(folder: Path, path: str) -> Path | None:
-    """Return the folder at this path below `folder`, in any letter case."""
+    """Return the folder at this relative path below `folder`, ignoring letter case, or None if there is none."""
     for name in path.casefold().split("/"):
         matches = [inner for inner in folder.glob("*/") if inner.name.casefold() == name]
         if not matches:
@@ -58,20 +58,23 @@ def _voc_lists(home: Path) -> dict[str, list[str]]:
 
 
 def list_voc(root: Path) -> Pairs | None:
-    """List a folder in Pascal VOC's layout. Only some of its images have a mask, and lists name the splits."""
+    """List a folder in Pascal VOC's layout, or return None for any other layout.
+
+    Only some of its images have a mask, and text files list the images of each split.
+    """
     candidates = (root, *sorted(root.glob("VOC*/")), *sorted(root.glob("VOC*/VOC*/")))
     homes = [folder for folder in candidates if _inside(folder, "SegmentationClass")]
     if len(homes) > 1:
         raise ParingError(f"{root} holds several VOC sets; point data.root at one of {name_some(homes)}")
     if not homes:
         return None
-    home = homes[0]
-    pictures = _inside(home, "JPEGImages")
-    annotations = _inside(home, "SegmentationClass")
-    if pictures is None or annotations is None or any(pictures.glob("*/")):
+    (home,) = homes
+    image_folder = _inside(home, "JPEGImages")
+    mask_folder = _inside(home, "SegmentationClass")
+    if image_folder is None or mask_folder is None or any(image_folder.glob("*/")):
         return None
-    images = _by_stem(pictures)
-    masks = _by_stem(annotations)
+    images = _by_stem(image_folder)
+    masks = _by_stem(mask_folder)
     listed = _voc_lists(home)
     pairs = Pairs()
     if "test" in listed and masks.keys().isdisjoint(listed["test"]):
@@ -88,29 +91,36 @@ def list_voc(root: Path) -> Pairs | None:
 
 
 def list_cityscapes(root: Path) -> Pairs | None:
-    """List a folder that is laid out as Cityscapes is. Of its 34 ids, the 19 of its benchmark are scored."""
-    pictures = _inside(root, "leftImg8bit")
-    annotations = _inside(root, "gtFine")
-    if pictures is None or annotations is None:
+    """List a folder in Cityscapes' layout, or return None for any other layout.
+
+    Its masks have 34 ids, of which only the 19 classes of its benchmark are scored.
+    """
+    image_folder = _inside(root, "leftImg8bit")
+    mask_folder = _inside(root, "gtFine")
+    if image_folder is None or mask_folder is None:
         return None
-    masks = _by_stem(annotations)
+    masks = _by_stem(mask_folder)
     has_raw_ids = any(stem.endswith("_labelIds") for stem in masks)
+    # A labelIds mask has the raw ids, and a labelTrainIds mask numbers the scored classes from 0.
     ids = _CITYSCAPES if has_raw_ids else range(len(_CITYSCAPES))
     labels = dict.fromkeys([*range(_CITYSCAPES_IDS), 255], -1) | {value: label for label, value in enumerate(ids)}
     pairs = Pairs(known=(MaskCode(labels), list(_CITYSCAPES.values())))
-    for stem, image in _by_stem(pictures).items():
-        split = split_of_folders(Path(image).relative_to(pictures).parts[:-1])
-        if split == "test":  # whose masks are blank
+    for stem, image in _by_stem(image_folder).items():
+        split = split_of_folders(Path(image).relative_to(image_folder).parts[:-1])
+        if split == "test":  # the masks of the test split are blank
             continue
         name = f"{stem.removesuffix('_leftImg8bit')}_gtFine_{'labelIds' if has_raw_ids else 'labelTrainIds'}"
         if name not in masks:
-            raise ParingError(f"{image} has no mask {name}.png in {annotations}")
+            raise ParingError(f"{image} has no mask {name}.png in {mask_folder}")
         pairs.add(split, image, masks[name])
     return pairs
 
 
 def ade20k_code(root: Path, pairs: Pairs) -> Coding | None:
-    """Return ADE20K's code and classes, if the pairs are of it. Its 0 is unlabelled, and its classes count from 1."""
+    """Return ADE20K's code and classes if the pairs are from that data set, or else None.
+
+    In its masks, 0 marks unlabelled pixels, and the classes count from 1.
+    """
     has_its_names = all(Path(path).name.startswith(("ADE_train_", "ADE_val_")) for path in pairs.targets)
     if not has_its_names and not (root / "objectInfo150.txt").exists():
         return None

@@ -26,16 +26,17 @@ def colours_of(image: Image.Image, *, alpha: bool) -> Values:
 
 
 def values_of(image: Image.Image) -> Values:
-    """Return each pixel's index in the palette, or its grey level."""
+    """Return each pixel's index in the palette, or its grey level if the image has no palette."""
     if len(image.getbands()) > 1:
         return colours_of(image, alpha=False) // GREY
     return np.asarray(image.convert("L") if image.mode == "1" else image, np.int64)
 
 
 def levels_of(image: Image.Image) -> Values:
-    """Return `values_of`, except that a palette of greys stands for those greys, in whatever order it has them.
+    """Return each pixel's grey level, as far as the image has one.
 
-    In a palette of black and one colour, black is 0.
+    This is `values_of`, with two exceptions for an image with a palette. If all its colours are greys, a pixel's level
+    is its grey and not its index. If it has only black and one other colour, black is 0 and that colour is 1.
     """
     if image.mode != "P":
         return values_of(image)
@@ -48,9 +49,11 @@ def levels_of(image: Image.Image) -> Values:
 
 @dataclass(frozen=True)
 class MaskCode:
-    """Says what a mask's values mean. `labels` has the class of each value or colour, or -1 to ignore it.
+    """Says which class each pixel of a mask has.
 
-    Without any, there are two classes: a mask of 0 and 1 has them as they are, and any other is cut at half grey.
+    `labels` maps each value, or with `by_colour` each colour, to its class, or to -1 if it is ignored. If `labels` is
+    empty, there are two classes: a mask of only 0 and 1 is taken as it is, and in any other mask the pixels that are
+    brighter than middle grey are class 1.
     """
 
     labels: Mapping[int, int]
@@ -62,10 +65,10 @@ class MaskCode:
             levels = levels_of(image)
             return (levels > (127 if levels.max() > 1 else 0)).astype(np.int64)
         values = colours_of(image, alpha=TRANSPARENT in self.labels) if self.by_colour else values_of(image)
-        found, places = np.unique(values, return_inverse=True)
-        if unknown := [value for value in found.tolist() if value not in self.labels]:
+        distinct, indices = np.unique(values, return_inverse=True)
+        if unknown := [value for value in distinct.tolist() if value not in self.labels]:
             raise ParingError(f"it has the values {name_some(unknown)}, which are no class")
-        return np.array([self.labels[value] for value in found.tolist()])[places].reshape(values.shape)
+        return np.array([self.labels[value] for value in distinct.tolist()])[indices].reshape(values.shape)
 
     def describe(self) -> PlainData:
         """Return the code as plain data, for an exported file's metadata."""

@@ -19,11 +19,15 @@ _MASK_FOLDERS = (
 )
 _ENDING = re.compile(r"[-_. ](mask|label|labels|seg|segmentation|gt|target)$")
 BySample = dict[tuple[str, ...], str]
-"""Paths, by what an image shares with its target: the split, the other folders above it, and its name."""
+"""Paths, by a key that an image shares with its target.
+
+The key's first item is the split. Then come the folders whose names say neither a split nor a role, and last the file's
+name.
+"""
 
 
 def _role(folder: str) -> str | None:
-    """Return whether a folder's name says that it holds `targets` or `images`, or None if it says neither."""
+    """Return "targets" or "images" if a folder's name says that it holds those, or else None."""
     if _TARGETS.search(folder.lower()):
         return "targets"
     return "images" if _IMAGES.search(folder.lower()) else None
@@ -35,46 +39,50 @@ def has_masks(root: Path) -> bool:
     return any(pair <= names for pair in _MASK_FOLDERS)
 
 
-def _by_sample(root: Path, others: list[str]) -> tuple[BySample, BySample]:
-    """Return the images and the targets below a folder. Add the files that are neither to `others`."""
-    found: dict[str, BySample] = {"images": {}, "targets": {}}
+def _by_sample(root: Path, left_out: list[str]) -> tuple[BySample, BySample]:
+    """Return the images and the targets below a folder. Add the files that are neither to `left_out`."""
+    by_role: dict[str, BySample] = {"images": {}, "targets": {}}
     for path in images_in(str(root)):
         *folders, name = Path(path).relative_to(root).parts
         role = next(filter(None, map(_role, reversed(folders))), None)
         if role is None:
-            others.append(path)
+            left_out.append(path)
             continue
-        rest = [folder.casefold() for folder in folders if not _role(folder) and not split_named_within(folder)]
-        key = (split_of_folders(folders), *rest, _ENDING.sub("", Path(name).stem.casefold()))
-        if found[role].setdefault(key, path) != path:
-            raise ParingError(f"{found[role][key]} and {path} stand for the same sample; keep one")
-    return found["images"], found["targets"]
+        other_folders = [
+            folder.casefold() for folder in folders if not _role(folder) and not split_named_within(folder)
+        ]
+        key = (split_of_folders(folders), *other_folders, _ENDING.sub("", Path(name).stem.casefold()))
+        if by_role[role].setdefault(key, path) != path:
+            raise ParingError(f"{by_role[role][key]} and {path} stand for the same sample; keep one")
+    return by_role["images"], by_role["targets"]
 
 
 def list_pairs(root: Path, *, any_split: bool = False) -> Pairs:
-    """Pair each image with its mask or target, which has the same name up to an ending like _mask.
+    """Pair each image with its mask or target, which has the same name apart from an ending like _mask.
 
-    Splits lie above or below the folders of images and targets. Unless `any_split`, there must be one for training.
+    The folders of the splits may lie above or below those of the images and the targets. There must be a training
+    split, unless `any_split` is true.
     """
     require_folder(root)
-    if named := list_voc(root) or list_cityscapes(root):
-        return named
+    if known_layout := list_voc(root) or list_cityscapes(root):
+        return known_layout
     pairs = Pairs()
-    others: list[str] = []
-    images, targets = _by_sample(root, others)
+    left_out: list[str] = []
+    images, targets = _by_sample(root, left_out)
     if not images or not targets:
         raise ParingError(f"{root} needs a folder `images` beside `masks` or `targets`, as in train/images/1.jpg")
+    # The first item of a key is its split.
     if not any(key[0] == "test" for key in targets) and any(key[0] == "test" for key in images):
         images = {key: path for key, path in images.items() if key[0] != "test"}
         pairs.notes.append("The test images have no masks or targets, and were left out.")
-    for ours, theirs, lack in ((images, targets, "mask or target"), (targets, images, "image")):
-        if alone := [path for key, path in ours.items() if key not in theirs]:
-            raise ParingError(f"{len(alone):,} files have no {lack} of the same name: {name_some(alone, 3)}")
+    for files, partners, partner_noun in ((images, targets, "mask or target"), (targets, images, "image")):
+        if alone := [path for key, path in files.items() if key not in partners]:
+            raise ParingError(f"{len(alone):,} files have no {partner_noun} of the same name: {name_some(alone, 3)}")
     for key in sorted(images):
         pairs.add(key[0], images[key], targets[key])
     pairs.known = ade20k_code(root, pairs)
     if "train" not in pairs.splits and not any_split:
         raise ParingError(f"{root} has {name_some(pairs.splits)} but no train split")
-    if others:
-        pairs.notes.append(f"Images outside the folders of images and targets were left out: {name_some(others, 3)}.")
+    if left_out:
+        pairs.notes.append(f"Images outside the folders of images and targets were left out: {name_some(left_out, 3)}.")
     return pairs

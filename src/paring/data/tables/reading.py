@@ -18,8 +18,8 @@ _JSON_LINES = (".jsonl", ".jsonlines", ".ndjson", ".json")
 SUFFIXES = (".csv", ".tsv", ".tab", *_JSON_LINES, ".parquet")
 MAX_BYTES = 2**30
 _SEPARATORS = "\t,;|"
-_MOST_COLUMNS = 1000  # of JSON Lines, where each row may bring new keys
-_TITLE_LINES = 50  # among which the header is looked for
+_MOST_COLUMNS = 1000  # in a JSON Lines file, where each row may bring new keys
+_TITLE_LINES = 50  # the header is looked for among this many first lines, since a title may stand above it
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -38,38 +38,38 @@ class Table:
     """An Arrow table, with a column for each name."""
     notes: list[str] = field(default_factory=list)
     unquotes: bool = False
-    """Its cells still have a spreadsheet's quotation marks, which `column` takes off."""
+    """Whether the cells still have a spreadsheet's quotation marks, which `column` then takes off."""
     typed: bool = False
-    """It is JSON Lines or Parquet, which have neither a header row nor blank rows."""
+    """Whether the file is JSON Lines or Parquet, whose values have types, and which have no header or blank rows."""
     numeric: Collection[str] = ()
-    """The columns that hold numbers and no text, so that a point marks their decimals."""
+    """The names of the columns that hold numbers and no text. Their decimal mark is always a point."""
     nested: dict[str, list[Any]] = field(default_factory=dict)
     """The cells of each column of JSON Lines that holds lists or objects."""
 
     def lists(self, name: str) -> list[Any]:
-        """Return the cells of a column of lists, as Python has them."""
-        place = self._places(name)[0]
-        return self.nested.get(self.names[place]) or self.content.column(place).to_pylist()
+        """Return the cells of a column of lists, as Python lists."""
+        index = self._indices_of(name)[0]
+        return self.nested.get(self.names[index]) or self.content.column(index).to_pylist()
 
-    def _places(self, name: str) -> list[int]:
+    def _indices_of(self, name: str) -> list[int]:
         """Return the indices of the columns with exactly this name, or else of those with its `column_key`."""
-        exact = [place for place, own in enumerate(self.names) if own == name]
-        return exact or [place for place, own in enumerate(self.names) if column_key(own) == column_key(name)]
+        exact = [index for index, column in enumerate(self.names) if column == name]
+        return exact or [index for index, column in enumerate(self.names) if column_key(column) == column_key(name)]
 
     def is_numeric(self, name: str) -> bool:
-        return all(self.names[place] in self.numeric for place in self._places(name))
+        return all(self.names[index] in self.numeric for index in self._indices_of(name))
 
     def has(self, name: str) -> bool:
-        return bool(self._places(name))
+        return bool(self._indices_of(name))
 
     def column(self, name: str, key: str) -> list[str]:
         """Return a column's cells as texts, with "" for an empty one. `key` is the setting that names the column."""
-        places = self._places(name)
-        if len(places) != 1:
-            problem = "twice" if places else f"not among {name_some([repr(own) for own in self.names], 12)}"
+        indices = self._indices_of(name)
+        if len(indices) != 1:
+            problem = "twice" if indices else f"not among {name_some([repr(column) for column in self.names], 12)}"
             raise ParingError(f"{key}={name}: in {self.path}, that column is {problem}")
         try:
-            cells = [cell or "" for cell in self.content.column(places[0]).cast("large_string").to_pylist()]
+            cells = [cell or "" for cell in self.content.column(indices[0]).cast("large_string").to_pylist()]
         except (NotImplementedError, ValueError) as error:
             raise ParingError(f"{key}={name}: in {self.path}, that column holds neither texts nor numbers") from error
         return [*map(unquoted, cells)] if self.unquotes else cells
@@ -87,27 +87,31 @@ def _arrow() -> Any:
 
 
 def _header(text: str, wanted: Iterable[str], usual: str) -> tuple[int, int, str]:
-    """Find the first line with the most of the wanted names, and the separator that cuts it into the most cells.
+    """Find the header: the line that has the most of the `wanted` column names, or the first of several such lines.
 
-    Return where the line starts, the number of filled lines above it, and the separator, which on a tie is `usual`.
+    Return the offset in `text` at which it starts, the number of non-blank lines above it, and the separator that cuts
+    it into the most cells. If separators tie, the `usual` one wins.
     """
     keys = set(map(column_key, wanted))
     lines = islice(re.finditer(r"[^\r\n]+", text), _TITLE_LINES)
-    filled = [line for line in lines if line[0].strip(f"{_SEPARATORS} ")]
-    if not filled:
+    non_blank = [line for line in lines if line[0].strip(f"{_SEPARATORS} ")]
+    if not non_blank:
         return 0, 0, usual
 
     def merit(candidate: tuple[int, str]) -> tuple[int, int, int]:
         above, separator = candidate
-        cells = filled[above][0].split(separator)
-        return len(keys.intersection(map(column_key, cells))), -above, len(cells)
+        cells = non_blank[above][0].split(separator)
+        return len(keys.intersection(map(column_key, cells))), -above, len(cells)  # compared in this order
 
-    above, separator = max(product(range(len(filled)), usual + _SEPARATORS), key=merit)
-    return filled[above].start(), above, separator
+    above, separator = max(product(range(len(non_blank)), usual + _SEPARATORS), key=merit)
+    return non_blank[above].start(), above, separator
 
 
 def _quoted_width(text: str, separator: str) -> int:
-    """Return the number of cells in the header, and refuse an unclosed quotation, which Arrow would let run on."""
+    """Return the number of cells in the header of a text that uses quotation marks.
+
+    All the text is parsed, to refuse an unclosed quotation, which Arrow would let run on over the following rows.
+    """
     callers_limit = csv.field_size_limit(MAX_BYTES)
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
     try:
@@ -120,7 +124,11 @@ def _quoted_width(text: str, separator: str) -> int:
 
 
 def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> Any:
-    """Return an Arrow table of texts, with the header as its first row. Refuse rows of another width than that."""
+    """Return an Arrow table of texts, with the header as its first row. Refuse rows of another width than the header.
+
+    With `quotes`, quotation marks enclose a cell, and without it they are plain text. `read_table` explains
+    `blank_cells`.
+    """
     arrow = _arrow()
     if quotes:
         width = _quoted_width(text, separator)
@@ -164,11 +172,15 @@ def _cells_with(table: Any, part: str) -> list[str]:
 
 
 def _has_spreadsheet_quotes(table: Any) -> bool:
-    """Return whether a table's quotation marks are all around whole cells, and look as a spreadsheet puts them."""
-    marked = _cells_with(table, '"')
-    if not all(map(_QUOTED.fullmatch, marked)):
+    """Return whether a spreadsheet added the quotation marks in a table, so that they are not part of the texts.
+
+    All of them must enclose whole cells. Besides, a cell must have doubled marks inside it, or every quoted cell must
+    hold a comma or a semicolon, or a whole column of more than three rows must be quoted.
+    """
+    with_quotes = _cells_with(table, '"')
+    if not all(map(_QUOTED.fullmatch, with_quotes)):
         return False
-    if any('""' in cell[1:-1] for cell in marked) or all("," in cell or ";" in cell for cell in marked):
+    if any('""' in cell[1:-1] for cell in with_quotes) or all("," in cell or ";" in cell for cell in with_quotes):
         return True
     are_quoted = (_arrow().compute.starts_with(column[1:], '"').to_pylist() for column in table.columns)
     return any(len(column) > 3 and all(column) for column in are_quoted)
@@ -177,12 +189,12 @@ def _has_spreadsheet_quotes(table: Any) -> bool:
 def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
     """Read a CSV or TSV file.
 
-    Between tabs a quotation mark is plain text, as in GLUE, unless every one of them is a spreadsheet's.
+    In a TSV file, a quotation mark is plain text, as in GLUE's files, unless a spreadsheet added all the marks.
     """
     text = read_text(path, MAX_BYTES)
     if not text.strip():
         raise ParingError("it is empty")
-    start, above, separator = _header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
+    start, lines_above, separator = _header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
     text = text[start:].rstrip("\r\n") + "\n"
     unquotes = False
     quotes = separator != "\t" or text.startswith('"')
@@ -192,13 +204,13 @@ def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
     except ParingError as error:
         if quotes or '"' not in text:
             raise
-        try:
+        try:  # the rows may have seemed uneven because quoted cells hold tabs or line breaks
             table = _parsed(text, separator, quotes=True, blank_cells=blank_cells)
         except ParingError:
             raise error from None
     notes = []
-    if above:
-        notes.append(f"What stands above the header of {path.name} was left out: {above} of its lines.")
+    if lines_above:
+        notes.append(f"What stands above the header of {path.name} was left out: {lines_above} of its lines.")
     if spanning := _cells_with(table, "\n"):
         notes.append(
             f"Quoted cells of {path.name} span several lines: {len(spanning):,}, such as {spanning[0][:60]!r}."
@@ -208,18 +220,18 @@ def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
 
 
 class _Number(str):
-    """A number of JSON's, as it is written."""
+    """A JSON number, kept as the text that the file has. Its type tells it from a JSON string."""
 
 
 def _json_lines(path: Path) -> Table:
-    """Read JSON Lines, with every value as it is written, whatever type it has in other rows.
+    """Read a JSON Lines file. Each value becomes the text that the file has, whatever types its column has elsewhere.
 
-    A column with a nested value holds no text.
+    A column that holds any list or object is not turned into text. Its cells go to `Table.nested`.
     """
     text = read_text(path, MAX_BYTES)
     if text.lstrip().startswith("["):
         raise ParingError("it is one JSON list; write one object on each line")
-    columns: dict[str, dict[int, Any]] = {}
+    columns: dict[str, dict[int, Any]] = {}  # the cells of each column, by the index of their row
     lines = (line for line in re.finditer(r"[^\r\n]+", text) if line[0].strip())
     count = 0
     for count, line in enumerate(lines, 1):
@@ -239,9 +251,11 @@ def _json_lines(path: Path) -> Table:
             numeric.append(name)
         if kinds & {list, dict}:
             nested[name] = list(cells.values())
+            # Arrow gets only placeholders, which show the rows that have a cell.
             arrays[name] = arrow.array([[] if row in cells else None for row in range(count)])
         else:
-            texts = map(cells.get, range(count))  # half of an emoji is valid in JSON, and not in UTF-8
+            texts = map(cells.get, range(count))
+            # Half of an emoji is valid in JSON but cannot be encoded as UTF-8, so it is replaced.
             arrays[name] = arrow.array([text and text.encode(errors="replace") for text in texts], arrow.large_string())
     return Table(path, list(arrays), arrow.table(arrays), typed=True, numeric=numeric, nested=nested)
 
@@ -260,23 +274,26 @@ def _without_empty_rows(table: Table) -> Any:
     """Return a table's content without its blank rows, and without those that repeat the header."""
     arrow = _arrow()
     compute = arrow.compute
+    # Both have a flag for each row, and are updated column by column. A repeated header is only looked for in a CSV or
+    # TSV file with at least two named columns.
     is_filled = arrow.repeat(False, table.content.num_rows)
     is_header = arrow.repeat(not table.typed and sum(map(bool, table.names)) > 1, table.content.num_rows)
     for name, column in zip(table.names, table.content.columns, strict=True):
-        if not table.typed and not re.fullmatch(r"|unnamed: \d+", name.lower()):  # not pandas' index
+        if not table.typed and not re.fullmatch(r"|unnamed: \d+", name.lower()):  # skip pandas' index column
             spelled = compute.utf8_lower(compute.utf8_trim(column, ' "\ufeff'))
             is_header = compute.and_(is_header, compute.equal(spelled, name.lower()).fill_null(False))
-        textual = arrow.types.is_string(column.type) or arrow.types.is_large_string(column.type)
+        textual = column.type in (arrow.string(), arrow.large_string())
         present = compute.not_equal(compute.utf8_trim_whitespace(column), "") if textual else column.is_valid()
         is_filled = compute.or_(is_filled, present.fill_null(False))
     return table.content.filter(compute.and_not(is_filled, is_header))
 
 
 def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) -> Table:
-    """Read a table in the format that its suffix names. The `wanted` names tell the header from a title above it.
+    """Read a table in the format that its suffix names.
 
-    Blank rows are no rows, and nor is the header where it comes again. With `blank_cells` every record stays, and so
-    does each blank line within a table of one column, since that is an empty cell.
+    `wanted` are the names of some columns, by which the header is told from a title above it. Blank rows and
+    repetitions of the header are dropped. With `blank_cells`, JSON Lines and Parquet keep all their rows, and a table
+    of one column keeps its blank lines, since those are empty cells.
     """
     arrow = _arrow()
     suffix = path.suffix.lower()

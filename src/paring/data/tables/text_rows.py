@@ -12,9 +12,9 @@ from paring.errors import ParingError, name_some
 from paring.graph.trees import LABEL_KEYS
 from paring.plugins.values import unquoted
 
-_NO_TEXT = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
+_INDEX_COLUMN = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
 _SHARD = re.compile(r"-\d+-of-\d+.*")
-_NAMED = {".train": "train", ".testa": "val", ".testb": "test"}  # as CoNLL-2003 has them
+_SPLIT_OF_SUFFIX = {".train": "train", ".testa": "val", ".testb": "test"}  # as CoNLL-2003 names its files
 _NO_LABEL = {"", "-1", "?"}
 
 
@@ -28,12 +28,15 @@ class Rows:
     columns: list[str] = field(default_factory=list)
     """The names of the columns that hold the texts."""
     typed: bool = True
-    """Every table holds the labels as numbers, and not as text."""
+    """Whether every table stores its labels as numbers, and not as text."""
     notes: list[str] = field(default_factory=list)
 
 
 def tables_in(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
-    """Return the tables in a folder, or the one that `root` is. A .json file counts only if it names a split."""
+    """Return the tables in the folder `root`, or `root` itself if it is a table.
+
+    A .json file in a folder counts as a table only if its name mentions a split.
+    """
     if root.is_file() and root.suffix.lower() in suffixes:
         return [root]
     if not root.is_dir():
@@ -48,25 +51,31 @@ def tables_in(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
 
 
 def by_split(root: Path, notes: list[str], suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path]]:
-    """Return the files of each split, which are several only if they are shards. A lone table is for training."""
+    """Return the files of each split. A split may have several only if they are shards of one table.
+
+    If there is only one table, it is the training split. Tables that belong to no split are named in `notes`.
+    """
     paths = tables_in(root, suffixes)
     if len(paths) == 1:
         return {"train": paths}
     splits: dict[str | None, list[Path]] = {}
     for path in paths:
-        splits.setdefault(_NAMED.get(path.suffix) or split_named_within(path.stem), []).append(path)
+        splits.setdefault(_SPLIT_OF_SUFFIX.get(path.suffix) or split_named_within(path.stem), []).append(path)
     if "train" not in splits:
         raise ParingError(f"{root} has {name_some([path.name for path in paths])}, but no train table")
     if others := splits.pop(None, None):
         notes.append(f"Tables that are no split were left out: {name_some([path.name for path in others])}.")
-    for split, parts in splits.items():
-        if len({(_SHARD.sub("", path.stem), path.suffix) for path in parts}) > 1:
-            raise ParingError(f"{name_some([path.name for path in parts])} are each the {split} split; keep one")
+    for split, shards in splits.items():
+        if len({(_SHARD.sub("", path.stem), path.suffix) for path in shards}) > 1:
+            raise ParingError(f"{name_some([path.name for path in shards])} are each the {split} split; keep one")
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
 def text_columns(table: Table, label: str | None, others: Sequence[str] = ()) -> list[str]:
-    """Return the one column that is neither an index nor a label. `others` name several columns of labels."""
+    """Return the name of the one column that is neither an index nor a label, in a list. Refuse several, or none.
+
+    `label` is the column of labels. A task with several such columns names them in `others`.
+    """
     if label is not None and not table.has(label):
         raise ParingError(
             f"data.label={label}: in {table.path}, that column is not among "
@@ -74,8 +83,12 @@ def text_columns(table: Table, label: str | None, others: Sequence[str] = ()) ->
         )
     if not others:
         others = LABEL_KEYS if label is None else [label]
-    labels = set(map(column_key, others))
-    names = [n for n in table.names if column_key(n) not in labels and not _NO_TEXT.fullmatch(column_key(n))]
+    label_keys = set(map(column_key, others))
+    names = [
+        name
+        for name in table.names
+        if column_key(name) not in label_keys and not _INDEX_COLUMN.fullmatch(column_key(name))
+    ]
     if len(names) != 1:
         raise ParingError(
             f"say which columns hold the text, as data.text=NAME or [A,B]. There are: {name_some(names, 12)}"
@@ -83,8 +96,11 @@ def text_columns(table: Table, label: str | None, others: Sequence[str] = ()) ->
     return names
 
 
-def _add(rows: Rows, split: str, path: Path, label: str | None) -> bool:
-    """Add a table's rows to a split, and return True. Return False for a test table that has no labels."""
+def _add_table(rows: Rows, split: str, path: Path, label: str | None) -> bool:
+    """Read a table, add its rows to this split of `rows`, and return True.
+
+    If it is a test table without labels, add nothing and return False.
+    """
     table = read_table(path, [*rows.columns, label or "text"])
     rows.columns = rows.columns or text_columns(table, label)
     texts = [table.column(name, "data.text") for name in rows.columns]
@@ -113,13 +129,16 @@ def _add(rows: Rows, split: str, path: Path, label: str | None) -> bool:
 
 
 def read_rows(root: Path, text: Sequence[str] | None, label: str | None) -> Rows:
-    """Read every split's tables. Without `text`, the column of texts is found; without `label`, none is read."""
+    """Read every split's tables. `text` names the columns of texts, and `label` the column of labels.
+
+    If `text` is None, the column of texts is found automatically. If `label` is None, no labels are read.
+    """
     rows = Rows(columns=list(text or ()))
     splits = by_split(root, rows.notes)
     unlabelled = []
     for split, paths in splits.items():
         for path in paths:
-            if not _add(rows, split, path, label):
+            if not _add_table(rows, split, path, label):
                 unlabelled.append(path.name)
     if unlabelled and "test" in rows.splits:
         raise ParingError(f"{name_some(unlabelled)} has no labels, though the rest of the test split has")
@@ -131,13 +150,16 @@ def read_rows(root: Path, text: Sequence[str] | None, label: str | None) -> Rows
 
 
 def labelled_rows(root: Path, text: Sequence[str], label: str) -> Rows:
-    """Read the rows to score: of `test` where the tables are splits, or else of `val`. Other tables are all read."""
+    """Read the rows to score: those of the test tables, or of the validation tables if no test row has a label.
+
+    If no table's name mentions either split, all the tables are read.
+    """
     rows = Rows(columns=list(text))
     paths = tables_in(root)
     held_out = [[path for path in paths if split_named_within(path.stem) == split] for split in ("test", "val")]
-    for part in held_out if any(held_out) else [paths]:
-        for path in part:
-            if not _add(rows, "test", path, label):
+    for candidates in held_out if any(held_out) else [paths]:
+        for path in candidates:
+            if not _add_table(rows, "test", path, label):
                 rows.notes.append(f"{path.name} has no labels in a column {label}, and was left out.")
         if rows.labels:
             return rows

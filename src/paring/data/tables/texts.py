@@ -1,4 +1,4 @@
-"""Batches of texts. Those of like length go together, since padding costs as much time as words do."""
+"""Batches of texts. Texts of similar length go in one batch, since padding costs as much time as words do."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -17,12 +17,15 @@ from paring.errors import ParingError
 from paring.system.seeding import generator_for
 
 _SORTED_TOGETHER = 16  # batches, whose texts are sorted by length among themselves
-_CHECKED_FOR_CUTS = 5000  # test texts, from which the share that is cut short is told
-_CHECKED_FOR_MEDIAN = 1000  # test texts, of which the one of median length is typical
+_CHECKED_FOR_CUTS = 5000  # test texts, from which the share of texts that are cut short is estimated
+_CHECKED_FOR_MEDIAN = 1000  # test texts, of which the one of median length is the `typical` input
 
 
 class TextData(IndexedData):
-    """Batches of texts, with a class or a value for each unless `targets` is None. `shares` go to `complete_splits`."""
+    """Batches of texts. `targets` has a class index or a value for each text, or is None if they have no labels.
+
+    `shares` are keywords for `complete_splits`.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class TextData(IndexedData):
         splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
         self.derived_splits = complete_splits(splits, strata, noun="rows", **shares)
         hashes = torch.tensor([sample_hash(ascii(text).encode()) for text in rows.texts])
-        self._count(splits, torch.full_like(zeros, -1) if targets is None else strata, hashes.numpy())
+        self._set_splits(splits, torch.full_like(zeros, -1) if targets is None else strata, hashes.numpy())
         self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
         description = self.classes, self.preprocessing["tokenizer"], encoder.max_length
         self.fingerprint = fingerprint_of(description, [hashes, self.targets, *self.splits.values()])
@@ -68,10 +71,10 @@ class TextData(IndexedData):
     def _batch(self, indices: Tensor) -> Batch:
         return self.encoder(self._texts_at(indices)), self.targets[indices]
 
-    def _alike(self, indices: Tensor, size: int) -> list[Tensor]:
-        """Divide the indices into batches of `size`, each with texts of about as many letters."""
-        windows = indices.split(size * _SORTED_TOGETHER)
-        return [part for window in windows for part in window[self.letters[window].argsort(stable=True)].split(size)]
+    def _batches_by_length(self, indices: Tensor, size: int) -> list[Tensor]:
+        """Divide the indices into batches of `size`, so that the texts in a batch have similar numbers of letters."""
+        groups = indices.split(size * _SORTED_TOGETHER)
+        return [part for group in groups for part in group[self.letters[group].argsort(stable=True)].split(size)]
 
     @cached_property
     def example(self) -> Any:
@@ -94,20 +97,24 @@ class TextData(IndexedData):
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
         size = self.batch_size * shard.world
         count = self.batch_count("train", shard.world)
-        steps = self._alike(self._shuffled(seed, "order", epoch)[: size * count], size)
+        steps = self._batches_by_length(self._shuffled(seed, "order", epoch)[: size * count], size)
         for index in torch.randperm(count, generator=generator_for(seed, "steps", epoch))[start:].tolist():
             yield self._batch(steps[index][shard.rank :: shard.world])
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
-        """Yield batches whose texts are cut to their shortest, so that no range and no Hessian sees padding."""
+        """Yield batches in which every text is cut to the length of the batch's shortest.
+
+        So there is no padding, which would get into the calibrated ranges and Hessians.
+        """
         if views > 1:
             raise ParingError("calibration.views is for images, which are augmented")
         chosen = self._shuffled(seed, "calibration")[:samples]
         lengths, order = self._lengths(chosen).sort(stable=True)
         parts = chosen[order].split(self.batch_size)
-        for index in sorted(range(len(parts)), key=lambda index: abs(index - len(parts) // 2)):  # typical ones first
+        # Start with the batches of median length, and go outwards from there.
+        for index in sorted(range(len(parts)), key=lambda index: abs(index - len(parts) // 2)):
             length = max(int(lengths[index * self.batch_size]), self.encoder.shortest)
             yield self.encoder(self._texts_at(parts[index]), length), self.targets[parts[index]]
 
     def evaluation(self, split: str) -> Iterator[Batch]:
-        return map(self._batch, self._alike(self.splits[split], self.batch_size))
+        return map(self._batch, self._batches_by_length(self.splits[split], self.batch_size))

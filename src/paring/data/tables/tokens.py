@@ -21,7 +21,10 @@ Text = tuple[str, ...]
 
 
 def _processors_template(name: str, revision: str | None) -> str | None:
-    """Return the chat template that a model which also takes images keeps for its processor, and not its tokenizer."""
+    """Return the chat template in the files of a model's processor, or None.
+
+    A model that also takes images keeps its template there, and not with its tokenizer.
+    """
     from transformers.utils import cached_file
 
     options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
@@ -38,7 +41,10 @@ def load_tokenizer(
     pad_id: int | None = None,
     side: str = "right",
 ) -> Any:
-    """Load a tokenizer by its name, or copy one. The model's `pad_id` and `side` to pad on replace its own."""
+    """Load the tokenizer that `name` names. If `name` is a tokenizer itself, copy it.
+
+    With `pads`, it is set up to pad as the model expects: on `side`, and with the token `pad_id` if that is given.
+    """
     try:
         from transformers import AutoTokenizer
     except ImportError as error:
@@ -50,7 +56,8 @@ def load_tokenizer(
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
     except Exception as error:  # the hub, the files and each tokenizer have errors of their own
         raise ParingError(f"cannot load a tokenizer from {name}: {str(error).strip()[:400]}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # as transformers makes up for a folder without one
+    # For a folder that has no tokenizer, transformers makes up one with hardly more than the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ParingError(f"{name} has no tokenizer; save one there, or name another as data.tokenizer")
     if not callable(name) and not tokenizer.chat_template:
         tokenizer.chat_template = _processors_template(name, revision)
@@ -85,7 +92,8 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 class Encoder:
     """Turns texts into a model's inputs, padded to the longest of their batch.
 
-    `token_type_ids` are given only where they tell a pair's texts apart. `prompt` goes before each text.
+    `columns` and `label` name the table's columns of texts and of labels. `prompt` goes before each text. The inputs
+    include `token_type_ids` only if the tokenizer uses them to tell the two texts of a pair apart.
     """
 
     tokenizer: Any
@@ -99,17 +107,19 @@ class Encoder:
         self.names = ["input_ids", "attention_mask"]
         if paired and any(self.tokenizer("a", "a").get("token_type_ids", ())):
             self.names.append("token_type_ids")
+        # The fewest tokens that an input can be cut to: the special ones, and one for each text.
         self.shortest: int = self.tokenizer.num_special_tokens_to_add(paired) + len(self.columns)
         if self.max_length < self.shortest:
             raise ParingError(f"data.max_length={self.max_length} leaves no room beside the special tokens")
 
     def _encoded(self, texts: Sequence[Text], most: int) -> Any:
         """Return the tokenizer's lists for these texts, cut to `most` tokens and not padded."""
+        # A tokenizer takes pairs as two lists: all the first texts, and all the second ones.
         sides = ([(self.prompt + text) or " " for text in side] for side in zip(*texts, strict=True))
         return self.tokenizer(*sides, truncation=True, max_length=most)
 
     def lengths(self, texts: Sequence[Text]) -> list[int]:
-        """Return the number of tokens in each text, which is one more than `max_length` if it is cut short."""
+        """Return the number of tokens in each text, or `max_length + 1` for a text that is too long."""
         return [len(ids) for ids in self._encoded(texts, self.max_length + 1)["input_ids"]]
 
     def __call__(self, texts: Sequence[Text], most: int | None = None) -> NamedTensors:
@@ -127,16 +137,20 @@ class Encoder:
 
     def describe(self) -> PlainData:
         """Return the settings as plain data, for an exported file's metadata."""
-        vocabulary = vocabulary_digest(self.tokenizer)
-        found = {"tokenizer": vocabulary, "max_length": self.max_length, "text": self.columns, "label": self.label}
+        description = {
+            "tokenizer": vocabulary_digest(self.tokenizer),
+            "max_length": self.max_length,
+            "text": self.columns,
+            "label": self.label,
+        }
         if self.prompt:
-            found["prompt"] = self.prompt
+            description["prompt"] = self.prompt
         if self.tokenizer.padding_side == "left":
-            found["padding"] = "left"
-        return found
+            description["padding"] = "left"
+        return description
 
     def save(self, folder: Path) -> None:
-        """Write the tokenizer's files, so that they cut texts at `max_length`."""
+        """Set the tokenizer to cut texts at `max_length`, and write its files into the folder."""
         self.tokenizer.model_max_length = self.max_length
         if hasattr(self.tokenizer, "backend_tokenizer"):
             self.tokenizer.backend_tokenizer.enable_truncation(self.max_length)
@@ -148,13 +162,13 @@ class Encoder:
         if not (file.parent / "tokenizer_config.json").is_file():
             raise ParingError(f"{file} takes tokens, so it needs the run's tokenizer files beside it")
         tokenizer = load_tokenizer(str(file.parent), side=description.get("padding", "right"))
-        found = cls(
+        encoder = cls(
             tokenizer,
             description["max_length"],
             description["text"],
             description["label"],
             description.get("prompt", ""),
         )
-        if found.describe() != description:
+        if encoder.describe() != description:
             raise ParingError(f"the tokenizer in {file.parent} is not the one that {file.name} was made with")
-        return found
+        return encoder
