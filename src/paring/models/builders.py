@@ -19,10 +19,13 @@ from paring.models.small_cnn import small_cnn
 from paring.system.user_code import call_target
 
 Namings = list[list[str]]
-"""Each usual way to name the outputs of a pretrained head, in their order."""
+"""The names of a pretrained head's outputs, in their order. There is one list for each usual way to name them.
+
+ImageNet's classes, for example, go by WordNet ids and by words.
+"""
 _IMAGENET_CLASSES = 1000
 _USUAL_SIZES = {"custom": 224, "small_cnn": 64}  # pixels; Paring's other own models take CIFAR's 32
-_OWN: dict[str, Callable[[int, int], nn.Module]] = {
+_BUILT_IN_MODELS: dict[str, Callable[[int, int], nn.Module]] = {
     "small_cnn": small_cnn,
     "resnet20": resnet20,
     "resnet56": resnet56,
@@ -55,7 +58,7 @@ def _timm_config(settings: ModelConfig) -> Any:
 
 
 def torchvision_family(name: str) -> str | None:
-    """Return the module of torchvision that builds the model of this name, or None if there is none."""
+    """Return the name of the Python module that builds torchvision's model of this name, or None if it has none."""
     from torchvision import models
 
     return str(models.get_model_builder(name).__module__) if name in models.list_models() else None
@@ -73,7 +76,8 @@ def _torchvision_weights(name: str) -> Any:
     family = torchvision_family(name)
     if family is None:
         raise _unknown(name, "torchvision", models.list_models())
-    if name not in models.list_models(models) and ".segmentation." not in family:
+    # The classifiers are the models that the top-level module itself offers.
+    if name not in models.list_models(module=models) and ".segmentation." not in family:
         raise ParingError(
             f"model.name={name} is one of torchvision's {family.split('.')[2]} models, and this run takes its "
             "classifiers and segmenters only; for others see task=detection and task=custom"
@@ -88,7 +92,7 @@ def _imagenet_namings() -> Namings:
 
 
 def _timm_namings(config: Any) -> Namings:
-    """Return `own_namings` for a `_timm_config`, from its own labels or its subset of ImageNet."""
+    """Return the namings of a timm model: the labels in its `config`, or else those of its subset of ImageNet."""
     if config is None:
         return []
     if config.label_names:
@@ -101,19 +105,19 @@ def _timm_namings(config: Any) -> Namings:
 
 
 def own_namings(settings: ModelConfig) -> Namings:
-    """Return each usual way to name the outputs of the model's pretrained head, in their order."""
+    """Return the names of the outputs of the model's pretrained head, as one list for each usual way to name them."""
     if settings.kind == "timm":
         return _timm_namings(_timm_config(settings))
     if settings.kind == "torchvision" and not is_segmenter(settings):
         return _imagenet_namings()
-    own = hugging_face.label_names(settings)
-    if len(own) == _IMAGENET_CLASSES and own[0] == "tench, Tinca tinca":
-        return [*_imagenet_namings(), own]
-    return [own] if own else []
+    names = hugging_face.label_names(settings)
+    if len(names) == _IMAGENET_CLASSES and names[0] == "tench, Tinca tinca":  # ImageNet's first class
+        return [*_imagenet_namings(), names]
+    return [names] if names else []
 
 
 def _timm_input(config: Any) -> dict[str, Any]:
-    """Return `expected_input` for a `_timm_config`."""
+    """Return the keywords of `Preprocessing` that a timm model's pretrained `config` states."""
     if config is None:
         return {"size": (224, 224), "channels": 3}
     return {
@@ -148,7 +152,10 @@ def expected_input(settings: ModelConfig) -> dict[str, Any]:
 
 
 def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretrained: bool) -> nn.Module:
-    """Build one of torchvision's models. A pretrained head of another size than `classes` is left random."""
+    """Build one of torchvision's models.
+
+    If its pretrained head has another number of outputs than `classes`, the head keeps its random weights.
+    """
     from torchvision import models
 
     name = settings.name
@@ -167,17 +174,17 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
         }
     model: nn.Module = models.get_model(name, num_classes=classes or len(weights.meta["categories"]), **arguments)
     if pretrained:
-        source = weights.get_state_dict(progress=False, check_hash=True)
+        downloaded = weights.get_state_dict(progress=False, check_hash=True)
         # DenseNet's files have `norm.1` where its modules are named `norm1`.
-        state = {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", k): v for k, v in source.items()}
+        state = {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", k): v for k, v in downloaded.items()}
         if name.startswith("vit_"):
             patch = int(name.rpartition("_")[2])
             state = models.vision_transformer.interpolate_embeddings(arguments["image_size"], patch, state)
-        own = model.state_dict()
-        head = [key for key in own if key in state and own[key].shape != state[key].shape]
-        if any(len(own[key]) != classes for key in head):
-            raise ParingError(f"model.args make {head[0]} differ in shape from the pretrained weights")
-        assign_state(model, {key: state[key] for key in own if key in state and key not in head})
+        model_state = model.state_dict()
+        head_keys = [key for key in model_state if key in state and model_state[key].shape != state[key].shape]
+        if any(len(model_state[key]) != classes for key in head_keys):
+            raise ParingError(f"model.args make {head_keys[0]} differ in shape from the pretrained weights")
+        assign_state(model, {key: state[key] for key in model_state if key in state and key not in head_keys})
     return model
 
 
@@ -194,13 +201,14 @@ def _timm_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], pre
 
 
 def build_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], *, download: bool = True) -> nn.Module:
-    """Build a model for inputs of `shape`. With no `classes` it keeps the head that it comes with, or has none.
+    """Build a model with `classes` outputs, for inputs of `shape`.
 
-    Without `download`, its weights are random.
+    If `classes` is 0, the model keeps the head that it comes with, or has none. Without `download`, its weights are
+    random.
     """
     kind = settings.kind
-    if kind in _OWN:
-        return _OWN[kind](classes, shape[0])
+    if kind in _BUILT_IN_MODELS:
+        return _BUILT_IN_MODELS[kind](classes, shape[0])
     if kind == "lenet":
         return lenet(classes, shape)
     if kind == "custom":

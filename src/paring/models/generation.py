@@ -1,4 +1,4 @@
-"""Text that a language model writes: answers to show, and calibration text where there is none."""
+"""Text that a language model writes: answers to show, and calibration text for a run that has none."""
 
 from typing import Any
 
@@ -27,38 +27,50 @@ GREEDY: dict[str, Any] = {
 
 @torch.no_grad()
 def greedy_answers(model: Any, tokenizer: Any, most_tokens: int | None) -> dict[str, str]:
-    """Return the model's likeliest words after a few prompts. These are Paring's own, so they show no user's text."""
+    """Return the model's likeliest continuation of a few prompts, by prompt.
+
+    The prompts are Paring's own, so the answers show none of the user's text. `most_tokens` limits the length of a
+    prompt and its answer together.
+    """
     if tokenizer is None:
         return {}
-    chats = bool(tokenizer.chat_template)
+    is_chat_model = bool(tokenizer.chat_template)
     answers = {}
-    for prompt in _QUESTIONS if chats else _OPENINGS:
+    for prompt in _QUESTIONS if is_chat_model else _OPENINGS:
         text = prompt
-        if chats:
+        if is_chat_model:
             text = tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
             )
-        given = tokenizer(text, add_special_tokens=not chats, return_tensors="pt")["input_ids"].to(model.device)
-        room = min(_ANSWER_TOKENS, most_tokens - given.shape[1]) if most_tokens else _ANSWER_TOKENS
-        if given.numel() and room > 0:
-            output = model.eval().generate(given, attention_mask=torch.ones_like(given), max_new_tokens=room, **GREEDY)
-            answers[prompt] = tokenizer.decode(output[0, given.shape[1] :], skip_special_tokens=True)
+        prompt_ids = tokenizer(text, add_special_tokens=not is_chat_model, return_tensors="pt")["input_ids"].to(
+            model.device
+        )
+        room = min(_ANSWER_TOKENS, most_tokens - prompt_ids.shape[1]) if most_tokens else _ANSWER_TOKENS
+        if prompt_ids.numel() and room > 0:
+            output = model.eval().generate(
+                prompt_ids, attention_mask=torch.ones_like(prompt_ids), max_new_tokens=room, **GREEDY
+            )
+            answers[prompt] = tokenizer.decode(output[0, prompt_ids.shape[1] :], skip_special_tokens=True)
     return answers
 
 
 @torch.no_grad()
 def sampled_windows(model: Any, start: int, count: int, length: int, progress: Progress) -> Tensor:
-    """Return [count, length] tokens that the model draws from its own predictions, each window after `start`."""
-    found = []
-    draws = generator_for("own text")
+    """Return `count` windows of `length` tokens that the model samples from its own predictions.
+
+    Each window begins with the token `start`.
+    """
+    windows = []
+    generator = generator_for("own text")
     for part in torch.arange(count).split(_WINDOWS_AT_ONCE):
         tokens = [torch.full((len(part), 1), start)]
         cache = None
         for _ in counted(range(length - 1), f"Writing text, from window {int(part[0]) + 1}", progress):
             output = model(tokens[-1].to(model.device), past_key_values=cache, use_cache=True)
             cache = output.past_key_values
-            chances = output.logits[:, -1].float().softmax(1).cpu()
-            drawn = torch.searchsorted(chances.cumsum(1), torch.rand(len(part), 1, generator=draws))
-            tokens.append(drawn.clamp_max(chances.shape[1] - 1))
-        found.append(torch.cat(tokens, 1))
-    return torch.cat(found)
+            probabilities = output.logits[:, -1].float().softmax(1).cpu()
+            # Sample each next token by finding a uniform random number in the cumulative probabilities.
+            drawn = torch.searchsorted(probabilities.cumsum(1), torch.rand(len(part), 1, generator=generator))
+            tokens.append(drawn.clamp_max(probabilities.shape[1] - 1))
+        windows.append(torch.cat(tokens, 1))
+    return torch.cat(windows)

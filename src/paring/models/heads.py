@@ -11,54 +11,63 @@ from paring.models.weights import read_weights
 
 
 def _namings(config: Config) -> Namings:
-    """Return `own_namings` of the model, or none if it starts without its pretrained head."""
+    """Return the lists of names that the outputs of the model's pretrained head go by, as `own_namings` does.
+
+    Return no lists if the run does not start from that head.
+    """
     if config.model.head == "new":
         return []
     namings = own_namings(config.model)
     if not namings or config.weights is None:
         return namings if config.model.pretrained else []
     state, _ = read_weights(Path(config.weights))
+    # The user's weight file has the head if some matrix in it has one row for each class.
     has_head = any(tensor.dim() > 1 and len(tensor) == len(namings[0]) for tensor in state.values())
     return namings if has_head else []
 
 
 def own_labels(config: Config) -> list[str]:
-    """Return the names of the outputs of the head that the model comes with, if it has one."""
+    """Return the names of the outputs of the head that the model comes with, or an empty list if it has none."""
     namings = _namings(config)
-    return namings[-1] if namings else []
+    return namings[-1] if namings else []  # where there are ids and words, the words come last
 
 
 def own_classes(config: Config, folders: Sequence[str]) -> list[str] | None:
-    """Return all the model's classes, spelled as in `folders`, if each folder names one. With no folder, in words."""
-    spelled = {plain_name(name): name for name in folders}
+    """Return all the classes of the model's pretrained head if each of the `folders` names one of them, or else None.
+
+    A class that has a folder is spelled as that folder is. If there are no folders, the classes are named in words
+    rather than by their ids.
+    """
+    spellings = {plain_name(name): name for name in folders}
     namings = _namings(config)
-    if len(spelled) != len(folders):
+    if len(spellings) != len(folders):  # two folders name the same class
         return None
     for naming in reversed(namings):
-        if spelled.keys() <= set(map(plain_name, naming)):
-            return [spelled.get(plain_name(name), name) for name in naming]
+        if spellings.keys() <= set(map(plain_name, naming)):
+            return [spellings.get(plain_name(name), name) for name in naming]
     return None
 
 
 def keeps_head(config: Config, classes: Sequence[str]) -> bool:
     """Return whether `classes` stand for the outputs of the head that the model comes with."""
     namings = [[*map(plain_name, naming)] for naming in _namings(config)]
-    given = [*map(plain_name, classes)]
-    listed = config.data.classes is not None
-    if listed and given not in namings and sorted(given) in map(sorted, namings):
+    data_classes = [*map(plain_name, classes)]
+    are_listed = config.data.classes is not None
+    if are_listed and data_classes not in namings and sorted(data_classes) in map(sorted, namings):
         raise ParingError(
             "data.classes has the model's own classes in another order than its outputs; leave it out, or set "
             "model.head=new to train a head for this order"
         )
-    for own in map(set, namings):
-        if listed and own < set(given):
-            extra = [name for name in classes if plain_name(name) not in own]
+    for model_classes in map(set, namings):
+        if are_listed and model_classes < set(data_classes):
+            extra = [name for name in classes if plain_name(name) not in model_classes]
             raise ParingError(
                 f"data.classes has the model's own classes and also {name_some(extra, 3)}; remove what is no class, "
                 "such as a heading, or set model.head=new to train a head for all of them"
             )
-    has_as_many = bool(namings) and len(given) == len(namings[0])
-    keeps = given in namings or (has_as_many and (listed or len(given) == 1))
+    has_as_many = bool(namings) and len(data_classes) == len(namings[0])
+    # With other names, the head is still kept if the user has listed one for each output, or if there is one output.
+    keeps = data_classes in namings or (has_as_many and (are_listed or len(data_classes) == 1))
     if config.model.head == "keep" and config.model.kind != "custom" and not keeps:
         raise ParingError(
             f"model.head=keep needs a pretrained head and its own classes, but the data have {name_some(classes, 3)}. "

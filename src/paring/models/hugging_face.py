@@ -22,7 +22,7 @@ _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassi
 def loading(settings: ModelConfig) -> Iterator[Any]:
     """Import and yield transformers, and turn whatever fails inside the block into an error about this model.
 
-    Neither it nor the hub draws progress bars meanwhile.
+    Inside the block, neither transformers nor the hub draws progress bars.
     """
     try:
         import transformers
@@ -47,7 +47,11 @@ def loading(settings: ModelConfig) -> Iterator[Any]:
 
 @lru_cache(8)
 def _stored_configuration(name: str, revision: str | None, trusted: bool, changed: float) -> Any:
-    """Read a model's configuration. `changed` is its file's time, so that an edit gets past the cache."""
+    """Read a model's configuration.
+
+    `changed` is the time at which its file was modified. It serves only as a key of the cache, so that an edited file
+    is read again.
+    """
     with loading(ModelConfig(name=name)) as transformers:
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
 
@@ -60,9 +64,9 @@ def hub_options(settings: ModelConfig) -> dict[str, Any]:
 def _refuse_fetched_kernels(values: Any, key: str = "") -> None:
     """Refuse a configuration that names an attention or an expert kernel which transformers would download.
 
-    It looks through nested values. `key` is the name that they stand under.
+    This calls itself for nested dicts and configurations. `key` is the name under which `values` is stored.
     """
-    inner = vars(values) if hasattr(values, "model_type") else values
+    inner = vars(values) if hasattr(values, "model_type") else values  # only a configuration has a `model_type`
     names_kernel = _IMPLEMENTATION.search(key)
     if isinstance(inner, Mapping):
         for name, value in inner.items():
@@ -75,38 +79,40 @@ def _refuse_fetched_kernels(values: Any, key: str = "") -> None:
 
 
 def configuration(settings: ModelConfig) -> Any:
-    """Return a copy of the model's configuration, with `model.args` applied."""
+    """Return a copy of the model's configuration, with `model.args` applied.
+
+    For a model that generates from both text and images, it is the configuration of the text part alone.
+    """
     file = Path(settings.name, "config.json")
     if file.parent.is_absolute() and not file.is_file():
         raise ParingError(f"model.name={settings.name} has no config.json; give a folder that save_pretrained wrote")
     changed = file.stat().st_mtime_ns if file.is_file() else 0
-    found = copy.deepcopy(_stored_configuration(settings.name, settings.revision, settings.trust_remote_code, changed))
-    generates = any(name.endswith("ForConditionalGeneration") for name in found.architectures or ())
-    if generates and {"text_config", "vision_config"} <= vars(found).keys():
-        # Of a model that also takes images, Paring takes the part for text.
-        found.text_config.update({"architectures": None, "dtype": found.dtype, "is_text_part": True})
-        found = found.text_config
+    config = copy.deepcopy(_stored_configuration(settings.name, settings.revision, settings.trust_remote_code, changed))
+    generates = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
+    if generates and {"text_config", "vision_config"} <= vars(config).keys():
+        config.text_config.update({"architectures": None, "dtype": config.dtype, "is_text_part": True})
+        config = config.text_config
     changes = settings.args or {}
-    if unknown := [key for key in changes if not hasattr(found, key)]:
+    if unknown := [key for key in changes if not hasattr(config, key)]:
         raise ParingError(f"model.args: the configuration of {settings.name} has no {name_some(unknown)}")
-    found.update(changes)
+    config.update(changes)
     if not settings.trust_remote_code:
-        _refuse_fetched_kernels(vars(found) | changes)
-    return found
+        _refuse_fetched_kernels(vars(config) | changes)
+    return config
 
 
 def modality(settings: ModelConfig) -> str:
     """Return what the model takes: `text`, `images` or `audio`. Some image and speech models have a vocabulary too."""
-    found = configuration(settings)
+    config = configuration(settings)
     from transformers.models.auto import modeling_auto as auto
 
-    classifies_texts = any("ForSequenceClassification" in name for name in found.architectures or ())
-    if not classifies_texts and found.model_type in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+    classifies_texts = any("ForSequenceClassification" in name for name in config.architectures or ())
+    if not classifies_texts and config.model_type in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return "images"
     speech = auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES | auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
-    if found.model_type in speech:
+    if config.model_type in speech:
         return "audio"
-    return "text" if hasattr(found, "vocab_size") else "images"
+    return "text" if hasattr(config, "vocab_size") else "images"
 
 
 def takes_text(settings: ModelConfig) -> bool:
@@ -115,30 +121,34 @@ def takes_text(settings: ModelConfig) -> bool:
 
 def is_multi_label(settings: ModelConfig) -> bool:
     """Return whether the model comes with a trained head whose classes do not exclude each other."""
-    found = configuration(settings)
-    return getattr(found, "problem_type", None) == "multi_label_classification" and bool(label_names(settings))
+    problem = getattr(configuration(settings), "problem_type", None)
+    return problem == "multi_label_classification" and bool(label_names(settings))
 
 
 def pad_id(settings: ModelConfig) -> int | None:
-    """Return the token to pad batches with, which is the one by which a decoder finds the end of each text."""
-    found = configuration(settings)
+    """Return the token to pad batches with. A decoder with a classifier's head finds each text's end by this token.
+
+    It is the configuration's pad token, if that is valid. Otherwise it is the first usable one of the tokenizer's pad
+    token, the end tokens, the start token, and the last token of the vocabulary.
+    """
+    config = configuration(settings)
 
     def is_token(token: object) -> bool:
-        return isinstance(token, int) and 0 <= token < found.vocab_size
+        return isinstance(token, int) and 0 <= token < config.vocab_size
 
-    own = getattr(found, "pad_token_id", None)
-    if is_token(own):
-        return own
+    configured = getattr(config, "pad_token_id", None)
+    if is_token(configured):
+        return configured
     candidates, last_tokens = [], []
     with suppress(ParingError), loading(settings) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
         last_tokens = tokenizer("a")["input_ids"][-1:]
         candidates.append(tokenizer.pad_token_id)
-    ends = getattr(found, "eos_token_id", None)
+    ends = getattr(config, "eos_token_id", None)
     candidates += ends if isinstance(ends, list | tuple) else [ends]
-    candidates.append(getattr(found, "bos_token_id", None))
+    candidates.append(getattr(config, "bos_token_id", None))
     if last_tokens:
-        candidates.append(found.vocab_size - 1)
+        candidates.append(config.vocab_size - 1)
     # A token that ends every text would be taken for padding, and the model would read the one before it.
     return next((token for token in candidates if token not in last_tokens and is_token(token)), None)
 
@@ -149,7 +159,11 @@ def padding_side(settings: ModelConfig) -> str:
 
 
 def label_names(settings: ModelConfig, *heads: str) -> list[str]:
-    """Return the classes of a model that comes with one of these trained `heads`, by default a classifier's."""
+    """Return the names of the model's classes if it comes with a trained head, or else an empty list.
+
+    `heads` are the endings of the class names that count, such as ForObjectDetection. By default they are those of
+    classifiers.
+    """
     if not is_for(settings, *(heads or _HEADS)):
         return []
     names = configuration(settings).id2label
@@ -161,20 +175,20 @@ def most_tokens(settings: ModelConfig) -> int | None:
     return positions_in(configuration(settings))
 
 
-def positions_in(found: Any) -> int | None:
-    """Return how many tokens a configuration allows. RoBERTa's start after its padding's, and XLNet has no limit."""
-    positions = int(getattr(found, "max_position_embeddings", None) or 0)
+def positions_in(config: Any) -> int | None:
+    """Return how many tokens a configuration allows, or None if it has no limit, as XLNet's has not."""
+    positions = int(getattr(config, "max_position_embeddings", None) or 0)
     if positions < 1:
         return None
-    if any(kind in found.model_type for kind in ("roberta", "mpnet", "camembert")):
-        return positions - 2
+    if any(kind in config.model_type for kind in ("roberta", "mpnet", "camembert")):
+        return positions - 2  # these models number their positions from 2, after the index of the padding token
     return positions
 
 
 def image_processor(settings: ModelConfig, *, any_head: bool = False) -> Any:
     """Return the model's image processor, or None for a folder that has none.
 
-    Unless `any_head`, refuse a model that does not take images.
+    A model that does not take images is refused. `any_head` skips that check.
     """
     kind = "images" if any_head else modality(settings)
     if kind != "images":
@@ -189,13 +203,13 @@ def image_processor(settings: ModelConfig, *, any_head: bool = False) -> Any:
 
 
 def is_for(settings: ModelConfig, *heads: str) -> bool:
-    """Return whether this is a model of transformers whose class ends in one of these ways."""
+    """Return whether this is a model of transformers whose class name ends in one of `heads`."""
     return settings.kind == "hf" and any(name.endswith(heads) for name in configuration(settings).architectures or ())
 
 
 def _auto_class(settings: ModelConfig, classes: int, purpose: str | None) -> str:
     """Return the name of the class of transformers that builds this model."""
-    if not classes and is_for(settings, "EncoderModel"):  # as a T5 without its decoder
+    if not classes and is_for(settings, "EncoderModel"):  # such as a T5 without its decoder
         return "AutoModelForTextEncoding"
     if purpose:
         return f"AutoModelFor{purpose}"
@@ -205,28 +219,30 @@ def _auto_class(settings: ModelConfig, classes: int, purpose: str | None) -> str
 
 
 def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str | None = None) -> nn.Module:
-    """Build the model with a head for `purpose`, such as ObjectDetection; by default a classifier's, if it has classes.
+    """Build the model with a head for `purpose`, such as ObjectDetection.
 
-    It computes attention with plain operators, which every exporter and tracer follows.
+    Without a `purpose`, it gets a classifier's head, or no head if `classes` is 0. It computes attention with plain
+    operators, which every exporter and tracer can follow.
     """
-    found = configuration(settings)
-    own_classes = label_names(settings, f"For{purpose}") if purpose else label_names(settings)
-    if classes and found.num_labels != classes:
-        found.num_labels = classes
-    found.update({"use_cache": False, "return_dict": True, "output_hidden_states": False})
-    found.update({key: False for key in ("use_mems_eval", "output_router_logits") if hasattr(found, key)})
+    config = configuration(settings)
+    pretrained_classes = label_names(settings, f"For{purpose}") if purpose else label_names(settings)
+    if classes and config.num_labels != classes:
+        config.num_labels = classes
+    config.update({"use_cache": False, "return_dict": True, "output_hidden_states": False})
+    config.update({key: False for key in ("use_mems_eval", "output_router_logits") if hasattr(config, key)})
     if takes_text(settings):
-        found.pad_token_id = pad_id(settings)
+        config.pad_token_id = pad_id(settings)
     options = {"trust_remote_code": settings.trust_remote_code, "attn_implementation": "eager"}
-    if any("experts" in key and isinstance(value, int) for key, value in vars(found).items()):
-        options["experts_implementation"] = "batched_mm"  # the only one with neither a branch nor a kernel of its own
+    if any("experts" in key and isinstance(value, int) for key, value in vars(config).items()):
+        # This is the only implementation of experts that has no branches and needs no special kernel.
+        options["experts_implementation"] = "batched_mm"
     with loading(settings) as transformers:
-        kind = getattr(transformers, _auto_class(settings, classes, purpose))
+        auto_class = getattr(transformers, _auto_class(settings, classes, purpose))
         if not pretrained:
-            return cast(nn.Module, kind.from_config(found, **options))
-        model, report = kind.from_pretrained(
+            return cast(nn.Module, auto_class.from_config(config, **options))
+        model, report = auto_class.from_pretrained(
             settings.name,
-            config=found,
+            config=config,
             revision=settings.revision,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
@@ -234,7 +250,7 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
             **options,
         )
     lacking = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
-    if len(own_classes) != classes:  # the head is a new one, so only the body must be in the file
+    if len(pretrained_classes) != classes:  # the head is a new one, so only the body must be in the file
         lacking = [key for key in lacking if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]
     elif not classes:
         lacking = [key for key in lacking if "pooler" not in key]
@@ -243,9 +259,9 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
     return cast(nn.Module, model.train())
 
 
-def refuse_generation(found: Any, name: str) -> None:
-    """Refuse a model, by its configuration, that needs both an encoder and a decoder to generate."""
-    if found.is_encoder_decoder:
+def refuse_generation(config: Any, name: str) -> None:
+    """Refuse a model whose configuration says that it generates with both an encoder and a decoder."""
+    if config.is_encoder_decoder:
         raise ParingError(
             f"{name} generates with an encoder and a decoder, as Whisper and T5 do, which Paring does not "
             "support. Pass its encoder alone to paring.compress"

@@ -1,10 +1,11 @@
-"""Finding the `Preprocessing` that does what a Hugging Face image processor does, by watching it work.
+"""Finding the `Preprocessing` that does what a Hugging Face image processor does, by running it on test images.
 
-Processors give their settings in fields of their own, with meanings of their own, so none is read but as a hint.
+Each processor has its own fields for its settings, with its own meanings, so those are used only as hints.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -21,23 +22,23 @@ from paring.data.images.preprocessing import Preprocessing
 from paring.errors import ParingError, name_some
 from paring.models import hugging_face
 
-_TOLERATED = 0.02  # of the range from black to white, on average
-_BLUR = 4  # pixels, within which libraries resample a little differently
+_TOLERATED = 0.02  # the mean difference that is allowed, as a share of the range from black to white
+_BLUR = 4  # differences are averaged over squares of this many pixels, since libraries resample a little differently
 _SHAPES = ((300, 451), (449, 300), (333, 250), (250, 337))  # of the images on which candidates are compared
 
 
 def _processed(processor: Any, image: Image.Image) -> Tensor:
     """Return the processor's [channels, height, width] for an image, and refuse one that gives anything else."""
-    given = dict(processor(image, return_tensors="pt"))
-    pixels = given.pop("pixel_values", None)
-    if given or not isinstance(pixels, Tensor) or pixels.dim() != 4:
-        parts = f"also {name_some(given)}" if given else "something else"
+    outputs = dict(processor(image, return_tensors="pt"))
+    pixels = outputs.pop("pixel_values", None)
+    if outputs or not isinstance(pixels, Tensor) or pixels.dim() != 4:
+        parts = f"also {name_some(outputs)}" if outputs else "something else"
         raise ParingError(f"{type(processor).__name__} gives {parts}, and Paring feeds a model one image tensor alone")
     return pixels[0].float()
 
 
 def _colours(processor: Any, mode: str) -> Preprocessing:
-    """Return the size, the order of the channels and their scaling, as images of one colour show them."""
+    """Return the processor's output size, order of channels, mean and std, found by giving it images of one colour."""
 
     def middle(colour: str) -> Tensor:
         pixels = _processed(processor, Image.new(mode, (256, 256), colour))
@@ -45,17 +46,19 @@ def _colours(processor: Any, mode: str) -> Preprocessing:
 
     black = middle("black")
     span = middle("white") - black
+    # A value x from 0 to 1 becomes (x - mean) / std, so black is -mean / std and the span is 1 / std.
     # Adding 0.0 turns -0.0 into 0.0.
     mean, std = (tuple(round(value, 5) + 0.0 for value in part.tolist()) for part in (-black / span, 1 / span))
     channels, height, width = _processed(processor, Image.new(mode, _SHAPES[0], "white")).shape
-    bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2
+    bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2  # red comes out last
     return Preprocessing((height, width), channels, mean, std, bgr=bgr)
 
 
 def distance(steps: Preprocessing, expected: Tensor, image: Image.Image, blur: int = 1) -> float:
-    """Return the mean difference from the processor's result for `image`, as a share of the range of its values.
+    """Return how far the result of `steps` for `image` is from `expected`, the processor's result.
 
-    That range is from black to white. The difference is first averaged over squares of `blur` pixels.
+    It is the mean difference, as a share of the range from black to white. The difference is first averaged over
+    squares of `blur` pixels.
     """
     if tuple(expected.shape) != steps.shape:
         return float("inf")
@@ -65,31 +68,38 @@ def distance(steps: Preprocessing, expected: Tensor, image: Image.Image, blur: i
 
 
 def _crops(steps: Preprocessing, processor: Any, mode: str) -> Iterator[Preprocessing]:
-    """Yield candidates around the share of a square image that the processor keeps, which a ramp shows."""
+    """Yield variants of `steps` with the crops that the processor may use.
+
+    The processor is given a square that brightens evenly from top to bottom. The slope of the result shows roughly what
+    share of the image it keeps, and the variants have shares near that one.
+    """
     assert steps.size and steps.std
     ramp = Image.fromarray(np.tile(np.arange(256, dtype=np.uint8)[:, None], (1, 256))).convert(mode)
-    side, width = steps.size
+    height, width = steps.size
     column = _processed(processor, ramp)[0, :, width // 2] * steps.std[0]
-    upper, lower = side // 4, 3 * side // 4
-    share = float(column[lower] - column[upper]) * side / (lower - upper)
-    guess = round(side / min(max(share, 0.25), 1))
-    margin = 2 + side // 100
-    for stored in range(max(guess - margin, side), guess + margin + 1):
+    upper_row, lower_row = height // 4, 3 * height // 4
+    share = float(column[lower_row] - column[upper_row]) * height / (lower_row - upper_row)
+    stored_guess = round(height / min(max(share, 0.25), 1))
+    margin = 2 + height // 100
+    for stored in range(max(stored_guess - margin, height), stored_guess + margin + 1):
         for crop_mode in ("center", "squash"):
-            yield replace(steps, crop_share=side / stored, crop_mode=crop_mode)
+            yield replace(steps, crop_share=height / stored, crop_mode=crop_mode)
     yield replace(steps, crop_mode="black")
 
 
 def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
-    """Return the steps that come nearest to the model's processor, and that processor, or None if it has none."""
-    found = hugging_face.configuration(settings)
+    """Return the preprocessing that comes nearest to the model's image processor, and that processor.
+
+    If the model has no processor, return only the size that its configuration states, with None for the processor.
+    """
+    config = hugging_face.configuration(settings)
     processor = hugging_face.image_processor(settings)
     if processor is None:
-        size: Any = getattr(found, "image_size", None)
+        size: Any = getattr(config, "image_size", None)
         if isinstance(size, int):
             size = (size, size)
         return Preprocessing(tuple(size) if size else None), None
-    mode = "L" if getattr(found, "num_channels", 3) == 1 else "RGB"
+    mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
     with hugging_face.loading(settings):
         steps = _colours(processor, mode)
         random = np.random.default_rng(0)
@@ -104,13 +114,14 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
         method = Image.Resampling(int(getattr(processor, "resample", None) or 0)).name.lower()
 
         def nearest(candidates: Iterator[Preprocessing]) -> Preprocessing:
-            return min(candidates, key=lambda steps: sum(map(distance, [steps] * len(images), expected, images)))
+            return min(candidates, key=lambda candidate: sum(map(partial(distance, candidate), expected, images)))
 
+        # First find the crop, and then the interpolation and the two ways of rounding.
         steps = nearest(_crops(steps, processor, mode))
-        ways = product(dict.fromkeys((method, "bilinear", "bicubic")), (False, True), (False, True))
+        choices = product(dict.fromkeys((method, "bilinear", "bicubic")), (False, True), (False, True))
         variants = (
             replace(steps, interpolation=interpolation, rounds_down=down, rounds_length=length)
-            for interpolation, down, length in ways
+            for interpolation, down, length in choices
         )
         return nearest(variants), processor
 
@@ -132,22 +143,23 @@ def _require_close(processor: Any, steps: Preprocessing, expected: Tensor, image
 
 
 def detector_preprocessing(processor: Any, usual: Preprocessing, sample: Path) -> Preprocessing:
-    """Return the steps of a detector's processor. `usual` has the size for one whose size follows each image.
+    """Return the preprocessing of a detector's image processor, by changing the `usual` one.
 
-    A processor that fits images within a size and pads them is followed, and checked on the `sample`.
+    If the processor's output size depends on the image, a square no larger than the `usual` size is used. If it fits
+    images within a fixed size and pads them, the result does the same, which is checked on the image file `sample`.
     """
     assert usual.size is not None
     steps = usual
     if processor.do_normalize:
         steps = replace(steps, mean=tuple(processor.image_mean), std=tuple(processor.image_std))
     size = processor.size
-    padded = getattr(processor, "pad_size", None) if getattr(processor, "do_pad", False) else None
+    pad_size = getattr(processor, "pad_size", None) if getattr(processor, "do_pad", False) else None
     if size.get("height"):
         return replace(steps, size=(size["height"], size["width"]))
-    if not padded and not size.get("max_height"):
+    if not pad_size and not size.get("max_height"):
         side = min(size.get("shortest_edge") or usual.size[0], usual.size[0])
         return replace(steps, size=(side, side))
-    height, width = (padded["height"], padded["width"]) if padded else (size["max_height"], size["max_width"])
+    height, width = (pad_size["height"], pad_size["width"]) if pad_size else (size["max_height"], size["max_width"])
     steps = replace(steps, size=(height, width), crop_mode="corner")
     image = decode(str(sample)).convert("RGB")
     pixels = processor(image, return_tensors="pt")["pixel_values"][0].float()

@@ -18,7 +18,7 @@ from paring.system.allocator import return_freed_memory
 
 _USUAL_LENGTH = 2048  # tokens in a window
 _LANGUAGE_PART = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}
-"""Maps the keys of a model that also takes images to those of its language model."""
+"""Renames the weights in the checkpoint of a model that also takes images to those of its language model."""
 
 
 def stored_dtype(settings: ModelConfig) -> torch.dtype:
@@ -34,21 +34,25 @@ def generation_settings(settings: ModelConfig, model: Any) -> Any:
 
 
 def window_length(most: int | None, asked: int | None) -> int:
-    """Return the tokens in a window: as `asked`, or else the usual number, within the model's `most` positions."""
+    """Return the number of tokens in a window. `most` is the model's number of positions, if it has a limit.
+
+    It is the length that the user has `asked` for, which must be within that limit, or else the usual length, cut to
+    it.
+    """
     if most and (asked or 0) > most:
         raise ParingError(f"data.sequence_length={asked} is beyond the model's {most} positions")
     return asked or min(most or _USUAL_LENGTH, _USUAL_LENGTH)
 
 
-def _pretrained(auto_class: Any, settings: ModelConfig, found: Any) -> Any:
-    """Load the checkpoint that has the configuration `found`, and refuse one that lacks any weights."""
+def _pretrained(auto_class: Any, settings: ModelConfig, config: Any) -> Any:
+    """Load the checkpoint with this configuration, and refuse it if any weights are missing."""
     options = hub_options(settings)
-    if hasattr(found, "quantization_config"):
-        options["disable_mmap"] = True  # or all of the file stays beside what it unpacks to
-    if hasattr(found, "is_text_part"):
+    if hasattr(config, "quantization_config"):
+        options["disable_mmap"] = True  # or the whole mapped file stays in memory beside the unpacked weights
+    if hasattr(config, "is_text_part"):  # `configuration` sets this on the text part of a model that also takes images
         options["key_mapping"] = _LANGUAGE_PART
     model, report = auto_class.from_pretrained(
-        settings.name, config=found, dtype="auto", output_loading_info=True, **options
+        settings.name, config=config, dtype="auto", output_loading_info=True, **options
     )
     if lacking := sorted(report["missing_keys"]):
         raise ParingError(f"the weights of {settings.name} lack {name_some(lacking, 4)}")
@@ -56,21 +60,26 @@ def _pretrained(auto_class: Any, settings: ModelConfig, found: Any) -> Any:
 
 
 def load_language_model(settings: ModelConfig, *, download: bool = True, quantized: bool = False) -> nn.Module:
-    """Load a model in its checkpoint's own dtype. Only with `quantized` may that be packed; it is then unpacked."""
-    found = configuration(settings)
-    packed = hasattr(found, "quantization_config")
+    """Load a model in its checkpoint's own dtype. Without `download`, its weights are random.
+
+    A checkpoint with packed, quantized weights is refused unless `quantized` is true, in which case they are unpacked.
+    """
+    config = configuration(settings)
+    packed = hasattr(config, "quantization_config")
     if packed and not quantized:
         raise ParingError(f"model.name={settings.name} is quantized already; start from its float weights")
-    for kind in found.architectures or ():
-        if "For" in kind and not kind.endswith("ForCausalLM"):
-            raise ParingError(f"data=text needs a model that predicts the next token, but {settings.name} is a {kind}")
-    with loading(settings) as transformers, redirect_stderr(io.StringIO()):  # compressed-tensors draws bars
+    for architecture in config.architectures or ():
+        if "For" in architecture and not architecture.endswith("ForCausalLM"):
+            raise ParingError(
+                f"data=text needs a model that predicts the next token, but {settings.name} is a {architecture}"
+            )
+    with loading(settings) as transformers, redirect_stderr(io.StringIO()):  # hides compressed-tensors' progress bars
         auto_class = transformers.AutoModelForCausalLM
         if download and settings.pretrained:
-            model = _pretrained(auto_class, settings, found)
+            model = _pretrained(auto_class, settings, config)
         else:
             model = auto_class.from_config(
-                found, dtype=stored_dtype(settings), trust_remote_code=settings.trust_remote_code
+                config, dtype=stored_dtype(settings), trust_remote_code=settings.trust_remote_code
             )
         if packed:
             _unpack(model)
@@ -83,44 +92,52 @@ def folder_settings(folder: Path) -> ModelConfig:
 
 
 def as_language_model(model: nn.Module, *, marked: bool = True) -> nn.Module:
-    """Prepare a model of transformers in place. With `marked`, the layers that cannot be packed say so."""
+    """Prepare a model of transformers in place, so that it keeps no cache of keys and values unless a call asks.
+
+    With `marked`, each layer whose weight must not be stored packed gets the attribute `unpackable`.
+    """
     if marked:
         _mark_unpackable(model)
     model.register_forward_pre_hook(_without_cache, with_kwargs=True)
     return model
 
 
-def _twin_of(model: Any) -> Any:
-    """Return the model that this one's config describes, on the meta device, where it holds no data."""
+def _empty_copy(model: Any) -> Any:
+    """Build a new model from this model's config, on the meta device, so that its tensors hold no data."""
     with torch.device("meta"):
         return type(model)(copy.deepcopy(model.config))
 
 
 def require_as_configured(model: Any) -> None:
-    """Refuse a model whose tensors are not those that its config gives, since what ships is loaded by that config."""
-    wanted = {key: tensor.shape for key, tensor in _twin_of(model).state_dict().items()}
-    own = {key: tensor.shape for key, tensor in model.state_dict().items()}
-    if adapters := [key for key in own.keys() - wanted.keys() if "lora" in key.lower() or "adapter" in key.lower()]:
+    """Refuse a model whose tensors differ from those that its config describes.
+
+    The shipped folder is loaded by building a model from that config.
+    """
+    configured = {key: tensor.shape for key, tensor in _empty_copy(model).state_dict().items()}
+    actual = {key: tensor.shape for key, tensor in model.state_dict().items()}
+    if adapters := [
+        key for key in actual.keys() - configured.keys() if "lora" in key.lower() or "adapter" in key.lower()
+    ]:
         raise ParingError(
             f"the model has adapters, such as {min(adapters)}. Merge them into its weights first, as PEFT's "
             "merge_and_unload() does"
         )
-    if other := sorted(key for key in own.keys() | wanted.keys() if own.get(key) != wanted.get(key)):
+    if differing := sorted(key for key in actual.keys() | configured.keys() if actual.get(key) != configured.get(key)):
         raise ParingError(
-            f"the model's config describes other tensors than it has, in {name_some(other, 3)}, so the result would "
-            "not load. Bring model.config up to date"
+            f"the model's config describes other tensors than it has, in {name_some(differing, 3)}, so the result "
+            "would not load. Bring model.config up to date"
         )
 
 
-def _initialisation_reads_weight(twin: Any, name: str) -> bool:
-    """Return whether the initialisation of any module, from the model down to this layer, fails without its weight."""
-    parameters = twin.get_submodule(name)._parameters
+def _initialisation_reads_weight(empty_model: Any, name: str) -> bool:
+    """Return whether initialising the layer `name`, or any module around it, fails if the layer has no weight."""
+    parameters = empty_model.get_submodule(name)._parameters
     weight = parameters.pop("weight")
     path = name.split(".")
     try:
         with torch.device("meta"):
             for depth in range(len(path) + 1):
-                twin._init_weights(twin.get_submodule(".".join(path[:depth])))
+                empty_model._init_weights(empty_model.get_submodule(".".join(path[:depth])))
     except AttributeError:
         return True
     finally:
@@ -129,16 +146,18 @@ def _initialisation_reads_weight(twin: Any, name: str) -> bool:
 
 
 def _mark_unpackable(model: Any) -> None:
-    """Mark the linear layers whose weight the model's initialisation reads, which runs as a folder is loaded.
+    """Set the attribute `unpackable` on the linear layers that must not be stored packed.
 
-    A packed layer has no weight then. Each kind of layer is tried without one, in a twin that holds no data.
+    transformers runs the model's initialisation while it loads a folder. A packed layer has no `weight` at that time,
+    so loading fails if the initialisation reads it. To find such layers, one layer of each kind is tried without its
+    weight, in an empty copy of the model.
     """
-    twin = _twin_of(model)
+    empty_model = _empty_copy(model)
     fails = {}
-    for name, layer in twin.named_modules():
-        kind = re.sub(r"\d+", "", name)
+    for name, layer in empty_model.named_modules():
+        kind = re.sub(r"\d+", "", name)  # the name without its block's number
         if isinstance(layer, nn.Linear) and kind not in fails:
-            fails[kind] = _initialisation_reads_weight(twin, name)
+            fails[kind] = _initialisation_reads_weight(empty_model, name)
     for name, layer in model.named_modules():
         if fails.get(re.sub(r"\d+", "", name)):
             vars(layer)["unpackable"] = True
@@ -146,19 +165,20 @@ def _mark_unpackable(model: Any) -> None:
 
 @torch.no_grad()
 def _unpack(model: nn.Module) -> None:
-    """Turn packed layers into plain ones, without compressed-tensors' wrappers.
+    """Turn packed layers into plain ones, and remove the wrappers that compressed-tensors puts around `forward`.
 
-    Those refer to themselves, so each copy of a block would linger.
+    Those wrappers form reference cycles, which would keep each copy of a block in memory.
     """
     from compressed_tensors.compressors import decompress_module
     from compressed_tensors.offload import remove_dispatch
 
     for layer in [module for module in model.modules() if hasattr(module, "weight_scale")]:
-        inputs = layer.quantization_scheme.input_activations  # type: ignore[union-attr]
-        if inputs is not None:
-            layer.register_forward_pre_hook(partial(_round_tokens, inputs))
+        input_scheme = layer.quantization_scheme.input_activations  # type: ignore[union-attr]
+        if input_scheme is not None:
+            layer.register_forward_pre_hook(partial(_round_tokens, input_scheme))
         decompress_module(layer)
         return_freed_memory()
+    # compressed-tensors finishes unpacking in a hook on the first call, which then removes itself.
     model(torch.ones(1, 1, dtype=torch.long))
     for module in remove_dispatch(model).modules():
         vars(module).pop("forward", None)
@@ -174,5 +194,8 @@ def _round_tokens(scheme: Any, layer: nn.Module, inputs: tuple[torch.Tensor]) ->
 
 
 def _without_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Switch the cache off for a call that does not ask for one. The config, which ships, keeps its own default."""
+    """Switch the cache off for a call that does not ask for one.
+
+    This is a hook, so that the model's config, which is shipped, keeps its own default.
+    """
     return args, {"use_cache": False, **kwargs}

@@ -1,4 +1,4 @@
-"""Loading weight files as they really come, completely or not at all, and without running their code."""
+"""Loading weight files in the forms that people save: completely or not at all, and without running their code."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from paring.graph.states import assign_state
 from paring.graph.trees import NamedTensors
 from paring.system.files import PlainData
 
+# The keys under which training scripts save a state dict.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 # Training scripts often save their settings beside the weights, as objects of these kinds.
 _SETTINGS = ("omegaconf.", "pathlib.", "numpy.", "argparse.", "typing.", "datetime.", "collections.defaultdict",
@@ -33,22 +34,25 @@ class _Ignored(dict[Any, Any]):
 
 
 def _unpickle(path: Path) -> Any:
-    """Load a file of `torch.save`, with stand-ins for the settings in it. Refuse one that holds other objects."""
+    """Load a file that `torch.save` wrote.
+
+    Objects of the kinds in `_SETTINGS` are replaced by empty stand-ins. A file that holds any other objects is refused.
+    """
     try:
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except (ValueError, RuntimeError, OSError):
-        foreign = []  # torch's format from before 1.6
+        unsafe_names = []  # a file in torch's format from before 1.6 cannot be inspected
     stand_ins: list[Any] = [
         ((lambda *_: {}) if name == "collections.defaultdict" else type("Ignored", (_Ignored,), {}), name)
-        for name in foreign
+        for name in unsafe_names
         if name.startswith(_SETTINGS)
     ]
     try:
         with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        unknown = [name for name in foreign if not name.startswith(_SETTINGS)]
-        if foreign or "GLOBAL" in str(error):
+        unknown = [name for name in unsafe_names if not name.startswith(_SETTINGS)]
+        if unsafe_names or "GLOBAL" in str(error):
             raise ParingError(
                 f"{path} holds pickled objects ({name_some(unknown, 3) or 'not tensors'}), and loading those "
                 "could run code. Save the weights alone: torch.save(model.state_dict(), path)."
@@ -59,7 +63,7 @@ def _unpickle(path: Path) -> Any:
 
 
 def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
-    """Return the tensors in a file, and the note that Paring left if it wrote the file."""
+    """Return the tensors in a file, and the metadata that Paring stored there, which is empty if others wrote it."""
     if not path.is_file():
         raise ParingError(f"there is no weights file at {path}")
     with path.open("rb") as stream:
@@ -84,10 +88,13 @@ def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
     return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}, note
 
 
-def _shared_prefix(own: Collection[str], stored: Collection[str], source: object) -> str:
-    """Return the prefix under which the `stored` keys have the most of the model's `own`."""
+def _shared_prefix(model_keys: Collection[str], stored: Collection[str], source: object) -> str:
+    """Return the prefix, such as `module.`, under which the file's `stored` keys match the most of `model_keys`.
+
+    `source` is what an error calls the file.
+    """
     prefixes = {""} | {name[: i + 1] for name in stored for i, letter in enumerate(name) if letter == "."}
-    matches = {prefix: sum(prefix + name in stored for name in own) for prefix in sorted(prefixes)}
+    matches = {prefix: sum(prefix + name in stored for name in model_keys) for prefix in sorted(prefixes)}
     most = max(matches.values())
     best = [prefix for prefix, count in matches.items() if count == most]
     if most and "model." in best:
@@ -98,29 +105,32 @@ def _shared_prefix(own: Collection[str], stored: Collection[str], source: object
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> list[str]:
-    """Load `state`, whatever prefix its keys share. Return the keys outside that prefix, which are unused."""
-    own = model.state_dict(keep_vars=True)
+    """Load `state` into the model, whatever prefix its keys share. Return the unused keys, which lack that prefix.
+
+    `source` is what an error calls the file that `state` came from.
+    """
+    model_state = model.state_dict(keep_vars=True)
     state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}  # which torch.compile adds
-    prefix = _shared_prefix(own, state, source)
-    found = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+    prefix = _shared_prefix(model_state, state, source)
+    to_load = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
     # Safetensors keeps a shared tensor under one of its names, and old files have no batch counters.
-    by_tensor = {id(own[name]): tensor for name, tensor in found.items() if name in own}
-    for name, tensor in own.items():
-        if name not in found and (id(tensor) in by_tensor or name.endswith("num_batches_tracked")):
-            found[name] = by_tensor.get(id(tensor), tensor)
+    by_tensor = {id(model_state[name]): tensor for name, tensor in to_load.items() if name in model_state}
+    for name, tensor in model_state.items():
+        if name not in to_load and (id(tensor) in by_tensor or name.endswith("num_batches_tracked")):
+            to_load[name] = by_tensor.get(id(tensor), tensor)
     problems = {
-        "missing": [name for name in own if name not in found],
-        "unexpected": [name for name in found if name not in own],
+        "missing": [name for name in model_state if name not in to_load],
+        "unexpected": [name for name in to_load if name not in model_state],
         "of another shape": [
-            f"{name} is {tuple(found[name].shape)} in the file and {tuple(tensor.shape)} in the model"
-            for name, tensor in own.items()
-            if name in found and found[name].shape != tensor.shape
+            f"{name} is {tuple(to_load[name].shape)} in the file and {tuple(tensor.shape)} in the model"
+            for name, tensor in model_state.items()
+            if name in to_load and to_load[name].shape != tensor.shape
         ],
-        "NaN or infinite": [n for n, _ in model.named_parameters() if n in found and not found[n].isfinite().all()],
+        "NaN or infinite": [n for n, _ in model.named_parameters() if n in to_load and not to_load[n].isfinite().all()],
     }
     if any(problems.values()):
         details = "".join(f"\n  {kind}: {name_some(names)}" for kind, names in problems.items() if names)
         raise ParingError(f"{source} does not fit the model, so nothing was loaded.{details}")
-    assign_state(model, found)
+    assign_state(model, to_load)
     return [name for name in state if not name.startswith(prefix)]

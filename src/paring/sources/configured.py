@@ -30,20 +30,23 @@ def label_form(config: Config) -> LabelForm:
         module = _data_module(config.data)
         set_up(module)
         batch = next(iter(module.test_dataloader()), None) if has_loader(module, "test") else None
-    if batch is None:  # which loading explains
+    if batch is None:  # loading the data will raise an error that says why
         return "class"
     return form_of(usual_reading(batch)[1], "the DataModule's test_dataloader")
 
 
 def load_labelled(config: Config, progress: Progress, started: InputRecord | None, labels: LabelForm) -> Data:
-    """Load the data, with labels of the given form if it has such. `Data.labels` tells which form they have."""
+    """Load the data, with labels of the given form if it has any such. `Data.labels` says which form they have.
+
+    `started` describes the input of a run that has already started, whose classes and preprocessing are then kept.
+    """
     if config.data.kind == "custom":
         data: Data = LoaderData(_data_module(config.data), progress=progress, labels=labels)
     elif config.data.kind == "table":
         data = load_table(config, started, labels)
     else:
         data = load_images(config, progress, started, labels)
-    if len(data.unlabelled) == len(data.class_counts):
+    if len(data.unlabelled) == len(data.class_counts):  # no split has labels
         data.labels = "none"
     elif labels == "none" and keeps_own_weights(config):  # the model keeps its own head, whatever the labels say
         data.classes = own_labels(config)

@@ -1,4 +1,4 @@
-"""Knowing a caller's model again by what it computes, which any change that matters must alter."""
+"""Digests by which a run recognises a caller's model again. Any change to the model that matters must alter them."""
 
 import hashlib
 from typing import Any
@@ -13,11 +13,15 @@ from paring.graph.trees import in_float32, map_tensors, tensor_list
 from paring.scoring.scorer import Scorer, evaluate
 from paring.system.seeding import kept_generators, seed_everything
 
-_DIGITS = 4  # far fewer than double precision keeps alike on every machine
+_DIGITS = 4  # significant digits of each result; far more than these are equal on every machine in double precision
 
 
 def marks_of(output: Any) -> list[float]:
-    """Return two sums of each tensor, with weights that differ from one value to the next."""
+    """Return a few numbers, the "marks", that summarise an output.
+
+    Each tensor gives a weighted sum of its positive values, and one of its negative values. The weights differ from one
+    position to the next.
+    """
     marks = []
     for tensor in tensor_list(output):
         values = tensor.detach().flatten().double().nan_to_num(0, 0, 0)
@@ -26,8 +30,8 @@ def marks_of(output: Any) -> list[float]:
     return marks
 
 
-def _computed(model: nn.Module, task: Scorer | None, batch: Batch, dtype: torch.dtype) -> list[Any]:
-    """Return the rounded marks of a copy's outputs in this dtype, and the task's loss and scores."""
+def _rounded_results(model: nn.Module, task: Scorer | None, batch: Batch, dtype: torch.dtype) -> list[Any]:
+    """Run a copy of the model in this dtype. Return its output's marks and the task's loss and scores, rounded."""
 
     def converted(_: object, tensor: Tensor) -> Tensor:
         return tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
@@ -47,7 +51,7 @@ def short_digest(marks: object) -> str:
 
 
 def tensors_digest(model: nn.Module) -> str:
-    """Return a digest of the weights and buffers, since a few samples need not reach them all."""
+    """Return a digest of the weights and buffers. The outputs for a few samples need not depend on all of them."""
     buffers = [hashlib.sha256(buffer.double().numpy().tobytes()).hexdigest() for buffer in model.buffers()]
     return short_digest([weights_hash(model), buffers])
 
@@ -56,13 +60,14 @@ def tensors_digest(model: nn.Module) -> str:
 def results_digest(model: nn.Module, task: Scorer | None, batch: Batch) -> str:
     """Return a digest of the model's outputs for this batch, and of the loss and the score of the caller's task.
 
-    It is empty for a model or a task that fails on the batch, whose error the rehearsal explains.
+    It is computed in float64, or in float32 if that fails. If both fail, the digest is empty, and the run's rehearsal
+    later explains the error.
     """
     for dtype in (torch.float64, torch.float32):
         try:
             with kept_generators():
                 seed_everything("results")
-                return short_digest(_computed(model, task, batch, dtype))
-        except Exception:  # the user's code, which may name float32 itself
+                return short_digest(_rounded_results(model, task, batch, dtype))
+        except Exception:  # the user's code may fail in any way, as when it works only in float32
             continue
     return ""

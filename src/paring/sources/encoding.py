@@ -12,14 +12,15 @@ USUAL_LENGTH = 512  # tokens, at which a text is cut unless something says other
 def encoder_for(config: Config, rows: Rows, *, whole_length: bool = False) -> Encoder:
     """Return the encoder of these rows' texts.
 
-    With `whole_length`, texts are by default cut only at the model's last position, as sentence-transformers does.
+    Unless `data.max_length` is set, texts are cut at `USUAL_LENGTH` tokens at the latest. With `whole_length`, they may
+    be as long as the model has positions for, as in sentence-transformers.
     """
     settings, model = config.data, config.model
-    most = None
+    positions = None
     if model.kind == "hf":
-        kind = hugging_face.modality(model)
-        if kind != "text":
-            raise ParingError(f"data=table holds texts, but model.name={model.name} takes {kind}")
+        modality = hugging_face.modality(model)
+        if modality != "text":
+            raise ParingError(f"data=table holds texts, but model.name={model.name} takes {modality}")
         tokenizer = load_tokenizer(
             settings.tokenizer or model.name,
             trust_remote_code=model.trust_remote_code,
@@ -27,18 +28,18 @@ def encoder_for(config: Config, rows: Rows, *, whole_length: bool = False) -> En
             pad_id=hugging_face.pad_id(model),
             side=hugging_face.padding_side(model),
         )
-        most = hugging_face.most_tokens(model)
-        if most and (settings.max_length or 0) > most:
-            raise ParingError(f"data.max_length={settings.max_length} is beyond the model's {most} positions")
-        known = hugging_face.configuration(model).vocab_size
-        if len(tokenizer) > known:
-            raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
+        positions = hugging_face.most_tokens(model)
+        if positions and (settings.max_length or 0) > positions:
+            raise ParingError(f"data.max_length={settings.max_length} is beyond the model's {positions} positions")
+        vocab_size = hugging_face.configuration(model).vocab_size
+        if len(tokenizer) > vocab_size:
+            raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {vocab_size:,}")
     elif model.kind != "custom":
         raise ParingError("data=table holds texts, so it needs a text model: model=hf model.name=..., or model=custom")
     elif settings.tokenizer:
         tokenizer = load_tokenizer(settings.tokenizer)
     else:
         raise ParingError("with model=custom, name a Hugging Face tokenizer or its folder: data.tokenizer=...")
-    usual = most if whole_length and most else USUAL_LENGTH
-    length = settings.max_length or min(tokenizer.model_max_length, most or usual, usual)
+    default_length = positions if whole_length and positions else USUAL_LENGTH
+    length = settings.max_length or min(tokenizer.model_max_length, positions or default_length, default_length)
     return Encoder(tokenizer, length, rows.columns, settings.label)

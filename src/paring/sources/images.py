@@ -31,7 +31,7 @@ from paring.system.user_code import instantiate
 
 
 def _real_image(settings: DataConfig) -> Image.Image:
-    """Return the folder's first image that can be read, or else one of the shipped photographs."""
+    """Return the first readable image of the config's folder, or else a photograph from Paring's built-in data."""
     if settings.kind == "folder":
         for path in images_in(settings.root)[:10]:
             with suppress(Exception):  # the folder's own check names a damaged file
@@ -41,7 +41,10 @@ def _real_image(settings: DataConfig) -> Image.Image:
 
 
 def _models_own_preprocessing(config: Config) -> Preprocessing:
-    """Return the steps that the model comes with. Those of a Hugging Face processor are checked on a real image."""
+    """Return the preprocessing that the model comes with.
+
+    For a Hugging Face model, check on a real image that it gives the same result as the model's image processor.
+    """
     if config.model.kind != "hf":
         return Preprocessing(**expected_input(config.model))
     steps, processor = preprocessing_of(config.model)
@@ -56,11 +59,15 @@ def _models_own_preprocessing(config: Config) -> Preprocessing:
 
 
 def _preprocessing(config: Config, started: InputRecord | None) -> Preprocessing:
-    """Return the model's own steps with the config's changes. A run that has started keeps those that it began with."""
+    """Return the model's own preprocessing, with the config's changes.
+
+    A run that has already `started` keeps the preprocessing that it began with.
+    """
     settings = config.data
     if started is not None and "center_crop" in started["preprocessing"]:
-        own = Preprocessing.described(started["preprocessing"])
-        return replace(own, bit_depth=own.bit_depth or 16) if settings.kind == "folder" else own
+        recorded = Preprocessing.described(started["preprocessing"])
+        # A bit depth of None would be detected from the files again, so state it as 16.
+        return replace(recorded, bit_depth=recorded.bit_depth or 16) if settings.kind == "folder" else recorded
     steps = replace(_models_own_preprocessing(config), bit_depth=settings.bit_depth)
     if settings.image_size is not None:
         steps = replace(steps, size=(settings.image_size,) * 2)
@@ -83,13 +90,17 @@ def _has_masks(config: Config) -> bool:
 
 
 def list_any_folder(config: Config) -> Listing | None:
-    """List a folder of classes, or of images without labels. Return None if it is neither, which loading explains."""
+    """List a folder of classes, or of images without labels.
+
+    Return None if it is neither. Loading the data then raises an error that says why.
+    """
     try:
         return list_folder(
             Path(config.data.root),
             classes=config.data.classes,
             cache=Path(config.cache_dir),
-            known=lambda folders: [*folders, "/", "//"],  # any two classes will do for images without labels
+            # Images without labels need some classes to be listed, so add two names that no folder can have.
+            known=lambda folders: [*folders, "/", "//"],
         )
     except ParingError:
         return None
@@ -103,17 +114,21 @@ def form_of_folder(config: Config) -> LabelForm:
     return "none" if listing is not None and max(listing.labels, default=0) < 0 else "class"
 
 
-def _folder(
+def _read_class_folders(
     config: Config, steps: Preprocessing, progress: Progress, started: InputRecord | None, labels: LabelForm
 ) -> Collection:
-    """Read a folder of classes. The model's classes, or a started run's, are kept if the folders name them."""
+    """Read a folder of classes.
+
+    If every class folder names a class of the `started` run, or else of the pretrained model, all those classes are
+    kept, in their order.
+    """
     settings = config.data
 
     def known_classes(folders: Sequence[str]) -> list[str] | None:
         if started is not None:
             return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
-        needs_none = not folders and (config.model.kind in ("custom", "hf") or keeps_own_weights(config))
-        return own_classes(config, folders) or ([] if needs_none else None)
+        needs_no_classes = not folders and (config.model.kind in ("custom", "hf") or keeps_own_weights(config))
+        return own_classes(config, folders) or ([] if needs_no_classes else None)
 
     return read_folder(
         Path(settings.root),
@@ -122,23 +137,28 @@ def _folder(
         progress=progress,
         known=known_classes,
         workers=reading_threads(settings.workers),
-        labelled=labels != "none" or not keeps_own_weights(config),  # a baseline may need the labels
+        # Even for a task without labels, a model that is not pretrained may need them to train its baseline.
+        labelled=labels != "none" or not keeps_own_weights(config),
         **settings.picked("memory_mb", "skip_unreadable", "classes"),
     )
 
 
 def load_images(config: Config, progress: Progress, started: InputRecord | None, labels: LabelForm) -> Data:
-    """Load the images, with labels of the given form if the data has such."""
+    """Load the images, with labels of the given form if the data has any such."""
     settings = config.data
     steps = _preprocessing(config, started)
     if settings.kind != "folder":
-        root = Path(settings.root or ".")
-        download = bool(settings.download)
-        collection = read_builtin(settings.kind, root, steps, download=download, memory_mb=settings.memory_mb)
+        collection = read_builtin(
+            settings.kind,
+            Path(settings.root or "."),
+            steps,
+            download=bool(settings.download),
+            memory_mb=settings.memory_mb,
+        )
     elif labels in ("mask", "values") or (labels not in ("class", "none") and _has_masks(config)):
         return PairData(settings, steps, progress, masks=labels != "values")
     else:
-        collection = _folder(config, steps, progress, started, labels)
+        collection = _read_class_folders(config, steps, progress, started, labels)
     if any(value > 1 for value in settings.mean or ()) or any(value > 10 for value in settings.std or ()):
         collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
     collection.complete_splits(**shares_in(settings))

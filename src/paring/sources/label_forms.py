@@ -1,4 +1,4 @@
-"""Telling the form of a caller's labels, from what their model gives for the same batch."""
+"""Working out the form of a caller's labels, by comparing them with their model's output for the same batch."""
 
 from typing import Any
 
@@ -17,9 +17,11 @@ _BY_AXES: dict[int, LabelForm] = {2: "class", 3: "token classes", 4: "mask"}
 """The form of class indices, by the number of axes that the scores have."""
 
 
-def _with_a_label_for_each_output(model: nn.Module, inputs: Inputs, labels: Tensor, scores: Tensor) -> LabelForm:
+def _form_with_the_scores_shape(model: nn.Module, inputs: Inputs, labels: Tensor, scores: Tensor) -> LabelForm:
     """Return the form of labels that have the scores' shape: one-hot classes, values, or flags."""
     if are_distributions(labels):
+        # Rows that add up to 1 are one-hot or smoothed classes, unless they hold many different shares and the model
+        # outputs such shares too. Then they are values to predict.
         are_shares = not are_whole(labels) and len(labels.unique()) > 2
         if not (are_shares and are_probabilities(scores.movedim(1, -1))):
             return _BY_AXES[labels.dim()]
@@ -48,7 +50,7 @@ def form_for(model: nn.Module, inputs: Inputs, labels: Any, output: Any) -> Labe
     scores = logits_of(output)
     if isinstance(labels, Tensor) and labels.dim() and scores.dim() and scores.is_floating_point():
         if scores.squeeze().shape == labels.squeeze().shape:
-            return _with_a_label_for_each_output(model, inputs, labels, scores)
+            return _form_with_the_scores_shape(model, inputs, labels, scores)
         classes = scores.shape[usual_class_axis(scores)]
         if scores.dim() in _BY_AXES and labels.numel() * classes == scores.numel() and are_whole(labels):
             return _BY_AXES[scores.dim()]

@@ -13,16 +13,22 @@ from paring.graph.calls import call, evaluating
 from paring.scoring.logits import logits_of
 
 _CHECKED = 8  # texts, besides the longest
-_TOLERANCE = 1e-3  # of the outputs' length
+_TOLERANCE = 1e-3  # as a share of the norm of each output
 
 
 def _without_prompt(mask: Tensor, length: int) -> Tensor:
-    """Leave out each text's first tokens, as the library's pooling does with a branch that a file cannot hold."""
+    """Return the attention mask without the first `length` tokens of each text.
+
+    It replaces the library's own method for this, which has a branch that an exported file cannot hold.
+    """
     return mask * (mask.cumsum(1) > length)
 
 
 class _FromObject(nn.Module):
-    """A `SentenceTransformer`, called with tensors. Its pooling may leave out the `prompt_length` first tokens."""
+    """A `SentenceTransformer`, called with tensors.
+
+    The first `prompt_length` tokens of each text are the prompt, which the model's pooling may leave out.
+    """
 
     def __init__(self, model: nn.Module, prompt_length: int | None) -> None:
         super().__init__()
@@ -40,7 +46,7 @@ class _FromObject(nn.Module):
 
 
 class _FromCrossEncoder(nn.Module):
-    """A `CrossEncoder`, called with tensors. It ends in the activation that `predict` applies."""
+    """A `CrossEncoder`, called with tensors. It applies the same final activation as the library's `predict`."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -57,7 +63,11 @@ class _FromCrossEncoder(nn.Module):
 
 @dataclass
 class LibraryModel:
-    """`module` computes what the library's `original` does, from what `tokenizer` makes of `prompt` and a text."""
+    """A model of sentence-transformers, `original`, with a plain `module` that computes the same.
+
+    The module's inputs are the tokens that `tokenizer` makes of `prompt` followed by a text. `max_length` is the number
+    of tokens at which the library cuts a text.
+    """
 
     original: Any
     module: nn.Module
@@ -75,20 +85,22 @@ class LibraryModel:
         if self.is_cross_encoder != (len(rows[0]) == 2):
             raise ParingError("a CrossEncoder takes a list of pairs of texts, and a SentenceTransformer one of texts")
         rows = [*rows[:_CHECKED], max(rows, key=lambda row: sum(map(len, row)))]
-        if encoder.max_length < self.max_length:  # the caller wants long texts cut shorter than the library cuts them
+        if encoder.max_length < self.max_length:  # Paring cuts texts shorter than the library, so compare uncut ones
             lengths = encoder.lengths(rows)
             rows = [row for row, length in zip(rows, lengths, strict=True) if length <= encoder.max_length]
         if not rows:
             return
-        name, given = ("predict", rows) if self.is_cross_encoder else ("encode", [text for (text,) in rows])
+        method, library_inputs = ("predict", rows) if self.is_cross_encoder else ("encode", [text for (text,) in rows])
         with evaluating(self.module):
             ours = logits_of(call(self.module, encoder(rows))).cpu()
-            theirs = getattr(self.original, name)(given, convert_to_tensor=True, show_progress_bar=False, device="cpu")
+            theirs = getattr(self.original, method)(
+                library_inputs, convert_to_tensor=True, show_progress_bar=False, device="cpu"
+            )
         theirs = torch.as_tensor(theirs).reshape(len(rows), -1)
         if ours.shape != theirs.shape or ((ours - theirs).norm(dim=1) > _TOLERANCE * theirs.norm(dim=1) + 1e-6).any():
             raise ParingError(
-                f"the model's {name}() gives other results than its modules do on the tokenizer's output, so the file "
-                "would differ from it. Pass a module that does the missing step, with batches of its inputs"
+                f"the model's {method}() gives other results than its modules do on the tokenizer's output, so the "
+                "file would differ from it. Pass a module that does the missing step, with batches of its inputs"
             )
 
 
@@ -104,12 +116,15 @@ def from_object(model: Any) -> LibraryModel | None:
 
 
 def stated_length(length: int | None) -> int | None:
-    """Return a model's limit of tokens, or None for the huge number by which a model without positions has none."""
+    """Return the limit of tokens that a model states, or None if it has none.
+
+    A model without a limit may state a huge number instead.
+    """
     return length if length and length <= 2**20 else None
 
 
 def prompt_tokens(tokenizer: Any, prompt: str) -> int:
-    """Return how many first tokens of each text are the prompt's, as sentence-transformers counts them."""
+    """Return how many tokens at the start of each text belong to the prompt, as sentence-transformers counts them."""
     if not prompt:
         return 0
     tokens = tokenizer(prompt)["input_ids"]

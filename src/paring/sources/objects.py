@@ -31,7 +31,10 @@ def are_pairs(data: Any) -> bool:
 
 @dataclass
 class FirstBatch:
-    """One test batch, taken apart by `reading`, with what the model gives for it."""
+    """One test batch, taken apart by `reading`, with the model's output for it.
+
+    `has_unread_parts` says that the batch has tensors besides those in `inputs`.
+    """
 
     reading: Reading
     inputs: Any
@@ -44,7 +47,8 @@ class FirstBatch:
 class Objects:
     """What a caller passes. The fields up to `decode` are the arguments of `paring.compress`.
 
-    `model` is Paring's own copy.
+    `model` is Paring's own copy. A model of sentence-transformers is wrapped in a plain module, and `library` then
+    describes the original. For any other model, `library` is None.
     """
 
     model: nn.Module
@@ -57,7 +61,7 @@ class Objects:
     tokenizer: Any = None
     decode: Callable[[Any], Any] | None = None
     whole_batches: bool = False
-    """A long list of batches is divided into splits without taking any batch apart."""
+    """Whether a long list of batches is divided into splits without taking any batch apart."""
 
     def __post_init__(self) -> None:
         self._loaders: Loaders | None = None
@@ -96,15 +100,18 @@ class Objects:
         return self._loaders
 
     def _reading(self, batch: Any) -> Reading:
-        """Return how batches are taken apart: by the caller's `inputs` and `labels`, or else as this one shows."""
-        own_inputs, own_labels = self.inputs, self.labels
-        found = (lambda batch: (own_inputs(batch), None)) if own_inputs else reading_of(self.model, batch)
-        if own_labels is None:
-            return found
-        return lambda batch: (found(batch)[0], own_labels(batch))
+        """Return the function that takes a batch apart into inputs and labels.
+
+        It uses the caller's functions `inputs` and `labels` where they are given. The rest is worked out from `batch`.
+        """
+        get_inputs, get_labels = self.inputs, self.labels
+        reading = (lambda batch: (get_inputs(batch), None)) if get_inputs else reading_of(self.model, batch)
+        if get_labels is None:
+            return reading
+        return lambda batch: (reading(batch)[0], get_labels(batch))
 
     def first_batch(self, settings: DataConfig) -> FirstBatch:
-        """Find out how the model takes a batch, and run it on one."""
+        """Find out how the model takes a batch, and run it on one. The first call converts the model to float32."""
         if self._first_batch is None:
             batch = next(iter(self.loaders(settings).loaders["test"]))
             batch = map_tensors(lambda _, x: x.float() if x.dtype == torch.float64 else x, batch)
@@ -141,14 +148,18 @@ class Objects:
 
 
 def _require_samples_first(model: nn.Module, inputs: Any, labels: Any, output: Any) -> None:
-    """Refuse inputs whose first axis is time, or a graph's nodes. Splits, counts and calibration take it apart."""
-    first = first_tensor(inputs)
-    others = [tensor for tensor in tensor_list([labels, output]) if tensor.dim()]
-    named = batch_axes(model, placed(model, inputs)).named[0]
-    is_second = named.get(1) == BATCH and first.shape[1] > 1
-    fits_no_other = len(first) > 1 and others and all(len(tensor) % len(first) for tensor in others)
-    if is_second or fits_no_other:
+    """Refuse inputs whose first axis does not count the samples, but for instance time steps or a graph's nodes.
+
+    Splitting, counting and calibration all take batches apart along that axis.
+    """
+    first_input = first_tensor(inputs)
+    results = [tensor for tensor in tensor_list([labels, output]) if tensor.dim()]
+    axis_names = batch_axes(model, placed(model, inputs)).named[0]
+    batch_is_second = axis_names.get(1) == BATCH and first_input.shape[1] > 1
+    # If the first axis counted the samples, the length of some label or output would be a multiple of it.
+    fits_no_result = len(first_input) > 1 and results and all(len(tensor) % len(first_input) for tensor in results)
+    if batch_is_second or fits_no_result:
         raise ParingError(
-            f"the first axis of the input {tuple(first.shape)} does not count the samples. Wrap the model in one that "
-            "takes the batch first, as with batch_first=True, or x[0] for one sample at a time"
+            f"the first axis of the input {tuple(first_input.shape)} does not count the samples. Wrap the model in one "
+            "that takes the batch first, as with batch_first=True, or x[0] for one sample at a time"
         )

@@ -14,7 +14,7 @@ from paring.scoring.logits import logits_of
 
 _PIPELINES = {"ForSequenceClassification": "text-classification", "ForTokenClassification": "token-classification"}
 _COMPARED = 8  # texts
-_TOLERANCE = 1e-3  # of the largest score
+_TOLERANCE = 1e-3  # as a share of the largest score
 
 
 def whole_texts(data: TextData) -> list[Text]:
@@ -36,8 +36,10 @@ def _pipeline_logits(pipeline: Any, text: Text) -> torch.Tensor:
 
 def require_same_as_pipeline(model: nn.Module, data: Data) -> None:
     """Refuse a classifier or a tagger of transformers whose pipeline gives other scores for the data's texts."""
-    name = next((name for ending, name in _PIPELINES.items() if type(model).__name__.endswith(ending)), None)
-    if name is None or not isinstance(data, TextData) or not type(model).__module__.startswith("transformers."):
+    task_name = next(
+        (task_name for ending, task_name in _PIPELINES.items() if type(model).__name__.endswith(ending)), None
+    )
+    if task_name is None or not isinstance(data, TextData) or not type(model).__module__.startswith("transformers."):
         return
     texts = whole_texts(data)
     if not texts:
@@ -46,15 +48,15 @@ def require_same_as_pipeline(model: nn.Module, data: Data) -> None:
 
     inputs = data.encoder(texts)
     with evaluating(model):
-        pipeline = transformers.pipeline(name, model, tokenizer=data.encoder.tokenizer, device=device_of(model))
+        pipeline = transformers.pipeline(task_name, model, tokenizer=data.encoder.tokenizer, device=device_of(model))
         batched = logits_of(call(model, inputs)).cpu()
         tolerance = _TOLERANCE * batched.abs().max().clamp_min(1)
         for text, ours, mask in zip(texts, batched, inputs["attention_mask"], strict=True):
             theirs = _pipeline_logits(pipeline, text)
-            if ours.dim() == 2:
+            if ours.dim() == 2:  # a tagger scores each token, so drop the scores of the padding
                 ours = ours[mask.bool()]
             if ours.shape != theirs.shape or (ours - theirs).abs().max() > tolerance:
                 raise ParingError(
-                    f"{type(model).__name__} gives other scores for a padded batch than its {name} pipeline does for "
-                    "each text alone, so its file would differ from it. Pass batches of one text to paring.compress"
+                    f"{type(model).__name__} gives other scores for a padded batch than its {task_name} pipeline does "
+                    "for each text alone, so its file would differ from it. Pass batches of one text to paring.compress"
                 )

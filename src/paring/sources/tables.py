@@ -1,7 +1,6 @@
 """The table of texts that a config names, with a class or a number for each."""
 
 from pathlib import Path
-from typing import Literal
 
 import torch
 
@@ -28,22 +27,26 @@ from paring.sources.encoding import encoder_for
 
 
 def _classes(config: Config, rows: Rows) -> list[str]:
-    """Return the listed classes; or the model's own, if the labels name or number them; or else those found."""
+    """Return the classes of a table's labels.
+
+    They are those in `data.classes`, if it is set. Next come the model's own classes, if the labels are their names or
+    their indices. Otherwise they are the distinct labels.
+    """
     found = found_classes(rows.labels)
-    own = own_labels(config)
+    model_classes = own_labels(config)
     listed = config.data.classes
     if listed is not None:
-        if len(listed) != len(own):
+        if len(listed) != len(model_classes):
             require_no_heading(listed, set(rows.labels), str(config.data.label))
         return list(listed)
     keys = [label_key(name) for name in found]
-    if set(keys) <= set(map(label_key, own)) or keys == list(map(str, range(len(own)))):
-        return own
+    if set(keys) <= set(map(label_key, model_classes)) or keys == list(map(str, range(len(model_classes)))):
+        return model_classes
     require_plain_classes(set(rows.labels))
-    trained = {label_key(rows.labels[index]) for index in rows.splits["train"]}
-    if unseen := [name for name in found if label_key(name) not in trained]:
+    in_train = {label_key(rows.labels[index]) for index in rows.splits["train"]}
+    if unseen := [name for name in found if label_key(name) not in in_train]:
         raise ParingError(
-            f"the labels {name_some(unseen)} occur in no training row, whose labels are {name_some(sorted(trained))}; "
+            f"the labels {name_some(unseen)} occur in no training row, whose labels are {name_some(sorted(in_train))}; "
             "correct them, or list every class in data.classes"
         )
     if len(found) < 2:
@@ -57,7 +60,7 @@ def _rows(settings: DataConfig, *, labelled: bool) -> Rows:
     return read_rows(Path(settings.root), settings.text, settings.label if labelled else None)
 
 
-def _decimal_mark(settings: DataConfig, rows: Rows) -> Literal["point", "comma"] | None:
+def _decimal_mark(settings: DataConfig, rows: Rows) -> str | None:
     return "point" if rows.typed else settings.decimal
 
 
@@ -65,15 +68,15 @@ def _are_values(config: Config, rows: Rows) -> bool:
     """Return whether the labels are numbers to predict, and not the names of classes."""
     if config.data.classes is not None:
         return False
-    own = own_labels(config)
-    if len(own) == 1:
+    model_classes = own_labels(config)
+    if len(model_classes) == 1:
         return True
-    name_own_classes = bool(own) and indices_in(own, rows.labels) is not None
-    return not name_own_classes and are_measurements(rows.labels, _decimal_mark(config.data, rows))
+    fit_model_classes = bool(model_classes) and indices_in(model_classes, rows.labels) is not None
+    return not fit_model_classes and are_measurements(rows.labels, _decimal_mark(config.data, rows))
 
 
 def form_of_table(config: Config) -> LabelForm:
-    """Return the form of a table's labels. A metric that the user has chosen tells numbers from classes."""
+    """Return the form of a table's labels. If the user has chosen a metric, it decides between values and classes."""
     rows = _rows(config.data, labelled=True)
     if not rows.labels:
         return "none"
@@ -83,11 +86,12 @@ def form_of_table(config: Config) -> LabelForm:
 
 
 def load_table(config: Config, started: InputRecord | None, labels: LabelForm) -> Data:
-    """Load the texts, with labels of the given form if the table has such."""
+    """Load the texts, with labels of the given form if the table has any such."""
     settings = config.data
     rows = _rows(settings, labelled=labels != "none")
     classes = None if started is None else started.get("classes")
     if labels == "any" and rows.labels and settings.classes is None:
+        # A started run with one output predicts values.
         are_values = len(classes) == 1 if classes else _are_values(config, rows)
         labels = "values" if are_values else "class"
     if not rows.labels:
@@ -100,8 +104,8 @@ def load_table(config: Config, started: InputRecord | None, labels: LabelForm) -
         classes = classes or _classes(config, rows)
         indices = indices_in(classes, rows.labels)
         if indices is None:
-            strange = [name for name in found_classes(rows.labels) if label_key(name) not in map(label_key, classes)]
-            raise ParingError(f"data.classes lacks {name_some(strange)}; labels name the classes, or count them from 0")
+            unknown = [name for name in found_classes(rows.labels) if label_key(name) not in map(label_key, classes)]
+            raise ParingError(f"data.classes lacks {name_some(unknown)}; labels name the classes, or count them from 0")
         targets = torch.tensor([indices[label] for label in rows.labels])
     encoder = encoder_for(config, rows)
     return TextData(rows, targets, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))

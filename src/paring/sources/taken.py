@@ -37,9 +37,11 @@ def take_batches(objects: Objects, settings: DataConfig, progress: Progress, lab
     if labels in ("class", "mask", "flags", "token classes"):
         logits = logits_of(first.output)
         count = loaders.num_classes = logits.shape[usual_class_axis(logits)]
-        namings = (names for names in (loaders.classes, objects.output_names) if names is not None)
-        loaders.classes = next((list(names) for names in namings if len(names) == count), None)
+        name_lists = (names for names in (loaders.classes, objects.output_names) if names is not None)
+        loaders.classes = next((list(names) for names in name_lists if len(names) == count), None)
     data = loader_data(loaders, progress, labels, first.reading)
+    # Name the exported file's inputs after the parameters of `forward`, if each parameter takes one tensor. A lone `x`
+    # and a dict of inputs keep the usual names.
     paths = list(tensors_in(by_name(objects.model, first.inputs)))
     if paths != [("x",)] and all(len(path) == 1 for path in paths) and not isinstance(first.inputs, dict):
         data.input_names = [str(path[0]) for path in paths]
@@ -52,14 +54,18 @@ def take_batches(objects: Objects, settings: DataConfig, progress: Progress, lab
 
 
 def text_length(objects: Objects, settings: DataConfig) -> int:
-    """Return the tokens at which a text is cut: as the user or the model's library says, within its positions."""
+    """Return the number of tokens at which a text is cut.
+
+    The user's setting comes first, then the limit that the model's library states, and then the usual length. The
+    result is never more than the model has positions for.
+    """
     stated = stated_length(objects.library.max_length) if objects.library else None
     length = settings.max_length or stated or USUAL_LENGTH
     return min(length, positions_in(objects.model_config) or length)
 
 
 def tokenizer_of(objects: Objects, *, pads: bool) -> Any:
-    """Return a copy of the given tokenizer, or the one that is named or that was saved with the model."""
+    """Return the caller's tokenizer, as a copy or loaded by its name, or else the one saved with the model."""
     tokenizer = objects.tokenizer or getattr(objects.model, "name_or_path", None)
     if not tokenizer:
         raise ParingError("texts need a tokenizer; pass one of transformers' as `tokenizer`")
@@ -81,7 +87,10 @@ def classes_of_texts(objects: Objects) -> list[str]:
 
 
 def take_texts(objects: Objects, settings: DataConfig, kind: type[TextData] = TextData) -> TextData:
-    """Return the caller's texts or pairs of them, which have no labels."""
+    """Return the caller's texts or pairs of texts as data of the class `kind`, without labels.
+
+    This also converts `objects.model` to float32, and checks that a wrapped library model answers as its library does.
+    """
     require_texts(objects)
     paired = are_pairs(objects.data)
     library = objects.library
