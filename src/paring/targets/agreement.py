@@ -1,4 +1,4 @@
-"""How far an exported file is from the model as its user evaluates it, and how far rounding alone would put it."""
+"""Measuring how far an exported file's outputs are from the model's, and how much of that rounding can explain."""
 
 import math
 from collections import Counter
@@ -19,14 +19,18 @@ from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.targets.runner import Runner
 
-# The relative errors that every file of a kind is allowed.
+# The relative error that a file is always allowed, by the way in which its runtime computes.
 _SUMS_IN_ANOTHER_ORDER = 1e-3
 _RUNTIMES_OWN_ROUNDING = 0.03  # weight-only kernels round their float input to 8 bits
 _SIXTEEN_BITS = 0.01
 
-_ENOUGH_VALUES = 1024  # of an output, for its error and its noise to be steady
-_VARIANTS = 12  # further batches on which an output with fewer values is checked
-_LEAST_MEAN_SQUARE = 1e-10  # of an output, so that one of zeros can be divided by
+# On top of that, a file may be off by these multiples of the change that a kind of rounding makes to the output.
+_ACTIVATION_MARGIN = 2  # for quantizing the activations
+_HALF_MARGIN = 4  # for computing in 16 bits
+
+_ENOUGH_VALUES = 1024  # an output needs this many values for its measured error to be steady
+_VARIANTS = 12  # the number of further batches on which an output with fewer values is checked
+_LEAST_MEAN_SQUARE = 1e-10  # errors are divided by an output's size, which therefore must not be zero
 
 
 def _outputs(model: nn.Module, inputs: Inputs) -> list[Tensor]:
@@ -49,8 +53,9 @@ def _in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
 def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, ranked: bool) -> Tensor:
     """Return the squared distance between each pair of outputs.
 
-    It is infinite where the two differ in shape or in which of their values are finite. Rounding may change how many
-    results a model that ranks them keeps, so `ranked` outputs are compared as far as both go.
+    A distance is infinite if the two outputs differ in shape, or in which of their values are finite. `ranked` says
+    that the model sorts its results, as a detector does. Rounding may change how many results it keeps, so the longer
+    output is then cut to the length of the shorter.
     """
     if len(actual) != len(expected):
         return torch.full((len(expected),), math.inf, dtype=torch.float64)
@@ -80,38 +85,50 @@ def _least_tolerance(model: nn.Module, half: bool) -> float:
     return _SUMS_IN_ANOTHER_ORDER
 
 
+def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool) -> Iterable[tuple[Tensor, Tensor]]:
+    """Return each of the model's outputs for one batch, with four squared distances from that output.
+
+    They are the distances to the file's output, to the model's output without rounded activations, to the model's
+    output in 16 bits, and to zero. The last one is the output's own squared size.
+    """
+    quantizers = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
+    with Ranking() as ranking:
+        expected = _outputs(model, inputs)
+    with in_float(quantizers):
+        unrounded = _outputs(model, inputs) if quantizers else expected
+    actual = list(file.predict(inputs).values())
+    in_half = _in_bfloat16(model, inputs) if half else expected
+    zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]
+    ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
+    distances = torch.stack(
+        [_squared_distances(outputs, expected, ranked=ranked) for outputs in (actual, unrounded, in_half, zeros)]
+    )
+    distances[1:].nan_to_num_(0, 0, 0)  # only the first distance, the file's, may be infinite
+    return zip(expected, distances.T, strict=True)
+
+
 def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], half: bool) -> tuple[float, float, int]:
-    """Return the error, the error that rounding explains and the number of values of the output that does worst."""
-    activations = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
-    rounds_activations = len(activations) > 0 or half
+    """Find the output whose error in the file is largest, compared with the error that rounding explains.
+
+    Return these two errors, relative to the output's size, and the number of its values in all the batches.
+    """
     totals: dict[int, Tensor] = {}
     counts = Counter[int]()
     for inputs in batches:
-        with Ranking() as ranking:
-            expected = _outputs(model, inputs)
-        with in_float(activations):
-            unrounded = _outputs(model, inputs) if activations else expected
-        actual = list(file.predict(inputs).values())
-        in_half = _in_bfloat16(model, inputs) if half else expected
-        zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]  # whose distance is the output's size
-        ranked = ranking.seen and rounds_activations
-        distances = torch.stack(
-            [_squared_distances(side, expected, ranked=ranked) for side in (actual, unrounded, in_half, zeros)]
-        )
-        distances[1:].nan_to_num_(0, 0, 0)  # only the file's distance may be infinite
-        for index, output in enumerate(expected):
-            totals[index] = totals.get(index, 0) + distances[:, index]
+        for index, (output, distances) in enumerate(_compared_outputs(model, file, inputs, half)):
+            totals[index] = totals.get(index, 0) + distances
             counts[index] += output.numel()
 
     tolerance = _least_tolerance(model, half)
-    worst = 0.0, tolerance, 0
-    for index, squares in totals.items():
-        squared_size = squares[3].clamp_min(_LEAST_MEAN_SQUARE * max(counts[index], 1))
-        error, noise, half_noise, _ = (squares / squared_size).sqrt().tolist()
-        explained = 2 * noise + 4 * half_noise + tolerance
-        if error / explained >= worst[0] / worst[1]:
-            worst = error, explained, counts[index]
-    return worst
+    worst_error, worst_explained, worst_count = 0.0, tolerance, 0
+    for index, distances in totals.items():
+        *_, squared_size = distances
+        squared_size = squared_size.clamp_min(_LEAST_MEAN_SQUARE * max(counts[index], 1))
+        error, activation_noise, half_noise, _ = (distances / squared_size).sqrt().tolist()
+        explained = _ACTIVATION_MARGIN * activation_noise + _HALF_MARGIN * half_noise + tolerance
+        if error / explained >= worst_error / worst_explained:
+            worst_error, worst_explained, worst_count = error, explained, counts[index]
+    return worst_error, worst_explained, worst_count
 
 
 def _variant(inputs: Inputs, step: int) -> Any:
@@ -120,7 +137,7 @@ def _variant(inputs: Inputs, step: int) -> Any:
     def varied(_: object, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return x * (1 - step / 100)
-        holds_tokens = x.dim() > 1 and x.numel() and x.max() > 1  # and is no mask
+        holds_tokens = x.dim() > 1 and x.numel() and x.max() > 1  # a mask holds only 0 and 1
         return x.roll(step, -1) if holds_tokens else x
 
     return map_tensors(varied, inputs)
@@ -129,16 +146,18 @@ def _variant(inputs: Inputs, step: int) -> Any:
 def export_error(
     model: nn.Module, file: Runner, batches: Iterable[Inputs], *, half: bool = False
 ) -> tuple[float, float]:
-    """Return the file's distance from the model, and the most that rounding explains, for the output that does worst.
+    """Return the file's error, and the largest error that rounding explains, for the output that does worst.
 
-    Both are relative to that output's size. A value between two levels may round either way, and the layers after it
-    then round otherwise too. At worst the two sides' errors are independent, which puts them sqrt(2) times the error
-    of rounding activations apart. With `half`, the file computes in 16 bits. A few values can exceed that by chance,
-    so a verdict against the file that rests on few is checked on more inputs.
+    Both are relative to that output's size. With `half`, the file computes in 16 bits.
+
+    Even a correct file differs from the model. A value midway between two levels may round either way, and the layers
+    after it then round differently too. At worst, the rounding errors of the file and of the model are independent, and
+    the two are then sqrt(2) times the error of rounding the activations apart. An output with few values can exceed
+    that by chance, so if such an output fails, it is measured again on more inputs.
     """
     batches = list(batches)
-    error, explained, values = _worst_output(model, file, batches, half)
-    if explained < error < math.inf and values < _ENOUGH_VALUES and (half or quantizers_of(model)):
+    error, explained, value_count = _worst_output(model, file, batches, half)
+    if explained < error < math.inf and value_count < _ENOUGH_VALUES and (half or quantizers_of(model)):
         variants = [_variant(batches[step % len(batches)], step) for step in range(_VARIANTS)]
         error, explained, _ = _worst_output(model, file, batches + variants, half)
     return error, explained

@@ -19,13 +19,13 @@ from paring.system.progress import Progress
 from paring.targets.runner import LayerCounts, Runner
 
 Answer = Callable[[Mapping[str, Runner], Any], Any]
-"""Gives the model's output for a batch of inputs, from a runner for each of its graphs."""
+"""A function that takes a runner for each of a model's graphs and a batch of inputs, and returns the model's output."""
 
-_CACHED_VALUES = 200_000  # of the input, for each thread: one image of 224 pixels
+_CACHED_VALUES = 200_000  # the input values that each thread is given at a time, which is about one 224x224 image
 
 
 def only_graph(runners: Mapping[str, Runner], inputs: Any) -> Any:
-    """Answer a batch with a model that is one graph."""
+    """Return the output of a model that is a single graph. This is the default `Answer`."""
     return runners["model"].predict(inputs)
 
 
@@ -45,7 +45,7 @@ class Split:
 
 @dataclass
 class Written:
-    """What writing a graph has shown of its file."""
+    """What was measured and chosen while a graph's file was written."""
 
     figures: Figures = field(default_factory=dict)
     kernels: list[KernelRow] = field(default_factory=list)
@@ -71,7 +71,7 @@ class Artifact:
         self.open_graph = open_graph
         self.answer = answer
         self.written = Written()
-        self.kept: dict[str, Any] = {}
+        self.kept: dict[str, Any] = {}  # the outputs for each split that has been run, by the split's name
 
     @property
     def path(self) -> Path:
@@ -84,7 +84,7 @@ class Artifact:
         return sum(path.stat().st_size for path in self.files.values())
 
     def size_figures(self) -> Figures:
-        """Return the bytes as they are, and as a download would have them."""
+        """Return the files' size in bytes, and their size when zipped for a download."""
         zipped = sum(len(zlib.compress(path.read_bytes())) for path in self.files.values())
         return {"bytes": self.size, "zipped_bytes": zipped}
 
@@ -101,8 +101,8 @@ class Artifact:
         is_plain = isinstance(inputs, Tensor) and self.answer is only_graph
         if not is_plain or not self.runners["model"].keeps_samples_apart:
             return self.predict(inputs)
-        samples = max(_CACHED_VALUES * torch.get_num_threads() // inputs[0].numel(), 1)
-        pieces = [self.predict(piece) for piece in inputs.split(samples)]
+        samples_per_piece = max(_CACHED_VALUES * torch.get_num_threads() // inputs[0].numel(), 1)
+        pieces = [self.predict(piece) for piece in inputs.split(samples_per_piece)]
         return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def run(self, split: Split) -> Any:
@@ -122,7 +122,7 @@ class Artifact:
         return Spool(outputs(), split.scratch) if split.keeps_outputs else _Recomputed(outputs)
 
     def sample_answers(self) -> dict[str, str]:
-        """Return what a model that takes a prompt answers to a few."""
+        """Return a few prompts with the model's answer to each, if it is a model that takes prompts."""
         return {}
 
     def description(self, example: Any) -> PlainData:

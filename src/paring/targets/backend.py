@@ -42,10 +42,11 @@ class Account:
 
 
 class Backend:
-    """A target's work. A subclass has `serialized`, `open_graph` and `metadata`, and the rest follows from those.
+    """Writes, opens, scores and times the files of one target.
 
-    A model of several graphs gets a file for each. `format` is the run's `quant.format`, and `answer` is the task's
-    way from the graphs' runners to the model's output.
+    A subclass needs to define only `serialized`, `open_graph` and `metadata`. A model of several graphs gets a file for
+    each graph. `format` is the run's `quant.format`. `answer` is the task's function that runs the graphs on a batch
+    and returns the model's output.
     """
 
     def __init__(self, target: Target, format: str = "int", answer: Answer = only_graph) -> None:
@@ -79,10 +80,10 @@ class Backend:
         """Refuse a run before any work if a package that it needs is not installed."""
 
     def warm_up(self) -> None:
-        """Do once, in a process that the jobs of a sweep are forked from, what each of them would do."""
+        """Do the slow setup that every job of a sweep needs, once, in the process that the jobs are forked from."""
 
     def limitation(self) -> str | None:
-        """Return what this machine cannot measure of the file, to be said before any work."""
+        """Return a message on what this machine cannot measure of the file, or None. It is shown before any work."""
         return None
 
     def machine(self) -> str | None:
@@ -90,10 +91,10 @@ class Backend:
         return None
 
     def require_writable(self, model: nn.Module, quant: PluginConfig) -> None:
-        """Refuse, before any training, a grid that the methods have given the model and that the file cannot hold."""
+        """Refuse, before any training, a model whose quantization grids the file cannot hold."""
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
-        """Write a graph's file, unless it would not agree with the model on real samples."""
+        """Write a graph's file. Raise, and write nothing, if it does not agree with the model on real samples."""
         content = self.serialized(graph)
         with tempfile.TemporaryDirectory() as scratch:
             unchecked = Path(scratch, path.name)
@@ -103,18 +104,21 @@ class Backend:
         if error > explained:
             raise WrongFileError(f"the file is {error:.1%} off, where rounding explains {explained:.1%}")
         write_bytes(path, content)
-        sparsity = zero_share(describe_layers(graph.model))
-        return Written({"error": error, "explained_error": explained, "sparsity": sparsity})
+        return Written(
+            {"error": error, "explained_error": explained, "sparsity": zero_share(describe_layers(graph.model))}
+        )
 
     def write(self, graphs: Graphs, folder: Path) -> Artifact:
-        """Write a file for each graph."""
+        """Write and check a file for each graph. The artifact keeps the figures of the first graph only."""
         artifact = self.open({name: folder / self.target.file_for(name) for name in graphs})
-        written = [self.write_graph(graphs[name], path) for name, path in artifact.files.items()]
-        artifact.written = written[0]
+        artifact.written, *_ = [self.write_graph(graphs[name], path) for name, path in artifact.files.items()]
         return artifact
 
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> Artifact:
-        """Write the dense model into the `cache`, unless it is there. `identity` gives what tells it from others."""
+        """Write the dense model's files into the `cache` folder, unless they are there already.
+
+        `identity` returns data that tell this model from other models, for the cache's key.
+        """
         key = identity(), self.machine(), self.dense_form
         files = {name: cache / self.target.file_for(f"dense-{cache_key(key, name)}") for name in graphs}
         for name, path in files.items():
@@ -125,7 +129,7 @@ class Backend:
 
     @property
     def dense_form(self) -> str:
-        """What tells this target's dense file from another's."""
+        """The part of the cache's key that names the kind of file. Targets with the same value share a dense file."""
         return self.target.name
 
     def write_dense_graph(self, graph: Graph, path: Path) -> None:
@@ -133,11 +137,17 @@ class Backend:
         self.write_graph(graph, path)
 
     def write_packed(self, path: Path, example: Inputs, least_saving: float) -> Path | None:
-        """Write a smaller twin of the file that gives the same outputs, if the target has such a form."""
+        """Write a smaller copy of the file that gives the same outputs, and return its path.
+
+        Return None if the target has no packed form, or if it would save less than the share `least_saving`.
+        """
         return None
 
     def packing_overhead(self, layers: int, widths: int) -> int:
-        """Return the bytes that the twin needs besides the weights, for so many layers of so many different widths."""
+        """Return the bytes that a packed file needs besides its weights.
+
+        `layers` is the number of packed layers, and `widths` is the number of different bit widths among them.
+        """
         return 0
 
     def open(self, files: Mapping[str, Path], *, threads: int | None = None) -> Artifact:
@@ -145,7 +155,7 @@ class Backend:
         return Artifact(files, partial(self.open_graph, threads=threads), self.answer)
 
     def open_file(self, path: Path) -> Artifact:
-        """Return the artifact whose first file this is. Those of any other graphs lie beside it."""
+        """Return the artifact whose first graph is in this file. The files of any other graphs lie beside it."""
         first, *others = self.metadata(path).get("graphs", ["model"])
         beside = {name: path.with_name(Path(self.target.file_for(name)).name) for name in others}
         return self.open({first: path} | beside)
@@ -174,7 +184,7 @@ class Backend:
         calls = []
         for artifact in artifacts:
             runners = {name: self.open_to_time(path, threads) for name, path in artifact.files.items()}
-            if self.answer is only_graph:  # without the conversions from and to torch
+            if self.answer is only_graph:  # time the runtime alone, without the conversions from and to torch
                 runner = runners["model"]
                 calls.append(partial(runner.run, runner.feed(*tensor_list(batch))))
             else:
@@ -186,16 +196,16 @@ class Backend:
         return self.open_graph(path, threads=threads)
 
     def clock(self, threads: int, cache: Path | None) -> Clock | None:
-        """Return what times single layers in this runtime, if anything can."""
+        """Return a clock that times single layers in this runtime, or None if the target has none."""
         return None
 
     def load_cost(self, path: Path) -> Figures:
-        """Return the `load_bytes` and `load_ms` that opening the file takes in a fresh process, if they can be told."""
+        """Return the `load_bytes` and `load_ms` of opening the file in a fresh process, if they can be measured."""
         return {}
 
 
 def backend_of(target: Target, format: str = "int", answer: Answer = only_graph) -> Backend:
     """Import the target's backend, and return an instance of it."""
-    kind = import_callable(target.backend, "target") if isinstance(target.backend, str) else target.backend
-    backend: Backend = kind(target, format, answer)
+    backend_class = import_callable(target.backend, "target") if isinstance(target.backend, str) else target.backend
+    backend: Backend = backend_class(target, format, answer)
     return backend

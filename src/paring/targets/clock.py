@@ -1,7 +1,7 @@
-"""What integers gain or lose in a target's runtime: layer by layer from single kernels, and for a whole file.
+"""Measuring the time that integers gain or lose in a target's runtime, for single layers and for a whole file.
 
-Every integer layer rescales each value that it writes, and a SiLU or hard-swish takes several passes over them. A layer
-with little arithmetic for each value may lose more by that than it gains.
+Every integer layer rescales each value that it writes, and a SiLU or hard-swish takes several passes over those values.
+A layer with little arithmetic for each value may lose more time that way than integers save it.
 """
 
 import hashlib
@@ -24,16 +24,18 @@ from paring.graph.inputs import Inputs
 from paring.system.files import PlainData, read_mapping, write_json
 from paring.targets.kernels import Kernel
 
-_PROBE = Kernel(16, 96, (1, 28, 28), (1, 1), (1, 1), (1, 1))  # a conv that does little beside writing its values
+# A 1x1 conv from 16 to 96 channels on a 28x28 image. It does little besides writing its values.
+_PROBE = Kernel(16, 96, (1, 28, 28), (1, 1), (1, 1), (1, 1))
 _INTEGER_PROBE = replace(_PROBE, weight_type="int8")
 _GATES = ("silu", "hardswish")
-_MULTIPLICATIONS_PER_CONVERSION = 3  # they take as long as a change of type, and of layout on both sides of it
+# A conversion changes a tensor's type, and its layout before and after. That takes as long as so many multiplications.
+_MULTIPLICATIONS_PER_CONVERSION = 3
 _SECONDS_FOR_FILES = 0.5
 
 
 @dataclass
 class LayerTimes:
-    """Each layer's milliseconds. The defaults are for a runtime that is not timed, in which factors cost nothing."""
+    """Each layer's milliseconds on integers and in float. If a runtime is not timed, `multiplication` stays zero."""
 
     on_integers: dict[str, float]
     in_float: dict[str, float]
@@ -51,7 +53,7 @@ def _digest(*parts: object) -> str:
 
 
 class Timings:
-    """What has been timed on this kind of processor, in this version of the runtime and with so many threads."""
+    """A cache on disk of what has been timed. Each machine, version of the runtime and number of threads has a file."""
 
     def __init__(self, runtime: str, library: str, threads: int, folder: Path | None) -> None:
         machine = platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability(), os.cpu_count()
@@ -61,7 +63,7 @@ class Timings:
 
     def _stored(self) -> PlainData:
         try:
-            return dict(read_mapping(self.path))
+            return read_mapping(self.path)
         except ParingError:  # missing or damaged: it is all measured again
             return {}
 
@@ -75,7 +77,7 @@ class Timings:
 
 
 class Clock(ABC):
-    """Times kernels and files in one runtime. The times are kept, so that one machine always gives one answer."""
+    """Times kernels and files in one runtime. The times are cached, so one machine always gives the same answer."""
 
     timings: Timings
 
@@ -92,7 +94,7 @@ class Clock(ABC):
         """Return the milliseconds of one call of each file."""
 
     def files(self, models: Sequence[nn.Module], batch: Inputs, identity: object) -> list[float]:
-        """Return the time of each model's whole file. `identity` tells these models from others."""
+        """Return the time of each model's whole file. `identity` is the key under which these times are cached."""
 
         def measure() -> list[float]:
             return self.file_times([self.file_of(model, batch) for model in models], batch, _SECONDS_FOR_FILES)
@@ -102,8 +104,8 @@ class Clock(ABC):
     def layers(self, kernels: Mapping[str, Sequence[Kernel]], gates: Mapping[str, str]) -> LayerTimes:
         """Return each layer's time on integers and in float.
 
-        `kernels` has each layer's calls, on integers. `gates` names the SiLU or hard-swish that follows a layer. What
-        a gate or a factor costs for each value is measured once, on a probe.
+        `kernels` has an integer kernel for each call of each layer. `gates` names the SiLU or hard-swish that follows a
+        layer. What a gate or a factor costs for each value is measured only once, on the small conv `_PROBE`.
         """
         probes = [replace(_INTEGER_PROBE, gate=gate) for gate in ("", *_GATES)]
         integer_kernels = dict.fromkeys(chain(probes, *kernels.values()))
@@ -114,8 +116,8 @@ class Clock(ABC):
 
         def time_of(kernel: Kernel, gate: str) -> float:
             probe = _PROBE if kernel.weight_type == "float32" else _INTEGER_PROBE
-            for_each_value = max(ms[replace(probe, gate=gate)] - ms[probe], 0) / probe.written
-            return float(ms[kernel] + for_each_value * kernel.written)
+            gate_ms_per_value = max(ms[replace(probe, gate=gate)] - ms[probe], 0) / probe.written
+            return float(ms[kernel] + gate_ms_per_value * kernel.written)
 
         on_integers = {}
         in_float = {}

@@ -1,4 +1,4 @@
-"""The one check before any file is written: it must agree with the model, on real samples and at every size."""
+"""The check that comes before a file is written: it must agree with the model, on real samples and at every size."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,12 +22,14 @@ from paring.targets.runner import Runner
 
 FileTest = Callable[[Runner], bool]
 """Says whether an open file is right."""
-_LARGEST_USUAL_BATCH = 8  # for a check that is not about the batch size
-_LONE_SAMPLES = 4  # that are also run one at a time
+_LARGEST_USUAL_BATCH = 8  # the most samples in a check that is not about the batch size
+_LONE_SAMPLES = 4  # this many real samples are also run one at a time
 _SMALL_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # tried for a dynamic axis, in this order
-_BLANKS = {"zeros": 0.0, "one constant": 0.3}  # the constant lies on no usual grid
+# A blank is an input that holds one value everywhere. The constant 0.3 lies on no usual grid.
+_BLANKS = {"zeros": 0.0, "one constant": 0.3}
 _FLOAT32_NOISE = 1e-7  # about the rounding of float32
-_BLANK_LEEWAY = 5  # all values of a blank input round the same way, so their errors add up and do not cancel
+# A blank may have this many times the usual error. All its values round the same way, so their errors do not cancel.
+_BLANK_LEEWAY = 5
 
 
 def _filled(example: Call, value: float, noise: float = 0.0) -> Call:
@@ -51,7 +53,7 @@ class UncheckedFile:
     suspect_sizes: list[Sizes] = field(default_factory=list)
     """Sizes at which the forward may take another path than the traced one."""
     mended: "Callable[[FileTest], UncheckedFile | None]" = lambda agrees: None
-    """Gives a file that passes the given test, if leaving some of the runtime's operators in float makes one."""
+    """Takes a test, and returns a copy of the file that passes it by leaving some operators in float, or None."""
 
 
 def _described(error: float, explained: float) -> str:
@@ -63,9 +65,10 @@ def _described(error: float, explained: float) -> str:
 
 @dataclass
 class Gate:
-    """Checks files against `model`, the one that the user evaluates. With `half`, they compute in 16 bits.
+    """Checks a file against `model`, which is the model that the user evaluates. `passed` runs all the checks.
 
-    `make_file` gives a file whose dynamic axes are those that `axes` has at that time.
+    `make_file` exports the model with the dynamic axes that `axes` has at that moment. The gate calls it again after
+    making an axis static. With `half`, the file computes in 16 bits.
     """
 
     model: nn.Module
@@ -85,7 +88,10 @@ class Gate:
         return runs(self.model, self._example_at(sizes))
 
     def _smallest(self, names: Sequence[str]) -> list[Sizes]:
-        """Return the smallest size below the example's that the model takes along all these axes, if there is one."""
+        """Return the smallest size below the example's at which the model runs, with all these axes at that size.
+
+        The result is a list with that one entry, or an empty list if there is no such size.
+        """
         limit = min(self.axes.sizes()[name] for name in names)
         for size in _SMALL_SIZES:
             sizes = dict.fromkeys(names, size)
@@ -94,12 +100,15 @@ class Gate:
         return []
 
     def _larger(self, names: Sequence[str]) -> list[Sizes]:
-        """Return sizes above the example's that the model takes along these axes, up to the declared largest.
+        """Return sizes of these axes above the example's at which the model runs, up to the declared largest size.
 
-        A model may need a length that its strides divide, so both an odd size and a multiple are tried.
+        A model may need a length that its strides divide, so both an irregular size and twice the example's are tried.
         """
-        own = self.axes.sizes()
-        wanted = [{name: own[name] * 3 // 2 + 1 for name in names}, {name: 2 * own[name] for name in names}]
+        example_sizes = self.axes.sizes()
+        wanted = [
+            {name: example_sizes[name] * 3 // 2 + 1 for name in names},
+            {name: 2 * example_sizes[name] for name in names},
+        ]
         largest = self.options.largest
         if declared := {name: largest[name] for name in names if name in largest}:
             wanted = [sizes for sizes in wanted if all(sizes[name] < most for name, most in declared.items())]
@@ -107,30 +116,37 @@ class Gate:
         return list(filter(self._runs_at, wanted))
 
     def _other_sizes(self) -> Iterator[Sizes]:
-        """Yield the sizes to check a file at: of each dynamic axis, of all at once, of the batch, and suspect ones."""
-        own = self.axes.sizes()
+        """Yield the sizes, other than the example's, at which the file is to be checked.
+
+        First each dynamic axis changes alone, and then all of them change together. After those come small batches, and
+        the sizes at which the forward may take another path. Raise if the model cannot change an axis at all.
+        """
+        example_sizes = self.axes.sizes()
         names = self.axes.besides_batch()
         for name in names:
-            alike = [other for other in names if own[other] == own[name]]
+            equal_axes = [other for other in names if example_sizes[other] == example_sizes[name]]
             larger = self._larger([name])
-            if not larger and len(alike) > 1 and self._larger(alike):
+            if not larger and len(equal_axes) > 1 and self._larger(equal_axes):
                 raise ParingError(
-                    f"the model needs the axes {name_some(alike)} to be of one size. Give them one name in "
+                    f"the model needs the axes {name_some(equal_axes)} to be of one size. Give them one name in "
                     "dynamic_axes, as in {a: {1: length}, b: {1: length}}"
                 )
-            found = self._smallest([name]) + larger
-            if not found:
+            trials = self._smallest([name]) + larger
+            if not trials:
                 raise ParingError(
                     f"the axis {name} cannot be made dynamic: the model runs at no other size that was tried"
                 )
-            yield from found
+            yield from trials
         if len(names) > 1:
             yield from self._smallest(names) + self._larger(names)[-1:]
-        batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in own else []
+        batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in example_sizes else []
         yield from filter(self._runs_at, batches + self.candidate.suspect_sizes)
 
     def _fault(self, file: Runner, batches: Sequence[Inputs]) -> str | None:
-        """Say what is wrong with the file on these batches, if anything is. Keep the errors that were measured."""
+        """Say what is wrong with the file on these batches, or return None if nothing is.
+
+        The measured errors are left in `self.error` and `self.explained`, where later steps read them.
+        """
         try:
             self.error, self.explained = export_error(self.options.around(self.model), file, batches, half=self.half)
         except ParingError:
@@ -152,7 +168,10 @@ class Gate:
         )
 
     def _samples(self) -> list[Inputs]:
-        """Return the real batches that have the form which the file declares, or else the example."""
+        """Return the real batches whose shapes the file accepts, or the example if there are none.
+
+        A batch that does not fit as a whole is split into single samples, which may fit.
+        """
         samples: list[Inputs] = []
         for batch in self.options.samples:
             if self._fits_the_file(batch):
@@ -162,13 +181,14 @@ class Gate:
         return samples or [self._example_at({})]
 
     def _mend(self, agrees: FileTest) -> None:
-        """Go on with a file that passes this test, if some operators in float make one."""
+        """Replace the candidate by a file that passes this test, if leaving some operators in float achieves that."""
         self.candidate = self.candidate.mended(agrees) or self.candidate
 
     def _mend_for_one_sample(self, batch: Inputs) -> None:
-        """Make the file answer a lone sample as it does in a batch, if some operators in float do that.
+        """Mend the file if it gives a sample another output alone than within a batch, although the model does not.
 
-        OpenVINO has other kernels for a batch of one. Their mistakes can lie within what rounding explains.
+        OpenVINO has other kernels for a batch of one. Their mistakes can lie within what rounding explains, so the
+        comparison with the model would miss them.
         """
         if self.candidate.file.keeps_samples_apart or not isinstance(batch, Tensor) or len(batch) < 2:
             return
@@ -177,18 +197,19 @@ class Gate:
         few = batch[:_LONE_SAMPLES]
         tolerance = self.explained / 4
 
-        def keeps_apart(predict: Callable[[Tensor], Any]) -> bool:
+        def is_same_alone(predict: Callable[[Tensor], Any]) -> bool:
             together = first_tensor(predict(few)).flatten().float()
             alone = torch.cat([first_tensor(predict(sample)).flatten() for sample in few.split(1)]).float()
             return alone.shape == together.shape and bool((alone - together).norm() <= tolerance * together.norm())
 
-        if not keeps_apart(self.candidate.file.predict) and keeps_apart(partial(probe, self.model)):
-            self._mend(lambda file: keeps_apart(file.predict))
+        if not is_same_alone(self.candidate.file.predict) and is_same_alone(partial(probe, self.model)):
+            self._mend(lambda file: is_same_alone(file.predict))
 
     def _require_same_on_blanks(self) -> None:
-        """Check an input of zeros and a constant one, as padding and silence are. Small constants decide there.
+        """Check the file on an input of zeros and on a constant input, such as padding and silence are.
 
-        Such an input is passed over if the model itself is unsteady on it, as one is that ranks equal scores.
+        On such inputs, the model's small constants decide the output. An input is skipped if the model itself is
+        unsteady on it, as a model is that ranks equal scores.
         """
         model = self.options.around(self.model)
         example = self._example_at({})
@@ -214,7 +235,7 @@ class Gate:
         return self._fault(self.candidate.file, batches)
 
     def passed(self) -> tuple[UncheckedFile, Figures]:
-        """Return a file that agrees with the model, and its figures."""
+        """Make the file and run every check. Return the file that passed and its figures, or raise."""
         self.candidate = self.make_file()
         if BATCH not in self.axes.sizes():
             warn("the file takes only the example's batch size, since the model does not run at another", stacklevel=4)
@@ -233,13 +254,18 @@ class Gate:
         return self.candidate, {"error": self.error, "explained_error": self.explained, "sparsity": sparsity}
 
     def _make_right_at_every_size(self) -> None:
-        """Make the file agree on the example at each size. A batch or sequence axis that fails is made static."""
-        own = self.axes.sizes()
+        """Check the file on the example at each size, and mend it where that helps.
+
+        If it stays wrong along the batch or the sequence axis, that axis is made static, and the check starts again
+        with a new file. A fault along any other axis is an error.
+        """
+        example_sizes = self.axes.sizes()
         fault = self._fault_after_mending([self._example_at({})])
         if fault is None:
             trials: Iterable[Sizes] = self._other_sizes()
-        elif BATCH in own and self._fault(self.candidate.file, [self._example_at({BATCH: 2})]) is None:
-            trials = [{BATCH: own[BATCH]}]  # the file is right at the traced batch size, so that axis is at fault
+        elif BATCH in example_sizes and self._fault(self.candidate.file, [self._example_at({BATCH: 2})]) is None:
+            # The file is right at the traced batch size, so the batch axis is at fault.
+            trials = [{BATCH: example_sizes[BATCH]}]
         else:
             raise WrongFileError(f"on the example, the file {fault}")
 

@@ -1,4 +1,4 @@
-"""What a target is given to write."""
+"""The input of a target's writer: a model's graphs, and the options for exporting them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class LanguageParts:
     windows: Mapping[str, Tensor]
     """The run's text by split, as [windows, tokens]."""
     dtype: torch.dtype | None
-    """The type in which the model came, if it is held in another."""
+    """The type of the model's original weights, if the run holds them in another type."""
     quant: PluginConfig
     device: torch.device
     is_trusted: bool
@@ -40,21 +40,21 @@ class ExportOptions:
 
     metadata: Mapping[str, Any] = field(default_factory=dict)
     dynamic_axes: DynamicAxes | None = None
-    """An input goes by its name, or by its position as text."""
+    """The axes to make dynamic, for each input. A key is the input's name, or its position written as text."""
     input_names: Sequence[str] | None = None
     largest: Mapping[str, int] = field(default_factory=dict)
     """The largest size that the file must take along each named axis, where that is known."""
     samples: Sequence[Inputs] = ()
     """Real batches on which the file must agree with the model."""
     suppression: Mapping[str, Any] | None = None
-    """For a detector, the NMS that its file ends in."""
+    """For a detector, the settings of the non-maximum suppression that its file ends in."""
     weight_storage: str = "portable"
     batch_size: int = 1
     usual: Mapping[str, int] = field(default_factory=dict)
-    """With `batch_size`, the sizes of the named axes at which a target that chooses among kernels times them."""
+    """The usual size of each named axis. A target that chooses kernels times them at these sizes and `batch_size`."""
     progress: Progress = field(default_factory=OccasionalLines)
     around: Callable[[nn.Module], nn.Module] = lambda model: model
-    """Wraps the model in what the file is to compute with it."""
+    """Wraps the model in a module that computes the file's outputs, if those are not the model's own."""
     language: LanguageParts | None = None
 
 
@@ -66,7 +66,7 @@ class Graph:
     example: Inputs
     options: ExportOptions = field(default_factory=ExportOptions)
     outcomes: BlockOutcomes | None = None
-    """What has become of each block, if `model` was compressed block by block and so is still dense."""
+    """Each block's compressed weights, if it was compressed block by block. `model` itself is then still dense."""
 
 
 Graphs = Mapping[str, Graph]

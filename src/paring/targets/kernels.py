@@ -19,7 +19,7 @@ from paring.targets.weight_types import integer_weight_type
 
 @dataclass(frozen=True)
 class Kernel:
-    """A conv, or with no `window` a matrix product."""
+    """One call of a conv, or of a matrix product if `window` is empty. `inputs` and `outputs` count channels."""
 
     inputs: int
     outputs: int
@@ -33,7 +33,7 @@ class Kernel:
     weight_type: str = "float32"
     """`int8` or `uint8` for a layer that runs on integers."""
     gate: str = ""
-    """`silu` or `hardswish`, if one follows a conv."""
+    """`silu` or `hardswish`, if that activation follows the conv."""
     factors: bool = False
     """A conv's output is multiplied by a factor for each channel."""
 
@@ -50,7 +50,7 @@ class Kernel:
 
     @property
     def written(self) -> int:
-        """The number of values in the output, less the effect of padding."""
+        """The number of values in the output, without regard to padding."""
         strides = math.prod(self.strides)
         positions = math.prod(self.positions)
         return self.outputs * (positions * strides if self.transposed else math.ceil(positions / strides))
@@ -61,24 +61,24 @@ class Kernel:
 
 
 def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
-    """Return the kernel of each call that each layer gets in a forward pass on `example`."""
-    found = defaultdict(list)
+    """Run the model on `example`, and return for each layer a kernel for each time that it was called."""
+    kernels = defaultdict(list)
 
     def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
         x = args[0]
-        kind = integer_weight_type(layer)
+        weight_type = integer_weight_type(layer)
         if isinstance(layer, nn.Linear):
-            kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=kind)
+            kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=weight_type)
         else:
             axis = channel_axis(layer)
             positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
             layout = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed
-            kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=kind)
-        found[name].append(kernel)
+            kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=weight_type)
+        kernels[name].append(kernel)
 
     with ExitStack() as hooks, opened_attention(model):
         for name, layer in compressed_layers(model).items():
             if isinstance(layer, WEIGHTED):
                 hooks.enter_context(layer.register_forward_hook(partial(note, name)))
         probe(model, example)
-    return found
+    return kernels

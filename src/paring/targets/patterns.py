@@ -1,4 +1,7 @@
-"""Checking that the weights in an exported file have the zeros that pruning gave them."""
+"""Checking that the weights in an exported file have the zeros that pruning gave them.
+
+Throughout, `stored` has a boolean tensor for each weight in the file, which is true where the weight is not zero.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -11,23 +14,27 @@ from paring.layers.recipe import child_path, recipe_of
 
 
 def _holds_every_row(stored: NamedTensors, expected: Tensor) -> bool:
-    """Return whether each row of `expected` is in some stored matrix of its size, or of a third of its rows."""
+    """Return whether each row of `expected` occurs in some stored matrix.
+
+    Only those matrices are searched that have the shape of `expected`, or a third of its rows.
+    """
     height = len(expected)
     width = expected.shape[-1]
     rows = {
         row.numpy().tobytes()
-        for found in stored.values()
-        if found.shape[-2:] in ((height, width), (height // 3, width))
-        for row in found.flatten(0, -2)
+        for matrix in stored.values()
+        if matrix.shape[-2:] in ((height, width), (height // 3, width))
+        for row in matrix.flatten(0, -2)
     }
     return all(row.numpy().tobytes() in rows for row in expected)
 
 
 @torch.no_grad()
 def _stored_nonzeros(stored: NamedTensors, name: str, layer: CompressedLayer) -> Tensor | None:
-    """Return where the layer's weight in the file is not zero, or None if the file lacks it.
+    """Return where the layer's weight in the file is not zero, or None if the file lacks that weight.
 
-    It is found by name, or else by content: the exporter renames a weight that it transposes, or that equals another.
+    The weight is looked for by name, and then by content, because the exporter renames a weight that it transposes or
+    that equals another weight.
     """
     key = child_path(name, "weight")
     if key in stored and not getattr(layer, "transposed", False):
@@ -36,9 +43,10 @@ def _stored_nonzeros(stored: NamedTensors, name: str, layer: CompressedLayer) ->
         return stored[f"{key}.T"].T
     expected = (layer.deployed().weight != 0).cpu()
     layouts = [expected, transposed_if_needed(layer, expected), expected.mT]
-    if any(found.equal(layout) for found in stored.values() for layout in layouts):
+    if any(nonzero.equal(layout) for nonzero in stored.values() for layout in layouts):
         return expected
-    # ONNX orders a recurrent layer's gates otherwise, and joins its two directions. An attention's weight may be split.
+    # ONNX reorders a recurrent layer's gates and joins its two directions, and an attention's weight may be split in
+    # three. So these weights are matched row by row.
     if isinstance(layer, CompressedMatrix | nn.MultiheadAttention) and _holds_every_row(stored, expected):
         return expected
     return None
@@ -57,10 +65,10 @@ def broken_patterns(model: nn.Module, stored: NamedTensors) -> list[str]:
 
 
 def stored_sparsity(model: nn.Module, stored: NamedTensors) -> float:
-    """Return the share of zeros in the file, among the weights that pruning targets; among all if there is no mask."""
-    layers = masked_layers(model)
-    if not layers:
-        layers = {name: layer for name, layer in compressed_layers(model).items() if layer.tied_to is None}
-    found = [_stored_nonzeros(stored, name, layer) for name, layer in layers.items()]
-    zeros = sum(int((~nonzero).sum()) for nonzero in found if nonzero is not None)
+    """Return the share of zeros among the file's pruned weights, or among all its weights if no layer has a mask."""
+    layers = masked_layers(model) or {
+        name: layer for name, layer in compressed_layers(model).items() if layer.tied_to is None
+    }
+    nonzeros = [_stored_nonzeros(stored, name, layer) for name, layer in layers.items()]
+    zeros = sum(int((~nonzero).sum()) for nonzero in nonzeros if nonzero is not None)
     return zeros / max(sum(layer.raw_weight.numel() for layer in layers.values()), 1)

@@ -1,4 +1,9 @@
-"""Capturing a model's forward with torch.export, which every target's writer starts from."""
+"""Capturing a model's forward with torch.export, which every target's writer starts from.
+
+torch.export traces the forward at one size of input. A guard is a condition on the sizes that held during that trace,
+such as `x.shape[-1] > 16`. At a size that breaks a guard, the forward may take a path that the file lacks, so this
+module also finds such sizes for the file to be checked at.
+"""
 
 import io
 import logging
@@ -21,13 +26,14 @@ from paring.layers.grids import quantizers_of
 from paring.layers.recipe import runtime_of
 from paring.targets.graphs import Graph, Sizes
 
-# The sizes at which a guard is tried: all small ones, and the usual large ones and those just above them.
+# The sizes that are searched for one that breaks a guard: every size from 2 to 17, and then the usual large sizes
+# (24, 32, 48, 64 and so on up to 6,144), each also with 1 added.
 _TRIED_SIZES = sorted(
     {*range(2, 18), *(base * 2**power + extra for base in (2, 3) for power in range(3, 12) for extra in (0, 1))}
 )
 _LARGE_SIZES = (1025, 513, 257, 129, 65, 33, 17)  # each is just above a power of two
-_MOST_SUSPECTS = 8  # sizes that break a guard, along single axes, and again along several at once
-_MOST_VALUES = 1 << 24  # of the inputs at a size that is tried
+_MOST_SUSPECTS = 8  # one search for sizes that break guards returns at most this many
+_MOST_VALUES = 1 << 24  # a size is not tried if the inputs would then hold more values than this
 
 
 @contextmanager
@@ -51,9 +57,10 @@ def root_cause(error: BaseException) -> str:
 
 
 class Entry(nn.Module):
-    """Wraps a model so that it takes and gives plain tensors.
+    """Wraps a model so that it takes and gives plain tensors, however its own inputs and outputs are nested.
 
-    torch.export calls the class's forward, and so would miss a rewired one.
+    The wrapper also calls the model in the ordinary way. torch.export would call the `forward` of the model's class,
+    and so miss a `forward` that has been set on the instance.
     """
 
     def __init__(self, model: nn.Module, example: Call) -> None:
@@ -64,12 +71,12 @@ class Entry(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         tensors = iter(inputs)
-        given = map_tensors(lambda *_: next(tensors), self.outline)
-        return tuple(tensor_list(self.model(*given.args, **given.kwargs)))
+        arguments = map_tensors(lambda *_: next(tensors), self.outline)
+        return tuple(tensor_list(self.model(*arguments.args, **arguments.kwargs)))
 
 
 def _traced_sizes(axes: Axes) -> Sizes:
-    """Return the sizes to trace at. None of them is one, which torch.export takes for a constant."""
+    """Return the size of each dynamic axis for tracing. It is never 1, which torch.export takes for a constant."""
     return {name: 2 if size == 1 or name == BATCH else size for name, size in axes.sizes().items()}
 
 
@@ -86,29 +93,35 @@ def captured(entry: nn.Module, axes: Axes) -> torch.export.ExportedProgram:
 
 
 def _values_at(axes: Axes, sizes: Sizes) -> int:
-    """Return the number of values in the inputs at these sizes, by default with a batch of two."""
+    """Return how many values the inputs hold at these `sizes`.
+
+    An axis that `sizes` does not name keeps the example's size, except that the batch has two samples.
+    """
     sizes = {BATCH: 2, **sizes}
-    total = 0
-    for x, named in zip(tensor_list(axes.example), axes.named, strict=True):
-        total += math.prod(sizes.get(named.get(axis, ""), own) for axis, own in enumerate(x.shape))
-    return total
+    return sum(
+        math.prod(sizes.get(labels.get(axis, ""), example_size) for axis, example_size in enumerate(x.shape))
+        for x, labels in zip(tensor_list(axes.example), axes.named, strict=True)
+    )
 
 
 def large_sizes(axes: Axes) -> list[Sizes]:
-    """Return a large batch, and all other axes large, where a forward would start to work in chunks or in tiles."""
+    """Return up to two large sizes, at which a forward might start to work in chunks or in tiles.
+
+    The first has a large batch. In the second, all the other dynamic axes are large.
+    """
     batch = [BATCH] if BATCH in axes.sizes() else []
-    found = []
+    large = []
     for labels in (batch, axes.besides_batch()):
         for size in _LARGE_SIZES:
             sizes = dict.fromkeys(labels, size)
             if labels and _values_at(axes, sizes) <= _MOST_VALUES / 8:
-                found.append(sizes)
+                large.append(sizes)
                 break
-    return found
+    return large
 
 
 def _guards_of(program: torch.export.ExportedProgram, axes: Axes) -> tuple[list[Any], dict[Any, str]]:
-    """Return the guards that speak of dynamic axes alone, and the name of the axis that each symbol stands for."""
+    """Return the guards that involve only dynamic axes, and the name of the axis that each of their symbols means."""
     values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
     symbols: dict[Any, str] = {}
     guards = []
@@ -122,48 +135,56 @@ def _guards_of(program: torch.export.ExportedProgram, axes: Axes) -> tuple[list[
 
 
 def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> list[Sizes]:
-    """Return sizes that break a guard: a condition under which the forward was traced, such as `x.shape[-1] > 16`.
+    """Return sizes that break one of the program's guards.
 
-    ONNX keeps no such condition, so the file must be run at these sizes to see whether the other path matters.
+    An ONNX file keeps no guards, so it must be run at these sizes to see whether the forward's other path matters.
     """
     guards, symbols = _guards_of(program, axes)
     traced = _traced_sizes(axes)
+    # The numbers that the guards mention, and their multiples, are tried as well as the usual sizes.
     numbers = {abs(int(atom)) for guard in guards for atom in guard.atoms() if atom.is_Integer}
     multiples = {number * 2**power + extra for number in numbers for power in range(6) for extra in (0, 1)}
 
     def breaking(groups: list[list[str]]) -> list[Sizes]:
-        """Return for each guard the nearest size that breaks it, where the axes of one group change together."""
+        """Return, for each guard, the size nearest to the example's that breaks it.
+
+        Each trial gives one new size to all the axes of one of the `groups`.
+        """
         trials = [dict.fromkeys(group, size) for group in groups for size in {*_TRIED_SIZES, *multiples} if size > 1]
         trials = [sizes for sizes in trials if _values_at(axes, sizes) <= _MOST_VALUES]
         trials.sort(key=lambda sizes: abs(_values_at(axes, sizes) - _values_at(axes, {})))
         nearest = []
         for guard in guards:
             for sizes in trials:
+                # With a size put in for each symbol, a guard is either true or false.
                 if not guard.xreplace({symbol: (traced | sizes)[label] for symbol, label in symbols.items()}):
                     if sizes not in nearest:
                         nearest.append(sizes)
                     break
         return nearest[:_MOST_SUSPECTS]
 
-    found = breaking([[label] for label in traced])
-    others = axes.besides_batch()
-    if len(others) > 1:
-        found += breaking([others])
-    # Behind a condition that fails for larger sizes there may be others, which tracing never met.
-    grown = {label for sizes in found for label, size in sizes.items() if size > traced[label]}
-    return found + [sizes for sizes in large_sizes(axes) if grown.intersection(sizes)]
+    suspects = breaking([[label] for label in traced])
+    other_axes = axes.besides_batch()
+    if len(other_axes) > 1:
+        suspects += breaking([other_axes])
+    # If a larger size breaks a guard, the other path may have conditions of its own, which tracing never met.
+    # So such an axis is also checked at a very large size.
+    grown_axes = {label for sizes in suspects for label, size in sizes.items() if size > traced[label]}
+    return suspects + [sizes for sizes in large_sizes(axes) if grown_axes.intersection(sizes)]
 
 
 def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> list[str]:
-    """Return the names of the file's inputs, unless they are `given`.
+    """Return the names of the file's inputs: the `given` names if there are any, and else default ones.
 
-    Plain tensors with the batch first are input, or input0, input1 and so on. All others keep their names.
+    A model's only tensor is called `input`. Several positional tensors whose only dynamic axis is a leading batch are
+    called `input0`, `input1` and so on. Any other inputs are named after the parameters of the forward.
     """
     count = len(axes.named)
     if given is not None:
         if not len(given) == len(set(given)) == count:
             raise ParingError(f"input_names must hold {count} different names, one for each tensor")
         return list(given)
+    # Plain means that each positional argument is one tensor, and that no tensor is passed by keyword.
     are_plain = list(tensors_in(axes.example)) == [(index,) for index in range(len(axes.example.args))]
     if are_plain and count == 1:
         return ["input"]
@@ -173,9 +194,9 @@ def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> l
 
 
 class Source:
-    """A float32 copy of a graph's model, and the names and dynamic axes of its inputs.
+    """What a file is written from: a float32 copy of a graph's model, and the names and dynamic axes of its inputs.
 
-    A model that is not fit to export is refused.
+    It refuses a model whose quantizers are not calibrated, or whose outputs are NaN or infinite.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -197,25 +218,26 @@ class Source:
         return self.axes.resized({BATCH: 2})
 
     def outputs_of(self, model: nn.Module) -> list[str]:
-        """Return the names of the outputs that this form of the model gives."""
+        """Return the names of the outputs of `model`, which is `self.model` or a form of it that is to be exported."""
         with evaluating(model):
             return output_names(call(model, traced_example(self.axes)), self.inputs)
 
 
 def require_quantized_for(model: nn.Module, runtime: str) -> None:
-    """Refuse a model that has the grids of another runtime."""
-    own = runtime_of(uncompiled(model))
-    if quantizers_of(model) and own != runtime:
-        raise ParingError(f"this model was quantized for {own}, and its grids are not those of {runtime}")
+    """Refuse a model that was quantized for another runtime."""
+    quantized_for = runtime_of(uncompiled(model))
+    if quantizers_of(model) and quantized_for != runtime:
+        raise ParingError(f"this model was quantized for {quantized_for}, and its grids are not those of {runtime}")
 
 
 def export_program(graph: Graph) -> tuple[torch.export.ExportedProgram, list[str], list[str]]:
-    """Capture a graph with `torch.export`, and return that with the names of its inputs and of its outputs.
+    """Capture a graph with `torch.export`, and return the program with the names of its inputs and of its outputs.
 
-    Pruned weights are zeros in it, and it rounds as training does, in float.
+    The program holds pruned weights as zeros. It simulates quantization in float, as training does.
     """
     source = Source(graph)
-    for layer in refittable_layers(source.model).values():  # any other weight is read through its mask
+    # Write the zeros into each weight that may be replaced. The other layers keep their masks in the program.
+    for layer in refittable_layers(source.model).values():
         if layer.mask is not None:
             with torch.no_grad():
                 layer.write(layer.masked_weight())

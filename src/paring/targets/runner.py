@@ -17,7 +17,8 @@ Feed = dict[str, Any]
 class Runner(ABC):
     """An exported graph that is open in a runtime.
 
-    A subclass sets `names` and `output_names`, which are those of the graph's inputs and outputs, and has `run`.
+    A subclass defines `run`. It sets `names` to the names of the graph's inputs, and `output_names` to the names of its
+    outputs.
     """
 
     names: list[str]
@@ -29,10 +30,10 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, feed: Feed) -> list[Any]:
-        """Return the outputs in order, for NumPy arrays by the names of the inputs."""
+        """Run the graph on a `feed`, which by default holds NumPy arrays, and return the outputs in order."""
 
     def count_layers(self) -> LayerCounts:
-        """Return the `integer_layers` and `float_layers` that run, if the runtime tells them."""
+        """Return the numbers of `integer_layers` and `float_layers`, or nothing if the runtime does not report them."""
         return {}
 
     def feed(self, *inputs: Tensor) -> Feed:

@@ -10,7 +10,7 @@ from paring.records.summaries import Figures
 Timed = Callable[[], object]
 """A call that is made for its time, and whose result is of no interest."""
 _FEWEST_ROUNDS = 4  # even if the time is up
-_CALLS_PER_ROUND = 3  # of which the median counts
+_CALLS_PER_ROUND = 3  # a round's time is the median of these calls
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Timing:
         return statistics.median(self.rounds)
 
     def speedup_range(self, baseline: "Timing") -> tuple[float, float]:
-        """Return the quartiles of the rounds' speed-ups over `baseline`. Their distance is the timing's noise."""
+        """Return the lower and upper quartile of the rounds' speed-ups over `baseline`. Their gap shows the noise."""
         speedups = [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=True)]
         low, _, high = statistics.quantiles(speedups)
         return low, high

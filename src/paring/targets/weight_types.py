@@ -11,15 +11,18 @@ _LARGEST_INT16 = 32767
 
 
 def stored_weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str, runtime: str) -> torch.dtype:
-    """Return the type in which the file stores the layer's weights. `source` is the quantizer of its input.
+    """Return the type in which the file stores the layer's weights.
 
-    Without VNNI, x86 adds pairs of uint8 x int8 products in 16 bits, and saturates. uint8 weights avoid it.
+    `source` is the quantizer of the layer's input, and `storage` is the setting `export.weight_storage`.
+
+    An x86 processor without the VNNI instructions adds each pair of uint8 x int8 products in 16 bits, where the sum can
+    saturate. Storing the weights as uint8 avoids that, so "portable" storage does it wherever the sum could be too
+    large.
     """
     if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
         return torch.int16
-    if not (source or layer.exposed) or layer.float_bias:  # no integer product, or none on x86
-        return torch.int8
-    if never_saturates(layer):
+    # Nothing saturates if there is no integer product. A float bias means that the product does not run on x86.
+    if not (source or layer.exposed) or layer.float_bias or never_saturates(layer):
         return torch.int8
     low, high = getattr(source, "bounds", (0, 255))
     largest_pair = 2 * (high - low) * layer.weight_quantizer.bounds[1]
@@ -32,8 +35,13 @@ def stored_weight_type(layer: CompressedLayer, source: nn.Module | None, storage
 
 def integer_weight_type(layer: CompressedLayer) -> str:
     """Return the type of the weight in the layer's integer kernel, or `float32` if it has none."""
-    weights = layer.weight_quantizer
-    source = layer.input_quantizer
-    if weights is None or source is None or isinstance(weights, BlockQuantizer) or max(weights.bits, source.bits) > 8:
+    weight_quantizer = layer.weight_quantizer
+    input_quantizer = layer.input_quantizer
+    if (
+        weight_quantizer is None
+        or input_quantizer is None
+        or isinstance(weight_quantizer, BlockQuantizer)
+        or max(weight_quantizer.bits, input_quantizer.bits) > 8
+    ):
         return "float32"
-    return "uint8" if stored_weight_type(layer, source, "portable", "cpu") == torch.uint8 else "int8"
+    return "uint8" if stored_weight_type(layer, input_quantizer, "portable", "cpu") == torch.uint8 else "int8"

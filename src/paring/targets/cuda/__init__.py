@@ -7,7 +7,7 @@ from paring.system.files import PlainData
 from paring.targets.cuda.standalone import cuda_graph, load
 from paring.targets.cuda.usage import cuda_call, full_speed_section, notes_on_timing
 
-_USUAL_BATCH = 64  # to time, where the batches are the user's own
+_USUAL_BATCH = 64  # the batch size to time at, if the user's own loader makes the batches
 _UNUSED = ("quant.placement", "quant.float_layers", "export.latency_threads", "export.weight_storage")
 
 

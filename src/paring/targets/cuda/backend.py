@@ -56,7 +56,10 @@ class _HalfEntry(Entry):
 
 
 def _serialised(program: torch.export.ExportedProgram, metadata: Mapping[str, Any]) -> bytes:
-    """Return the file's bytes, without the example, which is the user's data, or stack traces, which hold paths."""
+    """Return the file's bytes.
+
+    They leave out the example, which is the user's data, and the stack traces, which hold local paths.
+    """
     program.example_inputs = None
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
@@ -96,18 +99,22 @@ class CudaBackend(Backend):
     def machine(self) -> str | None:
         return gpu.name_of(gpu.usable_gpu(self.format))
 
-    def _unchecked_file(self, source: Source, copied: Deployment, extra: Mapping[str, Any]) -> UncheckedFile:
-        """Capture the copy with the kernels that it has, and return the file for the gate to check."""
+    def _unchecked_file(
+        self, source: Source, deployment: Deployment, extra_metadata: Mapping[str, Any]
+    ) -> UncheckedFile:
+        """Capture the deployment's model with its chosen kernels, and return the file for the gate to check."""
         axes = source.axes
-        kernels = copied.kernels
+        kernels = deployment.kernels
         try:
-            program = captured(_HalfEntry(copied.model, axes.example), axes)
+            program = captured(_HalfEntry(deployment.model, axes.example), axes)
         except Exception as error:  # the forward is the user's code
             raise ParingError(f"torch.export cannot capture the model in bfloat16: {root_cause(error)}") from error
-        narrow = sum(kernel.narrow for kernel in kernels.values())
-        plain = sum(isinstance(m, WEIGHTED) and "weight" in m._parameters for m in copied.model.modules())
+        eight_bit_layers = sum(kernel.narrow for kernel in kernels.values())
+        layers_without_kernel = sum(
+            isinstance(m, WEIGHTED) and "weight" in m._parameters for m in deployment.model.modules()
+        )
         metadata = {
-            **extra,
+            **extra_metadata,
             "target": self.target.name,
             "format": self.format,
             "gpu": self.machine(),
@@ -115,41 +122,44 @@ class CudaBackend(Backend):
             "outputs": source.outputs_of(source.model),
             "one_at_a_time": BATCH not in axes.sizes() and tensor_list(traced_example(axes))[0].shape[:1] == (1,),
             "kernels": {path: kernel.name for path, kernel in kernels.items()},
-            "layers": {"integer_layers": narrow, "float_layers": len(kernels) - narrow + plain},
+            "layers": {
+                "integer_layers": eight_bit_layers,
+                "float_layers": len(kernels) - eight_bit_layers + layers_without_kernel,
+            },
         }
         suspects = sizes_beyond_guards(program, axes)
         content = _serialised(program, metadata)
-        return UncheckedFile(content, Program(content, format=self.format), copied.nonzeros, suspects)
+        return UncheckedFile(content, Program(content, format=self.format), deployment.nonzeros, suspects)
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
         """Choose the kernels, and write the file once it has passed the gate."""
         options = graph.options
         require_quantized_for(graph.model, self.target.name)
         number_format = format_of(uncompiled(graph.model))
-        if number_format not in ("int", self.format):
+        if number_format not in ("int", self.format):  # the model's own format decides what the GPU must support
             return CudaBackend(self.target, number_format).write_graph(graph, path)
-        found = gpu.usable_gpu(self.format)
-        device = found or torch.device("cpu")
+        usable_gpu = gpu.usable_gpu(self.format)
+        device = usable_gpu or torch.device("cpu")
         timed_sizes = {BATCH: options.batch_size, **options.usual}
         with kept_generators():
             source = Source(graph)
             source.axes.example = on_device(source.axes.example, device)
-            small = source.two_samples()
-            batch = small if found is None else source.axes.resized(timed_sizes)
-            copied = Deployment(source.model.to(device), small, batch, device)
+            two_samples = source.two_samples()
+            batch = two_samples if usable_gpu is None else source.axes.resized(timed_sizes)
+            deployment = Deployment(source.model.to(device), two_samples, batch, device)
             times = {}
-            if found is not None:
-                times = kernel_times(copied.products, copied.rows, options.progress)
-            for name, product in copied.products.items():
-                copied.use(name, fastest(times[name]) if times else product.dense_kernel())
+            if usable_gpu is not None:
+                times = kernel_times(deployment.products, deployment.rows, options.progress)
+            for name, product in deployment.products.items():
+                deployment.use(name, fastest(times[name]) if times else product.dense_kernel())
             options.progress("Writing and checking the file", 0, 1)
-            make_file = partial(self._unchecked_file, source, copied, options.metadata)
+            make_file = partial(self._unchecked_file, source, deployment, options.metadata)
             checked, figures = Gate(source.model, source.axes, options, make_file, half=True).passed()
         write_bytes(path, checked.content)
         options.progress("Writing and checking the file", 1, 1)
-        if times and any(product.sparse for product in copied.products.values()):
+        if times and any(product.sparse for product in deployment.products.values()):
             figures["sparsity_speedup"] = sparsity_speedup(times)
-        rows = [_kernel_row(name, kernel, times.get(name, {})) for name, kernel in copied.kernels.items()]
+        rows = [_kernel_row(name, kernel, times.get(name, {})) for name, kernel in deployment.kernels.items()]
         assert isinstance(checked.file, Program)
         shapes = [list(x.shape) for x in tensor_list(source.axes.resized(timed_sizes))]
         return Written(figures, rows, shapes if checked.file.fits_cuda_graph else None)
@@ -168,7 +178,7 @@ class CudaBackend(Backend):
             return None
         if self.answer is not only_graph:
             return super().time(artifacts, batch, threads=threads, seconds=seconds, progress=progress)
-        torch.compiler.reset()  # or in a search, the compiler would give up after a few files
+        torch.compiler.reset()  # without this, the compiler would give up after the first few files of a search
         programs = [self.open_graph(artifact.path) for artifact in artifacts]
         feed = programs[0].feed(*tensor_list(batch))
         for program in counted(programs, "Compiling the files to time them", progress):

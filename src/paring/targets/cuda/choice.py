@@ -1,7 +1,7 @@
-"""Choosing each layer's kernel by timing it, once it is seen to give what plain operators give.
+"""Choosing each layer's kernel: the fastest of those that give the same result as plain operators.
 
-Only the bare products are timed. That needs no compiler, and in the compiled model their scaling and rounding fuse
-with the operators around them.
+Only the bare products are timed, without the scaling and rounding around them. That needs no compiler, and in the
+compiled model the scaling and rounding fuse with the neighbouring operators anyway.
 """
 
 from collections.abc import Iterator, Mapping
@@ -21,11 +21,12 @@ from paring.targets.programs import root_cause
 Times = dict[Kernel, float]
 """The milliseconds that one product takes on each kernel."""
 
-_SECONDS = 0.2  # for all the kernels of one shape
+_SECONDS = 0.2  # the time spent on timing all the kernels of one shape
 _REPEATS = 8  # products in one CUDA graph, so that launching the graph is a small part of the time
 _MOST_ERROR = 0.02  # bfloat16 keeps 8 bits of the input, the weight and the result
 _MOST_ERROR_FROM_FAST_SUMS = 0.01  # well below the 3% to 4% by which FP8's own rounding moves a product
-_LEAST_GAIN = 1.1  # over bfloat16; a smaller one would not pay for rounding the input, and is within the noise
+# The speed-up over bfloat16 that a kernel needs. Less would not pay for rounding the input, and is within the noise.
+_LEAST_GAIN = 1.1
 
 
 def _random_input(product: Product, rows: int) -> Tensor:
@@ -101,10 +102,10 @@ def kernel_times(
     for path, product in products.items():
         shape = rows[path], product.weight.shape, product.bias is None, *product.kernels()
         paths_by_shape.setdefault(shape, []).append(path)
-    found: dict[str, Times] = {}
+    times: dict[str, Times] = {}
     for paths in counted(paths_by_shape.values(), "Choosing kernels", progress):
-        found |= dict.fromkeys(paths, _times_of(products[paths[0]], rows[paths[0]]))
-    return {path: found[path] for path in products}
+        times |= dict.fromkeys(paths, _times_of(products[paths[0]], rows[paths[0]]))
+    return {path: times[path] for path in products}
 
 
 def fastest(times: Times) -> Kernel:
@@ -116,10 +117,10 @@ def fastest(times: Times) -> Kernel:
 
 
 def sparsity_speedup(times: Mapping[str, Times]) -> float:
-    """Return how many times as long all the products would take with no 2:4 kernel."""
-    chosen = without_sparse = 0.0
-    for own in times.values():
-        dense = {kernel: ms for kernel, ms in own.items() if not kernel.sparse}
-        chosen += own[fastest(own)]
-        without_sparse += dense[fastest(dense)]
-    return without_sparse / chosen
+    """Return the total time of all the products without 2:4 kernels, divided by their total time with them."""
+    with_sparse = without_sparse = 0.0
+    for product_times in times.values():
+        dense_times = {kernel: ms for kernel, ms in product_times.items() if not kernel.sparse}
+        with_sparse += product_times[fastest(product_times)]
+        without_sparse += dense_times[fastest(dense_times)]
+    return without_sparse / with_sparse

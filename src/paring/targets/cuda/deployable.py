@@ -48,8 +48,8 @@ def _product_of(layer: CompressedLayer) -> Product:
 def _products_of(layers: Layers) -> dict[str, Product]:
     """Return the product of each layer that is to call a kernel.
 
-    Those are the pruned or quantized matrix products whose weights no other module reads, and both projections of
-    a pruned or quantized attention.
+    A pruned or quantized matrix product gets a kernel, unless another module reads its weight. A pruned or quantized
+    attention gets one for its input projection and one for its output projection.
     """
     names = set()
     for name, layer in layers.items():
@@ -74,14 +74,14 @@ def _linear(layer: nn.Module, input: Tensor) -> Any:
 
 
 def _pointwise_conv(layer: Any, input: Any) -> Any:
-    """Run a conv whose kernel has one position as a linear layer over the channels."""
-    axis = -1 - len(layer.stride)
+    """Run a 1x1 conv as a linear layer over the channels."""
+    channel_axis = -1 - len(layer.stride)
     strided = input[(..., *(slice(None, None, step) for step in layer.stride))]
-    return layer.product(strided.movedim(axis, -1)).movedim(-1, axis)
+    return layer.product(strided.movedim(channel_axis, -1)).movedim(-1, channel_axis)
 
 
 def _projection(layer: nn.Module, x: Tensor, rows: slice) -> Any:
-    """Multiply by these rows of an attention's packed projection: all of them, or the query's, key's or value's."""
+    """Apply these `rows` of an attention's input projection: all of them, or the query's, key's or value's third."""
     part = "product" if rows.start is None else _PARTS[rows.start // (rows.stop - rows.start)]
     return layer.get_submodule(part)(x)
 
@@ -104,9 +104,9 @@ def _use_fused_attention(model: nn.Module) -> None:
 
 
 def _close_slots(layer: Any) -> None:
-    """Give the layer its own class back, with no weight."""
-    source = source_of(layer)
-    for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is source]:
+    """Turn a compressed layer back into its original class, in place. It loses its slots, its weight and its bias."""
+    weight_hook = source_of(layer)
+    for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is weight_hook]:
         del layer._forward_pre_hooks[key]
     layer.__class__ = next(
         kind for kind in type(layer).__mro__ if issubclass(kind, _LAYERS) and not issubclass(kind, CompressedLayer)
@@ -120,7 +120,10 @@ def _close_slots(layer: Any) -> None:
 
 
 def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
-    """Turn compressed layers into plain ones that hold their deployed weights. Those `with_kernels` hold none."""
+    """Turn compressed layers into plain ones that hold their deployed weights.
+
+    The layers named in `with_kernels` get only a placeholder, since their kernels will hold the weights.
+    """
     deployed = {name: layer.deployed() for name, layer in layers.items()}
     tied: dict[int, nn.Parameter] = {}
     for name, layer in layers.items():
@@ -132,8 +135,10 @@ def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
         if name in with_kernels:  # a parent may still look at the weight's shape and type
             vars(layer).update({weight_name: weight.new_zeros(()).expand_as(weight), bias_name: None})
         else:
-            own = nn.Parameter(weight.contiguous())
-            layer.register_parameter(weight_name, own if own.dim() > 2 else tied.setdefault(owner, own))
+            parameter = nn.Parameter(weight.contiguous())
+            layer.register_parameter(
+                weight_name, parameter if parameter.dim() > 2 else tied.setdefault(owner, parameter)
+            )
             layer.register_parameter(bias_name, None if bias is None else nn.Parameter(bias.bfloat16()))
 
 
@@ -149,7 +154,11 @@ def _cast_to_bfloat16(model: nn.Module) -> None:
 
 
 class Deployment:
-    """Holds the copy as `model`, its `products` by their paths, and the `rows` that each multiplies for `batch`."""
+    """Makes the bfloat16 copy of a model, and holds it as `model`.
+
+    `products` has the copy's matrix products by their paths, and `rows` has the number of input rows that each of them
+    multiplies for `batch`. A product that `batch` never reaches is removed.
+    """
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, example: Inputs, batch: Inputs, device: torch.device) -> None:
@@ -183,9 +192,9 @@ class Deployment:
             vars(layer).update(forward=NarrowAttention(layer), project=partial(_projection, layer))
         else:
             vars(layer)["forward"] = partial(_linear if isinstance(layer, nn.Linear) else _pointwise_conv, layer)
-        for part, own in parts.items():
-            self.products[child_path(name, part)] = own
-            layer.add_module(part, KernelLinear(own, Kernel(BF16)))
+        for part, part_product in parts.items():
+            self.products[child_path(name, part)] = part_product
+            layer.add_module(part, KernelLinear(part_product, Kernel(BF16)))
 
     def _count_rows(self, batch: Inputs) -> dict[str, int]:
         """Return the most rows that each product multiplies for `batch`. One that never runs has no entry."""

@@ -39,9 +39,10 @@ class Kernel:
 
 @dataclass
 class Grid:
-    """The levels and scales of a product in 8 bits: x W' = (round(x input_factors) levels') output_scales.
+    """The levels and scales of a product in 8 bits.
 
-    The factors hold the input's scale and any smoothing.
+    The product `x @ weight.T` is computed as `(round(x * input_factors) @ levels.T) * output_scales`. The
+    `input_factors` divide by the input's scale and by any smoothing factors.
     """
 
     format: str
@@ -85,7 +86,7 @@ class Product:
 
 
 def _padding(size: int) -> int:
-    """Return how much a side lacks of a whole number of tiles. `size` may be symbolic."""
+    """Return how much must be added to `size` to make a whole number of tiles. `size` may be symbolic."""
     return (size + _TILE - 1) // _TILE * _TILE - size
 
 
@@ -170,7 +171,8 @@ class KernelLinear(nn.Module):
     def _sparse_product(self, rows: Tensor, scales: Tensor | None) -> Tensor:
         """Multiply by the 2:4 weight.
 
-        The kernel transposes its own result. A transposed view would reach cuDNN's attention, which refuses it.
+        The kernel is asked to transpose its result. If this code transposed it instead, the transposed view could reach
+        cuDNN's attention, which refuses such a view.
         """
         alg_id, split_k, split_k_mode = self.kernel.algorithm
         return torch._cslt_sparse_mm(
@@ -189,7 +191,11 @@ class KernelLinear(nn.Module):
         return torch.bfloat16 if self.kernel.narrow else None
 
     def _fp8_product(self, rows: Tensor) -> Tensor:
-        """Multiply in FP8. The input's scale is part of the weight's, so the kernel gets ones in the matching form."""
+        """Multiply in FP8.
+
+        The input's scale is already part of the weight's scales. So the kernel gets ones as the input's scales: a
+        single one, or one for each row, to match the form of the weight's.
+        """
         assert self.inner_scales is not None
         if self.inner_scales.dim() == 0:
             ones, scales = self.inner_scales.new_ones(()), self.inner_scales
@@ -208,15 +214,15 @@ class KernelLinear(nn.Module):
     def fastest_algorithm(self, x: Tensor) -> tuple[int, int, int]:
         """Have cuSPARSELt time its algorithms for this sparse product with `x`, and return the best."""
         search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
-        found = search(self.weight, self.kernel_input(x).t(), None, None, self._sparse_result_type(), True)
-        alg_id, split_k, split_k_mode = found[:3]
+        best = search(self.weight, self.kernel_input(x).t(), None, None, self._sparse_result_type(), True)
+        alg_id, split_k, split_k_mode = best[:3]
         return alg_id, split_k, split_k_mode
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel.name == BF16:
             return F.linear(x.bfloat16(), self.weight, self.inner_bias)
-        count = x.numel() // self.inputs
-        y = self.multiplied(self.kernel_input(x))[:count, : self.outputs]
+        row_count = x.numel() // self.inputs
+        y = self.multiplied(self.kernel_input(x))[:row_count, : self.outputs]
         if self.outer_scales is not None:
             y = y.float() * self.outer_scales
         if self.outer_bias is not None:

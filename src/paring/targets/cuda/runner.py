@@ -75,7 +75,10 @@ def metadata_in(file: Path | bytes) -> PlainData:
 
 
 def fits_cuda_graph(program: torch.export.ExportedProgram) -> bool:
-    """Return whether no size depends on a tensor's values. The CPU must read such a size, which no graph can record."""
+    """Return whether a CUDA graph can record the program.
+
+    It cannot if any size depends on a tensor's values, since the CPU must then read that size from the GPU.
+    """
     values = (value for node in program.graph.nodes for value in tree_leaves(node.meta.get("val")))
     return not any(free_unbacked_symbols(value) for value in values if isinstance(value, Tensor | torch.SymInt))
 
@@ -90,16 +93,16 @@ class Program(Runner):
         self.metadata = metadata = metadata_in(file)
         if format == "int":  # the file's own format may ask more of the GPU
             format = metadata["format"]
-        found = gpu.usable_gpu(format)
-        if found is None and metadata["gpu"] is not None:
+        usable_gpu = gpu.usable_gpu(format)
+        if usable_gpu is None and metadata["gpu"] is not None:
             raise ParingError(
                 f"this file's kernels were chosen on a GPU ({metadata['gpu']}), and {gpu.why_no_gpu(format)}. "
                 "paring export writes one for this machine from the run's checkpoint."
             )
-        self.device = found or torch.device("cpu")
+        self.device = usable_gpu or torch.device("cpu")
         with silenced():
             program = torch.export.load(io.BytesIO(file) if isinstance(file, bytes) else file)
-            self.module = (program if found is None else move_to_device_pass(program, found)).module()
+            self.module = (program if usable_gpu is None else move_to_device_pass(program, usable_gpu)).module()
         self.forward: Callable[..., Any] = self.module
         self.fits_cuda_graph = fits_cuda_graph(program)
         self.names = metadata["inputs"]

@@ -40,8 +40,8 @@ def _unused(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
 
 
 def _usage(summary: Summary, path: Path) -> list[str]:
-    recipe = shlex.quote(str(path.with_name("Modelfile")))
-    return [f"llama-cli -m {shlex.quote(str(path))}", f"ollama create paring -f {recipe} && ollama run paring"]
+    modelfile = shlex.quote(str(path.with_name("Modelfile")))
+    return [f"llama-cli -m {shlex.quote(str(path))}", f"ollama create paring -f {modelfile} && ollama run paring"]
 
 
 def _notes(summary: Summary) -> list[str]:

@@ -24,17 +24,20 @@ ARCHITECTURES = {
 }
 """llama.cpp's name for each of transformers' model types."""
 _ACTIVATIONS = {"gpt2": "gelu_new", "gemma2": "gelu_pytorch_tanh", "gemma3": "gelu_pytorch_tanh"}
-_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # blocks, by which llama.cpp knows the models with another query scale
+# The number of blocks in the largest Gemma of each family. llama.cpp knows that model by this number, and gives it
+# another query scale than the smaller ones.
+_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}
 _NO_CAP = 1e4  # a soft cap so high that it stands for none
 _ROPE_TYPES = ("default", "linear", "yarn")
 _FAMILY_ROPE_TYPES = {"llama": ("llama3",), "phi3": ("longrope",)}
-_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # which llama.cpp does not take from these families' files
+# llama.cpp assumes these settings of YaRN, since it does not read them from the files of these families.
+_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def _rope(config: Any, kind: str = "full_attention") -> PlainData:
-    """Return the parameters of the rotary embedding, for blocks of this kind where the kinds differ."""
-    found = getattr(config, "rope_parameters", None) or {}
-    return dict(found.get(kind, found))
+    """Return the parameters of the rotary embedding. If they differ by the kind of block, return those for `kind`."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return dict(parameters.get(kind, parameters))
 
 
 def head_size(config: Any) -> int:
@@ -42,7 +45,11 @@ def head_size(config: Any) -> int:
 
 
 def context_length(config: Any) -> int:
-    """Return the tokens for which the file is right. llama.cpp slides a window only in some of a Gemma's blocks."""
+    """Return the longest text, in tokens, on which the file computes what the model does.
+
+    llama.cpp has sliding-window attention only for a Gemma that also has blocks of full attention. Any other model with
+    a sliding window is right only up to the window's length.
+    """
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None)
     llamacpp_slides = config.model_type.startswith("gemma") and "full_attention" in kinds
@@ -102,8 +109,11 @@ def _sliding(config: Any) -> list[bool]:
 
 
 def other_attention(config: Any) -> str | None:
-    """Return why llama.cpp would infer another attention for this Gemma than it has, if it would."""
-    if architecture_of(config) not in _LARGEST_GEMMAS:
+    """Return how llama.cpp would compute this Gemma's attention differently from the model, or None if it would not.
+
+    llama.cpp infers the query scale from the model's sizes, and expects full attention in every n-th block.
+    """
+    if architecture_of(config) not in _LARGEST_GEMMAS:  # it is no Gemma
         return None
     slides = _sliding(config)
     period = slides.index(False) + 1
@@ -120,7 +130,7 @@ def fold_query_scale(model: Any) -> None:
     """Give a Gemma the scale of attention that llama.cpp assumes, and move the difference into its queries."""
     config = model.config
     name = architecture_of(config)
-    if name not in _LARGEST_GEMMAS:
+    if name not in _LARGEST_GEMMAS:  # it is no Gemma
         return
     assumed = _assumed_query_scalar(config)
     factor = (assumed / config.query_pre_attn_scalar) ** 0.5
@@ -137,7 +147,11 @@ def fold_query_scale(model: Any) -> None:
 
 
 def row_order(config: Any, key: str, rows: int) -> Tensor:
-    """Return the order of a tensor's rows in the file. Llama's rotation pairs neighbours, and not a head's halves."""
+    """Return the order of a tensor's rows in the file.
+
+    In transformers, a Llama's rotary embedding pairs each row of a head's first half with one of its second half. In
+    llama.cpp it pairs neighbouring rows, so the rows of the query and key projections are interleaved.
+    """
     order = torch.arange(rows)
     if ARCHITECTURES[config.model_type] == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
         return order.reshape(-1, 2, head_size(config) // 2).mT.flatten()
@@ -145,12 +159,12 @@ def row_order(config: Any, key: str, rows: int) -> Tensor:
 
 
 def added_to(config: Any, key: str) -> float:
-    """Return what the file adds to a tensor. Gemma's norms multiply by one more than their weight."""
+    """Return the constant that is added to a tensor in the file. It is 1 for a Gemma's norms, which use 1 + weight."""
     return 1.0 if config.model_type.startswith("gemma") and key.endswith("norm.weight") else 0.0
 
 
 def _describe_rope(file: Any, config: Any) -> None:
-    """Add the rotary embedding to a `gguf.GGUFWriter`: that of the blocks of full attention, if there are any."""
+    """Add the rotary embedding to a `gguf.GGUFWriter`, as the blocks of full attention have it, if there are any."""
     from gguf import RopeScalingType
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -165,7 +179,8 @@ def _describe_rope(file: Any, config: Any) -> None:
         file.add_rope_scaling_factor(rope["factor"])
     if kind in ("yarn", "longrope"):
         file.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if kind == "llama3":  # whose frequencies are each divided by a factor
+    # Each of the `ROPE_INIT_FUNCTIONS` returns a pair: the scaled frequencies, and a factor for the attention.
+    if kind == "llama3":  # the file holds the factor by which each plain frequency is divided
         plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         file.add_tensor("rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).numpy())
     if kind == "longrope":

@@ -29,7 +29,7 @@ from paring.targets.llamacpp.vocabulary import Vocabulary
 from paring.targets.timing import Timing
 from paring.targets.weights.artifact import LanguageArtifact
 
-_CONVERSION_ERROR = 0.005  # the most divergence that 16 bits may cause
+_CONVERSION_ERROR = 0.005  # the most divergence that storing the dense model in 16 bits may cause
 
 
 class LlamaCppBackend(GgufTypes):
@@ -63,12 +63,14 @@ class LlamaCppBackend(GgufTypes):
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         vars(embedding).pop("left_alone", None)
         vars(head).pop("left_alone", None)
-        for layer in model.modules():  # a tied head goes with the embedding, and positions stay: neither is "skipped"
+        # A layer with any `left_alone` mark is not compressed, but only a true mark lists it as skipped. A tied head
+        # is compressed with the embedding, and a table of positions always stays in float, so neither is listed.
+        for layer in model.modules():
             if getattr(layer, "left_alone", False) or (layer is head and head.weight is embedding.weight):
                 vars(layer)["left_alone"] = False
 
     def first_scored(self, length: int) -> int:
-        return length // 2
+        return length // 2  # llama-perplexity scores only the second half of a window
 
     def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
         artifact = super().artifact_of(path, load, tokenizer)
@@ -83,13 +85,13 @@ class LlamaCppBackend(GgufTypes):
         dense = super().write_dense(graphs, cache, identity)
         language = self.language
         window = language.windows["val"][-1:]
-        most = context_length(config)
-        if window.shape[1] > most:
+        longest = context_length(config)
+        if window.shape[1] > longest:
             raise ParingError(
-                f"llama.cpp does not slide this model's window, so set data.sequence_length to at most {most}"
+                f"llama.cpp does not slide this model's window, so set data.sequence_length to at most {longest}"
             )
-        spec = Vocabulary(language.tokenizer).spec
-        described = [config.to_dict(), spec, language.tokenizer.chat_template, str(language.generation)]
+        tokenizer_spec = Vocabulary(language.tokenizer).spec
+        described = [config.to_dict(), tokenizer_spec, language.tokenizer.chat_template, str(language.generation)]
         path = cache / f"dense-{cache_key(weights_hash(self.stack.model), str(described))}.gguf"
         if not path.exists():
             self.from_blocks(None).write(path)
@@ -104,7 +106,7 @@ class LlamaCppBackend(GgufTypes):
 
     def _require_same_model(self, programs: LlamaCpp, split: Split, dense: LanguageArtifact) -> None:
         """Refuse a model whose 16-bit file gives other outputs or other tokens in llama.cpp."""
-        *_, divergence, count = self._sums(programs, split, dense, [dense])[0, 0]
+        *_, divergence, count = self._sums(programs, split, dense, [dense])[0, 0]  # of the one file and one window
         if not divergence / count <= _CONVERSION_ERROR:
             raise HopelessError(
                 "llama.cpp computes other outputs than this model does, even in 16 bits: "
@@ -117,21 +119,29 @@ class LlamaCppBackend(GgufTypes):
 
     @torch.no_grad()
     def _sums(self, programs: LlamaCpp, split: Split, dense: Any, files: Sequence[Artifact]) -> Tensor:
-        """Return [files, windows, 4], as `LlamaCpp.sums` does."""
+        """Score the files in llama.cpp, against the dense model's logits from PyTorch.
+
+        The result is [files, windows, 4]. For each window it has the summed loss, the number of top tokens that are the
+        dense model's, the summed divergence and the number of positions.
+        """
         final = dense.run(split)
         windows = dense.windows[split.name]
-        size = dense.model.config.vocab_size
+        vocabulary_size = dense.model.config.vocab_size
         logits = partial(final.logits, first=self.first_scored(windows.shape[1]))
         with final.stack.head_on_device(), without_tf32():
-            return programs.sums([file.path for file in files], windows, logits, size, split.scratch)
+            return programs.sums([file.path for file in files], windows, logits, vocabulary_size, split.scratch)
 
     @staticmethod
-    def _require_borne_out(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
-        """Refuse a file that llama.cpp runs far worse than its weights give, over all the windows scored so far."""
+    def _require_near_simulation(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
+        """Delete and refuse a file that diverges far more in llama.cpp than its weights do in PyTorch.
+
+        This adds the new windows to the totals in `file.divergences`, and judges by all the windows scored so far.
+        """
         *_, in_runtime, positions = sums.sum(0)
-        from_weights = sum(window.statistics[3] for window in simulated)
+        from_weights = sum(window.statistics[3] for window in simulated)  # statistic 3 is the divergence
         file.divergences += torch.tensor([in_runtime, from_weights, positions])
-        found, expected = (file.divergences[:2] / file.divergences[2]).tolist()
+        *_, all_positions = file.divergences
+        found, expected, _ = (file.divergences / all_positions).tolist()
         if not found <= 2 * expected + 10 * _CONVERSION_ERROR:
             Manifest(file.path.parent).remove([file.path.name])
             raise HopelessError(
@@ -139,13 +149,16 @@ class LlamaCppBackend(GgufTypes):
             )
 
     def outputs(self, split: Split, dense: Any, *others: Any) -> list[Iterable[Any]]:
-        """Return llama.cpp's own sums, if it is here. They must bear out those of the file's dequantized weights."""
+        """Return the sums that llama.cpp computes, or those from the dequantized weights if it is not installed.
+
+        llama.cpp's sums are refused if they are far worse than those from the weights.
+        """
         if self.programs is None:
             return super().outputs(split, dense, *others)
         simulated = super().outputs(split, dense, *others)[1:] if others else []
         sums = self._sums(self.programs, split, dense, [dense, *others])
-        for other, own, windows in zip(others, sums[1:], simulated, strict=True):
-            self._require_borne_out(other, own, windows)
+        for other, file_sums, windows in zip(others, sums[1:], simulated, strict=True):
+            self._require_near_simulation(other, file_sums, windows)
         statistics = sums[..., [0, 1, 3]]  # all but the divergence
         comparisons = sums[1:, :, 1:]  # all but the loss
         return self.scored_files(dense, statistics, comparisons)

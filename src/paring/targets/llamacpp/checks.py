@@ -15,7 +15,11 @@ def _text_has_any(words: list[str], language: LanguageParts) -> bool:
 
 
 def require_same_tokens(programs: LlamaCpp, file: Path, language: LanguageParts) -> None:
-    """Refuse a file with which llama.cpp splits text otherwise. Warn of the lesser differences."""
+    """Refuse a file with which llama.cpp splits text into other tokens than the tokenizer does.
+
+    A difference around added tokens only draws a warning, unless those tokens occur in the run's text. A difference in
+    the spaces after a special token only draws a warning too.
+    """
     tokenizer = language.tokenizer
 
     def agrees(text: str) -> bool:
@@ -26,13 +30,14 @@ def require_same_tokens(programs: LlamaCpp, file: Path, language: LanguageParts)
         text = next((text for text in AWKWARD if not agrees(text)), whole)
         raise HopelessError(f"llama.cpp splits text into other tokens than the model's tokenizer does, as in {text!r}")
     added = (token for token in Vocabulary(tokenizer).spec["added_tokens"] if not token["special"])
-    words = [token["content"] for token in added if token["single_word"] or token["lstrip"] or token["rstrip"]]
-    if words and not agrees(" ".join(f"a {word} a{word}a" for word in words[:100])):
+    # llama.cpp ignores these three options of an added token.
+    suspects = [token["content"] for token in added if token["single_word"] or token["lstrip"] or token["rstrip"]]
+    if suspects and not agrees(" ".join(f"a {word} a{word}a" for word in suspects[:100])):
         message = (
-            f"llama.cpp finds the added tokens {name_some(words)} in any text, and leaves the spaces beside them. "
+            f"llama.cpp finds the added tokens {name_some(suspects)} in any text, and leaves the spaces beside them. "
             "The tokenizer does not, since they have single_word, lstrip or rstrip; add them without those"
         )
-        if _text_has_any(words, language):
+        if _text_has_any(suspects, language):
             raise HopelessError(message)
         warn(f"{message}. None of them occurs in your text")
     text = f"One{tokenizer.eos_token or ''}two {tokenizer.eos_token or ''} three"

@@ -38,7 +38,10 @@ def import_gguf() -> Any:
 
 
 def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
-    """Return a function from a key of transformers' to the tensor's name in the file, and to an expert's number."""
+    """Return a function that says where the file holds the tensor that has a given key in transformers.
+
+    The function returns the tensor's name in the file, and the expert's number within that tensor, or None.
+    """
     gguf = import_gguf()
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(config))
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
@@ -46,7 +49,8 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
     def place(key: str) -> tuple[str, int | None]:
         if found := EXPERT.match(key):
             block = re.findall("[0-9]+", key)[0]
-            return f"blk.{block}.ffn_{found[3]}_exps.weight", int(found[2])
+            _, number, role = found.groups()
+            return f"blk.{block}.ffn_{role}_exps.weight", int(number)
         name = names.get_name(key, try_suffixes=(".weight", ".bias"))
         if name is None:
             raise ParingError(f"llama.cpp has no place for the tensor {key}")
@@ -57,12 +61,12 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 
 def _narrowest_type(weight: Tensor) -> GgmlType | None:
     """Return the type in which the weight takes the fewest bytes, or None if no type fits its shape."""
-    able = (kind for kind in GGML_TYPES.values() if weight.dim() == 2 and weight.shape[1] % kind.block == 0)
-    return next(able, None)
+    fitting = (kind for kind in GGML_TYPES.values() if weight.dim() == 2 and weight.shape[1] % kind.block == 0)
+    return next(fitting, None)  # the types are listed from the narrowest up
 
 
 def empty_bytes(parameter: Tensor) -> int:
-    """Return what this parameter of an empty block takes in the file."""
+    """Return the bytes that this parameter takes in the file, if its block is written as an empty one."""
     kind = _narrowest_type(parameter)
     return 4 * parameter.numel() if kind is None else int(kind.bytes_for(*parameter.shape))
 
@@ -77,7 +81,8 @@ class GgufWriter(Writer):
     def __post_init__(self) -> None:
         self.place = _places(self.config)
         self.tensors: dict[str, tuple[str, dict[int | None, Tensor]]] = {}
-        """By its name in the file, each tensor's type, and its rows under each expert's number or under None."""
+        """Maps a tensor's name in the file to its GGML type and its parts. A tensor of experts has a part for each
+        expert's number. Any other tensor has one part, under None."""
 
     def _keep(self, key: str, kind: str, rows: Tensor) -> None:
         """Hold a tensor of the GGML type `kind`, with its rows in the file's order."""
@@ -124,7 +129,7 @@ class GgufWriter(Writer):
     def write(self, path: Path) -> None:
         gguf = import_gguf()
         architecture = architecture_of(self.config)
-        if architecture == "qwen2moe" and self.tensors:  # which llama.cpp cannot tie
+        if architecture == "qwen2moe" and self.tensors:  # llama.cpp cannot tie this family's head to its embedding
             self.tensors.setdefault("output.weight", self.tensors["token_embd.weight"])
         settings = json.loads(self.config.to_json_string(use_diff=False))
         settings = {key: value for key, value in settings.items() if key[0] != "_" and key != "auto_map"}
@@ -159,7 +164,7 @@ def read_model(path: Path) -> nn.Module:
     model.tie_weights()
     for key, parameter in model.named_parameters():
         if ".experts." in key:
-            parameter.fill_(0.01)  # so that the stacked experts can be told from others
+            parameter.fill_(0.01)  # `separate_experts` knows stacked experts by running them, which needs real values
     as_linear_layers(model)
     separate_experts(model)
     tensors = {tensor.name: tensor for tensor in reader.tensors}

@@ -19,19 +19,24 @@ from paring.errors import ParingError
 from paring.targets.timing import Timing
 
 HOW_TO_GET = "Put a release of llama.cpp on the PATH, or build it with CMake; see docs/llamacpp.md."
-_MOST_BYTES = 1 << 30  # of dense probabilities on disk at a time
+_MOST_BYTES = 1 << 30  # the most that the dense model's probabilities may take on disk at a time
 _PROMPT_TOKENS = 128
 _GENERATED_TOKENS = 32
 _TIMED_ROUNDS = 3
-_TRIES = 30  # llama.cpp prints from a thread that it does not wait for, so on a busy machine a quick run loses lines
-_SPAN = 16.0  # of the log-probabilities that llama-perplexity stores
-_TOP_CODE = 65535  # of 16 bits
+# llama.cpp prints from a thread that it does not wait for, so on a busy machine a quick run can lose lines of its
+# output. Such a run is repeated, up to this many times.
+_TRIES = 30
+_SPAN = 16.0  # llama-perplexity stores log-probabilities down to this far below the largest
+_TOP_CODE = 65535  # the largest 16-bit code
 _INSTRUCTIONS = {"AVX2": "AVX2", "AVX512": "AVX512", "SVE256": "NEON", "VSX": "VSX"}
 """llama.cpp's name for each set of vector instructions that torch reports."""
 
 
 def _stored(logits: Tensor) -> bytes:
-    """Return [positions, tokens] as llama-perplexity stores it: for each, a scale, the least value and 16-bit codes."""
+    """Encode logits of [positions, tokens] as llama-perplexity stores log-probabilities.
+
+    Each position has a float32 scale and least value, and then a 16-bit code for each token, padded to an even number.
+    """
     values = logits.float().log_softmax(1).cpu()
     top = values.amax(1, keepdim=True)
     low = values.amin(1, keepdim=True).maximum(top - _SPAN)
@@ -43,7 +48,11 @@ def _stored(logits: Tensor) -> bytes:
 
 
 def _figures_in(row: list[str]) -> list[float]:
-    """Return the loss, the share of same top tokens and the divergence in a row of llama-perplexity's table."""
+    """Return the loss, the share of top tokens that are the dense model's, and the divergence.
+
+    `row` is a line of llama-perplexity's table, split at its spaces. Its word 1 is the perplexity, word 7 is the
+    divergence, and the fourth word from the end is the percentage of matching top tokens.
+    """
     return [math.log(float(row[1])), float(row[-4]) / 100, float(row[7])]
 
 
@@ -58,7 +67,7 @@ class LlamaCpp:
     peak_bytes: int | None = None
     """The peak of the last program's memory, where the system tells it."""
     lacks: str | None = None
-    """This processor's instructions, if a program has shown that it was built without them."""
+    """The name of this processor's vector instructions, if a program's log shows that it was built without them."""
 
     @classmethod
     def found(cls, threads: int) -> "LlamaCpp | None":
@@ -69,9 +78,9 @@ class LlamaCpp:
     def has(self, program: str) -> bool:
         return shutil.which(program, path=self.folder) is not None
 
-    def _run(self, program: str, *words: object) -> str:
-        """Run a program and return its standard output. Its log and the peak of its memory are kept."""
-        command = [str(word) for word in (self.folder / program, *words)]
+    def _run(self, program: str, *arguments: object) -> str:
+        """Run a program and return its standard output. This also sets `log` and `peak_bytes`."""
+        command = [str(word) for word in (self.folder / program, *arguments)]
         self.peak_bytes = None
         with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, encoding="utf-8", errors="replace") as child:
             try:
@@ -104,17 +113,21 @@ class LlamaCpp:
         size: int,
         scratch: Path | None,
     ) -> Tensor:
-        """Return [files, windows, 4]: the sums of the loss, the same top tokens, the divergence and the positions.
+        """Score each file on each window against the dense model, and return sums of shape [files, windows, 4].
 
-        `dense(window)` gives the dense model's logits over `size` tokens, for the positions that llama-perplexity
-        scores. Those are the second half of a window, less the last. The windows go in as tokens, and not as text.
+        The four are the summed loss, the number of top tokens that are the dense model's, the summed divergence, and
+        the number of positions.
+
+        `dense` takes a window's index, and gives the dense model's logits over a vocabulary of `size` tokens, for the
+        positions that llama-perplexity scores. Those are the second half of the window, without its last position. The
+        windows are passed to llama.cpp as tokens, and not as text.
         """
         if scratch is not None:
             scratch.mkdir(parents=True, exist_ok=True)
         length = windows.shape[1]
         positions = length - 1 - length // 2
-        windows_at_once = max(_MOST_BYTES // (2 * positions * size), 1)
-        found = []
+        windows_at_once = max(_MOST_BYTES // (2 * positions * size), 1)  # a code takes 2 bytes
+        means = []
         for part in torch.arange(len(windows)).split(windows_at_once):
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 base = Path(folder, "dense.logits")
@@ -122,11 +135,16 @@ class LlamaCpp:
                     header = torch.cat([torch.tensor([length, size, len(part)]), windows[part].flatten()])
                     stream.write(b"_logits_" + header.int().numpy().tobytes())
                     stream.writelines(_stored(logits[0]) for index in part.tolist() for logits in dense(index))
-                found.append(torch.stack([self._means(path, base, length, len(part)) for path in paths]))
-        return F.pad(torch.cat(found, 1), (0, 1), value=1.0) * positions
+                means.append(torch.stack([self._means(path, base, length, len(part)) for path in paths]))
+        # Multiplying by the positions turns the three means into sums, and an appended 1 into the count.
+        return F.pad(torch.cat(means, 1), (0, 1), value=1.0) * positions
 
     def _means(self, path: Path, base: Path, length: int, count: int) -> Tensor:
-        """Return [windows, 3]: each window's mean loss, share of same top tokens and divergence from `base`."""
+        """Return [windows, 3]: each window's mean loss, share of matching top tokens and divergence.
+
+        `base` is the file that holds the `count` windows of `length` tokens, and the dense model's probabilities for
+        them. This also sets `lacks`, from the program's log.
+        """
         sizes = ["-c", length, "-b", length, "-t", self.threads]
         for _ in range(_TRIES):
             printed = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
@@ -138,17 +156,17 @@ class LlamaCpp:
             raise ParingError(f"llama-perplexity scored {len(lines)} of {count} windows: {self.log[-400:]}")
         wanted = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
         self.lacks = None if wanted is None or f"{wanted} = 1" in self.log + printed else wanted
-        # Each line has the means up to its window.
+        # Line n has the means over the first n windows. Times n that is a running total, whose steps are the windows.
         means = torch.tensor([_figures_in(line) for line in lines], dtype=torch.float64)
         return (means * torch.arange(1, count + 1)[:, None]).diff(dim=0, prepend=means.new_zeros(1, 3))
 
     def time(self, paths: Sequence[Path], threads: int, most_tokens: int) -> list[tuple[Timing, Timing]]:
-        """Return each file's milliseconds for a token of a prompt and for a generated one. The files take turns."""
+        """Return two timings for each file: of a prompt's token and of a generated token. The files take turns."""
         timings = [(Timing([]), Timing([])) for _ in paths]
         lengths = ["-p", min(_PROMPT_TOKENS, most_tokens), "-n", min(_GENERATED_TOKENS, most_tokens)]
         for path, pair in list(zip(paths, timings, strict=True)) * _TIMED_ROUNDS:
             rows = json.loads(self._run("llama-bench", "-m", path, *lengths, "-r", 1, "-t", threads, "-o", "json"))
             for timing, row in zip(pair, rows, strict=True):
-                timing.rounds.append(1000 / row["avg_ts"])
+                timing.rounds.append(1000 / row["avg_ts"])  # which is in tokens a second
                 timing.peak_bytes = self.peak_bytes
         return timings

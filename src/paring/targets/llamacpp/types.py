@@ -1,4 +1,8 @@
-"""Which GGML type each tensor can take."""
+"""Choosing the GGML type of each tensor.
+
+A type has one scale for each block of weights. The blocks of the K types have 256 weights, and those of the other types
+have 32. The head is the model's last layer, which gives the logits.
+"""
 
 import tempfile
 from collections.abc import Collection, Sequence
@@ -16,10 +20,10 @@ from paring.targets.llamacpp.architectures import other_attention
 from paring.targets.llamacpp.gguf_file import GgufWriter, empty_bytes
 from paring.targets.weights.backend import WeightsBackend
 
-_ENTRY_BYTES = 128  # at most, for a tensor's name, shape and padding
-_HEAD_BITS = {K_BLOCK: 6, BLOCK: 5}  # the fewest, by the widest block that the head may have
-_TRIED_POSITIONS = 128  # the last of a window, on which the head is tried
-_MOST_ADDED_DIVERGENCE = 0.005  # by wide blocks of activations
+_ENTRY_BYTES = 128  # the most that a tensor's name, shape and padding take
+_HEAD_BITS = {K_BLOCK: 6, BLOCK: 5}  # the fewest bits that the head gets, for each value of `head_block`
+_TRIED_POSITIONS = 128  # the head is tried on this many positions at the end of a window
+_MOST_ADDED_DIVERGENCE = 0.005  # what rounding the head's inputs in blocks of 256, instead of 32, may add
 
 
 def _as_bytes(x: Tensor, block: int) -> Tensor:
@@ -36,9 +40,11 @@ class GgufTypes(WeightsBackend):
     """The widest block that the head's type may have."""
 
     def try_head(self, states: Tensor) -> None:
-        """Keep the K types from the head if they would harm its inputs, given the last block's output `states`.
+        """Set `head_block` so that the head gets no K type, if such a type would round its inputs too coarsely.
 
-        A few huge activations, as GPT-2 has there, leave few levels for the 255 others that share their scale.
+        `states` is the last block's output. llama.cpp rounds a layer's inputs in blocks as wide as those of its
+        weights. A few huge activations, as GPT-2 has before its head, leave few levels for the 255 others that share
+        their scale.
         """
         stack = self.stack
         if stack.head.weight.shape[1] % K_BLOCK:
@@ -46,7 +52,7 @@ class GgufTypes(WeightsBackend):
         states = states[:, -_TRIED_POSITIONS:]
 
         def divergence(block: int) -> Tensor:
-            with stack.head.register_forward_pre_hook(lambda _, given: _as_bytes(given[0], block)):
+            with stack.head.register_forward_pre_hook(lambda _, args: _as_bytes(args[0], block)):
                 rounded = stack.logits(states)[0].log_softmax(1)
             return F.kl_div(rounded, dense, reduction="batchmean", log_target=True)
 
@@ -61,9 +67,9 @@ class GgufTypes(WeightsBackend):
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
         """Return the types that a layer can take, from the narrowest up to the one that it gets without a budget.
 
-        A layer that cannot take the type that was asked for gets the narrowest one with at least as many bits.
-        The head's errors reach the logits directly. So it gets at least 6 bits, as llama-quantize gives it, or 5 if
-        `try_head` has kept the K types from it.
+        A layer that cannot take the type that was asked for gets the narrowest one with at least as many bits. The
+        head's errors reach the logits directly. So the head gets at least 6 bits, as llama-quantize gives it, or at
+        least 5 if `try_head` has ruled out the K types for it.
         """
         model = self.stack.model
         is_head = name == self.stack.head_owner
@@ -74,28 +80,35 @@ class GgufTypes(WeightsBackend):
             if is_head and bits < _HEAD_BITS[self.head_block]:
                 asked = None
                 bits = _HEAD_BITS[self.head_block]
-        able = [kind for kind in GGML_TYPES.values() if inputs % kind.block == 0 and (kind.has_zero or not pruned)]
-        if is_head:
-            able = [kind for kind in able if kind.block <= self.head_block]
-        if not able:
+        largest_block = self.head_block if is_head else K_BLOCK
+        usable = [
+            kind
+            for kind in GGML_TYPES.values()
+            if kind.block <= largest_block and inputs % kind.block == 0 and (kind.has_zero or not pruned)
+        ]
+        if not usable:
             note_skipped(model, name, "quant", "its inputs are no multiple of 32, so it stays in 16 bits")
             return []
-        widest = asked if asked in able else next(kind for kind in able if kind.bits >= bits)
-        if is_head and self.head_block < K_BLOCK and bits < 8 and asked is not widest:
+        widest = asked if asked in usable else next(kind for kind in usable if kind.bits >= bits)
+        cause = None
+        if largest_block < K_BLOCK and bits < 8 and asked is not widest:
             cause = "a K type would round its inputs too coarsely"
-            note_fallback(model, name, f"it is {widest.title}, since {cause}", method="quant")
         elif asked not in (None, widest):
             cause = "its inputs are no multiple of 256" if inputs % asked.block else f"{asked.title} has no exact zero"
+        if cause:
             note_fallback(model, name, f"it is {widest.title}, since {cause}", method="quant")
-        narrower = [kind for kind in able if kind.bytes_for(1, inputs) < widest.bytes_for(1, inputs)]
+        narrower = [kind for kind in usable if kind.bytes_for(1, inputs) < widest.bytes_for(1, inputs)]
         return [*narrower, widest]
 
     def format_group(self, name: str) -> str:
-        """Put a mixture's experts in one group, since they lie in one tensor."""
-        return EXPERT.sub(r"\1.\3", name)
+        """Return one key for the same projection of all a block's experts, since the file has them in one tensor."""
+        return EXPERT.sub(r"\1.\3", name)  # which drops the expert's number
 
     def _unrounded_bytes(self, key: str, parameter: Tensor) -> int:
-        """Return what a parameter takes unrounded: 16 bits a value in a layer's weight of several rows, or else 32."""
+        """Return the bytes of a parameter that is not quantized.
+
+        A layer's weight with several rows is stored in 16 bits, and any other parameter in 32.
+        """
         layer, _, role = key.rpartition(".")
         is_layer = hasattr(self.stack.model.get_submodule(layer), "in_features") or layer in self.stack.ends
         is_half = is_layer and role == "weight" and len(parameter) > 1
@@ -103,17 +116,17 @@ class GgufTypes(WeightsBackend):
 
     def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
         with tempfile.TemporaryDirectory() as scratch:
-            header = Path(scratch, "header.gguf")
+            header = Path(scratch, "header.gguf")  # a file without weights, to measure the settings and the vocabulary
             GgufWriter(self.stack, self.language, self.stack.model.config).write(header)
             total = header.stat().st_size
-        gone = tuple(map(self.stack.prefix, removed))
-        keeps_empty_blocks = gone and self.needs_every_block(self.stack.config_without(removed))
+        removed_prefixes = tuple(map(self.stack.prefix, removed))
+        keeps_empty_blocks = removed_prefixes and self.needs_every_block(self.stack.config_without(removed))
         for key, parameter in self.stack.model.named_parameters():
-            if key.startswith(gone):
+            if key.startswith(removed_prefixes):
                 if keeps_empty_blocks:
                     total += _ENTRY_BYTES + empty_bytes(parameter)
-            elif key.removesuffix(".weight") in forms:
-                total += _ENTRY_BYTES
             else:
-                total += _ENTRY_BYTES + self._unrounded_bytes(key, parameter)
+                total += _ENTRY_BYTES
+                if key.removesuffix(".weight") not in forms:
+                    total += self._unrounded_bytes(key, parameter)
         return total

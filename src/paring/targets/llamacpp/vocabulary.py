@@ -7,6 +7,7 @@ from typing import Any
 from paring.errors import ParingError
 from paring.system.files import PlainData
 
+# Parts of the regular expressions with which the known tokenizers split text. They are only compared, and never run.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _REST_WITH_SLASHES = _REST.replace(r"+[\r\n]*", r"+[\r\n/]*")
@@ -23,6 +24,7 @@ _SPLITTINGS = {
     (_CASED.replace("|", _ENDING + "|") + r"\p{N}{1,3}" + _REST_WITH_SLASHES,): "gpt-4o",
 }
 """llama.cpp's name for each series of splits that comes before a byte-level BPE."""
+# llama.cpp expects these tokens in the vocabulary of a model that is named "phi3".
 _PHI_TOKENS = {"</s>", "<unk>", "<s>", "<|endoftext|>"}
 AWKWARD = (
     "In 2024, 3.14159 x 1,000,000 = 3141590!",
@@ -40,11 +42,14 @@ def _steps(part: PlainData | None) -> list[PlainData]:
     if part["type"] != "Sequence":
         return [part]
     inner = part.get("pretokenizers") or part.get("normalizers") or ()
-    return [step for each in inner for step in _steps(each)]
+    return [step for child in inner for step in _steps(child)]
 
 
 def _splitting(spec: PlainData) -> str | None:
-    """Return llama.cpp's name for how this tokenizer splits text, `default` for SentencePiece's way, or None."""
+    """Return llama.cpp's name for how a tokenizer splits text, or None if llama.cpp has no code for that way.
+
+    `spec` is the content of the tokenizer's `tokenizer.json`. The name for SentencePiece's way is `default`.
+    """
     model = spec["model"]
     steps = _steps(spec["pre_tokenizer"])
     normalizers = {step["type"] for step in _steps(spec["normalizer"])}
@@ -79,13 +84,18 @@ class Vocabulary:
                 f"BPE, and byte-level BPE that splits text as one of these does: {', '.join(_SPLITTINGS.values())}"
             )
         self.is_sentencepiece = self.splitting == "default"
-        self.adds_space = self.is_sentencepiece and tokenizer.tokenize("a")[0].startswith("▁")
-        marked, plain = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
-        self.start: int | None = None if marked[: len(plain)] == plain else marked[0]
+        self.adds_space = self.is_sentencepiece and tokenizer.tokenize("a")[0].startswith("▁")  # before a text
+        with_special, without_special = (
+            tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False)
+        )
+        self.start: int | None = None if with_special[: len(without_special)] == without_special else with_special[0]
         """The token that the tokenizer puts before a text, if any."""
 
     def _tokens(self, size: int, ends: list[int]) -> tuple[list[str], list[Any]]:
-        """Return the texts of `size` tokens, padded where the tokenizer has fewer, and the `gguf.TokenType` of each."""
+        """Return the text and the `gguf.TokenType` of each of `size` tokens.
+
+        Any tokens that the tokenizer lacks become padding. `ends` are the tokens that end a text.
+        """
         from gguf import TokenType
 
         added = {token["id"]: token for token in self.spec["added_tokens"]}
@@ -106,7 +116,10 @@ class Vocabulary:
         return tokens, types
 
     def describe(self, file: Any, size: int, generation: Any) -> None:
-        """Add `size` tokens to a `gguf.GGUFWriter`. The model's `generation` settings may name more that end a text."""
+        """Add a vocabulary of `size` tokens to a `gguf.GGUFWriter`.
+
+        The model's `generation` settings may name further tokens that end a text, besides the tokenizer's own.
+        """
         tokenizer = self.tokenizer
         listed = getattr(generation, "eos_token_id", None)
         if not isinstance(listed, list):
@@ -114,14 +127,14 @@ class Vocabulary:
         ends = [end for end in dict.fromkeys([tokenizer.eos_token_id, *listed]) if end is not None and end < size]
         tokens, types = self._tokens(size, ends)
         merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in self.spec["model"]["merges"]]
-        # llama.cpp drops the spaces after special tokens only in a model of this name.
+        # llama.cpp drops the spaces after special tokens only in a model that is named "phi3".
         strips = any(token["rstrip"] for token in self.spec["added_tokens"]) and _PHI_TOKENS.issubset(tokens)
         file.add_name("phi3" if strips else "model")
         file.add_tokenizer_model("llama" if self.is_sentencepiece else "gpt2")
         file.add_tokenizer_pre(self.splitting)
         file.add_token_list(tokens)
         file.add_token_types(types)
-        if self.is_sentencepiece:  # which joins first the pair that gives the token with the highest score
+        if self.is_sentencepiece:  # it merges the pair with the highest score first, so earlier merges score higher
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             file.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
             file.add_add_space_prefix(self.adds_space)

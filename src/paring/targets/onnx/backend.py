@@ -77,13 +77,13 @@ class OnnxBackend(Backend):
         except OSError as error:
             raise ParingError(f"cannot read {path}: {error.strerror}") from error
         except DecodeError:
-            model = ModelProto()
+            model = ModelProto()  # an empty model, which is refused below
         if not model.graph.node:
             raise ParingError(f"{path} is not an ONNX file, or is damaged; paring export writes one from a checkpoint")
         return metadata_of(model)
 
     def load_cost(self, path: Path) -> Figures:
-        """Open the file in a fresh process. Only Linux tells such a process's own peak of memory."""
+        """Measure the loading in a fresh process. Only Linux reports the peak memory of that process by itself."""
         if sys.platform != "linux" or not self.is_run:
             return {}
         command = [sys.executable, "-P", load_cost.__file__, self.target.name, str(path)]

@@ -24,11 +24,19 @@ from paring.targets.onnx.operators import clip, dequantize_linear, for_each_entr
 from paring.targets.weight_types import stored_weight_type
 
 WEIGHT_STORAGE = ("portable", "int8")
-_SPARSE_BELOW = 0.7  # the share of weights that a mask keeps, below which they are stored for packing to find the zeros
+# If a mask keeps less than this share of a layer's weights, they are stored so that packing can find the zeros.
+_SPARSE_BELOW = 0.7
 
 
 class StoredActivation(nn.Module):
-    """QuantizeLinear and DequantizeLinear, with a Clip between them for a grid narrower than its type."""
+    """An activation quantizer as the file has it: a QuantizeLinear followed by a DequantizeLinear.
+
+    A Clip stands between the two if the grid is narrower than its integer type. If the quantizer stands for a SiLU, a
+    hard-swish or a hard sigmoid, that function is computed here too. Its gate is the sigmoid or hard sigmoid in it.
+
+    `requantizes` says that the input may come straight from another quantizer. `zero_points` says that the runtime
+    takes unsigned levels with a zero point, rather than signed levels.
+    """
 
     zero_point: Tensor
     scale: Tensor
@@ -50,10 +58,10 @@ class StoredActivation(nn.Module):
         self.dynamic = quantizer.rule == "abs_max"
         self.function = quantizer.function
         self.has_factors = quantizer.has_factors
-        self.rule = [quantizer.scale]
+        self.rule = [quantizer.scale]  # its one entry computes a dynamic scale from the input
         self.largest = high - low
-        byte = torch.uint8 if zero_points else torch.int8
-        dtype = torch.uint16 if self.wide else byte
+        byte_type = torch.uint8 if zero_points else torch.int8
+        dtype = torch.uint16 if self.wide else byte_type
         zero = -low if zero_points else 0
         # ONNX Runtime would merge two quantizers in a row into one with another scale; a Clip stops that.
         self.clips = zero_points and (self.largest < torch.iinfo(dtype).max or requantizes)
@@ -79,17 +87,20 @@ class StoredActivation(nn.Module):
             self.register_buffer(name, tensor)
 
     def _true_levels(self, x: Tensor) -> Tensor:
-        """Undo the factors by an integer multiplication, onto a grid that spans the gate's slope."""
+        """Multiply `x` by its channels' factors, on integers, and return the levels of these undivided values.
+
+        Their grid spans the range in which the gate is not flat.
+        """
         factors = dequantize_linear(along_channels(self.factor_levels, x), self.factor_step, self.low)
         return quantize_linear(x * factors, self.true_step, self.gate_zero)
 
     def _gate(self, x: Tensor) -> Tensor:
         """Return the levels of the gate of a SiLU, a hard-swish or a hard sigmoid.
 
-        There is no integer hard sigmoid, but x + 3 saturates at 0 and 6 on a grid that ends there.
+        There is no integer hard sigmoid. But rounding x + 3 to a grid that runs from 0 to 6 clips it in the same way.
         """
         if self.has_factors and self.function == "hardswish":
-            return self._true_levels(x)
+            return self._true_levels(x)  # on that grid, the levels are the hard sigmoid's own
         if self.has_factors:
             x = dequantize_linear(self._true_levels(x), self.true_step, self.gate_zero)
         if self.function == "silu":
@@ -111,14 +122,17 @@ class StoredActivation(nn.Module):
         return dequantize_linear(levels, scale, self.zero_point)
 
     def restate(self, x: Tensor) -> Tensor:
-        """Quantize values that are on the grid already, so that the runtime sees the next operator take integers."""
+        """Quantize values that are on the grid already, so that the runtime runs the next operator on integers."""
         if self.dynamic:
             return x
         return dequantize_linear(quantize_linear(x, self.scale, self.zero_point), self.scale, self.zero_point)
 
 
 class Rescaled(nn.Module):
-    """A quantizer with a float multiplication for each channel before it, after it, or both."""
+    """A quantizer whose input is multiplied by `before` and whose output by `after`.
+
+    Each of the two has one value for each channel, or is None.
+    """
 
     before: Tensor | None
     after: Tensor | None
@@ -139,9 +153,11 @@ class Rescaled(nn.Module):
 
 
 def _rescaled(quantizer: ActivationQuantizer, stored: nn.Module | None, *, divides: bool, restores: bool) -> nn.Module:
-    """Return what takes the quantizer's place in a graph that carries each channel divided by its factor.
+    """Return the module that replaces `quantizer` in a graph whose channels are divided by their factors.
 
-    A stored one works on the divided values. One that calibration has left in float works on the true ones.
+    With `divides`, the module gets undivided values. With `restores`, it must give undivided values. `stored` is the
+    quantizer's stored form, which works on divided values. It is None if calibration has left the quantizer in float,
+    and the quantizer then works on undivided values.
     """
     factors = quantizer.factors.clone()
     if stored is not None:
@@ -150,22 +166,25 @@ def _rescaled(quantizer: ActivationQuantizer, stored: nn.Module | None, *, divid
 
 
 def _divided(deployed: Deployed, factors: Tensor) -> Deployed:
-    """Divide the layer's output channels by `factors`. Its scales take them, so its integers stay as they are."""
+    """Divide the layer's output channels by `factors`. The scales are divided too, so the integers stay as they are."""
     return Deployed(*(None if part is None else part / per_row(factors, part) for part in deployed))  # type: ignore[arg-type]
 
 
 def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Tensor, torch.dtype]:
     """Return the zero point of each group, and the type of the stored weights.
 
-    Pruned weights count from their zero points, so that packing finds their zeros.
+    A heavily pruned weight is stored signed, with zero points of 0. Its zeros are then stored as 0, where packing finds
+    them.
     """
-    zero = quantizer.blocks(layer.masked_weight())[1]
+    zero_points = quantizer.blocks(layer.masked_weight())[1]
     mask = layer.live_mask
     if quantizer.symmetric or (mask is not None and quantizer.bits < 16 and mask.float().mean() < _SPARSE_BELOW):
-        return torch.zeros_like(zero), torch.int8 if quantizer.bounds[1] <= 127 else torch.int16
+        return torch.zeros_like(zero_points), torch.int8 if quantizer.bounds[1] <= 127 else torch.int16
     if layer.norm is not None:  # a negative factor mirrors the grid
-        zero = torch.where(per_row(norm_scale(layer.norm), zero) < 0, quantizer.bounds[1] - zero, zero)
-    return zero, torch.uint8 if quantizer.bits <= 8 else torch.uint16
+        zero_points = torch.where(
+            per_row(norm_scale(layer.norm), zero_points) < 0, quantizer.bounds[1] - zero_points, zero_points
+        )
+    return zero_points, torch.uint8 if quantizer.bits <= 8 else torch.uint16
 
 
 class StoredWeights(nn.Module):
@@ -205,7 +224,7 @@ class StoredWeights(nn.Module):
             self.register_buffer(name, None if tensor is None else tensor.detach().clone().contiguous())
 
     def third(self, index: int) -> "StoredWeights":
-        """Return the query's, the key's or the value's rows of a packed projection."""
+        """Return the rows of an attention's input projection that give the query (0), the key (1) or the value (2)."""
         part = copy_of(self)
         for name, tensor in self.named_buffers():
             part.register_buffer(name, tensor.chunk(3)[index].clone() if tensor.dim() else tensor)
@@ -222,16 +241,16 @@ class StoredWeights(nn.Module):
 
 
 def _smoothed_input(layer: CompressedLayer, x: Tensor) -> Tensor:
-    """Divide the input by the smoothing factors, which the stored weight holds, and quantize it."""
+    """Divide the input by the smoothing factors, by which the stored weight has been multiplied, and quantize it."""
     assert layer.input_quantizer is not None
     result: Tensor = layer.input_quantizer(x * layer.get_buffer("unsmoothing"))
     return result
 
 
 def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
-    """Apply these `rows` of an attention's packed projection: all of them, or one third.
+    """Apply these `rows` of an attention's input projection: all of them, or the query's, key's or value's third.
 
-    Each third has integers of its own, since no runtime fuses a product whose weight is sliced in the graph.
+    Each third is stored as a weight of its own, since no runtime fuses a product whose weight is sliced in the graph.
     """
     name = "stored" if rows.start is None else f"thirds.{rows.start // (rows.stop - rows.start)}"
     stored = layer.get_submodule(name)()
@@ -239,21 +258,20 @@ def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
 
 
 def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Apply the layer's operation, in the form that ONNX Runtime runs fast and right."""
-    plain = type(layer).operate
-    source = layer.input_quantizer
-    on_grid = isinstance(source, StoredActivation) and not layer.float_bias
-    linear = isinstance(layer, nn.Linear | nn.MultiheadAttention)
+    """Apply the layer's operation, in a form that ONNX Runtime runs both fast and correctly."""
+    class_operate = type(layer).operate
+    quantizer = layer.input_quantizer
+    on_grid = isinstance(quantizer, StoredActivation) and not layer.float_bias
+    is_linear = isinstance(layer, nn.Linear | nn.MultiheadAttention)
     if bias is not None and on_grid and layer.get_submodule("stored").bias_scale is None:
-        # It would round a float bias to int32 by itself, which overflows with wide grids.
-        shape = (-1,) if linear else (-1, *[1] * (x.dim() - 2))
-        return _operate(layer, x, weight, None) + bias.reshape(shape)
-    if not linear or x.dim() == 2:
-        return plain(layer, x, weight, bias)
+        # Add a float bias separately. ONNX Runtime would otherwise round it to int32, which overflows with wide grids.
+        return _operate(layer, x, weight, None) + (bias.reshape(-1) if is_linear else along_channels(bias, x))
+    if not is_linear or x.dim() == 2:
+        return class_operate(layer, x, weight, bias)
     rows = x.reshape(-1, weight.shape[1])  # a Gemm runs on integers whatever the input's rank was
-    if source is not None:
-        rows = source.restate(rows)
-    return plain(layer, rows, weight, bias).reshape(*x.shape[:-1], weight.shape[0])
+    if quantizer is not None:
+        rows = quantizer.restate(rows)
+    return class_operate(layer, rows, weight, bias).reshape(*x.shape[:-1], weight.shape[0])
 
 
 def _look_up(layer: CompressedLayer, x: Tensor) -> Tensor:
@@ -280,9 +298,10 @@ def _operate_in_float(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: T
 
 
 def _store_activations(model: nn.Module, weights: dict[CompressedLayer, Deployed]) -> dict[Any, nn.Module]:
-    """Replace the activation quantizers by their stored forms, and return the stored form of each active one.
+    """Replace the model's active activation quantizers by their stored forms, and return a map from old to new.
 
-    Where channels have factors, the `weights` of the layers that write them are divided by those.
+    This also changes `weights`: where a tensor's channels have factors, the layers that write that tensor get their
+    weights divided by the factors.
     """
     plan = placement_of(model)
     zero_points = TARGETS[runtime_of(model)].zero_points
@@ -316,7 +335,8 @@ def _store_activations(model: nn.Module, weights: dict[CompressedLayer, Deployed
 def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portable") -> nn.Module:
     """Return a copy of the model with its batch norms folded, its weights as integers and its quantizers as ONNX's.
 
-    The model is in float32 and on the CPU.
+    `model` must be in float32 and on the CPU. In the copy, each layer's methods are replaced, on the instance, by
+    functions of this module that read the stored weights.
     """
     require_choice("weight_storage", weight_storage, WEIGHT_STORAGE)
     model = folded_copy(model, example).to(memory_format=torch.contiguous_format)
@@ -324,10 +344,10 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
     layers = compressed_layers(model)
     weights = {layer: layer.deployed() for layer in layers.values()}
     smoothed = [layers[name] for name in recipe_of(model).get("quant", {}).get("smoothed", ())]
-    activations = _store_activations(model, weights)
-    guards_float_layers = activations and runtime == "cpu"
+    stored_quantizers = _store_activations(model, weights)
+    guards_float_layers = stored_quantizers and runtime == "cpu"
 
-    # A tied table takes the stored weights of its twin, so tied layers come last.
+    # A tied embedding table reuses the stored weights of the layer that it is tied to, so tied layers come last.
     for layer in sorted(weights, key=lambda layer: layer.tied_to is not None):
         if isinstance(layer, TABLES):
             vars(layer)["_run"] = partial(_look_up, layer)
@@ -336,19 +356,21 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
                 layer.link("stored", shared)
                 layer.link("deployed", shared)
                 continue
-        source = activations.get(layer.input_quantizer)
-        layer.link("input_quantizer", source)
-        layer.stored = StoredWeights(weights[layer], stored_weight_type(layer, source, weight_storage, runtime), layer)
+        input_quantizer = stored_quantizers.get(layer.input_quantizer)
+        layer.link("input_quantizer", input_quantizer)
+        layer.stored = StoredWeights(
+            weights[layer], stored_weight_type(layer, input_quantizer, weight_storage, runtime), layer
+        )
         layer.link("deployed", layer.stored)
         is_quantized = weights[layer].weight_scale is not None
         if is_quantized and layer in smoothed:
             layer.register_buffer("unsmoothing", layer.input_smoothing().reciprocal())
             vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
-        if isinstance(layer, nn.MultiheadAttention) and source is not None:
+        if isinstance(layer, nn.MultiheadAttention) and input_quantizer is not None:
             layer.thirds = nn.ModuleList(layer.stored.third(index) for index in range(3))
             vars(layer)["project"] = partial(_project, layer)
         has_groups = isinstance(layer.weight_quantizer, BlockQuantizer)
-        on_integers = is_quantized and not has_groups and (layer.exposed or source)
+        on_integers = is_quantized and not has_groups and (layer.exposed or input_quantizer)
         operate = _operate_in_float if guards_float_layers and not on_integers else _operate
         vars(layer)["operate"] = partial(operate, layer)
     return model.eval()

@@ -27,15 +27,15 @@ class Engine:
     broken_rules: Callable[[ModelProto], list[str]] = lambda model: []
     """Gives the reasons for which the runtime would reject a model."""
     packs: bool = True
-    """It loads the operators that expand packed weights."""
+    """The runtime can load the operators that expand packed weights."""
     drops_zeros: bool = True
-    """It puts zeros back while loading, and not on every call."""
+    """A packed file may leave out zeros, since the runtime puts them back once while loading, not on every call."""
 
 
 def engine_of(runtime: str) -> Engine:
     """Return the engine of the target of this name. Refuse a target whose file is not ONNX."""
-    takers = [name for name, target in TARGETS.items() if target.file_name == "model.onnx"]
-    require_choice("the runtime of an ONNX file", runtime, takers)
+    onnx_targets = [name for name, target in TARGETS.items() if target.file_name == "model.onnx"]
+    require_choice("the runtime of an ONNX file", runtime, onnx_targets)
     backend: Any = backend_of(TARGETS[runtime])
     engine: Engine = backend.engine
     return engine

@@ -1,8 +1,14 @@
-"""Integer weights of layers that compute in float, in the forms that ONNX Runtime runs fastest.
+"""Making ONNX Runtime fast on layers that store integer weights but compute in float.
 
-It would dequantize such a weight on every call. A matrix product becomes `MatMulNBits` if its weight is [K, N], and
-any other weight is expanded once, while loading, if Cast and Mul do that. So are small matrices of whole bytes, which
-save too little memory to make up for the slower kernel.
+As exported, such a weight passes through a DequantizeLinear, which ONNX Runtime runs again on every call. This module
+rewrites each of these weights in one of two ways:
+
+- The weight of a linear layer is stored transposed, as [inputs, outputs]. The runtime then fuses the DequantizeLinear
+  and the product into its `MatMulNBits` kernel, which reads the integers directly.
+- Any other weight is dequantized by Cast and Mul, which the runtime computes only once, while it loads the file.
+
+A small matrix that needs more than 4 bits also goes the second way. `MatMulNBits` is slower than a float product there,
+and would save too little memory to make up for it.
 """
 
 from collections import defaultdict
@@ -26,11 +32,11 @@ from paring.targets.onnx.graph_edits import (
 
 PREFIX = "w_"
 """The names of the values that this module adds start with this."""
-_LARGE_MATRIX = 2**17  # weights, from which reading fewer bytes makes a product faster
-_FUSABLE_BLOCKS = (None, 16, 32, 64, 128, 256)  # that become MatMulNBits. None is one scale for each output
+_LARGE_MATRIX = 2**17  # from this many weights on, reading fewer bytes makes a product faster
+_FUSABLE_BLOCKS = (None, 16, 32, 64, 128, 256)  # the block sizes for MatMulNBits. None is one scale for each output
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _ARITHMETIC = (*_LAYERS, "Add", "Mul", "Relu", "Clip", "HardSwish", "Sigmoid", "Gelu", "GlobalAveragePool")
-_REARRANGING = ("Slice", "Gather", "Unsqueeze")  # for a recurrent layer, or an embedding
+_REARRANGING = ("Slice", "Gather", "Unsqueeze")  # these read the weight of a recurrent layer or an embedding
 
 
 def _expand_while_loading(new: Additions, node: NodeProto, weight: Any, scale: Any, zero: Any) -> None:
@@ -45,8 +51,9 @@ def _expand_while_loading(new: Additions, node: NodeProto, weight: Any, scale: A
             name = new.node("Cast", name, to=TensorProto.FLOAT)
         if not block:
             return name
-        inputs = new.node("Range", *(new.constant(value, np.int32) for value in (0, weight.shape[axis], 1)))
-        return new.node("Gather", name, new.node("Div", inputs, new.constant(block, np.int32)), axis=axis)
+        # Give each input channel the value of its block: channel i takes entry i // block.
+        channels = new.node("Range", *(new.constant(value, np.int32) for value in (0, weight.shape[axis], 1)))
+        return new.node("Gather", name, new.node("Div", channels, new.constant(block, np.int32)), axis=axis)
 
     levels = new.node("Cast", node.input[0], to=TensorProto.FLOAT)
     if zero.any():
@@ -60,7 +67,7 @@ def _fits_four_bits(weight: Any, zero: Any) -> bool:
 
 
 def _store_transposed(new: Additions, node: NodeProto, weight: Any, scale: Any, zero: Any) -> None:
-    """Write the DequantizeLinear `node` for a weight that is [K, N], and in four bits if it fits them."""
+    """Write the DequantizeLinear `node` with its weight as [inputs, outputs], and in four bits if the levels fit."""
     signed = weight.dtype == np.int8
     dtype = None
     if _fits_four_bits(weight, zero):
@@ -73,24 +80,24 @@ def _store_transposed(new: Additions, node: NodeProto, weight: Any, scale: Any, 
 
 
 def _is_plain_product(node: NodeProto) -> bool:
-    """Return whether the node is a Gemm that computes x W' + b, as a linear layer does."""
-    defaults = {"transA": 0, "transB": 0, "alpha": 1.0, "beta": 1.0}
-    return node.op_type == "Gemm" and defaults | attributes_of(node) == defaults | {"transB": 1}
+    """Return whether the node is a Gemm that computes `x @ weight.T + bias`, as a linear layer does."""
+    attributes = {"transA": 0, "alpha": 1.0, "beta": 1.0} | attributes_of(node)  # with ONNX's defaults filled in
+    return node.op_type == "Gemm" and attributes == {"transA": 0, "transB": 1, "alpha": 1.0, "beta": 1.0}
 
 
 def _drop_idle_guards(graph: GraphProto) -> None:
-    """Remove each Max that keeps a float layer from being quantized, where no integers could reach that layer anyway.
+    """Remove the guards that are not needed, since each costs a pass over its tensor and two changes of layout.
 
-    It would take a pass over the tensor, and two changes of its layout.
+    A guard is a Max that changes no value, and keeps the runtime from quantizing the float layer after it. It is not
+    needed where no integers could reach that layer anyway.
     """
     constants = constants_of(graph)
     floats = {value.name for value in graph.input} | {node.output[0] for node in nodes_of(graph, *_ARITHMETIC)}
     floats -= {node.input[0] for node in nodes_of(graph, "QuantizeLinear")}
     idle = []
     for node in nodes_of(graph, "Max"):
-        if len(node.input) != 2 or node.input[1] not in constants:
-            continue
-        is_guard = to_array(constants[node.input[1]]).tolist() == LOWEST_FLOAT
+        bound = constants.get(node.input[1]) if len(node.input) == 2 else None
+        is_guard = bound is not None and to_array(bound).tolist() == LOWEST_FLOAT
         if is_guard and node.input[0] in floats and node.output[0] not in output_names_of(graph):
             idle.append(node)
     bypass(graph, idle)
@@ -99,7 +106,7 @@ def _drop_idle_guards(graph: GraphProto) -> None:
 def _add_matmul(new: Additions, gemm: NodeProto) -> None:
     """Write a Gemm whose weight has been transposed as a MatMul."""
     x, weight, *bias = gemm.input
-    if bias:  # an Add would be fused with the product, and then with an activation
+    if bias:  # Sum is used because the runtime would fuse an Add with the product, and then with an activation
         new.node("Sum", new.node("MatMul", x, weight), *bias, output=gemm.output[0])
     else:
         new.node("MatMul", x, weight, output=gemm.output[0])
@@ -116,20 +123,23 @@ def speed_up_float_layers(graph: GraphProto) -> None:
             users[name].append(node)
 
     def takes_floats(user: NodeProto) -> bool:
-        if user.op_type in ("Transpose", "Cast"):  # for a weight that a parent module multiplies by itself
+        """Return whether this node, which reads a dequantized weight, computes in float."""
+        if user.op_type in ("Transpose", "Cast"):  # these appear where a parent module uses the weight directly
             return all(map(takes_floats, users[user.output[0]]))
         return user.op_type in _REARRANGING or (user.op_type in _LAYERS and user.input[0] not in dequantized)
 
     new = Additions(graph, PREFIX)
     transposed = set()
     for node in graph.node:
-        layers = users[node.output[0]]
-        is_stored = node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
-        if is_stored and all(map(takes_floats, layers)) and len(constants[node.input[0]].dims) > 1:
+        readers = users[node.output[0]]
+        dequantizes_constant = (
+            node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
+        )
+        if dequantizes_constant and all(map(takes_floats, readers)) and len(constants[node.input[0]].dims) > 1:
             weight, scale, zero = (to_array(constants[name]) for name in node.input)
             fusable = weight.itemsize == 1 and scale.ndim and attributes_of(node).get("block_size") in _FUSABLE_BLOCKS
-            pays = weight.size >= _LARGE_MATRIX or _fits_four_bits(weight, zero)
-            if fusable and pays and all(map(_is_plain_product, layers)) and len(users[node.input[0]]) == 1:
+            is_worth_fusing = weight.size >= _LARGE_MATRIX or _fits_four_bits(weight, zero)
+            if fusable and is_worth_fusing and all(map(_is_plain_product, readers)) and len(users[node.input[0]]) == 1:
                 _store_transposed(new, node, weight, scale, zero)
                 transposed.add(node.output[0])
             else:

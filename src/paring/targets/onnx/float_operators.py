@@ -23,7 +23,10 @@ def fusable_operators(graph: GraphProto) -> list[NodeProto]:
 
 
 def known_to_be_wrong(graph: GraphProto) -> list[str]:
-    """Return the outputs of averages whose last window may overhang, which ONNX Runtime's integer form miscounts."""
+    """Return the outputs of the operators that ONNX Runtime is known to compute wrongly on integers.
+
+    These are the average pools whose last window may overhang the input. The integer kernel miscounts that window.
+    """
     return [
         node.output[0]
         for node in fusable_operators(graph)
@@ -44,9 +47,9 @@ def leave_in_float(graph: GraphProto, outputs: Collection[str]) -> None:
 
 
 def fewest_needed(suspects: list[str], suffices: Callable[[list[str]], bool]) -> list[str] | None:
-    """Return a subset of `suspects` that suffices and has none to spare, found by halving.
+    """Return a subset of `suspects` for which `suffices` is true, and from which no member can be left out.
 
-    Return None if all of them together do not suffice.
+    It is found by halving the list. Return None if all the suspects together do not suffice.
     """
 
     def needed(group: list[str], others: list[str]) -> list[str]:

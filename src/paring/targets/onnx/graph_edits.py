@@ -12,11 +12,15 @@ from onnx.numpy_helper import from_array, to_array
 from paring.system.files import PlainData
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-_SMALL_CONSTANT = 1024  # values, below which equal constants are stored once
+_SMALL_CONSTANT = 1024  # equal constants with fewer values than this are stored once
 
 
 class Additions:
-    """New nodes, with short names that start with `prefix`. Equal small constants are stored once."""
+    """Collects new nodes for a graph, with short names that start with `prefix`.
+
+    A constant goes straight into the graph, and equal small constants are stored once. The nodes only gather in
+    `nodes`, and the caller puts them into the graph.
+    """
 
     def __init__(self, graph: GraphProto, prefix: str) -> None:
         self.graph = graph
@@ -33,7 +37,7 @@ class Additions:
         """Add an initializer to the graph, and return its name."""
         array = np.asarray(values, dtype)
         may_be_shared = array.size < _SMALL_CONSTANT and not name
-        key = (array.dtype, array.shape, array.tobytes()) if may_be_shared else object()
+        key = (array.dtype, array.shape, array.tobytes()) if may_be_shared else object()  # which equals no other key
         if key not in self.known:
             self.known[key] = name or self._name()
             self.graph.initializer.append(from_array(array, self.known[key]))
@@ -75,11 +79,11 @@ def has_subgraphs(graph: GraphProto) -> bool:
 
 def metadata_of(model: ModelProto) -> PlainData:
     """Return the entries of the model's metadata that are JSON, as Paring's are."""
-    found = {}
+    metadata = {}
     for entry in model.metadata_props:
         with suppress(ValueError, RecursionError):
-            found[entry.key] = json.loads(entry.value)
-    return found
+            metadata[entry.key] = json.loads(entry.value)
+    return metadata
 
 
 def drop_unused_initializers(graph: GraphProto) -> None:
@@ -93,7 +97,7 @@ def drop_unused_initializers(graph: GraphProto) -> None:
 
 def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
     """Replace the graph's nodes, and drop the constants that none of them uses."""
-    fresh = GraphProto(node=nodes)
+    fresh = GraphProto(node=nodes)  # a copy, since `nodes` may be the graph's own, which are deleted next
     del graph.node[:]
     graph.node.extend(fresh.node)
     drop_unused_initializers(graph)
@@ -120,14 +124,14 @@ def _swapped(tensor: TensorProto, name: str) -> TensorProto:
 
 
 def store_as_transposed_convs_read(graph: GraphProto) -> None:
-    """Give the weight of each ConvTranspose that operator's own layout, in place of a Transpose before it."""
+    """Store each ConvTranspose's weight in the layout that the operator reads, and remove the Transpose before it."""
     constants = initializers_of(graph)
     transposes = {node.output[0]: node for node in nodes_of(graph, "Transpose")}
     dequantizers = {node.output[0]: node for node in nodes_of(graph, "DequantizeLinear")}
     uses = Counter(name for node in graph.node for name in node.input)
     removed = []
     for conv in nodes_of(graph, "ConvTranspose"):
-        transpose = transposes.pop(conv.input[1], None)  # so that a layer which is called twice is turned once
+        transpose = transposes.pop(conv.input[1], None)  # popped, so that a weight used twice is swapped only once
         if transpose is None:
             continue
         weight = transpose.input[0]
@@ -140,7 +144,7 @@ def store_as_transposed_convs_read(graph: GraphProto) -> None:
         if dequantizer is None:
             continue
         for index, name in enumerate(grid, 1):
-            if len(constants[name].dims) > 1:  # it is copied, since equal steps or zero points may serve other weights
+            if len(constants[name].dims) > 1:  # swap a copy, since other weights may share these scales or zero points
                 dequantizer.input[index] = f"{name}.{len(removed)}"
                 graph.initializer.append(_swapped(constants[name], dequantizer.input[index]))
         for attribute in dequantizer.attribute:

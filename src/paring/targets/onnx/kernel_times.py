@@ -21,13 +21,17 @@ from paring.targets.onnx.runtime import latencies_ms
 from paring.targets.runner import Feed, Runner
 from paring.targets.timing import wall_ms
 
-_COPIES = 3  # of the layer in one file, which share the cost of bringing the input into the kernel's layout
+# A file holds this many copies of the layer, which share the cost of bringing the input into the kernel's layout.
+_COPIES = 3
 _ROUNDS = 5
-_SECONDS_PER_TURN = 1e-3  # for which one kernel is called again and again in each round
+_SECONDS_PER_TURN = 1e-3  # in each round, one kernel is called again and again for this long
 
 
 def _file_of_kernel(kernel: Kernel) -> bytes:
-    """Return an ONNX file that applies several copies of the kernel, with random weights, to one input."""
+    """Return an ONNX file that applies several copies of the kernel to one input.
+
+    The file is only timed, so its weights, scales and constants are arbitrary.
+    """
     graph = GraphProto(name="kernel")
     integer = kernel.weight_type != "float32"
     new = Additions(graph, "k")
@@ -101,7 +105,7 @@ class OnnxClock(Clock):
         self.timings = Timings(runtime, self.engine.library, threads, cache)
 
     def kernel_times(self, kernels: Sequence[Kernel]) -> list[float]:
-        """Time the kernels in turns. The fastest call of each counts, since a busy moment only ever adds."""
+        """Time the kernels in turns. Each kernel's fastest call counts, since a busy machine can only add time."""
         sessions = [self.engine.open(_file_of_kernel(kernel), threads=self.threads) for kernel in kernels]
         feeds = [{"x": np.ones(k.shape, np.float32 if k.weight_type == "float32" else np.uint8)} for k in kernels]
         rounds = [list(map(_fastest_call, sessions, feeds)) for _ in range(_ROUNDS)]

@@ -13,13 +13,14 @@ def _kilobytes(field: str) -> int:
 
 
 def _measure(runtime: str, path: str) -> dict[str, float]:
-    """Return the time that opening the file takes, and how far the memory peaks above what the runtime needs."""
+    """Return the time that opening the file takes, and how far the memory peaks above that of the bare runtime."""
     if runtime == "openvino":
-        sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # whose import reports to Intel
+        # Block the import of OpenVINO's model converter, which reports to Intel.
+        sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
         import openvino
 
         core = openvino.Core()
-        core.get_versions("CPU")  # loads the plugin, which is no cost of the file's
+        core.get_versions("CPU")  # loads the CPU plugin now, so that it does not count towards the file's cost
     else:
         import onnxruntime
 

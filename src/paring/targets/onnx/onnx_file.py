@@ -55,7 +55,7 @@ from paring.targets.runner import Feed, Runner
 def exporter() -> Callable[..., Any]:
     """Return torch's ONNX exporter, with one table of operators for all its calls.
 
-    `torch.onnx.export` builds that table for each export, which is a third of a small one's time.
+    `torch.onnx.export` builds that table anew for each export, which takes a third of the time for a small model.
     """
     if "opset_version" not in inspect.signature(_core.export).parameters:  # an earlier torch
         return partial(torch.onnx.export, optimize=False)
@@ -74,7 +74,8 @@ def _by_torchscript(entry: nn.Module, example: Inputs, **options: Any) -> ModelP
 def _convert(stored: nn.Module, source: Source) -> tuple[ModelProto, list[Sizes]]:
     """Return the ONNX model of `stored`, and the sizes at which the forward may take another path.
 
-    It comes from torch.export, or from the TorchScript exporter where that fails.
+    `stored` is the deployable copy of the source's model. It is captured with torch.export, and if that fails, with the
+    TorchScript exporter.
     """
     axes = source.axes
     entry = Entry(stored, axes.example)
@@ -117,7 +118,7 @@ def _name_axes(graph: GraphProto, source: Source) -> None:
 
 
 class _WithEveryInput(Runner):
-    """A session that also takes the inputs which the exporter has dropped as unused."""
+    """A session that takes all the model's inputs, and ignores those that the exporter has dropped as unused."""
 
     def __init__(self, session: Runner, names: list[str]) -> None:
         self.session = session
@@ -137,11 +138,11 @@ def _opened(proto: ModelProto, inputs: list[str], engine: Engine, suspects: list
         return _opened(changed, inputs, engine, suspects)
 
     def mended(agrees: FileTest) -> UncheckedFile | None:
-        kinds = {node.output[0]: node.op_type for node in fusable_operators(proto.graph)}
-        wrong = fewest_needed(list(kinds), lambda outputs: agrees(with_float(outputs).file))
+        operator_types = {node.output[0]: node.op_type for node in fusable_operators(proto.graph)}
+        wrong = fewest_needed(list(operator_types), lambda outputs: agrees(with_float(outputs).file))
         if not wrong:
             return None
-        names = name_some(sorted({kinds[output] for output in wrong}))
+        names = name_some(sorted({operator_types[output] for output in wrong}))
         warn(
             f"{len(wrong)} operators ({names}) stay float, since {engine.runs_in} gets them wrong on integers",
             stacklevel=2,
@@ -167,11 +168,11 @@ def _finish(graph: GraphProto, runtime: str) -> None:
 
 
 def file_to_time(model: nn.Module, example: Inputs, runtime: str) -> bytes:
-    """Return a file with the kernels of the one to ship. It is quicker to make, and is not checked."""
+    """Return a file that runs the same kernels as the shipped file would, but is quicker to make and is not checked."""
     source = Source(Graph(model, example))
-    given = source.axes.example
-    entry = Entry(deployable(source.model, given), given)
-    proto = onnx.shape_inference.infer_shapes(_by_torchscript(entry, given, input_names=source.inputs))
+    example_call = source.axes.example
+    entry = Entry(deployable(source.model, example_call), example_call)
+    proto = onnx.shape_inference.infer_shapes(_by_torchscript(entry, example_call, input_names=source.inputs))
     _finish(proto.graph, runtime)
     return proto.SerializeToString()
 
@@ -194,7 +195,7 @@ def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
         onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
         return _opened(proto, source.inputs, engine, suspects)
 
-    with kept_generators():
+    with kept_generators():  # exporting must not change the random numbers that the caller draws next
         source = Source(graph)
         example = source.two_samples()
         stored = options.around(deployable(source.model, example, options.weight_storage)).eval()
@@ -227,7 +228,9 @@ def export_onnx(
 
     The file is run against the model: on the example, on the real batches in `samples`, and at small and large sizes
     of each dynamic axis. If it disagrees, or lacks a pruning pattern, this raises and writes nothing. If it works at
-    one batch size only, it gets the example's, with a warning. `dynamic_axes={"input": {2: "length"}}` frees others.
+    one batch size only, it is written for the example's batch size, with a warning.
+
+    `dynamic_axes={"input": {2: "length"}}` makes other axes than the batch dynamic too.
     `weight_storage="int8"` is faster on processors with VNNI and on Arm, and wrong on other x86 processors.
     A quantized model is written for the `runtime` that it was quantized for, and checked there.
     `around` wraps the model in a module of your own, for a file with other outputs.

@@ -26,9 +26,11 @@ def _attributes(has_several_scales: bool, block: int) -> dict[str, Any]:
 
 
 class _Traced(torch.autograd.Function):
-    """An operator for the TorchScript exporter, which follows the branches that values choose and so needs real ones.
+    """One of the three operators, for the TorchScript exporter.
 
-    `first` and `second` are the scale and the zero point, or the bounds of a Clip.
+    That exporter runs the model, and follows the branches that its values choose. So `forward` must compute the real
+    result, while `symbolic` writes the ONNX node. `first` and `second` are the scale and the zero point, or the bounds
+    of a Clip.
     """
 
     @staticmethod
@@ -47,7 +49,7 @@ class _Traced(torch.autograd.Function):
 
 
 def _emit(name: str, x: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype, block: int = 0) -> Tensor:
-    """Apply the ONNX operator `name`, in the way that the exporter at work records."""
+    """Apply the ONNX operator `name`, in a way that whichever exporter is running can record."""
     if not torch.compiler.is_exporting():
         result: Tensor = _Traced.apply(name, x, first, second, block)
         return result

@@ -1,4 +1,4 @@
-"""Writing the packed twin of an exported file, once it is seen to give the same outputs."""
+"""Writing a packed copy of an exported file, after checking that it gives the same outputs."""
 
 from pathlib import Path
 

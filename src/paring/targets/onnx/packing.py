@@ -1,7 +1,10 @@
-"""`model.packed.onnx`: zeros left out and narrow weights packed, in standard operators that are folded while loading.
+"""Building `model.packed.onnx`, which leaves out zeros and stores each weight in only the bits that it needs.
 
-Weights of one kind form a stream. A stream is stored as its values, in as many bits as their range needs. If that is
-smaller, it holds only the values that are not zero, and one bit for each weight that says whether it is among them.
+Standard operators expand the weights again, and the runtime computes those once, while it loads the file.
+
+Weights that are packed in the same form are joined into one flat array, which is called a stream. A stream's values are
+stored in as many bits as their range needs. Where that saves space, a stream holds only the values that are not zero,
+and a mask with one bit for each weight that says whether it is among them.
 """
 
 from collections import defaultdict
@@ -18,10 +21,12 @@ from paring.targets.onnx.graph_edits import Additions, set_nodes
 
 Array = NDArray[Any]
 _WHOLE_BYTE_TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
-_FOUR_BIT_TYPES: dict[int, Any] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}  # and what holds each
-_LEAST_SAVING = 128  # bytes, which is more than the nodes for one weight take
-_BYTES_PER_STREAM = 1000  # that the nodes which expand one stream take at most
-_STREAM_LENGTH = 1 << 16  # weights. A larger tensor is a stream of its own, which need not be sliced
+# ONNX's four-bit types, each with the NumPy type that holds its values here.
+_FOUR_BIT_TYPES: dict[int, Any] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
+_LEAST_SAVING = 128  # the bytes that packing a weight must save, which is more than its own nodes take
+_BYTES_PER_STREAM = 1000  # the most bytes that the nodes which expand one stream take
+# The most values in a stream of several tensors. A larger tensor is a stream of its own, which need not be sliced.
+_STREAM_LENGTH = 1 << 16
 
 
 class _Kind(NamedTuple):
@@ -38,13 +43,13 @@ class _Kind(NamedTuple):
 
 
 def _differs(array: Array, background: int) -> Array:
-    """Return where the values differ from `background`. Floats go by their bits, since -0.0 must stay what it is."""
+    """Return where the values differ from `background`. Floats are compared by their bits, so that -0.0 is kept."""
     kept: Array = (array.view(np.int32) if array.dtype == np.float32 else array) != background
     return kept
 
 
 def _kind_of(array: Array, stored_bytes: int, drops_zeros: bool) -> _Kind | None:
-    """Return the smallest form of a weight, or None if it saves too little on `stored_bytes`."""
+    """Return the smallest form of a weight, or None if that is hardly smaller than the `stored_bytes` it takes now."""
     bits = 8 * array.itemsize
     lowest = background = 0
     if array.dtype == np.uint8 and (array == 128).sum() > (array == 0).sum():
@@ -52,12 +57,13 @@ def _kind_of(array: Array, stored_bytes: int, drops_zeros: bool) -> _Kind | None
     if array.dtype != np.float32:
         low = int(array.min())
         high = int(array.max())
+        # The bits that hold every value from `low` to `high`, in two's complement if any is negative.
         needed = max(high, -low - 1).bit_length() + 1 if low < 0 else max(high.bit_length(), 1)
         if needed < bits:
             bits = needed
             lowest = -(2 ** (bits - 1)) if low < 0 else 0
     dense_bits = array.size * bits
-    sparse_bits = array.size + int(_differs(array, background).sum()) * bits
+    sparse_bits = array.size + int(_differs(array, background).sum()) * bits  # the mask, and the kept values
     sparse = drops_zeros and sparse_bits < dense_bits
     if stored_bytes - (sparse_bits if sparse else dense_bits) / 8 <= _LEAST_SAVING:
         return None
@@ -70,10 +76,11 @@ def _padded(values: Array) -> Array:
 
 
 class _Expansion(Additions):
-    """The nodes that expand streams.
+    """Builds the nodes that expand streams.
 
-    The runtime keeps every tensor in between until it has loaded the whole file, so each step gives a byte for each
-    weight where it can: a byte is taken apart by looking it up in a table.
+    The runtime keeps every intermediate tensor until it has loaded the whole file. To save memory, each step therefore
+    gives only one byte for each weight where it can. So a byte is split into its fields, which are its groups of
+    `width` bits, by looking it up in a table of 256 rows.
     """
 
     def __init__(self, graph: GraphProto) -> None:
@@ -90,18 +97,22 @@ class _Expansion(Additions):
         return self.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def _bytes(self, values: Array, width: int) -> str:
-        """Store the values as bytes full of fields of `width` bits, and return those bytes as indices into a table.
+        """Pack the values into bytes, at `width` bits each, and return the name of those bytes as indices into a table.
 
-        They have a shape that the lookup makes [n, 2, 2, 2].
+        The indices are shaped so that looking them up in the table for that `width` gives [n, 2, 2, 2], which is eight
+        values in each row.
         """
         filled = _padded(values).reshape(-1, 8 // width) @ 2 ** np.arange(0, 8, width)
         shaped = filled.reshape(-1, *[2] * (width.bit_length() - 1))
         return self._cast(self.constant(shaped, np.uint8), np.int32)
 
     def _fields(self, width: int) -> str:
-        """Return the table of each byte's fields of `width` bits. Div and Mod build it: OpenVINO misreads BitShift."""
+        """Return the table that has, for each of the 256 bytes, its fields of `width` bits.
+
+        Div and Mod build the table, because OpenVINO misreads BitShift.
+        """
         if width not in self.tables:
-            rank = 4 - width.bit_length()
+            rank = 4 - width.bit_length()  # a byte has 2**rank fields, which lie along `rank` axes of size 2
             every_byte = self.node("Range", self._int32(0), self._int32(256), self._int32(1))
             every_byte = self.node("Reshape", every_byte, self._int64(256, *[1] * rank))
             places = self._int32((2 ** np.arange(0, 8, width)).reshape([2] * rank))
@@ -123,7 +134,9 @@ class _Expansion(Additions):
     def _dense(self, values: Array, kind: _Kind) -> str:
         """Store every value in `kind.bits` bits, and return a tensor whose first entries are `values`.
 
-        Narrow values lie in planes of 8, 4, 2 and 1 bits, of which the last has the sign. They expand to [n, 2, 2, 2].
+        A narrow value is split into parts of 8, 4, 2 and 1 bits, as 7 bits are into 4 + 2 + 1. One part of all the
+        values is stored together, as a plane. The last plane holds the highest bits, and so the sign. Each plane
+        expands to [n, 2, 2, 2], and the planes are added up.
         """
         if kind.bits == 8 * values.itemsize:
             return self.constant(values)
@@ -135,7 +148,7 @@ class _Expansion(Additions):
                 continue
             fields = (unsigned >> shift) % 2**width
             offset = kind.lowest if shift + width == kind.bits else 0
-            if width == 4 and not shift:  # which ONNX has a type for
+            if width == 4 and not shift:  # ONNX has a type for four bits, so this plane needs no table
                 nibbles = _padded(fields + offset).reshape(-1, 2, 2, 2)
                 narrow = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if offset else TensorProto.UINT4)
                 plane = self._cast(self.constant(nibbles, narrow), kind.dtype)
@@ -154,8 +167,8 @@ class _Expansion(Additions):
         masks = self._bytes(kept, 1)
         byte_rows = self._int64(256, 8)
 
-        # A weight's place among the stored values is the number of set bits in the bytes before its own, plus that
-        # within its own byte up to its own bit.
+        # A weight's place among the stored values is the number of set bits in the mask, up to and including its own
+        # bit. That is the count in all the earlier bytes (`before`), plus the count in its own byte (`within`).
         set_bits = self.node("ReduceSum", self._fields(1), self._int64(1, 2, 3))
         counts = self.node("Flatten", self.node("Gather", set_bits, masks))
         before = self.node("CumSum", counts, self._int32(0), exclusive=1)
@@ -164,10 +177,12 @@ class _Expansion(Additions):
         places = self.node("Add", before, self.node("Gather", within, masks))
         spread = self.node("Gather", stored, places)
 
-        has_where = kind.dtype in (np.float32, np.uint8)  # the other types' background is zero, so a product will do
-        bits = self._table(1, np.bool_ if has_where else kind.dtype)
+        # Put the background where the mask is clear. Float32 and uint8 use Where for that. The background of the
+        # other types is zero, so multiplying by the mask will do.
+        uses_where = kind.dtype in (np.float32, np.uint8)
+        bits = self._table(1, np.bool_ if uses_where else kind.dtype)
         present = self.node("Gather", self.node("Reshape", bits, byte_rows), masks)
-        if has_where:
+        if uses_where:
             return self.node("Where", present, spread, self.constant(kind.background, kind.dtype))
         return self.node("Mul", spread, present)
 
@@ -175,7 +190,7 @@ class _Expansion(Additions):
         """Store the weights as one stream, and add the nodes that give each back under its name and of its type."""
         values = np.concatenate([weight.ravel() for weight in weights.values()])
         whole = self._sparse(values, kind) if kind.sparse else self._dense(values, kind)
-        is_sliced = len(weights) > 1 or len(values) % 8
+        is_sliced = len(weights) > 1 or len(values) % 8  # an expanded stream is padded to a multiple of eight
         if is_sliced:
             whole = self.node("Reshape", whole, self._int64(-1))
         start = 0
@@ -205,7 +220,7 @@ def _in_streams(weights: dict[str, Array]) -> Iterator[dict[str, Array]]:
 
 
 def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
-    """Return a copy of the model in which each weight that gains by it is packed."""
+    """Return a copy of the model in which each weight is packed, if that makes the weight smaller."""
     model = deepcopy(model)
     graph = model.graph
     by_kind = defaultdict[_Kind, dict[str, Array]](dict)
@@ -227,5 +242,5 @@ def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
 
 
 def packing_overhead(weights: int, widths: int) -> int:
-    """Return the most bytes that the nodes take, for so many weights in so many different widths."""
+    """Return the most bytes that the expanding nodes take, for this many weights in this many different bit widths."""
     return _LEAST_SAVING * weights + _BYTES_PER_STREAM * widths

@@ -34,9 +34,10 @@ _FLOAT_LAYERS = (
 
 
 class Session(Runner):
-    """A session with default optimisation, as a user's would be: switching that off hides real faults.
+    """An ONNX Runtime session with the default optimisation, as a user's has. Switching that off hides real faults.
 
-    Without `fused`, each quantizer computes what ONNX defines, and no integer kernel of this processor takes over.
+    With `fused=False`, the quantizers are not fused into this processor's integer kernels, and each computes exactly
+    what ONNX defines. If `optimised_copy` is given, the optimised graph is written to that path.
     """
 
     def __init__(
@@ -47,8 +48,9 @@ class Session(Runner):
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or torch.get_num_threads()
-        options.log_severity_level = 4  # errors are raised too
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next
+        options.log_severity_level = 4  # log only fatal errors, since the others are raised as exceptions anyway
+        # Threads that go on spinning after a run would slow whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         if not fused:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if optimised_copy is not None:
@@ -67,7 +69,10 @@ class Session(Runner):
         return list(self.session.run(None, feed))
 
     def count_layers(self) -> LayerCounts:
-        """Count convs and matrix products by the arithmetic that they run in. Attention's own count as float."""
+        """Count the convs and matrix products that run on integers, and those that run in float.
+
+        The products within an attention, between its activations, count as float.
+        """
         operators = runtime_operators(self.path, fused=self.fused)
         return {
             "integer_layers": sum(operators[name] for name in _INTEGER_LAYERS),

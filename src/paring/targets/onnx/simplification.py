@@ -1,7 +1,8 @@
 """Simplifying a freshly exported graph, by rewrites that change no result.
 
-torch's own optimiser takes any constant within 1e-8 of zero for zero, and any within 1e-5 of one for one. It would
-delete the `+ 1e-9` that keeps a logarithm finite. The runtimes remove additions of an exact zero by themselves.
+torch's own optimiser is not used. It treats any constant within 1e-8 of zero as zero, and any within 1e-5 of one as
+one, so it would delete the `+ 1e-9` that keeps a logarithm finite. The runtimes remove additions of an exact zero by
+themselves.
 """
 
 import re
@@ -29,8 +30,9 @@ from paring.targets.onnx.graph_edits import (
 
 def simplify(model: onnx_ir.Model) -> None:
     """Fold constants, apply the exact rewrites, and store each constant once, in place."""
-    inexact = {id(rule) for rule in _no_op.rules} - {id(_no_op.dropout_zero_rule), id(_no_op.dropout_inference_rule)}
-    exact = [rule for rule in rewriter._DEFAULT_REWRITE_RULES if id(rule) not in inexact]
+    # Of the rules that remove an operator which does nothing, only those for dropout are exact.
+    inexact = set(_no_op.rules) - {_no_op.dropout_zero_rule, _no_op.dropout_inference_rule}
+    exact = [rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in inexact]
     passes.InlinePass()(model)
     optimizer.fold_constants(model, onnx_shape_inference=True)
     passes.RemoveUnusedNodesPass()(model)
@@ -50,9 +52,9 @@ def simplify(model: onnx_ir.Model) -> None:
 
 
 def use_global_pooling(graph: GraphProto) -> None:
-    """Write each mean over all spatial axes as a GlobalAveragePool, which ONNX Runtime can run on integers.
+    """Write each mean over all spatial axes as a GlobalAveragePool.
 
-    It has no integer ReduceMean.
+    ONNX Runtime can run that operator on integers, but has no integer ReduceMean.
     """
     constants = constants_of(graph)
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in (*graph.value_info, *graph.input)}
@@ -83,7 +85,7 @@ def _shorten_names(graph: GraphProto) -> None:
 
 
 def tidy(graph: GraphProto) -> None:
-    """Drop stack traces, which hold local paths, and all that only takes space. Name weights by their layers."""
+    """Drop the stack traces, which hold local paths, and whatever else only takes space. Shorten the names."""
     # The TorchScript exporter stores equal tensors once, with an Identity for each further name.
     constants = initializers_of(graph)
     bypass(graph, [node for node in nodes_of(graph, "Identity") if node.input[0] in constants])

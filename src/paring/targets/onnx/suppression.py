@@ -11,14 +11,20 @@ from paring.targets.onnx.graph_edits import rename_values
 
 
 def add_suppression(graph: GraphProto, settings: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> None:
-    """Replace the outputs `boxes`, as shares, and `scores`, which have these `shapes`, by what NMS leaves of them.
+    """Replace the graph's outputs `boxes` and `scores` by the detections that non-maximum suppression leaves.
 
-    The best `candidates` are taken: pairs of a box and a class, or with `best_only` boxes with their best class. Among
-    those of one class, a box is dropped if it overlaps a better one by over `iou`. The graph then gives the `most` best
-    as `boxes` in the pixels of `size`, `scores` and `labels`. Unused places, and any below `least_score`, score 0.
+    `shapes` has the shapes of those two outputs. The old boxes are in shares of the image's width and height. The
+    steps follow these keys of `settings`:
+
+    - `candidates`: so many of the best pairs of a box and a class are considered. With `best_only`, each box is paired
+      only with its best class.
+    - `iou`: a box is dropped if it overlaps a better box of the same class by more than this.
+    - `most`: the graph gives so many detections, the best first, as `boxes`, `scores` and `labels`.
+    - `size`: the new boxes are in the pixels of an image of this height and width.
+    - `least_score`: a detection that does not score above this gets a score of 0, as the unused places do.
     """
-    _, count, classes = shapes[1]
-    has_boxes_for_each_class = len(shapes[0]) == 4
+    boxes_shape, (_, count, classes) = shapes
+    has_boxes_for_each_class = len(boxes_shape) == 4
     rename_values(graph, {"boxes": "all_boxes", "scores": "all_scores"})
 
     def constant(value: Any, dtype: Any = np.int64) -> str:
@@ -46,30 +52,33 @@ def add_suppression(graph: GraphProto, settings: Mapping[str, Any], shapes: Sequ
         return op("GatherND", table, unsqueezed(indices, 2), batch_dims=1)
 
     # Take the candidates.
-    taken = min(settings["candidates"], count if settings["best_only"] else count * classes)
-    most = min(settings["most"], taken)
+    candidates = min(settings["candidates"], count if settings["best_only"] else count * classes)
+    most = min(settings["most"], candidates)
     boxes = op("Reshape", "all_boxes", constant([0, -1, 4]))
     if settings["best_only"]:
-        scores, indices = top(op("ReduceMax", "all_scores", constant([2]), keepdims=0), taken)
+        scores, indices = top(op("ReduceMax", "all_scores", constant([2]), keepdims=0), candidates)
         labels = op("GatherElements", op("ArgMax", "all_scores", axis=2, keepdims=0), indices, axis=1)
     else:
-        scores, indices = top(op("Reshape", "all_scores", constant([0, -1])), taken)
+        scores, indices = top(op("Reshape", "all_scores", constant([0, -1])), candidates)
         labels = op("Mod", indices, constant(classes))
         if not has_boxes_for_each_class:
             indices = op("Div", indices, constant(classes))
     boxes = rows(boxes, indices)
 
-    # Suppress. Each class gets a region of its own, so that one pass serves all.
-    apart = op("Add", boxes, unsqueezed(op("Cast", labels, to=TensorProto.FLOAT), 2))
+    # Suppress. Each box is shifted by its class's number, which moves the classes apart, so that one pass serves all.
+    shifted_boxes = op("Add", boxes, unsqueezed(op("Cast", labels, to=TensorProto.FLOAT), 2))
+    # These are the most boxes to keep, the largest overlap, and a least score that excludes no candidate.
     limits = constant([most]), constant([settings["iou"]], np.float32), constant([-1], np.float32)
-    chosen = op("NonMaxSuppression", apart, unsqueezed(scores, 1), *limits)
+    chosen = op("NonMaxSuppression", shifted_boxes, unsqueezed(scores, 1), *limits)
 
     # Give the suppressed candidates a score of zero, and keep the best of all.
+    # A row of `chosen` is (sample, class, candidate), of which the first and the last give its place in `scores`.
     places = op("Gather", chosen, constant([0, 2]), axis=1)
     zero = constant(0, np.float32)
     surviving = op("ScatterND", op("Mul", scores, zero), places, op("GatherND", scores, places))
     best, indices = top(surviving, most)
-    op("Mul", rows(boxes, indices), constant(list(settings["size"][::-1]) * 2, np.float32), name="boxes")
+    height, width = settings["size"]
+    op("Mul", rows(boxes, indices), constant([width, height, width, height], np.float32), name="boxes")
     op("Where", op("Greater", best, constant(settings["least_score"], np.float32)), best, zero, name="scores")
     op("GatherElements", labels, indices, axis=1, name="labels")
 

@@ -5,14 +5,15 @@ from paring.records.summaries import Summary, is_faster, speeds_in
 
 
 def feed_of(summary: Summary) -> str:
-    """Return the dict of a file's inputs, as Python."""
+    """Return the Python source of a dict that feeds a file's inputs, such as `{'input': x}`."""
     return "{" + ", ".join(f"{name!r}: x{index or ''}" for index, name in enumerate(summary["file"]["inputs"])) + "}"
 
 
 def _load_costs(summary: Summary) -> str | None:
-    """Return what loading the file and its packed twin takes, if that was measured."""
+    """Return a sentence on the memory and time that loading the file and its packed copy takes, if measured."""
     exported = summary["exported"]
     file = summary["file"]
+    # Each file's name, under the prefix that its figures have in the summary.
     names = {"": target_in(summary).file_name, "packed_": file.get("smallest")}
     costs = [
         f"{name} takes {exported[f'{prefix}load_bytes'] / 1e6:,.0f} MB and {exported[f'{prefix}load_ms']:,.0f} ms"
@@ -21,26 +22,26 @@ def _load_costs(summary: Summary) -> str | None:
     ]
     if not costs:
         return None
-    passed_over = file.get("smallest", file["name"]) != file["name"]
-    advice = f" export.smallest=true ships that one, of {exported['packed_bytes']:,} bytes." if passed_over else ""
+    ships_larger = file.get("smallest", file["name"]) != file["name"]
+    advice = f" export.smallest=true ships that one, of {exported['packed_bytes']:,} bytes." if ships_larger else ""
     return f"To load, {'; '.join(costs)}.{advice}"
 
 
 def _time_advice(summary: Summary) -> str | None:
-    """Return where zeros or bits buy no time, and what would."""
+    """Return advice on what would make the file faster, if its zeros or its fewer bits save only bytes."""
     layers = summary["layers"]
     exported = summary["exported"]
     quant = summary["config"]["quant"]
     bits = {layer["weight_bits"] for layer in layers} - {32}
     faster = is_faster(speeds_in(summary))
-    idle = []
+    useless = []
     if any(layer["masked"] for layer in layers):
-        idle.append("zeros")
+        useless.append("zeros")
     if faster and min(bits, default=8) < 7:
-        idle.append("bits below 8")
+        useless.append("bits below 8")
     if bits and not faster:
-        idle.append("fewer bits")
-    if not idle:
+        useless.append("fewer bits")
+    if not useless:
         return None
     shrunk = summary["compressed"]["macs"] < summary["dense"]["macs"]
     cures = ["a lower shrink.macs" if shrunk else "shrink=channels"]
@@ -50,8 +51,8 @@ def _time_advice(summary: Summary) -> str | None:
         cures.append("integer kernels (quant.activation_bits=8, symmetric weights without groups, folded norms)")
     elif max(bits) == 8 and quant["weight_bits"] == 8 == quant["activation_bits"] and not faster:
         cures.append("quant.weight_bits=7")
-    where = summary["file"]["measured_in"]
-    return f"Here {' and '.join(idle)} buy no time in {where}, only bytes. For speed, use {' or '.join(cures)}."
+    runtime = summary["file"]["measured_in"]
+    return f"Here {' and '.join(useless)} buy no time in {runtime}, only bytes. For speed, use {' or '.join(cures)}."
 
 
 def notes_on_kernels(summary: Summary) -> list[str]:

@@ -18,6 +18,7 @@ _LAYERS = ("Convolution", "GroupConvolution", "FullyConnected", "MatMul", "Decon
 def import_openvino() -> Any:
     """Import OpenVINO without its model converter, whose import reports to Intel."""
     converter = "openvino.tools.ovc"
+    # An entry of None makes Python refuse to import the module.
     blocked = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
     try:
         import openvino
@@ -35,8 +36,9 @@ def import_openvino() -> Any:
 def _core() -> Any:
     """Return the one OpenVINO core of this process.
 
-    Each core swaps in a signal stack of its own, and when two close out of turn, the second puts back the first's,
-    which is freed. The next Ctrl-C is then a segmentation fault.
+    Each core installs a signal stack of its own, and restores the previous one when it closes. If two cores close in
+    the wrong order, the second restores the first core's stack, which has been freed. The next Ctrl-C is then a
+    segmentation fault.
     """
     return import_openvino().Core()
 
@@ -53,10 +55,11 @@ class OpenVinoSession(Runner):
         }
         self.compiled = _core().compile_model(model, "CPU", settings)
         self.request = self.compiled.create_infer_request()
+        # A port may have several names, of which the shortest is taken.
         self.names = [min(port.names, key=len) for port in model.inputs]
         self.output_names = [min(port.names, key=len) for port in model.outputs]
-        first = model.inputs[0].partial_shape
-        self.one_at_a_time = len(first) > 0 and first[0].is_static and first[0].get_length() == 1
+        first_shape = model.inputs[0].partial_shape
+        self.one_at_a_time = len(first_shape) > 0 and first_shape[0].is_static and first_shape[0].get_length() == 1
 
     def run(self, feed: Feed) -> list[Any]:
         return list(self.request.infer(list(feed.values())).to_tuple())

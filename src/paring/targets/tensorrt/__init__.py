@@ -1,4 +1,4 @@
-"""TensorRT. Paring keeps its rules, and scores the file in ONNX Runtime."""
+"""TensorRT. Paring does not run it, but checks the file against its rules and scores the file in ONNX Runtime."""
 
 import shlex
 from collections.abc import Callable
@@ -9,11 +9,14 @@ from paring.plugins.target import Target
 from paring.records.summaries import Summary
 from paring.targets.onnx.standalone import load
 
-_LARGEST_BATCH = 32  # that the engine is built for, unless the usual one is larger
+_LARGEST_BATCH = 32  # the engine is built for batches up to this size, or up to the usual batch if that is larger
 
 
 def _shapes(summary: Summary, samples: int, choose: Callable[[int, int], int]) -> str:
-    """Return the inputs' shapes as trtexec reads them. `choose` sizes a dynamic axis, from its usual and largest."""
+    """Return the inputs' shapes for a batch of `samples`, as trtexec reads them.
+
+    `choose` takes the usual and the largest size of a dynamic axis, and returns the size to use.
+    """
     file = summary["file"]
     described = []
     for name, shape in file["inputs"].items():
@@ -21,8 +24,9 @@ def _shapes(summary: Summary, samples: int, choose: Callable[[int, int], int]) -
             continue
         sizes = list(shape)
         for axis, largest in file.get("axes", {}).get(name, {}).items():
-            usual = shape[int(axis) % len(shape)]
-            sizes[int(axis) % len(shape)] = choose(usual, largest or usual)
+            index = int(axis) % len(shape)
+            usual = shape[index]
+            sizes[index] = choose(usual, largest or usual)
         if sizes[0] == 1:
             sizes[0] = samples
         described.append(f"{name}:{'x'.join(map(str, sizes))}")

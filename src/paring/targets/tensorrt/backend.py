@@ -15,14 +15,15 @@ from paring.targets.onnx.runtime import Session
 def _violations(graph: GraphProto) -> Iterator[str]:
     """Yield a rule each time that a node breaks it."""
     constants = initializers_of(graph)
-    integers = {node.output[0] for node in nodes_of(graph, "QuantizeLinear")}
-    transposed = {node.input[1] for node in nodes_of(graph, "ConvTranspose")}
+    integer_activations = {node.output[0] for node in nodes_of(graph, "QuantizeLinear")}
+    transposed_weights = {node.input[1] for node in nodes_of(graph, "ConvTranspose")}
     for node in graph.node:
         if node.op_type not in QUANTIZERS:
-            if integers.intersection(node.input):
+            if integer_activations.intersection(node.input):
                 yield "only DequantizeLinear may take integer activations"
             continue
-        weight, scale, zero_point = map(constants.get, [*node.input, ""][:3])  # the zero point may be left out
+        # An input that is no constant becomes None here, as an activation does, or a zero point that is left out.
+        weight, scale, zero_point = map(constants.get, [*node.input, ""][:3])
         typed = [zero_point, weight] if node.op_type == "DequantizeLinear" else [zero_point]
         if {tensor.data_type for tensor in typed if tensor} != {TensorProto.INT8}:
             yield "every quantized tensor must be int8"
@@ -33,7 +34,7 @@ def _violations(graph: GraphProto) -> Iterator[str]:
         if scale and to_array(scale).size != 1:
             if not weight:
                 yield "an activation must have one scale"
-            output_axis = 1 if node.output[0] in transposed else 0
+            output_axis = 1 if node.output[0] in transposed_weights else 0
             if attributes_of(node) != {"axis": output_axis}:
                 yield "a weight's scales must run along its output channels"
 

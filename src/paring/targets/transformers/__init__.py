@@ -17,8 +17,8 @@ def _check(config: Config) -> None:
     """Refuse rounded activations and FP8, unless they are in the one scheme that the folder can describe."""
     if not rounds_inputs(config) and config.quant.format != "fp8":
         return
-    widths = [entry.get(key, 8) for entry in widths_in(config) for key in ("weight_bits", "activation_bits")]
-    if not_in_one_shot(config) or has_groups(config) or config.quant.size_budget or set(widths) != {8}:
+    bit_widths = [entry.get(key, 8) for entry in widths_in(config) for key in ("weight_bits", "activation_bits")]
+    if not_in_one_shot(config) or has_groups(config) or config.quant.size_budget or set(bit_widths) != {8}:
         raise ParingError(
             "a language model's activations stay float, but for quant=ptq with 8 bits for weights and activations "
             "alike, and one symmetric scale for each output"

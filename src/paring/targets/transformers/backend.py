@@ -1,4 +1,4 @@
-"""Which formats a folder for transformers and vLLM can hold."""
+"""The backend that writes a folder for transformers and vLLM, and chooses among the formats that it can hold."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -19,21 +19,29 @@ from paring.models.language_models import folder_settings, load_language_model
 from paring.targets.transformers.model_folder import ModelFolder, packing, packs
 from paring.targets.weights.backend import WeightsBackend
 
-WITH_ZERO_POINTS = (4, 8)  # the widths at which vLLM has kernels for them
-_HEADER_BYTES = 90  # at most, for a tensor's type, shape and place in its file
+WITH_ZERO_POINTS = (4, 8)  # the bit widths at which vLLM has kernels for weights with zero points
+_HEADER_BYTES = 90  # the most that a tensor's type, shape and offsets take in its file's header
 
 
 def format_for(name: str, inputs: int, bits: int, settings: PluginConfig, dtype: torch.dtype) -> IntegerFormat:
-    """Return the format that the `quant` settings give a layer. A group as wide as its inputs is a whole row."""
+    """Return the format that the `quant` settings give a layer with this many `inputs`.
+
+    If a group would cover all the inputs, the format has no groups, but one scale for each row.
+    """
     packing()  # so that a missing package is reported before any work
-    size = None
+    group_size = None
     if settings.group_size and settings.group_size < inputs:
-        size = settings.group_size
-        if inputs % size:
-            fitting = max(smaller for smaller in range(1, size) if inputs % smaller == 0 and smaller.bit_count() == 1)
-            raise ParingError(f"quant.group_size={size} does not divide the {inputs:,} inputs of {name}; try {fitting}")
-    kind = Fp8Format if settings.format == "fp8" else IntegerFormat
-    return kind(bits, size, settings.symmetric, dtype, bool(settings.activation_bits))
+        group_size = settings.group_size
+        if inputs % group_size:
+            # Suggest the largest smaller power of two that divides the inputs.
+            fitting = max(
+                smaller for smaller in range(1, group_size) if inputs % smaller == 0 and smaller.bit_count() == 1
+            )
+            raise ParingError(
+                f"quant.group_size={group_size} does not divide the {inputs:,} inputs of {name}; try {fitting}"
+            )
+    format_class = Fp8Format if settings.format == "fp8" else IntegerFormat
+    return format_class(bits, group_size, settings.symmetric, dtype, bool(settings.activation_bits))
 
 
 class FolderBackend(WeightsBackend):
@@ -60,13 +68,17 @@ class FolderBackend(WeightsBackend):
         grid = layer.weight_quantizer.grid(layer.masked_weight())
         scale, low, _ = (form.groups(part.expand_as(weight))[..., 0] for part in grid)
         zeros = torch.full_like(scale, form.middle) if form.symmetric else -low
-        found = form.coded(weight, {"scales": scale, "zeros": zeros})
-        if not torch.allclose(found.weight(), weight, 1e-4, 0):
+        coded = form.coded(weight, {"scales": scale, "zeros": zeros})
+        if not torch.allclose(coded.weight(), weight, 1e-4, 0):
             raise ParingError(f"the grid of {name} is not the one that quant.group_size and quant.symmetric describe")
-        return found.rescaled(torch.ones_like(scale))
+        return coded.rescaled(torch.ones_like(scale))  # multiplying by one only rounds the scales
 
     def _format(self, name: str, inputs: int, bits: int) -> IntegerFormat:
-        """Return a layer's format at these bits. It is symmetric where zero points would not load."""
+        """Return a layer's format at these bits.
+
+        It is symmetric wherever zero points would not load: in a mixture's experts, whose layers are marked `routed`,
+        and at the bit widths for which vLLM has no such kernel.
+        """
         form = format_for(name, inputs, bits, self.language.quant, self.stack.dtype)
         if hasattr(self.stack.model.get_submodule(name), "routed") or bits not in WITH_ZERO_POINTS:
             return replace(form, symmetric=True)
@@ -84,7 +96,10 @@ class FolderBackend(WeightsBackend):
         return [*(self._format(name, inputs, bits) for bits in narrower), widest]
 
     def format_group(self, name: str) -> str:
-        """Group q, k and v, and gate and up, which vLLM joins into one matrix each. All experts are one group."""
+        """Return the same key for the layers that vLLM joins into one matrix.
+
+        It joins an attention's q, k and v projections, and also the gate and up projections. All experts share one key.
+        """
         if EXPERT.match(name):
             return "experts"
         return re.sub(r"\.[kv]_proj$", ".q_proj", re.sub(r"\.up_proj$", ".gate_proj", name))
@@ -95,8 +110,8 @@ class FolderBackend(WeightsBackend):
             return self.stack.dense_bytes
         if not all(packs(model.get_submodule(name), self._format(name, 1, 8)) for name in forms):
             raise ParingError("quant.size_budget cannot be met, since only plain linear layers can be packed")
-        state = model.state_dict()
-        total: float = self.stack.bytes + sum(len(key) + _HEADER_BYTES for key in state)
+        # Start from all the tensors, and take away the removed blocks and the weights that will be packed.
+        total: float = self.stack.bytes + sum(len(key) + _HEADER_BYTES for key in model.state_dict())
         total -= sum(tensor.nbytes for index in removed for tensor in self.stack.blocks[index].state_dict().values())
         added_tensors = 2 if self.language.quant.symmetric else 3  # the scales, the shape and any zero points
         for name in forms:

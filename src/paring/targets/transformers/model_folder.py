@@ -34,7 +34,9 @@ def packing() -> Any:
 def packs(layer: nn.Module, form: IntegerFormat) -> bool:
     """Return whether transformers can load this layer packed.
 
-    It gives a packed `Conv1D` random weights, fails on an embedding or a subclass, and drops an expert's zero points.
+    transformers gives a packed `Conv1D` random weights, fails on a packed embedding or subclass of `nn.Linear`, and
+    drops the zero points of a mixture's expert, whose layers are marked `routed`. A layer is marked `unpackable` if the
+    model's initialisation reads its `weight`, which a packed layer lacks.
     """
     if hasattr(layer, "routed"):
         return form.symmetric and not form.rounds_inputs
@@ -76,7 +78,7 @@ def _config_group(form: IntegerFormat, targets: list[str]) -> PlainData:
 
 
 def _install(partial: Path, folder: Path) -> None:
-    """Replace what Paring wrote in `folder` by the files in `partial`. `config.json` comes last."""
+    """Replace the files that Paring wrote in `folder` by those in the folder `partial`. `config.json` is moved last."""
     manifest = Manifest(folder.parent)
     files = {
         f"{folder.name}/{file.relative_to(partial).as_posix()}": file for file in partial.rglob("*") if file.is_file()
@@ -94,18 +96,18 @@ class ModelFolder(Writer):
 
     tensors: NamedTensors = field(default_factory=dict)
     formats: dict[tuple[IntegerFormat, bool], list[str]] = field(default_factory=dict)
-    """The layers of each format, with experts apart."""
+    """The names of the packed layers, by their format and by whether they are experts."""
     packs_experts = True
-    """Experts load only if all are packed or none is."""
+    """False once an expert could not be packed. Experts load only if all of them are packed, or none is."""
 
     def add(self, key: str, tensor: Tensor) -> None:
         self.tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         self.expect(key, tensor)
 
     def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
-        self.add(
-            f"{name}.weight", transposed_if_needed(layer, dequantized(weight)).to(self.stack.dtype) + 0.0
-        )  # -0.0 would zip worse
+        # The plain weight is always added, since the loaded folder is compared with it. Packed tensors replace it
+        # below. Adding zero turns -0.0, which would zip worse, into 0.0.
+        self.add(f"{name}.weight", transposed_if_needed(layer, dequantized(weight)).to(self.stack.dtype) + 0.0)
         if not isinstance(weight, Coded):
             return
         form = cast(IntegerFormat, weight.form)
@@ -140,7 +142,8 @@ class ModelFolder(Writer):
             if tensor.dim() == 2 and key.endswith(".weight")
         )
         packed = {name for names in self.formats.values() for name in names}
-        ignored = dict.fromkeys(name for name in (*layers, "lm_head") if name not in packed)  # vLLM wants each named
+        # vLLM needs every layer that is not packed to be listed by name.
+        ignored = dict.fromkeys(name for name in (*layers, "lm_head") if name not in packed)
         described = QuantizationConfig(
             config_groups=groups,
             format=groups["group_0"]["format"],
@@ -149,28 +152,39 @@ class ModelFolder(Writer):
         )
         return {**described.model_dump(mode="json"), "version": __version__}
 
-    def _as_first_published(self) -> NamedTensors:
-        """Return the tensors under the names that a mixture's original checkpoint has, which vLLM expects."""
+    def _original_keys(self) -> dict[str, str]:
+        """Return a map from the model's keys to the keys that its original checkpoint has.
+
+        transformers renames a mixture's tensors and stacks its experts while loading. It can undo that on a state
+        dict, but does not say which key became which. So each tensor is replaced by its own number, and the numbers
+        are read back from the result. A key whose tensor stays stacked with others is left out of the map.
+        """
         from transformers.core_model_loading import revert_weight_conversion
 
-        if self.formats and not any(routed for _, routed in self.formats):
-            return stacked_again(self.tensors)  # or transformers would take the experts for packed ones, and fail
-        # A number stands in for each tensor, so that it shows which name the conversion gives to which key.
         keys = list(self.digests)
         numbered = stacked_again({key: torch.tensor([[number]]) for number, key in enumerate(keys)})
-        names = {
-            keys[int(number)]: key
-            for key, number in revert_weight_conversion(self.stack.model, numbered).items()
+        return {
+            keys[int(number)]: original_key
+            for original_key, number in revert_weight_conversion(self.stack.model, numbered).items()
             if number.numel() == 1
         }
-        published = {}
+
+    def _mixture_tensors(self) -> NamedTensors:
+        """Return the tensors of a mixture of experts under the keys of its original checkpoint, which vLLM expects.
+
+        The exception is a model in which other layers are packed but the experts are not. Its experts are stacked
+        instead, since transformers would otherwise take them for packed ones, and fail.
+        """
+        if self.formats and not any(is_expert for _, is_expert in self.formats):
+            return stacked_again(self.tensors)
+        original_keys = self._original_keys()
+        renamed = {}
         for key, tensor in self.tensors.items():
-            layer, weight, suffix = key.rpartition(".weight")
-            if weight:  # a packed weight's tensors, such as `weight_scale`, follow the weight's name
-                published[names.get(layer + weight, layer + weight) + suffix] = tensor
-            else:
-                published[names.get(key, key)] = tensor
-        return published
+            # A packed weight's tensors, such as `weight_scale`, are renamed as its `weight` would be.
+            layer, weight, _ = key.rpartition(".weight")
+            stem = layer + weight if weight else key
+            renamed[original_keys.get(stem, stem) + key.removeprefix(stem)] = tensor
+        return renamed
 
     def write(self, path: Path) -> None:
         """Write the folder. It does not load until `config.json` is there, which comes last."""
@@ -184,7 +198,7 @@ class ModelFolder(Writer):
         config = copy.deepcopy(self.config)
         config.dtype = self.stack.dtype
         config.architectures = config.architectures or [type(model).__name__]
-        vars(config).pop("is_text_part", None)
+        vars(config).pop("is_text_part", None)  # Paring's own mark on the text part of a larger model
         if self.formats:
             config.quantization_config = self._quantization()
         if model.is_remote_code():
@@ -193,9 +207,9 @@ class ModelFolder(Writer):
             if part is not None:
                 part.save_pretrained(partial)
         if any(map(EXPERT.match, self.digests)):
-            self.tensors = self._as_first_published()
+            self.tensors = self._mixture_tensors()
         save_torch_state_dict(self.tensors, partial)
         self.tensors = {}
-        for file in partial.glob("*.safetensors"):  # safetensors leaves them to their owner alone
+        for file in partial.glob("*.safetensors"):  # safetensors makes its files readable only by their owner
             shutil.copymode(partial / "config.json", file)
         _install(partial, path)

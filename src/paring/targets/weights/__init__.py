@@ -1,1 +1,1 @@
-"""What the targets share whose runtime has its own code for a language model, and so takes its weights alone."""
+"""Code shared by the targets whose runtime implements language models itself, and so needs only their weights."""

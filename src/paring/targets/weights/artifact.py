@@ -22,9 +22,9 @@ from paring.targets.artifact import Artifact, Split, Written
 
 
 class LanguageArtifact(Artifact):
-    """A file whose outputs are the last block's states for each window.
+    """A language model's file. Running it on a split gives the last block's hidden states for each window.
 
-    `load` gives the model with its weights unpacked.
+    `load` is a function that returns the model with its weights unpacked.
     """
 
     rows: list[LayerRow]
@@ -42,10 +42,11 @@ class LanguageArtifact(Artifact):
         self.windows: dict[str, Tensor] = {}
         """The tokens that were scored, for each split."""
         self.simulated: dict[str, list[Scored]] = {}
-        """Each window's sums from the file's weights alone, for each split."""
+        """For each split, each window's sums as PyTorch computes them from the file's weights."""
         self.answers: dict[str, str] = {}
         self.divergences = torch.zeros(3, dtype=torch.float64)
-        """The summed divergence in the runtime, the same from the weights alone, and the positions of both."""
+        """Three totals over the windows scored so far: the divergence from the dense model in the runtime, that
+        divergence as PyTorch computes it from the file's weights, and the number of positions."""
 
     @cached_property
     def model(self) -> Any:
@@ -64,7 +65,7 @@ class LanguageArtifact(Artifact):
         return {"bytes": self.size}
 
     def ask(self) -> None:
-        """Keep the model's answers to a few prompts. This must come before it is taken apart into its blocks."""
+        """Generate and keep the model's answers to a few prompts. Call this before `stack` takes the model apart."""
         self.answers = greedy_answers(self.model, self.tokenizer, positions_in(self.model.config))
 
     def sample_answers(self) -> dict[str, str]:

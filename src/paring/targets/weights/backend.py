@@ -14,7 +14,7 @@ from paring import migrations
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.window_scores import FinalStates, window_sums
-from paring.calibration.blockwise.work import Outcome, Work
+from paring.calibration.blockwise.work import Outcome
 from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError, name_some
 from paring.formats.coded import Coded, Format
@@ -43,7 +43,9 @@ from paring.targets.weights.writer import Writer
 class WeightsBackend(Backend, ABC):
     """A backend whose file holds a language model's weights.
 
-    `write_dense` takes the dense model apart as `stack`. The methods and `write` then work from that.
+    `write_dense` must be called before anything else is written. It sets `language`, and takes the dense model apart
+    into its blocks as `stack`. The compression methods and `write` then work from those two. A backend that only opens
+    a file, outside a run, has neither attribute.
     """
 
     writer_class: type[Writer]
@@ -53,13 +55,14 @@ class WeightsBackend(Backend, ABC):
 
     @abstractmethod
     def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
-        """Return the model in a file, with its weights unpacked. Only a `trusted` one may run code."""
+        """Return the model in a file, with its weights unpacked. Only a `trusted` file may run code that it brings."""
 
     @abstractmethod
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
         """Return the formats that a layer can take, from the narrowest up to the one that it gets without a budget.
 
-        `bits` are the layer's own, if it has any. A layer that can take none stays as it is.
+        `bits` is the bit width that was set for this layer in particular, or None. If the result is empty, the layer is
+        not quantized.
         """
 
     @abstractmethod
@@ -68,7 +71,7 @@ class WeightsBackend(Backend, ABC):
 
     @abstractmethod
     def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
-        """Return the file's size, less the weights of the layers in `forms` and the `removed` blocks."""
+        """Return the file's size without the weights of the layers named in `forms`, or the `removed` blocks."""
 
     def together(self, names: Collection[str]) -> Iterable[list[str]]:
         """Divide layers into the sets that the runtime needs in one format."""
@@ -81,7 +84,10 @@ class WeightsBackend(Backend, ABC):
         """Change the dense model as the runtime needs, without changing what it computes."""
 
     def needs_every_block(self, config: Any) -> str | None:
-        """Return why the runtime would misread a model that has lost blocks and so has this configuration."""
+        """Return why the runtime would misread the model after it has lost blocks, or None if it would not.
+
+        `config` is the model's configuration without those blocks.
+        """
         return None
 
     def coded(self, name: str, layer: CompressedLayer) -> Coded:
@@ -95,21 +101,26 @@ class WeightsBackend(Backend, ABC):
     def outcome_of(self, model: nn.Module) -> Outcome:
         """Return the weights of the layers that callbacks have acted on."""
         masks = recipe_of(model).get("masks", {})
-        found = Outcome(patterns={name: entry["pattern"] for name, entry in masks.items()})
+        outcome = Outcome(patterns={name: entry["pattern"] for name, entry in masks.items()})
         for name, layer in compressed_layers(model).items():
             if layer.weight_quantizer is not None:
-                found.results[name] = self.coded(name, layer)
+                outcome.results[name] = self.coded(name, layer)
             elif name in masks:
-                found.results[name] = layer.deployed().weight
-        return found
+                outcome.results[name] = layer.deployed().weight
+        return outcome
 
     def from_blocks(self, outcomes: BlockOutcomes | None) -> Writer:
-        """Gather each block's outcome, and free the dense block. Without `outcomes`, gather the dense model."""
+        """Return a writer that holds the compressed weights in `outcomes`, or the dense weights if that is None.
+
+        With `outcomes`, each dense block is freed as soon as the writer has its compressed weights. A removed block is
+        left out, and the later blocks are renumbered. If the runtime would misread that, it is written as an empty
+        block.
+        """
         stack = self.stack
-        work = outcomes.work if outcomes else Work()
-        cause = self.needs_every_block(stack.config_without(work.removed)) if work.removed else None
-        gone = [] if cause else work.removed
-        writer = self.writer_class(stack, self.language, stack.config_without(gone))
+        removed = outcomes.work.removed if outcomes else []
+        cause = self.needs_every_block(stack.config_without(removed)) if removed else None
+        left_out = [] if cause else removed
+        writer = self.writer_class(stack, self.language, stack.config_without(left_out))
         outside = {
             name: stack.model.get_submodule(name) for name in candidates(stack.model) if not stack.in_blocks(name)
         }
@@ -117,25 +128,26 @@ class WeightsBackend(Backend, ABC):
         def outcome(part: int | str) -> Outcome:
             return outcomes.read(part) if outcomes else Outcome()
 
-        remaining = [index for index in range(len(stack)) if index not in gone]
-        for place, index in enumerate(remaining):
+        remaining = [index for index in range(len(stack)) if index not in left_out]
+        for new_index, index in enumerate(remaining):
             block = stack.blocks[index]
-            old = stack.prefix(index)
-            new = stack.prefix(place)
-            if index in work.removed:
-                writer.add_empty(new, block)
+            old_prefix = stack.prefix(index)
+            new_prefix = stack.prefix(new_index)
+            if index in removed:
+                writer.add_empty(new_prefix, block)
                 remark = f"it stays in the file as an empty block, which saves bytes but little time, since {cause}"
-                note_fallback(stack.model, old[:-1], remark, method="shrink")
+                note_fallback(stack.model, old_prefix[:-1], remark, method="shrink")
                 continue
-            writer.add_part(linear_layers(block), block.state_dict(), outcome(index), old, new)
+            writer.add_part(linear_layers(block), block.state_dict(), outcome(index), old_prefix, new_prefix)
             if outcomes:
                 stack.release(index)
         writer.add_part(outside, stack.outside, outcome(OUTSIDE))
         return writer
 
     def _from_whole(self, model: Any) -> Writer:
-        """Gather a model that the methods have acted on as a whole."""
+        """Return a writer that holds the weights of a model that was compressed as a whole, and not block by block."""
         writer = self.writer_class(self.stack, self.language, model.config)
+        # A tied parameter has several keys, and is written only under the first.
         repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
         state = {
             key: tensor.to(self.stack.dtype) if tensor.is_floating_point() else tensor
@@ -147,13 +159,15 @@ class WeightsBackend(Backend, ABC):
 
     def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
         """Return the artifact of the model that `load` gives, on the run's device or else on the best one here."""
-        if hasattr(self, "language"):
-            return LanguageArtifact(path, load, tokenizer, self.language.device)
-        return LanguageArtifact(path, load, tokenizer, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        if hasattr(self, "language"):  # within a run
+            device = self.language.device
+        else:
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return LanguageArtifact(path, load, tokenizer, device)
 
     @torch.no_grad()
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> LanguageArtifact:
-        """Take the dense model apart. It is scored as it is in memory, so it needs no file."""
+        """Set `language` and `stack` from the dense model. No file is written, since the model is scored in memory."""
         graph = graphs["model"]
         assert graph.options.language is not None
         self.language = graph.options.language
@@ -161,7 +175,7 @@ class WeightsBackend(Backend, ABC):
         dense.ask()
         self.prepare(graph.model)
         self.stack = dense.stack
-        if self.language.dtype is not None:  # it is held in float32
+        if self.language.dtype is not None:  # the model is held in float32, at 4 bytes a value, but ships in this type
             self.stack.dtype = self.language.dtype
             self.stack.dense_bytes = self.stack.dense_bytes * self.language.dtype.itemsize // 4
         dense.size = self.stack.dense_bytes
@@ -179,8 +193,8 @@ class WeightsBackend(Backend, ABC):
         artifact.rows = writer.rows
         artifact.written.figures["sparsity"] = zero_share(writer.rows)
         artifact.ask()
-        if other := writer.differences(artifact.stack.model):
-            raise ParingError(f"{path} gives back other values than were written, for {name_some(other, 3)}")
+        if differing := writer.differences(artifact.stack.model):
+            raise ParingError(f"{path} gives back other values than were written, for {name_some(differing, 3)}")
         return artifact
 
     def open(self, files: Mapping[str, Path], *, threads: int | None = None) -> LanguageArtifact:
@@ -202,56 +216,63 @@ class WeightsBackend(Backend, ABC):
         return self.artifact_of(path, lambda: model, tokenizer)
 
     def metadata(self, path: Path) -> PlainData:
-        """Return how the model's text is prepared. The file does not say, so a run's summary beside it is read."""
+        """Return how the model's text is prepared. The file does not say, so this reads the run's summary beside it."""
         task = next(task for task in TASKS.values() if "language model" in task.needs)
-        steps = {"sequence_length": None, "start_token": True}
+        preprocessing = {"sequence_length": None, "start_token": True}
         summary_file = path.with_name("summary.json")
         if summary_file.is_file():
             summary = read_mapping(summary_file)
-            steps["sequence_length"] = summary["preprocessing"]["sequence_length"]
-            steps["start_token"] = migrations.has_start_token(summary, path)
-        return {"task": {"kind": task.name}, "target": self.target.name, "classes": [], "preprocessing": steps}
+            preprocessing["sequence_length"] = summary["preprocessing"]["sequence_length"]
+            preprocessing["start_token"] = migrations.has_start_token(summary, path)
+        return {"task": {"kind": task.name}, "target": self.target.name, "classes": [], "preprocessing": preprocessing}
 
     @torch.no_grad()
     def _scored(self, split: Split, reference: Any, finals: Sequence[FinalStates]) -> list[Iterable[Scored]]:
-        """Score the reference and then each of the `finals`, which are also compared with it."""
+        """Return the scored windows of the `reference` artifact, and then those of each of the `finals`.
+
+        Each of the `finals` is the last hidden states of another model, which is also compared with the reference.
+        """
         reference_states = reference.run(split)
         windows = reference.windows[split.name]
         with without_tf32():
             sums = window_sums(windows, reference_states, *finals, first=self.first_scored(windows.shape[1]))
         if not torch.stack(sums).isfinite().all():
             raise ParingError("the model gives NaN or infinite outputs")
-        files = 1 + len(finals)
-        return self.scored_files(reference, sums[:files], sums[files:])
+        file_count = 1 + len(finals)  # `sums` has each file's own statistics first, and then the comparisons
+        return self.scored_files(reference, sums[:file_count], sums[file_count:])
 
     @staticmethod
     def scored_files(
         reference: LanguageArtifact, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]
     ) -> list[Iterable[Scored]]:
         """Return each file's scored windows, from its sums. The `reference` comes first, and has no comparison."""
-        tokens = len(reference.tokenizer or ()) or int(reference.model.config.vocab_size)
+        vocabulary_size = len(reference.tokenizer or ()) or int(reference.model.config.vocab_size)
         pairs = zip(statistics, [None, *comparisons], strict=True)
-        return [scored_windows(own, compared, tokens) for own, compared in pairs]
+        return [scored_windows(sums, comparison, vocabulary_size) for sums, comparison in pairs]
 
     def outputs(self, split: Split, dense: Artifact, *others: Any) -> list[Iterable[Any]]:
-        """Return each window's sums as its output, since the logits are too many to keep."""
+        """Return each window's sums as its output, since the logits are too many to keep.
+
+        Each of the `others` also keeps its sums in `simulated`, where `simulated_outputs` reads them.
+        """
         scored = self._scored(split, dense, [other.run(split) for other in others])
-        for other, own in zip(others, scored[1:], strict=True):
-            other.simulated[split.name] = own
+        for other, windows in zip(others, scored[1:], strict=True):
+            other.simulated[split.name] = windows
         return scored
 
     @torch.no_grad()
     def simulated_outputs(self, split: Split, model: nn.Module, file: Any) -> tuple[Iterable[Any], Iterable[Any]]:
-        """Return the sums of the model as it was compressed, and those of its file.
+        """Return the sums of the compressed model, and those of its file.
 
-        The weights of a walk are the file's bit for bit, so the file's own simulation stands for them.
+        A model that was compressed block by block exists only as the file's weights, bit for bit. So the sums that
+        PyTorch has computed from those weights stand for both.
         """
         if model is self.stack.model:
             same = [replace(window, comparison=None) for window in file.simulated[split.name]]
             return same, same
         trained = self.artifact_of(Path("the trained model"), lambda: model, self.language.tokenizer)
-        theirs, ours = self._scored(split, file, [trained.run(split)])
-        return ours, theirs
+        of_file, of_model = self._scored(split, file, [trained.run(split)])
+        return of_model, of_file
 
     def account(self, model: nn.Module, shipped: Any) -> Account:
         rows = shipped.rows

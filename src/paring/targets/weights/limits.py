@@ -1,9 +1,9 @@
-"""The settings that a file of weights cannot follow. Nothing here loads torch."""
+"""Finding the settings that a file of weights alone cannot follow. Nothing here loads torch."""
 
 from paring.config.plugins import widths_in
 from paring.config.schema import Config
 
-_OF_A_GRAPH = ("export.dynamic_axes", "export.smallest", "export.weight_storage", "export.min_agreement")
+_GRAPH_KEYS = ("export.dynamic_axes", "export.smallest", "export.weight_storage", "export.min_agreement")
 
 
 def rounds_inputs(config: Config) -> bool:
@@ -12,10 +12,10 @@ def rounds_inputs(config: Config) -> bool:
 
 
 def has_groups(config: Config) -> bool:
-    """Return whether the config asks for scales of groups, or for zero points."""
+    """Return whether the config asks for a scale for each group of weights, or for zero points."""
     return bool(config.quant.group_size) or config.quant.symmetric is False
 
 
 def unused_keys(config: Config) -> list[tuple[tuple[str, ...], str]]:
     """Return the keys that have no effect on a file of weights, with the reason."""
-    return [(_OF_A_GRAPH, "a language model does not ship as a graph")]
+    return [(_GRAPH_KEYS, "a language model does not ship as a graph")]

@@ -1,4 +1,4 @@
-"""From compressed layers to the file that ships, with an account of what it holds."""
+"""Gathering a language model's compressed weights, listing them for the summary, and writing them to its file."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -43,7 +43,7 @@ class Writer(ABC):
 
     @abstractmethod
     def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
-        """Add the weight of the layer `name`, as values or as codes, and `expect` it."""
+        """Add the weight of the layer `name`, which is given as values or as codes. This must also call `expect`."""
 
     def add_empty(self, prefix: str, block: nn.Module) -> None:
         """Add a block that passes its input on, in as few bytes as the format allows."""
@@ -67,7 +67,12 @@ class Writer(ABC):
     def add_part(
         self, layers: Mapping[str, nn.Module], state: NamedTensors, outcome: Outcome, old: str = "", new: str = ""
     ) -> None:
-        """Add a part of the model. Its names are given without their prefix, which is `old` and becomes `new`."""
+        """Add a block of the model, or all that lies outside the blocks, and a summary row for each of its `layers`.
+
+        A tensor is taken from `outcome` if it was compressed, and otherwise from `state`. The names in all three lack
+        the part's prefix. That prefix is `old` in the model and `new` in the file, and the two differ if earlier blocks
+        were removed.
+        """
         for name, layer in layers.items():
             result = (
                 outcome.results[name]
@@ -76,13 +81,13 @@ class Writer(ABC):
             )
             self.add_weight(new + name, layer, result)
             weight = dequantized(result)
-            zeros = int((weight == 0).sum()) / weight.numel()
+            sparsity = int((weight == 0).sum()) / weight.numel()
             row = LayerRow(
                 name=old + name,
                 weights=weight.numel(),
                 shape=list(weight.shape),
-                sparsity=zeros,
-                masked=zeros if name in outcome.patterns else None,
+                sparsity=sparsity,
+                masked=sparsity if name in outcome.patterns else None,
                 pattern=None,
                 weight_bits=32,
                 activation_bits=32,
@@ -98,5 +103,5 @@ class Writer(ABC):
                     row["activation_bits"] = 8
             self.rows.append(row)
         for key, tensor in state.items():
-            if new + key not in self.digests:
+            if new + key not in self.digests:  # the layers' weights have been added above
                 self.add(new + key, dequantized(outcome.results.get(key, tensor)).to(tensor.dtype))
