@@ -118,6 +118,14 @@ class TwoOptimizers(Module):
         return [torch.optim.SGD(part.parameters(), 0.01) for part in (self.net.block, self.net.fc)]
 
 
+def test_a_mask_function_is_called_although_the_step_passes_over_its_start():
+    def every_other(weight):
+        return (torch.arange(weight.numel()) % 2 == 0).reshape(weight.shape)
+
+    method = paring.CustomPruning(target=every_other, start_epoch=0.25, mini_batch_pruning_frequency=1)
+    assert masked_share(fit(method, module=TwoOptimizers())[0].net) == pytest.approx(0.5, abs=0.01)
+
+
 def test_no_update_is_missed_when_the_step_rises_by_two():
     module = fit(paring.GradualPruning(0.9, mini_batch_pruning_frequency=5), module=TwoOptimizers())[0]
     assert masked_share(module.net) == pytest.approx(0.9, abs=1e-3)

@@ -97,12 +97,14 @@ def _require_outputs_fit_task(run: RunContext, model: nn.Module) -> None:
 
 
 def _comes_trained(run: RunContext) -> bool:
-    """Return whether the model is used as it is built, so that no baseline is trained.
+    """Return whether the model is used as it is built or loaded, so that no baseline is trained.
 
     If that is because a pretrained model keeps its head, tell the user so.
     """
     config, data = run.config, run.data
-    keeps_own_head = not data.model_is_trained and keeps_head(config, data.classes)
+    keeps_own_head = not data.model_is_trained and keeps_head(config, data.classes)  # which refuses wrong classes
+    if config.weights:
+        return True
     is_head_automatic = config.model.get("head", "auto") == "auto"
     has_no_classes = "train" in data.unlabelled and not data.classes
     if (has_no_classes and config.model.pretrained) or (data.model_is_trained and is_head_automatic):
@@ -158,7 +160,7 @@ def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None]
     imitates = run.imitates  # read first, since the baseline's own context may not imitate
     run = _baseline_context(run)
     given_weights = run.config.weights
-    if given_weights or _comes_trained(run):
+    if _comes_trained(run):
         model = model_from_file(run.build, Path(given_weights)) if given_weights else run.build(True).float()
         if not imitates:
             _check_given(run, model)

@@ -131,8 +131,8 @@ def run_search(request: Request, source: Any = None) -> Path:
         from paring.search.trial_log import TrialLog
 
         with locked(path, f"Waiting for another process to leave {path}", LOCK_SECONDS):
-            train_request = _request_for_trials(request, record)
             log = TrialLog(record, path, command)  # for a continued search, this restores `record.threads`
+            train_request = _request_for_trials(request, record)
             launcher = Launcher(hydra, request, train_request, record.threads, path, slots, source)
             Loop(record, log, Space(config.search.goal, config, fixed), methods, launcher).run()
     return path

@@ -234,8 +234,10 @@ class ActivationQuantizer(Quantizer):
     def bounds(self) -> tuple[int, int]:
         if self.asymmetric and self.signed:
             return -self.zero, 2**self.bits - 1 - self.zero
-        low, high = super().bounds
-        if self.format == "int" and self.signed and self.bits in (8, 16):
+        if self.format == "fp8":  # repeated from the base class, since torch.compile cannot follow `super().bounds`
+            return -FP8_MAX, FP8_MAX
+        low, high = levels(self.bits, signed=self.signed)
+        if self.signed and self.bits in (8, 16):
             low -= 1  # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator
         return low, high
 

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 
 from paring.callbacks.masks import ScheduledPruning
 from paring.errors import ParingError, warn
@@ -47,10 +48,14 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
         if not self.context.trains or (self.steady and self.options.start_epoch == 0):
             self._set_masks(progress=1.0, step=0, last=True)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        if self.steady:
+            self.updates = self.updates[:1]
+
     def update(self, progress: float, step: int, *, last: bool) -> None:
         # A function without `progress` is called only once. With a `start_epoch` of 0, `apply` has done that.
-        reached_later_start = self.options.start_epoch != 0 and step == self.updates[0]
-        if self.rule.takes("progress") or reached_later_start:
+        if not self.steady or self.options.start_epoch != 0:
             self._set_masks(progress, step, last=last)
 
     def _set_masks(self, progress: float, step: int, *, last: bool) -> None:

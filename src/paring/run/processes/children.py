@@ -70,8 +70,9 @@ class Forked:
 def fork_for_each_job() -> None:
     """Run the fork server's loop. This returns only in a forked job, whose standard streams are then in place."""
     # Signals to the process group are meant for the jobs.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_IGN)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR2", "SIGCHLD"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
     # A request holds the job's three standard streams, and a pipe for its exit status.
