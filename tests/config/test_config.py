@@ -11,6 +11,7 @@ from paring.callbacks.building import build_methods
 from paring.cli.main import main
 from paring.config import schema
 from paring.config.checks import kinds_in, option_schema
+from paring.config.code_keys import code_keys
 from paring.config.defaults import CONF, ROOT, defaults_of
 from paring.recipes.job_names import job_folder_name
 from paring.reports.redaction import redact
@@ -228,3 +229,10 @@ def test_a_folder_named_like_a_number_keeps_its_name(tmp_path, name):
         (tmp_path / "data").mkdir()
         (tmp_path / "data" / "mine.yml").write_text(f"kind: folder\nroot: {name}")
         assert config_of("data=mine", config_dir=str(tmp_path))["data"]["root"].endswith(f"/{name}")
+
+
+@pytest.mark.parametrize("twin", [0, {"_target_": 0}])
+def test_a_key_that_reads_like_another_hides_no_code(twin):
+    nested = {"a": {1: {"_target_": "collections.Counter"}, "1": twin}}
+    for transforms in ([nested], {"t": nested}):
+        assert list(code_keys({"data": {"transforms": transforms}}).values()) == [["collections.Counter"]]

@@ -279,3 +279,13 @@ def test_the_goal_and_the_tolerance_change_the_answer(tmp_path, capsys):
         main(["report", str(tmp_path), "-o", str(tmp_path / "report.html"), "--max-drop", "6", "--goal", "size"]) == 0
     )
     assert "half the channels + int8: 4.0x faster" in capsys.readouterr().out
+
+
+def test_a_search_that_misses_on_too_few_test_samples_for_an_interval_is_reported(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/281720f/search", tmp_path / "search")
+    summary = json.loads((folder / "best/summary.json").read_text())
+    summary["exported"] = {key: value for key, value in summary["exported"].items() if not key.startswith("drop_")}
+    summary["exported"]["drop"] = 100.0
+    (folder / "best/summary.json").write_text(json.dumps(summary))
+    assert main(["report", str(folder), "-o", str(tmp_path / "page.html")]) == 0
+    assert "on too few samples to tell how surely" in (tmp_path / "page.html").read_text(encoding="utf-8")

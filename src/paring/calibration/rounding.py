@@ -63,7 +63,7 @@ def _positions(layer: CompressedLayer, batches: int) -> int:
     """Return how many positions of each batch go into the layer's Hessian, if there are that many `batches`."""
     depthwise = layer.raw_weight.shape[1] == 1 and groups_of(layer) > 1
     fewest = _FEWEST_DEPTHWISE_POSITIONS if depthwise else _FEWEST_POSITIONS
-    return math.ceil(max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) / batches)
+    return math.ceil(max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) / max(batches, 1))
 
 
 def _divide_inputs(layer: CompressedLayer, hessian: Tensor) -> None:

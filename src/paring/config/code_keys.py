@@ -31,5 +31,5 @@ def _code_at(path: KeyPath, value: Any) -> list[str]:
 
 def code_keys(values: PlainData) -> dict[KeyPath, list[str]]:
     """Return the path of each key that names code to import, with those names. A list counts as one key."""
-    found = {path: _code_at(path, value) for path, value in leaves(values)}
-    return {path: names for path, names in found.items() if names}
+    found = ((path, _code_at(path, value)) for path, value in leaves(values))
+    return {path: names for path, names in found if names}

@@ -1,6 +1,6 @@
 """Walking the nested dicts and lists that a config is made of."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from paring.system.files import PlainData
@@ -9,18 +9,22 @@ KeyPath = tuple[str, ...]
 """The keys that lead to one value of a config."""
 
 
+def _members(node: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(node, list):
+        return enumerate(node)
+    return node.items() if isinstance(node, dict) else ()
+
+
 def children(node: Any) -> PlainData:
     """Return the members of a dict or a list, by their keys or indices as text. Any other value has none."""
-    if isinstance(node, list):
-        node = dict(enumerate(node))
-    return {str(key): child for key, child in node.items()} if isinstance(node, dict) else {}
+    return {str(key): child for key, child in _members(node)}
 
 
 def descendants(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Yield `node` and every value in it, at any depth, each with its path."""
     yield path, node
-    for key, child in children(node).items():
-        yield from descendants(child, (*path, key))
+    for key, child in _members(node):  # not `children`, in which the keys 1 and "1" would hide each other
+        yield from descendants(child, (*path, str(key)))
 
 
 def leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

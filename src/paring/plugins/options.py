@@ -90,7 +90,7 @@ class Options:
 def strict_schema(name: str, types: Mapping[str, object]) -> Schema:
     """Return the model of a config section that has these keys. One with a `_target_` takes any further keys."""
     declared: dict[str, Any] = {
-        key.replace("_target_", "target"): (kind, pydantic.Field(alias=key)) for key, kind in types.items()
+        "target" if key == "_target_" else key: (kind, pydantic.Field(alias=key)) for key, kind in types.items()
     }
     config = Section.model_config | ConfigDict(extra="allow" if "_target_" in types else "forbid")
     return create_model(name, __config__=config, **declared)

@@ -75,8 +75,6 @@ def prepare_config_folder(request: Request) -> Path | None:
     folder = absolute_path(request.config_dir)
     if not folder.is_dir():
         raise ParingError(f"--config-dir {folder} is not a folder")
-    if not request.config_name and any(folder.glob("config.y*ml")):
-        warn(f"the config file in {folder} is not used; to make it the main config, add --config-name config")
     for candidate in (folder, *sorted(path.parent for path in folder.glob("*/*.y*ml"))):
         if str(candidate) not in sys.path and any(candidate.glob("*.py")):
             sys.path.append(str(candidate))
@@ -108,6 +106,8 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     GlobalHydra.instance().clear()
     try:
         folder = prepare_config_folder(request)
+        if folder and not request.config_name and any(folder.glob("config.y*ml")):
+            warn(f"the config file in {folder} is not used; to make it the main config, add --config-name config")
         import_plugins(plugins_named(request.overrides))  # other overrides may choose what plug-ins register
         yield new_hydra(folder, own_main=bool(request.config_name))
     except RecursionError:

@@ -156,7 +156,12 @@ def _search_notes(search: Search, folder: Path, best: Trial, tested: Figures) ->
     if search.get("val_may_be_learned"):
         notes.append(MAY_BE_LEARNED)
     if tested.get("drop", 0) > tolerance:
-        how_far = "even at the near end of its interval" if tested["drop_low"] > tolerance else "by less than its noise"
+        if "drop_low" not in tested:
+            how_far = "on too few samples to tell how surely"
+        elif tested["drop_low"] > tolerance:
+            how_far = "even at the near end of its interval"
+        else:
+            how_far = "by less than its noise"
         notes.append(f"On the test split the loss is above the tolerance, {how_far}.")
     if search["status"] != "finished":
         notes.append("The search has not run to its end.")

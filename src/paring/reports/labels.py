@@ -2,6 +2,7 @@
 
 import re
 
+from paring.plugins.registry import TASKS
 from paring.records.summaries import Figures, is_faster
 from paring.system.files import PlainData
 
@@ -40,18 +41,18 @@ def _what_is_left(section: PlainData) -> str:
     return f"{_share_in_words(round(1 - (section.get('sparsity') or 0), 6))} channels"
 
 
-def _quantization_label(section: PlainData, is_language_model: bool) -> str:
+def _quantization_label(section: PlainData, by_blocks: bool) -> str:
     if budget := section.get("size_budget"):
-        if not is_language_model:
+        if not by_blocks:
             return "mixed bits"
         return f"{budget / 1e6:.4g} MB" if budget > 1 else f"{_percent(budget)} of the bytes"  # bytes, or a share
     if section.get("format", "int") != "int":
         return str(section["format"])
     bits = section.get("weight_bits", 8)
-    return "int8" if bits in (7, 8) and not is_language_model else f"{bits}-bit"
+    return "int8" if bits in (7, 8) and not by_blocks else f"{bits}-bit"
 
 
-def _method_label(group: str, section: PlainData, is_language_model: bool) -> str:
+def _method_label(group: str, section: PlainData, by_blocks: bool) -> str:
     match group, section["kind"]:
         case ("shrink", "channels") | ("prune", "channel"):
             return _what_is_left(section)
@@ -66,18 +67,19 @@ def _method_label(group: str, section: PlainData, is_language_model: bool) -> st
                 return f"{_percent(section['sparsity'])} sparse"
             return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
         case "quant", "ptq" | "qat" | "lsq":
-            return _quantization_label(section, is_language_model)
+            return _quantization_label(section, by_blocks)
     return str(section.get("_target_", section["kind"])).rpartition(".")[2]
 
 
 def short_label(config: PlainData) -> str:
     """Name the config's methods in a few words each, or return "dense" if it has none."""
-    is_language_model = (config.get("data") or {}).get("kind") == "text"
+    data_kind = (config.get("data") or {}).get("kind")
+    by_blocks = any(task.by_blocks and task.data_kind == data_kind for task in TASKS.values())
     parts = ["an earlier run"] if config.get("start") else []
     for group in ("resize", "shrink", "prune", "quant"):
         section = config.get(group)
         if isinstance(section, dict) and section.get("kind", "none") != "none":
-            parts.append(_method_label(group, section, is_language_model))
+            parts.append(_method_label(group, section, by_blocks))
     return " + ".join(parts) or "dense"
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def tally(logits: Tensor, labels: Tensor) -> Tensor:
 
 def whole_tally(outputs: Outputs, targets: Iterable[Tensor]) -> Tensor:
     """Return the `tally` of all these batches together."""
-    return torch.stack([tally(*rows) for rows in map(labelled_rows, outputs, targets)]).sum(0)
+    return reduce(torch.add, (tally(*rows) for rows in map(labelled_rows, outputs, targets)))
 
 
 @dataclass(frozen=True)

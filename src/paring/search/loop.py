@@ -69,7 +69,8 @@ class Loop:
     def _baseline(self) -> None:
         """Run the trial that compresses nothing, unless it has run already. Measure it, and settle the tolerance."""
         dense, began = self.log.dense, time.time()
-        if not (dense.path / RESULT).exists():
+        is_fresh = not (dense.path / RESULT).exists()
+        if is_fresh:
             switched_off = {group: {"kind": "none"} for group in (*GROUPS, "logger")}
             dense_config = self.config.changed(
                 **switched_off, trainer=self.config.trainer.changed(max_epochs=0, max_steps=-1)
@@ -80,7 +81,7 @@ class Loop:
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
         self.search.setdefault("metric", asdict(self.evaluator.scorer.metric))
-        self._measure_dense(began)
+        self._measure_dense(began if is_fresh else time.time())  # opening the data again is not the search's time
         if self.config.search.max_drop is None and not self.search["max_drop"]:
             self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
         self.log.save()

@@ -81,7 +81,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         elif options.allocation == "uniform":
             allocation = planner.uniformly
         if options.latency is None:
-            goal = next(goal for goal in options.goals if getattr(options, goal) is not None)
+            goal = next(goal for goal in ("sparsity", "weights", "macs") if getattr(options, goal) is not None)
             return planner.for_share(goal, getattr(options, goal), allocation), {}
         deployment = Deployment(
             options.runtime, options.latency_batch, options.latency_threads, context.number_format, context.scratch
