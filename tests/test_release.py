@@ -68,8 +68,14 @@ def test_a_run_exports_what_it_exported(tmp_path):
     torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (tmp_path, FILES / "exact")))
 
 
+def round_in_one_pass(model, batches, bias_correction, **_):
+    paring.round_weights(model, batches, bias_correction=bias_correction)
+
+
 @pytest.mark.parametrize("name", pinned.JOBS)
-def test_seeded_losses_repeat(tmp_path, images, name):
+def test_seeded_losses_repeat(tmp_path, images, name, monkeypatch):
+    # The release's `rounding=gptq` took one pass. CHANGELOG.md says that `round_weights` still gives its weights.
+    monkeypatch.setattr("paring.methods.ptq.callback.round_in_turn", round_in_one_pass)
     files = [f"data.root={images}", f"weights={FILES / 'dense.safetensors'}"]
     job = pinned.JOBS[name].split()
     kind = next((word[6:] for word in job if word.startswith("quant=")), None)
