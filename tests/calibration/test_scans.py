@@ -68,7 +68,7 @@ def test_the_scan_runs_fused_convs_on_whole_batches(monkeypatch):
     model = settled(resnet20())
     with torch.inference_mode():
         assert_scan_equals_prune_evaluate_restore(model)
-    assert sizes == {13, 1}
+    assert sizes == {13, 2, 1}  # the batches, the example that finds the layers' order, and the walker's trial
     assert paring.Scanner(model, sample(model)).mapper is scanner.across_threads
 
 
@@ -296,3 +296,68 @@ def test_a_table_that_does_not_fit_is_refused(tmp_path, change, message):
     (tmp_path / "sensitivity.json").write_text(json.dumps({**TABLE, "weights_hash": "a", **change}))
     with pytest.raises(paring.ParingError, match=message):
         require_match(read_table(tmp_path), "unstructured", "a", SIZES)
+
+
+def two_convs_into_one_sum(net, x):
+    x = net.stem(x).relu()
+    return (net.a(x) + net.b(x)).relu()
+
+
+def test_a_conv_that_fusion_moves_behind_another_is_damaged_too():
+    assert_scan_equals_prune_evaluate_restore(Unusual(two_convs_into_one_sum))
+
+
+class Carrier:
+    def __init__(self, value):
+        self.value = value
+
+
+class Carrying(nn.Module):
+    """Passes its values on in an object of its own, which each block changes."""
+
+    def __init__(self, width=None):
+        super().__init__()
+        self.is_first, self.linear = width is not None, nn.Linear(width or 16, 16)
+
+    def forward(self, given):
+        if self.is_first:
+            return Carrier(self.linear(given.flatten(1)))
+        given.value = given.value + self.linear(given.value).relu()
+        return given
+
+
+class Carried(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.fc = nn.Sequential(Carrying(3 * 8 * 8), Carrying(), Carrying()), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.fc(self.blocks(x).value)
+
+
+class Remembering(nn.Module):
+    """Keeps its skip connections in a dict, which threads would share."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up, self.kept = nn.Linear(3 * 8 * 8, 64), nn.Linear(64, 64), {}
+
+    def forward(self, x):
+        self.kept["down"] = x = self.down(x.flatten(1))
+        return self.up(x) + self.kept["down"]
+
+
+@pytest.mark.parametrize("make", [Carried, Remembering])
+def test_a_model_that_keeps_values_outside_its_arguments_is_scanned_right_in_one_thread(make):
+    torch.set_num_threads(2)
+    assert_scan_equals_prune_evaluate_restore(model := make())
+    assert paring.Scanner(model, sample(model)).mapper is map
+
+
+def test_a_value_that_a_hook_keeps_is_noticed_in_batches_of_one():
+    model, held = Unusual(plainly), {}
+    model.early.register_forward_hook(lambda _, args, y: held.update(y=y.mean((2, 3), keepdim=True)))
+    model.late.register_forward_hook(lambda _, args, y: y + held["y"])
+    batches = [(torch.randn(1, 3, 8 + extra, 8) + extra, torch.tensor([0])) for extra in range(4)]
+    table = paring.Scanner(model, batches).scan([Probe("unstructured", 0.0)])
+    assert all(curve[0]["divergence"] < 1e-6 for curve in table["layers"].values())

@@ -186,7 +186,8 @@ class Walker:
     def _plan(self, batches: Sequence[Inputs], layers: Collection[nn.Module]) -> None:
         """Find the places at which the walk can be cut, and keep them if a trial gives the model's own output."""
         example = batches[0]
-        trial_inputs = list(example[:2].split(1)) if isinstance(example, Tensor) else [example, batches[-1]]
+        last: Any = batches[-1]
+        trial_inputs = [example[:1], last[-1:]] if isinstance(example, Tensor) else [example, last]
         cause = "its modules pass values to each other outside their arguments"
         try:
             expected = self._find_cuts(trial_inputs[0], layers)
@@ -335,6 +336,8 @@ class Walker:
             calls = None
             if state is not None and self.needed and first >= state.cut:
                 try:
+                    if strict:  # a pass that changes what is held shows only when it is repeated
+                        self._replay(batch, state, cut, layer)
                     calls, state = self._replay(batch, state, cut, layer)
                 except Exception as error:  # if the model itself is at fault, the pass from the start raises again
                     if strict or isinstance(error, NEVER_THE_MODELS):

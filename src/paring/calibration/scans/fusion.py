@@ -101,9 +101,8 @@ def _try_forwards(model: nn.Module, forwards: dict[nn.Module, Any], example: Ten
 def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
     """Give a model that is mostly convs a faster forward, if that gives the same output.
 
-    The convs must already hold their folded weights. The result does not say whether anything was fused. It says
-    whether several threads can run the model at once, which they can if its forward is one fixed graph and it has no
-    hooks.
+    The convs must already hold their folded weights. Returns whether the forward was replaced. Several threads can
+    then run the model at once, since a graph keeps no values between calls, as the model's own forward may.
     """
     hooks = [hook for m in model.modules() for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
     if any(hook is not resize_of(model) for hook in hooks):  # a hook may keep state, which threads would mix up
@@ -119,11 +118,11 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
     convs = {node: layer for node, layer in layers.items() if _is_plain_conv(layer)}
     # Fusing pays only if most layers are convs, since `Walker` skips a model's own blocks faster than a graph's nodes.
     if 2 * len(convs) <= len(layers):
-        return True
+        return False
     for node in convs:
         _fuse(model, graph, node)
     for node in graph.find_nodes(op="call_method", target="view"):  # `view` may fail on channels-last outputs
         node.target = "reshape"
     forwards = {layer: partial(_FusedConv().run, layer) for layer in convs.values()}
     _try_forwards(model, {model: partial(_run_graph, model, graph), **forwards}, example)
-    return True
+    return "forward" in vars(model)

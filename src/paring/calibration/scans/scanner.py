@@ -156,9 +156,9 @@ class Scanner:
         self.labels = Spool(batch[1] for batch in batches)
         self._keep_weights(scores or {})
 
-        self.starts = _starting_points(self.model, self.layers, example)
-        is_shareable = are_tensors and fuse_for_inference(self.model, self.inputs[0])
-        self.mapper = across_threads if is_shareable else map
+        is_fused = are_tensors and fuse_for_inference(self.model, self.inputs[0])
+        self.starts = _starting_points(self.model, self.layers, example)  # fusion may have changed the layers' order
+        self.mapper = across_threads if is_fused else map
         # The walker gets half the memory, since it holds the values of two places in the model while it advances.
         self.walker = Walker(self.model, self.inputs, self.layers.values(), memory_mb=memory_mb / 2)
         self.dense = Spool(on_device(output, "cpu") for output in self._outputs({}))
