@@ -25,7 +25,7 @@ from paring.graph.channels.groups import ChannelGroup, Member, cuts_for
 from paring.graph.channels.trials import Ranking, masked
 from paring.graph.inputs import Inputs
 from paring.graph.trees import tensor_list
-from paring.graph.weights import channel_axis, groups_of
+from paring.graph.weights import groups_of, per_channel
 from paring.layers.compressed import CompressedLayer
 from paring.layers.watching import hooked
 from paring.system.progress import Progress, counted
@@ -125,10 +125,9 @@ class _Reader:
         rows = self._rows(torch.stack([elimination.refitted() for elimination in eliminations]))
         mean = self._rows(self.inputs.mean.repeat(1, self.taps, 1))
         shift = (as_rows(layer, layer.masked_weight()) - rows) @ mean.mT
-        shift = shift.reshape(-1, *[1] * (-1 - channel_axis(layer)))
         layer.write(from_rows(layer, rows))
         stack.callback(layer.write, before)
-        stack.enter_context(layer.register_forward_hook(lambda _, args, output: output + shift))
+        stack.enter_context(layer.register_forward_hook(lambda _, args, output: output + per_channel(shift, layer)))
 
 
 def _passes(batches: Sequence[Inputs]) -> Iterator[Inputs]:

@@ -15,8 +15,8 @@ from paring.graph.placeholders import filled
 from paring.graph.traces import UntraceableError, kind_of, sole_consumer, trace
 from paring.graph.trees import first_tensor
 from paring.graph.walker import Stop, Walker
+from paring.graph.weights import per_row
 from paring.layers.adoption import make_compressible
-from paring.layers.compressed import per_row
 from paring.layers.folds import find_pairs
 from paring.layers.norm import has_tail, norm_scale
 

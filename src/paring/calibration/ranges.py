@@ -16,7 +16,7 @@ from paring.errors import ParingError, require_choice
 from paring.formats.integers import levels
 from paring.formats.numbers import FP8_MAX
 from paring.graph.calls import call, evaluating
-from paring.graph.inputs import Inputs
+from paring.graph.inputs import Inputs, few
 from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
 from paring.layers.adoption import make_compressible, uncompiled
@@ -235,8 +235,7 @@ def _require_own_forward(model: nn.Module, example: Inputs) -> None:
 
     `quantize` makes the same check, but only if it is given an example.
     """
-    few = example[:2] if isinstance(example, Tensor) else example
-    if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few):
+    if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few(example)):
         raise ParingError(
             "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
             "second name; call quantize with example_input=, or with placement='inputs'"

@@ -1,8 +1,7 @@
 """Rounding calibrated weights so that their errors cancel, and correcting the biases for what is left."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,14 @@ from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
+from paring.graph.patching import Patch
 from paring.graph.walker import Walker
 from paring.graph.weights import groups_of
 from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.compressed import CompressedLayer, refittable_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.norm import norm_scale
+from paring.layers.watching import hooked
 from paring.system.progress import Progress, counted
 
 # A layer's Hessian is taken from a sample of its output positions. These set the size of that sample.
@@ -176,13 +177,9 @@ def _shift(layer: CompressedLayer, amount: Tensor) -> None:
         layer.raw_bias.add_(amount)
 
 
-@contextmanager
-def _watching(collectors: Sequence[_LayerInputs]) -> Iterator[None]:
+def _watching(collectors: Sequence[_LayerInputs]) -> Patch:
     """Pass each layer's inputs to its collector, until the context ends."""
-    with ExitStack() as hooks:
-        for collector in collectors:
-            hooks.enter_context(collector.layer.register_forward_pre_hook(collector.on_call, with_kwargs=True))
-        yield
+    return hooked({collector.layer: collector.on_call for collector in collectors}, before=True, with_kwargs=True)
 
 
 def rounds_in_one_pass(model: nn.Module) -> bool:

@@ -21,10 +21,10 @@ from paring.graph.channels.edits import Cuts
 from paring.graph.channels.trials import masked
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
-from paring.graph.weights import groups_of
+from paring.graph.weights import groups_of, per_row
 from paring.layers import pruners
 from paring.layers.adoption import make_compressible, uncompiled
-from paring.layers.compressed import CompressedLayer, per_input, per_row, refittable_layers
+from paring.layers.compressed import CompressedLayer, per_input, refittable_layers
 from paring.layers.coverage import warn_if_off_target
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.norm import norm_scale

@@ -7,6 +7,7 @@ from torch import nn
 
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
+from paring.graph.patching import temporarily
 from paring.layers.placement import integer_operators, placement_of
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import note_skipped
@@ -19,13 +20,9 @@ _TOLERATED = 0.02  # the relative error of the model's output that one add may c
 def _output_error(model: nn.Module, quantizers: Sequence[ActivationQuantizer], example: Inputs) -> float:
     """Return the relative error of the model's output that these quantizers alone cause."""
     expected = probe(model, example).float().nan_to_num(0, 0, 0)
-    for quantizer in quantizers:
-        quantizer.bypassed = False
-    try:
-        return float((probe(model, example).nan_to_num(0, 0, 0) - expected).norm() / expected.norm().clamp_min(1e-30))
-    finally:
-        for quantizer in quantizers:
-            quantizer.bypassed = True
+    with temporarily(quantizers, "bypassed", False):
+        actual = probe(model, example).nan_to_num(0, 0, 0)
+    return float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
 
 
 def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantizer, float], example: Inputs) -> None:

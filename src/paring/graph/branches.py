@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paring.graph.calls import evaluating, placed
 from paring.graph.inputs import Inputs
+from paring.graph.modes import function_name
 from paring.graph.trees import Call, tensor_list
 
 _TO_PYTHON = (
@@ -50,7 +51,7 @@ class _ValueReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
+        name = function_name(func)
         operands = tensor_list((args, kwargs))
         if not any(tensor in self.dependent for tensor in operands):
             return result

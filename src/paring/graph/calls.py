@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from paring.errors import ParingError
-from paring.graph.inputs import Inputs, as_call, by_name, signature_of
+from paring.graph.inputs import Inputs, as_call, in_order
+from paring.graph.patching import Patch, temporarily
 from paring.graph.resolution import resize_of
 from paring.graph.trees import Call, map_tensors, tensor_list
 
@@ -54,8 +56,7 @@ def arguments(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> tuple[A
     moved = placed(model, inputs, copy=copy)
     if resize := resize_of(model):
         moved.args = resize(model, moved.args)
-    given = by_name(model, moved)
-    return tuple(given.get(name, parameter.default) for name, parameter in signature_of(model).parameters.items())
+    return in_order(model, moved)
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
@@ -75,17 +76,9 @@ def widened(model: Module) -> Module:
     return model.float() if any(parameter.dtype in HALF for parameter in model.parameters()) else model
 
 
-@contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+def in_mode(model: nn.Module, *, training: bool) -> Patch:
     """Put every module in training or in evaluation mode, and restore each one's earlier mode afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    for module, _ in modes:
-        module.training = training
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+    return temporarily(model.modules(), "training", training)
 
 
 @contextmanager
@@ -95,23 +88,22 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def without_tf32() -> Iterator[None]:
+def without_tf32() -> Patch:
     """Make CUDA compute in full float32 within this context.
 
     By default its convs use TF32, with 10 bits of mantissa. That alone can change a model's output by a few percent
     after an edit that is correct.
     """
     backends: Any = torch.backends
-    operators = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
-    before = [operator.fp32_precision for operator in operators]
-    for operator in operators:
-        operator.fp32_precision = "ieee"
-    try:
+    return temporarily([backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul], "fp32_precision", "ieee")
+
+
+@contextmanager
+def training_without_statistics(model: nn.Module) -> Iterator[None]:
+    """Put the model in training mode, but not its norms, since an example may be too small for their statistics."""
+    norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+    with in_mode(model, training=True), temporarily(norms, "training", False):
         yield
-    finally:
-        for operator, precision in zip(operators, before, strict=True):
-            operator.fp32_precision = precision
 
 
 def flat_output(output: Any) -> Tensor:

@@ -52,3 +52,14 @@ def by_name(model: nn.Module, inputs: Inputs) -> dict[str, Any]:
         return signature_of(model).bind(*given.args, **given.kwargs).arguments
     except TypeError as error:
         raise ParingError(f"the input does not fit {type(model).__name__}.forward: {error}") from error
+
+
+def in_order(model: nn.Module, inputs: Inputs) -> tuple[Any, ...]:
+    """Return one value for each of the forward's parameters. Those that are not given have their defaults."""
+    given = by_name(model, inputs)
+    return tuple(given.get(name, parameter.default) for name, parameter in signature_of(model).parameters.items())
+
+
+def few(inputs: Inputs) -> Inputs:
+    """Return two samples of a batch that is one tensor. Any other batch stays whole, as its batch axes are unknown."""
+    return inputs[:2] if isinstance(inputs, Tensor) else inputs

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from paring.graph.calls import call, copy_of, in_mode, probe, same_output
+from paring.graph.calls import call, copy_of, probe, same_output, training_without_statistics
 from paring.graph.inputs import Inputs
+from paring.graph.modes import function_name
 from paring.system.seeding import kept_generators
 
 _BY_STRIDES = ("view", "view_as", "as_strided", "view_as_complex")
@@ -21,7 +22,7 @@ class _StrideUse(TorchFunctionMode):
     seen = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        by_strides = getattr(func, "__name__", "") in _BY_STRIDES
+        by_strides = function_name(func) in _BY_STRIDES
         if by_strides and args[0].dim() == 4 and not isinstance(args[-1], torch.dtype):
             # With a single channel or a single pixel, both layouts are the same in memory.
             self.seen |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
@@ -61,10 +62,7 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
         expected = probe(trial, example)
         if strides.seen or not same_output(expected, probe(trial.to(memory_format=torch.channels_last), example)):
             return False
-        with in_mode(trial, training=True), torch.no_grad():
-            for module in trial.modules():
-                if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                    module.training = False  # the example may be too small for its statistics
+        with training_without_statistics(trial), torch.no_grad():
             call(trial, example)
     return not strides.seen
 

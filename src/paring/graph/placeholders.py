@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paring.graph.modes import function_name
 from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
 
 
@@ -33,7 +34,7 @@ class Absent(Tensor):
         sources = sources_of(given)
         blanks = map_tensors(lambda _, tensor: _blank(tensor), given)
         result = func(*map(_on_meta, blanks.args), **{key: _on_meta(value) for key, value in blanks.kwargs.items()})
-        in_place = getattr(func, "__name__", "") == "__setitem__" or (args and result is blanks.args[0])
+        in_place = function_name(func) == "__setitem__" or (args and result is blanks.args[0])
         if in_place:
             if not isinstance(args[0], Absent):
                 raise RuntimeError("an absent value would be written to a real tensor")

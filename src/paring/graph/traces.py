@@ -18,6 +18,7 @@ from paring.errors import first_line
 from paring.graph.channels.sizes import ResizedForward
 from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
 from paring.graph.inputs import Inputs, by_name, signature_of
+from paring.graph.modes import function_name
 from paring.graph.recomputation import checkpoint_region
 from paring.graph.trees import Call
 
@@ -197,6 +198,12 @@ def module_of(model: nn.Module, node: object) -> nn.Module | None:
     return None
 
 
+def operator_name(model: nn.Module, node: fx.Node) -> str:
+    """Return the name of the node's function or method, or its module's class name in lower case."""
+    module = module_of(model, node)
+    return function_name(node.target) if module is None else type(module).__name__.lower()
+
+
 def first_input(node: fx.Node) -> fx.Node | None:
     """Return the node's first argument, if that is a node."""
     return node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
@@ -224,12 +231,10 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
     module = module_of(model, node)
     if module is not None:
         return _KIND_OF.get(type(module).__name__)
-    if node.op == "call_method":
-        name = str(node.target)
-    elif node.op == "call_function" and (node.target.__module__ or "").startswith(("torch", "_operator")):
-        name = getattr(node.target, "__name__", "")
-    else:
+    is_torchs = node.op == "call_function" and (node.target.__module__ or "").startswith(("torch", "_operator"))
+    if node.op != "call_method" and not is_torchs:
         return None
+    name = function_name(node.target)
     if name == "pad" and (node.kwargs.get("value") or any(node.args[3:])):  # it pads with another value than zero
         return None
     if name.startswith("dropout") and node.kwargs.get("training") and not model.training:  # it drops in evaluation too

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from paring.errors import NEVER_THE_MODELS, warn
 from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
+from paring.graph.patching import Forward, Patch, with_forwards
 from paring.graph.placeholders import Absent, filled, outline, placeholders_in, sources_of
 from paring.graph.spool import Spool
 from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
@@ -38,8 +39,7 @@ _HANDLER: ContextVar[_Handler | None] = ContextVar("handler", default=None)
 
 def _warn_of_slowness(layers: int, cause: str) -> None:
     if layers >= _MANY_LAYERS:
-        message = f"calibration runs the model from its start for each layer, which is exact but slow ({cause[:200]})"
-        warn(message)
+        warn(f"calibration runs the model from its start for each layer, which is exact but slow ({cause[:200]})")
 
 
 def _cloned(tree: Any) -> Any:
@@ -126,11 +126,10 @@ class Walker:
         # For each batch, the output of each call as placeholders, by the call's number.
         self.outlines: list[dict[int, Any]] = [{} for _ in range(len(batches))]
 
-    @contextmanager
-    def _intercepted(self) -> Iterator[None]:
+    def _intercepted(self) -> Patch:
         """Within this context, the calls of every inner module go to the thread's handler, whenever one is set."""
 
-        def intercept(module: nn.Module) -> Callable[..., Any]:
+        def intercept(module: nn.Module) -> Forward:
             forward = module.forward
 
             @wraps(forward)
@@ -142,18 +141,8 @@ class Walker:
 
             return handled
 
-        instance_forwards = {
-            module: vars(module).get("forward") for module in self.model.modules() if module is not self.model
-        }
-        for module in instance_forwards:
-            vars(module)["forward"] = intercept(module)
-        try:
-            yield
-        finally:
-            for module, forward in instance_forwards.items():
-                vars(module).pop("forward")
-                if forward is not None:
-                    vars(module)["forward"] = forward
+        _, *inner = self.model.modules()  # the first is the model itself
+        return with_forwards({module: intercept(module) for module in inner})
 
     def _call(self, inputs: Inputs, handle: _Handler | None) -> Any:
         """Call the model, with `handle` in place of each inner module's forward. Return None if `Stop` is raised."""

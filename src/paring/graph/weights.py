@@ -45,3 +45,13 @@ def channel_axis(layer: nn.Module) -> int:
     if isinstance(layer, _ConvNd):
         return -1 - len(layer.kernel_size)
     return -1 if isinstance(layer, nn.Linear | nn.LayerNorm | nn.MultiheadAttention) else 1
+
+
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value per output channel, or a single value, to broadcast over the weight `like`."""
+    return values.reshape(-1, *[1] * (like.dim() - 1))
+
+
+def per_channel(values: Tensor, layer: nn.Module) -> Tensor:
+    """Shape one value per channel to broadcast over the input or the output of a conv or a linear layer."""
+    return values.reshape(-1, *[1] * (-1 - channel_axis(layer)))

@@ -2,17 +2,11 @@
 
 from torch import fx, nn
 
-from paring.graph.traces import UntraceableError, consumers, first_input, kind_of, module_of
+from paring.graph.traces import UntraceableError, consumers, first_input, kind_of, module_of, operator_name
 
 _VIEWS = ("narrow", "select", "expand", "expand_as", "view_as", "chunk", "split", "unbind", "t", "detach", "getattr")
 _COPIES = ("pool", "pad")  # an operator with one of these in its name moves values, but into new memory
 _NOT_IN_PLACE = ("and_", "or_", "is_", "not_", "requires_grad_")  # despite their last underscore
-
-
-def _name_of(model: nn.Module, node: fx.Node) -> str:
-    """Return the name of the node's function or method, or its module's class name in lower case."""
-    module = module_of(model, node)
-    return type(module).__name__.lower() if module is not None else str(getattr(node.target, "__name__", node.target))
 
 
 def _written_by(model: nn.Module, node: fx.Node) -> fx.Node | None:
@@ -20,7 +14,7 @@ def _written_by(model: nn.Module, node: fx.Node) -> fx.Node | None:
     out = node.kwargs.get("out")
     if isinstance(out, fx.Node):
         return out
-    name = _name_of(model, node) if node.op in ("call_method", "call_function") else ""
+    name = operator_name(model, node) if node.op in ("call_method", "call_function") else ""
     by_name = name.endswith("_") and not name.endswith("__") and name not in _NOT_IN_PLACE
     by_flag = node.kwargs.get("inplace") is True or getattr(module_of(model, node), "inplace", False) is True
     return first_input(node) if (by_name or by_flag) and kind_of(model, node) != "identity" else None
@@ -28,7 +22,7 @@ def _written_by(model: nn.Module, node: fx.Node) -> fx.Node | None:
 
 def _is_view(model: nn.Module, node: fx.Node) -> bool:
     """Return whether the node's result may share memory with its first input."""
-    name = _name_of(model, node)
+    name = operator_name(model, node)
     moves = kind_of(model, node) in ("identity", "move") and not any(word in name for word in _COPIES)
     return first_input(node) is not None and (moves or (node.op != "call_module" and name in _VIEWS))
 
@@ -65,5 +59,5 @@ def follow_writes(model: nn.Module, graph: fx.Graph, *, strict: bool = True) -> 
             continue
         earlier = [alias for alias in _aliases(model, target) if order[alias] < order[node]]
         if any(order[user] > order[node] for alias in earlier for user in consumers(alias)):
-            raise UntraceableError(f"{_name_of(model, node)} writes to a tensor that is also read through a view")
+            raise UntraceableError(f"{operator_name(model, node)} writes to a tensor that is also read through a view")
     return graph

@@ -1,8 +1,6 @@
 """Finding the layers of a model that can be compressed, and giving them slots."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
 from functools import cache, partial
 from itertools import product
 from typing import Any
@@ -13,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import UninitializedParameter
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, evaluating, in_mode
 from paring.graph.channels.attention import avoid_fused_encoders
 from paring.graph.inputs import Inputs, signature_of
+from paring.graph.modes import Watcher, function_name
 from paring.graph.traces import UntraceableError, trace
 from paring.graph.weights import TABLES, TurnedLinear, as_linear_layers
 from paring.layers.compressed import (
@@ -34,6 +32,7 @@ from paring.layers.computed import originals_of, source_of
 from paring.layers.coverage import OUTSIDE, UNUSED, owner_of, owns, weights_of
 from paring.layers.recipe import LayerEntry, child_path, note_skipped, recipe_of
 from paring.layers.recurrent import RECURRENT, install_matrix, matrices_of
+from paring.layers.watching import hooked
 from paring.system.seeding import kept_generators
 
 _Candidates = dict[str, nn.Module]
@@ -61,19 +60,6 @@ def weight_of(layer: nn.Module) -> nn.Parameter | None:
     return None if is_parametrized(layer) else layer._parameters.get(COMPRESSED_TYPES[plain_type(layer)].weight_name)
 
 
-class _AfterOperators(TorchFunctionMode):
-    """Calls `note` with each operator that has run, its arguments and its result."""
-
-    def __init__(self, note: Callable[..., None]) -> None:
-        self.note = note
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        self.note(func, [*args, *kwargs.values()], result)
-        return result
-
-
 def _is_plain_linear(layer: Any) -> bool:
     """Return whether a subclass's own forward is nothing but `F.linear` with its weight and bias, as timm's is."""
     weight = layer._parameters.get("weight")
@@ -83,7 +69,7 @@ def _is_plain_linear(layer: Any) -> bool:
 
     def note(func: Any, arguments: Any, result: Any) -> None:
         """Record an operator that returns a tensor, unless it is a cast that returns its input unchanged."""
-        is_cast = getattr(func, "__name__", "") in ("to", "type", "type_as", "float") and result is arguments[0]
+        is_cast = function_name(func) in ("to", "type", "type_as", "float") and result is arguments[0]
         if isinstance(result, Tensor) and not is_cast:
             calls.append((func, [id(argument) for argument in arguments if argument is not None], id(result)))
 
@@ -92,7 +78,7 @@ def _is_plain_linear(layer: Any) -> bool:
         x = weight.new_zeros(*shape, layer.in_features)
         calls.clear()
         try:
-            with in_mode(layer, training=training), kept_generators(), torch.no_grad(), _AfterOperators(note):
+            with in_mode(layer, training=training), kept_generators(), torch.no_grad(), Watcher(note):
                 output = type(layer).forward(copy_of(layer) if list(layer.buffers()) else layer, x)
         except (RuntimeError, TypeError, ValueError, AssertionError):  # it takes only some inputs, so it is not plain
             return False
@@ -152,12 +138,13 @@ def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tupl
                     exposed.update(names)
                     used.extend(names)
 
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name), prepend=True))
-            hooks.enter_context(layer.register_forward_hook(leave))
-        with evaluating(model), _AfterOperators(note):
-            call(model, example)
+    with (
+        hooked({layer: partial(enter, name) for name, layer in layers.items()}, before=True, prepend=True),
+        hooked(dict.fromkeys(layers.values(), leave)),
+        evaluating(model),
+        Watcher(note),
+    ):
+        call(model, example)
     return list(dict.fromkeys(used)), exposed
 
 

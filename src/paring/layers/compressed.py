@@ -14,7 +14,7 @@ from paring import migrations
 from paring.formats.integers import MIN_SCALE, fake_quantize, round_through
 from paring.graph.layouts import needs_plain_layout
 from paring.graph.recomputation import repeatable
-from paring.graph.weights import WEIGHTED, channel_axis, groups_of, transposed_if_needed
+from paring.graph.weights import WEIGHTED, groups_of, per_channel, per_row, transposed_if_needed
 from paring.layers.computed import advance, computed_weight, originals_of, source_of
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
 from paring.layers.quantizers.gates import along_channels
@@ -31,11 +31,6 @@ class Deployed(NamedTuple):
     bias: Tensor | None
     weight_scale: Tensor | None = None
     bias_scale: Tensor | None = None
-
-
-def per_row(values: Tensor, like: Tensor) -> Tensor:
-    """Shape one value per output channel, or a single value, to broadcast over the weight `like`."""
-    return values.reshape(-1, *[1] * (like.dim() - 1))
 
 
 def per_input(layer: nn.Module, values: Tensor, weight: Tensor) -> Tensor:
@@ -182,7 +177,7 @@ class CompressedLayer(nn.Module):
     def input_smoothing(self) -> Tensor:
         """Return the factors, to broadcast over the layer's input."""
         assert self.smoothing is not None
-        return self.smoothing.reshape(-1, *[1] * (-1 - channel_axis(self)))
+        return per_channel(self.smoothing, self)
 
     def quantized_input(self, x: Tensor) -> Tensor:
         """Return `x` after the input quantizer, which sees it divided by any smoothing factors."""

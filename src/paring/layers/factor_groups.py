@@ -21,7 +21,7 @@ from torch.nn.modules.conv import _ConvNd
 from paring.graph.calls import arguments, evaluating, same_output
 from paring.graph.hooks import has_hooks
 from paring.graph.inputs import Inputs
-from paring.graph.traces import consumers, first_input, kind_of, module_of
+from paring.graph.traces import consumers, first_input, kind_of, module_of, operator_name
 from paring.layers.compressed import CompressedLayer, refittable_layers
 from paring.layers.norm import FoldedBatchNorm, has_tail
 from paring.layers.placement import MOVES, Tensors
@@ -34,10 +34,8 @@ _SELF_GATED = ("silu", "hardswish")
 
 
 def _name_of(model: nn.Module, node: fx.Node) -> str:
-    """Return the node's operator in lower case and without underscores, whether it is a module or a function."""
-    module = module_of(model, node)
-    name = getattr(node.target, "__name__", node.target) if module is None else type(module).__name__
-    return str(name).lower().replace("_", "")
+    """Return the node's operator without underscores, which gives a module and its function the same name."""
+    return operator_name(model, node).lower().replace("_", "")
 
 
 class _Trial(fx.Interpreter):

@@ -12,6 +12,7 @@ from paring.errors import ParingError, require_choice, warn
 from paring.graph.calls import call, copy_of, evaluating, in_mode, probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import model_inputs
+from paring.graph.patching import temporarily
 from paring.graph.traces import UntraceableError, module_of, sole_consumer, trace
 from paring.graph.trees import first_tensor
 from paring.graph.weights import WEIGHTED
@@ -153,27 +154,21 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
     norms: list[Any] = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.num_batches_tracked is not None]
     if not norms:
         return
-    saved = [(norm, norm.momentum, norm.num_batches_tracked.clone()) for norm in norms]
-    frozen = [norm for norm in norms if isinstance(norm, FoldedBatchNorm) and norm.frozen]
     seen = 0
-    try:
-        with evaluating(model):
-            for inputs in model_inputs(model, batches):
-                size = len(first_tensor(inputs))
-                if size < 2:  # one sample has no variance
-                    continue
-                seen += size
-                for norm in norms:
-                    norm.training = True
-                    norm.momentum = size / seen  # this makes the running average a plain mean
-                for norm in frozen:
-                    norm.frozen = False
-                call(model, inputs)
-    finally:
-        for norm, momentum, count in saved:
-            norm.momentum = momentum
-            norm.num_batches_tracked.copy_(count)
-        for norm in frozen:
-            norm.frozen = True
+    with (
+        evaluating(model),
+        temporarily(norms, "training", True),
+        temporarily(norms, "momentum", None),
+        temporarily(norms, "num_batches_tracked", torch.tensor(0)),  # these batches are no steps of training
+        temporarily([norm for norm in norms if isinstance(norm, FoldedBatchNorm)], "frozen", False),
+    ):
+        for inputs in model_inputs(model, batches):
+            size = len(first_tensor(inputs))
+            if size < 2:  # one sample has no variance
+                continue
+            seen += size
+            for norm in norms:
+                norm.momentum = size / seen  # this makes the running average a plain mean
+            call(model, inputs)
     if not seen:
         raise ParingError("re-estimating batch norms needs a batch of at least two samples")

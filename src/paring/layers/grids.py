@@ -1,9 +1,10 @@
 """Giving a model its weight and activation quantizers."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from paring.errors import ParingError, name_some, require_choice, warn
 from paring.formats.integers import require_bits
 from paring.graph.calls import device_of, in_mode, probe, same_output
 from paring.graph.channels.attention import NarrowAttention, has_plain_heads
+from paring.graph.channels.edits import is_depthwise
 from paring.graph.inputs import Inputs
+from paring.graph.patching import Patch, temporarily, with_forwards
 from paring.graph.traces import UntraceableError, is_leaf, trace
 from paring.graph.trees import Call
 from paring.graph.weights import TABLES, WEIGHTED
@@ -32,7 +35,7 @@ from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantiz
 from paring.layers.recipe import Bits, Placement, QuantEntry, child_path, name_within, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
-from paring.layers.watching import output_shapes
+from paring.layers.watching import hooked, output_shapes
 from paring.plugins.registry import TARGETS
 from paring.plugins.target import Target
 
@@ -46,17 +49,9 @@ def quantizers_of(model: nn.Module) -> list[Quantizer]:
     return [module for module in model.modules() if isinstance(module, Quantizer)]
 
 
-@contextmanager
-def in_float(model: nn.Module) -> Iterator[None]:
+def in_float(model: nn.Module) -> Patch:
     """Run with every quantizer switched off."""
-    quantizers = [quantizer for quantizer in quantizers_of(model) if not quantizer.bypassed]
-    for quantizer in quantizers:
-        quantizer.bypassed = True
-    try:
-        yield
-    finally:
-        for quantizer in quantizers:
-            quantizer.bypassed = False
+    return temporarily(quantizers_of(model), "bypassed", True)
 
 
 def _weight_quantizer(entry: QuantEntry, bits: int, shape: torch.Size) -> Quantizer:
@@ -122,7 +117,7 @@ def remove_quantizers(model: nn.Module) -> None:
         if isinstance(layer, nn.MultiheadAttention) and layer.input_quantizer is not None:
             vars(layer.out_proj)["exposed"] = recipe["layers"][child_path(name, "out_proj")]["exposed"]
             # An attention that has lost channels still needs its `NarrowAttention`. Others do not.
-            if has_plain_heads(layer) and layer.embed_dim == len(layer.raw_weight) // 3:
+            if has_plain_heads(layer) and layer.embed_dim == layer.num_heads * layer.head_dim:
                 del vars(layer)["forward"]
         layer.weight_quantizer = layer.smoothing = None
         layer.float_bias = False
@@ -136,16 +131,11 @@ def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
 
     If the model's own output has a NaN, the two are not compared, and the answer is True.
     """
-    installed = vars(model).pop("forward", None)
-    try:
+    with with_forwards({model: partial(type(model).forward, model)}):
         traced = RewiredForward(model, empty_plan())
         expected = probe(model, example)
         model.forward = traced
         return bool(expected.isnan().any()) or same_output(expected, probe(model, example))
-    finally:
-        vars(model).pop("forward", None)
-        if installed is not None:
-            model.forward = installed
 
 
 def _calls_of_containers(model: nn.Module, example: Inputs) -> dict[nn.Module, list[Call]]:
@@ -155,10 +145,7 @@ def _calls_of_containers(model: nn.Module, example: Inputs) -> dict[nn.Module, l
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
         calls.setdefault(module, []).append(Call(*args, **kwargs))
 
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if not is_leaf(module):
-                hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+    with hooked({module: record for module in model.modules() if not is_leaf(module)}, before=True, with_kwargs=True):
         probe(model, example)
     return calls
 
@@ -260,7 +247,7 @@ def never_saturates(layer: nn.Module) -> bool:
     A depthwise conv's kernels widen both operands to 16 bits before they multiply, and an embedding is only read.
     """
     if isinstance(layer, _ConvNd):
-        return not layer.transposed and 1 < layer.groups == layer.in_channels == layer.out_channels
+        return not layer.transposed and is_depthwise(layer)
     return isinstance(layer, TABLES)
 
 

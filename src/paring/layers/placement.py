@@ -17,6 +17,7 @@ from typing import Any, cast
 from torch import fx, nn
 
 from paring.graph.calls import in_mode
+from paring.graph.modes import function_name
 from paring.graph.traces import consumers, first_input, kind_of, module_of, sole_consumer, trace
 from paring.graph.writes import follow_writes
 from paring.layers.compressed import CompressedLayer
@@ -132,7 +133,7 @@ class Planner:
         """Return the tensors that depend on the input's values. The others, such as positions, are constants."""
         varying = Tensors()
         for node in self.nodes:
-            if str(getattr(node.target, "__name__", node.target)).startswith(_BLANKS):
+            if function_name(node.target).startswith(_BLANKS):
                 continue
             operands = varying.intersection(node.all_input_nodes)
             if node.op == "placeholder" or any(node in consumers(operand) for operand in operands):

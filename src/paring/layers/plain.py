@@ -7,8 +7,8 @@ from paring.errors import NoPlainWeightsError
 from paring.graph.calls import copy_of, probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import transposed_if_needed
-from paring.layers.compressed import CompressedLayer, compressed_layers, per_row
+from paring.graph.weights import per_row, transposed_if_needed
+from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.computed import computed_weight, state_giving
 from paring.layers.folds import find_pairs, install_folds
 from paring.layers.grids import in_float

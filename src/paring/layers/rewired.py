@@ -1,9 +1,8 @@
 """A forward pass that runs the model's traced graph with quantizers on its tensors."""
 
 import copy
-import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from types import CodeType
 from typing import Any
@@ -15,15 +14,13 @@ from paring import migrations
 from paring.errors import ParingError
 from paring.graph.calls import in_mode
 from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
-from paring.graph.inputs import by_name, signature_of
+from paring.graph.inputs import in_order, signature_of
+from paring.graph.patching import Forward
 from paring.graph.traces import UntraceableError, first_input, is_leaf, optional_arguments, trace, unusual_arguments
 from paring.graph.trees import Call
 from paring.graph.writes import follow_writes
 from paring.layers.norm import open_tails
 from paring.layers.recipe import Placement
-
-Forward = Callable[..., Any]
-"""A graph as a Python function, whose first argument is the model."""
 
 
 def _compiled(graph: fx.Graph) -> Forward:
@@ -160,8 +157,7 @@ class RewiredForward:
         self.containers = [module for module in model.modules() if not is_leaf(module)]
         # These are all the modules from torch.nn.modules.activation.
         self.activations = [m for m in model.modules() if type(m).__module__ == nn.ReLU.__module__]
-        parameters = inspect.signature(type(model).forward).parameters
-        self.required = len(parameters) - 1 - len(optional_arguments(model))  # the 1 is for `self`
+        self.required = len(signature_of(model).parameters) - len(optional_arguments(model))
         self.graphs: dict[object, Forward] = {}
         for training in (True, False):
             with in_mode(model, training=training):
@@ -183,9 +179,7 @@ class RewiredForward:
                     f"this model was quantized for calls without {unusual[0]}; "
                     "give quantize an example_input that has it, or placement='inputs'"
                 )
-            given = by_name(self.model, Call(*args, **kwargs))
-            parameters = signature_of(self.model).parameters
-            args = tuple(given.get(name, parameter.default) for name, parameter in parameters.items())
+            args = in_order(self.model, Call(*args, **kwargs))
         return self._current()(self.model, *args)
 
     @property

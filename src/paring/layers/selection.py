@@ -63,10 +63,9 @@ def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
     for kind in layer_types:
         if isinstance(kind, str):
             require_choice("layer type", kind, _TYPE_NAMES)
-            classes.append(_TYPE_NAMES[kind])
-        else:
-            require_choice("layer type", kind, _KINDS)
-            classes.append(kind)
+            kind = _TYPE_NAMES[kind]
+        require_choice("layer type", kind, _KINDS)
+        classes.append(kind)
     if "Conv1D" in layer_types:  # transformers uses this name for a linear layer with a transposed weight
         classes.append(TurnedLinear)
     if nn.Linear in classes:

@@ -1,21 +1,25 @@
 """Watching what some of a model's modules take and give while it runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from torch import Size, Tensor, nn
 
 from paring.graph.calls import Module, call, evaluating
 from paring.graph.inputs import Inputs
+from paring.graph.patching import Forward
 
 
 @contextmanager
-def hooked(hooks: Mapping[Module, Callable[..., Any]]) -> Iterator[None]:
-    """Give each module its forward hook, until the context ends."""
+def hooked(hooks: Mapping[Module, Forward], *, before: bool = False, **options: bool) -> Iterator[None]:
+    """Give each module its forward hook, or with `before` its pre-hook, until the context ends.
+
+    `options` are those of torch's `register_forward_hook`.
+    """
     with ExitStack() as handles:
         for module, hook in hooks.items():
-            handles.enter_context(module.register_forward_hook(hook))
+            register = module.register_forward_pre_hook if before else module.register_forward_hook
+            handles.enter_context(register(hook, **options))
         yield
 
 

@@ -1,14 +1,13 @@
 """The types and ranges that config keys and keywords share."""
 
 import re
-from collections import Counter
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from paring.system.files import absolute_path, read_mapping, read_text
+from paring.system.files import absolute_path, read_mapping, read_text, require_distinct
 
 
 def _name(value: Any) -> Any:
@@ -50,8 +49,7 @@ def lines_of_file(value: Any) -> Any:
 
 
 def distinct(names: list[str]) -> list[str]:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"{repeated[0]!r} appears twice")
+    require_distinct(names, "the name")
     return names
 
 

@@ -10,7 +10,8 @@ from paring.errors import ParingError, require_choice
 from paring.formats.integers import MIN_SCALE, fake_quantize, levels, require_bits
 from paring.formats.nm import nm_mask, require_pattern
 from paring.formats.unstructured import ratio_mask, require_sparsity
-from paring.layers.compressed import Deployed, per_row
+from paring.graph.weights import per_row
+from paring.layers.compressed import Deployed
 
 KINDS = ("unstructured", "nm", "filter", "bits")
 

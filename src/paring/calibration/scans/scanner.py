@@ -18,7 +18,7 @@ from paring.calibration.scans.tables import weights_hash
 from paring.calibration.scans.threads import across_threads
 from paring.errors import ParingError
 from paring.graph.calls import copy_of, device_of, widened
-from paring.graph.inputs import Inputs
+from paring.graph.inputs import Inputs, few
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.graph.trees import on_device, tensor_list
@@ -141,7 +141,7 @@ class Scanner:
         self.task = task or ClassScorer()
 
         first = batches[0][0]
-        example = first[:2] if isinstance(first, Tensor) else first
+        example = few(first)
         source = widened(copy_of(model))
         self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
         self.model = folded_copy(source, example)

@@ -1,16 +1,18 @@
 """A forward for torch's `MultiheadAttention` that allows quantized projections, and fewer heads than fill its width."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paring.graph.channels.read_weights import reads_as_calls
+from paring.graph.patching import with_forwards
 
 
-def has_plain_heads(module: nn.Module) -> bool:
+def has_plain_heads(module: nn.Module) -> TypeGuard[nn.MultiheadAttention]:
     """Return whether the module is torch's own attention, with one packed projection and no extra key or value."""
     if not isinstance(module, nn.MultiheadAttention) or type(module).forward is not nn.MultiheadAttention.forward:
         return False
@@ -106,9 +108,6 @@ def opened_attention(model: nn.Module) -> Iterator[None]:
 
     Hooks on those layers then see their inputs and outputs.
     """
-    with ExitStack() as opened, reads_as_calls(model):
-        for module in model.modules():
-            if isinstance(module, nn.MultiheadAttention) and has_plain_heads(module) and "forward" not in vars(module):
-                vars(module)["forward"] = NarrowAttention(module)
-                opened.callback(delattr, module, "forward")
+    closed = [module for module in model.modules() if has_plain_heads(module) and "forward" not in vars(module)]
+    with reads_as_calls(model), with_forwards({module: NarrowAttention(module) for module in closed}):
         yield

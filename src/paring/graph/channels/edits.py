@@ -55,7 +55,7 @@ def width_of(module: nn.Module, side: str) -> int | None:
         return module.in_channels if side == "in" else module.out_channels
     if isinstance(module, nn.Linear):
         return module.in_features if side == "in" else module.out_features
-    if isinstance(module, nn.MultiheadAttention) and has_plain_heads(module) and side == "out":
+    if has_plain_heads(module) and side == "out":
         return int(3 * module.num_heads * module.head_dim)  # queries, keys and values
     if isinstance(module, _NormBase):
         return module.num_features

@@ -14,15 +14,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from paring.errors import NEVER_THE_MODELS
 from paring.graph.branches import other_paths
-from paring.graph.calls import in_mode, placed
+from paring.graph.calls import placed, training_without_statistics
 from paring.graph.channels.attention import has_plain_heads
 from paring.graph.channels.edits import is_depthwise, width_of
-from paring.graph.channels.modes import TorchFunction
 from paring.graph.channels.operators import FIXED, Operators
 from paring.graph.channels.read_weights import reads_as_calls
 from paring.graph.channels.sizes import sizes_in
 from paring.graph.channels.ties import Side, Ties, along, varying
 from paring.graph.inputs import Inputs
+from paring.graph.modes import TorchFunction, function_name
 from paring.graph.trees import Call, tensor_list
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of
 from paring.system.seeding import kept_generators
@@ -185,7 +185,7 @@ class _Flow(TorchDispatchMode):
     def _after_call(self, func: TorchFunction, args: Any, output: Any) -> None:
         """After a view, a split or an unflatten, record which sizes and attributes of the forward count channels."""
         sizes = sizes_in(func, args)
-        if self.busy or not self.running or (sizes is None and getattr(func, "__name__", "") != "unflatten"):
+        if self.busy or not self.running or (sizes is None and function_name(func) != "unflatten"):
             return
         name, module = self.running[-1]
         for place, labels, axis in self._channel_axes(args, output, sizes or []):
@@ -295,10 +295,7 @@ def follow_channels(model: nn.Module, example: Inputs) -> Ties:
     for path in paths:
         flow.try_to_run(example, path)
     if flow.idle_layers():
-        with kept_generators(), in_mode(model, training=True):
-            for module in model.modules():
-                if isinstance(module, _NormBase):
-                    module.training = False
+        with kept_generators(), training_without_statistics(model):
             flow.try_to_run(example)
         for name, idle in flow.idle_layers().items():
             flow.pin_neighbours(name, idle)

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from paring.graph.channels.modes import TorchFunction
 from paring.graph.channels.ties import FIXED_WIDTH, Grid, Side, Ties, along, squeezed, varying
+from paring.graph.modes import TorchFunction
 from paring.graph.trees import tensor_list
 
 FIXED = Side("", "fixed")

@@ -4,13 +4,14 @@ The attention of Swin and of BEiT uses its layers' weights in that way.
 """
 
 from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paring.graph.channels.modes import NestingMode, TorchFunction
+from paring.graph.modes import NestingMode, TorchFunction
+from paring.graph.patching import Patch
 
 
 class _Redirecting(NestingMode):
@@ -46,7 +47,7 @@ def read_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def reads_as_calls(model: nn.Module) -> AbstractContextManager[None]:
+def reads_as_calls(model: nn.Module) -> Patch:
     """Return a context in which `F.linear` with the weight of one of `read_layers` calls that layer.
 
     Hooks then see the layer's inputs and outputs. A layer whose weight is masked or rounded is not called.

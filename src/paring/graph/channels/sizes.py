@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from paring.graph.channels.modes import NestingMode, TorchFunction
+from paring.graph.modes import NestingMode, TorchFunction, function_name
 
 Overrides = dict[int, dict[int, int]]
 """{the number of a call with sizes, from 0 in each forward: {a position in that call's sizes: the new size}}"""
@@ -24,7 +24,7 @@ Overrides = dict[int, dict[int, int]]
 
 def sizes_in(func: TorchFunction, args: tuple[Any, ...]) -> list[Any] | None:
     """Return the sizes that a call of `view`, `reshape` or `split` is given, or None for any other call."""
-    name = getattr(func, "__name__", "")
+    name = function_name(func)
     if name not in ("view", "reshape", "split") or len(args) < 2:
         return None
     if isinstance(args[1], list | tuple):

@@ -14,8 +14,8 @@ from paring.graph.calls import probe, same_output
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.edits import Cuts, kept_channels, remove_channels, undone
 from paring.graph.channels.groups import ChannelGroup, cuts_for
-from paring.graph.channels.modes import TorchFunction
 from paring.graph.inputs import Inputs
+from paring.graph.modes import TorchFunction, function_name
 from paring.graph.weights import WEIGHTED, channel_axis
 
 
@@ -25,7 +25,7 @@ class Ranking(TorchFunctionMode):
     seen = False
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= getattr(func, "__name__", "") in ("topk", "sort", "argsort", "nms")
+        self.seen |= function_name(func) in ("topk", "sort", "argsort", "nms")
         return func(*args, **(kwargs or {}))
 
 

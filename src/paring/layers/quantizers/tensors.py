@@ -11,6 +11,7 @@ from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE, fake_quantize, levels
 from paring.formats.numbers import FP8_MAX
 from paring.graph.recomputation import repeatable
+from paring.graph.weights import per_row
 from paring.layers.quantizers.gates import FUNCTIONS, along_channels, gated
 
 RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
@@ -128,7 +129,7 @@ class Quantizer(nn.Module):
 
     def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the scale and the lowest and highest level, each shaped to broadcast over `weight`."""
-        scale = self.scale(weight).reshape(-1, *[1] * (weight.dim() - 1))
+        scale = per_row(self.scale(weight), weight)
         return scale, torch.full_like(scale, self.bounds[0]), torch.full_like(scale, self.bounds[1])
 
     def rounded(self, weight: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from paring.graph.calls import call
 from paring.graph.channels.attention import NarrowAttention
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors, map_floats
-from paring.graph.weights import transposed_if_needed
-from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, per_row
+from paring.graph.weights import per_row, transposed_if_needed
+from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers
 from paring.layers.computed import source_of
 from paring.layers.grids import is_product
 from paring.layers.masks import Layers

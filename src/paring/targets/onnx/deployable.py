@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from paring.errors import require_choice
 from paring.graph.calls import copy_of
 from paring.graph.inputs import Inputs
-from paring.graph.weights import TABLES
-from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
+from paring.graph.weights import TABLES, per_row
+from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers
 from paring.layers.norm import norm_scale
 from paring.layers.placement import placement_of
 from paring.layers.plain import folded_copy

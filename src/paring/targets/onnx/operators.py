@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.layers.compressed import per_row
+from paring.graph.weights import per_row
 from paring.layers.quantizers.groups import spread
 
 OPSET = 21

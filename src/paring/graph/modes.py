@@ -12,6 +12,27 @@ TorchFunction = Callable[..., Any]
 """A function or a basic operator of torch, as a mode gets it."""
 
 
+def function_name(operator: object) -> str:
+    """Return the name of a torch function, or of the target of a traced node, which may be a name already."""
+    return str(getattr(operator, "__name__", operator))
+
+
+class Watcher(TorchFunctionMode):
+    """Calls `note` after each torch function, with that function, its arguments and its result.
+
+    The values of keyword arguments follow the positional ones.
+    """
+
+    def __init__(self, note: Callable[[TorchFunction, Any, Any], None]) -> None:
+        self.note = note
+
+    def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        self.note(func, [*args, *kwargs.values()], result)
+        return result
+
+
 class NestingMode(TorchFunctionMode):
     """Knows at each call of a torch function whether an inner module is making it."""
 
