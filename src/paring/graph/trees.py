@@ -64,8 +64,8 @@ def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: Tree
     if isinstance(tree, list | tuple):
         return type(tree)(*parts.values()) if hasattr(tree, "_fields") else type(tree)([*parts.values()])
     if isinstance(tree, Mapping):
-        # The dicts that a traced graph gives refuse to be changed.
-        if not isinstance(tree, MutableMapping) or type(tree).__name__ == "immutable_dict":
+        # torch.compile cannot follow `copy.copy` of a plain dict, and a traced graph's dicts refuse to be changed.
+        if not isinstance(tree, MutableMapping) or type(tree).__name__ in ("dict", "immutable_dict"):
             return parts
         tree = copy.copy(tree)
         for key, part in parts.items():
