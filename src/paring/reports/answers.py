@@ -1,4 +1,4 @@
-"""Recommending one recipe from a search or from a set of comparable runs, and explaining the choice."""
+"""Recommending one recipe from a search or from a set of comparable runs. The words for it are in `templates`."""
 
 import json
 import math
@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from paring.migrations import FIRST_FILE
-from paring.records.metrics import ACCURACY, Metric, metric_in
-from paring.records.searches import Search, Trial, best_of, frontier_of, measured, passes
+from paring.records.metrics import Metric, metric_in
+from paring.records.searches import Search, best_of, frontier_of, measured, passes
 from paring.records.summaries import NOISE, Figures, Summary, shipped_bytes
 from paring.reports.curves import Point, aggregate, means_of
 from paring.reports.labels import job_title, ratio_in_words, speed_in_words
 from paring.reports.results import Row, Run, speedup_in
+from paring.reports.templating import paragraphs
 
 MAY_BE_LEARNED = (
     "The validation samples came out of the training data. If the dense model was trained on them, their drops do not "
@@ -48,15 +49,16 @@ class Frontier:
     met: bool = False
     file: Path | None = None
 
-    def recommend(self, chosen: Point, headline: str, file: Path, *, met: bool) -> None:
-        """Choose a point. If its file is not worth shipping, say so instead of naming the file."""
+    def recommend(self, chosen: Point, file: Path, template: str, *, met: bool, **facts: object) -> None:
+        """Choose a point, and explain why by filling in the template with the `facts`.
+
+        If the point's file is not worth shipping, the headline says so, and the file is not named.
+        """
         self.chosen = chosen
-        if self.run.objections:
-            self.headline = f"Not worth shipping: {'; '.join(self.run.objections)}. {headline}"
-        else:
-            self.headline = headline
+        if not self.run.objections:
             self.file = file
             self.met = met
+        self.headline, *self.notes = paragraphs(template, frontier=self, chosen=chosen, met=met, gains=gains, **facts)
 
     @property
     def costs(self) -> list[str]:
@@ -67,33 +69,6 @@ def gains(figures: Figures) -> str:
     """Say what a file gains over the dense one, such as "2.0x faster and 4.0x smaller"."""
     size = ratio_in_words(figures["times_smaller"], "smaller", "larger")
     return f"{speed_in_words(figures)} and {size}" if "speedup" in figures else size
-
-
-def _as_points(tolerance: float) -> str:
-    return "1 point" if tolerance == 1 else f"{tolerance:g} points"
-
-
-def _loss_in_words(figures: Figures, where: str, metric: Metric) -> str:
-    shown = metric.shown_points
-    unit = "points" if metric == ACCURACY else f"points of {metric.title}"
-    text = f"{shown(figures['drop'])} {unit} lost on {where}"
-    if "drop_low" in figures:
-        text += f" (95% interval: {shown(figures['drop_low'])} to {shown(figures['drop_high'])})"
-    return text
-
-
-def _resolution_notes(figures: Figures, tolerance: float) -> list[str]:
-    """Return a note if the interval of the loss is too wide to judge it by the tolerance."""
-    margin = (figures["drop_high"] - figures["drop_low"]) / 2 if "drop_low" in figures else 0.0
-    if not margin > tolerance:
-        return []
-    doubt = f"this loss may be {margin:.2g} more or less."
-    if not tolerance:
-        return [f"The data cannot show that nothing is lost: {doubt}"]
-    return [
-        f"The data cannot resolve a tolerance of {_as_points(tolerance)}: {doubt} "
-        f"That would take {(margin / max(tolerance, 1e-9)) ** 2:.1f} times as many samples."
-    ]
 
 
 def _test_figures(summary: Summary, goal: str = "latency") -> Figures:
@@ -118,64 +93,12 @@ def _test_figures(summary: Summary, goal: str = "latency") -> Figures:
     return figures
 
 
-def _alternatives(search: Search, folder: Path, best: Trial) -> list[str]:
-    """Return a note on each trial other than `best` that some other tolerance would choose, with that tolerance."""
-    lines = []
-    for trial in frontier_of(search):
-        if trial is not best:
-            figures = trial["validation"]
-            path = folder / "trials" / f"{trial['number']:03}" / trial["file"]
-            lines.append(
-                f"Also on the frontier: {trial['label']}, {gains(figures)}, counts as "
-                f"{metric_in(search).shown_points(figures['judged_drop'])} points: {path}"
-            )
-    if lines:
-        lines.append(
-            "To test one of those, repeat the search in its folder with a search.max_drop just above that figure."
-        )
-    return lines
-
-
-def _search_notes(search: Search, folder: Path, best: Trial, tested: Figures) -> list[str]:
-    """Say how the best trial was chosen, what else there is, and what casts doubt on the choice.
-
-    `tested` holds the best trial's figures on the test split, and may be empty.
-    """
-    metric = metric_in(search)
-    tolerance = search["max_drop"]
-    figures = best["validation"]
-    notes = [
-        f"Chosen among {len(measured(search))} finished trials, for {search['goal']} within {_as_points(tolerance)}, "
-        f"on {search['dense']['samples']:,.0f} validation samples. There it has "
-        f"{_loss_in_words(figures, 'them', metric)}, which counts as "
-        f"{metric.shown_points(figures['judged_drop'])} once the luck of choosing is allowed for.",
-        *_resolution_notes(figures, tolerance),
-        *_alternatives(search, folder, best),
-        *(f"Warning: {text}" for text in best.get("warnings", [])),
-    ]
-    if search.get("val_may_be_learned"):
-        notes.append(MAY_BE_LEARNED)
-    if tested.get("drop", 0) > tolerance:
-        if "drop_low" not in tested:
-            how_far = "on too few samples to tell how surely"
-        elif tested["drop_low"] > tolerance:
-            how_far = "even at the near end of its interval"
-        else:
-            how_far = "by less than its noise"
-        notes.append(f"On the test split the loss is above the tolerance, {how_far}.")
-    if search["status"] != "finished":
-        notes.append("The search has not run to its end.")
-    if search["test_scorings"] > 1:
-        notes.append(f"The search went on after it had ended, so {search['test_scorings']} winners have been tested.")
-    return notes
-
-
 def _search_frontier(run: Run, search: Search) -> Frontier:
     """Recommend a search's best trial. Once that has been scored on the test split, `run.summary` is its summary."""
     metric = metric_in(search)
     points = {
         trial["number"]: {
-            "label": trial["label"],
+            **trial,
             "detail": f"trial {trial['number']}: {' '.join(trial['overrides'])}",
             "margin": (trial["validation"]["drop_high"] - trial["validation"]["drop"]) / metric.points,
             **trial["validation"],
@@ -194,17 +117,22 @@ def _search_frontier(run: Run, search: Search) -> Frontier:
     best = best_of(search)
     if best is None:
         return frontier
-    met = passes(search, best)
-    tested = _test_figures(run.summary) if run.summary else {}
-    if "drop" in tested:
-        loss = _loss_in_words(tested, "the test split", metric)
-    else:
-        loss = _loss_in_words(best["validation"], "validation", metric)
-    lead = "" if met else f"Nothing met the tolerance of {_as_points(search['max_drop'])}. The nearest is "
-    headline = f"{lead}{best['label']}: {gains(tested or best['validation'])}, for {loss}."
-    frontier.recommend(points[best["number"]], headline, run.folder / best["file"], met=met)
-    # The loss on the test split needs a note only where the headline says that the tolerance is met.
-    frontier.notes = _search_notes(search, run.folder.parent, best, tested if frontier.met else {})
+    alternatives = {  # the files that some other tolerance would choose
+        run.folder.with_name("trials") / f"{trial['number']:03}" / trial["file"]: trial
+        for trial in frontier_of(search)
+        if trial is not best
+    }
+    frontier.recommend(
+        points[best["number"]],
+        run.folder / best["file"],
+        "search_answer.txt.jinja",
+        met=passes(search, best),
+        tolerance=search["max_drop"],
+        search=search,
+        tested=_test_figures(run.summary) if run.summary else {},
+        alternatives=alternatives,
+        may_be_learned=MAY_BE_LEARNED,
+    )
     return frontier
 
 
@@ -289,8 +217,6 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
     winner = next(run for run in runs if run.name in best["names"])
     file: Mapping[str, Any] = winner.summary.get("file", {"name": FIRST_FILE})
     file_name = file.get("smallest", file["name"]) if goal == "size" else file["name"]
-    lead = "" if passing else f"Nothing is within {_as_points(tolerance)}. The nearest is "
-    where = "validation" if validated else "the test split, for want of validation scores, which flatters it"
     frontier = Frontier(
         run=winner,
         title=job_title(winner.config),
@@ -299,13 +225,16 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
         points=points,
         limit=metric.worse_by(dense["score"], tolerance),
         metric=metric,
-        notes=[
-            f"Chosen among {len(points)} recipes, for {goal} within {_as_points(tolerance)}, on {where}.",
-            *_resolution_notes(best, tolerance),
-        ],
     )
-    headline = f"{lead}{best['label']}: {gains(best)}, for {_loss_in_words(best, 'the test split', metric)}."
-    frontier.recommend(best, headline, winner.folder / file_name, met=bool(passing))
+    frontier.recommend(
+        best,
+        winner.folder / file_name,
+        "sweep_answer.txt.jinja",
+        met=bool(passing),
+        tolerance=tolerance,
+        goal=goal,
+        validated=validated,
+    )
     return frontier
 
 

@@ -2,13 +2,16 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from pathlib import Path
 
 from paring.errors import name_some
 from paring.plugins.registry import target_in, was_run
 from paring.records.metrics import metric_in
 from paring.records.summaries import NOISE, STAGES, Figures, KernelRow, Summary, shipped_bytes, speeds_in
+from paring.reports.curves import grouped
 from paring.reports.labels import ratio_in_words, speed_in_words
+from paring.reports.templating import paragraphs
 from paring.reports.terminal import say, show_table
 
 Cells = tuple[str, ...]
@@ -118,48 +121,27 @@ def summary_rows(summary: Summary) -> list[Cells]:
 def show_summary(summary: Summary, folder: Path | None = None) -> None:
     """Print a run's table and its notes. With its `folder`, also say which file to ship."""
     show_table(HEADINGS, summary_rows(summary))
-    if "file" in summary:  # a summary of an earlier release may lack it
-        _show_notes(summary)
-        if folder is not None:
-            _show_usage(summary, folder / summary["file"]["name"])
-
-
-def _show_notes(summary: Summary) -> None:
-    exported = summary["exported"]
-    if "drop_low" in exported:
-        metric = metric_in(summary)
-        ends = sorted(-metric.sign * exported[key] for key in ("drop_low", "drop_high"))
-        low, high = (metric.shown_points(end, "+") for end in ends)
-        say(f"The 95% interval of the change in the score is {low} to {high} points.")
-    elif "drop" in exported:
-        say("The test samples are too few for an interval of the change in the score.")
-    show_kernels(summary.get("kernels", []), exported)
-    for note in target_in(summary).notes(summary):
-        say(note)
-    if "score" not in exported:
-        say("The test images have no labels, so the file is only compared with the dense model.")
-    coverage = summary["coverage"]
-    say(
-        f"Of the model's {coverage['weights']:,} weights, {coverage['pruned']:.1%} are in pruned layers, "
-        f"{coverage['quantized']:.1%} are quantized and {coverage['zeros']:.1%} are zero."
+    if "file" not in summary:  # a summary of an earlier release may lack it
+        return
+    _show_prose(
+        "run_notes.txt.jinja",
+        metric=metric_in(summary),
+        figures=summary["exported"],
+        kernels=summary.get("kernels", []),
+        target_notes=target_in(summary).notes(summary),
+        coverage=summary["coverage"],
+        skipped=grouped(summary["skipped"], itemgetter("method", "reason")),
+        remarks=grouped(summary["remarks"], itemgetter("reason")),
     )
-    by_reason: dict[tuple[str, str], list[str]] = {}
-    for entry in (*summary["skipped"], *summary["remarks"]):
-        label = f"Skipped ({entry['method']})" if entry in summary["skipped"] else "Note on"
-        by_reason.setdefault((label, entry["reason"]), []).append(entry["name"])
-    for (label, reason), names in by_reason.items():
-        say(f"{label} {name_some(names, 4)}: {reason}")
+    if folder is not None:
+        _show_usage(summary, folder / summary["file"]["name"])
 
 
 def show_kernels(kernels: Sequence[KernelRow], figures: Figures) -> None:
     """Say which layers got which kernel, and how much speed the kernels for 2:4 sparsity added."""
-    for kernel in dict.fromkeys(row["kernel"] for row in kernels):
-        names = [row["name"] for row in kernels if row["kernel"] == kernel]
-        say(f"Kernel {kernel}, for {len(names)} of {len(kernels)} layers: {name_some(names, 4)}")
-    gain = figures.get("sparsity_speedup")
-    if gain is None:
-        return
-    if gain > NOISE:
-        say(f"The 2:4 kernels make the file's matrix products {gain:.2f}x faster.")
-    else:
-        say("The 2:4 kernels add no speed here.")
+    _show_prose("kernels.txt.jinja", kernels=kernels, figures=figures)
+
+
+def _show_prose(template: str, **values: object) -> None:
+    for paragraph in paragraphs(template, name_some=name_some, noise=NOISE, **values):
+        say(paragraph)
