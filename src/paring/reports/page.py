@@ -19,8 +19,6 @@ from paring.reports.results import Rows, Run, scan_rows
 from paring.reports.templating import render
 from paring.system.files import write_text
 
-_MOST_DETAILED = 12  # a page shows the detailed charts of at most so many runs
-
 
 def write_csv(path: Path, rows: Rows) -> None:
     """Write the rows, with a column for each key that any of them has."""
@@ -69,35 +67,18 @@ class Report:
 
     def write(self, page: Path) -> None:
         """Write the page, with Plotly inside it, and beside it the figures of the runs and of the scans as CSV."""
-        runs = self.runs
-        results = result_rows(runs)
+        results = result_rows(self.runs)
         if results:
             write_csv(table_beside(page), results)
-        if scan_points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:
+        scan_points = [{"run": run.name, **row} for run in self.runs for scan in run.scans for row in scan_rows(scan)]
+        if scan_points:
             write_csv(beside(page, "sensitivity.csv"), scan_points)
-
-        hidden_columns = []
-        if len(runs) == 1:
-            hidden_columns.append("command")
-        if not any(row["speedup"] for row in results):
-            hidden_columns += ["latency_ms", "speedup"]
-        metrics = {run.metric for run in runs if run.summary}
-        shared_metric = None
-        if len(metrics) == 1:
-            shared_metric = metrics.pop()
-            hidden_columns.append("metric")
-        detailed = runs
-        if len(runs) > _MOST_DETAILED:  # then only the scans get their own charts
-            detailed = [run for run in runs if not run.summary][:_MOST_DETAILED]
 
         html = render(
             "paring.reports",
             "page.html",
             **vars(self),
             results=results,
-            hidden_columns=hidden_columns,
-            metric=shared_metric,
-            detailed=detailed,
             plotly=get_plotlyjs(),
             embedded=_embedded,
             ranking_table=ranking_table,
