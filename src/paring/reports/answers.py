@@ -3,11 +3,10 @@
 import json
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 from paring.migrations import FIRST_FILE
 from paring.records.metrics import Metric, metric_in
@@ -29,9 +28,9 @@ _TEST_FIGURES = ("drop", "drop_low", "drop_high", "bytes", "times_smaller", "spe
 class Frontier:
     """Holds the recipes that were tried, the one that is recommended, and the words that explain the choice.
 
-    Each of the `points` stands for a recipe. It has a `label`, a `detail` to show on hovering, a `score`, its
-    `latency_ms` and `bytes`, and a `margin`, which is the length of the score's error bar. `axis` is the title of the
-    scores' axis, `met` says whether the `chosen` point is within the tolerance, and `file` is the file to ship.
+    Each of the `points` stands for a recipe. It has a `label`, a `detail` to show on hovering, a `score`, a `drop`,
+    and its `latency_ms` and `bytes`. `axis` is the title of the scores' axis, `met` says whether the `chosen` point is
+    within the tolerance, and `file` is the file to ship.
     """
 
     run: Run
@@ -100,7 +99,6 @@ def _search_frontier(run: Run, search: Search) -> Frontier:
         trial["number"]: {
             **trial,
             "detail": f"trial {trial['number']}: {' '.join(trial['overrides'])}",
-            "margin": (trial["validation"]["drop_high"] - trial["validation"]["drop"]) / metric.points,
             **trial["validation"],
         }
         for trial in measured(search)
@@ -184,7 +182,7 @@ def _sweep_points(runs: Sequence[Run], dense: Figures, goal: str, validated: boo
     metric = runs[0].metric
     points = aggregate(runs)
     for point in points:
-        summaries = [run.summary for run in runs if run.name in point["names"]]
+        summaries = [run.summary for run in point["members"]]
         point |= means_of([_test_figures(summary, goal) for summary in summaries], _TEST_FIGURES)
         if validated:
             scores = [summary["validation"] for summary in summaries]
@@ -194,7 +192,6 @@ def _sweep_points(runs: Sequence[Run], dense: Figures, goal: str, validated: boo
         if "latency_ms" in dense:
             point["latency_ms"] = dense["latency_ms"] / point["speedup"]
         point["detail"] = point["recipe"]
-        point["margin"] = (point.get("drop_high", point["drop"]) - point["drop"]) / metric.points
     return points
 
 
@@ -214,8 +211,8 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
 
     passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
     best = _choose(passing, goal) if passing else min(points, key=itemgetter("judged"))
-    winner = next(run for run in runs if run.name in best["names"])
-    file: Mapping[str, Any] = winner.summary.get("file", {"name": FIRST_FILE})
+    winner = best["members"][0]
+    file = winner.summary.get("file", {"name": FIRST_FILE})
     file_name = file.get("smallest", file["name"]) if goal == "size" else file["name"]
     frontier = Frontier(
         run=winner,

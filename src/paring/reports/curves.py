@@ -72,12 +72,6 @@ def _as_overrides(settings: _Recipe, keys: Iterable[str]) -> str:
     return " ".join(f"{key}={settings[key]}" for key in set_keys if key not in _METHODS or settings[key] != "none")
 
 
-def _means_by_seed(runs: Sequence[Run]) -> list[Figures]:
-    """Average the runs that repeat a seed, so that they neither weigh on the mean nor narrow the spread."""
-    repeats = grouped(map(result_row, runs), lambda row: row["run"] if row["seed"] is None else row["seed"])
-    return [means_of(rows, _MEANS) for rows in repeats.values()]
-
-
 def score_with_spread(point: Point, metric: Metric) -> str:
     """Format a point's score, with its standard deviation in points if it has several seeds."""
     score = metric.shown(point["score"])
@@ -132,7 +126,9 @@ def _point(runs: Sequence[Run], keys: set[str]) -> Point:
     """Return the point for the runs of one recipe, with their means over seeds. `keys` are those that name it."""
     settings = _recipe_of(runs[0])
     metric = runs[0].metric.name
-    rows = _means_by_seed(runs)
+    # Runs that repeat a seed count as their mean, so that they neither weigh on the mean nor narrow the spread.
+    repeats = grouped(map(result_row, runs), lambda row: row["run"] if row["seed"] is None else row["seed"])
+    rows = [means_of(same_seed, _MEANS) for same_seed in repeats.values()]
     means = means_of(rows, _MEANS)
     scores = [row["score"] for row in rows]
     score_statistics = {
@@ -146,7 +142,7 @@ def _point(runs: Sequence[Run], keys: set[str]) -> Point:
         "curve": _as_overrides(settings, keys.difference(_ALONG_A_CURVE)) or "dense",
         "settings": {key: settings[key] for key in keys if _as_overrides(settings, [key])},
         "label": short_label(runs[0].config),
-        "names": [run.name for run in runs],
+        "members": runs,
         "runs": len(runs),
         "seeds": len(rows),
         **means,
@@ -159,8 +155,8 @@ def _point(runs: Sequence[Run], keys: set[str]) -> Point:
 def aggregate(runs: Sequence[Run]) -> list[Point]:
     """Return one point for each recipe, which sums up the scored runs that differ only in their seed.
 
-    A point's `curve` names the line that it lies on. Its `score`, `score_std`, `score_min` and `score_max` are repeated
-    under the metric's name, as in `accuracy_std`.
+    A point's `members` are those runs, and its `curve` names the line that it lies on. Its `score`, `score_std`,
+    `score_min` and `score_max` are repeated under the metric's name, as in `accuracy_std`.
     """
     scored = [run for run in runs if run.is_scored]
     keys = _naming_keys(list(map(_recipe_of, scored)))

@@ -70,7 +70,8 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
     ]
     labels = []
     if chosen is not None:
-        error_bar = {"error_y": {"array": [chosen["margin"]], "thickness": 1.5, "color": ORANGE}}
+        margin = (chosen.get("drop_high", chosen["drop"]) - chosen["drop"]) / frontier.metric.points
+        error_bar = {"error_y": {"array": [margin], "thickness": 1.5, "color": ORANGE}}
         traces.append(trace("chosen", [chosen], color=ORANGE, size=15, symbol="star") | error_bar)
         labelled = [point for point in front[:: math.ceil(len(front) / _MOST_LABELS)] if point is not chosen]
         labels = [

@@ -129,14 +129,13 @@ def _assign_positions(points: Sequence[Point]) -> str:
     return axis
 
 
-def _by_seed(point: Point, runs: Mapping[str, Run]) -> _BySeed:
+def _by_seed(point: Point) -> _BySeed:
     """Return each seed's score on each block of the test samples. Runs that repeat a seed count as their mean.
 
     A run's values are shifted so that their mean is its score. A run that has not stored its blocks has only one value.
     """
     scores_by_seed: dict[object, list[Any]] = {}
-    for name in point["names"]:
-        run = runs[name]
+    for run in point["members"]:
         block_shares = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
         score = run.summary["exported"][run.metric.name]
         scores_by_seed.setdefault(run.summary.get("seed"), []).append(score + block_shares - block_shares.mean())
@@ -212,8 +211,7 @@ def _verdict(levels: Mapping[str, list[Point]]) -> tuple[str, list[str]]:
 
 def _ranking(members: Sequence[Run]) -> Ranking:
     """Rank comparable runs at each level, with Bonferroni's correction over all comparisons."""
-    runs = {run.name: run for member in members for run in _with_rounds(member)}
-    points = aggregate(list(runs.values()))
+    points = aggregate([run for member in members for run in _with_rounds(member)])
     metric = members[0].metric
     axis = _assign_positions(points)
     levels = grouped(sorted(points, key=itemgetter("x")), itemgetter("level"))
@@ -221,7 +219,7 @@ def _ranking(members: Sequence[Run]) -> Ranking:
     ranked = []
     for level in levels.values():
         level.sort(key=lambda point: -metric.sign * point["score"])
-        rank_level(level, [_by_seed(point, runs) for point in level], _ALPHA / max(comparisons, 1))
+        rank_level(level, list(map(_by_seed, level)), _ALPHA / max(comparisons, 1))
         ranked += level
     headline, notes = _verdict(levels)
     if comparisons:

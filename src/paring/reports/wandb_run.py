@@ -221,7 +221,7 @@ class Tracker:
         if not self.working:
             return
         with self._guarded():
-            columns = {key: None for point in points for key in point if key not in ("names", "settings")}
+            columns = {key: None for point in points for key in point if key not in ("members", "settings")}
             charts = {"sweep/recipes": self._table(points, list(columns))}
             for metric, metric_points in grouped(points, itemgetter("metric")).items():
                 lines = [

@@ -161,7 +161,7 @@ def compare(
     report = Report(runs, frontiers if has_a_choice else [], rankings, failures, for_a_goal)
     report.write(page)
     shown_rankings = [] if for_a_goal else rankings
-    ranked_runs = {name for ranking in shown_rankings for point in ranking.points for name in point["names"]}
+    ranked_runs = {run.name for ranking in shown_rankings for point in ranking.points for run in point["members"]}
     for frontier in frontiers:
         if frontier.run.name not in ranked_runs:
             _show_frontier(frontier)
