@@ -84,7 +84,7 @@ def _column(rows: Rows, key: str) -> list[Any]:
 
 def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows) -> list[Trace]:
     """Return a method's line and, if it has a colour, a band of one standard deviation around it."""
-    x = [ranking.position(point["x"]) for point in points]
+    x = ranking.positions(points)
     colour = colour_at(rank)
     line: Trace = {
         "name": legend_entry,
@@ -127,7 +127,7 @@ def sweep_curves(ranking: Ranking) -> Figure:
         data += _method_traces(ranking, rank, "<br>".join(map(as_text, name_lines)), points)
         if rank < len(COLOURS):
             legend_height += 16 * len(name_lines) + 4
-    positions = [ranking.position(point["x"]) for point in ranking.points]
+    positions = ranking.positions(ranking.points)
     dense = {
         "name": "dense",
         "mode": "lines",

@@ -69,7 +69,7 @@ def _draw_curves(axes: Any, ranking: Ranking) -> None:
     scale = ranking.metric.points
     lines = [axes.axhline(scale * ranking.dense, color="black", linestyle="--", linewidth=0.8)]
     for rank, points in enumerate(ranking.curves.values()):
-        x = [ranking.position(point["x"]) for point in points]
+        x = ranking.positions(points)
         low, mean, high = ([scale * score for score in shifted_scores(points, deviations)] for deviations in (-1, 0, 1))
         lines += axes.plot(x, mean, "o-", color=colour_at(rank), markersize=3, linewidth=1.2)
         axes.fill_between(x, low, high, color=colour_at(rank), alpha=0.15, linewidth=0)
@@ -79,7 +79,7 @@ def _draw_curves(axes: Any, ranking: Ranking) -> None:
         axes.minorticks_off()
     if ranking.axis == "sparsity":
         ticks = ranking.density_ticks
-        axes.set_xticks([ranking.position(1 - density) for density in ticks], list(ticks.values()))
+        axes.set_xticks([density if ranking.is_extreme else 1 - density for density in ticks], ticks.values())
     unit = " (%)" if ranking.metric.is_share else ""
     axes.set(xlabel=AXIS_TITLES[ranking.axis], ylabel=f"test {ranking.metric.title}{unit}")
     legend_entries = 1 + len(COLOURS)  # grey curves cannot be told apart, so they get no entry

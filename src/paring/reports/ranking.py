@@ -55,9 +55,9 @@ class Ranking:
         """Tell whether the sparsities are best told apart by the logarithm of what is left."""
         return self.axis == "sparsity" and _EXTREME_SPARSITY < max(point["x"] for point in self.points) < 1
 
-    def position(self, x: float) -> float:
-        """Return where a chart puts `x`. If the sparsities are extreme, that is at the density, 1 - sparsity."""
-        return 1 - x if self.is_extreme else float(x)
+    def positions(self, points: Rows) -> list[float]:
+        """Return where a chart puts the points. If the sparsities are extreme, that is at 1 - sparsity, the density."""
+        return [1 - point["x"] if self.is_extreme else float(point["x"]) for point in points]
 
     @property
     def density_ticks(self) -> dict[float, str]:
