@@ -26,6 +26,8 @@ from paring.system.files import PlainData
 
 STEP = "trainer/global_step"
 _LAYER_COLUMNS = ("name", "weights", "sparsity", "pattern", "weight_bits", "activation_bits")
+_TRIAL_COLUMNS = ("number", "label", "verdict", "score", "drop", "drop_low", "drop_high", "latency_ms", "bytes",
+                  "command")  # fmt: skip
 _ANSWER_SECONDS = 5  # how long to wait for W&B's server before logging offline
 _MAX_ROWS = 10_000  # W&B silently truncates longer tables
 
@@ -110,8 +112,7 @@ class Tracker:
         config: PlainData,
     ) -> None:
         """Open the W&B run. `settings` is the `logger` section of the job's config, and W&B records `config`."""
-        self.log_model = settings["log_model"]
-        self.log_samples = settings.get("log_samples")
+        self.settings = settings
         with self._guarded():
             import wandb
 
@@ -193,72 +194,72 @@ class Tracker:
                     "skipped": self._table(summary["skipped"], ("name", "method", "reason")),
                 }
             )
-            if self.log_samples and run.picture is not None:
+            if self.settings.get("log_samples") and run.picture is not None:
                 self.run.log({run.picture[0].stem: self.wandb.Image(str(run.picture[0]))})
-            if self.log_model:
+            if self.settings["log_model"]:
                 artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
                 for path in files:  # finished files never change, so they need no staged copy
                     add = artifact.add_dir if path.is_dir() else artifact.add_file
                     add(str(path), path.name, policy="immutable", skip_cache=True)
                 self.run.log_artifact(artifact)
 
-    def log_ranking(self, ranking: Ranking, prefix: str) -> None:
+    def _log_ranking(self, ranking: Ranking, prefix: str) -> None:
         """Log each method's curve with the dense line, the table of ranks, and the headline, under `prefix`."""
-        if not self.working:
-            return
-        with self._guarded():
-            axis = AXIS_TITLES[ranking.axis]
-            levels = [point["x"] for point in ranking.points]
-            lines = [{**point, axis: point["x"]} for points in ranking.curves.values() for point in points]
-            lines += [{axis: x, "score": ranking.dense, "method": "dense"} for x in (min(levels), max(levels))]
-            curves = self._line_chart(lines, (axis, "score", "method"), f"{ranking.metric.heading} against {axis}")
-            rows = ranking_rows([ranking])
-            table = self._table(rows, list(rows[0]))
-            self.run.log({f"{prefix}/curves": curves, f"{prefix}/answer": ranking.headline, f"{prefix}/table": table})
+        axis = AXIS_TITLES[ranking.axis]
+        levels = [point["x"] for point in ranking.points]
+        lines = [{**point, axis: point["x"]} for points in ranking.curves.values() for point in points]
+        lines += [{axis: x, "score": ranking.dense, "method": "dense"} for x in (min(levels), max(levels))]
+        curves = self._line_chart(lines, (axis, "score", "method"), f"{ranking.metric.heading} against {axis}")
+        rows = ranking_rows([ranking])
+        table = self._table(rows, list(rows[0]))
+        self.run.log({f"{prefix}/curves": curves, f"{prefix}/answer": ranking.headline, f"{prefix}/table": table})
 
-    def log_sweep(self, points: Rows) -> None:
+    def _log_recipes(self, points: Rows) -> None:
         """Log the table of recipes, and each metric's curves against sparsity, size and latency."""
-        if not self.working:
-            return
-        with self._guarded():
-            columns = {key: None for point in points for key in point if key not in ("members", "settings")}
-            charts = {"sweep/recipes": self._table(points, list(columns))}
-            for metric, metric_points in grouped(points, itemgetter("metric")).items():
-                lines = [
-                    {
-                        **point,
-                        metric: point["score"] + deviations * point["score_std"],
-                        "curve": point["curve"] + suffix,
-                    }
-                    for point in metric_points
-                    for deviations, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
-                    if deviations == 0 or point["seeds"] > 1
-                ]
-                for axis in ("sparsity", "bytes", "latency_ms"):
-                    if axis in lines[0]:
-                        title = f"{Metric(metric, True).heading} against {axis}: mean and standard deviation over seeds"
-                        charts[f"sweep/{metric}_vs_{axis}"] = self._line_chart(lines, (axis, metric, "curve"), title)
-            self.run.log(charts)
+        columns = {key: None for point in points for key in point if key not in ("members", "settings")}
+        charts = {"sweep/recipes": self._table(points, list(columns))}
+        for metric, metric_points in grouped(points, itemgetter("metric")).items():
+            lines = [
+                {**point, metric: point["score"] + deviations * point["score_std"], "curve": point["curve"] + suffix}
+                for point in metric_points
+                for deviations, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
+                if deviations == 0 or point["seeds"] > 1
+            ]
+            for axis in ("sparsity", "bytes", "latency_ms"):
+                if axis in lines[0]:
+                    title = f"{Metric(metric, True).heading} against {axis}: mean and standard deviation over seeds"
+                    charts[f"sweep/{metric}_vs_{axis}"] = self._line_chart(lines, (axis, metric, "curve"), title)
+        self.run.log(charts)
 
-    def log_frontier(self, frontier: Frontier, prefix: str) -> None:
+    def _log_frontier(self, frontier: Frontier, prefix: str) -> None:
         """Log the headline, and for each cost a chart of the Pareto front, the dense score and the tolerance."""
-        if not self.working:
-            return
-        with self._guarded():
-            logged = {f"{prefix}/answer": frontier.headline}
-            for cost in frontier.costs:
-                lines = [{**point, "line": "front"} for point in front_of(frontier, cost)]
-                costs = [point[cost] for point in (frontier.dense, *frontier.points)]
-                for name, score in (("dense", frontier.dense["score"]), ("tolerance", frontier.limit)):
-                    lines += [{cost: x, "score": score, "line": name} for x in (min(costs), max(costs))]
-                title = f"{frontier.axis} against {cost}"
-                logged[f"{prefix}/frontier_{cost}"] = self._line_chart(lines, (cost, "score", "line", "label"), title)
-            self.run.log(logged)
+        logged = {f"{prefix}/answer": frontier.headline}
+        for cost in frontier.costs:
+            lines = [{**point, "line": "front"} for point in front_of(frontier, cost)]
+            costs = [point[cost] for point in (frontier.dense, *frontier.points)]
+            for name, score in (("dense", frontier.dense["score"]), ("tolerance", frontier.limit)):
+                lines += [{cost: x, "score": score, "line": name} for x in (min(costs), max(costs))]
+            title = f"{frontier.axis} against {cost}"
+            logged[f"{prefix}/frontier_{cost}"] = self._line_chart(lines, (cost, "score", "line", "label"), title)
+        self.run.log(logged)
 
-    def log_table(self, key: str, rows: Rows, columns: Sequence[str]) -> None:
+    def log_search(self, frontier: Frontier, trials: Rows) -> None:
+        """Log a search's frontier, and the table of its trials."""
         if self.working:
             with self._guarded():
-                self.run.log({key: self._table(rows, columns)})
+                self._log_frontier(frontier, "search")
+                self.run.log({"search/trials": self._table(trials, _TRIAL_COLUMNS)})
+
+    def log_sweep(self, points: Rows, rankings: Sequence[Ranking], frontiers: Sequence[Frontier]) -> None:
+        """Log the `points` of a sweep's recipes, with the rankings and the frontiers that were drawn from them."""
+        if not self.working:
+            return
+        with self._guarded():
+            for index, ranking in enumerate(rankings):
+                self._log_ranking(ranking, f"ranking{index or ''}")
+            self._log_recipes(points)
+            for index, frontier in enumerate(frontiers):
+                self._log_frontier(frontier, f"sweep{index or ''}")
 
     def finish(self, exit_code: int) -> str | None:
         """Close the run, and return a line that says where it is."""

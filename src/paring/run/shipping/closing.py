@@ -176,16 +176,17 @@ def compare(
 
 
 def _start_in_group(logger: PlainData, folder: Path, name: str, job_type: str, config: PlainData) -> Tracker:
-    """Start a W&B run in the group of the search or the sweep in `folder`."""
+    """Start a W&B run in the group of the search or the sweep in `folder`. With another logger, start nothing."""
     tracker = Tracker()
-    tracker.start({**logger, "name": name}, folder, run_id=None, group=folder.name, job_type=job_type, config=config)
+    if logger["kind"] == "wandb":
+        tracker.start(
+            {**logger, "name": name}, folder, run_id=None, group=folder.name, job_type=job_type, config=config
+        )
     return tracker
 
 
 def log_trial(record: Record, search: Path, trial: Trial, history: History) -> None:
     """Log a trial as one W&B run, in the search's group."""
-    if record.config.logger.kind != "wandb":
-        return
     config = {**record.stored()["config"], "trial": {key: trial.get(key) for key in ("number", "origin", "reason")}}
     tracker = _start_in_group(record.config.logger, search, f"{trial['number']}: {trial['label']}", "trial", config)
     for row in history:
@@ -213,24 +214,14 @@ def close_search(record: Record, folder: Path) -> None:
     assert run.search is not None
     report = compare([run], folder / "report.html", {})
     say(f"To make it again: {run.command}")
-    if record.config.logger.kind != "wandb":
-        return
-    columns = ("number", "label", "verdict", "score", "drop", "drop_low", "drop_high", "latency_ms", "bytes", "command")
     with _summary_run(record.config.logger, folder, record.stored()["config"], "best") as tracker:
-        tracker.log_frontier(report.frontiers[0], "search")
-        tracker.log_table("search/trials", trial_rows(run.search), columns)
+        tracker.log_search(report.frontiers[0], trial_rows(run.search))
 
 
 def close_sweep(folder: Path, logger: PlainData, failures: Mapping[str, str]) -> None:
     """Write the report of everything in the folder, and log its curves as a W&B run."""
     runs = find_runs([folder])
     report = compare(runs, folder / "report.html", failures)
-    points = aggregate(runs)
-    if not points or logger["kind"] != "wandb":
-        return
-    with _summary_run(logger, folder, {"failed": list(failures)}, "*") as tracker:
-        for index, ranking in enumerate(report.rankings):
-            tracker.log_ranking(ranking, f"ranking{index or ''}")
-        tracker.log_sweep(points)
-        for index, frontier in enumerate(report.frontiers):
-            tracker.log_frontier(frontier, f"sweep{index or ''}")
+    if points := aggregate(runs):
+        with _summary_run(logger, folder, {"failed": list(failures)}, "*") as tracker:
+            tracker.log_sweep(points, report.rankings, report.frontiers)
