@@ -21,7 +21,7 @@ layers would remove them all.
 """
 SAMPLES = 256
 """How many samples the survey calibrates on, and scores its cut on."""
-_SHRINK_KEYS = {"latency": "macs", "size": "weights"}  # for each goal, the key of `shrink` that sets the share left
+SHRINK_KEYS = {"latency": "macs", "size": "weights"}  # for each goal, the key of `shrink` that sets the share left
 _KINDS_WITHOUT_TRAINING = ("none", "auto", "ptq", "channels")
 _REPEATABLE_PRUNING = ("none", "asp", "srste", "magnitude", "gradual", "obs")
 _SEARCHABLE_KINDS = {
@@ -158,7 +158,7 @@ class Space:
         if recipe.blocks:
             parts.append({"shrink": {"kind": "blocks", "count": recipe.blocks}})
         if recipe.channels < 1:
-            parts.append({"shrink": {"kind": "channels", _SHRINK_KEYS[self.goal]: recipe.channels}})
+            parts.append({"shrink": {"kind": "channels", SHRINK_KEYS[self.goal]: recipe.channels}})
         parts.append(config.picked("prune", "quant", key_of(recipe.method or "quant")))
         return " + ".join(label for label in map(short_label, parts) if label != "dense") or "dense"
 
@@ -170,7 +170,7 @@ class Space:
         share = round(recipe.channels / earlier.channels, 4)
         if share < 1:
             channel_limits = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
-            groups["shrink"] = {"shrink": "channels", f"shrink.{_SHRINK_KEYS[self.goal]}": share, **channel_limits}
+            groups["shrink"] = {"shrink": "channels", f"shrink.{SHRINK_KEYS[self.goal]}": share, **channel_limits}
             is_augmented = self.config.data.kind not in ("table", "custom", "given")
             if is_augmented and not trains and not self.sets_length:
                 groups["shrink"]["calibration.views"] = 2

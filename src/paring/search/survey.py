@@ -7,7 +7,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Any
 
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from paring.calibration.ranges import calibrate
 from paring.config.schema import Config
-from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning
 from paring.graph.calls import call, copy_of, device_of, evaluating, flat_output, probe
 from paring.graph.channels.attention import opened_attention
@@ -30,13 +29,14 @@ from paring.layers.compressed import compressed_layers
 from paring.layers.folds import reestimate_bn
 from paring.layers.grids import quantize
 from paring.layers.pruners import prune_magnitude
+from paring.layers.watching import output_shapes
 from paring.methods.blocks.callback import prune_blocks, residual_blocks
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
 from paring.run.context import RunContext
-from paring.scoring.scorer import Scorer, evaluate
-from paring.search.recipes import ENDS, SAMPLES, Space
+from paring.scoring.scorer import evaluate
+from paring.search.recipes import ENDS, SAMPLES, SHRINK_KEYS, Space
 from paring.system.files import PlainData
 from paring.system.seeding import kept_generators
 
@@ -69,53 +69,23 @@ def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
     """
     if goal == "size":
         return sum(parameter.numel() for parameter in model.parameters())
-    costs: list[int] = []
-
-    def count(layer: Any, _: object, output: object) -> None:
-        if isinstance(output, Tensor):
-            costs.append(output.numel() * (layer.raw_weight[0].numel() + _MACS_FOR_AN_OUTPUT) + _MACS_FOR_A_LAYER)
-
-    with ExitStack() as hooks, opened_attention(model):
-        for layer in compressed_layers(model).values():
-            if isinstance(layer, WEIGHTED):
-                hooks.enter_context(layer.register_forward_hook(count))
-        probe(model, example)
+    with opened_attention(model):
+        layers = [layer for layer in compressed_layers(model).values() if isinstance(layer, WEIGHTED)]
+        calls: list[tuple[Any, torch.Size]] = output_shapes(model, example, layers)
+    costs = (
+        shape.numel() * (layer.raw_weight[0].numel() + _MACS_FOR_AN_OUTPUT) + _MACS_FOR_A_LAYER
+        for layer, shape in calls
+    )
     return sum(costs) or 1
 
 
-def _channels(planner: ChannelPlanner, goal: str, cost: Callable[[Cuts], float]) -> Curve:
-    """Return the curve of removing ever more channels. Each point has a fourth value: the share of MACs left."""
-    share_left = planner.macs_left if goal == "latency" else planner.weights_left
-    curve: Curve = []
-    for step in range(1, 25):
-        share = float(f"{_CHANNELS_STEP**step:.2g}")
-        cut_counts = planner.by_score(share_left, share)
-        if cut_counts is None:
-            break
-        cut_cost = cost(planner.cuts(cut_counts))
-        if not curve or cut_cost < curve[-1][1]:  # it is cheaper than the point before
-            damage = sum(planner.damage(root, count) for root, count in cut_counts.items())
-            curve.append([share, cut_cost, damage, planner.macs_left(cut_counts)])
-    return curve
-
-
-def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], float]) -> Curve:
-    """Return the curve of removing up to two thirds of the residual blocks, the least harmful first."""
-    edits = residual_blocks(dense, batches[0])
-    count = 2 * len(edits) // 3
-    damages = prune_blocks(copy_of(dense), batches, count=count, refit=False) if count else {}
-    return [
-        [number, cost({name: {edits[name]: []} for name in list(damages)[:number]}), damage]
-        for number, damage in enumerate(accumulate(damages.values(), max), 1)
-    ]
-
-
-def _points_lost(scorer: Scorer, data: Data, dense: nn.Module, model: nn.Module) -> float:
+def _points_lost(run: RunContext, dense: nn.Module, model: nn.Module) -> float:
     """Return the points that `model` loses against `dense`.
 
     They are measured on validation samples, since a cut does less harm on samples that the model was trained on.
     """
-    inputs, targets = zip(*data.validation_sample(SAMPLES), strict=True)
+    scorer = run.scorer()
+    inputs, targets = zip(*run.data.validation_sample(SAMPLES), strict=True)
     with evaluating(dense), evaluating(model):
         dense_outputs = [call(dense, x) for x in inputs]
         scores = evaluate(scorer, (call(model, x) for x in inputs), targets, dense_outputs)
@@ -154,12 +124,13 @@ def _has_bfloat16_kernels() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> PlainData:
+def _training(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
     """Return the batch size and the precision with which trials train, and how long the dense model's step takes."""
+    config = run.config
     on_cpu = device_of(dense).type == "cpu"
     may_set_batch_size = not space.fixed & {"data.batch_size", "data.tuning_batch_size"}
-    batch_size = _CPU_BATCH if on_cpu and may_set_batch_size and (data.batch_size or 0) > _CPU_BATCH else None
-    data = data.in_batches_of(batch_size or config.data.tuning_batch_size)
+    batch_size = _CPU_BATCH if on_cpu and may_set_batch_size and (run.data.batch_size or 0) > _CPU_BATCH else None
+    data = run.data.in_batches_of(batch_size or config.data.tuning_batch_size)
     first_batches = sorted(
         (x for x, _ in islice(data.training(config.seed, 0), 9)), key=lambda x: first_tensor(x).numel()
     )
@@ -247,9 +218,23 @@ class _Survey:
         calibrate(model, [self.example], method="mse")
         reestimate_bn(model, self.judged_batches)
 
+    def _channels(self, planner: ChannelPlanner) -> Curve:
+        """Return the curve of removing ever more channels. Each point has a fourth value: the share of MACs left."""
+        share_left = planner.macs_left if self.space.goal == "latency" else planner.weights_left
+        curve: Curve = []
+        for step in range(1, 25):
+            share = float(f"{_CHANNELS_STEP**step:.2g}")
+            cut_counts = planner.by_score(share_left, share)
+            if cut_counts is None:
+                break
+            cut_cost = self._cost_after(planner.cuts(cut_counts))
+            if not curve or cut_cost < curve[-1][1]:  # it is cheaper than the point before
+                damage = sum(planner.damage(root, count) for root, count in cut_counts.items())
+                curve.append([share, cut_cost, damage, planner.macs_left(cut_counts)])
+        return curve
+
     def _add_channels(self, facts: PlainData) -> None:
         """Add the channels' curve to `facts`, and as "untrained" the damage and the drop of one cut that is scored."""
-        goal = self.space.goal
         planner = ChannelPlanner(
             copy_of(self.dense),
             self.example,
@@ -259,12 +244,22 @@ class _Survey:
             inputs=self.batches,
             progress=lambda *_: None,
         )
-        facts["channels"] = _channels(planner, goal, self._cost_after)
-        # Each point is [share left, share of the cost, damage, share of the MACs].
-        if facts["channels"] and not self.run.imitates:
-            share, _, damage, _ = min(facts["channels"], key=lambda point: abs(point[0] - _TRIED_SHARE))
-            planner.cut(planner.for_share("macs" if goal == "latency" else "weights", share), self.batches)
-            facts["untrained"] = [damage, _points_lost(self.run.scorer(), self.run.data, self.dense, planner.model)]
+        facts["channels"] = curve = self._channels(planner)
+        if curve and not self.run.imitates:
+            share, _, damage, _ = min(curve, key=lambda point: abs(point[0] - _TRIED_SHARE))
+            planner.cut(planner.for_share(SHRINK_KEYS[self.space.goal], share), self.batches)
+            facts["untrained"] = [damage, _points_lost(self.run, self.dense, planner.model)]
+
+    def _blocks(self) -> Curve:
+        """Return the curve of removing up to two thirds of the residual blocks, the least harmful first."""
+        batches = self.judged_batches[: math.ceil(len(self.judged_batches) / 2)]
+        edits = residual_blocks(self.dense, batches[0])
+        count = 2 * len(edits) // 3
+        damages = prune_blocks(copy_of(self.dense), batches, count=count, refit=False) if count else {}
+        return [
+            [number, self._cost_after({name: {edits[name]: []} for name in list(damages)[:number]}), damage]
+            for number, damage in enumerate(accumulate(damages.values(), max), 1)
+        ]
 
     def add_curves(self, facts: PlainData) -> None:
         """Add a curve for each kind of change that serves the goal, and that the user has left to the search."""
@@ -281,9 +276,7 @@ class _Survey:
                 self._add_channels(facts)
         if space.varies("shrink") and "shrink" not in space.fixed:
             with suppress(ParingError):  # it has no blocks to remove
-                facts["blocks"] = _blocks(
-                    self.dense, self.judged_batches[: math.ceil(len(self.judged_batches) / 2)], self._cost_after
-                )
+                facts["blocks"] = self._blocks()
 
 
 def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
@@ -295,7 +288,7 @@ def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
         output, last_map = with_last_map(dense, surveyor.judged_batches[0])
     facts: PlainData = {
         "forward_seconds": time.perf_counter() - forward_began,
-        **_training(run.config, run.data, dense, space),
+        **_training(run, dense, space),
         # Whether to distil the last pooled feature map too. Not in a detector or a segmenter, whose output has more
         # axes: there that map is only a gate's input, and matching it holds the training back.
         "features": last_map is not None and first_tensor(output).dim() == 2,
