@@ -105,7 +105,7 @@ def simulated(harm, slots=1, methods=(), step=0.2, seconds=1200):
             trial.update(train_seconds=steps * step, seconds=30 + steps * step)
         spent += max(trial["seconds"] for trial in running)
         for _ in range(slots):
-            if found := (proposer := Proposer(search, space, list(methods), 60, 0)).next(seconds - spent):
+            if found := (proposer := Proposer(search, space, list(methods))).next(seconds - spent):
                 search["trials"].append({"recipe": asdict(found[0]), "origin": found[1], "status": "running"})
                 search["trials"][-1]["number"] = len(search["trials"])
                 search["trials"][-1]["allowed_seconds"] = proposer.clock.allowed(seconds - spent)
@@ -229,7 +229,7 @@ def test_the_more_divergence_a_point_of_rounding_stands_for_the_deeper_the_first
         figures = {"drop": 8, "judged_drop": 8, "drop_low": 7.5, "divergence": divergence, "latency_ms": 1}
         survey, space = FACTS | {"imitates": True, "scale": []}, space_of()
         search = {"goal": "latency", "max_drop": 15, "survey": survey, "trials": [SAFE | {"validation": figures}]}
-        share = Proposer(search | {"dense": {}}, space, [], 60, 0).next(1200)[0].channels
+        share = Proposer(search | {"dense": {}}, space, []).next(1200)[0].channels
         assert not space.careful
         return share
 
@@ -253,11 +253,7 @@ def test_in_any_world_a_search_keeps_its_time_repeats_nothing_and_undoes_no_cut(
 def test_a_wider_tolerance_never_makes_the_first_trial_cost_more(tolerances, seconds):
     def first_cost(tolerance):
         search = {"goal": "latency", "max_drop": tolerance, "survey": FACTS | {"scale": []}, "trials": [SAFE]}
-        return (
-            Proposer(search | {"dense": {}}, Space("latency", CONFIG, set(), FACTS), [], 60, 0)
-            .next(seconds)[0]
-            .channels
-        )
+        return Proposer(search | {"dense": {}}, Space("latency", CONFIG, set(), FACTS), []).next(seconds)[0].channels
 
     assert first_cost(max(tolerances)) <= first_cost(min(tolerances))
 
@@ -280,7 +276,7 @@ def test_of_recipes_that_are_about_as_cheap_the_one_that_does_least_damage_is_tr
     def first(cost):
         facts = FACTS | {"scale": [[0.75, cost, 0.019]], "channels": [[0.6, 0.6, 0.015, 0.6]]}
         search = {"goal": "latency", "max_drop": 0.5, "survey": facts, "trials": [SAFE], "dense": {}}
-        recipe = Proposer(search, space_of(), [], 60, 0).next(1200)[0]
+        recipe = Proposer(search, space_of(), []).next(1200)[0]
         return recipe.scale, recipe.channels
 
     assert (first(0.59), first(0.5)) == ((1, 0.6), (0.75, 1))
@@ -289,7 +285,7 @@ def test_of_recipes_that_are_about_as_cheap_the_one_that_does_least_damage_is_tr
 def test_a_cut_that_was_scored_untrained_holds_the_first_trial_back_where_damage_reads_low():
     def first(**scored):
         search = {"goal": "latency", "max_drop": 2, "survey": FACTS | {"scale": [], **scored}, "trials": [SAFE]}
-        return Proposer(search | {"dense": {}}, space_of(), [], 60, 0).next(1200)[0].channels
+        return Proposer(search | {"dense": {}}, space_of(), []).next(1200)[0].channels
 
     assert first(untrained=[0.05, 4]) == first() < first(untrained=[0.05, 20])
 
@@ -301,7 +297,7 @@ def test_a_cut_that_lost_little_is_tried_deeper_with_no_training_and_the_next_tr
     def after(*trials, typed=(), **facts):
         (space := space_of(*typed)).facts = FACTS | {"scale": [], "untrained": [0.036, 0.8], **facts}
         search = {"goal": "latency", "max_drop": 2, "survey": space.facts, "trials": [safe, *trials], "dense": {}}
-        recipe = Proposer(search, space, [], 60, 0).next(1200)[0]
+        recipe = Proposer(search, space, []).next(1200)[0]
         return recipe, space.overrides(recipe, Recipe())
 
     (first, _), (deeper, words) = after(), after(samples=1024)
@@ -319,7 +315,7 @@ def after_a_cut(drop, **facts):
     cut |= {"steps": 300, "seconds": 100, "train_seconds": 70}
     cut["validation"] = SAFE["validation"] | {"judged_drop": drop, "latency_ms": 0.5}
     search = {"goal": "latency", "max_drop": 2, "survey": FACTS | facts, "trials": [SAFE, cut], "dense": {}}
-    return Proposer(search, space_of(), [], 60, 0).next(1000)[0]
+    return Proposer(search, space_of(), []).next(1000)[0]
 
 
 @pytest.mark.parametrize("drop", [0.3, -0.3])

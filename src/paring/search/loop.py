@@ -106,13 +106,16 @@ class Loop:
             self.search["val_may_be_learned"] = True
             warn(MAY_BE_LEARNED)
 
-    def _seconds_for_winner(self) -> float:
-        """Return the seconds to keep for the winner's final run, which exports and scores it and the dense model."""
+    def _seconds_for_trials(self) -> float:
+        """Return the seconds that are left for trials.
+
+        Some time is kept for the winner's final run, which exports and scores it and the dense model.
+        """
         dense_seconds, data = self.search["dense"]["seconds"], self.evaluator.run.data
         if "survey" not in self.search:
-            return 3 * dense_seconds
+            return self.log.left - 3 * dense_seconds
         batches = 3 * data.batch_count("test") + 1.5 * data.batch_count("val")
-        return float(dense_seconds + 10 + self.search["survey"]["forward_seconds"] * batches)
+        return self.log.left - float(dense_seconds + 10 + self.search["survey"]["forward_seconds"] * batches)
 
     def _record_of(self, trial: Trial) -> Record:
         ancestry = lineage(self.search, trial)
@@ -209,7 +212,7 @@ class Loop:
             return
         deadline = None  # the first trial always runs to its end, so that there is an answer
         if len(self.trials) > 1:
-            deadline = time.time() + self.log.left - self._seconds_for_winner() + _GRACE * 60 * self.search["minutes"]
+            deadline = time.time() + self._seconds_for_trials() + _GRACE * 60 * self.search["minutes"]
         jobs = []
         for trial in trials:
             jobs.append(Job(self._record_of(trial), self.log.folder(trial).path, self._limits(trial), deadline))
@@ -226,25 +229,26 @@ class Loop:
         answer = "no answer yet" if best is None else f"best so far: {best['label']}, {gains(best['validation'])}"
         return f"[{minutes}:{seconds:02} left; {answer}]"
 
-    def _next(self, left: float) -> tuple[Recipe, str, float] | None:
-        """Return the next recipe, what proposed it, and the seconds that its training may take.
-
-        Return None if nothing new fits into the seconds that are `left`.
-        """
+    def _add_next(self) -> bool:
+        """Add the trial that is proposed next, and return False if nothing new fits into the time that is left."""
+        left = self._seconds_for_trials()
         if self.in_one_shot:
             recipe = next_in_one_shot(self.search, self.space, left)
-            return None if recipe is None else (recipe, "ladder", 0.0)
+            if recipe is not None:
+                self._add(recipe, "ladder")
+            return recipe is not None
         if "survey" not in self.search:
-            return None
-        proposer = Proposer(self.search, self.space, self.methods, self.config.search.max_epochs, self.config.seed)
+            return False
+        proposer = Proposer(self.search, self.space, self.methods)
         proposal = proposer.next(left)
         if proposal is None:
-            return None
+            return False
         recipe, origin = proposal
         tried = [(trial["overrides"], recipe_in(trial).parent) for trial in proposer.tried]
         if (self._overrides(recipe), recipe.parent) in tried:
-            return None
-        return recipe, origin, proposer.clock.allowed(left)
+            return False
+        self._add(recipe, origin, proposer.clock.allowed(left))
+        return True
 
     def _propose(self) -> bool:
         """Add as many new trials as can run at once, and return whether any was added."""
@@ -252,10 +256,8 @@ class Loop:
             return False
         before = len(self.trials)
         for _ in range(min(self.launcher.slots, self.config.search.trials - before)):
-            proposal = self._next(self.log.left - self._seconds_for_winner())
-            if proposal is None:
+            if not self._add_next():
                 break
-            self._add(*proposal)
         return len(self.trials) > before
 
     def _survey(self) -> None:

@@ -56,15 +56,17 @@ class Proposer:
     Creating one also sets `space.careful`, according to what quantization alone has cost in the first trial.
     """
 
-    def __init__(self, search: Search, space: Space, methods: list[str], max_epochs: int, seed: int) -> None:
-        self.search, self.space, self.methods, self.seed = search, space, methods, seed
+    def __init__(self, search: Search, space: Space, methods: list[str]) -> None:
+        self.search = search
+        self.space = space
+        self.methods = methods
         self.trials = search["trials"]
         self.facts = search["survey"]
         safe = self.trials[0]  # the first trial, which only quantizes
         self.tolerance = search["max_drop"]
         # A trial that was stopped for being slow may be proposed again, with fewer steps.
         self.tried = [trial for trial in self.trials if trial.get("stopped") != "slow"]
-        self.most_steps = max_epochs * self.facts["steps_per_epoch"]
+        self.most_steps = space.config.search.max_epochs * self.facts["steps_per_epoch"]
         self.rate = self.facts["lr"]
         self.bits = recipe_in(safe).bits
         self.usual_tolerance = metric_in(search).usual_tolerance(search["dense"].get("score", 1.0)) or 1.0
@@ -277,8 +279,8 @@ class Proposer:
             "lr": optuna.distributions.FloatDistribution(self.rate / 4, self.rate * 4, log=True),
             "mix": optuna.distributions.IntDistribution(0, _SAMPLED_MIXES - 1),
         }
-        sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self.seed + len(self.trials)) % 2**32)
-        study = optuna.create_study(sampler=sampler)
+        seed = (self.space.config.seed + len(self.trials)) % 2**32
+        study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=3, seed=seed))
         drop_unit = max(self.tolerance, 0.1 * self.usual_tolerance)
         for trial in measured(self.search):
             if trial["origin"] in ("ladder", "sampler"):

@@ -42,7 +42,7 @@ class TrialLog:
         Manifest(path).claim(REPORT_FILES, "set hydra.run.dir")
         record.private = self.search["record"].get("private") or record.private
         record.keep_private()
-        self.search["record"] = {**record.stored(), "threads": self.search["record"]["threads"]}
+        self.search["record"] = record.stored()
 
     def _earlier(self, record: Record) -> Search | None:
         """Return the search to go on with, if the folder has one. Refuse a folder that holds anything else."""
