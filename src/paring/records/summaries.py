@@ -167,5 +167,8 @@ def shipped_bytes(summary: Summary) -> int:
 
 
 def speeds_in(summary: Summary) -> Figures:
-    """Return the exported file's figures, with a `speedup`. Unless one is stored, it is the ratio of the latencies."""
-    return {"speedup": summary["dense"]["latency_ms"] / summary["exported"]["latency_ms"], **summary["exported"]}
+    """Return the exported file's figures. If it was timed, they gain a `speedup`: the ratio of the latencies."""
+    dense, exported = summary["dense"], summary["exported"]
+    if "latency_ms" not in dense:
+        return exported
+    return {"speedup": dense["latency_ms"] / exported["latency_ms"], **exported}

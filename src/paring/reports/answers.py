@@ -11,10 +11,10 @@ from pathlib import Path
 from paring.migrations import FIRST_FILE
 from paring.records.metrics import Metric, metric_in
 from paring.records.searches import Search, best_of, frontier_of, measured, passes
-from paring.records.summaries import NOISE, Figures, Summary, shipped_bytes
+from paring.records.summaries import NOISE, Figures, Summary, shipped_bytes, speeds_in
 from paring.reports.curves import Point, aggregate, means_of
 from paring.reports.labels import job_title, ratio_in_words, speed_in_words
-from paring.reports.results import Row, Run, speedup_in
+from paring.reports.results import Row, Run
 from paring.reports.templating import paragraphs
 
 MAY_BE_LEARNED = (
@@ -78,12 +78,9 @@ def _test_figures(summary: Summary, goal: str = "latency") -> Figures:
     """
     dense, exported = summary["dense"], summary["exported"]
     size = exported.get("packed_bytes", exported["bytes"]) if goal == "size" else shipped_bytes(summary)
-    figures = {"times_smaller": dense["bytes"] / size, "bytes": size}
-    speedup = speedup_in(summary)
-    if speedup is not None:
-        figures["speedup"] = speedup
+    figures = speeds_in(summary) | {"times_smaller": dense["bytes"] / size, "bytes": size}
     if "drop" in exported or "accuracy" not in exported:
-        return exported | figures
+        return figures
     figures["drop"] = drop = 100 * (dense["accuracy"] - exported["accuracy"])
     if count := summary.get("test_images"):
         variance = sum(stage["accuracy"] * (1 - stage["accuracy"]) for stage in (dense, exported)) / count

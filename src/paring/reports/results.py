@@ -15,7 +15,7 @@ from paring.records.metrics import Metric, metric_in
 from paring.records.reading import read_record
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
-from paring.records.summaries import BLOCKS, FORMAT, PICTURES, STAGES, History, Summary, shipped_bytes
+from paring.records.summaries import BLOCKS, FORMAT, PICTURES, STAGES, History, Summary, shipped_bytes, speeds_in
 from paring.system.files import PlainData, read_text
 
 _SCANS = "sensitivity*.json"
@@ -90,13 +90,6 @@ def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
     return min(centre - half_width, accuracy), max(centre + half_width, accuracy)
 
 
-def speedup_in(summary: Summary) -> float | None:
-    """Return the dense latency over the file's, or None for a file that was not timed."""
-    dense = summary["dense"].get("latency_ms")
-    exported = summary["exported"].get("latency_ms")
-    return None if dense is None or exported is None else dense / exported
-
-
 def result_row(run: Run) -> Row:
     """Return a finished run's row of `results.csv`."""
     summary = run.summary
@@ -117,7 +110,7 @@ def result_row(run: Run) -> Row:
         "bytes": exported["bytes"],
         "zipped_bytes": exported.get("zipped_bytes", exported["bytes"]),
         "latency_ms": exported.get("latency_ms"),
-        "speedup": speedup_in(summary),
+        "speedup": speeds_in(summary).get("speedup"),
         "steps": summary.get("steps"),
         "train_seconds": summary.get("train_seconds"),
         "command": run.command,
