@@ -11,7 +11,7 @@ from paring.records.metrics import metric_in
 from paring.records.summaries import NOISE, STAGES, Figures, KernelRow, Summary, shipped_bytes, speeds_in
 from paring.reports.curves import grouped
 from paring.reports.labels import ratio_in_words, speed_in_words
-from paring.reports.templating import paragraphs
+from paring.reports.templating import paragraphs, render
 from paring.reports.terminal import say, show_table
 
 Cells = tuple[str, ...]
@@ -33,32 +33,6 @@ _ROWS = {
     "sparsity": ("Sparsity", "{:.1%}"),
     "macs": ("MACs", "{:,}"),
 }
-
-
-def _show_usage(summary: Summary, path: Path) -> None:
-    """Say whether to ship the file, and how to call it."""
-    if summary.get("objections"):
-        say(f"Not worth shipping: {'; '.join(summary['objections'])}. It is in {path}")
-    else:
-        share = summary["coverage"]["compressed"]
-        say(f"Ship {path}" + (f", in which only {share:.0%} of the weights are compressed" if 0 < share < 0.5 else ""))
-    for key, argument in (("center_crop", "IMAGE"), ("max_length", "TEXT")):
-        if key in summary["preprocessing"]:
-            say(f"  paring predict {shlex.quote(str(path))} {argument}")
-    target = target_in(summary)
-    lines = target.usage(summary, path)
-    if lines and not target.weights_only and "graph_shapes" not in summary["file"]:
-        lines[-1] += f"  # {_inputs_in_words(summary)}"
-    for line in lines:
-        say(f"  {line}")
-
-
-def _inputs_in_words(summary: Summary) -> str:
-    if "tokenizer" in summary["preprocessing"]:
-        return "any batch size and length, from the tokenizer beside it"
-    shapes = " and ".join(map(str, summary["file"]["inputs"].values()))
-    prepared = ", prepared as the file's metadata says" if "center_crop" in summary["preprocessing"] else ""
-    return f"one sample is {shapes}{prepared}"
 
 
 def _row(label: str, stages: Sequence[Figures], key: str, form: Callable[[float], str], against: str = "") -> Cells:
@@ -123,18 +97,24 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
     show_table(HEADINGS, summary_rows(summary))
     if "file" not in summary:  # a summary of an earlier release may lack it
         return
+    target = target_in(summary)
     _show_prose(
         "run_notes.txt.jinja",
         metric=metric_in(summary),
         figures=summary["exported"],
         kernels=summary.get("kernels", []),
-        target_notes=target_in(summary).notes(summary),
+        target_notes=target.notes(summary),
         coverage=summary["coverage"],
         skipped=grouped(summary["skipped"], itemgetter("method", "reason")),
         remarks=grouped(summary["remarks"], itemgetter("reason")),
     )
     if folder is not None:
-        _show_usage(summary, folder / summary["file"]["name"])
+        path = folder / summary["file"]["name"]
+        quoted_path = shlex.quote(str(path))
+        usage = render(
+            "paring.reports", "usage.txt.jinja", summary=summary, target=target, path=path, quoted_path=quoted_path
+        )
+        say(usage.rstrip())
 
 
 def show_kernels(kernels: Sequence[KernelRow], figures: Figures) -> None:
