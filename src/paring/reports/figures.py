@@ -78,7 +78,7 @@ def _by_name(title: str, trace: Trace, x: Axis, names: Sequence[str]) -> Figure:
     return figure(title, [trace | {"y": rows}], x, y, max(17 * len(names) + 80, 180))
 
 
-def _column(rows: Rows, key: str) -> list[Any]:
+def column(rows: Rows, key: str) -> list[Any]:
     return [row[key] for row in rows]
 
 
@@ -91,13 +91,13 @@ def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows)
         "mode": "lines+markers",
         "line": {"color": colour},
         "x": x,
-        "y": _column(points, "score"),
+        "y": column(points, "score"),
         "text": [as_text(point["recipe"]) for point in points],
         "legendgroup": rank,
         "showlegend": colour != GREY,
     }
     if len(points) == 1:
-        line["error_y"] = {"array": _column(points, "score_std"), "thickness": 1}
+        line["error_y"] = {"array": column(points, "score_std"), "thickness": 1}
     if colour == GREY:
         return [line]
     band = {
@@ -154,9 +154,8 @@ def sweep_curves(ranking: Ranking) -> Figure:
     )
 
 
-def intervals(named_scores: Sequence[tuple[str, float]], run: Run, title_suffix: str = "") -> Figure:
+def intervals(names: Sequence[str], scores: Sequence[float], run: Run, title_suffix: str = "") -> Figure:
     """Chart named scores of the run's metric. An accuracy gets its Wilson interval on the run's test samples."""
-    names, scores = zip(*named_scores, strict=True)
     above, below = [], []
     for score in scores:
         low, high = wilson_interval(score, run.binomial_samples)
@@ -180,12 +179,12 @@ def _layer_sparsity(layers: Rows) -> Figure:
     bar = {
         "type": "bar",
         "orientation": "h",
-        "x": _column(layers, "sparsity"),
+        "x": column(layers, "sparsity"),
         "text": [f"{row['sparsity']:.1%}, {row['weight_bits']} bits" for row in layers],
         "marker": {"color": BLUE},
     }
     x = titled("zeros", range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], **_PERCENT)
-    return _by_name("Sparsity by layer", bar, x, _column(layers, "name"))
+    return _by_name("Sparsity by layer", bar, x, column(layers, "name"))
 
 
 def classes_that_lost(summary: Summary) -> list[Figure]:
@@ -196,7 +195,7 @@ def classes_that_lost(summary: Summary) -> list[Figure]:
     bar = {
         "type": "bar",
         "orientation": "h",
-        "x": _column(rows, "drop"),
+        "x": column(rows, "drop"),
         "hovertext": [f"{row['dense']:.1%} dense, {row['exported']:.1%} now" for row in rows],
         "marker": {"color": [ORANGE if row["drop"] > 0 else GREY for row in rows]},
     }
@@ -211,7 +210,7 @@ def summary_charts(run: Run, *, with_classes: bool) -> list[Figure]:
     summary = run.summary
     charts = []
     if run.is_scored:
-        charts.append(intervals([(stage, summary[stage][run.metric.name]) for stage in STAGES], run))
+        charts.append(intervals(STAGES, [summary[stage][run.metric.name] for stage in STAGES], run))
     charts.append(_layer_sparsity(summary["layers"]))
     if with_classes:
         charts += classes_that_lost(summary)
@@ -225,7 +224,7 @@ def training(history: Rows, metric: Metric) -> list[Figure]:
         lines = []
         for key, colour in zip(keys, COLOURS, strict=False):
             rows = [row for row in history if key in row]
-            lines.append({"name": key, "x": _column(rows, "step"), "y": _column(rows, key), "line": {"color": colour}})
+            lines.append({"name": key, "x": column(rows, "step"), "y": column(rows, key), "line": {"color": colour}})
         return figure(title, lines, titled("optimizer step"), y, 320, legend={"orientation": "h", "y": 1.12})
 
     loss = chart("Loss", {}, "train/loss", "val/loss")
@@ -239,12 +238,12 @@ def _sensitivity_curves(table: Table) -> list[Trace]:
     """Return a trace for each layer, with the most sensitive in colour, and one for the whole model."""
     layers = table["layers"]
     metric = metric_in(table)
-    worst = sorted(layers, key=lambda name: metric.sign * sum(_column(layers[name], metric.name)))[:_COLOURED_LAYERS]
+    worst = sorted(layers, key=lambda name: metric.sign * sum(column(layers[name], metric.name)))[:_COLOURED_LAYERS]
 
     def curve(name: str, points: Rows, colour: str, **line: Any) -> Trace:
         return {
-            "x": _column(points, axis_of(table)),
-            "y": _column(points, metric.name),
+            "x": column(points, axis_of(table)),
+            "y": column(points, metric.name),
             "name": _short(name),
             "showlegend": colour != GREY,
             "mode": "lines" if colour == GREY and len(points) > 1 else "lines+markers",

@@ -15,6 +15,7 @@ from paring.reports.figures import (
     Trace,
     as_text,
     classes_that_lost,
+    column,
     figure,
     intervals,
     score_axis,
@@ -108,5 +109,5 @@ def frontier_charts(frontier: Frontier) -> list[list[Figure]]:
     if not run.search:
         best = sorted(frontier.points, key=lambda point: -frontier.metric.sign * point["score"])[:_MOST_INTERVALS]
         suffix = f": the best {len(best)}" if len(frontier.points) > len(best) else ""
-        details.append(intervals([(point["label"], point["score"]) for point in best], run, suffix))
+        details.append(intervals(column(best, "label"), column(best, "score"), run, suffix))
     return [[_score_against(frontier, cost) for cost in frontier.costs], details]

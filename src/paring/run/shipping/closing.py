@@ -132,14 +132,13 @@ def _show_frontier(frontier: Frontier) -> None:
 
 def _write_rankings(rankings: Sequence[Ranking], page: Path) -> None:
     """Write the rankings beside `page` as CSV, LaTeX and Markdown, with their curves if those can be drawn."""
-    texts = {beside(page, "ranking.tex"): as_latex(rankings), beside(page, "ranking.md"): as_markdown(rankings)}
+    table, latex, markdown = (beside(page, f"ranking.{kind}") for kind in ("csv", "tex", "md"))
     pictures = {beside(page, f"curves.{kind}"): kind for kind in ("pdf", "svg") if can_draw()}
-    table = beside(page, "ranking.csv")
-    names = [path.name for path in (*texts, *pictures)]
+    names = [path.name for path in (latex, markdown, *pictures)]
     RunFolder(page.parent).manifest().claim([table.name, *names])
     write_csv(table, ranking_rows(rankings))
-    for path, text in texts.items():
-        write_text(path, text)
+    write_text(latex, as_latex(rankings))
+    write_text(markdown, as_markdown(rankings))
     for path, kind in pictures.items():
         write_bytes(path, drawn(rankings, kind))
     hint = "" if pictures else "; the paper extra adds the curves as PDF and SVG"
