@@ -71,7 +71,7 @@ class Proposer:
         self.bits = recipe_in(safe).bits
         self.usual_tolerance = metric_in(search).usual_tolerance(search["dense"].get("score", 1.0)) or 1.0
         """The loss, in the metric's own points, that is as bad as losing one point of accuracy."""
-        self.rounding = {"drop": 0.0, "divergence": 0.0}
+        self.rounding_drop = 0.0
         """What every trial loses by quantization alone. It stays zero unless the task imitates the dense model."""
         chooses_rounding = space.varies("quant") and "quant" not in space.fixed
         # Quantization pays if the first trial has finished and, where latency is the goal, is no slower than dense.
@@ -82,10 +82,10 @@ class Proposer:
             self.bits = None
             self.facts = self.facts | {"bits": []}
         elif self.facts.get("imitates") and passes(search, safe) and safe["validation"]["drop_low"] > 0:
-            self.rounding = safe["validation"]
+            self.rounding_drop = safe["validation"]["drop"]
         if chooses_rounding and rounding_pays:
             has_lost = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
-            space.careful = has_lost and not self.rounding["drop"]
+            space.careful = has_lost and not self.rounding_drop
         trained = [trial for trial in measured(search) if trial["origin"] != "safe" and not recipe_in(trial).method]
         self.parents = trained if space.carries else []
         self.candidates = candidates(self.facts, space.goal, self.bits)
@@ -145,9 +145,8 @@ class Proposer:
             drop = trial["validation"]["judged_drop"]
         else:
             return None
-        rounding_drop = self.rounding["drop"]
-        least = rounding_drop / 4 or _LEAST_DROP_SHARE * self.tolerance
-        return math.sqrt(max(max(drop, 0) ** 2 - rounding_drop**2, least**2))
+        least = self.rounding_drop / 4 or _LEAST_DROP_SHARE * self.tolerance
+        return math.sqrt(max(max(drop, 0) ** 2 - self.rounding_drop**2, least**2))
 
     def _expected_drop(self, candidate: Candidate, steps: float) -> float:
         """Predict the candidate's drop after so many `steps`, as a weighted mean over the trials so far.
@@ -166,7 +165,7 @@ class Proposer:
                 weights += weight
         if not weights:
             return self._first_guess(candidate, steps)
-        return math.hypot(total / weights, self.rounding["drop"])
+        return math.hypot(total / weights, self.rounding_drop)
 
     def _first_guess(self, candidate: Candidate, steps: float) -> float:
         """Predict the drop before any cut has been trained.
@@ -174,9 +173,9 @@ class Proposer:
         Use what quantization alone has cost, if that is known. Otherwise take the larger of two estimates: one from the
         damage that so many `steps` usually make up for, and one from the untrained cut that the survey has scored.
         """
-        if self.rounding["drop"]:
-            recovered = max(_RECOVERY * self.rounding["divergence"], 1e-12)
-            return self.rounding["drop"] * math.sqrt(1 + candidate.damage / recovered)
+        if self.rounding_drop:
+            recovered = max(_RECOVERY * self.trials[0]["validation"]["divergence"], 1e-12)
+            return self.rounding_drop * math.sqrt(1 + candidate.damage / recovered)
         tolerable_damage = min(_DAMAGE_FOR_A_POINT * max(self.tolerance / self.usual_tolerance, 0.25), _MOST_DAMAGE)
         if self.space.sets_length:
             tolerable_damage *= min((steps + _HEAD_START_STEPS) / _FULL_TRAINING_STEPS, 1) ** (2 * _LEARNING_POWER)
@@ -245,7 +244,7 @@ class Proposer:
             most_cost = _LONGEST_JUMP * max(self.candidate_of(trial).cost for trial in near_trials)
             rungs = [recipe for recipe in rungs if costs[recipe] <= most_cost] or rungs
         share = _AIM_OF_ONLY_TRIAL if last and len(self.tried) == 1 else _USUAL_AIM
-        aim = share * self.tolerance + (1 - share) * self.rounding["drop"]
+        aim = share * self.tolerance + (1 - share) * self.rounding_drop
         cheapest = next((costs[recipe] for recipe in rungs if drops[recipe] <= aim), math.inf)
         as_cheap = (recipe for recipe in rungs if costs[recipe] <= _AS_CHEAP * cheapest)
         return min(as_cheap, key=drops.__getitem__, default=None)
