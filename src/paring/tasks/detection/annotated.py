@@ -1,13 +1,13 @@
-"""The types for annotated images, and the helpers with which every layout finds a file's image and split."""
+"""A folder's annotations, with what every layout needs to find a file's image and split."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from paring.data.images.folders import split_named_within
-from paring.errors import ParingError
+from paring.errors import ParingError, name_some
 from paring.system.files import read_lines
 
 # The kinds of box.
@@ -18,7 +18,7 @@ DIFFICULT = 2  # Pascal VOC's `difficult`
 Images = dict[str, list[Path]]
 """The images of a folder, by their stem in lower case."""
 Splits = dict[Path, str]
-"""The split of each image."""
+"""The split of each image, or of each file that lists images."""
 
 
 class Box(NamedTuple):
@@ -30,65 +30,80 @@ class Box(NamedTuple):
     """The object's area as a share of the box's, by which COCO tells small objects from large."""
 
 
-@dataclass
-class Annotations:
-    boxes: dict[Path, list[Box]] = field(default_factory=dict)
-    """The boxes of each image."""
-    splits: Splits = field(default_factory=dict)
-    declared: list[str] = field(default_factory=list)
-    """The classes in the order that the files give them."""
-    notes: list[str] = field(default_factory=list)
-
-
-def files_in(root: Path, *suffixes: str) -> Iterator[Path]:
-    """Yield the files with these endings, in sorted order. Hidden files and folders, and runs' folders, are skipped."""
-    for folder, folders, names in os.walk(root, followlinks=True):
-        folders[:] = sorted(
-            name
-            for name in folders
-            if name[0] != "." and name != "__MACOSX" and not Path(folder, name, "run.json").exists()
-        )
-        yield from (Path(folder, name) for name in sorted(names) if name.lower().endswith(suffixes) and name[0] != ".")
-
-
 def filled_lines(path: Path) -> Iterator[str]:
     return filter(None, map(str.strip, read_lines(path)))
 
 
-def split_in(path: Path, root: Path) -> str | None:
-    """Return the split that the deepest part of the path names, below `root`."""
-    return next(filter(None, map(split_named_within, reversed(path.relative_to(root).parts))), None)
+class Annotations:
+    """The boxes and the split of each image in the folder `root`. Each layout is a subclass, which reads them."""
 
+    def __init__(self, root: Path, images: Images) -> None:
+        self.root = root
+        self.images = images
+        self.boxes: dict[Path, list[Box]] = {}
+        self.splits: Splits = {}
+        self.declared: list[str] = []  # the classes, in the order that the files give them
+        self.notes: list[str] = []
 
-def split_by_folder(image: Path, root: Path) -> str:
-    return split_in(image.parent, root) or "train"
+    def read(self) -> None:
+        """Read what the folder holds in this layout. Without a layout there are no boxes, and only splits by folder."""
+        self.splits = self.splits_by_folder(self.all_images())
 
+    def all_images(self) -> Iterator[Path]:
+        return chain(*self.images.values())
 
-def nearest(candidates: list[Path], to: Path, root: Path) -> Path | None:
-    """Return the candidate whose path shares the most folder names with that of the file `to`.
+    def files(self, *suffixes: str) -> Iterator[Path]:
+        """Yield the files with these endings, sorted. Hidden files and folders, and runs' folders, are skipped."""
+        for folder, folders, names in os.walk(self.root, followlinks=True):
+            folders[:] = sorted(
+                name
+                for name in folders
+                if name[0] != "." and name != "__MACOSX" and not Path(folder, name, "run.json").exists()
+            )
+            for name in sorted(names):
+                if name.lower().endswith(suffixes) and name[0] != ".":
+                    yield Path(folder, name)
 
-    Being in the same split as `to` breaks a tie. A tie that remains is an error.
-    """
+    def note(self, images: list[Path], what: str) -> None:
+        """Add a note that counts these images and names some, if there are any. `what` follows the count."""
+        if images:
+            self.notes.append(f"{len(images):,} {what} {name_some(dict.fromkeys(image.name for image in images))}.")
 
-    def likeness(path: Path) -> tuple[int, bool]:
-        same_split = split_in(path.parent, root) == split_in(to.with_suffix(""), root)
-        return len(set(path.parent.parts) & set(to.parent.parts)), same_split
+    def split_in(self, path: Path) -> str | None:
+        """Return the split that the deepest part of the path names, below the root."""
+        return next(filter(None, map(split_named_within, reversed(path.relative_to(self.root).parts))), None)
 
-    ranked = sorted(candidates, key=likeness, reverse=True)
-    if len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1]):
-        raise ParingError(f"{to} may be for {ranked[0]} or for {ranked[1]}; give them different names")
-    return next(iter(ranked), None)
+    def splits_by_folder(self, images: Iterable[Path]) -> Splits:
+        return {image: self.split_in(image.parent) or "train" for image in images}
 
+    def nearest(self, candidates: list[Path], to: Path) -> Path | None:
+        """Return the candidate whose path shares the most folder names with that of the file `to`.
 
-def listed_splits(lists: dict[Path, str], images: Images, root: Path) -> Splits:
-    """Return the split of each image that these files list, one on each line. `lists` has each file's split."""
-    splits: Splits = {}
-    for path, split in lists.items():
-        for line in filled_lines(path):
-            given = PureWindowsPath(line)
-            candidates = images.get(given.name.lower()) or images.get(given.stem.lower(), [])
-            in_same_folder = [image for image in candidates if image.parent.name == given.parent.name]
-            image = nearest(in_same_folder or candidates, path, root)
-            if image is not None and splits.setdefault(image, split) != split:
-                raise ParingError(f"{line} is listed for both {splits[image]} and {split}")
-    return splits
+        Being in the same split as `to` breaks a tie. A tie that remains is an error.
+        """
+
+        def likeness(path: Path) -> tuple[int, bool]:
+            same_split = self.split_in(path.parent) == self.split_in(to.with_suffix(""))
+            return len(set(path.parent.parts) & set(to.parent.parts)), same_split
+
+        ranked = sorted(candidates, key=likeness, reverse=True)
+        if len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1]):
+            raise ParingError(f"{to} may be for {ranked[0]} or for {ranked[1]}; give them different names")
+        return next(iter(ranked), None)
+
+    def images_named(self, name: str) -> list[Path]:
+        """Return the images that have the stem of this file name, which may be a path on Windows."""
+        return self.images.get(PureWindowsPath(name).stem.lower(), [])
+
+    def listed_splits(self, lists: Splits) -> Splits:
+        """Return the split of each image that some files list, one on each line. `lists` has each file's split."""
+        splits: Splits = {}
+        for path, split in lists.items():
+            for line in filled_lines(path):
+                given = PureWindowsPath(line)
+                candidates = self.images.get(given.name.lower()) or self.images_named(line)
+                in_same_folder = [image for image in candidates if image.parent.name == given.parent.name]
+                image = self.nearest(in_same_folder or candidates, path)
+                if image and splits.setdefault(image, split) != split:
+                    raise ParingError(f"{line} is listed for both {splits[image]} and {split}")
+        return splits

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -14,20 +13,8 @@ from paring.data.images.decoding import image_size, orientation_of
 from paring.data.images.folders import images_in, split_named_within
 from paring.errors import ParingError, name_some
 from paring.system.files import read_text
-from paring.tasks.detection.annotated import (
-    CROWD,
-    DIFFICULT,
-    PLAIN,
-    Annotations,
-    Box,
-    Images,
-    files_in,
-    listed_splits,
-    nearest,
-    split_by_folder,
-    split_in,
-)
-from paring.tasks.detection.yolo_layout import is_description, read_yolo
+from paring.tasks.detection.annotated import CROWD, DIFFICULT, PLAIN, Annotations, Box, Images, Splits
+from paring.tasks.detection.yolo_layout import YoloAnnotations, is_description
 
 _MOST_BYTES = 2**30
 _MOST_FILES_SEARCHED = 20  # the most files in which `has_boxes` looks for a box
@@ -66,112 +53,99 @@ def _shares(corners: list[float], image: Path, width: float, height: float) -> t
     return left, top, right, bottom
 
 
-def _images_named(name: str, images: Images) -> list[Path]:
-    """Return the images that have the stem of this file name, which may be a path on Windows."""
-    return images.get(PureWindowsPath(name).stem.lower(), [])
+class CocoAnnotations(Annotations):
+    """Reads the JSON files of COCO's layout."""
 
-
-def _coco_files(root: Path) -> Iterator[tuple[Path, Any]]:
-    """Yield each JSON file that has COCO's boxes, with its content."""
-    for path in files_in(root, ".json"):
-        if re.match("person_keypoints|captions|panoptic|stuff", path.name):
-            continue
-        text = read_text(path, _MOST_BYTES)
-        has_usual_name = re.match(r"_annotations\.coco|instances_", path.name)
-        if has_usual_name or ('"categories"' in text and '"annotations"' in text):
+    def read(self) -> None:
+        absent = []
+        for path in self.files(".json"):
+            if re.match("person_keypoints|captions|panoptic|stuff", path.name):
+                continue
+            text = read_text(path, _MOST_BYTES)
+            has_usual_name = re.match(r"_annotations\.coco|instances_", path.name)
+            if not (has_usual_name or ('"categories"' in text and '"annotations"' in text)):
+                continue
             try:
-                yield path, json.loads(text)
+                content = json.loads(text)
             except ValueError as error:
                 raise ParingError(f"{path} is not valid JSON: {error}") from error
+            if any(self._candidates(entry["file_name"]) for entry in content["images"]):
+                self._add_file(path, content)
+            else:  # for example, the images of only one of COCO's splits were downloaded
+                absent.append(path.name)
+        if absent:
+            if not self.boxes:
+                raise ParingError(f"none of the images that {name_some(absent)} names is in {self.root}")
+            self.notes.append(f"None of the images that {name_some(absent)} names is there, so that file is left out.")
+
+    def _candidates(self, name: str) -> list[Path]:
+        """Return the images that a `file_name` may mean. The name may be percent-encoded, as in a URL.
+
+        If some of those images also lie in the folders that the name gives, only they are returned.
+        """
+        candidates = self.images_named(unquote(name)) or self.images_named(name)
+        parts = PureWindowsPath(unquote(name)).parts
+        return [image for image in candidates if image.parts[-len(parts) :] == parts] or candidates
+
+    def _add_file(self, path: Path, content: Any) -> None:
+        """Add the classes, the images and the boxes of one file."""
+        names = {category["id"]: str(category["name"]) for category in content["categories"]}
+        used = {entry["category_id"] for entry in content["annotations"]}
+        # Roboflow also lists the classes' supercategory as a class. It is left out unless a box has it.
+        parents = {category.get("supercategory") for category in content["categories"]}
+        self.declared += [name for number, name in sorted(names.items()) if number in used or name not in parents]
+        sized_images = {}
+        for entry in content["images"]:
+            image = self.nearest(self._candidates(entry["file_name"]), path)
+            if image is None:
+                raise ParingError(f"{path} names the image {entry['file_name']}, which is not in {self.root}")
+            if image in self.boxes:
+                raise ParingError(f"{image} is annotated twice, the second time in {path}; keep one")
+            self.boxes[image] = []
+            self.splits[image] = self.split_in(path.with_suffix("")) or self.split_in(image.parent) or "train"
+            sized_images[entry["id"]] = image, entry.get("width"), entry.get("height")
+        for entry in content["annotations"]:
+            x, y, width, height = map(float, entry["bbox"])
+            image, *size = sized_images[entry["image_id"]]
+            kind = CROWD if entry.get("iscrowd") else PLAIN
+            fill = float(entry["area"]) / (width * height) if entry.get("area") and width * height > 0 else 1.0
+            corners = _shares([x, y, x + width, y + height], image, *size)
+            self.boxes[image].append(Box(names[entry["category_id"]], corners, kind, fill))
 
 
-def _coco_candidates(name: str, images: Images) -> list[Path]:
-    """Return the images that a `file_name` may mean. The name may be percent-encoded, as in a URL.
+class VocAnnotations(Annotations):
+    """Reads Pascal VOC's layout, which has an XML file for each image."""
 
-    If some of those images also lie in the folders that the name gives, only they are returned.
-    """
-    candidates = _images_named(unquote(name), images) or _images_named(name, images)
-    parts = PureWindowsPath(unquote(name)).parts
-    return [image for image in candidates if image.parts[-len(parts) :] == parts] or candidates
+    def read(self) -> None:
+        for path in self.files(".xml"):
+            content = ElementTree.fromstring(path.read_bytes().strip())
+            if content.tag != "annotation":
+                continue
+            candidates = self.images.get(path.stem.lower()) or self.images_named(content.findtext("filename", ""))
+            image = self.nearest(candidates, path)
+            if image is None:
+                raise ParingError(f"{path} has no image of its name in {self.root}")
+            size = [float(content.findtext(f"size/{side}") or 0) for side in ("width", "height")]
+            self.boxes[image] = []
+            for entry in content.findall("object"):
+                corners = [float(entry.findtext(f"bndbox/{key}", "").replace(",", ".")) for key in ("xmin", "ymin", "xmax", "ymax")]
+                kind = DIFFICULT if entry.findtext("difficult", "").strip().lower() in ("1", "true") else PLAIN
+                self.boxes[image].append(Box(entry.findtext("name", "").strip(), _shares(corners, image, *size), kind))
+        self.splits = self.listed_splits(self._lists()) or self.splits_by_folder(self.boxes)
+        for image in self.splits:
+            self.boxes.setdefault(image, [])
 
-
-def _read_coco_file(path: Path, content: Any, root: Path, images: Images, found: Annotations) -> None:
-    """Add the classes, the images and the boxes of one file to `found`."""
-    categories = sorted(content["categories"], key=lambda category: category["id"])
-    names = {category["id"]: str(category["name"]) for category in categories}
-    used = {entry["category_id"] for entry in content["annotations"]}
-    # Roboflow also lists the classes' supercategory as a class. It is left out unless a box has it.
-    parents = {category.get("supercategory") for category in categories}
-    found.declared += [name for number, name in names.items() if number in used or name not in parents]
-    sized_images = {}
-    for entry in content["images"]:
-        image = nearest(_coco_candidates(entry["file_name"], images), path, root)
-        if image is None:
-            raise ParingError(f"{path} names the image {entry['file_name']}, which is not in {root}")
-        if image in found.boxes:
-            raise ParingError(f"{image} is annotated twice, the second time in {path}; keep one")
-        found.boxes[image] = []
-        found.splits[image] = split_in(path.with_suffix(""), root) or split_by_folder(image, root)
-        sized_images[entry["id"]] = image, entry.get("width"), entry.get("height")
-    for entry in content["annotations"]:
-        x, y, width, height = map(float, entry["bbox"])
-        image, *size = sized_images[entry["image_id"]]
-        kind = CROWD if entry.get("iscrowd") else PLAIN
-        fill = float(entry["area"]) / (width * height) if entry.get("area") and width * height > 0 else 1.0
-        corners = _shares([x, y, x + width, y + height], image, *size)
-        found.boxes[image].append(Box(names[entry["category_id"]], corners, kind, fill))
-
-
-def _read_coco(root: Path, images: Images, found: Annotations) -> None:
-    absent = []
-    for path, content in _coco_files(root):
-        if any(_coco_candidates(entry["file_name"], images) for entry in content["images"]):
-            _read_coco_file(path, content, root, images, found)
-        else:  # for example, the images of only one of COCO's splits were downloaded
-            absent.append(path.name)
-    if absent:
-        if not found.boxes:
-            raise ParingError(f"none of the images that {name_some(absent)} names is in {root}")
-        found.notes.append(f"None of the images that {name_some(absent)} names is there, so that file is left out.")
-
-
-def _voc_boxes(content: ElementTree.Element, image: Path) -> Iterator[Box]:
-    size = [float(content.findtext(f"size/{side}") or 0) for side in ("width", "height")]
-    for entry in content.findall("object"):
-        corners = [
-            float(entry.findtext(f"bndbox/{key}", "").replace(",", ".")) for key in ("xmin", "ymin", "xmax", "ymax")
-        ]
-        kind = DIFFICULT if entry.findtext("difficult", "").strip().lower() in ("1", "true") else PLAIN
-        yield Box(entry.findtext("name", "").strip(), _shares(corners, image, *size), kind)
-
-
-def _voc_lists(root: Path) -> dict[Path, str]:
-    """Return each file in `ImageSets/Main` that lists the images of a split, with that split."""
-    files = {path.stem.lower(): path for path in files_in(root, ".txt") if path.parent.name.lower() == "main"}
-    lists = {}
-    for name, path in files.items():
-        split = split_named_within(name)
-        if split and "_" not in name:  # a name such as cat_train is that of one class's list
-            lists[path] = split
-    if "trainval" in files and not {"train", "val"} & files.keys():
-        lists[files["trainval"]] = "train"
-    return lists
-
-
-def _read_voc(root: Path, images: Images, found: Annotations) -> None:
-    for path in files_in(root, ".xml"):
-        content = ElementTree.fromstring(path.read_bytes().strip())
-        if content.tag != "annotation":
-            continue
-        candidates = images.get(path.stem.lower()) or _images_named(content.findtext("filename", ""), images)
-        image = nearest(candidates, path, root)
-        if image is None:
-            raise ParingError(f"{path} has no image of its name in {root}")
-        found.boxes[image] = list(_voc_boxes(content, image))
-    listed = listed_splits(_voc_lists(root), images, root)
-    found.splits = listed or {image: split_by_folder(image, root) for image in found.boxes}
-    for image in listed:
-        found.boxes.setdefault(image, [])
+    def _lists(self) -> Splits:
+        """Return each file in `ImageSets/Main` that lists the images of a split, with that split."""
+        files = {path.stem.lower(): path for path in self.files(".txt") if path.parent.name.lower() == "main"}
+        lists = {}
+        for name, path in files.items():
+            split = split_named_within(name)
+            if split and "_" not in name:  # a name such as cat_train is that of one class's list
+                lists[path] = split
+        if "trainval" in files and not {"train", "val"} & files.keys():
+            lists[files["trainval"]] = "train"
+        return lists
 
 
 def has_boxes(root: Path) -> bool:
@@ -204,26 +178,22 @@ def _clip_boxes(found: Annotations) -> None:
             clipped = tuple(round(min(max(value, 0.0), 1.0), 6) for value in box.corners)
             left, top, right, bottom = clipped
             if not all(map(math.isfinite, box.corners)) or right <= left or bottom <= top:
-                empty.append(image.name)
+                empty.append(image)
                 continue
             if any(abs(given - inside) > _ROUNDING for given, inside in zip(box.corners, clipped, strict=True)):
-                beyond.append(image.name)
+                beyond.append(image)
             kept.append(box._replace(corners=clipped))
         boxes[:] = sorted(kept, key=lambda box: (box.name, [round(value, 4) for value in box.corners]))
-    for names, fate in (
-        (empty, "have no area within their image, and were left out"),
-        (beyond, "reach beyond their image, and were clipped"),
-    ):
-        if names:
-            found.notes.append(f"{len(names):,} boxes {fate}: in {name_some(dict.fromkeys(names))}.")
+    found.note(empty, "boxes have no area within their image, and were left out: in")
+    found.note(beyond, "boxes reach beyond their image, and were clipped: in")
 
 
-def _refuse_unread(root: Path) -> None:
+def _refuse_unread(unlabelled: Annotations) -> None:
     """Refuse a folder that has boxes in a form that Paring does not read.
 
     Otherwise it would pass for a folder without labels, on which the dense model scores 100%.
     """
-    for path in files_in(root, *_UNREAD):
+    for path in unlabelled.files(*_UNREAD):
         form, mark = _UNREAD[path.suffix.lower()]
         with path.open("rb") as stream:
             if re.search(mark, stream.read(_BYTES_SEARCHED)):
@@ -242,22 +212,22 @@ def read_annotations(root: Path) -> Annotations:
     for path in map(Path, images_in(str(root))):
         if not (path.parent / "run.json").exists() and path.parent.name.lower() not in _MASK_FOLDERS:
             images.setdefault(path.stem.lower(), []).append(path)
-    for layout, read in {"COCO": _read_coco, "VOC": _read_voc, "YOLO": read_yolo}.items():
-        found = Annotations()
+    for name, layout in {"COCO": CocoAnnotations, "VOC": VocAnnotations, "YOLO": YoloAnnotations}.items():
+        found = layout(root, images)
         try:
-            read(root, images, found)
+            found.read()
         except ParingError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError, ElementTree.ParseError) as error:
             raise ParingError(
-                f"the {layout} annotations in {root} cannot be read: {type(error).__name__}: {error}"
+                f"the {name} annotations in {root} cannot be read: {type(error).__name__}: {error}"
             ) from error
         if found.boxes:
-            if left_out := [image.name for image in chain(*images.values()) if image not in found.splits]:
-                found.notes.append(
-                    f"{len(left_out):,} images have no annotation or split, and were left out: {name_some(left_out)}."
-                )
+            left_out = [image for image in chain(*images.values()) if image not in found.splits]
+            found.note(left_out, "images have no annotation or split, and were left out:")
             _clip_boxes(found)
             return found
-    _refuse_unread(root)
-    return Annotations(splits={image: split_by_folder(image, root) for image in chain(*images.values())})
+    unlabelled = Annotations(root, images)
+    _refuse_unread(unlabelled)
+    unlabelled.read()
+    return unlabelled
