@@ -46,8 +46,8 @@ class Annotations:
         self.notes: list[str] = []
 
     def read(self) -> None:
-        """Read what the folder holds in this layout. Without a layout there are no boxes, and only splits by folder."""
-        self.splits = self.splits_by_folder(self.all_images())
+        """Read what the folder holds in this layout. If it is in another one, `boxes` stays empty."""
+        raise NotImplementedError
 
     def all_images(self) -> Iterator[Path]:
         return chain(*self.images.values())

@@ -128,7 +128,10 @@ class VocAnnotations(Annotations):
             size = [float(content.findtext(f"size/{side}") or 0) for side in ("width", "height")]
             self.boxes[image] = []
             for entry in content.findall("object"):
-                corners = [float(entry.findtext(f"bndbox/{key}", "").replace(",", ".")) for key in ("xmin", "ymin", "xmax", "ymax")]
+                corners = [
+                    float(entry.findtext(f"bndbox/{key}", "").replace(",", "."))
+                    for key in ("xmin", "ymin", "xmax", "ymax")
+                ]
                 kind = DIFFICULT if entry.findtext("difficult", "").strip().lower() in ("1", "true") else PLAIN
                 self.boxes[image].append(Box(entry.findtext("name", "").strip(), _shares(corners, image, *size), kind))
         self.splits = self.listed_splits(self._lists()) or self.splits_by_folder(self.boxes)
@@ -146,6 +149,23 @@ class VocAnnotations(Annotations):
         if "trainval" in files and not {"train", "val"} & files.keys():
             lists[files["trainval"]] = "train"
         return lists
+
+
+class NoAnnotations(Annotations):
+    """Reads a folder of images without labels."""
+
+    def read(self) -> None:
+        # With boxes in a form that Paring does not read, the folder would pass for one on which the dense model
+        # scores 100%.
+        for path in self.files(*_UNREAD):
+            form, mark = _UNREAD[path.suffix.lower()]
+            with path.open("rb") as stream:
+                if re.search(mark, stream.read(_BYTES_SEARCHED)):
+                    raise ParingError(
+                        f"{path} holds boxes as {form}, which Paring does not read. Export them as COCO, YOLO or "
+                        "Pascal VOC, or move that file away to compare with the dense model's boxes"
+                    )
+        self.splits = self.splits_by_folder(self.all_images())
 
 
 def has_boxes(root: Path) -> bool:
@@ -188,21 +208,6 @@ def _clip_boxes(found: Annotations) -> None:
     found.note(beyond, "boxes reach beyond their image, and were clipped: in")
 
 
-def _refuse_unread(unlabelled: Annotations) -> None:
-    """Refuse a folder that has boxes in a form that Paring does not read.
-
-    Otherwise it would pass for a folder without labels, on which the dense model scores 100%.
-    """
-    for path in unlabelled.files(*_UNREAD):
-        form, mark = _UNREAD[path.suffix.lower()]
-        with path.open("rb") as stream:
-            if re.search(mark, stream.read(_BYTES_SEARCHED)):
-                raise ParingError(
-                    f"{path} holds boxes as {form}, which Paring does not read. Export them as COCO, YOLO or Pascal "
-                    "VOC, or move that file away to compare with the dense model's boxes"
-                )
-
-
 def read_annotations(root: Path) -> Annotations:
     """Read the folder's boxes in the first layout that has any: COCO, VOC or YOLO.
 
@@ -212,7 +217,12 @@ def read_annotations(root: Path) -> Annotations:
     for path in map(Path, images_in(str(root))):
         if not (path.parent / "run.json").exists() and path.parent.name.lower() not in _MASK_FOLDERS:
             images.setdefault(path.stem.lower(), []).append(path)
-    for name, layout in {"COCO": CocoAnnotations, "VOC": VocAnnotations, "YOLO": YoloAnnotations}.items():
+    for name, layout in {
+        "COCO": CocoAnnotations,
+        "VOC": VocAnnotations,
+        "YOLO": YoloAnnotations,
+        "other": NoAnnotations,
+    }.items():
         found = layout(root, images)
         try:
             found.read()
@@ -223,11 +233,8 @@ def read_annotations(root: Path) -> Annotations:
                 f"the {name} annotations in {root} cannot be read: {type(error).__name__}: {error}"
             ) from error
         if found.boxes:
-            left_out = [image for image in chain(*images.values()) if image not in found.splits]
+            left_out = [image for image in found.all_images() if image not in found.splits]
             found.note(left_out, "images have no annotation or split, and were left out:")
             _clip_boxes(found)
-            return found
-    unlabelled = Annotations(root, images)
-    _refuse_unread(unlabelled)
-    unlabelled.read()
-    return unlabelled
+            break
+    return found

@@ -102,7 +102,9 @@ class YoloAnnotations(Annotations):
             return {int(number): str(name) for number, name in numbered}
         count = int(self.described.get("nc") or 0)
         if not 0 < count <= _MOST_CLASSES:
-            raise ParingError(f"{self.path} needs `names`, or else `nc` with a number of classes up to {_MOST_CLASSES:,}")
+            raise ParingError(
+                f"{self.path} needs `names`, or else `nc` with a number of classes up to {_MOST_CLASSES:,}"
+            )
         return {number: f"class_{number}" for number in range(count)}
 
     def _located(self, place: str) -> Path | None:
