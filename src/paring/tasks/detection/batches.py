@@ -19,6 +19,7 @@ from paring.tasks.detection.data import Truth
 from paring.tasks.detection.detectors import as_detector
 from paring.tasks.detection.models import decoder_for
 
+_OTHER_FORMS = {"bbox", "bboxes", "annotation", "annotations", "objects"}  # keys of boxes that Paring does not read
 _TARGET_FORM = (
     "a detector's labels must be a list with a dict for each image: its `boxes` as corners in pixels, and their "
     "`labels`. To compare with the dense model's boxes instead, add labels=lambda batch: None"
@@ -59,17 +60,18 @@ def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Ten
         raise ParingError("a detector's batch must hold images as [channels, height, width]; see `inputs` and `labels`")
     pixels = torch.cat([_as_input(image, size or images[0].shape[1:]) for image in images])
     sizes = [torch.tensor([image.shape[2], image.shape[1]]) for image in images]  # as (width, height)
-    has_dicts = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
-    if not has_dicts and not tensors_in(given):
-        return pixels, {"truths": [{"size": image_size} for image_size in sizes]}
-    if not has_dicts or not all(isinstance(target, Mapping) for target in given):
+    if isinstance(given, list | tuple) and any(isinstance(target, Mapping) for target in given):
+        truths = [_truth_of(target, image_size) for target, image_size in zip(given, sizes, strict=True)]
+    elif tensors_in(given):
         raise ParingError(_TARGET_FORM)
-    return pixels, {"truths": [_truth_of(target, image_size) for target, image_size in zip(given, sizes, strict=True)]}
+    else:
+        truths = [{"size": image_size} for image_size in sizes]
+    return pixels, {"truths": truths}
 
 
-def _truth_of(target: Mapping[str, Any], size: Tensor) -> Truth:
+def _truth_of(target: object, size: Tensor) -> Truth:
     """Read one image's target. A target without `boxes` means an image with no object, as in torchvision's COCO."""
-    if "boxes" not in target and target.keys() & {"bbox", "bboxes", "annotation", "annotations", "objects"}:
+    if not isinstance(target, Mapping) or ("boxes" not in target and target.keys() & _OTHER_FORMS):
         raise ParingError(_TARGET_FORM)
     boxes = torch.as_tensor(target.get("boxes", ())).reshape(-1, 4).float()
     if "class_labels" in target:  # as transformers' processors write them: centres and sizes, as shares

@@ -1,10 +1,9 @@
 """Images with their boxes. A box's corners are stored as shares of the width and height of the model's input."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,8 +32,8 @@ _ZOOM = 1.3  # the most that training zooms in or out
 _LEAST_LEFT = 0.3  # the share of a box that must stay in view
 
 
-def _truth_of(path: Path, boxes: Sequence[Box], numbers: Mapping[str, int], steps: Preprocessing) -> Truth:
-    """Return an image's boxes as tensors. `numbers` has the label of each class, by its case-folded name."""
+def _truth_of(path: Path, boxes: Sequence[Box], classes: list[str], steps: Preprocessing) -> Truth:
+    """Return an image's boxes as tensors. `classes` has the case-folded name of each label."""
     corners = torch.tensor([box.corners for box in boxes]).reshape(-1, 4)
     size = torch.tensor(image_size(str(path))[::-1])  # as (width, height)
     if steps.crop_mode == "corner":  # the padding counts as part of the image
@@ -44,7 +43,7 @@ def _truth_of(path: Path, boxes: Sequence[Box], numbers: Mapping[str, int], step
         size = padded_size
     return {
         "boxes": corners,
-        "labels": torch.tensor([numbers[box.name.casefold()] for box in boxes], dtype=torch.long),
+        "labels": torch.tensor([classes.index(box.name.casefold()) for box in boxes], dtype=torch.long),
         "kinds": torch.tensor([box.kind for box in boxes], dtype=torch.long),
         "size": size,
         "fills": torch.tensor([box.fill for box in boxes]),
@@ -59,27 +58,6 @@ def _split_indices(names: Sequence[str]) -> dict[str, Tensor]:
     if len(splits) > 1:
         raise ParingError(f"the folder has {' and '.join(sorted(splits))} images, but none for training")
     return {"train": splits[names[0]]}
-
-
-def _read_images(
-    paths: Sequence[Path], steps: Preprocessing, settings: DataConfig, progress: Progress
-) -> tuple[Tensor | Callable[[int], Pixels], list[int]]:
-    """Return the images, and the hash of each.
-
-    The images are one tensor if they fit in memory. Otherwise they are a function that reads the image of an index.
-    """
-
-    def read(index: int) -> Pixels:
-        try:
-            return steps.read(str(paths[index]))
-        except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
-            raise ParingError(f"cannot use {paths[index]}: {error}") from error
-
-    indices = counted(range(len(paths)), "Reading images", progress)
-    pixels, hashes, _ = gather(
-        mapped(read, indices, reading_threads(settings.workers)), len(paths), steps, settings.memory_mb
-    )
-    return torch.from_numpy(pixels) if len(pixels) else read, hashes.tolist()
 
 
 def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
@@ -126,21 +104,30 @@ class BoxData(ImageData):
             raise ParingError("data.transforms and data.skip_unreadable are not for images with boxes")
         paths = sorted(found.splits, key=lambda path: (path.stem, path))
         require_readable(list(map(str, paths)), skip=False)
-        # The classes are taken in reverse, so that if two have the same name, the first one's number remains.
-        numbers = {name.casefold(): number for number, name in reversed(list(enumerate(classes)))}
-        self.truths = [_truth_of(path, found.boxes.get(path, []), numbers, steps) for path in paths]
-        images, hashes = _read_images(paths, steps, settings, progress)
+        folded = [name.casefold() for name in classes]
+        self.truths = [_truth_of(path, found.boxes.get(path, []), folded, steps) for path in paths]
+
+        def read(index: int) -> Pixels:
+            try:
+                return steps.read(str(paths[index]))
+            except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
+                raise ParingError(f"cannot use {paths[index]}: {error}") from error
+
+        decoded = mapped(
+            read, counted(range(len(paths)), "Reading images", progress), reading_threads(settings.workers)
+        )
+        pixels, hashes, _ = gather(decoded, len(paths), steps, settings.memory_mb)
+        images = torch.from_numpy(pixels) if len(pixels) else read  # images that do not fit are read on demand
+
         digest = hashlib.sha256()
-        for image_hash, truth in zip(hashes, self.truths, strict=True):
-            digest.update(
-                repr((image_hash, [truth[key].tolist() for key in ("boxes", "labels", "kinds", "size")])).encode()
-            )
+        for image_hash, truth in zip(hashes.tolist(), self.truths, strict=True):
+            boxes = [truth[key].tolist() for key in ("boxes", "labels", "kinds", "size")]
+            digest.update(repr((image_hash, boxes)).encode())
         splits = _split_indices([found.splits[path] for path in paths])
         strata = torch.zeros(len(paths), dtype=torch.long)  # an image has no single class, so all get the label 0
-        collection = Collection(
-            list(classes), strata, splits, steps, digest.hexdigest(), images, found.notes, np.array(hashes)
-        )
+        collection = Collection(list(classes), strata, splits, steps, digest.hexdigest(), images, found.notes, hashes)
         collection.complete_splits(**shares_in(settings))
+
         super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
         for name, indices in self.splits.items():
             labels = torch.cat([truth["labels"] for truth in self._truths_at(indices)])
