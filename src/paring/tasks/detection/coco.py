@@ -36,11 +36,11 @@ def _evaluation(*sides: list[PlainData]) -> Any:
         raise ParingError(
             "task=detection needs the detection extra: pip install '.[detection]' in Paring's folder"
         ) from error
-    labels = {box["category_id"] for boxes in sides for box in boxes}
+    categories = [{"id": box["category_id"]} for side in sides for box in side]  # pycocotools drops the repeats
     indexes = []
     for side in sides:
         index = COCO()
-        index.dataset = {"images": [{"id": 0}], "annotations": side, "categories": [{"id": n} for n in labels]}
+        index.dataset = {"images": [{"id": 0}], "annotations": side, "categories": categories}
         index.createIndex()
         indexes.append(index)
     evaluation = COCOeval(*indexes, iouType="bbox")
@@ -80,7 +80,6 @@ def matches_of(found: Found, truth: Truth) -> Matches:
     return {
         (int(entry["category_id"]), evaluation.params.areaRng.index(entry["aRng"])): {key: entry[key] for key in _KEPT}
         for entry in evaluation.evalImgs
-        if entry
     }
 
 

@@ -7,7 +7,7 @@ output that its loss needs. The model's original forward pass stays available as
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -21,6 +21,7 @@ from torchvision.ops import box_convert, box_iou
 from paring.errors import ParingError
 from paring.graph.calls import evaluating
 from paring.graph.trees import NamedTensors, tensor_list
+from paring.system.user_code import UserFunction
 from paring.tasks.detection.data import Found, Truths
 
 Candidates = dict[str, Any]
@@ -31,7 +32,10 @@ _BLANK = 0.01
 
 
 class Decoder(nn.Module):
-    """Turns a model's raw output into boxes and scores. A trace does not enter it, so all of it stays float."""
+    """Turns a model's raw output into boxes and scores. A trace does not enter it, so all of it stays float.
+
+    Each library's subclass also defines `loss(model, raw, truths)`, which returns the model's own loss.
+    """
 
     is_opaque = True
     iou = 0.5
@@ -58,10 +62,6 @@ class Decoder(nn.Module):
             for truth in truths
         ]
 
-    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor | None:
-        """Return the model's own loss, if it has one."""
-        return None
-
     def own_answers(self, model: Any, images: Tensor) -> list[Found]:
         """Return the boxes that the model's own library finds in each image, or nothing if the library cannot say."""
         return []
@@ -73,9 +73,7 @@ class OwnDecoder(Decoder):
     `size` is that input's (height, width), here and in the other decoders.
     """
 
-    def __init__(
-        self, size: Sequence[int], decode: Callable[..., Any] | None, loss: Callable[..., Tensor] | None
-    ) -> None:
+    def __init__(self, size: Sequence[int], decode: UserFunction | None, loss: UserFunction | None) -> None:
         super().__init__()
         self.sides = [size[1], size[0]] * 2
         self.functions = decode, loss
@@ -98,9 +96,10 @@ class OwnDecoder(Decoder):
             f"It gives {[tuple(part.shape) for part in tensor_list(decoded)]}"
         )
 
-    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor | None:
+    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
         _, loss = self.functions
-        return None if loss is None else loss(raw, self.targets(truths))
+        assert loss is not None
+        return loss(raw, self.targets(truths))  # type: ignore[no-any-return]
 
 
 def _yolo_boxes(raw: Any) -> tuple[Tensor, Tensor]:
@@ -159,9 +158,10 @@ class DetrDecoder(Decoder):
     padded = False
     """Whether the images are padded. If so, a model that takes a `pixel_mask` is given one."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
-        self.classes = classes
+        self.classes = config.num_labels
+        self.best_only = config.model_type in ("detr", "yolos", "table-transformer")
 
     def _own_output(self, model: Any, images: Tensor, **more: Any) -> Any:
         if self.padded and "pixel_mask" in inspect.signature(model.own_forward).parameters:
@@ -169,22 +169,21 @@ class DetrDecoder(Decoder):
         return model.own_forward(pixel_values=images, **more)
 
     def run(self, model: Any, images: Tensor) -> Candidates:
-        raw = {}
-        if self.truths is None:
-            output = self._own_output(model, images)
-        else:
-            labels = [
+        given = {}
+        if self.truths is not None:
+            given["labels"] = [
                 {"class_labels": truth["labels"], "boxes": box_convert(truth["boxes"], "xyxy", "cxcywh")}
                 for truth in self.truths
             ]
-            output = self._own_output(model, images, labels=labels)
-            raw["loss"] = output.loss
-        raw |= {"logits": output.logits, "boxes": output.pred_boxes}
+        output = self._own_output(model, images, **given)
+        raw = {"logits": output.logits, "boxes": output.pred_boxes}
         if model.training and hasattr(model.config, "num_queries"):
             # Queries for denoising come before the real ones, and further groups of queries after them.
             count = model.config.num_queries
             real = slice(-count, None) if getattr(output, "denoising_meta_values", None) else slice(count)
-            raw |= {"logits": output.logits[:, real], "boxes": output.pred_boxes[:, real]}
+            raw = {key: values[:, real] for key, values in raw.items()}
+        if given:
+            raw["loss"] = output.loss
         return self(raw)  # type: ignore[no-any-return]
 
     def forward(self, raw: NamedTensors) -> Candidates:
@@ -193,8 +192,8 @@ class DetrDecoder(Decoder):
         scores = logits.softmax(2)[..., :-1] if logits.shape[2] > self.classes else logits.sigmoid()
         return {"boxes": box_convert(raw["boxes"], "cxcywh", "xyxy").clamp(0, 1), "scores": scores, "raw": raw}
 
-    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
-        return cast(Tensor, raw["loss"])
+    def loss(self, model: Any, raw: NamedTensors, truths: Truths) -> Tensor:
+        return raw["loss"]
 
     def own_answers(self, model: Any, images: Tensor) -> list[Found]:
         from transformers import IMAGE_PROCESSOR_MAPPING
@@ -293,8 +292,7 @@ class AnchorDecoder(Decoder):
         return self.shaped(boxes, scores, dict(raw))
 
     def own_answers(self, model: Any, images: Tensor) -> list[Found]:
-        height, width = images.shape[2:]
-        sides = images.new_tensor([width, height] * 2)
+        sides = images.new_tensor(self.prepared.given[::-1] * 2)
         answers = []
         for found in model.own_forward(list(images)):
             objects = {key: values[found["labels"] > 0] for key, values in found.items()}  # without the background
@@ -347,9 +345,10 @@ def _unfreeze_norms(model: nn.Module) -> None:
     """Make each frozen batch norm an ordinary one, which can be folded and cut."""
     for name, frozen in list(model.named_modules()):
         if type(frozen).__name__.endswith("FrozenBatchNorm2d"):
-            norm = nn.BatchNorm2d(len(frozen.get_buffer("weight")), getattr(frozen, "eps", None) or 1e-5)
+            eps = getattr(frozen, "eps", None)
+            norm = nn.BatchNorm2d(len(frozen.get_buffer("weight")), eps or 1e-5)
             norm.load_state_dict(frozen.state_dict(), strict=False)
-            if getattr(frozen, "eps", None) == 0:
+            if eps == 0:
                 make_up_for_eps(norm)
             model.set_submodule(name, norm)
 

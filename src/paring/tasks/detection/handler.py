@@ -138,7 +138,7 @@ class DetectionHandler(TaskHandler):
         has_no_loss = isinstance(decoder, OwnDecoder) and decoder.functions[1] is None  # of (decode, loss)
         distils = bool(settings.unlabelled) or has_no_loss
         data.task = {**data.task, "suppression": suppression, "distils": distils}
-        data.live = {"criterion": partial(decoder.loss, model)}
+        data.live = {"criterion": None if has_no_loss else partial(decoder.loss, model)}
         if not distils:
             return data
         imitated = _WithDenseBoxes(data, dense())

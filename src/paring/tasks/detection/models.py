@@ -25,8 +25,7 @@ from paring.tasks.detection.detectors import (
 from paring.tasks.detection.two_stage import TwoStageDecoder
 
 HEAD = "ObjectDetection"  # as in the names of transformers' classes, such as DetrForObjectDetection
-_ONE_STAGE = (detection.ssd.SSD, detection.RetinaNet, detection.FCOS)
-_TORCHVISION = (*_ONE_STAGE, detection.FasterRCNN)
+_TORCHVISION = (detection.ssd.SSD, detection.RetinaNet, detection.FCOS, detection.FasterRCNN)
 # The published weights of these were trained with batch norms whose eps was zero.
 _TRAINED_WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 
@@ -66,9 +65,7 @@ def _torchvision(model: ModelConfig, classes: int, pretrained: bool) -> nn.Modul
                 f"cannot get the weights of {model.name}: {error}. Set model.pretrained=false, or give weights="
             ) from error
         initial = built.state_dict()
-        fitting = {
-            key: tensor for key, tensor in state.items() if key not in initial or initial[key].shape == tensor.shape
-        }
+        fitting = {key: tensor for key, tensor in state.items() if initial.get(key, tensor).shape == tensor.shape}
         built.load_state_dict(fitting, strict=False)
         if model.name in _TRAINED_WITHOUT_EPS:
             for module in built.modules():
@@ -84,14 +81,12 @@ def decoder_for(model: Any, size: Sequence[int], decode: Any = None, loss: Any =
     """
     if decode is not None or not is_detector(model):
         return OwnDecoder(size, decode, loss)
-    if isinstance(model, _ONE_STAGE):
-        return AnchorDecoder(model, size, first)
     if isinstance(model, detection.FasterRCNN):
         return TwoStageDecoder(model, size, first)
+    if isinstance(model, _TORCHVISION):
+        return AnchorDecoder(model, size, first)
     if type(model).__name__.endswith(f"For{HEAD}"):
-        decoder = DetrDecoder(model.config.num_labels)
-        decoder.best_only = model.config.model_type in ("detr", "yolos", "table-transformer")
-        return decoder
+        return DetrDecoder(model.config)
     return yolo_decoder(model, size)
 
 
@@ -117,7 +112,7 @@ def build_detector(config: Config, record: InputRecord, pretrained: bool) -> nn.
     functions = {
         key: import_callable(config.task[key], f"task.{key}") for key in ("decode", "loss") if config.task.get(key)
     }
-    decoder = decoder_for(model, size, functions.get("decode"), functions.get("loss"))
+    decoder = decoder_for(model, size, **functions, first=1)
     if isinstance(decoder, DetrDecoder):
         decoder.padded = record["task"].get("padded", False)
     return as_detector(model, decoder)

@@ -10,6 +10,8 @@ from paring.data.images.pictures import PALETTE, visible
 from paring.inference.file import Prediction
 from paring.tasks.detection.data import Found
 
+Column = tuple[Tensor, Found, Found]
+"""An image, with the boxes of the dense model and those of the shipped one."""
 CONFIDENT = 0.25  # the score from which a box is drawn, and counts for the agreement
 # The layout of a sheet, in pixels.
 _SIDE = 320  # the width and height of an image
@@ -35,7 +37,7 @@ def _with_boxes(
     return image
 
 
-def side_by_side(columns: Sequence[tuple[Tensor, Found, Found]], classes: Sequence[str]) -> Image.Image:
+def side_by_side(columns: Sequence[Column], classes: Sequence[str]) -> Image.Image:
     """Return a sheet with each image in a column: its dense boxes above, and its shipped ones below."""
     step = _SIDE + _GAP
     sheet = Image.new("RGB", (_MARGIN + step * len(columns), 2 * step), "white")

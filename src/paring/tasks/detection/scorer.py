@@ -14,7 +14,7 @@ from torchvision.ops import batched_nms, box_iou
 
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.calls import device_of
-from paring.graph.trees import in_float32, map_tensors, on_device
+from paring.graph.trees import in_float32, on_device
 from paring.records.summaries import Figures
 from paring.scoring.measures import Kept
 from paring.scoring.scorer import ByClass, Outputs, Scorer, evaluate
@@ -23,7 +23,7 @@ from paring.tasks.detection import coco
 from paring.tasks.detection.annotated import CROWD
 from paring.tasks.detection.data import Found, Truths
 from paring.tasks.detection.detectors import Candidates
-from paring.tasks.detection.pictures import CONFIDENT, side_by_side
+from paring.tasks.detection.pictures import CONFIDENT, Column, side_by_side
 
 _SHOWN = 4  # the number of images in the report's picture
 _SAME_BOX = 0.5  # the IoU above which two boxes of a class agree
@@ -65,14 +65,15 @@ class BoxScorer(Scorer):
     """Scores by mAP.
 
     A target holds each image's true boxes under `truths`. If training imitates the dense model, it also holds that
-    model's output under `dense`. `criterion` is the model's own loss, of its raw output and the true boxes.
+    model's output under `dense`. `criterion` is the model's own loss of its raw output and the true boxes, if it
+    has one.
     """
 
     classes: Sequence[str]
     metric_name: str
     suppression: PlainData
     """What NMS does, in the file and here. See `targets.onnx.suppression`."""
-    criterion: Callable[[Any, Truths], Tensor | None] | None = None
+    criterion: Callable[[Any, Truths], Tensor] | None = None
     imitates_evaluation: bool = False
     most_blocks = 10
     likely_causes = ("the classes are in another order than in training (data.classes sets it)",)
@@ -101,15 +102,15 @@ class BoxScorer(Scorer):
         `scores` is [candidates, classes]. `boxes` is [candidates, 4], or [candidates, classes, 4] with two stages.
         """
         settings = self.suppression
-        classes = scores.shape[1]
         if settings["best_only"]:
-            scores, labels = scores.max(1)
-            scores, places = scores.topk(min(settings["candidates"], len(scores)))
-            boxes, labels = boxes.reshape(-1, 4)[places], labels[places]
+            scores, labels = scores.max(1, keepdim=True)
         else:
-            scores, places = scores.flatten().topk(min(settings["candidates"], scores.numel()))
-            boxes = boxes.reshape(-1, 4)[places] if boxes.dim() == 3 else boxes[places // classes]
-            labels = places % classes
+            labels = torch.arange(scores.shape[1]).expand_as(scores)
+        # Each score now has a label beside it, and gets a box too.
+        boxes = boxes.reshape(len(scores), -1, 4).expand(*scores.shape, 4)
+        scores, places = scores.flatten().topk(min(settings["candidates"], scores.numel()))
+        best = torch.unravel_index(places, labels.shape)
+        boxes, labels = boxes[best], labels[best]
         kept = batched_nms(boxes, scores, labels, settings["iou"])[: settings["most"]]
         return boxes[kept], scores[kept], labels[kept]
 
@@ -133,7 +134,7 @@ class BoxScorer(Scorer):
 
         A box's error is weighted by how sure the teacher is that the box holds an object.
         """
-        teacher = map_tensors(lambda _, y: y.to(output["scores"].device), teacher)
+        teacher = on_device(teacher, output["scores"].device)
         # In a detector of two stages, the teacher's proposals differ from the model's, so their candidates cannot be
         # paired. Only the raw outputs of the first stage are compared.
         if output["boxes"].dim() == 4:
@@ -159,13 +160,11 @@ class BoxScorer(Scorer):
     def loss(self, output: Any, target: Any) -> Tensor:
         if "dense" in target.value:
             return self.imitation(output, target.value["dense"])
-        truths = _learned_from(target, output["scores"].device)
-        loss = None if self.criterion is None else self.criterion(in_float32(output["raw"]), truths)
-        if loss is None:
+        if self.criterion is None:
             raise ParingError(
                 "this detector has no loss of its own: give task.loss, or its trained weights as weights="
             )
-        return loss
+        return self.criterion(in_float32(output["raw"]), _learned_from(target, output["scores"].device))
 
     def statistics(self, output: Any, target: Any) -> Any:
         """Return each image's matches, with the numbers of missed boxes, of true boxes and of images.
@@ -176,8 +175,8 @@ class BoxScorer(Scorer):
         images = [*map(coco.matches_of, self.detections(output), target.value["truths"])][: len(target)]
         # Size range 0 holds the boxes of every size. Row 0 of `dtMatches` and `dtIgnore` is for an IoU of 0.5.
         of_any_size = [entry for image in images for (_, size), entry in image.items() if size == 0]
-        true = sum(int((entry["gtIgnore"] == 0).sum()) for entry in of_any_size)
-        found = sum(int(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum()) for entry in of_any_size)
+        true = sum((entry["gtIgnore"] == 0).sum() for entry in of_any_size)
+        found = sum(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum() for entry in of_any_size)
         sums = torch.tensor([true - found, true, len(images)], dtype=torch.float64)
         return Kept(sums, images)
 
@@ -187,8 +186,13 @@ class BoxScorer(Scorer):
             raise NothingScoredError("a split has no true box to score by; give it more images")
         _, precisions = coco.precisions(statistics.pairs)
         # The axes are [IoU thresholds, classes, size ranges]. Threshold 0 is an IoU of 0.5, and range 0 is all sizes.
-        parts = {"map": precisions[..., 0], "map50": precisions[0, :, 0]}
-        parts |= {f"map_{name}": precisions[..., size] for size, name in enumerate(("small", "medium", "large"), 1)}
+        parts = {
+            "map": precisions[..., 0],
+            "map50": precisions[0, :, 0],
+            "map_small": precisions[..., 1],
+            "map_medium": precisions[..., 2],
+            "map_large": precisions[..., 3],
+        }
         scores = {name: float(np.nanmean(part)) for name, part in parts.items() if not np.isnan(part).all()}
         return scores | {"loss": missed / true, "count": images}
 
@@ -209,15 +213,14 @@ class BoxScorer(Scorer):
     ) -> Image.Image:
         """Return a sheet of the images on which the shipped boxes are furthest from the dense ones."""
         batches = zip(images, map(self.detections, dense), map(self.detections, shipped), strict=True)
-        samples = (sample for batch in batches for sample in zip(*batch, strict=True))
-        # The images are ranked by the distance that `_difference` gives, and the index breaks ties. The image is cloned
-        # so that it does not keep its whole batch in memory.
-        ranked = (
-            (_difference(ours, theirs)[1], index, image.clone(), theirs, ours)
-            for index, (image, theirs, ours) in enumerate(samples)
-        )
-        worst = heapq.nlargest(_SHOWN, ranked)
-        return side_by_side([(image, theirs, ours) for _, _, image, theirs, ours in worst], self.classes)
+        # An image is cloned so that it does not keep its whole batch in memory.
+        columns = ((x.clone(), theirs, ours) for batch in batches for x, theirs, ours in zip(*batch, strict=True))
+
+        def distance(column: Column) -> float:
+            _, theirs, ours = column
+            return _difference(ours, theirs)[1]
+
+        return side_by_side(heapq.nlargest(_SHOWN, columns, key=distance), self.classes)
 
     def skill(self, outputs: Outputs, targets: Iterable[Any]) -> float:
         """Return the square root of mAP at IoU 0.5. Random boxes score almost 0, so even a low mAP shows skill."""

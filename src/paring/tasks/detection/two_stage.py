@@ -1,6 +1,6 @@
 """Faster R-CNN with tensors of fixed sizes, so that it exports and runs in batches as the other detectors do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -110,23 +110,21 @@ class Proposals(nn.Module):
 
 def _second_stage_losses(heads: Any, raw: Any, targets: Truths) -> Any:
     """Return Fast R-CNN's losses of the classes and of the boxes, on a sample of the proposals that were kept."""
-    proposals = list(raw["proposals"])
+    proposals = raw["proposals"]
     true_boxes = [target["boxes"] for target in targets]
     matches, labels = heads.assign_targets_to_proposals(proposals, true_boxes, [target["labels"] for target in targets])
-    labels = [row.masked_fill(kept == 0, -1) for row, kept in zip(labels, raw["kept"], strict=True)]
+    labels = torch.stack(labels).masked_fill(raw["kept"] == 0, -1)
     chosen = heads.subsample(labels)
     matched_boxes = [
         boxes[places] if len(boxes) else proposed
         for boxes, places, proposed in zip(true_boxes, matches, proposals, strict=True)
     ]
 
-    def sampled(rows: Sequence[Tensor]) -> list[Tensor]:
-        return [row[indices] for row, indices in zip(rows, chosen, strict=True)]
+    def sampled(rows: Iterable[Tensor]) -> Tensor:
+        return torch.cat([row[indices] for row, indices in zip(rows, chosen, strict=True)])
 
-    true_offsets = heads.box_coder.encode(sampled(matched_boxes), sampled(proposals))
-    logits = torch.cat(sampled(raw["logits"]))
-    offsets = torch.cat(sampled(raw["offsets"])).flatten(1)
-    return fastrcnn_loss(logits, offsets, sampled(labels), true_offsets)
+    true_offsets = heads.box_coder.encode_single(sampled(matched_boxes), sampled(proposals))
+    return fastrcnn_loss(sampled(raw["logits"]), sampled(raw["offsets"]).flatten(1), [sampled(labels)], [true_offsets])
 
 
 class TwoStageDecoder(AnchorDecoder):
