@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
 from paring.config.schema import ModelConfig
 from paring.errors import ParingError, name_some
+from paring.plugins.values import listed
+from paring.system.files import PlainData
 
 _IMPLEMENTATION = re.compile(r"(attn|experts)_implementation")
 _BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")  # the kernels that need no download
@@ -46,17 +48,17 @@ def loading(settings: ModelConfig) -> Iterator[Any]:
 
 
 @lru_cache(8)
-def _stored_configuration(name: str, revision: str | None, trusted: bool, changed: float) -> Any:
-    """Read a model's configuration.
+def _stored_configuration(name: str, changed: float, **options: Any) -> Any:
+    """Read a model's configuration, with the `options` that `hub_options` gives.
 
     `changed` is the time at which its file was modified. It serves only as a key of the cache, so that an edited file
     is read again.
     """
     with loading(ModelConfig(name=name)) as transformers:
-        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
+        return transformers.AutoConfig.from_pretrained(name, **options)
 
 
-def hub_options(settings: ModelConfig) -> dict[str, Any]:
+def hub_options(settings: ModelConfig) -> PlainData:
     """Return the keywords that every `from_pretrained` for this model takes."""
     return {"trust_remote_code": settings.trust_remote_code, "revision": settings.revision}
 
@@ -87,7 +89,7 @@ def configuration(settings: ModelConfig) -> Any:
     if file.parent.is_absolute() and not file.is_file():
         raise ParingError(f"model.name={settings.name} has no config.json; give a folder that save_pretrained wrote")
     changed = file.stat().st_mtime_ns if file.is_file() else 0
-    config = copy.deepcopy(_stored_configuration(settings.name, settings.revision, settings.trust_remote_code, changed))
+    config = copy.deepcopy(_stored_configuration(settings.name, changed, **hub_options(settings)))
     generates = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
     if generates and {"text_config", "vision_config"} <= vars(config).keys():
         config.text_config.update({"architectures": None, "dtype": config.dtype, "is_text_part": True})
@@ -106,7 +108,7 @@ def modality(settings: ModelConfig) -> str:
     config = configuration(settings)
     from transformers.models.auto import modeling_auto as auto
 
-    classifies_texts = any("ForSequenceClassification" in name for name in config.architectures or ())
+    classifies_texts = is_for(settings, "ForSequenceClassification")
     if not classifies_texts and config.model_type in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return "images"
     speech = auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES | auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
@@ -144,8 +146,7 @@ def pad_id(settings: ModelConfig) -> int | None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
         last_tokens = tokenizer("a")["input_ids"][-1:]
         candidates.append(tokenizer.pad_token_id)
-    ends = getattr(config, "eos_token_id", None)
-    candidates += ends if isinstance(ends, list | tuple) else [ends]
+    candidates += listed(getattr(config, "eos_token_id", None)) or []
     candidates.append(getattr(config, "bos_token_id", None))
     if last_tokens:
         candidates.append(config.vocab_size - 1)
@@ -180,22 +181,13 @@ def positions_in(config: Any) -> int | None:
     positions = int(getattr(config, "max_position_embeddings", None) or 0)
     if positions < 1:
         return None
-    if any(kind in config.model_type for kind in ("roberta", "mpnet", "camembert")):
+    if re.search("roberta|mpnet|camembert", config.model_type):
         return positions - 2  # these models number their positions from 2, after the index of the padding token
     return positions
 
 
-def image_processor(settings: ModelConfig, *, any_head: bool = False) -> Any:
-    """Return the model's image processor, or None for a folder that has none.
-
-    A model that does not take images is refused. `any_head` skips that check.
-    """
-    kind = "images" if any_head else modality(settings)
-    if kind != "images":
-        if kind == "audio":
-            refuse_generation(configuration(settings), settings.name)
-        advice = "so it needs data=table" if kind == "text" else "which model=hf has no data or task for"
-        raise ParingError(f"model.name={settings.name} takes {kind}, {advice}")
+def image_processor(settings: ModelConfig) -> Any:
+    """Return the model's image processor, or None for a folder that has none."""
     if Path(settings.name).is_dir() and not any(Path(settings.name).glob("*processor_config.json")):
         return None
     with loading(settings) as transformers:
@@ -226,8 +218,8 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
     """
     config = configuration(settings)
     pretrained_classes = label_names(settings, f"For{purpose}") if purpose else label_names(settings)
-    if classes and config.num_labels != classes:
-        config.num_labels = classes
+    if classes:
+        config.num_labels = classes  # the classes keep their names if their number stays the same
     config.update({"use_cache": False, "return_dict": True, "output_hidden_states": False})
     config.update({key: False for key in ("use_mems_eval", "output_router_logits") if hasattr(config, key)})
     if takes_text(settings):
@@ -239,7 +231,7 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
     with loading(settings) as transformers:
         auto_class = getattr(transformers, _auto_class(settings, classes, purpose))
         if not pretrained:
-            return cast(nn.Module, auto_class.from_config(config, **options))
+            return auto_class.from_config(config, **options)  # type: ignore[no-any-return]
         model, report = auto_class.from_pretrained(
             settings.name,
             config=config,
@@ -256,7 +248,7 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
         lacking = [key for key in lacking if "pooler" not in key]
     if lacking:
         raise ParingError(f"the weights of {settings.name} lack {name_some(lacking, 4)}, or have other shapes there")
-    return cast(nn.Module, model.train())
+    return model.train()  # type: ignore[no-any-return]
 
 
 def refuse_generation(config: Any, name: str) -> None:

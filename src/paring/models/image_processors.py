@@ -60,9 +60,9 @@ def distance(steps: Preprocessing, expected: Tensor, image: Image.Image, blur: i
     It is the mean difference, as a share of the range from black to white. The difference is first averaged over
     squares of `blur` pixels.
     """
-    if tuple(expected.shape) != steps.shape:
+    if expected.shape != steps.shape:
         return float("inf")
-    ours = steps.plain(torch.from_numpy(steps.fit(image).copy())[None])[0]
+    ours = steps.plain(torch.tensor(steps.fit(image))[None])[0]
     difference = (ours - expected) * torch.tensor(steps.std)[:, None, None]
     return float(F.avg_pool2d(difference, min(blur, *difference.shape[1:])).abs().mean())
 
@@ -73,9 +73,9 @@ def _crops(steps: Preprocessing, processor: Any, mode: str) -> Iterator[Preproce
     The processor is given a square that brightens evenly from top to bottom. The slope of the result shows roughly what
     share of the image it keeps, and the variants have shares near that one.
     """
-    assert steps.size and steps.std
-    ramp = Image.fromarray(np.tile(np.arange(256, dtype=np.uint8)[:, None], (1, 256))).convert(mode)
-    height, width = steps.size
+    assert steps.std
+    ramp = Image.linear_gradient("L").convert(mode)
+    _, height, width = steps.shape
     column = _processed(processor, ramp)[0, :, width // 2] * steps.std[0]
     upper_row, lower_row = height // 4, 3 * height // 4
     share = float(column[lower_row] - column[upper_row]) * height / (lower_row - upper_row)
@@ -91,8 +91,15 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
     """Return the preprocessing that comes nearest to the model's image processor, and that processor.
 
     If the model has no processor, return only the size that its configuration states, with None for the processor.
+    A model that does not take images is refused.
     """
     config = hugging_face.configuration(settings)
+    kind = hugging_face.modality(settings)
+    if kind == "text":
+        raise ParingError(f"model.name={settings.name} takes text, so it needs data=table")
+    if kind == "audio":
+        hugging_face.refuse_generation(config, settings.name)
+        raise ParingError(f"model.name={settings.name} takes audio, which model=hf has no data or task for")
     processor = hugging_face.image_processor(settings)
     if processor is None:
         size: Any = getattr(config, "image_size", None)
@@ -106,7 +113,7 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
         patches = Image.fromarray(random.integers(0, 256, (24, 24, 3), np.uint8)).convert(mode)
         images = [patches.resize(shape, Image.Resampling.NEAREST) for shape in _SHAPES]
         expected = [_processed(processor, image) for image in images]
-        if any(tuple(pixels.shape) != steps.shape for pixels in expected):
+        if any(pixels.shape != steps.shape for pixels in expected):
             raise ParingError(
                 f"{type(processor).__name__} gives each shape of image another size, and Paring takes images of one. "
                 "Give a DataModule that calls the processor, with data=custom"
@@ -118,10 +125,9 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
 
         # First find the crop, and then the interpolation and the two ways of rounding.
         steps = nearest(_crops(steps, processor, mode))
-        choices = product(dict.fromkeys((method, "bilinear", "bicubic")), (False, True), (False, True))
         variants = (
             replace(steps, interpolation=interpolation, rounds_down=down, rounds_length=length)
-            for interpolation, down, length in choices
+            for interpolation, down, length in product((method, "bilinear", "bicubic"), (False, True), (False, True))
         )
         return nearest(variants), processor
 
@@ -129,11 +135,10 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
 def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) -> None:
     """Refuse steps that do not prepare this image as the processor does."""
     image = image.convert("L" if steps.channels == 1 else "RGB")
-    _require_close(processor, steps, _processed(processor, image), image)
-
-
-def _require_close(processor: Any, steps: Preprocessing, expected: Tensor, image: Image.Image) -> None:
-    """Refuse steps whose result for `image` is far from what the processor gave, which is `expected`."""
+    expected = processor(image, return_tensors="pt")["pixel_values"][0].float()
+    if steps.crop_mode == "corner":  # the processor may pad an image only as far as the others in its batch
+        _, height, width = steps.shape
+        expected = F.pad(expected, (0, width - expected.shape[2], 0, height - expected.shape[1]))
     off = distance(steps, expected, image, _BLUR)
     if off > _TOLERATED:
         raise ParingError(
@@ -142,14 +147,12 @@ def _require_close(processor: Any, steps: Preprocessing, expected: Tensor, image
         )
 
 
-def detector_preprocessing(processor: Any, usual: Preprocessing, sample: Path) -> Preprocessing:
-    """Return the preprocessing of a detector's image processor, by changing the `usual` one.
+def detector_preprocessing(processor: Any, steps: Preprocessing, sample: Path) -> Preprocessing:
+    """Return the preprocessing of a detector's image processor, by changing the usual `steps`.
 
-    If the processor's output size depends on the image, a square no larger than the `usual` size is used. If it fits
+    If the processor's output size depends on the image, a square no larger than the usual size is used. If it fits
     images within a fixed size and pads them, the result does the same, which is checked on the image file `sample`.
     """
-    assert usual.size is not None
-    steps = usual
     if processor.do_normalize:
         steps = replace(steps, mean=tuple(processor.image_mean), std=tuple(processor.image_std))
     size = processor.size
@@ -157,11 +160,10 @@ def detector_preprocessing(processor: Any, usual: Preprocessing, sample: Path) -
     if size.get("height"):
         return replace(steps, size=(size["height"], size["width"]))
     if not pad_size and not size.get("max_height"):
-        side = min(size.get("shortest_edge") or usual.size[0], usual.size[0])
+        usual_side = steps.shape[1]
+        side = min(size.get("shortest_edge") or usual_side, usual_side)
         return replace(steps, size=(side, side))
-    height, width = (pad_size["height"], pad_size["width"]) if pad_size else (size["max_height"], size["max_width"])
-    steps = replace(steps, size=(height, width), crop_mode="corner")
-    image = decode(str(sample)).convert("RGB")
-    pixels = processor(image, return_tensors="pt")["pixel_values"][0].float()
-    _require_close(processor, steps, F.pad(pixels, (0, width - pixels.shape[2], 0, height - pixels.shape[1])), image)
+    padded = (pad_size["height"], pad_size["width"]) if pad_size else (size["max_height"], size["max_width"])
+    steps = replace(steps, size=padded, crop_mode="corner")
+    require_same_as(processor, steps, decode(str(sample)))
     return steps

@@ -22,12 +22,12 @@ _NAMED_SIZES = (300, 320)  # the image sizes that a torchvision detector's name 
 def _preprocessing(config: Config, sample: Path) -> Preprocessing:
     """Return how the model's images are prepared. torchvision's detectors normalise them themselves."""
     model, settings = config.model, config.data
-    steps = Preprocessing((_USUAL_SIZE,) * 2, channels=3, mean=(0.0,) * 3, std=(1.0,) * 3, crop_mode="squash")
+    side = _USUAL_SIZE
     if is_torchvision_detector(model):
-        side = next((side for side in _NAMED_SIZES if str(side) in model.name), _USUAL_SIZE)
-        steps = replace(steps, size=(side, side))
-    elif model.kind == "hf":
-        processor = hugging_face.image_processor(model, any_head=True)
+        side = next((named for named in _NAMED_SIZES if str(named) in model.name), side)
+    steps = Preprocessing((side, side), channels=3, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0), crop_mode="squash")
+    if model.kind == "hf":
+        processor = hugging_face.image_processor(model)
         if processor is not None:
             steps = detector_preprocessing(processor, steps, sample)
     if settings.image_size:
