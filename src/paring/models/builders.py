@@ -1,6 +1,5 @@
 """Building a model from its settings, and telling what input it expects."""
 
-import importlib
 import re
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -16,6 +15,7 @@ from paring.models import hugging_face
 from paring.models.cifar_resnet import resnet20, resnet56
 from paring.models.lenet import lenet
 from paring.models.small_cnn import small_cnn
+from paring.system.files import PlainData
 from paring.system.user_code import call_target
 
 Namings = list[list[str]]
@@ -57,30 +57,27 @@ def _timm_config(settings: ModelConfig) -> Any:
         raise ParingError(f"model.name={name}: {error}") from error
 
 
-def torchvision_family(name: str) -> str | None:
-    """Return the name of the Python module that builds torchvision's model of this name, or None if it has none."""
-    from torchvision import models
-
-    return str(models.get_model_builder(name).__module__) if name in models.list_models() else None
-
-
 def is_segmenter(settings: ModelConfig) -> bool:
     """Return whether this is one of torchvision's segmentation models."""
-    return settings.kind == "torchvision" and ".segmentation." in (torchvision_family(settings.name) or "")
+    if settings.kind != "torchvision":
+        return False
+    from torchvision import models
+
+    return settings.name in models.list_models(models.segmentation)
 
 
 def _torchvision_weights(name: str) -> Any:
     """Return the default weights of a classifier or a segmenter, and refuse any other name."""
     from torchvision import models
 
-    family = torchvision_family(name)
-    if family is None:
+    if name not in models.list_models():
         raise _unknown(name, "torchvision", models.list_models())
     # The classifiers are the models that the top-level module itself offers.
-    if name not in models.list_models(module=models) and ".segmentation." not in family:
+    if name not in models.list_models(models) + models.list_models(models.segmentation):
+        family = models.get_model_builder(name).__module__.split(".")[2]
         raise ParingError(
-            f"model.name={name} is one of torchvision's {family.split('.')[2]} models, and this run takes its "
-            "classifiers and segmenters only; for others see task=detection and task=custom"
+            f"model.name={name} is one of torchvision's {family} models, and this run takes its classifiers and "
+            "segmenters only; for others see task=detection and task=custom"
         )
     return models.get_model_weights(name).DEFAULT
 
@@ -97,11 +94,12 @@ def _timm_namings(config: Any) -> Namings:
         return []
     if config.label_names:
         return [list(config.label_names)]
-    data = importlib.import_module("timm.data")
-    subset = data.infer_imagenet_subset(config.to_dict())
+    from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+
+    subset = infer_imagenet_subset(config.to_dict())
     if subset == "imagenet-1k":
         return _imagenet_namings()
-    return [list(data.ImageNetInfo(subset).label_names())] if subset else []
+    return [list(ImageNetInfo(subset).label_names())] if subset else []
 
 
 def own_namings(settings: ModelConfig) -> Namings:
@@ -116,39 +114,31 @@ def own_namings(settings: ModelConfig) -> Namings:
     return [names] if names else []
 
 
-def _timm_input(config: Any) -> dict[str, Any]:
-    """Return the keywords of `Preprocessing` that a timm model's pretrained `config` states."""
-    if config is None:
-        return {"size": (224, 224), "channels": 3}
-    return {
-        "size": tuple(config.input_size[1:]),
-        "crop_share": min(config.crop_pct, 1.0),
-        "interpolation": config.interpolation,
-        "channels": len(config.mean),
-        "mean": tuple(config.mean),
-        "std": tuple(config.std),
-        "crop_mode": config.crop_mode or "center",
-    }
-
-
-def expected_input(settings: ModelConfig) -> dict[str, Any]:
+def expected_input(settings: ModelConfig) -> PlainData:
     """Return the model's own preprocessing, as far as it has one, as keywords of `Preprocessing`."""
-    if settings.kind == "timm":
-        return _timm_input(_timm_config(settings))
-    if settings.kind != "torchvision":
-        return {"usual_size": _USUAL_SIZES.get(settings.kind, 32)}
     if is_segmenter(settings):
         return {"channels": 3}
-    steps = _torchvision_weights(settings.name).transforms()
-    side = steps.crop_size[0]
-    return {
-        "size": (side, side),
-        "crop_share": side / steps.resize_size[0],
-        "interpolation": steps.interpolation.value,
-        "channels": len(steps.mean),
-        "mean": tuple(steps.mean),
-        "std": tuple(steps.std),
-    }
+    if settings.kind == "timm":
+        own = _timm_config(settings)
+        if own is None:
+            return {"size": (224, 224), "channels": 3}
+        resizing = {
+            "size": tuple(own.input_size[1:]),
+            "crop_share": min(own.crop_pct, 1.0),
+            "interpolation": own.interpolation,
+            "crop_mode": own.crop_mode or "center",
+        }
+    elif settings.kind == "torchvision":
+        own = _torchvision_weights(settings.name).transforms()
+        side = own.crop_size[0]
+        resizing = {
+            "size": (side, side),
+            "crop_share": side / own.resize_size[0],
+            "interpolation": own.interpolation.value,
+        }
+    else:
+        return {"usual_size": _USUAL_SIZES.get(settings.kind, 32)}
+    return resizing | {"channels": len(own.mean), "mean": tuple(own.mean), "std": tuple(own.std)}
 
 
 def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretrained: bool) -> nn.Module:
@@ -159,19 +149,15 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
     from torchvision import models
 
     name = settings.name
-    arguments = dict(settings.args or {})
     weights = _torchvision_weights(name)
+    arguments: PlainData = {}
     if name.startswith("vit_"):
-        arguments.setdefault("image_size", size)
-    if is_segmenter(settings):
-        arguments.setdefault("weights_backbone", None)
-    if name in ("googlenet", "inception_v3"):
-        arguments = {
-            "aux_logits": False,
-            "init_weights": False,
-            "transform_input": settings.pretrained,
-            **arguments,
-        }
+        arguments = {"image_size": size}
+    elif is_segmenter(settings):
+        arguments = {"weights_backbone": None}
+    elif name in ("googlenet", "inception_v3"):
+        arguments = {"aux_logits": False, "init_weights": False, "transform_input": settings.pretrained}
+    arguments |= settings.args or {}
     model: nn.Module = models.get_model(name, num_classes=classes or len(weights.meta["categories"]), **arguments)
     if pretrained:
         downloaded = weights.get_state_dict(progress=False, check_hash=True)
@@ -180,11 +166,14 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
         if name.startswith("vit_"):
             patch = int(name.rpartition("_")[2])
             state = models.vision_transformer.interpolate_embeddings(arguments["image_size"], patch, state)
-        model_state = model.state_dict()
-        head_keys = [key for key in model_state if key in state and model_state[key].shape != state[key].shape]
-        if any(len(model_state[key]) != classes for key in head_keys):
-            raise ParingError(f"model.args make {head_keys[0]} differ in shape from the pretrained weights")
-        assign_state(model, {key: state[key] for key in model_state if key in state and key not in head_keys})
+        fitting = {}
+        for key, initial in model.state_dict().items():
+            tensor = state.get(key, initial)
+            if tensor.shape == initial.shape:
+                fitting[key] = tensor
+            elif len(initial) != classes:  # only the head may differ
+                raise ParingError(f"model.args make {key} differ in shape from the pretrained weights")
+        assign_state(model, fitting)
     return model
 
 
@@ -196,8 +185,7 @@ def _timm_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], pre
     arguments = {"num_classes": classes or None, "in_chans": shape[0], "exportable": True, **(settings.args or {})}
     if getattr(config, "fixed_input_size", False):
         arguments.setdefault("img_size", shape[1:])
-    model: nn.Module = timm.create_model(_timm_name(settings), pretrained=pretrained, **arguments)
-    return model
+    return timm.create_model(_timm_name(settings), pretrained=pretrained, **arguments)
 
 
 def build_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], *, download: bool = True) -> nn.Module:

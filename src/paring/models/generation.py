@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paring.system.files import PlainData
 from paring.system.progress import Progress, counted
 from paring.system.seeding import generator_for
 
@@ -16,7 +17,7 @@ _QUESTIONS = (
 _OPENINGS = ("The capital of Australia is", "def reverse(text):", "Ice floats on water because")
 _ANSWER_TOKENS = 24
 _WINDOWS_AT_ONCE = 32
-GREEDY: dict[str, Any] = {
+GREEDY: PlainData = {
     "do_sample": False,
     "num_beams": 1,
     "repetition_penalty": 1.0,

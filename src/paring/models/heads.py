@@ -50,8 +50,8 @@ def own_classes(config: Config, folders: Sequence[str]) -> list[str] | None:
 
 def keeps_head(config: Config, classes: Sequence[str]) -> bool:
     """Return whether `classes` stand for the outputs of the head that the model comes with."""
-    namings = [[*map(plain_name, naming)] for naming in _namings(config)]
-    data_classes = [*map(plain_name, classes)]
+    namings = [list(map(plain_name, naming)) for naming in _namings(config)]
+    data_classes = list(map(plain_name, classes))
     are_listed = config.data.classes is not None
     if are_listed and data_classes not in namings and sorted(data_classes) in map(sorted, namings):
         raise ParingError(
@@ -65,7 +65,7 @@ def keeps_head(config: Config, classes: Sequence[str]) -> bool:
                 f"data.classes has the model's own classes and also {name_some(extra, 3)}; remove what is no class, "
                 "such as a heading, or set model.head=new to train a head for all of them"
             )
-    has_as_many = bool(namings) and len(data_classes) == len(namings[0])
+    has_as_many = len(data_classes) in map(len, namings)
     # With other names, the head is still kept if the user has listed one for each output, or if there is one output.
     keeps = data_classes in namings or (has_as_many and (are_listed or len(data_classes) == 1))
     if config.model.head == "keep" and config.model.kind != "custom" and not keeps:

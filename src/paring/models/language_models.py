@@ -22,7 +22,7 @@ _LANGUAGE_PART = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.lang
 
 
 def stored_dtype(settings: ModelConfig) -> torch.dtype:
-    return getattr(configuration(settings), "dtype", None) or torch.float32
+    return configuration(settings).dtype or torch.float32
 
 
 def generation_settings(settings: ModelConfig, model: Any) -> Any:
@@ -44,21 +44,6 @@ def window_length(most: int | None, asked: int | None) -> int:
     return asked or min(most or _USUAL_LENGTH, _USUAL_LENGTH)
 
 
-def _pretrained(auto_class: Any, settings: ModelConfig, config: Any) -> Any:
-    """Load the checkpoint with this configuration, and refuse it if any weights are missing."""
-    options = hub_options(settings)
-    if hasattr(config, "quantization_config"):
-        options["disable_mmap"] = True  # or the whole mapped file stays in memory beside the unpacked weights
-    if hasattr(config, "is_text_part"):  # `configuration` sets this on the text part of a model that also takes images
-        options["key_mapping"] = _LANGUAGE_PART
-    model, report = auto_class.from_pretrained(
-        settings.name, config=config, dtype="auto", output_loading_info=True, **options
-    )
-    if lacking := sorted(report["missing_keys"]):
-        raise ParingError(f"the weights of {settings.name} lack {name_some(lacking, 4)}")
-    return model
-
-
 def load_language_model(settings: ModelConfig, *, download: bool = True, quantized: bool = False) -> nn.Module:
     """Load a model in its checkpoint's own dtype. Without `download`, its weights are random.
 
@@ -76,7 +61,16 @@ def load_language_model(settings: ModelConfig, *, download: bool = True, quantiz
     with loading(settings) as transformers, redirect_stderr(io.StringIO()):  # hides compressed-tensors' progress bars
         auto_class = transformers.AutoModelForCausalLM
         if download and settings.pretrained:
-            model = _pretrained(auto_class, settings, config)
+            options = hub_options(settings)
+            if packed:
+                options["disable_mmap"] = True  # or the whole mapped file stays in memory beside the unpacked weights
+            if hasattr(config, "is_text_part"):  # `configuration` sets this for a model that also takes images
+                options["key_mapping"] = _LANGUAGE_PART
+            model, report = auto_class.from_pretrained(
+                settings.name, config=config, dtype="auto", output_loading_info=True, **options
+            )
+            if lacking := sorted(report["missing_keys"]):
+                raise ParingError(f"the weights of {settings.name} lack {name_some(lacking, 4)}")
         else:
             model = auto_class.from_config(
                 config, dtype=stored_dtype(settings), trust_remote_code=settings.trust_remote_code
@@ -113,16 +107,15 @@ def require_as_configured(model: Any) -> None:
 
     The shipped folder is loaded by building a model from that config.
     """
-    configured = {key: tensor.shape for key, tensor in _empty_copy(model).state_dict().items()}
-    actual = {key: tensor.shape for key, tensor in model.state_dict().items()}
-    if adapters := [
-        key for key in actual.keys() - configured.keys() if "lora" in key.lower() or "adapter" in key.lower()
-    ]:
+    configured, actual = (
+        {key: tensor.shape for key, tensor in side.state_dict().items()} for side in (_empty_copy(model), model)
+    )
+    if adapters := [key for key in actual.keys() - configured.keys() if re.search("(?i)lora|adapter", key)]:
         raise ParingError(
             f"the model has adapters, such as {min(adapters)}. Merge them into its weights first, as PEFT's "
             "merge_and_unload() does"
         )
-    if differing := sorted(key for key in actual.keys() | configured.keys() if actual.get(key) != configured.get(key)):
+    if differing := sorted({key for key, _ in actual.items() ^ configured.items()}):
         raise ParingError(
             f"the model's config describes other tensors than it has, in {name_some(differing, 3)}, so the result "
             "would not load. Bring model.config up to date"
@@ -155,12 +148,12 @@ def _mark_unpackable(model: Any) -> None:
     empty_model = _empty_copy(model)
     fails = {}
     for name, layer in empty_model.named_modules():
-        kind = re.sub(r"\d+", "", name)  # the name without its block's number
-        if isinstance(layer, nn.Linear) and kind not in fails:
-            fails[kind] = _initialisation_reads_weight(empty_model, name)
-    for name, layer in model.named_modules():
-        if fails.get(re.sub(r"\d+", "", name)):
-            vars(layer)["unpackable"] = True
+        if isinstance(layer, nn.Linear):
+            kind = re.sub(r"\d+", "", name)  # the name without its block's number
+            if kind not in fails:
+                fails[kind] = _initialisation_reads_weight(empty_model, name)
+            if fails[kind]:
+                model.get_submodule(name).unpackable = True
 
 
 @torch.no_grad()

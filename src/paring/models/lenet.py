@@ -7,7 +7,12 @@ from torch import nn
 
 
 def lenet(num_classes: int, shape: tuple[int, ...]) -> nn.Sequential:
-    layers = OrderedDict[str, nn.Module](flatten=nn.Flatten())
-    layers.update(linear1=nn.Linear(math.prod(shape), 300), relu1=nn.ReLU())
-    layers.update(linear2=nn.Linear(300, 100), relu2=nn.ReLU(), linear3=nn.Linear(100, num_classes))
+    layers = OrderedDict(
+        flatten=nn.Flatten(),
+        linear1=nn.Linear(math.prod(shape), 300),
+        relu1=nn.ReLU(),
+        linear2=nn.Linear(300, 100),
+        relu2=nn.ReLU(),
+        linear3=nn.Linear(100, num_classes),
+    )
     return nn.Sequential(layers)

@@ -20,14 +20,15 @@ from paring.system.files import PlainData
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 # Training scripts often save their settings beside the weights, as objects of these kinds.
 _SETTINGS = ("omegaconf.", "pathlib.", "numpy.", "argparse.", "typing.", "datetime.", "collections.defaultdict",
-             *(f"builtins.{name}" for name in ("dict", "list", "int", "long", "float", "str")))  # fmt: skip
+             "builtins.dict", "builtins.list", "builtins.int", "builtins.long", "builtins.float",
+             "builtins.str")  # fmt: skip
 
 
 class _Ignored(dict[Any, Any]):
     """Stands in for a class or function that a file names, so that nothing of it is imported or called."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__()
+        pass
 
     def __setstate__(self, state: object) -> None:
         pass
@@ -76,16 +77,17 @@ def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
         except safetensors.SafetensorError as error:
             raise ParingError(f"{path} is a truncated or damaged safetensors file") from error
     content = _unpickle(path)
-    note = content.get("paring", {}) if isinstance(content, dict) else {}
-    while isinstance(content, Mapping):
-        inner = [content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)]
-        if not inner:
-            break
+    if not isinstance(content, dict):
+        raise ParingError(f"{path} holds no state dict; found {type(content).__name__}")
+    note = content.get("paring", {})
+    while inner := [content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)]:
         content = inner[0]
-    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
-        found = f"the keys {name_some(content)}" if isinstance(content, Mapping) else type(content).__name__
-        raise ParingError(f"{path} holds no state dict, bare or under {name_some(_WRAPPERS, 3)}; found {found}")
-    return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}, note
+    state = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+    if not state:
+        raise ParingError(
+            f"{path} holds no state dict, bare or under {name_some(_WRAPPERS, 3)}; found the keys {name_some(content)}"
+        )
+    return state, note
 
 
 def _shared_prefix(model_keys: Collection[str], stored: Collection[str], source: object) -> str:
@@ -129,8 +131,8 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
         ],
         "NaN or infinite": [n for n, _ in model.named_parameters() if n in to_load and not to_load[n].isfinite().all()],
     }
-    if any(problems.values()):
-        details = "".join(f"\n  {kind}: {name_some(names)}" for kind, names in problems.items() if names)
+    details = "".join(f"\n  {kind}: {name_some(names)}" for kind, names in problems.items() if names)
+    if details:
         raise ParingError(f"{source} does not fit the model, so nothing was loaded.{details}")
     assign_state(model, to_load)
     return [name for name in state if not name.startswith(prefix)]
