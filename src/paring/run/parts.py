@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,12 @@ from paring.system.files import PlainData
 from paring.system.user_code import instantiate
 
 
+@dataclass(eq=False)
 class TrackerLogger(Logger):
     """A Lightning logger that passes what callbacks log on to the W&B run, or drops it if there is no such run."""
 
+    tracker: Tracker
     name = version = ""
-
-    def __init__(self, tracker: Tracker) -> None:
-        super().__init__()
-        self.tracker = tracker
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self.tracker.log_step({"step": step or 0, **metrics})
@@ -64,7 +63,7 @@ def logger_for(config: Config, folder: Path, tracker: Tracker) -> Logger:
 def logging_to(logger: Logger, config: PlainData) -> Iterator[None]:
     """Log the config at the start, and at the end tell the logger whether the run succeeded."""
     status = "failed"
-    logger.log_hyperparams(dict(flatten(config)))
+    logger.log_hyperparams(flatten(config))
     try:
         yield
         status = "success"

@@ -62,20 +62,21 @@ def _read(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # importing it will say so
         return hashlib.sha256(source).hexdigest()[:16], [], []
-    names, folders = [], []
+    names = []
+    folders = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            relative_to = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            names += [".".join(filter(None, (relative_to, node.module, alias.name))) for alias in node.names]
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and b"sys.path" in source:
-            if len(node.value) < _LONGEST_FOLDER and node.value.isprintable():
-                folders.append(node.value)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            names += [
-                arg.value for arg in node.args[:1] if isinstance(arg, ast.Constant) and isinstance(arg.value, str)
-            ]
+        match node:
+            case ast.Import():
+                names += [alias.name for alias in node.names]
+            case ast.ImportFrom():
+                relative_to = package.rsplit(".", node.level - 1)[0] if node.level else ""
+                names += [".".join(filter(None, (relative_to, node.module, alias.name))) for alias in node.names]
+            case ast.Constant(value=str(text)):
+                if b"sys.path" in source and len(text) < _LONGEST_FOLDER and text.isprintable():
+                    folders.append(text)
+            case ast.Call(args=[ast.Constant(value=str(name)), *_]):
+                if ast.unparse(node.func).endswith(("import_module", "__import__")):
+                    names.append(name)
     return hashlib.sha256(ast.unparse(tree).encode(errors="backslashreplace")).hexdigest()[:16], names, folders
 
 

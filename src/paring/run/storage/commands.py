@@ -6,7 +6,8 @@ from pathlib import Path
 
 from paring.config.code_keys import code_keys
 from paring.config.nested import KeyPath, leaves, value_at
-from paring.config.words import path_override
+from paring.config.words import Overrides, path_override
+from paring.errors import ParingError
 from paring.reports.redaction import REDACTED, redact
 from paring.run.storage.records import Record
 from paring.system.files import PlainData
@@ -32,17 +33,24 @@ def paths_to_repeat(config: PlainData) -> Repeats:
     return {path: f"{'.'.join(path)}={value}" for path, value in shown.items()}
 
 
+def require_supplied(missing: Overrides) -> None:
+    """Refuse to go on if any overrides are `missing`. They name code or credentials, which the user must give."""
+    if missing:
+        raise ParingError(
+            f"a stored run never supplies code to import, or credentials. If you trust it, add: {' '.join(missing)}"
+        )
+
+
 def resume_command(record: Record, folder: Path) -> str:
     """Return what to type to go on with the run in `folder`."""
     if record.config.model.kind == "given":
         return CALL_AGAIN.format(str(folder))
     repeats = list(paths_to_repeat(redact(record.config)).values())
-    trainer = record.config["trainer"]
-    if trainer["num_nodes"] > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
+    trainer = record.config.trainer
+    if trainer.num_nodes > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
         repeats += [
             f"trainer.{key}={trainer[key]}".replace(" ", "") for key in ("num_nodes", "devices") if trainer[key] != 1
         ]
-    flags = (
-        record.flags[:2] if repeats and record.flags[:1] == ["--config-dir"] else []
-    )  # the user's code may be in there
+    # The user's code may be in the folder of their configs.
+    flags = record.flags[:2] if repeats and record.flags[:1] == ["--config-dir"] else []
     return shlex.join(["paring", record.command, *flags, path_override("resume", folder), *repeats])

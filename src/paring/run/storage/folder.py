@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 import yaml
 from filelock import FileLock, Timeout
@@ -15,10 +16,11 @@ from paring.config.plugins import movable_keys, target_of
 from paring.errors import ParingError
 from paring.plugins.registry import TARGETS
 from paring.plugins.target import Target
-from paring.records.summaries import BLOCKS
+from paring.records.reading import read_record
+from paring.records.summaries import BLOCKS, Summary
 from paring.reports.terminal import say
 from paring.run.storage.records import FORMAT, Record, differences
-from paring.system.files import read_mapping, require_format, write_json, write_text
+from paring.system.files import read_mapping, write_json, write_text
 from paring.system.manifest import Manifest
 
 WEIGHTS = "model.safetensors"
@@ -33,12 +35,21 @@ _BLOCK_FILE = r"(\d+|outside)\.safetensors|source\.json"
 LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
-def _is_leftover(name: str) -> bool:
-    """Return whether this is a file that a killed run had begun to write."""
+def _remove_leftovers(folder: Path) -> None:
+    """Delete the files that a killed run had begun to write."""
     suffixes = {"json", "yaml", "ckpt", "safetensors", "html", "csv", "png", "txt"}
     suffixes |= {Path(target.file_name).suffix[1:] for target in TARGETS.values()}
-    found = re.fullmatch(r"\.[\w.-]+\.(\w+)\.\d+\.partial", name)
-    return found is not None and found[1] in suffixes
+    for path in (*folder.glob(".*.partial"), *folder.glob("checkpoints/**/.*.partial")):
+        found = re.fullmatch(r"\.[\w.-]+\.(\w+)\.[0-9]+\.partial", path.name)
+        if found and found[1] in suffixes:
+            path.unlink()
+
+
+def folder_around(path: Path) -> Path:
+    """Return the run's folder for a path that names either it or a checkpoint. For any other file, its own folder."""
+    if path.is_dir():
+        return path
+    return path.parent.parent if path.parent.name == "checkpoints" else path.parent
 
 
 def model_files(targets: Iterable[Target]) -> list[str]:
@@ -68,9 +79,7 @@ def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
     except OSError as error:
         raise ParingError(f"cannot write to {folder}: {error.strerror}") from error
     try:
-        for leftover in (*folder.glob(".*.[0-9]*.partial"), *folder.glob("checkpoints/**/.*.[0-9]*.partial")):
-            if _is_leftover(leftover.name):
-                leftover.unlink()
+        _remove_leftovers(folder)
         yield
     finally:
         lock.release()
@@ -97,9 +106,9 @@ class RunFolder:
         self.path = path
         self.record_file = path / "run.json"
         self.summary = path / "summary.json"
-        self.checkpoint = path / "checkpoints" / "last.ckpt"
-        self.best = path / "checkpoints" / "best.ckpt"
-        self.blocks = path / "checkpoints" / "blocks"
+        self.checkpoint = path / "checkpoints/last.ckpt"
+        self.best = path / "checkpoints/best.ckpt"
+        self.blocks = path / "checkpoints/blocks"
         self.failure = path / "failure.txt"
 
     @property
@@ -118,9 +127,11 @@ class RunFolder:
         """Read the record of the run that is here, if there is one."""
         if not self.record_file.is_file():
             return None
-        stored = read_mapping(self.record_file)
-        require_format(stored.get("format"), FORMAT, self.record_file)
-        return Record.from_stored(stored)
+        return Record.from_stored(read_record(self.record_file, FORMAT))
+
+    def read_summary(self) -> Summary:
+        """Return the run's summary, which is empty unless the run has finished."""
+        return cast(Summary, read_mapping(self.summary) if self.summary.is_file() else {})
 
     def _matching(self, patterns: Iterable[str]) -> list[str]:
         """Return the files that match these globs, relative to the folder."""
@@ -133,7 +144,7 @@ class RunFolder:
         """
         manifest = Manifest(self.path)
         record = None if manifest.path.exists() else self.record()
-        if record is not None:
+        if record:
             manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *migrations.written_by_run(self.path, record.config))))
         return manifest
 

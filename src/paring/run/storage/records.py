@@ -1,10 +1,11 @@
 """What identifies a run, and how two runs differ."""
 
+import copy
 import json
 import secrets
 import shlex
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from paring import migrations
@@ -31,13 +32,15 @@ def is_free(key: str) -> bool:
     return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE)
 
 
-def flatten(values: PlainData, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield a config's values with dotted keys, such as `optim.lr`. Deeper mappings stay whole."""
-    for key, value in values.items():
-        if isinstance(value, dict) and not prefix:
-            yield from flatten(value, f"{key}.")
+def flatten(config: PlainData) -> PlainData:
+    """Return a config's values by dotted keys, such as `optim.lr`. Deeper mappings stay whole."""
+    flat = {}
+    for name, section in config.items():
+        if isinstance(section, dict):
+            flat.update({f"{name}.{key}": value for key, value in section.items()})
         else:
-            yield f"{prefix}{key}", value
+            flat[name] = section
+    return flat
 
 
 def _hidden_alike(new: Any, old: Any) -> Any:
@@ -51,48 +54,22 @@ def _hidden_alike(new: Any, old: Any) -> Any:
 def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
     """Return one line for each part of the recipe that differs."""
     redacted = redact(old)
-    before = dict(flatten(redacted))
-    after = dict(flatten(combined(redact(new), redacted, _hidden_alike)))
+    before = flatten(redacted)
+    after = flatten(combined(redact(new), redacted, _hidden_alike))
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
     # If a group's `kind` has changed, only that is listed, and not the group's other keys.
-    swapped_groups = [
-        key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)
-    ]
+    swapped_groups = tuple(key.removesuffix("kind") for key in changed if key.endswith(".kind"))
     return [
         f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key)
-        and not is_free(key)
-        and key not in ignored
-        and (key.endswith(".kind") or not key.startswith(tuple(swapped_groups)))
+        for key in changed
+        if not is_free(key) and key not in ignored and (key.endswith(".kind") or not key.startswith(swapped_groups))
     ]
-
-
-def _number_keys(config: Config) -> list[list[str]]:
-    """Return the path of each key that is a whole number, at any depth."""
-    dicts = ((path, node) for path, node in descendants(config) if isinstance(node, dict))
-    return [[*path, str(key)] for path, node in dicts for key in node if isinstance(key, int)]
-
-
-def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any:
-    """Return `values` with the keys at the paths in `numbers` turned back into whole numbers.
-
-    `path` is the place of `values` in the whole config.
-    """
-    if isinstance(values, list):
-        return [_with_numbers(inner, [*path, str(index)], numbers) for index, inner in enumerate(values)]
-    if not isinstance(values, dict):
-        return values
-    restored = {}
-    for key, inner in values.items():
-        place = [*path, str(key)]
-        restored[int(key) if place in numbers else key] = _with_numbers(inner, place, numbers)
-    return restored
 
 
 # How a message names a changed digest of a model that was passed to `paring.compress`, by the first word of its key.
 _CHANGES = {
-    "tensors": "model: its weights have",
-    "results": "model: what it or its task computes has",
+    "tensors": "  model: its weights have changed",
+    "results": "  model: what it or its task computes has changed",
 }
 
 
@@ -132,6 +109,14 @@ class Record:
     from_dense: list[str] = field(default_factory=list)
     """In such a chain, the redacted overrides that repeat every run up to this one, starting from the dense model."""
 
+    @property
+    def hidden_values(self) -> Digests:
+        """Return the digests of the redacted values that tell this run from another.
+
+        Those under `data` do not, so its credentials may be renewed; a real change of data shows in its fingerprint.
+        """
+        return {key: digest for key, digest in self.hidden if not key.startswith("data.")}
+
     def follow_defaults_of(self, earlier: "Record") -> None:
         """Change this config to the defaults that `earlier` began with, if this repeats or resumes that run."""
         ours, theirs = (sorted(word for word in run.overrides if not is_free(key_of(word))) for run in (self, earlier))
@@ -143,12 +128,14 @@ class Record:
     def identify(self) -> None:
         """Fill in the fields that identify what the stored config does not show: code and redacted values."""
         self.code = code_of(self.config)
-        self.number_keys = _number_keys(self.config)
+        dicts = ((path, node) for path, node in descendants(self.config) if isinstance(node, dict))
+        self.number_keys = [[*path, str(key)] for path, node in dicts for key in node if isinstance(key, int)]
         redacted = redacted_config(self.config)
+        shown = flatten(redacted)
         self.hidden = [
             [key, secret_digest(value)]
-            for (key, value), (_, shown) in zip(flatten(self.config), flatten(redacted), strict=True)
-            if value != shown and not is_free(key)
+            for key, value in flatten(self.config).items()
+            if value != shown[key] and not is_free(key)
         ]
         if redacted != redact(self.config):
             self.private = self.private or secrets.token_hex(8)
@@ -167,11 +154,10 @@ class Record:
     def changed_unseen(self, earlier: "Record") -> list[str]:
         """Return a line for each module of the user's, and each redacted value, that has changed since `earlier`.
 
-        With `accept_changes`, warn of them instead and return no line. Redacted values under `data` are not compared,
-        so the data's credentials may be renewed; a real change of the data shows in its fingerprint.
+        With `accept_changes`, warn of them instead and return no line.
         """
         before = earlier.code | dict(earlier.hidden)
-        now = self.code | {key: digest for key, digest in self.hidden if not key.startswith("data.")}
+        now = self.code | self.hidden_values
         changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
         if changed and self.config.accept_changes:
             warn("going on, as accept_changes asks, although:\n" + "\n".join(changed))
@@ -180,12 +166,8 @@ class Record:
 
     def changed_files(self, earlier: "Record") -> list[str]:
         """Return a line for each file, or model passed to `paring.compress`, that has changed since `earlier`."""
-        lines = []
-        for key, digest in self.files.items():
-            if earlier.files.get(key, digest) != digest:
-                subject = _CHANGES.get(key.split()[0], f"{key}: the file has")
-                lines.append(f"  {subject} changed")
-        return lines
+        changed = (key for key, digest in self.files.items() if earlier.files.get(key, digest) != digest)
+        return [_CHANGES.get(key.split()[0], f"  {key}: the file has changed") for key in changed]
 
     def stored(self) -> PlainData:
         """Return the record as files hold it, without credentials or private text."""
@@ -206,12 +188,19 @@ class Record:
 
         Redacted text is restored from the private file, if this machine has that file.
         """
-        stored = recalled(stored)
-        record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
+        record = cls(**{name: value for name, value in recalled(stored).items() if name in cls.__dataclass_fields__})
         if isinstance(record.config, dict):
-            record.config = Config(_with_numbers(record.config, [], record.number_keys))
+            record.config = Config(copy.deepcopy(record.config))
+            record._restore_number_keys()
             migrations.upgrade_record(record)
         return record
+
+    def _restore_number_keys(self) -> None:
+        """Turn the config's keys that are listed in `number_keys` back into whole numbers."""
+        for path, node in descendants(self.config):
+            if isinstance(node, dict):
+                for key in list(node):  # every key is put back, so that their order stays
+                    node[int(key) if [*path, str(key)] in self.number_keys else key] = node.pop(key)
 
     def shell_command(self) -> str:
         """Return the redacted command, or call of `paring.compress`, that repeats this run."""

@@ -66,7 +66,7 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
     parings_keys = _SCHEDULER_KEYS if key == "scheduler" else set()
     if key in CHOICES:
         parings_keys = _own_keys(key, str(value.get("kind", "custom")))
-    return dict(value) | {
+    return value | {
         name: _without_text(inner, f"{key}.{name}", share, private=private and name not in parings_keys)
         for name, inner in value.items()
         if name != "_target_"
