@@ -103,7 +103,7 @@ def spawn(record: Record, folder: Path, *, log: Path | None = None, fork: bool =
     on Linux, it is forked from a server that has already done the slow imports.
     """
     output = None
-    if log is not None:
+    if log:
         log.parent.mkdir(parents=True, exist_ok=True)
         output = log.open("ab")
     threads = record.config.threads or record.threads
@@ -117,7 +117,7 @@ def spawn(record: Record, folder: Path, *, log: Path | None = None, fork: bool =
         child = subprocess.Popen(
             _COMMAND, stdin=subprocess.PIPE, stdout=output, stderr=output, text=True, env=environment
         )
-    if output is not None:
+    if output:
         output.close()
     child.stdin.write(json.dumps(order) + "\n")
     child.stdin.flush()

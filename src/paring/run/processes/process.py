@@ -17,7 +17,6 @@ from paring.reports.terminal import fail, warn
 from paring.system.allocator import keep_freed_memory
 
 _QUIET = {"WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(BaseException):
@@ -100,27 +99,26 @@ class Signals:
             self.deferred = True  # so that a repeated SIGTERM does not break into the clean-up
             raise Interrupted(number)
 
-    def install(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in _STOPPING_SIGNALS:
-                signal.signal(number, self._handle)
+    def install(self) -> dict[int, Any]:
+        """Handle the signals from now on, and return their former handlers. Only the main thread can do so."""
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        return {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Handle the signals inside the `with` block, and then put the caller's handlers back."""
-        before = {number: signal.getsignal(number) for number in _STOPPING_SIGNALS}
-        self.deferred, self.pending = False, 0
-        self.install()
+        self.deferred = False
+        self.pending = 0
+        before = self.install()
         try:
             yield
-        except Exception as error:
-            if self.pending:  # a library, or a half-done import, turned the interruption into its own error
-                raise Interrupted(self.pending) from error
+        except Exception:
+            self.check()  # a library, or a half-done import, may have turned the interruption into its own error
             raise
         finally:
-            if threading.current_thread() is threading.main_thread():
-                for number, handler in before.items():
-                    signal.signal(number, handler)
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
     def check(self) -> None:
         """Raise `Interrupted` if a signal has come."""

@@ -1,11 +1,10 @@
 """Keeping the best-validated weights inside the run's checkpoint, so that they still ship after a resume."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from paring.callbacks.base import methods_of
+from paring.callbacks.base import SavedState, methods_of
 from paring.layers.checkpoints import packed
 from paring.records.metrics import Metric
 
@@ -23,7 +22,7 @@ class BestWeights(Callback):
 
     Lightning's sanity check scores them, so it must then cover the whole validation split.
     """
-    best: dict[str, Any] = field(default_factory=dict)
+    best: SavedState = field(default_factory=dict)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Copy the weights that were just validated. Their score is read in `on_validation_end`."""
@@ -40,8 +39,8 @@ class BestWeights(Callback):
             if not self.best or self.metric.lost(self.best["score"], score) <= 0:
                 self.best = {"score": score, "step": trainer.global_step, "state": state}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return self.best
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: SavedState) -> None:
         self.best = state_dict

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paring.callbacks.options import Keywords
 from paring.graph.inputs import Inputs
 from paring.graph.trees import map_tensors
 
@@ -23,7 +24,7 @@ def compiled_step(step: Step, *, in_cuda_graph: bool) -> Step:
     code.
     """
     torch.compiler.reset()  # the jobs of a sweep would otherwise use up the compiler's limit of recompilations
-    options: dict[str, Any] = {
+    options: Keywords = {
         "triton.cudagraphs": in_cuda_graph,
         "fallback_random": True,  # so that dropout draws what it does in an eager run
     }

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from paring.callbacks.base import SavedState
 from paring.callbacks.lengths import steps_per_epoch
 from paring.data.batches import Batch
 from paring.errors import HopelessError, NothingScoredError
-from paring.graph.calls import probe
 from paring.graph.inputs import Inputs, as_call
 from paring.graph.trees import map_tensors
 from paring.layers.compressed import CompressedLayer
 from paring.layers.quantizers.tensors import Quantizer
+from paring.layers.watching import output_shapes
 from paring.records.summaries import Figures
 from paring.run.training.compilation import Losses, Step, compiled_step
 from paring.run.training.optimization import Optimization
@@ -30,27 +31,14 @@ LossTerm = Callable[[Tensor, Any, Inputs], Tensor]
 """Maps the loss so far, the model's output and its input to the whole loss."""
 
 
-def _norms_with_one_value(model: nn.Module, inputs: Inputs) -> list[nn.Module]:
-    """Return the batch norms in training mode that would see only one value per channel in this batch of one."""
-    affected = []
-
-    def note(norm: nn.Module, args: Any) -> None:
-        if args[0].shape[2:].numel() == 1:
-            affected.append(norm)
-
-    norms = (module for module in model.modules() if isinstance(module, _BatchNorm) and module.training)
-    hooks = [norm.register_forward_pre_hook(note) for norm in norms]
-    if hooks:
-        probe(model, inputs)
-    for hook in hooks:
-        hook.remove()
-    return affected
-
-
 @contextmanager
 def _lone_sample(model: nn.Module, inputs: Inputs, target: Any) -> Iterator[None]:
     """In a batch of one, make each norm that cannot compute a variance use its running statistics."""
-    norms = _norms_with_one_value(model, inputs) if len(target) == 1 else []
+    norms: list[nn.Module] = []
+    if len(target) == 1:
+        norms = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.training]
+    if norms:  # keep those that would see only one value for each channel
+        norms = [norm for norm, shape in output_shapes(model, inputs, norms) if shape[2:].numel() == 1]
     for norm in norms:
         norm.training = False
     try:
@@ -130,20 +118,15 @@ class TrainingModule(LightningModule):
         if not math.isfinite(total):
             raise self._diverged("loss", total)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: SavedState) -> None:
         self._require_finite()
 
     def on_train_start(self) -> None:
         if self.compiled:
-            self._losses = compiled_step(self._losses_of, in_cuda_graph=self._can_replay())
-
-    def _can_replay(self) -> bool:
-        """Return whether the step can be replayed from a CUDA graph.
-
-        Each replay overwrites the previous one's gradients, which rules out gradient accumulation and several ranks.
-        """
-        alone = self.trainer.world_size == 1 and self.trainer.accumulate_grad_batches == 1
-        return self.device.type == "cuda" and self.fixed_shapes and alone
+            # A CUDA graph's replay overwrites the previous gradients, which rules out accumulation and several ranks.
+            alone = self.trainer.world_size == 1 and self.trainer.accumulate_grad_batches == 1
+            can_replay = self.device.type == "cuda" and self.fixed_shapes and alone
+            self._losses = compiled_step(self._losses_of, in_cuda_graph=can_replay)
 
     def on_train_epoch_start(self) -> None:
         restore_after_limit()

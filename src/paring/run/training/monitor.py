@@ -71,4 +71,5 @@ class Monitor(Callback):
         return {"history": self.history, "seconds": self.seconds}
 
     def load_state_dict(self, state_dict: PlainData) -> None:
-        self.history, self.seconds = state_dict["history"], state_dict["seconds"]
+        self.history = state_dict["history"]
+        self.seconds = state_dict["seconds"]

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from paring.callbacks.options import Keywords
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.system.files import PlainData
@@ -52,9 +52,9 @@ class Optimization:
         field_names = {field.name for field in fields(cls)}
         if config.optim.kind == "custom":
             field_names.remove("momentum")
-        for_users_optimizer = {key: value for key, value in config.optim.items() if key not in field_names}
-        known = {key: value for key, value in config.optim.items() if key in field_names}
-        return cls(**known, optimizer=for_users_optimizer or None, scheduler=config.scheduler)
+        others = dict(config.optim)
+        known = {name: others.pop(name) for name in field_names if name in others}
+        return cls(**known, optimizer=others or None, scheduler=config.scheduler)
 
     def factor(self, step: int, total: int) -> float:
         """Return the learning rate's multiplier at `step`, in a schedule of `total` steps.
@@ -70,32 +70,31 @@ class Optimization:
         return 1 - progress if self.schedule == "linear" else 1.0
 
     def optimizer_for(self, parameters: Iterable[nn.Parameter], *, fused: bool = False) -> Optimizer:
-        """Build the optimizer of those parameters that need gradients."""
+        """Build the optimizer of those parameters that need gradients.
+
+        With `fused`, SGD and AdamW update all the weights in one kernel and one pass over their memory.
+        """
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         groups = [  # biases, norms and learned steps do not decay
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        if self.optimizer is None:
-            return self._built_in(groups, fused=fused)
-        optimizer = instantiate({**self.optimizer, "lr": self.lr}, "optim", groups)
-        if not isinstance(optimizer, Optimizer) or (self.weight_decay and "weight_decay" not in optimizer.defaults):
-            raise ParingError(
-                "optim._target_ must give an optimizer, and one that takes optim.weight_decay unless that is 0"
-            )
-        return optimizer
-
-    def _built_in(self, groups: list[dict[str, Any]], *, fused: bool) -> Optimizer:
-        """Build SGD or AdamW. A fused one updates all the weights in one kernel and one pass over their memory."""
-        kernels: dict[str, Any] = {"fused": True} if fused else {"foreach": True}
+        if self.optimizer is not None:
+            optimizer = instantiate({**self.optimizer, "lr": self.lr}, "optim", groups)
+            if not isinstance(optimizer, Optimizer) or (self.weight_decay and "weight_decay" not in optimizer.defaults):
+                raise ParingError(
+                    "optim._target_ must give an optimizer, and one that takes optim.weight_decay unless that is 0"
+                )
+            return optimizer
+        kernels: Keywords = {"fused": True} if fused else {"foreach": True}
         if self.kind != "sgd":
             return torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), **kernels)
-        optimizer = torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, **kernels)
+        sgd = torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, **kernels)
         if fused and self.momentum > 0:
-            optimizer.register_step_pre_hook(_start_momentum)
-        return optimizer
+            sgd.register_step_pre_hook(_start_momentum)
+        return sgd
 
-    def schedule_for(self, optimizer: Optimizer, steps: int, epochs: int) -> dict[str, Any]:
+    def schedule_for(self, optimizer: Optimizer, steps: int, epochs: int) -> Keywords:
         """Return the schedule of one cycle, in the form that Lightning takes.
 
         If the user's scheduler has a parameter `total_steps`, `T_max` or `total_iters`, it is passed the cycle's
@@ -107,7 +106,8 @@ class Optimization:
         if self.scheduler is None:
             return {"scheduler": LambdaLR(optimizer, lambda step: self.factor(step, steps)), "interval": "step"}
         spec = dict(self.scheduler)
-        interval, monitor = spec.pop("interval"), spec.pop("monitor")
+        interval = spec.pop("interval")
+        monitor = spec.pop("monitor")
         length = dict.fromkeys(("total_steps", "T_max", "total_iters"), steps if interval == "step" else epochs)
         scheduler = instantiate(spec, "scheduler", optimizer, **length)
         if not isinstance(scheduler, LRScheduler):

@@ -73,9 +73,9 @@ def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard
     """
     if launch.rank == 0:
         launch.announce(record)
-    place = Shard(launch.rank, launch.world, nodes=launch.world // launch.per_node)
+    shard = Shard(launch.rank, launch.world, nodes=launch.world // launch.per_node)
     try:
-        with _group(record, place, record.threads, store=launch.store) as shard:
+        with _group(record, shard, record.threads, store=launch.store):
             content = [checkpoint.read_bytes() if shard.rank == 0 else b""]
             torch.distributed.broadcast_object_list(content)
             if shard.rank:
