@@ -15,7 +15,7 @@ from paring.calibration.scans.tables import weights_hash
 from paring.config.defaults import defaults_of
 from paring.config.schema import Config, TrainerConfig
 from paring.errors import ParingError
-from paring.graph.calls import call, copy_of, evaluating
+from paring.graph.calls import call, evaluating
 from paring.graph.layouts import faster_layout
 from paring.layers.folds import reestimate_bn
 from paring.models.heads import keeps_head
@@ -71,7 +71,9 @@ def _default_learning_rate(config: Config, model: nn.Module) -> float:
 
 def _train(run: RunContext, model: nn.Module, checkpoint: Path) -> None:
     """Train the baseline in place on one device, going on from `checkpoint` if that exists."""
-    config, data, device = run.config, run.data, run.device
+    config = run.config
+    data = run.data
+    device = run.device
     settings = config.baseline
     rate = settings.lr or _default_learning_rate(config, model)
     optimization = Optimization("adamw", rate, weight_decay=settings.weight_decay, warmup=0.15)
@@ -101,7 +103,8 @@ def _comes_trained(run: RunContext) -> bool:
 
     If that is because a pretrained model keeps its head, tell the user so.
     """
-    config, data = run.config, run.data
+    config = run.config
+    data = run.data
     keeps_own_head = not data.model_is_trained and keeps_head(config, data.classes)  # which refuses wrong classes
     if config.weights:
         return True
@@ -131,16 +134,6 @@ def _baseline_context(run: RunContext) -> RunContext:
     return replace(run, data=data, handler=handler_of(task.name)).with_config(task={"kind": task.name, "metric": None})
 
 
-def _check_given(run: RunContext, model: nn.Module) -> None:
-    """Refuse a trained model whose outputs do not fit the task, and warn of one that scores at chance."""
-    _require_outputs_fit_task(run, model)
-    # The outputs of a model that goes block by block are too large to hold in memory.
-    if "val" not in run.data.unlabelled and not run.task.by_blocks:
-        copied = copy_of(model).to(run.device)
-        faster_layout(copied, run.data.example)
-        check_given_weights(copied, run.data, run.scorer())
-
-
 def _cache_folder(run: RunContext, model: nn.Module) -> Path:
     """Return the baseline's folder in the cache. Its name is a hash of all that affects the training."""
     config = run.config
@@ -163,7 +156,8 @@ def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None]
     if _comes_trained(run):
         model = model_from_file(run.build, Path(given_weights)) if given_weights else run.build(True).float()
         if not imitates:
-            _check_given(run, model)
+            _require_outputs_fit_task(run, model)
+            check_given_weights(run, model)
         return model.cpu()
     advice = "give weights=, or baseline.epochs=0 if the model comes trained"
     run.data.require_labels("train", "training a baseline", advice)

@@ -9,20 +9,20 @@ from torch import nn
 
 from paring.config.plugins import target_of
 from paring.config.schema import Config, PluginConfig
-from paring.data.batches import Data
 from paring.graph.devices import main_device
 from paring.graph.inputs import Inputs
+from paring.graph.layouts import faster_layout
 from paring.layers.checkpoints import InputRecord
 from paring.plugins.target import Target
 from paring.plugins.task import Task
 from paring.reports.terminal import Bars
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
+from paring.run.workload import Workload
 from paring.scoring.scorer import Scorer
 from paring.targets.artifact import Answer, only_graph
 from paring.targets.backend import Backend, backend_of
 from paring.tasks.choice import scorer_for, settings_of
-from paring.tasks.task import Builder, TaskHandler
 
 
 def backend_for(config: Config, answer: Answer = only_graph) -> Backend:
@@ -30,19 +30,14 @@ def backend_for(config: Config, answer: Answer = only_graph) -> Backend:
     return backend_of(target_of(config), config.quant.format or "int", answer)
 
 
-@dataclass(frozen=True)
-class RunContext:
-    """Holds a run's record and folder, with its data, its model's builder, its task and its target."""
+@dataclass(frozen=True, kw_only=True)
+class RunContext(Workload):
+    """Adds to a workload the record, the folder, the progress bars and the backend of its run."""
 
     record: Record
     folder: RunFolder
     bars: Bars
-    data: Data
-    build: Builder
-    handler: TaskHandler
     backend: Backend
-    own_scorer: Scorer | None = None
-    """The loss and metric that were passed to `paring.compress`, which replace the task's."""
 
     @property
     def config(self) -> Config:
@@ -82,6 +77,10 @@ class RunContext:
         """Return the loss and the metric. Label smoothing applies in `training` only."""
         smoothing = self.config.optim.label_smoothing if training else 0.0
         return self.own_scorer or scorer_for(self.task_settings, self.data.classes, smoothing)
+
+    def place(self, model: nn.Module) -> None:
+        """Move `model` to the run's device, and give it the memory layout in which it runs faster."""
+        faster_layout(model.to(self.device), self.data.example)
 
     def sample(self, model: nn.Module, size: int) -> Inputs:
         """Return a typical batch of `size` samples."""

@@ -1,18 +1,20 @@
 """The workload of the live objects that are passed to `paring.compress`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from torch import nn
 
+from paring import migrations
 from paring.config.plugins import evident_task
 from paring.config.schema import Config
 from paring.data.batches import first_samples
 from paring.graph.calls import copy_of
-from paring.plugins.task import Task
 from paring.reports.terminal import Bars
 from paring.run.workload import Workload
 from paring.sources.digests import tensors_digest
 from paring.sources.objects import Objects
+from paring.system.digests import Digests
 from paring.system.progress import Progress
 from paring.tasks.choice import handler_of, require_labels_for, task_for_objects
 
@@ -27,25 +29,28 @@ class GivenSource:
     """
 
     objects: Objects
+    folder: Path = Path()
+    old_digest: Digests = field(default_factory=dict)
+    """The digest by which a `folder` of an earlier release identifies its model.
+
+    It cannot be computed any more. So it is kept, and the model is compared with what the folder holds instead.
+    """
     workload: Workload | None = None
-    digests: dict[str, str] | None = None
+    digests: Digests | None = None
 
     def __call__(self, config: Config, progress: Progress, started: object = None) -> Workload:
         if self.workload is None:
-            handler = handler_of((evident_task(config) or self.task_for(config)).name)
+            handler = handler_of((evident_task(config) or task_for_objects(self.objects, config)).name)
             data = handler.take(self.objects, config, progress)
             require_labels_for(handler.task, data, config)
             self.workload = Workload(handler, data, self.build, self.objects.scorer)
         return self.workload
 
-    def task_for(self, config: Config) -> Task:
-        return task_for_objects(self.objects, config)
-
     def build(self, pretrained: bool) -> nn.Module:
         """Return a copy of the caller's model. The copy has the caller's weights, whatever `pretrained` says."""
         return copy_of(self.objects.model)
 
-    def results(self, config: Config) -> dict[str, str]:
+    def results(self, config: Config) -> Digests:
         """Return two digests: of the model's tensors, and of what the model and the scorer compute on a few samples.
 
         The key of the second digest includes the data's fingerprint, so that a change of data is not reported as a
@@ -55,7 +60,9 @@ class GivenSource:
             workload = self(config, Bars(enabled=config.trainer.enable_progress_bar))
             batch = next(first_samples(workload.data.evaluation("val"), _DIGEST_SAMPLES))
             computed = workload.handler.digest(self.objects, batch)
-            self.digests = {
+            if self.old_digest:
+                migrations.require_same_model(self.folder, workload)
+            self.digests = self.old_digest | {
                 "tensors": tensors_digest(self.objects.model),
                 f"results on {workload.data.fingerprint}": computed,
             }

@@ -2,32 +2,28 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import cast
 
 import yaml
 
 from paring import migrations
 from paring.config.schema import DataConfig
 from paring.config.validation import validate
-from paring.config.words import key_of, value_of
+from paring.config.words import Overrides, key_of, value_of
 from paring.data.batches import Batch
 from paring.data.images.folders import images_in
 from paring.data.tables.texts import TextData
-from paring.errors import ParingError, name_some, warn
+from paring.errors import ParingError, warn
 from paring.inference.file import ShippedFile
 from paring.layers.checkpoints import InputRecord, read_checkpoint
 from paring.plugins.registry import TARGETS, TASKS, target_in, target_named, usual_task
 from paring.plugins.target import Target
-from paring.records.summaries import Summary
 from paring.reports.terminal import Bars
 from paring.run.start import opened
-from paring.run.storage.commands import paths_to_repeat
+from paring.run.storage.commands import paths_to_repeat, require_supplied
 from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record
 from paring.run.stored import UNUSED_SECTIONS
 from paring.run.workload import from_config
 from paring.scoring.scorer import Scorer
-from paring.system.files import PlainData, read_mapping
 from paring.targets.backend import backend_of
 from paring.tasks.choice import handler_of, load_data, scorer_for
 from paring.tasks.task import TaskHandler
@@ -42,14 +38,15 @@ def file_of(path: Path) -> Path:
         return path
     run = RunFolder(path)
     names = [target.file_name for target in TARGETS.values() if Path(target.file_name).suffix]
-    if run.summary.is_file():
-        names.insert(0, Path(read_mapping(run.summary).get("file", {}).get("name", migrations.FIRST_FILE)).name)
+    summary = run.read_summary()
+    if summary:
+        names.insert(0, Path(summary.get("file", {}).get("name", migrations.FIRST_FILE)).name)
     for name in names:
         if (path / name).exists():
             return path / name
     if (path / "config.json").is_file():  # the folder itself is the model, as transformers saves one
         return path
-    if run.record_file.is_file() and not run.summary.is_file():
+    if run.record_file.is_file() and not summary:
         raise ParingError(f"the run in {path} has not written its file; finish it with paring train resume={path}")
     raise ParingError(f"{path} holds no {names[0]}; give a finished run's folder, or an exported file")
 
@@ -60,9 +57,8 @@ def _reader_of(path: Path) -> Target:
     The target of the run around the file is tried first, then the user's own targets, and then Paring's.
     """
     candidates = sorted(TARGETS.values(), key=lambda target: target.home.startswith("paring."))
-    summary = RunFolder(path.parent).summary
-    if summary.is_file():
-        candidates.insert(0, target_in(cast(Summary, read_mapping(summary))))
+    if summary := RunFolder(path.parent).read_summary():
+        candidates.insert(0, target_in(summary))
     suffix = "" if path.is_dir() else path.suffix.lower()
     if suffix or path.is_dir():
         for target in candidates:
@@ -98,11 +94,11 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
     with the run's settings, and its fingerprint is compared with the run's.
     """
     folder = RunFolder(file.path.parent)
-    record = folder.record() if folder.summary.is_file() else None
+    summary = folder.read_summary()
+    record = folder.record() if summary else None
     if record is None or record.config.data.kind not in ("folder", "table"):
         return None
     settings = record.config.data
-    summary = read_mapping(folder.summary)
     root = Path(asked.root)
     moved = Path(settings.root).resolve() != root.resolve()
     # Under this metric the run was scored against the dense model's answers, and not against labels.
@@ -147,22 +143,7 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
     return None
 
 
-def _stored_settings(record: Record, task: str, overrides: Sequence[str]) -> PlainData:
-    """Return the part of a run's config that loads its data, with the `overrides` applied."""
-    if others := [override for override in overrides if not key_of(override).startswith(("data.", "task.", "model."))]:
-        raise ParingError(
-            f"for this task, paring eval takes the keys of data, task and model; it got {name_some(others)}"
-        )
-    stored = record.config.picked("model", "data", "task", "seed", "cache_dir")
-    stored["task"]["kind"] = task
-    for override in overrides:
-        group, key = key_of(override).split(".", 1)
-        value = value_of(override)
-        stored[group][key] = value if key == "root" else yaml.safe_load(value)
-    return stored
-
-
-def as_the_run_did(file: ShippedFile, overrides: Sequence[str], plugins: Sequence[str]) -> ToScore:
+def as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequence[str]) -> ToScore:
     """Load data with the settings that the file's run has stored, changed by the `overrides`.
 
     Return the scorer and the test batches. If the data is not the run's and has no test split of its own, all of its
@@ -172,20 +153,26 @@ def as_the_run_did(file: ShippedFile, overrides: Sequence[str], plugins: Sequenc
     record = folder.record()
     if record is None or not folder.checkpoint.exists():
         raise ParingError(f"paring eval needs the run's folder around {file.path}, with its checkpoint")
-    stored = _stored_settings(record, file.task.kind, overrides)
+    stored = record.config.picked("model", "data", "task", "seed", "cache_dir")
+    stored["task"]["kind"] = file.task.kind
+    for override in overrides:
+        group, _, key = key_of(override).partition(".")
+        if group not in ("data", "task", "model") or not key:
+            raise ParingError(f"for this task, paring eval takes the keys of data, task and model; it got {override}")
+        value = value_of(override)
+        stored[group][key] = value if key == "root" else yaml.safe_load(value)
     missing = [key for key in map(".".join, paths_to_repeat(stored)) if key not in map(key_of, overrides)]
-    untrusted = ParingError(f"a stored run never supplies code to import. If you trust it, add: {name_some(missing)}")
     if any(key.startswith("data.") for key in missing):
-        raise untrusted
+        require_supplied(missing)
     record.config = validate({**stored, **UNUSED_SECTIONS, "plugins": list(plugins)})
     section = read_checkpoint(folder.checkpoint)["paring"]
-    workload = from_config(record.config, Bars(enabled=False), section["input"])
+    bars = Bars(enabled=False)
+    workload = from_config(record.config, bars, section["input"])
     data = workload.data
     # Without labels, the file is scored against the dense model, so the code that builds that model is needed too.
     if workload.handler.task.imitates or data.task.get("unlabelled"):
-        if missing:
-            raise untrusted
-        run = opened(record, folder, Bars(enabled=False), lambda *_: workload, section, same_data=False)
+        require_supplied(missing)
+        run = opened(record, folder, bars, lambda *_: workload, {"dense": section["dense"]})
         scorer = run.scorer()
         data = run.data
     else:

@@ -1,6 +1,5 @@
 """Running one job in its folder. Run as a module, this is the child process that `spawn` starts."""
 
-import importlib.util
 import json
 import os
 import re
@@ -29,7 +28,7 @@ from paring.run.storage.commands import resume_command
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import private_texts
-from paring.system.files import read_mapping, write_text
+from paring.system.files import write_text
 
 
 def _own_cores(launch: Launch | None) -> int:
@@ -41,7 +40,7 @@ def _own_cores(launch: Launch | None) -> int:
 
 def _require_same_export(record: Record, folder: RunFolder) -> None:
     """Refuse an override that would change a finished run's exported file, since that file is already written."""
-    written = read_mapping(folder.summary)["config"]["export"]
+    written = folder.read_summary()["config"]["export"]
     asked = json.loads(json.dumps(record.config.export))  # as the summary would hold it
     for key in ("dynamic_axes", "weight_storage", "smallest"):
         if f"export.{key}" in map(key_of, record.overrides) and written.get(key, asked[key]) != asked[key]:
@@ -86,15 +85,13 @@ def run_job(
             say(f"This run has finished already: see {folder.summary}")
             return
         try:
-            if record.command == "train":
-                from paring.run.stages import train
+            from paring.run.scan import scan
+            from paring.run.stages import train
 
-                SIGNALS.check()
+            SIGNALS.check()
+            if record.command == "train":
                 train(record, folder, source, launch, trial)
             else:
-                from paring.run.scan import scan
-
-                SIGNALS.check()
                 scan(record, folder)
         except BaseException as error:  # whatever has stopped the job, it is raised again
             can_resume = folder.has_progress and not isinstance(error, HopelessError)
@@ -182,8 +179,9 @@ def _preload() -> None:
     """Do the slow imports once in the fork server, so that each forked job starts with them done."""
     prepare_process()
     # wandb is left out: its import makes a temporary folder, which the first job to end would remove.
-    importlib.import_module("paring.run.stages")
-    importlib.import_module("torch._dynamo")
+    import torch._dynamo  # noqa: F401
+
+    import paring.run.stages  # noqa: F401
     from paring.targets.backend import backend_of
 
     backend_of(TARGETS[defaults_of("config")["target"]]).warm_up()

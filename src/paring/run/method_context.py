@@ -29,7 +29,9 @@ def _state_with_cuts_of(model: nn.Module, fresh: nn.Module) -> NamedTensors:
 
 def context_for(run: RunContext) -> Context:
     """Return the methods' context, with the sensitivity tables that the run's folder holds already."""
-    config, folder, data = run.config, run.folder, run.data
+    config = run.config
+    folder = run.folder
+    data = run.data
     findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
 
     def save_finding(name: str) -> None:

@@ -33,7 +33,8 @@ _ADVICE = "\nThis showed on one batch, before any long work."
 
 def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
     """Return whether the work ahead is long enough to justify rehearsing the compressed export too."""
-    config, data = run.config, run.data
+    config = run.config
+    data = run.data
     batches = data.batch_count("train")
     steps = batches * (config.trainer.max_epochs or 0)
     if config.trainer.max_steps > 0:

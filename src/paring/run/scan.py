@@ -1,6 +1,5 @@
 """`paring sensitivity`: one table for each kind of damage, written after every layer."""
 
-from contextlib import closing
 from functools import partial
 
 import torch
@@ -11,21 +10,22 @@ from paring.calibration.scans.probes import probes_for
 from paring.calibration.scans.scanner import Scanner
 from paring.callbacks.context import Context
 from paring.graph.blocks import Stack
+from paring.graph.devices import device_name
 from paring.records.scans import Table
-from paring.reports.terminal import Bars
 from paring.run.context import RunContext
 from paring.run.method_context import context_for
 from paring.run.shipping.closing import close_scan, tracked
 from paring.run.start import opened, show_data, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
-from paring.run.training.trainer import determinism, take_device
+from paring.run.training.trainer import job_settings
 from paring.run.workload import from_config
 
 
 def _scanner(run: RunContext, context: Context) -> Scanner:
     """Return a scanner of the run's starting model. A language model gets one that works block by block."""
-    config, settings = run.config, run.config.sensitivity
+    config = run.config
+    settings = config.sensitivity
     if not run.task.by_blocks:
         model = starting_point(run)[0].to(run.device)
         batches = context.validation_batches(settings.samples)
@@ -60,11 +60,9 @@ def _write_tables(run: RunContext) -> None:
 
 def scan(record: Record, folder: RunFolder) -> None:
     """Measure each layer's sensitivity, and write the tables and their report into `folder`."""
-    settings = record.config.trainer
-    device = take_device(settings, record.threads)
-    with closing(Bars(enabled=settings.enable_progress_bar)) as bars, determinism(settings):
+    with job_settings(record) as bars:
         run = opened(record, folder, bars, from_config)
         show_data(run)
-        with tracked(record, folder.path, device) as tracker:
+        with tracked(record, folder.path, device_name(run.device)) as tracker:
             _write_tables(run)
             close_scan(folder, tracker)

@@ -7,8 +7,8 @@ import math
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,10 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 
-from paring.callbacks.base import AnyMethod, CompressionCallback
+from paring.callbacks.base import CompressionCallback
 from paring.callbacks.building import build_methods
-from paring.callbacks.order import begin, finish
+from paring.callbacks.options import Keywords
+from paring.callbacks.order import Methods, begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
 from paring.config.choices import only_rounds
 from paring.config.plugins import goes_by_blocks, needs_in, needs_whole_model
@@ -29,9 +30,9 @@ from paring.config.validation import checkpoint_in, import_plugins, require_file
 from paring.data.batches import Shard
 from paring.errors import HopelessError, ParingError, ParingWarning, warn
 from paring.graph.calls import probe
+from paring.graph.devices import device_name
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
-from paring.graph.trees import NamedTensors
 from paring.layers.adoption import make_compressible
 from paring.layers.checkpoints import (
     Checkpoint,
@@ -73,11 +74,10 @@ from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
 from paring.run.training.ranks import launched, ranks
 from paring.run.training.saver import Saver
-from paring.run.training.trainer import determinism, fit, take_device
+from paring.run.training.trainer import fit, job_settings
 from paring.run.trials import TrialOrder, ship_trial, trial_callbacks
 from paring.run.workload import Source, configured_model, from_config, input_record
 from paring.scoring.scorer import Scorer
-from paring.system.files import read_mapping
 from paring.system.seeding import derive_seed, seed_everything
 
 
@@ -108,7 +108,7 @@ def _require_labels(run: RunContext) -> None:
 
 def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
     """Return the run's first checkpoint: the starting model after the work that the methods do before training."""
-    config, data = run.config, run.data
+    config = run.config
     require_files(config)
     _require_labels(run)
     extras: ParingSection = {}
@@ -124,10 +124,9 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
     model, extras["dense"] = starting_point(run, rehearse_untrained)
     if not rehearsed:
         rehearse(run, unpacked(run.build, extras["dense"]))
-    model.to(run.device)
+    run.place(model)
     context = context_for(run)
     context.weight_bytes = partial(bytes_for_weights, run, extras["dense"])
-    faster_layout(model, data.example)
     make_compressible(model, context.example)
     keep_zeros(model, config.keep_zeros)
     seed_everything(config.seed, "start")
@@ -143,13 +142,13 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
             **section_for(model, "model."),
             **extras,
             "run": run.record.stored(),
-            "input": {**input_record(run.task, data), **run.metadata(), "fingerprint": data.fingerprint},
+            "input": {**input_record(run.task, run.data), **run.metadata(), "fingerprint": run.data.fingerprint},
             "trained": config.trainer.max_epochs == 0,
         },
     }
 
 
-def _can_compile(methods: Sequence[AnyMethod]) -> bool:
+def _can_compile(methods: Methods) -> bool:
     """Return whether every method allows a compiled training step. If one does not, warn with its reason."""
     for method in methods:
         if reason := method.why_not_compiled():
@@ -158,27 +157,24 @@ def _can_compile(methods: Sequence[AnyMethod]) -> bool:
     return True
 
 
-def _selection_callbacks(run: RunContext, metric: Metric, *, from_start: bool) -> list[Callback]:
-    """Return the callbacks that stop the training early and keep the best weights.
+def _selection_callbacks(run: RunContext, metric: Metric, *, from_start: bool) -> Iterator[Callback]:
+    """Yield the callbacks that stop the training early and keep the best weights.
 
     With `from_start`, the weights from before the training are a candidate for the best too.
     """
-    patience, keeps_best = run.config.checkpoint.patience, run.config.checkpoint.best
-    watched: dict[str, Any] = {"monitor": f"val/{metric.name}", "mode": "max" if metric.higher_is_better else "min"}
-    callbacks: list[Callback] = []
-    if patience:
-        callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
-    if from_start or keeps_best or patience:
-        callbacks.append(BestWeights(metric, from_start=from_start))
-    if keeps_best:
-        folder = run.folder.checkpoint.parent
-        callbacks.append(
-            CompressedCheckpoint(folder, "best", **watched, save_on_train_epoch_end=True, enable_version_counter=False)
+    settings = run.config.checkpoint
+    watched: Keywords = {"monitor": f"val/{metric.name}", "mode": "max" if metric.higher_is_better else "min"}
+    if settings.patience:
+        yield CompressedEarlyStopping(**watched, patience=settings.patience, check_on_train_epoch_end=True)
+    if from_start or settings.best or settings.patience:
+        yield BestWeights(metric, from_start=from_start)
+    if settings.best:
+        yield CompressedCheckpoint(
+            run.folder.best.parent, "best", **watched, save_on_train_epoch_end=True, enable_version_counter=False
         )
-    return callbacks
 
 
-def _training_module(run: RunContext, model: nn.Module, methods: Sequence[AnyMethod], scorer: Scorer) -> TrainingModule:
+def _training_module(run: RunContext, model: nn.Module, methods: Methods, scorer: Scorer) -> TrainingModule:
     """Wrap `model` for Lightning. The methods may add terms to the loss, and restart the learning rate's schedule."""
 
     def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
@@ -203,7 +199,9 @@ def _training_module(run: RunContext, model: nn.Module, methods: Sequence[AnyMet
 
 def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | None = None) -> None:
     """Train the model in `last.ckpt` with its methods, from the step that the checkpoint has reached."""
-    config, record, folder = run.config, run.record, run.folder
+    config = run.config
+    record = run.record
+    folder = run.folder
     checkpoint = read_checkpoint(folder.checkpoint)
     section = checkpoint["paring"]
     model = compressed_model(run.build, checkpoint, live=True)
@@ -223,12 +221,9 @@ def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | No
     # A sanity check over the whole validation split scores the weights from before the training.
     settings = config.trainer.changed(num_sanity_val_steps=-1) if from_start else config.trainer
     callbacks += _selection_callbacks(run, scorer.metric, from_start=from_start)
-    extras = ParingSection(
-        dense=section["dense"], input=section["input"], run=record.stored(), seconds=section.get("seconds", 0.0)
-    )
-    if "teacher" in section:
-        extras["teacher"] = section["teacher"]
-    callbacks.append(Saver(folder.checkpoint, extras, monitor, config.checkpoint))
+    section["run"] = record.stored()
+    section.pop("evaluated", None)  # a method that has such tensors stores its current ones at each save
+    callbacks.append(Saver(folder.checkpoint, section, monitor, config.checkpoint))
 
     fit(
         _training_module(run, model, methods, scorer),
@@ -242,19 +237,6 @@ def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | No
         logger=logger,
         root=folder.path / "lightning",
     )
-
-
-def _in_structure_of(final: NamedTensors, live: NamedTensors) -> NamedTensors:
-    """Return a checkpoint's `state_dict` that has the names and shapes of `final`.
-
-    Each tensor comes from `live`, the earlier `state_dict`, if that has it in the same shape, and otherwise from
-    `final`.
-    """
-    state = {}
-    for name, tensor in final.items():
-        earlier = live.get(f"model.{name}", tensor)
-        state[f"model.{name}"] = earlier if earlier.shape == tensor.shape else tensor
-    return state
 
 
 def _finish(run: RunContext) -> Checkpoint:
@@ -274,8 +256,7 @@ def _finish(run: RunContext) -> Checkpoint:
     if best and best["step"] != checkpoint["global_step"]:
         say(f"The best validation score was at step {best['step']}, so those weights ship.")
         load_strictly(model, best["state"])
-    model.to(run.device)
-    faster_layout(model, run.data.example)
+    run.place(model)
     methods = build_methods(run.config)
     context = context_for(run)
     begin(methods, model, context)
@@ -285,10 +266,17 @@ def _finish(run: RunContext) -> Checkpoint:
     began = time.perf_counter()
     finish(methods)
     section["seconds"] = section.get("seconds", 0.0) + time.perf_counter() - began
-    final = packed(model)["state"]
-    # A method may have given the model other quantizers, which have no earlier values.
-    live = checkpoint["state_dict"] = _in_structure_of(final, checkpoint["state_dict"])
-    evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
+    live = {}
+    evaluated = {}
+    for name, final in packed(model)["state"].items():
+        # A method may have given the model other quantizers, which have no earlier values.
+        earlier = checkpoint["state_dict"].get(f"model.{name}", final)
+        if earlier.shape != final.shape:
+            earlier = final
+        live[f"model.{name}"] = earlier
+        if not final.equal(earlier):
+            evaluated[name] = final
+    checkpoint["state_dict"] = live
     section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
     write_checkpoint(checkpoint, run.folder.checkpoint)
     return checkpoint
@@ -301,7 +289,7 @@ def _compressed(
 
     `section` is Paring's part of `last.ckpt`, or None if the run has no checkpoint yet.
     """
-    record, folder = run.record, run.folder
+    folder = run.folder
     if section is None:
         if goes_by_blocks(run.config):
             return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
@@ -311,7 +299,7 @@ def _compressed(
         write_checkpoint(checkpoint, folder.checkpoint)
         section = checkpoint["paring"]
     if not section["trained"]:
-        group = ranks(record, folder.path) if launch is None else launched(launch, record, folder.checkpoint)
+        group = ranks(run.record, folder.path) if launch is None else launched(launch, run.record, folder.checkpoint)
         with group as shard:
             _train(run, logger, shard, trial)
     return Compressed.from_checkpoint(run, _finish(run))
@@ -322,7 +310,7 @@ def require_same_data(record: Record, folder: RunFolder, source: Source | None) 
 
     The summary is consulted first, since the checkpoint may have been deleted to save space.
     """
-    summary = read_mapping(folder.summary)
+    summary = folder.read_summary()
     if "identity" in summary:
         inputs = InputRecord(
             fingerprint=summary["identity"]["data"],
@@ -358,12 +346,10 @@ def train(
     if trial is not None and record.config.logger.kind == "wandb":
         record = replace(record, config=record.config.changed(logger={"kind": "none"}))
     config = record.config
-    bars = Bars(enabled=config.trainer.enable_progress_bar)
-    device = take_device(config.trainer, record.threads)
     if not folder.checkpoint.exists() and config.resume and Path(config.resume).is_file():
         write_checkpoint(read_checkpoint(Path(config.resume)), folder.checkpoint)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
-    with quiet_libraries() as notes, closing(bars), determinism(config.trainer):
+    with job_settings(record) as bars, quiet_libraries() as notes:
         backend = backend_for(config)
         backend.require_runtime()
         limitation = backend.limitation() if trial is None else None
@@ -375,7 +361,7 @@ def train(
         if picture := PICTURES.get(run.scorer().metric.name):
             picture_file, _caption = picture
             folder.manifest().claim([picture_file], "move it, or set hydra.run.dir")
-        with tracked(record, folder.path, device) as tracker:
+        with tracked(record, folder.path, device_name(run.device)) as tracker:
             logger = logger_for(config, folder.path, tracker)
             with logging_to(logger, record.stored()["config"]):
                 compressed = _compressed(run, logger, section, launch, trial)

@@ -93,31 +93,25 @@ def starting_point(
 
 
 def opened(
-    record: Record,
-    folder: RunFolder,
-    bars: Bars,
-    source: Source,
-    section: ParingSection | None = None,
-    *,
-    same_data: bool = True,
+    record: Record, folder: RunFolder, bars: Bars, source: Source, section: ParingSection | None = None
 ) -> RunContext:
     """Load a run's data and task, and return its context.
 
-    `section` is Paring's part of the checkpoint, if the run has started. With `same_data`, the data must then be what
-    the run started with.
+    `section` is Paring's part of the checkpoint, if the run has started. The data must then be the `input` that it
+    records.
     """
-    workload = source(record.config, bars, section["input"] if section else None)
-    handler = workload.handler
-    backend = backend_for(record.config, handler.answer)
-    run = RunContext(record, folder, bars, workload.data, workload.build, handler, backend, workload.scorer)
-    if section is not None and same_data:
-        require_data_of(section, run.data)
+    section = section or {}
+    workload = source(record.config, bars, section.get("input"))
+    if "input" in section:
+        require_data_of(section, workload.data)
+    backend = backend_for(record.config, workload.handler.answer)
+    run = RunContext(**vars(workload), record=record, folder=folder, bars=bars, backend=backend)
 
     def dense() -> nn.Module:
-        entry = (section or {}).get("dense") or starting_point(run)[1]
+        entry = section.get("dense") or starting_point(run)[1]
         return unpacked(run.build, entry).to(run.device)
 
-    return replace(run, data=handler.complete(run.task_settings, run.data, dense, run.build))
+    return replace(run, data=run.handler.complete(run.task_settings, run.data, dense, run.build))
 
 
 def _class_counts(data: Data) -> str:
@@ -125,11 +119,14 @@ def _class_counts(data: Data) -> str:
 
     If there are many classes, those without samples are left out.
     """
-    by_class = dict(zip(data.classes, zip(*data.class_counts.values(), strict=True), strict=True))
-    shown = {name: counts for name, counts in by_class.items() if any(counts) or len(by_class) <= _SHOWN_CLASSES}
-    descriptions = [f"{name} ({'/'.join(map(str, counts))})" for name, counts in shown.items()]
-    how_many_of = "" if len(shown) == len(by_class) else f"{len(shown):,} of "
-    return f"{how_many_of}{len(data.classes):,} classes: {name_some(descriptions, _SHOWN_CLASSES)}"
+    total = len(data.classes)
+    shown = [
+        f"{name} ({'/'.join(map(str, counts))})"
+        for name, *counts in zip(data.classes, *data.class_counts.values(), strict=True)
+        if any(counts) or total <= _SHOWN_CLASSES
+    ]
+    how_many_of = "" if len(shown) == total else f"{len(shown):,} of "
+    return f"{how_many_of}{total:,} classes: {name_some(shown, _SHOWN_CLASSES)}"
 
 
 def show_data(run: RunContext) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
@@ -18,10 +18,9 @@ from paring.layers.plain import plain_state
 from paring.layers.recipe import only_rounded, recipe_of
 from paring.models.weights import load_weights, read_weights
 from paring.plugins.registry import target_in
-from paring.records.summaries import Summary
 from paring.run.storage.folder import RunFolder
 from paring.run.workload import configured_model
-from paring.system.files import PlainData, read_mapping
+from paring.system.files import PlainData
 from paring.system.seeding import kept_generators
 from paring.tasks.task import Builder
 
@@ -96,9 +95,9 @@ def unpacked(build: Builder, entry: PackedModel) -> nn.Module:
 def stored_teacher(build: Builder, section: ParingSection) -> nn.Module:
     """Return the run's teacher, which may be of another built-in architecture, or else its dense baseline."""
     entry = section.get("teacher") or section["dense"]
-    if code_keys({"model": entry.get("config", {}).get("model")}):
-        raise ParingError("the checkpoint names code to import for its teacher model, which Paring never writes")
     if "config" in entry:
+        if code_keys({"model": entry["config"].get("model")}):
+            raise ParingError("the checkpoint names code to import for its teacher model, which Paring never writes")
         build = configured_model(model_config(entry["config"]), section["input"])
     return unpacked(build, entry)
 
@@ -108,14 +107,14 @@ def read_stored(path: Path) -> Checkpoint:
 
     A language model that was compressed in one shot has no checkpoint, and the error says which file to load instead.
     """
-    summary = RunFolder(path).summary
-    if summary.is_file() and not checkpoint_in(path).exists():
-        target = target_in(cast(Summary, read_mapping(summary)))
+    checkpoint = checkpoint_in(path)
+    if not checkpoint.exists():
+        target = target_in(RunFolder(path).read_summary())
         if target.weights_only:
             raise ParingError(
                 f"a run in one shot keeps no checkpoint; {target.title} loads its {path / target.file_name}"
             )
-    return read_checkpoint(checkpoint_in(path))
+    return read_checkpoint(checkpoint)
 
 
 def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:

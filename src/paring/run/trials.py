@@ -77,7 +77,8 @@ class Pacing(Callback):
     folder: Path
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        seconds, steps = self.monitor.seconds, trainer.global_step
+        seconds = self.monitor.seconds
+        steps = trainer.global_step
         first_share, last_share = _EARLY
         is_early = max(_WARM_SECONDS, first_share * self.limit) <= seconds <= last_share * self.limit
         if not (steps and is_early):

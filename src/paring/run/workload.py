@@ -27,8 +27,8 @@ class Workload:
     handler: TaskHandler
     data: Data
     build: Builder
-    scorer: Scorer | None = None
-    """The caller's own loss and metric, in place of the task's."""
+    own_scorer: Scorer | None = None
+    """The loss and metric that were passed to `paring.compress`, which replace the task's."""
 
 
 Source = Callable[[Config, Progress, InputRecord | None], Workload]

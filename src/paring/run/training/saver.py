@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import CheckpointIO
 from torch.utils._pytree import tree_leaves
 
+from paring.callbacks.base import SavedState
 from paring.config.schema import CheckpointConfig
 from paring.errors import HopelessError, ParingError
 from paring.layers.checkpoints import ParingSection, read_checkpoint, section_for, write_checkpoint
@@ -26,7 +27,7 @@ class WholeFiles(CheckpointIO):
     Lightning's own writes are not atomic across file systems, and it swallows permission errors.
     """
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: SavedState, path: Any, storage_options: Any = None) -> None:
         for name, tensor in checkpoint["state_dict"].items():
             if tensor.is_floating_point() and tensor.isnan().any():
                 raise HopelessError(f"training has diverged: {name} has become NaN. Lower the learning rate.")
@@ -38,7 +39,7 @@ class WholeFiles(CheckpointIO):
                     )
         write_checkpoint(cast(Any, checkpoint), Path(path))
 
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> SavedState:
         return dict(read_checkpoint(Path(path)))
 
     def remove_checkpoint(self, path: Any) -> None:
@@ -48,11 +49,14 @@ class WholeFiles(CheckpointIO):
 class Saver(Checkpoint):
     """Saves the checkpoint after each epoch, and within an epoch at the intervals that `settings` gives.
 
-    After a signal it saves, and then raises `Interrupted`. `extras` go into the checkpoint's `paring` section.
+    After a signal it saves, and then raises `Interrupted`. `extras` go into the checkpoint's `paring` section,
+    except for their recipe and `trained`, which are taken anew.
     """
 
     def __init__(self, path: Path, extras: ParingSection, monitor: Monitor, settings: CheckpointConfig) -> None:
-        self.path, self.extras, self.clock = path, extras, monitor
+        self.path = path
+        self.extras = extras
+        self.clock = monitor
         self.seconds = settings.every_seconds or float("inf")
         self.steps = settings.every_steps or 0
 
@@ -93,7 +97,7 @@ class Saver(Checkpoint):
         if any(not type(callback).__module__.startswith("paring.") for callback in callbacks):
             self._save_if_due(trainer, True)
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         section = checkpoint.setdefault("paring", {})
-        section.update(section_for(pl_module.get_submodule("model"), "model."), **self.extras)
+        section.update(self.extras, **section_for(pl_module.get_submodule("model"), "model."))
         section["trained"] = trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches

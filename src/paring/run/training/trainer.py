@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
@@ -23,8 +22,9 @@ from paring.config.schema import TrainerConfig, world_size
 from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
 from paring.errors import ParingError
 from paring.graph.devices import device_name, main_device
-from paring.reports.terminal import say
+from paring.reports.terminal import Bars, say
 from paring.run.processes.process import SIGNALS
+from paring.run.storage.records import Record
 from paring.run.training.module import TrainingModule, set_training_mode
 from paring.run.training.saver import WholeFiles
 
@@ -32,13 +32,12 @@ from paring.run.training.saver import WholeFiles
 class _OwnProcesses(LightningEnvironment):
     """Keeps Lightning from starting ranks and from requeueing, even under Slurm, since Paring does both."""
 
+    creates_processes_externally = True
+
     def __init__(self, rank: int, node: int = 0) -> None:
         super().__init__()
-        self.rank, self.node = rank, node
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
+        self.rank = rank
+        self.node = node
 
     def local_rank(self) -> int:
         return self.rank
@@ -47,19 +46,17 @@ class _OwnProcesses(LightningEnvironment):
         return self.node
 
 
-def take_device(settings: TrainerConfig, threads: int) -> str:
-    """Set torch's number of threads, say what the job runs on, and return the device's name."""
-    torch.set_num_threads(threads)
-    name = device_name(main_device(settings))
+@contextmanager
+def job_settings(record: Record) -> Iterator[Bars]:
+    """Set torch up for a whole job, say what the job runs on, and yield its progress bars.
+
+    Lightning would apply `trainer.deterministic` only once a Trainer is built.
+    """
+    settings = record.config.trainer
+    torch.set_num_threads(record.threads)
     count = world_size(settings) * settings.num_nodes
     ranks = f", {count} ranks" if count > 1 else ""
-    say(f"Device: {name}{ranks}; CPU threads: {threads}")
-    return name
-
-
-@contextmanager
-def determinism(settings: TrainerConfig) -> Iterator[None]:
-    """Apply `trainer.deterministic` to a whole job. Lightning would apply it only once a Trainer is built."""
+    say(f"Device: {device_name(main_device(settings))}{ranks}; CPU threads: {record.threads}")
     cudnn = torch.backends.cudnn
     was_enabled = torch.are_deterministic_algorithms_enabled()
     was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -68,9 +65,11 @@ def determinism(settings: TrainerConfig) -> Iterator[None]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=settings.deterministic == "warn")
         cudnn.benchmark = False
+    bars = Bars(enabled=settings.enable_progress_bar)
     try:
-        yield
+        yield bars
     finally:
+        bars.close()
         if settings.deterministic:
             torch.use_deterministic_algorithms(was_enabled, warn_only=was_warn_only)
         cudnn.benchmark = was_benchmark
@@ -92,13 +91,12 @@ def fit(
 
     When it goes on from a `checkpoint`, the next batch is worked out from the global step, so no loader state is saved.
     """
-    arguments: dict[str, Any] = {
-        **settings,
-        "accelerator": main_device(settings).type,
-        "strategy": DDPStrategy(find_unused_parameters=True) if shard.world > 1 else "auto",
-        "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
-        "num_nodes": shard.nodes,
-    }
+    arguments = settings.changed(
+        accelerator=main_device(settings).type,
+        strategy=DDPStrategy(find_unused_parameters=True) if shard.world > 1 else "auto",
+        enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
+        num_nodes=shard.nodes,
+    )
 
     def training() -> Iterator[Batch]:
         epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
