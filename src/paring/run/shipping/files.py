@@ -35,7 +35,8 @@ LEAST_SAVING = 0.1  # a packed file is worth writing if it saves at least this s
 
 def _export_options(run: RunContext, samples: int) -> ExportOptions:
     """Return the options that the config and the data give, for a file that is checked on so many samples."""
-    data, settings = run.data, run.config.export
+    data = run.data
+    settings = run.config.export
     metadata = run.metadata()
     if "defined_by" in data.preprocessing:  # the name of the user's class means nothing to the file's reader
         metadata["preprocessing"] = {}
@@ -134,27 +135,24 @@ def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outco
         run.data.save_beside(run.folder.path)
     most_bytes = math.inf if budget is None or dense is None else _budget_bytes(budget, dense)
     is_over_budget = plain.size > most_bytes
-    packed = None
+    smallest = plain
     if len(graphs) == 1:
         example = run.handler.resized(model, first_graph.example, 2)  # a batch of two samples
-        packed_path = backend.write_packed(plain.path, example, 0 if is_over_budget else LEAST_SAVING)
-        if packed_path is not None:
-            packed = backend.open({"model": packed_path})
-    smallest_bytes = (packed or plain).size
-    if smallest_bytes > most_bytes and most_bytes == budget:  # a budget in bytes is a hard limit, unlike a share
-        _remove_files(run, graphs)
-        raise WrongFileError(
-            f"the smallest one has {smallest_bytes:,} bytes, over quant.size_budget's {most_bytes:,.0f}"
-        )
-    if smallest_bytes > most_bytes:
-        warn(f"the smallest file has {smallest_bytes:,} bytes, which is over quant.size_budget's {most_bytes:,.0f}")
+        if packed_path := backend.write_packed(plain.path, example, 0 if is_over_budget else LEAST_SAVING):
+            smallest = backend.open({"model": packed_path})
+    if smallest.size > most_bytes:
+        excess = f"{smallest.size:,} bytes, over quant.size_budget's {most_bytes:,.0f}"
+        if most_bytes == budget:  # a budget in bytes is a hard limit, unlike a share
+            _remove_files(run, graphs)
+            raise WrongFileError(f"the smallest one has {excess}")
+        warn(f"the smallest file has {excess}")
     costs = backend.load_cost(plain.path) if len(graphs) == 1 else {}
-    if packed is None:
+    if smallest is plain:
         return Files(plain, plain, plain, costs)
-    packed_costs = backend.load_cost(packed.path)
+    packed_costs = backend.load_cost(smallest.path)
     loads_lightly = costs and packed_costs and packed_costs["load_bytes"] <= _MOST_LOAD_RATIO * costs["load_bytes"]
-    shipped = packed if loads_lightly or is_over_budget or run.config.export.smallest else plain
-    return Files(plain, packed, shipped, costs | {f"packed_{key}": value for key, value in packed_costs.items()})
+    shipped = smallest if loads_lightly or is_over_budget or run.config.export.smallest else plain
+    return Files(plain, smallest, shipped, costs | {f"packed_{key}": value for key, value in packed_costs.items()})
 
 
 def bytes_for_weights(

@@ -9,24 +9,11 @@ from typing import Any
 from paring.errors import ParingError, warn
 from paring.inference import standalone
 from paring.inference.preparations import Preparation
-from paring.plugins.target import Target
 from paring.records.summaries import ShippedFile, Summary
 from paring.reports.templating import render
 from paring.reports.verdict import HEADINGS, summary_rows
 from paring.run.context import RunContext
 from paring.system.files import PlainData, write_text
-
-_HEAD = '''"""Run the model that lies beside this file. README.md says what to install, and what the inputs are."""
-
-from __future__ import annotations
-
-import argparse
-import itertools
-import json
-from pathlib import Path
-
-import numpy as np
-'''
 
 
 def _graph_settings(file: ShippedFile) -> PlainData:
@@ -44,16 +31,14 @@ def _graph_settings(file: ShippedFile) -> PlainData:
     return settings
 
 
-def _script(run: RunContext, summary: Summary, preparation: Preparation) -> list[str]:
-    """Return the blocks of source code that make up `predict.py`.
+def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str:
+    """Return the source code of `predict.py`.
 
     The functions are copied from the target, the `preparation` of the inputs, and the task. Of the last two, the last
     function is the one that the script's `main` calls.
     """
     answer_functions = run.handler.script_for(run.task_settings)
-    file = summary["file"]
     about = {**run.metadata(), "inputs": list(file["inputs"]), **_graph_settings(file)}
-    about_source = pprint.pformat(json.loads(json.dumps(about)), width=110, compact=True, sort_dicts=False)
     functions: Any = (
         *run.target.script,
         *preparation.functions,
@@ -61,31 +46,14 @@ def _script(run: RunContext, summary: Summary, preparation: Preparation) -> list
         standalone.outputs_of,
         standalone.main,
     )
-    prepare_name = preparation.functions[-1].__name__ if preparation.functions else None
-    return [
-        _HEAD + preparation.imports,
-        *(textwrap.dedent(inspect.getsource(function)) for function in functions),
-        f"ABOUT = {about_source}\nABOUT['file'] = Path(__file__).with_name({file['name']!r})\n",
-        f'if __name__ == "__main__":\n    main(load, {prepare_name}, {answer_functions[-1].__name__}, ABOUT)\n',
-    ]
-
-
-def _readme(target: Target, summary: Summary, preparation: Preparation) -> str:
-    file = summary["file"]
-    free_axes = {
-        name: {int(axis) % len(shape) for axis in file.get("axes", {}).get(name, ())}
-        for name, shape in file["inputs"].items()
-    }
     return render(
         "paring.run.shipping",
-        "README.md.jinja",
-        target=target,
-        summary=summary,
+        "predict.py.jinja",
+        sources=(textwrap.dedent(inspect.getsource(function)) for function in functions),
+        about=pprint.pformat(json.loads(json.dumps(about)), width=110, compact=True, sort_dicts=False),
+        file=file,
         preparation=preparation,
-        packages=[*target.packages, "numpy", *preparation.packages],
-        free_axes=free_axes,
-        headings=HEADINGS,
-        rows=summary_rows(summary),
+        answer_functions=answer_functions,
     )
 
 
@@ -95,7 +63,22 @@ def write_handover(run: RunContext, summary: Summary) -> None:
         preparation = Preparation("PROMPT", "The model's own tokenizer is part of it.")
     else:
         preparation = run.handler.preparation(run.data.preprocessing)
-    files = {"predict.py": _script(run, summary, preparation), "README.md": [_readme(run.target, summary, preparation)]}
+    file = summary["file"]
+    free_axes = {
+        name: {int(axis) % len(shape) for axis in file.get("axes", {}).get(name, ())}
+        for name, shape in file["inputs"].items()
+    }
+    readme = render(
+        "paring.run.shipping",
+        "README.md.jinja",
+        target=run.target,
+        summary=summary,
+        preparation=preparation,
+        free_axes=free_axes,
+        headings=HEADINGS,
+        rows=summary_rows(summary),
+    )
+    files = {"predict.py": [_script(run, file, preparation)], "README.md": [readme]}
     for name, blocks in run.target.documents(summary).items():
         files[name] = [*files.get(name, ()), *blocks]
     for name, blocks in files.items():

@@ -1,14 +1,13 @@
 """Exporting a finished model, and measuring its file beside the dense baseline's."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, cast
 
 from torch import nn
 
-from paring.config.schema import Config, world_size
-from paring.data.batches import Data
+from paring.config.schema import world_size
 from paring.errors import NoPlainWeightsError, name_some, warn
 from paring.graph.devices import device_name
 from paring.graph.inputs import Inputs
@@ -51,20 +50,13 @@ def _warn_if_clipped(model: nn.Module, inputs: Inputs) -> None:
         )
 
 
-def _warn_if_disagrees(name: str, agreement: float, least: float) -> None:
-    if agreement < least:
-        warn(f"{name} agrees with PyTorch on only {agreement:.2%} of the test samples, below export.min_agreement")
-
-
 def _time_files(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -> tuple[Figures, Figures]:
     """Return the timing figures of the dense file and of the exported ones, or empty ones if nothing can time them.
 
     The exported latency is that of the plain file, but the interval of the speed-up is that of the file to ship.
     """
     settings = run.config.export
-    artifacts = [dense, files.plain]
-    if files.smallest is not files.plain:
-        artifacts.append(files.smallest)
+    artifacts = list(dict.fromkeys([dense, files.plain, files.smallest]))  # the last two may be the same
     timings = run.backend.time(
         artifacts, batch, threads=settings.latency_threads, seconds=settings.latency_seconds, progress=run.bars
     )
@@ -81,12 +73,11 @@ def _time_files(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -
     return figures(dense_timing), figures(plain_timing) | others
 
 
-def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str, dict[str, int]]:
+def _dynamic_sizes(run: RunContext, names: Collection[str]) -> dict[str, dict[str, int]]:
     """Return the largest size of each input's dynamic axes, or 0 where the data does not tell it."""
-    from_data: dict[str, Any] = dict(zip(names, data.dynamic_axes, strict=False))
-    by_input = config.export.dynamic_axes or from_data
+    by_input: dict[str, Any] = run.config.export.dynamic_axes or dict(zip(names, run.data.dynamic_axes, strict=False))
     return {
-        name: {str(axis): data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
+        name: {str(axis): run.data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
         for name, axes in by_input.items()
         if name in names and axes
     }
@@ -101,7 +92,7 @@ def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
         "name": files.shipped.path.name,
         "bytes": files.shipped.size,
         "smallest": files.smallest.path.name,
-        "axes": _dynamic_sizes(run.config, run.data, list(description["inputs"])),
+        "axes": _dynamic_sizes(run, description["inputs"]),
         "target": run.config.target,
         "measured_in": run.backend.runs_in,
         **description,
@@ -111,9 +102,14 @@ def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
     return entry
 
 
-def _what_was_run(run: RunContext) -> Summary:
-    """Return the part of a summary that says what was run."""
-    record, config, data = run.record, run.config, run.data
+def _what_was_run(compressed: Compressed) -> Summary:
+    """Return the part of a summary that says what was run, and how much work the compression took."""
+    run = compressed.run
+    record = run.record
+    config = run.config
+    data = run.data
+    batch_size = data.size("train") / data.in_batches_of(config.data.tuning_batch_size).batch_count("train")
+    per_step = batch_size * config.trainer.accumulate_grad_batches * world_size(config.trainer)
     return {
         "format": FORMAT,
         "seed": config.seed,
@@ -122,22 +118,13 @@ def _what_was_run(run: RunContext) -> Summary:
         "identity": {
             "data": data.fingerprint,
             "code": cache_key(record.code),
-            "hidden": cache_key([entry for entry in record.hidden if not entry[0].startswith("data.")]),
+            "hidden": cache_key(list(record.hidden_values.items())),
             "files": cache_key(record.files),
         },
         "command": record.shell_command(),
         "overrides": record.stored()["overrides"],
         "config": record.stored()["config"],
         "environment": environment(record.threads, device_name(run.device)),
-    }
-
-
-def _training_figures(compressed: Compressed) -> Summary:
-    """Return the part of a summary that says how much work the compression took."""
-    config, data = compressed.run.config, compressed.run.data
-    batch_size = data.size("train") / data.in_batches_of(config.data.tuning_batch_size).batch_count("train")
-    per_step = batch_size * config.trainer.accumulate_grad_batches * world_size(config.trainer)
-    return {
         "steps": compressed.steps,
         "train_seconds": compressed.train_seconds,
         "method_seconds": compressed.train_seconds + compressed.one_off_seconds,
@@ -148,8 +135,11 @@ def _training_figures(compressed: Compressed) -> Summary:
 
 def export_and_measure(compressed: Compressed) -> Summary:
     """Write the run's files, score and time them beside the dense one, and return the run's summary."""
-    run, model = compressed.run, compressed.model
-    settings, data, backend = run.config.export, run.data, run.backend
+    run = compressed.run
+    model = compressed.model
+    settings = run.config.export
+    data = run.data
+    backend = run.backend
     example = run.sample(model, 1)
     progress = partial(run.bars, "Verifying")
     progress(0, 4)
@@ -172,9 +162,13 @@ def export_and_measure(compressed: Compressed) -> Summary:
     validation = validation_scores(run, dense_file, files.plain)
     simulated = test.of_model(model, files.plain)
     if settings.min_agreement is not None:  # the exports were checked when written, but on fewer samples
-        _warn_if_disagrees(files.plain.path.name, simulated["agreement"], settings.min_agreement)
-        dense_agreement = test.of_model(compressed.dense, dense_file)["agreement"]
-        _warn_if_disagrees("the dense export", dense_agreement, settings.min_agreement)
+        checked = {files.plain.path.name: simulated, "the dense export": test.of_model(compressed.dense, dense_file)}
+        for name, scores in checked.items():
+            if scores["agreement"] < settings.min_agreement:
+                warn(
+                    f"{name} agrees with PyTorch on only {scores['agreement']:.2%} of the test samples, below "
+                    "export.min_agreement"
+                )
     dense_sizes, file_sizes = sizes  # this waits for the zipping, which must end before anything is timed
     progress(3, 4)
     dense_times, times = _time_files(run, run.sample(model, settings.latency_batch), dense_file, files)
@@ -183,8 +177,7 @@ def export_and_measure(compressed: Compressed) -> Summary:
     test.write_blocks([point["blocks"] for point in compressed.rounds if "blocks" in point])
     account = backend.account(model, files.plain)
     summary: Summary = {
-        **_what_was_run(run),
-        **_training_figures(compressed),
+        **_what_was_run(compressed),
         "metric": cast(MetricName, test.scorer.metric.stored()),
         "dense": {**test.dense_figures(), "macs": dense_macs, **dense_sizes, **dense_times},
         "compressed": {

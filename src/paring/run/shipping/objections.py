@@ -11,7 +11,7 @@ _MOST_KL = 0.1  # int8 alone should cause no more KL divergence from the dense m
 _ERROR_GROWTH = 4  # where the chance level is unknown, an error may grow to so many times the dense model's
 Skills = tuple[float, float]
 """How far above chance the dense model and the file score, in that order, from 0 at chance to 1 at best."""
-_UNKNOWN_SKILLS = (1.0, 1.0)  # what scorers give if they do not know the chance level
+UNKNOWN_SKILLS = (1.0, 1.0)  # what scorers give if they do not know the chance level
 
 
 def _lost_most(summary: Summary, skills: Skills) -> bool:
@@ -23,37 +23,42 @@ def _lost_most(summary: Summary, skills: Skills) -> bool:
         return summary["exported"]["dense_agreement"] < 0.5
     if metric.higher_is_better and dense > 0 and exported < dense / 2:
         return True
-    if skills == _UNKNOWN_SKILLS:
+    if skills == UNKNOWN_SKILLS:
         dense_error = -metric.sign * dense
         return dense_error > 0 and -metric.sign * exported > _ERROR_GROWTH * dense_error
     dense_skill, file_skill = skills
     return file_skill < dense_skill / 2
 
 
-def _excess_loss(summary: Summary, has_labels: bool) -> str | None:
-    """Say in words what the file has lost, if that is far more than 8-bit quantization should cost."""
+def _fault_of_int8(summary: Summary, has_labels: bool) -> str | None:
+    """Say what the file has lost, if rounding to 7 or 8 bits is all that was done and it should cost far less."""
     exported = summary["exported"]
     metric = metric_in(summary)
     is_significant = exported.get("drop_low", 0) > 0
     if has_labels and metric.is_share and is_significant and exported["drop"] >= _MOST_POINTS:
-        return f"{exported['drop']:.1f} points"
-    if metric.name in ("accuracy", "top_class") and exported["divergence"] > _MOST_KL:
-        return f"a KL of {exported['divergence']:.2f} from the dense model"
-    return None
-
-
-def _is_plain_int8(summary: Summary) -> bool:
-    """Return whether rounding to 7 or 8 bits, with no training, is all that was done."""
+        loss = f"{exported['drop']:.1f} points"
+    elif metric.name in ("accuracy", "top_class") and exported["divergence"] > _MOST_KL:
+        loss = f"a KL of {exported['divergence']:.2f} from the dense model"
+    else:
+        return None
     config = summary["config"]
-    bit_widths = {row[key] for row in summary["layers"] for key in ("weight_bits", "activation_bits")}
+    quant = config["quant"]
     is_cut = config["start"] or any(config[group]["kind"] != "none" for group in ("resize", "shrink", "prune"))
-    return config["quant"]["kind"] == "ptq" and not is_cut and min(bit_widths, default=32) >= 7
+    has_fewer_bits = any(row["weight_bits"] < 7 or row["activation_bits"] < 7 for row in summary["layers"])
+    if quant["kind"] != "ptq" or is_cut or has_fewer_bits:
+        return None
+    if quant.get("mixed") and quant["float_layers"] is None:
+        advice = "try quant=qat, or a lower quant.max_divergence"
+    else:
+        advice = "leave the widths and quant.float_layers unset, so that Paring chooses them, or try quant=qat"
+    return f"8-bit quantization alone has cost {loss}; {advice}"
 
 
 def _fault_in_score(summary: Summary, skills: Skills, has_labels: bool) -> str | None:
     """Return the gravest reason for which the file's score is not good enough, if there is one."""
     metric = metric_in(summary)
-    dense, exported = summary["dense"], summary["exported"]
+    dense = summary["dense"]
+    exported = summary["exported"]
     dense_skill, file_skill = skills
     if dense_skill < AT_CHANCE:
         return f"the dense baseline scores no better than chance ({metric.title} {metric.shown(dense['score'])})"
@@ -64,24 +69,16 @@ def _fault_in_score(summary: Summary, skills: Skills, has_labels: bool) -> str |
             figures = f"it agrees with the dense model on {exported['dense_agreement']:.0%} of the samples"
         chance = ", and is no better than chance" if file_skill < AT_CHANCE else ""
         return f"the file has lost most of its score ({figures}){chance}"
-    loss = _excess_loss(summary, has_labels)
-    if not (loss and _is_plain_int8(summary)):
-        return None
-    quant = summary["config"]["quant"]
-    if quant.get("mixed") and quant["float_layers"] is None:
-        advice = "try quant=qat, or a lower quant.max_divergence"
-    else:
-        advice = "leave the widths and quant.float_layers unset, so that Paring chooses them, or try quant=qat"
-    return f"8-bit quantization alone has cost {loss}; {advice}"
+    return _fault_of_int8(summary, has_labels)
 
 
-def reasons_not_to_ship(summary: Summary, skills: Skills | None, *, has_labels: bool = True) -> list[str]:
+def reasons_not_to_ship(summary: Summary, skills: Skills, *, has_labels: bool = True) -> list[str]:
     """Return the reasons for which the file is not worth shipping, and warn of each.
 
     `skills` are the dense model's and the file's on the test split. Without `has_labels` the dense model's answers are
     the truth, so a changed answer is not always a lost point.
     """
-    fault = _fault_in_score(summary, skills or _UNKNOWN_SKILLS, has_labels)
+    fault = _fault_in_score(summary, skills, has_labels)
     reasons = [fault] if fault else []
     dense = summary["dense"]
     changed = summary["coverage"]["compressed"] or summary["compressed"]["macs"] != dense["macs"]

@@ -11,11 +11,10 @@ from torch import nn
 from paring.data.batches import Data
 from paring.data.images.pictures import write_png
 from paring.graph.calls import without_tf32
-from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.records.summaries import BLOCKS, PICTURES, ClassRow, Figures
 from paring.run.context import RunContext
-from paring.run.shipping.objections import Skills
+from paring.run.shipping.objections import UNKNOWN_SKILLS, Skills
 from paring.scoring.pairs import as_reported, class_scores, paired_drop, scores_by_block
 from paring.scoring.scorer import evaluate
 from paring.system.files import write_text
@@ -74,7 +73,7 @@ class HeldOutScores:
     def of_model(self, model: nn.Module, file: Artifact) -> Figures:
         """Return the test scores of a model in PyTorch, and its `agreement` with the `file` that it was exported to."""
         if not self.run.target.weights_only:  # such a target moves the model to the device block by block
-            faster_layout(model.to(self.run.device).eval(), self.run.data.example)
+            self.run.place(model.eval())
         with torch.no_grad(), without_tf32():
             outputs, references = self.run.backend.simulated_outputs(self.split, model, file)
             scores = evaluate(self.scorer, outputs, self.targets, references)
@@ -115,10 +114,10 @@ class HeldOutScores:
             if label < len(data.classes)
         ]
 
-    def skills(self) -> Skills | None:
+    def skills(self) -> Skills:
         """Return how far above chance the dense file and the exported one are."""
         if not self.labelled:
-            return None
+            return UNKNOWN_SKILLS
         return self.scorer.skill(self.dense_outputs, self.targets), self.scorer.skill(self.file_outputs, self.targets)
 
     def write_picture(self) -> None:
