@@ -1,21 +1,19 @@
 """`paring.compress`: a run or a search as on the command line, but for a model and data that are Python objects."""
 
-import html
 import os
 import shlex
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
 from paring import migrations
-from paring.config.schema import Config
 from paring.config.words import key_of, quoted
 from paring.errors import ParingError
 from paring.layers.checkpoints import read_checkpoint
@@ -24,6 +22,7 @@ from paring.plugins.registry import target_in
 from paring.recipes.composition import Request, compose, folder_of, hydra_for, record_of
 from paring.recipes.steps import run_steps
 from paring.records.summaries import Summary
+from paring.reports.templating import render
 from paring.reports.terminal import table_as_text
 from paring.reports.verdict import HEADINGS, summary_rows
 from paring.run.given import GivenSource
@@ -31,12 +30,9 @@ from paring.run.launch import run_job
 from paring.run.processes.process import SIGNALS, Interrupted, quiet_libraries, quiet_telemetry
 from paring.run.storage.folder import RunFolder
 from paring.run.stored import compressed_model
-from paring.run.workload import Workload
 from paring.scoring.scorer import Scorer
 from paring.search.launch import run_search
 from paring.sources.objects import Objects
-from paring.system.digests import Digests
-from paring.system.files import read_mapping
 from paring.system.seeding import kept_generators
 from paring.targets.backend import backend_of
 from paring.targets.weights.backend import WeightsBackend
@@ -53,10 +49,6 @@ _NOT_IN_A_RECIPE = {
 }
 
 
-def _html_row(tag: str, cells: Sequence[str]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-
 @dataclass(repr=False)
 class Result:
     """What `compress` returns. `path` is the file to ship, `folder` the run's folder and `summary` its `summary.json`.
@@ -66,7 +58,7 @@ class Result:
 
     folder: Path
     summary: Summary
-    _load: Callable[[], nn.Module] = field(compare=False)
+    _build: Builder = field(compare=False)
 
     @property
     def path(self) -> Path:
@@ -74,8 +66,15 @@ class Result:
 
     @cached_property
     def model(self) -> nn.Module:
+        checkpoint = RunFolder(self.folder).checkpoint
         with kept_generators():
-            return self._load()
+            if checkpoint.exists():
+                return compressed_model(self._build, read_checkpoint(checkpoint)).eval()
+            # A model that was compressed block by block has no checkpoint, and is loaded from its exported file.
+            backend = backend_of(target_in(self.summary))
+            if not isinstance(backend, WeightsBackend):
+                raise ParingError(f"{checkpoint} has been deleted, so only the file in {self.folder} is left")
+            return backend.load(self.path)
 
     def _verdict(self) -> str:
         objections = "; ".join(self.summary.get("objections", ()))
@@ -85,30 +84,20 @@ class Result:
         return table_as_text(HEADINGS, summary_rows(self.summary)) + self._verdict()
 
     def _repr_html_(self) -> str:
-        body = "".join(_html_row("td", row) for row in summary_rows(self.summary))
-        return f"<table>{_html_row('th', HEADINGS)}{body}</table><p>{html.escape(self._verdict())}</p>"
-
-
-@contextmanager
-def _restored_process() -> Iterator[None]:
-    """On leaving, restore torch's number of threads, and the environment, which Paring, Lightning or W&B change."""
-    threads = torch.get_num_threads()
-    variables = dict(os.environ)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        for name in os.environ.keys() - variables.keys():
-            del os.environ[name]
-        os.environ.update(variables)
+        rows = summary_rows(self.summary)
+        return render("paring.run.shipping", "result.html", headings=HEADINGS, rows=rows, verdict=self._verdict())
 
 
 @contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Handle signals and warnings as a command does, and then leave the process as it was."""
+    """Handle signals and warnings as a command does, and then leave the process as it was.
+
+    That includes torch's number of threads, and the environment, which Paring, Lightning or W&B change.
+    """
+    threads = torch.get_num_threads()
+    variables = dict(os.environ)
     try:
         with (
-            _restored_process(),
             SIGNALS.installed(),
             quiet_libraries(),
             kept_generators(),
@@ -121,6 +110,11 @@ def _as_a_command() -> Iterator[None]:
         if stop.status == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(stop.status) from None
+    finally:
+        torch.set_num_threads(threads)
+        for name in os.environ.keys() - variables:
+            del os.environ[name]
+        os.environ.update(variables)
 
 
 def _overrides_of(
@@ -145,28 +139,18 @@ def _overrides_of(
     return ["model=given", "data=given", *overrides]
 
 
-def _run(request: Request, source: GivenSource) -> Path:
+def _run(request: Request) -> Path:
     """Do what the request asks for, and return the folder of the run whose file is to ship."""
     if request.command == "search":
-        return run_search(request, source) / "best"
-    if "steps" in map(key_of, request.overrides):
-        return run_steps(request, source)
+        return run_search(request, request.source) / "best"
+    if "steps" in request.typed:
+        return run_steps(request)
     with hydra_for(request) as hydra:
         composed = compose(hydra, request)
         record = record_of(request, composed, composed.hydra)
         folder = folder_of(composed)
-    run_job(record, folder, in_sweep=True, source=source)
+    run_job(record, folder, in_sweep=True, source=request.source)
     return folder
-
-
-def _compressed_model(folder: RunFolder, summary: Summary, build: Builder) -> nn.Module:
-    """Load the model from the run's checkpoint, or from its exported file if it was compressed block by block."""
-    if folder.checkpoint.exists():
-        return compressed_model(build, read_checkpoint(folder.checkpoint)).eval()
-    backend = backend_of(target_in(summary))
-    if not isinstance(backend, WeightsBackend):
-        raise ParingError(f"{folder.checkpoint} has been deleted, so only the file in {folder.path} is left")
-    return backend.load(folder.path / summary["file"]["name"])
 
 
 def compress(
@@ -202,23 +186,10 @@ def compress(
     if out is not None:
         overrides.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
-        out_folder = None if out is None else Path(out).expanduser()
-        # A folder of an earlier release identifies its model by a digest that cannot be computed any more. That digest
-        # is kept, and the model is compared with what the folder holds instead.
-        old_digest = {} if out_folder is None else migrations.code_mark_in(out_folder)
+        out_folder = Path(out or "").expanduser()
+        old_digest = {} if out is None else migrations.code_mark_in(out_folder)
         scorer = None if isinstance(task, str) else task
         objects = Objects(own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, bool(old_digest))
-        source = GivenSource(objects)
-
-        def digests(config: Config) -> Digests:
-            is_first_call = source.digests is None
-            current = source.results(config)
-            if is_first_call and out_folder is not None and old_digest:
-                migrations.require_same_model(out_folder, cast(Workload, source.workload))
-            return old_digest | current
-
-        command = "train" if max_drop is None else "search"
-        request = Request(command, overrides, measured=digests, find_task=source.task_for)
-        folder = RunFolder(_run(request, source))
-    summary = cast(Summary, read_mapping(folder.summary))
-    return Result(folder.path, summary, partial(_compressed_model, folder, summary, source.build))
+        source = GivenSource(objects, out_folder, old_digest)
+        folder = _run(Request("train" if max_drop is None else "search", overrides, source=source))
+    return Result(folder, RunFolder(folder).read_summary(), source.build)

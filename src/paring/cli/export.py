@@ -28,7 +28,7 @@ from paring.recipes.resumption import with_overrides
 from paring.reports.terminal import say, warn
 from paring.reports.verdict import show_kernels
 from paring.run.shipping.files import LEAST_SAVING
-from paring.run.storage.folder import TOKENIZER_FILES, WEIGHTS, RunFolder, model_files
+from paring.run.storage.folder import TOKENIZER_FILES, WEIGHTS, RunFolder, folder_around, model_files
 from paring.run.storage.records import Record
 from paring.run.stored import compressed_model, model_config, read_stored
 from paring.run.workload import configured_model
@@ -41,34 +41,26 @@ _USUAL_TOKENS = 128  # the length of a typical text, unless the run's texts all 
 _EXAMPLE_SAMPLES = 8
 
 
-def _config_of_stored_run(record: Record, overrides: Overrides) -> Config:
-    """Reduce the config in `record` to what an export needs, and return it with the overrides applied.
+def _model_and_settings(stored: Checkpoint, record: Record | None, overrides: Overrides) -> tuple[nn.Module, Config]:
+    """Build the compressed model in a checkpoint, and return it with the config to export it with.
 
-    Any code that the config names must be named again in the overrides, since a checkpoint never chooses code to run.
-    Dropping the data, the methods and the logger spares the user from naming code that the export would not use.
+    If the `record` of its run says how the model was built, that part of the stored config is used. Any code that it
+    names must be named again in the overrides, since a checkpoint never chooses code to run. Otherwise the model came
+    from the user's own Trainer or from `paring.compress`, and the overrides must name the callable that builds it.
     """
-    request = Request("train", list(overrides))
-    task = record.config.task
-    with hydra_for(request) as hydra:
+    if record and record.config.model.kind != "given":
+        task = record.config.task
         target = record.config.get("target", migrations.FIRST_TARGET)
+        # Dropping the data, the methods and the logger spares the user from naming code that the export would not use.
         record.config = model_config(record.config).changed(target=target)
         # The task stays if it names code that becomes part of the model, as a detector's `decode` does. The `_target_`
         # of a custom task is no part of the model.
         if code_keys({"task": task}) and "_target_" not in task:
             record.config.task = task
-        return with_overrides(hydra, request, record)
-
-
-def _model_and_settings(stored: Checkpoint, overrides: Overrides) -> tuple[nn.Module, Config]:
-    """Build the compressed model in a checkpoint, and return it with the config to export it with.
-
-    If the checkpoint records how its model was built, that part of the stored config is used. Otherwise the model came
-    from the user's own Trainer or from `paring.compress`, and the overrides must name the callable that builds it.
-    """
-    section = stored["paring"]
-    if "run" in section and section["run"]["config"]["model"]["kind"] != "given":
-        config = _config_of_stored_run(Record.from_stored(section["run"]), overrides)
-        return compressed_model(configured_model(config, section["input"]), stored), config
+        request = Request("train", list(overrides))
+        with hydra_for(request) as hydra:
+            config = with_overrides(hydra, request, record)
+        return compressed_model(configured_model(config, stored["paring"]["input"]), stored), config
     if "model._target_" not in map(key_of, overrides):
         raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
     config = config_for(Request("train", ["model=custom", *overrides]))
@@ -77,36 +69,11 @@ def _model_and_settings(stored: Checkpoint, overrides: Overrides) -> tuple[nn.Mo
     return model, config
 
 
-def _copy_tokenizer(source: Path, out: Path) -> None:
-    """Save the tokenizer of a run, given by its folder or its checkpoint, into `out`."""
-    folder = source if source.is_dir() else source.parent.parent
-    try:
-        save_tokenizer(load_tokenizer(str(folder.absolute()), pads=False), out)
-    except ParingError:
-        warn("the run's folder does not hold its tokenizer, so none is saved beside the file")
-
-
 def _parse_shape(text: str) -> list[int]:
     sizes = text.split(",")
     if not all(size.strip().isdigit() for size in sizes):
         raise ParingError("give the shape of one input sample, as in --input-shape 3,32,32")
     return list(map(int, sizes))
-
-
-def _output_folder(path: Path, out: Path | None) -> Path:
-    """Return the folder to write to, which is `out` if the user has given it. It must not hold a finished run.
-
-    The default is the folder `export` in the run's folder, or beside a checkpoint that is in no run's folder.
-    """
-    if out is not None:
-        if RunFolder(out).summary.exists():
-            raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
-        return out
-    if path.is_dir():
-        return path / "export"
-    if path.parent.name == "checkpoints":
-        return path.parent.parent / "export"
-    return path.parent / "export"
 
 
 def _random_example(model: nn.Module, shape: list[int], stored_example: Inputs | None) -> Inputs:
@@ -153,10 +120,12 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     """Write the target's file and the weights for PyTorch, from a checkpoint or a run's folder."""
     stored = read_stored(path)
     section = stored["paring"]
-    input_record: Mapping[str, Any] = section.get("input", {})
+    input_record = section.get("input", {})
     import_plugins(plugins_named(overrides))
+    record = None
     if "run" in section:
-        target = target_of(Record.from_stored(section["run"]).config)
+        record = Record.from_stored(section["run"])
+        target = target_of(record.config)
         if target.weights_only:
             raise ParingError(
                 f"this model has no graph to export; its run leaves {target.file_name}, which {target.title} loads"
@@ -164,9 +133,12 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     shape = input_record.get("shape")
     if input_shape is not None or shape is None:
         shape = _parse_shape(input_shape or "")
-    model, config = _model_and_settings(stored, overrides)
+    model, config = _model_and_settings(stored, record, overrides)
 
-    out = _output_folder(path, out)
+    if out is None:
+        out = folder_around(path) / "export"
+    elif RunFolder(out).summary.exists():
+        raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
     manifest = Manifest(out)
     model_names = model_files(TARGETS.values())
     has_tokenizer = "tokenizer" in input_record.get("preprocessing", {})
@@ -189,7 +161,10 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     packed_file = backend.write_packed(artifact.path, example, LEAST_SAVING)
     export_safetensors(model, out / WEIGHTS)
     if has_tokenizer:
-        _copy_tokenizer(path, out)
+        try:
+            save_tokenizer(load_tokenizer(str(folder_around(path).absolute()), pads=False), out)
+        except ParingError:
+            warn("the run's folder does not hold its tokenizer, so none is saved beside the file")
 
     figures = artifact.written.figures
     show_kernels(artifact.written.kernels, figures)

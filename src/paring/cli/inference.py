@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from PIL import Image
 
 from paring.config.plugins import task_of
 from paring.config.schema import Config
 from paring.config.validation import import_plugins
-from paring.config.words import key_of, plugins_named
+from paring.config.words import Overrides, key_of, plugins_named
 from paring.data.images.folder_images import unreadable
 from paring.data.images.pictures import write_png
 from paring.errors import ParingError
-from paring.inference.file import Prediction, ShippedFile
+from paring.inference.file import ShippedFile
 from paring.plugins.registry import TASKS
 from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars, say, warn
@@ -26,7 +25,7 @@ from paring.tasks.task import TaskHandler
 _IMPLIED = ("data=folder", "data=table", "data=text")
 
 
-def _config(overrides: Sequence[str]) -> Config:
+def _config(overrides: Overrides) -> Config:
     """Compose the config from the overrides, and make torch use its number of threads."""
     config = config_for(Request("train", list(overrides)))
     if config.threads:
@@ -34,7 +33,7 @@ def _config(overrides: Sequence[str]) -> Config:
     return config
 
 
-def _data_module(file: ShippedFile, overrides: Sequence[str]) -> ToScore:
+def _data_module(file: ShippedFile, overrides: Overrides) -> ToScore:
     """Return the scorer and the test batches for `data=custom` or `task=custom`.
 
     The task is the one that the file records, unless the overrides choose another.
@@ -49,7 +48,7 @@ def _data_module(file: ShippedFile, overrides: Sequence[str]) -> ToScore:
     return scorer_for(settings_of(task_of(config), config, data), classes), data.evaluation("test")
 
 
-def _labelled_files(file: ShippedFile, handler: TaskHandler, overrides: Sequence[str]) -> ToScore:
+def _labelled_files(file: ShippedFile, handler: TaskHandler, overrides: Overrides) -> ToScore:
     """Return the scorer, and the batches of the folder, table or text that the overrides name.
 
     If that is the data that the file's run had, only the run's test split is scored.
@@ -61,7 +60,7 @@ def _labelled_files(file: ShippedFile, handler: TaskHandler, overrides: Sequence
     return scorer, own_test_split(file, config.data) or handler.test_batches(file, config)
 
 
-def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
+def eval_command(source: Path, overrides: Overrides, *, as_json: bool) -> None:
     """Score a file on the labelled data that the overrides name, and print the score."""
     plugins = plugins_named(overrides)
     import_plugins(plugins)
@@ -96,15 +95,6 @@ def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> No
         say(f"{score} on {samples:,} {handler.samples_are(file)}: {file.path} in {runtime}")
 
 
-def _save_picture(picture: Image.Image, answer: Prediction, out: Path) -> Path:
-    """Save a picture under its input's name, unless such a file exists, and return its path."""
-    path = out / f"{Path(answer['input']).stem}.png"
-    if path.exists():
-        raise ParingError(f"{path} exists, and will not be overwritten; choose another --out")
-    write_png(path, picture)
-    return path
-
-
 def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None, tokens: int) -> None:
     """Print a file's answer for each input. Answers that are pictures are saved in `out`, if it is given."""
     import_plugins(plugins_named(inputs))
@@ -114,9 +104,13 @@ def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: 
     for answer in handler.predict(file, [word for word in inputs if not word.startswith("plugins=")], tokens):
         draw = handler.picture_of(file, answer)
         line = handler.in_words(file, answer)
-        if draw is not None and out is not None:
-            answer["file"] = str(_save_picture(draw(), answer, out))
-            line += f" -> {answer['file']}"
+        if draw and out:
+            path = out / f"{Path(answer['input']).stem}.png"
+            if path.exists():
+                raise ParingError(f"{path} exists, and will not be overwritten; choose another --out")
+            write_png(path, draw())
+            answer["file"] = str(path)
+            line += f" -> {path}"
         elif "shape" in answer:
             line += "; --out DIR saves it"
         if as_json:

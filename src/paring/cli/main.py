@@ -55,14 +55,14 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("source", type=Path, metavar="RUN_OR_FILE", help="a run's folder, or a file that Paring wrote")
         if command == "eval":
             add("overrides", nargs="*", metavar="KEY=VALUE", help="data.root=DIR, and see docs/export.md")
-            add("--json", action="store_true", help="print one JSON object")
+            add("--json", dest="as_json", action="store_true", help="print one JSON object")
         else:
             add("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them; a text or a file of them")
             add("-o", "--out", type=Path, metavar="DIR", help="where to save predicted masks or images")
             add("--tokens", type=int, default=32, metavar="N", help="how far a language model goes on (default: 32)")
-            add("--json", action="store_true", help="print one JSON object for each input")
+            add("--json", dest="as_json", action="store_true", help="print one JSON object for each input")
     elif command == "export":
-        add("checkpoint", type=Path, help="a checkpoint, or a run's folder")
+        add("path", metavar="checkpoint", type=Path, help="a checkpoint, or a run's folder")
         add(
             "overrides",
             nargs="*",
@@ -93,22 +93,23 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 def _dispatch(command: str, args: argparse.Namespace) -> None:
     """Run the command. Only its own module is imported, so that it starts quickly."""
+    options = vars(args)
     if command == "export":
         from paring.cli.export import export_command
 
-        export_command(args.checkpoint, args.overrides, args.out, args.input_shape)
+        export_command(**options)
     elif command == "eval":
         from paring.cli.inference import eval_command
 
-        eval_command(args.source, args.overrides, as_json=args.json)
+        eval_command(**options)
     elif command == "predict":
         from paring.cli.inference import predict_command
 
-        predict_command(args.source, args.inputs, as_json=args.json, out=args.out, tokens=args.tokens)
+        predict_command(**options)
     elif command == "report":
         from paring.cli.report import report_command
 
-        report_command(args.folders, args.out, args.goal, args.max_drop)
+        report_command(**options)
     elif command == "search":
         from paring.cli.search import search_command
 
@@ -116,7 +117,7 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
     elif command == "dashboard":
         from paring.reports.workspace import dashboard
 
-        print(dashboard(args.entity, args.project, dry_run=args.dry_run, metric=args.metric))
+        print(dashboard(**options))
     else:
         from paring.cli.train import launch
 

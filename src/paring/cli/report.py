@@ -11,11 +11,11 @@ from paring.run.shipping.closing import compare
 from paring.run.storage.folder import RunFolder
 
 
-def report_command(folders: Sequence[Path], page: Path | None, goal: str | None, max_drop: float | None) -> None:
+def report_command(folders: Sequence[Path], out: Path | None, goal: str | None, max_drop: float | None) -> None:
     """Write one page, with its tables, that compares the runs under `folders`."""
     if max_drop is not None and not 0 <= max_drop < math.inf:
         raise ParingError(f"--max-drop {max_drop} must be a number of points, from 0")
-    page = (page or Path("report.html")).absolute()
+    page = (out or Path("report.html")).absolute()
     if page.is_dir() or not page.suffix:
         page /= "report.html"
     other_folders = [folder for folder in folders if folder.resolve() != page.parent.resolve()]

@@ -8,7 +8,7 @@ from paring.config.code_keys import names_code
 from paring.config.words import Overrides, key_of, path_override, value_of, without
 from paring.errors import ParingError
 from paring.plugins.registry import METHODS
-from paring.recipes.composition import Request, hydra_for, show_config
+from paring.recipes.composition import Request, show_config
 from paring.records.searches import NAME, read_search
 from paring.reports.redaction import REDACTED
 from paring.run.storage.records import Record
@@ -33,32 +33,29 @@ def _is_untrusted(override: str) -> bool:
     return bool(_UNTRUSTED.search(override) or (sets_score and names_code("score", value)))
 
 
-def _stored_overrides(folder: Path, typed: Overrides) -> list[str]:
-    """Return the overrides of the search in `folder`, for the keys that the user has not `typed` again.
+def _resuming(folder: Path, typed: Overrides) -> list[str]:
+    """Return the overrides that go on with the search in `folder`: its own, except for the keys that are `typed` again.
 
     Overrides that name code or held credentials are left out, since a stored file must not supply those.
     """
     if not (folder / NAME).is_file():
         raise ParingError(f"resume={folder} is not a search's folder")
-    typed_keys = set(map(key_of, typed))
     stored = Record.from_stored(read_search(folder / NAME)["record"]).overrides
-    return [word for word in map(str, stored) if key_of(word) not in typed_keys and not _is_untrusted(word)]
+    kept = (word for word in map(str, stored) if key_of(word) not in map(key_of, typed) and not _is_untrusted(word))
+    return [*kept, *without(typed, "hydra.run.dir"), path_override("hydra.run.dir", folder)]
 
 
 def search_command(args: argparse.Namespace) -> None:
     """Start or resume the search that the command line asks for, or print its config."""
-    typed = {key_of(word): value_of(word).strip("'\"") for word in args.overrides}
-    overrides = without(args.overrides, "resume")
-    if typed.get("resume", "null") != "null":
-        folder = absolute_path(typed["resume"])
-        overrides = [*_stored_overrides(folder, overrides), *without(overrides, "hydra.run.dir")]
-        overrides.append(path_override("hydra.run.dir", folder))
+    request = Request("search", args.overrides, args.config_dir, args.config_name)
     for key in ("sweeps", "steps"):
-        if key in typed:
+        if key in request.typed:
             raise ParingError(f"a search chooses its own trials, so it takes no {key}=")
-    request = Request("search", overrides, args.config_dir, args.config_name)
+    resume = request.typed.get("resume", "null").strip("'\"")
+    request.overrides = without(request.overrides, "resume")
+    if resume != "null":
+        request.overrides = _resuming(absolute_path(resume), request.overrides)
     if args.cfg:
-        with hydra_for(request) as hydra:
-            show_config(hydra, request, args.cfg, resolve=args.resolve)
+        show_config(request, args.cfg, resolve=args.resolve)
     else:
         run_search(request)

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
@@ -34,7 +33,7 @@ from paring.run.shipping.closing import close_sweep
 from paring.run.storage.folder import LOCK_SECONDS, LOG, REPORT_FILES, RunFolder, changes, locked
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import redacted_overrides
-from paring.system.files import PlainData, read_mapping, write_text
+from paring.system.files import PlainData, write_text
 from paring.system.manifest import Manifest
 
 
@@ -47,13 +46,6 @@ class Outcome:
     """The `logger` section of the job's config, or None if the job failed before it had a config."""
     error: str | None = None
     warnings: Sequence[str] = ()
-
-
-def _job_count(swept: list[Override]) -> int | None:
-    """Return how many jobs the swept overrides make, or None if a sweeper plug-in decides that."""
-    if all(override.is_choice_sweep() or override.is_range_sweep() for override in swept):
-        return math.prod(len(list(override.sweep_iterator())) for override in swept)
-    return None
 
 
 def _data_state(config: Config) -> str:
@@ -102,21 +94,19 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
             return replace(outcome, error=str(error))
         with working_on(label):
             failure = run_apart(record, folder.path, log=log)
-    summary = read_mapping(folder.summary) if failure is None and folder.summary.exists() else {}
+    summary = folder.read_summary() if failure is None else {}
     if was_finished and summary:
         say(f"{label} has finished already")
     else:
-        result = f"failed, see {log}" if failure else _result_in_words(summary)
+        result = f"failed, see {log}" if failure else "done"
+        score = summary.get("exported", {}).get("score")
+        if score is not None:
+            metric = metric_in(summary)
+            result = f"{metric.title} {metric.shown(score)}"
         say(f"{label}: {result}, in {time.monotonic() - began:.0f} s")
-    if failure is not None and folder.record_file.exists() and not folder.summary.exists():
+    if failure and folder.record_file.exists() and not folder.summary.exists():
         write_text(folder.failure, failure)
     return replace(outcome, error=failure, warnings=summary.get("warnings", []))
-
-
-def _result_in_words(summary: PlainData) -> str:
-    score = summary.get("exported", {}).get("score")
-    metric = metric_in(summary)
-    return "done" if score is None else f"{metric.title} {metric.shown(score)}"
 
 
 def _job(request: Request, sweep: Path, swept_keys: list[str], job_count: int | None, composed: DictConfig) -> Outcome:
@@ -175,17 +165,19 @@ def _require_free(sweep: Path) -> None:
     `remove_credentials` rewrites that file and adds it to the manifest, so an earlier sweep's copy counts as Paring's.
     """
     migrations.adopt_sweep(sweep)
-    manifest = Manifest(sweep)
     if not (sweep / "multirun.yaml").exists() and (sweep / "report.html").exists():
         raise ParingError(f"{sweep} has the report of other runs, which a sweep would overwrite; set hydra.sweep.dir")
-    manifest.require_free(("multirun.yaml", *REPORT_FILES), "set hydra.sweep.dir")
+    Manifest(sweep).require_free(("multirun.yaml", *REPORT_FILES), "set hydra.sweep.dir")
 
 
 def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str], resume_command: str) -> list[Outcome]:
     """Have Hydra launch every job. If the sweep stops early, the user is shown `resume_command`."""
     try:
         swept = [override for override in parsed_overrides(overrides) if override.is_sweep_override()]
-        job = partial(_job, request, sweep, [override.key_or_group for override in swept], _job_count(swept))
+        job_count = None  # unknown, if a sweeper plug-in decides it
+        if all(override.is_choice_sweep() or override.is_range_sweep() for override in swept):
+            job_count = math.prod(len(list(override.sweep_iterator())) for override in swept)
+        job = partial(_job, request, sweep, [override.key_or_group for override in swept], job_count)
         batches = hydra.multirun(request.config_name or "config", job, overrides, False)
     except (Interrupted, HydraException):
         if SIGNALS.pending or any(sweep.glob("*/run.json")):

@@ -7,7 +7,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from paring.config.schema import world_size
-from paring.config.words import key_of, value_of, without
+from paring.config.words import key_of, without
 from paring.errors import ParingError
 from paring.recipes.composition import Request, compose, folder_of, hydra_for, record_of, show_config
 from paring.recipes.resumption import resumed, supply_again
@@ -41,54 +41,50 @@ def _follow(request: Request, place: Launch) -> None:
     follow(place, record)
 
 
-def _require_effect(command: str, overrides: list[str]) -> None:
+def _require_effect(request: Request) -> None:
     """Refuse an override that this command would ignore."""
-    for override in overrides:
-        key = key_of(override)
+    for key, value in request.typed.items():
         if key.startswith("search."):
-            raise ParingError(f"{key} is for `paring search`, and would have no effect on `paring {command}`")
-        if command == "sensitivity" and key in ("resize", "shrink", "prune", "quant") and value_of(override) != "none":
+            raise ParingError(f"{key} is for `paring search`, and would have no effect on `paring {request.command}`")
+        if request.command == "sensitivity" and key in ("resize", "shrink", "prune", "quant") and value != "none":
             raise ParingError(
-                f"a scan is of the dense model, so {override} would have no effect; see sensitivity.kinds"
+                f"a scan is of the dense model, so {key}={value} would have no effect; see sensitivity.kinds"
             )
 
 
 def launch(command: str, args: argparse.Namespace) -> None:
     """Run `paring train` or `paring sensitivity`: as steps, as one rank among several, as a sweep or as one job."""
     overrides = [word for word in args.overrides if word.lstrip("+") not in ("experiment=null", "sweeps=null")]
-    _require_effect(command, overrides)
     request = Request(command, overrides, args.config_dir, args.config_name)
-    keys = set(map(key_of, overrides))
+    _require_effect(request)
+    keys = request.typed.keys()
     if "steps" in keys:
         if command != "train" or args.cfg or args.multirun or keys & {"sweeps", "resume"} or find_launch(lambda: 1):
             raise ParingError("steps= is for one run of `paring train`, with no sweep, resume=, --cfg or torchrun")
         run_steps(request)
         return
     if args.cfg:
-        with hydra_for(request) as hydra:
-            show_config(hydra, request, args.cfg, resolve=args.resolve)
+        show_config(request, args.cfg, resolve=args.resolve)
         return
     place = find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
-    if place is not None and place.rank:
+    if place and place.rank:
         _follow(request, place)
         return
     try:
-        _start(request, args, place)
+        _start(request, place, multirun=args.multirun or "sweeps" in keys)
     finally:
-        if place is not None:
+        if place:
             # This lets the other ranks exit, if the job has not called them to train.
             place.announce(None)
 
 
-def _start(request: Request, args: argparse.Namespace, place: Launch | None) -> None:
+def _start(request: Request, place: Launch | None, *, multirun: bool) -> None:
     """Compose the config, and run the job or the sweep that it describes.
 
     `place` is this process's place among the ranks of torchrun or srun, or None if it runs alone.
     """
-    typed = {key_of(override): value_of(override) for override in request.overrides}
-    resuming = typed.get("resume", "null") != "null"
+    resuming = request.typed.get("resume", "null") != "null"
     with hydra_for(request) as hydra:
-        multirun = args.multirun or "sweeps" in typed
         # On resume the stored config decides, and the overrides are only compared with it.
         to_compose = [
             word for word in request.overrides if not resuming or key_of(word).startswith(("hydra", "resume"))
@@ -96,7 +92,7 @@ def _start(request: Request, args: argparse.Namespace, place: Launch | None) -> 
         composed = compose(hydra, replace(request, overrides=to_compose), multirun=multirun)
         HydraConfig.instance().set_config(composed)
         if multirun or composed.hydra.mode == RunMode.MULTIRUN:
-            if place is not None:
+            if place:
                 raise ParingError("a sweep cannot run under torchrun or srun; send its jobs out with hydra/launcher")
             if resuming:
                 raise ParingError("resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir.")

@@ -4,11 +4,11 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import yaml
 from hydra.core.global_hydra import GlobalHydra
@@ -26,7 +26,7 @@ from paring.config.effects import idle_keys
 from paring.config.plugins import evident_task
 from paring.config.schema import Config, plain_data
 from paring.config.validation import checked_sections, import_plugins, named_paths, require_files, validate
-from paring.config.words import Overrides, TypedKeys, key_of, plugins_named, without
+from paring.config.words import Overrides, key_of, plugins_named, value_of, without
 from paring.errors import ParingError, first_line, not_among, warn
 from paring.plugins.registry import TARGETS
 from paring.plugins.task import Task
@@ -35,8 +35,11 @@ from paring.recipes.inheritance import inherit
 from paring.recipes.job_names import job_folder_name
 from paring.recipes.overrides import as_meant, require_bounded_interpolation
 from paring.run.storage.records import Record
-from paring.system.digests import Digests, file_digest
+from paring.system.digests import file_digest
 from paring.system.files import PlainData, absolute_path
+
+if TYPE_CHECKING:
+    from paring.run.given import GivenSource
 
 
 @dataclass
@@ -47,12 +50,15 @@ class Request:
     overrides: list[str]
     config_dir: str | None = None
     config_name: str | None = None
-    measured: Callable[[Config], Digests] | None = None
-    """Returns digests of the objects passed to `paring.compress`, which no key of the config names."""
-    find_task: Callable[[Config], Task] | None = None
-    """Resolves `task=auto` for the objects passed to `paring.compress`."""
-    found_tasks: dict[str, str] = field(default_factory=dict)
+    source: "GivenSource | None" = None
+    """Supplies the objects that were passed to `paring.compress`, which no key of the config names."""
+    found_tasks: dict[str, Task] = field(default_factory=dict)
     """A cache of what `task=auto` resolved to for each model and data, which the jobs of a sweep mostly share."""
+
+    @property
+    def typed(self) -> dict[str, str]:
+        """Return the last value that the overrides give each key."""
+        return {key_of(override): value_of(override) for override in self.overrides}
 
     @property
     def flags(self) -> list[str]:
@@ -198,32 +204,25 @@ def typed_keys(request: Request, overrides: Overrides) -> set[str]:
     return typed
 
 
-def _task_name(request: Request, config: Config) -> str:
-    """Return the name of the task that `auto` stands for.
-
-    If the config alone does not tell, the model and the data are inspected, and the answer is cached in the request.
-    """
-    if evident := evident_task(config):
-        return evident.name
-    key = repr([config.model, config.data, config.task, config.weights])
-    if key not in request.found_tasks:
-        from paring.tasks.choice import task_for  # which loads torch
-
-        require_files(config)
-        request.found_tasks[key] = (request.find_task or task_for)(config).name
-    return request.found_tasks[key]
-
-
 def _with_task(request: Request, values: PlainData) -> PlainData:
     """Return the composed values with `task=auto` replaced by the section of the task that it stands for.
 
-    This must come before the defaults are applied, since some of them depend on the task.
+    If the config alone does not tell the task, the model and the data are inspected, and the answer is cached in the
+    request. This must come before the defaults are applied, since some of them depend on the task.
     """
-    task = values.get("task") or "auto"
-    if (task.get("kind") if isinstance(task, dict) else task) != "auto":
+    chosen = values.get("task") or "auto"
+    if (chosen.get("kind") if isinstance(chosen, dict) else chosen) != "auto":
         return values
     config = checked_sections(with_defaults(values, ()))
-    section = defaults_of(f"task/{_task_name(request, config)}")
+    key = repr([config.model, config.data, config.task, config.weights])
+    task = evident_task(config) or request.found_tasks.get(key)
+    if task is None:
+        from paring.tasks.choice import task_for, task_for_objects  # which load torch
+
+        require_files(config)
+        task = task_for_objects(request.source.objects, config) if request.source else task_for(config)
+        request.found_tasks[key] = task
+    section = defaults_of(f"task/{task.name}")
     if config.task.metric is not None:
         section["metric"] = config.task.metric
     return values | {"task": section}
@@ -235,18 +234,19 @@ def config_for(request: Request) -> Config:
         return validate(with_defaults(plain_values(compose(hydra, request)), typed_keys(request, request.overrides)))
 
 
-def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> None:
+def show_config(request: Request, part: str, *, resolve: bool) -> None:
     """Print the `part` of the config that `--cfg` asks for.
 
     For the part "job", that is the config that would run. Saved to a file and used as the config, it gives the same
     run.
     """
-    if part != "job":
-        hydra.show_cfg(request.config_name or "config", prepared(hydra, request.overrides), part, None, resolve)
-        return
-    composed = compose(hydra, request)
-    typed = typed_keys(request, request.overrides)
-    values = plain_values(composed)
+    with hydra_for(request) as hydra:
+        if part != "job":
+            hydra.show_cfg(request.config_name or "config", prepared(hydra, request.overrides), part, None, resolve)
+            return
+        composed = compose(hydra, request)
+        typed = typed_keys(request, request.overrides)
+        values = plain_values(composed)
     typed |= inherit(values, typed, dict(composed.hydra.runtime.choices), quiet=True)
     asked_for_baseline = "baseline.epochs" in typed and values["baseline"].get("epochs") is not None
     with suppress(ParingError):  # an incomplete config is shown too, since this is how its keys are looked up
@@ -259,29 +259,6 @@ def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> 
         # Read back from a file, a number here would count as asking for a baseline, which gives the model a new head.
         values["baseline"]["epochs"] = None
     print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
-
-
-def _idle_keys(config: Config, typed: TypedKeys, *, among_others: bool) -> list[str]:
-    """Return the keys that the user has set and that have no effect, as `idle_keys` does.
-
-    Before such a key is refused, the user's own classes are built, so that a mistake in one of them is reported first.
-    """
-    try:
-        return idle_keys(config, typed, among_others=among_others)
-    except ParingError:
-        if code_keys(config):
-            from paring.run.parts import try_parts  # which loads torch
-
-            try_parts(config)
-        raise
-
-
-def _digests(request: Request, config: Config) -> Digests:
-    """Return the digests of the files and objects that the run reads."""
-    digests = {key: file_digest(path, 16) for key, path in named_paths(config).items() if path.is_file()}
-    if request.measured is not None:
-        digests |= request.measured(config)
-    return digests
 
 
 def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, among_others: bool = False) -> Record:
@@ -297,10 +274,20 @@ def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, am
     inherited = inherit(values, typed, choices, quiet=among_others)
     config = validate(with_defaults(_with_task(request, values), typed | inherited))
     among_others = among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
-    idle = _idle_keys(config, typed, among_others=among_others)
+    try:
+        idle = idle_keys(config, typed, among_others=among_others)
+    except ParingError:
+        if code_keys(config):  # a mistake in one of the user's own classes is reported first
+            from paring.run.parts import try_parts  # which loads torch
+
+            try_parts(config)
+        raise
     # The idle keys are dropped so that the job's recorded command is not refused when it is run alone.
     if request.command == "train":
         overrides = without(overrides, *idle)
-    record = Record(request.command, config, overrides, request.flags, choices, files=_digests(request, config))
+    digests = {key: file_digest(path, 16) for key, path in named_paths(config).items() if path.is_file()}
+    if request.source:
+        digests |= request.source.results(config)
+    record = Record(request.command, config, overrides, request.flags, choices, files=digests)
     record.identify()
     return record

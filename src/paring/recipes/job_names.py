@@ -27,13 +27,6 @@ def _digest(overrides: Overrides) -> str:
     return hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]
 
 
-def _readable(overrides: list[str]) -> str:
-    """Join the last part of each key with its value, the methods first. Paths are left out."""
-    overrides.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))
-    words = [re.sub(r"^[^=]*\.", "", override) for override in overrides if "/" not in override]
-    return "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
-
-
 def job_folder_name(overrides: Overrides, sweep: str | None = None) -> str:
     """Return a folder name that is the same for the same recipe, whatever the job's place in the sweep.
 
@@ -43,5 +36,9 @@ def job_folder_name(overrides: Overrides, sweep: str | None = None) -> str:
     earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))
     if earlier:
         return earlier[0].parent.name
-    readable = _readable(_of_recipe(redacted_overrides(overrides)))
+    # The readable part has the last part of each key with its value, the methods first. Paths are left out.
+    shown = _of_recipe(redacted_overrides(overrides))
+    shown.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))
+    words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]
+    readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
     return f"{readable[:_READABLE_LETTERS]}_{digest}".lstrip("_.")

@@ -42,34 +42,27 @@ def share_of_cores(launcher: Any) -> int:
     return int(os.environ.get("OMP_NUM_THREADS") or cores())
 
 
-def _supervise(child: Any, deadline: float | None) -> int | None:
-    """Wait for the job and return its exit status, or stop it at the deadline and return None."""
-    try:
-        status: int = child.wait(None if deadline is None else max(deadline - time.time(), 0))
-        if status in _STOPPED and "SUBMITIT_EXECUTOR" in os.environ:
-            # If this returned, submitit would count the job as done. So wait for the scheduler's next signal, which
-            # requeues the job or ends it.
-            time.sleep(_REQUEUE_SECONDS)
-        return status
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        child.stdin.close()  # a job that is still running saves, and stops
-        child.wait()
-
-
 def run_apart(record: Record, folder: Path, deadline: float | None = None, **order: Any) -> str | None:
     """Run a job in a process of its own. Return why it failed, or None if it succeeded.
 
     The job is stopped when `time.time()` reaches `deadline`. The keywords in `order` are passed on to `spawn`.
     """
+    under_submitit = "SUBMITIT_EXECUTOR" in os.environ
     with tempfile.TemporaryDirectory() as scratch:
         failure = Path(scratch, "failure.txt")
-        child = spawn(record, folder, fork="SUBMITIT_EXECUTOR" not in os.environ, failure=str(failure), **order)
-        status = _supervise(child, deadline)
+        child = spawn(record, folder, fork=not under_submitit, failure=str(failure), **order)
+        try:
+            status = child.wait(None if deadline is None else max(deadline - time.time(), 0))
+            if status in _STOPPED and under_submitit:
+                # If this returned, submitit would count the job as done. So wait for the scheduler's next signal, which
+                # requeues the job or ends it.
+                time.sleep(_REQUEUE_SECONDS)
+        except subprocess.TimeoutExpired:
+            return LATE
+        finally:
+            child.stdin.close()  # a job that is still running saves, and stops
+            child.wait()
         cause = read_text(failure) if failure.exists() else None
-    if status is None:
-        return LATE
     if status in _STOPPED:
         raise Interrupted(status - 128)
     if status < 0:

@@ -9,7 +9,7 @@ from paring.config.nested import KeyPath, children
 from paring.config.words import quoted
 from paring.errors import ParingError
 from paring.recipes.hydra_internals import refuse_repeated_keys
-from paring.system.files import MAX_DEPTH
+from paring.system.files import MAX_DEPTH, PlainData
 
 _TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivities", "shrink.sensitivities", "start",
               "distill.teacher", "logger.name", "logger.project", "logger.entity", "logger.group",
@@ -44,7 +44,7 @@ def as_meant(key: str, value: str) -> str:
     return value
 
 
-def require_bounded_interpolation(values: dict[str, Any]) -> None:
+def require_bounded_interpolation(values: PlainData) -> None:
     """Refuse interpolations that are circular, or that each repeat the one before and so take exponential time."""
     being_resolved: list[KeyPath] = []
 

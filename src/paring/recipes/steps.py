@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from paring.config.plugins import task_of
-from paring.config.words import Overrides, key_of, path_override, value_of, without
+from paring.config.words import Overrides, key_of, path_override, without
 from paring.errors import ParingError
 from paring.plugins.method import GROUPS
 from paring.recipes.composition import Request, compose, folder_of, hydra_for, record_of
@@ -58,13 +57,12 @@ def step_record(hydra: Hydra, request: Request, steps: Sequence[Overrides], star
     return record
 
 
-def run_steps(request: Request, source: Any = None) -> Path:
+def run_steps(request: Request) -> Path:
     """Run each step that has not finished, and return the run's folder.
 
-    The last step runs in that folder, and the earlier ones in its `steps/`. `source` is as in `run_job`.
+    The last step runs in that folder, and the earlier ones in its `steps/`.
     """
-    *_, last_typed = (override for override in request.overrides if key_of(override) == "steps")
-    steps = _steps_in(value_of(last_typed).strip())
+    steps = _steps_in(request.typed["steps"].strip())
     request = replace(request, overrides=without(request.overrides, "steps"))
     with hydra_for(request) as hydra:
         home = folder_of(compose(hydra, request))
@@ -73,16 +71,18 @@ def run_steps(request: Request, source: Any = None) -> Path:
             if task_of(step_record(hydra, request, [step], None).config).by_blocks:
                 raise ParingError("a language model's methods act in one run, so it takes no steps")
     folders = [*(home / "steps" / str(number) for number in range(1, len(steps))), home]
-    for index, folder in enumerate(folders):
+    previous = None
+    for number, folder in enumerate(folders, 1):
         with hydra_for(request) as hydra:
-            record = step_record(hydra, request, steps[: index + 1], folders[index - 1] if index else None)
-        say(f"Step {index + 1} of {len(steps)}")
+            record = step_record(hydra, request, steps[:number], previous)
+        say(f"Step {number} of {len(steps)}")
         try:
-            run_job(record, folder, in_sweep=True, source=source)
+            run_job(record, folder, in_sweep=True, source=request.source)
         except BaseException:
             again = f"repeat the command with {path_override('hydra.run.dir', home)}"
-            say(f"To go on with all steps, {CALL_AGAIN.format(str(home)) if source else again}")
+            say(f"To go on with all steps, {CALL_AGAIN.format(str(home)) if request.source else again}")
             raise
+        previous = folder
     if len(steps) > 1:
         say(f"To compare the steps: {shlex.join(['paring', 'report', str(home), '-o', 'steps.html'])}")
     return home

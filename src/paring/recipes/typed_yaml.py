@@ -21,7 +21,8 @@ def _keep_as_typed(node: yaml.Node) -> None:
             name = key.value
             is_number = value.tag == f"{_TAG}int" or (value.tag == f"{_TAG}float" and name == "root")
             if name in ("root", "weights", "cache_dir") and is_number and not re.fullmatch(r"0|[1-9]\d*", value.value):
-                value.tag, value.style = f"{_TAG}str", "'"
+                value.tag = f"{_TAG}str"
+                value.style = "'"
             _keep_as_typed(value)
     elif isinstance(node, yaml.SequenceNode):
         for child in node.value:
