@@ -8,12 +8,6 @@ from paring.records.summaries import Summary
 from paring.targets.onnx.standalone import load
 from paring.targets.onnx.usage import feed_of, notes_on_kernels
 
-
-def _usage(summary: Summary, path: Path) -> list[str]:
-    """Return the line of Python that runs the file."""
-    return [f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed_of(summary)})"]
-
-
 register(
     Target(
         "cpu",
@@ -28,7 +22,7 @@ register(
         packs_zeros=True,
         supports=("graph", "suppression", "whole model", "other sizes", "scan"),
         otherwise="transformers",
-        usage=_usage,
+        usage=lambda summary, path: [f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed_of(summary)})"],
         notes=notes_on_kernels,
     )
 )

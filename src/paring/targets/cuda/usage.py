@@ -2,30 +2,15 @@
 
 from paring.plugins.registry import was_run
 from paring.records.summaries import Summary
+from paring.reports.templating import render
 
 
 def cuda_call(summary: Summary, name: str) -> list[str]:
     """Return the lines of Python that run `model.pt2` as it is timed. They need torch alone."""
     file = summary["file"]
-    program = f"torch.export.load({name!r})"
-    lines = []
-    if not was_run(summary):
-        lines.append("from torch.export.passes import move_to_device_pass")
-        program = f"move_to_device_pass({program}, 'cuda')"
     inputs = [f"x{index or ''}" for index in range(len(file["inputs"]))]
-    call = f"model({', '.join(inputs)})"
-    lines += [f"model = torch.compile({program}.module(), dynamic=False)", "torch.set_grad_enabled(False)"]
-    if "graph_shapes" not in file:
-        return [*lines, f"y = {call}"]
-    for x, shape, dtype in zip(inputs, file["graph_shapes"], file["types"].values(), strict=True):
-        lines.append(f"{x} = torch.ones({shape}, dtype=torch.{dtype}, device='cuda')")
-    return [
-        *lines,
-        f"for _ in range(3): {call}",
-        "graph = torch.cuda.CUDAGraph()",
-        f"with torch.cuda.graph(graph): y = {call}",
-        f"graph.replay()  # for each batch, copy it into {' and '.join(inputs)}, replay, and read y",
-    ]
+    code = render(__package__, "call.py.jinja", file=file, path=repr(name), inputs=inputs, was_run=was_run(summary))
+    return code.splitlines()
 
 
 def notes_on_timing(summary: Summary) -> list[str]:

@@ -8,12 +8,6 @@ from paring.records.summaries import Summary
 from paring.targets.onnx.usage import feed_of, notes_on_kernels
 from paring.targets.openvino.standalone import load
 
-
-def _usage(summary: Summary, path: Path) -> list[str]:
-    """Return the line of Python that runs the file."""
-    return [f"openvino.compile_model({path.name!r}, 'CPU', {{'INFERENCE_PRECISION_HINT': 'f32'}})({feed_of(summary)})"]
-
-
 register(
     Target(
         "openvino",
@@ -26,7 +20,9 @@ register(
         other_files=("model.packed.onnx",),
         fuses=True,
         supports=("graph", "suppression", "whole model", "other sizes", "scan"),
-        usage=_usage,
+        usage=lambda summary, path: [
+            f"openvino.compile_model({path.name!r}, 'CPU', {{'INFERENCE_PRECISION_HINT': 'f32'}})({feed_of(summary)})"
+        ],
         notes=notes_on_kernels,
     )
 )

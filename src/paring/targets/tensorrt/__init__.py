@@ -24,9 +24,8 @@ def _shapes(summary: Summary, samples: int, choose: Callable[[int, int], int]) -
             continue
         sizes = list(shape)
         for axis, largest in file.get("axes", {}).get(name, {}).items():
-            index = int(axis) % len(shape)
-            usual = shape[index]
-            sizes[index] = choose(usual, largest or usual)
+            usual = shape[int(axis)]
+            sizes[int(axis)] = choose(usual, largest or usual)
         if sizes[0] == 1:
             sizes[0] = samples
         described.append(f"{name}:{'x'.join(map(str, sizes))}")
