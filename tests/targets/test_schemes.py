@@ -18,7 +18,7 @@ from paring.targets.onnx.onnx_file import file_to_time
 from paring.targets.onnx.packing import packed
 from paring.targets.onnx.runtime import Session, runtime_operators
 from paring.targets.patterns import broken_patterns, stored_sparsity
-from paring.targets.tensorrt.backend import broken_rules
+from paring.targets.tensorrt.backend import require_rules
 
 pytestmark = pytest.mark.filterwarnings("error::paring.ParingWarning", "ignore:prune reached only")
 X, UNSEEN = torch.randn(2, 48, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -97,7 +97,10 @@ def test_other_targets_compute_what_was_simulated(tmp_path, make, runtime):
 
 
 def test_tensorrts_rules_reject_the_file_for_a_cpu(tmp_path):
-    rules = broken_rules(onnx.load(written(quantized(Residual(), activation_bits=6), tmp_path)))
+    graph = onnx.load(written(quantized(Residual(), activation_bits=6), tmp_path)).graph
+    with pytest.raises(paring.ParingError, match="would reject") as refusal:
+        require_rules(graph)
+    rules = str(refusal.value).split("; ")
     assert len(rules) == 3 and "int8" in rules[0]
 
 

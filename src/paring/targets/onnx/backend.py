@@ -1,6 +1,5 @@
 """The backend of the targets whose file is ONNX."""
 
-import importlib
 import json
 import os
 import subprocess
@@ -25,8 +24,7 @@ from paring.targets.onnx.graph_edits import metadata_of
 from paring.targets.onnx.kernel_times import OnnxClock
 from paring.targets.onnx.onnx_file import exporter, write_onnx
 from paring.targets.onnx.packed_file import export_packed
-from paring.targets.onnx.packing import packing_overhead
-from paring.targets.onnx.runtime import Session
+from paring.targets.onnx.packing import BYTES_PER_STREAM, BYTES_PER_WEIGHT
 from paring.targets.runner import Runner
 
 
@@ -40,13 +38,7 @@ class OnnxBackend(Backend):
     def runs_in(self) -> str:
         return self.engine.runs_in
 
-    def limitation(self) -> str | None:
-        if self.is_run:
-            return None
-        return f"{self.target.title} is not run here. The file will be scored in {self.runs_in}, and not timed for it."
-
     def warm_up(self) -> None:
-        importlib.import_module("onnxscript.optimizer")
         exporter()
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
@@ -60,13 +52,10 @@ class OnnxBackend(Backend):
         return export_packed(path, example, least_saving=least_saving)
 
     def packing_overhead(self, layers: int, widths: int) -> int:
-        return packing_overhead(layers, widths)
+        return BYTES_PER_WEIGHT * layers + BYTES_PER_STREAM * widths
 
     def open_graph(self, path: Path, *, threads: int | None = None) -> Runner:
         return self.engine.open(path, threads=threads)
-
-    def open_to_time(self, path: Path, threads: int) -> Runner:
-        return self.open_graph(path, threads=threads) if self.is_run else Session(path, threads=threads)
 
     def clock(self, threads: int, cache: Path | None) -> Clock | None:
         return OnnxClock(self.target.name, threads, cache) if self.is_run else None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import GraphProto, ModelProto
+from onnx import GraphProto
 
 from paring.errors import require_choice
 from paring.plugins.registry import TARGETS
@@ -23,9 +23,7 @@ class Engine:
     library: str = "onnxruntime"
     """The package that runs the file here."""
     finish: Callable[[GraphProto], None] = lambda graph: None
-    """Makes the last edits to a graph, in place."""
-    broken_rules: Callable[[ModelProto], list[str]] = lambda model: []
-    """Gives the reasons for which the runtime would reject a model."""
+    """Makes the last edits to a graph, in place. It raises if the runtime would reject that graph."""
     packs: bool = True
     """The runtime can load the operators that expand packed weights."""
     drops_zeros: bool = True

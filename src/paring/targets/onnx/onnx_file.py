@@ -189,8 +189,6 @@ def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
     def make_file() -> UncheckedFile:
         proto, suspects = _convert(stored, source)
         _finish(proto.graph, runtime)
-        if broken := engine.broken_rules(proto):
-            raise ParingError(f"the target would reject this file: {'; '.join(broken)}")
         _name_axes(proto.graph, source)
         onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
         return _opened(proto, source.inputs, engine, suspects)

@@ -23,8 +23,8 @@ Array = NDArray[Any]
 _WHOLE_BYTE_TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 # ONNX's four-bit types, each with the NumPy type that holds its values here.
 _FOUR_BIT_TYPES: dict[int, Any] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
-_LEAST_SAVING = 128  # the bytes that packing a weight must save, which is more than its own nodes take
-_BYTES_PER_STREAM = 1000  # the most bytes that the nodes which expand one stream take
+BYTES_PER_WEIGHT = 128  # the most bytes that a packed weight's own nodes take, which packing it must therefore save
+BYTES_PER_STREAM = 1000  # the most bytes that the nodes which expand one stream take
 # The most values in a stream of several tensors. A larger tensor is a stream of its own, which need not be sliced.
 _STREAM_LENGTH = 1 << 16
 
@@ -65,7 +65,7 @@ def _kind_of(array: Array, stored_bytes: int, drops_zeros: bool) -> _Kind | None
     dense_bits = array.size * bits
     sparse_bits = array.size + int(_differs(array, background).sum()) * bits  # the mask, and the kept values
     sparse = drops_zeros and sparse_bits < dense_bits
-    if stored_bytes - (sparse_bits if sparse else dense_bits) / 8 <= _LEAST_SAVING:
+    if stored_bytes - (sparse_bits if sparse else dense_bits) / 8 <= BYTES_PER_WEIGHT:
         return None
     return _Kind(array.dtype, bits, sparse, background if sparse else 0, lowest)
 
@@ -239,8 +239,3 @@ def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
             expansion.add_stream(stream, kind, types)
     set_nodes(graph, [*expansion.nodes, *graph.node])
     return model
-
-
-def packing_overhead(weights: int, widths: int) -> int:
-    """Return the most bytes that the expanding nodes take, for this many weights in this many different bit widths."""
-    return _LEAST_SAVING * weights + _BYTES_PER_STREAM * widths

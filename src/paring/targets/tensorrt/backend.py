@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import GraphProto, TensorProto
 from onnx.numpy_helper import to_array
 
+from paring.errors import ParingError
 from paring.targets.onnx.backend import OnnxBackend
 from paring.targets.onnx.engines import Engine
 from paring.targets.onnx.graph_edits import QUANTIZERS, attributes_of, initializers_of, nodes_of
 from paring.targets.onnx.runtime import Session
+from paring.targets.runner import Runner
 
 
 def _violations(graph: GraphProto) -> Iterator[str]:
@@ -39,10 +42,17 @@ def _violations(graph: GraphProto) -> Iterator[str]:
                 yield "a weight's scales must run along its output channels"
 
 
-def broken_rules(model: ModelProto) -> list[str]:
-    """Return each of TensorRT's rules that the model breaks, once."""
-    return list(dict.fromkeys(_violations(model.graph)))
+def require_rules(graph: GraphProto) -> None:
+    """Refuse a graph that breaks any of TensorRT's rules, and name each of those once."""
+    if broken := dict.fromkeys(_violations(graph)):
+        raise ParingError(f"the target would reject this file: {'; '.join(broken)}")
 
 
 class TensorRtBackend(OnnxBackend):
-    engine = Engine(partial(Session, fused=False), "ONNX Runtime", broken_rules=broken_rules, packs=False)
+    engine = Engine(partial(Session, fused=False), "ONNX Runtime", finish=require_rules, packs=False)
+
+    def limitation(self) -> str:
+        return "TensorRT is not run here. The file will be scored in ONNX Runtime, and not timed for it."
+
+    def open_to_time(self, path: Path, threads: int) -> Runner:
+        return Session(path, threads=threads)
