@@ -11,7 +11,6 @@ A small matrix that needs more than 4 bits also goes the second way. `MatMulNBit
 and would save too little memory to make up for it.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from paring.targets.onnx.graph_edits import (
     initializers_of,
     nodes_of,
     output_names_of,
+    readers_in,
     set_nodes,
 )
 
@@ -92,13 +92,13 @@ def _drop_idle_guards(graph: GraphProto) -> None:
     needed where no integers could reach that layer anyway.
     """
     constants = constants_of(graph)
-    floats = {value.name for value in graph.input} | {node.output[0] for node in nodes_of(graph, *_ARITHMETIC)}
-    floats -= {node.input[0] for node in nodes_of(graph, "QuantizeLinear")}
+    floats = {value.name for value in graph.input} | nodes_of(graph, *_ARITHMETIC).keys()
+    floats -= {node.input[0] for node in nodes_of(graph, "QuantizeLinear").values()}
     idle = []
-    for node in nodes_of(graph, "Max"):
-        bound = constants.get(node.input[1]) if len(node.input) == 2 else None
+    for result, node in nodes_of(graph, "Max").items():
+        bound = constants.get(node.input[1])  # the exporters give each Max two inputs
         is_guard = bound is not None and to_array(bound).tolist() == LOWEST_FLOAT
-        if is_guard and node.input[0] in floats and node.output[0] not in output_names_of(graph):
+        if is_guard and node.input[0] in floats and result not in output_names_of(graph):
             idle.append(node)
     bypass(graph, idle)
 
@@ -116,11 +116,8 @@ def speed_up_float_layers(graph: GraphProto) -> None:
     """Rewrite each integer weight that only float layers use, so that it is not dequantized on every call."""
     _drop_idle_guards(graph)
     constants = initializers_of(graph)
-    dequantized = {node.output[0] for node in nodes_of(graph, "DequantizeLinear")}
-    users = defaultdict(list)
-    for node in graph.node:
-        for name in node.input:
-            users[name].append(node)
+    dequantized = nodes_of(graph, "DequantizeLinear")
+    users = readers_in(graph)
 
     def takes_floats(user: NodeProto) -> bool:
         """Return whether this node, which reads a dequantized weight, computes in float."""

@@ -3,9 +3,17 @@
 from collections.abc import Callable, Collection
 
 import numpy as np
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto
 
-from paring.targets.onnx.graph_edits import QUANTIZERS, Additions, attributes_of, initializers_of, nodes_of, set_nodes
+from paring.targets.onnx.graph_edits import (
+    QUANTIZERS,
+    Additions,
+    NamedNodes,
+    attributes_of,
+    initializers_of,
+    nodes_of,
+    set_nodes,
+)
 
 LOWEST_FLOAT = float(np.finfo(np.float32).min)
 """A Max with this changes no value, but keeps a runtime from fusing the operators on either side of it."""
@@ -13,13 +21,17 @@ LOWEST_FLOAT = float(np.finfo(np.float32).min)
 
 def _quantized_activations(graph: GraphProto) -> set[str]:
     constants = initializers_of(graph)
-    return {node.output[0] for node in nodes_of(graph, "DequantizeLinear") if node.input[0] not in constants}
+    return {name for name, node in nodes_of(graph, "DequantizeLinear").items() if node.input[0] not in constants}
 
 
-def fusable_operators(graph: GraphProto) -> list[NodeProto]:
+def fusable_operators(graph: GraphProto) -> NamedNodes:
     """Return the nodes that take a quantized activation, and so may run on integers."""
     quantized = _quantized_activations(graph)
-    return [node for node in graph.node if node.op_type not in QUANTIZERS and quantized.intersection(node.input)]
+    return {
+        node.output[0]: node
+        for node in graph.node
+        if node.op_type not in QUANTIZERS and quantized.intersection(node.input)
+    }
 
 
 def known_to_be_wrong(graph: GraphProto) -> list[str]:
@@ -28,8 +40,8 @@ def known_to_be_wrong(graph: GraphProto) -> list[str]:
     These are the average pools whose last window may overhang the input. The integer kernel miscounts that window.
     """
     return [
-        node.output[0]
-        for node in fusable_operators(graph)
+        name
+        for name, node in fusable_operators(graph).items()
         if node.op_type == "AveragePool" and attributes_of(node).get("ceil_mode")
     ]
 

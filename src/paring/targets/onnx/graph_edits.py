@@ -1,8 +1,9 @@
 """Reading and editing an ONNX graph."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from onnx.numpy_helper import from_array, to_array
 
 from paring.system.files import PlainData
 
+NamedNodes = dict[str, NodeProto]
+"""Nodes, each by the name of its first output."""
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _SMALL_CONSTANT = 1024  # equal constants with fewer values than this are stored once
 
@@ -24,14 +27,9 @@ class Additions:
 
     def __init__(self, graph: GraphProto, prefix: str) -> None:
         self.graph = graph
-        self.prefix = prefix
-        self.count = 0
+        self.names = (f"{prefix}{number}" for number in count(1))
         self.nodes: list[NodeProto] = []
-        self.known: dict[object, str] = {}
-
-    def _name(self) -> str:
-        self.count += 1
-        return f"{self.prefix}{self.count}"
+        self.known: dict[object, str] = {}  # the names of the values that can be used again, by what they hold
 
     def constant(self, values: Any, dtype: Any = None, name: str | None = None) -> str:
         """Add an initializer to the graph, and return its name."""
@@ -39,24 +37,33 @@ class Additions:
         may_be_shared = array.size < _SMALL_CONSTANT and not name
         key = (array.dtype, array.shape, array.tobytes()) if may_be_shared else object()  # which equals no other key
         if key not in self.known:
-            self.known[key] = name or self._name()
+            self.known[key] = name or next(self.names)
             self.graph.initializer.append(from_array(array, self.known[key]))
         return self.known[key]
 
     def node(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
         """Add a node to `nodes`, and return the name of its output."""
-        output = output or self._name()
+        output = output or next(self.names)
         self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
 
-def attributes_of(node: NodeProto) -> dict[str, Any]:
+def attributes_of(node: NodeProto) -> PlainData:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def nodes_of(graph: GraphProto, *operators: str) -> list[NodeProto]:
+def nodes_of(graph: GraphProto, *operators: str) -> NamedNodes:
     """Return the nodes that apply one of these operators."""
-    return [node for node in graph.node if node.op_type in operators]
+    return {node.output[0]: node for node in graph.node if node.op_type in operators}
+
+
+def readers_in(graph: GraphProto) -> dict[str, list[NodeProto]]:
+    """Return the nodes that read each value. A node is listed once for each of its inputs that is this value."""
+    readers = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            readers[name].append(node)
+    return readers
 
 
 def initializers_of(graph: GraphProto) -> dict[str, TensorProto]:
@@ -65,7 +72,7 @@ def initializers_of(graph: GraphProto) -> dict[str, TensorProto]:
 
 def constants_of(graph: GraphProto) -> dict[str, TensorProto]:
     """Return the initializers and the values of the Constant nodes, by name."""
-    return initializers_of(graph) | {node.output[0]: node.attribute[0].t for node in nodes_of(graph, "Constant")}
+    return initializers_of(graph) | {name: node.attribute[0].t for name, node in nodes_of(graph, "Constant").items()}
 
 
 def output_names_of(graph: GraphProto) -> set[str]:
@@ -89,7 +96,7 @@ def metadata_of(model: ModelProto) -> PlainData:
 def drop_unused_initializers(graph: GraphProto) -> None:
     if has_subgraphs(graph):
         return
-    used = {name for node in graph.node for name in node.input} | output_names_of(graph)
+    used = readers_in(graph).keys() | output_names_of(graph)
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in used:
             del graph.initializer[index]
@@ -97,9 +104,8 @@ def drop_unused_initializers(graph: GraphProto) -> None:
 
 def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
     """Replace the graph's nodes, and drop the constants that none of them uses."""
-    fresh = GraphProto(node=nodes)  # a copy, since `nodes` may be the graph's own, which are deleted next
-    del graph.node[:]
-    graph.node.extend(fresh.node)
+    del graph.node[:]  # those that are also in `nodes` live on there
+    graph.node.extend(nodes)
     drop_unused_initializers(graph)
 
 
@@ -126,18 +132,18 @@ def _swapped(tensor: TensorProto, name: str) -> TensorProto:
 def store_as_transposed_convs_read(graph: GraphProto) -> None:
     """Store each ConvTranspose's weight in the layout that the operator reads, and remove the Transpose before it."""
     constants = initializers_of(graph)
-    transposes = {node.output[0]: node for node in nodes_of(graph, "Transpose")}
-    dequantizers = {node.output[0]: node for node in nodes_of(graph, "DequantizeLinear")}
-    uses = Counter(name for node in graph.node for name in node.input)
+    transposes = nodes_of(graph, "Transpose")
+    dequantizers = nodes_of(graph, "DequantizeLinear")
+    readers = readers_in(graph)
     removed = []
-    for conv in nodes_of(graph, "ConvTranspose"):
+    for conv in nodes_of(graph, "ConvTranspose").values():
         transpose = transposes.pop(conv.input[1], None)  # popped, so that a weight used twice is swapped only once
         if transpose is None:
             continue
         weight = transpose.input[0]
         dequantizer = dequantizers.get(weight)
         stored, *grid = dequantizer.input if dequantizer else [weight]
-        if not {stored, *grid} <= constants.keys() or uses[weight] > 1 or uses[stored] > 1:
+        if not {stored, *grid} <= constants.keys() or len(readers[weight]) > 1 or len(readers[stored]) > 1:
             continue
         removed.append(transpose)
         constants[stored].CopyFrom(_swapped(constants[stored], stored))

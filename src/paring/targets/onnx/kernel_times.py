@@ -79,7 +79,7 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
             result = rounded(new.node("GlobalAveragePool", after_conv(rounded(result))))
         else:
             result = new.node("Gemm", source, weight, transB=1)
-        graph.output.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, None))
+        graph.output.add(name=result)
     input_type = TensorProto.UINT8 if integer else TensorProto.FLOAT
     graph.input.append(helper.make_tensor_value_info("x", input_type, kernel.shape))
     graph.node.extend(new.nodes)

@@ -138,11 +138,11 @@ def _opened(proto: ModelProto, inputs: list[str], engine: Engine, suspects: list
         return _opened(changed, inputs, engine, suspects)
 
     def mended(agrees: FileTest) -> UncheckedFile | None:
-        operator_types = {node.output[0]: node.op_type for node in fusable_operators(proto.graph)}
-        wrong = fewest_needed(list(operator_types), lambda outputs: agrees(with_float(outputs).file))
+        operators = fusable_operators(proto.graph)
+        wrong = fewest_needed(list(operators), lambda outputs: agrees(with_float(outputs).file))
         if not wrong:
             return None
-        names = name_some(sorted({operator_types[output] for output in wrong}))
+        names = name_some(sorted({operators[output].op_type for output in wrong}))
         warn(
             f"{len(wrong)} operators ({names}) stay float, since {engine.runs_in} gets them wrong on integers",
             stacklevel=2,

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 from onnx.numpy_helper import to_array
 
 from paring.targets.onnx.graph_edits import Additions, set_nodes
 
 Array = NDArray[Any]
+Weights = dict[str, Array]
+"""Some of a file's weights, by their names in its graph."""
 _WHOLE_BYTE_TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 # ONNX's four-bit types, each with the NumPy type that holds its values here.
 _FOUR_BIT_TYPES: dict[int, Any] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
@@ -44,8 +46,7 @@ class _Kind(NamedTuple):
 
 def _differs(array: Array, background: int) -> Array:
     """Return where the values differ from `background`. Floats are compared by their bits, so that -0.0 is kept."""
-    kept: Array = (array.view(np.int32) if array.dtype == np.float32 else array) != background
-    return kept
+    return (array.view(np.int32) if array.dtype == np.float32 else array) != background  # type: ignore[no-any-return]
 
 
 def _kind_of(array: Array, stored_bytes: int, drops_zeros: bool) -> _Kind | None:
@@ -83,10 +84,6 @@ class _Expansion(Additions):
     `width` bits, by looking it up in a table of 256 rows.
     """
 
-    def __init__(self, graph: GraphProto) -> None:
-        super().__init__(graph, "p")
-        self.tables: dict[object, str] = {}
-
     def _int32(self, values: Any) -> str:
         return self.constant(values, np.int32)
 
@@ -111,25 +108,25 @@ class _Expansion(Additions):
 
         Div and Mod build the table, because OpenVINO misreads BitShift.
         """
-        if width not in self.tables:
+        if width not in self.known:
             rank = 4 - width.bit_length()  # a byte has 2**rank fields, which lie along `rank` axes of size 2
             every_byte = self.node("Range", self._int32(0), self._int32(256), self._int32(1))
             every_byte = self.node("Reshape", every_byte, self._int64(256, *[1] * rank))
             places = self._int32((2 ** np.arange(0, 8, width)).reshape([2] * rank))
-            self.tables[width] = self.node("Mod", self.node("Div", every_byte, places), self._int32(2**width))
-        return self.tables[width]
+            self.known[width] = self.node("Mod", self.node("Div", every_byte, places), self._int32(2**width))
+        return self.known[width]
 
     def _table(self, width: int, dtype: Any, factor: int = 1, offset: int = 0) -> str:
         """Return the table of each byte's fields, times `factor` and plus `offset`, as `dtype`."""
         key = width, dtype, factor, offset
-        if key not in self.tables:
+        if key not in self.known:
             table = self._fields(width)
             if factor > 1:
                 table = self.node("Mul", table, self._int32(factor))
             if offset:
                 table = self.node("Add", table, self._int32(offset))
-            self.tables[key] = self._cast(table, dtype)
-        return self.tables[key]
+            self.known[key] = self._cast(table, dtype)
+        return self.known[key]
 
     def _dense(self, values: Array, kind: _Kind) -> str:
         """Store every value in `kind.bits` bits, and return a tensor whose first entries are `values`.
@@ -186,7 +183,7 @@ class _Expansion(Additions):
             return self.node("Where", present, spread, self.constant(kind.background, kind.dtype))
         return self.node("Mul", spread, present)
 
-    def add_stream(self, weights: dict[str, Array], kind: _Kind, types: dict[str, int]) -> None:
+    def add_stream(self, weights: Weights, kind: _Kind, types: dict[str, int]) -> None:
         """Store the weights as one stream, and add the nodes that give each back under its name and of its type."""
         values = np.concatenate([weight.ravel() for weight in weights.values()])
         whole = self._sparse(values, kind) if kind.sparse else self._dense(values, kind)
@@ -205,9 +202,9 @@ class _Expansion(Additions):
             start = end
 
 
-def _in_streams(weights: dict[str, Array]) -> Iterator[dict[str, Array]]:
+def _in_streams(weights: Weights) -> Iterator[Weights]:
     """Yield the weights in order, as many at a time as fit one stream."""
-    stream: dict[str, Array] = {}
+    stream: Weights = {}
     size = 0
     for name, weight in weights.items():
         if stream and size + weight.size > _STREAM_LENGTH:
@@ -223,7 +220,7 @@ def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
     """Return a copy of the model in which each weight is packed, if that makes the weight smaller."""
     model = deepcopy(model)
     graph = model.graph
-    by_kind = defaultdict[_Kind, dict[str, Array]](dict)
+    by_kind = defaultdict[_Kind, Weights](dict)
     types = {}
     for index, tensor in reversed(list(enumerate(graph.initializer))):
         if tensor.data_type in (*_WHOLE_BYTE_TYPES, *_FOUR_BIT_TYPES) and len(tensor.dims) > 1 and all(tensor.dims):
@@ -233,7 +230,7 @@ def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
                 types[tensor.name] = tensor.data_type
                 by_kind[kind][tensor.name] = array
                 del graph.initializer[index]
-    expansion = _Expansion(graph)
+    expansion = _Expansion(graph, "p")
     for kind, weights in by_kind.items():
         for stream in _in_streams(weights):
             expansion.add_stream(stream, kind, types)

@@ -88,8 +88,8 @@ def tidy(graph: GraphProto) -> None:
     """Drop the stack traces, which hold local paths, and whatever else only takes space. Shorten the names."""
     # The TorchScript exporter stores equal tensors once, with an Identity for each further name.
     constants = initializers_of(graph)
-    bypass(graph, [node for node in nodes_of(graph, "Identity") if node.input[0] in constants])
-    for node in nodes_of(graph, "DequantizeLinear"):
+    bypass(graph, [node for node in nodes_of(graph, "Identity").values() if node.input[0] in constants])
+    for node in nodes_of(graph, "DequantizeLinear").values():
         if re.search(r"(stored|thirds\.\d)\.bias$", node.input[0]):
             del node.input[2:]  # a bias's zero point is zero, which is the default
     drop_unused_initializers(graph)

@@ -1,8 +1,5 @@
 """Reading the zeros of pruned weights back from an ONNX file."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from onnx import GraphProto
 from onnx.numpy_helper import to_array
@@ -10,10 +7,8 @@ from onnx.reference import ReferenceEvaluator
 
 from paring.graph.trees import NamedTensors
 from paring.targets.onnx.float_layers import PREFIX
-from paring.targets.onnx.graph_edits import attributes_of
 
-# The operators with which `float_layers` gives each weight its group's zero point, and their NumPy equivalents.
-_SPREADING: dict[str, Any] = {"Range": np.arange, "Div": np.floor_divide, "Gather": np.take}
+_SPREADING = ("Range", "Div", "Gather")  # with these, `float_layers` gives each weight its group's zero point
 
 
 def nonzeros_in(graph: GraphProto) -> NamedTensors:
@@ -30,15 +25,15 @@ def nonzeros_in(graph: GraphProto) -> NamedTensors:
             continue
         source = node.input[0]
         result = node.output[0]
-        operands = [arrays[name] for name in node.input]
+        operands = {name: arrays[name] for name in node.input}
         if node.op_type == "DequantizeLinear" and source in nonzeros:
-            (weight,) = ReferenceEvaluator(node).run(None, {name: arrays[name] for name in node.input})
+            (weight,) = ReferenceEvaluator(node).run(None, operands)
             nonzeros[source] = weight != 0
         elif node.op_type == "Cast":
-            arrays[result] = operands[0]
+            arrays[result] = arrays[source]
             cast_from[result] = source
         elif node.op_type == "Sub" and cast_from.get(source) in nonzeros:
-            nonzeros[cast_from[source]] = np.not_equal(*operands)  # the levels and the zero points
+            nonzeros[cast_from[source]] = arrays[source] != arrays[node.input[1]]  # the levels and the zero points
         elif node.op_type in _SPREADING and result.startswith(PREFIX):
-            arrays[result] = _SPREADING[node.op_type](*operands, **attributes_of(node))
+            (arrays[result],) = ReferenceEvaluator(node).run(None, operands)
     return {name: torch.tensor(nonzero) for name, nonzero in nonzeros.items()}

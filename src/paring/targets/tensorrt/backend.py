@@ -18,8 +18,8 @@ from paring.targets.runner import Runner
 def _violations(graph: GraphProto) -> Iterator[str]:
     """Yield a rule each time that a node breaks it."""
     constants = initializers_of(graph)
-    integer_activations = {node.output[0] for node in nodes_of(graph, "QuantizeLinear")}
-    transposed_weights = {node.input[1] for node in nodes_of(graph, "ConvTranspose")}
+    integer_activations = set(nodes_of(graph, "QuantizeLinear"))
+    transposed_weights = {node.input[1] for node in nodes_of(graph, "ConvTranspose").values()}
     for node in graph.node:
         if node.op_type not in QUANTIZERS:
             if integer_activations.intersection(node.input):
