@@ -11,6 +11,7 @@ from paring.calibration.blockwise.outcomes import BlockOutcomes
 from paring.config.schema import PluginConfig
 from paring.graph.axes import DynamicAxes
 from paring.graph.inputs import Inputs
+from paring.system.files import PlainData
 from paring.system.progress import OccasionalLines, Progress
 
 Sizes = dict[str, int]
@@ -38,19 +39,19 @@ class LanguageParts:
 class ExportOptions:
     """How a graph's file is to be written and checked."""
 
-    metadata: Mapping[str, Any] = field(default_factory=dict)
+    metadata: PlainData = field(default_factory=dict)
     dynamic_axes: DynamicAxes | None = None
     """The axes to make dynamic, for each input. A key is the input's name, or its position written as text."""
     input_names: Sequence[str] | None = None
-    largest: Mapping[str, int] = field(default_factory=dict)
+    largest: Sizes = field(default_factory=dict)
     """The largest size that the file must take along each named axis, where that is known."""
     samples: Sequence[Inputs] = ()
     """Real batches on which the file must agree with the model."""
-    suppression: Mapping[str, Any] | None = None
+    suppression: PlainData | None = None
     """For a detector, the settings of the non-maximum suppression that its file ends in."""
     weight_storage: str = "portable"
     batch_size: int = 1
-    usual: Mapping[str, int] = field(default_factory=dict)
+    usual: Sizes = field(default_factory=dict)
     """The usual size of each named axis. A target that chooses kernels times them at these sizes and `batch_size`."""
     progress: Progress = field(default_factory=OccasionalLines)
     around: Callable[[nn.Module], nn.Module] = lambda model: model

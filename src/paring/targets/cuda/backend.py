@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from paring.targets.cuda import device as gpu
 from paring.targets.cuda.choice import Times, fastest, kernel_times, sparsity_speedup
 from paring.targets.cuda.deployable import Deployment
 from paring.targets.cuda.kernels import Kernel
-from paring.targets.cuda.runner import METADATA, Program, metadata_in
+from paring.targets.cuda.runner import Program
 from paring.targets.gate import Gate, UncheckedFile
 from paring.targets.graphs import Graph
 from paring.targets.programs import (
@@ -42,6 +43,8 @@ from paring.targets.programs import (
 )
 from paring.targets.timing import Timing
 
+_METADATA = "paring.json"
+
 
 class _HalfEntry(Entry):
     """Wraps a bfloat16 model so that it takes and gives float32, as the other targets' files do.
@@ -50,12 +53,12 @@ class _HalfEntry(Entry):
     """
 
     def forward(self, *inputs: Tensor) -> Any:
-        halved = map_floats(lambda x: x.bfloat16(), inputs)
+        halved = map_floats(Tensor.bfloat16, inputs)
         outputs = in_float32(super().forward(*halved))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _serialised(program: torch.export.ExportedProgram, metadata: Mapping[str, Any]) -> bytes:
+def _serialised(program: torch.export.ExportedProgram, metadata: PlainData) -> bytes:
     """Return the file's bytes.
 
     They leave out the example, which is the user's data, and the stack traces, which hold local paths.
@@ -67,7 +70,7 @@ def _serialised(program: torch.export.ExportedProgram, metadata: Mapping[str, An
                 node.meta.pop("stack_trace", None)
     stream = io.BytesIO()
     with silenced():
-        torch.export.save(program, stream, extra_files={METADATA: json.dumps(metadata)})
+        torch.export.save(program, stream, extra_files={_METADATA: json.dumps(metadata)})
     return stream.getvalue()
 
 
@@ -85,7 +88,7 @@ class CudaBackend(Backend):
 
     @property
     def runs_in(self) -> str:
-        return "plain operators on a CPU" if gpu.usable_gpu(self.format) is None else self.target.title
+        return "plain operators on a CPU" if gpu.why_no_gpu(self.format) else self.target.title
 
     def limitation(self) -> str | None:
         if self.is_run:
@@ -97,11 +100,9 @@ class CudaBackend(Backend):
         )
 
     def machine(self) -> str | None:
-        return gpu.name_of(gpu.usable_gpu(self.format))
+        return torch.cuda.get_device_name() if self.is_run else None
 
-    def _unchecked_file(
-        self, source: Source, deployment: Deployment, extra_metadata: Mapping[str, Any]
-    ) -> UncheckedFile:
+    def _unchecked_file(self, source: Source, deployment: Deployment, extra_metadata: PlainData) -> UncheckedFile:
         """Capture the deployment's model with its chosen kernels, and return the file for the gate to check."""
         axes = source.axes
         kernels = deployment.kernels
@@ -129,7 +130,9 @@ class CudaBackend(Backend):
         }
         suspects = sizes_beyond_guards(program, axes)
         content = _serialised(program, metadata)
-        return UncheckedFile(content, Program(content, format=self.format), deployment.nonzeros, suspects)
+        return UncheckedFile(
+            content, Program(io.BytesIO(content), metadata, self.format), deployment.nonzeros, suspects
+        )
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
         """Choose the kernels, and write the file once it has passed the gate."""
@@ -138,18 +141,15 @@ class CudaBackend(Backend):
         number_format = format_of(uncompiled(graph.model))
         if number_format not in ("int", self.format):  # the model's own format decides what the GPU must support
             return CudaBackend(self.target, number_format).write_graph(graph, path)
-        usable_gpu = gpu.usable_gpu(self.format)
-        device = usable_gpu or torch.device("cpu")
+        device = gpu.device_for(self.format)
         timed_sizes = {BATCH: options.batch_size, **options.usual}
         with kept_generators():
             source = Source(graph)
             source.axes.example = on_device(source.axes.example, device)
             two_samples = source.two_samples()
-            batch = two_samples if usable_gpu is None else source.axes.resized(timed_sizes)
+            batch = source.axes.resized(timed_sizes) if self.is_run else two_samples
             deployment = Deployment(source.model.to(device), two_samples, batch, device)
-            times = {}
-            if usable_gpu is not None:
-                times = kernel_times(deployment.products, deployment.rows, options.progress)
+            times = kernel_times(deployment.products, deployment.rows, options.progress) if self.is_run else {}
             for name, product in deployment.products.items():
                 deployment.use(name, fastest(times[name]) if times else product.dense_kernel())
             options.progress("Writing and checking the file", 0, 1)
@@ -165,10 +165,15 @@ class CudaBackend(Backend):
         return Written(figures, rows, shapes if checked.file.fits_cuda_graph else None)
 
     def metadata(self, path: Path) -> PlainData:
-        return metadata_in(path)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                (name,) = (name for name in archive.namelist() if name.endswith(f"/extra/{_METADATA}"))
+                return dict(json.loads(archive.read(name)))
+        except (OSError, ValueError, zipfile.BadZipFile) as error:
+            raise ParingError(f"{path} is no model.pt2 that Paring wrote, or is damaged") from error
 
     def open_graph(self, path: Path, *, threads: int | None = None) -> Program:
-        return Program(path, format=self.format)
+        return Program(path, self.metadata(path), self.format)
 
     def time(
         self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None

@@ -1,7 +1,6 @@
 """A bfloat16 copy of a compressed model in which each matrix product calls a kernel of its own."""
 
 from collections.abc import Collection
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from paring.layers.grids import is_product
 from paring.layers.masks import Layers
 from paring.layers.plain import folded_copy
 from paring.layers.recipe import child_path
+from paring.layers.watching import hooked
 from paring.targets.cuda.kernels import BF16, Grid, Kernel, KernelLinear, Product
 from paring.targets.cuda.runner import plain_operators
 
@@ -106,8 +106,9 @@ def _use_fused_attention(model: nn.Module) -> None:
 def _close_slots(layer: Any) -> None:
     """Turn a compressed layer back into its original class, in place. It loses its slots, its weight and its bias."""
     weight_hook = source_of(layer)
-    for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is weight_hook]:
-        del layer._forward_pre_hooks[key]
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if hook is weight_hook:
+            del layer._forward_pre_hooks[key]
     layer.__class__ = next(
         kind for kind in type(layer).__mro__ if issubclass(kind, _LAYERS) and not issubclass(kind, CompressedLayer)
     )
@@ -200,12 +201,11 @@ class Deployment:
         """Return the most rows that each product multiplies for `batch`. One that never runs has no entry."""
         rows: dict[str, int] = {}
 
-        def count(path: str, _: nn.Module, args: Any) -> None:
+        def count(path: str, _: nn.Module, args: Any, output: Tensor) -> None:
             rows[path] = max(rows.get(path, 0), args[0].shape[:-1].numel())
 
-        with ExitStack() as hooks, plain_operators():
-            for path in self.products:
-                hooks.enter_context(self.model.get_submodule(path).register_forward_pre_hook(partial(count, path)))
+        hooks = {self.model.get_submodule(path): partial(count, path) for path in self.products}
+        with hooked(hooks), plain_operators():  # type: ignore[no-untyped-call]
             call(self.model, _halved(self.model, batch))
         return rows
 

@@ -22,12 +22,9 @@ def why_no_gpu(format: str) -> str | None:
     return None
 
 
-def usable_gpu(format: str) -> torch.device | None:
-    return None if why_no_gpu(format) else torch.device("cuda", torch.cuda.current_device())
-
-
-def name_of(device: torch.device | None) -> str | None:
-    return None if device is None else torch.cuda.get_device_name(device)
+def device_for(format: str) -> torch.device:
+    """Return the GPU if it has kernels for the number format, and else the CPU."""
+    return torch.device("cpu") if why_no_gpu(format) else torch.device("cuda", torch.cuda.current_device())
 
 
 def compiled(module: Callable[..., Any]) -> Callable[..., Any]:

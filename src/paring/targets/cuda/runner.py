@@ -1,12 +1,9 @@
 """Running `model.pt2`: with its own kernels on a GPU, or through plain operators on a CPU."""
 
-import io
-import json
-import zipfile
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -21,7 +18,6 @@ from paring.targets.cuda import device as gpu
 from paring.targets.programs import silenced
 from paring.targets.runner import Feed, LayerCounts, Runner
 
-METADATA = "paring.json"
 _aten = torch.ops.aten
 _SUMMED_IN_FLOAT32 = {
     _aten.mm,
@@ -40,20 +36,17 @@ def _scaled_product(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, bias
 
 
 class plain_operators(TorchDispatchMode):
-    """On a CPU, computes products as tensor cores do: on the stored numbers, with the sums in float32.
+    """Stands in for a GPU, and computes products as tensor cores do: on the stored numbers, with the sums in float32.
 
     The CPU's own kernels for these types are slow loops on most processors.
     """
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = func.overloadpacket
         kwargs = kwargs or {}
-        if kind is _aten._int_mm and args[0].is_cpu:
+        if kind is _aten._int_mm:
             return (args[0].float() @ args[1].float()).int()
-        if kind is _aten._scaled_mm and args[0].is_cpu:
+        if kind is _aten._scaled_mm:
             return _scaled_product(*args[:5])
         if kind in _SUMMED_IN_FLOAT32 and args[0].is_cpu and args[0].dtype == torch.bfloat16:
             args, kwargs = tree_map_only(
@@ -62,16 +55,6 @@ class plain_operators(TorchDispatchMode):
             result = func(*args, **kwargs)
             return result.bfloat16() if isinstance(result, Tensor) else (result[0].bfloat16(), *result[1:])
         return func(*args, **kwargs)
-
-
-def metadata_in(file: Path | bytes) -> PlainData:
-    """Return the metadata in a `model.pt2`, which is given as a path or as its content."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(file) if isinstance(file, bytes) else file) as archive:
-            (name,) = (name for name in archive.namelist() if name.endswith(f"/extra/{METADATA}"))
-            return dict(json.loads(archive.read(name)))
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
-        raise ParingError(f"{file!s:.200} is no model.pt2 that Paring wrote, or is damaged") from error
 
 
 def fits_cuda_graph(program: torch.export.ExportedProgram) -> bool:
@@ -89,20 +72,19 @@ class Program(Runner):
     It starts uncompiled, which is how it is checked and scored: each new shape of input would cost a compilation.
     """
 
-    def __init__(self, file: Path | bytes, *, format: str = "int") -> None:
-        self.metadata = metadata = metadata_in(file)
+    def __init__(self, file: Path | BinaryIO, metadata: PlainData, format: str) -> None:
+        self.metadata = metadata
         if format == "int":  # the file's own format may ask more of the GPU
             format = metadata["format"]
-        usable_gpu = gpu.usable_gpu(format)
-        if usable_gpu is None and metadata["gpu"] is not None:
+        if metadata["gpu"] and gpu.why_no_gpu(format):
             raise ParingError(
                 f"this file's kernels were chosen on a GPU ({metadata['gpu']}), and {gpu.why_no_gpu(format)}. "
                 "paring export writes one for this machine from the run's checkpoint."
             )
-        self.device = usable_gpu or torch.device("cpu")
+        self.device = gpu.device_for(format)
         with silenced():
-            program = torch.export.load(io.BytesIO(file) if isinstance(file, bytes) else file)
-            self.module = (program if usable_gpu is None else move_to_device_pass(program, usable_gpu)).module()
+            program = torch.export.load(file)
+            self.module = move_to_device_pass(program, self.device).module()
         self.forward: Callable[..., Any] = self.module
         self.fits_cuda_graph = fits_cuda_graph(program)
         self.names = metadata["inputs"]
@@ -122,7 +104,7 @@ class Program(Runner):
 
     @torch.no_grad()
     def run(self, feed: Feed) -> list[Any]:
-        with plain_operators() if self.device.type == "cpu" else nullcontext():
+        with plain_operators() if self.device.type == "cpu" else nullcontext():  # type: ignore[no-untyped-call]
             output = self.forward(*feed.values())
         return [output] if isinstance(output, Tensor) else list(output)
 

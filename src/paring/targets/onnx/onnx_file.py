@@ -234,7 +234,7 @@ def export_onnx(
     `around` wraps the model in a module of your own, for a file with other outputs.
     """
     options = ExportOptions(
-        metadata=metadata or {},
+        metadata=dict(metadata or {}),
         weight_storage=weight_storage,
         dynamic_axes=dynamic_axes,
         samples=samples,

@@ -1,16 +1,17 @@
 """Ending a detector's graph with non-maximum suppression, whose outputs have fixed sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, TensorProto, helper
 from onnx.numpy_helper import from_array
 
+from paring.system.files import PlainData
 from paring.targets.onnx.graph_edits import rename_values
 
 
-def add_suppression(graph: GraphProto, settings: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> None:
+def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Sequence[int]]) -> None:
     """Replace the graph's outputs `boxes` and `scores` by the detections that non-maximum suppression leaves.
 
     `shapes` has the shapes of those two outputs. The old boxes are in shares of the image's width and height. The
