@@ -4,7 +4,7 @@ Only the bare products are timed, without the scaling and rounding around them. 
 compiled model the scaling and rounding fuse with the neighbouring operators anyway.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -37,15 +37,20 @@ def _random_input(product: Product, rows: int) -> Tensor:
     return x.bfloat16()
 
 
-def _require_agreement(product: Product, layer: KernelLinear, x: Tensor) -> None:
-    """Compare the kernel with plain operators on `x`, and on one row, since the file takes any batch size."""
-    tolerated = _MOST_ERROR_FROM_FAST_SUMS if layer.kernel.fast_accumulation else _MOST_ERROR
+def _checked_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
+    """Return the product on this kernel, or raise if it differs from plain operators.
+
+    They are compared on `x`, and on one row, since the file takes any batch size.
+    """
+    layer = KernelLinear(product, kernel)
+    tolerated = _MOST_ERROR_FROM_FAST_SUMS if kernel.fast_accumulation else _MOST_ERROR
     for rows in (x, x[:1]):
         with without_tf32():
-            expected = product.plain(rows, layer.kernel)
+            expected = product.plain(rows, kernel)
         error = float((layer(rows) - expected).norm() / expected.norm().clamp_min(1e-30))
         if not error <= tolerated:
             raise ValueError(f"it is {error:.1%} from the plain operators")
+    return layer
 
 
 def _tuned(product: Product, kernel: Kernel, x: Tensor) -> Kernel:
@@ -57,27 +62,14 @@ def _tuned(product: Product, kernel: Kernel, x: Tensor) -> Kernel:
     return kernel
 
 
-def _checked_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
+def _best_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
     """Return the product on the tuned kernel, or with the default settings if the tuned ones fail their check."""
     try:
-        layer = KernelLinear(product, _tuned(product, kernel, x))
-        _require_agreement(product, layer, x)
+        return _checked_layer(product, _tuned(product, kernel, x), x)
     except (RuntimeError, ValueError) as error:
-        layer = KernelLinear(product, kernel)
-        _require_agreement(product, layer, x)
+        layer = _checked_layer(product, kernel, x)
         warn(f"the {kernel.name} kernel keeps its slower, default settings here: {root_cause(error)}")
-    return layer
-
-
-def _usable_layers(product: Product, x: Tensor) -> Iterator[KernelLinear]:
-    """Yield the product on each kernel that runs it correctly, and warn of the others. bfloat16 must work."""
-    for kernel in product.kernels():
-        try:
-            yield _checked_layer(product, kernel, x)
-        except (RuntimeError, ValueError) as error:
-            if kernel.name == BF16:
-                raise
-            warn(f"the {kernel.name} kernel is not used here: {root_cause(error)}")
+        return layer
 
 
 def _multiply_repeatedly(layer: KernelLinear, rows: Tensor) -> None:
@@ -87,9 +79,16 @@ def _multiply_repeatedly(layer: KernelLinear, rows: Tensor) -> None:
 
 @torch.no_grad()
 def _times_of(product: Product, rows: int) -> Times:
-    """Time the product on each usable kernel, for an input of so many rows."""
+    """Time the product on each kernel that runs it correctly, for an input of so many rows. bfloat16 must work."""
     x = _random_input(product, rows)
-    layers = list(_usable_layers(product, x))
+    layers = []
+    for kernel in product.kernels():
+        try:
+            layers.append(_best_layer(product, kernel, x))
+        except (RuntimeError, ValueError) as error:
+            if kernel.name == BF16:
+                raise
+            warn(f"the {kernel.name} kernel is not used here: {root_cause(error)}")
     timings = gpu.timed([partial(_multiply_repeatedly, layer, layer.kernel_input(x)) for layer in layers], _SECONDS)
     return {layer.kernel: timing.ms / _REPEATS for layer, timing in zip(layers, timings, strict=True)}
 
@@ -98,14 +97,14 @@ def kernel_times(
     products: Mapping[str, Product], rows: Mapping[str, int], progress: Progress | None = None
 ) -> dict[str, Times]:
     """Return each product's time on every kernel that runs it correctly. Products of one shape are timed once."""
-    paths_by_shape: dict[object, list[str]] = {}
-    for path, product in products.items():
+    by_shape = {}
+    times = {}
+    for path, product in counted(products.items(), "Choosing kernels", progress):
         shape = rows[path], product.weight.shape, product.bias is None, *product.kernels()
-        paths_by_shape.setdefault(shape, []).append(path)
-    times: dict[str, Times] = {}
-    for paths in counted(paths_by_shape.values(), "Choosing kernels", progress):
-        times |= dict.fromkeys(paths, _times_of(products[paths[0]], rows[paths[0]]))
-    return {path: times[path] for path in products}
+        if shape not in by_shape:
+            by_shape[shape] = _times_of(product, rows[path])
+        times[path] = by_shape[shape]
+    return times
 
 
 def fastest(times: Times) -> Kernel:

@@ -51,10 +51,6 @@ class Grid:
     input_bounds: tuple[int, int]
     output_scales: Tensor
 
-    def rounded(self, x: Tensor) -> Tensor:
-        """Return the input's levels, in float32."""
-        return ROUNDINGS[self.format]((x.float() * self.input_factors).clamp(*self.input_bounds))
-
 
 @dataclass
 class Product:
@@ -79,9 +75,11 @@ class Product:
 
     def plain(self, x: Tensor, kernel: Kernel) -> Tensor:
         """Return what `kernel` should give, by float32 operators on the same weights and scales."""
-        if self.grid is None or not kernel.narrow:
+        grid = self.grid
+        if grid is None or not kernel.narrow:
             return F.linear(x.float(), self.weight, self.bias)
-        y = F.linear(self.grid.rounded(x), self.grid.levels) * self.grid.output_scales
+        input_levels = ROUNDINGS[grid.format]((x.float() * grid.input_factors).clamp(*grid.input_bounds))
+        y = F.linear(input_levels, grid.levels) * grid.output_scales
         return y if self.bias is None else y + self.bias
 
 
@@ -215,8 +213,7 @@ class KernelLinear(nn.Module):
         """Have cuSPARSELt time its algorithms for this sparse product with `x`, and return the best."""
         search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
         best = search(self.weight, self.kernel_input(x).t(), None, None, self._sparse_result_type(), True)
-        alg_id, split_k, split_k_mode = best[:3]
-        return alg_id, split_k, split_k_mode
+        return tuple(best[:3])
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel.name == BF16:
