@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from paring.layers.compressed import compressed_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer
+from paring.layers.watching import hooked
 from paring.targets.runner import Runner
 
 # The relative error that a file is always allowed, by the way in which its runtime computes.
@@ -44,13 +44,11 @@ def _in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     def rounded(_: nn.Module, args: Any, output: Any) -> Any:
         return map_floats(lambda y: y.bfloat16().to(y.dtype), output)
 
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(rounded))
+    with hooked(dict.fromkeys(model.modules(), rounded)):
         return _outputs(model, inputs)
 
 
-def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, ranked: bool) -> Tensor:
+def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, ranked: bool) -> list[float]:
     """Return the squared distance between each pair of outputs.
 
     A distance is infinite if the two outputs differ in shape, or in which of their values are finite. `ranked` says
@@ -58,7 +56,7 @@ def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, 
     output is then cut to the length of the shorter.
     """
     if len(actual) != len(expected):
-        return torch.full((len(expected),), math.inf, dtype=torch.float64)
+        return [math.inf] * len(expected)
     distances = []
     for ours, theirs in zip(actual, expected, strict=True):
         if ranked and ours.dim() and theirs.dim():
@@ -70,7 +68,7 @@ def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, 
             distances.append(math.inf)
         else:
             distances.append(float((ours - theirs).nan_to_num(0, 0, 0).square().sum()))
-    return torch.tensor(distances, dtype=torch.float64)
+    return distances
 
 
 def _least_tolerance(model: nn.Module, half: bool) -> float:
@@ -100,8 +98,9 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
     in_half = _in_bfloat16(model, inputs) if half else expected
     zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]
     ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
-    distances = torch.stack(
-        [_squared_distances(outputs, expected, ranked=ranked) for outputs in (actual, unrounded, in_half, zeros)]
+    distances = torch.tensor(
+        [_squared_distances(outputs, expected, ranked=ranked) for outputs in (actual, unrounded, in_half, zeros)],
+        dtype=torch.float64,
     )
     distances[1:].nan_to_num_(0, 0, 0)  # only the first distance, the file's, may be infinite
     return zip(expected, distances.T, strict=True)
@@ -122,8 +121,7 @@ def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], hal
     tolerance = _least_tolerance(model, half)
     worst_error, worst_explained, worst_count = 0.0, tolerance, 0
     for index, distances in totals.items():
-        *_, squared_size = distances
-        squared_size = squared_size.clamp_min(_LEAST_MEAN_SQUARE * max(counts[index], 1))
+        squared_size = distances[-1].clamp_min(_LEAST_MEAN_SQUARE * max(counts[index], 1))
         error, activation_noise, half_noise, _ = (distances / squared_size).sqrt().tolist()
         explained = _ACTIVATION_MARGIN * activation_noise + _HALF_MARGIN * half_noise + tolerance
         if error / explained >= worst_error / worst_explained:
@@ -144,7 +142,7 @@ def _variant(inputs: Inputs, step: int) -> Any:
 
 
 def export_error(
-    model: nn.Module, file: Runner, batches: Iterable[Inputs], *, half: bool = False
+    model: nn.Module, file: Runner, batches: Sequence[Inputs], *, half: bool = False
 ) -> tuple[float, float]:
     """Return the file's error, and the largest error that rounding explains, for the output that does worst.
 
@@ -155,9 +153,8 @@ def export_error(
     the two are then sqrt(2) times the error of rounding the activations apart. An output with few values can exceed
     that by chance, so if such an output fails, it is measured again on more inputs.
     """
-    batches = list(batches)
     error, explained, value_count = _worst_output(model, file, batches, half)
     if explained < error < math.inf and value_count < _ENOUGH_VALUES and (half or quantizers_of(model)):
         variants = [_variant(batches[step % len(batches)], step) for step in range(_VARIANTS)]
-        error, explained, _ = _worst_output(model, file, batches + variants, half)
+        error, explained, _ = _worst_output(model, file, [*batches, *variants], half)
     return error, explained

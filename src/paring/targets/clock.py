@@ -21,6 +21,7 @@ from torch import nn
 
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs
+from paring.records.summaries import Figures
 from paring.system.files import PlainData, read_mapping, write_json
 from paring.targets.kernels import Kernel
 
@@ -37,8 +38,8 @@ _SECONDS_FOR_FILES = 0.5
 class LayerTimes:
     """Each layer's milliseconds on integers and in float. If a runtime is not timed, `multiplication` stays zero."""
 
-    on_integers: dict[str, float]
-    in_float: dict[str, float]
+    on_integers: Figures
+    in_float: Figures
     multiplication: float = 0.0
     """The time to multiply one value by its channel's factor."""
 
@@ -114,17 +115,14 @@ class Clock(ABC):
         times = self.timings.of(wanted, lambda: self.kernel_times(wanted))
         ms = dict(zip(wanted, times, strict=True))
 
-        def time_of(kernel: Kernel, gate: str) -> float:
+        def time_of(name: str, kernel: Kernel) -> float:
+            """Return the time of one call of the layer `name`, with its gate."""
             probe = _PROBE if kernel.weight_type == "float32" else _INTEGER_PROBE
-            gate_ms_per_value = max(ms[replace(probe, gate=gate)] - ms[probe], 0) / probe.written
+            gate_ms_per_value = max(ms[replace(probe, gate=gates.get(name, ""))] - ms[probe], 0) / probe.written
             return float(ms[kernel] + gate_ms_per_value * kernel.written)
 
-        on_integers = {}
-        in_float = {}
-        for name, calls in kernels.items():
-            gate = gates.get(name, "")
-            on_integers[name] = sum(time_of(kernel, gate) for kernel in calls)
-            in_float[name] = sum(time_of(_in_float(kernel), gate) for kernel in calls)
+        on_integers = {name: sum(time_of(name, kernel) for kernel in calls) for name, calls in kernels.items()}
+        in_float = {name: sum(time_of(name, _in_float(kernel)) for kernel in calls) for name, calls in kernels.items()}
         multiplication = max(ms[with_factors] - ms[_INTEGER_PROBE], 0) / _PROBE.written
         return LayerTimes(on_integers, in_float, multiplication)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +13,11 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED, channel_axis
 from paring.layers.compressed import compressed_layers
+from paring.layers.watching import hooked
 from paring.targets.weight_types import integer_weight_type
+
+Extents = tuple[int, ...]
+"""A length along each of several axes."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,11 @@ class Kernel:
 
     inputs: int
     outputs: int
-    positions: tuple[int, ...]
+    positions: Extents
     """The input's shape without its channels."""
-    window: tuple[int, ...] = ()
-    strides: tuple[int, ...] = ()
-    dilations: tuple[int, ...] = ()
+    window: Extents = ()
+    strides: Extents = ()
+    dilations: Extents = ()
     groups: int = 1
     transposed: bool = False
     weight_type: str = "float32"
@@ -44,7 +47,7 @@ class Kernel:
         return replace(self, inputs=width) if side == "in" else replace(self, outputs=width)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Extents:
         """The shape of the input."""
         return self.positions[0], self.inputs, *self.positions[1:]
 
@@ -76,9 +79,9 @@ def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
             kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=weight_type)
         kernels[name].append(kernel)
 
-    with ExitStack() as hooks, opened_attention(model):
-        for name, layer in compressed_layers(model).items():
-            if isinstance(layer, WEIGHTED):
-                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+    hooks = {
+        layer: partial(note, name) for name, layer in compressed_layers(model).items() if isinstance(layer, WEIGHTED)
+    }
+    with opened_attention(model), hooked(hooks):
         probe(model, example)
     return kernels

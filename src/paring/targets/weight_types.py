@@ -1,7 +1,6 @@
 """The integer type in which a layer's weights are stored, so that its kernel is right on every processor."""
 
 import torch
-from torch import nn
 
 from paring.layers.compressed import CompressedLayer
 from paring.layers.grids import never_saturates
@@ -10,10 +9,10 @@ from paring.layers.quantizers.groups import BlockQuantizer
 _LARGEST_INT16 = 32767
 
 
-def stored_weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str, runtime: str) -> torch.dtype:
+def stored_weight_type(layer: CompressedLayer, storage: str, runtime: str) -> torch.dtype:
     """Return the type in which the file stores the layer's weights.
 
-    `source` is the quantizer of the layer's input, and `storage` is the setting `export.weight_storage`.
+    `storage` is the setting `export.weight_storage`.
 
     An x86 processor without the VNNI instructions adds each pair of uint8 x int8 products in 16 bits, where the sum can
     saturate. Storing the weights as uint8 avoids that, so "portable" storage does it wherever the sum could be too
@@ -21,6 +20,7 @@ def stored_weight_type(layer: CompressedLayer, source: nn.Module | None, storage
     """
     if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
         return torch.int16
+    source = layer.input_quantizer
     # Nothing saturates if there is no integer product. A float bias means that the product does not run on x86.
     if not (source or layer.exposed) or layer.float_bias or never_saturates(layer):
         return torch.int8
@@ -44,4 +44,4 @@ def integer_weight_type(layer: CompressedLayer) -> str:
         or max(weight_quantizer.bits, input_quantizer.bits) > 8
     ):
         return "float32"
-    return "uint8" if stored_weight_type(layer, input_quantizer, "portable", "cpu") == torch.uint8 else "int8"
+    return "uint8" if stored_weight_type(layer, "portable", "cpu") == torch.uint8 else "int8"

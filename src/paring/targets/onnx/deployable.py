@@ -58,13 +58,12 @@ class StoredActivation(nn.Module):
         self.dynamic = quantizer.rule == "abs_max"
         self.function = quantizer.function
         self.has_factors = quantizer.has_factors
-        self.rule = [quantizer.scale]  # its one entry computes a dynamic scale from the input
-        self.largest = high - low
+        self.dynamic_scale = quantizer.scale  # which computes the scale from the input
         byte_type = torch.uint8 if zero_points else torch.int8
         dtype = torch.uint16 if self.wide else byte_type
         zero = -low if zero_points else 0
         # ONNX Runtime would merge two quantizers in a row into one with another scale; a Clip stops that.
-        self.clips = zero_points and (self.largest < torch.iinfo(dtype).max or requantizes)
+        self.clips = zero_points and (high - low < torch.iinfo(dtype).max or requantizes)
 
         buffers = {
             "zero_point": torch.tensor(zero, dtype=dtype),
@@ -112,7 +111,7 @@ class StoredActivation(nn.Module):
             x = gated(self.function, x)
         elif self.function in ("silu", "hardswish"):
             x = x * dequantize_linear(self._gate(x), self.gate_step, self.low)
-        scale = self.rule[0](x) if self.dynamic else self.scale
+        scale = self.dynamic_scale(x) if self.dynamic else self.scale
         if self.clips and self.wide:  # there is no Clip for 16-bit integers
             x = torch.minimum(x, scale * self.bounds[1])
         is_gate = self.function == "hardsigmoid" and not self.dynamic
@@ -358,9 +357,7 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
                 continue
         input_quantizer = stored_quantizers.get(layer.input_quantizer)
         layer.link("input_quantizer", input_quantizer)
-        layer.stored = StoredWeights(
-            weights[layer], stored_weight_type(layer, input_quantizer, weight_storage, runtime), layer
-        )
+        layer.stored = StoredWeights(weights[layer], stored_weight_type(layer, weight_storage, runtime), layer)
         layer.link("deployed", layer.stored)
         is_quantized = weights[layer].weight_scale is not None
         if is_quantized and layer in smoothed:

@@ -58,8 +58,7 @@ class OpenVinoSession(Runner):
         # A port may have several names, of which the shortest is taken.
         self.names = [min(port.names, key=len) for port in model.inputs]
         self.output_names = [min(port.names, key=len) for port in model.outputs]
-        first_shape = model.inputs[0].partial_shape
-        self.one_at_a_time = len(first_shape) > 0 and first_shape[0].is_static and first_shape[0].get_length() == 1
+        self.one_at_a_time = list(model.inputs[0].partial_shape)[:1] == [1]
 
     def run(self, feed: Feed) -> list[Any]:
         return list(self.request.infer(list(feed.values())).to_tuple())
