@@ -1,10 +1,7 @@
 """ONNX Runtime on any x86 or Arm processor."""
 
-from pathlib import Path
-
 from paring.plugins.registry import register
 from paring.plugins.target import Target
-from paring.records.summaries import Summary
 from paring.targets.onnx.standalone import load
 from paring.targets.onnx.usage import feed_of, notes_on_kernels
 

@@ -1,9 +1,9 @@
 """Finding a GPU that can run a file, and compiling and timing on it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from paring.targets.cuda.standalone import cuda_graph
 from paring.targets.timing import Timed, Timing, in_turns
@@ -27,9 +27,9 @@ def device_for(format: str) -> torch.device:
     return torch.device("cpu") if why_no_gpu(format) else torch.device("cuda", torch.cuda.current_device())
 
 
-def compiled(module: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(module: nn.Module) -> nn.Module:
     """Compile for one shape of input. That fuses each layer's scaling and rounding with the operators around it."""
-    return torch.compile(module, dynamic=False)
+    return torch.compile(module, dynamic=False)  # type: ignore[return-value]
 
 
 def event_ms(call: Timed) -> float:

@@ -83,9 +83,12 @@ class Product:
         return y if self.bias is None else y + self.bias
 
 
-def _padding(size: int) -> int:
-    """Return how much must be added to `size` to make a whole number of tiles. `size` may be symbolic."""
-    return (size + _TILE - 1) // _TILE * _TILE - size
+def _in_tiles(x: Tensor, value: float | None = None) -> Tensor:
+    """Pad each axis of `x` to a whole number of tiles, with zeros or with `value`. Its sizes may be symbolic."""
+    padding: list[int] = []
+    for size in reversed(x.shape):
+        padding += 0, (size + _TILE - 1) // _TILE * _TILE - size
+    return F.pad(x, padding, value=value)
 
 
 class KernelLinear(nn.Module):
@@ -112,13 +115,14 @@ class KernelLinear(nn.Module):
     def __init__(self, product: Product, kernel: Kernel) -> None:
         super().__init__()
         self.kernel = kernel
+        self.sparse_result_type = torch.bfloat16 if kernel.narrow else None  # torch lets only 8-bit products name one
         self.outputs, self.inputs = product.weight.shape
         grid = product.grid if kernel.narrow else None
         self.bounds = None if grid is None else grid.input_bounds
 
         weight = product.weight if grid is None else grid.levels
         if kernel.name != BF16:
-            weight = F.pad(weight, (0, _padding(self.inputs), 0, _padding(self.outputs)))
+            weight = _in_tiles(weight)
         weight = weight.to(torch.bfloat16 if grid is None else STORAGE[grid.format]).contiguous()
         self.register_buffer("weight", torch._cslt_compress(weight) if kernel.sparse else weight)
         for name in ("inner_scales", "inner_bias", "outer_scales", "outer_bias"):
@@ -133,7 +137,7 @@ class KernelLinear(nn.Module):
         if self.kernel.name == FP8 and bool((scales == scales[0]).all()):
             self.inner_scales = scales[0].clone()  # cuBLASLt is fastest with one scale
         elif self.kernel.name in (FP8, INT8 + SPARSE):
-            self.inner_scales = F.pad(scales, (0, _padding(self.outputs)), value=1.0)
+            self.inner_scales = _in_tiles(scales, 1.0)
         else:
             self.outer_scales = scales.clone()
 
@@ -141,7 +145,7 @@ class KernelLinear(nn.Module):
         if self.kernel.name == BF16:
             self.inner_bias = bias.bfloat16()
         elif self.kernel.name == FP8:
-            self.inner_bias = F.pad(bias, (0, _padding(self.outputs))).bfloat16()
+            self.inner_bias = _in_tiles(bias).bfloat16()
         else:
             self.outer_bias = bias.clone()
 
@@ -153,7 +157,7 @@ class KernelLinear(nn.Module):
         if self.weight.dtype == torch.int8:
             rows = rows.round()
         if self.kernel.name != BF16:
-            rows = F.pad(rows, (0, _padding(self.inputs), 0, _padding(rows.shape[0])))
+            rows = _in_tiles(rows)
         return rows.to(self.weight.dtype)
 
     def multiplied(self, rows: Tensor) -> Tensor:
@@ -177,16 +181,12 @@ class KernelLinear(nn.Module):
             self.weight,
             rows.t(),
             alpha=scales,
-            out_dtype=self._sparse_result_type(),
+            out_dtype=self.sparse_result_type,
             transpose_result=True,
             alg_id=alg_id,
             split_k=split_k,
             split_k_mode=split_k_mode,
         )
-
-    def _sparse_result_type(self) -> torch.dtype | None:
-        """Return the type to ask of the sparse kernel. torch lets only the 8-bit products name one."""
-        return torch.bfloat16 if self.kernel.narrow else None
 
     def _fp8_product(self, rows: Tensor) -> Tensor:
         """Multiply in FP8.
@@ -212,7 +212,7 @@ class KernelLinear(nn.Module):
     def fastest_algorithm(self, x: Tensor) -> tuple[int, int, int]:
         """Have cuSPARSELt time its algorithms for this sparse product with `x`, and return the best."""
         search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
-        best = search(self.weight, self.kernel_input(x).t(), None, None, self._sparse_result_type(), True)
+        best = search(self.weight, self.kernel_input(x).t(), None, None, self.sparse_result_type, True)
         return tuple(best[:3])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -230,6 +230,6 @@ class KernelLinear(nn.Module):
         """Return where the stored weight is not zero. A sparse one is read back through the kernel itself."""
         weight = self.weight
         if self.kernel.sparse:
-            identity = torch.eye(self.inputs + _padding(self.inputs), device=weight.device)
+            identity = _in_tiles(torch.eye(self.inputs, device=weight.device))
             weight = self._sparse_product(identity.to(weight.dtype), None).t()
         return (weight.float()[: self.outputs, : self.inputs] != 0).cpu()

@@ -1,18 +1,18 @@
 """Running `model.pt2`: with its own kernels on a GPU, or through plain operators on a CPU."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from paring.errors import ParingError
+from paring.graph.trees import in_float32
 from paring.system.files import PlainData
 from paring.targets.cuda import device as gpu
 from paring.targets.programs import silenced
@@ -49,10 +49,7 @@ class plain_operators(TorchDispatchMode):
         if kind is _aten._scaled_mm:
             return _scaled_product(*args[:5])
         if kind in _SUMMED_IN_FLOAT32 and args[0].is_cpu and args[0].dtype == torch.bfloat16:
-            args, kwargs = tree_map_only(
-                Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
-            )
-            result = func(*args, **kwargs)
+            result = func(*in_float32(args), **in_float32(kwargs))
             return result.bfloat16() if isinstance(result, Tensor) else (result[0].bfloat16(), *result[1:])
         return func(*args, **kwargs)
 
@@ -84,8 +81,7 @@ class Program(Runner):
         self.device = gpu.device_for(format)
         with silenced():
             program = torch.export.load(file)
-            self.module = move_to_device_pass(program, self.device).module()
-        self.forward: Callable[..., Any] = self.module
+            self.module: nn.Module = move_to_device_pass(program, self.device).module()
         self.fits_cuda_graph = fits_cuda_graph(program)
         self.names = metadata["inputs"]
         self.output_names = metadata["outputs"]
@@ -93,7 +89,7 @@ class Program(Runner):
 
     def compile(self) -> None:
         """Have the next call compile the file for its shape of input."""
-        self.forward = gpu.compiled(self.module)
+        self.module = gpu.compiled(self.module)
 
     @property
     def weight_bytes(self) -> int:
@@ -105,7 +101,7 @@ class Program(Runner):
     @torch.no_grad()
     def run(self, feed: Feed) -> list[Any]:
         with plain_operators() if self.device.type == "cpu" else nullcontext():  # type: ignore[no-untyped-call]
-            output = self.forward(*feed.values())
+            output = self.module(*feed.values())
         return [output] if isinstance(output, Tensor) else list(output)
 
     def count_layers(self) -> LayerCounts:

@@ -1,10 +1,7 @@
 """OpenVINO on a CPU."""
 
-from pathlib import Path
-
 from paring.plugins.registry import register
 from paring.plugins.target import Target
-from paring.records.summaries import Summary
 from paring.targets.onnx.usage import feed_of, notes_on_kernels
 from paring.targets.openvino.standalone import load
 
