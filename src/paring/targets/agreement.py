@@ -1,7 +1,6 @@
 """Measuring how far an exported file's outputs are from the model's, and how much of that rounding can explain."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -83,10 +82,10 @@ def _least_tolerance(model: nn.Module, half: bool) -> float:
     return _SUMS_IN_ANOTHER_ORDER
 
 
-def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool) -> Iterable[tuple[Tensor, Tensor]]:
-    """Return each of the model's outputs for one batch, with four squared distances from that output.
+def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool) -> Tensor:
+    """Return a row for each of the model's outputs on one batch: four squared distances, and its number of values.
 
-    They are the distances to the file's output, to the model's output without rounded activations, to the model's
+    The distances are those to the file's output, to the model's output without rounded activations, to the model's
     output in 16 bits, and to zero. The last one is the output's own squared size.
     """
     quantizers = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
@@ -98,12 +97,10 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
     in_half = _in_bfloat16(model, inputs) if half else expected
     zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]
     ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
-    distances = torch.tensor(
-        [_squared_distances(outputs, expected, ranked=ranked) for outputs in (actual, unrounded, in_half, zeros)],
-        dtype=torch.float64,
-    )
-    distances[1:].nan_to_num_(0, 0, 0)  # only the first distance, the file's, may be infinite
-    return zip(expected, distances.T, strict=True)
+    distances = [_squared_distances(other, expected, ranked=ranked) for other in (actual, unrounded, in_half, zeros)]
+    sums = torch.tensor([*distances, [y.numel() for y in expected]], dtype=torch.float64)
+    sums[1:].nan_to_num_(0, 0, 0)  # only the first distance, the file's, may be infinite
+    return sums.T
 
 
 def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], half: bool) -> tuple[float, float, int]:
@@ -112,20 +109,19 @@ def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], hal
     Return these two errors, relative to the output's size, and the number of its values in all the batches.
     """
     totals: dict[int, Tensor] = {}
-    counts = Counter[int]()
     for inputs in batches:
-        for index, (output, distances) in enumerate(_compared_outputs(model, file, inputs, half)):
-            totals[index] = totals.get(index, 0) + distances
-            counts[index] += output.numel()
+        for index, sums in enumerate(_compared_outputs(model, file, inputs, half)):
+            totals[index] = totals.get(index, 0) + sums
 
     tolerance = _least_tolerance(model, half)
     worst_error, worst_explained, worst_count = 0.0, tolerance, 0
-    for index, distances in totals.items():
-        squared_size = distances[-1].clamp_min(_LEAST_MEAN_SQUARE * max(counts[index], 1))
-        error, activation_noise, half_noise, _ = (distances / squared_size).sqrt().tolist()
+    for sums in totals.values():
+        *distances, squared_size, count = sums.tolist()
+        squared_size = max(squared_size, _LEAST_MEAN_SQUARE * max(count, 1))
+        error, activation_noise, half_noise = (math.sqrt(distance / squared_size) for distance in distances)
         explained = _ACTIVATION_MARGIN * activation_noise + _HALF_MARGIN * half_noise + tolerance
         if error / explained >= worst_error / worst_explained:
-            worst_error, worst_explained, worst_count = error, explained, counts[index]
+            worst_error, worst_explained, worst_count = error, explained, count
     return worst_error, worst_explained, worst_count
 
 

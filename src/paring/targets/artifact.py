@@ -54,13 +54,15 @@ class Written:
 
 
 @dataclass
-class _Recomputed:
-    """Outputs that are computed again in each pass over them."""
+class _Outputs:
+    """The outputs for each batch of a split, which are computed again in each pass over them."""
 
-    compute: Callable[[], Iterator[Any]]
+    split: Split
+    predict: Callable[[Any], Any]
 
     def __iter__(self) -> Iterator[Any]:
-        return self.compute()
+        for inputs, _ in self.split.batches():
+            yield on_device(self.predict(inputs), "cpu")
 
 
 class Artifact:
@@ -113,13 +115,8 @@ class Artifact:
 
     def _outputs(self, split: Split) -> Any:
         """Return the outputs for each batch: stored, or else computed anew in each pass over them."""
-        predict = self._predict_in_pieces if split.divisible else self.predict
-
-        def outputs() -> Iterator[Any]:
-            for inputs, _ in split.batches():
-                yield on_device(predict(inputs), "cpu")
-
-        return Spool(outputs(), split.scratch) if split.keeps_outputs else _Recomputed(outputs)
+        outputs = _Outputs(split, self._predict_in_pieces if split.divisible else self.predict)
+        return Spool(outputs, split.scratch) if split.keeps_outputs else outputs
 
     def sample_answers(self) -> dict[str, str]:
         """Return a few prompts with the model's answer to each, if it is a model that takes prompts."""

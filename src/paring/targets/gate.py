@@ -50,7 +50,7 @@ class UncheckedFile:
     file: Runner
     nonzeros: Callable[[], NamedTensors]
     """Gives, for each stored weight, where it is not zero."""
-    suspect_sizes: list[Sizes] = field(default_factory=list)
+    suspect_sizes: list[Sizes]
     """Sizes at which the forward may take another path than the traced one."""
     mended: "Callable[[FileTest], UncheckedFile | None]" = lambda agrees: None
     """Takes a test, and returns a copy of the file that passes it by leaving some operators in float, or None."""

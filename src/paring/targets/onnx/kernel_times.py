@@ -89,10 +89,11 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
 def _fastest_call(session: Runner, feed: Feed) -> float:
     """Call the session for one turn, and return the milliseconds of its fastest call."""
     deadline = time.perf_counter() + _SECONDS_PER_TURN
-    times: list[float] = []
-    while not times or time.perf_counter() < deadline:
-        times.append(wall_ms(partial(session.run, feed)))
-    return min(times)
+    call = partial(session.run, feed)
+    fastest = wall_ms(call)
+    while time.perf_counter() < deadline:
+        fastest = min(fastest, wall_ms(call))
+    return fastest
 
 
 class OnnxClock(Clock):
