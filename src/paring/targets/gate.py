@@ -38,8 +38,7 @@ def _filled(example: Call, value: float, noise: float = 0.0) -> Call:
     def fill(x: Tensor) -> Tensor:
         return value + noise * torch.arange(x.numel(), device=x.device).sin().reshape(x.shape).to(x.dtype)
 
-    filled: Call = map_floats(fill, example)
-    return filled
+    return map_floats(fill, example)  # type: ignore[no-any-return]
 
 
 @dataclass

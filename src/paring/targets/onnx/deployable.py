@@ -128,40 +128,37 @@ class StoredActivation(nn.Module):
 
 
 class Rescaled(nn.Module):
-    """A quantizer whose input is multiplied by `before` and whose output by `after`.
+    """Replaces `quantizer` in a graph whose channels are divided by their factors.
 
-    Each of the two has one value for each channel, or is None.
+    With `divides`, the module gets undivided values. With `restores`, it must give undivided values. `stored` is the
+    quantizer's stored form, which works on divided values. It is None if calibration has left the quantizer in float,
+    and the quantizer then works on undivided values.
     """
 
     before: Tensor | None
+    """Multiplies each channel of the quantizer's input."""
     after: Tensor | None
+    """Multiplies each channel of its output."""
 
-    def __init__(self, quantizer: nn.Module, before: Tensor | None, after: Tensor | None) -> None:
+    def __init__(
+        self, quantizer: ActivationQuantizer, stored: nn.Module | None, *, divides: bool, restores: bool
+    ) -> None:
         super().__init__()
-        self.quantizer = quantizer
-        self.register_buffer("before", before)
-        self.register_buffer("after", after)
+        self.quantizer = stored or quantizer
+        factors = quantizer.factors.clone()
+        if stored is None:
+            self.register_buffer("before", None if divides else factors)
+            self.register_buffer("after", None if restores else factors.reciprocal())
+        else:
+            self.register_buffer("before", factors.reciprocal() if divides else None)
+            self.register_buffer("after", factors if restores else None)
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.quantizer(x if self.before is None else x * along_channels(self.before, x))
         return result if self.after is None else result * along_channels(self.after, x)
 
     def restate(self, x: Tensor) -> Tensor:
-        result: Tensor = x if self.after is not None else self.quantizer.restate(x)  # type: ignore[operator]
-        return result
-
-
-def _rescaled(quantizer: ActivationQuantizer, stored: nn.Module | None, *, divides: bool, restores: bool) -> nn.Module:
-    """Return the module that replaces `quantizer` in a graph whose channels are divided by their factors.
-
-    With `divides`, the module gets undivided values. With `restores`, it must give undivided values. `stored` is the
-    quantizer's stored form, which works on divided values. It is None if calibration has left the quantizer in float,
-    and the quantizer then works on undivided values.
-    """
-    factors = quantizer.factors.clone()
-    if stored is not None:
-        return Rescaled(stored, factors.reciprocal() if divides else None, factors if restores else None)
-    return Rescaled(quantizer, None if divides else factors, None if restores else factors.reciprocal())
+        return x if self.after is not None else self.quantizer.restate(x)  # type: ignore[operator]
 
 
 def _divided(deployed: Deployed, factors: Tensor) -> Deployed:
@@ -242,8 +239,7 @@ class StoredWeights(nn.Module):
 def _smoothed_input(layer: CompressedLayer, x: Tensor) -> Tensor:
     """Divide the input by the smoothing factors, by which the stored weight has been multiplied, and quantize it."""
     assert layer.input_quantizer is not None
-    result: Tensor = layer.input_quantizer(x * layer.get_buffer("unsmoothing"))
-    return result
+    return layer.input_quantizer(x * layer.get_buffer("unsmoothing"))  # type: ignore[no-any-return]
 
 
 def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
@@ -284,8 +280,7 @@ def _look_up(layer: CompressedLayer, x: Tensor) -> Tensor:
         scale = scale[x][..., None]
         zero = zero[x][..., None]
     rows = F.embedding(x, stored.weight).float()
-    result: Tensor = (rows if stored.weight.is_signed() else rows - zero.float()) * scale
-    return result
+    return (rows if stored.weight.is_signed() else rows - zero.float()) * scale  # type: ignore[no-any-return]
 
 
 def _operate_in_float(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -318,7 +313,7 @@ def _store_activations(model: nn.Module, weights: dict[CompressedLayer, Deployed
         if first.has_factors:
             for path in group["quantizers"]:
                 quantizer = quantizers[path]
-                rescaled = _rescaled(
+                rescaled = Rescaled(
                     quantizer,
                     stored.get(quantizer),
                     divides=path in group["dividing"],

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from onnx import GraphProto
 
@@ -34,6 +33,4 @@ def engine_of(runtime: str) -> Engine:
     """Return the engine of the target of this name. Refuse a target whose file is not ONNX."""
     onnx_targets = [name for name, target in TARGETS.items() if target.file_name == "model.onnx"]
     require_choice("the runtime of an ONNX file", runtime, onnx_targets)
-    backend: Any = backend_of(TARGETS[runtime])
-    engine: Engine = backend.engine
-    return engine
+    return backend_of(TARGETS[runtime]).engine  # type: ignore[attr-defined, no-any-return]

@@ -51,8 +51,7 @@ class _Traced(torch.autograd.Function):
 def _emit(name: str, x: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype, block: int = 0) -> Tensor:
     """Apply the ONNX operator `name`, in a way that whichever exporter is running can record."""
     if not torch.compiler.is_exporting():
-        result: Tensor = _Traced.apply(name, x, first, second, block)
-        return result
+        return _Traced.apply(name, x, first, second, block)  # type: ignore[no-any-return]
     attributes = _attributes(first.dim() > 0, block)
     return torch.onnx.ops.symbolic(name, (x, first, second), attributes, dtype=dtype, shape=x.shape, version=OPSET)
 
