@@ -207,5 +207,4 @@ class Backend:
 def backend_of(target: Target, format: str = "int", answer: Answer = only_graph) -> Backend:
     """Import the target's backend, and return an instance of it."""
     backend_class = import_callable(target.backend, "target") if isinstance(target.backend, str) else target.backend
-    backend: Backend = backend_class(target, format, answer)
-    return backend
+    return backend_class(target, format, answer)  # type: ignore[no-any-return]

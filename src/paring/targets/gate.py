@@ -125,7 +125,7 @@ class Gate:
         for name in names:
             equal_axes = [other for other in names if example_sizes[other] == example_sizes[name]]
             larger = self._larger([name])
-            if not larger and len(equal_axes) > 1 and self._larger(equal_axes):
+            if not larger and self._larger(equal_axes):
                 raise ParingError(
                     f"the model needs the axes {name_some(equal_axes)} to be of one size. Give them one name in "
                     "dynamic_axes, as in {a: {1: length}, b: {1: length}}"

@@ -69,15 +69,13 @@ def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
 
     def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
         x = args[0]
+        axis = channel_axis(layer) % x.dim()
+        positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
+        layout = []
+        if not isinstance(layer, nn.Linear):
+            layout = [layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed]
         weight_type = integer_weight_type(layer)
-        if isinstance(layer, nn.Linear):
-            kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=weight_type)
-        else:
-            axis = channel_axis(layer)
-            positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
-            layout = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed
-            kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=weight_type)
-        kernels[name].append(kernel)
+        kernels[name].append(Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=weight_type))
 
     hooks = {
         layer: partial(note, name) for name, layer in compressed_layers(model).items() if isinstance(layer, WEIGHTED)

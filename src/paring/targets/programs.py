@@ -65,12 +65,12 @@ class Entry(nn.Module):
     def __init__(self, model: nn.Module, example: Call) -> None:
         super().__init__()
         self.model = model
-        self.outline = map_tensors(lambda *_: torch.empty(0), example)
+        self.example = example  # which shows how the model's inputs are nested
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
         tensors = iter(inputs)
-        arguments = map_tensors(lambda *_: next(tensors), self.outline)
+        arguments = map_tensors(lambda *_: next(tensors), self.example)
         return tuple(tensor_list(self.model(*arguments.args, **arguments.kwargs)))
 
 

@@ -126,12 +126,12 @@ def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
     The layers named in `with_kernels` get only a placeholder, since their kernels will hold the weights.
     """
     deployed = {name: layer.deployed() for name, layer in layers.items()}
-    tied: dict[int, nn.Parameter] = {}
+    tied: dict[nn.Module, nn.Parameter] = {}
     for name, layer in layers.items():
         weight = transposed_if_needed(layer, deployed[name].weight).bfloat16()
         bias = deployed[name].bias
         weight_name, bias_name = layer.weight_name, layer.bias_name
-        owner = id(layer.tied_to or layer)
+        owner = layer.tied_to or layer
         _close_slots(layer)
         if name in with_kernels:  # a parent may still look at the weight's shape and type
             vars(layer).update({weight_name: weight.new_zeros(()).expand_as(weight), bias_name: None})

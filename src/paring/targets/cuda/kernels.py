@@ -87,7 +87,7 @@ def _in_tiles(x: Tensor, value: float | None = None) -> Tensor:
     """Pad each axis of `x` to a whole number of tiles, with zeros or with `value`. Its sizes may be symbolic."""
     padding: list[int] = []
     for size in reversed(x.shape):
-        padding += 0, (size + _TILE - 1) // _TILE * _TILE - size
+        padding += [0, (size + _TILE - 1) // _TILE * _TILE - size]
     return F.pad(x, padding, value=value)
 
 
@@ -134,7 +134,7 @@ class KernelLinear(nn.Module):
             self._hold_bias(product.bias)
 
     def _hold_scales(self, scales: Tensor) -> None:
-        if self.kernel.name == FP8 and bool((scales == scales[0]).all()):
+        if self.kernel.name == FP8 and (scales == scales[0]).all():
             self.inner_scales = scales[0].clone()  # cuBLASLt is fastest with one scale
         elif self.kernel.name in (FP8, INT8 + SPARSE):
             self.inner_scales = _in_tiles(scales, 1.0)

@@ -47,12 +47,14 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
     def after_conv(x: str) -> str:
         """Add the operators that the export writes for the kernel's factors or its gate."""
         if kernel.factors:
-            return rounded(new.node("Mul", x, constant(np.full((kernel.outputs, *[1] * len(kernel.window)), 9))))
-        if kernel.gate == "silu":
-            return rounded(new.node("Mul", x, rounded(new.node("Sigmoid", x))))
-        if kernel.gate == "hardswish" and integer:
-            return rounded(new.node("Mul", x, rounded(new.node("Add", x, constant(60)))))
-        return new.node("HardSwish", x) if kernel.gate else x
+            factor = constant(np.full((kernel.outputs, *[1] * len(kernel.window)), 9))
+        elif kernel.gate == "silu":
+            factor = rounded(new.node("Sigmoid", x))
+        elif kernel.gate == "hardswish" and integer:
+            factor = rounded(new.node("Add", x, constant(60)))
+        else:
+            return new.node("HardSwish", x) if kernel.gate else x
+        return rounded(new.node("Mul", x, factor))
 
     rows, columns = (kernel.inputs, kernel.outputs) if kernel.transposed else (kernel.outputs, kernel.inputs)
     source = new.node("DequantizeLinear", "x", *grid) if integer else "x"

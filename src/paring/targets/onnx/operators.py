@@ -7,6 +7,7 @@ from torch import Tensor
 
 from paring.graph.weights import per_row
 from paring.layers.quantizers.groups import spread
+from paring.system.files import PlainData
 
 OPSET = 21
 
@@ -18,7 +19,7 @@ def for_each_entry(values: Tensor, x: Tensor, block: int) -> Tensor:
     return per_row(values, x) if values.dim() else values
 
 
-def _attributes(has_several_scales: bool, block: int) -> dict[str, Any]:
+def _attributes(has_several_scales: bool, block: int) -> PlainData:
     """Return the attributes that say along which axis the scales run."""
     if block:
         return {"axis": 1, "block_size": block}

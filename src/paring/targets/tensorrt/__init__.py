@@ -44,13 +44,6 @@ def _usage(summary: Summary, path: Path) -> list[str]:
     ]
 
 
-def _notes(summary: Summary) -> list[str]:
-    return [
-        f"TensorRT was not run. The graph keeps its rules; the scores are from {summary['file']['measured_in']}, and "
-        "so are the times in summary.json, which say nothing of a GPU."
-    ]
-
-
 register(
     Target(
         "tensorrt",
@@ -65,6 +58,9 @@ register(
         zero_points=False,
         supports=("graph", "suppression", "whole model", "other sizes", "scan"),
         usage=_usage,
-        notes=_notes,
+        notes=lambda summary: [
+            f"TensorRT was not run. The graph keeps its rules; the scores are from {summary['file']['measured_in']}, "
+            "and so are the times in summary.json, which say nothing of a GPU."
+        ],
     )
 )
