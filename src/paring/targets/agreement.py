@@ -116,9 +116,9 @@ def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], hal
     tolerance = _least_tolerance(model, half)
     worst_error, worst_explained, worst_count = 0.0, tolerance, 0
     for sums in totals.values():
-        *distances, squared_size, count = sums.tolist()
+        *_, squared_size, count = sums.tolist()
         squared_size = max(squared_size, _LEAST_MEAN_SQUARE * max(count, 1))
-        error, activation_noise, half_noise = (math.sqrt(distance / squared_size) for distance in distances)
+        error, activation_noise, half_noise, *_ = (sums / squared_size).sqrt().tolist()
         explained = _ACTIVATION_MARGIN * activation_noise + _HALF_MARGIN * half_noise + tolerance
         if error / explained >= worst_error / worst_explained:
             worst_error, worst_explained, worst_count = error, explained, count

@@ -43,7 +43,7 @@ class ExportOptions:
     dynamic_axes: DynamicAxes | None = None
     """The axes to make dynamic, for each input. A key is the input's name, or its position written as text."""
     input_names: Sequence[str] | None = None
-    largest: Sizes = field(default_factory=dict)
+    largest: Mapping[str, int] = field(default_factory=dict)
     """The largest size that the file must take along each named axis, where that is known."""
     samples: Sequence[Inputs] = ()
     """Real batches on which the file must agree with the model."""

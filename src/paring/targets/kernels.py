@@ -74,8 +74,8 @@ def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
         layout = []
         if not isinstance(layer, nn.Linear):
             layout = [layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed]
-        weight_type = integer_weight_type(layer)
-        kernels[name].append(Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=weight_type))
+        kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout)
+        kernels[name].append(replace(kernel, weight_type=integer_weight_type(layer)))
 
     hooks = {
         layer: partial(note, name) for name, layer in compressed_layers(model).items() if isinstance(layer, WEIGHTED)

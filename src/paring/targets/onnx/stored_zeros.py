@@ -1,5 +1,7 @@
 """Reading the zeros of pruned weights back from an ONNX file."""
 
+from typing import Any
+
 import torch
 from onnx import GraphProto
 from onnx.numpy_helper import to_array
@@ -17,7 +19,7 @@ def nonzeros_in(graph: GraphProto) -> NamedTensors:
     The zero point is usually an input of the weight's DequantizeLinear. If the weight is expanded while loading, the
     zero point is what a Sub takes from it after a Cast, so those nodes are evaluated here to find it.
     """
-    arrays = {tensor.name: to_array(tensor) for tensor in graph.initializer}
+    arrays: dict[str, Any] = {tensor.name: to_array(tensor) for tensor in graph.initializer}
     nonzeros = {name: array != 0 for name, array in arrays.items() if array.ndim > 1}
     cast_from = {}
     for node in graph.node:
