@@ -137,6 +137,13 @@ def _variant(inputs: Inputs, step: int) -> Any:
     return map_tensors(varied, inputs)
 
 
+def disagreement(error: float, explained: float) -> str:
+    """Say how a file with these errors differs from its model, in words that follow "the file"."""
+    if math.isinf(error):
+        return "has outputs of other shapes than the model, or NaN in other places"
+    return f"is {error:.1%} off, where rounding explains {explained:.1%}"
+
+
 def export_error(
     model: nn.Module, file: Runner, batches: Sequence[Inputs], *, half: bool = False
 ) -> tuple[float, float]:

@@ -23,7 +23,7 @@ from paring.system.digests import cache_key
 from paring.system.files import PlainData, write_bytes
 from paring.system.progress import Progress
 from paring.system.user_code import import_callable
-from paring.targets.agreement import export_error
+from paring.targets.agreement import disagreement, export_error
 from paring.targets.artifact import Answer, Artifact, Split, Written, only_graph
 from paring.targets.clock import Clock
 from paring.targets.graphs import Graph, Graphs
@@ -102,7 +102,7 @@ class Backend:
             samples = graph.options.samples or [graph.example]
             error, explained = export_error(graph.model, self.open_graph(unchecked), samples)
         if error > explained:
-            raise WrongFileError(f"the file is {error:.1%} off, where rounding explains {explained:.1%}")
+            raise WrongFileError(f"the file {disagreement(error, explained)}")
         write_bytes(path, content)
         return Written(
             {"error": error, "explained_error": explained, "sparsity": zero_share(describe_layers(graph.model))}

@@ -1,6 +1,5 @@
 """The check that comes before a file is written: it must agree with the model, on real samples and at every size."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +14,7 @@ from paring.graph.calls import probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.trees import Call, NamedTensors, first_tensor, map_floats, tensor_list
 from paring.records.summaries import Figures
-from paring.targets.agreement import export_error
+from paring.targets.agreement import disagreement, export_error
 from paring.targets.graphs import ExportOptions, Sizes
 from paring.targets.patterns import broken_patterns, stored_sparsity
 from paring.targets.runner import Runner
@@ -53,13 +52,6 @@ class UncheckedFile:
     """Sizes at which the forward may take another path than the traced one."""
     mended: "Callable[[FileTest], UncheckedFile | None]" = lambda agrees: None
     """Takes a test, and returns a copy of the file that passes it by leaving some operators in float, or None."""
-
-
-def _described(error: float, explained: float) -> str:
-    """Say how a file disagrees, in words that follow "the file"."""
-    if math.isinf(error):
-        return "has outputs of other shapes than the model, or NaN in other places"
-    return f"is {error:.1%} off, where rounding explains {explained:.1%}"
 
 
 @dataclass
@@ -152,7 +144,7 @@ class Gate:
             raise
         except Exception as error:  # each runtime has errors of its own
             return f"does not run ({str(error)[:200]})"
-        return _described(self.error, self.explained) if self.error > self.explained else None
+        return disagreement(self.error, self.explained) if self.error > self.explained else None
 
     def _fits_the_file(self, inputs: Inputs) -> bool:
         """Return whether the inputs have the example's shapes, apart from the dynamic axes."""
@@ -224,7 +216,7 @@ class Gate:
                 continue
             error, explained = export_error(model, self.candidate.file, [blank], half=self.half)
             if error > _BLANK_LEEWAY * explained:
-                raise WrongFileError(f"on an input of {name}, the file {_described(error, explained)}")
+                raise WrongFileError(f"on an input of {name}, the file {disagreement(error, explained)}")
 
     def _fault_after_mending(self, batches: Sequence[Inputs]) -> str | None:
         """Mend the file if it is wrong on these batches and can be mended, and say what is still wrong with it."""

@@ -129,8 +129,8 @@ def _guards_of(program: torch.export.ExportedProgram, axes: Axes) -> tuple[list[
             size = values[name].shape[axis]
             if isinstance(size, torch.SymInt):
                 symbols |= dict.fromkeys(size.node.expr.free_symbols, label)
-                guards += [guard.expr for guard in cast(Any, size.node.shape_env).guards]
-    return [guard for guard in dict.fromkeys(guards) if guard.free_symbols <= symbols.keys()], symbols
+                guards = [guard.expr for guard in cast(Any, size.node.shape_env).guards]  # the same for all sizes
+    return [guard for guard in guards if guard.free_symbols <= symbols.keys()], symbols
 
 
 def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> list[Sizes]:

@@ -130,9 +130,8 @@ class CudaBackend(Backend):
         }
         suspects = sizes_beyond_guards(program, axes)
         content = _serialised(program, metadata)
-        return UncheckedFile(
-            content, Program(io.BytesIO(content), metadata, self.format), deployment.nonzeros, suspects
-        )
+        file = Program(io.BytesIO(content), metadata, self.format)
+        return UncheckedFile(content, file, deployment.nonzeros, suspects)
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
         """Choose the kernels, and write the file once it has passed the gate."""

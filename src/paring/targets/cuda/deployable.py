@@ -202,7 +202,7 @@ class Deployment:
         rows: dict[str, int] = {}
 
         def count(path: str, _: nn.Module, args: Any, output: Tensor) -> None:
-            rows[path] = max(rows.get(path, 0), args[0].shape[:-1].numel())
+            rows[path] = max(rows.get(path, 0), output.shape[:-1].numel())
 
         hooks = {self.model.get_submodule(path): partial(count, path) for path in self.products}
         with hooked(hooks), plain_operators():  # type: ignore[no-untyped-call]

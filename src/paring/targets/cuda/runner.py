@@ -59,8 +59,8 @@ def fits_cuda_graph(program: torch.export.ExportedProgram) -> bool:
 
     It cannot if any size depends on a tensor's values, since the CPU must then read that size from the GPU.
     """
-    values = (value for node in program.graph.nodes for value in tree_leaves(node.meta.get("val")))
-    return not any(free_unbacked_symbols(value) for value in values if isinstance(value, Tensor | torch.SymInt))
+    values = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
+    return not free_unbacked_symbols([value for value in values if isinstance(value, Tensor | torch.SymInt)])
 
 
 class Program(Runner):
