@@ -19,7 +19,7 @@ def test_a_file_that_is_wrong_only_for_a_lone_sample_is_mended():
         def predict(batch):
             return {"output": model(batch).detach() * (gain_when_alone if len(batch) == 1 else 1)}
 
-        file = types.SimpleNamespace(keeps_samples_apart=False, predict=predict)
+        file = types.SimpleNamespace(predict=predict)
         return types.SimpleNamespace(file=file, mended=lambda agrees: mended if agrees(mended.file) else None)
 
     right = draft_of(1)

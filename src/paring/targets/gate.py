@@ -181,7 +181,7 @@ class Gate:
         OpenVINO has other kernels for a batch of one. Their mistakes can lie within what rounding explains, so the
         comparison with the model would miss them.
         """
-        if self.candidate.file.keeps_samples_apart or not isinstance(batch, Tensor) or len(batch) < 2:
+        if not isinstance(batch, Tensor) or len(batch) < 2:
             return
         if self.axes.named[0].get(0) != BATCH or not self._runs_at({BATCH: 1}):
             return
