@@ -40,5 +40,7 @@ def _time_advice(summary: Summary) -> str:
 
 def notes_on_kernels(summary: Summary) -> list[str]:
     """Return how the runtime runs the file, and what that costs."""
-    notes = render(__package__, "notes.txt.jinja", **summary, target=target_in(summary), advice=_time_advice(summary))
+    notes = render(
+        __package__, "notes.txt.jinja", summary=summary, target=target_in(summary), advice=_time_advice(summary)
+    )
     return notes.splitlines()
