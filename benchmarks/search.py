@@ -25,7 +25,7 @@ from paring.records.searches import lineage
 from paring.run.baseline import dense_baseline
 from paring.run.context import RunContext
 from paring.run.processes.process import prepare_process
-from paring.run.shipping.files import write_plain
+from paring.run.shipping.files import graphs_of, write_plain
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
@@ -156,7 +156,7 @@ def halved_and_trained(job: RunContext, seconds: float) -> Path:
     train(model, round(seconds * 25 / train(copy.deepcopy(model), 25)))
     paring.reestimate_bn(model, [images for images, _ in data.calibration(config["seed"], 256)])
     job.folder.path.mkdir(exist_ok=True)
-    return write_plain(job, model.eval())[0]
+    return write_plain(job, graphs_of(job, model.eval())).path
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from networks import head
+from networks import Mixed, head
 from running import checkpoint_of, config_of, train
 from torch import nn
 
@@ -199,6 +199,15 @@ def test_the_file_that_is_timed_runs_the_kernels_of_the_one_that_ships(tmp_path,
     timed, shipped = map(runtime_operators, (file_to_time(model, x, "cpu"), tmp_path / "model.onnx"))
     assert timed["QLinearConv"] > 10 and not shipped["Max"] and not timed["ReduceMean"]
     assert set((timed - shipped) + (shipped - timed)) <= {"Flatten", "Reshape", "Squeeze"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("activation_bits", [8, 12])
+def test_a_file_can_be_timed_where_the_quicker_exporter_fails(activation_bits):
+    model, x = Mixed().eval(), torch.randn(4, 3, 8, 8)
+    paring.quantize(model, activation_bits=activation_bits, example_input=x)
+    paring.calibrate(model, [x])
+    torch.testing.assert_close(Session(file_to_time(model, x, "cpu"))(x), model(x), atol=0.05, rtol=0)
 
 
 def test_a_run_that_widens_after_its_checkpoint_opens_again(tmp_path, tiny):

@@ -98,7 +98,9 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
     if was_finished and summary:
         say(f"{label} has finished already")
     else:
-        result = f"failed, see {log}" if failure else "done"
+        result = "done"
+        if failure:
+            result = f"failed, see {log}" if log.exists() else "failed"
         score = summary.get("exported", {}).get("score")
         if score is not None:
             metric = metric_in(summary)

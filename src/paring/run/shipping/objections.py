@@ -61,7 +61,9 @@ def _fault_in_score(summary: Summary, skills: Skills, has_labels: bool) -> str |
     exported = summary["exported"]
     dense_skill, file_skill = skills
     if dense_skill < AT_CHANCE:
-        return f"the dense baseline scores no better than chance ({metric.title} {metric.shown(dense['score'])})"
+        # The dense model never diverges from itself, so that score would show nothing.
+        score = "" if metric.name == "divergence" else f" ({metric.title} {metric.shown(dense['score'])})"
+        return f"the dense baseline scores no better than chance{score}"
     if _lost_most(summary, skills):
         if "score" in exported:
             figures = f"{metric.title} {metric.shown(dense['score'])} to {metric.shown(exported['score'])}"

@@ -171,8 +171,12 @@ def file_to_time(model: nn.Module, example: Inputs, runtime: str) -> bytes:
     """Return a file that runs the same kernels as the shipped file would, but is quicker to make and is not checked."""
     source = Source(Graph(model, example))
     example_call = source.axes.example
-    entry = Entry(deployable(source.model, example_call), example_call)
-    proto = onnx.shape_inference.infer_shapes(_by_torchscript(entry, example_call, input_names=source.inputs))
+    stored = deployable(source.model, example_call)
+    try:
+        traced = _by_torchscript(Entry(stored, example_call), example_call, input_names=source.inputs)
+        proto = onnx.shape_inference.infer_shapes(traced)
+    except RuntimeError:  # the quicker exporter lacks some operators and types, such as `mT` and 16-bit integers
+        proto, _ = _convert(stored, source)
     _finish(proto.graph, runtime)
     return proto.SerializeToString()
 
