@@ -22,45 +22,43 @@ _Z = 1.96  # standard errors on each side of a 95% interval
 _FEWEST_FOR_AN_INTERVAL = 10  # samples
 
 
-def _parts(task: Scorer, outputs: Outputs, targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
-    """Cut each batch into parts of up to `size` samples, and yield each part's number of samples and statistics.
+def _parts(outputs: Outputs, targets: Iterable[Any], size: int) -> Iterator[tuple[Any, Any]]:
+    """Cut each batch into parts of up to `size` samples, and yield each part's output and target.
 
     A batch can be cut only if all its tensors have a row for each sample. Any other batch is one part.
     """
     for output, target in zip(outputs, targets, strict=True):
         divisible = isinstance(target, Tensor) or target.by_sample
         if not divisible or not has_rows((output, target), len(target)):
-            yield len(target), task.statistics(output, target).cpu().double()
+            yield output, target
             continue
         for start in range(0, len(target), size):
             rows, labels = map_tensors(lambda _, y: y[start : start + size], (output, target))  # noqa: B023
             if isinstance(labels, Targets):
                 labels.count = min(size, len(target) - start)
-            yield len(labels), task.statistics(rows, labels).cpu().double()
+            yield rows, labels
 
 
-def _blocks(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> list[Any]:
-    """Divide the samples into the jackknife's blocks, and return the statistics of each."""
+def _jackknife(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> tuple[Figures, list[float]]:
+    """Return the scores on all the samples, and a list of the metric with each block of samples left out in turn.
+
+    The list is empty if one block holds every labelled sample, since nothing is left to score without it.
+    """
     size = math.ceil(sum(map(len, targets)) / getattr(task, "most_blocks", _MOST_BLOCKS))
-    blocks: list[Any] = []
+    blocks: list[Any] = []  # the statistics of each block
     in_last_block = size  # as if a block were full, so that the first part starts a new one
-    for count, statistics in _parts(task, outputs, targets, size):
+    for output, target in _parts(outputs, targets, size):
         if in_last_block >= size:
             blocks.append(0)
             in_last_block = 0
-        blocks[-1] += statistics
-        in_last_block += count
-    return blocks
-
-
-def _score(task: Scorer, statistics: Any) -> float:
-    return task.scores(statistics)[task.metric.name]
-
-
-def _without_each(task: Scorer, blocks: Sequence[Any]) -> list[float]:
-    """Return the score with each block left out in turn."""
+        blocks[-1] += task.statistics(output, target).cpu().double()
+        in_last_block += len(target)
     total = sum(blocks)
-    return [_score(task, total - block) for block in blocks]
+    scores = task.scores(total)
+    try:
+        return scores, [task.scores(total - block)[task.metric.name] for block in blocks]
+    except ParingError:
+        return scores, []
 
 
 def paired_drop(task: Scorer, outputs: Outputs, dense: Outputs, targets: Sequence[Any]) -> Figures:
@@ -72,24 +70,18 @@ def paired_drop(task: Scorer, outputs: Outputs, dense: Outputs, targets: Sequenc
     by its own amount, as with a cosine.
     """
     metric = task.metric
-    dense_blocks = _blocks(task, dense, targets)
-    our_blocks = _blocks(task, outputs, targets)
-    dense_total: Any = sum(dense_blocks)
-    dense_scores = task.scores(dense_total)
-    # The size of the whole score, in points.
-    scale = 100.0 if metric.is_share else metric.points * abs(dense_scores[metric.name])
-    try:
-        leave_one_out = list(map(metric.lost, _without_each(task, dense_blocks), _without_each(task, our_blocks)))
-        drops = torch.tensor(leave_one_out).double()
-        variance = float(drops.var(correction=0)) * (len(drops) - 1)
-        # Blocks on which the models do not differ give the same drop, so few distinct drops mean that few differ.
-        few_differ = len(drops.unique()) <= len(drops) / 2 + 1
-    except ParingError:  # one block holds every labelled sample, so nothing is left to score without it
-        variance = scale**2
-        few_differ = True
+    dense_scores, dense_without_each = _jackknife(task, dense, targets)
+    our_scores, ours_without_each = _jackknife(task, outputs, targets)
+    dense_score = dense_scores[metric.name]
+    # The size of the whole score, in points. It stands for the error if no block can be left out.
+    scale = 100.0 if metric.is_share else metric.points * abs(dense_score)
+    drops = torch.tensor(list(map(metric.lost, dense_without_each, ours_without_each))).double()
+    variance = float(drops.var(correction=0)) * (len(drops) - 1) if len(drops) else scale**2
+    # Blocks on which the models do not differ give the same drop, so few distinct drops mean that few differ.
+    few_differ = len(drops.unique()) <= len(drops) / 2 + 1
     if metric.is_share and few_differ:
         variance += (scale / dense_scores.get("count", sum(map(len, targets)))) ** 2
-    drop = metric.lost(dense_scores[metric.name], _score(task, sum(our_blocks)))
+    drop = metric.lost(dense_score, our_scores[metric.name])
     error = math.sqrt(variance)
     return {"drop": drop, "drop_error": error, "drop_low": drop - _Z * error, "drop_high": drop + _Z * error}
 
@@ -99,8 +91,7 @@ def as_reported(drop: Figures, count: int) -> Figures:
 
     The spread of so few samples says next to nothing.
     """
-    left_out = ("drop_error", "drop_low", "drop_high") if count < _FEWEST_FOR_AN_INTERVAL else ()
-    return {key: value for key, value in drop.items() if key not in left_out}
+    return {key: value for key, value in drop.items() if key == "drop" or count >= _FEWEST_FOR_AN_INTERVAL}
 
 
 def scores_by_block(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> PlainData:
@@ -108,12 +99,9 @@ def scores_by_block(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> P
 
     For a mean over samples, such as accuracy, that estimate is the block's own score minus the overall score.
     """
-    blocks = _blocks(task, outputs, targets)
-    score = _score(task, sum(blocks))
-    try:
-        contributions = [(len(blocks) - 1) * (score - without_block) for without_block in _without_each(task, blocks)]
-    except ParingError:  # one block holds every labelled sample, so nothing is left to score without it
-        contributions = []
+    scores, without_each = _jackknife(task, outputs, targets)
+    score = scores[task.metric.name]
+    contributions = [(len(without_each) - 1) * (score - without_block) for without_block in without_each]
     return {"score": score, "blocks": [float(f"{contribution:.4g}") for contribution in contributions]}
 
 
