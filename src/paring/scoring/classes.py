@@ -14,7 +14,7 @@ from paring.errors import ParingError, name_some, warn
 from paring.records.summaries import Figures
 from paring.scoring.closeness import agreement
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, as_logits, labelled_rows, logits_of
-from paring.scoring.scorer import ByClass, Outputs, Scorer, mean_loss
+from paring.scoring.scorer import ByClass, Outputs, Scorer, as_statistics, mean_loss
 
 # Class A counts as steadily mistaken for class B if all three of these hold.
 _LEAST_SHARE_SWAPPED = 0.7  # at least this share of A's samples is predicted as B
@@ -71,7 +71,7 @@ class ClassScorer(Scorer):
 
     def scores(self, statistics: Tensor) -> Figures:
         loss, correct, count = statistics.tolist()
-        averaged = mean_loss(loss, count)  # first, since it refuses a count of zero
+        averaged = mean_loss(as_statistics(loss, count))  # first, since it refuses a count of zero
         return {"accuracy": correct / count, **averaged}
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
@@ -134,4 +134,4 @@ class TallyScorer(ClassScorer):
         logits, labels = labelled_rows(output, target)
         count = len(labels)
         loss = float(F.cross_entropy(logits.float(), labels)) * count if count else 0.0
-        return torch.cat([torch.tensor([loss, count], dtype=torch.float64), tally(logits, labels).flatten()])
+        return torch.cat([as_statistics(loss, count), tally(logits, labels).flatten()])

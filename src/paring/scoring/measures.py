@@ -12,7 +12,7 @@ from torchmetrics.utilities.data import dim_zero_sum
 from paring.errors import ParingError, name_some
 from paring.graph.trees import in_float32, map_tensors, on_device, tensor_list
 from paring.records.summaries import Figures
-from paring.scoring.scorer import mean_loss
+from paring.scoring.scorer import as_statistics, mean_loss
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Measure:
     @torch.no_grad()
     def statistics(self, loss: float, count: int, prediction: Any, target: Any) -> Any:
         """Return a batch's statistics, given its mean `loss`: a tensor if the states add up, or else a `Kept`."""
-        sums = torch.tensor([loss * count if count else 0.0, count], dtype=torch.float64)
+        sums = as_statistics(loss * count if count else 0.0, count)
         pair = in_float32((prediction, target))
         if self.adds:
             # The metric runs on the predictions' device, so that only its sums are copied to the CPU.
@@ -87,8 +87,9 @@ class Measure:
         except (RuntimeError, ValueError, TypeError, KeyError) as error:
             raise ParingError(f"{type(self.metric).__name__} refuses the predictions or targets: {error}") from error
 
-    def _result(self, statistics: Any) -> Any:
-        """Load the statistics into the metric, and return what it computes from them."""
+    def scores(self, statistics: Any) -> Figures:
+        """Load the statistics into the metric, and return what it computes from them, with the loss and the count."""
+        scores = mean_loss(statistics.sums if isinstance(statistics, Kept) else statistics)
         self.metric.cpu().reset()
         if isinstance(statistics, Kept):
             for pair in statistics.pairs:
@@ -98,14 +99,8 @@ class Measure:
             parts = statistics[2:].split([state.numel() for state in self.states.values()])
             for (name, state), part in zip(self.states.items(), parts, strict=True):
                 setattr(self.metric, name, part.reshape(state.shape))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torchmetrics warns if `update` was never called
-            return self.metric.compute()
-
-    def scores(self, statistics: Any) -> Figures:
-        sums = statistics.sums if isinstance(statistics, Kept) else statistics
-        scores = mean_loss(*sums[:2].tolist())
-        value = self._result(statistics)
+        with warnings.catch_warnings(action="ignore"):  # torchmetrics warns if `update` was never called
+            value = self.metric.compute()
         if isinstance(value, dict):
             if self.name not in value:
                 raise ParingError(f"the metric gives {name_some(value, 20)}; choose one of them as name=")

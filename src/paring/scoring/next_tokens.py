@@ -13,7 +13,7 @@ from paring.records.metrics import Metric
 from paring.records.summaries import Figures
 from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import Outputs, evaluate
+from paring.scoring.scorer import Outputs, as_statistics, evaluate
 
 _WORST_LOSS = 100.0  # keeps the perplexity finite
 PERPLEXITY = Metric("perplexity", higher_is_better=False, points=1.0)
@@ -30,8 +30,8 @@ class Scored:
     statistics: list[float]
     """Four sums: the loss, the number of tokens predicted rightly, the number of positions, and the divergence from the
     dense model."""
-    comparison: list[float] | None
-    """The three sums of `Scorer.comparison`, or None if this window was scored by the reference model itself."""
+    comparison: list[float]
+    """The three sums of `Scorer.comparison`."""
     tokens: int
     """The size of the vocabulary."""
 
@@ -39,10 +39,12 @@ class Scored:
 def scored_windows(statistics: Tensor, comparisons: Tensor | None, tokens: int) -> list[Scored]:
     """Return a `Scored` for each window, from its row of `statistics` and its row of `comparisons`.
 
-    Both are [windows, 3]. The reference model's own windows have no `comparisons`, and a divergence of zero.
+    Both are [windows, 3]. The reference model's own windows have no `comparisons`. They agree at every position, with
+    no divergence.
     """
     if comparisons is None:
-        return [Scored([*window_sums, 0.0], None, tokens) for window_sums in statistics.tolist()]
+        positions = statistics[:, 2]
+        comparisons = torch.stack([positions, torch.zeros_like(positions), positions], 1)
     return [
         Scored([*window_sums, divergence], [same, divergence, count], tokens)
         for window_sums, (same, divergence, count) in zip(statistics.tolist(), comparisons.tolist(), strict=True)
@@ -66,17 +68,13 @@ class NextTokenScorer(ClassScorer):
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         if isinstance(output, Scored):
-            return torch.tensor(output.statistics, dtype=torch.float64)
+            return as_statistics(*output.statistics)
         return super().statistics(output, target)
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        """Compare the logits with the reference's, or return the comparison that a `Scored` window already holds.
-
-        A window of the reference model itself holds none. It agrees at every position, with no divergence.
-        """
+        """Compare the logits with the reference's, or return the comparison that a `Scored` window already holds."""
         if isinstance(output, Scored):
-            _, _, positions, _ = output.statistics
-            return torch.tensor(output.comparison or [positions, 0.0, positions], dtype=torch.float64)
+            return as_statistics(*output.comparison)
         return super().comparison(output, reference, target)
 
     def scores(self, statistics: Tensor) -> Figures:

@@ -89,8 +89,17 @@ class Scorer(ABC):
         return "", list(self.likely_causes)
 
 
-def mean_loss(total: float, count: float) -> Figures:
-    """Return the `loss` and the `count` that every task's scores have. Refuse data in which nothing was scored."""
+def as_statistics(*numbers: float | Tensor) -> Tensor:
+    """Return these numbers as one tensor of float64, on the CPU."""
+    return torch.tensor(numbers, dtype=torch.float64)
+
+
+def mean_loss(statistics: Tensor) -> Figures:
+    """Return the `loss` and the `count` that every task's scores have. Refuse data in which nothing was scored.
+
+    The `statistics` start with the summed loss and the count.
+    """
+    total, count = statistics[:2].tolist()
     if count < 0.5:
         raise NothingScoredError("the data has no sample or position with a label")
     return {"loss": total / count, "count": count}

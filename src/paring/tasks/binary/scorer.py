@@ -12,7 +12,7 @@ from torch import Tensor
 from paring.errors import NothingScoredError, ParingError
 from paring.records.summaries import Figures
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import Outputs, evaluate, mean_loss
+from paring.scoring.scorer import Outputs, as_statistics, evaluate, mean_loss
 from paring.scoring.sigmoids import SigmoidScorer
 
 # The logits of each class are counted in a histogram, since histograms add up over batches and give the ROC curve.
@@ -65,7 +65,7 @@ class BinaryScorer(SigmoidScorer):
         # In each of the two histograms, the first half of the bins predicts no and the second half predicts yes.
         true_negatives, false_positives, false_negatives, true_positives = counts.reshape(4, -1).sum(1).tolist()
         count = float(counts.sum())
-        averaged = mean_loss(float(statistics[0]), count)
+        averaged = mean_loss(as_statistics(statistics[0], count))
         scores = {
             "accuracy": (true_negatives + true_positives) / count,
             **averaged,

@@ -39,7 +39,8 @@ class MeasuredClassScorer(TallyScorer):
 
     def scores(self, statistics: Tensor) -> Figures:
         # The statistics are the summed loss, the count, the three rows of the tally, and the top-5 hits.
-        loss, count = statistics[:2].tolist()
+        averaged = mean_loss(statistics)
+        count = averaged["count"]
         right, predicted, true = statistics[2:-1].chunk(3)
         f1 = 2 * right / (predicted + true)  # NaN for a class that neither occurs nor is predicted
         metrics = {
@@ -48,4 +49,4 @@ class MeasuredClassScorer(TallyScorer):
             "balanced_accuracy": (right / true)[true > 0].mean(),
         }
         name = self.metric_name
-        return mean_loss(loss, count) | {name: float(metrics[name]), "accuracy": float(right.sum()) / count}
+        return averaged | {name: float(metrics[name]), "accuracy": float(right.sum()) / count}

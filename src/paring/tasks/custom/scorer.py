@@ -15,7 +15,7 @@ from paring.records.metrics import Metric
 from paring.records.summaries import Figures
 from paring.scoring.closeness import closeness
 from paring.scoring.measures import Measure
-from paring.scoring.scorer import Outputs, Scorer, mean_loss
+from paring.scoring.scorer import Outputs, Scorer, as_statistics, mean_loss
 
 _TAKEN = re.compile(
     r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
@@ -114,14 +114,14 @@ class CustomTask(Scorer):
         output = in_float32(output)
         loss, count = float(self.loss(output, target)), len(target)
         if self.measure is None:
-            return torch.tensor([loss * count, count], dtype=torch.float64)
+            return as_statistics(loss * count, count)
         return self.measure.statistics(loss, count, self.decode(_plain(output)), _as_given(target))
 
     def scores(self, statistics: Any) -> Figures:
         if self.measure is not None:
             return self.measure.scores(statistics)
-        scores = mean_loss(*statistics.tolist())
-        return {"loss": scores["loss"], self.metric.name: scores["loss"], "count": scores["count"]}
+        scores = mean_loss(statistics)
+        return {"loss": scores["loss"], self.metric.name: scores["loss"], **scores}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
         return closeness(flat_output(in_float32(output)), flat_output(in_float32(reference)))

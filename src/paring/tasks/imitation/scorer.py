@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paring.errors import NothingScoredError, ParingError
+from paring.errors import ParingError
 from paring.graph.trees import Targets
 from paring.records.summaries import Figures
 from paring.scoring.closeness import agreement, closeness
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, LEAST_PROBABILITY, are_probabilities
-from paring.scoring.scorer import Scorer
+from paring.scoring.scorer import Scorer, as_statistics, mean_loss
 from paring.tasks.imitation.outputs import Part, float_outputs, without_padding
 
-_BEST_SNR = 200.0  # in decibels; it replaces the infinite SNR of an exact match, which JSON cannot hold
+_LEAST_NOISE = 1e-20  # gives an exact match an SNR of 200 decibels, since JSON cannot hold an infinite one
 
 
 @dataclass(frozen=True)
@@ -71,17 +71,14 @@ class ImitationScorer(Scorer):
         cosines = F.cosine_similarity(ours, theirs, dim=-1, eps=1e-20)
         cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # equal vectors count as 1, even if both are zero
         loss = float(self.loss(output, target)) * ours.numel()
-        sums = [loss, ours.numel(), len(target), float(same.sum()), float(cosines.sum()), same.numel()]
-        statistics = torch.tensor(sums, dtype=torch.float64)
+        statistics = as_statistics(loss, ours.numel(), len(target), same.sum(), cosines.sum(), same.numel())
         return statistics if len(target) else torch.zeros_like(statistics)  # an ignored target has no sample
 
     def scores(self, statistics: Tensor) -> Figures:
-        loss, values, count, same, cosines, vectors = statistics.tolist()
-        if count < 0.5:
-            raise NothingScoredError("the data has no sample")
-        loss /= values
+        loss = mean_loss(statistics)["loss"]
+        count, same, cosines, vectors = statistics[2:].tolist()
         metrics = {"signal": 1 - loss, "top_class": same / vectors, "cosine": cosines / vectors}
-        snr = -10 * math.log10(max(loss, 10 ** (-_BEST_SNR / 10)))
+        snr = -10 * math.log10(max(loss, _LEAST_NOISE))
         return {self.metric_name: metrics[self.metric_name], "snr": snr, "loss": loss, "count": count}
 
     @torch.no_grad()
@@ -91,8 +88,7 @@ class ImitationScorer(Scorer):
         if self.metric_name != "top_class":
             by_part = torch.stack([closeness(part.of(ours), part.of(theirs)) for part in self.parts])
             close, _, counts = by_part.T
-            per_sample = [float((close / counts).mean()), float(self.loss(ours, theirs)), 1.0]
-            return len(target) * torch.tensor(per_sample, dtype=torch.float64)
+            return len(target) * as_statistics((close / counts).mean(), self.loss(ours, theirs), 1)
         sides = [ours[0], theirs[0]]  # the class scores are the first output
         if are_probabilities(theirs[0]):
             sides = [side.clamp_min(LEAST_PROBABILITY).log() for side in sides]

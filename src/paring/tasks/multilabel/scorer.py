@@ -40,7 +40,7 @@ class MultiLabelScorer(SigmoidScorer):
         return torch.cat([totals, 2 * (predicted * target).sum(0), (predicted + target).sum(0)])
 
     def scores(self, statistics: Tensor) -> Figures:
-        averaged = mean_loss(*statistics[:2].tolist())
+        averaged = mean_loss(statistics)
         numerators, denominators = statistics[2:].chunk(2)
         if self.metric_name == "micro_f1":
             score = numerators.sum() / denominators.sum()

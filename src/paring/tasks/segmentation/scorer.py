@@ -53,7 +53,7 @@ class MaskScorer(TallyScorer):
         return F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
 
     def scores(self, statistics: Tensor) -> Figures:
-        averaged = mean_loss(*statistics[:2].tolist())
+        averaged = mean_loss(statistics)
         ious = _ious(*statistics[2:].chunk(3))  # the tally follows the summed loss and the count
         return {"miou": sum(ious.values()) / len(ious), **averaged}
 
