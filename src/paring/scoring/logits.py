@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.errors import ParingError
+from paring.errors import ParingError, name_some
 from paring.graph.trees import tensors_in
 
 LEAST_PROBABILITY = 1e-12  # keeps a logarithm finite
@@ -32,9 +32,39 @@ def as_rows(logits: Tensor, axis: int) -> Tensor:
     return logits.movedim(axis, -1).reshape(-1, logits.shape[axis])
 
 
-def are_probabilities(scores: Tensor) -> bool:
-    """Return whether the scores along the last axis have been through a softmax already."""
-    return bool((scores >= 0).all() and ((scores.sum(-1) - 1).abs() < _SUM_TOLERANCE).all())
+def require_logits(output: Any, *sizes: int | str, advice: str = "") -> None:
+    """Refuse class scores that do not have these `sizes`. A word stands for an axis of any size."""
+    shape = tuple(logits_of(output).shape)
+    fit = (isinstance(size, str) or size == found for size, found in zip(sizes, shape, strict=True))
+    if len(shape) != len(sizes) or not all(fit):
+        raise ParingError(f"the model must give logits of [{name_some(sizes)}], but gives {shape}{advice}")
+
+
+def require_floats(output: Any) -> None:
+    """Refuse a model whose scores or values are whole numbers."""
+    if not logits_of(output).is_floating_point():
+        raise ParingError(
+            "this task needs floating-point logits, probabilities or values, but the model gives whole numbers"
+        )
+
+
+def flat_pair(values: Tensor, target: Tensor, advice: str = "") -> tuple[Tensor, Tensor]:
+    """Return a model's values and their targets, both flat, in float32 and on the values' device.
+
+    The two shapes may differ only in axes of length one. Nothing is broadcast.
+    """
+    if values.squeeze().shape != target.squeeze().shape:
+        raise ParingError(
+            f"this task needs one output for each target, but the model gives {tuple(values.shape)} and the targets are "
+            f"{tuple(target.shape)}{advice}"
+        )
+    values = values.flatten().float()
+    return values, target.flatten().to(values)
+
+
+def are_probabilities(scores: Tensor, axis: int = -1) -> Tensor:
+    """Return whether the scores along this axis have been through a softmax already, as a tensor of one boolean."""
+    return (scores >= 0).all() & ((scores.sum(axis) - 1).abs() < _SUM_TOLERANCE).all()
 
 
 def as_logits(scores: Tensor, axis: int = 1) -> Tensor:
@@ -43,9 +73,8 @@ def as_logits(scores: Tensor, axis: int = 1) -> Tensor:
     first_position = scores.movedim(axis, -1)[(slice(1),) * (scores.dim() - 1)]
     if scores.is_cpu and not torch.compiler.is_compiling() and not are_probabilities(first_position):
         return scores
-    # This is `are_probabilities` as a tensor. An `if` on it would make a training step wait for its device.
-    had_softmax = (scores >= 0).all() & ((scores.sum(axis) - 1).abs() < _SUM_TOLERANCE).all()
-    return torch.where(had_softmax, scores.clamp_min(LEAST_PROBABILITY).log(), scores)
+    # An `if` here would make a training step wait for its device.
+    return torch.where(are_probabilities(scores, axis), scores.clamp_min(LEAST_PROBABILITY).log(), scores)
 
 
 def log_probabilities(rows: Tensor) -> Tensor:

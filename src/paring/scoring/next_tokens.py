@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.errors import ParingError
 from paring.records.metrics import Metric
 from paring.records.summaries import Figures
 from paring.scoring.classes import ClassScorer
-from paring.scoring.logits import logits_of
+from paring.scoring.logits import logits_of, require_logits
 from paring.scoring.scorer import Outputs, as_statistics, evaluate
 
 _WORST_LOSS = 100.0  # keeps the perplexity finite
@@ -62,9 +61,7 @@ class NextTokenScorer(ClassScorer):
     likely_causes = ("the tokenizer is not the model's",)
 
     def require_fit(self, output: Any) -> None:
-        shape = tuple(logits_of(output).shape)
-        if len(shape) != 3:
-            raise ParingError(f"a language model must give logits of [batch, length, tokens], but this gives {shape}")
+        require_logits(output, "batch", "length", "tokens")
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         if isinstance(output, Scored):

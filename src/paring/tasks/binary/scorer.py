@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paring.errors import NothingScoredError, ParingError
+from paring.errors import NothingScoredError
 from paring.records.summaries import Figures
-from paring.scoring.logits import logits_of
+from paring.scoring.logits import flat_pair, require_floats
 from paring.scoring.scorer import Outputs, as_statistics, evaluate, mean_loss
 from paring.scoring.sigmoids import SigmoidScorer
 
@@ -26,20 +26,11 @@ class BinaryScorer(SigmoidScorer):
 
     most_blocks = 200
     likely_causes = ("the labels 0 and 1 mean the opposite of what they did in training",)
+    require_fit = staticmethod(require_floats)
 
     def _labelled(self, output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits and their labels, both flat."""
-        logits = self.logits(output)
-        if logits.squeeze().shape != target.squeeze().shape:
-            raise ParingError(
-                f"task=binary needs one output for each label, but the model gives {tuple(logits.shape)} for labels "
-                f"of {tuple(target.shape)}. For a score for each class, see task=classification"
-            )
-        return logits.flatten(), target.flatten().to(logits)
-
-    def require_fit(self, output: Any) -> None:
-        if not logits_of(output).is_floating_point():
-            raise ParingError("task=binary needs logits or probabilities, but the model gives whole numbers")
+        return flat_pair(self.logits(output), target, ". For a score for each class, see task=classification")
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits, labels = self._labelled(output, target)

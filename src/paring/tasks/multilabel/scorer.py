@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paring.errors import ParingError
 from paring.records.summaries import Figures
-from paring.scoring.logits import logits_of
+from paring.scoring.logits import require_logits
 from paring.scoring.scorer import ByClass, Outputs, mean_loss
 from paring.scoring.sigmoids import SigmoidScorer
 
@@ -20,9 +19,7 @@ class MultiLabelScorer(SigmoidScorer):
     likely_causes = ("the labels are in another order than in training (data.classes sets it)",)
 
     def require_fit(self, output: Any) -> None:
-        shape = tuple(logits_of(output).shape)
-        if shape[1:] != (self.width,):
-            raise ParingError(f"the model must give logits of [batch, {self.width}], but gives {shape}")
+        require_logits(output, "batch", self.width)
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits = self.logits(output)

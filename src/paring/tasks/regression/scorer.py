@@ -11,11 +11,10 @@ from torch import Tensor
 from torchmetrics.image import PeakSignalNoiseRatio
 from torchmetrics.regression import MeanAbsoluteError, MeanSquaredError
 
-from paring.errors import ParingError
 from paring.records.metrics import Metric
 from paring.records.summaries import Figures
 from paring.scoring.closeness import closeness
-from paring.scoring.logits import logits_of
+from paring.scoring.logits import flat_pair, logits_of, require_floats
 from paring.scoring.measures import Measure
 from paring.scoring.scorer import Outputs, Scorer
 
@@ -23,14 +22,8 @@ _BEST_PSNR = 200.0  # replaces the infinite PSNR of an exact match, which JSON c
 
 
 def _paired(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the predicted values and their targets, both flat, leaving out the positions whose target is NaN.
-
-    The two shapes may differ only in axes of length one. Nothing is broadcast.
-    """
-    values = logits_of(output)
-    if values.squeeze().shape != target.squeeze().shape:
-        raise ParingError(f"the model gives values of {tuple(values.shape)}, but the targets are {tuple(target.shape)}")
-    values, target = values.flatten().float(), target.flatten().to(values.device).float()
+    """Return the predicted values and their targets, both flat, leaving out the positions whose target is NaN."""
+    values, target = flat_pair(logits_of(output), target)
     known = ~target.isnan()
     return (values, target) if known.all() else (values[known], target[known])
 
@@ -45,6 +38,7 @@ class RegressionScorer(Scorer):
     metric_name: str
     peak: float
     likely_causes = ("the targets are in other units than in training",)
+    require_fit = staticmethod(require_floats)
 
     @cached_property
     def metric(self) -> Metric:
@@ -57,10 +51,6 @@ class RegressionScorer(Scorer):
         return Measure(
             MeanAbsoluteError() if self.metric_name == "mae" else MeanSquaredError(squared=False), self.metric_name
         )
-
-    def require_fit(self, output: Any) -> None:
-        if not logits_of(output).is_floating_point():
-            raise ParingError("a regressor must give floating-point values")
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         values, target = _paired(output, target)

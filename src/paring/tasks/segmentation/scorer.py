@@ -9,10 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from paring.data.images.pictures import sheet_of
-from paring.errors import ParingError
 from paring.records.summaries import Figures
 from paring.scoring.classes import TallyScorer, whole_tally
-from paring.scoring.logits import as_logits, labelled_rows, logits_of
+from paring.scoring.logits import as_logits, logits_of, require_logits
 from paring.scoring.scorer import ByClass, Outputs, mean_loss
 
 
@@ -32,12 +31,8 @@ class MaskScorer(TallyScorer):
     likely_causes = ("the masks number the classes otherwise than in training",)
 
     def require_fit(self, output: Any) -> None:
-        shape = tuple(logits_of(output).shape)
-        if len(shape) != 4 or shape[1] != len(self.classes):
-            raise ParingError(
-                f"a segmenter must give logits of [batch, {len(self.classes)}, height, width], but this gives {shape}. "
-                "Try model=torchvision model.name=lraspp_mobilenet_v3_large."
-            )
+        advice = ". For a segmenter, try model=torchvision model.name=lraspp_mobilenet_v3_large."
+        require_logits(output, "batch", len(self.classes), "height", "width", advice=advice)
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits = logits_of(output)

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.errors import ParingError
 from paring.records.summaries import Figures
 from paring.scoring.classes import ClassScorer
-from paring.scoring.logits import logits_of
+from paring.scoring.logits import logits_of, require_logits
 from paring.scoring.scorer import Scorer
 from paring.tasks.token_classification.standalone import entities
 
@@ -21,9 +20,7 @@ class TagScorer(ClassScorer):
     skill = Scorer.skill  # the metric itself rather than Cohen's kappa, since entity F1 is 0 at chance
 
     def require_fit(self, output: Any) -> None:
-        shape = tuple(logits_of(output).shape)
-        if shape[2:] != (len(self.classes),):
-            raise ParingError(f"the model must give logits of [batch, length, {len(self.classes)}], but gives {shape}")
+        require_logits(output, "batch", "length", len(self.classes))
 
     def _entities(self, tags: Tensor, target: Tensor) -> set[tuple[int, object]]:
         """Return each entity that `tags` mark, with its row in the batch. Positions whose target is -1 are skipped."""
