@@ -61,6 +61,8 @@ class ClassScorer(Scorer):
             logits = as_logits(logits)
         else:
             logits, target = labelled_rows(logits, target)
+            if not len(target):
+                return 0 * logits.sum()  # a zero that has a gradient
         return F.cross_entropy(logits, target, label_smoothing=self.label_smoothing)
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:

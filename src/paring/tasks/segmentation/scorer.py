@@ -36,16 +36,13 @@ class MaskScorer(TallyScorer):
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits = logits_of(output)
+        if logits.is_cpu:
+            return super().loss(logits, target)
         # On an accelerator, selecting the labelled pixels would make the training step wait for the device.
-        if not logits.is_cpu:
-            total = F.cross_entropy(
-                as_logits(logits), target, ignore_index=-1, reduction="sum", label_smoothing=self.label_smoothing
-            )
-            return total / (target >= 0).sum().clamp_min(1)
-        logits, labels = labelled_rows(output, target)
-        if not len(labels):
-            return 0 * logits.sum()  # a zero that has a gradient
-        return F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        total = F.cross_entropy(
+            as_logits(logits), target, ignore_index=-1, reduction="sum", label_smoothing=self.label_smoothing
+        )
+        return total / (target >= 0).sum().clamp_min(1)
 
     def scores(self, statistics: Tensor) -> Figures:
         averaged = mean_loss(statistics)
