@@ -65,24 +65,27 @@ class CustomTask(Scorer):
         higher_is_better: bool | None = None,
         points: float | None = None,
     ) -> None:
-        if metric is not None and not isinstance(metric, torchmetrics.Metric):
-            raise ParingError(f"metric must be a torchmetrics.Metric, but is a {type(metric).__name__}")
         metric_class = type(metric).__name__
-        if not name:
-            name = "loss" if metric is None else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", metric_class).lower()
+        self.measure = None
+        if metric is not None:
+            if not isinstance(metric, torchmetrics.Metric):
+                raise ParingError(f"metric must be a torchmetrics.Metric, but is a {metric_class}")
+            if higher_is_better is None:
+                higher_is_better = metric.higher_is_better
+            if higher_is_better is None:
+                raise ParingError(f"{metric_class} does not say which way is better; give higher_is_better=")
+            if (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1):  # the metric is a share
+                points = points or 100.0
+            name = name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", metric_class).lower()
+            self.measure = Measure(metric, name)
+        name = name or "loss"
         is_taken = _TAKEN.fullmatch(name) or (name == "loss" and metric is not None)
         if is_taken or not re.fullmatch(r"\w+", name, re.ASCII):
             raise ParingError(f"name={name!r} is taken by another figure, or is not made of letters, digits and _")
-        if higher_is_better is None and metric is not None:
-            higher_is_better = metric.higher_is_better
-            if higher_is_better is None:
-                raise ParingError(f"{metric_class} does not say which way is better; give higher_is_better=")
-        is_share = metric is not None and (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1)
-        self.metric = Metric(name, bool(higher_is_better), points or (100.0 if is_share else 1.0))
+        self.metric = Metric(name, bool(higher_is_better), points or 1.0)
         self.own_loss = loss
         self.decode = decode or (lambda output: output)
-        self.zero_at_chance = bool(_ZERO_AT_CHANCE.fullmatch(metric_class))
-        self.measure = None if metric is None else Measure(metric, name)
+        self.zero_at_chance = _ZERO_AT_CHANCE.fullmatch(metric_class)
 
     @property
     def most_blocks(self) -> int:
