@@ -2,6 +2,8 @@
 
 `given` is an argument from the command line, or the name of a sample. `about` is the exported file's metadata, with the
 names of its `inputs` and the path of the `file`.
+
+The script never evaluates annotations, so they may name types that it does not define.
 """
 
 import argparse
@@ -15,9 +17,16 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from paring.data.images.pixels import crop_start, eight_bits, resized
+from paring.inference.file import Prediction
+from paring.system.files import PlainData
+
+Samples = Iterator[tuple[str, list[Any]]]
+"""The name of each sample, with an array for each of the model's inputs."""
+NamedArrays = dict[str, Any]
+"""A model's outputs as NumPy arrays, by their names."""
 
 
-def images(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+def images(given: str, about: PlainData) -> Samples:
     """Yield the name and the model's input for an image, or for each image in a folder."""
     steps = about["preprocessing"]
     endings = Image.registered_extensions()
@@ -34,7 +43,7 @@ def images(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]
         yield str(path), [np.ascontiguousarray(values.transpose(2, 0, 1)[None])]
 
 
-def texts(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+def texts(given: str, about: PlainData) -> Samples:
     """Yield the name and the model's inputs for a text, or for each line of a .txt file. A tab divides a pair."""
     from tokenizers import Tokenizer
 
@@ -50,20 +59,20 @@ def texts(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
         yield line, [np.array([part], np.int64) for part in parts[: len(about["inputs"])]]
 
 
-def arrays(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+def arrays(given: str, about: PlainData) -> Samples:
     """Yield the name and the model's inputs for one sample: an .npy file, or an .npz with an array for each input."""
     loaded = np.load(given)
     parts = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in about["inputs"]]
     yield given, [(part.astype(np.float32) if part.dtype.kind == "f" else part)[None] for part in parts]
 
 
-def plain_answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+def plain_answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     """Return the outputs of one sample as they are."""
     values = {name: (y[0] if y.shape[:1] == (1,) else y).tolist() for name, y in outputs.items()}
     return {"value": values if len(values) > 1 else next(iter(values.values()))}
 
 
-def class_answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+def class_answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     """Return the likeliest class of one sample, with its probability."""
     scores = outputs.get("logits", next(iter(outputs.values())))
     if scores.ndim != 2:
@@ -80,8 +89,8 @@ def class_answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> 
 
 
 def outputs_of(
-    samples: Iterator[tuple[str, list[Any]]], run: Callable[[list[Any]], dict[str, Any]], batch_size: int
-) -> Iterator[tuple[str, dict[str, Any]]]:
+    samples: Samples, run: Callable[[list[Any]], NamedArrays], batch_size: int
+) -> Iterator[tuple[str, NamedArrays]]:
     """Yield each sample's name and outputs. Up to `batch_size` consecutive samples of the same shape run together."""
     if batch_size == 1:
         yield from ((name, run(inputs)) for name, inputs in samples)
@@ -95,7 +104,7 @@ def outputs_of(
 
 
 def main(
-    load: Callable[..., Any], prepare: Callable[..., Any] | None, answer: Callable[..., Any], about: dict[str, Any]
+    load: Callable[..., Any], prepare: Callable[..., Any] | None, answer: Callable[..., Any], about: PlainData
 ) -> None:
     """Print the answer for each argument of the command line.
 

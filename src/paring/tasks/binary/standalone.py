@@ -1,11 +1,13 @@
 """Turning the outputs into an answer. This code is copied into a run's `predict.py`, so it does not use torch."""
 
-from typing import Any
-
 import numpy as np
 
+from paring.inference.file import Prediction
+from paring.inference.standalone import NamedArrays
+from paring.system.files import PlainData
 
-def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+
+def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     """Return the likelier class with its probability, or a mask of 0 and 1."""
     scores = outputs.get("logits", next(iter(outputs.values())))[0].astype(np.float64)
     # The formula with tanh is the sigmoid.

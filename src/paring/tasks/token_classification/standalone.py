@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from paring.inference.file import Prediction
+from paring.inference.standalone import NamedArrays
+from paring.system.files import PlainData
+
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     """Return each entity's type, first word and last word, as conlleval reads IOB, IOB2 and BIOES tags."""
@@ -26,7 +30,7 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     return found
 
 
-def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     """Return the entities of a text, each with its range of characters. A word has the tag of its first token."""
     from tokenizers import Tokenizer
 
