@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from torch.utils.data import default_collate
 
 from paring.data.images.folder_images import batches_of, chunks
 from paring.data.images.folders import images_in
 from paring.data.tables.reading import SUFFIXES, read_table
-from paring.data.tables.tokens import Encoder, Text
+from paring.data.tables.tokens import Text
 from paring.errors import ParingError, name_some
 from paring.graph.trees import in_float32
 from paring.inference.file import ShippedFile
@@ -27,14 +27,6 @@ _READABLE = (*SUFFIXES, ".txt")  # the endings of the files from which Paring ca
 _MAY_HOLD_TEXTS = (*_READABLE, ".xlsx", ".xls", ".ods", ".gz", ".zip")
 
 
-def _is_meant_as_path(given: str, has_file_ending: bool) -> bool:
-    """Return whether an argument that names no file was still meant as a path, rather than as a text.
-
-    It was if its parent folder exists, or if it is a single word with the ending of a file that may hold texts.
-    """
-    return os.path.isdir(os.path.dirname(given).rstrip("/")) or (has_file_ending and " " not in given)
-
-
 def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
     """Return the texts that one argument of the command line stands for.
 
@@ -47,16 +39,19 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
         if not files:
             raise ParingError(f"{given} is a folder with no file of texts; those end in {name_some(_READABLE, 9)}")
         return [text for path in files for text in _texts_in(str(path), columns)]
-    if suffix in SUFFIXES and os.path.isfile(given):
+    if not os.path.isfile(given):
+        # It was still meant as a path if its folder exists, or if it is one word with the ending of a file of texts.
+        has_folder = os.path.isdir(os.path.dirname(given).rstrip("/"))
+        if has_folder or (suffix in _MAY_HOLD_TEXTS and " " not in given):
+            raise ParingError(f"{given} looks like a file, but there is none")
+        lines = [given]
+    elif suffix == ".txt":
+        lines = list(filter(str.strip, read_lines(Path(given))))  # without the blank lines
+    elif suffix in SUFFIXES:
         table = read_table(Path(given), columns, blank_cells=True)
         return list(zip(*(map(str.strip, table.column(name, "data.text")) for name in columns), strict=True))
-    lines = [given]
-    if suffix == ".txt" and os.path.isfile(given):
-        lines = list(filter(str.strip, read_lines(Path(given))))  # without the blank lines
-    elif os.path.isfile(given):
+    else:
         raise ParingError(f"{given} is a file that Paring cannot read texts from; save it as CSV, or as .txt")
-    elif _is_meant_as_path(given, suffix in _MAY_HOLD_TEXTS):
-        raise ParingError(f"{given} looks like a file, but there is none")
     texts = [tuple(map(str.strip, line.split("\t", len(columns) - 1))) for line in lines]
     if any(len(text) != len(columns) for text in texts):
         raise ParingError(
@@ -65,21 +60,13 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
     return texts
 
 
-def _text_inputs(encoder: Encoder, given: Sequence[str], size: int) -> NamedBatches:
-    """Yield up to `size` texts at a time, with the model's inputs for them."""
-    for texts in chunks([text for argument in given for text in _texts_in(argument, encoder.columns)], size):
-        yield ["\t".join(text) for text in texts], encoder(texts)
-
-
 def _array_inputs(given: Sequence[str]) -> NamedBatches:
     """Yield the one prepared sample in each file: an .npy, or an .npz with an array for each input."""
     for path in given:
         try:
             loaded = np.load(path)
-            if isinstance(loaded, Mapping):
-                inputs: Any = {name: torch.as_tensor(array)[None] for name, array in loaded.items()}
-            else:
-                inputs = torch.as_tensor(loaded)[None]
+            sample = dict(loaded) if isinstance(loaded, Mapping) else loaded
+            inputs = default_collate([sample])
         except (OSError, ValueError, EOFError, TypeError) as error:
             raise ParingError(
                 f"cannot read {path} as a NumPy array. This file does not say how to prepare an image or a text, as "
@@ -93,4 +80,8 @@ def inputs_for(file: ShippedFile, given: Sequence[str], size: int) -> NamedBatch
     if file.preprocessing is not None:
         paths = [path for argument in given for path in images_in(argument)]
         return batches_of(paths, file.preprocessing, file.problems, size=size, workers=READERS)
-    return _array_inputs(given) if file.encoder is None else _text_inputs(file.encoder, given, size)
+    encoder = file.encoder
+    if encoder is None:
+        return _array_inputs(given)
+    texts = [text for argument in given for text in _texts_in(argument, encoder.columns)]
+    return ((["\t".join(text) for text in batch], encoder(batch)) for batch in chunks(texts, size))

@@ -1,5 +1,6 @@
 """The labelled samples that `paring eval` reads for an exported file."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -67,13 +68,12 @@ def _labels_by_name(classes: Sequence[str], images: Mapping[str, Sequence[str]])
     A folder is matched to a class by its name, never by its place among the folders. The spelling may differ in case or
     in underscores, but an exact match wins.
     """
-    labels_by_plain_name: dict[str, list[int]] = {}
+    by_name = defaultdict(list)
+    by_plain_name = defaultdict(list)
     for label, name in enumerate(classes):
-        labels_by_plain_name.setdefault(plain_name(name), []).append(label)
-    candidates = {}
-    for name in images:
-        alike = labels_by_plain_name.get(plain_name(name), [])
-        candidates[name] = [label for label in alike if classes[label] == name] or alike
+        by_name[name].append(label)
+        by_plain_name[plain_name(name)].append(label)
+    candidates = {name: by_name[name] or by_plain_name[plain_name(name)] for name in images}
     if unclear := [name for name, labels in candidates.items() if len(labels) != 1]:
         raise ParingError(
             f"the folders {name_some(unclear)} do not each name one of the file's classes, which are "
