@@ -7,7 +7,7 @@ import pytest
 
 from paring.errors import ParingError
 from paring.tasks.causal_lm.text_windows import read_texts
-from paring.tasks.multilabel.tables import _flags_in, _names_in
+from paring.tasks.multilabel.tables import _are_flags, _names_in
 from paring.tasks.token_classification.sentences import _conll
 
 
@@ -34,8 +34,8 @@ def test_a_list_of_labels_is_read_however_it_is_written(cell, names):
 
 
 def test_rows_of_0_and_1_are_a_flag_for_each_class_and_other_objects_are_refused():
-    assert _flags_in([_names_in([0.0, 1.0]), _names_in("[ True False]")]) == [[False, True], [True, False]]
-    assert _flags_in([["0", "1"], ["1"]]) is None and _flags_in([["0", "2"], ["1", "0"]]) is None
+    assert _are_flags([_names_in([0.0, 1.0]), _names_in("[ True False]")])
+    assert not _are_flags([["0", "1"], ["1"]]) and not _are_flags([["0", "2"], ["1", "0"]])
     with pytest.raises(ParingError, match="must list each row's labels"):
         _names_in('{"a": 0.3}')
 

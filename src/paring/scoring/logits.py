@@ -55,8 +55,8 @@ def flat_pair(values: Tensor, target: Tensor, advice: str = "") -> tuple[Tensor,
     """
     if values.squeeze().shape != target.squeeze().shape:
         raise ParingError(
-            f"this task needs one output for each target, but the model gives {tuple(values.shape)} and the targets are "
-            f"{tuple(target.shape)}{advice}"
+            f"this task needs one output for each target, but the model gives {tuple(values.shape)} and the "
+            f"targets are {tuple(target.shape)}{advice}"
         )
     values = values.flatten().float()
     return values, target.flatten().to(values)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -65,34 +66,28 @@ def _names_in(cell: Any) -> list[str]:
     The cell is a list, a dict of Label Studio's with the key `choices`, or a text that lists the labels as people,
     Python, NumPy or Label Studio write them.
     """
+    text = "" if cell is None else str(cell).strip()
+    if isinstance(cell, str) and text.startswith("{"):  # a dict or a set, written as text
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            value = ast.literal_eval(text)
+            cell = value if ":" in text else sorted(value)
     if isinstance(cell, dict):
-        if not isinstance(cell.get("choices"), list):
-            raise ParingError(f"data.label must list each row's labels, but a cell holds {str(cell)[:60]}")
-        cell = cell["choices"]
+        cell = cell.get("choices")
     if isinstance(cell, list):
         parts = [str(int(part) if isinstance(part, bool) else part) for part in cell]
+    elif text.startswith("{"):
+        raise ParingError(f"data.label must list each row's labels, but a cell holds {text[:60]}")
     else:
-        text = "" if cell is None else str(cell).strip()
-        if text.startswith("{"):  # a dict, or a set
-            try:
-                value = ast.literal_eval(text)
-                return _names_in(value if ":" in text else sorted(value))
-            except (ValueError, SyntaxError, TypeError, RecursionError) as error:
-                raise ParingError(f"data.label must list each row's labels, but a cell holds {text[:60]}") from error
         parts = _split_list(text)
     names = (re.sub(r"^(\d+)\.0*$", r"\1", part.strip(" '\"")) for part in parts)  # 3.0 is the class 3
     return list(filter(None, names))
 
 
-def _flags_in(labels: RowLabels) -> list[list[bool]] | None:
-    """Return the rows as booleans if each is a vector such as [0, 1, 1], with a yes or no for every class.
-
-    Return None if the rows list their classes instead.
-    """
-    flags = [[name.lower() for name in row] for row in labels]
-    if len(set(map(len, flags))) > 1 or len(flags[0]) < 2 or set(chain(*flags)) - {"0", "1", "true", "false"}:
-        return None
-    return [[flag in _YES for flag in row] for row in flags]
+def _are_flags(labels: RowLabels) -> bool:
+    """Return whether each row is a vector such as [0, 1, 1], with a yes or no for every class, and not a list of them."""
+    width = len(labels[0])
+    values = set(map(str.lower, chain(*labels)))
+    return width > 1 and set(map(len, labels)) == {width} and values <= {"0", "1", "true", "false"}
 
 
 def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, RowLabels]:
@@ -127,10 +122,9 @@ def load_tagged_rows(config: Config, started: InputRecord | None) -> Data:
         raise ParingError("task=multilabel takes data=table, with its labels in data.label")
     rows, labels = _read(settings, settings.label)
     used = list(chain(*labels))
-    flags = _flags_in(labels) if labels and isinstance(settings.label, str) else None
-    if flags is not None:  # each class is then named by its place in the vector
-        labels = [[str(place) for place, flag in enumerate(row) if flag] for row in flags]
-        used = [str(place) for place in range(len(flags[0]))]
+    if isinstance(settings.label, str) and _are_flags(labels):
+        used = list(map(str, range(len(labels[0]))))  # each class is named by its place in the vector
+        labels = [[name for name, flag in zip(used, row, strict=True) if flag.lower() in _YES] for row in labels]
     classes = (started and started.get("classes")) or settings.classes or _usual_classes(config, used)
     indices = indices_in(classes, used)
     if len(classes) < 2 or indices is None:
