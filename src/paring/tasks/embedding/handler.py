@@ -1,14 +1,13 @@
 """Models of sentence-transformers, and any other model that gives a vector or one score for each sample."""
 
 import importlib.util
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from paring.config.schema import Config, PluginConfig
+from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.data.splits import shares_in
 from paring.data.tables.text_rows import Rows, read_rows
@@ -19,7 +18,6 @@ from paring.layers.checkpoints import InputRecord
 from paring.layers.plain import plain_state
 from paring.models import hugging_face
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import Scorer
 from paring.sources.encoding import encoder_for
 from paring.sources.library_models import LibraryModel, prompt_tokens, stated_length
 from paring.sources.objects import Objects, are_pairs
@@ -69,9 +67,7 @@ def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder
 
 class EmbeddingHandler(ImitationHandler):
     reads_own_files = True
-
-    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        return EmbeddingScorer(settings.metric, settings.parts or ())
+    scorer_class = EmbeddingScorer
 
     def recognises(self, config: Config) -> bool:
         has_no_labels = config.data.kind == "table" and config.data.label is None

@@ -8,15 +8,10 @@ from paring.inference.file import ShippedFile
 from paring.inference.preparations import Script
 from paring.inference.standalone import class_answer, plain_answer
 from paring.plugins.registry import usual_task
-from paring.scoring.scorer import Scorer
 from paring.tasks.imitation.handler import ImitationHandler
-from paring.tasks.imitation.scorer import ImitationScorer
 
 
 class FidelityHandler(ImitationHandler):
-    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        return ImitationScorer(settings.metric, settings.parts or ())
-
     def script_for(self, settings: PluginConfig) -> Script:
         return (plain_answer, class_answer) if settings.metric == "top_class" else (plain_answer,)
 

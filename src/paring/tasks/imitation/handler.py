@@ -1,15 +1,24 @@
 """The base handler of the tasks that score a model against the dense one."""
 
+from collections.abc import Sequence
+
 from paring.config.schema import PluginConfig
 from paring.data.batches import Data
 from paring.errors import ParingError
+from paring.scoring.scorer import Scorer
 from paring.tasks.imitation.outputs import float_outputs, parts_of, suitable_metric, token_mask, without_padding
+from paring.tasks.imitation.scorer import ImitationScorer
 from paring.tasks.imitation.targets import DenseOutputs
 from paring.tasks.task import Builder, DenseLoader, TaskHandler
 
 
 class ImitationHandler(TaskHandler):
     """Makes the dense model's outputs the data's targets, and chooses the metric that suits those outputs."""
+
+    scorer_class = ImitationScorer
+
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        return self.scorer_class(settings.metric, settings.parts or ())
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         imitated = DenseOutputs(data, dense())

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -14,6 +13,7 @@ from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.trees import tensor_list, tensors_in
+from paring.layers.watching import hooked
 from paring.scoring.logits import are_probabilities
 
 _EMBEDDING = re.compile(r"embed|hidden|pool|feature|latent")  # matches the name of an output that is an embedding
@@ -164,10 +164,8 @@ def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str, *, by_token: bool
 def _ends_in_a_linear_layer(model: nn.Module, inputs: Inputs) -> bool:
     """Return whether the last layer with weights to run is a linear layer or a conv, rather than, say, a norm."""
     called: list[nn.Module] = []
-    with ExitStack() as hooks, evaluating(model):
-        for module in model.modules():
-            if list(module.parameters(recurse=False)):
-                hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
+    weighted = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    with hooked(dict.fromkeys(weighted, lambda module, *_: called.append(module))), evaluating(model):
         call(model, inputs)
     return bool(called) and isinstance(called[-1], nn.Linear | nn.Conv2d)
 

@@ -34,7 +34,6 @@ class DenseOutputs(Data):
         self.inner = inner
         self.dense = dense
         self.kept: dict[str, Spool[Any]] = {}
-        self.sizes = {split: inner.size(split) for split in inner.class_counts}
         self.unlabelled = {}  # every split has targets now
         faster_layout(dense, inner.example)
 
