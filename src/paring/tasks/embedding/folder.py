@@ -29,8 +29,10 @@ def save_folder(model: ModelConfig, dense: Embedder, state: NamedTensors, tokeni
     """Write a sentence-transformers folder: a copy of the original's settings files, with the weights in `state`."""
     names = [MODULES, ENCODER_SETTINGS, MODEL_SETTINGS]
     names += [f"{module['path']}/config.json" for module in settings_in(model, MODULES) if module["path"]]
-    paths = {name: file_of_model(model, name) for name in names}
-    files = {name: path.read_bytes() for name, path in paths.items() if path is not None}
+    files = {}
+    for name in names:
+        if path := file_of_model(model, name):
+            files[name] = path.read_bytes()
     # For each prefix of the keys in `state`, the subfolder in which sentence-transformers keeps those weights.
     subfolders = {"encoder.": "", **{f"after.{name}.": f"{name}/" for name in dense.after}}
     for prefix, subfolder in subfolders.items():

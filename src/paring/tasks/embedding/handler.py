@@ -2,7 +2,6 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -59,7 +58,7 @@ def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder
         prompts = model_settings.get("prompts") or {}
         if prompt_name not in prompts:
             raise ParingError(
-                not_among(f"data.prompt={prompt_name} is not one of the model's prompts", prompt_name, list(prompts))
+                not_among(f"data.prompt={prompt_name} is not one of the model's prompts", prompt_name, prompts)
             )
         encoder.prompt = prompts[prompt_name]
     return encoder
@@ -84,10 +83,9 @@ class EmbeddingHandler(ImitationHandler):
             raise ParingError("task=embedding takes its texts from data=table")
         rows = read_rows(Path(settings.root), settings.text, None)
         scores_pairs = is_cross_encoder(config.model)
-        if scores_pairs and len(rows.columns) != 2:
-            raise ParingError("a cross-encoder takes two columns in data.text")
-        if not scores_pairs and len(rows.columns) != 1:
-            raise ParingError("an embedding takes one column in data.text")
+        columns_needed = 2 if scores_pairs else 1
+        if len(rows.columns) != columns_needed:
+            raise ParingError("a cross-encoder takes two columns in data.text, and an embedding takes one")
         encoder = _encoder(config, rows, started)
         classes = ["score"] if scores_pairs else []
         data = TextData(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
@@ -126,8 +124,9 @@ class EmbeddingHandler(ImitationHandler):
         from sentence_transformers import SentenceTransformer
 
         with hugging_face.loading(model):
-            options: dict[str, Any] = hugging_face.hub_options(model) | {"model_kwargs": {"dtype": torch.float32}}
-            original = SentenceTransformer(model.name, device="cpu", **options)
+            original = SentenceTransformer(
+                model.name, device="cpu", model_kwargs={"dtype": torch.float32}, **hugging_face.hub_options(model)
+            )
         encoder = data.encoder
         # Make the library put the same prompt before each text as Paring does.
         original.prompts = {"own": encoder.prompt}

@@ -1,7 +1,6 @@
 """Models in sentence-transformers' layout, with their own pooling, dense layers, normalisation and prompts."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from paring.errors import ParingError, name_some
 from paring.graph.trees import NamedTensors
 from paring.models import hugging_face
 from paring.models.weights import read_weights
+from paring.plugins.values import listed
 from paring.system.files import PlainData
 
 _MODES = {
@@ -34,8 +34,9 @@ MODEL_SETTINGS = "config_sentence_transformers.json"
 def file_of_model(model: ModelConfig, name: str) -> Path | None:
     """Return a file of the model's folder or repository, or None if it has none of this name."""
     with hugging_face.loading(model) as transformers:
-        options = {"revision": model.revision, "_raise_exceptions_for_missing_entries": False}
-        found = transformers.utils.cached_file(model.name, name, **options)
+        found = transformers.utils.cached_file(
+            model.name, name, revision=model.revision, _raise_exceptions_for_missing_entries=False
+        )
     return None if found is None else Path(found)
 
 
@@ -75,12 +76,12 @@ class Embedder(nn.Module):
     """
 
     def __init__(
-        self, encoder: nn.Module, modes: list[str], after: Mapping[str, nn.Module], skipped: int, width: int | None
+        self, encoder: nn.Module, modes: list[str], after: nn.ModuleDict, skipped: int, width: int | None
     ) -> None:
         super().__init__()
         self.encoder = encoder
         self.modes = modes
-        self.after = nn.ModuleDict(after)
+        self.after = after
         self.skipped = skipped
         self.width = width
 
@@ -139,8 +140,7 @@ def is_cross_encoder(model: ModelConfig) -> bool:
 def _pooling_modes(model: ModelConfig, pooling: PlainData) -> list[str]:
     """Return the ways to pool, which the settings give by name or by a flag for each."""
     flagged = [mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")]
-    named = pooling.get("pooling_mode") or flagged
-    modes = [named] if isinstance(named, str) else named
+    modes: list[str] = listed(pooling.get("pooling_mode") or flagged)
     if unknown := set(modes) - set(_MODES.values()):
         raise ParingError(f"{model.name} pools by {name_some(unknown)}, which Paring does not have")
     return modes
@@ -150,7 +150,7 @@ def build_embedder(model: ModelConfig, prompt_tokens: int, *, pretrained: bool) 
     """Build the modules that the model lists. A plain encoder gets mean pooling, as sentence-transformers gives it."""
     modes = ["mean"]
     skipped = 0
-    after: dict[str, nn.Module] = {}
+    after = nn.ModuleDict()
     for module in settings_in(model, MODULES):
         kind = module["type"].rpartition(".")[2]
         folder = module["path"]
