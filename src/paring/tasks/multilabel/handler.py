@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 
 from paring.config.schema import Config, PluginConfig
-from paring.data.batches import Data
 from paring.inference.file import Prediction
-from paring.layers.checkpoints import InputRecord
 from paring.scoring.scorer import Scorer
-from paring.system.progress import Progress
 from paring.tasks.multilabel.scorer import MultiLabelScorer
 from paring.tasks.multilabel.standalone import answer
 from paring.tasks.multilabel.tables import load_tagged_rows
@@ -17,15 +14,13 @@ from paring.tasks.task import SigmoidHandler
 class MultilabelHandler(SigmoidHandler):
     script = (answer,)
     reads_own_files = True
+    load = staticmethod(load_tagged_rows)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return MultiLabelScorer(settings.metric, bool(settings.probabilities), width=len(classes))
 
     def recognises(self, config: Config) -> bool:
         return isinstance(config.data.label, list)
-
-    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        return load_tagged_rows(config, started)
 
     def phrase(self, answer: Prediction) -> str:
         return ", ".join(f"{name} ({chance:.1%})" for name, chance in answer["labels"].items()) or "no label"

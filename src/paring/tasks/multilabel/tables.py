@@ -21,6 +21,7 @@ from paring.layers.checkpoints import InputRecord
 from paring.models.heads import own_labels
 from paring.plugins.values import listed
 from paring.sources.encoding import encoder_for
+from paring.system.progress import Progress
 
 RowLabels = list[list[str]]
 """The labels of each row."""
@@ -115,7 +116,7 @@ def _usual_classes(config: Config, used: list[str]) -> list[str]:
     return config.data.label if isinstance(config.data.label, list) else table_classes
 
 
-def load_tagged_rows(config: Config, started: InputRecord | None) -> Data:
+def load_tagged_rows(config: Config, progress: Progress, started: InputRecord | None) -> Data:
     """Load the table's texts, each with a 0 or a 1 for every class."""
     settings = config.data
     if settings.kind != "table" or not settings.label:

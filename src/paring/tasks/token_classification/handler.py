@@ -33,6 +33,7 @@ class _DenseTags(DenseOutputs):
 class TokenClassificationHandler(TaskHandler):
     script = (entities, answer)
     reads_own_files = True
+    load = staticmethod(load_sentences)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return TagScorer(classes, label_smoothing)
@@ -42,9 +43,6 @@ class TokenClassificationHandler(TaskHandler):
 
     def recognises_objects(self, objects: Objects) -> bool:
         return objects.has_texts and HEAD in type(objects.model).__name__
-
-    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        return load_sentences(config, started)
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
         if not objects.has_texts:

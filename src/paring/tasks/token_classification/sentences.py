@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from paring.layers.checkpoints import InputRecord
 from paring.models import hugging_face
 from paring.sources.encoding import encoder_for
 from paring.system.files import read_lines
+from paring.system.progress import Progress
 
 _CONLL_SUFFIXES = (".conll", ".conll03", ".txt", ".iob", ".iob2", ".bio", ".tsv", ".train", ".testa", ".testb")
 # The endings of the tables whose cells can hold lists.
@@ -32,14 +33,11 @@ Sentence = tuple[list[str], list[str]]
 """The words, and the tag of each."""
 Lines = list[list[str]]
 """Lines of a CoNLL file, each as its cells."""
+_COMMENT = re.compile(r"#\s*(id\b\s+\S|[\w.]+(\s+id)?\s*=)|#\s*(newdoc|newpar)\s*$")
+"""Matches a comment: `# id 7`, `# key = value`, `# newdoc` or `# newpar`.
 
-
-def _is_comment(line: str) -> bool:
-    """Return whether a line is a comment: `# id 7`, `# key = value`, `# newdoc` or `# newpar`.
-
-    Any other line that starts with `#` holds a word, such as a hashtag or a lone `#`.
-    """
-    return bool(re.match(r"#\s*(id\b\s+\S|[\w.]+(\s+id)?\s*=)|#\s*(newdoc|newpar)\s*$", line))
+Any other line that starts with `#` holds a word, such as a hashtag or a lone `#`.
+"""
 
 
 def _tag_column(rows: Lines, path: Path) -> int:
@@ -76,7 +74,7 @@ def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> Lines:
         if not sentence and cells[0].startswith("#"):
             # A line with another number of cells than the sentence's last line is a comment too.
             has_other_columns = len(cells) != len(rows[-1][1])
-            if has_other_columns or _is_comment(" ".join(cells)):
+            if has_other_columns or _COMMENT.match(" ".join(cells)):
                 continue
         if len(cells) < 2:
             raise ParingError(
@@ -101,12 +99,11 @@ def _conll(path: Path) -> Iterator[Sentence]:
     if not rows:
         return
     is_numbered = all(len(cells) > 2 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
-    word_column = 1 if is_numbered else 0
     tag_column = _tag_column(rows, path)
     for sentence in filter(None, sentences):
-        # In a numbered file, the lines with numbers such as 1-2 and 1.1 are not words.
-        words = [cells for cells in sentence if not is_numbered or cells[0].isdigit()]
-        yield [cells[word_column] for cells in words], [cells[tag_column].strip() for cells in words]
+        if is_numbered:  # drop the numbers, and the lines with numbers such as 1-2 and 1.1, which are not words
+            sentence = [cells[1:] for cells in sentence if cells[0].isdigit()]
+        yield [cells[0] for cells in sentence], [cells[tag_column].strip() for cells in sentence]
 
 
 def _first_column(table: Table, names: Sequence[Any], key: str) -> list[Any]:
@@ -152,9 +149,9 @@ class TaggedTexts(TextData):
         for row, index in enumerate(indices.tolist()):
             start = int(inputs["attention_mask"][row].argmax())  # the first token after any padding on the left
             if self.tags is None:
-                for token, (previous, word) in enumerate(pairwise([None, *encoded.word_ids(row)])):
-                    if word not in (None, previous):  # this token starts a word
-                        target[row, start + token] = 0
+                words = encoded.word_ids(row)  # the word of each token, or None for a special token
+                for word in set(words) - {None}:
+                    target[row, start + words.index(word)] = 0
             else:
                 for place, tag in self.tags[index]:
                     token = encoded.char_to_token(row, place)
@@ -220,7 +217,7 @@ def _placed_tags(sentence: Sentence, numbers: Mapping[str, int]) -> list[tuple[i
     return [(start, numbers[tag]) for start, tag in zip(starts, tags, strict=False)]
 
 
-def load_sentences(config: Config, started: InputRecord | None) -> Data:
+def load_sentences(config: Config, progress: Progress, started: InputRecord | None) -> Data:
     """Load the tagged sentences that the config names, or plain texts if `data.label` is null."""
     settings, model = config.data, config.model
     if settings.kind != "table":
