@@ -36,16 +36,11 @@ class Preparation:
 
 def preparation_for(steps: PlainData) -> Preparation:
     """Return the preparation of images, of texts, or of arrays that are prepared already."""
+    text = render("paring.inference", "preparation.md.jinja", steps=steps).strip()
     if "center_crop" in steps:
         helpers = (ParingError, pixels.unit_values, pixels.eight_bits, pixels.crop_start, pixels.resized)
         imports = "from PIL import Image, ImageOps\n"
-        text = render("paring.inference", "images.md.jinja", steps=steps)
         return Preparation("IMAGE_OR_FOLDER", text, (*helpers, standalone.images), ("pillow",), imports)
     if "max_length" in steps:
-        side = steps.get("padding", "right")
-        text = f"Encode the text with `tokenizer.json`, to at most {steps['max_length']} tokens. Pad on the {side}."
-        if "prompt" in steps:
-            text += f" Put {steps['prompt']!r} before each text."
         return Preparation("TEXT", text, (standalone.texts,), (_TOKENIZERS,))
-    text = "The run was given prepared inputs. Prepare yours in the same way, and save each sample with NumPy."
     return Preparation("SAMPLE.npy", text, (standalone.arrays,))
