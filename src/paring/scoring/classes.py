@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def tally(logits: Tensor, labels: Tensor) -> Tensor:
 
 def whole_tally(outputs: Outputs, targets: Iterable[Tensor]) -> Tensor:
     """Return the `tally` of all these batches together."""
-    return reduce(torch.add, (tally(*rows) for rows in map(labelled_rows, outputs, targets)))
+    return reduce(torch.add, starmap(tally, map(labelled_rows, outputs, targets)))
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,9 @@ class ClassScorer(Scorer):
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
         """Compare the top classes, and sum KL(reference || output)."""
-        device = logits_of(output).device
-        ours, theirs = (
-            labelled_rows(side, target)[0].float().to(device).log_softmax(1) for side in (output, reference)
-        )
-        ours = ours.nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
-        theirs = theirs.clamp_min(-1e30)  # at minus infinity, the divergence would be NaN
+        ours, theirs = (labelled_rows(side, target)[0].float() for side in (output, reference))
+        ours = ours.log_softmax(1).nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
+        theirs = theirs.to(ours).log_softmax(1).clamp_min(-1e30)  # at minus infinity, the divergence would be NaN
         return agreement(ours, theirs)
 
     def class_scores(self, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:

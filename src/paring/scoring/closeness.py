@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paring.scoring.scorer import as_statistics
+
 _CLOSE = 0.05  # a number is close if its error is at most this share of the reference's spread
 
 
@@ -16,7 +18,7 @@ def closeness(ours: Tensor, theirs: Tensor) -> Tensor:
     # A constant reference has no spread, so its magnitude is used instead.
     spread = theirs.std(correction=0) if theirs.unique().numel() > 1 else theirs.abs().mean()
     errors = (ours - theirs).abs()
-    return torch.stack([(errors <= _CLOSE * spread).sum(), errors.square().sum(), errors.new_tensor(len(errors))])
+    return as_statistics((errors <= _CLOSE * spread).sum(), errors.square().sum(), len(errors))
 
 
 def agreement(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from paring.errors import ParingError
 from paring.records.summaries import Figures
 from paring.scoring.classes import TallyScorer
-from paring.scoring.logits import labelled_rows, logits_of
-from paring.scoring.scorer import mean_loss
+from paring.scoring.logits import labelled_rows, require_logits
+from paring.scoring.scorer import as_statistics, mean_loss
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,14 @@ class MeasuredClassScorer(TallyScorer):
 
     def require_fit(self, output: Any) -> None:
         super().require_fit(output)
-        width = logits_of(output).shape[1]
-        if width != len(self.classes):
-            raise ParingError(
-                f"task.metric={self.metric_name} needs one output for each class, but the model has {width}"
-            )
+        advice = f". task.metric={self.metric_name} needs one output for each class"
+        require_logits(output, "batch", len(self.classes), advice=advice)
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         """Return the statistics of `TallyScorer`, and then how many labels are among the five likeliest classes."""
         logits, labels = labelled_rows(output, target)
         among_five = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-        return torch.cat([super().statistics(output, target), among_five.sum().cpu()[None]])
+        return torch.cat([super().statistics(output, target), as_statistics(among_five.sum())])
 
     def scores(self, statistics: Tensor) -> Figures:
         # The statistics are the summed loss, the count, the three rows of the tally, and the top-5 hits.

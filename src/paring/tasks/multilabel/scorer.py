@@ -33,7 +33,7 @@ class MultiLabelScorer(SigmoidScorer):
         logits, target = logits[known], target[known]
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / logits.shape[1]
         predicted = (logits > 0).float()
-        totals = torch.stack([loss, loss.new_tensor(len(logits))])
+        totals = torch.stack([loss, known.sum()])
         return torch.cat([totals, 2 * (predicted * target).sum(0), (predicted + target).sum(0)])
 
     def scores(self, statistics: Tensor) -> Figures:

@@ -62,10 +62,8 @@ class RegressionScorer(Scorer):
         return self.loss(output, logits_of(teacher))
 
     def statistics(self, output: Any, target: Tensor) -> Any:
-        values, known_targets = _paired(output, target)
-        return self.measure.statistics(
-            float(self.loss(values, known_targets)), len(known_targets), values, known_targets
-        )
+        values, target = _paired(output, target)
+        return self.measure.statistics(float(self.loss(values, target)), len(target), values, target)
 
     def scores(self, statistics: Tensor) -> Figures:
         scores = self.measure.scores(statistics)
