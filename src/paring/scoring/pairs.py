@@ -53,7 +53,7 @@ def _jackknife(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> tuple[
             in_last_block = 0
         blocks[-1] += task.statistics(output, target).cpu().double()
         in_last_block += len(target)
-    total = sum(blocks)
+    total: Any = sum(blocks)
     scores = task.scores(total)
     try:
         return scores, [task.scores(total - block)[task.metric.name] for block in blocks]

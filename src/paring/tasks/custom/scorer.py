@@ -85,7 +85,7 @@ class CustomTask(Scorer):
         self.metric = Metric(name, bool(higher_is_better), points or 1.0)
         self.own_loss = loss
         self.decode = decode or (lambda output: output)
-        self.zero_at_chance = _ZERO_AT_CHANCE.fullmatch(metric_class)
+        self.zero_at_chance = bool(_ZERO_AT_CHANCE.fullmatch(metric_class))
 
     @property
     def most_blocks(self) -> int:

@@ -85,7 +85,7 @@ def _names_in(cell: Any) -> list[str]:
 
 
 def _are_flags(labels: RowLabels) -> bool:
-    """Return whether each row is a vector such as [0, 1, 1], with a yes or no for every class, and not a list of them."""
+    """Return whether each row is a vector such as [0, 1, 1], with a yes or no for every class."""
     width = len(labels[0])
     values = set(map(str.lower, chain(*labels)))
     return width > 1 and set(map(len, labels)) == {width} and values <= {"0", "1", "true", "false"}
