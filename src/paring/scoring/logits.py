@@ -87,8 +87,8 @@ def log_probabilities(rows: Tensor) -> Tensor:
 def _class_axis(logits: Tensor, labels: Tensor) -> int:
     """Return the class axis: the axis whose removal gives the scores the labels' shape, ignoring axes of length one."""
     for axis in (usual_class_axis(logits), 1, logits.dim() - 1):
-        positions = logits.shape[:axis] + logits.shape[axis + 1 :]
-        if tuple(size for size in positions if size != 1) == labels.squeeze().shape:
+        first_class = logits.select(axis, 0)
+        if first_class.squeeze().shape == labels.squeeze().shape:
             if logits.shape[axis] > 1:
                 return axis
             break

@@ -100,7 +100,7 @@ def _edges(channels: Tensor) -> list[int]:
     channels = channels.nan_to_num(0, 0, 0)
     spreads = channels.std(1).clamp_min(1e-12)
     bounded = ((channels >= 0) & (channels <= 1)).all(1)
-    run_edges = [0, *((bounded[1:] != bounded[:-1]).nonzero()[:, 0] + 1).tolist(), len(channels)]
+    run_edges = [0, *(bounded.diff().nonzero()[:, 0] + 1).tolist(), len(channels)]
     if len(run_edges) > _MOST_PARTS:
         run_edges = [0, len(channels)]
     cuts = [start + cut for start, end in pairwise(run_edges) for cut in _cuts(spreads[start:end])]

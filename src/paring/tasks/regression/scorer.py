@@ -47,10 +47,10 @@ class RegressionScorer(Scorer):
     @cached_property
     def measure(self) -> Measure:
         if self.metric_name == "psnr":
-            return Measure(PeakSignalNoiseRatio(data_range=self.peak), self.metric_name)
-        return Measure(
-            MeanAbsoluteError() if self.metric_name == "mae" else MeanSquaredError(squared=False), self.metric_name
-        )
+            return Measure(PeakSignalNoiseRatio(data_range=self.peak), "psnr")
+        if self.metric_name == "mae":
+            return Measure(MeanAbsoluteError(), "mae")
+        return Measure(MeanSquaredError(squared=False), "rmse")
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         values, target = _paired(output, target)
