@@ -161,7 +161,9 @@ class TaskHandler:
         """Return the functions with which `predict.py` turns a sample's outputs into an answer."""
         if self.script:
             return self.script
-        return (plain_answer, class_answer) if self.task.labels == "class" else (plain_answer,)
+        # Without labels, the metric `top_class` shows that the outputs are class scores.
+        gives_classes = self.task.labels == "class" or settings.metric == "top_class"
+        return (plain_answer, class_answer) if gives_classes else (plain_answer,)
 
     # `paring eval`
 

@@ -5,16 +5,11 @@ from collections.abc import Sequence
 from paring.config.schema import PluginConfig
 from paring.errors import ParingError
 from paring.inference.file import ShippedFile
-from paring.inference.preparations import Script
-from paring.inference.standalone import class_answer, plain_answer
 from paring.plugins.registry import usual_task
 from paring.tasks.imitation.handler import ImitationHandler
 
 
 class FidelityHandler(ImitationHandler):
-    def script_for(self, settings: PluginConfig) -> Script:
-        return (plain_answer, class_answer) if settings.metric == "top_class" else (plain_answer,)
-
     def needs_run_folder(self, file: ShippedFile, words: Sequence[str]) -> bool:
         """Return whether the file must be compared with the dense model, which only the run's folder holds.
 
