@@ -1,7 +1,7 @@
 """Choosing one class for each sample, or for each of its tokens or pixels."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import starmap
@@ -15,7 +15,7 @@ from paring.errors import ParingError, name_some, warn
 from paring.records.summaries import Figures
 from paring.scoring.closeness import agreement
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, as_logits, labelled_rows, logits_of
-from paring.scoring.scorer import ByClass, Outputs, Scorer, as_statistics, mean_loss
+from paring.scoring.scorer import ByClass, Outputs, Scorer, SplitTargets, as_statistics, mean_loss
 
 # Class A counts as steadily mistaken for class B if all three of these hold.
 _LEAST_SHARE_SWAPPED = 0.7  # at least this share of A's samples is predicted as B
@@ -30,7 +30,7 @@ def tally(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack(counts).cpu().double()
 
 
-def whole_tally(outputs: Outputs, targets: Iterable[Tensor]) -> Tensor:
+def whole_tally(outputs: Outputs, targets: SplitTargets) -> Tensor:
     """Return the `tally` of all these batches together."""
     return reduce(torch.add, starmap(tally, map(labelled_rows, outputs, targets)))
 
@@ -91,7 +91,7 @@ class ClassScorer(Scorer):
         right, _, true = whole_tally(outputs, targets).tolist()
         return {label: right[label] / count for label, count in enumerate(true) if count}
 
-    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return Cohen's kappa. Unlike the accuracy, it gives no credit for always guessing a frequent class."""
         right, predicted, true = whole_tally(outputs, targets)
         chance = float(predicted @ true / true.sum() ** 2)

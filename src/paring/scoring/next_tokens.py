@@ -1,7 +1,6 @@
 """Predicting each next token."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from paring.records.metrics import Metric
 from paring.records.summaries import Figures
 from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import logits_of, require_logits
-from paring.scoring.scorer import Outputs, as_statistics, evaluate
+from paring.scoring.scorer import Outputs, SplitTargets, as_statistics, evaluate
 
 _WORST_LOSS = 100.0  # keeps the perplexity finite
 PERPLEXITY = Metric("perplexity", higher_is_better=False, points=1.0)
@@ -81,7 +80,7 @@ class NextTokenScorer(ClassScorer):
             scores["divergence"] = max(float(statistics[3]) / scores["count"], 0.0)
         return {"perplexity": math.exp(min(scores["loss"], _WORST_LOSS)), **scores}
 
-    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return 1 minus the ratio of the model's loss to the loss of guessing every token with equal probability."""
         first = next(iter(outputs))
         tokens = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]

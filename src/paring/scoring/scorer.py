@@ -18,6 +18,8 @@ from paring.records.summaries import Figures
 
 Outputs = Iterable[Any]
 """What a model or its file gives for each batch of a split, in turn."""
+SplitTargets = Iterable[Tensor]
+"""The target of each batch of a split, in turn."""
 ByClass = dict[int, float]
 """A score for each class, by its label."""
 
@@ -77,7 +79,7 @@ class Scorer(ABC):
         """Return each class's own score, if the task has such scores."""
         return {}
 
-    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return a score that is 0 for outputs that ignore the input, and 1 for outputs with no mistake.
 
         By default it is the metric itself.
@@ -111,7 +113,7 @@ def batch_loss(task: Scorer, model: nn.Module, inputs: Any, target: Any) -> Tens
         return task.loss(call(model, inputs), target)
 
 
-def evaluate(task: Scorer, outputs: Outputs, targets: Iterable[Tensor], references: Outputs | None = None) -> Figures:
+def evaluate(task: Scorer, outputs: Outputs, targets: SplitTargets, references: Outputs | None = None) -> Figures:
     """Return the task's scores, taking one batch at a time.
 
     Given a reference model's outputs as `references`, also return the `agreement` with them and the `divergence` from

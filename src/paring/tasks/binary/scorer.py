@@ -1,7 +1,6 @@
 """Accuracy, ROC AUC and the foreground's IoU, of a model with one output."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from paring.errors import NothingScoredError
 from paring.records.summaries import Figures
 from paring.scoring.logits import flat_pair, require_floats
-from paring.scoring.scorer import Outputs, as_statistics, evaluate, mean_loss
+from paring.scoring.scorer import Outputs, SplitTargets, as_statistics, evaluate, mean_loss
 from paring.scoring.sigmoids import SigmoidScorer
 
 # The logits of each class are counted in a histogram, since histograms add up over batches and give the ROC curve.
@@ -70,7 +69,7 @@ class BinaryScorer(SigmoidScorer):
             raise NothingScoredError("ROC AUC needs samples of both classes")
         return scores
 
-    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return twice the ROC AUC, minus one. If only one class occurs, there is no AUC, and the result is 1."""
         # A scorer whose metric is "auc" would refuse data in which only one class occurs.
         by_accuracy = replace(self, metric_name="accuracy")

@@ -1,6 +1,5 @@
 """A yes or no for each label, with a sigmoid."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from paring.records.summaries import Figures
 from paring.scoring.logits import require_logits
-from paring.scoring.scorer import ByClass, Outputs, mean_loss
+from paring.scoring.scorer import ByClass, Outputs, SplitTargets, mean_loss
 from paring.scoring.sigmoids import SigmoidScorer
 
 
@@ -45,7 +44,7 @@ class MultiLabelScorer(SigmoidScorer):
             score = (numerators / denominators).nanmean()
         return {self.metric_name: float(score.nan_to_num(1.0)), **averaged}
 
-    def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
+    def class_scores(self, outputs: Outputs, targets: SplitTargets) -> ByClass:
         """Return each label's F1, which is 1 for a label that neither occurs nor is predicted."""
         statistics = torch.stack([*map(self.statistics, outputs, targets)]).sum(0)
         numerators, denominators = statistics[2:].chunk(2)

@@ -1,6 +1,5 @@
 """Predicting a number or a tensor."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +15,7 @@ from paring.records.summaries import Figures
 from paring.scoring.closeness import closeness
 from paring.scoring.logits import flat_pair, logits_of, require_floats
 from paring.scoring.measures import Measure
-from paring.scoring.scorer import Outputs, Scorer
+from paring.scoring.scorer import Outputs, Scorer, SplitTargets
 
 _BEST_PSNR = 200.0  # replaces the infinite PSNR of an exact match, which JSON cannot hold
 
@@ -77,7 +76,7 @@ class RegressionScorer(Scorer):
     def ignored(self, target: Tensor) -> Tensor:
         return torch.full_like(target, torch.nan)
 
-    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return the share of the targets' variance that is explained."""
         sums = torch.zeros(4, dtype=torch.float64)
         for values, target in map(_paired, outputs, targets):

@@ -12,7 +12,7 @@ from paring.data.images.pictures import sheet_of
 from paring.records.summaries import Figures
 from paring.scoring.classes import TallyScorer, whole_tally
 from paring.scoring.logits import as_logits, logits_of, require_logits
-from paring.scoring.scorer import ByClass, Outputs, mean_loss
+from paring.scoring.scorer import ByClass, Outputs, SplitTargets, mean_loss
 
 
 def _ious(right: Tensor, predicted: Tensor, true: Tensor) -> ByClass:
@@ -49,12 +49,12 @@ class MaskScorer(TallyScorer):
         ious = _ious(*statistics[2:].chunk(3))  # the tally follows the summed loss and the count
         return {"miou": sum(ious.values()) / len(ious), **averaged}
 
-    def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
+    def class_scores(self, outputs: Outputs, targets: SplitTargets) -> ByClass:
         """Return the IoU of each class that occurs in the targets."""
         right, predicted, true = whole_tally(outputs, targets)
         return {label: iou for label, iou in _ious(right, predicted, true).items() if true[label]}
 
-    def picture(self, images: Iterable[Any], targets: Iterable[Tensor], *outputs: Outputs) -> Image.Image | None:
+    def picture(self, images: Iterable[Any], targets: SplitTargets, *outputs: Outputs) -> Image.Image | None:
         """Return a sheet of the first batch's images, with their true masks and those of each model."""
         first = next(iter(images))
         if not isinstance(first, Tensor):
