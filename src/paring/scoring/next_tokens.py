@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from paring.records.metrics import Metric
@@ -28,8 +27,8 @@ class Scored:
     statistics: list[float]
     """Four sums: the loss, the number of tokens predicted rightly, the number of positions, and the divergence from the
     dense model."""
-    comparison: list[float]
-    """The three sums of `Scorer.comparison`."""
+    comparison: list[float] | None
+    """The three sums of `Scorer.comparison`, or None if this window was scored by the reference model itself."""
     tokens: int
     """The size of the vocabulary."""
 
@@ -37,12 +36,10 @@ class Scored:
 def scored_windows(statistics: Tensor, comparisons: Tensor | None, tokens: int) -> list[Scored]:
     """Return a `Scored` for each window, from its row of `statistics` and its row of `comparisons`.
 
-    Both are [windows, 3]. The reference model's own windows have no `comparisons`. They agree at every position, with
-    no divergence.
+    Both are [windows, 3]. The reference model's own windows have no `comparisons`, and a divergence of zero.
     """
     if comparisons is None:
-        positions = statistics[:, 2]
-        comparisons = torch.stack([positions, torch.zeros_like(positions), positions], 1)
+        return [Scored([*window_sums, 0.0], None, tokens) for window_sums in statistics.tolist()]
     return [
         Scored([*window_sums, divergence], [same, divergence, count], tokens)
         for window_sums, (same, divergence, count) in zip(statistics.tolist(), comparisons.tolist(), strict=True)
@@ -68,9 +65,14 @@ class NextTokenScorer(ClassScorer):
         return super().statistics(output, target)
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        """Compare the logits with the reference's, or return the comparison that a `Scored` window already holds."""
+        """Compare the logits with the reference's, or return the comparison that a `Scored` window already holds.
+
+        A window of the reference model itself holds none. It agrees at every position, with no divergence.
+        """
         if isinstance(output, Scored):
-            return as_statistics(*output.comparison)
+            _, _, positions, _ = output.statistics
+            sums = output.comparison or [positions, 0.0, positions]
+            return as_statistics(*sums)
         return super().comparison(output, reference, target)
 
     def scores(self, statistics: Tensor) -> Figures:
