@@ -78,7 +78,7 @@ class Measure:
             states = [getattr(self.metric, name).cpu() for name in self.states]
             self.adds = [state.shape for state in states] == [state.shape for state in self.states.values()]
             if self.adds:
-                return torch.cat([sums, *(state.flatten().double() for state in states)])
+                return torch.cat([sums, *(state.flatten() for state in states)])
         return Kept(sums, [map_tensors(lambda _, x: x.to("cpu", copy=True), pair)] if count else [])
 
     def _update(self, prediction: Any, target: Any) -> None:

@@ -80,7 +80,7 @@ def paired_drop(task: Scorer, outputs: Outputs, dense: Outputs, targets: Sequenc
     # Blocks on which the models do not differ give the same drop, so few distinct drops mean that few differ.
     few_differ = len(drops.unique()) <= len(drops) / 2 + 1
     if metric.is_share and few_differ:
-        variance += (scale / dense_scores.get("count", sum(map(len, targets)))) ** 2
+        variance += (scale / dense_scores["count"]) ** 2
     drop = metric.lost(dense_score, our_scores[metric.name])
     error = math.sqrt(variance)
     return {"drop": drop, "drop_error": error, "drop_low": drop - _Z * error, "drop_high": drop + _Z * error}

@@ -225,7 +225,8 @@ class TaskHandler:
         answer_for = self.script_for(file.task)[-1]
         about = {**file.metadata, "file": file.path, "task": file.task}
         arrays = {name: y.numpy() for name, y in output.items()}
-        if any(np.isnan(y).any() or np.isposinf(y).any() for y in arrays.values()):
+        # Minus infinity is allowed, since a model may rule a class out with it. NaN fails any comparison.
+        if not all((y < np.inf).all() for y in arrays.values()):
             raise ParingError("the model's output is not finite")
         if len(names) == 1:
             return [answer_for(names[0], arrays, about)]

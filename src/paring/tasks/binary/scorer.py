@@ -47,7 +47,7 @@ class BinaryScorer(SigmoidScorer):
         bins = (from_threshold + _BINS // 2 - 1).clamp(0, _BINS - 1).long()
         # The positives are counted in a second histogram, which follows that of the negatives.
         counts = (bins + _BINS * (labels > 0.5)).bincount(minlength=2 * _BINS)
-        return torch.cat([loss[None], counts.float()])
+        return torch.cat([loss[None], counts])
 
     def scores(self, statistics: Tensor) -> Figures:
         counts = statistics[1:].double().reshape(2, _BINS)

@@ -1,7 +1,7 @@
 """A user's own loss and metric."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from paring.records.metrics import Metric
 from paring.records.summaries import Figures
 from paring.scoring.closeness import closeness
 from paring.scoring.measures import Measure
-from paring.scoring.scorer import Outputs, Scorer, as_statistics, mean_loss
+from paring.scoring.scorer import Outputs, Scorer, SplitTargets, as_statistics, mean_loss
 
 _TAKEN = re.compile(
     r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
@@ -132,6 +132,6 @@ class CustomTask(Scorer):
     def ignored(self, target: Any) -> Any:
         return Targets(_as_given(target), 0)
 
-    def skill(self, outputs: Outputs, targets: Iterable[Any]) -> float:
+    def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return the score if the metric is 0 at chance and 1 at best. Otherwise chance is unknown, so return 1."""
         return super().skill(outputs, targets) if self.zero_at_chance else 1.0

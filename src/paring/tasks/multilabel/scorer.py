@@ -31,7 +31,7 @@ class MultiLabelScorer(SigmoidScorer):
         known = target[:, 0] >= 0  # the row of an ignored sample is all -1
         logits, target = logits[known], target[known]
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / logits.shape[1]
-        predicted = (logits > 0).float()
+        predicted = logits > 0
         totals = torch.stack([loss, known.sum()])
         return torch.cat([totals, 2 * (predicted * target).sum(0), (predicted + target).sum(0)])
 

@@ -199,7 +199,7 @@ def _read(settings: DataConfig) -> tuple[Rows, list[Sentence]]:
     """Return the sentences of every split, as texts and as words with their tags."""
     rows = Rows(columns=["text"])
     sentences: list[Sentence] = []
-    for split, paths in by_split(Path(settings.root), rows.notes, (*_CONLL_SUFFIXES, *_LIST_SUFFIXES)).items():
+    for split, paths in by_split(Path(settings.root), rows.notes, _CONLL_SUFFIXES + _LIST_SUFFIXES).items():
         first = len(sentences)
         for path in paths:
             sentences += _listed(path, settings) if path.suffix.lower() in _LIST_SUFFIXES else _conll(path)
