@@ -18,8 +18,12 @@ from running import fullest_group, read_json, send, train
 
 import paring
 from paring.calibration.blockwise.outcomes import BlockOutcomes
+from paring.calibration.blockwise.window_scores import FinalStates
 from paring.cli.main import main
 from paring.errors import ParingError
+from paring.graph.blocks import Stack
+from paring.graph.spool import Spool
+from paring.models.language_models import as_language_model
 from paring.targets.llamacpp.architectures import describe_model
 from paring.targets.llamacpp.gguf_file import read_model
 from paring.targets.llamacpp.programs import LlamaCpp
@@ -77,10 +81,13 @@ def test_llama_cpp_gives_each_familys_logits_and_tokens(tmp_path, family, kind, 
     result = compressed(tmp_path, model, "quant=ptq", kind=kind)
     programs, windows = LlamaCpp.found(1), torch.randint(4, 400, (3, 32))
     windows[:, 0] = 1
+    stack = Stack(as_language_model(random_language_model(family, **changes)), torch.device("cpu"))
 
     def divergence(reference):
         logits = reference(windows).logits.detach()[:, 16:-1]
-        sums = programs.sums([result.path], windows, lambda window: [logits[window, None]], 416, tmp_path)[0].sum(0)
+        dense = FinalStates(stack, windows, Spool((), tmp_path), first=16)
+        dense.logits = lambda window: [logits[window, None]]
+        sums = programs.sums([result.path], dense)[0].sum(0)
         return sums[2] / sums[3]
 
     assert divergence(model) < 0.01 and divergence(random_language_model(family, **changes).apply(shaken)) > 0.05

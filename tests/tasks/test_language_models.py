@@ -375,10 +375,10 @@ def test_the_copy_of_a_packed_block_is_freed_without_the_collector(tmp_path, job
     train(tmp_path, *job, *NARROW, "quant.rounding=nearest")
     settings = {**config_of(*job)["model"], "name": str(tmp_path / "model")}
     stack = Stack(load_language_model(ModelConfig(settings), quantized=True), torch.device("cpu"))
-    states = stack.first_states(torch.ones(1, 8, dtype=torch.long))
+    (states,) = stack.first_states(torch.ones(1, 8, dtype=torch.long))
     gc.disable()
     try:
-        (block := stack.block(0, 8))(states)
+        (block := stack.block(0))(states)
         weights = [weakref.ref(weight) for weight in block.parameters()]
         del block
         assert {weight() is None for weight in weights} == {True}
@@ -393,11 +393,18 @@ def test_a_block_keeps_a_forward_of_its_own_when_the_model_is_taken_apart():
     first.forward = own = MethodType(lambda self, x, **options: x + type(self).forward(self, x, **options), first)
     expected = model(tokens).logits
     stack = Stack(as_language_model(model), torch.device("cpu"))
-    states = stack.first_states(tokens)
+    (states,) = stack.first_states(tokens)
     for index in range(len(stack)):
-        states = stack.block(index, 8)(states)
+        states = stack.block(index)(states)
     assert first.forward is own and model.model.layers[0] is first
     torch.testing.assert_close(stack.logits(states), expected)
+
+
+def test_a_model_that_gives_nan_is_refused_for_that_reason():
+    model = random_language_model()
+    model.lm_head.weight.data[0] = math.nan
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        Stack(as_language_model(model), torch.device("cpu"))
 
 
 OWN_CODE = """

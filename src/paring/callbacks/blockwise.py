@@ -58,7 +58,7 @@ class BlockCallback:
         self.stack = stack = backend.stack
         # `@first` and `@last` mean the whole model's first and last layer, and not those of each block.
         _, head = stack.ends
-        ends = {"@first": next(iter(stack.layers(0))), "@last": head}
+        ends = {"@first": next(iter(stack.layers)), "@last": head}
         section = dict(config.choice(group))
         if "exclude" in section:
             section["exclude"] = [ends.get(glob, glob) for glob in section["exclude"]]

@@ -6,10 +6,11 @@ model's own forward computes everything around them.
 
 import copy
 import fnmatch
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, cast
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +18,17 @@ from torch import Tensor, nn
 from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, device_of, same_output
 from paring.graph.experts import separate_experts
-from paring.graph.trees import Call, first_tensor, map_tensors
+from paring.graph.spool import Spool
+from paring.graph.trees import Call, first_tensor, on_device
 from paring.graph.weights import as_linear_layers, transposed_if_needed
 from paring.system.allocator import return_freed_memory
 
 _TRIAL_TOKENS = 4
-States = Sequence[Tensor]
-"""The hidden states at one place between the blocks, as [1, tokens, channels] for each window."""
+States = Spool[Tensor]
+"""The hidden states at one place between the blocks, as [1, tokens, channels] for each window.
+
+States that are computed from others wait on disk in the same folder as those.
+"""
 
 
 class Reached(BaseException):
@@ -91,10 +96,14 @@ class Block(nn.Module):
         super().__init__()
         self.inner = copy_of(inner).to(device, torch.float32).requires_grad_(False)
         self.device = device
-        self.arguments = map_tensors(lambda _, tensor: tensor.to(device), arguments)
+        self.arguments = on_device(arguments, device)
 
     def forward(self, states: Tensor) -> Tensor:
         return first_tensor(self.inner(states.to(self.device), *self.arguments.args, **self.arguments.kwargs))
+
+    def outputs(self, states: States) -> States:
+        """Return the block's output for each window's states."""
+        return Spool((self(window).cpu() for window in states), states.folder)
 
 
 class Stack:
@@ -108,12 +117,13 @@ class Stack:
     """
 
     @torch.no_grad()
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model = cast(Any, model.eval())
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self.model = model.eval()
         self.device = device
         self.path, self.blocks = find_blocks(model)
-        self.arguments: dict[int, list[Call]] = {}
-        """For each length of window, the arguments that each block gets besides its hidden states, such as the mask."""
+        self.numbers = range(len(self.blocks))
+        self.arguments: dict[int, Call] = {}
+        """The arguments that each block gets besides its hidden states, such as the mask. See `first_states`."""
         # Two different windows of [1, tokens], for trials.
         texts = torch.arange(2 * _TRIAL_TOKENS).reshape(2, 1, -1) + 1
         outputs: list[Any] = []
@@ -122,6 +132,8 @@ class Stack:
         self.blocks_give_tuples = not all(map(torch.is_tensor, outputs))
         as_linear_layers(model)
         separate_experts(model)
+        self.layers = linear_layers(self.blocks, self.path)
+        """The blocks' linear layers, under their names in the model."""
         with self._with_blocks([]):
             first_names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
             self.outside = {name: tensor for name, tensor in model.state_dict().items() if name in first_names.values()}
@@ -131,8 +143,8 @@ class Stack:
         untied = [f"{name}.weight" for name, module in model.named_modules() if hasattr(module, "untied")]
         self.dense_bytes = self.bytes - sum(self.outside[key].nbytes for key in untied)
         names = {layer: name for name, layer in model.named_modules()}
-        embedding = self.model.get_input_embeddings()
-        self.head = self.model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        self.head = model.get_output_embeddings()
         self.ends = names[embedding], names[self.head]
         """The names of the embedding and of the head."""
         self.is_tied = embedding.weight is self.head.weight
@@ -184,50 +196,51 @@ class Stack:
         blocks = list(self.blocks)
 
         def run(index: int, states: Tensor, arguments: Call) -> Tensor:
-            with_recorded = Block(blocks[index], recorded[index], states.device)
+            with_recorded = Block(blocks[index], self.arguments[index], states.device)
             replayed_states.append(with_recorded(replayed_states[-1]))
             with_own = Block(blocks[index], arguments, states.device)
             return with_own(states)  # type: ignore[no-any-return]
 
+        cause = f"the blocks of {type(self.model).__name__} pass on more than their hidden states"
         with suppress(TypeError, ValueError, IndexError, KeyError, AttributeError):
+            replayed_states = self.first_states(second)
             self.first_states(first)
-            recorded = self.arguments[first.shape[1]]
-            replayed_states = [self.first_states(second)]
             expected = self._forward(second, run)
             if not expected.isfinite().all():
-                raise ParingError("the model gives NaN or infinite outputs")
-            if same_output(expected, self.logits(replayed_states[-1])):
+                cause = "the model gives NaN or infinite outputs"
+            elif same_output(expected, self.logits(replayed_states[-1])):
                 return
-        raise ParingError(f"the blocks of {type(self.model).__name__} pass on more than their hidden states")
+        raise ParingError(cause)
 
-    def first_states(self, tokens: Tensor) -> Tensor:
-        """Return the first block's input for one window.
+    def first_states(self, windows: Tensor, scratch: Path | None = None) -> States:
+        """Return the first block's input for each of the `windows`, which are [windows, tokens].
 
-        The first window of each length also records every block's other arguments in `self.arguments`.
+        This also records every block's other arguments. From then on, the blocks take windows of this length.
         """
-        seen: list[tuple[Tensor, Call]] = []
+        inputs: States = Spool((), scratch)
 
         def record(index: int, states: Tensor, arguments: Call) -> Tensor:
-            seen.append((states, arguments))
-            if index == len(self) - 1 or tokens.shape[1] in self.arguments:
+            self.arguments[index] = arguments
+            if index == 0:
+                inputs.append(states.cpu())
+            if index == len(self) - 1:
                 raise Reached
             return states
 
-        with suppress(Reached):
-            self._forward(tokens, record)
-        self.arguments.setdefault(tokens.shape[1], [arguments for _, arguments in seen])
-        return seen[0][0].cpu()  # the states that the first block got
+        for window in windows:
+            with suppress(Reached):
+                self._forward(window[None], record)
+        return inputs
 
-    def block(self, index: int, length: int) -> Block:
-        """Return a float32 copy of a block, for windows of `length` tokens.
+    def block(self, index: int) -> Block:
+        """Return a float32 copy of a block, for windows as long as those that `first_states` last got."""
+        return Block(self.blocks[index], self.arguments[index], self.device)
 
-        `first_states` must have been called with a window of that length, to record the block's arguments.
-        """
-        return Block(self.blocks[index], self.arguments[length][index], self.device)
-
-    def layers(self, index: int) -> dict[str, nn.Linear]:
-        """Return a block's linear layers, under their names in the model."""
-        return linear_layers(self.blocks[index], f"{self.path}.{index}")
+    def through(self, states: States, blocks: Iterable[int]) -> States:
+        """Pass each window's states through the blocks that have these numbers, one block at a time."""
+        for index in blocks:
+            states = self.block(index).outputs(states)
+        return states
 
     def config_without(self, removed: Collection[int]) -> Any:
         """Return the model's configuration without these blocks."""

@@ -5,7 +5,6 @@ layers before it.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,10 +82,9 @@ class BlockFit:
     compressed by its weights alone. `dense` are the block's inputs in the dense model, which only an aimed fit needs.
     """
 
-    def __init__(self, block: Block, compressed_inputs: States, dense: States, scratch: Path | None) -> None:
+    def __init__(self, block: Block, compressed_inputs: States, dense: States) -> None:
         self.block = block
         self.compressed_inputs = compressed_inputs
-        self.scratch = scratch
         self.outcome = Outcome()
         self.wiring = wiring_of(block, compressed_inputs[0]) if compressed_inputs else Wiring([], [])
         self._aim_at(dense)
@@ -97,8 +95,8 @@ class BlockFit:
 
         `targets` gets the block's outputs. `dense_inputs` gets each group's input and each writer's residual stream.
         """
-        self.dense_inputs: Spool[list[NamedTensors]] = Spool((), self.scratch)
-        self.targets: Spool[Tensor] = Spool((), self.scratch)
+        self.dense_inputs: Spool[list[NamedTensors]] = Spool((), inputs.folder)
+        self.targets: States = Spool((), inputs.folder)
         for states in inputs:
             seen = watch(self.block, self.wiring, states)
             self.dense_inputs.append([seen.inputs, seen.streams])
@@ -146,7 +144,7 @@ class BlockFit:
         for path, experts in self.block.inner.named_modules():
             if not isinstance(experts, Experts):
                 continue
-            routed: Spool[Any] = Spool((), self.scratch)
+            routed: Spool[Any] = Spool((), self.compressed_inputs.folder)
             with experts.register_forward_pre_hook(lambda _, given, routed=routed: routed.append(list(given))):
                 for states in self.compressed_inputs:
                     self.block(states)

@@ -7,13 +7,7 @@ from torch import Tensor
 
 from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats
 from paring.calibration.blockwise.tuning import token_weights
-from paring.calibration.blockwise.window_scores import (
-    FinalStates,
-    scores_in,
-    states_between_blocks,
-    through,
-    window_sums,
-)
+from paring.calibration.blockwise.window_scores import FinalStates, states_between_blocks
 from paring.calibration.blockwise.wiring import watch, wiring_of
 from paring.calibration.moments import Moments
 from paring.graph.blocks import Block, Stack, States, weight_of
@@ -25,13 +19,13 @@ _MOST_ZEROS = 0.01  # a weight with a larger share of zeros counts as pruned
 
 def divergence_without(stack: Stack, windows: Tensor, scratch: Path | None) -> Callable[[Collection[int]], float]:
     """Return a function that measures the divergence from the dense model when some blocks are left out."""
-    inputs = states_between_blocks(stack, windows, range(len(stack)), scratch)
+    inputs = states_between_blocks(stack, windows, stack.numbers, scratch)
+    dense = FinalStates(stack, windows, inputs[-1])
 
     def divergence(skipped: Collection[int]) -> float:
-        later = [index for index in range(min(skipped), len(stack)) if index not in skipped]
-        states = through(stack, inputs[min(skipped)], later, scratch)
-        _, statistics, comparison = window_sums(windows, FinalStates(stack, inputs[-1]), FinalStates(stack, states))
-        return scores_in(statistics, comparison)["divergence"]
+        first = min(skipped)
+        later = [index for index in stack.numbers[first:] if index not in skipped]
+        return dense.scores_of(stack.through(inputs[first], later))["divergence"]
 
     return divergence
 

@@ -88,7 +88,7 @@ def sensitivities_of(
 
     `damping` is used as the `sample_damping` of `LayerStats.of`.
     """
-    blocks = range(len(stack))
+    blocks = stack.numbers
     inputs = states_between_blocks(stack, windows, counted(blocks, "Measuring sensitivity, forward", progress), scratch)
     results: Sensitivities = {}
     embedding, head = stack.ends
@@ -106,7 +106,7 @@ def sensitivities_of(
             (torch.cat([*map(head_gradient, states.split(POSITIONS, 1))], 1) for states in inputs.pop()), scratch
         )
     for index in counted(blocks[::-1], "Measuring sensitivity, backward", progress):
-        block = stack.block(index, windows.shape[1])
+        block = stack.block(index)
         at_output = gradients
         gradients = Spool((), scratch)
         with _observed(linear_layers(block.inner, f"{stack.path}.{index}"), results, tokens, damping):

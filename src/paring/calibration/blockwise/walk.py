@@ -11,11 +11,11 @@ from paring.calibration.blockwise.block_fit import BlockFit, assign
 from paring.calibration.blockwise.depth import absorb
 from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
-from paring.calibration.blockwise.window_scores import first_states, outputs_of, through
 from paring.calibration.blockwise.work import Outcome, Work, dequantized
 from paring.calibration.moments import Moments
 from paring.formats.coded import Coded
 from paring.graph.blocks import Reached, Stack, States, weight_of
+from paring.graph.spool import Spool
 from paring.graph.weights import transposed_if_needed
 from paring.system.progress import Progress, counted
 
@@ -42,7 +42,7 @@ def _head_stats(stack: Stack, states: States) -> LayerStats:
     return stats
 
 
-def _outside(stack: Stack, work: Work, states: States, scratch: Path, progress: Progress) -> Outcome:
+def _outside(stack: Stack, work: Work, states: States, progress: Progress) -> Outcome:
     """Prune and round the layers outside the blocks, and return their outcome.
 
     They are compressed by their weights alone, except for a head that gets fewer than 8 bits. That is rounded with the
@@ -59,8 +59,8 @@ def _outside(stack: Stack, work: Work, states: States, scratch: Path, progress: 
             continue
         stats = None
         if name == stack.head_owner and states and rounding.form.bits < 8:
-            blocks = counted(range(len(stack)), "Calibrating the head", progress)
-            stats = _head_stats(stack, through(stack, states, blocks, scratch))
+            blocks = counted(stack.numbers, "Calibrating the head", progress)
+            stats = _head_stats(stack, stack.through(states, blocks))
         if name in outcome.results:
             weight = dequantized(outcome.results[name])
             outcome.results[name] = rounding.apply(weight, work.kept(weight, pruned=True), stats)
@@ -90,40 +90,34 @@ def walk(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Prog
     it. The model itself stays dense.
     """
     stack, work = outcomes.stack, outcomes.work
-    dense: States = ()
-    if work.needs_data:
-        dense = first_states(stack, windows, scratch)
-    else:
-        stack.first_states(windows[:1])  # called only so that the stack records its blocks' arguments
-    compressed = dense
+    dense = compressed = stack.first_states(windows, scratch) if work.needs_data else Spool(())
 
     if not outcomes.file(OUTSIDE).exists():
-        outcomes.write(OUTSIDE, _outside(stack, work, dense, scratch, progress))
+        outcomes.write(OUTSIDE, _outside(stack, work, dense, progress))
     outside = outcomes.read(OUTSIDE)
     if outside.results and compressed:
         with _with_weights(stack, outside):
-            compressed = first_states(stack, windows, scratch)
+            compressed = stack.first_states(windows, scratch)
     del outside
     if not work.is_aimed:
-        dense = ()
+        dense = Spool(())
 
-    length = windows.shape[1]
-    remaining = [index for index in range(len(stack)) if index not in work.removed]
+    remaining = [index for index in stack.numbers if index not in work.removed]
     for index in counted(remaining, "Compressing blocks", progress):
-        block = stack.block(index, length)
+        block = stack.block(index)
         refitted = {}
         if work.refits_gaps and index + 1 in work.removed:
-            gap = takewhile(lambda later: later in work.removed, range(index + 1, len(stack)))
-            refitted = absorb(block, [stack.block(later, length) for later in gap], dense or compressed)
+            gap = takewhile(lambda later: later in work.removed, stack.numbers[index + 1 :])
+            refitted = absorb(block, list(map(stack.block, gap)), dense or compressed)
             assign(block, refitted)
         if outcomes.file(index).exists():
-            dense = outputs_of(block, dense, scratch)
+            dense = block.outputs(dense)
         else:
-            fit = BlockFit(block, compressed, dense, scratch)
+            fit = BlockFit(block, compressed, dense)
             fit.run(work.within(stack.prefix(index)), index)
             outcomes.write(index, Outcome({**refitted, **fit.outcome.results}, fit.outcome.patterns))
             dense = fit.dense_outputs
             del fit
         # The weights are always read back from the file, so a resumed run goes on with the same values as a fresh one.
         assign(block, outcomes.read(index).results)
-        compressed = outputs_of(block, compressed, scratch)
+        compressed = block.outputs(compressed)

@@ -2,20 +2,14 @@
 
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.window_scores import (
-    FinalStates,
-    first_states,
-    outputs_of,
-    scores_in,
-    through,
-    window_sums,
-)
+from paring.calibration.blockwise.window_scores import FinalStates
+from paring.calibration.blockwise.work import under
 from paring.calibration.scans.probes import Probe
 from paring.calibration.scans.scanner import Scanner, finite_scores
 from paring.calibration.scans.tables import weights_hash
@@ -32,44 +26,39 @@ class BlockScanner(Scanner):
     """Evaluates a language model on `windows` of tokens, with some of the layers in `names` damaged."""
 
     @torch.no_grad()
-    def __init__(self, stack: Stack, windows: Tensor, names: Collection[str], scratch: Path | None = None) -> None:
+    def __init__(self, stack: Stack, windows: Tensor, names: Collection[str], scratch: Path | None) -> None:
         began = time.perf_counter()
         self.task = NextTokenScorer()
         self.weights_hash = weights_hash(stack.model)
         self.stack = stack
-        self.windows = windows
-        self.scratch = scratch
-        self.block_of = {name: index for index in range(len(stack)) for name in stack.layers(index) if name in names}
-        self.names = list(self.block_of)
+        self.names = [name for name in stack.layers if name in names]
         self.score_digests = []
         self.raw = {name: weight_of(stack.model, name) for name in self.names}
         self.inputs = self.labels = Spool(windows.split(1))
-        self.first = first_states(stack, windows, scratch)  # the inputs of the first block
+        self.first = stack.first_states(windows, scratch)  # the inputs of the first block
         # `states` are the undamaged inputs of the block at `position`, from which the next evaluation goes on.
         self.position = 0
-        self.states: Sequence[Tensor] = self.first
-        self.reference = FinalStates(stack, through(stack, self.first, range(len(stack)), scratch))
-        self.baseline = scores_in(*window_sums(windows, self.reference))
+        self.states = self.first
+        self.reference = FinalStates(stack, windows, stack.through(self.first, stack.numbers))
+        self.baseline = self.reference.scores_of(self.reference.states)
         self.setup_seconds = time.perf_counter() - began
 
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
         stack = self.stack
-        start = min((self.block_of[name] for name in plan), default=0)
+        start = min((index for index in stack.numbers if under(stack.prefix(index), plan)), default=0)
         if start < self.position:
             self.position = 0
             self.states = self.first
-        self.states = states = through(stack, self.states, range(self.position, start), self.scratch)
+        self.states = states = stack.through(self.states, range(self.position, start))
         self.position = start
-        for index in range(start, len(stack)):
+        for index in stack.numbers[start:]:
             # This is a copy of the block, so the damage need not be undone.
-            block = stack.block(index, self.windows.shape[1])
-            for name, probe in plan.items():
-                if self.block_of[name] == index:
-                    weight = weight_of(block.inner, name.removeprefix(stack.prefix(index)))
-                    intact = weight.contiguous()
-                    damaged, _ = probe.damage(intact, Deployed(intact, None))
-                    weight.copy_(damaged)
-            states = outputs_of(block, states, self.scratch)
-        _, statistics, comparison = window_sums(self.windows, self.reference, FinalStates(stack, states))
-        return finite_scores(scores_in(statistics, comparison), _WORST_SCORES)
+            block = stack.block(index)
+            for name, probe in under(stack.prefix(index), plan).items():
+                weight = weight_of(block.inner, name)
+                intact = weight.contiguous()
+                damaged, _ = probe.damage(intact, Deployed(intact, None))
+                weight.copy_(damaged)
+            states = block.outputs(states)
+        return finite_scores(self.reference.scores_of(states), _WORST_SCORES)

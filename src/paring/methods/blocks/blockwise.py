@@ -21,7 +21,7 @@ def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, contex
     Each comes with the divergence once it and the blocks chosen before it are gone. The model's first block always
     stays, since much depends on it.
     """
-    names = [f"{stack.path}.{index}" for index in range(len(stack))]
+    names = [f"{stack.path}.{index}" for index in stack.numbers]
     for glob in settings.exclude:
         if not fnmatch.filter(names, glob):
             raise ParingError(f"shrink.exclude: {glob!r} matches no block. The blocks are: {name_some(names)}")

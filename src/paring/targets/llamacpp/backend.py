@@ -1,16 +1,16 @@
 """Writing a GGUF file, and checking, scoring and timing it in llama.cpp beside the dense model's 16-bit file."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from paring.calibration.blockwise.window_scores import FinalStates
 from paring.calibration.scans.tables import weights_hash
 from paring.errors import HopelessError, ParingError
-from paring.graph.calls import without_tf32
 from paring.graph.inputs import Inputs
 from paring.models.language_models import as_language_model
 from paring.reports.terminal import say
@@ -18,7 +18,7 @@ from paring.scoring.next_tokens import Scored
 from paring.system.digests import cache_key
 from paring.system.manifest import Manifest
 from paring.system.progress import Progress
-from paring.targets.artifact import Artifact, Split
+from paring.targets.artifact import Split
 from paring.targets.graphs import Graphs
 from paring.targets.llamacpp.architectures import architecture_of, context_length, fold_query_scale
 from paring.targets.llamacpp.checks import require_same_tokens
@@ -69,12 +69,10 @@ class LlamaCppBackend(GgufTypes):
             if getattr(layer, "left_alone", False) or (layer is head and head.weight is embedding.weight):
                 vars(layer)["left_alone"] = False
 
-    def first_scored(self, length: int) -> int:
-        return length // 2  # llama-perplexity scores only the second half of a window
-
     def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
         artifact = super().artifact_of(path, load, tokenizer)
         artifact.start_token = Vocabulary(tokenizer).start
+        artifact.unscored_share = 0.5  # llama-perplexity scores only the second half of a window
         return artifact
 
     @torch.no_grad()
@@ -98,38 +96,24 @@ class LlamaCppBackend(GgufTypes):
         path.touch()
         dense.files["model"] = path
         dense.size = path.stat().st_size
-        split = Split("one window", lambda: [({"input_ids": window}, None)], scratch=cache)
-        self.try_head(dense.run(split).states[0])
+        final = dense.run(Split("one window", lambda: [({"input_ids": window}, None)], scratch=cache))
+        self.try_head(final.states[0])
         if self.programs is not None:
-            self._require_same_model(self.programs, split, dense)
+            self._require_same_model(self.programs, path, final)
         return dense
 
-    def _require_same_model(self, programs: LlamaCpp, split: Split, dense: LanguageArtifact) -> None:
+    def _require_same_model(self, programs: LlamaCpp, path: Path, dense: FinalStates) -> None:
         """Refuse a model whose 16-bit file gives other outputs or other tokens in llama.cpp."""
-        *_, divergence, count = self._sums(programs, split, dense, [dense])[0, 0]  # of the one file and one window
+        *_, divergence, count = programs.sums([path], dense)[0, 0]  # of the one file and one window
         if not divergence / count <= _CONVERSION_ERROR:
             raise HopelessError(
                 "llama.cpp computes other outputs than this model does, even in 16 bits: "
                 f"their divergence is {divergence / count:.3g}"
             )
         if programs.has("llama-tokenize"):
-            require_same_tokens(programs, dense.path, self.language)
+            require_same_tokens(programs, path, self.language)
         if programs.lacks:
             say(f"This llama.cpp lacks the processor's {programs.lacks}, so nothing will be timed. {HOW_TO_GET}")
-
-    @torch.no_grad()
-    def _sums(self, programs: LlamaCpp, split: Split, dense: Any, files: Sequence[Artifact]) -> Tensor:
-        """Score the files in llama.cpp, against the dense model's logits from PyTorch.
-
-        The result is [files, windows, 4]. For each window it has the summed loss, the number of top tokens that are the
-        dense model's, the summed divergence and the number of positions.
-        """
-        final = dense.run(split)
-        windows = dense.windows[split.name]
-        vocabulary_size = dense.model.config.vocab_size
-        logits = partial(final.logits, first=self.first_scored(windows.shape[1]))
-        with final.stack.head_on_device(), without_tf32():
-            return programs.sums([file.path for file in files], windows, logits, vocabulary_size, split.scratch)
 
     @staticmethod
     def _require_near_simulation(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
@@ -156,7 +140,7 @@ class LlamaCppBackend(GgufTypes):
         if self.programs is None:
             return super().outputs(split, dense, *others)
         simulated = super().outputs(split, dense, *others)[1:] if others else []
-        sums = self._sums(self.programs, split, dense, [dense, *others])
+        sums = self.programs.sums([file.path for file in (dense, *others)], dense.run(split))
         for other, file_sums, windows in zip(others, sums[1:], simulated, strict=True):
             self._require_near_simulation(other, file_sums, windows)
         statistics = sums[..., [0, 1, 3]]  # all but the divergence

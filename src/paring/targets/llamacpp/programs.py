@@ -5,7 +5,7 @@ import math
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paring.calibration.blockwise.window_scores import FinalStates
 from paring.errors import ParingError
+from paring.graph.calls import without_tf32
 from paring.targets.timing import Timing
 
 HOW_TO_GET = "Put a release of llama.cpp on the PATH, or build it with CMake; see docs/llamacpp.md."
@@ -105,36 +107,32 @@ class LlamaCpp:
             printed = self._run("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-bos", "--no-escape")
         return list(json.loads(printed.strip().splitlines()[-1]))
 
-    def sums(
-        self,
-        paths: Sequence[Path],
-        windows: Tensor,
-        dense: Callable[[int], Iterable[Tensor]],
-        size: int,
-        scratch: Path | None,
-    ) -> Tensor:
+    @torch.no_grad()
+    def sums(self, paths: Sequence[Path], dense: FinalStates) -> Tensor:
         """Score each file on each window against the dense model, and return sums of shape [files, windows, 4].
 
         The four are the summed loss, the number of top tokens that are the dense model's, the summed divergence, and
         the number of positions.
 
-        `dense` takes a window's index, and gives the dense model's logits over a vocabulary of `size` tokens, for the
-        positions that llama-perplexity scores. Those are the second half of the window, without its last position. The
-        windows are passed to llama.cpp as tokens, and not as text.
+        `dense` must give the logits of the positions that llama-perplexity scores. Those are the second half of the
+        window, without its last position. The windows are passed to llama.cpp as tokens, and not as text.
         """
+        windows = dense.windows
+        size = dense.stack.model.config.vocab_size
+        scratch = dense.states.folder
         if scratch is not None:
             scratch.mkdir(parents=True, exist_ok=True)
         length = windows.shape[1]
-        positions = length - 1 - length // 2
+        positions = length - 1 - dense.first
         windows_at_once = max(_MOST_BYTES // (2 * positions * size), 1)  # a code takes 2 bytes
         means = []
         for part in torch.arange(len(windows)).split(windows_at_once):
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 base = Path(folder, "dense.logits")
-                with base.open("wb") as stream:
+                with base.open("wb") as stream, dense.stack.head_on_device(), without_tf32():
                     header = torch.cat([torch.tensor([length, size, len(part)]), windows[part].flatten()])
                     stream.write(b"_logits_" + header.int().numpy().tobytes())
-                    stream.writelines(_stored(logits[0]) for index in part.tolist() for logits in dense(index))
+                    stream.writelines(_stored(logits[0]) for index in part.tolist() for logits in dense.logits(index))
                 means.append(torch.stack([self._means(path, base, length, len(part)) for path in paths]))
         # Multiplying by the positions turns the three means into sums, and an appended 1 into the count.
         return F.pad(torch.cat(means, 1), (0, 1), value=1.0) * positions

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from paring.calibration.blockwise.window_scores import FinalStates, first_states, through
+from paring.calibration.blockwise.window_scores import FinalStates
 from paring.graph.blocks import Stack
 from paring.graph.calls import without_tf32
 from paring.graph.trees import first_tensor
@@ -29,6 +28,10 @@ class LanguageArtifact(Artifact):
 
     rows: list[LayerRow]
     """The summary's row for each layer, if this process wrote the file."""
+    start_token: int | None = None
+    """The token that the runtime puts first in each window that it scores."""
+    unscored_share = 0.0
+    """The runtime scores only the positions after this share of a window."""
 
     def __init__(self, path: Path, load: Callable[[], Any], tokenizer: Any, device: torch.device) -> None:
         self.files = {"model": path}
@@ -37,10 +40,6 @@ class LanguageArtifact(Artifact):
         self.load = load
         self.tokenizer = tokenizer
         self.device = device
-        self.start_token: int | None = None
-        """The token that the runtime puts first in each window that it scores."""
-        self.windows: dict[str, Tensor] = {}
-        """The tokens that were scored, for each split."""
         self.simulated: dict[str, list[Scored]] = {}
         """For each split, each window's sums as PyTorch computes them from the file's weights."""
         self.answers: dict[str, str] = {}
@@ -76,11 +75,11 @@ class LanguageArtifact(Artifact):
         windows = torch.cat([inputs["input_ids"] for inputs, _ in split.batches()])
         if self.start_token is not None:
             windows[:, 0] = self.start_token
-        self.windows[split.name] = windows
+        stack = self.stack
         with without_tf32():
-            blocks = counted(range(len(self.stack)), f"Scoring {self.path.name}", split.progress)
-            states = first_states(self.stack, windows, split.scratch)
-            return FinalStates(self.stack, through(self.stack, states, blocks, split.scratch))
+            blocks = counted(stack.numbers, f"Scoring {self.path.name}", split.progress)
+            states = stack.through(stack.first_states(windows, split.scratch), blocks)
+        return FinalStates(stack, windows, states, int(self.unscored_share * windows.shape[1]))
 
     def description(self, example: Any) -> PlainData:
         return {"inputs": {"input_ids": list(first_tensor(example).shape)}}

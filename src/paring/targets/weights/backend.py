@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from paring import migrations
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.calibration.blockwise.selection import candidates
-from paring.calibration.blockwise.window_scores import FinalStates, window_sums
+from paring.calibration.blockwise.window_scores import window_sums
 from paring.calibration.blockwise.work import Outcome
 from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError, name_some
@@ -94,10 +94,6 @@ class WeightsBackend(Backend, ABC):
         """Return the weight of a layer that a callback has quantized, as the file's codes."""
         raise NotImplementedError
 
-    def first_scored(self, length: int) -> int:
-        """Return the first position that is scored in a window of this length."""
-        return 0
-
     def outcome_of(self, model: nn.Module) -> Outcome:
         """Return the weights of the layers that callbacks have acted on."""
         masks = recipe_of(model).get("masks", {})
@@ -128,7 +124,7 @@ class WeightsBackend(Backend, ABC):
         def outcome(part: int | str) -> Outcome:
             return outcomes.read(part) if outcomes else Outcome()
 
-        remaining = [index for index in range(len(stack)) if index not in left_out]
+        remaining = [index for index in stack.numbers if index not in left_out]
         for new_index, index in enumerate(remaining):
             block = stack.blocks[index]
             old_prefix = stack.prefix(index)
@@ -226,21 +222,6 @@ class WeightsBackend(Backend, ABC):
             preprocessing["start_token"] = migrations.has_start_token(summary, path)
         return {"task": {"kind": task.name}, "target": self.target.name, "classes": [], "preprocessing": preprocessing}
 
-    @torch.no_grad()
-    def _scored(self, split: Split, reference: Any, finals: Sequence[FinalStates]) -> list[Iterable[Scored]]:
-        """Return the scored windows of the `reference` artifact, and then those of each of the `finals`.
-
-        Each of the `finals` is the last hidden states of another model, which is also compared with the reference.
-        """
-        reference_states = reference.run(split)
-        windows = reference.windows[split.name]
-        with without_tf32():
-            sums = window_sums(windows, reference_states, *finals, first=self.first_scored(windows.shape[1]))
-        if not torch.stack(sums).isfinite().all():
-            raise ParingError("the model gives NaN or infinite outputs")
-        file_count = 1 + len(finals)  # `sums` has each file's own statistics first, and then the comparisons
-        return self.scored_files(reference, sums[:file_count], sums[file_count:])
-
     @staticmethod
     def scored_files(
         reference: LanguageArtifact, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]
@@ -250,17 +231,23 @@ class WeightsBackend(Backend, ABC):
         pairs = zip(statistics, [None, *comparisons], strict=True)
         return [scored_windows(sums, comparison, vocabulary_size) for sums, comparison in pairs]
 
-    def outputs(self, split: Split, dense: Artifact, *others: Any) -> list[Iterable[Any]]:
+    @torch.no_grad()
+    def outputs(self, split: Split, dense: Any, *others: Any) -> list[Iterable[Any]]:
         """Return each window's sums as its output, since the logits are too many to keep.
 
         Each of the `others` also keeps its sums in `simulated`, where `simulated_outputs` reads them.
         """
-        scored = self._scored(split, dense, [other.run(split) for other in others])
+        finals = [artifact.run(split) for artifact in (dense, *others)]
+        with without_tf32():
+            sums = window_sums(*finals)
+        if not torch.stack(sums).isfinite().all():
+            raise ParingError("the model gives NaN or infinite outputs")
+        # `sums` has each file's own statistics first, and then the comparisons.
+        scored = self.scored_files(dense, sums[: len(finals)], sums[len(finals) :])
         for other, windows in zip(others, scored[1:], strict=True):
             other.simulated[split.name] = windows
         return scored
 
-    @torch.no_grad()
     def simulated_outputs(self, split: Split, model: nn.Module, file: Any) -> tuple[Iterable[Any], Iterable[Any]]:
         """Return the sums of the compressed model, and those of its file.
 
@@ -271,7 +258,7 @@ class WeightsBackend(Backend, ABC):
             same = [replace(window, comparison=None) for window in file.simulated[split.name]]
             return same, same
         trained = self.artifact_of(Path("the trained model"), lambda: model, self.language.tokenizer)
-        of_file, of_model = self._scored(split, file, [trained.run(split)])
+        of_file, of_model = self.outputs(split, file, trained)
         return of_model, of_file
 
     def account(self, model: nn.Module, shipped: Any) -> Account:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from paring.calibration.blockwise.window_scores import through
 from paring.config.plugins import goes_by_blocks
 from paring.config.schema import Config, PluginConfig
 from paring.config.words import key_of
@@ -86,7 +85,7 @@ class CausalLmHandler(TaskHandler):
         """Return a digest of the logits for a few tokens, in float32, and of the settings that ship with the model."""
         stack = Stack(copy_of(objects.model), torch.device("cpu"))
         tokens = batch[0]["input_ids"][:1, :_DIGEST_TOKENS]
-        states = through(stack, [stack.first_states(tokens)], range(len(stack)), None)
+        states = stack.through(stack.first_states(tokens), stack.numbers)
         settings = {key: value for key, value in stack.model.config.to_dict().items() if key not in _NOT_IN_DIGEST}
         return short_digest([[f"{mark:.3g}" for mark in marks_of(stack.logits(states[0]))], sorted(settings.items())])
 
