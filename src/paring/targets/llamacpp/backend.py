@@ -69,8 +69,8 @@ class LlamaCppBackend(GgufTypes):
             if getattr(layer, "left_alone", False) or (layer is head and head.weight is embedding.weight):
                 vars(layer)["left_alone"] = False
 
-    def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
-        artifact = super().artifact_of(path, load, tokenizer)
+    def artifact_of(self, path: Path, model: nn.Module, tokenizer: Any) -> LanguageArtifact:
+        artifact = super().artifact_of(path, model, tokenizer)
         artifact.start_token = Vocabulary(tokenizer).start
         artifact.unscored_share = 0.5  # llama-perplexity scores only the second half of a window
         return artifact

@@ -1,6 +1,5 @@
 """A language model's file, which is loaded afresh and run block by block."""
 
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from paring.targets.artifact import Artifact, Split, Written
 class LanguageArtifact(Artifact):
     """A language model's file. Running it on a split gives the last block's hidden states for each window.
 
-    `load` is a function that returns the model with its weights unpacked.
+    `model` has the file's weights, unpacked.
     """
 
     rows: list[LayerRow]
@@ -33,11 +32,11 @@ class LanguageArtifact(Artifact):
     unscored_share = 0.0
     """The runtime scores only the positions after this share of a window."""
 
-    def __init__(self, path: Path, load: Callable[[], Any], tokenizer: Any, device: torch.device) -> None:
+    def __init__(self, path: Path, model: Any, tokenizer: Any, device: torch.device) -> None:
         self.files = {"model": path}
         self.written = Written()
         self.kept = {}
-        self.load = load
+        self.model = model
         self.tokenizer = tokenizer
         self.device = device
         self.simulated: dict[str, list[Scored]] = {}
@@ -46,10 +45,6 @@ class LanguageArtifact(Artifact):
         self.divergences = torch.zeros(3, dtype=torch.float64)
         """Three totals over the windows scored so far: the divergence from the dense model in the runtime, that
         divergence as PyTorch computes it from the file's weights, and the number of positions."""
-
-    @cached_property
-    def model(self) -> Any:
-        return self.load()
 
     @cached_property
     def stack(self) -> Stack:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -153,21 +152,20 @@ class WeightsBackend(Backend, ABC):
         writer.add_part(compressed_layers(model), state, self.outcome_of(model))
         return writer
 
-    def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
-        """Return the artifact of the model that `load` gives, on the run's device or else on the best one here."""
+    def artifact_of(self, path: Path, model: nn.Module, tokenizer: Any) -> LanguageArtifact:
+        """Return the artifact of a model, on the run's device or else on the best one here."""
         if hasattr(self, "language"):  # within a run
             device = self.language.device
         else:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        return LanguageArtifact(path, load, tokenizer, device)
+        return LanguageArtifact(path, model, tokenizer, device)
 
-    @torch.no_grad()
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> LanguageArtifact:
         """Set `language` and `stack` from the dense model. No file is written, since the model is scored in memory."""
         graph = graphs["model"]
         assert graph.options.language is not None
         self.language = graph.options.language
-        dense = self.artifact_of(Path("the dense model"), lambda: graph.model, self.language.tokenizer)
+        dense = self.artifact_of(Path("the dense model"), graph.model, self.language.tokenizer)
         dense.ask()
         self.prepare(graph.model)
         self.stack = dense.stack
@@ -196,8 +194,8 @@ class WeightsBackend(Backend, ABC):
     def open(self, files: Mapping[str, Path], *, threads: int | None = None) -> LanguageArtifact:
         path = files["model"]
         if hasattr(self, "language"):  # the run has its own tokenizer, and may trust the model's code
-            load = partial(self.load, path, trusted=self.language.is_trusted)
-            return self.artifact_of(path, load, self.language.tokenizer)
+            model = self.load(path, trusted=self.language.is_trusted)
+            return self.artifact_of(path, model, self.language.tokenizer)
         if not (path.is_dir() or path.with_name("tokenizer.json").is_file()):
             raise ParingError(f"Paring needs the run's tokenizer files beside {path}; {self.target.title} needs none")
         folder = path if path.is_dir() else path.parent
@@ -209,7 +207,7 @@ class WeightsBackend(Backend, ABC):
                 raise
             advice = "if you trust it, load the folder in transformers with trust_remote_code=True"
             raise ParingError(f"{path} brings code of its own, which eval and predict never run; {advice}") from error
-        return self.artifact_of(path, lambda: model, tokenizer)
+        return self.artifact_of(path, model, tokenizer)
 
     def metadata(self, path: Path) -> PlainData:
         """Return how the model's text is prepared. The file does not say, so this reads the run's summary beside it."""
@@ -257,7 +255,7 @@ class WeightsBackend(Backend, ABC):
         if model is self.stack.model:
             same = [replace(window, comparison=None) for window in file.simulated[split.name]]
             return same, same
-        trained = self.artifact_of(Path("the trained model"), lambda: model, self.language.tokenizer)
+        trained = self.artifact_of(Path("the trained model"), model, self.language.tokenizer)
         of_file, of_model = self.outputs(split, file, trained)
         return of_model, of_file
 
