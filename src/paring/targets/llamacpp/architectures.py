@@ -1,6 +1,5 @@
 """The families of models that llama.cpp runs, and how a GGUF file describes each."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,10 +22,21 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
 }
 """llama.cpp's name for each of transformers' model types."""
-_ACTIVATIONS = {"gpt2": "gelu_new", "gemma2": "gelu_pytorch_tanh", "gemma3": "gelu_pytorch_tanh"}
+_USUAL = {"hidden_act": "silu", "attention_bias": False}
+_MIXTURE = {**_USUAL, "mlp_only_layers": [], "decoder_sparse_step": 1}
+_GEMMA = {"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False}
+_ASSUMED: dict[str, PlainData] = {
+    "llama": {"hidden_act": "silu"},
+    "qwen2moe": {**_MIXTURE, "norm_topk_prob": False},
+    "qwen3moe": {**_MIXTURE, "norm_topk_prob": True},
+    "gemma2": {**_GEMMA, "tie_word_embeddings": True},
+    "gemma3": {**_GEMMA, "attn_logit_softcapping": None, "use_bidirectional_attention": False},
+    "gpt2": {"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+}
+"""The settings of transformers that llama.cpp's code takes for granted, where they are not the `_USUAL` ones."""
 # The number of blocks in the largest Gemma of each family. llama.cpp knows that model by this number, and gives it
 # another query scale than the smaller ones.
-_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}
+_LARGEST_GEMMAS = {"gemma2": 46, "gemma3_text": 62}
 _NO_CAP = 1e4  # a soft cap so high that it stands for none
 _ROPE_TYPES = ("default", "linear", "yarn")
 _FAMILY_ROPE_TYPES = {"llama": ("llama3",), "phi3": ("longrope",)}
@@ -58,24 +68,9 @@ def context_length(config: Any) -> int:
     return int(config.max_position_embeddings)
 
 
-def _assumed_settings(name: str) -> PlainData:
-    """Return the values of transformers' settings that llama.cpp's code for this architecture takes for granted."""
-    activation_keys = ("hidden_act", "hidden_activation", "activation_function")
-    assumed: PlainData = dict.fromkeys(activation_keys, _ACTIVATIONS.get(name, "silu"))
-    if name != "llama":
-        assumed["attention_bias"] = False
-    if "moe" in name:
-        assumed.update(norm_topk_prob=name == "qwen3moe", mlp_only_layers=[], decoder_sparse_step=1)
-    if name == "gemma2":
-        assumed["tie_word_embeddings"] = True
-    if name == "gemma3":
-        assumed.update(attn_logit_softcapping=None, use_bidirectional_attention=False)
-    return assumed | {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
-
-
-def _other_than(assumed: PlainData, value_of: Callable[[str], Any]) -> list[str]:
+def _other_than(assumed: PlainData, given: PlainData) -> list[str]:
     """Return `key=value` for each setting that is given, and is not as assumed."""
-    return [f"{key}={value_of(key)}" for key, usual in assumed.items() if value_of(key) not in (None, usual)]
+    return [f"{key}={given[key]}" for key, usual in assumed.items() if given.get(key) not in (None, usual)]
 
 
 def architecture_of(config: Any) -> str:
@@ -85,13 +80,13 @@ def architecture_of(config: Any) -> str:
         raise ParingError(
             f"target=llamacpp cannot write the architecture {config.model_type}; it takes {', '.join(ARCHITECTURES)}"
         )
-    unsupported = _other_than(_assumed_settings(name), lambda key: getattr(config, key, None))
+    unsupported = _other_than(_ASSUMED.get(name, _USUAL), vars(config))
     rope = _rope(config)
     rope_type = rope.get("rope_type", "default")
     if rope_type not in _ROPE_TYPES + _FAMILY_ROPE_TYPES.get(name, ()) or rope.keys() & {"attention_factor", "mscale"}:
         unsupported.append(f"rope_parameters={rope}")
     if rope_type == "yarn":
-        unsupported += _other_than(_YARN, rope.get)
+        unsupported += _other_than(_YARN, rope)
     if unsupported:
         raise ParingError(f"llama.cpp's {name} cannot run a model with {' and '.join(unsupported)}")
     return name
@@ -99,7 +94,7 @@ def architecture_of(config: Any) -> str:
 
 def _assumed_query_scalar(config: Any) -> int:
     """Return the `query_pre_attn_scalar` that llama.cpp infers from a Gemma's sizes."""
-    is_largest = config.num_hidden_layers == _LARGEST_GEMMAS[ARCHITECTURES[config.model_type]]
+    is_largest = config.num_hidden_layers == _LARGEST_GEMMAS[config.model_type]
     return int(config.hidden_size // config.num_attention_heads if is_largest else head_size(config))
 
 
@@ -113,7 +108,7 @@ def other_attention(config: Any) -> str | None:
 
     llama.cpp infers the query scale from the model's sizes, and expects full attention in every n-th block.
     """
-    if architecture_of(config) not in _LARGEST_GEMMAS:  # it is no Gemma
+    if config.model_type not in _LARGEST_GEMMAS:  # it is no Gemma
         return None
     slides = _sliding(config)
     period = slides.index(False) + 1
@@ -129,8 +124,7 @@ def other_attention(config: Any) -> str | None:
 def fold_query_scale(model: Any) -> None:
     """Give a Gemma the scale of attention that llama.cpp assumes, and move the difference into its queries."""
     config = model.config
-    name = architecture_of(config)
-    if name not in _LARGEST_GEMMAS:  # it is no Gemma
+    if config.model_type not in _LARGEST_GEMMAS:  # it is no Gemma
         return
     assumed = _assumed_query_scalar(config)
     factor = (assumed / config.query_pre_attn_scalar) ** 0.5
@@ -140,7 +134,7 @@ def fold_query_scale(model: Any) -> None:
     for block in model.model.layers:
         attention = block.self_attn
         attention.scaling = assumed**-0.5
-        if name == "gemma2":
+        if config.model_type == "gemma2":
             attention.q_proj.weight.mul_(factor)
         else:  # the norm multiplies by one more than its weight
             attention.q_norm.weight.mul_(factor).add_(factor - 1)

@@ -22,7 +22,7 @@ from paring.targets.artifact import Split
 from paring.targets.graphs import Graphs
 from paring.targets.llamacpp.architectures import architecture_of, context_length, fold_query_scale
 from paring.targets.llamacpp.checks import require_same_tokens
-from paring.targets.llamacpp.gguf_file import GgufWriter, import_gguf, read_model
+from paring.targets.llamacpp.gguf_file import GgufWriter, read_model
 from paring.targets.llamacpp.programs import HOW_TO_GET, LlamaCpp
 from paring.targets.llamacpp.types import GgufTypes
 from paring.targets.llamacpp.vocabulary import Vocabulary
@@ -45,9 +45,6 @@ class LlamaCppBackend(GgufTypes):
     @property
     def runs_in(self) -> str:
         return "transformers" if self.programs is None else self.target.title
-
-    def require_runtime(self) -> None:
-        import_gguf()
 
     def limitation(self) -> str | None:
         if self.programs is not None:
@@ -88,8 +85,8 @@ class LlamaCppBackend(GgufTypes):
             raise ParingError(
                 f"llama.cpp does not slide this model's window, so set data.sequence_length to at most {longest}"
             )
-        tokenizer_spec = Vocabulary(language.tokenizer).spec
-        described = [config.to_dict(), tokenizer_spec, language.tokenizer.chat_template, str(language.generation)]
+        tokenizer = language.tokenizer
+        described = [config.to_dict(), Vocabulary(tokenizer).spec, tokenizer.chat_template, str(language.generation)]
         path = cache / f"dense-{cache_key(weights_hash(self.stack.model), str(described))}.gguf"
         if not path.exists():
             self.from_blocks(None).write(path)
@@ -124,8 +121,7 @@ class LlamaCppBackend(GgufTypes):
         *_, in_runtime, positions = sums.sum(0)
         from_weights = sum(window.statistics[3] for window in simulated)  # statistic 3 is the divergence
         file.divergences += torch.tensor([in_runtime, from_weights, positions])
-        *_, all_positions = file.divergences
-        found, expected, _ = (file.divergences / all_positions).tolist()
+        found, expected, _ = file.divergences / file.divergences[-1]  # which is the number of positions
         if not found <= 2 * expected + 10 * _CONVERSION_ERROR:
             Manifest(file.path.parent).remove([file.path.name])
             raise HopelessError(

@@ -22,19 +22,16 @@ from paring.targets.llamacpp.architectures import added_to, architecture_of, des
 from paring.targets.llamacpp.vocabulary import Vocabulary
 from paring.targets.weights.writer import Writer
 
+try:
+    import gguf
+except ImportError as error:
+    raise ParingError(
+        "target=llamacpp needs the llamacpp extra: pip install '.[llamacpp]' in Paring's folder"
+    ) from error
+
 _CONFIG = "paring.transformers_config"
 _FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "Q3_K": "Q3_K_S"}
 """llama.cpp's name for a file that is mostly of one type, where that is not the type's own."""
-
-
-def import_gguf() -> Any:
-    try:
-        import gguf
-    except ImportError as error:
-        raise ParingError(
-            "target=llamacpp needs the llamacpp extra: pip install '.[llamacpp]' in Paring's folder"
-        ) from error
-    return gguf
 
 
 def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
@@ -42,9 +39,7 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 
     The function returns the tensor's name in the file, and the expert's number within that tensor, or None.
     """
-    gguf = import_gguf()
-    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(config))
-    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture_of(config).upper()], config.num_hidden_layers)
 
     def place(key: str) -> tuple[str, int | None]:
         if found := EXPERT.match(key):
@@ -116,18 +111,16 @@ class GgufWriter(Writer):
 
     def _add_tensors(self, file: Any) -> str:
         """Move the tensors into a `gguf.GGUFWriter`, and return the type that takes most of the blocks' bytes."""
-        types = import_gguf().GGMLQuantizationType
         sizes = Counter[str]()
         for name in list(self.tensors):
             kind, parts = self.tensors.pop(name)
             rows = parts[None] if None in parts else torch.stack([parts[number] for number in range(len(parts))])
-            file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=types[kind])
+            file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
             if name.startswith("blk") and kind != "F32":
                 sizes[kind] += rows.nbytes
         return max(sizes, key=sizes.__getitem__, default="F16")
 
     def write(self, path: Path) -> None:
-        gguf = import_gguf()
         architecture = architecture_of(self.config)
         if architecture == "qwen2moe" and self.tensors:  # llama.cpp cannot tie this family's head to its embedding
             self.tensors.setdefault("output.weight", self.tensors["token_embd.weight"])
@@ -150,7 +143,6 @@ class GgufWriter(Writer):
 @torch.no_grad()
 def read_model(path: Path) -> nn.Module:
     """Return a model of transformers with the file's weights, as the gguf package dequantizes them."""
-    gguf = import_gguf()
     import transformers
     from transformers.initialization import no_init_weights
 

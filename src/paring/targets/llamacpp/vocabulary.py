@@ -85,10 +85,8 @@ class Vocabulary:
             )
         self.is_sentencepiece = self.splitting == "default"
         self.adds_space = self.is_sentencepiece and tokenizer.tokenize("a")[0].startswith("▁")  # before a text
-        with_special, without_special = (
-            tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False)
-        )
-        self.start: int | None = None if with_special[: len(without_special)] == without_special else with_special[0]
+        encoded = tokenizer("a", return_special_tokens_mask=True)
+        self.start = encoded["input_ids"][0] if encoded["special_tokens_mask"][0] else None
         """The token that the tokenizer puts before a text, if any."""
 
     def _tokens(self, size: int, ends: list[int]) -> tuple[list[str], list[Any]]:
@@ -126,7 +124,7 @@ class Vocabulary:
             listed = [listed]
         ends = [end for end in dict.fromkeys([tokenizer.eos_token_id, *listed]) if end is not None and end < size]
         tokens, types = self._tokens(size, ends)
-        merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in self.spec["model"]["merges"]]
+        merges = self.spec["model"]["merges"]
         # llama.cpp drops the spaces after special tokens only in a model that is named "phi3".
         strips = any(token["rstrip"] for token in self.spec["added_tokens"]) and _PHI_TOKENS.issubset(tokens)
         file.add_name("phi3" if strips else "model")
