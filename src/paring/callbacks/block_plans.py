@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.layer_fits import Pruning
+from paring.calibration.blockwise.layer_fits import DAMPING, Pruning
 from paring.calibration.blockwise.selection import chosen
 from paring.calibration.blockwise.work import FitSettings, Work
 from paring.callbacks.context import Context
@@ -16,8 +16,13 @@ from paring.layers.scores import answer_of, positive, rule_for
 from paring.targets.weights.backend import WeightsBackend
 
 
-def _prunings(config: Config, backend: WeightsBackend) -> dict[str, Pruning]:
-    """Return how each chosen layer is pruned. A score that needs the whole model is refused."""
+def full_fit(settings: BlocksConfig) -> FitSettings:
+    """Return the fit settings for Paring's own solvers. The methods that follow a paper do not use them."""
+    return FitSettings(settings.aim == "dense", settings.drift, sample_damping=settings.damping, epochs=settings.epochs)
+
+
+def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
+    """Add each chosen layer's pruning to `work`. A score that needs the whole model is refused."""
     stack, settings = backend.stack, config.prune
     rule = rule_for(settings.get("score", "magnitude"))
     for name in ("gradient", "fisher", "flow", "movement"):
@@ -47,17 +52,6 @@ def _prunings(config: Config, backend: WeightsBackend) -> dict[str, Pruning]:
             "this pruning needs each layer's inputs, which are not collected outside the blocks, as for "
             f"{name_some(outside)}. List that in prune.exclude, or prune by magnitude"
         )
-    return {name: replace(pruning, score=partial(score, name) if rule else None) for name in names}
-
-
-def full_fit(settings: BlocksConfig) -> FitSettings:
-    """Return the fit settings for Paring's own solvers. The methods that follow a paper do not use them."""
-    return FitSettings(settings.aim == "dense", settings.drift, sample_damping=settings.damping, epochs=settings.epochs)
-
-
-def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
-    """Add each layer's pruning to `work`."""
-    prune = config.prune
-    work.prunings = _prunings(config, backend)
-    uses_admm = prune.kind == "obs" and config.blocks.solver == "admm"
-    work.pruning_fit = replace(full_fit(config.blocks) if uses_admm else FitSettings(), damping=prune.damping or 0.01)
+    work.prunings = {name: replace(pruning, score=partial(score, name) if rule else None) for name in names}
+    fit = full_fit(config.blocks) if solver == "admm" else FitSettings()
+    work.pruning_fit = replace(fit, damping=settings.damping or DAMPING)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.calibration.blockwise.selection import candidates
-from paring.calibration.blockwise.work import Outcome, Work, under
+from paring.calibration.blockwise.work import BlockStep, Outcome, Work, under
 from paring.callbacks.building import build_methods
 from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
@@ -18,7 +18,7 @@ from paring.graph.blocks import Block, States
 from paring.graph.calls import copy_of
 from paring.graph.trees import NamedTensors, first_tensor
 from paring.layers.adoption import make_compressible
-from paring.layers.compressed import CompressedLayer
+from paring.layers.compressed import compressed_layers
 from paring.layers.coverage import OUTSIDE
 from paring.layers.masks import keep_zeros
 from paring.layers.plain import plain_state
@@ -48,66 +48,58 @@ class _OneBlock(nn.Module):
         return first_tensor(self.get_submodule(self.path)(states, *self.arguments.args, **self.arguments.kwargs))
 
 
-class BlockCallback:
-    """Runs the method that the config names in `group` on one block, with the block's inputs as calibration data."""
+def _add_changes(outcome: Outcome, model: nn.Module, before: NamedTensors) -> None:
+    """Add every tensor that has changed since the state `before`, and that the outcome does not have yet."""
+    layers = compressed_layers(model)
+    for key, tensor in plain_state(model).items():
+        name = key.removesuffix(".weight")
+        if key not in before or name in outcome.results or tensor.equal(before[key].cpu()):
+            continue
+        if name in layers:
+            outcome.results[name] = layers[name].deployed().weight
+        else:
+            outcome.results[key] = tensor
 
-    def __init__(self, config: Config, group: str, backend: WeightsBackend, context: Context) -> None:
-        self.group = group
-        self.backend = backend
-        self.context = context
-        self.stack = stack = backend.stack
-        # `@first` and `@last` mean the whole model's first and last layer, and not those of each block.
-        _, head = stack.ends
-        ends = {"@first": next(iter(stack.layers)), "@last": head}
-        section = dict(config.choice(group))
-        if "exclude" in section:
-            section["exclude"] = [ends.get(glob, glob) for glob in section["exclude"]]
-        for key in ("ratios", "overrides"):
-            if section.get(key):
-                section[key] = {ends.get(glob, glob): value for glob, value in section[key].items()}
-        # Every other method is switched off.
-        self.config = config.changed(**{other: {"kind": "none"} for other in GROUPS} | {group: section})
 
-    def __call__(self, index: int, block: Block, inputs: States, earlier: Outcome) -> Outcome:
-        """Compress a copy of block number `index`. `earlier` is what the steps before this one did to the block."""
-        path = f"{self.stack.path}.{index}"
-        prefix = f"{path}."
-        model = _OneBlock(path, block).requires_grad_()
-        context = replace(self.context, train_batches=lambda: inputs, inputs_of=lambda states: states, trains=False)
+def _callback_step(config: Config, group: str, backend: WeightsBackend, context: Context) -> BlockStep:
+    """Return a function that runs the method in `group` on a block's copy, with its inputs as calibration data."""
+    stack = backend.stack
+    # `@first` and `@last` mean the whole model's first and last layer, and not those of each block.
+    ends = {"@first": next(iter(stack.layers)), "@last": stack.head_name}
+    section = dict(config.choice(group))
+    if "exclude" in section:
+        section["exclude"] = [ends.get(glob, glob) for glob in section["exclude"]]
+    for key in ("ratios", "overrides"):
+        if section.get(key):
+            section[key] = {ends.get(glob, glob): value for glob, value in section[key].items()}
+    # Every other method is switched off.
+    config = config.changed(**{other: {"kind": "none"} for other in GROUPS} | {group: section})
+
+    def step(index: int, block: Block, inputs: States, earlier: Outcome) -> Outcome:
+        prefix = stack.prefix(index)
+        model = _OneBlock(prefix.rstrip("."), block).requires_grad_()
+        own_context = replace(context, train_batches=lambda: inputs, inputs_of=lambda states: states, trains=False)
         before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-        make_compressible(model, context.example)
-        for name in recipe_of(self.stack.model)["layers"]:
+        make_compressible(model, own_context.example)
+        for name in recipe_of(stack.model)["layers"]:
             if not name.startswith(prefix):  # so that a glob may name a layer of another block
                 note_skipped(model, name, "all", OUTSIDE)
-        keep_zeros(model, self.config.keep_zeros or bool(earlier.patterns))
+        keep_zeros(model, config.keep_zeros or bool(earlier.patterns))
         with suppress(NothingToDoError), kept_generators(), torch.enable_grad():
-            seed_everything(self.config.seed, "block", index)
-            methods = build_methods(self.config)
-            begin(methods, model, context)
+            seed_everything(config.seed, "block", index)
+            methods = build_methods(config)
+            begin(methods, model, own_context)
             finish(methods)
         for note in recipe_of(model).get("skipped", []):
             if note["name"].startswith(prefix):
-                note_skipped(self.stack.model, **note)
-        return self._outcome(model, before, prefix)
-
-    def _outcome(self, model: nn.Module, before: NamedTensors, prefix: str) -> Outcome:
-        """Return the compressed layers, and every other tensor that has changed since the state `before`.
-
-        Their names are relative to the block.
-        """
-        self.backend.require_writable(model, self.config.quant)
-        outcome = self.backend.outcome_of(model)
-        for key, tensor in plain_state(model).items():
-            if key not in before or key.removesuffix(".weight") in outcome.results or tensor.equal(before[key].cpu()):
-                continue
-            name = key.rpartition(".")[0]
-            layer = model.get_submodule(name)
-            if isinstance(layer, CompressedLayer) and key.endswith(".weight"):
-                outcome.results[name] = layer.deployed().weight
-            else:
-                outcome.results[key] = tensor
-        patterns = outcome.patterns if self.group == "prune" else {}
+                note_skipped(stack.model, **note)
+        backend.require_writable(model, config.quant)
+        outcome = backend.outcome_of(model)
+        _add_changes(outcome, model, before)
+        patterns = outcome.patterns if group == "prune" else {}
         return Outcome(under(prefix, outcome.results), under(prefix, patterns))
+
+    return step
 
 
 def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:
@@ -117,7 +109,7 @@ def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:
     """
     work = Work(keep_zeros=config.keep_zeros)
     candidates(backend.stack.model)  # called for its effect: it lists the layers in the recipe
-    work.callbacks = {group: BlockCallback(config, group, backend, context) for group in through_callbacks(config)}
+    work.callbacks = {group: _callback_step(config, group, backend, context) for group in through_callbacks(config)}
     for method in methods_in(config):
         if method.solver is not None and solves_blocks(method, config):
             import_callable(method.solver.plan, f"{method.group}={method.kind}")(config, backend, work, context)

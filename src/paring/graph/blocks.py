@@ -57,7 +57,7 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
     }
     spared = set(outside)
     for glob in also:
-        named = [name for name in outside if fnmatch.fnmatchcase(name, glob)]
+        named = fnmatch.filter(outside, glob)
         if not named:
             raise ParingError(
                 f"blocks.also: {glob!r} matches no layer outside the blocks, which are {name_some(outside)}"
@@ -78,8 +78,8 @@ def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Linear]:
     return {name: layer for name, layer in module.named_modules(prefix=prefix) if isinstance(layer, nn.Linear)}
 
 
-def weight_of(module: nn.Module, name: str) -> Tensor:
-    """Return a view of the named layer's weight as [outputs, inputs]."""
+def weight_of(module: nn.Module, name: str = "") -> Tensor:
+    """Return a view of the named layer's weight as [outputs, inputs]. Without a name, `module` is the layer."""
     layer = module.get_submodule(name)
     return transposed_if_needed(layer, layer.get_parameter("weight"))
 
@@ -145,7 +145,8 @@ class Stack:
         names = {layer: name for name, layer in model.named_modules()}
         embedding = model.get_input_embeddings()
         self.head = model.get_output_embeddings()
-        self.ends = names[embedding], names[self.head]
+        self.head_name = names[self.head]
+        self.ends = names[embedding], self.head_name
         """The names of the embedding and of the head."""
         self.is_tied = embedding.weight is self.head.weight
         self.head_owner = names[embedding if self.is_tied else self.head]

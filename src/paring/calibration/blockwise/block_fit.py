@@ -182,9 +182,8 @@ class BlockFit:
         """Return whether the layer's inputs can be measured: it is in a group of the wiring, or in an expert."""
         if any(name in group for group in self.wiring.groups):
             return True
-        return bool(self.compressed_inputs) and hasattr(
-            self.block.inner.get_submodule(name), "routed"
-        )  # an expert's layer
+        # An expert's layers are marked `routed`.
+        return bool(self.compressed_inputs) and hasattr(self.block.inner.get_submodule(name), "routed")
 
     def _tune(self, tunables: Mapping[str, Tunable], fit: FitSettings, rate: float) -> None:
         used = {name: tunable for name, tunable in tunables.items() if self._is_measured(name)}

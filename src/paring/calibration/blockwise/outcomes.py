@@ -70,10 +70,8 @@ class BlockOutcomes:
                 outcome.results[name] = parts["weight"]
                 continue
             if name in work.roundings:
-                form = work.roundings[name].form
+                form = replace(work.roundings[name].form, **grids.get(name, {}))  # type: ignore[type-var]
             else:  # a callback has rounded it
                 form = IntegerFormat(**grids[name], dtype=self.stack.dtype)
-            if isinstance(form, IntegerFormat) and name in grids:
-                form = replace(form, symmetric=grids[name]["symmetric"])
             outcome.results[name] = Coded(form, parts.pop("codes"), parts)
         return outcome

@@ -3,8 +3,8 @@
 from torch import nn
 
 from paring.config.schema import PluginConfig, SensitivityConfig
+from paring.graph.blocks import weight_of
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import transposed_if_needed
 from paring.layers.coverage import EXCLUDED, OUTSIDE
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.selection import matching, nothing_to_do
@@ -25,26 +25,22 @@ def candidates(model: nn.Module) -> NamedTensors:
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 and name.removesuffix(".weight") not in layers:
             note_skipped(model, name, "all", "it is not the weight of a linear layer")
-    return {
-        name: transposed_if_needed(layer, layer.weight)
-        for name, layer in layers.items()
-        if not hasattr(layer, "left_alone")
-    }
+    return {name: weight_of(layer) for name, layer in layers.items() if not hasattr(layer, "left_alone")}
 
 
-def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> NamedTensors:
-    """Return the candidates that the method's settings do not exclude, and note the excluded ones as skipped.
+def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> list[str]:
+    """Return the names of the candidates that the method's settings do not exclude, and note the excluded ones as skipped.
 
     Raise if no candidate is left.
     """
     weights = candidates(model)
     excluded = matching(model, settings.exclude, f"{method}.exclude")
-    left = {}
-    for name, weight in weights.items():
+    left = []
+    for name in weights:
         if name in excluded:
             note_skipped(model, name, method, EXCLUDED)
         else:
-            left[name] = weight
+            left.append(name)
     if not left:
         raise nothing_to_do(model, method)
     return left

@@ -11,7 +11,7 @@ to the divergence. c[i] is what an error at input i still costs after the other 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,9 +25,9 @@ from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats
 from paring.calibration.blockwise.window_scores import POSITIONS, states_between_blocks
 from paring.calibration.moments import Moments
 from paring.formats.coded import Format
-from paring.graph.blocks import Stack, linear_layers
+from paring.graph.blocks import Stack, linear_layers, weight_of
 from paring.graph.spool import Spool
-from paring.graph.weights import transposed_if_needed
+from paring.layers.watching import hooked
 from paring.system.progress import Progress, counted
 from paring.system.seeding import generator_for
 
@@ -70,13 +70,11 @@ def _observed(
         moments[name].add(args[0].detach().reshape(1, -1, args[0].shape[-1]))
         output.register_hook(partial(add_gradient, name))
 
-    with ExitStack() as hooks, torch.enable_grad():
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(add_input, name)))
+    with hooked({layer: partial(add_input, name) for name, layer in layers.items()}), torch.enable_grad():
         yield
     for name, square in squared_gradients.items():
         costs = LayerStats.of(moments.pop(name), DAMPING, sample_damping).uncompensated
-        whole = square @ (transposed_if_needed(layers[name], layers[name].weight).square() @ costs) / (2 * tokens)
+        whole = square @ (weight_of(layers[name]).square() @ costs) / (2 * tokens)
         results[name] = Sensitivity(float(whole), costs.cpu())
 
 

@@ -99,7 +99,7 @@ def walk(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Prog
         with _with_weights(stack, outside):
             compressed = stack.first_states(windows, scratch)
     del outside
-    if not work.is_aimed:
+    if not (work.pruning_fit.aimed or work.rounding_fit.aimed):
         dense = Spool(())
 
     remaining = [index for index in stack.numbers if index not in work.removed]

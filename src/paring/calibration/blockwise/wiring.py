@@ -1,5 +1,6 @@
 """How a block's linear layers are connected, as one run of it shows."""
 
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor
 from paring.graph.blocks import Block, Reached, linear_layers
 from paring.graph.calls import same_output
 from paring.graph.trees import NamedTensors
+from paring.layers.watching import hooked
 
 
 @dataclass
@@ -54,21 +56,18 @@ def _writers(outputs: NamedTensors, states: Tensor, added: Tensor) -> list[str]:
 
 def wiring_of(block: Block, states: Tensor) -> Wiring:
     """Find the block's wiring by running it on one window. Experts are left out."""
-    calls: list[tuple[str, Tensor, Tensor]] = []
+    calls = defaultdict(list)
 
     def record(name: str, _: object, args: tuple[Tensor], output: Tensor) -> None:
-        calls.append((name, args[0], output.clone()))
+        calls[name].append((args[0], output.clone()))
 
-    with ExitStack() as hooks:
-        for name, layer in linear_layers(block.inner).items():
-            if not hasattr(layer, "routed"):
-                hooks.enter_context(layer.register_forward_hook(partial(record, name)))
+    layers = linear_layers(block.inner).items()
+    with hooked({layer: partial(record, name) for name, layer in layers if not hasattr(layer, "routed")}):
         added = (block(states) - states.to(block.device)).flatten().cpu()
-    names = [name for name, _, _ in calls]
     groups: dict[int, list[str]] = {}
     outputs = {}
-    for name, x, y in calls:
-        if names.count(name) == 1 and x.shape[:-1].numel() == states.shape[1]:
+    for name, ((x, y), *later_calls) in calls.items():
+        if not later_calls and x.shape[:-1].numel() == states.shape[1]:
             groups.setdefault(id(x), []).append(name)
             if y.numel() == added.numel():
                 outputs[name] = y.flatten()

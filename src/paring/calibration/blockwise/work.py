@@ -51,6 +51,13 @@ class Outcome:
     patterns: Patterns = field(default_factory=dict)
 
 
+BlockStep = Callable[[int, Block, States, Outcome], Outcome]
+"""A function that compresses a copy of one block, and returns the outcome, with names relative to the block.
+
+It gets the block's number, the block, its inputs, and what the steps before this one did to it.
+"""
+
+
 @dataclass
 class Work:
     """What to do to some layers, by their names."""
@@ -64,15 +71,8 @@ class Work:
     """The numbers of the blocks that are left out."""
     refits_gaps: bool = False
     """Whether a block is refitted to make up for the removed blocks that follow it."""
-    callbacks: dict[str, Callable[[int, Block, States, Outcome], Outcome]] = field(default_factory=dict)
-    """Under `prune` or `quant`, a function that runs that method's callback on one block, and returns its outcome.
-
-    It gets the block's number, the block's copy, the block's inputs, and the block's outcome so far.
-    """
-
-    @property
-    def is_aimed(self) -> bool:
-        return self.pruning_fit.aimed or self.rounding_fit.aimed
+    callbacks: dict[str, BlockStep] = field(default_factory=dict)
+    """Under `prune` or `quant`, the step that runs that method's callback."""
 
     @property
     def patterns(self) -> Patterns:

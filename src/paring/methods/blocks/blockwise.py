@@ -22,15 +22,18 @@ def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, contex
     stays, since much depends on it.
     """
     names = [f"{stack.path}.{index}" for index in stack.numbers]
+    staying = names[:1]
     for glob in settings.exclude:
-        if not fnmatch.filter(names, glob):
+        excluded = fnmatch.filter(names, glob)
+        if not excluded:
             raise ParingError(f"shrink.exclude: {glob!r} matches no block. The blocks are: {name_some(names)}")
+        staying += excluded
     total = macs_of(stack.model)
     # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
     savings = {
         index: 1.0 if settings.count else macs_of(block) / total
         for index, block in enumerate(stack.blocks)
-        if index > 0 and not any(fnmatch.fnmatchcase(names[index], glob) for glob in settings.exclude)
+        if names[index] not in staying
     }
     wanted = settings.count or 1 - settings.macs
     if wanted > sum(savings.values()):

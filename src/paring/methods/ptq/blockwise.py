@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from paring import migrations
 from paring.calibration.blockwise.layer_fits import Rounding
 from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.work import FitSettings, Work
@@ -13,7 +14,7 @@ from paring.graph.blocks import Stack
 from paring.layers.coverage import EXCLUDED
 from paring.layers.recipe import note_skipped
 from paring.layers.selection import matching, nothing_to_do, per_layer
-from paring.methods.ptq.widths import Choices, formats_within
+from paring.methods.ptq.widths import Choices, plan_within_budget
 from paring.targets.weights.backend import WeightsBackend
 
 _JOINED = "the runtime joins it with a layer that is excluded"
@@ -25,7 +26,7 @@ def _overridden_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
     An embedding that is tied to the head takes the head's bits, unless it is given its own.
     """
     model = stack.model
-    _, head = stack.ends
+    head = stack.head_name
     bits_by_glob = {
         glob: entry["weight_bits"] for glob, entry in (settings.overrides or {}).items() if "weight_bits" in entry
     }
@@ -52,8 +53,7 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
     weights = candidates(model)
     overridden = _overridden_bits(stack, settings)
     excluded = matching(model, settings.exclude, "quant.exclude")
-    _, head = stack.ends
-    if head in excluded:
+    if stack.head_name in excluded:
         excluded.add(stack.head_owner)
     removed_prefixes = tuple(map(stack.prefix, work.removed))
     kept = [name for name, weight in weights.items() if len(weight) > 1 and not name.startswith(removed_prefixes)]
@@ -78,14 +78,17 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
 
 
 def plan_rounding(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
-    """Add each layer's rounding to `work`."""
+    """Add each layer's rounding to `work`. A plan for the size budget that the run has made already is kept."""
     quant = config.quant
     options = _formats(quant, backend, work)
+    planned = {}  # the title of the format that a budget gives each layer
     if quant.size_budget:
-        chosen = formats_within(config, backend, options, work, context)
-    else:
-        chosen = {name: formats[-1] for name, formats in options.items()}
+        if "plan_bits" not in context.findings:
+            context.report("plan_bits", plan_within_budget(config, backend, options, work, context))
+        planned = migrations.formats_in_plan(context.findings["plan_bits"])
     searches_ranges = quant.calibration in ("mse", "relative")
     rule: Any = "sequential" if quant.rounding == "auto" else quant.rounding
-    work.roundings = {name: Rounding(form, rule, searches_ranges) for name, form in chosen.items()}
+    for name, forms in options.items():
+        form = next((form for form in forms if form.title == planned.get(name)), forms[-1])
+        work.roundings[name] = Rounding(form, rule, searches_ranges)
     work.rounding_fit = full_fit(config.blocks) if rule == "sequential" else FitSettings()

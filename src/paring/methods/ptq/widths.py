@@ -6,7 +6,6 @@ from itertools import starmap
 
 import torch
 
-from paring import migrations
 from paring.algorithms import budgets
 from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.sensitivities import sensitivities_of
@@ -22,16 +21,16 @@ from paring.targets.weights.backend import WeightsBackend
 _TOKENS = 4096  # the layers' sensitivity is measured on this many tokens
 Choices = Mapping[str, Sequence[Format]]
 """The formats that each layer may get, with the widest last."""
-Formats = dict[str, Format]
-"""One format for each of some layers."""
 
 
-def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context) -> PlainData:
-    """Measure the layers' sensitivity, and return the plan with the least divergence within the budget."""
+def plan_within_budget(
+    config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context
+) -> PlainData:
+    """Measure the layers' sensitivity, and choose among their `options` for the least divergence within the budget."""
     stack = backend.stack
     weights = candidates(stack.model)
 
-    def size(forms: Formats) -> float:
+    def size(forms: dict[str, Format]) -> float:
         return sum(form.bytes_for(*weights[name].shape) for name, form in forms.items())
 
     # A group is a set of layers that the runtime needs in one format. Each is listed here as its alternatives: in the
@@ -68,19 +67,4 @@ def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work,
         "layers": bits,
         "formats": {name: form.title for name, form in forms.items()},
         "overall": budgets.overall(bits, {name: weight.numel() for name, weight in weights.items()}),
-    }
-
-
-def formats_within(config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context) -> Formats:
-    """Choose among each layer's `options`, for the least divergence in a file of at most `quant.size_budget`.
-
-    A plan that the run has made already is kept.
-    """
-    plan = context.findings.get("plan_bits")
-    if plan is None:
-        plan = _plan(config, backend, options, work, context)
-        context.report("plan_bits", plan)
-    titles = migrations.formats_in_plan(plan)
-    return {
-        name: next((form for form in forms if form.title == titles[name]), forms[-1]) for name, forms in options.items()
     }
