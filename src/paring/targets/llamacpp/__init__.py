@@ -7,6 +7,7 @@ from pathlib import Path
 from paring.config.plugins import not_in_one_shot
 from paring.config.schema import Config
 from paring.errors import ParingError
+from paring.plugins.needs import IdleKeys
 from paring.plugins.registry import register, was_run
 from paring.plugins.target import Target
 from paring.records.summaries import Summary
@@ -31,7 +32,7 @@ def _check(config: Config) -> None:
         )
 
 
-def _unused(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+def _unused(config: Config) -> IdleKeys:
     """Yield the keys that have no effect on this target, with the reason."""
     yield from unused_keys(config)
     yield ("blocks.also",), "a GGUF file's embedding and head are compressed in any case; see quant.exclude"

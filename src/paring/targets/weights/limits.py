@@ -2,6 +2,7 @@
 
 from paring.config.plugins import widths_in
 from paring.config.schema import Config
+from paring.plugins.needs import IdleKeys
 
 _GRAPH_KEYS = ("export.dynamic_axes", "export.smallest", "export.weight_storage", "export.min_agreement")
 
@@ -16,6 +17,6 @@ def has_groups(config: Config) -> bool:
     return bool(config.quant.group_size) or config.quant.symmetric is False
 
 
-def unused_keys(config: Config) -> list[tuple[tuple[str, ...], str]]:
+def unused_keys(config: Config) -> IdleKeys:
     """Return the keys that have no effect on a file of weights, with the reason."""
     return [(_GRAPH_KEYS, "a language model does not ship as a graph")]

@@ -35,6 +35,7 @@ from paring.sources.objects import Objects
 from paring.system.files import PlainData
 from paring.system.progress import Progress
 from paring.targets.graphs import ExportOptions, Graphs, LanguageParts
+from paring.targets.weights.artifact import LanguageArtifact
 from paring.tasks.causal_lm.prompts import continued
 from paring.tasks.causal_lm.sources import load_windows, take_windows
 from paring.tasks.causal_lm.standalone import answer
@@ -46,17 +47,10 @@ _NOT_IN_DIGEST = ("_name_or_path", "transformers_version", "use_cache", "archite
 _EVAL_KEYS = ("data.sequence_length", "data.test_windows", "threads")
 
 
-def is_language_model(model: object) -> bool:
-    """Return whether this is a model of transformers that predicts the next token."""
-    names = [kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers")]
-    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-
-
-def _model_and_tokenizer(file: ShippedFile) -> tuple[Any, Any]:
-    if not file.backend.target.weights_only:
+def _artifact_of(file: ShippedFile) -> LanguageArtifact:
+    if not isinstance(file.artifact, LanguageArtifact):
         raise ParingError(f"{file.path} gives a language model's logits; load it with torch.export.load")
-    artifact: Any = file.artifact
-    return artifact.model, artifact.tokenizer
+    return file.artifact
 
 
 class CausalLmHandler(TaskHandler):
@@ -66,7 +60,9 @@ class CausalLmHandler(TaskHandler):
         return NextTokenScorer((), label_smoothing, DIVERGENCE if settings.metric == DIVERGENCE.name else PERPLEXITY)
 
     def recognises_objects(self, objects: Objects) -> bool:
-        return is_language_model(objects.model)
+        """Return whether the model is one of transformers that predicts the next token."""
+        names = [kind.__name__ for kind in type(objects.model).__mro__ if kind.__module__.startswith("transformers")]
+        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         data = load_windows(config, progress)
@@ -124,13 +120,15 @@ class CausalLmHandler(TaskHandler):
 
     def test_batches(self, file: ShippedFile, config: Config) -> Iterable[Batch]:
         """Return the text of `data.test` in windows, which by default are as long as those of the file's run."""
-        model, tokenizer = _model_and_tokenizer(file)
+        artifact = _artifact_of(file)
         settings = config.data
         path = Path(str(settings.test))
-        length = window_length(positions_in(model.config), settings.sequence_length or file.steps["sequence_length"])
-        text = read_texts(path, tokenizer)
+        length = window_length(
+            positions_in(artifact.model.config), settings.sequence_length or file.steps["sequence_length"]
+        )
+        text = read_texts(path, artifact.tokenizer)
         windows = windows_of(
-            text, path, tokenizer, length, settings.test_windows, start_token=file.steps["start_token"]
+            text, path, artifact.tokenizer, length, settings.test_windows, start_token=file.steps["start_token"]
         )
         return map(batch_of, windows.split(1))
 
@@ -140,10 +138,9 @@ class CausalLmHandler(TaskHandler):
     def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[PlainData]:
         if tokens < 1:
             raise ParingError(f"--tokens {tokens} must be at least 1")
-        model, tokenizer = _model_and_tokenizer(file)
-        return (continued(model, tokenizer, prompt, tokens) for prompt in given)
+        artifact = _artifact_of(file)
+        return (continued(artifact.model, artifact.tokenizer, prompt, tokens) for prompt in given)
 
     def in_words(self, file: ShippedFile, answer: Mapping[str, Any]) -> str:
-        _, tokenizer = _model_and_tokenizer(file)
-        separator = "\n" if tokenizer.chat_template else ""
+        separator = "\n" if _artifact_of(file).tokenizer.chat_template else ""
         return f"{answer['input']}{separator}{answer['label']}"

@@ -18,8 +18,8 @@ def _tokens_of(prompt: str, tokenizer: Any) -> Any:
         raise ParingError("the prompt is empty")
     if not tokenizer.chat_template:
         return encoded["input_ids"][:, : int(text_places[-1]) + 1]  # without any end-of-text token
-    options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
-    return tokenizer.apply_chat_template([{"role": "user", "content": prompt}], **options)["input_ids"]
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
 @torch.no_grad()
@@ -34,9 +34,13 @@ def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> PlainData
     room = positions - length if positions else tokens
     if room < 1:
         raise ParingError(f"the prompt has {length:,} tokens, which leaves the model no position to go on in")
-    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
     output = model.generate(
-        prompt_ids, attention_mask=torch.ones_like(prompt_ids), max_new_tokens=min(tokens, room), **options
+        prompt_ids,
+        attention_mask=torch.ones_like(prompt_ids),
+        max_new_tokens=min(tokens, room),
+        return_dict_in_generate=True,
+        output_logits=True,
+        **GREEDY,
     )
     log_chances = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
     prompt_text, whole_text = (

@@ -1,11 +1,10 @@
 """A language model's defaults, and the settings that it cannot follow. Nothing here loads torch."""
 
-from collections.abc import Iterator
-
 from paring.config.effects import SOLVER_KEYS
 from paring.config.plugins import needs_whole_model, not_in_one_shot, through_callbacks, widths_in
 from paring.config.schema import Config, PluginConfig
 from paring.errors import ParingError
+from paring.plugins.needs import IdleKeys
 from paring.system.files import PlainData
 
 _DEFAULTS: PlainData = {
@@ -20,13 +19,13 @@ _DEFAULTS: PlainData = {
     "quant.activation_bits": None,
 }
 _FOR_ACTIVATIONS = (
-    "activation_grid",
-    "placement",
-    "smoothing",
-    "percentile",
-    "float_layers",
-    "mixed",
-    "max_divergence",
+    "quant.activation_grid",
+    "quant.placement",
+    "quant.smoothing",
+    "quant.percentile",
+    "quant.float_layers",
+    "quant.mixed",
+    "quant.max_divergence",
 )
 
 
@@ -80,14 +79,14 @@ def require_workable(config: Config) -> None:
         raise ParingError("training needs text of your own, as data.train")
 
 
-def unused_keys(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+def unused_keys(config: Config) -> IdleKeys:
     """Yield the keys that have no effect in this run, each group with the reason."""
     if cause := needs_whole_model(config):
         yield (*SOLVER_KEYS, "blocks.solver"), f"it is for a run that goes block by block, which {cause} does not"
         return
     if config.quant.calibration == "percentile":
         yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
-    yield tuple(f"quant.{key}" for key in _FOR_ACTIVATIONS), "a language model's activations stay float"
+    yield _FOR_ACTIVATIONS, "a language model's activations stay float"
     if "quant" not in through_callbacks(config):
         yield ("quant.bias_correction",), "the run goes block by block"
     if "prune" not in through_callbacks(config):

@@ -79,9 +79,8 @@ def _special_tokens(tokenizer: Any) -> tuple[Tensor, Tensor]:
     text_start = next(
         index for index in range(len(with_special) + 1) if with_special[index : index + len(plain)] == plain
     )
-    return torch.tensor(with_special[:text_start], dtype=torch.long), torch.tensor(
-        with_special[text_start + len(plain) :], dtype=torch.long
-    )
+    tokens = torch.tensor(with_special, dtype=torch.long)
+    return tokens[:text_start], tokens[text_start + len(plain) :]
 
 
 def cut_into_windows(tokens: Tensor, length: int) -> Tensor:
@@ -221,9 +220,7 @@ class TextWindows(Data):
     def example(self) -> Any:
         return {"input_ids": torch.ones(2, 2, dtype=torch.long)}
 
-    @property
-    def tracing_input(self) -> Any:
-        return self.example
+    tracing_input = example
 
     def save_beside(self, folder: Path) -> None:
         if self.tokenizer is not None:
