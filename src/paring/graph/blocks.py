@@ -21,7 +21,6 @@ from paring.graph.experts import separate_experts
 from paring.graph.spool import Spool
 from paring.graph.trees import Call, first_tensor, on_device
 from paring.graph.weights import as_linear_layers, transposed_if_needed
-from paring.system.allocator import return_freed_memory
 
 _TRIAL_TOKENS = 4
 States = Spool[Tensor]
@@ -253,11 +252,6 @@ class Stack:
                 setattr(config, key, [entry for index, entry in enumerate(value) if index not in removed])
         config.num_hidden_layers = len(self) - len(removed)
         return config
-
-    def release(self, index: int) -> None:
-        """Free a block's weights. `first_states` and `logits` go on working."""
-        self.blocks[index].to_empty(device="meta")
-        return_freed_memory()
 
     def logits(self, states: Tensor) -> Tensor:
         """Return the logits for `states`, which are the last block's output, or any slice of its positions."""

@@ -29,7 +29,7 @@ def candidates(model: nn.Module) -> NamedTensors:
 
 
 def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> list[str]:
-    """Return the names of the candidates that the method's settings do not exclude, and note the excluded ones as skipped.
+    """Return the names of the candidates that the method's settings do not exclude. Note the others as skipped.
 
     Raise if no candidate is left.
     """

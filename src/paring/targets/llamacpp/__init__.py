@@ -1,7 +1,6 @@
 """llama.cpp and Ollama, which run one GGUF file."""
 
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 
 from paring.config.plugins import not_in_one_shot

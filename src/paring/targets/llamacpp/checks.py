@@ -1,17 +1,12 @@
 """Checking that llama.cpp splits a text into the tokens that the model's tokenizer does."""
 
+from itertools import chain
 from pathlib import Path
 
 from paring.errors import HopelessError, name_some, warn
 from paring.targets.graphs import LanguageParts
 from paring.targets.llamacpp.programs import LlamaCpp
 from paring.targets.llamacpp.vocabulary import AWKWARD, Vocabulary
-
-
-def _text_has_any(words: list[str], language: LanguageParts) -> bool:
-    """Return whether any of the words occurs in the run's windows of text."""
-    texts = (language.tokenizer.decode(window) for windows in language.windows.values() for window in windows)
-    return any(word in text for text in texts for word in words)
 
 
 def require_same_tokens(programs: LlamaCpp, file: Path, language: LanguageParts) -> None:
@@ -37,7 +32,8 @@ def require_same_tokens(programs: LlamaCpp, file: Path, language: LanguageParts)
             f"llama.cpp finds the added tokens {name_some(suspects)} in any text, and leaves the spaces beside them. "
             "The tokenizer does not, since they have single_word, lstrip or rstrip; add them without those"
         )
-        if _text_has_any(suspects, language):
+        texts = map(tokenizer.decode, chain(*language.windows.values()))
+        if any(word in text for text in texts for word in suspects):
             raise HopelessError(message)
         warn(f"{message}. None of them occurs in your text")
     text = f"One{tokenizer.eos_token or ''}two {tokenizer.eos_token or ''} three"

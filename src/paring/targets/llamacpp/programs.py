@@ -103,15 +103,12 @@ class LlamaCpp:
         """
         windows = dense.windows
         size = dense.stack.model.config.vocab_size
-        scratch = dense.states.folder
-        if scratch is not None:
-            scratch.mkdir(parents=True, exist_ok=True)
         length = windows.shape[1]
         positions = length - 1 - dense.first
         windows_at_once = max(_MOST_BYTES // (2 * positions * size), 1)  # a code takes 2 bytes
         means = []
         for part in torch.arange(len(windows)).split(windows_at_once):
-            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            with tempfile.TemporaryDirectory(dir=dense.states.folder) as folder:
                 base = Path(folder, "dense.logits")
                 with base.open("wb") as stream, dense.stack.head_on_device(), without_tf32():
                     header = torch.cat([torch.tensor([length, size, len(part)]), windows[part].flatten()])

@@ -7,7 +7,6 @@ have 32. The head is the model's last layer, which gives the logits.
 import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -61,8 +60,8 @@ class GgufTypes(WeightsBackend):
             added = divergence(K_BLOCK) - divergence(BLOCK)
         self.head_block = BLOCK if added > _MOST_ADDED_DIVERGENCE else K_BLOCK
 
-    def needs_every_block(self, config: Any) -> str | None:
-        return other_attention(config)
+    def needs_every_block(self, removed: Collection[int]) -> str | None:
+        return other_attention(self.stack.config_without(removed))
 
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
         """Return the types that a layer can take, from the narrowest up to the one that it gets without a budget.
@@ -120,7 +119,7 @@ class GgufTypes(WeightsBackend):
             GgufWriter(self.stack, self.language, self.stack.model.config).write(header)
             total = header.stat().st_size
         removed_prefixes = tuple(map(self.stack.prefix, removed))
-        keeps_empty_blocks = removed_prefixes and self.needs_every_block(self.stack.config_without(removed))
+        keeps_empty_blocks = self.needs_every_block(removed)
         for key, parameter in self.stack.model.named_parameters():
             if key.startswith(removed_prefixes):
                 if keeps_empty_blocks:

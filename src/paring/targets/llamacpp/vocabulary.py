@@ -84,7 +84,6 @@ class Vocabulary:
                 f"BPE, and byte-level BPE that splits text as one of these does: {', '.join(_SPLITTINGS.values())}"
             )
         self.is_sentencepiece = self.splitting == "default"
-        self.adds_space = self.is_sentencepiece and tokenizer.tokenize("a")[0].startswith("▁")  # before a text
         encoded = tokenizer("a", return_special_tokens_mask=True)
         self.start = encoded["input_ids"][0] if encoded["special_tokens_mask"][0] else None
         """The token that the tokenizer puts before a text, if any."""
@@ -135,7 +134,7 @@ class Vocabulary:
         if self.is_sentencepiece:  # it merges the pair with the highest score first, so earlier merges score higher
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             file.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
-            file.add_add_space_prefix(self.adds_space)
+            file.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))  # whether it puts a space first
         else:
             file.add_token_merges([" ".join(pair) for pair in merges])
         special = {

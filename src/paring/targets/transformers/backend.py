@@ -1,5 +1,6 @@
 """The backend that writes a folder for transformers and vLLM, and chooses among the formats that it can hold."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -34,9 +35,7 @@ def format_for(name: str, inputs: int, bits: int, settings: PluginConfig, dtype:
         group_size = settings.group_size
         if inputs % group_size:
             # Suggest the largest smaller power of two that divides the inputs.
-            fitting = max(
-                smaller for smaller in range(1, group_size) if inputs % smaller == 0 and smaller.bit_count() == 1
-            )
+            fitting = math.gcd(inputs, 2 ** int(math.log2(group_size)))
             raise ParingError(
                 f"quant.group_size={group_size} does not divide the {inputs:,} inputs of {name}; try {fitting}"
             )

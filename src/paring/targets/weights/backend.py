@@ -82,11 +82,8 @@ class WeightsBackend(Backend, ABC):
     def prepare(self, model: Any) -> None:
         """Change the dense model as the runtime needs, without changing what it computes."""
 
-    def needs_every_block(self, config: Any) -> str | None:
-        """Return why the runtime would misread the model after it has lost blocks, or None if it would not.
-
-        `config` is the model's configuration without those blocks.
-        """
+    def needs_every_block(self, removed: Collection[int]) -> str | None:
+        """Return why the runtime would misread the model without the `removed` blocks, or None if it would not."""
         return None
 
     def coded(self, name: str, layer: CompressedLayer) -> Coded:
@@ -113,7 +110,7 @@ class WeightsBackend(Backend, ABC):
         """
         stack = self.stack
         removed = outcomes.work.removed if outcomes else []
-        cause = self.needs_every_block(stack.config_without(removed)) if removed else None
+        cause = self.needs_every_block(removed)
         left_out = [] if cause else removed
         writer = self.writer_class(stack, self.language, stack.config_without(left_out))
         outside = {
@@ -135,7 +132,8 @@ class WeightsBackend(Backend, ABC):
                 continue
             writer.add_part(linear_layers(block), block.state_dict(), outcome(index), old_prefix, new_prefix)
             if outcomes:
-                stack.release(index)
+                block.to_empty(device="meta")
+                return_freed_memory()
         writer.add_part(outside, stack.outside, outcome(OUTSIDE))
         return writer
 
