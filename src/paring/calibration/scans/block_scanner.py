@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -35,11 +36,10 @@ class BlockScanner(Scanner):
         self.score_digests = []
         self.raw = {name: weight_of(stack.model, name) for name in self.names}
         self.inputs = self.labels = Spool(windows.split(1))
-        self.first = stack.first_states(windows, scratch)  # the inputs of the first block
-        # `states` are the undamaged inputs of the block at `position`, from which the next evaluation goes on.
-        self.position = 0
-        self.states = self.first
-        self.reference = FinalStates(stack, windows, stack.through(self.first, stack.numbers))
+        first = stack.first_states(windows, scratch)
+        # A scan evaluates one block's layers many times before it goes on, so that block's undamaged inputs are kept.
+        self.inputs_of_block = lru_cache(1)(lambda index: stack.through(first, range(index)))
+        self.reference = FinalStates(stack, windows, stack.through(first, stack.numbers))
         self.baseline = self.reference.scores_of(self.reference.states)
         self.setup_seconds = time.perf_counter() - began
 
@@ -47,11 +47,7 @@ class BlockScanner(Scanner):
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
         stack = self.stack
         start = min((index for index in stack.numbers if under(stack.prefix(index), plan)), default=0)
-        if start < self.position:
-            self.position = 0
-            self.states = self.first
-        self.states = states = stack.through(self.states, range(self.position, start))
-        self.position = start
+        states = self.inputs_of_block(start)
         for index in stack.numbers[start:]:
             # This is a copy of the block, so the damage need not be undone.
             block = stack.block(index)
