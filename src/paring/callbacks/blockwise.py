@@ -111,6 +111,6 @@ def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:
     candidates(backend.stack.model)  # called for its effect: it lists the layers in the recipe
     work.callbacks = {group: _callback_step(config, group, backend, context) for group in through_callbacks(config)}
     for method in methods_in(config):
-        if method.solver is not None and solves_blocks(method, config):
+        if method.solver and solves_blocks(method, config):
             import_callable(method.solver.plan, f"{method.group}={method.kind}")(config, backend, work, context)
     return work

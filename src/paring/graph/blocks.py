@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +69,7 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
     if head.weight is embedding.weight and not (hasattr(embedding, "left_alone") and hasattr(head, "left_alone")):
         head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
-        vars(head)["untied"] = True
+        head.untied = True
     return model  # type: ignore[no-any-return]
 
 
@@ -116,8 +116,8 @@ class Stack:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self.model = model.eval()
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.model = cast(Any, model.eval())
         self.device = device
         self.path, self.blocks = find_blocks(model)
         self.numbers = range(len(self.blocks))
@@ -138,18 +138,19 @@ class Stack:
             self.outside = {name: tensor for name, tensor in model.state_dict().items() if name in first_names.values()}
             nn.Module.float(model)  # transformers refuses `model.float()` for a model that was packed
         self.dtype = next(self.blocks.parameters()).dtype
-        self.bytes = sum(t.nbytes for t in (*self.outside.values(), *self.blocks.state_dict().values()))
-        untied = [f"{name}.weight" for name, module in model.named_modules() if hasattr(module, "untied")]
-        self.dense_bytes = self.bytes - sum(self.outside[key].nbytes for key in untied)
         names = {layer: name for name, layer in model.named_modules()}
-        embedding = model.get_input_embeddings()
-        self.head = model.get_output_embeddings()
+        embedding = self.model.get_input_embeddings()
+        self.head = self.model.get_output_embeddings()
         self.head_name = names[self.head]
         self.ends = names[embedding], self.head_name
         """The names of the embedding and of the head."""
         self.is_tied = embedding.weight is self.head.weight
         self.head_owner = names[embedding if self.is_tied else self.head]
         """The layer under whose name the head's weight is compressed."""
+        tensors = (*self.outside.values(), *self.blocks.state_dict().values())
+        self.bytes = self.dense_bytes = sum(tensor.nbytes for tensor in tensors)
+        if hasattr(self.head, "untied"):
+            self.dense_bytes -= self.outside[f"{self.head_name}.weight"].nbytes
         self._require_faithful(*texts)
 
     def __len__(self) -> int:

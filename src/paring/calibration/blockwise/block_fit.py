@@ -59,7 +59,7 @@ def _routed_stats(
         moments.add((x * share)[None], error)
     if not moments.count:
         return None
-    return LayerStats.of(moments, fit.damping, max(fit.sample_damping, _LEAST_EXPERT_DAMPING))
+    return LayerStats.of(moments, max(fit.sample_damping, _LEAST_EXPERT_DAMPING), fit.damping)
 
 
 def _tunable_weight(weight: Tensor) -> Tunable:
@@ -133,7 +133,7 @@ class BlockFit:
                 emphasis = token_weights(self.targets[window]).reshape(-1, 1).to(x)
                 x, error = x * emphasis, error * emphasis
             moments.add(x[None], error[None])
-        return LayerStats.of(moments, fit.damping, fit.sample_damping, of_outputs=writes)
+        return LayerStats.of(moments, fit.sample_damping, fit.damping, of_outputs=writes)
 
     def _expert_stats(self, fit: FitSettings) -> Iterator[_GroupStats]:
         """Yield the stats of each expert's layers, from the tokens that the router sends it, weighted by their shares.
@@ -186,9 +186,10 @@ class BlockFit:
         return bool(self.compressed_inputs) and hasattr(self.block.inner.get_submodule(name), "routed")
 
     def _tune(self, tunables: Mapping[str, Tunable], fit: FitSettings, rate: float) -> None:
+        """Tune the measured layers together. This always aims at the dense model's outputs."""
         used = {name: tunable for name, tunable in tunables.items() if self._is_measured(name)}
         if used:
-            tune(self.block, used, self.compressed_inputs, self.targets, epochs=fit.epochs, rate=rate)
+            tune(self.block, used, self.compressed_inputs, self.dense_outputs, epochs=fit.epochs, rate=rate)
 
     def _prune(self, work: Work) -> None:
         """Prune the layers one by one, and then tune the kept weights together."""
@@ -209,7 +210,6 @@ class BlockFit:
             self._aim_at(self.compressed_inputs)
         self._fit(work, work.roundings, fit)
         if fit.aimed and fit.epochs:
-            self.targets = self.dense_outputs  # the tuning of the scales aims at the dense model in any case
             fitted = {name: result for name, result in results.items() if isinstance(result, Coded)}
             tunables = {name: _tunable_scales(result) for name, result in fitted.items()}
             self._tune(tunables, fit, _SCALE_RATE)

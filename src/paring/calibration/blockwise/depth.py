@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats
+from paring.calibration.blockwise.layer_fits import LayerStats
 from paring.calibration.blockwise.tuning import token_weights
 from paring.calibration.blockwise.window_scores import FinalStates, states_between_blocks
 from paring.calibration.blockwise.wiring import watch, wiring_of
@@ -47,10 +47,8 @@ def absorb(block: Block, removed: Sequence[Block], inputs: States) -> NamedTenso
     moments = Moments()
     for states in inputs:
         seen = watch(block, wiring, states)
-        target = seen.output
-        for other in removed:
-            target = other(target)
+        target = nn.Sequential(*removed)(seen.output)
         emphasis = token_weights(target).reshape(-1, 1)
         moments.add((seen.inputs[last] * emphasis)[None], ((target - seen.output).flatten(0, -2) * emphasis)[None])
-    stats = LayerStats.of(moments, DAMPING, _SAMPLE_DAMPING, of_outputs=True)
+    stats = LayerStats.of(moments, _SAMPLE_DAMPING, of_outputs=True)
     return {last: stats.corrected(weight)}

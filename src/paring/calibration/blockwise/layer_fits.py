@@ -38,7 +38,7 @@ class LayerStats:
     """Whether E is the error of the layer's outputs, and not that of its inputs."""
 
     @classmethod
-    def of(cls, moments: Moments, damping: float, sample_damping: float, *, of_outputs: bool = False) -> Self:
+    def of(cls, moments: Moments, sample_damping: float, damping: float = DAMPING, *, of_outputs: bool = False) -> Self:
         """Return the stats of these moments. Any outputs that were added to the moments are taken as the error E.
 
         Few tokens show correlations that are not there, so `sample_damping` * inputs / tokens is added to `damping`.

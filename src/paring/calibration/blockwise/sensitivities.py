@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats
+from paring.calibration.blockwise.layer_fits import LayerStats
 from paring.calibration.blockwise.window_scores import POSITIONS, states_between_blocks
 from paring.calibration.moments import Moments
 from paring.formats.coded import Format
@@ -64,16 +64,16 @@ def _observed(
     squared_gradients: dict[str, Any] = defaultdict(float)
 
     def add_gradient(name: str, gradient: Tensor) -> None:
-        squared_gradients[name] += gradient.reshape(-1, gradient.shape[-1]).square().sum(0)
+        squared_gradients[name] += gradient.flatten(0, -2).square().sum(0)
 
     def add_input(name: str, _: object, args: tuple[Tensor], output: Tensor) -> None:
-        moments[name].add(args[0].detach().reshape(1, -1, args[0].shape[-1]))
+        moments[name].add(args[0].detach().flatten(0, -2)[None])
         output.register_hook(partial(add_gradient, name))
 
     with hooked({layer: partial(add_input, name) for name, layer in layers.items()}), torch.enable_grad():
         yield
     for name, square in squared_gradients.items():
-        costs = LayerStats.of(moments.pop(name), DAMPING, sample_damping).uncompensated
+        costs = LayerStats.of(moments.pop(name), sample_damping).uncompensated
         whole = square @ (weight_of(layers[name]).square() @ costs) / (2 * tokens)
         results[name] = Sensitivity(float(whole), costs.cpu())
 

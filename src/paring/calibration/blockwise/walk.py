@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paring.calibration.blockwise.block_fit import BlockFit, assign
 from paring.calibration.blockwise.depth import absorb
-from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats
+from paring.calibration.blockwise.layer_fits import LayerStats
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.calibration.blockwise.work import Outcome, Work, dequantized
 from paring.calibration.moments import Moments
@@ -36,9 +36,10 @@ def _head_stats(stack: Stack, states: States) -> LayerStats:
         for window in states:
             with suppress(Reached):
                 stack.logits(window)
-    stats = LayerStats.of(moments, DAMPING, sample_damping=1.0)
+    stats = LayerStats.of(moments, sample_damping=1.0)
     if stack.is_tied:
-        stats.hessian.diagonal().add_(_AS_EMBEDDING * stats.hessian.diagonal().mean())
+        energy = stats.hessian.diagonal()
+        energy.add_(_AS_EMBEDDING * energy.mean())
     return stats
 
 
@@ -106,8 +107,8 @@ def walk(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Prog
     for index in counted(remaining, "Compressing blocks", progress):
         block = stack.block(index)
         refitted = {}
-        if work.refits_gaps and index + 1 in work.removed:
-            gap = takewhile(lambda later: later in work.removed, stack.numbers[index + 1 :])
+        gap = list(takewhile(lambda later: later in work.removed, stack.numbers[index + 1 :]))
+        if gap and work.refits_gaps:
             refitted = absorb(block, list(map(stack.block, gap)), dense or compressed)
             assign(block, refitted)
         if outcomes.file(index).exists():

@@ -64,7 +64,7 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
                 note_skipped(model, name, "quant", EXCLUDED if name in excluded else _JOINED)
             continue
         bits = None
-        if any(name in overridden for name in names):
+        if overridden.keys() & names:
             bits = max(overridden.get(name) or settings.weight_bits for name in names)
         pruned = any(name in work.prunings or not work.kept(weights[name]).all() for name in names)
         # A pruning callback has yet to run on each block, so none of its zeros shows here.

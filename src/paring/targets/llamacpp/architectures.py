@@ -111,9 +111,8 @@ def other_attention(config: Any) -> str | None:
     if config.model_type not in _LARGEST_GEMMAS:  # it is no Gemma
         return None
     slides = _sliding(config)
-    period = slides.index(False) + 1
-    if slides != [(index + 1) % period != 0 for index in range(len(slides))]:
-        full = [index for index, slid in enumerate(slides) if not slid]
+    full = [index for index, slid in enumerate(slides) if not slid]
+    if full != list(range(full[0], len(slides), full[0] + 1)):
         return f"llama.cpp needs a Gemma's blocks of full attention at even steps, but they would be {full}"
     if config.query_pre_attn_scalar != _assumed_query_scalar(config):
         return f"llama.cpp scales the attention of a Gemma of {len(slides)} blocks otherwise"

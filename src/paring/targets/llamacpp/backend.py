@@ -44,10 +44,10 @@ class LlamaCppBackend(GgufTypes):
 
     @property
     def runs_in(self) -> str:
-        return "transformers" if self.programs is None else self.target.title
+        return self.target.title if self.programs else "transformers"
 
     def limitation(self) -> str | None:
-        if self.programs is not None:
+        if self.programs:
             return None
         return f"llama.cpp is not here, so the file's dequantized weights will be scored, and not timed. {HOW_TO_GET}"
 
@@ -64,7 +64,7 @@ class LlamaCppBackend(GgufTypes):
         # is compressed with the embedding, and a table of positions always stays in float, so neither is listed.
         for layer in model.modules():
             if getattr(layer, "left_alone", False) or (layer is head and head.weight is embedding.weight):
-                vars(layer)["left_alone"] = False
+                layer.left_alone = False
 
     def artifact_of(self, path: Path, model: nn.Module, tokenizer: Any) -> LanguageArtifact:
         artifact = super().artifact_of(path, model, tokenizer)
@@ -95,7 +95,7 @@ class LlamaCppBackend(GgufTypes):
         dense.size = path.stat().st_size
         final = dense.run(Split("one window", lambda: [({"input_ids": window}, None)], scratch=cache))
         self.try_head(final.states[0])
-        if self.programs is not None:
+        if self.programs:
             self._require_same_model(self.programs, path, final)
         return dense
 
@@ -141,7 +141,7 @@ class LlamaCppBackend(GgufTypes):
             self._require_near_simulation(other, file_sums, windows)
         statistics = sums[..., [0, 1, 3]]  # all but the divergence
         comparisons = sums[1:, :, 1:]  # all but the loss
-        return self.scored_files(dense, statistics, comparisons)
+        return dense.scored_files(statistics, comparisons)  # type: ignore[no-any-return]
 
     def time(
         self, artifacts: Sequence[Any], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None

@@ -6,7 +6,7 @@ from pathlib import Path
 from paring.errors import HopelessError, name_some, warn
 from paring.targets.graphs import LanguageParts
 from paring.targets.llamacpp.programs import LlamaCpp
-from paring.targets.llamacpp.vocabulary import AWKWARD, Vocabulary
+from paring.targets.llamacpp.vocabulary import AWKWARD
 
 
 def require_same_tokens(programs: LlamaCpp, file: Path, language: LanguageParts) -> None:
@@ -24,9 +24,9 @@ def require_same_tokens(programs: LlamaCpp, file: Path, language: LanguageParts)
     if not agrees(whole):
         text = next((text for text in AWKWARD if not agrees(text)), whole)
         raise HopelessError(f"llama.cpp splits text into other tokens than the model's tokenizer does, as in {text!r}")
-    added = (token for token in Vocabulary(tokenizer).spec["added_tokens"] if not token["special"])
+    added = (token for token in tokenizer.added_tokens_decoder.values() if not token.special)
     # llama.cpp ignores these three options of an added token.
-    suspects = [token["content"] for token in added if token["single_word"] or token["lstrip"] or token["rstrip"]]
+    suspects = [token.content for token in added if token.single_word or token.lstrip or token.rstrip]
     if suspects and not agrees(" ".join(f"a {word} a{word}a" for word in suspects[:100])):
         message = (
             f"llama.cpp finds the added tokens {name_some(suspects)} in any text, and leaves the spaces beside them. "

@@ -75,15 +75,15 @@ class GgufWriter(Writer):
 
     def __post_init__(self) -> None:
         self.place = _places(self.config)
-        self.tensors: dict[str, tuple[str, dict[int | None, Tensor]]] = {}
+        self.tensors: dict[str, tuple[str, list[Tensor]]] = {}
         """Maps a tensor's name in the file to its GGML type and its parts. A tensor of experts has a part for each
-        expert's number. Any other tensor has one part, under None."""
+        expert, and these are added in order. Any other tensor has one part."""
 
     def _keep(self, key: str, kind: str, rows: Tensor) -> None:
         """Hold a tensor of the GGML type `kind`, with its rows in the file's order."""
-        name, expert = self.place(key)
-        _, parts = self.tensors.setdefault(name, (kind, {}))
-        parts[expert] = rows.cpu()[row_order(self.config, key, len(rows))]
+        name, _ = self.place(key)
+        _, parts = self.tensors.setdefault(name, (kind, []))
+        parts.append(rows.cpu()[row_order(self.config, key, len(rows))])
 
     def add(self, key: str, tensor: Tensor) -> None:
         self._keep(key, "F32", tensor.detach().float() + added_to(self.config, key))
@@ -114,7 +114,7 @@ class GgufWriter(Writer):
         sizes = Counter[str]()
         for name in list(self.tensors):
             kind, parts = self.tensors.pop(name)
-            rows = parts[None] if None in parts else torch.stack([parts[number] for number in range(len(parts))])
+            rows = torch.stack(parts) if "_exps" in name else parts[0]
             file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
             if name.startswith("blk") and kind != "F32":
                 sizes[kind] += rows.nbytes

@@ -69,7 +69,7 @@ class LlamaCpp:
     def found(cls) -> "LlamaCpp | None":
         """Return the llama.cpp that is on the PATH, if there is one."""
         path = shutil.which("llama-perplexity")
-        return None if path is None else cls(Path(path).parent)
+        return cls(Path(path).parent) if path else None
 
     def has(self, program: str) -> bool:
         return shutil.which(program, path=self.folder) is not None

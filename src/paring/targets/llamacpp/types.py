@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,7 +28,7 @@ _MOST_ADDED_DIVERGENCE = 0.005  # what rounding the head's inputs in blocks of 2
 
 def _as_bytes(x: Tensor, block: int) -> Tensor:
     """Round as llama.cpp does before a product: to 8 bits, with one scale for each of the weight's blocks."""
-    groups = x.reshape(*x.shape[:-1], -1, block)
+    groups = torch.unflatten(x, -1, (-1, block))
     scale = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
     return ((groups / scale).round() * scale).flatten(-2)
 

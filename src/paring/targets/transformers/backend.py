@@ -13,6 +13,7 @@ from paring.config.schema import PluginConfig
 from paring.errors import ParingError
 from paring.formats.coded import Coded, Format
 from paring.formats.groups import Fp8Format, IntegerFormat
+from paring.graph.blocks import weight_of
 from paring.graph.experts import EXPERT
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.recipe import note_fallback
@@ -115,5 +116,5 @@ class FolderBackend(WeightsBackend):
         added_tensors = 2 if self.language.quant.symmetric else 3  # the scales, the shape and any zero points
         for name in forms:
             total += added_tensors * (len(f"{name}.weight_zero_point") + _HEADER_BYTES)
-            total -= model.get_parameter(f"{name}.weight").numel() * self.stack.dtype.itemsize
+            total -= weight_of(model, name).numel() * self.stack.dtype.itemsize
         return total

@@ -3,6 +3,7 @@
 import copy
 import shutil
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -141,7 +142,7 @@ class ModelFolder(Writer):
             for key, tensor in self.tensors.items()
             if tensor.dim() == 2 and key.endswith(".weight")
         )
-        packed = {name for names in self.formats.values() for name in names}
+        packed = set(chain(*self.formats.values()))
         # vLLM needs every layer that is not packed to be listed by name.
         ignored = dict.fromkeys(name for name in (*layers, "lm_head") if name not in packed)
         described = QuantizationConfig(

@@ -1,10 +1,12 @@
 """A language model's file, which is loaded afresh and run block by block."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from paring.calibration.blockwise.window_scores import FinalStates
 from paring.graph.blocks import Stack
@@ -13,7 +15,7 @@ from paring.graph.trees import first_tensor
 from paring.models.generation import greedy_answers
 from paring.models.hugging_face import positions_in
 from paring.records.summaries import Figures, LayerRow
-from paring.scoring.next_tokens import Scored
+from paring.scoring.next_tokens import Scored, scored_windows
 from paring.system.files import PlainData
 from paring.system.progress import counted
 from paring.targets.artifact import Artifact, Split, Written
@@ -39,7 +41,7 @@ class LanguageArtifact(Artifact):
         self.model = model
         self.tokenizer = tokenizer
         self.device = device
-        self.simulated: dict[str, list[Scored]] = {}
+        self.simulated: dict[str, Iterable[Scored]] = {}
         """For each split, each window's sums as PyTorch computes them from the file's weights."""
         self.answers: dict[str, str] = {}
         self.divergences = torch.zeros(3, dtype=torch.float64)
@@ -75,6 +77,12 @@ class LanguageArtifact(Artifact):
             blocks = counted(stack.numbers, f"Scoring {self.path.name}", split.progress)
             states = stack.through(stack.first_states(windows, split.scratch), blocks)
         return FinalStates(stack, windows, states, int(self.unscored_share * windows.shape[1]))
+
+    def scored_files(self, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]) -> list[Iterable[Scored]]:
+        """Return several files' scored windows, from their sums. This file comes first, and has no comparison."""
+        vocabulary_size = len(self.tokenizer or ()) or self.model.config.vocab_size
+        pairs = zip(statistics, [None, *comparisons], strict=True)
+        return [scored_windows(sums, comparison, vocabulary_size) for sums, comparison in pairs]
 
     def description(self, example: Any) -> PlainData:
         return {"inputs": {"input_ids": list(first_tensor(example).shape)}}

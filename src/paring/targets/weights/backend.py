@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paring import migrations
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
@@ -27,7 +27,6 @@ from paring.layers.coverage import weights_of
 from paring.layers.plain import plain_state
 from paring.layers.recipe import note_fallback, recipe_of
 from paring.plugins.registry import TASKS
-from paring.scoring.next_tokens import Scored, scored_windows
 from paring.system.allocator import return_freed_memory
 from paring.system.files import PlainData, read_mapping
 from paring.system.progress import Progress
@@ -218,28 +217,20 @@ class WeightsBackend(Backend, ABC):
             preprocessing["start_token"] = migrations.has_start_token(summary, path)
         return {"task": {"kind": task.name}, "target": self.target.name, "classes": [], "preprocessing": preprocessing}
 
-    @staticmethod
-    def scored_files(
-        reference: LanguageArtifact, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]
-    ) -> list[Iterable[Scored]]:
-        """Return each file's scored windows, from its sums. The `reference` comes first, and has no comparison."""
-        vocabulary_size = len(reference.tokenizer or ()) or int(reference.model.config.vocab_size)
-        pairs = zip(statistics, [None, *comparisons], strict=True)
-        return [scored_windows(sums, comparison, vocabulary_size) for sums, comparison in pairs]
-
     @torch.no_grad()
-    def outputs(self, split: Split, dense: Any, *others: Any) -> list[Iterable[Any]]:
+    def outputs(self, split: Split, dense: Artifact, *others: Any) -> list[Iterable[Any]]:
         """Return each window's sums as its output, since the logits are too many to keep.
 
         Each of the `others` also keeps its sums in `simulated`, where `simulated_outputs` reads them.
         """
+        assert isinstance(dense, LanguageArtifact)
         finals = [artifact.run(split) for artifact in (dense, *others)]
         with without_tf32():
             sums = window_sums(*finals)
         if not torch.stack(sums).isfinite().all():
             raise ParingError("the model gives NaN or infinite outputs")
         # `sums` has each file's own statistics first, and then the comparisons.
-        scored = self.scored_files(dense, sums[: len(finals)], sums[len(finals) :])
+        scored = dense.scored_files(sums[: len(finals)], sums[len(finals) :])
         for other, windows in zip(others, scored[1:], strict=True):
             other.simulated[split.name] = windows
         return scored
