@@ -206,6 +206,7 @@ def test_a_search_closes_in_on_the_smallest_file_within_a_divergence(tmp_path, j
     [
         ("olmo", {}, "", "architecture olmo"),
         ("qwen3_moe", {"norm_topk_prob": False}, "", "norm_topk_prob=False"),
+        ("gemma2", {"use_bidirectional_attention": True}, "", "use_bidirectional_attention=True"),
         ("mistral", {"sliding_window": 8}, "", "to at most 8"),
         ("llama", {}, "quant=qat", "written in one shot"),
         ("llama", {}, "quant=ptq quant.group_size=16", "its own groups"),

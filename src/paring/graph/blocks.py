@@ -56,7 +56,7 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
     }
     spared = set(outside)
     for glob in also:
-        named = fnmatch.filter(outside, glob)
+        named = [name for name in outside if fnmatch.fnmatchcase(name, glob)]
         if not named:
             raise ParingError(
                 f"blocks.also: {glob!r} matches no layer outside the blocks, which are {name_some(outside)}"

@@ -24,13 +24,13 @@ ARCHITECTURES = {
 """llama.cpp's name for each of transformers' model types."""
 _USUAL = {"hidden_act": "silu", "attention_bias": False}
 _MIXTURE = {**_USUAL, "mlp_only_layers": [], "decoder_sparse_step": 1}
-_GEMMA = {"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False}
+_GEMMA = {"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False, "use_bidirectional_attention": False}
 _ASSUMED: dict[str, PlainData] = {
     "llama": {"hidden_act": "silu"},
     "qwen2moe": {**_MIXTURE, "norm_topk_prob": False},
     "qwen3moe": {**_MIXTURE, "norm_topk_prob": True},
     "gemma2": {**_GEMMA, "tie_word_embeddings": True},
-    "gemma3": {**_GEMMA, "attn_logit_softcapping": None, "use_bidirectional_attention": False},
+    "gemma3": {**_GEMMA, "attn_logit_softcapping": None},
     "gpt2": {"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
 }
 """The settings of transformers that llama.cpp's code takes for granted, where they are not the `_USUAL` ones."""
