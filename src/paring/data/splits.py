@@ -1,17 +1,18 @@
 """Setting aside the validation and test samples that a data set does not bring."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from paring.config.schema import DataConfig
 from paring.errors import ParingError
+from paring.system.files import PlainData
 from paring.system.seeding import generator_for
 
 SPLITS = ("train", "val", "test")
 Splits = dict[str, Tensor]
 """The indices of each split's samples."""
+SplitIndices = dict[str, list[int]]
+"""The same indices, while they are still being collected in lists."""
 MOST_HELD_OUT = 5000
 """The most samples that are set aside for validation, whatever its share.
 
@@ -31,13 +32,12 @@ def _hold_out(splits: Splits, strata: Tensor, name: str, share: float, seed: int
         share = min(share, MOST_HELD_OUT / len(train))
     classes, order = strata[train].sort(stable=True)
     _, class_sizes = classes.unique_consecutive(return_counts=True)
-    held, kept = [], []
+    held = []
     for members in train[order].split(class_sizes.tolist()):
         count = min(max(round(share * len(members)), 1), len(members) - 1)
         held.append(members[:count])
-        kept.append(members[count:])
-    splits[name] = torch.cat(held).sort().values
-    splits["train"] = torch.cat(kept).sort().values
+    splits[name] = torch.cat(held).msort()
+    splits["train"] = train[~torch.isin(train, splits[name])].msort()
 
 
 def complete_splits(
@@ -62,7 +62,7 @@ def complete_splits(
         test = test[strata[test].argsort(stable=True)]  # so that both halves get their share of each class
         if len(test) < 2:
             raise ParingError(f"data.val_from=test needs at least two test {noun}")
-        splits.update(test=test[::2].sort().values, val=test[1::2].sort().values)
+        splits.update(test=test[::2].msort(), val=test[1::2].msort())
     derived = {"val", "test"} - splits.keys()
     for name, share in (("test", test_share), ("val", val_share)):
         if name not in splits:
@@ -76,7 +76,7 @@ def complete_splits(
     return derived
 
 
-def shares_in(settings: DataConfig) -> dict[str, Any]:
+def shares_in(settings: DataConfig) -> PlainData:
     """Return the keywords of `complete_splits` that a data config sets."""
     return {
         "val_share": settings.val_share,
