@@ -346,40 +346,32 @@ class ImageData(IndexedData):
         and send the bytes over. Whichever is chosen is kept for the following epochs.
         """
         settings = device, seed, shard, self.batch_size
-        if self._feed_made_for != settings:
+        if self._feed is None or self._feed_made_for != settings:
             self.stop_feeding()
             self._feed_made_for = settings
-            self._feed = self._moved_to(device) or self._workers_for(device, seed, shard)
+            self._feed = self._new_feed(device, seed, shard)
         if isinstance(self._feed, Workers):
             return map(self._finished, self._feed.epoch(epoch, start))
-        assert self._feed is not None
         return self._feed.training(seed, epoch, start, shard)
 
     def stop_feeding(self) -> None:
         if isinstance(self._feed, Workers):
             self._feed.stop()
-        self._feed = self._feed_made_for = None
+        self._feed = None
 
-    def _moved_to(self, device: torch.device) -> Self | None:
-        """Return a copy whose images are on the device, if they fit and the device can augment them."""
+    def _new_feed(self, device: torch.device, seed: int, shard: Shard) -> "Workers | ImageData":
+        """Return a copy whose images are on the device, or else processes that prepare this shard's batches."""
         images, labels = self.collection.images, self.collection.labels
-        if self.transforms or not self.augments_on_device:
-            return None
-        if not isinstance(images, Tensor) or not fits_on(device, images):
-            return None
-        moved = copy.copy(self)
-        moved.collection = replace(self.collection, images=images.to(device), labels=labels.to(device))
-        return moved
-
-    def _workers_for(self, device: torch.device, seed: int, shard: Shard) -> Workers:
-        """Return processes that crop and transform this shard's batches."""
+        if self.augments_on_device and not self.transforms and isinstance(images, Tensor) and fits_on(device, images):
+            moved = copy.copy(self)
+            moved.collection = replace(self.collection, images=images.to(device), labels=labels.to(device))
+            return moved
         loader_of_epoch = lru_cache(maxsize=1)(partial(self._loader, seed, shard=shard))
 
         def prepare(epoch: int, index: int) -> Batch:
             return self._transformed(loader_of_epoch(epoch)(index), seed, epoch, index, shard.rank)
 
-        count = max(torch.get_num_threads() - 1, 1) if self.feeding_workers is None else self.feeding_workers
-        return Workers(prepare, self.batch_count("train", shard.world), device, count)
+        return Workers(prepare, self.batch_count("train", shard.world), device, self.feeding_workers)
 
     def _loader(self, seed: int, epoch: int, shard: Shard) -> Callable[[int], Batch]:
         """Return a function from the index of a step in this epoch to the shard's `_stored_batch`."""

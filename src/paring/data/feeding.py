@@ -5,7 +5,6 @@ import itertools
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 from paring.errors import ParingError
 from paring.graph.trees import map_tensors
 
-Prepare = Callable[[int, int], Any]
-"""Makes a batch from its epoch and its index in that epoch."""
 _GPU_SHARE_FOR_IMAGES = 0.1  # of a GPU's free memory; the default `data.memory_mb` fits on a card of 24 GB
 
 
@@ -46,28 +43,6 @@ def fits_on(device: torch.device, images: Tensor) -> bool:
     return images.nbytes <= _GPU_SHARE_FOR_IMAGES * free_bytes
 
 
-@dataclass
-class _Batches(Dataset[Any]):
-    """All the batches of a training, numbered across its epochs.
-
-    It serves a DataLoader both as the data set and as the sampler: iterating over it counts up from `first` for ever.
-    """
-
-    prepare: Prepare
-    per_epoch: int
-    first: int = 0
-
-    def __getitem__(self, number: int) -> Any:
-        try:
-            return self.prepare(*divmod(number, self.per_epoch))
-        except ParingError as error:
-            # `Workers.epoch` raises it. Raised here, the DataLoader would add a traceback to its message.
-            return error
-
-    def __iter__(self) -> Iterator[int]:
-        return itertools.count(self.first)
-
-
 def _leave_signals_to_the_trainer(_: int) -> None:
     """Make a worker process ignore the signals that stop a job.
 
@@ -77,22 +52,32 @@ def _leave_signals_to_the_trainer(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-class Workers:
+class Workers(Dataset[Any]):
     """Processes that prepare the batches of a whole training. They share the data by forking, so they need Linux.
 
     They start once, and prepare the next epoch's batches while the finished epoch is validated and saved. On other
     systems, the main process prepares the batches.
+
+    `prepare` makes a batch from its epoch and its index in that epoch. `count` is `data.workers`.
+
+    The batches are numbered across the epochs. This object serves its own DataLoader both as the data set, which makes
+    the batch of a number, and as the sampler, which counts up from `next_number` for ever.
     """
 
-    def __init__(self, prepare: Prepare, per_epoch: int, device: torch.device, count: int) -> None:
+    def __init__(
+        self, prepare: Callable[[int, int], Any], per_epoch: int, device: torch.device, count: int | None
+    ) -> None:
+        self.prepare = prepare
+        self.per_epoch = per_epoch
         self.device = device
-        self.source = _Batches(prepare, per_epoch)
         if sys.platform != "linux":
             count = 0
+        elif count is None:
+            count = max(torch.get_num_threads() - 1, 1)
         self.loader: Iterable[Any] = DataLoader(
-            self.source,
+            self,
             batch_size=None,
-            sampler=self.source,
+            sampler=self,
             collate_fn=lambda batch: batch,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or the loader would draw from the training's global generator
@@ -101,19 +86,27 @@ class Workers:
             multiprocessing_context="fork" if count else None,
             worker_init_fn=_leave_signals_to_the_trainer,
         )
-        self.batches: Iterator[Any] = iter(())
-        self.next_number: int | None = None
+        self.next_number = -1  # no batch has been asked for yet
         atexit.register(self.stop)  # Python would wait for ever for processes that ignore its SIGTERM
+
+    def __getitem__(self, number: int) -> Any:
+        try:
+            return self.prepare(*divmod(number, self.per_epoch))
+        except ParingError as error:
+            # `epoch` raises it. Raised here, the DataLoader would add a traceback to its message.
+            return error
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.count(self.next_number)
 
     def epoch(self, epoch: int, start: int) -> Iterator[Any]:
         """Yield the epoch's batches on the device, from the one with the index `start`."""
-        per_epoch = self.source.per_epoch
-        for number in range(epoch * per_epoch + start, (epoch + 1) * per_epoch):
+        for number in range(epoch * self.per_epoch + start, (epoch + 1) * self.per_epoch):
             if number != self.next_number:  # at the start, or after a jump, the workers must begin at this batch
-                self.source.first = number
+                self.next_number = number
                 self.batches = iter(self.loader)
             batch = next(self.batches)
-            self.next_number = number + 1
+            self.next_number += 1
             if isinstance(batch, ParingError):
                 raise batch
             yield sent(batch, self.device)
