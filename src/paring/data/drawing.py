@@ -1,6 +1,6 @@
 """Taking a subset of the samples in a user's batches, spread over all the batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,7 @@ from paring.data.batches import Batch
 from paring.graph.trees import first_tensor, has_rows, map_tensors, tensor_list, tensors_in
 
 
-def part_of(loader: DataLoader[Any], indices: list[int], *, training: bool) -> DataLoader[Any]:
+def part_of(loader: DataLoader[Any], indices: Sequence[int], *, training: bool = False) -> DataLoader[Any]:
     """Return a loader like this one, of the samples at these indices of its data set."""
     return DataLoader(
         Subset(loader.dataset, indices),
@@ -30,7 +30,7 @@ def _sample_shapes(batch: Batch) -> list[torch.Size]:
 
 
 def _concatenated(parts: list[Any]) -> Any:
-    tensors = [tensors_in(part) for part in parts]
+    tensors = list(map(tensors_in, parts))
     return map_tensors(lambda key, _: torch.cat([of_part[key] for of_part in tensors]), parts[0])
 
 
@@ -60,10 +60,6 @@ def _whole_batches(batches: Iterable[Batch], share: float) -> Iterator[Batch]:
             yield inputs, target
 
 
-def _rows_of(batch: Any, rows: Tensor) -> Any:
-    return map_tensors(lambda _, tensor: tensor[rows], batch)
-
-
 def chosen_rows(batches: Iterable[Any], is_chosen: Tensor) -> Iterator[Any]:
     """Yield the chosen samples of each batch. A batch that cannot be taken apart is yielded whole, if it has any.
 
@@ -75,19 +71,18 @@ def chosen_rows(batches: Iterable[Any], is_chosen: Tensor) -> Iterator[Any]:
         rows = is_chosen[start : start + size].nonzero()[:, 0]
         start += size
         if len(rows):
-            yield _rows_of(batch, rows) if has_rows(batch, size) else batch
+            yield map_tensors(lambda _, x: x[rows], batch) if has_rows(batch, size) else batch  # noqa: B023
 
 
-def evenly_drawn(batches: Iterable[Batch], count: int, samples: int, generator: torch.Generator) -> Iterator[Batch]:
+def evenly_drawn(batches: Iterator[Batch], count: int, samples: int, generator: torch.Generator) -> Iterator[Batch]:
     """Yield about `samples` of the `count` samples in `batches`. Every sample has the same chance to be drawn.
 
     The drawn samples are joined into batches no larger than the first. If batches cannot be taken apart, evenly spaced
     ones are yielded whole.
     """
-    rest = iter(batches)
-    first = next(rest)
+    first = next(batches)
     _, target = first
-    batches = chain([first], rest)
+    batches = chain([first], batches)
     if samples >= count:
         yield from batches
     elif isinstance(target, Tensor) and has_rows(first, len(target)):

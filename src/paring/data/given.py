@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset,
 from paring.config.schema import DataConfig
 from paring.data.drawing import chosen_rows, joined, part_of
 from paring.data.loaders import LOADERS, has_loader, is_indexed, set_up, visits_each_once
-from paring.data.splits import MOST_HELD_OUT
+from paring.data.splits import MOST_HELD_OUT, SplitIndices
 from paring.errors import ParingError
 from paring.graph.spool import Spool
 from paring.graph.trees import first_tensor, tensor_list
@@ -76,16 +76,14 @@ def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -
     if isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "column_names")):
         shuffle = shuffled and name == "data" and not isinstance(data, IterableDataset)
         data = DataLoader(data, batch_size, shuffle)
+    if name != "data" and visits_each_once(data) and data.drop_last:  # every sample is to be scored
+        return part_of(data, range(len(data.dataset)))
     if isinstance(data, str | Mapping) or not isinstance(data, Iterable):
         raise ParingError(
             f"`{name}` must be a DataLoader, a Dataset, a DataModule, a tensor or a list of batches, but is a "
             f"{type(data).__name__}. The command line reads folders and files."
         )
-    if is_indexed(data):
-        if name != "data" and data.drop_last and visits_each_once(data):  # every sample is to be scored
-            return part_of(data, list(range(len(cast(Sized, data.dataset)))), training=False)
-        return data
-    return data if isinstance(data, list | tuple) else _read_once(data, name)
+    return data if is_indexed(data) or isinstance(data, list | tuple) else _read_once(data, name)
 
 
 def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
@@ -99,7 +97,7 @@ def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
     return kept
 
 
-def _divided(count: int, shares: Shares, seed: int, noun: str) -> dict[str, list[int]]:
+def _divided(count: int, shares: Shares, seed: int, noun: str) -> SplitIndices:
     """Divide the indices below `count` at random among `train` and the splits of `shares`.
 
     The indices of `test` are sorted. Those of `val` stay shuffled, so that its first samples are a fair sample. `noun`
@@ -135,7 +133,7 @@ def _has_rows(batch: Any) -> bool:
     return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
 
 
-def _set_aside(loader: Any, shares: Shares, seed: int, *, whole_batches: bool = False) -> LoaderOfSplit:
+def _set_aside(loader: Any, shares: Shares, seed: int, whole_batches: bool) -> LoaderOfSplit:
     """Divide the training data into `train` and the splits of `shares`: by sample if possible, or else by batch."""
     if visits_each_once(loader):
         parts = _divided(len(loader.dataset), shares, seed, "samples")
@@ -143,8 +141,8 @@ def _set_aside(loader: Any, shares: Shares, seed: int, *, whole_batches: bool = 
     if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
         # Use only the samples that the loader's sampler draws, and each of them once, so that no two splits share it.
         seed_everything("sampler")
-        drawn = sorted({int(index) for index in loader.sampler})
-        return _set_aside(part_of(loader, drawn, training=False), shares, seed)
+        drawn = sorted(set(map(int, loader.sampler)))
+        return _set_aside(part_of(loader, drawn), shares, seed, whole_batches)
     batches = _read_once(loader, "data") if isinstance(loader, DataLoader) else loader
     if (len(batches) < _FEW_BATCHES or not whole_batches) and all(map(_has_rows, batches)):
         return _divided_rows(batches, shares, seed)
@@ -181,5 +179,5 @@ def loaders_for(data: Any, val: Any, test: Any, settings: DataConfig, *, whole_b
         classes = getattr(loaders["train"].dataset, "classes", None)
     shares = {split: settings[f"{split}_share"] for split in ("test", "val") if split not in loaders}
     if shares:
-        loaders |= _set_aside(loaders["train"], shares, settings.split_seed, whole_batches=whole_batches)
+        loaders |= _set_aside(loaders["train"], shares, settings.split_seed, whole_batches)
     return Loaders(loaders, set(shares), classes, getattr(data, "num_classes", None))

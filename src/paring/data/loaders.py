@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
-from typing import Any, TypeGuard
+from itertools import chain, islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,7 +73,7 @@ def set_up(module: Any) -> None:
         module.setup("test")
 
 
-def is_indexed(loader: Any) -> TypeGuard[DataLoader[Any]]:
+def is_indexed(loader: Any) -> bool:
     """Return whether this is a DataLoader whose samples are read by their index."""
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
@@ -82,29 +82,9 @@ def visits_each_once(loader: Any) -> bool:
     """Return whether this is a DataLoader that draws each sample of its data set once, in batches of one size."""
     if not is_indexed(loader) or not loader.batch_size:
         return False
-    sampler: Any = loader.sampler
+    sampler = loader.sampler
     is_plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
     return is_plain and len(sampler) == len(sampler.data_source)
-
-
-def _varying_axes(
-    shapes: list[list[torch.Size]], batch_sizes: list[int]
-) -> tuple[list[dict[int, str]], dict[str, int]]:
-    """Find the axes whose size differs among the batches, besides the batch axis.
-
-    `shapes` has the shapes of each batch's inputs, and `batch_sizes` the number of samples in each batch. Return the
-    names of each input's varying axes, and the largest size for each name. Axes share a name if they are equal in size
-    in every batch.
-    """
-    if len({tuple(map(len, batch)) for batch in shapes}) > 1:
-        raise ParingError("the batches differ in the number of their inputs, or of those inputs' axes")
-    # For each input and each of its axes, the size in every batch.
-    series = [list(zip(*of_input, strict=True)) for of_input in zip(*shapes, strict=True)]
-    varying = dict.fromkeys(sizes for axes in series for sizes in axes if len(set(sizes)) > 1)
-    varying.pop(tuple(batch_sizes), None)  # an axis of these sizes is the batch axis
-    names = {sizes: "length" if len(varying) == 1 else f"size{index}" for index, sizes in enumerate(varying)}
-    named_axes = [{axis: names[sizes] for axis, sizes in enumerate(axes) if sizes in names} for axes in series]
-    return named_axes, {name: max(sizes) for sizes, name in names.items()}
 
 
 def _sample_hashes(inputs: Any, count: int) -> list[int]:
@@ -147,31 +127,24 @@ class LoaderData(Data):
         # The stored batches of each held-out split that would differ if it were read again.
         self.kept: dict[str, Spool[Batch]] = {}
         label_counts = self._survey(progress)
-        highest_label = max(max(counts, default=0) for counts in label_counts.values())
+        seen = set(chain(*label_counts.values()))
+        highest = max(seen, default=0)
         if labels == "none":
             self.unlabelled = self.sizes
             self.outputs = 0
         are_indices = labels in ("class", "mask")
-        num_classes = getattr(module, "num_classes", None) or (
-            highest_label + 1 if highest_label or are_indices else self.outputs
-        )
+        num_classes = getattr(module, "num_classes", None) or (highest + 1 if highest or are_indices else self.outputs)
         names = getattr(module, "classes", None)
-        self.classes = [str(name) for name in (range(num_classes) if names is None or not len(names) else names)]
-        if are_indices:
-            self._require_indices_from_zero(label_counts, highest_label)
+        self.classes = list(map(str, range(num_classes) if names is None or not len(names) else names))
+        if are_indices and highest >= len(self.classes):
+            hint = "" if 0 in seen else " They count from 1, so subtract 1."
+            raise ParingError(f"a label is {highest}, but labels of {len(self.classes)} classes count from 0.{hint}")
+        if are_indices and 0 not in seen:
+            self.notes.append("No sample has the label 0. If labels count from 1, subtract 1: outputs count from 0.")
         self.class_counts = {
             split: [label_counts[split][label] if are_indices else 0 for label in range(len(self.classes))]
             for split in LOADERS
         }
-
-    def _require_indices_from_zero(self, label_counts: Mapping[str, Counter[int]], highest: int) -> None:
-        """Refuse a label beyond the last class, and note labels that seem to count from 1."""
-        from_one = not any(counts[0] for counts in label_counts.values())  # no sample has the label 0
-        if highest >= len(self.classes):
-            hint = " They count from 1, so subtract 1." if from_one else ""
-            raise ParingError(f"a label is {highest}, but labels of {len(self.classes)} classes count from 0.{hint}")
-        if from_one:
-            self.notes.append("No sample has the label 0. If labels count from 1, subtract 1: outputs count from 0.")
 
     def _take_shapes_from(self, inputs: Any, target: Any) -> None:
         """Set the shape of a sample and the number of outputs from one batch.
@@ -206,35 +179,53 @@ class LoaderData(Data):
         held-out split that is not the same each time.
         """
         digest = hashlib.sha256()
-        hashes: dict[str, list[int]] = {split: [] for split in LOADERS}
+        hashes = defaultdict(list)
         label_counts = {split: Counter[int]() for split in LOADERS}
         shapes, batch_sizes = [], []
         for split, count in self.batch_counts.items():
             if not count:
                 raise ParingError(f"{self._name_of(split)} is empty")
-            for done, (inputs, target) in enumerate(self._batches(split, 0, 0), 1):
+            for done, (inputs, target) in enumerate(self.evaluation(split), 1):
                 if split == "test" and done == 1:
                     self._take_shapes_from(inputs, target)
-                hashes[split] += _sample_hashes(inputs, len(target))
+                hashes[split].extend(_sample_hashes(inputs, len(target)))
                 shapes.append([tensor.shape for tensor in tensor_list(inputs)])
                 batch_sizes.append(len(target))
                 target_summary = self._count_labels(target, label_counts[split])
                 digest.update(repr((split, hashes[split][-len(target) :], target_summary)).encode())
                 progress(f"Reading {split}", done, count)
             if split != "train" and not self._reads_alike_twice(split, hashes[split]):
-                self.kept[split] = Spool(self._batches(split, 0, 0))
+                self.kept[split] = Spool(self.evaluation(split))
         for batch in self._whole_training_set():
             tensor_hashes = [sample_hash(part.float().numpy().tobytes()) for part in tensor_list(batch)]
             digest.update(repr(tensor_hashes).encode())
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
-        self.dynamic_axes, self.largest = _varying_axes(shapes, batch_sizes)
+        self._find_dynamic_axes(shapes, batch_sizes)
         self.notes += repeat_notes(hashes)
         self.sizes = {split: len(of_split) for split, of_split in hashes.items()}
         return label_counts
 
+    def _find_dynamic_axes(self, shapes: list[list[torch.Size]], batch_sizes: list[int]) -> None:
+        """Set `dynamic_axes` and `largest`, from the axes whose size differs among the batches.
+
+        `shapes` has the shapes of each batch's inputs, and `batch_sizes` the number of samples in each batch. Axes
+        share a name if they are equal in size in every batch.
+        """
+        if len({tuple(map(len, batch)) for batch in shapes}) > 1:
+            raise ParingError("the batches differ in the number of their inputs, or of those inputs' axes")
+        # For each input and each of its axes, the size in every batch.
+        series = [list(zip(*of_input, strict=True)) for of_input in zip(*shapes, strict=True)]
+        varying = dict.fromkeys(sizes for sizes in chain(*series) if len(set(sizes)) > 1)
+        varying.pop(tuple(batch_sizes), None)  # an axis of these sizes is the batch axis
+        names = {sizes: "length" if len(varying) == 1 else f"size{index}" for index, sizes in enumerate(varying)}
+        self.dynamic_axes = [
+            {axis: names[sizes] for axis, sizes in enumerate(axes) if sizes in names} for axes in series
+        ]
+        self.largest = {name: max(sizes) for sizes, name in names.items()}
+
     def _reads_alike_twice(self, split: str, hashes: list[int]) -> bool:
         """Return whether a second pass starts with the same samples. It does not if they are augmented unseeded."""
-        batches = first_samples(self._batches(split, 0, 0), _READ_TWICE)
+        batches = first_samples(self.evaluation(split), _READ_TWICE)
         again = [value for inputs, target in batches for value in _sample_hashes(inputs, len(target))]
         return again == hashes[: len(again)]
 
@@ -261,7 +252,7 @@ class LoaderData(Data):
     def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
         if fingerprint.startswith(_WHOLE_PASS):
             return fingerprint == self.fingerprint
-        first_batches = [next(self._batches(split, 0, 0)) for split in LOADERS]
+        first_batches = [next(self.evaluation(split)) for split in LOADERS]
         return fingerprint == migrations.first_loader_fingerprint(settings, self.batch_counts, first_batches)
 
     def _loader(self, split: str) -> Any:
@@ -330,7 +321,7 @@ class LoaderData(Data):
             return first_samples(whole, samples)  # the loader shuffles them itself
         if visits_each_once(loader) and split not in self.kept:
             chosen = torch.randperm(len(loader.dataset), generator=generator)[:samples].tolist()
-            return self._batches(split, *position, part=part_of(loader, chosen, training=False))
+            return self._batches(split, *position, part=part_of(loader, chosen))
         return evenly_drawn(whole, self.sizes[split], samples, generator)
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:

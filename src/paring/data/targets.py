@@ -31,8 +31,7 @@ def are_distributions(labels: Tensor) -> bool:
 
 def are_whole(labels: Tensor) -> bool:
     """Return whether every label is a whole number, or NaN."""
-    known = labels[~labels.isnan()]
-    return not labels.is_floating_point() or bool((known == known.round()).all())
+    return not labels.is_floating_point() or not (labels % 1 > 0).any()
 
 
 def form_of(labels: Any, loader: str) -> LabelForm:
@@ -52,16 +51,6 @@ def form_of(labels: Any, loader: str) -> LabelForm:
             "task=binary for a model with one output, or task=regression"
         )
     return "values"
-
-
-def _indices(labels: Tensor, axes: int) -> Tensor | None:
-    """Return the labels as class indices with this number of axes, or None if they are not class indices.
-
-    The labels may have one more axis after the batch, along which they are one-hot or which has size 1.
-    """
-    if labels.dim() == axes + 1:
-        labels = labels.float().argmax(1) if are_distributions(labels) else labels.squeeze(1)
-    return labels.long() if labels.dim() == axes and (labels == labels.long()).all() else None
 
 
 def _yes_or_no(labels: Tensor) -> Tensor | None:
@@ -85,8 +74,11 @@ def _in_form(labels: Tensor, form: LabelForm) -> Tensor | None:
         return labels.float()
     if form == "flag":
         return _yes_or_no(labels)
-    indices = _indices(labels, 3 if form == "mask" else 1)
-    if indices is None:
+    axes = 3 if form == "mask" else 1
+    if labels.dim() == axes + 1:  # the labels may be one-hot along an axis after the batch, or have one of size 1
+        labels = labels.float().argmax(1) if are_distributions(labels) else labels.squeeze(1)
+    indices = labels.long()
+    if labels.dim() != axes or (labels != indices).any():
         return None
     if form == "mask":
         return indices.masked_fill((indices == _VOID) | (indices == IGNORED), -1)
