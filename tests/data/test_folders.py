@@ -20,7 +20,7 @@ from paring.system.cache import trim_cache
 
 
 def data_of(root, seed=0, **options):
-    collection = read_folder(root, Preprocessing(usual_size=8), **options)
+    collection = read_folder(root, Preprocessing(usual_size=8), **{"cache": root / ".cache"} | options)
     collection.complete_splits(val_share=0.2, test_share=0.2, seed=seed)
     return ImageData(collection, batch_size=4)
 

@@ -65,9 +65,8 @@ def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str],
     from torchvision import datasets
 
     dataset_class = getattr(datasets, _TORCHVISION[kind])
-    if root.name == getattr(
-        dataset_class, "base_folder", dataset_class.__name__
-    ):  # torchvision appends that folder itself
+    # torchvision appends the data set's own folder to the root.
+    if root.name == getattr(dataset_class, "base_folder", dataset_class.__name__):
         root = root.parent
     callers_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)
@@ -104,9 +103,10 @@ def read_builtin(
         classes, arrays = _from_torchvision(kind, root, download)
     images, labels = (np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*arrays, strict=True))
     channels = 1 if images.ndim == 3 else 3
-    preprocessing = wanted.resolved((images.shape[1], images.shape[2]), channels)
+    native = images.shape[1:3]
+    preprocessing = wanted.resolved(native, channels)
     everything = torch.arange(len(labels))
-    _, train_labels = arrays[0]
+    train, test = everything.split([len(part) for part, _ in arrays])
 
     def read_one(index: int) -> Pixels:
         return preprocessing.fit(Image.fromarray(images[index]))
@@ -114,13 +114,13 @@ def read_builtin(
     collection = Collection(
         classes,
         torch.from_numpy(labels).long(),
-        {"train": everything[: len(train_labels)], "test": everything[len(train_labels) :]},
+        {"train": train, "test": test},
         preprocessing,
         hashlib.sha256(images.data).hexdigest(),
         read_one,
     )
-    if preprocessing.stored == images.shape[1:3] and preprocessing.channels == channels:
-        collection.images = torch.from_numpy(images).reshape(*images.shape[:3], channels)
+    if preprocessing.stored == native and preprocessing.channels == channels:
+        collection.images = torch.from_numpy(images).reshape(-1, *native, channels)
     elif len(images) * math.prod(preprocessing.stored) * preprocessing.shape[0] <= memory_mb * 2**20:
         collection.images = collection.load(everything)
     return collection

@@ -14,8 +14,8 @@ from torch import Tensor
 from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.data.repeats import SampleHashes, sample_hash
 from paring.data.splits import Splits, complete_splits
+from paring.system.progress import Item
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 

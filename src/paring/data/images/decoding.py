@@ -1,12 +1,13 @@
 """Reading one image file, in any of the formats, orientations and bit depths that people have."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 
 from paring.data.images.pixels import eight_bits
 from paring.errors import ParingError
@@ -25,7 +26,7 @@ _ORIENTATION = 0x0112  # EXIF's tag
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(path: str) -> Iterator[ImageFile]:
     """Open an image without decoding it. Refuse one that is too large, or in another format than `_FORMATS`."""
     with open(path, "rb") as stream:  # given a path, Pillow would memory-map a TIFF and not turn it upright
         if os.fstat(stream.fileno()).st_size > MAX_BYTES:
@@ -37,18 +38,17 @@ def _opened(path: str) -> Iterator[Image.Image]:
             raise ParingError(_TOO_LARGE) from None
         except UnidentifiedImageError:
             raise ParingError("it is not an image in a supported format") from None
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ParingError(_TOO_LARGE)
-            yield image
+        if image.width * image.height > MAX_PIXELS:
+            raise ParingError(_TOO_LARGE)
+        yield image
 
 
 def image_size(path: str) -> Size:
     """Return the height and the width as displayed, from the header alone."""
     with _opened(path) as image:
         # The orientations from 5 to 8 swap the width and the height. For a TIFF, Pillow has swapped them already.
-        turned = (image.format == "TIFF" or "exif" in image.info) and image.getexif().get(_ORIENTATION, 1) >= 5
-        return (image.width, image.height) if turned and image.format != "TIFF" else (image.height, image.width)
+        turned = image.format != "TIFF" and "exif" in image.info and image.getexif().get(_ORIENTATION, 1) >= 5
+        return image.size if turned else (image.height, image.width)
 
 
 def orientation_of(path: str) -> int:
@@ -62,7 +62,7 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _deep_range(path: str) -> tuple[int, int, int] | None:
+def _deep_range(path: str) -> Iterable[int] | None:
     """Return the darkest, the brightest and the very largest value of a 16-bit image, or None for any other image.
 
     The darkest and the brightest leave out the most extreme 0.1% of the pixels. For a colour image, the three numbers
@@ -70,26 +70,19 @@ def _deep_range(path: str) -> tuple[int, int, int] | None:
     """
     with _opened(path) as image:
         if image.mode.startswith("I"):
-            low, high, peak = np.quantile(np.asarray(image), (0.001, 0.999, 1))
-            return int(low), int(high), int(peak)
+            return map(int, np.quantile(np.asarray(image), (0.001, 0.999, 1)))
         # Pillow decodes 16-bit colour to 8 bits, so only the raw mode in its tiles, such as RGB;16B, shows the depth.
-        if any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())) and image.mode.startswith("RGB"):
+        if ";16" in str(image.tile) and image.mode.startswith("RGB"):
             is_bright = np.asarray(image)[..., :3].max() >= _FEWEST_LEVELS  # Pillow keeps the high byte
             return 0, 65535 if is_bright else 0, 65535
     return None
 
 
-def unless_16(bits: int | None) -> int | None:
-    """Return a bit depth as `Preprocessing.bit_depth` holds it, where None stands for all 16 bits."""
-    return None if bits == 16 else bits
-
-
-def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int | None:
+def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int:
     """Return how many bits the 16-bit files among `paths` really use, such as a camera's 12.
 
-    Return None if they use all 16, or if there is no such file. It is one number for all the images, since scaling each
-    by itself would hide how bright it is. With `strict`, refuse images whose values would fill few of the 256 grey
-    levels.
+    Return 16 if there is no such file. It is one number for all the images, since scaling each by itself would hide how
+    bright it is. With `strict`, refuse images whose values would fill few of the 256 grey levels.
     """
     ranges = []
     for path in paths:
@@ -97,7 +90,7 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int | None:
             if value_range := _deep_range(path):
                 ranges.append(value_range)
     if not ranges:
-        return None
+        return 16
     lows, highs, peaks = zip(*ranges, strict=True)
     low, peak = min(lows), max(peaks)
     usual_high = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
@@ -108,7 +101,7 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int | None:
             f"{usual_high:,}, which would leave few grey levels. Say how many bits they use, as in data.bit_depth=12. "
             "Colour images must use all 16."
         )
-    return unless_16(depth)
+    return depth
 
 
 def is_lossy(path: str) -> bool:

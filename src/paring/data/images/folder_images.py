@@ -5,24 +5,25 @@ import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler
 
-from paring.data.images.collection import Collection, gather, mapped
-from paring.data.images.decoding import Size, bit_depth_of, image_size, unless_16
+from paring.data.images.collection import Collection, Result, gather, mapped
+from paring.data.images.decoding import Size, bit_depth_of, image_size
 from paring.data.images.folders import KnownClasses, ListedClasses, file_states, list_folder
 from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.errors import ParingError, name_some
 from paring.system.files import replacing
 from paring.system.progress import Progress, counted
 
-Result = TypeVar("Result")
+Arrays = dict[str, Any]
+"""What `_read_all` finds out about the images of a folder, as the cache stores it."""
 Problems = dict[str, str]
 """Maps the path of each unreadable file to the reason why it cannot be read."""
 _FILES_PER_JOB = 64  # which a thread reads in one go
@@ -30,10 +31,8 @@ _SMALL = 128 * 128  # pixels; images no larger are read without threads, which l
 
 
 def chunks(items: Iterable[Result], size: int) -> Iterator[list[Result]]:
-    """Yield the items in lists of `size`, of which the last may be shorter."""
-    remaining = iter(items)
-    while chunk := list(islice(remaining, size)):
-        yield chunk
+    """Return the items in lists of `size`, of which the last may be shorter."""
+    return iter(BatchSampler(items, size, drop_last=False))  # type: ignore[arg-type]  # it takes items of any type
 
 
 def _readable(
@@ -93,7 +92,7 @@ def batches_of(
 
 def _read_all(
     paths: list[str], wanted: Preprocessing, memory_mb: float, workers: int, skip: bool, progress: Progress
-) -> dict[str, Any]:
+) -> Arrays:
     """Decode every image, and return the arrays that the cache stores.
 
     `images` is empty if they do not fit in `memory_mb`. `kept` has the indices of the paths that could be read, and
@@ -101,7 +100,8 @@ def _read_all(
     """
     sizes, _ = require_readable(paths, skip=skip)
     native = next(iter(sizes)) if len(sizes) == 1 else None
-    preprocessing = replace(wanted, bit_depth=wanted.bit_depth or bit_depth_of(paths)).resolved(native, channels=3)
+    bit_depth = wanted.bit_depth or bit_depth_of(paths)
+    preprocessing = wanted.for_files(native, bit_depth)
     if max(map(math.prod, sizes)) <= _SMALL:
         workers = 0
     problems: Problems = {}
@@ -112,15 +112,15 @@ def _read_all(
         raise unreadable(problems)
     return {
         "images": images,
-        "kept": np.array(kept),
+        "kept": kept,
         "marks": hashes,
         "digest": digest,
         "native": np.array(native or ()),
-        "bit_depth": preprocessing.bit_depth or 16,
+        "bit_depth": bit_depth,
     }
 
 
-def _cached(read: Callable[[], dict[str, Any]], cache: Path, name: str, state: str) -> dict[str, Any]:
+def _cached(read: Callable[[], Arrays], cache: Path, name: str, state: str) -> Arrays:
     """Return the arrays that are cached under this `name` for this `state` of the files.
 
     If there are none, call `read` and cache its result, in place of what was cached for any other state.
@@ -143,7 +143,7 @@ def read_folder(
     root: Path,
     wanted: Preprocessing,
     *,
-    cache: Path | None = None,
+    cache: Path,
     memory_mb: float = 2048,
     workers: int = 2,
     skip_unreadable: bool = False,
@@ -157,13 +157,10 @@ def read_folder(
     The result is cached until a file's size or time changes.
     """
     root = root.resolve()
-    listing = list_folder(root, classes=classes, cache=cache, known=known, labelled=labelled)
+    listing = list_folder(root, classes, cache, known, labelled=labelled)
     read_all = partial(_read_all, listing.paths, wanted, memory_mb, workers, skip_unreadable, progress)
-    if cache is None:
-        arrays = read_all()
-    else:
-        settings_hash = hashlib.sha256(ascii((root, wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
-        arrays = _cached(read_all, cache, f"images-{settings_hash}", file_states(listing.paths))
+    settings_hash = hashlib.sha256(ascii((root, wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
+    arrays = _cached(read_all, cache, f"images-{settings_hash}", file_states(listing.paths))
 
     kept = arrays["kept"]
     paths = [listing.paths[index] for index in kept]
@@ -173,7 +170,7 @@ def read_folder(
     if empty := set(listing.splits) - set(splits):
         raise ParingError(f"no image of the {name_some(empty)} split can be read")
     native = tuple(arrays["native"].tolist()) or None
-    preprocessing = replace(wanted, bit_depth=unless_16(int(arrays["bit_depth"]))).resolved(native, channels=3)
+    preprocessing = wanted.for_files(native, int(arrays["bit_depth"]))
     if wanted.size is None and preprocessing.size != native:
         why = "of mixed sizes" if native is None else "large for this model"
         listing.notes.append(

@@ -7,14 +7,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 from paring.data.images.decoding import SUFFIXES
 from paring.errors import ParingError, name_some
 from paring.system.files import read_text
+from paring.system.progress import Item
 
 # The split that a folder of each name is. `_SPLIT_WORDS` has the words that are looked for within a longer name.
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
@@ -22,28 +22,27 @@ _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", 
 _SPLIT_WORDS = {**_SPLITS, "dev": "val", "eval": "val"}
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin")
 _NO_CLASS = ""  # stands for the class of images that have no label
-_LEFT_OUT = "Files that are not images, or in no class, were left out: {}."
-Part = TypeVar("Part")
 Entry = os.DirEntry[str]
 ByClass = dict[str, list[str]]
 """The paths of the images of each class."""
 BySplit = dict[str, ByClass]
 """The images of each split, by their class."""
+SplitOfFolder = dict[str, str | None]
+"""The split that each folder is, by the folder's path, or None for one that is no split."""
 ListedClasses = Sequence[str] | None
 """The classes that the user has listed in `data.classes`, if any."""
 KnownClasses = Callable[[Sequence[str]], list[str] | None]
 """Given the class folders' names, returns all the classes of a model that already has those classes, or else None."""
 
 
-@dataclass
-class Listing:
+class Listing(NamedTuple):
     """The images of a folder. `paths`, `labels` and `splits` have an entry for each image."""
 
-    classes: list[str] = field(default_factory=list)
-    paths: list[str] = field(default_factory=list)
-    labels: list[int] = field(default_factory=list)
-    splits: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    classes: list[str]
+    paths: list[str]
+    labels: list[int]
+    splits: list[str]
+    notes: list[str]
 
 
 def _name(entry: Entry) -> str:
@@ -135,7 +134,7 @@ def _has_train_and_another(splits: Iterable[str | None]) -> bool:
     return {"train"} < set(splits) - {None}  # `<` tests for a proper subset
 
 
-def _confirmed_guesses(named: Mapping[str, str | None], guessed: Mapping[str, str | None]) -> dict[str, str | None]:
+def _confirmed_guesses(named: SplitOfFolder, guessed: SplitOfFolder) -> SplitOfFolder:
     """Return the split of each folder whose guessed split is confirmed by the classes in it.
 
     `named` has the split that each folder's name is exactly, and `guessed` the split that the name mentions. A name
@@ -165,9 +164,9 @@ def _split_folders(root: Path, folders: list[Entry], classes_listed: bool, notes
             raise ParingError(f"{splits[split]} and {path} are both the {split} split; keep one")
     # If no split holds class folders, the folders may be classes themselves, as `train` is beside `bus` and `car`.
     if not any(map(_subfolders, splits.values())):
-        if len(splits) > 1 and "train" in splits and len(splits) == len(folders):
-            return splits  # every folder is a split, of images without labels
         if len(splits) > 1:
+            if "train" in splits and len(splits) == len(folders):
+                return splits  # every folder is a split, of images without labels
             raise ParingError(f"the splits of {root} need one folder for each class, such as train/cat/")
         # At most one folder's name mentions no split, but the check of their classes has not confirmed them.
         if not classes_listed and _has_train_and_another(guessed.values()) and list(guessed.values()).count(None) < 2:
@@ -202,31 +201,32 @@ def _refuse_shared_subfolders(parent: str, classes: Sequence[Entry]) -> None:
         )
 
 
-def _annotated(folder: str, table: str, split: str) -> ByClass:
+def _annotated(folder: str, table: str) -> ByClass:
     """Return the images below `folder` by their class, which the text file `table` gives.
 
     Each line of that file starts with an image's name and its class. Tiny-ImageNet's `val` is laid out like this.
     """
-    rows = [re.split(r"\s*[\t,;]\s*|\s+", line.strip()) for line in read_text(Path(table)).splitlines()]
     class_of: dict[str, str] = {}
-    for image, label in (row[:2] for row in rows if len(row) > 1):
-        if class_of.setdefault(image.casefold(), label) != label:
+    for line in read_text(Path(table)).splitlines():
+        image, *cells = re.split(r"\s*[\t,;]\s*|\s+", line.strip())
+        if cells and class_of.setdefault(image.casefold(), cells[0]) != cells[0]:
             raise ParingError(f"{table} gives {image} two classes")
     by_class: ByClass = {}
     for path in filter(_is_image, _files(folder)):
         name = Path(path).name
         if name.casefold() not in class_of:
-            raise ParingError(f"{table} has no line for {name}, so the {split} split lacks a label")
+            raise ParingError(f"{table} has no line for {name}, so that image lacks a label")
         by_class.setdefault(class_of[name.casefold()], []).append(path)
     return by_class
 
 
-def _by_class(entries: Iterable[Entry], left_out: list[str]) -> ByClass:
+def _by_class(entries: Iterable[Entry], notes: list[str]) -> ByClass:
     """Return the images in each class folder among `entries`.
 
-    Add to `left_out` the images that are in no class folder, and the files in class folders that are not images.
+    Add a note on the images that are in no class folder, and the files in class folders that are not images.
     """
     by_class: ByClass = {}
+    left_out = []
     for entry in entries:
         if entry.is_dir():
             files = list(_files(entry.path))
@@ -234,6 +234,8 @@ def _by_class(entries: Iterable[Entry], left_out: list[str]) -> ByClass:
             left_out += [path for path in files if not _is_image(path) and not path.endswith("_boxes.txt")]
         elif _is_image(entry.path):
             left_out.append(entry.path)
+    if left_out:
+        notes.append(f"Files that are not images, or in no class, were left out: {name_some(left_out, 3)}.")
     return by_class
 
 
@@ -242,14 +244,13 @@ def _find_images(root: Path, cache: Path | None, classes_listed: bool, notes: li
     root_entries = _entries_without_results(root, cache)
     folders = _split_folders(root, [entry for entry in root_entries if entry.is_dir()], classes_listed, notes)
     by_split: BySplit = {}
-    left_out: list[str] = []
     for split in sorted(folders, key=lambda split: split != "train"):  # train first, as the rest are compared with it
         folder = folders[split]
         entries = root_entries if folder == str(root) else _entries(folder)
         subfolders = [entry for entry in entries if entry.is_dir()]
         if not classes_listed:
             _refuse_shared_subfolders(folder, subfolders)
-        train_classes = {name.casefold() for name in by_split.get("train", ())}
+        train_classes = set(map(str.casefold, by_split.get("train", ())))
         loose_images = [entry.path for entry in entries if _is_image(entry.path)]
         if loose_images and not subfolders and (split == "train" or _NO_CLASS in train_classes):
             by_split[split] = {_NO_CLASS: loose_images}
@@ -259,39 +260,36 @@ def _find_images(root: Path, cache: Path | None, classes_listed: bool, notes: li
         tables = [entry.path for entry in entries if entry.name.lower().endswith("_annotations.txt")]
         is_annotated = shares_no_folder and tables
         lacks_train_folders = shares_no_folder and _NO_CLASS not in train_classes
-        images = _annotated(folder, tables[0], split) if is_annotated else _by_class(entries, left_out)
+        images = _annotated(folder, tables[0]) if is_annotated else _by_class(entries, notes)
         if not any(images.values()):
             raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
         if lacks_train_folders and split == "test" and not is_annotated and len(subfolders) == 1:
             notes.append(
                 f"{subfolders[0].path} is not one of the classes, so that split has no labels and was left out."
             )
-        elif lacks_train_folders and not train_classes & {name.casefold() for name in images}:
+        elif lacks_train_folders and train_classes.isdisjoint(map(str.casefold, images)):
             raise ParingError(
                 f"{folder} shares no class with train: it has {name_some(images, 3)}, "
                 f"and train has {name_some(by_split['train'], 3)}"
             )
         else:
             by_split[split] = images
-    if left_out:
-        notes.append(_LEFT_OUT.format(name_some(left_out, 3)))
     return by_split
 
 
-def _all_images(root: Path, cache: Path | None) -> BySplit:
+def _all_images(root: Path, cache: Path) -> BySplit:
     """Return the images of each split, at any depth and without their classes."""
     top = _entries_without_results(root, cache)
-    splits = {entry.path: _split_of(entry) for entry in top if entry.is_dir()}
-    if not _has_train_and_another(splits.values()):
-        splits = {entry.path: "train" for entry in top}
-    images: dict[str, list[str]] = {}
-    for path, split in splits.items():
+    has_splits = _has_train_and_another(_split_of(entry) for entry in top if entry.is_dir())
+    by_split: BySplit = {split: {_NO_CLASS: []} for split in _SPLITS.values()}
+    for entry in top:
+        split = _split_of(entry) if has_splits else "train"
         if split:
-            files = _files(path) if os.path.isdir(path) else [path]
-            images.setdefault(split, []).extend(filter(_is_image, files))
-    if not images.get("train"):
+            files = _files(entry.path) if entry.is_dir() else [entry.path]
+            by_split[split][_NO_CLASS] += filter(_is_image, files)
+    if not by_split["train"][_NO_CLASS]:
         raise ParingError(f"{root} holds no images")
-    return {split: {_NO_CLASS: paths} for split, paths in images.items() if paths}
+    return by_split
 
 
 def require_folder(root: Path) -> None:
@@ -299,71 +297,66 @@ def require_folder(root: Path) -> None:
         raise ParingError(f"data.root={root} is not a folder")
 
 
-def _check_classes(root: Path, listing: Listing, present: list[str], train: ByClass) -> None:
-    """Refuse a listing whose classes do not fit `present`, the names of the class folders.
-
-    Add a note to the listing about classes that have no training image.
-    """
-    if unlisted := sorted(set(present) - set(listing.classes)):
+def _check_classes(root: Path, classes: list[str], present: list[str], train: ByClass, notes: list[str]) -> None:
+    """Refuse classes that do not fit `present`, the names of the class folders. Note those without training images."""
+    if unlisted := sorted(set(present) - set(classes)):
         raise ParingError(f"data.classes lacks {name_some(unlisted)}, which {root} has")
-    if len(listing.classes) < 2 and present:
-        raise ParingError(f"{root} has one class only: {listing.classes[0]}")
+    if len(classes) < 2 and present:
+        raise ParingError(f"{root} has one class only: {classes[0]}")
     spellings = {name.casefold(): name for name in train}
     untrained = [name for name in present if not train.get(name)]
     for name in untrained:
         if name not in train and name.casefold() in spellings:
             raise ParingError(f"the class {name!r} is spelled {spellings[name.casefold()]!r} in train; rename one")
-    if untrained and len(listing.classes) == len(present) and _NO_CLASS not in train:
-        listing.notes.append(f"These classes have no training image: {name_some(untrained)}.")
+    if untrained and len(classes) == len(present) and _NO_CLASS not in train:
+        notes.append(f"These classes have no training image: {name_some(untrained)}.")
 
 
 def list_folder(
-    root: Path,
-    *,
-    classes: ListedClasses = None,
-    cache: Path | None = None,
-    known: KnownClasses = lambda _: None,
-    labelled: bool = True,
+    root: Path, listed: ListedClasses, cache: Path, known: KnownClasses, *, labelled: bool = True
 ) -> Listing:
     """List the images of a folder, with their labels and their splits.
 
     The classes are the sorted names of the class folders in all splits together, so a class that is missing from one
-    split shifts no label. `classes`, or else what `known` returns, replaces that list. The folder that holds Paring's
+    split shifts no label. `listed`, or else what `known` returns, replaces that list. The folder that holds Paring's
     `cache` is not taken for a class.
 
-    Images that lie in no class folder get the label -1. That is allowed only if `classes` or `known` gives a list of
+    Images that lie in no class folder get the label -1. That is allowed only if `listed` or `known` gives a list of
     classes, which may be empty. If `labelled` is false, all images get the label -1, whatever folders they lie in.
     """
     require_folder(root)
-    listing = Listing()
-    splits = _find_images(root, cache, classes is not None, listing.notes) if labelled else _all_images(root, cache)
+    notes: list[str] = []
+    by_split = _find_images(root, cache, listed is not None, notes) if labelled else _all_images(root, cache)
+    train = by_split["train"]
 
     # An empty class folder keeps its place, since a trained head counts it.
-    present = sorted(set(chain(*splits.values())) - {_NO_CLASS})
-    given_classes = known(present) if classes is None else [unicodedata.normalize("NFC", name) for name in classes]
-    listing.classes = present if given_classes is None else given_classes
-    if given_classes is None and _NO_CLASS in splits["train"]:
-        folder = Path(splits["train"][_NO_CLASS][0]).parent
+    present = sorted(set(chain(*by_split.values())) - {_NO_CLASS})
+    classes = known(present) if listed is None else [unicodedata.normalize("NFC", name) for name in listed]
+    if classes is None:
+        if _NO_CLASS in train:
+            folder = Path(train[_NO_CLASS][0]).parent
+            raise ParingError(
+                f"{folder} has no images in class folders, such as {folder / 'cat' / '1.jpg'}; each split needs one "
+                "folder for each class. Images without labels need a pretrained model, or weights= and data.classes."
+            )
+        classes = present
+    _check_classes(root, classes, present, train, notes)
+    if listed is not None and set(classes[1:]) == set(present):
         raise ParingError(
-            f"{folder} has no images in class folders, such as {folder / 'cat' / '1.jpg'}; each split needs one folder "
-            "for each class. Images without labels need a pretrained model, or weights= and data.classes."
-        )
-    _check_classes(root, listing, present, splits["train"])
-    if classes is not None and set(listing.classes[1:]) == set(present):
-        raise ParingError(
-            f"data.classes starts with {listing.classes[0]!r}, which has no folder. If that is a heading, remove it, "
+            f"data.classes starts with {classes[0]!r}, which has no folder. If that is a heading, remove it, "
             "since it would shift every label by one. If it is a class, give it an empty folder."
         )
-    labels = {name: label for label, name in enumerate(listing.classes)} | {_NO_CLASS: -1}
+    label_of = {name: label for label, name in enumerate(classes)}
+    paths, labels, splits = [], [], []
     for split in ("train", "test", "val"):
-        for name, paths in sorted(splits.get(split, {}).items()):
-            listing.paths += paths
-            listing.labels += [labels[name]] * len(paths)
-            listing.splits += [split] * len(paths)
-    return listing
+        for name, images in sorted(by_split.get(split, {}).items()):
+            paths += images
+            labels += [-1 if name == _NO_CLASS else label_of[name]] * len(images)
+            splits += [split] * len(images)
+    return Listing(classes, paths, labels, splits, notes)
 
 
-def held_out(splits: Mapping[str, Part]) -> Part:
+def held_out(splits: Mapping[str, Item]) -> Item:
     """Return the split to score: `test`, or else `val`, or else the only one."""
     return splits[next(name for name in ("test", "val", *splits) if name in splits)]
 
@@ -381,10 +374,7 @@ def labelled_images(root: Path, notes: list[str]) -> ByClass:
     else:
         # `root` has held-out splits but no train, or it has at most one class folder.
         folders = {str(_split_of(entry)): entry.path for entry in subfolders}
-        left_out: list[str] = []
-        images = _by_class(_entries(held_out(folders) if splits else root), left_out)
-        if left_out:
-            notes.append(_LEFT_OUT.format(name_some(left_out, 3)))
+        images = _by_class(_entries(held_out(folders) if splits else root), notes)
     by_class = {name: paths for name, paths in images.items() if paths}
     if not by_class or _NO_CLASS in by_class:
         raise ParingError(

@@ -4,7 +4,6 @@ import colorsys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
@@ -25,7 +24,7 @@ PALETTE += [200, 200, 200]
 
 def mask_image(mask: Tensor) -> Image.Image:
     """Return a mask as an image whose palette's indices are the classes."""
-    image = Image.fromarray(torch.where(mask < 0, 255, mask).cpu().numpy().astype(np.uint8))
+    image = Image.fromarray(torch.where(mask < 0, 255, mask).byte().cpu().numpy())
     image.putpalette(PALETTE)
     return image
 

@@ -54,20 +54,18 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
     pad_colour = tuple(round(255 * value) for value in steps["mean"]) if mode.endswith("mean") else 0
     if mode == "resize":
         image = image.resize(size, method)
-    elif mode == "resize_within_and_pad_after_with_mean":
-        fitted = image.resize([max(int(side * min(ratios)), 1) for side in image.size], method)
-        image = Image.new(image.mode, size, pad_colour)
-        image.paste(fitted, (0, 0))
     elif mode.startswith("resize_within"):
-        fitted = image.resize([max(round(side * min(ratios)), 1) for side in image.size], method)
+        is_centred = "pad_after" not in mode  # otherwise the image goes into the top left corner
+        to_pixels = round if is_centred else int
+        fitted = image.resize([max(to_pixels(side * min(ratios)), 1) for side in image.size], method)
         corner = []  # where the image goes along each axis, so that it is centred in the later crop
         for full, cropped, side in zip(size, crop, fitted.size, strict=True):
             within_crop = (cropped - side) // 2 if side < cropped else -round((side - cropped) / 2)
-            corner.append(round((full - cropped) / 2) + within_crop)
+            corner.append(round((full - cropped) / 2) + within_crop if is_centred else 0)
         left, top = corner
         image = Image.new(image.mode, size, pad_colour)
         image.paste(fitted, (left, top))
-    elif list(image.size) != size:
+    else:
         # This equals a resize to whole pixels and then a crop, but does not compute the part that is cut off.
         spans = []  # the part of the original image that is kept, along each axis
         for side, full, cropped in zip(image.size, size, crop, strict=True):
@@ -79,4 +77,4 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
             spans.append((start * (side / scaled), min((start + full) * (side / scaled), side)))
         (x_start, x_end), (y_start, y_end) = spans
         image = image.resize(size, method, (x_start, y_start, x_end, y_end))
-    return np.asarray(image).reshape(size[1], size[0], -1)
+    return np.atleast_3d(np.asarray(image))

@@ -67,7 +67,7 @@ class Preprocessing:
     bit_depth: int | None = None
     """How many bits the values in 16-bit files really use, if that is fewer than 16."""
 
-    def resolved(self, native: Size | None, channels: int) -> "Preprocessing":
+    def resolved(self, native: Size | None, channels: int = 3) -> "Preprocessing":
         """Return a copy whose missing size, channels, mean and std are filled in from the data.
 
         `native` is the images' own size, or None if that varies, and `channels` is their number of channels.
@@ -81,6 +81,10 @@ class Preprocessing:
         if len(mean) != channels or len(std) != channels:
             raise ParingError(f"data.mean and data.std need one value for each of the {channels} channels")
         return replace(self, size=self.size or native, channels=channels, mean=mean, std=std)
+
+    def for_files(self, native: Size | None, bit_depth: int) -> "Preprocessing":
+        """Return the `resolved` preprocessing of image files, whose 16-bit ones use this many bits."""
+        return replace(self, bit_depth=None if bit_depth == 16 else bit_depth).resolved(native)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -139,19 +143,20 @@ class Preprocessing:
 
     def describe(self) -> PlainData:
         """Return the steps as plain data, in their order, as an exported file's metadata has them."""
-        steps: PlainData = {"color": "RGB" if self.channels == 3 else "L"}
-        if self.bgr:
-            steps["color"] = "BGR"
-        if self.bit_depth:
-            steps["bit_depth"] = self.bit_depth
-        steps[_RESIZING.get(self.crop_mode, _RESIZING["center"])] = list(self.stored)
-        steps["interpolation"] = self.interpolation
-        steps["center_crop"] = list(self.shape[1:])
-        if self.rounds_down:
-            steps["crop_offset"] = "floor"
-        if self.rounds_length:
-            steps["longer_side"] = "nearest"
-        return steps | {"divide_by": 255, "mean": list(self.mean or ()), "std": list(self.std or ())}
+        color = "RGB" if self.channels == 3 else "L"
+        steps = {
+            "color": "BGR" if self.bgr else color,
+            "bit_depth": self.bit_depth or None,
+            _RESIZING.get(self.crop_mode, _RESIZING["center"]): list(self.stored),
+            "interpolation": self.interpolation,
+            "center_crop": list(self.shape[1:]),
+            "crop_offset": "floor" if self.rounds_down else None,
+            "longer_side": "nearest" if self.rounds_length else None,
+            "divide_by": 255,
+            "mean": list(self.mean or ()),
+            "std": list(self.std or ()),
+        }
+        return {key: value for key, value in steps.items() if value is not None}
 
     @classmethod
     def described(cls, description: Mapping[str, Any]) -> "Preprocessing":
@@ -174,7 +179,7 @@ class Preprocessing:
                 bit_depth=description.get("bit_depth") and int(description["bit_depth"]),
             )
             if steps.describe() == description and stored_height * stored_width <= MAX_PIXELS:
-                return steps.resolved(native=None, channels=3)
+                return steps.resolved(native=None)
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             pass
         raise ParingError(f"this is no preprocessing that Paring writes: {description}")

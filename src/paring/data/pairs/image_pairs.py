@@ -12,7 +12,7 @@ from paring.config.schema import DataConfig
 from paring.data.batches import Batch, ImageData
 from paring.data.feeding import reading_threads
 from paring.data.images.collection import Collection, gather, mapped
-from paring.data.images.decoding import bit_depth_of, decode, is_deep, unless_16, upright
+from paring.data.images.decoding import bit_depth_of, decode, is_deep, upright
 from paring.data.images.folder_images import require_readable
 from paring.data.images.pixels import unit_values
 from paring.data.images.preprocessing import Pixels, Preprocessing
@@ -52,13 +52,15 @@ class PairReader:
         method = Image.Resampling[self.preprocessing.interpolation.upper()]
         scaled = Image.fromarray(values).resize(self.preprocessing.stored[::-1], method)
         levels = (65535 * np.asarray(scaled).clip(0, 1)).round()
-        return np.dstack(np.divmod(levels.astype(np.uint16), 256)).astype(np.uint8)
+        return np.dstack(np.divmod(levels, 256)).astype(np.uint8)
 
-    def _read_target(self, path: str, size: tuple[int, int]) -> Pixels:
-        """Return a target at the stored size. Refuse one that differs from `size`, its image's width and height."""
+    def _read_target(self, path: str, image: Image.Image) -> Pixels:
+        """Return a target at the stored size. Refuse one that differs in size from its `image`."""
         target = upright(path) if self.code else decode(path)
-        if target.size != size:
-            raise ParingError(f"it is {target.width} by {target.height} pixels, but its image {size[0]} by {size[1]}")
+        if target.size != image.size:
+            raise ParingError(
+                f"it is {target.width} by {target.height} pixels, but its image {image.width} by {image.height}"
+            )
         if self.target_bits:
             return self._two_bytes(path)
         if self.code is None:
@@ -76,7 +78,7 @@ class PairReader:
             picture = decode(image, self.preprocessing.bit_depth)
             pixels = self.preprocessing.fit(picture)
             path = target
-            return np.dstack([pixels, self._read_target(target, picture.size)])
+            return np.dstack([pixels, self._read_target(target, picture)])
         except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
             raise ParingError(f"cannot use {path}: {error}") from error
 
@@ -99,7 +101,7 @@ def _code_and_classes(pairs: Pairs, settings: DataConfig) -> Coding:
     A known layout's code is used if the settings agree with it. Otherwise the code is worked out from the masks.
     """
     classes = settings.classes
-    if pairs.known is not None and settings.ignore == "auto":
+    if pairs.known and settings.ignore == "auto":
         code, names = pairs.known
         if not classes or len(classes) == len(names):
             return code, list(classes or names)
@@ -109,11 +111,10 @@ def _code_and_classes(pairs: Pairs, settings: DataConfig) -> Coding:
 def _channels_and_bits(targets: list[str], bit_depth: int | None) -> tuple[list[str], int | None]:
     """Return the names of the target images' channels, and their bit depth if they are grey with over 8 bits."""
     require_readable(targets, skip=False)
-    modes = {upright(path).mode for path in targets}
-    deep_modes = {mode for mode in modes if mode.startswith(("I", "F"))}
-    if modes - deep_modes - {"1", "L"}:
+    modes = {upright(path).mode for path in targets} - {"1", "L"}  # without those of plain greys
+    if not all(mode.startswith(("I", "F")) for mode in modes):
         return ["red", "green", "blue"], None
-    bits = max(bit_depth_of(targets, strict=False) or 16, bit_depth or 0) if deep_modes else None
+    bits = max(bit_depth_of(targets, strict=False), bit_depth or 0) if modes else None
     return ["grey"], bits
 
 
@@ -126,13 +127,9 @@ class PairData(ImageData):
         pairs = list_pairs(Path(settings.root))
         sizes, _ = require_readable(pairs.images, skip=False)
         native = next(iter(sizes)) if len(sizes) == 1 else None
-        steps = replace(
-            wanted,
-            crop_mode="squash",
-            crop_share=1.0,
-            usual_size=max(wanted.usual_size, _LEAST_USUAL_SIZE),
-            bit_depth=unless_16(wanted.bit_depth or bit_depth_of(pairs.images)),
-        ).resolved(native, channels=3)
+        usual_size = max(wanted.usual_size, _LEAST_USUAL_SIZE)
+        stretching = replace(wanted, crop_mode="squash", crop_share=1.0, usual_size=usual_size)
+        steps = stretching.for_files(native, wanted.bit_depth or bit_depth_of(pairs.images))
         if masks:
             code, names = _code_and_classes(pairs, settings)
             self.reader = PairReader(steps, code)
@@ -146,20 +143,16 @@ class PairData(ImageData):
         if steps.size != native:
             pairs.notes.append(f"Images and targets are scaled to {steps.size}, and scored there; see data.image_size.")
         count = len(pairs.images)
-        has_class = np.zeros((count, len(names)), bool)
+        has_value = np.zeros((count, 1 + len(names)), bool)  # a mask's 0 marks the pixels to ignore
 
         def read(index: int) -> Pixels:
-            return self.reader.read(pairs.images[index], pairs.targets[index])
-
-        def read_and_note_classes(index: int) -> Pixels:
-            pixels = read(index)
-            if masks:  # the mask is the last channel, and its 0 marks the pixels to ignore
-                has_class[index] = np.bincount(pixels[..., -1].ravel(), minlength=len(names) + 1)[1:] > 0
+            """Read a pair, and note which values its mask has."""
+            pixels = self.reader.read(pairs.images[index], pairs.targets[index])
+            if masks:
+                has_value[index, pixels[..., -1]] = True  # the mask is the last channel
             return pixels
 
-        decoded = mapped(
-            read_and_note_classes, counted(range(count), "Reading images", progress), reading_threads(settings.workers)
-        )
+        decoded = mapped(read, counted(range(count), "Reading images", progress), reading_threads(settings.workers))
         in_memory, hashes, digest = gather(decoded, count, steps, settings.memory_mb, self.reader.stored_channels)
         images = torch.from_numpy(in_memory) if len(in_memory) else read
         splits = {name: torch.tensor(indices) for name, indices in pairs.splits.items()}
@@ -169,7 +162,7 @@ class PairData(ImageData):
         super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
         if masks:
             self.class_counts = {
-                name: has_class[indices.numpy()].sum(0).tolist() for name, indices in self.splits.items()
+                name: has_value[indices.numpy(), 1:].sum(0).tolist() for name, indices in self.splits.items()
             }
 
     def _finished(self, stored: Batch) -> Batch:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from paring.data.images.decoding import is_lossy, upright
 from paring.data.images.folders import ListedClasses
@@ -66,8 +65,10 @@ class _Mask:
 
 def _grey_patch(levels: Values) -> int:
     """Count the patches of 3 x 3 pixels in which none is nearly black or nearly white."""
+    from scipy.ndimage import binary_erosion
+
     middle = (levels >= 40) & (levels < 216)
-    return int(sliding_window_view(middle, (3, 3)).all((2, 3)).sum()) if min(middle.shape) > 2 and middle.any() else 0
+    return int(binary_erosion(middle, np.ones((3, 3))).sum())
 
 
 def _surveyed(path: str) -> _Mask:
@@ -107,13 +108,13 @@ def _is_two_toned(mask: _Mask) -> bool:
     pixels = mask.levels.pixels
     if max(pixels) <= 1:
         return True
-    white = sum(count for value, count in pixels.items() if value > 127)
-    greys = {value: count for value, count in pixels.items() if value not in (0, 255)}
-    if sum(greys.values()) <= max(_STRAY * white, 2):
+    white = sum(pixels[value] for value in pixels if value > 127)
+    greys = set(pixels) - {0, 255}
+    if sum(pixels[value] for value in greys) <= max(_STRAY * white, 2):
         return True
     # Lossy compression and smoothing both leave dark and bright greys along the edges.
-    has_soft_edges = mask.lossy or (any(value < 128 for value in greys) and any(value >= _BRIGHT for value in greys))
-    nearly_black_or_white = sum(count for value, count in pixels.items() if value < 8 or value >= 248)
+    has_soft_edges = mask.lossy or (min(greys) < 128 and max(greys) >= _BRIGHT)
+    nearly_black_or_white = sum(pixels[value] for value in pixels if not 8 <= value < 248)
     return (
         has_soft_edges
         and max(pixels) >= _BRIGHT
@@ -267,9 +268,8 @@ class _Values:
             stored = value * self.unit
             if not self.flat[stored] and self.pixels[value] < _FEWEST_PIXELS:
                 path = next(mask.path for mask in self.masks if stored in mask.counts(self.by_colour).pixels)
-                described = f"the colour #{value:06x}" if self.coloured else f"the value {value}"
                 raise ParingError(
-                    f"{path} has {described}, which only {self.pixels[value]} pixels have, "
+                    f"{path} has the value {self.name_of(value)}, which only {self.pixels[value]} pixels have, "
                     "so it is a stray or a smoothed edge and no class; correct it, or set data.ignore"
                 )
 
@@ -302,10 +302,11 @@ def _code_of_classes(survey: _Values, classes: ListedClasses, ignore: Ignore, no
     if classes and survey.coloured:
         pairs = name_some([f"{name} is {colour}" for name, colour in zip(classes, found_names, strict=True)], 32)
         notes.append(f"data.classes names the masks' colours in the order of their codes: {pairs}.")
-    labels = {value: label for label, value in enumerate(numbers or values)}
-    if isinstance(void, int) and (ignore != "auto" or void not in labels):
-        labels[void] = -1
-    return MaskCode({value * survey.unit: label for value, label in labels.items()}, survey.by_colour), class_names
+    class_values = numbers or values
+    labels = {value * survey.unit: label for label, value in enumerate(class_values)}
+    if isinstance(void, int) and (ignore != "auto" or void not in class_values):
+        labels[void * survey.unit] = -1
+    return MaskCode(labels, survey.by_colour), class_names
 
 
 def find_code(paths: Iterable[str], classes: ListedClasses, ignore: Ignore, notes: list[str]) -> Coding:
@@ -313,7 +314,7 @@ def find_code(paths: Iterable[str], classes: ListedClasses, ignore: Ignore, note
 
     With `ignore="auto"`, the value 255 is ignored if it is too rare to be a class.
     """
-    masks = [_surveyed(path) for path in paths]
+    masks = list(map(_surveyed, paths))
     code = _binary_code(masks, notes) if ignore in ("auto", None) else None
     if code is not None:
         return code, _named(_BINARY, classes)

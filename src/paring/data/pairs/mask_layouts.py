@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paring.data.images.folders import images_in, split_of_folders
 from paring.data.pairs.masks import Coding, MaskCode
-from paring.data.splits import SPLITS
+from paring.data.splits import SPLITS, SplitIndices
 from paring.errors import ParingError, name_some
 from paring.system.files import read_text
 
@@ -13,7 +13,7 @@ _CITYSCAPES = {7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence"
                20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky", 24: "person", 25: "rider", 26: "car",
                27: "truck", 28: "bus", 31: "train", 32: "motorcycle", 33: "bicycle"}  # fmt: skip
 _CITYSCAPES_IDS = 34  # the raw ids in its masks, of which `_CITYSCAPES` has the scored ones
-_ADE_CLASSES = 150
+_ADE_VALUES = range(151)  # the unlabelled pixels, and 150 classes
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Pairs:
 
     images: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
-    splits: dict[str, list[int]] = field(default_factory=dict)
+    splits: SplitIndices = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     known: Coding | None = None
     """The masks' code and the classes' names, if the layout is that of a data set whose code is known."""
@@ -48,15 +48,6 @@ def _by_stem(folder: Path) -> dict[str, str]:
     return {Path(path).stem: path for path in images_in(str(folder))}
 
 
-def _voc_lists(home: Path) -> dict[str, list[str]]:
-    """Return the images' names for each split that has a list."""
-    folder = _inside(home, "ImageSets/Segmentation")
-    if folder is None:
-        return {}
-    files = {path.stem.casefold(): path for path in folder.glob("*.txt")}
-    return {split: read_text(path).split() for split, path in files.items() if split in SPLITS}
-
-
 def list_voc(root: Path) -> Pairs | None:
     """List a folder in Pascal VOC's layout, or return None for any other layout.
 
@@ -71,17 +62,19 @@ def list_voc(root: Path) -> Pairs | None:
     (home,) = homes
     image_folder = _inside(home, "JPEGImages")
     mask_folder = _inside(home, "SegmentationClass")
-    if image_folder is None or mask_folder is None or any(image_folder.glob("*/")):
+    if not image_folder or not mask_folder or any(image_folder.glob("*/")):
         return None
     images = _by_stem(image_folder)
     masks = _by_stem(mask_folder)
-    listed = _voc_lists(home)
+    lists_home = _inside(home, "ImageSets/Segmentation")
+    lists = {path.stem.casefold(): path for path in lists_home.glob("*.txt")} if lists_home else {}
+    listed = {split: read_text(path).split() for split, path in lists.items() if split in SPLITS}  # the images' names
     pairs = Pairs()
     if "test" in listed and masks.keys().isdisjoint(listed["test"]):
         del listed["test"]
         pairs.notes.append("The test images have no masks, and were left out.")
     if "train" not in listed:
-        listed["train"] = sorted(masks.keys() - {name for names in listed.values() for name in names})
+        listed["train"] = sorted(set(masks).difference(*listed.values()))
     for split, names in listed.items():
         if lacking := [name for name in names if name not in images or name not in masks]:
             raise ParingError(f"{name_some(lacking, 3)} of the {split} split lack an image or a mask in {home}")
@@ -97,7 +90,7 @@ def list_cityscapes(root: Path) -> Pairs | None:
     """
     image_folder = _inside(root, "leftImg8bit")
     mask_folder = _inside(root, "gtFine")
-    if image_folder is None or mask_folder is None:
+    if not image_folder or not mask_folder:
         return None
     masks = _by_stem(mask_folder)
     has_raw_ids = any(stem.endswith("_labelIds") for stem in masks)
@@ -124,4 +117,4 @@ def ade20k_code(root: Path, pairs: Pairs) -> Coding | None:
     has_its_names = all(Path(path).name.startswith(("ADE_train_", "ADE_val_")) for path in pairs.targets)
     if not has_its_names and not (root / "objectInfo150.txt").exists():
         return None
-    return MaskCode({value: value - 1 for value in range(_ADE_CLASSES + 1)}), [str(n + 1) for n in range(_ADE_CLASSES)]
+    return MaskCode({value: value - 1 for value in _ADE_VALUES}), list(map(str, _ADE_VALUES[1:]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,10 +71,10 @@ class MaskCode:
 
     def describe(self) -> PlainData:
         """Return the code as plain data, for an exported file's metadata."""
-        return {"labels": [list(pair) for pair in self.labels.items()], "by_colour": self.by_colour}
+        return {"labels": list(map(list, self.labels.items())), "by_colour": self.by_colour}
 
     @classmethod
-    def described(cls, description: Mapping[str, Any]) -> "MaskCode":
+    def described(cls, description: PlainData) -> "MaskCode":
         """Return the code for which `describe` gives this description."""
         return cls(dict(description["labels"]), description["by_colour"])
 
