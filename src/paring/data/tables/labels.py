@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from paring.data.images.folders import plain_name
 from paring.errors import ParingError, name_some
@@ -27,6 +27,7 @@ _DECIMAL_MARKS = {"point": ".", "comma": ","}
 # The ways in which people and programs mark a missing value, such as n/a, NaN, null, #DIV/0!, \N, ? and a dash.
 _NO_VALUE = re.compile(r"[#<(\[]?(n[/.]?a\.?|nan|null)[>)\]]?|#[\w/]+[!?]|\\n|\?|--?|\.")
 _HEADINGS = re.compile(r"(class|label|categor(y|ies)|target|name)(e?s)?( ?names?)?")
+_CODE = re.compile(r"0\d.*|.*\.00")  # a number that is spelled as a code, such as 007 or 1.00
 _FEW = 20  # up to this many distinct values may well be classes, if they repeat
 _SAY_WHICH = "say which with task=regression or task=classification"
 
@@ -38,10 +39,12 @@ def _normalised(label: str) -> str:
 def number_in(label: str) -> float | None:
     """Return the label as a float if it is a plain, finite number, or else None. It may have a decimal comma."""
     text = _normalised(label)
-    if not _PLAIN_NUMBER.fullmatch(text):
-        return None
-    value = float(text.replace(",", "."))
-    return value if math.isfinite(value) else None
+    mark = "," if "," in text else "."
+    return _formatted_number(text, mark) if _PLAIN_NUMBER.fullmatch(text) else None
+
+
+def _are_plain_numbers(labels: Iterable[str]) -> bool:
+    return None not in map(number_in, labels)
 
 
 def _formatted_number(label: str, mark: str) -> float | None:
@@ -79,7 +82,7 @@ def _whole_numbers_are_classes(counts: Counter[float]) -> bool:
     Up to ten distinct numbers do if they count up from about 0, or if they repeat. More numbers must both count up and
     nearly all repeat.
     """
-    seen_once = sum(count == 1 for count in counts.values())
+    seen_once = list(counts.values()).count(1)
     count_up = -1 <= min(counts) <= 1 and max(counts) < 1.25 * len(counts)  # from -1, 0 or 1, with few gaps
     if len(counts) <= _FEW // 2:
         return count_up or counts.total() >= 2 * len(counts)
@@ -95,11 +98,10 @@ def _may_be_two_classes(label: str) -> bool:
 def _decimals_may_be_codes(labels: Counter[str], values: Collection[float], decimal: str | None) -> bool:
     """Return whether labels with decimals may be codes or lists of classes. `values` are their distinct numbers."""
     decimal_places = max(len(re.findall(r"(?<=[.,])\d+|$", label)[0]) for label in labels)
+    repeats = labels.total() / len(values)
     # The values repeat often, although they are under 1 in 100 of the numbers that their range and digits allow.
-    are_scattered = (max(values) - min(values)) * 10**decimal_places > 100 * len(values) and labels.total() >= 5 * len(
-        values
-    )
-    are_few = len(values) <= _FEW and labels.total() >= 2 * len(values)
+    are_scattered = repeats >= 5 and (max(values) - min(values)) * 10**decimal_places > 100 * len(values)
+    are_few = repeats >= 2 and len(values) <= _FEW
     with_commas = [label for label in labels if "," in label]
     are_lists = decimal is None and bool(with_commas) and all(map(_may_be_two_classes, with_commas))
     fractions = [label for label in labels if re.fullmatch(r"\d+\.\d*[1-9]0*", label)]
@@ -120,9 +122,8 @@ def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
             f"most labels are numbers, but not {name_some(sorted(map(repr, non_numbers)), 3)}; "
             "correct those rows, or say that they are classes, with task=classification or data.classes"
         )
-    if len(non_numbers) > _FEW and 2 * sum(bool(re.search(r"\d[.,]\d", label)) for label in non_numbers) > len(
-        non_numbers
-    ):
+    with_decimals = [label for label in non_numbers if re.search(r"\d[.,]\d", label)]
+    if _FEW < len(non_numbers) < 2 * len(with_decimals):
         raise ParingError(
             f"the labels {name_some(sorted(non_numbers), 3)} may be amounts or classes. Write amounts as plain "
             "numbers, with no unit, or set task=classification"
@@ -131,8 +132,8 @@ def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
         return False
     values = Counter(numbers_of(labels, "of the labels", decimal))
     examples = name_some(sorted(counts), 4)
-    if all(value.is_integer() for value in values):
-        if all(number_in(label) is not None for label in counts) and _whole_numbers_are_classes(values):
+    if all(map(float.is_integer, values)):
+        if _are_plain_numbers(counts) and _whole_numbers_are_classes(values):
             return False
         raise ParingError(
             f"the {len(values):,} whole numbers among the labels ({examples}) may be amounts or classes; {_SAY_WHICH}"
@@ -150,7 +151,7 @@ def numbers_of(labels: Sequence[str], column: str, decimal: str | None = None) -
     distinct = sorted(set(labels))
     if non_numbers := [repr(label) for label in distinct if not _is_number(label)]:
         raise ParingError(f"regression needs numbers, but the column {column} holds {name_some(non_numbers, 3)}")
-    marks = [_DECIMAL_MARKS[decimal]] if decimal else list(_NUMBER_PATTERNS)
+    marks = [_DECIMAL_MARKS[decimal]] if decimal else _NUMBER_PATTERNS
     readings = [{label: _formatted_number(label, mark) for label in distinct} for mark in marks]
     fitting = [reading for reading in readings if None not in reading.values()]
     if not fitting:
@@ -163,8 +164,9 @@ def numbers_of(labels: Sequence[str], column: str, decimal: str | None = None) -
     # If every cell has a point and three digits, a program probably wrote them as floats. But if they all end in 0, as
     # round thousands do, the user must say.
     are_plain_floats = (
-        len(differing) == len(distinct)
-        and all("." in label and number_in(label) is not None for label in distinct)
+        differing == distinct
+        and _are_plain_numbers(distinct)
+        and all("." in label for label in distinct)
         and not all(label.endswith("0") for label in distinct)
     )
     if differing and not are_plain_floats:
@@ -186,8 +188,8 @@ def require_plain_classes(labels: Collection[str]) -> None:
     advice = "correct those rows, or list every class in data.classes"
     keys = {label: label_key(label) for label in labels}
     known = set(keys.values())
-    missing = [label for label, key in keys.items() if _NO_VALUE.fullmatch(key)]
-    negative = [label for label, key in keys.items() if key.startswith("-") and number_in(label) is not None]
+    missing = [label for label in labels if _NO_VALUE.fullmatch(keys[label])]
+    negative = [label for label in labels if keys[label].startswith("-") and number_in(label) is not None]
     # A lone negative label such as -1, -100 or -999 often marks a missing value, but not in the pair -1 and 1.
     if len(negative) == 1 and re.fullmatch(r"-(1|100|99+)", keys[negative[0]]) and known != {"-1", "1"}:
         missing += negative
@@ -197,7 +199,7 @@ def require_plain_classes(labels: Collection[str]) -> None:
         parts = re.split(r"\s*[,;|]\s*", label)
         if len(parts) > 1 and all(label_key(part) in known for part in parts):
             raise ParingError(f"the label {label!r} may be one class, or several, of which a row takes one; {advice}")
-    padded = {key: label for label, key in keys.items() if _is_padded(label)}
+    padded = {keys[label]: label for label in filter(_is_padded, labels)}
     for label, key in keys.items():
         # Compare the number of digits before any point, which differs between 007 and 7.
         if len(padded.get(key, label).partition(".")[0]) != len(label.partition(".")[0]):
@@ -215,20 +217,18 @@ def found_classes(labels: Sequence[str]) -> list[str]:
         raise ParingError(
             f"the labels have {len(spellings):,} values, over the limit of {MAX_CLASSES:,}; see data.label"
         )
-    if all(number_in(key) is not None for key in spellings):
+    if _are_plain_numbers(spellings):
         ordered = sorted(spellings, key=lambda key: number_in(key) or 0.0)
-        return [
-            spellings[key] if _is_padded(spellings[key]) or spellings[key].endswith(".00") else key for key in ordered
-        ]
+        return [spellings[key] if _CODE.fullmatch(spellings[key]) else key for key in ordered]
     return [spellings[key] for key in sorted(spellings)]
 
 
 def require_no_heading(classes: Sequence[str], labels: Collection[str], column: str) -> None:
     """Refuse a list of classes that seems to start with a heading, which would shift every label by one."""
     keys = set(map(label_key, labels))
-    first = label_key(classes[0])
-    are_indices = keys.isdisjoint(map(label_key, classes)) and keys <= set(map(str, range(len(classes) - 1)))
-    only_first_unused = keys == set(map(label_key, classes[1:]))
+    first, *others = map(label_key, classes)
+    are_indices = keys.isdisjoint(others) and keys.issubset(map(str, range(len(others))))
+    only_first_unused = keys == set(others)
     if first not in keys and (
         are_indices or only_first_unused or _HEADINGS.fullmatch(first) or first == plain_name(column)
     ):
@@ -245,13 +245,12 @@ def indices_in(classes: Sequence[str], labels: Sequence[str]) -> dict[str, int] 
     the classes' names are all numbers themselves.
     """
     by_spelling = {name: index for index, name in enumerate(classes)}
-    if by_spelling.keys() >= set(labels):
-        return by_spelling
     keys = {label: label_key(label) for label in set(labels)}
     by_key = {label_key(name): index for index, name in enumerate(classes)}
-    if by_key.keys() >= set(keys.values()):
+    used = set(keys.values())
+    if used.issubset(by_key):
         return {label: by_spelling.get(label, by_key[key]) for label, key in keys.items()}
-    are_indices = set(keys.values()) <= set(map(str, range(len(classes))))
-    if are_indices and any(number_in(name) is None for name in classes):
+    are_indices = used.issubset(map(str, range(len(classes))))
+    if are_indices and not _are_plain_numbers(classes):
         return {label: int(key) for label, key in keys.items()}
     return None

@@ -17,10 +17,10 @@ from paring.system.files import read_text
 _JSON_LINES = (".jsonl", ".jsonlines", ".ndjson", ".json")
 SUFFIXES = (".csv", ".tsv", ".tab", *_JSON_LINES, ".parquet")
 MAX_BYTES = 2**30
+_TEXT = "large_string"  # the type of Arrow that holds over 2 GB of texts
 _SEPARATORS = "\t,;|"
 _MOST_COLUMNS = 1000  # in a JSON Lines file, where each row may bring new keys
 _TITLE_LINES = 50  # the header is looked for among this many first lines, since a title may stand above it
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 def column_key(name: str) -> str:
@@ -48,42 +48,31 @@ class Table:
 
     def lists(self, name: str) -> list[Any]:
         """Return the cells of a column of lists, as Python lists."""
-        index = self._indices_of(name)[0]
-        return self.nested.get(self.names[index]) or self.content.column(index).to_pylist()
+        name = self._spellings_of(name)[0]
+        return self.nested.get(name) or self.content[self.names.index(name)].to_pylist()
 
-    def _indices_of(self, name: str) -> list[int]:
-        """Return the indices of the columns with exactly this name, or else of those with its `column_key`."""
-        exact = [index for index, column in enumerate(self.names) if column == name]
-        return exact or [index for index, column in enumerate(self.names) if column_key(column) == column_key(name)]
+    def _spellings_of(self, name: str) -> list[str]:
+        """Return the columns' names that are exactly this one, or else those that have its `column_key`."""
+        exact = [column for column in self.names if column == name]
+        return exact or [column for column in self.names if column_key(column) == column_key(name)]
 
     def is_numeric(self, name: str) -> bool:
-        return all(self.names[index] in self.numeric for index in self._indices_of(name))
+        return set(self._spellings_of(name)).issubset(self.numeric)
 
     def has(self, name: str) -> bool:
-        return bool(self._indices_of(name))
+        return bool(self._spellings_of(name))
 
     def column(self, name: str, key: str) -> list[str]:
         """Return a column's cells as texts, with "" for an empty one. `key` is the setting that names the column."""
-        indices = self._indices_of(name)
-        if len(indices) != 1:
-            problem = "twice" if indices else f"not among {name_some([repr(column) for column in self.names], 12)}"
+        spellings = self._spellings_of(name)
+        if len(spellings) != 1:
+            problem = "twice" if spellings else f"not among {name_some([*map(repr, self.names)], 12)}"
             raise ParingError(f"{key}={name}: in {self.path}, that column is {problem}")
         try:
-            cells = [cell or "" for cell in self.content.column(indices[0]).cast("large_string").to_pylist()]
+            cells = [cell or "" for cell in self.content[self.names.index(spellings[0])].cast(_TEXT).to_pylist()]
         except (NotImplementedError, ValueError) as error:
             raise ParingError(f"{key}={name}: in {self.path}, that column holds neither texts nor numbers") from error
         return [*map(unquoted, cells)] if self.unquotes else cells
-
-
-def _arrow() -> Any:
-    """Import and return pyarrow, which only the hf extra installs."""
-    try:
-        import pyarrow.compute
-        import pyarrow.csv
-        import pyarrow.parquet
-    except ImportError as error:
-        raise ParingError("tables need the hf extra: pip install '.[hf]' in Paring's folder") from error
-    return pyarrow
 
 
 def _header(text: str, wanted: Iterable[str], usual: str) -> tuple[int, int, str]:
@@ -96,15 +85,13 @@ def _header(text: str, wanted: Iterable[str], usual: str) -> tuple[int, int, str
     lines = islice(re.finditer(r"[^\r\n]+", text), _TITLE_LINES)
     non_blank = [line for line in lines if line[0].strip(f"{_SEPARATORS} ")]
     if not non_blank:
-        return 0, 0, usual
-
-    def merit(candidate: tuple[int, str]) -> tuple[int, int, int]:
-        above, separator = candidate
-        cells = non_blank[above][0].split(separator)
-        return len(keys.intersection(map(column_key, cells))), -above, len(cells)  # compared in this order
-
-    above, separator = max(product(range(len(non_blank)), usual + _SEPARATORS), key=merit)
-    return non_blank[above].start(), above, separator
+        raise ParingError("it is empty, or has blank rows in place of a header")
+    merits = {}
+    for (above, line), separator in product(enumerate(non_blank), usual + _SEPARATORS):
+        cells = line[0].split(separator)
+        found = keys.intersection(map(column_key, cells))
+        merits[line.start(), above, separator] = len(found), -above, len(cells)  # compared in this order
+    return max(merits, key=merits.__getitem__)
 
 
 def _quoted_width(text: str, separator: str) -> int:
@@ -129,7 +116,9 @@ def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> An
     With `quotes`, quotation marks enclose a cell, and without it they are plain text. `read_table` explains
     `blank_cells`.
     """
-    arrow = _arrow()
+    from pyarrow import BufferReader
+    from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
+
     if quotes:
         width = _quoted_width(text, separator)
     else:
@@ -144,17 +133,17 @@ def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> An
 
     names = list(map(str, range(width)))
     content = text.encode()
-    table = arrow.csv.read_csv(
-        arrow.BufferReader(content),
-        arrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=min(len(content) + 1, 2**31 - 1)),
-        arrow.csv.ParseOptions(
+    table = read_csv(
+        BufferReader(content),
+        ReadOptions(column_names=names, use_threads=False, block_size=min(len(content) + 1, 2**31 - 1)),
+        ParseOptions(
             delimiter=separator,
             quote_char='"' if quotes else False,
             newlines_in_values=quotes,
             invalid_row_handler=skip_ragged,
             ignore_empty_lines=not (blank_cells and width == 1),
         ),
-        arrow.csv.ConvertOptions(column_types=dict.fromkeys(names, arrow.large_string())),
+        ConvertOptions(column_types=dict.fromkeys(names, _TEXT)),
     )
     if ragged:
         row = ragged[0]
@@ -167,8 +156,9 @@ def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> An
 
 def _cells_with(table: Any, part: str) -> list[str]:
     """Return the cells of an Arrow table that contain this text."""
-    contains = _arrow().compute.match_substring
-    return [cell for column in table.columns for cell in column.filter(contains(column, part)).to_pylist()]
+    from pyarrow.compute import match_substring
+
+    return [cell for column in table.columns for cell in column.filter(match_substring(column, part)).to_pylist()]
 
 
 def _has_spreadsheet_quotes(table: Any) -> bool:
@@ -177,12 +167,14 @@ def _has_spreadsheet_quotes(table: Any) -> bool:
     All of them must enclose whole cells. Besides, a cell must have doubled marks inside it, or every quoted cell must
     hold a comma or a semicolon, or a whole column of more than three rows must be quoted.
     """
+    from pyarrow.compute import starts_with
+
     with_quotes = _cells_with(table, '"')
-    if not all(map(_QUOTED.fullmatch, with_quotes)):
+    if any(unquoted(cell) == cell for cell in with_quotes):
         return False
     if any('""' in cell[1:-1] for cell in with_quotes) or all("," in cell or ";" in cell for cell in with_quotes):
         return True
-    are_quoted = (_arrow().compute.starts_with(column[1:], '"').to_pylist() for column in table.columns)
+    are_quoted = (starts_with(column[1:], '"').to_pylist() for column in table.columns)
     return any(len(column) > 3 and all(column) for column in are_quoted)
 
 
@@ -192,8 +184,6 @@ def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
     In a TSV file, a quotation mark is plain text, as in GLUE's files, unless a spreadsheet added all the marks.
     """
     text = read_text(path, MAX_BYTES)
-    if not text.strip():
-        raise ParingError("it is empty")
     start, lines_above, separator = _header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
     text = text[start:].rstrip("\r\n") + "\n"
     unquotes = False
@@ -202,8 +192,6 @@ def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
         table = _parsed(text, separator, quotes=quotes, blank_cells=blank_cells)
         unquotes = not quotes and _has_spreadsheet_quotes(table)
     except ParingError as error:
-        if quotes or '"' not in text:
-            raise
         try:  # the rows may have seemed uneven because quoted cells hold tabs or line breaks
             table = _parsed(text, separator, quotes=True, blank_cells=blank_cells)
         except ParingError:
@@ -216,7 +204,7 @@ def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
             f"Quoted cells of {path.name} span several lines: {len(spanning):,}, such as {spanning[0][:60]!r}."
         )
     names = [column[0].as_py().strip().strip('"') for column in table.columns]
-    return Table(path, names, table.slice(1), notes, unquotes)
+    return Table(path, names, _without_headers(table.slice(1), names), notes, unquotes)
 
 
 class _Number(str):
@@ -228,22 +216,23 @@ def _json_lines(path: Path) -> Table:
 
     A column that holds any list or object is not turned into text. Its cells go to `Table.nested`.
     """
+    import pyarrow as arrow
+
     text = read_text(path, MAX_BYTES)
     if text.lstrip().startswith("["):
         raise ParingError("it is one JSON list; write one object on each line")
     columns: dict[str, dict[int, Any]] = {}  # the cells of each column, by the index of their row
-    lines = (line for line in re.finditer(r"[^\r\n]+", text) if line[0].strip())
+    lines = filter(str.strip, (line[0] for line in re.finditer(r"[^\r\n]+", text)))
     count = 0
     for count, line in enumerate(lines, 1):
         try:
-            cells = json.loads(line[0], parse_int=_Number, parse_float=_Number, parse_constant=str).items()
+            cells = json.loads(line, parse_int=_Number, parse_float=_Number, parse_constant=str).items()
         except (ValueError, AttributeError, RecursionError) as error:
-            raise ParingError(f"its row {count:,} is not one JSON object: {line[0][:60]!r}") from error
+            raise ParingError(f"its row {count:,} is not one JSON object: {line[:60]!r}") from error
         for name, cell in cells:
             columns.setdefault(name, {})[count - 1] = json.dumps(cell) if isinstance(cell, bool) else cell
         if len(columns) > _MOST_COLUMNS:
             raise ParingError(f"its rows have more different keys than the limit of {_MOST_COLUMNS:,}")
-    arrow = _arrow()
     arrays, nested, numeric = {}, {}, []
     for name, cells in columns.items():
         kinds = set(map(type, cells.values()))
@@ -256,13 +245,15 @@ def _json_lines(path: Path) -> Table:
         else:
             texts = map(cells.get, range(count))
             # Half of an emoji is valid in JSON but cannot be encoded as UTF-8, so it is replaced.
-            arrays[name] = arrow.array([text and text.encode(errors="replace") for text in texts], arrow.large_string())
+            arrays[name] = arrow.array([text and text.encode(errors="replace") for text in texts], _TEXT)
     return Table(path, list(arrays), arrow.table(arrays), typed=True, numeric=numeric, nested=nested)
 
 
 def _parquet(path: Path) -> Table:
     """Read a Parquet file, unless it would unpack to over `MAX_BYTES`."""
-    file = _arrow().parquet.ParquetFile(path)
+    from pyarrow.parquet import ParquetFile
+
+    file = ParquetFile(path)
     if sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups)) > MAX_BYTES:
         raise ParingError(f"unpacked, it is over the limit of {MAX_BYTES >> 20} MB")
     content = file.read()
@@ -270,22 +261,30 @@ def _parquet(path: Path) -> Table:
     return Table(path, content.column_names, content, typed=True, numeric=numeric)
 
 
-def _without_empty_rows(table: Table) -> Any:
-    """Return a table's content without its blank rows, and without those that repeat the header."""
-    arrow = _arrow()
-    compute = arrow.compute
-    # Both have a flag for each row, and are updated column by column. A repeated header is only looked for in a CSV or
-    # TSV file with at least two named columns.
-    is_filled = arrow.repeat(False, table.content.num_rows)
-    is_header = arrow.repeat(not table.typed and sum(map(bool, table.names)) > 1, table.content.num_rows)
-    for name, column in zip(table.names, table.content.columns, strict=True):
-        if not table.typed and not re.fullmatch(r"|unnamed: \d+", name.lower()):  # skip pandas' index column
+def _without_headers(content: Any, names: list[str]) -> Any:
+    """Return an Arrow table of texts without the rows that repeat the header."""
+    from pyarrow import compute, repeat
+
+    if sum(map(bool, names)) < 2:  # a lone name may well be a text too
+        return content
+    differs = repeat(False, content.num_rows)
+    for name, column in zip(map(str.lower, names), content.columns, strict=True):
+        if not re.fullmatch(r"|unnamed: \d+", name):  # skip pandas' index column
             spelled = compute.utf8_lower(compute.utf8_trim(column, ' "\ufeff'))
-            is_header = compute.and_(is_header, compute.equal(spelled, name.lower()).fill_null(False))
-        textual = column.type in (arrow.string(), arrow.large_string())
+            differs = compute.or_(differs, compute.not_equal(spelled, name))
+    return content.filter(differs)
+
+
+def _without_blank_rows(content: Any) -> Any:
+    """Return an Arrow table without the rows in which every cell is missing, or holds only spaces."""
+    from pyarrow import compute, repeat
+
+    is_filled = repeat(False, content.num_rows)
+    for column in content.columns:
+        textual = str(column.type) in ("string", _TEXT)
         present = compute.not_equal(compute.utf8_trim_whitespace(column), "") if textual else column.is_valid()
-        is_filled = compute.or_(is_filled, present.fill_null(False))
-    return table.content.filter(compute.and_not(is_filled, is_header))
+        is_filled = compute.or_kleene(is_filled, present)
+    return content.filter(is_filled)
 
 
 def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) -> Table:
@@ -295,7 +294,10 @@ def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) 
     repetitions of the header are dropped. With `blank_cells`, JSON Lines and Parquet keep all their rows, and a table
     of one column keeps its blank lines, since those are empty cells.
     """
-    arrow = _arrow()
+    try:
+        from pyarrow import ArrowException
+    except ImportError as error:
+        raise ParingError("tables need the hf extra: pip install '.[hf]' in Paring's folder") from error
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
@@ -304,10 +306,10 @@ def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) 
             table = _json_lines(path)
         else:
             table = _delimited(path, wanted, blank_cells)
-    except (ValueError, OSError, arrow.ArrowException) as error:
+    except (ValueError, OSError, ArrowException) as error:
         raise ParingError(str(error) if str(path) in str(error) else f"cannot read {path}: {error}") from error
     if not (blank_cells and (table.typed or len(table.names) == 1)):
-        table.content = _without_empty_rows(table)
+        table.content = _without_blank_rows(table.content)
     if not table.content.num_rows:
         raise ParingError(f"{path} has no row under its header")
     return table

@@ -1,13 +1,15 @@
 """The texts and labels in a folder of tables."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from paring.data.images.folders import split_named_within
-from paring.data.splits import SPLITS
+from paring.data.splits import SPLITS, SplitIndices
 from paring.data.tables.reading import SUFFIXES, Table, column_key, read_table
+from paring.data.tables.tokens import Text
 from paring.errors import ParingError, name_some
 from paring.graph.trees import LABEL_KEYS
 from paring.plugins.values import unquoted
@@ -22,14 +24,19 @@ _NO_LABEL = {"", "-1", "?"}
 class Rows:
     """The texts and the labels of all the tables together. `splits` has the indices of each split's rows."""
 
-    texts: list[tuple[str, ...]] = field(default_factory=list)
+    texts: list[Text] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
-    splits: dict[str, list[int]] = field(default_factory=dict)
+    splits: SplitIndices = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)
     """The names of the columns that hold the texts."""
     typed: bool = True
     """Whether every table stores its labels as numbers, and not as text."""
     notes: list[str] = field(default_factory=list)
+
+    def add(self, split: str, texts: Iterable[Text]) -> None:
+        for text in texts:
+            self.splits.setdefault(split, []).append(len(self.texts))
+            self.texts.append(text)
 
 
 def tables_in(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
@@ -58,9 +65,9 @@ def by_split(root: Path, notes: list[str], suffixes: Sequence[str] = SUFFIXES) -
     paths = tables_in(root, suffixes)
     if len(paths) == 1:
         return {"train": paths}
-    splits: dict[str | None, list[Path]] = {}
+    splits = defaultdict(list)
     for path in paths:
-        splits.setdefault(_SPLIT_OF_SUFFIX.get(path.suffix) or split_named_within(path.stem), []).append(path)
+        splits[_SPLIT_OF_SUFFIX.get(path.suffix) or split_named_within(path.stem)].append(path)
     if "train" not in splits:
         raise ParingError(f"{root} has {name_some([path.name for path in paths])}, but no train table")
     if others := splits.pop(None, None):
@@ -71,18 +78,18 @@ def by_split(root: Path, notes: list[str], suffixes: Sequence[str] = SUFFIXES) -
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def text_columns(table: Table, label: str | None, others: Sequence[str] = ()) -> list[str]:
+def text_columns(table: Table, label: str | None, others: Sequence[str] = LABEL_KEYS) -> list[str]:
     """Return the name of the one column that is neither an index nor a label, in a list. Refuse several, or none.
 
-    `label` is the column of labels. A task with several such columns names them in `others`.
+    `label` is the column of labels. If it is None, the columns in `others` are taken for labels, where they exist.
     """
-    if label is not None and not table.has(label):
-        raise ParingError(
-            f"data.label={label}: in {table.path}, that column is not among "
-            f"{name_some([*map(repr, table.names)], 12)}. For texts without labels, set data.label=null"
-        )
-    if not others:
-        others = LABEL_KEYS if label is None else [label]
+    if label is not None:
+        if not table.has(label):
+            raise ParingError(
+                f"data.label={label}: in {table.path}, that column is not among "
+                f"{name_some([*map(repr, table.names)], 12)}. For texts without labels, set data.label=null"
+            )
+        others = [label]
     label_keys = set(map(column_key, others))
     names = [
         name
@@ -103,27 +110,27 @@ def _add_table(rows: Rows, split: str, path: Path, label: str | None) -> bool:
     """
     table = read_table(path, [*rows.columns, label or "text"])
     rows.columns = rows.columns or text_columns(table, label)
-    texts = [table.column(name, "data.text") for name in rows.columns]
+    texts = [list(map(str.strip, table.column(name, "data.text"))) for name in rows.columns]
     labels = []
-    if label is not None and (table.has(label) or split != "test"):
-        labels = [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
-    if label is not None and split == "test" and set(labels) <= _NO_LABEL:
-        return False
-    if blank := [number for number, cell in enumerate(labels) if not cell]:
+    if label is not None:
+        if table.has(label) or split != "test":
+            labels = [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
+        if split == "test" and set(labels) <= _NO_LABEL:
+            return False
+    if "" in labels:
+        first = labels.index("")
         raise ParingError(
-            f"{path} has no label in {len(blank):,} of its rows. The first is row {blank[0] + 1} under the header: "
-            f"{texts[0][blank[0]][:60]!r}"
+            f"{path} has no label in {labels.count(''):,} of its rows. The first is row {first + 1} under the header: "
+            f"{texts[0][first][:60]!r}"
         )
     rows.notes += table.notes
     rows.typed &= table.is_numeric(label or "")
     for name, column in zip(rows.columns, texts, strict=True):
-        empty = sum(not cell.strip() for cell in column)
-        if empty == len(column):
+        if not any(column):
             raise ParingError(f"the column {name} of {path} is empty; see data.text")
-        if empty:
+        if empty := column.count(""):
             rows.notes.append(f"The column {name} is empty in {empty:,} of the rows of {path.name}, which were kept.")
-    rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(rows.texts) + len(texts[0])))
-    rows.texts += zip(*(map(str.strip, column) for column in texts), strict=True)
+    rows.add(split, zip(*texts, strict=True))
     rows.labels += labels
     return True
 

@@ -53,14 +53,16 @@ class TextData(IndexedData):
         splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
         self.derived_splits = complete_splits(splits, strata, noun="rows", **shares)
         hashes = torch.tensor([sample_hash(ascii(text).encode()) for text in rows.texts])
-        self._set_splits(splits, torch.full_like(zeros, -1) if targets is None else strata, hashes.numpy())
+        self._set_splits(splits, zeros - 1 if targets is None else strata, hashes.numpy())
         self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
         description = self.classes, self.preprocessing["tokenizer"], encoder.max_length
         self.fingerprint = fingerprint_of(description, [hashes, self.targets, *self.splits.values()])
         sample = self.splits["test"][:_CHECKED_FOR_CUTS]
         if cut := int((self._lengths(sample) > encoder.max_length).sum()):
-            share = f"{cut / len(sample):.1%} of the test texts"
-            self.notes.append(f"{share} are cut short at {encoder.max_length} tokens; see data.max_length.")
+            self.notes.append(
+                f"{cut / len(sample):.1%} of the test texts are cut short at {encoder.max_length} tokens; "
+                "see data.max_length."
+            )
 
     def _texts_at(self, indices: Tensor) -> list[Text]:
         return [self.texts[index] for index in indices.tolist()]

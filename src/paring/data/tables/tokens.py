@@ -4,12 +4,13 @@ import copy
 import hashlib
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from paring.errors import ParingError
 from paring.graph.trees import NamedTensors
@@ -27,8 +28,13 @@ def _processors_template(name: str, revision: str | None) -> str | None:
     """
     from transformers.utils import cached_file
 
-    options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    path = cached_file(name, "chat_template.json", revision=revision, **options)
+    path = cached_file(
+        name,
+        "chat_template.json",
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
     return None if path is None else read_mapping(Path(path)).get("chat_template")
 
 
@@ -120,20 +126,25 @@ class Encoder:
 
     def lengths(self, texts: Sequence[Text]) -> list[int]:
         """Return the number of tokens in each text, or `max_length + 1` for a text that is too long."""
-        return [len(ids) for ids in self._encoded(texts, self.max_length + 1)["input_ids"]]
+        return list(map(len, self._encoded(texts, self.max_length + 1)["input_ids"]))
+
+    def uncut(self, texts: Sequence[Text]) -> list[Text]:
+        """Return those of the texts that are not cut short."""
+        return [text for text, length in zip(texts, self.lengths(texts), strict=True) if length <= self.max_length]
 
     def __call__(self, texts: Sequence[Text], most: int | None = None) -> NamedTensors:
         """Return the inputs as [texts, length], with each text cut to `most` tokens if that is given."""
-        encoded = dict(self._encoded(texts, min(most or self.max_length, self.max_length)))
+        encoded = self._encoded(texts, min(most or self.max_length, self.max_length))
+        # A text without any token becomes one token of padding, which the model attends to.
         encoded["attention_mask"] = [[1] * max(len(ids), 1) for ids in encoded["input_ids"]]
-        width = max(map(len, encoded["attention_mask"]))
-        padding = {"input_ids": self.tokenizer.pad_token_id}
-
-        def padded(row: list[int], value: int) -> list[int]:
-            filling = [value] * (width - len(row))
-            return filling + row if self.tokenizer.padding_side == "left" else row + filling
-
-        return {name: torch.tensor([padded(row, padding.get(name, 0)) for row in encoded[name]]) for name in self.names}
+        inputs = {}
+        for name in self.names:
+            padding = self.tokenizer.pad_token_id if name == "input_ids" else 0
+            rows = [torch.tensor(row or [padding]) for row in encoded[name]]
+            inputs[name] = pad_sequence(
+                rows, batch_first=True, padding_value=padding, padding_side=self.tokenizer.padding_side
+            )
+        return inputs
 
     def describe(self) -> PlainData:
         """Return the settings as plain data, for an exported file's metadata."""
@@ -157,7 +168,7 @@ class Encoder:
         save_tokenizer(self.tokenizer, folder)
 
     @classmethod
-    def beside(cls, file: Path, description: Mapping[str, Any]) -> "Encoder":
+    def beside(cls, file: Path, description: PlainData) -> "Encoder":
         """Return the encoder that `save` left in the file's folder, and refuse one that differs from `description`."""
         if not (file.parent / "tokenizer_config.json").is_file():
             raise ParingError(f"{file} takes tokens, so it needs the run's tokenizer files beside it")
