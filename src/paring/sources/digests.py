@@ -1,15 +1,16 @@
 """Digests by which a run recognises a caller's model again. Any change to the model that matters must alter them."""
 
 import hashlib
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paring.calibration.scans.tables import weights_hash
 from paring.data.batches import Batch
 from paring.graph.calls import call, copy_of
-from paring.graph.trees import in_float32, map_tensors, tensor_list
+from paring.graph.trees import in_float32, map_floats, tensor_list
 from paring.scoring.scorer import Scorer, evaluate
 from paring.system.seeding import kept_generators, seed_everything
 
@@ -30,14 +31,10 @@ def marks_of(output: Any) -> list[float]:
     return marks
 
 
-def _rounded_results(model: nn.Module, task: Scorer | None, batch: Batch, dtype: torch.dtype) -> list[Any]:
+def _rounded_results(model: nn.Module, task: Scorer | None, batch: Batch, dtype: torch.dtype) -> list[str]:
     """Run a copy of the model in this dtype. Return its output's marks and the task's loss and scores, rounded."""
-
-    def converted(_: object, tensor: Tensor) -> Tensor:
-        return tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
-
     model = copy_of(model).to(dtype)
-    inputs, target = map_tensors(converted, batch)
+    inputs, target = map_floats(lambda tensor: tensor.to(dtype, copy=True), batch)
     output = call(model.eval(), inputs)
     marks = marks_of(output)
     if task is not None:
@@ -64,10 +61,8 @@ def results_digest(model: nn.Module, task: Scorer | None, batch: Batch) -> str:
     later explains the error.
     """
     for dtype in (torch.float64, torch.float32):
-        try:
-            with kept_generators():
-                seed_everything("results")
-                return short_digest(_rounded_results(model, task, batch, dtype))
-        except Exception:  # the user's code may fail in any way, as when it works only in float32
-            continue
+        # The user's code may fail in any way, as when it works only in float32.
+        with suppress(Exception), kept_generators():
+            seed_everything("results")
+            return short_digest(_rounded_results(model, task, batch, dtype))
     return ""

@@ -40,6 +40,8 @@ def encoder_for(config: Config, rows: Rows, *, whole_length: bool = False) -> En
         tokenizer = load_tokenizer(settings.tokenizer)
     else:
         raise ParingError("with model=custom, name a Hugging Face tokenizer or its folder: data.tokenizer=...")
-    default_length = positions if whole_length and positions else USUAL_LENGTH
-    length = settings.max_length or min(tokenizer.model_max_length, positions or default_length, default_length)
+    limit = positions or USUAL_LENGTH
+    if not whole_length:
+        limit = min(limit, USUAL_LENGTH)
+    length = settings.max_length or min(tokenizer.model_max_length, limit)
     return Encoder(tokenizer, length, rows.columns, settings.label)

@@ -97,8 +97,8 @@ def list_any_folder(config: Config) -> Listing | None:
     try:
         return list_folder(
             Path(config.data.root),
-            classes=config.data.classes,
-            cache=Path(config.cache_dir),
+            config.data.classes,
+            Path(config.cache_dir),
             # Images without labels need some classes to be listed, so add two names that no folder can have.
             known=lambda folders: [*folders, "/", "//"],
         )
@@ -111,7 +111,7 @@ def form_of_folder(config: Config) -> LabelForm:
     if _has_masks(config):
         return "mask"
     listing = list_any_folder(config)
-    return "none" if listing is not None and max(listing.labels, default=0) < 0 else "class"
+    return "none" if listing and max(listing.labels, default=0) < 0 else "class"
 
 
 def _read_class_folders(
@@ -152,7 +152,7 @@ def load_images(config: Config, progress: Progress, started: InputRecord | None,
             settings.kind,
             Path(settings.root or "."),
             steps,
-            download=bool(settings.download),
+            download=settings.download,
             memory_mb=settings.memory_mb,
         )
     elif labels in ("mask", "values") or (labels not in ("class", "none") and _has_masks(config)):

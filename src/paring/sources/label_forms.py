@@ -19,21 +19,22 @@ _BY_AXES: dict[int, LabelForm] = {2: "class", 3: "token classes", 4: "mask"}
 
 def _form_with_the_scores_shape(model: nn.Module, inputs: Inputs, labels: Tensor, scores: Tensor) -> LabelForm:
     """Return the form of labels that have the scores' shape: one-hot classes, values, or flags."""
+    distinct = labels.unique().tolist()
     if are_distributions(labels):
         # Rows that add up to 1 are one-hot or smoothed classes, unless they hold many different shares and the model
         # outputs such shares too. Then they are values to predict.
-        are_shares = not are_whole(labels) and len(labels.unique()) > 2
+        are_shares = not are_whole(labels) and len(distinct) > 2
         if not (are_shares and are_probabilities(scores.movedim(1, -1))):
             return _BY_AXES[labels.dim()]
-    if not ((labels == 0) | (labels == 1) | (labels == IGNORED)).all():
-        if scores[0].numel() == 1 and not labels.is_floating_point() and len(labels.unique()) == 2:
+    if not {0, 1, IGNORED}.issuperset(distinct):
+        if scores[0].numel() == 1 and not labels.is_floating_point() and len(distinct) == 2:
             raise ParingError(
-                f"the labels are {name_some(labels.unique().tolist())}, for a model with one output. Make them 0 and 1 "
+                f"the labels are {name_some(distinct)}, for a model with one output. Make them 0 and 1 "
                 "if they are two classes, or add task=regression to the recipe if they are values"
             )
         return "values"
     form: LabelForm = "flags" if scores.dim() == 2 and scores.shape[1] > 1 else "flag"
-    may_be_values = bool(((scores > -1) & (scores < 2)).all())
+    may_be_values = scores.min() > -1 and scores.max() < 2
     if may_be_values and not gives_probabilities(model, inputs):
         raise ParingError(
             "the labels are all 0 or 1, and the outputs lie near them, which has two readings. Add "

@@ -1,15 +1,15 @@
 """Objects of sentence-transformers as plain modules, which are checked against that library's own answers."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paring.data.tables.tokens import Encoder
+from paring.data.tables.tokens import Encoder, Text
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
+from paring.graph.trees import NamedTensors
 from paring.scoring.logits import logits_of
 
 _CHECKED = 8  # texts, besides the longest
@@ -30,7 +30,7 @@ class _FromObject(nn.Module):
     The first `prompt_length` tokens of each text are the prompt, which the model's pooling may leave out.
     """
 
-    def __init__(self, model: nn.Module, prompt_length: int | None) -> None:
+    def __init__(self, model: nn.Module, prompt_length: int) -> None:
         super().__init__()
         self.model = model
         self._prompt = {"prompt_length": prompt_length} if prompt_length else {}
@@ -38,7 +38,7 @@ class _FromObject(nn.Module):
             if hasattr(module, "_exclude_prompt_from_mask"):
                 vars(module)["_exclude_prompt_from_mask"] = _without_prompt
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> NamedTensors:
         features = self.model({"input_ids": input_ids, "attention_mask": attention_mask, **self._prompt})
         width = getattr(self.model, "truncate_dim", None)
         embedding = features["sentence_embedding"]
@@ -79,15 +79,13 @@ class LibraryModel:
     def is_cross_encoder(self) -> bool:
         return isinstance(self.module, _FromCrossEncoder)
 
-    def require_same_answers(self, encoder: Encoder, texts: Sequence[Any]) -> None:
+    def require_same_answers(self, encoder: Encoder, rows: list[Text]) -> None:
         """Refuse a model whose `encode` or `predict` does something that the module and the encoder leave out."""
-        rows = [(text,) if isinstance(text, str) else tuple(text) for text in texts]
         if self.is_cross_encoder != (len(rows[0]) == 2):
             raise ParingError("a CrossEncoder takes a list of pairs of texts, and a SentenceTransformer one of texts")
         rows = [*rows[:_CHECKED], max(rows, key=lambda row: sum(map(len, row)))]
         if encoder.max_length < self.max_length:  # Paring cuts texts shorter than the library, so compare uncut ones
-            lengths = encoder.lengths(rows)
-            rows = [row for row, length in zip(rows, lengths, strict=True) if length <= encoder.max_length]
+            rows = encoder.uncut(rows)
         if not rows:
             return
         method, library_inputs = ("predict", rows) if self.is_cross_encoder else ("encode", [text for (text,) in rows])

@@ -20,6 +20,9 @@ from paring.scoring.scorer import Scorer
 from paring.sources.label_forms import form_for
 from paring.sources.library_models import from_object
 
+Extractor = Callable[[Any], Any]
+"""A caller's function that takes something out of a batch, or out of the model's output."""
+
 
 def are_texts(data: Any) -> bool:
     return isinstance(data, list | tuple) and len(data) > 0 and all(isinstance(text, str) for text in data)
@@ -55,11 +58,11 @@ class Objects:
     data: Any
     val: Any = None
     test: Any = None
-    inputs: Callable[[Any], Any] | None = None
-    labels: Callable[[Any], Any] | None = None
+    inputs: Extractor | None = None
+    labels: Extractor | None = None
     scorer: Scorer | None = None
     tokenizer: Any = None
-    decode: Callable[[Any], Any] | None = None
+    decode: Extractor | None = None
     whole_batches: bool = False
     """Whether a long list of batches is divided into splits without taking any batch apart."""
 

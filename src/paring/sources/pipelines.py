@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paring.data.batches import Data
 from paring.data.tables.texts import TextData
@@ -12,7 +11,8 @@ from paring.errors import ParingError
 from paring.graph.calls import call, device_of, evaluating
 from paring.scoring.logits import logits_of
 
-_PIPELINES = {"ForSequenceClassification": "text-classification", "ForTokenClassification": "token-classification"}
+_PIPELINES = {"SequenceClassification": "text-classification", "TokenClassification": "token-classification"}
+"""The pipeline for each kind of model. The kind follows `For` in the name of the model's class."""
 _COMPARED = 8  # texts
 _TOLERANCE = 1e-3  # as a share of the largest score
 
@@ -20,25 +20,23 @@ _TOLERANCE = 1e-3  # as a share of the largest score
 def whole_texts(data: TextData) -> list[Text]:
     """Return a few validation texts that are not empty, and are not cut short."""
     texts = [data.texts[index] for index in data.splits["val"][: 4 * _COMPARED].tolist()]
-    pairs = zip(texts, data.encoder.lengths(texts), strict=True)
-    return [text for text, length in pairs if all(text) and length <= data.encoder.max_length][:_COMPARED]
+    return list(filter(all, data.encoder.uncut(texts)))[:_COMPARED]
 
 
-def _pipeline_logits(pipeline: Any, text: Text) -> torch.Tensor:
+def _pipeline_logits(pipeline: Any, text: Text) -> Tensor:
     """Return the logits that the pipeline computes for one text or pair, before it turns them into labels."""
     if pipeline.task == "token-classification":
         prepared = next(pipeline.preprocess(text[0], is_split_into_words=False))
     else:
         prepared = pipeline.preprocess(text[0] if len(text) == 1 else {"text": text[0], "text_pair": text[1]})
-    logits: torch.Tensor = pipeline.forward(prepared)["logits"][0]
+    logits: Tensor = pipeline.forward(prepared)["logits"][0]
     return logits
 
 
 def require_same_as_pipeline(model: nn.Module, data: Data) -> None:
     """Refuse a classifier or a tagger of transformers whose pipeline gives other scores for the data's texts."""
-    task_name = next(
-        (task_name for ending, task_name in _PIPELINES.items() if type(model).__name__.endswith(ending)), None
-    )
+    name = type(model).__name__
+    task_name = _PIPELINES.get(name.split("For")[-1])
     if task_name is None or not isinstance(data, TextData) or not type(model).__module__.startswith("transformers."):
         return
     texts = whole_texts(data)
@@ -57,6 +55,6 @@ def require_same_as_pipeline(model: nn.Module, data: Data) -> None:
                 ours = ours[mask.bool()]
             if ours.shape != theirs.shape or (ours - theirs).abs().max() > tolerance:
                 raise ParingError(
-                    f"{type(model).__name__} gives other scores for a padded batch than its {task_name} pipeline does "
+                    f"{name} gives other scores for a padded batch than its {task_name} pipeline does "
                     "for each text alone, so its file would differ from it. Pass batches of one text to paring.compress"
                 )

@@ -39,7 +39,7 @@ def _classes(config: Config, rows: Rows) -> list[str]:
         if len(listed) != len(model_classes):
             require_no_heading(listed, set(rows.labels), str(config.data.label))
         return list(listed)
-    keys = [label_key(name) for name in found]
+    keys = list(map(label_key, found))
     if set(keys) <= set(map(label_key, model_classes)) or keys == list(map(str, range(len(model_classes)))):
         return model_classes
     require_plain_classes(set(rows.labels))

@@ -6,6 +6,7 @@ from paring.config.schema import DataConfig
 from paring.data.batches import Data
 from paring.data.given import Loaders
 from paring.data.loaders import LoaderData
+from paring.data.splits import shares_in
 from paring.data.tables.text_rows import Rows
 from paring.data.tables.texts import TextData
 from paring.data.tables.tokens import Encoder, load_tokenizer
@@ -37,8 +38,8 @@ def take_batches(objects: Objects, settings: DataConfig, progress: Progress, lab
     if labels in ("class", "mask", "flags", "token classes"):
         logits = logits_of(first.output)
         count = loaders.num_classes = logits.shape[usual_class_axis(logits)]
-        name_lists = (names for names in (loaders.classes, objects.output_names) if names is not None)
-        loaders.classes = next((list(names) for names in name_lists if len(names) == count), None)
+        if loaders.classes is None or len(loaders.classes) != count:
+            loaders.classes = objects.output_names if len(objects.output_names) == count else None
     data = loader_data(loaders, progress, labels, first.reading)
     # Name the exported file's inputs after the parameters of `forward`, if each parameter takes one tensor. A lone `x`
     # and a dict of inputs keep the usual names.
@@ -96,14 +97,12 @@ def take_texts(objects: Objects, settings: DataConfig, kind: type[TextData] = Te
     library = objects.library
     rows = Rows(columns=["text", "text_pair"] if paired else ["text"])
     for split, texts in objects.splits.items():
-        rows.splits[split] = list(range(len(rows.texts), len(rows.texts) + len(texts)))
-        rows.texts += [tuple(text) if paired else (text,) for text in texts]
-    prompt = "" if library is None else library.prompt
+        rows.add(split, (tuple(text) if paired else (text,) for text in texts))
+    prompt = library.prompt if library else ""
     encoder = Encoder(tokenizer_of(objects, pads=True), text_length(objects, settings), rows.columns, None, prompt)
-    shares = settings.picked("batch_size", "val_share", "test_share")
-    data = kind(rows, None, classes_of_texts(objects), encoder, seed=settings.split_seed, **shares)
+    data = kind(rows, None, classes_of_texts(objects), encoder, batch_size=settings.batch_size, **shares_in(settings))
     data.labels = "none"
     objects.model.float()
-    if library is not None:
-        library.require_same_answers(encoder, objects.data)
+    if library:
+        library.require_same_answers(encoder, rows.texts[: len(objects.data)])  # the training texts come first
     return data
