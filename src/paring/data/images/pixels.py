@@ -77,4 +77,4 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
             spans.append((start * (side / scaled), min((start + full) * (side / scaled), side)))
         (x_start, x_end), (y_start, y_end) = spans
         image = image.resize(size, method, (x_start, y_start, x_end, y_end))
-    return np.atleast_3d(np.asarray(image))
+    return np.asarray(image).reshape(size[1], size[0], -1)
