@@ -1,6 +1,6 @@
 """Dividing a cut among the groups, so that it does the least damage for the MACs or the time that it saves."""
 
-import heapq
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,7 +16,6 @@ class _Step(NamedTuple):
     """A deeper cut of one group. Steps compare by their first field, so the smallest is the best."""
 
     damage_per_saving: float
-    group_index: int
     new_count: int
 
 
@@ -38,12 +37,9 @@ def allocate(
     what it saves. And if the last step overshoots the target, channels are given back where that undoes most damage.
     """
     counts = dict.fromkeys(options, 0)
-    roots = list(options)
-    steps: list[_Step] = []  # a heap, with at most one step for each group
 
-    def best_step(index: int) -> _Step | None:
-        """Return the group's step with the least damage for what it saves, if any saves something."""
-        root = roots[index]
+    def best_step(root: str) -> _Step:
+        """Return the group's step with the least damage for what it saves. That is infinite if none saves anything."""
         now = left(counts)
         further = [count for count in options[root] if count > counts[root]]
         candidates = []
@@ -51,25 +47,23 @@ def allocate(
             saved = now - left({**counts, root: count})
             if saved > 0:
                 added_damage = damage(root, count) - damage(root, counts[root]) + 1e-15
-                candidates.append(_Step(added_damage / saved, index, count))
-        return min(candidates, default=None)
+                candidates.append(_Step(added_damage / saved, count))
+        return min(candidates, default=_Step(math.inf, counts[root]))
 
-    def queue_step(index: int) -> None:
-        if step := best_step(index):
-            heapq.heappush(steps, step)
+    steps = {root: best_step(root) for root in options}
 
-    for index in range(len(roots)):
-        queue_step(index)
+    def best_group() -> str:
+        return min(steps, key=lambda root: steps[root].damage_per_saving)
+
     while left(counts) > target:
-        if not steps:
+        root = best_group()
+        if steps[root].damage_per_saving == math.inf:
             return None
-        queued = heapq.heappop(steps)
-        index = queued.group_index
-        step = best_step(index) if thorough else queued
-        if step is not None:
-            if not steps or step <= steps[0]:  # take it only if it is still the best
-                counts[roots[index]] = step.new_count
-            queue_step(index)
+        if thorough:
+            steps[root] = best_step(root)
+        if root == best_group():  # take the step only if it is still the best
+            counts[root] = steps[root].new_count
+            steps[root] = best_step(root)
 
     # Give channels back, one step at a time, for as long as the target is still met.
     while thorough:
