@@ -17,6 +17,7 @@ import paring
 from paring.algorithms.elimination import Elimination
 from paring.layers.recipe import recipe_of
 from paring.methods.channels.allocation import allocate
+from paring.methods.channels.latency import TimedCut
 from paring.methods.channels.planner import ChannelPlanner
 from paring.targets.onnx.kernel_times import OnnxClock
 
@@ -159,7 +160,10 @@ def test_a_run_times_its_final_number_format_and_reports_the_share(tmp_path, tin
 
 def test_a_fit_resumes_with_its_checkpoints_cut_although_the_timings_have_changed(tmp_path, monkeypatch):
     def cut_to(count):
-        monkeypatch.setattr(ChannelPlanner, "for_latency", lambda self, *_: (dict.fromkeys(self.order, count), 0.5))
+        monkeypatch.setattr(
+            "paring.methods.channels.callback.cut_for_latency",
+            lambda planner, *_: TimedCut(0.5, 0.5, dict.fromkeys(planner.order, count)),
+        )
         return [
             paring.ChannelPruning(latency=0.5, round_to=4),
             paring.ASP(),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
+from torch import distributed
 
 from paring.algorithms import budgets
 from paring.calibration.scans.probes import multiples_below_one, probes_for
@@ -18,21 +18,21 @@ from paring.graph.spool import Spool
 from paring.layers.recipe import recipe_of
 from paring.methods.channels import ChannelOptions
 from paring.methods.channels.allocation import Allocation, Counts, Left
-from paring.methods.channels.latency import Deployment
+from paring.methods.channels.latency import Deployment, TimedCut, cut_for_latency
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.channels.scores import summed_loss
 from paring.records.summaries import Figures
 
 
-def _on_one_rank(work: Callable[[], tuple[Counts, float]]) -> tuple[Counts, float]:
+def _on_one_rank(work: Callable[[], TimedCut]) -> TimedCut:
     """Do the work on rank 0, and send its result to the others.
 
     If each rank did its own timing, they would disagree, and would slow each other down.
     """
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not (distributed.is_available() and distributed.is_initialized()):
         return work()
-    results: list[Any] = [work() if torch.distributed.get_rank() == 0 else None]
-    torch.distributed.broadcast_object_list(results)
+    results: list[Any] = [work() if distributed.get_rank() == 0 else None]
+    distributed.broadcast_object_list(results)
     return results[0]  # type: ignore[no-any-return]
 
 
@@ -86,8 +86,8 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         deployment = Deployment(
             options.runtime, options.latency_batch, options.latency_threads, context.number_format, context.scratch
         )
-        counts, measured = _on_one_rank(partial(planner.for_latency, options.latency, deployment, allocation))
-        return counts, {"latency": measured}
+        cut = _on_one_rank(partial(cut_for_latency, planner, options.latency, deployment, allocation))
+        return cut.counts, {"latency": cut.measured}
 
     def explains_model(self) -> bool:
         self._warn_unchecked()
@@ -110,7 +110,8 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
             inputs=context.inputs if options.score == "obs" else (),
             loss=options.loss or partial(summed_loss, context.task),
             progress=context.progress,
-            **self.keywords("score", "round_to", "max_ratio", "exclude", "group"),
+            method=options.group,
+            **self.keywords("score", "round_to", "max_ratio", "exclude"),
         )
         counts, figures = self._planned(planner)
         ratios = {group.root: counts[group.root] / group.width for group in planner.groups}

@@ -7,7 +7,6 @@ beside the uncut one.
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,7 +20,7 @@ from paring.errors import ParingError, ParingWarning, warn
 from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.channels.edits import is_depthwise, remove_channels
-from paring.methods.channels.allocation import Allocation, Counts
+from paring.methods.channels.allocation import Allocation, Counts, allocate
 from paring.methods.channels.ranking import RankedGroups
 from paring.plugins.registry import TARGETS
 from paring.system.progress import counted
@@ -29,7 +28,7 @@ from paring.system.seeding import kept_generators
 from paring.targets.backend import backend_of
 from paring.targets.kernels import Kernel, kernels_of
 
-WIDTHS = 16  # the most widths that are timed for one side of a layer, which is its inputs or its outputs
+_WIDTHS = 16  # the most widths that are timed for one side of a layer, which is its inputs or its outputs
 _MOST_EXPORTS = 6  # the most cut models that are exported and timed for one target
 _TIMING_SECONDS = 2.0  # how long a cut file is timed beside the uncut one
 _CLOSE_ENOUGH = 0.015  # the search ends when the measured share of the time is this close to the target
@@ -63,15 +62,19 @@ class Stopwatch:
         self.deployment = deployment
         self.clock = clock
         self.example = of_size(planner.model, planner.example, deployment.batch)
-        self.kernels = kernels_of(self._cut_copy({}), self.example)
-        # For each group, these are the counts of channels that may be removed.
-        self.options = {group.root: planner.counts(group, WIDTHS) for group in planner.groups}
-        reached = self._reachable_counts()
+        self.choices = planner.choices(_WIDTHS)
+        self.uncut = dict.fromkeys(self.choices, 0)
+        self.kernels = kernels_of(self._cut_copy(self.uncut), self.example)
+        # A layer is timed at the widths that it has as all groups are cut deeper step by step.
+        ever_deeper = []
+        for step in range(_WIDTHS):
+            counts = {root: choices[min(step, len(choices) - 1)] for root, choices in self.choices.items()}
+            ever_deeper.append(planner.channels_gone(counts))
         self.calls: list[tuple[str, float, _Curves]] = []
         """For each call of each layer: the layer's name, its time in ms, and how that time falls as channels go."""
         for name, kernels in counted(self.kernels.items(), "Timing layers", planner.progress):
             sides = ("out",) if is_depthwise(planner.model.get_submodule(name)) else ("in", "out")
-            gone = {side: sorted(reached[name, side] | {0}) for side in sides}
+            gone = {side: sorted({cut[name, side] for cut in ever_deeper}) for side in sides}
             self.calls += [(name, *self._timed(kernel, gone)) for kernel in kernels]
         layers_ms = sum(ms for _, ms, _ in self.calls)
         layers_macs = sum(planner.macs.values())
@@ -79,19 +82,10 @@ class Stopwatch:
         self.ms_for_a_mac = layers_ms / max(layers_macs, 1)
         self.total = layers_ms + self.ms_for_a_mac * (planner.total_macs - layers_macs)
 
-    def _reachable_counts(self) -> dict[tuple[str, str], set[int]]:
-        """Return, by (layer, side), the counts of channels that it loses as all groups are cut deeper step by step."""
-        reached = defaultdict(set)
-        for step in range(max(map(len, self.options.values()))):
-            counts = {root: options[min(step, len(options) - 1)] for root, options in self.options.items()}
-            for side, gone in self.planner.channels_gone(counts).items():
-                reached[side].add(gone)
-        return reached
-
     def _cut_copy(self, counts: Counts) -> nn.Module:
         """Return a copy of the model with this cut, in the number format that it will be shipped in."""
         model = copy_of(self.planner.model).eval()
-        remove_channels(model, self.planner.cuts(counts) if counts else {})
+        remove_channels(model, self.planner.cuts(counts))
         if self.deployment.number_format is not None:
             self.deployment.number_format(model)
         return model
@@ -118,13 +112,13 @@ class Stopwatch:
         gone = self.planner.channels_gone(counts)
         saved = self.ms_for_a_mac * self.planner.other_macs_gone(counts)
         for name, ms, curves in self.calls:
-            shares = (np.interp(gone[name, side], *curves[side]) for side in curves if gone.get((name, side)))
+            shares = (np.interp(gone[name, side], *curves[side]) for side in curves if gone[name, side])
             saved += ms * (1 - math.prod(shares))
         return float(1 - saved / self.total)
 
     @cached_property
     def uncut_file(self) -> bytes:
-        return self.clock.file_of(self._cut_copy({}), self.example)
+        return self.clock.file_of(self._cut_copy(self.uncut), self.example)
 
     def measured(self, counts: Counts) -> float:
         """Return the time of the cut model's file, as a share of the uncut one's."""
@@ -137,7 +131,7 @@ class Stopwatch:
         return float(self.clock.timings.of([repr(self.planner.model), self.kernels, counts], measure))
 
 
-class _TimedCut(NamedTuple):
+class TimedCut(NamedTuple):
     """Holds a cut, and the share of the time that it leaves: as measured on its file, and as estimated by layers."""
 
     measured: float
@@ -145,30 +139,34 @@ class _TimedCut(NamedTuple):
     counts: Counts
 
 
-def _next_aim(tried: Sequence[_TimedCut], share: float) -> float:
+def _next_aim(tried: Sequence[TimedCut], share: float) -> float:
     """Return the estimated share to plan for next, so that the measured share should come out at `share`.
 
     It is read off the line through the two tried cuts that lie nearest to `share`, one on each side. If every cut so
     far is too slow, the line goes through the fastest cut and the uncut model, which is the first in `tried`.
     """
     ordered = sorted(tried, key=lambda cut: cut.measured)
-    too_slow = [cut for cut in ordered if cut.measured > share]
-    fast_enough = [cut for cut in ordered if cut.measured <= share]
-    low, high = (fast_enough[-1], too_slow[0]) if fast_enough else (too_slow[0], tried[0])
+    fast_enough = sum(cut.measured <= share for cut in tried)
+    low, high = ordered[fast_enough - 1 : fast_enough + 1] if fast_enough else (ordered[0], tried[0])
     span = high.estimated - low.estimated
     # The lower limits on the divisor keep a nearly flat line from sending the aim far away.
     return low.estimated + (share - low.measured) * span / max(high.measured - low.measured, 0.05 * span, 1e-9)
 
 
-def counts_for_latency(
-    planner: RankedGroups, share: float, deployment: Deployment, allocation: Allocation
-) -> tuple[Counts, float]:
-    """Return the cut whose file comes nearest to `share` of the uncut file's time, and the share it was timed at."""
-    with kept_generators(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", ParingWarning)  # the steps on the real model will give the same warnings
+def cut_for_latency(
+    planner: RankedGroups, share: float, deployment: Deployment, allocation: Allocation | None = None
+) -> TimedCut:
+    """Return the cut whose file comes nearest to `share` of the uncut file's time.
+
+    The default `allocation` cuts wherever the least score is lost for the time saved. Since times fall in steps, one of
+    its steps may go to any of a group's widths.
+    """
+    # The warnings are ignored, since the steps on the real model will give the same ones.
+    with kept_generators(), warnings.catch_warnings(action="ignore", category=ParingWarning):
         watch = Stopwatch(planner, deployment)
-        deepest = {root: options[-1] for root, options in watch.options.items()}
-        tried = [_TimedCut(1.0, 1.0, dict.fromkeys(deepest, 0))]  # the uncut model
+        allocation = allocation or partial(allocate, watch.choices, planner.damage, reach=_WIDTHS)
+        deepest = {root: choices[-1] for root, choices in watch.choices.items()}
+        tried = [TimedCut(1.0, 1.0, watch.uncut)]
         aim = share
         for _ in counted(range(_MOST_EXPORTS), "Timing cuts", planner.progress):
             # If the plan for `aim` has been timed already, move the aim towards the target until a new plan results.
@@ -177,12 +175,13 @@ def counts_for_latency(
             counts = next((new for new in plans if all(new != cut.counts for cut in tried)), None)
             if counts is None:
                 break
-            tried.append(_TimedCut(watch.measured(counts), watch.left(counts), counts))
+            tried.append(TimedCut(watch.measured(counts), watch.left(counts), counts))
             if abs(tried[-1].measured - share) <= _CLOSE_ENOUGH:
                 break
             aim = _next_aim(tried, share)
     # The uncut model is the result only if no cut was timed.
-    measured, _, counts = min(tried[1:] or tried, key=lambda cut: abs(cut.measured - share))
+    nearest = min(tried[1:] or tried, key=lambda cut: abs(cut.measured - share))
+    measured = nearest.measured
     if measured > share + _TOLERATED_MISS and any(cut.counts == deepest for cut in tried):
         raise ParingError(
             f"{planner.method}.latency={share} is out of reach: safe cuts leave at least {measured:.2f} of the time "
@@ -191,6 +190,6 @@ def counts_for_latency(
     if abs(measured - share) > _TOLERATED_MISS:
         warn(
             f"the nearest cut takes {measured:.2f} of the time, not {share}: the kernels' times move in steps",
-            stacklevel=3,
+            stacklevel=2,
         )
-    return counts, measured
+    return nearest

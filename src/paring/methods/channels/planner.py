@@ -1,7 +1,6 @@
 """Removing whole channels, so that the model really gets smaller and faster."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,29 +9,28 @@ from torch import nn
 from paring.calibration.second_order import refit_for_cuts
 from paring.errors import ParingError, name_some, warn
 from paring.formats.nm import check_sparsity
-from paring.graph.calls import call, evaluating
+from paring.graph.calls import probe
 from paring.graph.channels.edits import remove_channels
 from paring.graph.channels.groups import scrambled
 from paring.graph.channels.trials import is_exact
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
-from paring.layers.adoption import make_compressible, uncompiled
-from paring.layers.compressed import CompressedLayer, refittable_layers
+from paring.layers.adoption import uncompiled
+from paring.layers.compressed import CompressedLayer, layer_at, refittable_layers
 from paring.layers.coverage import warn_if_missed
 from paring.layers.folds import find_pairs
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
 from paring.methods.channels.allocation import Allocation, Counts
-from paring.methods.channels.latency import WIDTHS, Deployment, counts_for_latency
+from paring.methods.channels.latency import Deployment, cut_for_latency
 from paring.methods.channels.ranking import RankedGroups
 
 
 def _drop_broken_patterns(model: nn.Module) -> None:
     """Take the N:M patterns that a cut has broken out of the recipe, with a warning."""
-    layers = make_compressible(model)
     broken = []
     for name, entry in recipe_of(model).get("masks", {}).items():
-        if entry["pattern"] and not check_sparsity(layers[name].raw_weight, **entry["pattern"]):
+        if entry["pattern"] and not check_sparsity(layer_at(model, name).raw_weight, **entry["pattern"]):
             entry["pattern"] = None
             broken.append(name)
     if broken:
@@ -80,30 +78,23 @@ class ChannelPlanner(RankedGroups):
         left, what = (self.macs_left, "MACs") if goal == "macs" else (self.weights_left, goal)
         counts = (allocation or self.by_score)(left, share)
         if counts is None or left(counts) > share:
-            least = left({group.root: self.counts(group)[-1] for group in self.groups})
+            least = left(self.rounded(dict.fromkeys(self.order, 1)))
             raise ParingError(
                 f"{self.method}.{goal}={share} is out of reach: safe cuts leave at least {least:.3f} of the {what} "
                 f"with round_to={self.round_to} and max_ratio={self.max_ratio}"
             )
         return counts
 
-    def for_latency(
-        self, share: float, deployment: Deployment, allocation: Allocation | None = None
-    ) -> tuple[Counts, float]:
-        """Plan a cut that leaves `share` of the file's time. Return the cut and the share that was measured for it."""
-        return counts_for_latency(self, share, deployment, allocation or partial(self.by_score, most=WIDTHS))
-
     def warn_if_off_target(self, counts: Counts, macs: float | None, sparsity: float | None) -> None:
         """Warn if the plan is far from the goal, which `round_to` or groups that must stay whole can cause."""
-        layers = make_compressible(self.model)
-        warn_if_missed(self.model, self.method, layers.values())
+        warn_if_missed(self.model, self.method, self.layers.values())
         # Skipped layers count towards the total, unless the user excluded them or they give the model's output.
         uncut = {
             note["name"]
             for note in recipe_of(self.model).get("skipped", [])
             if note["method"] == self.method and not note["reason"].endswith(("excluded", "the model's output"))
         }
-        total = sum(len(layers[name].raw_weight) for name in uncut & layers.keys())
+        total = sum(len(self.layers[name].raw_weight) for name in uncut & self.layers.keys())
         gone = 0
         for group in self.groups:
             producers = len(group.producers)
@@ -131,9 +122,7 @@ class ChannelPlanner(RankedGroups):
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         if not is_exact(scrambled(self.model), cuts, self.example):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
-        rms_before = (
-            {name: _root_mean_square(layer) for name, layer in make_compressible(self.model).items()} if rescale else {}
-        )
+        rms_before = {name: _root_mean_square(layer) for name, layer in self.layers.items() if rescale}
         if refit_on:
             refit_for_cuts(self.model, refit_on, cuts, self.progress, directly=self.score == "obs")
         remove_channels(self.model, cuts)
@@ -141,8 +130,7 @@ class ChannelPlanner(RankedGroups):
         if rescale:
             _restore_magnitudes(self.model, self.example, rms_before)
         _drop_broken_patterns(self.model)
-        with evaluating(self.model):
-            call(self.model, self.example)  # fails now if the cut model cannot run
+        probe(self.model, self.example)  # fails now if the cut model cannot run
 
 
 def prune_channels(
@@ -173,7 +161,7 @@ def prune_channels(
     refit_on = stored_inputs(model, refit_on)
     planner = ChannelPlanner(model, example_input, **{"inputs": refit_on, **options})
     if latency is not None:
-        counts, _ = planner.for_latency(latency, deployment or Deployment())
+        counts = cut_for_latency(planner, latency, deployment or Deployment()).counts
     else:
         counts = planner.for_share(*given.popitem())
     planner.warn_if_off_target(counts, macs, sparsity)
