@@ -1,5 +1,6 @@
 """How much each channel of a group matters."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from paring.data.batches import Batch
 from paring.graph.calls import device_of, in_mode
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
-from paring.graph.inputs import Inputs
-from paring.graph.trees import NamedTensors, map_tensors
+from paring.graph.trees import NamedTensors, on_device
 from paring.graph.weights import channel_axis, groups_of, transposed_if_needed
 from paring.layers.recipe import note_fallback
 from paring.scoring.classes import ClassScorer
@@ -59,38 +60,36 @@ def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Ite
 
     That is the first-order change in a sample's loss if the channel were zero, squared and summed over the samples.
     """
-    gates: list[tuple[str, Tensor]] = []
+    gates: NamedTensors = {}
 
     def gate(name: str, module: nn.Module, args: Any) -> Tensor:
         """Multiply the layer's input by ones, one for each sample and channel. Their gradients are those changes."""
         x: Tensor = args[0]
         axis = channel_axis(module) % x.dim()
         shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
-        ones = x.new_ones(shape, requires_grad=True)
-        gates.append((name, ones))
-        return x * ones
+        gates[name] = x.new_ones(shape, requires_grad=True)
+        return x * gates[name]
 
-    scores: dict[str, Any] = {group.root: 0.0 for group in groups}
-    with ExitStack() as hooks:
+    scores: dict[str, Any] = defaultdict(float)
+    with ExitStack() as hooks, in_mode(model, training=False), torch.enable_grad(), opened_attention(model):
         for name in {name for group in groups for name in group.readers}:
             hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(gate, name)))
-        with in_mode(model, training=False), torch.enable_grad(), opened_attention(model):
-            for batch in batches:
-                batch_total = loss(model, batch)
-                grads = torch.autograd.grad(batch_total, [ones for _, ones in gates], materialize_grads=True)
-                change = {name: grad.flatten(1).float() for (name, _), grad in zip(gates, grads, strict=True)}
-                gates.clear()
-                for group in groups:
-                    parts = [member.totals(change[name]) for name, member in group.readers.items() if name in change]
-                    rows = min(map(len, parts))
-                    scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
+        for batch in batches:
+            gates.clear()
+            batch_total = loss(model, batch)  # this fills `gates`
+            grads = torch.autograd.grad(batch_total, list(gates.values()), materialize_grads=True)
+            change = {name: grad.flatten(1).float() for name, grad in zip(gates, grads, strict=True)}
+            for group in groups:
+                parts = [member.totals(change[name]) for name, member in group.readers.items() if name in change]
+                rows = min(map(len, parts))
+                scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
     return scores
 
 
-def summed_loss(task: Scorer, model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
+def summed_loss(task: Scorer, model: nn.Module, batch: Batch) -> Tensor:
     """Sum the loss over the samples, so that the gradient for each does not depend on the size of its batch."""
-    inputs, labels = batch[0], batch[1]
-    return batch_loss(task, model, inputs, map_tensors(lambda _, y: y.to(device_of(model)), labels)) * len(labels)
+    inputs, labels = batch[:2]
+    return batch_loss(task, model, inputs, on_device(labels, device_of(model))) * len(labels)
 
 
 CLASSIFICATION_LOSS = partial(summed_loss, ClassScorer())
