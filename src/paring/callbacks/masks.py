@@ -21,7 +21,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors
 from paring.graph.weights import transposed_if_needed
 from paring.layers.adoption import make_compressible
-from paring.layers.compressed import CompressedLayer
+from paring.layers.compressed import layer_at
 from paring.layers.coverage import warn_if_off_target
 from paring.layers.masks import Layers, open_masks, set_mask
 from paring.layers.pruners import layer_ratios, magnitude_masks, nm_pattern, prunable_layers, set_nm_mask
@@ -45,13 +45,24 @@ class ScheduledPruning(CompressionCallback[Window]):
         """Return whether the first update already reaches the target, so that the sparsity does not rise later."""
         raise NotImplementedError
 
-    def update(self, progress: float, step: int, *, last: bool) -> None:
-        """Move the masks. `progress` runs from 0 at the first update to 1 at the `last`."""
+    def update(self, progress: float, step: int) -> None:
+        """Move the masks. `progress` runs from 0 at the first update to exactly 1 at the last."""
         raise NotImplementedError
 
     def layers(self) -> Layers:
         """Return the layers to prune."""
         return prunable_layers(self.model, **self.keywords("exclude", "layer_types"))
+
+    def start(self, *, regrow: bool, at_once: bool) -> None:
+        """Give the layers masks, and set them now if no training follows.
+
+        They are also set now if the window starts with the training, and the method reaches its target `at_once`. So
+        they are in place before statistics and ranges are estimated.
+        """
+        make_compressible(self.model, self.context.example)
+        open_masks(self.model, self.layers(), regrow=regrow)
+        if not self.context.trains or (at_once and self.options.start_epoch == 0):
+            self.update(1.0, 0)
 
     def explains_model(self) -> bool:
         return self.context.trains and all(layer.mask is not None for layer in self.layers().values())
@@ -80,7 +91,7 @@ class ScheduledPruning(CompressionCallback[Window]):
             self.done = due
             count = len(self.updates)
             progress = (due - 1) / (count - 1) if count > 1 else 1.0
-            self.update(progress, self.updates[due - 1], last=due == count)
+            self.update(progress, self.updates[due - 1])
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.settled(trainer):
@@ -106,18 +117,15 @@ class RankedPruning(ScheduledPruning[ByRank]):
         return layers if ratios is None else {name: layers[name] for name in layer_ratios(self.model, layers, ratios)}
 
     def apply(self) -> None:
-        make_compressible(self.model, self.context.example)
-        open_masks(self.model, self.layers(), regrow=self.options.regrow)
-        if not self.context.trains or (self.options.start_epoch == 0 and self.options.initial_sparsity is None):
-            self.update(1.0, 0, last=True)
+        self.start(regrow=self.options.regrow, at_once=self.options.initial_sparsity is None)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
         if trainer.global_step >= self.updates[-1] or not self.movement:
             return
         for name, total in self.movement.items():
-            layer = self.model.get_submodule(name)
-            if isinstance(layer, CompressedLayer) and layer.parameter.grad is not None:
+            layer = layer_at(self.model, name)
+            if layer.parameter.grad is not None:
                 product = layer.parameter.grad * layer.parameter.detach()
                 total -= transposed_if_needed(layer, product).nan_to_num(0, 0, 0)  # changes `self.movement` in place
 
@@ -135,7 +143,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
     def load_state_dict(self, state_dict: SavedState) -> None:
         self.movement = state_dict["movement"]
 
-    def update(self, progress: float, step: int, *, last: bool) -> None:
+    def update(self, progress: float, step: int) -> None:
         layers, options = self.layers(), self.options
 
         def sparsity_now(end: float) -> float:
@@ -155,28 +163,23 @@ class RankedPruning(ScheduledPruning[ByRank]):
         masks = magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
         for name, mask in masks.items():
             set_mask(layers[name], mask)
-            if options.regrow and not last:
+            if options.regrow and progress < 1:
                 # The first call has zeroed the pruned weights. Opening the mask again lets them grow back.
                 set_mask(layers[name], torch.ones_like(mask))
-        if last:
+        if progress == 1:
             warn_if_off_target(layers, targets)
 
 
 class PatternedPruning(CompressionCallback[Groups]):
-    """Reorders the channels if `permute` asks for that, and then calls `prune`, which sets the N:M masks."""
+    """Reorders the channels if `permute` asks for that, after which a subclass's `apply` sets the N:M masks."""
 
     stage = Stage.PRUNE
     positional: ClassVar[tuple[str, ...]] = ("n", "m")
-
-    def prune(self) -> None:
-        """Set the masks, once, before training."""
-        raise NotImplementedError
 
     def apply(self) -> None:
         if self.options.permute:
             settings = self.keywords("n", "m", "exclude", "layer_types")
             permute_channels(self.model, self.context.example, progress=self.context.progress, **settings)
-        self.prune()
 
     def _layers(self) -> Layers:
         selection = self.keywords("exclude", "layer_types")

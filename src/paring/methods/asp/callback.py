@@ -18,7 +18,8 @@ class ASP(PatternedPruning[AspOptions]):
 
     declared = AspOptions
 
-    def prune(self) -> None:
+    def apply(self) -> None:
+        super().apply()
         if not self.options.refit or self.options.score != "magnitude":
             self.set_masks(self.open_masks(), self.options.score)
         if self.options.refit:

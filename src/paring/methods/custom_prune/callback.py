@@ -7,8 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from paring.callbacks.masks import ScheduledPruning
 from paring.errors import ParingError, warn
-from paring.layers.adoption import make_compressible
-from paring.layers.masks import open_masks, set_mask
+from paring.layers.masks import set_mask
 from paring.layers.scores import asked_of
 from paring.methods.custom_prune import CustomPruneOptions
 from paring.system.user_code import Rule
@@ -42,23 +41,16 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
         return not self.rule.takes("progress")
 
     def apply(self) -> None:
-        make_compressible(self.model, self.context.example)
-        open_masks(self.model, self.layers(), regrow=True)
-        # Masks that are set here are in place before statistics and ranges are estimated, as with other methods.
-        if not self.context.trains or (self.steady and self.options.start_epoch == 0):
-            self._set_masks(progress=1.0, step=0, last=True)
+        self.start(regrow=True, at_once=self.steady)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if self.steady:
+        if self.steady:  # the function is called only once
             self.updates = self.updates[:1]
+            if self.options.start_epoch == 0:
+                self.done = 1  # by `apply`
 
-    def update(self, progress: float, step: int, *, last: bool) -> None:
-        # A function without `progress` is called only once. With a `start_epoch` of 0, `apply` has done that.
-        if not self.steady or self.options.start_epoch != 0:
-            self._set_masks(progress, step, last=last)
-
-    def _set_masks(self, progress: float, step: int, *, last: bool) -> None:
+    def update(self, progress: float, step: int) -> None:
         """Call the user's function on each layer's weight, and set the masks that it returns."""
         layers = self.layers()
         masks = asked_of(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
@@ -66,5 +58,5 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
             if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
                 raise ParingError(f"{self.rule} must give True or False for each weight, but not so for {name}")
             set_mask(layers[name], mask.bool())
-        if (last or self.steady) and all(mask.all() for mask in masks.values()):
+        if progress == 1 and all(mask.all() for mask in masks.values()):
             warn(f"{self.rule} keeps every weight, so nothing was pruned")

@@ -16,11 +16,7 @@ class SecondOrderPruning(PatternedPruning[ObsOptions]):
         return super().explains_model() if sparsity is None else abs(masked_share(self.model) - sparsity) < 0.005
 
     def apply(self) -> None:
-        if self.options.sparsity is None:
+        if self.options.sparsity is None:  # the order of channels means nothing to an unstructured mask
             super().apply()
-        else:  # the order of channels means nothing to an unstructured mask
-            self.prune()
-
-    def prune(self) -> None:
         solver = self.keywords("sparsity", "scope", "damping", "iterations", "positions", "refit_dense")
         self.fit(self.context.inputs, **solver)

@@ -15,7 +15,8 @@ class SRSTE(PatternedPruning[SrsteOptions]):
 
     declared = SrsteOptions
 
-    def prune(self) -> None:
+    def apply(self) -> None:
+        super().apply()
         self.set_masks(self.open_masks(straight_through=True), self.options.score)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
