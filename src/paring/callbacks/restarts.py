@@ -1,6 +1,7 @@
 """What the methods share that train a sparse network from its start."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import TypeVar
 
 import torch
@@ -11,10 +12,10 @@ from paring.callbacks.options import Restarting
 from paring.callbacks.order import Stage
 from paring.errors import ParingError
 from paring.graph.trees import NamedTensors
-from paring.layers.compressed import CompressedLayer, masked_layers
-from paring.layers.masks import Layers, kept_by, set_mask
+from paring.layers.compressed import layer_at, masked_layers
+from paring.layers.grids import quantizers_of
+from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.pruners import magnitude_masks, prunable_layers
-from paring.layers.quantizers.tensors import Quantizer
 from paring.layers.scores import scores_of
 from paring.system.seeding import kept_generators, seed_everything
 
@@ -35,6 +36,13 @@ class RestartingPruning(CompressionCallback[Declared]):
             self.model, example_input=self.context.example, **self.keywords("exclude", "layer_types")
         )
 
+    def apply(self) -> None:
+        open_masks(self.model, self.layers(), regrow=True)
+
+    def sparsity_after(self, done: int, count: int) -> float:
+        """Return the sparsity after `done` of `count` prunings, each of which keeps the same share of what is left."""
+        return float(1 - (1 - self.options.sparsity) ** (done / count))
+
     def initial_weights(self) -> NamedTensors:
         """Return a copy of the weights from which the model was trained."""
         read = self.context.initial_weights
@@ -42,7 +50,7 @@ class RestartingPruning(CompressionCallback[Declared]):
             raise ParingError("`initial` is for the command line; in your own Trainer, load those weights before fit")
         with kept_generators():
             weights = self.model.state_dict() if read is None else read(self.model)
-        return {name: tensor.clone() for name, tensor in weights.items()}
+        return deepcopy(dict(weights))
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -51,7 +59,8 @@ class RestartingPruning(CompressionCallback[Declared]):
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name in weights and tensor not in slots:
                 tensor.copy_(weights[name])
-        self.set_masks({name: kept_by(layer) for name, layer in masked_layers(self.model).items()})
+        for layer in masked_layers(self.model).values():
+            set_mask(layer, kept_by(layer))
 
     def masks_at(self, sparsity: float, step: int) -> NamedTensors:
         """Return the masks that reach `sparsity`, by the scores of the present weights."""
@@ -60,9 +69,8 @@ class RestartingPruning(CompressionCallback[Declared]):
         return magnitude_masks(layers, sparsity, scope=self.options.scope, scores=scores)
 
     def set_masks(self, masks: NamedTensors) -> None:
-        layers = masked_layers(self.model)
         for name, mask in masks.items():
-            set_mask(layers[name], mask)
+            set_mask(layer_at(self.model, name), mask)
 
     def set_final_masks(self, masks: NamedTensors, weights: NamedTensors) -> None:
         """Set the final masks, and load the `weights` from which they are trained.
@@ -83,11 +91,10 @@ class RestartingPruning(CompressionCallback[Declared]):
 def _slot_tensors(model: nn.Module) -> set[Tensor]:
     """Return the masks and the quantizers' tensors. Their names alone would not tell them from the model's tensors."""
     slots: set[Tensor] = set()
-    for module in model.modules():
-        if isinstance(module, Quantizer):
-            slots.update(module.parameters(), module.buffers())
-        elif isinstance(module, CompressedLayer):
-            slots.update(tensor for name, tensor in module.named_buffers() if name in ("mask", "earlier_mask"))
+    for quantizer in quantizers_of(model):
+        slots.update(quantizer.parameters(), quantizer.buffers())
+    for layer in masked_layers(model).values():
+        slots.update(tensor for name, tensor in layer.named_buffers() if name in ("mask", "earlier_mask"))
     return slots
 
 

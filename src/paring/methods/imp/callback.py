@@ -1,7 +1,7 @@
 """Pruning and training in turns (Frankle and Carbin, 2019; Renda et al., 2020)."""
 
-import copy
 import math
+from copy import deepcopy
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -11,8 +11,11 @@ from paring.callbacks.lengths import steps_per_epoch, total_steps
 from paring.callbacks.restarts import RestartingPruning
 from paring.errors import ParingError
 from paring.layers.accounts import masked_share
-from paring.layers.masks import open_masks
 from paring.methods.imp import ImpOptions
+
+
+def _groups_of(trainer: Trainer) -> list[dict[str, Any]]:
+    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
 
 class IterativePruning(RestartingPruning[ImpOptions]):
@@ -38,9 +41,6 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         """Return 1 if the training must begin with a dense round, since no baseline has been trained, and else 0."""
         return int(self.context.initial_weights is None)
 
-    def apply(self) -> None:
-        open_masks(self.model, self.layers(), regrow=True)
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = total_steps(trainer)
         self.count = self.cycles(math.ceil(total / steps_per_epoch(trainer)))
@@ -50,29 +50,27 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         # These are the optimizer steps at which the pruned rounds begin.
         self.starts = range(self.dense_rounds * round_steps, total, round_steps)[: self.count]
         if "rates" not in self.state:  # a resumed run has them from its checkpoint
-            self.state["rates"] = [group["lr"] for group in self._groups(trainer)]
-            self.state["schedules"] = [copy.deepcopy(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
+            self.state["rates"] = [group["lr"] for group in _groups_of(trainer)]
+            self.state["schedules"] = [deepcopy(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
             self.state["weights"] = self.initial_weights() if self.options.rewind == "weights" else {}
 
-    def _groups(self, trainer: Trainer) -> list[dict[str, Any]]:
-        return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        step, options = trainer.global_step, self.options
+        step = trainer.global_step
         done = self.state.get("done", 0)
         if done < self.count and step >= self.starts[done]:
             self._next_round(trainer, done + 1)
-        if options.rewind == "none" and step >= self.starts[0]:
-            for group, rate in zip(self._groups(trainer), self.state["rates"], strict=True):
-                group["lr"] = options.fine_tuning_rate * group.get("initial_lr", rate)
+        if self.options.rewind == "none" and step >= self.starts[0]:
+            for group, rate in zip(_groups_of(trainer), self.state["rates"], strict=True):
+                group["lr"] = self.options.fine_tuning_rate * group.get("initial_lr", rate)
 
     def _next_round(self, trainer: Trainer, number: int) -> None:
         """Score the round that has ended, prune further, and rewind the optimizer and its schedule."""
-        options, step = self.options, trainer.global_step
-        if number > 1 and options.control == "none" and self.context.test is not None:
-            point = {"level": self._level(number - 1), "sparsity": masked_share(self.model), "steps": step}
+        step = trainer.global_step
+        if number > 1 and self.options.control == "none" and self.context.test is not None:
+            level = self.sparsity_after(number - 1, self.count)
+            point = {"level": level, "sparsity": masked_share(self.model), "steps": step}
             self.state["rounds"].append(point | self.context.test(self.model))
-        masks = self.masks_at(self._level(number), step)
+        masks = self.masks_at(self.sparsity_after(number, self.count), step)
         self.state["done"] = number
         if number == self.count:
             self.set_final_masks(masks, self.state["weights"])
@@ -82,13 +80,9 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         for optimizer in trainer.optimizers:
             optimizer.state.clear()
         for entry, initial_state in zip(trainer.lr_scheduler_configs, self.state["schedules"], strict=True):
-            entry.scheduler.load_state_dict(copy.deepcopy(initial_state))
-        for group, rate in zip(self._groups(trainer), self.state["rates"], strict=True):
+            entry.scheduler.load_state_dict(deepcopy(initial_state))
+        for group, rate in zip(_groups_of(trainer), self.state["rates"], strict=True):
             group["lr"] = rate
-
-    def _level(self, number: int) -> float:
-        """Return the sparsity to which round `number` prunes."""
-        return float(1 - (1 - self.options.sparsity) ** (number / self.count))
 
     def settled(self, trainer: Trainer) -> bool:
         return trainer.global_step > self.starts[-1]

@@ -10,7 +10,7 @@ from paring.callbacks.lengths import total_steps
 from paring.callbacks.restarts import RestartingPruning
 from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import CompressedLayer
-from paring.layers.masks import kept_by, open_masks, set_mask
+from paring.layers.masks import kept_by, set_mask
 from paring.methods.rigl import RiglOptions
 
 
@@ -48,7 +48,7 @@ class RigL(RestartingPruning[RiglOptions]):
         self.moving: list[CompressedLayer] = []
 
     def apply(self) -> None:
-        open_masks(self.model, self.layers(), regrow=True)
+        super().apply()
         self.set_final_masks(self.masks_at(self.options.sparsity, step=0), self.initial_weights())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
