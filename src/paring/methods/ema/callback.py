@@ -1,5 +1,6 @@
 """An exponential moving average of the weights, which evaluation and the export use."""
 
+from copy import deepcopy
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -28,15 +29,13 @@ class EMA(CompressionCallback[EmaOptions]):
         self.step = 0
 
     def _load(self, tensors: NamedTensors) -> None:
-        """Copy these values into the model."""
-        blend(tensors, averaged_tensors(self.model), decay=0)
-
-    def _snapshot(self) -> NamedTensors:
-        return {name: tensor.clone() for name, tensor in averaged_tensors(self.model).items()}
+        """Copy these values into the model, if there are any."""
+        if tensors:
+            blend(tensors, averaged_tensors(self.model), decay=0)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.tensors = averaged_tensors(self.model)
-        average = self.average or self._snapshot()
+        average = self.average or deepcopy(self.tensors)
         self.average = {name: average[name].to(tensor.device) for name, tensor in self.tensors.items()}
         self.step = trainer.global_step
 
@@ -48,27 +47,25 @@ class EMA(CompressionCallback[EmaOptions]):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.average:
-            self.live = self._snapshot()
+            self.live = deepcopy(averaged_tensors(self.model))
             self._load(self.average)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.live:
-            self._load(self.live)
-            self.live = {}
+        self._load(self.live)
+        self.live = {}
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
 
     def finish(self) -> None:
-        if self.average:
-            self._load(self.average)
-            self.average = {}
+        self._load(self.average)
+        self.average = {}
 
     def state_dict(self) -> SavedState:
         return {"average": self.average}
 
     def load_state_dict(self, state_dict: SavedState) -> None:
-        self.average = {name: tensor.clone() for name, tensor in state_dict["average"].items()}
+        self.average = deepcopy(state_dict["average"])
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
