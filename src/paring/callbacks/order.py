@@ -25,17 +25,16 @@ Methods = Sequence["AnyMethod"]
 class Stage(IntEnum):
     """Orders the one-off work, whatever the order in which the callbacks are listed."""
 
+    # The stages come in the order in which they stand here, and not in that of their numbers.
     TEACHER = 0
+    RESIZE = 7
+    DEPTH = 8
     SHRINK = 1
     PRUNE = 2
     REESTIMATE = 3
     FOLD = 4
     QUANTIZE = 5
     AVERAGE = 6
-    RESIZE = 7
-    """Despite its number, this stage comes before `SHRINK`."""
-    DEPTH = 8
-    """Despite its number, this stage comes between `RESIZE` and `SHRINK`."""
 
 
 @contextmanager
@@ -59,9 +58,8 @@ def shared_options(methods: Methods) -> Keywords:
     return options
 
 
-def _place_in_order(method: "AnyMethod") -> float:
-    """Return the key by which methods are sorted: the stage's number, except for `RESIZE` and `DEPTH`."""
-    return {Stage.RESIZE: Stage.SHRINK - 0.5, Stage.DEPTH: Stage.SHRINK - 0.25}.get(method.stage, method.stage)
+def _in_order(methods: Methods) -> Methods:
+    return sorted(methods, key=lambda method: list(Stage).index(method.stage))
 
 
 def begin(methods: Methods, model: nn.Module, context: Context) -> None:
@@ -73,7 +71,7 @@ def begin(methods: Methods, model: nn.Module, context: Context) -> None:
         if len(rivals) > 1:
             raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
         method.attach(model, context)
-    for method in sorted(methods, key=_place_in_order):
+    for method in _in_order(methods):
         if method.state_key not in applied:
             method.apply()
             applied.append(method.state_key)
@@ -85,7 +83,7 @@ def finish(methods: Methods) -> None:
 
     So the averaged weights are loaded first, then they are quantized, and then the statistics are re-estimated.
     """
-    for method in sorted(methods, key=_place_in_order, reverse=True):
+    for method in reversed(_in_order(methods)):
         method.finish()
 
 
