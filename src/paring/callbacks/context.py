@@ -11,11 +11,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from paring.callbacks.options import Keywords
+from paring.data.batches import Batch
 from paring.errors import ParingError, warn
 from paring.graph.calls import device_of, evaluating
 from paring.graph.inputs import Inputs, signature_of
+from paring.graph.loaders import label_key_in
 from paring.graph.spool import Spool
-from paring.graph.trees import LABEL_KEYS, Call, Targets, first_tensor, map_tensors
+from paring.graph.trees import Call, Targets, first_tensor, map_tensors
 from paring.layers.gradients import Evidence
 from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer, batch_loss
@@ -40,14 +42,19 @@ def labels_of(batch: Any) -> Any:
     """Return the batch's second item, or its entry under one of the usual keys for labels."""
     labels = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
     if isinstance(batch, Mapping):
-        labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
+        labels = batch.get(label_key_in(batch))
     if not isinstance(labels, Tensor | Targets):
         raise ParingError("this needs batches of (input, labels), or dicts with the key 'labels'")
     return labels
 
 
-def _ignore(*_: object) -> None:
-    pass
+def first_batches(batches: Iterable[Any], samples: int) -> Iterator[Any]:
+    """Yield batches until they hold so many `samples`."""
+    for batch in batches:
+        yield batch
+        samples -= len(first_tensor(batch))
+        if samples <= 0:
+            return
 
 
 @dataclass
@@ -56,14 +63,14 @@ class Context:
 
     train_batches: Callable[[], Iterable[Any]]
     """The calibration sample, augmented as in training."""
-    validation_batches: Callable[[int], Sequence[tuple[Tensor, Tensor]]]
+    validation_batches: Callable[[int], Sequence[Batch]]
     inputs_of: Callable[[Any], Inputs] = first_item
     trains: bool = True
     """Whether any training follows."""
     progress: Progress = field(default_factory=OccasionalLines)
     findings: PlainData = field(default_factory=dict)
     """Sensitivity tables and plans. A scan goes on from a table that it finds here."""
-    on_finding: Callable[[str], None] = _ignore
+    on_finding: Callable[[str], None] = lambda name: None
     task: Scorer = field(default_factory=ClassScorer)
     scratch: Path | None = None
     """Where large samples wait on disk; by default the system's temporary folder."""
@@ -111,7 +118,7 @@ class Context:
         """Return the data from which pruning scores are computed."""
         return Evidence(lambda: self.inputs, self._labelled, partial(batch_loss, self.task), seed=self.seed)
 
-    def _labelled(self) -> Iterator[tuple[Inputs, Any]]:
+    def _labelled(self) -> Iterator[Batch]:
         return ((self.inputs_of(batch), labels_of(batch)) for batch in self.batches)
 
     def report(self, name: str, finding: Any) -> None:
@@ -154,14 +161,9 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
 def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module, options: Keywords) -> Context:
     """Return the context for a user's own Trainer. `options` has the callbacks' shared keywords."""
 
-    def take(loader: Iterable[Any], samples: int) -> Iterator[Any]:
-        """Yield batches, through the module's transfer hooks, until `samples` samples have been yielded."""
-        for batch in loader:
-            batch = pl_module._on_before_batch_transfer(batch)
-            yield pl_module._apply_batch_transfer_handler(batch, device_of(model))
-            samples -= len(first_tensor(batch))
-            if samples <= 0:
-                return
+    def transferred(batch: Any) -> Any:
+        """Pass the batch through the module's transfer hooks."""
+        return pl_module._apply_batch_transfer_handler(pl_module._on_before_batch_transfer(batch), device_of(model))
 
     def loader_of(loop: Any, name: str) -> Any:
         # Lightning has no public way to reach the loaders as early as `setup`, where surgery must happen.
@@ -176,10 +178,11 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
 
     def train_batches() -> Iterable[Any]:
         loader = options["data"] if "data" in options else loader_of(trainer.fit_loop, "training")
-        return take(loader, options.get("samples", _DEFAULT_SAMPLES))
+        return first_batches(map(transferred, loader), options.get("samples", _DEFAULT_SAMPLES))
 
-    def validation_batches(samples: int) -> Sequence[tuple[Tensor, Tensor]]:
+    def validation_batches(samples: int) -> Sequence[Batch]:
         loader = loader_of(trainer.fit_loop.epoch_loop.val_loop, "validation")
-        return Spool((inputs_in("validation_step")(batch), labels_of(batch)) for batch in take(loader, samples))
+        batches = first_batches(map(transferred, loader), samples)
+        return Spool((inputs_in("validation_step")(batch), labels_of(batch)) for batch in batches)
 
     return Context(train_batches, validation_batches, inputs_in("training_step"), trains=trainer.max_epochs != 0)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -12,13 +13,13 @@ from torch import Tensor, nn
 from paring.algorithms.greedy import least_harmful
 from paring.calibration.second_order import refit_towards
 from paring.callbacks.base import CompressionCallback
+from paring.callbacks.context import first_batches
 from paring.callbacks.order import Stage
 from paring.errors import ParingError, name_some
 from paring.graph.calls import call, copy_of, evaluating, probe
 from paring.graph.channels.edits import Cuts, remove_channels, undone
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
-from paring.graph.trees import first_tensor
 from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.folds import reestimate_bn
 from paring.layers.macs import layer_macs
@@ -69,18 +70,6 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
     return {name: edit for name, edit in blocks.items() if not any(other.startswith(f"{name}.") for other in blocks)}
 
 
-def _first_batches(inputs: Sequence[Inputs]) -> list[Inputs]:
-    """Return the first batches, enough of them to hold `_JUDGED_SAMPLES` samples."""
-    batches = []
-    samples = 0
-    for batch in inputs:
-        batches.append(batch)
-        samples += len(first_tensor(batch))
-        if samples >= _JUDGED_SAMPLES:
-            break
-    return batches
-
-
 def _forget(model: nn.Module, blocks: Collection[str]) -> None:
     """Take the layers of the removed blocks out of the recipe."""
     recipe = recipe_of(model)
@@ -114,15 +103,19 @@ def prune_blocks(
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("call prune_blocks before fold_bn and quantize")
     inputs = stored_inputs(model, batches)
-    test_batches = _first_batches(inputs)
-    layers = list(make_compressible(model, test_batches[0]))
-    edits = residual_blocks(model, test_batches[0])
+    test_batches = list(first_batches(inputs, _JUDGED_SAMPLES))
+    example = inputs[0]
+    layers = make_compressible(model, example)
+    edits = residual_blocks(model, example)
+    excluded = []
     for glob in exclude:
-        if not any(fnmatchcase(name, glob) for name in edits):
+        matches = [name for name in edits if fnmatchcase(name, glob)]
+        if not matches:
             raise ParingError(f"shrink.exclude: {glob!r} matches no residual block. The blocks are: {name_some(edits)}")
+        excluded += matches
     expected = torch.cat([probe(model, batch) for batch in test_batches])
     energy = expected.nan_to_num(0, 0, 0).square().sum()
-    macs_by_layer, total_macs = layer_macs(model, test_batches[0])
+    macs_by_layer, total_macs = layer_macs(model, example)
 
     def cuts_for(names: Collection[str]) -> Cuts:
         return {name: {edits[name]: []} for name in names}
@@ -137,7 +130,7 @@ def prune_blocks(
     # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
     savings = {}
     for name in edits:
-        if any(fnmatchcase(name, glob) for glob in exclude):
+        if name in excluded:
             continue
         # Try the model without the block. If the parent uses more of the block than its output, the user's forward may
         # raise anything, and the block then stays.
@@ -157,8 +150,8 @@ def prune_blocks(
     _forget(model, chosen)
     if refit:
         # Only the layers after the first removed one get other inputs, so only they are refitted.
-        first_gap = min(index for index, name in enumerate(layers) if name not in make_compressible(model))
-        refit_towards(model, dense, layers[first_gap:], inputs, progress)
+        from_first_gap = dropwhile(lambda name: name in make_compressible(model), layers)
+        refit_towards(model, dense, list(from_first_gap), inputs, progress)
     else:
         reestimate_bn(model, inputs)
     return chosen
