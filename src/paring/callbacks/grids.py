@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
 from typing import TypeVar
 
 import numpy as np
@@ -37,6 +37,7 @@ from paring.layers.grids import (
     quantizers_of,
     remove_quantizers,
 )
+from paring.layers.placement import placement_of
 from paring.layers.recipe import Bits, note_skipped, recipe_of
 from paring.layers.selection import per_layer
 from paring.layers.sync import averaged_tensors, blend
@@ -45,8 +46,6 @@ from paring.system.seeding import kept_generators
 from paring.targets.backend import backend_of
 
 Grid = TypeVar("Grid", bound=Grids)
-_Sizes = dict[str, int]
-"""The number of weights in each layer."""
 _SAFE_BITS = 7  # with weights of this many bits, no x86 kernel saturates
 _SCANNED_BITS = (2, 3, 4, 5, 6, 8, 12)  # a size budget chooses from these and `weight_bits`, up to `weight_bits`
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
@@ -54,7 +53,7 @@ _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", 
                       "group_size", "symmetric", "smoothing", "format")  # fmt: skip
 
 
-def _as_share(budget: float, sizes: _Sizes) -> float:
+def _as_share(budget: float, sizes: budgets.Sizes) -> float:
     """Return a size budget as a share of the bytes that weights of these sizes take in float32."""
     return budget if budget <= 1 else budget / (4 * sum(sizes.values()))
 
@@ -71,7 +70,7 @@ class Quantization(CompressionCallback[Grid]):
     def _in_number_format(self, model: nn.Module) -> None:
         """Fold, quantize and roughly calibrate a copy of the model, so that it can be timed."""
         fold_bn(model, example_input=self.context.example)
-        self._quantize(model, Widening(), {})
+        self._quantize(model, {})
         calibrate(model, [self.context.example])
 
     def _pinned(self, model: nn.Module, key: str) -> set[str]:
@@ -106,14 +105,13 @@ class Quantization(CompressionCallback[Grid]):
                     bits[name]["weight_bits"] = 8
         return bits
 
-    def _quantize(self, model: nn.Module, widening: Widening, planned: Bits) -> None:
-        """Add the quantizers. The layers that `float_layers` or `widening` leave in float are noted in the recipe."""
+    def _quantize(self, model: nn.Module, planned: Bits, widened: Sequence[str] = ()) -> None:
+        """Add the quantizers. The first `float_layers` and the layers `widened` stay float, and are noted as such."""
         make_compressible(model, self.context.example)
         first = self._first_layers(model, self.options.float_layers)
-        widened = list(widening.in_float)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
         if TARGETS[self.options.runtime].zero_points:
-            keywords["overrides"] = self._layer_bits(model, first + widened, planned)
+            keywords["overrides"] = self._layer_bits(model, [*first, *widened], planned)
         else:  # such a runtime cannot run a float layer with integer weights, so the widened layers are excluded
             keywords["overrides"] = self._layer_bits(model, first, planned)
             keywords["exclude"] = [*self.options.exclude, *widened]
@@ -126,10 +124,7 @@ class Quantization(CompressionCallback[Grid]):
         if first:
             entry["float_layers"] = len(first)
         if widened:
-            entry["widened"] = widened
-        for group in entry["plan"].get("factor_groups", ()):
-            if group["quantizers"][0] in widening.without_factors:
-                group["declined"] = True
+            entry["widened"] = list(widened)
 
     def may_widen(self) -> bool:
         """Return whether the user has left it open which layers compute in float."""
@@ -146,29 +141,31 @@ class Quantization(CompressionCallback[Grid]):
         `fit` calibrates the model. It is called once at the start, and again each time that the quantizers are
         replaced. The divergence is measured on `held_out`, and should be at most `most`.
         """
-        model, options, context = self.model, self.options, self.context
+        model = self.model
         if not self.may_widen():
             fit()
             return 0.0 if held_out is None else held_out.distance()
 
         widened_earlier = recipe_of(model)["quant"].get("widened", [])
         tensors = averaged_tensors(model)
-        unrounded = {name: tensor.clone() for name, tensor in tensors.items()}
+        unrounded = deepcopy(tensors)
         fit()
 
         def requantize(widening: Widening) -> None:
-            widening = replace(widening, in_float=[*widened_earlier, *widening.in_float])
             remove_quantizers(model)
             blend(unrounded, tensors, decay=0)  # copies the unrounded weights back into the model
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ParingWarning)  # the first quantization has given them already
-                self._quantize(model, widening, {})
+            # The warnings are ignored, since the first quantization has given them already.
+            with warnings.catch_warnings(action="ignore", category=ParingWarning):
+                self._quantize(model, {}, [*widened_earlier, *widening.in_float])
+            for group in placement_of(model).get("factor_groups", ()):
+                if group["quantizers"][0] in widening.without_factors:
+                    group["declined"] = True
             fit()
 
         pinned = self._pinned(model, "activation_bits") | self._pinned(model, "weight_bits")
         free = self._layers_to_quantize(model).keys() - pinned
-        clock = backend_of(TARGETS[options.runtime]).clock(options.latency_threads, context.scratch)
-        batch = of_size(model, context.example, options.latency_batch)
+        clock = backend_of(TARGETS[self.options.runtime]).clock(self.options.latency_threads, self.context.scratch)
+        batch = of_size(model, self.context.example, self.options.latency_batch)
         with kept_generators():
             return Precision(model, batch, free, requantize, clock, held_out, most).settle()
 
@@ -181,7 +178,7 @@ class Quantization(CompressionCallback[Grid]):
         calibrate(trial, [self.context.example])
         return trial
 
-    def _bits_within(self, curves: Mapping[str, budgets.Curve], sizes: _Sizes, budget: float) -> Bits:
+    def _bits_within(self, curves: budgets.Curves, sizes: budgets.Sizes, budget: float) -> Bits:
         """Return each layer's weight bits, so that `budget` is met.
 
         A budget up to 1 is a share of the float size, and a larger one is a number of bytes. It limits the whole file
@@ -292,17 +289,16 @@ class Quantization(CompressionCallback[Grid]):
             return
         budget = self.options.size_budget
         planned = {} if budget is None else self._budgeted_bits(budget)
-        self._quantize(self.model, Widening(), planned)
+        self._quantize(self.model, planned)
 
     def calibrate(self) -> None:
         """Set every range from the calibration inputs."""
-        options, context = self.options, self.context
         calibrate(
             self.model,
-            context.inputs,
-            method=options.calibration,
-            percentile=options.percentile,
-            averaged=context.trains,
+            self.context.inputs,
+            method=self.options.calibration,
+            percentile=self.options.percentile,
+            averaged=self.context.trains,
         )
 
     def apply(self) -> None:
@@ -321,9 +317,8 @@ class LateQuantization(Quantization[Grid]):
         self.add_quantizers()
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        quantizers = quantizers_of(self.model)
         # Refuse to evaluate a checkpoint that was saved before `finish` calibrated the quantizers.
-        if trainer.state.fn != "fit" and not all(quantizer.calibrated for quantizer in quantizers):
+        if trainer.state.fn != "fit" and not all(quantizer.calibrated for quantizer in quantizers_of(self.model)):
             raise ParingError("this checkpoint is float, since PTQ acts when fit ends; save one after fit")
 
     on_validation_start = on_predict_start = on_test_start

@@ -56,8 +56,7 @@ class IntegerTeacher:
         model = copy_of(teacher)
         example = batches[0][:2]
         calibration = batches[:-1] or batches
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-            warnings.simplefilter("ignore", ParingWarning)
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=ParingWarning):
             if "fold" not in recipe_of(model):
                 fold_bn(model, example_input=example)
             quantize(

@@ -20,7 +20,7 @@ class PTQ(LateQuantization[PtqOptions]):
     declared = PtqOptions
 
     def finish(self) -> None:
-        model, options = self.model, self.options
+        options = self.options
         limit = options.max_divergence
         batches = self.context.inputs
         held_out = None
@@ -28,12 +28,19 @@ class PTQ(LateQuantization[PtqOptions]):
             calibration_batches, held_out_batches = set_aside(batches)
             if self.may_widen():  # otherwise the measurement decides nothing, and calibration gets every sample
                 batches = calibration_batches
-            with in_float(model):
-                held_out = HeldOut(model, held_out_batches, divergence_for(self.context.task))
+            with in_float(self.model):
+                held_out = HeldOut(self.model, held_out_batches, divergence_for(self.context.task))
         one_pass = OnePassRounding(options.calibration, options.percentile, bias_correction=options.bias_correction)
         distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, limit or math.inf)
         if held_out is not None and limit is not None and distance > limit:
-            self._warn_of_divergence(f"a {held_out.divergence.name} of {distance:.3g}")
+            if self.may_widen():
+                advice = "Try quant=qat, more calibration.samples, or quant.exclude for the layers that matter most"
+            else:
+                advice = "The widths are as you set them. Leave them unset for Paring to widen what does the harm"
+            warn(
+                f"quantization leaves a {held_out.divergence.name} of {distance:.3g} from the float model, "
+                f"above quant.max_divergence={limit:g}. {advice}."
+            )
 
     def _fit(self, batches: Sequence[Inputs], one_pass: OnePassRounding) -> None:
         """Calibrate the ranges and round the weights."""
@@ -51,12 +58,3 @@ class PTQ(LateQuantization[PtqOptions]):
                 scratch=context.scratch,
                 progress=context.progress,
             )
-
-    def _warn_of_divergence(self, distance: str) -> None:
-        problem = f"quantization leaves {distance} from the float model"
-        problem += f", above quant.max_divergence={self.options.max_divergence:g}"
-        if self.may_widen():
-            advice = "Try quant=qat, more calibration.samples, or quant.exclude for the layers that matter most"
-        else:
-            advice = "The widths are as you set them. Leave them unset for Paring to widen what does the harm"
-        warn(f"{problem}. {advice}.")
