@@ -37,14 +37,13 @@ def _users_callback(method: Method, config: Config, callback_type: type) -> Any:
 def _callback(method: Method, config: Config, keywords: Keywords) -> Any:
     """Build the method's callback from `keywords`. If they name a callback class of the user's, build that instead."""
     key = f"{method.group}._target_"
-    make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
-    for name in ("score", "target"):
-        if names_code(name, keywords.get(name)):
-            named = import_callable(keywords[name], f"{method.group}.score" if name == "score" else key)
-            if isinstance(named, type) and issubclass(named, CompressionCallback):
-                return _users_callback(method, config, named)
+    if names_code("target", keywords.get("target")):
+        named = import_callable(keywords["target"], key)
+        if isinstance(named, type) and issubclass(named, CompressionCallback):
+            return _users_callback(method, config, named)
     if method.group == "prune" and issubclass(method.options, Scored) and "score" in keywords:
         rule_for(keywords["score"])  # refuses a score function that needs an argument which Paring cannot give
+    make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
     return make(**keywords)
 
 
