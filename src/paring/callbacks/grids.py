@@ -213,7 +213,7 @@ class Quantization(CompressionCallback[Grid]):
         sizes = {name: layer.raw_weight.numel() for name, layer in to_quantize.items() if name in scanner.names}
         most_bits = options.weight_bits
         probes = probes_for("bits", [width for width in (*_SCANNED_BITS, most_bits) if width <= most_bits])
-        curves = budgets.curves_of(table_for(scanner, probes, context, None, sizes), "divergence", sizes)
+        curves = budgets.curves_of(table_for(scanner, probes, context, None, sizes, "_bits"), "divergence", sizes)
         for name in self._pinned(model, "weight_bits") & curves.keys():  # a curve of one point leaves no choice
             curves[name] = np.array([bits[name]["weight_bits"]], float), np.zeros(1)
         planned = self._bits_within(curves, sizes, budget)

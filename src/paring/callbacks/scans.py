@@ -24,7 +24,7 @@ def table_for(
     Otherwise a scan is run. `suffix` is added to the name under which the table is reported.
     """
     kind = probes[0].kind
-    label = "sensitivity_bits" if kind == "bits" else f"sensitivity{suffix}"
+    label = f"sensitivity{suffix}"
 
     def on_layer(table: Table, done: int, total: int) -> None:
         context.report(label, table)

@@ -7,12 +7,11 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import Stage
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError
-from paring.layers import pruners
 from paring.layers.accounts import masked_share
 from paring.layers.masks import open_masks, set_mask
+from paring.layers.pruners import magnitude_masks, prunable_layers
 from paring.layers.scores import scores_of
 from paring.methods.sensitive import SensitiveOptions
-from paring.records.scans import Table
 
 
 def _score_at(scanner: Scanner, ratios: budgets.Ratios) -> float:
@@ -38,28 +37,24 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
             return True
         return abs(masked_share(self.model) - self.options.sparsity) < 0.005
 
-    def _plan(self, table: Table, sizes: budgets.Sizes, scanner: Scanner) -> tuple[budgets.Ratios, str]:
-        """Return each layer's sparsity for the goal, and the name of the metric that the plan is based on."""
+    def _plan(self, curves: budgets.Curves, sizes: budgets.Sizes, scanner: Scanner) -> budgets.Ratios:
+        """Return each layer's sparsity for the goal."""
         options = self.options
-        unweighted = dict.fromkeys(sizes, 1)
         if options.acc_loss_threshold is not None:
-            curves = budgets.curves_of(table, "accuracy", unweighted)
-            return budgets.ratios_within(curves, options.acc_loss_threshold), "accuracy"
-        loss = budgets.best_metric(table) if options.metric == "auto" else options.metric
-        curves = budgets.curves_of(table, loss, sizes if options.per_weight else unweighted)
+            return budgets.ratios_within(curves, options.acc_loss_threshold)
         if options.sparsity is not None:
-            return budgets.ratios_for_sparsity(curves, sizes, options.sparsity), loss
+            return budgets.ratios_for_sparsity(curves, sizes, options.sparsity)
         metric = scanner.task.metric
 
         def is_within_drop(ratios: budgets.Ratios) -> bool:
             drop = metric.lost(scanner.baseline[metric.name], _score_at(scanner, ratios))
             return drop <= (options.max_drop or 0) + 1e-10
 
-        return budgets.sparsest_within(curves, sizes, is_within_drop), loss
+        return budgets.sparsest_within(curves, sizes, is_within_drop)
 
     def apply(self) -> None:
         options, context = self.options, self.context
-        layers = pruners.prunable_layers(self.model, exclude=options.exclude, example_input=context.example)
+        layers = prunable_layers(self.model, exclude=options.exclude, example_input=context.example)
         batches = context.validation_batches(options.validation_samples)
         scores = scores_of(self.model, layers, options.score, context.evidence)
         scanner = Scanner(self.model, batches, exclude=options.exclude, scores=scores, task=context.task)
@@ -68,7 +63,11 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
         metric = scanner.task.metric
 
         sizes = {name: layer.raw_weight.numel() for name, layer in layers.items()}
-        ratios, loss = self._plan(table, sizes, scanner)
+        by_threshold = options.acc_loss_threshold is not None
+        usual_loss = "accuracy" if by_threshold else budgets.best_metric(table)
+        loss = usual_loss if options.metric == "auto" else options.metric
+        divisors = sizes if options.per_weight and not by_threshold else dict.fromkeys(sizes, 1)
+        ratios = self._plan(budgets.curves_of(table, loss, divisors), sizes, scanner)
         ratios = {name: min(ratio, 1 - 1 / sizes[name]) for name, ratio in ratios.items()}  # one weight stays
         if not any(round(ratio * sizes[name]) for name, ratio in ratios.items()):
             raise ParingError("the plan prunes nothing: every layer loses more than is allowed")
@@ -83,5 +82,5 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
         }
         context.report("plan", plan)
         open_masks(self.model, layers)
-        for name, mask in pruners.magnitude_masks(layers, ratios, scores=scores).items():
+        for name, mask in magnitude_masks(layers, ratios, scores=scores).items():
             set_mask(layers[name], mask)
