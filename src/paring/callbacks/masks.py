@@ -22,7 +22,7 @@ from paring.graph.trees import NamedTensors
 from paring.graph.weights import transposed_if_needed
 from paring.layers.adoption import make_compressible
 from paring.layers.compressed import layer_at
-from paring.layers.coverage import warn_if_off_target
+from paring.layers.coverage import WantedSparsity, warn_if_off_target
 from paring.layers.masks import Layers, open_masks, set_mask
 from paring.layers.pruners import layer_ratios, magnitude_masks, nm_pattern, prunable_layers, set_nm_mask
 from paring.layers.recipe import recipe_of
@@ -132,7 +132,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         rule = rule_for(self.options.score)
-        if rule is not None and rule.takes("movement"):
+        if rule and rule.takes("movement"):
             stored = self.movement or {}
             zeros = {name: torch.zeros_like(layer.raw_weight) for name, layer in self.layers().items()}
             self.movement = {name: stored.get(name, zero).to(zero) for name, zero in zeros.items()}
@@ -151,7 +151,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
             start = options.initial_sparsity
             return end if start is None else cubic_sparsity(progress, min(start, end), end)
 
-        targets: float | dict[str, float] | None = None
+        targets: WantedSparsity = None
         if options.ratios is not None:
             targets = {
                 name: sparsity_now(end) for name, end in layer_ratios(self.model, layers, options.ratios).items()

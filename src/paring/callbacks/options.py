@@ -25,6 +25,7 @@ from paring.plugins.values import (
     Positive,
     Sparsity,
     Unit,
+    Whole,
     mapping_or_file,
 )
 
@@ -42,6 +43,8 @@ def _known_score(name: str) -> str:
 
 
 ScoreName = Annotated[str, AfterValidator(_known_score)]
+ScanStep = Annotated[float, Field(ge=0.005, lt=1)]
+"""The distance between the sparsities that a scan tries."""
 Sharing = Literal["global", "uniform", "erk"]
 
 
@@ -197,7 +200,7 @@ class Grids(Selecting):
     placement: Literal["auto", "tensors", "inputs"] = option(
         "tensors", doc="`auto`: as the target runs; `tensors`: convs, adds and poolings; `inputs`: layers' inputs only"
     )
-    float_layers: Annotated[int, Field(ge=0)] | None = option(
+    float_layers: Whole | None = option(
         None,
         doc="How many first layers compute in float; null: none, or with `mixed` those that are measured to need it",
     )
@@ -247,8 +250,12 @@ def scan_size(config: Config) -> Keywords:
 
 def grid_keywords(config: Config) -> Keywords:
     """Return the keywords of a quantization method that come from other sections of the config."""
-    timing = {key: config.export[key] for key in ("latency_batch", "latency_threads")}
-    return {**scan_size(config), **timing, "runtime": config.target}
+    return {
+        **scan_size(config),
+        "latency_batch": config.export.latency_batch,
+        "latency_threads": config.export.latency_threads,
+        "runtime": config.target,
+    }
 
 
 def ranking_needs(config: Config, group: str = "prune") -> dict[Need, str]:

@@ -25,6 +25,7 @@ from paring.layers.folds import reestimate_bn
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
 from paring.methods.blocks import BlockOptions
+from paring.records.summaries import Figures
 from paring.system.progress import Progress
 
 _JUDGED_SAMPLES = 128  # the damage of a removal is measured on this many samples
@@ -90,7 +91,7 @@ def prune_blocks(
     exclude: Collection[str] = (),
     refit: bool = True,
     progress: Progress | None = None,
-) -> dict[str, float]:
+) -> Figures:
     """Remove residual blocks in place, until the share `macs` of the MACs is left or `count` blocks have gone.
 
     A block goes first if its removal changes the output on `batches` least, relative to the MACs that it saves. Returns

@@ -1,11 +1,9 @@
 """`shrink=channels` and `prune=channel`: a model that is really smaller."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field
-
-from paring.callbacks.options import Scanning, grid_keywords, ranking_needs
+from paring.callbacks.options import Scanning, ScanStep, grid_keywords, ranking_needs
 from paring.errors import ParingError
 from paring.plugins.method import Method
 from paring.plugins.options import option
@@ -30,7 +28,7 @@ class ChannelOptions(Scanning):
     refit: bool = option(False, doc="Least squares moves the work of the removed channels onto the others")
     round_to: Count = option(8, doc="Widths stay multiples of this")
     max_ratio: Share = option(0.9, doc="The most that a layer loses", keyword=float)
-    delta_rate: Annotated[float, Field(ge=0.005, lt=1)] = option(0.25, doc="The step of the scan", keyword=float)
+    delta_rate: ScanStep = option(0.25, doc="The step of the scan", keyword=float)
     loss: Callable[..., Any] | None = option(None, config=False)
     group: Literal["shrink", "prune"] = option("prune", config=False)
     runtime: str = option("cpu", config=False)

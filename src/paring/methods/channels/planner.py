@@ -1,6 +1,6 @@
 """Removing whole channels, so that the model really gets smaller and faster."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from paring.layers.recipe import recipe_of
 from paring.methods.channels.allocation import Allocation, Counts
 from paring.methods.channels.latency import Deployment, cut_for_latency
 from paring.methods.channels.ranking import RankedGroups
+from paring.records.summaries import Figures
 
 
 def _drop_broken_patterns(model: nn.Module) -> None:
@@ -43,7 +44,7 @@ def _root_mean_square(layer: CompressedLayer) -> float:
 
 
 @torch.no_grad()
-def _restore_magnitudes(model: nn.Module, example: Inputs, earlier_rms: Mapping[str, float]) -> None:
+def _restore_magnitudes(model: nn.Module, example: Inputs, earlier_rms: Figures) -> None:
     """Scale each weight that has grown back to its earlier root mean square, if a batch norm follows its layer.
 
     The norm is adjusted to match, so the model computes the same as before.
@@ -122,7 +123,7 @@ class ChannelPlanner(RankedGroups):
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         if not is_exact(scrambled(self.model), cuts, self.example):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
-        rms_before = {name: _root_mean_square(layer) for name, layer in self.layers.items() if rescale}
+        rms_before = {name: _root_mean_square(layer) for name, layer in self.layers.items()}
         if refit_on:
             refit_for_cuts(self.model, refit_on, cuts, self.progress, directly=self.score == "obs")
         remove_channels(self.model, cuts)

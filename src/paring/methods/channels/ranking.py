@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from paring.algorithms.budgets import Ratios
 from paring.calibration.channel_damage import Order, order_by_damage
 from paring.errors import ParingError, require_choice
 from paring.graph.channels.edits import PlainCuts, width_of
@@ -158,7 +159,7 @@ class RankedGroups:
             choices[group.root] = [0, *sorted(count for count in counts if count <= self.max_ratio * group.width)]
         return choices
 
-    def rounded(self, ratios: Mapping[str, float]) -> Counts:
+    def rounded(self, ratios: Ratios) -> Counts:
         """Return the allowed count nearest to each group's ratio."""
         choices = self.choices()
         counts = {}

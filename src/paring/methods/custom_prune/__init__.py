@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paring.callbacks.options import Windowed, ranking_needs
+from paring.callbacks.options import Keywords, Windowed, ranking_needs
 from paring.plugins.method import Method
 from paring.plugins.options import option
 from paring.plugins.registry import register
@@ -10,7 +10,7 @@ from paring.plugins.registry import register
 
 class CustomPruneOptions(Windowed):
     target: str = option(doc="A function that gives a weight's mask, or a `CompressionCallback`", keyword=Any)
-    arguments: dict[str, Any] | None = option(None, config=False)
+    arguments: Keywords | None = option(None, config=False)
 
 
 register(

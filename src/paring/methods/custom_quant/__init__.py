@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
+from paring.callbacks.options import GRID_REHEARSAL, Grids, Keywords, grid_keywords
 from paring.plugins.method import Method
 from paring.plugins.options import option
 from paring.plugins.registry import register
@@ -10,7 +10,7 @@ from paring.plugins.registry import register
 
 class CustomQuantOptions(Grids):
     target: str = option(doc="A function of `values` or of `levels`, or a `CompressionCallback`", keyword=Any)
-    arguments: dict[str, Any] | None = option(None, config=False)
+    arguments: Keywords | None = option(None, config=False)
 
 
 register(

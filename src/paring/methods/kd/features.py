@@ -17,6 +17,8 @@ from paring.graph.inputs import Inputs
 
 _POOLINGS = ("mean", "amax", "__getitem__", "pool1d", "pool2d", "pool3d")
 _LEAST_CORRELATION = 0.3  # two channels count as the same if their correlation is above this
+OutputAndMap = tuple[Any, Tensor | None]
+"""A model's output, and its last feature map if that was recorded."""
 
 
 def _channel_axis(x: Tensor, pooled: Tensor) -> int | None:
@@ -62,7 +64,7 @@ class LastMap(TorchFunctionMode):
         ]
 
 
-def with_last_map(model: nn.Module, inputs: Inputs) -> tuple[Any, Tensor | None]:
+def with_last_map(model: nn.Module, inputs: Inputs) -> OutputAndMap:
     """Return the model's output, and its last feature map if it has one."""
     with LastMap() as seen:
         return call(model, inputs), seen.rows

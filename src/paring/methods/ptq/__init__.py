@@ -1,13 +1,12 @@
 """`quant=ptq`: quantization after training."""
 
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Literal
 
 from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
 from paring.plugins.method import BlockSolver, Method
 from paring.plugins.options import option
 from paring.plugins.registry import register
+from paring.plugins.values import Positive
 
 
 class PtqOptions(Grids):
@@ -17,7 +16,7 @@ class PtqOptions(Grids):
         "`blocks` sets, for a language model; `auto` rounds while it calibrates, if that loses as little; `nearest`",
     )
     bias_correction: bool = option(False, doc="Move the mean of each channel's rounding error into its bias")
-    max_divergence: Annotated[float, Field(gt=0)] | None = option(
+    max_divergence: Positive | None = option(
         None,
         doc="[How far](../export.md#precision-follows-damage-and-time) the model may move from the float one, on "
         "held-out samples; null: it is not measured",

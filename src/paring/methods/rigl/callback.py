@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from paring.callbacks.lengths import total_steps
 from paring.callbacks.restarts import RestartingPruning
@@ -14,7 +15,7 @@ from paring.layers.masks import kept_by, set_mask
 from paring.methods.rigl import RiglOptions
 
 
-def _drop_and_grow(layer: CompressedLayer, share: float, allowed: torch.Tensor, optimizer: Any) -> None:
+def _drop_and_grow(layer: CompressedLayer, share: float, allowed: Tensor, optimizer: Any) -> None:
     """Drop the smallest `share` of the layer's connections, and grow as many where the gradient is largest.
 
     Connections grow only where `allowed` is True. A new one starts with its weight and its optimizer state at zero.
@@ -31,7 +32,7 @@ def _drop_and_grow(layer: CompressedLayer, share: float, allowed: torch.Tensor, 
     set_mask(layer, kept.index_fill(0, growth_scores.topk(count).indices, True).reshape(mask.shape))
     reset = transposed_if_needed(layer, ~(before & mask))  # `set_mask` has changed `mask` in place
     for tensor in (layer.parameter, gradient, *optimizer.state.get(layer.parameter, {}).values()):
-        if isinstance(tensor, torch.Tensor) and tensor.shape == reset.shape:
+        if isinstance(tensor, Tensor) and tensor.shape == reset.shape:
             tensor.masked_fill_(reset, 0)
 
 

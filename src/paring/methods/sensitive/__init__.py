@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from paring.callbacks.options import Scanning, Scored, ranking_needs, scan_size
+from paring.callbacks.options import Scanning, ScanStep, Scored, ranking_needs, scan_size
 from paring.errors import ParingError
 from paring.plugins.method import Method
 from paring.plugins.options import option
@@ -21,7 +21,7 @@ class SensitiveOptions(Scanning, Scored):
     max_drop: Annotated[float, Field(ge=0, le=100)] | None = option(
         None, doc="Or: the whole model, before any recovery, loses at most this many points"
     )
-    delta_rate: Annotated[float, Field(ge=0.005, lt=1)] = option(0.1, doc="The step of the scan", keyword=float)
+    delta_rate: ScanStep = option(0.1, doc="The step of the scan", keyword=float)
     metric: Literal["auto", "accuracy", "divergence"] = option(
         "auto", doc="The loss that the plan weighs; `accuracy` stands for the task's score"
     )
