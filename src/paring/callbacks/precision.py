@@ -5,9 +5,9 @@ than the float model, every layer computes in float, and only the weights are st
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
 
 import numpy as np
 from torch import nn
@@ -36,6 +36,8 @@ _FEWEST_VALUES = 100_000
 _AIMED_SHARE = 0.8  # aim at this share of the allowed divergence, since the damage is estimated from few samples
 _MOST_ROUNDS = 3  # of choosing, calibrating again and measuring
 _EIGHTH_BIT_SHARE = 0.75  # an eighth bit removes this share of a weight's rounding noise
+Kernels = dict[str, list[Kernel]]
+"""For each layer's name, the kernel of each of its calls."""
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,12 @@ class Precision:
     """Measures the divergence from the float model. It is None if training follows, since that mends the damage."""
     most: float = np.inf
     """The largest divergence that is allowed."""
-    widening: Widening = field(default_factory=Widening)
+    widening: Widening = Widening()
 
     def settle(self) -> float:
         """Choose the precision, change the model to it, and return its divergence from the float model."""
         distance = self._distance()
-        if not self.layers:
-            return distance
-        if distance > self.most or (self._is_timed and not self._clearly_faster(sum(self.times.on_integers.values()))):
+        if self.layers and (distance > self.most or self._may_be_slower(sum(self.times.on_integers.values()))):
             return self._widen(distance)
         return distance
 
@@ -82,23 +82,23 @@ class Precision:
         return 0.0 if self.held_out is None else self.held_out.distance()
 
     @cached_property
-    def kernels(self) -> dict[str, list[Kernel]]:
+    def kernels(self) -> Kernels:
         return kernels_of(self.model, self.batch)
 
     @cached_property
-    def layers(self) -> list[str]:
+    def layers(self) -> Kernels:
         """Return the layers that now run on integers but may be moved to float, in the order in which they run."""
         inputs = placement_of(self.model)["inputs"]
-        return [
-            name
+        return {
+            name: self.kernels[name]
             for name in recipe_of(self.model)["layers"]
             if name in inputs and name in self.free and self.kernels.get(name)
-        ]
+        }
 
     @cached_property
     def _is_timed(self) -> bool:
         """Return whether there is a clock, and the layers are large enough for their times to matter."""
-        calls = [kernel for name in self.layers for kernel in self.kernels[name]]
+        calls = list(chain(*self.layers.values()))
         written_by_convs = sum(kernel.written for kernel in calls if kernel.window)
         is_tiny = written_by_convs < _FEWEST_CONV_VALUES and sum(kernel.written for kernel in calls) < _FEWEST_VALUES
         return self.clock is not None and not is_tiny
@@ -109,9 +109,8 @@ class Precision:
 
         If the layers are not timed, a layer's MACs stand for its time in float, and half of them for that on integers.
         """
-        kernels = {name: self.kernels[name] for name in self.layers}
         if self.clock is None or not self._is_timed:
-            macs = {name: float(sum(kernel.macs for kernel in calls)) for name, calls in kernels.items()}
+            macs = {name: float(sum(kernel.macs for kernel in calls)) for name, calls in self.layers.items()}
             return LayerTimes({name: count / 2 for name, count in macs.items()}, macs)
         specs = placement_of(self.model)["quantizers"]
         # These are the activation functions that follow a layer and add to its time.
@@ -120,10 +119,11 @@ class Precision:
             for path, spec in specs.items()
             if spec.get("function") in ("silu", "hardswish")
         }
-        return self.clock.layers(kernels, gates)
+        return self.clock.layers(self.layers, gates)
 
-    def _clearly_faster(self, predicted: float) -> bool:
-        return predicted < _CLEAR_GAIN * sum(self.times.in_float.values())
+    def _may_be_slower(self, predicted: float) -> bool:
+        """Return whether the layers are timed, and this `predicted` time is not clearly below the float model's."""
+        return self._is_timed and predicted >= _CLEAR_GAIN * sum(self.times.in_float.values())
 
     def _widen(self, distance: float) -> float:
         """Move layers to float until the model is accurate and fast enough, and return the divergence that is left.
@@ -159,13 +159,15 @@ class Precision:
             distance = apply(best)
             if distance <= self.most or now.in_float.all():
                 break
-        if not now.in_float.all() and self._is_timed and not self._clearly_faster(now.time) and self._is_slower():
+        if not now.in_float.all() and self._may_be_slower(now.time) and self._is_slower():
             distance = apply(network.choice(~none_in_float, start.with_factors))  # every layer in float
         return distance
 
     def _network(self, groups: Sequence[FactorGroup], damage: Damage) -> Network:
         """Return the times and damages of the layers, the tensors and the factor groups, as the solver takes them."""
-        model, layers, times = self.model, self.layers, self.times
+        model = self.model
+        layers = self.layers
+        times = self.times
         plan = placement_of(model)
         sizes = _sizes(model, self.batch)
         needed = quantizers_needed(model)
@@ -173,26 +175,27 @@ class Precision:
         always_rounded = {path for name, paths in needed.items() if name not in layers for path in paths}
         tensors = [path for path in plan["quantizers"] if path not in always_rounded]
 
-        def touches(name: str, path: str) -> bool:
-            """Return whether the layer writes or reads the tensor that this quantizer rounds."""
-            writes = _owner_of(path) == name and sizes[path] <= self.kernels[name][0].written
-            return writes or path == plan["inputs"][name]
+        def touched_by(name: str) -> list[str]:
+            """Return the quantizers of the tensors that the layer reads and writes."""
+            written = [path for path in tensors if _owner_of(path) == name and sizes[path] <= layers[name][0].written]
+            return [plan["inputs"][name], *written]
 
         def multiplied(group: FactorGroup) -> int:
             """Return how many values must be multiplied for the group's factors."""
             gated = [path for path in group["quantizers"] if "function" in plan["quantizers"][path]]
             return sum(sizes[path] for path in (*gated, *group["dividing"], *group["restoring"]))
 
-        def matrix(rows: list[list[bool]]) -> np.ndarray:
-            # Reshaping keeps a column for each tensor even if there are no rows.
-            return np.array(rows, bool).reshape(len(rows), len(tensors))
+        def matrix(rows: Sequence[Collection[str]]) -> np.ndarray:
+            """Return whether each of the `rows` holds each tensor. The shape is right even if there are no rows."""
+            flags = [path in row for row in rows for path in tensors]
+            return np.array(flags, bool).reshape(len(rows), len(tensors))
 
         weight_bits = recipe_of(model)["quant"]["weights"]
         narrow_damage = [damage[model.get_submodule(name)] if weight_bits[name] < 8 else 0.0 for name in layers]
         return Network(
-            rounds=matrix([[path in needed[name] for path in tensors] for name in layers]),
-            touches=matrix([[touches(name, path) for path in tensors] for name in layers]),
-            members=matrix([[path in group["quantizers"] for path in tensors] for group in groups]),
+            rounds=matrix([needed[name] for name in layers]),
+            touches=matrix([touched_by(name) for name in layers]),
+            members=matrix([group["quantizers"] for group in groups]),
             integer_time=np.array([times.on_integers[name] for name in layers]),
             float_time=np.array([times.in_float[name] for name in layers]),
             conversion_time=times.conversion * np.array([sizes[path] for path in tensors]),
@@ -211,9 +214,10 @@ class Precision:
         try:
             quantized_ms, float_ms = self.clock.files([self.model, in_float], self.batch, identity)
         except Exception as error:  # the forward is the user's code, and the real export has another way to trace it
-            cause = first_line(error)
-            message = f"the file may be slower than float, since timing it failed: {cause}"
-            warn(f"{message}. Set quant.float_layers to choose.")
+            warn(
+                f"the file may be slower than float, since timing it failed: {first_line(error)}. "
+                "Set quant.float_layers to choose."
+            )
             return False
         return quantized_ms > float_ms + _NOISE_MS
 
