@@ -26,7 +26,7 @@ from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.weights import TABLES
 from paring.layers.adoption import make_compressible
-from paring.layers.compressed import NamedLayers, layer_at
+from paring.layers.compressed import NamedLayers, compressed_layers, layer_at
 from paring.layers.folds import fold_bn
 from paring.layers.grids import (
     LayerWidths,
@@ -38,7 +38,7 @@ from paring.layers.grids import (
     remove_quantizers,
 )
 from paring.layers.placement import placement_of
-from paring.layers.recipe import Bits, note_skipped, recipe_of
+from paring.layers.recipe import Bits, format_of, note_skipped, recipe_of, runtime_of
 from paring.layers.selection import per_layer
 from paring.layers.sync import averaged_tensors, blend
 from paring.plugins.registry import TARGETS
@@ -110,12 +110,13 @@ class Quantization(CompressionCallback[Grid]):
         make_compressible(model, self.context.example)
         first = self._first_layers(model, self.options.float_layers)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
-        if TARGETS[self.options.runtime].zero_points:
-            keywords["overrides"] = self._layer_bits(model, [*first, *widened], planned)
-        else:  # such a runtime cannot run a float layer with integer weights, so the widened layers are excluded
-            keywords["overrides"] = self._layer_bits(model, first, planned)
+        in_float = [*first, *widened]
+        if not TARGETS[self.options.runtime].zero_points:
+            # Such a runtime cannot run a float layer with integer weights, so the widened layers are excluded.
+            in_float = first
             keywords["exclude"] = [*self.options.exclude, *widened]
-        quantize(model, example_input=self.context.example, **keywords)
+        bits = self._layer_bits(model, in_float, planned)
+        quantize(model, example_input=self.context.example, overrides=bits, **keywords)
         entry = recipe_of(model)["quant"]
         for name in first:
             note_skipped(model, name, "quant", f"its input stays float: it is one of quant.float_layers={len(first)}")
@@ -171,10 +172,9 @@ class Quantization(CompressionCallback[Grid]):
 
     def _with_8_bit_weights(self, names: Collection[str]) -> nn.Module:
         """Return a quantized and roughly calibrated copy of the model, in which these layers have 8-bit weights."""
-        keywords = self.keywords(*_QUANTIZE_KEYWORDS)
-        keywords["overrides"] = self._layer_bits(self.model, (), dict.fromkeys(names, 8))
+        bits = self._layer_bits(self.model, (), dict.fromkeys(names, 8))
         trial = copy_of(self.model)
-        quantize(trial, example_input=self.context.example, **keywords)
+        quantize(trial, example_input=self.context.example, overrides=bits, **self.keywords(*_QUANTIZE_KEYWORDS))
         calibrate(trial, [self.context.example])
         return trial
 
@@ -189,8 +189,8 @@ class Quantization(CompressionCallback[Grid]):
             bytes_left = self.context.weight_bytes(self._with_8_bit_weights(sizes), sizes, budget)
             densities = {}
             if TARGETS[self.options.runtime].packs_zeros:
-                masks = {name: layer_at(self.model, name).mask for name in sizes}
-                densities = {name: float(mask.float().mean()) for name, mask in masks.items() if mask is not None}
+                layers = compressed_layers(self.model).items()
+                densities = {name: float(layer.mask.float().mean()) for name, layer in layers if layer.mask is not None}
             try:
                 return budgets.bits_for_size(curves, sizes, bytes_left / float_bytes, densities)
             except ParingError:
@@ -205,13 +205,13 @@ class Quantization(CompressionCallback[Grid]):
 
     def _budgeted_bits(self, budget: float) -> Bits:
         """Scan each layer's sensitivity to its weight bits, and return the bits that meet `budget`."""
-        model, options, context = self.model, self.options, self.context
+        model, context = self.model, self.context
         layers = make_compressible(model, context.example)
         to_quantize = self._layers_to_quantize(model)
         bits = self._layer_bits(model, (), {})
-        scanner = Scanner(model, context.validation_batches(options.validation_samples), task=context.task)
+        scanner = Scanner(model, context.validation_batches(self.options.validation_samples), task=context.task)
         sizes = {name: layer.raw_weight.numel() for name, layer in to_quantize.items() if name in scanner.names}
-        most_bits = options.weight_bits
+        most_bits = self.options.weight_bits
         probes = probes_for("bits", [width for width in (*_SCANNED_BITS, most_bits) if width <= most_bits])
         curves = budgets.curves_of(table_for(scanner, probes, context, None, sizes, "_bits"), "divergence", sizes)
         for name in self._pinned(model, "weight_bits") & curves.keys():  # a curve of one point leaves no choice
@@ -267,8 +267,8 @@ class Quantization(CompressionCallback[Grid]):
             "activation_quantize_type": asked.activation_quantize_type == recorded["activation_type"],
             "moving_rate": asked.moving_rate == recorded["moving_rate"],
             "placement": not plan["tensors"] or asked.placement == placement,
-            "runtime": asked.runtime == recorded.get("runtime", "cpu"),
-            "format": asked.format == recorded.get("format", "int"),
+            "runtime": asked.runtime == runtime_of(model),
+            "format": asked.format == format_of(model),
             "group_size": asked.group_size == recorded.get("group_size"),
             "symmetric": asked.symmetric == recorded.get("symmetric", True),
             "activation_grid": asked.activation_grid == "auto" or grids <= {asked.activation_grid},
