@@ -26,7 +26,6 @@ class EMA(CompressionCallback[EmaOptions]):
     def prepare(self) -> None:
         self.average: NamedTensors = {}
         self.live: NamedTensors = {}  # the weights being trained, which wait here while the average is evaluated
-        self.step = 0
 
     def _load(self, tensors: NamedTensors) -> None:
         """Copy these values into the model, if there are any."""

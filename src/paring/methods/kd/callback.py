@@ -68,7 +68,6 @@ class Distillation(CompressionCallback[KdOptions]):
             raise ParingError(f"teacher={self.source!r} must be a module, 'dense' or 'ema'")
         self.stored: NamedTensors = {}  # the teacher's weights from a checkpoint
         self.teacher: nn.Module | None = None
-        self.step = 0
         # Whether checkpoints store the teacher's weights. They do if the teacher is a copy of the dense model, since a
         # restarted program may no longer have that model.
         self.keeps_weights = False
@@ -132,7 +131,7 @@ class Distillation(CompressionCallback[KdOptions]):
             sample_macs = total_macs / len(first_tensor(example))
             if not required and sample_macs * batch_size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
                 return None
-            batches = list(inputs[: math.ceil(_CALIBRATION_SAMPLES / batch_size) + 1])  # the last one checks the result
+            batches = inputs[: math.ceil(_CALIBRATION_SAMPLES / batch_size) + 1]  # the last one checks the result
             return IntegerTeacher(self.kept, batches, features=bool(self.options.features))
         except ParingError as error:
             if required:

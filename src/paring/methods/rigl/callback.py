@@ -1,6 +1,7 @@
 """Rigging the lottery (Evci et al., 2020)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,9 +45,7 @@ class RigL(RestartingPruning[RiglOptions]):
     """
 
     declared = RiglOptions
-
-    def prepare(self) -> None:
-        self.moving: list[CompressedLayer] = []
+    moving: Sequence[CompressedLayer] = ()  # the layers whose masks the next optimizer step updates
 
     def apply(self) -> None:
         super().apply()
@@ -65,10 +64,10 @@ class RigL(RestartingPruning[RiglOptions]):
     @torch.no_grad()
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
-        while self.moving:
-            layer = self.moving.pop()
+        for layer in self.moving:
             # This must be read first. Once `straight_through` is off, `kept_by` gives the layer's current mask.
             allowed = kept_by(layer)
             layer.straight_through = False
             share = self.options.drop * (1 + math.cos(math.pi * trainer.global_step / self.last)) / 2
             _drop_and_grow(layer, share, allowed, optimizer)
+        self.moving = ()
