@@ -1,7 +1,7 @@
 """What all compression callbacks share: their options, the model they act on, and Lightning's hooks."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, fields
 from functools import partial
 from inspect import Parameter, Signature
@@ -31,8 +31,15 @@ Declared = TypeVar("Declared", bound=Options)
 SavedState = dict[str, Any]
 """A checkpoint or a part of one, such as a callback's: tensors and plain data."""
 _SHARED = ("module", "inputs", "data", "samples")
+Settings = dict[str, str]
+"""A callback's options or arguments by name, each as text."""
 # Gives a value as JSON, in which a function or a class is written as its name, and any other object as its type's.
 _as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
+
+
+def _as_settings(options: Options | type[Options]) -> Settings:
+    """Return the options as text. For a class of options, these are its defaults."""
+    return {f.name: _as_text(getattr(options, f.name, MISSING)) for f in fields(options) if f.name != "group"}
 
 
 class CompressionCallback(Callback, Generic[Declared]):
@@ -52,7 +59,7 @@ class CompressionCallback(Callback, Generic[Declared]):
     model: nn.Module
     context: Context
     options: Declared
-    arguments_given: dict[str, str]
+    arguments_given: Settings
     declared: ClassVar[type[Options]] = Options
     positional: ClassVar[tuple[str, ...]] = ()
     """The options that may be given without their names."""
@@ -116,15 +123,13 @@ class CompressionCallback(Callback, Generic[Declared]):
         vars(self).update(state)
 
     @property
-    def settings(self) -> dict[str, str]:
+    def settings(self) -> Settings:
         """Return the options as text, to tell whether a model was made with these."""
-        texts = {f.name: _as_text(getattr(self.options, f.name)) for f in fields(self.declared) if f.name != "group"}
-        return self.arguments_given | texts
+        return self.arguments_given | _as_settings(self.options)
 
-    def has_settings(self, stored: Mapping[str, str]) -> bool:
+    def has_settings(self, stored: Settings) -> bool:
         """Return whether `stored` equals this callback's settings. An option that it lacks counts as the default."""
-        defaults = {f.name: _as_text(f.default) for f in fields(self.declared) if f.name != "group"}
-        return defaults | dict(stored) == self.settings
+        return {**_as_settings(self.declared), **stored} == self.settings
 
     def keywords(self, *names: str) -> Keywords:
         """Return these options by name, to hand on to a function."""
