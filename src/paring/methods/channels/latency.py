@@ -21,7 +21,7 @@ from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.channels.edits import is_depthwise, remove_channels
 from paring.methods.channels.allocation import Allocation, Counts, allocate
-from paring.methods.channels.ranking import RankedGroups
+from paring.methods.channels.ranking import LayerSide, RankedGroups
 from paring.plugins.registry import TARGETS
 from paring.system.progress import counted
 from paring.system.seeding import kept_generators
@@ -33,8 +33,11 @@ _MOST_EXPORTS = 6  # the most cut models that are exported and timed for one tar
 _TIMING_SECONDS = 2.0  # how long a cut file is timed beside the uncut one
 _CLOSE_ENOUGH = 0.015  # the search ends when the measured share of the time is this close to the target
 _TOLERATED_MISS = 0.05  # a larger miss of the target brings a warning or an error
-_Curves = dict[str, tuple[list[int], list[float]]]
-"""For each side of a layer: some counts of removed channels, and the share of the layer's time left at each count."""
+_TimedCall = tuple[float, dict[LayerSide, tuple[list[int], list[float]]]]
+"""The time in ms of one call of a layer, and a curve for each of its sides.
+
+A curve has some counts of removed channels, and the share of the call's time that is left at each count.
+"""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Stopwatch:
                 f"{planner.method}.latency times kernels on a CPU, so it cannot go with target={deployment.runtime}"
             )
         self.planner = planner
-        self.deployment = deployment
+        self.number_format = deployment.number_format
         self.clock = clock
         self.example = of_size(planner.model, planner.example, deployment.batch)
         self.choices = planner.choices(_WIDTHS)
@@ -70,13 +73,12 @@ class Stopwatch:
         for step in range(_WIDTHS):
             counts = {root: choices[min(step, len(choices) - 1)] for root, choices in self.choices.items()}
             ever_deeper.append(planner.channels_gone(counts))
-        self.calls: list[tuple[str, float, _Curves]] = []
-        """For each call of each layer: the layer's name, its time in ms, and how that time falls as channels go."""
+        self.calls: list[_TimedCall] = []
         for name, kernels in counted(self.kernels.items(), "Timing layers", planner.progress):
             sides = ("out",) if is_depthwise(planner.model.get_submodule(name)) else ("in", "out")
-            gone = {side: sorted({cut[name, side] for cut in ever_deeper}) for side in sides}
-            self.calls += [(name, *self._timed(kernel, gone)) for kernel in kernels]
-        layers_ms = sum(ms for _, ms, _ in self.calls)
+            gone = {(name, side): sorted({cut[name, side] for cut in ever_deeper}) for side in sides}
+            self.calls += [self._timed(kernel, gone) for kernel in kernels]
+        layers_ms = sum(ms for ms, _ in self.calls)
         layers_macs = sum(planner.macs.values())
         # Operators outside the layers are not timed. Their MACs are taken to cost as much as the layers' do on average.
         self.ms_for_a_mac = layers_ms / max(layers_macs, 1)
@@ -86,17 +88,19 @@ class Stopwatch:
         """Return a copy of the model with this cut, in the number format that it will be shipped in."""
         model = copy_of(self.planner.model).eval()
         remove_channels(model, self.planner.cuts(counts))
-        if self.deployment.number_format is not None:
-            self.deployment.number_format(model)
+        if self.number_format is not None:
+            self.number_format(model)
         return model
 
-    def _timed(self, kernel: Kernel, gone: Mapping[str, list[int]]) -> tuple[float, _Curves]:
+    def _timed(self, kernel: Kernel, gone: Mapping[LayerSide, list[int]]) -> _TimedCall:
         """Return the whole kernel's time in ms, and its curves, by timing it with each count of channels removed.
 
         `gone` has the counts for each side. The first count of each side is zero.
         """
         full = {"in": kernel.inputs, "out": kernel.outputs}
-        narrower = [kernel.resized(side, full[side] - count) for side, counts in gone.items() for count in counts[1:]]
+        narrower = [
+            kernel.resized(side, full[side] - count) for (_, side), counts in gone.items() for count in counts[1:]
+        ]
         measure = partial(self.clock.kernel_times, [kernel, *narrower])
         whole_ms, *narrower_ms = self.clock.timings.of([kernel, narrower], measure)
         times = iter(narrower_ms)
@@ -111,8 +115,8 @@ class Stopwatch:
         """
         gone = self.planner.channels_gone(counts)
         saved = self.ms_for_a_mac * self.planner.other_macs_gone(counts)
-        for name, ms, curves in self.calls:
-            shares = (np.interp(gone[name, side], *curves[side]) for side in curves if gone[name, side])
+        for ms, curves in self.calls:
+            shares = (np.interp(gone[side], *curves[side]) for side in curves if gone[side])
             saved += ms * (1 - math.prod(shares))
         return float(1 - saved / self.total)
 

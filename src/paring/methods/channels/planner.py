@@ -104,12 +104,15 @@ class ChannelPlanner(RankedGroups):
         removed = gone / total
         left = self.macs_left(counts)
         if sparsity is not None and not 0.7 * sparsity <= removed <= sparsity + 0.15:
-            message = f"{removed:.0%} of the channels go instead of {sparsity:.0%}; see round_to and the skipped layers"
+            warn(
+                f"{removed:.0%} of the channels go instead of {sparsity:.0%}; see round_to and the skipped layers",
+                stacklevel=3,
+            )
         elif macs is not None and left < 0.7 * macs:
-            message = f"{left:.0%} of the MACs are left instead of {macs:.0%}; a lower round_to gives finer steps"
-        else:
-            return
-        warn(message, stacklevel=3)
+            warn(
+                f"{left:.0%} of the MACs are left instead of {macs:.0%}; a lower round_to gives finer steps",
+                stacklevel=3,
+            )
 
     def cut(self, counts: Counts, refit_on: Sequence[Inputs] = (), *, rescale: bool = False) -> None:
         """Remove each group's lowest-scoring channels, and record them in the recipe.
