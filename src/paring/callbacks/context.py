@@ -31,11 +31,10 @@ WeightSource = Callable[[nn.Module], Mapping[str, Tensor]]
 
 def first_item(batch: Any) -> Inputs:
     """Return the batch, or its first item, as the model's input."""
-    if isinstance(batch, Tensor):
-        return batch
-    if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
-        return batch[0]
-    raise ParingError("cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback")
+    first = batch[0] if isinstance(batch, list | tuple) else batch
+    if not isinstance(first, Tensor):
+        raise ParingError("cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback")
+    return first
 
 
 def labels_of(batch: Any) -> Any:

@@ -65,9 +65,9 @@ class Precision:
     requantize: Callable[[Widening], None]
     clock: Clock | None
     """Times the layers. It is None for a target that cannot be timed here, and MACs then stand for time."""
-    held_out: HeldOut | None = None
+    held_out: HeldOut | None
     """Measures the divergence from the float model. It is None if training follows, since that mends the damage."""
-    most: float = np.inf
+    most: float
     """The largest divergence that is allowed."""
     widening: Widening = Widening()
 

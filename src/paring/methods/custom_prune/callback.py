@@ -2,7 +2,6 @@
 
 from functools import cached_property
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from paring.callbacks.masks import ScheduledPruning
@@ -55,7 +54,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
         layers = self.layers()
         masks = asked_of(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
         for name, mask in masks.items():
-            if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
+            if (mask != mask.bool()).any():  # 0 and 1 may stand for False and True
                 raise ParingError(f"{self.rule} must give True or False for each weight, but not so for {name}")
             set_mask(layers[name], mask.bool())
         if progress == 1 and all(mask.all() for mask in masks.values()):

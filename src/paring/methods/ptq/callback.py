@@ -21,18 +21,18 @@ class PTQ(LateQuantization[PtqOptions]):
 
     def finish(self) -> None:
         options = self.options
-        limit = options.max_divergence
+        limit = options.max_divergence or math.inf
         batches = self.context.inputs
         held_out = None
-        if limit is not None:
+        if limit < math.inf:
             calibration_batches, held_out_batches = set_aside(batches)
             if self.may_widen():  # otherwise the measurement decides nothing, and calibration gets every sample
                 batches = calibration_batches
             with in_float(self.model):
                 held_out = HeldOut(self.model, held_out_batches, divergence_for(self.context.task))
         one_pass = OnePassRounding(options.calibration, options.percentile, bias_correction=options.bias_correction)
-        distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, limit or math.inf)
-        if held_out is not None and limit is not None and distance > limit:
+        distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, limit)
+        if held_out is not None and distance > limit:
             if self.may_widen():
                 advice = "Try quant=qat, more calibration.samples, or quant.exclude for the layers that matter most"
             else:
