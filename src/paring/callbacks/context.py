@@ -160,9 +160,10 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
 def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module, options: Keywords) -> Context:
     """Return the context for a user's own Trainer. `options` has the callbacks' shared keywords."""
 
-    def transferred(batch: Any) -> Any:
-        """Pass the batch through the module's transfer hooks."""
-        return pl_module._apply_batch_transfer_handler(pl_module._on_before_batch_transfer(batch), device_of(model))
+    def take(loader: Iterable[Any], samples: int) -> Iterator[Any]:
+        """Yield the first `samples` samples' batches, through the module's transfer hooks."""
+        for batch in first_batches(map(pl_module._on_before_batch_transfer, loader), samples):
+            yield pl_module._apply_batch_transfer_handler(batch, device_of(model))
 
     def loader_of(loop: Any, name: str) -> Any:
         # Lightning has no public way to reach the loaders as early as `setup`, where surgery must happen.
@@ -177,11 +178,10 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
 
     def train_batches() -> Iterable[Any]:
         loader = options["data"] if "data" in options else loader_of(trainer.fit_loop, "training")
-        return first_batches(map(transferred, loader), options.get("samples", _DEFAULT_SAMPLES))
+        return take(loader, options.get("samples", _DEFAULT_SAMPLES))
 
     def validation_batches(samples: int) -> Sequence[Batch]:
         loader = loader_of(trainer.fit_loop.epoch_loop.val_loop, "validation")
-        batches = first_batches(map(transferred, loader), samples)
-        return Spool((inputs_in("validation_step")(batch), labels_of(batch)) for batch in batches)
+        return Spool((inputs_in("validation_step")(batch), labels_of(batch)) for batch in take(loader, samples))
 
     return Context(train_batches, validation_batches, inputs_in("training_step"), trains=trainer.max_epochs != 0)
