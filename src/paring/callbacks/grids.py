@@ -110,9 +110,9 @@ class Quantization(CompressionCallback[Grid]):
         make_compressible(model, self.context.example)
         first = self._first_layers(model, self.options.float_layers)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
-        in_float = [*first, *widened]
-        if not TARGETS[self.options.runtime].zero_points:
-            # Such a runtime cannot run a float layer with integer weights, so the widened layers are excluded.
+        if TARGETS[self.options.runtime].zero_points:
+            in_float = [*first, *widened]
+        else:  # such a runtime cannot run a float layer with integer weights, so the widened layers are excluded
             in_float = first
             keywords["exclude"] = [*self.options.exclude, *widened]
         bits = self._layer_bits(model, in_float, planned)

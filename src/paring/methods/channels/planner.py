@@ -20,7 +20,7 @@ from paring.layers.compressed import CompressedLayer, layer_at, refittable_layer
 from paring.layers.coverage import warn_if_missed
 from paring.layers.folds import find_pairs
 from paring.layers.norm import norm_scale
-from paring.layers.recipe import recipe_of
+from paring.layers.recipe import recipe_of, skipped_by
 from paring.methods.channels.allocation import Allocation, Counts
 from paring.methods.channels.latency import Deployment, cut_for_latency
 from paring.methods.channels.ranking import RankedGroups
@@ -92,8 +92,8 @@ class ChannelPlanner(RankedGroups):
         # Skipped layers count towards the total, unless the user excluded them or they give the model's output.
         uncut = {
             note["name"]
-            for note in recipe_of(self.model).get("skipped", [])
-            if note["method"] == self.method and not note["reason"].endswith(("excluded", "the model's output"))
+            for note in skipped_by(self.model, self.method)
+            if not note["reason"].endswith(("excluded", "the model's output"))
         }
         total = sum(len(self.layers[name].raw_weight) for name in uncut & self.layers.keys())
         gone = 0

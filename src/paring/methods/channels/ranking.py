@@ -146,7 +146,7 @@ class RankedGroups:
         """Return the numbers of channels that each group may lose, rising from 0.
 
         Each leaves a width that is a multiple of `round_to`. The step between a group's widths is doubled until there
-        are at `most` so many.
+        are no more than `most` of them.
         """
         choices = {}
         for group in self.groups:

@@ -30,7 +30,7 @@ class BNFolding(CompressionCallback[FoldOptions]):
 
     def explains_model(self) -> bool:
         recorded = recipe_of(self.model)["fold"]
-        return bool(
+        return (
             recorded["exact"] == (self.options.mode == "exact")
             and dict(self.options.pairs or {}).items() <= recorded["pairs"].items()
         )
