@@ -189,7 +189,9 @@ def compress(
         out_folder = Path(out or "").expanduser()
         old_digest = {} if out is None else migrations.code_mark_in(out_folder)
         scorer = None if isinstance(task, str) else task
-        objects = Objects(own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, bool(old_digest))
+        objects = Objects(
+            own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, whole_batches=bool(old_digest)
+        )
         source = GivenSource(objects, out_folder, old_digest)
         folder = _run(Request("train" if max_drop is None else "search", overrides, source=source))
     return Result(folder, RunFolder(folder).read_summary(), source.build)

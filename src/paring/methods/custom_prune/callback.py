@@ -50,7 +50,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
                 self.done = 1  # by `apply`
 
     def update(self, progress: float, step: int) -> None:
-        """Call the user's function on each layer's weight, and set the masks that it returns."""
+        # The user's function is called on each layer's weight, and returns the mask to set.
         layers = self.layers()
         masks = asked_of(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
         for name, mask in masks.items():
