@@ -79,7 +79,7 @@ def without_llama_cpp(monkeypatch):
 def test_llama_cpp_gives_each_familys_logits_and_tokens(tmp_path, family, kind, changes):
     model, tokenizer = random_language_model(family, **changes), bpe_tokenizer(kind)
     result = compressed(tmp_path, model, "quant=ptq", kind=kind)
-    programs, windows = LlamaCpp.found(), torch.randint(4, 400, (3, 32))
+    programs, windows = LlamaCpp.found(1), torch.randint(4, 400, (3, 32))
     windows[:, 0] = 1
     stack = Stack(as_language_model(random_language_model(family, **changes)), torch.device("cpu"))
 
@@ -155,7 +155,7 @@ def test_the_file_is_timed_only_by_a_build_for_this_processor_and_eval_repeats_i
     )
     done = subprocess.run([sys.executable, run / "predict.py", "a dull"], capture_output=True, check=True)
     assert done.stdout.startswith(b"a dull: ")
-    ((prompt, generated),) = LlamaCpp.found().time([run / "model.gguf"], 1, 8)
+    ((prompt, generated),) = LlamaCpp.found(1).time([run / "model.gguf"], 1, 8)
     assert len(prompt.rounds) == len(generated.rounds) == 3 and generated.ms > 0
 
 

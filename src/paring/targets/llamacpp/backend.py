@@ -40,7 +40,7 @@ class LlamaCppBackend(GgufTypes):
 
     @cached_property
     def programs(self) -> LlamaCpp | None:
-        return LlamaCpp.found()
+        return LlamaCpp.found(torch.get_num_threads())
 
     @property
     def runs_in(self) -> str:

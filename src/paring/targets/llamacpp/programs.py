@@ -4,11 +4,12 @@ import json
 import math
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 import torch
 import torch.nn.functional as F
@@ -62,34 +63,49 @@ class LlamaCpp:
     """Runs the programs in one folder of llama.cpp."""
 
     folder: Path
+    threads: int
+    log: str = ""
+    """What the last program printed to its standard error."""
+    peak_bytes: int | None = None
+    """The peak of the last program's memory, where the system tells it."""
     lacks: str | None = None
     """The name of this processor's vector instructions, if a program's log shows that it was built without them."""
 
     @classmethod
-    def found(cls) -> "LlamaCpp | None":
+    def found(cls, threads: int) -> "LlamaCpp | None":
         """Return the llama.cpp that is on the PATH, if there is one."""
         path = shutil.which("llama-perplexity")
-        return cls(Path(path).parent) if path else None
+        return cls(Path(path).parent, threads) if path else None
 
     def has(self, program: str) -> bool:
         return shutil.which(program, path=self.folder) is not None
 
-    def _run(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
-        """Run a program, and raise with the causes in its log if it fails."""
+    def _run(self, program: str, *arguments: object) -> str:
+        """Run a program and return its standard output. This also sets `log` and `peak_bytes`."""
         command = [str(word) for word in (self.folder / program, *arguments)]
-        done = subprocess.run(command, input="", capture_output=True, encoding="utf-8", errors="replace")
-        if done.returncode:
-            causes = re.findall("(?im)^.*(?:error|assert|fail).*", done.stderr)
-            raise ParingError(f"{program} failed: {' '.join(causes[:3]) or done.stderr[-400:]}")
-        return done
+        self.peak_bytes = None
+        with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, encoding="utf-8", errors="replace") as child:
+            try:
+                while child.returncode is None:
+                    with suppress(OSError, IndexError):  # the system has no /proc, or the program has just ended
+                        status = Path(f"/proc/{child.pid}/status").read_text("utf-8")
+                        self.peak_bytes = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+                    with suppress(TimeoutExpired):
+                        printed, self.log = child.communicate(timeout=0.05)
+            finally:
+                child.kill()
+        if child.returncode:
+            causes = [line for line in self.log.splitlines() if re.search("error|assert|fail", line, re.IGNORECASE)]
+            raise ParingError(f"{program} failed: {' '.join(causes[:3]) or self.log[-400:]}")
+        return printed
 
     def tokens(self, path: Path, text: str) -> list[int]:
         """Return the tokens into which llama.cpp splits the text, with the tokenizer in the file at `path`."""
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, "text")
             file.write_bytes(text.encode())
-            done = self._run("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-bos", "--no-escape")
-        return list(json.loads(done.stdout.strip().splitlines()[-1]))
+            printed = self._run("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-bos", "--no-escape")
+        return list(json.loads(printed.strip().splitlines()[-1]))
 
     @torch.no_grad()
     def sums(self, paths: Sequence[Path], dense: FinalStates) -> Tensor:
@@ -124,17 +140,17 @@ class LlamaCpp:
         `base` is the file that holds the `count` windows of `length` tokens, and the dense model's probabilities for
         them. This also sets `lacks`, from the program's log.
         """
-        sizes = ["-c", length, "-b", length, "-t", torch.get_num_threads()]
+        sizes = ["-c", length, "-b", length, "-t", self.threads]
         for _ in range(_TRIES):
-            done = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
+            printed = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
             # A row is whole once it ends in its per cent sign.
-            lines = [line.split() for line in done.stdout.splitlines() if re.match(r"\s*\d+\s+\S+ ±.*%.*%\s*$", line)]
+            lines = [line.split() for line in printed.splitlines() if re.match(r"\s*\d+\s+\S+ ±.*%.*%\s*$", line)]
             if len(lines) == count:
                 break
         else:
-            raise ParingError(f"llama-perplexity scored {len(lines)} of {count} windows: {done.stderr[-400:]}")
+            raise ParingError(f"llama-perplexity scored {len(lines)} of {count} windows: {self.log[-400:]}")
         wanted = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
-        self.lacks = None if wanted is None or f"{wanted} = 1" in done.stderr + done.stdout else wanted
+        self.lacks = None if wanted is None or f"{wanted} = 1" in self.log + printed else wanted
         # Line n has the means over the first n windows. Times n that is a running total, whose steps are the windows.
         means = torch.tensor([_figures_in(line) for line in lines], dtype=torch.float64)
         return (means * torch.arange(1, count + 1)[:, None]).diff(dim=0, prepend=means.new_zeros(1, 3))
@@ -144,7 +160,8 @@ class LlamaCpp:
         timings = [(Timing([]), Timing([])) for _ in paths]
         lengths = ["-p", min(_PROMPT_TOKENS, most_tokens), "-n", min(_GENERATED_TOKENS, most_tokens)]
         for path, pair in list(zip(paths, timings, strict=True)) * _TIMED_ROUNDS:
-            done = self._run("llama-bench", "-m", path, *lengths, "-r", 1, "-t", threads, "-o", "json")
-            for timing, row in zip(pair, json.loads(done.stdout), strict=True):
+            rows = json.loads(self._run("llama-bench", "-m", path, *lengths, "-r", 1, "-t", threads, "-o", "json"))
+            for timing, row in zip(pair, rows, strict=True):
                 timing.rounds.append(1000 / row["avg_ts"])  # which is in tokens a second
+                timing.peak_bytes = self.peak_bytes
         return timings
