@@ -15,29 +15,30 @@ from paring.graph.weights import groups_of
 from paring.layers.compressed import CompressedLayer
 
 _WIDEST = 6144  # a layer's whole Hessian is used if it has at most this many inputs
+FINE_BITS = 7  # a grid with at least this many bits counts as fine
+_WIDEST_IF_FINE = 4096  # on a fine grid, the whole Hessian of more inputs than this is not worth its time
 _PART = 512  # a wider layer's Hessian is cut into diagonal blocks of this many inputs
 _VALUES = 1 << 27  # the most values that the patches of one batch may hold
 
 
-def is_wide(layer: CompressedLayer, widest: int | None = None) -> bool:
-    """Return whether the Hessian of the layer's inputs is too large, so that only its diagonal blocks are used.
+def is_wide(layer: CompressedLayer) -> bool:
+    """Return whether the Hessian of the layer's inputs is too large, so that only its diagonal blocks are used."""
+    inputs = layer.raw_weight[0].numel()
+    is_fine = layer.weight_quantizer is not None and layer.weight_quantizer.bits >= FINE_BITS
+    return inputs > _WIDEST or (is_fine and inputs > _WIDEST_IF_FINE)
 
-    `widest` lowers the limit on the number of inputs.
-    """
-    return layer.raw_weight[0].numel() > min(widest or _WIDEST, _WIDEST)
 
-
-def in_parts(layer: CompressedLayer, rows: Tensor, widest: int | None = None) -> Tensor:
+def in_parts(layer: CompressedLayer, rows: Tensor) -> Tensor:
     """Split a wide layer's [G, R, D] into [G x parts, R, 512], padded with zeros. Each part is then a group."""
-    if not is_wide(layer, widest):
+    if not is_wide(layer):
         return rows
     padded = F.pad(rows, (0, -rows.shape[2] % _PART))
     return torch.unflatten(padded, 2, (-1, _PART)).transpose(1, 2).flatten(0, 1)
 
 
-def from_parts(layer: CompressedLayer, parts: Tensor, widest: int | None = None) -> Tensor:
+def from_parts(layer: CompressedLayer, parts: Tensor) -> Tensor:
     """Undo `in_parts`."""
-    if not is_wide(layer, widest):
+    if not is_wide(layer):
         return parts
     rows = torch.unflatten(parts, 0, (groups_of(layer), -1)).transpose(1, 2).flatten(2)
     return rows[..., : layer.raw_weight[0].numel()]
@@ -45,8 +46,9 @@ def from_parts(layer: CompressedLayer, parts: Tensor, widest: int | None = None)
 
 def _affordable(layer: CompressedLayer, limit: int) -> int:
     """Return `limit`, or fewer positions if their patches would hold too many values."""
-    values = _VALUES // 4 if is_wide(layer) else _VALUES
-    return min(limit, max(values // (groups_of(layer) * layer.raw_weight[0].numel()), 1))
+    inputs = layer.raw_weight[0].numel()
+    values = _VALUES // 4 if inputs > _WIDEST else _VALUES
+    return min(limit, max(values // (groups_of(layer) * inputs), 1))
 
 
 def as_rows(layer: CompressedLayer, weight: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from paring.algorithms.rounding import compensated_round, shrink_correlations, trusted
 from paring.calibration.moments import Moments
-from paring.calibration.patches import as_rows, from_parts, from_rows, in_parts, patches
+from paring.calibration.patches import FINE_BITS, as_rows, from_parts, from_rows, in_parts, patches
 from paring.calibration.ranges import RangeMethod, set_ranges
 from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE
@@ -35,8 +35,6 @@ _POSITIONS_FOR_EACH_INPUT = 4
 _FEWEST_POSITIONS = 8192
 _POSITIONS_OF_A_BATCH = 1 << 14  # used if the number of batches is not known
 _FEWEST_DEPTHWISE_POSITIONS = 1024  # each channel has a Hessian of its own, of only 9 to 49 inputs
-_FINE_BITS = 7  # a grid with at least this many bits counts as fine
-_WIDEST_IF_FINE = 4096  # on a fine grid, the whole Hessian of more inputs than this is not worth its time
 _HELD_VALUES = 1 << 26  # the most values that the Hessians of all layers may have together, to be held at once
 
 
@@ -55,11 +53,6 @@ def _roundable(model: nn.Module, *, calibrated: bool = True) -> list[CompressedL
     return [layer for layer in layers if layer.weight_quantizer and layer in refittable]
 
 
-def _widest(layer: CompressedLayer) -> int | None:
-    """Return the most inputs for which the layer's whole Hessian is used, or None for the usual limit."""
-    return _WIDEST_IF_FINE if layer.weight_quantizer and layer.weight_quantizer.bits >= _FINE_BITS else None
-
-
 def _positions(layer: CompressedLayer, batches: int) -> int:
     """Return how many positions of each batch go into the layer's Hessian, if there are that many `batches`."""
     depthwise = layer.raw_weight.shape[1] == 1 and groups_of(layer) > 1
@@ -71,7 +64,7 @@ def _divide_inputs(layer: CompressedLayer, hessian: Tensor) -> None:
     """Change `hessian` in place, as if the layer's inputs had been divided by their smoothing factors."""
     if layer.smoothing is not None:
         inverse = as_rows(layer, layer.unsmoothed(torch.ones_like(layer.raw_weight, dtype=torch.float32)))[:, :1]
-        inverse = in_parts(layer, inverse, _widest(layer))
+        inverse = in_parts(layer, inverse)
         hessian.mul_(inverse).mul_(inverse.mT)
 
 
@@ -82,8 +75,7 @@ def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: b
     weight = layer.smoothed(layer.masked_weight().float())
     mask = torch.ones_like(weight) if layer.mask is None else layer.mask
     rows, mask, scale, low, high = (
-        in_parts(layer, as_rows(layer, tensor.expand_as(weight)), _widest(layer))
-        for tensor in (weight, mask, *quantizer.grid(weight))
+        in_parts(layer, as_rows(layer, tensor.expand_as(weight))) for tensor in (weight, mask, *quantizer.grid(weight))
     )
     rounded = compensated_round(
         rows,
@@ -96,7 +88,7 @@ def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: b
         polish=polish,
         rounding=ROUNDINGS[quantizer.format],
     )
-    layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded, _widest(layer)))))
+    layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded))))
 
 
 @dataclass
@@ -118,7 +110,7 @@ class _LayerInputs:
     def add(self, x: Tensor) -> None:
         if self.rounding:
             rows = patches(self.layer, x, limit=self.positions)
-            self.moments.add(in_parts(self.layer, rows, _widest(self.layer)))
+            self.moments.add(in_parts(self.layer, rows))
         if self.bias_correction:
             # Merge all leading axes into one, so that each token of a linear layer's input counts as a sample.
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
@@ -190,9 +182,9 @@ def rounds_in_one_pass(model: nn.Module) -> bool:
     """
     values = 0
     for layer in _roundable(model, calibrated=False):
-        parts, _, width = in_parts(layer, as_rows(layer, layer.raw_weight)[:, :1], _widest(layer)).shape
+        parts, _, width = in_parts(layer, as_rows(layer, layer.raw_weight)[:, :1]).shape
         values += parts * width**2
-    return values <= _HELD_VALUES and all(quantizer.bits >= _FINE_BITS for quantizer in quantizers_of(model))
+    return values <= _HELD_VALUES and all(quantizer.bits >= FINE_BITS for quantizer in quantizers_of(model))
 
 
 @dataclass(eq=False)
