@@ -1,5 +1,7 @@
 """Error-compensating weight rounding (GPTQ; Frantar et al., 2023) that respects a pruning mask."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,9 +11,7 @@ _BLOCK = 128  # the errors of this many columns are passed on to the later colum
 _POLISHING_PASSES = 2
 
 
-def _polish(
-    work: Tensor, weight: Tensor, hessian: Tensor, scale: Tensor, low: Tensor, high: Tensor, rounding: Rounding
-) -> None:
+def _polish(work: Tensor, weight: Tensor, hessian: Tensor, nearest: Callable[[Tensor, int], Tensor]) -> None:
     """Lower the output error of the rounded weight `work` in place, by coordinate descent.
 
     The first pass moves some error onto masked weights, which cannot take it up. This wins that part back.
@@ -20,8 +20,7 @@ def _polish(
         block = slice(start, start + _BLOCK)
         slope = hessian[:, block] @ (work - weight)
         for offset, i in enumerate(range(work.shape[1])[block]):
-            best = work[:, i] - slope[:, offset] / hessian[:, i, i, None]
-            rounded = rounding((best / scale[:, i]).clamp_(low[:, i], high[:, i])).mul_(scale[:, i])
+            rounded = nearest(work[:, i] - slope[:, offset] / hessian[:, i, i, None], i)
             slope.baddbmm_(hessian[:, block, i, None], (rounded - work[:, i])[:, None])
             work[:, i] = rounded
 
@@ -76,8 +75,9 @@ def compensated_round(
     """
     energy = hessian.diagonal(dim1=1, dim2=2)
     order = energy.sum(0).argsort(descending=True, stable=True)
+    backwards = order.flip(0)
     # Cholesky's lower triangle for the reversed order, flipped back, is the upper triangle U. It is `feedback` below.
-    hessian = hessian[:, order.flip(0)][:, :, order.flip(0)]
+    hessian = hessian[:, backwards][..., backwards]
     hessian.diagonal(dim1=1, dim2=2).add_(damping * energy.mean(1, keepdim=True) + 1e-12)
     lower, failed = torch.linalg.cholesky_ex(hessian)
     if failed.any():  # this can happen with little damping, so try again in float64
@@ -87,17 +87,23 @@ def compensated_round(
         scale = scale[..., None]
     # From here on, tensors are [G, D, O] with the columns in `order`. A masked weight's only level is zero.
     parts = weight, scale, (-high if low is None else low) * mask, high * mask
-    weight, scale, low, high = (part.expand_as(mask).mT[:, order].to(weight.dtype).contiguous() for part in parts)
+    weight, scale, lowest, highest = (part.expand_as(mask).mT[:, order].to(weight.dtype).contiguous() for part in parts)
+
+    def nearest(values: Tensor, column: int) -> Tensor:
+        """Round `values` to the grid of this column."""
+        step = scale[:, column]
+        return rounding((values / step).clamp_(lowest[:, column], highest[:, column])).mul_(step)
+
     work = weight.clone()
     errors = torch.empty_like(weight)
     for start in range(0, len(order), _BLOCK):
-        stop = min(start + _BLOCK, len(order))
-        work[:, start:stop] += feedback[:, :start, start:stop].mT @ errors[:, :start]
-        local = feedback[:, start:stop, start:stop].mT.contiguous()
-        for i in range(start, stop):
-            aim = torch.baddbmm(work[:, i, None], local[:, i - start, None, : i - start], errors[:, start:i])[:, 0]
-            work[:, i] = rounding(aim.div_(scale[:, i]).clamp_(low[:, i], high[:, i])).mul_(scale[:, i])
+        block = slice(start, start + _BLOCK)
+        work[:, block] += feedback[:, :start, block].mT @ errors[:, :start]
+        local = feedback[:, block, block].mT.contiguous()
+        for offset, i in enumerate(range(len(order))[block]):
+            aim = torch.baddbmm(work[:, i, None], local[:, offset, None, :offset], errors[:, start:i])[:, 0]
+            work[:, i] = nearest(aim, i)
             torch.sub(weight[:, i], work[:, i], out=errors[:, i])
     if polish:
-        _polish(work, weight, hessian.flip(1, 2), scale, low, high, rounding)
+        _polish(work, weight, hessian.flip(1, 2), nearest)
     return work[:, order.argsort()].mT

@@ -16,10 +16,8 @@ class Moments:
 
     squares: Tensor
     total: Tensor
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.products: Tensor | float = 0.0
+    products: Tensor | float = 0.0
+    count = 0
 
     def add(self, rows: Tensor, outputs: Tensor | None = None) -> None:
         """Add `rows` to the sums, along with any `outputs`, which are [groups, rows, outputs].

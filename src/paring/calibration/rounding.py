@@ -20,7 +20,7 @@ from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
-from paring.graph.patching import Patch
+from paring.graph.trees import first_tensor
 from paring.graph.walker import Walker
 from paring.graph.weights import groups_of
 from paring.layers.adoption import make_compressible, uncompiled
@@ -60,16 +60,8 @@ def _positions(layer: CompressedLayer, batches: int) -> int:
     return math.ceil(max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) / max(batches, 1))
 
 
-def _divide_inputs(layer: CompressedLayer, hessian: Tensor) -> None:
-    """Change `hessian` in place, as if the layer's inputs had been divided by their smoothing factors."""
-    if layer.smoothing is not None:
-        inverse = as_rows(layer, layer.unsmoothed(torch.ones_like(layer.raw_weight, dtype=torch.float32)))[:, :1]
-        inverse = in_parts(layer, inverse)
-        hessian.mul_(inverse).mul_(inverse.mT)
-
-
-def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: bool) -> None:
-    """Put the layer's weight on its grid by error-compensating rounding."""
+def _round(layer: CompressedLayer, moments: Moments, damping: float, *, polish: bool) -> None:
+    """Put the layer's weight on its grid by error-compensating rounding, for inputs with these `moments`."""
     quantizer = layer.weight_quantizer
     assert quantizer is not None
     weight = layer.smoothed(layer.masked_weight().float())
@@ -77,6 +69,11 @@ def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: b
     rows, mask, scale, low, high = (
         in_parts(layer, as_rows(layer, tensor.expand_as(weight))) for tensor in (weight, mask, *quantizer.grid(weight))
     )
+    hessian = moments.squares.clone()
+    shrink_correlations(hessian, moments.count)
+    if layer.smoothing is not None:  # the rounded weight reads inputs that are divided by their factors
+        inverse = in_parts(layer, as_rows(layer, layer.unsmoothed(torch.ones_like(weight)))[:, :1])
+        hessian.mul_(inverse).mul_(inverse.mT)
     rounded = compensated_round(
         rows,
         hessian,
@@ -103,9 +100,9 @@ class _LayerInputs:
     # For each shape of one input, the sum of the inputs and their count. Only the bias correction needs these.
     sums: dict[torch.Size, tuple[Tensor, int]] = field(default_factory=dict)
 
-    def on_call(self, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+    def __call__(self, _: nn.Module, args: Any, kwargs: Any) -> None:
         """Add the input of one call, as the layer's forward pre-hook."""
-        self.add(args[0] if args else kwargs["input"])
+        self.add(first_tensor([args, kwargs]))
 
     def add(self, x: Tensor) -> None:
         if self.rounding:
@@ -123,23 +120,29 @@ class _LayerInputs:
         with in_float(layer):
             unrounded = layer.deployed().weight.float().clone()
         if self.moments.count:
-            hessian = self.moments.squares.clone()
-            shrink_correlations(hessian, self.moments.count)
-            _divide_inputs(layer, hessian)
-            _round(layer, hessian, damping, polish=polish)
+            _round(layer, self.moments, damping, polish=polish)
         if self.sums:
             self._correct_bias(unrounded - layer.deployed().weight.float())
 
     def _correct_bias(self, weight_error: Tensor) -> None:
-        """Add the mean output error back. The layer is linear, so the sum of its inputs gives the sum of its errors."""
-        axis = -1 if isinstance(self.layer, nn.Linear) else 1
+        """Add the mean output error back. The layer is linear, so the sum of its inputs gives the sum of its errors.
+
+        If the layer has a folded norm, this moves the norm's running mean, so re-estimating the norm discards it.
+        Otherwise it moves the bias, if there is one.
+        """
+        layer = self.layer
         errors = []
         positions = 0
         for total, count in self.sums.values():
-            rows = self.layer.operate(total, weight_error, None).movedim(axis, -1).flatten(0, -2)
+            rows = layer.operate(total, weight_error, None).movedim(1, -1).flatten(0, -2)
             errors.append(rows)
             positions += len(rows) * count
-        _shift(self.layer, torch.cat(errors).sum(0) * self._trust_in_mean() / positions)
+        shift = (torch.cat(errors).sum(0) * self._trust_in_mean() / positions).nan_to_num(0, 0, 0)
+        if layer.norm is not None:
+            gain = norm_scale(layer.norm)
+            layer.norm.running_mean.sub_(torch.where(gain.abs() > 1e-6, shift / gain, 0))
+        elif layer.raw_bias is not None:
+            layer.raw_bias.add_(shift)
 
     def _trust_in_mean(self) -> float:
         """Return the share of the bias correction to apply, by James-Stein shrinkage.
@@ -147,31 +150,13 @@ class _LayerInputs:
         It is the share of a linear layer's mean input that is not sampling noise. It is 1 for other layers, and where
         the Hessian was not taken from all of the inputs.
         """
-        counts = [count for _, count in self.sums.values()]
-        if not isinstance(self.layer, nn.Linear) or not self.moments.count or counts != [self.moments.count]:
+        if not isinstance(self.layer, nn.Linear) or not self.moments.count:
             return 1.0
-        ((total, _),) = self.sums.values()
+        ((total, count),) = self.sums.values()
+        if count != self.moments.count:
+            return 1.0
         sum_of_squares = self.moments.squares.diagonal(dim1=1, dim2=2).sum()
         return float(trusted(1 - sum_of_squares / total.square().sum()))
-
-
-def _shift(layer: CompressedLayer, amount: Tensor) -> None:
-    """Add `amount` to each channel of the layer's output.
-
-    If the layer has a folded norm, this moves the norm's running mean, so re-estimating the norm discards it. Otherwise
-    it moves the bias, if there is one.
-    """
-    amount = amount.nan_to_num(0, 0, 0)
-    if layer.norm is not None:
-        gain = norm_scale(layer.norm)
-        layer.norm.running_mean.sub_(torch.where(gain.abs() > 1e-6, amount / gain, 0))
-    elif layer.raw_bias is not None:
-        layer.raw_bias.add_(amount)
-
-
-def _watching(collectors: Sequence[_LayerInputs]) -> Patch:
-    """Pass each layer's inputs to its collector, until the context ends."""
-    return hooked({collector.layer: collector.on_call for collector in collectors}, before=True, with_kwargs=True)
 
 
 def rounds_in_one_pass(model: nn.Module) -> bool:
@@ -202,13 +187,14 @@ class OnePassRounding:
 
     def __call__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
         layers = _roundable(model, calibrated=False)
-        new = [
-            _LayerInputs(layer, _positions(layer, len(batches)), bias_correction=self.bias_correction)
+        new = {
+            layer: _LayerInputs(layer, _positions(layer, len(batches)), self.bias_correction)
             for layer in layers
             if layer not in self.seen
-        ]
-        self.seen |= {inputs.layer: inputs for inputs in new}
-        set_ranges(model, batches, self.method, self.percentile, averaged=False, watch=_watching(new))
+        }
+        self.seen |= new
+        watch = hooked(new, before=True, with_kwargs=True)
+        set_ranges(model, batches, self.method, self.percentile, averaged=False, watch=watch)
         with evaluating(model):
             for layer in counted(layers, "Rounding weights"):
                 self.seen[layer].settle(damping=0.01, polish=layer.mask is not None)
@@ -224,14 +210,12 @@ def round_weights(
     """
     model = uncompiled(model)
     batches = model_inputs(model, batches)
-    collectors = [
-        _LayerInputs(layer, _POSITIONS_OF_A_BATCH, bias_correction=bias_correction) for layer in _roundable(model)
-    ]
+    collectors = {layer: _LayerInputs(layer, _POSITIONS_OF_A_BATCH, bias_correction) for layer in _roundable(model)}
     with evaluating(model):
-        with _watching(collectors):
+        with hooked(collectors, before=True, with_kwargs=True):
             for inputs in batches:
                 call(model, inputs)
-        for collector in counted(collectors, "Rounding weights"):
+        for collector in counted(collectors.values(), "Rounding weights"):
             collector.settle(damping, polish=True)
 
 
@@ -255,10 +239,9 @@ def round_in_turn(
     with evaluating(model):
         walker = Walker(model, batches, layers, scratch)
         for layer in counted(layers, "Rounding weights", progress):
-            positions = _positions(layer, len(batches))
-            collector = _LayerInputs(layer, positions, rounding=rounding, bias_correction=bias_correction)
+            collector = _LayerInputs(layer, _positions(layer, len(batches)), bias_correction, rounding)
             for layer_call in walker.calls(layer):
-                x = layer_call.args[0] if layer_call.args else layer_call.kwargs["input"]
+                x = first_tensor(layer_call)
                 if not layer_call.kwargs.get("quantized"):
                     x = layer.quantized_input(x)
                 collector.add(x)
