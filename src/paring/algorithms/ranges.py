@@ -51,23 +51,20 @@ def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int
     `clipping` has the same shape, and holds the error of clipping at each candidate.
     """
     below, above = ends
-    clipping_below, clipping_above = clipping
     rounding = count * ((below[:, None] + above) / top).square() / 12
-    low, high = divmod(int((clipping_below[:, None] + clipping_above + rounding).argmin()), len(above))
+    low, high = divmod(int((clipping[0, :, None] + clipping[1] + rounding).argmin()), len(above))
     return -float(below[low]), float(above[high])
 
 
 def choose_interval(values: Tensor, top: int, method: str, percentile: float) -> Interval:
     """Return both ends of the range of one tensor, for a grid from 0 to `top` with a zero point.
 
-    The squared error is that of clipping at each end, and scale^2 / 12 for each other value that is not zero.
+    The `method` is `percentile` or `mse`. The squared error is that of clipping at each end, and scale^2 / 12 for each
+    other value that is not zero.
     """
     # These are the magnitudes of the negative values and of the positive ones. An added zero keeps each from being
     # empty.
-    sides = [F.pad(side[side > 0].float(), (0, 1)) for side in (-values, values)]
-    if method == "minmax":
-        below, above = (float(side.max()) for side in sides)
-        return -below, above
+    sides = [F.pad(side[side > 0], (0, 1)) for side in (-values, values)]
     if method == "percentile":
         beyond = round(values.numel() * (1 - percentile / 100) / 2)
         below, above = (float(side.kthvalue(min(max(len(side) - beyond, 2), len(side))).values) for side in sides)
@@ -87,9 +84,7 @@ def relative_interval(values: Tensor, energies: Tensor, top: int) -> Interval:
     Otherwise a few samples with huge values set a scale so coarse that the ordinary ones round to zero.
     """
     nonzero = values != 0
-    if not nonzero.all():
-        values, energies = values[nonzero], energies[nonzero]
-    values, energies = values.float(), energies.float()
+    values, energies = values[nonzero], energies[nonzero]
     weights = (energies.median() / energies.clamp_min(1e-30)).clamp_max(_MOST_WEIGHT)
     peaks = torch.stack([-values.min(), values.max()]).clamp_min(0)
     ends = peaks[:, None] * torch.logspace(0, -_DECADES, _ENDS, device=values.device)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs, few
 from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
+from paring.graph.patching import Patch
 from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.grids import in_float, quantizers_of, traces_faithfully
 from paring.layers.quantizers.groups import BlockQuantizer
@@ -111,8 +112,7 @@ class _Record:
 
     def divide(self, factors: Tensor) -> None:
         """Change the record as if each channel had been divided by its factor, and merge the channels' extremes."""
-        divided = [extremes / factors for extremes in self.extremes]
-        self.extremes = [torch.stack([extremes.amin(), extremes.amax()]) for extremes in divided]
+        self.extremes = [torch.stack((extremes / factors).aminmax()) for extremes in self.extremes]
         for rows in self.samples:
             rows[:, 0] /= factors[rows[:, 2].long()]  # column 0 has the values, and column 2 their channels
 
@@ -121,17 +121,17 @@ class _Record:
 
         `minmax` looks only at the extremes, and gives a range for each batch. The other methods give one range for all.
         """
-        extremes = torch.stack(self.extremes)
-        sample = extremes.new_zeros(0, 3) if method == "minmax" else torch.cat(self.samples)
-        values, energies, _ = sample.unbind(1)
-        top = 2**quantizer.bits - 1
-        if method == "relative":
-            ends = relative_interval(values, energies, top)
-        else:
-            ends = choose_interval(torch.cat([values, torch.stack(extremes.aminmax())]), top, method, percentile)
+        intervals = torch.stack(self.extremes)
+        if method != "minmax":
+            values, energies, _ = torch.cat(self.samples).unbind(1)
+            top = 2**quantizer.bits - 1
+            if method == "relative":
+                ends = relative_interval(values, energies, top)
+            else:
+                ends = choose_interval(torch.cat([values, torch.stack(intervals.aminmax())]), top, method, percentile)
+            intervals = values.new_tensor([ends])
         quantizer.signed = True  # `range_for` uses the zero point only for a signed tensor
-        quantizer.place_zero(*ends)
-        intervals = extremes if method == "minmax" else values.new_tensor([ends])
+        quantizer.place_zero(float(intervals.min()), max(float(intervals.max()), 0))
         return torch.stack([quantizer.range_for(interval) for interval in intervals])
 
     def _range_from_sample(self, quantizer: ActivationQuantizer, signed: bool, percentile: float) -> Tensor:
@@ -210,21 +210,15 @@ def _start_layers(model: nn.Module, method: RangeMethod) -> None:
         _start_weights(quantizer, rows, method)
 
 
-def _record_batches(
-    model: nn.Module,
-    batches: Iterable[Inputs],
-    records: dict[ActivationQuantizer, _Record],
-    watch: AbstractContextManager[Any],
-) -> Inputs:
-    """Run the model over the batches, with each record as its quantizer's hook. Return the first batch."""
+def _run_batches(model: nn.Module, batches: Iterable[Inputs]) -> Inputs:
+    """Run the model over the batches, and return the first of them."""
     if isinstance(batches, Sequence):
         batches = counted(batches, "Calibrating")
     first = None
-    with evaluating(model), watch, hooked(records):
-        for inputs in batches:
-            if first is None:
-                first = inputs
-            call(model, inputs)
+    for inputs in batches:
+        if first is None:
+            first = inputs
+        call(model, inputs)
     if first is None:
         raise ParingError("calibration needs at least one batch")
     return first
@@ -265,7 +259,7 @@ def set_ranges(
     percentile: float,
     *,
     averaged: bool,
-    watch: AbstractContextManager[Any],
+    watch: Patch,
 ) -> None:
     """Do the work of `calibrate`. The context `watch` is entered for the one pass that runs every batch in float."""
     if not callable(method):
@@ -286,7 +280,8 @@ def set_ranges(
             with evaluating(model):
                 batches = stored_inputs(model, batches)
                 smooth(model, batches)
-        example = _record_batches(model, batches, records, watch)
+        with evaluating(model), watch, hooked(records):
+            example = _run_batches(model, batches)
         _require_own_forward(model, example)
 
         peaks = {quantizer: record.peak for quantizer, record in records.items()}  # before any factors divide them
