@@ -1,6 +1,6 @@
 """What one layer of a partly pruned model is given, and what it should give back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from paring.graph.calls import copy_of
 from paring.graph.inputs import Inputs
+from paring.graph.modes import TorchFunction
 from paring.graph.placeholders import filled
 from paring.graph.traces import UntraceableError, kind_of, sole_consumer, trace
 from paring.graph.trees import first_tensor
@@ -41,7 +42,7 @@ class _Branch(TorchFunctionMode):
     def on_end(self, _: nn.Module, args: Any, output: Tensor) -> None:
         self.value = output
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         others = [operand for operand in args if operand is not self.value]
         reads_value = self.value is not None and len(others) < len(args)
         if reads_value and func.__name__ in ("add", "add_"):
@@ -67,6 +68,7 @@ class Sampler:
         self.model = model
         self.batches = batches
         self.pairs = find_pairs(model, batches[0])
+        self.norms: dict[str, Any] = {name: model.get_submodule(norm) for name, norm in self.pairs.items()}
         self.graph = fx.Graph()
         if dense is None:
             dense = copy_of(model)
@@ -87,8 +89,8 @@ class Sampler:
             return None
         factor = torch.ones(())
         user = sole_consumer(nodes[0])
-        if user is not None and name in self.pairs:
-            norm: Any = self.model.get_submodule(self.pairs[name])
+        norm = self.norms.get(name)
+        if user is not None and norm is not None:
             if has_tail(norm):
                 return None
             scale = norm_scale(norm)
@@ -130,12 +132,8 @@ class Sampler:
         if factor is not None:
             yield from self._with_shortcut(name, factor)
             return
-        layer, dense_layer = (walker.model.get_submodule(name) for walker in self.walkers)
-        pruned_walker, dense_walker = self.walkers
-        for pruned_call, dense_call in zip_longest(pruned_walker.calls(layer), dense_walker.calls(dense_layer)):
-            if (
-                pruned_call is not None
-                and dense_call is not None
-                and first_tensor(pruned_call).shape == first_tensor(dense_call).shape
-            ):
-                yield first_tensor(pruned_call), dense_layer(*dense_call.args, **dense_call.kwargs)
+        dense_layer = self.walkers[1].model.get_submodule(name)
+        calls = (walker.calls(walker.model.get_submodule(name)) for walker in self.walkers)
+        for pruned, dense in zip_longest(*calls):
+            if pruned and dense and first_tensor(pruned).shape == first_tensor(dense).shape:
+                yield first_tensor(pruned), dense_layer(*dense.args, **dense.kwargs)

@@ -24,7 +24,7 @@ from paring.graph.loaders import stored_inputs
 from paring.graph.weights import groups_of, per_row
 from paring.layers import pruners
 from paring.layers.adoption import make_compressible, uncompiled
-from paring.layers.compressed import CompressedLayer, per_input, refittable_layers
+from paring.layers.compressed import CompressedLayer, layer_at, per_input, refittable_layers
 from paring.layers.coverage import warn_if_off_target
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.norm import norm_scale
@@ -43,15 +43,14 @@ _FEWEST_DIRECT_POSITIONS = 1 << 14
 class _Problem:
     """One layer's least-squares problem. A bias or a batch norm after the layer serves as the intercept."""
 
-    def __init__(
-        self, sampler: Sampler, name: str, layer: CompressedLayer, positions: int, columns: Tensor | None = None
-    ) -> None:
-        """Collect the layer's statistics from about `positions` output positions.
+    def __init__(self, sampler: Sampler, name: str, positions: int, columns: Tensor | None = None) -> None:
+        """Collect the named layer's statistics from about `positions` output positions.
 
         With `columns`, only those inputs are used. The layer must then have one conv group, and must not be wide.
         """
-        self.layer = layer
-        self.norm: Any = sampler.model.get_submodule(sampler.pairs[name]) if name in sampler.pairs else None
+        self.layer = layer = layer_at(sampler.model, name)
+        self.start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())  # the weight before the fit
+        self.norm = sampler.norms.get(name)
         # This is the tensor that holds the intercept, or None if the layer has neither a norm nor a bias.
         self.offset: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
         limit = max(positions // len(sampler.batches), _FEWEST_POSITIONS_OF_A_BATCH)
@@ -74,7 +73,7 @@ class _Problem:
             self.hessian = moments.covariance(floor=1e-5)
             self.cross = moments.cross - self.mean_y @ self.mean_x
         if is_wide(layer):  # each part aims at its own share of the layer's output
-            self.cross = in_parts(layer, as_rows(layer, layer.masked_weight()).float()) @ self.hessian
+            self.cross = self.start @ self.hessian
 
     def solve(
         self, choose: Callable[[Tensor], Tensor], damping: float, iterations: int, *, steady: bool = False
@@ -91,8 +90,7 @@ class _Problem:
             mask = choose(from_rows(layer, from_parts(layer, score)) * gain * kept) & kept
             return in_parts(layer, as_rows(layer, mask))
 
-        start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())
-        solved = Reconstruction(self.hessian, damping, steady=steady).solve(start, self.cross, project, iterations)
+        solved = Reconstruction(self.hessian, damping, steady=steady).solve(self.start, self.cross, project, iterations)
         weight, mask = (from_parts(layer, part) for part in solved)
         layer.write(from_rows(layer, weight))
         if layer.mask is not None:
@@ -101,11 +99,10 @@ class _Problem:
 
     def solve_directly(self, columns: Tensor, damping: float) -> None:
         """Solve the least squares on `columns` in one step, for a layer with no mask. The other weights become zero."""
-        rows = as_rows(self.layer, self.layer.raw_weight).float()
         pull = damping * steady_energy(self.hessian)
         factor = torch.linalg.cholesky(self.hessian + pull.diag_embed())
-        weight = torch.cholesky_solve((self.cross + pull * rows[..., columns]).mT, factor).mT
-        self.layer.write(from_rows(self.layer, torch.zeros_like(rows).index_copy_(2, columns, weight)))
+        weight = torch.cholesky_solve((self.cross + pull * self.start[..., columns]).mT, factor).mT
+        self.layer.write(from_rows(self.layer, torch.zeros_like(self.start).index_copy_(2, columns, weight)))
         self._move_intercept(weight)
 
     def _move_intercept(self, weight: Tensor) -> None:
@@ -123,19 +120,21 @@ def _has_direct_solution(layer: CompressedLayer) -> bool:
     return groups_of(layer) == 1 and layer.mask is None and not is_wide(layer)
 
 
-def _refit(sampler: Sampler, name: str, layer: CompressedLayer, gone: Sequence[int], *, directly: bool) -> None:
+def _refit(sampler: Sampler, name: str, gone: Sequence[int], *, directly: bool) -> None:
     """Refit one layer so that it does without the input channels in `gone`."""
+    layer = layer_at(sampler.model, name)
     weight = layer.raw_weight
     kept = weight.new_ones(groups_of(layer) * weight.shape[1], dtype=torch.bool)
     kept[list(gone)] = False
     if directly and _has_direct_solution(layer):
         columns = kept.repeat(weight[0, 0].numel()).nonzero()[:, 0]
         positions = max(_DIRECT_POSITIONS_FOR_EACH_INPUT * len(columns), _FEWEST_DIRECT_POSITIONS)
-        _Problem(sampler, name, layer, positions, columns).solve_directly(columns, _REFIT_DAMPING)
+        _Problem(sampler, name, positions, columns).solve_directly(columns, _REFIT_DAMPING)
     else:
         mask = per_input(layer, kept, weight).expand_as(weight)
-        problem = _Problem(sampler, name, layer, _ITERATED_POSITIONS)
-        problem.solve(lambda _: mask, _REFIT_DAMPING, iterations=20, steady=directly)
+        _Problem(sampler, name, _ITERATED_POSITIONS).solve(
+            lambda _: mask, _REFIT_DAMPING, iterations=20, steady=directly
+        )
 
 
 def refit_for_cuts(
@@ -150,18 +149,18 @@ def refit_for_cuts(
     with evaluating(model), opened_attention(model):
         sampler = Sampler(model, batches, _REFIT_MEMORY_MB)
         refittable = refittable_layers(model)
-        layers = {
-            name: layer
-            for name, layer in make_compressible(model).items()
-            # An attention's `out_proj` is exposed, but `opened_attention` makes its inputs visible here.
+        # An attention's `out_proj` is exposed, but `opened_attention` makes its inputs visible here.
+        names = [
+            name
+            for name in make_compressible(model)
             if name in refittable or (name in gone and name.endswith("out_proj"))
-        }
+        ]
         affected = False
         with masked(model, {name: sides for name, sides in cuts.items() if "in" not in sides}):
-            for name, layer in counted(layers.items(), "Refitting", progress):
+            for name in counted(names, "Refitting", progress):
                 affected = affected or name in gone
                 if affected:
-                    _refit(sampler, name, layer, gone.get(name, ()), directly=directly)
+                    _refit(sampler, name, gone.get(name, ()), directly=directly)
 
 
 def refit_towards(
@@ -178,12 +177,10 @@ def refit_towards(
     with evaluating(model), evaluating(dense):
         sampler = Sampler(model, batches, _REFIT_MEMORY_MB, dense)
         refittable = refittable_layers(model)
-        layers = {
-            name: layer for name, layer in make_compressible(model).items() if name in names and name in refittable
-        }
-        for name, layer in counted(layers.items(), "Refitting", progress):
-            if _has_direct_solution(layer):
-                _refit(sampler, name, layer, gone=(), directly=True)
+        in_order = [name for name in make_compressible(model) if name in names and name in refittable]
+        for name in counted(in_order, "Refitting", progress):
+            if _has_direct_solution(refittable[name]):
+                _refit(sampler, name, gone=(), directly=True)
 
 
 def _measured_ratios(
@@ -203,13 +200,13 @@ def _measured_ratios(
     dense_outputs = outputs()
     errors = []
     for name, layer in counted(layers.items(), "Sharing the sparsity"):
-        problem = _Problem(sampler, name, layer, positions)
-        changed = [t for t in (layer.parameter, layer.mask, problem.offset) if t is not None]
-        originals = [tensor.clone() for tensor in changed]
+        problem = _Problem(sampler, name, positions)
+        changed = layer.parameter, layer.mask, problem.offset
+        originals = {tensor: tensor.clone() for tensor in changed if tensor is not None}
         for level in levels:
             problem.solve(partial(ratio_mask, sparsity=level), damping, iterations=30)
             errors.append(float((outputs() - dense_outputs).square().mean()))
-            for tensor, original in zip(changed, originals, strict=True):
+            for tensor, original in originals.items():
                 tensor.copy_(original)
     sizes = [layer.raw_weight.numel() for layer in layers.values()]
     ratios = share_sparsity(levels, torch.tensor(errors).reshape(len(layers), -1), sizes, sparsity)
@@ -244,8 +241,10 @@ def prune_obs(
     positions for each of its inputs, whose fit would follow the noise, is pruned by magnitude.
     """
     require_choice("scope", scope, ("global", "uniform"))
-    pattern = pruners.nm_pattern(n, m, mask_algo) if sparsity is None else None
-    if sparsity is not None:
+    pattern = None
+    if sparsity is None:
+        pattern = pruners.nm_pattern(n, m, mask_algo)
+    else:
         require_sparsity(sparsity)
     model = uncompiled(model)
     batches = stored_inputs(model, batches)
@@ -263,11 +262,7 @@ def prune_obs(
     open_masks(model, layers, pattern)
     refittable = refittable_layers(model)
     refitted = {name: layer for name, layer in layers.items() if name in refittable}
-    visited = {
-        name: layer
-        for name, layer in make_compressible(model).items()
-        if name in layers or (refit_dense and name in refittable)
-    }
+    visited = [name for name in make_compressible(model) if name in layers or (refit_dense and name in refittable)]
     ratios = dict.fromkeys(layers, sparsity or 0.0)
     with evaluating(model):
         if sparsity and scope == "global" and len(refitted) > 1:
@@ -275,19 +270,17 @@ def prune_obs(
             ratios |= _measured_ratios(Sampler(model, quarter, memory_mb), refitted, sparsity, positions // 4, damping)
         sampler = Sampler(model, batches, memory_mb)
         progress = progress or partial(OccasionalLines(), "Second-order pruning")
-        for done, (name, layer) in enumerate(visited.items(), 1):
+        for done, name in enumerate(visited, 1):
             if pattern is not None and name in layers:
                 choose = partial(nm_mask, n=n, m=m, mask_algo=mask_algo)
             else:
                 choose = partial(ratio_mask, sparsity=ratios.get(name, 0.0))
-            problem = _Problem(sampler, name, layer, positions) if name in refittable else None
+            problem = _Problem(sampler, name, positions) if name in refittable else None
             if problem is not None and problem.samples_per_input >= min_samples:
                 problem.solve(choose, damping, iterations)
             elif name in layers:
-                if problem is None:
-                    why = "its weight is shared, computed or read directly"
-                else:
-                    why = "too little data to fit it"
+                why = "too little data to fit it" if problem else "its weight is shared, computed or read directly"
+                layer = layers[name]
                 note_fallback(model, name, f"pruned by magnitude: {why}")
                 set_mask(layer, choose(layer.masked_weight().abs()) & kept_by(layer))
             progress(done, len(visited))
