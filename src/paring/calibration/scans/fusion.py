@@ -1,7 +1,6 @@
 """Merging a conv, a residual add and a ReLU into one call, for fast evaluation on the CPU."""
 
 import threading
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from paring.graph.calls import probe, same_output
+from paring.graph.patching import with_forwards
 from paring.graph.resolution import resize_of
 from paring.graph.traces import UntraceableError, kind_of, module_of, sole_consumer, trace
 from paring.layers.compressed import CompressedConv2d, CompressedLayer
@@ -86,18 +86,6 @@ def _is_plain_conv(layer: nn.Module) -> bool:
     return is_conv and layer.padding_mode == "zeros" and layer.padding != "same"
 
 
-def _try_forwards(model: nn.Module, forwards: dict[nn.Module, Any], example: Tensor) -> None:
-    """Give the modules these forwards, and take them back unless the model's output stays the same."""
-    expected = probe(model, example)
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    with suppress(Exception):  # oneDNN's calls are private to torch, and a forward may take another path for proxies
-        if same_output(expected, probe(model, example)):
-            return
-    for module in forwards:
-        del vars(module)["forward"]
-
-
 def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
     """Give a model that is mostly convs a faster forward, if that gives the same output.
 
@@ -113,8 +101,9 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
         graph = trace(model, example)
     except UntraceableError:
         return False
-    modules = {node: module_of(model, node) for node in graph.nodes}
-    layers: dict[fx.Node, Any] = {node: m for node, m in modules.items() if isinstance(m, CompressedLayer)}
+    layers: dict[fx.Node, Any] = {
+        node: module_of(model, node) for node in graph.nodes if isinstance(module_of(model, node), CompressedLayer)
+    }
     convs = {node: layer for node, layer in layers.items() if _is_plain_conv(layer)}
     # Fusing pays only if most layers are convs, since `Walker` skips a model's own blocks faster than a graph's nodes.
     if 2 * len(convs) <= len(layers):
@@ -124,5 +113,14 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
     for node in graph.find_nodes(op="call_method", target="view"):  # `view` may fail on channels-last outputs
         node.target = "reshape"
     forwards = {layer: partial(_FusedConv().run, layer) for layer in convs.values()}
-    _try_forwards(model, {model: partial(_run_graph, model, graph), **forwards}, example)
-    return "forward" in vars(model)
+    forwards[model] = partial(_run_graph, model, graph)
+    expected = probe(model, example)
+    try:
+        with with_forwards(forwards):
+            is_faithful = same_output(expected, probe(model, example))
+    except Exception:  # oneDNN's calls are private to torch, and a forward may take another path for proxies
+        return False
+    if is_faithful:
+        for module, forward in forwards.items():
+            module.forward = forward
+    return is_faithful

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 
 import torch
 from torch import Tensor
@@ -76,5 +77,5 @@ def multiples_below_one(delta_rate: float) -> list[float]:
     """Return the positive multiples of `delta_rate` that are below one."""
     if not 0 < delta_rate < 1:
         raise ParingError(f"delta_rate={delta_rate} must be above 0 and below 1")
-    multiples = (round(delta_rate * count, 10) for count in range(1, int(1 / delta_rate) + 2))
-    return [multiple for multiple in multiples if multiple < 1]
+    multiples = (round(delta_rate * times, 10) for times in count(1))
+    return list(takewhile(lambda multiple: multiple < 1, multiples))

@@ -5,8 +5,8 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from itertools import groupby
+from contextlib import closing
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -42,27 +42,13 @@ _VALUES_PER_BATCH = 150_000  # input values; small batches keep the activations 
 _SMALLEST_BATCH = 4  # samples, however many values each has
 
 
-def _joined(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    inputs, labels = zip(*batches, strict=True)
-    return torch.cat(inputs), torch.cat(labels)
-
-
 def _regrouped(batches: Batches, size: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the same samples in batches of `size`. Samples of different shapes are never put in one batch."""
     for _, alike in groupby(batches, lambda batch: (batch[0].shape[1:], batch[1].shape[1:])):
-        waiting = []
-        count = 0
-        for batch in alike:
-            waiting.append(batch)
-            count += len(batch[1])
-            if count >= size:
-                inputs, labels = _joined(waiting)
-                pieces = list(zip(inputs.split(size), labels.split(size), strict=True))
-                full_batches, count = divmod(count, size)
-                yield from pieces[:full_batches]
-                waiting = pieces[full_batches:]
-        if count:
-            yield _joined(waiting)
+        samples = (sample for batch in alike for sample in zip(*batch, strict=True))
+        while group := list(islice(samples, size)):
+            inputs, labels = zip(*group, strict=True)
+            yield torch.stack(inputs), torch.stack(labels)
 
 
 def _digest(tensor: Tensor) -> str:
@@ -72,8 +58,7 @@ def _digest(tensor: Tensor) -> str:
 def _bake(layer: CompressedLayer) -> Deployed:
     """Make the folded weight and bias the layer's own parameters, and return a copy of them."""
     weight, bias, *_ = layer.deployed()
-    weight = weight.detach().clone()
-    bias = None if bias is None else bias.detach().clone()
+    weight = weight.clone()
     # Drop whatever would change the weight again: the hook that computes it, the norm, the tie and the mask.
     hooks = layer._forward_pre_hooks.items()
     layer._forward_pre_hooks = OrderedDict((key, hook) for key, hook in hooks if hook is not source_of(layer))
@@ -83,9 +68,8 @@ def _bake(layer: CompressedLayer) -> Deployed:
     layer.holder._parameters[layer.weight_name] = nn.Parameter(
         transposed_if_needed(layer, weight).clone(), requires_grad=False
     )
-    if bias is None:
-        layer._parameters[layer.bias_name] = None
-    else:
+    if bias is not None:
+        bias = bias.clone()
         layer.holder._parameters[layer.bias_name] = nn.Parameter(bias.clone(), requires_grad=False)
     return Deployed(weight, bias)
 
@@ -140,13 +124,13 @@ class Scanner:
         self.weights_hash = weights_hash(model)
         self.task = task or ClassScorer()
 
-        first = batches[0][0]
+        first, labels, *_ = batches[0]
         example = few(first)
         source = widened(copy_of(model))
         self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
         self.model = folded_copy(source, example)
 
-        are_tensors = isinstance(first, Tensor) and isinstance(batches[0][1], Tensor)
+        are_tensors = isinstance(first, Tensor) and isinstance(labels, Tensor) and len(first) == len(labels)
         if are_tensors:
             layout = faster_layout(self.model, example)
             on_cpu = device_of(self.model).type == "cpu"
@@ -190,24 +174,21 @@ class Scanner:
         if layer.raw_bias is not None and bias is not None:
             layer.raw_bias.copy_(bias)
 
-    @contextmanager
-    def _damaged(self, plan: Mapping[str, Probe]) -> Iterator[None]:
-        """Apply the plan's probes, and restore the weights afterwards."""
-        touched = {user: probe for name, probe in plan.items() for user in self.users[name]}
-        try:
-            for name, probe in touched.items():
-                self._assign(name, *probe.damage(self.raw[name], self.folded[name]))
-            yield
-        finally:
-            for name in touched:
-                self._assign(name, self.folded[name].weight, self.folded[name].bias)
-
     def _outputs(self, plan: Mapping[str, Probe]) -> Generator[Any, None, None]:
-        """Yield the damaged model's output for each batch. Only what follows the first damage runs again."""
-        damaged = {user for name in plan for user in self.users[name]}
+        """Yield the damaged model's output for each batch, and restore the weights afterwards.
+
+        Only what follows the first damage runs again.
+        """
+        damaged = {user: probe for name, probe in plan.items() for user in self.users[name]}
         self.walker.advance(next((start for name, start in self.starts.items() if name in damaged), None))
-        with self._damaged(plan), self.walker.resumed() as run:
-            yield from self.mapper(run, range(len(self.inputs)))
+        try:
+            for name, probe in damaged.items():
+                self._assign(name, *probe.damage(self.raw[name], self.folded[name]))
+            with self.walker.resumed() as run:
+                yield from self.mapper(run, range(len(self.inputs)))
+        finally:
+            for name in damaged:
+                self._assign(name, self.folded[name].weight, self.folded[name].bias)
 
     def _score(self, outputs: Iterable[Any]) -> dict[str, float]:
         metric = self.task.metric
