@@ -33,10 +33,13 @@ def require_pattern(n: int, m: int, mask_algo: str = "mask_1d") -> None:
         raise ParingError(f"mask_2d_best tries every tile, so m={m} is too large; use mask_2d_greedy above 4")
 
 
-def _tiles(tensor: Tensor, rows: int, m: int, fill: float) -> Tensor:
-    """Cut [O, I, *kernel] into tiles, as [kernel positions, O / rows, I / m, rows, m]. Edges are padded with `fill`."""
+def _tiles(tensor: Tensor, rows: int, m: int) -> Tensor:
+    """Cut [O, I, *kernel] into tiles, as [kernel positions, O / rows, I / m, rows, m]. Edges are padded with zeros.
+
+    Of equal values the earlier one is kept, so the padding never takes the place of a weight.
+    """
     planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
-    planes = F.pad(planes, (0, -planes.shape[2] % m, 0, -planes.shape[1] % rows), value=fill)
+    planes = F.pad(planes, (0, -planes.shape[2] % m, 0, -planes.shape[1] % rows))
     return planes.reshape(len(planes), -1, rows, planes.shape[2] // m, m).transpose(2, 3)
 
 
@@ -99,12 +102,9 @@ def nm_mask(weight: Tensor, n: int = 2, m: int = 4, mask_algo: str = "mask_1d") 
     require_pattern(n, m, mask_algo)
     magnitude = weight.detach().abs().float()
     if mask_algo == "mask_1d":
-        return _untile(_largest_in_rows(_tiles(magnitude, 1, m, -1), n), weight.shape)
-    if mask_algo == "mask_2d_greedy":
-        choose, fill = _greedy, -1
-    else:
-        choose, fill = _best, 0
-    tiles = _tiles(magnitude, m, m, fill)
+        return _untile(_largest_in_rows(_tiles(magnitude, 1, m), n), weight.shape)
+    choose = _greedy if mask_algo == "mask_2d_greedy" else _best
+    tiles = _tiles(magnitude, m, m)
     keep = torch.cat([choose(part, n) for part in tiles.reshape(-1, m, m).split(_TILES_AT_ONCE)])
     return _untile(keep.reshape(tiles.shape), weight.shape)
 
@@ -116,7 +116,7 @@ def check_sparsity(weight: Tensor, n: int = 2, m: int = 4, *, dims: int = 1) -> 
     """
     require_pattern(n, m)
     require_choice("dims", dims, (1, 2))
-    used = _tiles((weight != 0).float(), m if dims == 2 else 1, m, 0)
+    used = _tiles(weight != 0, m if dims == 2 else 1, m)
     return bool((used.sum(-1) <= n).all() and (used.sum(-2) <= n).all())
 
 
@@ -132,7 +132,7 @@ def find_pattern(weight: Tensor) -> Pattern | None:
         if m > inputs:
             continue
         whole_groups = weight[:, : inputs // m * m]
-        counts = _tiles((whole_groups != 0).float(), 1, m, 0).sum(-1)
+        counts = _tiles((whole_groups != 0).float(), 1, m).sum(-1)
         n = int(counts.max())
         if 0 < n < m and counts.mean() > n - 0.5 and check_sparsity(weight, n, m):
             patterns.append(Pattern(n=n, m=m, dims=1))

@@ -37,6 +37,12 @@ def has_pruned_zeros(weight: Tensor) -> bool:
     return int((rows == 0).sum()) > int(smallest_nonzero.sum()) - len(rows)
 
 
+def _split_as(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Cut a vector into views that have the shapes of these tensors."""
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return list(map(Tensor.view_as, parts, tensors))
+
+
 def _ranked(scores: Sequence[Tensor]) -> Tensor:
     """Return all scores as one vector. The highest score of each tensor becomes infinite, so that it is always kept."""
     flat = torch.cat([score.detach().flatten().float() for score in scores])
@@ -55,14 +61,13 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     """
     require_sparsity(sparsity)
     flat = _ranked(scores)
-    sizes = [score.numel() for score in scores]
     count = min(round(sparsity * len(flat)), len(flat) - len(scores))
     keep = torch.ones_like(flat, dtype=torch.bool)
     if count:
         threshold = flat.kthvalue(count).values
         below, tied = flat < threshold, flat == threshold
         keep = ~(below | (tied & (tied.cumsum(0) <= count - below.sum())))
-    return [part.reshape(score.shape) for part, score in zip(keep.split(sizes), scores, strict=True)]
+    return _split_as(keep, scores)
 
 
 def ratio_mask(score: Tensor, sparsity: float) -> Tensor:
@@ -73,8 +78,7 @@ def ratio_mask(score: Tensor, sparsity: float) -> Tensor:
 def _block_totals(tensor: Tensor, block: Sequence[int]) -> Tensor:
     """Sum [O, I, *kernel] into [ceil(O / rows), ceil(I / columns), *kernel]. Edge blocks may be smaller."""
     planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
-    planes = F.pad(planes, (0, -tensor.shape[1] % block[1], 0, -tensor.shape[0] % block[0]))
-    totals = F.avg_pool2d(planes, tuple(block), divisor_override=1)
+    totals = F.avg_pool2d(planes, tuple(block), ceil_mode=True, divisor_override=1)
     return totals.permute(1, 2, 0).reshape(*totals.shape[1:], *tensor.shape[2:])
 
 
@@ -88,7 +92,7 @@ def threshold_mask(score: Tensor, threshold: float, block: Sequence[int] = (1, 1
     means = _block_totals(score, block) / _block_totals(torch.ones_like(score), block)
     keep = (means >= threshold).flatten()
     keep[means.argmax()] = True
-    return _expand(keep.reshape(means.shape), block, score)
+    return _expand(keep.view_as(means), block, score)
 
 
 def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int]) -> list[Tensor]:
@@ -102,10 +106,9 @@ def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int])
     means = [_block_totals(score, block) / size for score, size in zip(scores, sizes, strict=True)]
     flat = _ranked(means)
     counts = torch.cat([size.flatten() for size in sizes]).long()
-    order = flat.argsort(stable=True)[: len(flat) - len(scores)]
+    order = flat.argsort(stable=True)[: -len(scores)]
     keep = torch.ones_like(flat, dtype=torch.bool)
     wanted = round(sparsity * int(counts.sum()))
     # A block stays if its middle lies beyond the wanted count. Both sides are doubled, to stay whole numbers.
     keep[order] = 2 * counts[order].cumsum(0) - counts[order] > 2 * wanted
-    parts = zip(keep.split([mean.numel() for mean in means]), means, scores, strict=True)
-    return [_expand(part.reshape(mean.shape), block, score) for part, mean, score in parts]
+    return [_expand(mask, block, score) for mask, score in zip(_split_as(keep, means), scores, strict=True)]
