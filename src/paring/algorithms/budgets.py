@@ -1,5 +1,6 @@
 """From sensitivity curves to a plan: every layer gets as much as one common level of loss allows."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
@@ -20,13 +21,15 @@ Sizes = Mapping[str, int]
 """Each layer's number of weights."""
 Ratios = dict[str, float]
 """Each layer's sparsity."""
+Widths = dict[str, int]
+"""Each layer's bits for a weight."""
 METRICS = ("accuracy", "divergence")
 _LOSS_BISECTIONS = 60
 _SPARSITY_BISECTIONS = 9
 _MOST_SPARSITY = 0.999  # `extended` continues a curve up to this sparsity
 
 
-def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[str, Curve]:
+def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> Curves:
     """Return the loss curve of each layer in `weights`, divided by the number that `weights` has for that layer.
 
     The metric `accuracy` stands for whichever score the table has. Its loss is the share of the baseline's score that
@@ -55,24 +58,17 @@ def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[s
     return curves
 
 
-def _last_within(losses: NDArray[np.float64], loss: float) -> int:
-    """Return the index of the last of a curve's losses that is at most `loss`, or -1."""
-    return int(np.searchsorted(losses, loss, side="right")) - 1
-
-
-def ratio_within(curve: Curve, loss: float) -> float:
-    """Return the largest sparsity whose interpolated loss is at most `loss`."""
-    levels, losses = curve
-    last = _last_within(losses, loss)
-    if last == len(levels) - 1:
-        return float(levels[-1])
-    share = (loss - losses[last]) / (losses[last + 1] - losses[last])
-    return float(levels[last] + share * (levels[last + 1] - levels[last]))
-
-
 def ratios_within(curves: Curves, loss: float) -> Ratios:
     """Return each layer's largest sparsity whose interpolated loss is at most `loss`."""
-    return {name: ratio_within(curve, loss) for name, curve in curves.items()}
+    ratios = {}
+    for name, (levels, losses) in curves.items():
+        beyond = bisect_right(losses, loss)  # the first point that loses more
+        ratio = levels[beyond - 1]
+        if beyond < len(levels):
+            share = (loss - losses[beyond - 1]) / (losses[beyond] - losses[beyond - 1])
+            ratio += share * (levels[beyond] - ratio)
+        ratios[name] = float(ratio)
+    return ratios
 
 
 def _most_loss(curves: Curves) -> float:
@@ -102,7 +98,7 @@ def overall(ratios: Mapping[str, float], sizes: Sizes) -> float:
     return sum(ratios[name] * sizes[name] for name in ratios) / sum(sizes[name] for name in ratios)
 
 
-def extended(curves: Curves) -> dict[str, Curve]:
+def extended(curves: Curves) -> Curves:
     """Continue each curve past its last probe, with a loss that grows as the inverse square of the density."""
     least = _most_loss(curves) * 1e-3 or 1e-12  # so that a curve with no loss grows too
     result = {}
@@ -135,24 +131,22 @@ def sparsest_within(curves: Curves, sizes: Sizes, acceptable: Callable[[Ratios],
     return plan_at(sparsity)
 
 
-def bits_for_size(
-    curves: Curves, sizes: Sizes, budget: float, densities: Mapping[str, float] | None = None
-) -> dict[str, int]:
+def bits_for_size(curves: Curves, sizes: Sizes, budget: float, densities: Mapping[str, float] | None = None) -> Widths:
     """Return weight bits for each layer, so that the weights take at most the share `budget` of their float size.
 
     A layer in `densities` may be stored without its zeros, which costs one extra bit for each weight, zero or not.
     """
     densities = densities or {}
 
-    def share(plan: Mapping[str, int]) -> float:
+    def share(plan: Widths) -> float:
         stored = {name: min(bits, 1 + bits * densities.get(name, 1)) for name, bits in plan.items()}
         return overall(stored, sizes) / 32
 
-    def fits(plan: Mapping[str, int]) -> bool:
+    def fits(plan: Widths) -> bool:
         return share(plan) <= budget + 1e-9
 
-    def plan_at(loss: float) -> dict[str, int]:
-        return {name: int(bits[max(_last_within(losses, loss), 0)]) for name, (bits, losses) in curves.items()}
+    def plan_at(loss: float) -> Widths:
+        return {name: int(bits[max(bisect_right(losses, loss) - 1, 0)]) for name, (bits, losses) in curves.items()}
 
     plan = bisect(curves, plan_at, fits)
     if not fits(plan):

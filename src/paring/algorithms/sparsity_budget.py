@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 _SLICES = 400  # into which each layer's range of sparsities is cut
@@ -16,7 +15,7 @@ def share_sparsity(levels: Sequence[float], errors: Tensor, sizes: Sequence[int]
     is nearly linear in the log-odds of the sparsity, so it is interpolated there, and extrapolated past the measured
     levels. Then each layer's weights are divided into slices, and the slices that cost least are pruned first.
     """
-    log_odds = np.log(np.array(levels) / (1 - np.array(levels)))
+    log_odds = np.log([level / (1 - level) for level in levels])
     grid = np.linspace(log_odds[0] - 4, log_odds[-1] + 1, _SLICES)
     grid_sparsities = np.concatenate([[0.0], 1 / (1 + np.exp(-grid))])
     log_errors = errors.double().clamp_min(1e-30).log().cummax(1).values.numpy()
@@ -27,10 +26,9 @@ def share_sparsity(levels: Sequence[float], errors: Tensor, sizes: Sequence[int]
         # A slice's cost is the error that it adds for each weight. It never falls, so a layer's slices are taken in
         # order.
         costs.append(np.maximum.accumulate(np.diff(np.exp(curve), prepend=0) / np.diff(grid_sparsities)) / size)
-    slice_sizes = torch.tensor(np.diff(np.round(np.outer(sizes, grid_sparsities)))).flatten()
-    order = torch.tensor(np.concatenate(costs)).argsort(stable=True)
-    pruned_before = slice_sizes[order].cumsum(0) - slice_sizes[order]
-    taken = torch.zeros_like(slice_sizes)
-    taken[order] = torch.minimum((round(sparsity * sum(sizes)) - pruned_before).clamp_min(0), slice_sizes[order])
-    zeros = taken.reshape(len(sizes), -1).sum(1).tolist()
+    order = np.concatenate(costs).argsort(kind="stable")
+    slice_sizes = np.diff(np.outer(sizes, grid_sparsities).round()).flatten()[order]
+    pruned_before = slice_sizes.cumsum() - slice_sizes
+    taken = (round(sparsity * sum(sizes)) - pruned_before).clip(0, slice_sizes)
+    zeros = np.bincount(order // _SLICES, taken).tolist()  # summed for each layer
     return [min(count, size - 1) / size for count, size in zip(zeros, sizes, strict=True)]  # one weight stays

@@ -1,6 +1,5 @@
 """Buying back accuracy with time: which layers to leave in float, and which channel factors to pay for."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,15 +82,15 @@ class Network:
         return in_float, np.concatenate([np.tile(now.with_factors, (len(more_in_float), 1)), more_factors])
 
 
-def _wider_choices(network: Network, start: Choice, most_damage: float) -> Iterator[Choice]:
-    """Yield `start`, and then ever wider choices, up to the one with every layer in float.
+def fastest_within(network: Network, start: Choice, most_damage: float) -> Choice:
+    """Return the fastest choice that does at most `most_damage`, or else the one with every layer in float.
 
-    As long as some step saves time, take the one that saves most for each layer that it moves. After that, take the
-    step that removes the most damage for the time that it adds. Such a step may remove far more damage than is needed,
-    so the fastest step that would be enough is yielded too.
+    It tries `start`, and then ever wider choices. As long as some step saves time, it takes the one that saves most for
+    each layer that it moves. After that, it takes the step that removes the most damage for the time that it adds. Such
+    a step may remove far more damage than is needed, so the fastest step that would be enough is tried too.
     """
     now = start
-    yield now
+    tried = [start]
     while not now.in_float.all():
         in_float, with_factors = network.steps_from(now)
         damage, time = network.predict(in_float, with_factors)
@@ -103,14 +102,6 @@ def _wider_choices(network: Network, start: Choice, most_damage: float) -> Itera
         enough = int(np.where(damage <= most_damage, time, np.inf).argmin())
         for index in (enough, best):  # `best` comes last, so the search goes on from it
             now = Choice(in_float[index], with_factors[index], float(damage[index]), float(time[index]))
-            yield now
-
-
-def fastest_within(network: Network, start: Choice, most_damage: float) -> Choice:
-    """Return the fastest choice that does at most `most_damage`, among `start` and the wider ones that are tried.
-
-    If none is accurate enough, return the choice with all layers in float.
-    """
-    choices = list(_wider_choices(network, start, most_damage))
-    accurate_enough = (choice for choice in choices if choice.damage <= most_damage)
-    return min(accurate_enough, key=lambda choice: choice.time, default=choices[-1])
+            tried.append(now)
+    accurate_enough = (choice for choice in tried if choice.damage <= most_damage)
+    return min(accurate_enough, key=lambda choice: choice.time, default=now)
