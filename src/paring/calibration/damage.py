@@ -119,12 +119,10 @@ class HeldOut:
         self.model = model
         self.batches = list(_in_small_parts(batches))
         self.divergence = divergence
-        layers: list[CompressedLayer] = [
-            layer for layer in compressed_layers(model).values() if isinstance(layer, WEIGHTED)
-        ]
+        layers = compressed_layers(model).values()
         with evaluating(model), without_tf32():
             self.references = [call(model, inputs) for inputs in self.batches]
-            self.unrounded = {layer: deepcopy(layer.deployed()) for layer in layers}
+            self.unrounded = {layer: deepcopy(layer.deployed()) for layer in layers if isinstance(layer, WEIGHTED)}
 
     def distance(self) -> float:
         """Return the divergence of the model, as it now is, from the float one."""
@@ -197,11 +195,11 @@ def set_aside(batches: Sequence[Inputs]) -> tuple[Sequence[Inputs], Sequence[Inp
     A single batch is used for both, unless it is a plain tensor with enough samples to split.
     """
     first = batches[0]
-    if len(batches) == 1 and isinstance(first, Tensor) and len(first) >= _HELD_OUT // 2:
-        kept = len(first) - min(len(first) // 4, _HELD_OUT)
-        return [first[:kept]], [first[kept:]]
     if len(batches) == 1:
-        return batches, batches
+        if not isinstance(first, Tensor) or len(first) < _HELD_OUT // 2:
+            return batches, batches
+        count = min(len(first) // 4, _HELD_OUT)
+        return [first[:-count]], [first[-count:]]
     count = max(min(len(batches) // 4, math.ceil(_HELD_OUT / len(first_tensor(first)))), 1)
     return batches[:-count], batches[-count:]
 

@@ -1,7 +1,7 @@
 """Choosing the factors with which each group of a conv network's tensors is evened out before it is rounded."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -109,11 +109,9 @@ def _best_factors(model: nn.Module, group: FactorGroup, seen: Statistics) -> tup
     last = list(seen.values())[-1]
     totals = 0 * candidates[:, 0] if readers else _noise_in_channels(upstream, last.squares)
     for layer in readers:
-        source = layer.input_quantizer
-        if source in seen:
-            totals = totals + _noise_in_output(layer, upstream + noises[source], seen[source].squares, candidates)
-        else:
-            totals = totals + _noise_in_output(layer, upstream, last.squares, candidates)
+        source: Any = layer.input_quantizer  # it may be none of the group's
+        noise = upstream + noises.get(source, 0)
+        totals = totals + _noise_in_output(layer, noise, seen.get(source, last).squares, candidates)
     best = int(totals.nan_to_num(torch.inf).argmin())
     gain = float(totals[0] / totals[best])  # candidate 0 is all ones
     return (candidates[best], gain) if gain > _LEAST_GAIN else (candidates[0], 1.0)

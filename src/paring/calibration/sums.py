@@ -49,6 +49,6 @@ def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantize
             quantizer.leave_in_float()
         if result.floating:
             note_skipped(model, f"({key})", "quant", "it stays float: its sides do not survive one grid")
-        if result.floating and result in reader_of:
-            reason = "its input stays float: it is a sum that does not survive a grid"
-            note_skipped(model, reader_of[result], "quant", reason)
+            if result in reader_of:
+                reason = "its input stays float: it is a sum that does not survive a grid"
+                note_skipped(model, reader_of[result], "quant", reason)
