@@ -117,23 +117,22 @@ class Sampler:
                     run(batch)
                 yield branch
 
-    def _with_shortcut(self, name: str, factor: Tensor) -> Iterator[Sample]:
-        """Yield the layer's samples, with targets that also make up for the error that pruning left in the shortcut."""
+    def samples(self, name: str) -> Iterator[Sample]:
+        """Yield a sample for each call of the layer, in every batch.
+
+        If the layer ends a residual branch, its targets also make up for the error that pruning left in the shortcut.
+        """
+        factor = self._shortcut_factor(name)
+        if factor is None:
+            dense_layer = self.walkers[1].model.get_submodule(name)
+            calls = (walker.calls(walker.model.get_submodule(name)) for walker in self.walkers)
+            for pruned, dense in zip_longest(*calls):
+                if pruned and dense and first_tensor(pruned).shape == first_tensor(dense).shape:
+                    yield first_tensor(pruned), dense_layer(*dense.args, **dense.kwargs)
+            return
         for pruned, dense in zip(*(self._branches(walker, name) for walker in self.walkers), strict=True):
             target = dense.output
             if getattr(dense.shortcut, "shape", None) == target.shape:
                 drift = dense.shortcut - pruned.shortcut
                 target = target + drift * per_row(factor.to(drift.device), drift[0])
             yield pruned.input, target
-
-    def samples(self, name: str) -> Iterator[Sample]:
-        """Yield a sample for each call of the layer, in every batch."""
-        factor = self._shortcut_factor(name)
-        if factor is not None:
-            yield from self._with_shortcut(name, factor)
-            return
-        dense_layer = self.walkers[1].model.get_submodule(name)
-        calls = (walker.calls(walker.model.get_submodule(name)) for walker in self.walkers)
-        for pruned, dense in zip_longest(*calls):
-            if pruned and dense and first_tensor(pruned).shape == first_tensor(dense).shape:
-                yield first_tensor(pruned), dense_layer(*dense.args, **dense.kwargs)

@@ -44,13 +44,6 @@ def from_parts(layer: CompressedLayer, parts: Tensor) -> Tensor:
     return rows[..., : layer.raw_weight[0].numel()]
 
 
-def _affordable(layer: CompressedLayer, limit: int) -> int:
-    """Return `limit`, or fewer positions if their patches would hold too many values."""
-    inputs = layer.raw_weight[0].numel()
-    values = _VALUES // 4 if inputs > _WIDEST else _VALUES
-    return min(limit, max(values // (groups_of(layer) * inputs), 1))
-
-
 def as_rows(layer: CompressedLayer, weight: Tensor) -> Tensor:
     """Reshape a weight from [O, I, *kernel] to [G, O / G, D], with input channels innermost, as in `patches`."""
     return weight.movedim(1, -1).reshape(groups_of(layer), len(weight) // groups_of(layer), -1)
@@ -62,11 +55,15 @@ def from_rows(layer: CompressedLayer, rows: Tensor) -> Tensor:
     return rows.reshape(outputs, *kernel, inputs).movedim(-1, 1)
 
 
-def _sample(view: Tensor, leading: int, limit: int) -> Tensor:
-    """Flatten the first `leading` dimensions into one, and keep at most `limit` of its entries.
+def _sample(layer: CompressedLayer, view: Tensor, leading: int, limit: int) -> Tensor:
+    """Flatten the first `leading` dimensions into one of positions, and keep at most `limit` of them.
 
-    The entries are drawn with a fixed seed, so tensors with the same leading shape keep the same ones.
+    Fewer are kept if the layer's patches would hold too many values. The positions are drawn with a fixed seed, so
+    tensors with the same leading shape keep the same ones.
     """
+    inputs = layer.raw_weight[0].numel()
+    most_values = _VALUES // 4 if inputs > _WIDEST else _VALUES
+    limit = min(limit, max(most_values // (groups_of(layer) * inputs), 1))
     shape = view.shape[:leading]
     if shape.numel() <= limit:
         return view.flatten(0, leading - 1).float()
@@ -100,14 +97,13 @@ def _margins(layer: Any) -> list[int]:
 
 def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
     """Return what the layer multiplies its rows by, at up to `limit` output positions, as [G, P, D]."""
-    limit = _affordable(layer, limit)
     if not isinstance(layer, _ConvNd):
-        return _sample(x.reshape(-1, x.shape[-1]), 1, limit)[None]
+        return _sample(layer, x.reshape(-1, x.shape[-1]), 1, limit)[None]
     view = _padded(layer, x).movedim(1, -1).contiguous()
     spatial = len(layer.kernel_size)
     for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         view = view.unfold(axis + 1, gap * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::gap]
-    rows = _sample(view.movedim(spatial + 1, -1), spatial + 1, limit)
+    rows = _sample(layer, view.movedim(spatial + 1, -1), spatial + 1, limit)
     if layer.transposed:
         rows = rows.flip(list(range(1, spatial + 1)))
     return torch.unflatten(rows, -1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
@@ -119,5 +115,5 @@ def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
         for axis, (stride, margin, pad) in enumerate(zip(layer.stride, _margins(layer), layer.padding, strict=True), 2):
             y = y.narrow(axis, 0, y.shape[axis] - (y.shape[axis] - 1 - margin + pad) % stride)
     view = y.movedim(1, -1) if isinstance(layer, _ConvNd) else y.reshape(-1, y.shape[-1])
-    rows = _sample(view, view.dim() - 1, _affordable(layer, limit))
+    rows = _sample(layer, view, view.dim() - 1, limit)
     return torch.unflatten(rows, -1, (groups_of(layer), -1)).movedim(1, 0)

@@ -65,7 +65,7 @@ class _Record:
             return
         self.extremes.append(quantizer.clamped(self._extremes_of(x).float()))
         if self.method != "minmax" or self.by_channel:
-            self._add_sample(quantizer, x if x.dim() > 1 else x.reshape(1, -1))
+            self._add_sample(quantizer, torch.atleast_2d(x))  # type: ignore[no-untyped-call]
 
     def _add_sample(self, quantizer: ActivationQuantizer, x: Tensor) -> None:
         """Keep some of the values of `x`. If too many values are kept by then, drop half of them."""

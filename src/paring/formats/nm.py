@@ -116,7 +116,7 @@ def check_sparsity(weight: Tensor, n: int = 2, m: int = 4, *, dims: int = 1) -> 
     """
     require_pattern(n, m)
     require_choice("dims", dims, (1, 2))
-    used = _tiles(weight != 0, m if dims == 2 else 1, m)
+    used = _tiles((weight != 0).float(), m if dims == 2 else 1, m)
     return bool((used.sum(-1) <= n).all() and (used.sum(-2) <= n).all())
 
 
