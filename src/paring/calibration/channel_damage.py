@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from paring.algorithms.elimination import Elimination
 from paring.calibration.moments import Moments
 from paring.calibration.patches import as_rows, from_parts, from_rows, in_parts, output_rows, patches
-from paring.graph.calls import call, copy_of, evaluating, flat_output, widened
+from paring.graph.calls import call, copy_of, device_of, evaluating, flat_output, widened
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup, Member, cuts_for
 from paring.graph.channels.trials import Ranking, masked
@@ -69,8 +69,10 @@ class _Reader:
         self.limit = math.ceil(positions / passes)
         self.inputs = Moments()
         self.gradients = Moments()
-        self.sensitivity: Any = None
-        """G'G for the gradients G at the layer's output, or only its diagonal if there are many outputs."""
+        self.sensitivity: Any = 0
+        """G'G for the gradients G at the layer's output, or only its diagonal if there are many outputs. It stays 0
+        if no gradient comes.
+        """
 
     def _blocks(self, rows: Tensor) -> Tensor:
         """Rearrange [groups, rows, inputs] into blocks, each of which is solved as a separate problem."""
@@ -94,7 +96,7 @@ class _Reader:
             self.gradients.add(rows)
             self.sensitivity = self.gradients.squares
         else:
-            self.sensitivity = rows.square().sum(1) + (0 if self.sensitivity is None else self.sensitivity)
+            self.sensitivity += rows.square().sum(1)
 
     def eliminations(self, member: Member) -> list[Elimination]:
         """Return an elimination of the member's channels for each conv group, or for each part of a wide layer."""
@@ -121,12 +123,11 @@ class _Reader:
     def refit(self, eliminations: Sequence[Elimination], stack: ExitStack) -> None:
         """Give the layer its refitted weight and intercept, until `stack` closes."""
         layer = self.layer
-        before = layer.raw_weight.clone()
         rows = self._rows(torch.stack([elimination.refitted() for elimination in eliminations]))
         mean = self._rows(self.inputs.mean.repeat(1, self.taps, 1))
         shift = (as_rows(layer, layer.masked_weight()) - rows) @ mean.mT
+        stack.callback(layer.write, layer.raw_weight.clone())
         layer.write(from_rows(layer, rows))
-        stack.callback(layer.write, before)
         stack.enter_context(layer.register_forward_hook(lambda _, args, output: output + per_channel(shift, layer)))
 
 
@@ -182,14 +183,13 @@ class _Ranker:
 
     def observe(self, progress: Progress | None) -> None:
         """Collect each reader's inputs and gradients, and the dense outputs. Drop readers that get no gradient."""
-        zeros: list[Tensor] = []
+        # No parameter needs a gradient. Adding a zero that does makes the backward pass come through each reader.
+        zero = torch.zeros((), device=device_of(self.model), requires_grad=True)
 
         def watch(reader: _Reader, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             reader.add_input(args[0])
             if torch.is_grad_enabled():
-                # No parameter needs a gradient. Adding a zero that does makes the backward pass come through here.
-                zeros.append(output.new_zeros(()).requires_grad_())
-                output = output + zeros[-1]
+                output = output + zero
                 output.register_hook(reader.add_gradient)
             return output
 
@@ -201,9 +201,8 @@ class _Ranker:
                     output = self._output(inputs)
                 if output.requires_grad:
                     signs = torch.randn(output.shape, generator=generator).to(output) * output.isfinite()
-                    torch.autograd.grad(output, zeros, signs, allow_unused=True)
-                zeros.clear()
-        self.readers = {name: reader for name, reader in self.readers.items() if reader.sensitivity is not None}
+                    torch.autograd.grad(output, zero, signs, allow_unused=True)
+        self.readers = {name: reader for name, reader in self.readers.items() if torch.is_tensor(reader.sensitivity)}
         self.dense = self.outputs()
 
     def outputs(self) -> Tensor:
