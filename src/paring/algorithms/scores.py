@@ -13,8 +13,8 @@ from torch import Tensor
 def wanda(weight: Tensor, input_rms: Tensor) -> Tensor:
     """Return each weight's rank within its output channel, by |weight| x its input's RMS (Sun et al., 2024)."""
     order = (weight.abs() * input_rms).flatten(1).argsort(dim=1, stable=True)
-    ranks = torch.arange(1, order.shape[1] + 1, device=weight.device).float().expand_as(order)
-    return (torch.empty_like(ranks).scatter_(1, order, ranks) / order.shape[1]).reshape(weight.shape)
+    ranks = order.argsort(dim=1) + 1
+    return (ranks.float() / order.shape[1]).reshape(weight.shape)
 
 
 def random(weight: Tensor) -> Tensor:

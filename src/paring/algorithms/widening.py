@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 
 Flags = NDArray[np.bool_]
 Values = NDArray[np.float64]
@@ -74,12 +75,13 @@ class Network:
         - It moves all the layers up to some place to float, which adds just one conversion.
         - It gives one group its factors.
         """
-        layers, groups = len(now.in_float), len(now.with_factors)
+        layers = len(now.in_float)
         more_in_float = np.unique(np.concatenate([self.rounds.T, np.tri(layers, dtype=bool)]) | now.in_float, axis=0)
-        more_in_float = more_in_float[(more_in_float != now.in_float).any(1)]
-        more_factors = (np.eye(groups, dtype=bool) | now.with_factors)[~now.with_factors]
-        in_float = np.concatenate([more_in_float, np.tile(now.in_float, (len(more_factors), 1))])
-        return in_float, np.concatenate([np.tile(now.with_factors, (len(more_in_float), 1)), more_factors])
+        # Each row of `steps` has the flags of the layers, and then those of the groups.
+        flags = np.append(now.in_float, now.with_factors)
+        steps = block_diag(more_in_float, np.eye(len(now.with_factors), dtype=bool)) | flags
+        steps = steps[(steps != flags).any(1)]
+        return steps[:, :layers], steps[:, layers:]
 
 
 def fastest_within(network: Network, start: Choice, most_damage: float) -> Choice:

@@ -62,12 +62,10 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     require_sparsity(sparsity)
     flat = _ranked(scores)
     count = min(round(sparsity * len(flat)), len(flat) - len(scores))
-    keep = torch.ones_like(flat, dtype=torch.bool)
-    if count:
-        threshold = flat.kthvalue(count).values
-        below, tied = flat < threshold, flat == threshold
-        keep = ~(below | (tied & (tied.cumsum(0) <= count - below.sum())))
-    return _split_as(keep, scores)
+    threshold = flat.kthvalue(max(count, 1)).values
+    below, tied = flat < threshold, flat == threshold
+    removed = below | (tied & (tied.cumsum(0) <= count - below.sum()))
+    return _split_as(~removed, scores)
 
 
 def ratio_mask(score: Tensor, sparsity: float) -> Tensor:

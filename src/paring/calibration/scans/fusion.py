@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from paring.graph.calls import probe, same_output
 from paring.graph.patching import with_forwards
 from paring.graph.resolution import resize_of
-from paring.graph.traces import UntraceableError, kind_of, module_of, sole_consumer, trace
+from paring.graph.traces import UntraceableError, kind_of, module_of, trace
 from paring.layers.compressed import CompressedConv2d, CompressedLayer
 from paring.layers.norm import FoldedBatchNorm, has_tail
 
@@ -56,9 +56,7 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
     residual = None
     relu = False
     while not relu and len(chain[-1].users) == 1:
-        user = sole_consumer(chain[-1])
-        if user is None:
-            break
+        (user,) = chain[-1].users
         module = module_of(model, user)
         kind = kind_of(model, user)
         # A folded norm does nothing, unless it has a tail such as an activation of its own.
