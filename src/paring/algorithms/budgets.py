@@ -29,7 +29,7 @@ _SPARSITY_BISECTIONS = 9
 _MOST_SPARSITY = 0.999  # `extended` continues a curve up to this sparsity
 
 
-def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> Curves:
+def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[str, Curve]:
     """Return the loss curve of each layer in `weights`, divided by the number that `weights` has for that layer.
 
     The metric `accuracy` stands for whichever score the table has. Its loss is the share of the baseline's score that

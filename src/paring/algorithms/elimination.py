@@ -47,7 +47,8 @@ class Elimination:
         gone = self.columns[units].flatten()
         gone = gone[gone >= 0]
         self.columns[units] = -1
-        rows, lost = self.inverse[gone], self.both[gone]
+        rows = self.inverse[gone]
+        lost = self.both[gone]
         block_inverse = torch.linalg.inv(rows[:, gone])
         weights, weighted = lost.chunk(2, -1)
         moved = rows.T @ block_inverse

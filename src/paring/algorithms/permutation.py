@@ -51,21 +51,21 @@ def _improve(rows: Tensor, n: int, m: int, rounds: int) -> Tensor:
     return order
 
 
-def search_permutation(scores: Tensor, n: int, m: int) -> Tensor:
-    """Return an order of the columns of `scores` [rows, C] in which an N:M mask keeps at least as much as it does now.
+def search_permutation(scores: Tensor, n: int, m: int) -> Tensor | None:
+    """Return an order of the columns of `scores` [rows, C] in which an N:M mask keeps more, or None if none is found.
 
     A wide layer is searched a few groups at a time, on a sample of its rows, so the cost is linear in C.
     """
     generator = torch.Generator().manual_seed(0)
     scores = scores.detach().float().cpu()
     width = scores.shape[1] // m * m  # the columns that fill whole groups
+    if width <= m:
+        return None
     rows = scores[torch.randperm(len(scores), generator=generator)[:_SAMPLED_ROWS]]
     order = torch.arange(scores.shape[1])
-    if width <= m:
-        return order
     rounds = 4 * m if width <= 2 * _WINDOW_GROUPS * m else 3  # the first rounds bring most of the gain
     for groups in torch.randperm(width // m, generator=generator).split(_WINDOW_GROUPS):
         places = (groups[:, None] * m + torch.arange(m)).flatten()
         order[places] = places[_improve(rows[:, places], n, m, rounds)]
     better = kept_score(scores[:, order[:width]], n, m) > kept_score(scores[:, :width], n, m)
-    return order if better else torch.arange(len(order))
+    return order if better else None

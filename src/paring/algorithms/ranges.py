@@ -96,7 +96,8 @@ def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
     `ends` is [2, _ENDS], below and above zero. They fall by a constant ratio, so a logarithm gives a value's bin.
     """
-    positive, sizes = values > 0, values.abs()
+    positive = values > 0
+    sizes = values.abs()
     steps_below_peak = (torch.where(positive, ends[1, 0], ends[0, 0]) / sizes).log10_().mul_((_ENDS - 1) / _DECADES)
     # Each side of zero has a bin for each end, and a last one for the values that no end clips.
     bins = (steps_below_peak.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * positive).cpu()

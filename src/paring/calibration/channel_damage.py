@@ -220,7 +220,7 @@ class _Ranker:
             return 1.0
         return float((outputs - self.dense).square().sum() / self.dense.square().sum().clamp_min(1e-30))
 
-    def order(self, group: ChannelGroup) -> Order | None:
+    def order(self, group: ChannelGroup) -> Order:
         """Remove the group's cheapest channels step by step, and scale the costs to the damage measured half-way."""
         problems = {
             name: self.readers[name].eliminations(member)
@@ -228,8 +228,6 @@ class _Ranker:
             if name in self.readers
         }
         eliminations = list(chain(*problems.values()))
-        if not eliminations:
-            return None
         run = group.run
         step = math.ceil(run / _STEPS)
         gone = torch.zeros(group.parts, run, dtype=torch.bool)
@@ -257,5 +255,8 @@ def order_by_damage(
     with evaluating(model), opened_attention(model):
         ranker = _Ranker(model, groups, batches)
         ranker.observe(progress)
-        orders = {group.root: ranker.order(group) for group in counted(groups, "Ranking channels", progress)}
-    return {root: order for root, order in orders.items() if order is not None}
+        return {
+            group.root: ranker.order(group)
+            for group in counted(groups, "Ranking channels", progress)
+            if group.readers.keys() & ranker.readers
+        }

@@ -74,7 +74,7 @@ def permute_channels(
         if not energies:
             continue
         order = search_permutation(torch.cat(energies), n, m)
-        if order.equal(torch.arange(group.width)):
+        if order is None:
             continue
         with undone(trial, [member.name for member in group.members]):
             _reorder(trial, group, order)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -139,8 +140,6 @@ class HeldOut:
         """
         totals = Damage(float)
         zeros = []
-        with torch.no_grad():
-            errors = {layer: _rounding_errors(layer, unrounded) for layer, unrounded in self.unrounded.items()}
 
         def with_error(module: nn.Module, output: Tensor, error: Tensor) -> Tensor:
             zero = output.new_zeros(*output.shape[:1], *[1] * (output.dim() - 1), requires_grad=True)
@@ -154,18 +153,23 @@ class HeldOut:
                 error = quantizer.simulated(args[0]) - output
             return with_error(quantizer, output, error)
 
-        def on_layer(layer: CompressedLayer, args: Any, output: Tensor) -> Tensor:
+        def on_layer(errors: Deployed, layer: CompressedLayer, args: Any, output: Tensor) -> Tensor:
             if not args:
                 return output
             with torch.no_grad():
-                error = layer.operate(args[0], errors[layer].weight, errors[layer].bias)
+                error = layer.operate(args[0], errors.weight, errors.bias)
             return with_error(layer, output, error) if error.shape == output.shape else output
 
+        with torch.no_grad():
+            layer_hooks = {
+                layer: partial(on_layer, _rounding_errors(layer, unrounded))
+                for layer, unrounded in self.unrounded.items()
+            }
         quantizers = map(self.model.get_submodule, placement_of(self.model)["quantizers"])
         generator = torch.Generator().manual_seed(0)
         with (
             hooked(dict.fromkeys(quantizers, on_activation)),
-            hooked(dict.fromkeys(errors, on_layer)),
+            hooked(layer_hooks),
             in_mode(self.model, training=False),
             torch.enable_grad(),
             in_float(self.model),  # otherwise one tensor's clipping could hide the error of another

@@ -93,11 +93,17 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
     return (noise @ energy + from_weights) / (squares @ energy + 1e-20)
 
 
-def _best_factors(model: nn.Module, group: FactorGroup, seen: Statistics) -> tuple[Tensor, float]:
+def _best_factors(model: nn.Module, group: FactorGroup, everything_seen: Statistics) -> tuple[Tensor, float]:
     """Return the candidate that adds the least noise to the group's readers, and its gain.
 
-    The gain is the noise without factors, divided by the noise with them.
+    The gain is the noise without factors, divided by the noise with them. A group that is declined, or whose tensors
+    were not all seen and finite, gets factors of one.
     """
+    quantizers = _quantizers_in(model, group)
+    is_known = all(q in everything_seen and everything_seen[q].peaks.isfinite().all() for q in quantizers)
+    if group.get("declined") or not is_known:
+        return torch.ones(group["channels"]), 1.0
+    seen = {quantizer: everything_seen[quantizer] for quantizer in quantizers}
     candidates = _candidates(seen)
     noises = {
         quantizer: _rounding_noise(quantizer, statistics.peaks, candidates) for quantizer, statistics in seen.items()
@@ -113,8 +119,7 @@ def _best_factors(model: nn.Module, group: FactorGroup, seen: Statistics) -> tup
         noise = upstream + noises.get(source, 0)
         totals = totals + _noise_in_output(layer, noise, seen.get(source, last).squares, candidates)
     best = int(totals.nan_to_num(torch.inf).argmin())
-    gain = float(totals[0] / totals[best])  # candidate 0 is all ones
-    return (candidates[best], gain) if gain > _LEAST_GAIN else (candidates[0], 1.0)
+    return candidates[best], float(totals[0] / totals[best])  # candidate 0 is all ones
 
 
 def _quantizers_in(model: nn.Module, group: FactorGroup) -> list[ActivationQuantizer]:
@@ -135,15 +140,12 @@ def equalise(model: nn.Module, statistics: Statistics) -> None:
     samples factors would cost it more than they gain.
     """
     groups = placement_of(model).get("factor_groups", ())
-    best = {}
-    for index, group in enumerate(groups):
-        quantizers = _quantizers_in(model, group)
-        seen = {q: statistics[q] for q in quantizers if q in statistics and statistics[q].peaks.isfinite().all()}
-        if len(seen) == len(quantizers) and not group.get("declined"):
-            best[index] = _best_factors(model, group, seen)
-    is_uneven = any(group.get("declined") for group in groups) or any(gain >= _ONE_BIT for _, gain in best.values())
-    for index, group in enumerate(groups):
-        factors, gain = best[index] if is_uneven and index in best else (torch.ones(group["channels"]), 1.0)
+    best = [_best_factors(model, group, statistics) for group in groups]
+    is_uneven = any(group.get("declined") for group in groups) or any(gain >= _ONE_BIT for _, gain in best)
+    for group, (factors, gain) in zip(groups, best, strict=True):
+        if not (is_uneven and gain > _LEAST_GAIN):
+            factors = torch.ones_like(factors)
+            gain = 1.0
         for quantizer in _quantizers_in(model, group):
             quantizer.set_factors(factors)
             quantizer.factor_gain = gain

@@ -130,9 +130,9 @@ class Sampler:
                 if pruned and dense and first_tensor(pruned).shape == first_tensor(dense).shape:
                     yield first_tensor(pruned), dense_layer(*dense.args, **dense.kwargs)
             return
-        for pruned, dense in zip(*(self._branches(walker, name) for walker in self.walkers), strict=True):
-            target = dense.output
-            if getattr(dense.shortcut, "shape", None) == target.shape:
-                drift = dense.shortcut - pruned.shortcut
+        for pruned_branch, dense_branch in zip(*(self._branches(walker, name) for walker in self.walkers), strict=True):
+            target = dense_branch.output
+            if getattr(dense_branch.shortcut, "shape", None) == target.shape:
+                drift = dense_branch.shortcut - pruned_branch.shortcut
                 target = target + drift * per_row(factor.to(drift.device), drift[0])
-            yield pruned.input, target
+            yield pruned_branch.input, target

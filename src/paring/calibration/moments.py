@@ -63,5 +63,5 @@ class Moments:
         `floor` times the uncentred diagonal is added, so that floating-point error cannot give a constant input a
         negative variance.
         """
-        hessian, mean = self.hessian, self.mean
-        return hessian - mean.mT @ mean + (floor * hessian.diagonal(dim1=1, dim2=2)).diag_embed()
+        hessian = self.hessian
+        return hessian - self.mean.mT @ self.mean + (floor * hessian.diagonal(dim1=1, dim2=2)).diag_embed()

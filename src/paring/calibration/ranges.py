@@ -65,7 +65,7 @@ class _Record:
             return
         self.extremes.append(quantizer.clamped(self._extremes_of(x).float()))
         if self.method != "minmax" or self.by_channel:
-            self._add_sample(quantizer, torch.atleast_2d(x))  # type: ignore[no-untyped-call]
+            self._add_sample(quantizer, torch.atleast_2d(x))
 
     def _add_sample(self, quantizer: ActivationQuantizer, x: Tensor) -> None:
         """Keep some of the values of `x`. If too many values are kept by then, drop half of them."""
@@ -224,18 +224,6 @@ def _run_batches(model: nn.Module, batches: Iterable[Inputs]) -> Inputs:
     return first
 
 
-def _require_own_forward(model: nn.Module, example: Inputs) -> None:
-    """Refuse a traced graph that does not compute what the model's forward does.
-
-    `quantize` makes the same check, but only if it is given an example.
-    """
-    if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few(example)):
-        raise ParingError(
-            "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
-            "second name; call quantize with example_input=, or with placement='inputs'"
-        )
-
-
 def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
@@ -282,15 +270,22 @@ def set_ranges(
                 smooth(model, batches)
         with evaluating(model), watch, hooked(records):
             example = _run_batches(model, batches)
-        _require_own_forward(model, example)
+        # `quantize` makes the same check, but only if it is given an example.
+        if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few(example)):
+            raise ParingError(
+                "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
+                "second name; call quantize with example_input=, or with placement='inputs'"
+            )
 
         peaks = {quantizer: record.peak for quantizer, record in records.items()}  # before any factors divide them
-        by_channel = {
-            quantizer: record for quantizer, record in records.items() if record.by_channel and record.extremes
+        statistics = {
+            quantizer: record.channel_statistics()
+            for quantizer, record in records.items()
+            if record.by_channel and record.extremes
         }
-        equalise(model, {quantizer: record.channel_statistics() for quantizer, record in by_channel.items()})
-        for quantizer, record in by_channel.items():
-            record.divide(quantizer.factors)
+        equalise(model, statistics)
+        for quantizer in statistics:
+            records[quantizer].divide(quantizer.factors)
         for quantizer, record in records.items():
             if math.isfinite(record.peak):
                 record.start(quantizer, percentile, averaged)

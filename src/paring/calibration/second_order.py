@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paring.algorithms.budgets import Ratios
 from paring.algorithms.reconstruction import Reconstruction, steady_energy
 from paring.algorithms.sparsity_budget import share_sparsity
 from paring.calibration.layer_samples import Sampler
@@ -183,9 +184,7 @@ def refit_towards(
                 _refit(sampler, name, gone=(), directly=True)
 
 
-def _measured_ratios(
-    sampler: Sampler, layers: Layers, sparsity: float, positions: int, damping: float
-) -> dict[str, float]:
+def _measured_ratios(sampler: Sampler, layers: Layers, sparsity: float, positions: int, damping: float) -> Ratios:
     """Return a sparsity for each layer, such that together they reach `sparsity`.
 
     Each layer is pruned by itself to three trial sparsities around the target. The errors that these cause in the

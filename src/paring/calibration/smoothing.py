@@ -1,6 +1,7 @@
 """SmoothQuant (Xiao et al., 2023): x W' = (x / s) (W s)', with an s that evens out the channels of x."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -146,7 +147,7 @@ def smooth(model: nn.Module, batches: Sequence[Inputs]) -> None:
             call(model, batches[index])
         for collector in collectors:
             collector.start_trying()
-        for inputs in batches[:held_out]:
+        for inputs in islice(batches, held_out):
             call(model, inputs)
     for collector in collectors:
         collector.settle()

@@ -64,8 +64,7 @@ def fake_quantize(
         return (clamped.round_() if format == "int" else ROUNDINGS[format](clamped)).mul_(scale)
     margin = high * 1e-6  # so that the largest value, which defines the scale, does not count as clipped
     bottom = 0.0 if rectify else low - margin
-    result: Tensor = _FakeQuantize.apply(x.float(), scale, bottom, high + margin, ROUNDINGS[format])
-    return result
+    return _FakeQuantize.apply(x.float(), scale, bottom, high + margin, ROUNDINGS[format])  # type: ignore[no-any-return]
 
 
 def round_through(x: Tensor, scale: Tensor) -> Tensor:

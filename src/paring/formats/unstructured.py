@@ -63,7 +63,8 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     flat = _ranked(scores)
     count = min(round(sparsity * len(flat)), len(flat) - len(scores))
     threshold = flat.kthvalue(max(count, 1)).values
-    below, tied = flat < threshold, flat == threshold
+    below = flat < threshold
+    tied = flat == threshold
     removed = below | (tied & (tied.cumsum(0) <= count - below.sum()))
     return _split_as(~removed, scores)
 

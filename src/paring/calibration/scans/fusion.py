@@ -44,10 +44,8 @@ class _FusedConv:
         conv = self.weight, layer.raw_bias, *settings
         kernel = onednn._convolution_pointwise
         if other is None:
-            result: Tensor = kernel.default(x, *conv, "relu" if relu else "none", [], "")
-        else:
-            result = kernel.binary(x, other, *conv, "add", 1.0, "relu" if relu else None, [], "")
-        return result
+            return kernel.default(x, *conv, "relu" if relu else "none", [], "")  # type: ignore[no-any-return]
+        return kernel.binary(x, other, *conv, "add", 1.0, "relu" if relu else None, [], "")  # type: ignore[no-any-return]
 
 
 def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:

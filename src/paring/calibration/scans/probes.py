@@ -13,6 +13,7 @@ from paring.formats.nm import nm_mask, require_pattern
 from paring.formats.unstructured import ratio_mask, require_sparsity
 from paring.graph.weights import per_row
 from paring.layers.compressed import Deployed
+from paring.records.scans import Point
 
 KINDS = ("unstructured", "nm", "filter", "bits")
 
@@ -39,7 +40,7 @@ class Probe:
             require_sparsity(self.level)
 
     @property
-    def point(self) -> dict[str, float]:
+    def point(self) -> Point:
         """The probe's place on a sensitivity curve."""
         if self.kind == "nm":
             return {"sparsity": 1 - self.level / self.m, "n": self.level, "m": self.m}

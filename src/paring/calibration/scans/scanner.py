@@ -25,7 +25,7 @@ from paring.graph.trees import on_device, tensor_list
 from paring.graph.walker import Walker
 from paring.graph.weights import transposed_if_needed
 from paring.layers.adoption import make_compressible, order_of_use, uncompiled
-from paring.layers.compressed import CompressedLayer, Deployed
+from paring.layers.compressed import CompressedLayer, Deployed, NamedLayers
 from paring.layers.computed import source_of
 from paring.layers.plain import folded_copy
 from paring.layers.pruners import prunable_layers
@@ -33,6 +33,7 @@ from paring.layers.recipe import recipe_of
 from paring.layers.scores import positive
 from paring.records.metrics import ACCURACY
 from paring.records.scans import FORMAT, Point, Table
+from paring.records.summaries import Figures
 from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer, evaluate
 
@@ -74,7 +75,7 @@ def _bake(layer: CompressedLayer) -> Deployed:
     return Deployed(weight, bias)
 
 
-def _starting_points(model: nn.Module, layers: Mapping[str, Any], example: Inputs) -> dict[str, nn.Module | None]:
+def _starting_points(model: nn.Module, layers: NamedLayers, example: Inputs) -> dict[str, nn.Module | None]:
     """Return, for each layer in the order of use, the layer from which the model must run again if it is damaged.
 
     Usually that is the layer itself. If other code reads its weight, it is an earlier layer. None stands for the start
@@ -91,7 +92,7 @@ def _starting_points(model: nn.Module, layers: Mapping[str, Any], example: Input
     return starts
 
 
-def finite_scores(scores: Mapping[str, float], worst: Mapping[str, float]) -> dict[str, float]:
+def finite_scores(scores: Figures, worst: Figures) -> Figures:
     """Return the scores that `worst` has keys for. A score that is not finite is replaced by its value in `worst`."""
     return {name: scores[name] if math.isfinite(scores[name]) else value for name, value in worst.items()}
 
@@ -190,13 +191,13 @@ class Scanner:
             for name in damaged:
                 self._assign(name, self.folded[name].weight, self.folded[name].bias)
 
-    def _score(self, outputs: Iterable[Any]) -> dict[str, float]:
+    def _score(self, outputs: Iterable[Any]) -> Figures:
         metric = self.task.metric
         worst = {metric.name: -metric.sign * _WORST_LOSS, "loss": _WORST_LOSS, "divergence": _WORST_LOSS}
         return finite_scores(evaluate(self.task, outputs, self.labels, self.dense), worst)
 
     @torch.no_grad()
-    def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
+    def evaluate(self, plan: Mapping[str, Probe]) -> Figures:
         """Return the task's metric and loss, and the divergence from the dense outputs, with all of `plan` applied."""
         with closing(self._outputs(plan)) as outputs:
             return self._score(outputs)
