@@ -70,8 +70,9 @@ class _Reader:
         self.inputs = Moments()
         self.gradients = Moments()
         self.sensitivity: Any = 0
-        """G'G for the gradients G at the layer's output, or only its diagonal if there are many outputs. It stays 0
-        if no gradient comes.
+        """G'G for the gradients G at the layer's output, or only its diagonal if there are many outputs.
+
+        It stays 0 if no gradient comes.
         """
 
     def _blocks(self, rows: Tensor) -> Tensor:

@@ -115,7 +115,7 @@ def _best_factors(model: nn.Module, group: FactorGroup, everything_seen: Statist
     last = list(seen.values())[-1]
     totals = 0 * candidates[:, 0] if readers else _noise_in_channels(upstream, last.squares)
     for layer in readers:
-        source: Any = layer.input_quantizer  # it may be none of the group's
+        source: Any = layer.input_quantizer  # it need not be one of the group's quantizers
         noise = upstream + noises.get(source, 0)
         totals = totals + _noise_in_output(layer, noise, seen.get(source, last).squares, candidates)
     best = int(totals.nan_to_num(torch.inf).argmin())

@@ -133,9 +133,8 @@ def _refit(sampler: Sampler, name: str, gone: Sequence[int], *, directly: bool) 
         _Problem(sampler, name, positions, columns).solve_directly(columns, _REFIT_DAMPING)
     else:
         mask = per_input(layer, kept, weight).expand_as(weight)
-        _Problem(sampler, name, _ITERATED_POSITIONS).solve(
-            lambda _: mask, _REFIT_DAMPING, iterations=20, steady=directly
-        )
+        problem = _Problem(sampler, name, _ITERATED_POSITIONS)
+        problem.solve(lambda _: mask, _REFIT_DAMPING, iterations=20, steady=directly)
 
 
 def refit_for_cuts(
