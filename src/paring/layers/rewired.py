@@ -35,37 +35,28 @@ def _compiled(graph: fx.Graph) -> Forward:
 def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
     """Move `nodes` out of `graph` into a function, and call that under `torch.utils.checkpoint`.
 
-    The model's own forward ran these nodes under a checkpoint, which tracing does not keep.
+    The model's own forward ran these nodes under a checkpoint, which tracing does not keep. The function has no access
+    to the model, so its modules and attributes are fetched outside it, and passed in as arguments.
     """
+    for node in nodes:
+        if node.op == "call_module":
+            node.args = (_fetch_before(node, str(node.target)), *node.args)
+            node.op = "call_method"
+            node.target = "__call__"
+    arguments = sorted({operand for node in nodes for operand in node.all_input_nodes} - set(nodes))
+    results = [node for node in nodes if not set(node.users) <= set(nodes)]
+
     inner = fx.Graph()
-    arguments: list[fx.Node] = []  # the outer nodes that the function takes as arguments
-    counterparts: dict[fx.Node, fx.Node] = {}  # each outer node's counterpart in `inner`
+    counterparts = {node: inner.placeholder(node.name) for node in arguments}
+    for node in nodes:
+        counterparts[node] = inner.node_copy(node, counterparts.__getitem__)
+    inner.output([counterparts[node] for node in results])
+    region = _compiled(inner)
 
-    def inside(node: fx.Node) -> fx.Node:
-        """Return the node's counterpart in `inner`. A node from outside the region becomes a new argument."""
-        if node not in counterparts:
-            with inner.inserting_before():
-                counterparts[node] = inner.placeholder(f"given{len(arguments)}")
-            arguments.insert(0, node)
-        return counterparts[node]
+    def checkpointed(*values: Any) -> Any:
+        return checkpoint(region, None, *values, use_reentrant=False)
 
-    with graph.inserting_before(nodes[0]):
-        for node in nodes:
-            # The function has no access to the model, so its modules and attributes are passed in as arguments.
-            if node.op in ("call_module", "get_attr"):
-                counterparts[node] = inside(graph.create_node("get_attr", str(node.target)))
-            if node.op == "call_module":
-                args, kwargs = fx.map_arg((node.args, node.kwargs), inside)
-                counterparts[node] = inner.call_method("__call__", (counterparts[node], *args), kwargs)
-            elif node.op != "get_attr":
-                counterparts[node] = inner.node_copy(node, inside)
-        results = [node for node in nodes if not set(node.users) <= set(nodes)]
-        inner.output(tuple(counterparts[node] for node in results))
-        region = _compiled(inner)
-
-        def checkpointed(*values: Any) -> Any:
-            return checkpoint(region, None, *values, use_reentrant=False)
-
+    with graph.inserting_before(nodes[-1]):  # by then, all the arguments have been fetched
         region_call = graph.call_function(checkpointed, tuple(arguments))
         for index, node in enumerate(results):
             node.replace_all_uses_with(graph.call_function(operator.getitem, (region_call, index)))
@@ -80,11 +71,9 @@ def _with_hooks(module: nn.Module, quantizer: nn.Module, x: Any) -> Any:
 
 
 def _fetch_before(node: fx.Node, path: str) -> fx.Node:
-    """Insert a node that fetches the module at `path`, before `node` and in its checkpointed region."""
+    """Insert a node that fetches the module at `path`, before `node`."""
     with node.graph.inserting_before(node):
-        added = node.graph.create_node("get_attr", path)
-    added.meta["checkpoint"] = node.meta.get("checkpoint")
-    return added
+        return node.graph.create_node("get_attr", path)
 
 
 def _insert_after(node: fx.Node, op: str, target: str, *args: fx.Node) -> fx.Node:
@@ -137,7 +126,8 @@ def _rewired(model: nn.Module, plan: Placement) -> Forward:
     for node in graph.find_nodes(op="call_module"):
         if node.target in plan["fed"]:
             node.update_kwarg("quantized", True)
-    for region, members in groupby(list(graph.nodes), lambda node: node.meta.get("checkpoint")):
+    operators = [node for node in graph.nodes if node.op != "get_attr"]
+    for region, members in groupby(operators, lambda node: node.meta.get("checkpoint")):
         if region is not None:
             _checkpoint_again(graph, list(members))
     return _compiled(graph)
