@@ -8,7 +8,7 @@ in the way in which that runtime computes them.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import permutations
@@ -80,10 +80,10 @@ class Planner:
         self.fuses = self.runtime is not None and self.runtime.fuses
         self.fused_kinds = {*_CEILINGS, *WINDOWS, "smooth"} if self.fuses else set(_CEILINGS)
         """The kinds of activation that a conv or an add applies before it rounds. "smooth" is GELU and the like."""
-        self.nodes = list(self.graph.nodes)
+        self.nodes = self.graph.nodes
         self.kinds = {node: kind_of(self.model, node) for node in self.nodes}
         self.pairs = pairs_in_graph(self.model, self.graph)
-        self.calls = Counter(str(node.target) for node in self.nodes if self.is_layer(node))
+        self.calls = Counter(node.target for node in self.nodes if self.is_layer(node))
 
     def is_layer(self, node: fx.Node) -> bool:
         """Return whether the node calls a layer whose input is quantized."""
@@ -102,9 +102,7 @@ class Planner:
     def next_step(self, node: fx.Node) -> fx.Node | None:
         """Return the only consumer of `node`, past any identities, or None if it has no single one."""
         user = sole_consumer(node)
-        while user is not None and self.kinds[user] == "identity":
-            user = sole_consumer(user)
-        return user
+        return self.next_step(user) if user is not None and self.kinds[user] == "identity" else user
 
     def conv_output(self, node: fx.Node) -> fx.Node:
         """Return the tensor that a conv rounds: its output after its batch norm and its fused activation."""
@@ -131,13 +129,10 @@ class Planner:
     @cached_property
     def varying(self) -> Tensors:
         """Return the tensors that depend on the input's values. The others, such as positions, are constants."""
-        varying = Tensors()
+        varying = Tensors(self.graph.find_nodes(op="placeholder"))
         for node in self.nodes:
-            if function_name(node.target).startswith(_BLANKS):
-                continue
-            operands = varying.intersection(node.all_input_nodes)
-            if node.op == "placeholder" or any(node in consumers(operand) for operand in operands):
-                varying.add(node)
+            if node in varying:
+                varying.update(user for user in consumers(node) if not function_name(user.target).startswith(_BLANKS))
         return varying
 
     @cached_property
@@ -155,16 +150,16 @@ class Planner:
         unary = {"average"}
         if self.runtime:
             unary |= WINDOWS.keys() - self.fused_kinds
-        for node in self.nodes:
+        for node, kind in self.kinds.items():
             operands = node.all_input_nodes
             from_integer = any(self.source(operand) in held for operand in operands)
             if self.is_layer(node) and not isinstance(module_of(self.model, node), nn.Linear):
                 held.add(self.conv_output(node))
-            elif self.kinds[node] == "add" and from_integer and node in self.feeding and self.varying >= set(operands):
+            elif kind == "add" and from_integer and node in self.feeding and self.varying >= set(operands):
                 held.update([*operands, self.past_activation(node)])
-            elif self.kinds[node] in unary and from_integer:
+            elif kind in unary and from_integer:
                 held.update([operands[0], node])
-            elif self.runtime and self.kinds[node] == "mul" and self.is_gated(operands, held):
+            elif self.runtime and kind == "mul" and self.is_gated(operands, held):
                 held.update([*operands, self.past_activation(node)])
         return held - self.fused_summands(held) if self.fuses else held
 
@@ -193,12 +188,13 @@ class Planner:
                     break
         return fused
 
-    def quantizer_for(self, plan: Placement, owner: str, node: fx.Node, bits: int, held: Tensors) -> str:
+    def quantizer_for(self, plan: Placement, owner: str, node: fx.Node, held: Tensors) -> str:
         """Add the quantizer of the tensor `node` to `plan`, and return its path.
 
         If `node` is an activation, the quantizer may compute that activation in its place.
         """
         kind = self.kinds[node] or ""
+        bits = max(self.bits_wanted(node), default=self.other_bits)
         replaceable = self.is_replaceable(node)
         path = _add_quantizer(plan, owner, "tensor", bits, self.sign(node))
         spec = plan["quantizers"][path]
@@ -215,50 +211,33 @@ class Planner:
             spec["window"] = list(WINDOWS[following])
         return path
 
-    def origins(self, wanted: Tensors) -> dict[fx.Node, fx.Node]:
-        """Map each tensor that is on a grid to the tensor at which its values are rounded.
-
-        That is the tensor itself if it is one of `wanted`, unless it only moves the values of an earlier rounded
-        tensor.
-        """
-        origin: dict[fx.Node, fx.Node] = {}
-        for node in self.nodes:
-            earlier = first_input(node)
-            if self.kinds[node] in MOVES and earlier in origin:
-                origin[node] = origin[earlier]
-            elif node in wanted:
-                origin[node] = node
-        return origin
-
-    def bits_wanted(self, origin: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, int]:
-        """Return, for each rounded tensor that is read, the most bits that any of its consumers wants."""
-        most_bits: dict[fx.Node, int] = {}
-        for node, rounded in origin.items():
-            for user in consumers(node):
-                if origin.get(user) is not rounded:
-                    bits = self.bits[str(user.target)] if self.is_layer(user) else self.other_bits
-                    most_bits[rounded] = max(most_bits.get(rounded, 0), bits)
-        return most_bits
+    def bits_wanted(self, node: fx.Node) -> Iterator[int]:
+        """Yield the bits that each consumer of the tensor wants, looking on through reshapes and other moves."""
+        for user in consumers(node):
+            if self.kinds[user] in MOVES and first_input(user) is node:
+                yield from self.bits_wanted(user)
+            else:
+                yield self.bits[str(user.target)] if self.is_layer(user) else self.other_bits
 
     def plan(self) -> Placement:
         """Return the plan. Each quantizer belongs to the last layer that runs before it, or else to the first layer."""
         held = self.integer_tensors()
         wanted = held | {node.all_input_nodes[0] for node in self.nodes if self.is_layer(node)}
-        origin = self.origins(wanted)
-        most_bits = self.bits_wanted(origin)
         plan = empty_plan()
-        paths: dict[fx.Node, str] = {}
+        paths: dict[fx.Node, str] = {}  # the quantizer of each tensor that is on a grid
         owner = next(iter(self.calls), "")
         for node in self.nodes:
             if self.is_layer(node):
                 owner = str(node.target)
                 tensor = node.all_input_nodes[0]
-                self.feed(plan, owner, tensor, paths[origin[tensor]])
-            if node in origin and origin[node] is node:
-                paths[node] = self.quantizer_for(plan, owner, node, most_bits.get(node, self.other_bits), held)
-                plan["tensors"][node.meta["key"]] = paths[node]
+                self.feed(plan, owner, tensor, paths[tensor])
+            earlier = first_input(node)
+            if self.kinds[node] in MOVES and earlier in paths:  # its values are rounded already
+                paths[node] = paths[earlier]
+                if node in wanted:
+                    plan["restated"][node.meta["key"]] = paths[node]
             elif node in wanted:
-                plan["restated"][node.meta["key"]] = paths[origin[node]]
+                paths[node] = plan["tensors"][node.meta["key"]] = self.quantizer_for(plan, owner, node, held)
         plan_inputs(plan, self.bits)  # for the layers that are called inside a module that is not traced into
         if self.runtime is not None:
             plan["opened"] = True
@@ -282,11 +261,12 @@ class Planner:
 
         A layer that runs more than once, or wants fewer bits, quantizes its input again by itself.
         """
-        if self.calls[name] == 1 and plan["quantizers"][path]["bits"] == self.bits[name]:
+        runs_once = self.calls[name] == 1
+        if runs_once and plan["quantizers"][path]["bits"] == self.bits[name]:
             plan["inputs"][name] = path
             plan["fed"].append(name)
         elif name not in plan["inputs"]:
-            sign = self.sign(tensor) if self.calls[name] == 1 else None
+            sign = self.sign(tensor) if runs_once else None
             plan["inputs"][name] = _add_quantizer(plan, name, "input", self.bits[name], sign)
 
 
