@@ -11,7 +11,6 @@ comes from a float operator or goes to one.
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,16 +37,27 @@ def _name_of(model: nn.Module, node: fx.Node) -> str:
     return operator_name(model, node).lower().replace("_", "")
 
 
-class _Trial(fx.Interpreter):
-    """Runs the graph once, to learn each tensor's shape and which operators let a factor for each channel through.
+class _Finder(fx.Interpreter):
+    """Finds the groups in a graph.
 
-    The operator's kind alone does not tell that: a mean may be over the channels, and a reshape may move them.
+    It must first run the graph once, to learn each tensor's shape and which operators let a factor for each channel
+    through. The operator's kind alone does not tell that: a mean may be over the channels, and a reshape may move them.
     """
 
-    def __init__(self, model: nn.Module, graph: fx.Graph) -> None:
+    def __init__(
+        self, model: nn.Module, graph: fx.Graph, plan: Placement, absorbing: Collection[CompressedLayer]
+    ) -> None:
         super().__init__(model, graph=graph)
+        self.plan = plan
+        calls = Counter(module_of(model, node) for node in graph.nodes)
+        self.absorbing = {
+            layer for layer in refittable_layers(model).values() if layer in absorbing and calls[layer] == 1
+        }
+        """The layers whose weights may take factors. Each runs once, and shares its weight with no other."""
         self.shapes: dict[fx.Node, torch.Size] = {}
+        """The shape of each float tensor that has channels, in the graph's order."""
         self.commuting = Tensors()
+        """The operators that let a factor for each channel through."""
 
     def run_node(self, node: fx.Node) -> Any:
         kind = kind_of(self.module, node)
@@ -76,25 +86,12 @@ class _Trial(fx.Interpreter):
             return False
         return same_output(scaled, plain * along_channels(factors, plain))
 
-
-@dataclass
-class _Finder:
-    """Finds the groups in a graph, from what its `_Trial` has shown."""
-
-    model: nn.Module
-    plan: Placement
-    absorbing: Collection[CompressedLayer]
-    """The layers whose weights may take factors. Each runs once, and shares its weight with no other."""
-    shapes: dict[fx.Node, torch.Size]
-    """The shape of each float tensor that has channels, in the graph's order."""
-    commuting: Tensors  # the operators that let a factor for each channel through
-
     def quantizer_of(self, node: fx.Node) -> str | None:
         return self.plan["tensors"].get(node.meta["key"])
 
     def can_absorb(self, node: fx.Node) -> bool:
         """Return whether the node is a layer whose weight can take factors for its input or its output channels."""
-        layer = module_of(self.model, node)
+        layer = module_of(self.module, node)
         if layer not in self.absorbing or node not in self.shapes:
             return False
         if isinstance(layer, _ConvNd):
@@ -110,14 +107,14 @@ class _Finder:
 
     def is_gate(self, node: fx.Node) -> bool:
         """Return whether the node holds the values of a sigmoid or a hard sigmoid, perhaps reshaped."""
-        while kind_of(self.model, node) in MOVES:
+        while kind_of(self.module, node) in MOVES:
             node = node.all_input_nodes[0]
-        return kind_of(self.model, node) in GATES
+        return kind_of(self.module, node) in GATES
 
     def operands_passed(self, node: fx.Node) -> list[fx.Node]:
         """Return the operands whose factors pass through the node to its result, or [] if factors cannot pass."""
-        kind = kind_of(self.model, node)
-        module = module_of(self.model, node)
+        kind = kind_of(self.module, node)
+        module = module_of(self.module, node)
         operands = node.all_input_nodes
         spec: Any = self.plan["quantizers"].get(self.quantizer_of(node) or "", {})
         if node in self.commuting:
@@ -126,7 +123,7 @@ class _Finder:
             return operands
         if kind == "relu6" and spec.get("ceiling"):  # factors are at most 1, so no level lies above 6
             return operands
-        if kind in _SELF_GATED and "function" in spec:
+        if spec.get("function") in _SELF_GATED:
             return operands
         if kind == "mul" and len(operands) == 2:
             operands = [operand for operand in operands if not self.is_gate(operand)]
@@ -134,7 +131,7 @@ class _Finder:
                 return []
         if kind in ("add", "mul"):
             shape = self.shapes[node]
-            shapes = [self.shapes.get(operand, torch.Size()) for operand in operands]
+            shapes = [self.shapes.get(operand, ()) for operand in operands]
             if all(len(operand_shape) == len(shape) and operand_shape[1] == shape[1] for operand_shape in shapes):
                 return operands
         return []
@@ -150,7 +147,7 @@ class _Finder:
             path = self.quantizer_of(node)
             if operands and all(operand in group_of for operand in operands):
                 group = group_of[operands[0]]
-                for operand in operands[1:]:
+                for operand in operands:
                     group.update(group_of[operand])
                 group[node] = operands
                 group_of.update(dict.fromkeys(group, group))
@@ -160,18 +157,18 @@ class _Finder:
 
     def computes_in_float(self, node: fx.Node) -> bool:
         """Return whether the node has no integer form, so that a multiplication before it breaks no fusion."""
-        if kind_of(self.model, node) in MOVES:
+        if kind_of(self.module, node) in MOVES:
             return bool(consumers(node)) and all(map(self.computes_in_float, consumers(node)))
-        name = _name_of(self.model, node)
+        name = _name_of(self.module, node)
         return "layernorm" in name or "groupnorm" in name or name in ("gelu", "mish", "elu")
 
     def described(self, members: _Members) -> FactorGroup | None:
-        """Return the group's entry in the plan, or None if it has no quantizer or a reader cannot undo the factors."""
+        """Return the group's entry in the plan, or None if factors gain nothing or a reader cannot undo them."""
         tensors = [node for node in self.shapes if node in members]
         quantizers = list(filter(None, map(self.quantizer_of, tensors)))
-        if not quantizers:
-            return None
         channels = self.shapes[tensors[0]][1]
+        if not quantizers or channels < 2:
+            return None
         group = FactorGroup(channels=channels, quantizers=quantizers, writers=[], readers=[], dividing=[], restoring=[])
         for node in tensors:
             if not members[node] and self.can_absorb(node):
@@ -200,11 +197,7 @@ def factor_groups(
     """
     if any(has_hooks(module) for module in model.modules() if module is not model):
         return []
-    trial = _Trial(model, graph)
+    finder = _Finder(model, graph, plan, absorbing)
     with evaluating(model):
-        trial.run(*arguments(model, example), enable_io_processing=False)
-    calls = Counter(module_of(model, node) for node in graph.nodes)
-    changeable = {layer for layer in refittable_layers(model).values() if layer in absorbing and calls[layer] == 1}
-    finder = _Finder(model, plan, changeable, trial.shapes, trial.commuting)
-    groups = map(finder.described, finder.connected())
-    return [group for group in groups if group is not None and group["channels"] > 1]
+        finder.run(*arguments(model, example), enable_io_processing=False)
+    return list(filter(None, map(finder.described, finder.connected())))
