@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, device_of
 from paring.graph.inputs import Inputs
-from paring.graph.trees import NamedTensors, first_tensor, has_rows, map_tensors
+from paring.graph.trees import NamedTensors, first_tensor, has_rows, map_tensors, on_device
 from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import NamedLayers, compressed_layers
 from paring.layers.grids import quantizers_of
@@ -85,13 +85,13 @@ def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squar
     batches = _one_by_one(evidence.labelled()) if squared else evidence.labelled()
     for inputs, target in batches:
         copy.train(not squared and len(target) > 1)
-        loss = evidence.loss(copy, inputs, map_tensors(lambda _, y: y.to(device_of(copy)), target))
+        loss = evidence.loss(copy, inputs, on_device(target, device_of(copy)))
         for name, gradient in _gradients(loss, copied_layers).items():
             totals[name] += len(target) * (gradient.square() if squared else gradient)
         count += len(target)
     if not any(total.any() for total in totals.values()):
         raise ParingError("a score that takes gradient or fisher needs batches with labels, and a loss above zero")
-    return {name: total.detach() / count for name, total in totals.items()}
+    return {name: total / count for name, total in totals.items()}
 
 
 @torch.enable_grad()

@@ -1,6 +1,7 @@
 """Calling a user's function on each weight, to get its scores, its mask or its rounded values."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from paring.algorithms.scores import SCORES
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
-from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of
 from paring.layers.compressed import per_input
@@ -26,11 +26,9 @@ Score = str | Callable[..., Tensor]
 
 The function maps a weight to scores of the same shape. The weights with the highest scores are kept.
 """
-OFFERED = ("name", "layer", "input_rms", "gradient", "fisher", "flow", "movement")
-"""The parameters that a score's function may have after the weight. It is passed only those that it names."""
 
 
-def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> NamedTensors:
+def _input_rms(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTensors:
     """Return the root mean square of each layer's input channels, shaped to broadcast over the layer's weight."""
     sums: dict[nn.Module, Any] = {}
 
@@ -41,7 +39,7 @@ def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> N
 
     hooks = {layer: add for layer in layers.values() if isinstance(layer, WEIGHTED)}
     with hooked(hooks), evaluating(model), in_float(model):
-        batch_count = sum(call(model, inputs) is not None for inputs in batches)
+        batch_count = sum(call(model, inputs) is not None for inputs in evidence.inputs())
     if not batch_count:
         raise ParingError("a function that takes input_rms needs batches of the model's inputs")
     result = {}
@@ -52,6 +50,18 @@ def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> N
         total, count = sums.get(layer, (weight.new_ones(groups_of(layer) * weight.shape[1]), 1))
         result[name] = per_input(layer, (total / count).sqrt(), weight)
     return result
+
+
+_STATISTICS: dict[str, Callable[..., Any]] = {
+    "input_rms": _input_rms,
+    "gradient": mean_gradient,
+    "fisher": partial(mean_gradient, squared=True),
+    "flow": flow,
+    "movement": lambda model, layers, evidence: evidence.movement,
+}
+"""For each statistic that a rule may take, the function that gives it for every layer."""
+OFFERED = ("name", "layer", *_STATISTICS)
+"""The parameters that a score's function may have after the weight. It is passed only those that it names."""
 
 
 def rule_for(score: Score) -> Rule | None:
@@ -96,17 +106,10 @@ def asked_of(
     """
     if rule.takes("movement") and evidence.movement is None:
         raise ParingError(f"{rule} needs the steps of a training before it; use it with prune=gradual")
-    finders: dict[str, Callable[[], Any]] = {
-        "input_rms": lambda: _input_rms(model, layers, evidence.inputs()),
-        "gradient": lambda: mean_gradient(model, layers, evidence),
-        "fisher": lambda: mean_gradient(model, layers, evidence, squared=True),
-        "flow": lambda: flow(model, layers, evidence),
-        "movement": lambda: evidence.movement,
-    }
     answers = {}
     with kept_generators():
         seed_everything("sample")
-        statistics = {key: find() for key, find in finders.items() if rule.takes(key)}
+        statistics = {key: find(model, layers, evidence) for key, find in _STATISTICS.items() if rule.takes(key)}
         for name, layer in layers.items():
             weight = (layer.raw_weight * kept_by(layer) if values is None else values[name]).float().contiguous()
             layer_statistics = {key: by_layer[name] for key, by_layer in statistics.items()}
