@@ -79,12 +79,12 @@ def compressed_share(model: nn.Module) -> dict[str, float]:
     on a grid, `compressed` are either, and `zeros` are zero as the model runs.
     """
     model = uncompiled(model)
-    layers = {id(layer.parameter): layer for layer in compressed_layers(model).values() if layer.tied_to is None}
+    layers = {layer.parameter: layer for layer in compressed_layers(model).values() if layer.tied_to is None}
     total = 0
     counts = dict.fromkeys(("pruned", "quantized", "compressed", "zeros"), 0)
     for weight in weights_of(model).values():
         values: Tensor = weight
-        layer = layers.get(id(weight))
+        layer = layers.get(weight)
         if layer is not None:
             quantizer = layer.weight_quantizer
             values = layer.deployed().weight if quantizer is None or quantizer.calibrated else layer.masked_weight()

@@ -37,8 +37,8 @@ from paring.system.seeding import kept_generators
 
 _Candidates = dict[str, nn.Module]
 """The layers that can have slots and have none yet, by name."""
-_Holders = defaultdict[int, list[nn.Module]]
-"""The modules that own each parameter, by its id."""
+_Holders = defaultdict[Tensor, list[nn.Module]]
+"""The modules that own each parameter."""
 _SUPPORTED = tuple(COMPRESSED_TYPES)
 _OTHER_WEIGHTED = (_ConvNd, nn.Bilinear)
 
@@ -103,7 +103,7 @@ def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
         return "its weight is not one plain parameter"
     if isinstance(layer, TABLES) and layer.max_norm is not None:
         return "it renormalises its rows"
-    for holder in holders[id(weight)]:
+    for holder in holders[weight]:
         if not isinstance(holder, _SUPPORTED) and holder is not source_of(layer):
             return f"it shares its weight with a {type(holder).__name__}"
     return None
@@ -200,9 +200,9 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
         layer.exposed = entry["exposed"]
         layers.append(layer)
     # Layers that share a weight are tied to the first of them.
-    first_holder: dict[int, CompressedLayer] = {}
+    first_holder: dict[Tensor, CompressedLayer] = {}
     for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):  # embeddings last, so they get tied
-        holder = first_holder.setdefault(id(layer.parameter), layer)
+        holder = first_holder.setdefault(layer.parameter, layer)
         if holder is not layer:
             layer.link("tied_to", holder)
     avoid_fused_encoders(model)
@@ -211,10 +211,10 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
 
 def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
     """Note as skipped every weight that belongs to none of `layers` and has no note yet, whatever module holds it."""
-    taken = {id(weight) for layer in layers for weight in (weight_of(layer), *originals_of(layer).values())}
+    taken = {weight for layer in layers for weight in (weight_of(layer), *originals_of(layer).values())}
     listed = list(recipe_of(model).get("skipped", []))
     for name, weight in weights_of(model).items():
-        if id(weight) not in taken and not any(owns(entry["name"], name) for entry in listed):
+        if weight not in taken and not any(owns(entry["name"], name) for entry in listed):
             path = owner_of(name)
             owner = model.get_submodule(path)
             if path and not any(isinstance(module, _SUPPORTED) for module in owner.modules()):
@@ -228,7 +228,7 @@ def _candidates(model: nn.Module) -> _Candidates:
     holders = _Holders(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
-            holders[id(parameter)].append(module)
+            holders[parameter].append(module)
     layers: _Candidates = {}
     for name, module in model.named_modules():
         if isinstance(module, RECURRENT) and (is_parametrized(module) or module._forward_pre_hooks):

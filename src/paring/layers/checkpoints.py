@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.graph.channels.edits import Cuts, remove_channels
@@ -171,9 +171,9 @@ def restore(model: nn.Module, checkpoint: Checkpoint, *, live: bool = False) -> 
     prefix = section["prefix"]
     state = {k.removeprefix(prefix): v for k, v in checkpoint["state_dict"].items() if k.startswith(prefix)}
     if not live:
-        first_names: dict[int, str] = {}
+        first_names: dict[Tensor, str] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():  # a shared tensor has several names
-            first = first_names.setdefault(id(tensor), name)
+            first = first_names.setdefault(tensor, name)
             if first in section.get("evaluated", {}):
                 state[name] = section["evaluated"][first]
     load_strictly(model, state)

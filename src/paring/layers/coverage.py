@@ -41,12 +41,12 @@ def owns(entry: str, parameter: str) -> bool:
 
 def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLayer]) -> None:
     """Warn if `layers`, which `method` reached, miss many of the weights that the user did not choose to leave out."""
-    reached = {id(layer.parameter) for layer in layers}
+    reached = {layer.parameter for layer in layers}
     notes = skipped_by(model, method, "all")
     total = 0
     missed: Counter[str] = Counter()
     for name, weight in weights_of(model).items():
-        reasons = [] if id(weight) in reached else [note["reason"] for note in notes if owns(note["name"], name)]
+        reasons = [] if weight in reached else [note["reason"] for note in notes if owns(note["name"], name)]
         if {EXCLUDED, UNSELECTED, UNMAPPED, UNUSED, OUTSIDE}.isdisjoint(reasons):
             total += weight.numel()
             if reasons:

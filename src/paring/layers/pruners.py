@@ -41,11 +41,11 @@ def prunable_layers(
     for name in [name for name, layer in chosen.items() if isinstance(layer, TABLES) and layer_types is None]:
         note_skipped(model, name, "prune", "an embedding is pruned only if layer_types names it")
         del chosen[name]
-    spared_by_weight = {id(layer.parameter): name for name, layer in layers.items() if name not in chosen}
+    spared_by_weight = {layer.parameter: name for name, layer in layers.items() if name not in chosen}
     result = {}
     for name, layer in chosen.items():
         inputs = layer.raw_weight.shape[1]
-        spared = spared_by_weight.get(id(layer.parameter))
+        spared = spared_by_weight.get(layer.parameter)
         if inputs < min_inputs:
             note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
         elif spared is not None:
