@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import UninitializedParameter
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 from torch.utils._pytree import tree_leaves
@@ -40,7 +39,6 @@ _Candidates = dict[str, nn.Module]
 _Holders = defaultdict[Tensor, list[nn.Module]]
 """The modules that own each parameter."""
 _SUPPORTED = tuple(COMPRESSED_TYPES)
-_OTHER_WEIGHTED = (_ConvNd, nn.Bilinear)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -89,11 +87,9 @@ def _is_plain_linear(layer: Any) -> bool:
 
 
 def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
-    """Return why the layer cannot have slots, or None."""
+    """Return why a layer of a supported type cannot have slots, or None."""
     if hasattr(layer, "left_alone"):  # `graph.blocks` sets this on layers outside a language model's blocks
         return OUTSIDE
-    if not isinstance(layer, _SUPPORTED):
-        return f"{type(layer).__name__} is not a supported layer type"
     weight = weight_of(layer)
     base = TurnedLinear if isinstance(layer, TurnedLinear) else plain_type(layer)
     overridden = any(getattr(type(layer), f, None) is not getattr(base, f, None) for f in ("forward", "_conv_forward"))
@@ -224,7 +220,7 @@ def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
 
 
 def _candidates(model: nn.Module) -> _Candidates:
-    """Return the layers that can have slots. The other layers with weights are noted as skipped."""
+    """Return the layers that can have slots. The other layers of supported types are noted as skipped."""
     holders = _Holders(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -235,7 +231,7 @@ def _candidates(model: nn.Module) -> _Candidates:
             note_skipped(model, name, "all", "its weights are not plain parameters")
         elif isinstance(module, RECURRENT):
             layers |= {child_path(name, key): matrix for key, matrix in matrices_of(module).items()}
-        elif isinstance(module, _SUPPORTED + _OTHER_WEIGHTED):
+        elif isinstance(module, _SUPPORTED):
             if reason := _obstacle(module, holders):
                 note_skipped(model, name, "all", reason)
             else:
