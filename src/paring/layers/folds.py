@@ -29,19 +29,19 @@ def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
         return False
     if isinstance(layer, nn.Linear) and not isinstance(norm, nn.BatchNorm1d | FoldedBatchNorm):
         return False
-    width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
-    return is_foldable(norm) and len(norm.get_buffer("running_var")) == width
+    return is_foldable(norm) and len(norm.get_buffer("running_var")) == len(layer.raw_weight)
 
 
 def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> NormPairs:
     """Return {layer: norm} where, at every call, only the norm reads the layer, and it reads nothing else."""
-    calls = Counter(str(node.target) for node in graph.nodes if node.op == "call_module")
-    links: Counter[tuple[str, str]] = Counter()
-    for node in graph.nodes:
+    nodes = graph.find_nodes(op="call_module")
+    calls = Counter(node.target for node in nodes)
+    links = []
+    for node in nodes:
         user = sole_consumer(node)
         if user is not None and _can_pair(module_of(model, node), module_of(model, user)):
-            links[str(node.target), str(user.target)] += 1
-    return {conv: norm for (conv, norm), count in links.items() if count == calls[conv] == calls[norm]}
+            links.append((node.target, str(user.target)))
+    return {conv: norm for conv, norm in links if links.count((conv, norm)) == calls[conv] == calls[norm]}
 
 
 def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> NormPairs:

@@ -256,9 +256,8 @@ def _attention_layers(layers: NamedLayers) -> list[str]:
 
     An attention counts only if its output projection is in `layers` too.
     """
-    outputs = {name: child_path(name, "out_proj") for name, layer in layers.items() if has_plain_heads(layer)}
-    attentions = [name for name in outputs if outputs[name] in layers]
-    return attentions + [outputs[name] for name in attentions]
+    attentions = [name for name in layers if has_plain_heads(layers[name]) and child_path(name, "out_proj") in layers]
+    return attentions + [child_path(name, "out_proj") for name in attentions]
 
 
 def _products(model: nn.Module, layers: NamedLayers) -> NamedLayers:
@@ -283,17 +282,19 @@ def quantizable_layers(
 
     A tied embedding is not among them, since it uses the rounded weight of the layer that it is tied to.
     """
-    layers = make_compressible(model)
-    chosen = select(model, layers, "quant", exclude=exclude, layer_types=layer_types)
+    chosen = select(model, "quant", exclude, layer_types)
     if TARGETS[runtime].products_only:
         chosen = _products(model, chosen)
-    tied_embeddings = {name: m.tied_to for name, m in layers.items() if isinstance(m, TABLES) and m.tied_to is not None}
-    tied_to_float_embedding = [holder for name, holder in tied_embeddings.items() if name not in chosen]
+    tied_to_float_embedding = {
+        layer.tied_to
+        for name, layer in make_compressible(model).items()
+        if isinstance(layer, TABLES) and name not in chosen
+    }
     result = {}
     for name, layer in chosen.items():
         if layer in tied_to_float_embedding:
             note_skipped(model, name, "quant", "it shares its weight with an embedding that stays float")
-        elif name not in tied_embeddings:
+        elif not (isinstance(layer, TABLES) and layer.tied_to):
             result[name] = layer
     return result
 

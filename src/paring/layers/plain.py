@@ -66,11 +66,12 @@ def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
     """
     copy = copy_of(model).eval()
     already_folded = recipe_of(copy).get("fold", {}).get("pairs", {})
-    grids = {
-        name: layer.weight_quantizer for name, layer in compressed_layers(copy).items() if name not in already_folded
-    }
     # A grid with a scale for each channel stays as it is, since a norm only multiplies those scales.
-    foldable = {name for name, grid in grids.items() if grid is None or grid.channels}
+    foldable = {
+        name
+        for name, layer in compressed_layers(copy).items()
+        if name not in already_folded and (layer.weight_quantizer is None or layer.weight_quantizer.channels)
+    }
     pairs = {conv: norm for conv, norm in find_pairs(copy, example).items() if conv in foldable}
     with in_float(copy):
         expected = probe(copy, example)

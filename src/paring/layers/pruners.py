@@ -37,11 +37,12 @@ def prunable_layers(
 ) -> NamedLayers:
     """Return the layers to prune, with a shared weight listed once. The others are noted as skipped."""
     layers = make_compressible(model, example_input)
-    chosen = select(model, layers, "prune", exclude=exclude, layer_types=layer_types)
-    for name in [name for name, layer in chosen.items() if isinstance(layer, TABLES) and layer_types is None]:
-        note_skipped(model, name, "prune", "an embedding is pruned only if layer_types names it")
-        del chosen[name]
-    spared_by_weight = {layer.parameter: name for name, layer in layers.items() if name not in chosen}
+    chosen = select(model, "prune", exclude, layer_types)
+    for name, layer in list(chosen.items()):
+        if isinstance(layer, TABLES) and layer_types is None:
+            note_skipped(model, name, "prune", "an embedding is pruned only if layer_types names it")
+            del chosen[name]
+    spared_by_weight = {layer.parameter: layer for name, layer in layers.items() if name not in chosen}
     result = {}
     for name, layer in chosen.items():
         inputs = layer.raw_weight.shape[1]
@@ -49,7 +50,7 @@ def prunable_layers(
         if inputs < min_inputs:
             note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
         elif spared is not None:
-            kind = "embedding" if isinstance(layers[spared], TABLES) else "excluded layer"
+            kind = "embedding" if isinstance(spared, TABLES) else "excluded layer"
             note_skipped(model, name, "prune", f"it shares its weight with an {kind}")
         elif layer.tied_to is None:
             result[name] = layer

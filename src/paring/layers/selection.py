@@ -8,6 +8,7 @@ from torch import nn
 
 from paring.errors import NothingToDoError, ParingError, name_some, require_choice
 from paring.graph.weights import TABLES, TurnedLinear
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedMatrix, NamedLayers
 from paring.layers.coverage import EXCLUDED, UNSELECTED
 from paring.layers.recipe import note_skipped, recipe_of, skipped_by
@@ -25,11 +26,10 @@ def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
     Embeddings are never the first or the last. The name of a recurrent module stands for all its matrices.
     `option` is the config key that an error names.
     """
-    names = list(recipe_of(model)["layers"])
-    known = names + [note["name"] for note in skipped_by(model, "all")]
-    layers = {name: model.get_submodule(name) for name in names}
+    layers = {name: model.get_submodule(name) for name in recipe_of(model)["layers"]}  # they may have no slots
+    known = [*layers, *(note["name"] for note in skipped_by(model, "all"))]
     owners = {name: name.rpartition(".")[0] for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
-    without_embeddings = [name for name in names if not isinstance(layers[name], TABLES)]
+    without_embeddings = [name for name in layers if not isinstance(layers[name], TABLES)]
     ends = {"@first": without_embeddings[:1], "@last": without_embeddings[-1:]}
     if isinstance(globs, str):
         globs = [globs]
@@ -41,7 +41,7 @@ def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
         if not hits:
             raise ParingError(
                 f"{option}: {glob!r} matches no layer. A pattern must match a whole name, as 'layer1.*' "
-                f"does. The layers are: {name_some(names, 12)}"
+                f"does. The layers are: {name_some(layers, 12)}"
             )
         matched.update(hits)
     return matched
@@ -73,19 +73,12 @@ def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
     return tuple(classes)
 
 
-def select(
-    model: nn.Module,
-    layers: NamedLayers,
-    method: str,
-    *,
-    exclude: Collection[str] = (),
-    layer_types: LayerTypes | None = None,
-) -> NamedLayers:
+def select(model: nn.Module, method: str, exclude: Collection[str], layer_types: LayerTypes | None) -> NamedLayers:
     """Return the layers that `method` should act on. The others are noted as skipped."""
     classes = _classes_of(layer_types or ())
     excluded = matching(model, exclude, f"{method}.exclude")
     chosen = {}
-    for name, layer in layers.items():
+    for name, layer in make_compressible(model).items():
         if name in excluded:
             note_skipped(model, name, method, EXCLUDED)
         elif layer_types is not None and not isinstance(layer.holder, classes):
