@@ -195,7 +195,7 @@ def factor_groups(
 
     A model with hooks has none, since in the exported graph a hook would see the divided values.
     """
-    if any(has_hooks(module) for module in model.modules() if module is not model):
+    if not absorbing or any(has_hooks(module) for module in model.modules() if module is not model):
         return []
     finder = _Finder(model, graph, plan, absorbing)
     with evaluating(model):

@@ -1,6 +1,6 @@
 """Giving a model its weight and activation quantizers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ from paring.layers.norm import open_tails
 from paring.layers.placement import Planner, empty_plan, plan_inputs, traced_parts, with_part
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantizer
-from paring.layers.recipe import Bits, Placement, QuantEntry, child_path, name_within, note_skipped, recipe_of
+from paring.layers.recipe import Bits, Placement, QuantEntry, child_path, entries_within, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.layers.watching import hooked, output_shapes
@@ -139,11 +139,14 @@ def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
 
 
 def _calls_of_containers(model: nn.Module, example: Inputs) -> dict[nn.Module, list[Call]]:
-    """Return the arguments of each call that `example` makes of a module that is not a leaf."""
-    calls: dict[nn.Module, list[Call]] = {}
+    """Return the arguments of each call that `example` makes of a module that is not a leaf.
+
+    Any other module has an empty list.
+    """
+    calls = defaultdict(list)
 
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-        calls.setdefault(module, []).append(Call(*args, **kwargs))
+        calls[module].append(Call(*args, **kwargs))
 
     with hooked({module: record for module in model.modules() if not is_leaf(module)}, before=True, with_kwargs=True):
         probe(model, example)
@@ -183,12 +186,13 @@ class _Tracing:
             open_tails(model, graph)
         plan = Planner(model, graph, bits, self.other_bits, self.runtime).plan()
         RewiredForward(model, plan)  # this raises unless the plan fits both training and evaluation
-        if example is not None and not traces_faithfully(model, example):
+        if example is None:
+            return plan
+        if not traces_faithfully(model, example):
             raise UntraceableError("its traced graph gives another output")
-        if self.absorbing and example is not None:
-            groups = factor_groups(model, graph, plan, self.absorbing, example)
-            if groups:
-                plan["factor_groups"] = groups
+        groups = factor_groups(model, graph, plan, self.absorbing, example)
+        if groups:
+            plan["factor_groups"] = groups
         return plan
 
     def by_parts(self, model: nn.Module, bits: Bits, example: Inputs) -> Placement:
@@ -200,13 +204,9 @@ class _Tracing:
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         plan = empty_plan()
         for name, module in list(model.named_modules())[1:]:
-            part_bits = {}
-            for layer_name, input_bits in bits.items():
-                inner = name_within(name, layer_name)
-                if inner and layer_name not in plan["inputs"]:
-                    part_bits[inner] = input_bits
+            part_bits = entries_within(name, {layer: bits[layer] for layer in bits if layer not in plan["inputs"]})
             layers = [module.get_submodule(inner) for inner in part_bits]
-            used_once = len(calls.get(module, ())) == 1 and all(uses[layer] == 1 for layer in layers)
+            used_once = len(calls[module]) == 1 and all(uses[layer] == 1 for layer in layers)
             if used_once and "forward" not in vars(module) and any(isinstance(layer, _ConvNd) for layer in layers):
                 with suppress(UntraceableError):
                     part_plan = self.whole(module, part_bits, calls[module][0])

@@ -25,7 +25,7 @@ from paring.layers.folds import pairs_in_graph
 from paring.layers.norm import has_tail, open_tails
 from paring.layers.quantizers.gates import FUNCTIONS, GATES, WINDOWS
 from paring.layers.quantizers.tensors import ActivationQuantizer
-from paring.layers.recipe import Bits, Placement, child_path, name_within, recipe_of, runtime_of
+from paring.layers.recipe import Bits, Placement, child_path, recipe_of, runtime_of
 from paring.plugins.registry import TARGETS
 from paring.plugins.target import Target
 
@@ -250,11 +250,9 @@ class Planner:
         works in place.
         """
         node = first_input(activation)
-        while node is not None and sole_consumer(node) is not None:
-            if self.kinds[node] not in MOVES:
-                return True
-            node = first_input(node)
-        return False
+        if node is None or sole_consumer(node) is None:
+            return False
+        return self.kinds[node] not in MOVES or self.is_replaceable(node)
 
     def feed(self, plan: Placement, name: str, tensor: fx.Node, path: str) -> None:
         """Give the layer `name` the quantizer at `path`, which rounds its input `tensor`.
@@ -270,11 +268,16 @@ class Planner:
             plan["inputs"][name] = _add_quantizer(plan, name, "input", self.bits[name], sign)
 
 
+def _name_within(part: str, name: str) -> str | None:
+    """Return `name` relative to the module `part`, or None if it lies outside."""
+    return name.removeprefix(f"{part}.") if name.startswith(f"{part}.") else None
+
+
 def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
     """Return `plan` with `rename` applied to each name in it. Entries for which `rename` gives None are dropped."""
     renamed: Any = {"quantizers": {rename(path): spec for path, spec in plan["quantizers"].items() if rename(path)}}
     for part in ("inputs", "tensors", "restated"):
-        renamed[part] = {rename(key): rename(path) for key, path in plan[part].items() if rename(key) is not None}
+        renamed[part] = {rename(key): rename(path) for key, path in plan[part].items() if rename(key)}
     renamed["fed"] = list(filter(None, map(rename, plan["fed"])))
     for group in plan.get("factor_groups", ()):
         if rename(group["quantizers"][0]):
@@ -304,7 +307,7 @@ def traced_parts(plan: Placement) -> dict[str, Placement]:
     """
     if "parts" not in plan:
         return {"": plan} if plan["tensors"] else {}
-    return {name: _renamed(plan, partial(name_within, name)) for name in plan["parts"]}
+    return {name: _renamed(plan, partial(_name_within, name)) for name in plan["parts"]}
 
 
 def _planners(model: nn.Module) -> Iterator[tuple[str, Placement, Planner]]:
@@ -326,10 +329,7 @@ def _planners(model: nn.Module) -> Iterator[tuple[str, Placement, Planner]]:
 def integer_operators(model: nn.Module) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
     """Yield (key, quantizers of the operands, quantizer of the result) for each add and average on integers."""
     for _, part_plan, planner in _planners(model):
-        on_grid: dict[str, Any] = {
-            key: planner.model.get_submodule(path)
-            for key, path in (part_plan["tensors"] | part_plan["restated"]).items()
-        }
+        on_grid = part_plan["tensors"] | part_plan["restated"]
         for node, kind in planner.kinds.items():
             if kind == "add":
                 tensors = [*node.all_input_nodes, planner.past_activation(node)]
@@ -337,9 +337,10 @@ def integer_operators(model: nn.Module) -> Iterator[tuple[str, list[ActivationQu
                 tensors = [node.all_input_nodes[0], node]
             else:
                 continue
-            if all(tensor.meta["key"] in on_grid for tensor in tensors):
-                *sides, result = (on_grid[tensor.meta["key"]] for tensor in tensors)
-                yield node.meta["key"], sides, result
+            paths = [on_grid.get(tensor.meta["key"], "") for tensor in tensors]
+            if all(paths):
+                *sides, result = map(planner.model.get_submodule, paths)
+                yield node.meta["key"], sides, result  # type: ignore[misc]
 
 
 def quantizers_needed(model: nn.Module) -> dict[str, set[str]]:

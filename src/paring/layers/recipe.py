@@ -9,6 +9,7 @@ from torch import nn
 from paring.formats.nm import Pattern
 from paring.graph.channels.edits import Cuts
 from paring.records.summaries import Note
+from paring.system.files import PlainData
 
 Bits = dict[str, int]
 """For each layer's name, the number of bits of its weight, or of its input."""
@@ -140,9 +141,9 @@ def child_path(parent: str, name: str) -> str:
     return f"{parent}.{name}".lstrip(".")
 
 
-def name_within(part: str, name: str) -> str | None:
-    """Return `name` relative to the module `part`, or None if it lies outside."""
-    return name.removeprefix(f"{part}.") if name.startswith(f"{part}.") else None
+def entries_within(part: str, entries: Mapping[str, Any]) -> PlainData:
+    """Return the entries whose names lie in the module `part`, under their names relative to it."""
+    return {name.removeprefix(f"{part}."): entry for name, entry in entries.items() if name.startswith(f"{part}.")}
 
 
 def only_rounded(recipe: Recipe) -> list[str]:
@@ -183,16 +184,17 @@ def note_fallback(model: nn.Module, name: str, reason: str, *, method: str = "pr
 
 def submodel(model: nn.Module, path: str) -> nn.Module:
     """Return a submodule as a model of its own, so that it can be exported. It shares its layers with `model`."""
-
-    def within(entries: Mapping[str, Any]) -> dict[str, Any]:
-        return {name.removeprefix(f"{path}."): entry for name, entry in entries.items() if name.startswith(f"{path}.")}
-
     whole = recipe_of(model)
     part = copy.copy(model.get_submodule(path))
     recipe = vars(part)["_paring_recipe"] = Recipe()
     if "layers" in whole:
-        recipe.update({"layers": within(whole["layers"]), "masks": within(whole.get("masks", {}))})
+        recipe.update(
+            {"layers": entries_within(path, whole["layers"]), "masks": entries_within(path, whole.get("masks", {}))}
+        )
     if "quant" in whole:
-        smoothed = list(within(dict.fromkeys(whole["quant"].get("smoothed", ()))))
-        recipe["quant"] = whole["quant"] | {"weights": within(whole["quant"]["weights"]), "smoothed": smoothed}
+        smoothed = list(entries_within(path, dict.fromkeys(whole["quant"].get("smoothed", ()))))
+        recipe["quant"] = whole["quant"] | {
+            "weights": entries_within(path, whole["quant"]["weights"]),
+            "smoothed": smoothed,
+        }
     return part
