@@ -1,5 +1,6 @@
 """What a compressed model holds, counted on the weights that it computes with."""
 
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -27,7 +28,7 @@ def describe_layers(model: nn.Module) -> list[LayerRow]:
     recipe = recipe_of(model)
     layers = compressed_layers(model)
     masks = recipe.get("masks", {})
-    rows: list[LayerRow] = []
+    rows = []
     for name in recipe.get("layers", layers):
         layer = layers[name]
         if layer.tied_to is not None:
@@ -35,16 +36,16 @@ def describe_layers(model: nn.Module) -> list[LayerRow]:
         weight = layer.deployed().weight
         pattern = masks[name]["pattern"] if name in masks else None
         rows.append(
-            {
-                "name": name,
-                "weights": weight.numel(),
-                "shape": list(weight.shape),
-                "sparsity": int((weight == 0).sum()) / weight.numel(),
-                "masked": None if layer.mask is None else int((~layer.mask).sum()) / weight.numel(),
-                "pattern": f"{pattern['n']}:{pattern['m']}" if pattern and check_sparsity(weight, **pattern) else None,
-                "weight_bits": _bits_of(layer.weight_quantizer),
-                "activation_bits": _bits_of(layer.input_quantizer),
-            }
+            LayerRow(
+                name=name,
+                weights=weight.numel(),
+                shape=list(weight.shape),
+                sparsity=int((weight == 0).sum()) / weight.numel(),
+                masked=None if layer.mask is None else int((~layer.mask).sum()) / weight.numel(),
+                pattern=f"{pattern['n']}:{pattern['m']}" if pattern and check_sparsity(weight, **pattern) else None,
+                weight_bits=_bits_of(layer.weight_quantizer),
+                activation_bits=_bits_of(layer.input_quantizer),
+            )
         )
     return rows
 
@@ -68,7 +69,7 @@ def masked_share(model: nn.Module) -> float:
 
 def skipped_layers(model: nn.Module) -> list[Note]:
     """Return each layer or parameter that a method has left alone, with the reason."""
-    return [entry.copy() for entry in recipe_of(uncompiled(model)).get("skipped", [])]
+    return deepcopy(recipe_of(uncompiled(model)).get("skipped", []))
 
 
 @torch.no_grad()

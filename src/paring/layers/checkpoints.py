@@ -122,7 +122,7 @@ def section_for(model: nn.Module, prefix: str = "") -> ParingSection:
 
 def packed(model: nn.Module) -> PackedModel:
     """Return a copy of a plain model's state and its removed channels, to store inside a checkpoint."""
-    state = {name: tensor.detach().cpu().clone() for name, tensor in model.state_dict().items()}
+    state = {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
     return {"state": state, "channels": list(recipe_of(model).get("channels", []))}
 
 

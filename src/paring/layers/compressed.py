@@ -304,8 +304,7 @@ class _Called(CompressedLayer):
 
 class _Conv(_Called):
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output: Tensor = self._conv_forward(x, weight, bias)  # type: ignore[operator]
-        return output
+        return self._conv_forward(x, weight, bias)  # type: ignore[operator,no-any-return]
 
 
 class CompressedConv1d(_Conv, nn.Conv1d):
@@ -485,7 +484,7 @@ def layer_at(model: nn.Module, name: str) -> CompressedLayer:
     return layer
 
 
-def refittable_layers(model: nn.Module) -> dict[str, CompressedLayer]:
+def refittable_layers(model: nn.Module) -> NamedLayers:
     """Return the layers whose weight a solver may replace: they can be refitted, and no layer is tied to them."""
     layers = compressed_layers(model)
     shared = {layer.tied_to for layer in layers.values()}

@@ -38,9 +38,8 @@ def own_copy(model: nn.Module) -> nn.Module:
         raise ParingError("`model` is compressed already; pass the dense one, or start=FOLDER to go on from a run")
     try:
         copy = copy_of(model).cpu()
-    except (TypeError, RuntimeError, NotImplementedError) as error:
+    except (TypeError, RuntimeError) as error:
         raise ParingError(f"Paring works on a copy of `model`, but copy.deepcopy fails on it: {error}") from error
-    copy.zero_grad()
     for module in copy.modules():
         _as_plain_module(module)
     if not any(parameter.requires_grad for parameter in copy.parameters()):  # it was frozen for inference

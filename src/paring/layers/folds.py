@@ -83,9 +83,7 @@ def find_pairs(model: nn.Module, example: Inputs | None = None) -> NormPairs:
 def install_folds(model: nn.Module, entry: FoldEntry) -> None:
     """Hand each norm of `entry` to its layer, and record that in the recipe."""
     for conv, name in entry["pairs"].items():
-        layer, norm = layer_at(model, conv), model.get_submodule(name)
-        assert "running_var" in norm._buffers
-        layer.link("norm", FoldedBatchNorm.take_over(norm, exact=entry["exact"]))
+        layer_at(model, conv).link("norm", FoldedBatchNorm.take_over(model.get_submodule(name), exact=entry["exact"]))
     recipe_of(model)["fold"] = entry
 
 

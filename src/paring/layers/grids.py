@@ -235,7 +235,7 @@ def layer_bits(
 
 def is_product(layer: nn.Module) -> bool:
     """Return whether the layer is one matrix product over its input's channels, as a 1 x 1 conv is."""
-    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+    if isinstance(layer, _ConvNd) and not layer.transposed:
         unpadded = isinstance(layer.padding, str) or not any(layer.padding)
         return layer.groups == 1 and set(layer.kernel_size) == {1} and unpadded
     return isinstance(layer, nn.Linear) or has_plain_heads(layer)

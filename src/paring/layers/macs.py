@@ -24,10 +24,10 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
     copy = copy_of(model).requires_grad_()  # with gradients, attention takes no fused, uncounted path
     counts: Counter[str] = Counter()
 
-    def count(name: str, layer: CompressedLayer, args: tuple[Tensor, ...], output: object) -> None:
+    def count(name: str, layer: CompressedLayer, args: tuple[Tensor, ...], output: Tensor) -> None:
         if isinstance(layer, _ConvTransposeNd):
             counts[name] += args[0].numel() * layer.raw_weight.numel() // layer.in_channels
-        elif isinstance(layer, WEIGHTED) and isinstance(output, Tensor):
+        elif isinstance(layer, WEIGHTED):
             counts[name] += output.numel() * layer.raw_weight[0].numel()
 
     for name, layer in compressed_layers(copy).items():

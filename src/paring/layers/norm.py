@@ -125,10 +125,10 @@ class FoldedBatchNorm(_BatchNorm):
         self.frozen = bool(self.frozen_flag)
 
 
-def open_tails(model: nn.Module, graph: fx.Graph) -> fx.Graph:
+def open_tails(model: nn.Module, graph: fx.Graph) -> None:
     """In `graph`, replace each folded norm that has a tail by calls of the tail's dropout and activation."""
     for node in graph.find_nodes(op="call_module"):
-        norm = model.get_submodule(str(node.target))
+        norm = model.get_submodule(node.target)
         if isinstance(norm, FoldedBatchNorm) and has_tail(norm):
             (last,) = node.all_input_nodes
             for name, _ in norm.named_children():
@@ -137,4 +137,3 @@ def open_tails(model: nn.Module, graph: fx.Graph) -> fx.Graph:
                 last.meta = {**node.meta, "key": f"{node.meta['key']}.{name}"}
             node.replace_all_uses_with(last)
             graph.erase_node(node)
-    return graph
