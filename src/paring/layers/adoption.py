@@ -188,8 +188,7 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
             layer: nn.Module = install_matrix(owner, last)
         else:
             layer = model.get_submodule(name)
-            kinds: tuple[Any, Any] = type_before_parametrizations(layer), plain_type(layer)
-            layer.__class__ = _compressed_type(*kinds)
+            layer.__class__ = _compressed_type(type_before_parametrizations(layer), plain_type(layer))  # type: ignore[arg-type]
             vars(layer).pop("weight", None)  # a hook such as `weight_norm` leaves its last result there
         assert isinstance(layer, CompressedLayer)
         layer.open_slots()

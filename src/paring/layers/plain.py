@@ -55,7 +55,7 @@ def plain_state(model: nn.Module) -> NamedTensors:
         else:
             owner = path if layer.holder is layer else path.rpartition(".")[0]
             state[child_path(owner, layer.weight_name)] = weight
-    return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
+    return {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
 
 
 def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:

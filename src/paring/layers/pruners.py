@@ -97,21 +97,23 @@ def magnitude_masks(
     if scores is not None:
         # Twice a negative number lies below that number.
         floor = 2 * min(min(float(score.min()) for score in scores.values()), floor)
-    ranks = {
-        name: torch.where(kept[name], layer.raw_weight.abs() if scores is None else scores[name], floor)
+    ranks = [
+        torch.where(kept[name], layer.raw_weight.abs() if scores is None else scores[name], floor)
         for name, layer in layers.items()
-    }
+    ]
     wanted = sparsity or 0.0
-    if scope != "global" and not isinstance(wanted, Mapping):
-        shapes = [rank.shape for rank in ranks.values()]
-        ratios = erk_sparsities(shapes, wanted) if scope == "erk" else [wanted] * len(layers)
-        wanted = dict(zip(layers, ratios, strict=True))
     if threshold is not None:
-        masks = [unstructured.threshold_mask(rank, threshold, block) for rank in ranks.values()]
-    elif isinstance(wanted, Mapping):
-        masks = [unstructured.block_masks([rank], wanted[name], block)[0] for name, rank in ranks.items()]
+        masks = [unstructured.threshold_mask(rank, threshold, block) for rank in ranks]
+    elif scope == "global" and not isinstance(wanted, Mapping):
+        masks = unstructured.block_masks(ranks, wanted, block)
     else:
-        masks = unstructured.block_masks(list(ranks.values()), wanted, block)
+        if isinstance(wanted, Mapping):
+            ratios = [wanted[name] for name in layers]
+        elif scope == "erk":
+            ratios = erk_sparsities([rank.shape for rank in ranks], wanted)
+        else:
+            ratios = [wanted] * len(layers)
+        masks = [unstructured.block_masks([rank], ratio, block)[0] for rank, ratio in zip(ranks, ratios, strict=True)]
     return {name: mask & kept[name] for name, mask in zip(layers, masks, strict=True)}
 
 

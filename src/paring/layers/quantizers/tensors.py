@@ -41,6 +41,10 @@ class Quantizer(nn.Module):
     state: Tensor
     log_step: Tensor
     format = "int"
+    bypassed = False
+    # The state is held twice: in Python, so that a read never waits for the device, and in `flags`, to be saved.
+    calibrated = False
+    signed = True
     floating = False
     """Whether calibration has found that the tensor must stay float."""
 
@@ -50,10 +54,7 @@ class Quantizer(nn.Module):
         self.rule = rule
         self.channels = channels
         self.moving_rate = moving_rate
-        # The state is held twice: in Python, so that a read never waits for the device, and in `flags`, to be saved.
-        self.calibrated, self.signed = False, True
         self.register_buffer("flags", torch.tensor([False, True]))
-        self.bypassed = False
         shape = () if channels is None else (channels,)
         if rule == "moving_average_abs_max":
             self.register_buffer("accum", torch.zeros(shape))
