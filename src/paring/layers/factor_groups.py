@@ -131,7 +131,7 @@ class _Finder(fx.Interpreter):
                 return []
         if kind in ("add", "mul"):
             shape = self.shapes[node]
-            shapes = [self.shapes.get(operand, ()) for operand in operands]
+            shapes = [self.shapes.get(operand, torch.Size()) for operand in operands]
             if all(len(operand_shape) == len(shape) and operand_shape[1] == shape[1] for operand_shape in shapes):
                 return operands
         return []
