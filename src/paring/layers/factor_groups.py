@@ -171,9 +171,11 @@ class _Finder(fx.Interpreter):
             return None
         group = FactorGroup(channels=channels, quantizers=quantizers, writers=[], readers=[], dividing=[], restoring=[])
         for node in tensors:
-            if not members[node] and self.can_absorb(node):
+            if members[node]:  # it gets its factors from its operands
+                continue
+            if self.can_absorb(node):
                 group["writers"].append(str(node.target))
-            elif not members[node]:
+            else:
                 group["dividing"].append(self.plan["tensors"][node.meta["key"]])
         # These nodes read a tensor of the group, and do not pass its factors on.
         users = [user for node in tensors for user in consumers(node) if node not in members.get(user, ())]

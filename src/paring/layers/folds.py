@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -49,21 +50,18 @@ def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> NormPairs:
 
     If `module` cannot be traced, its children are searched instead.
     """
-    try:
-        with in_mode(module, training=False):
-            pairs = pairs_in_graph(module, trace(module, leaves=frozen))
-    except UntraceableError:
-        return {
-            f"{prefix}.{conv}": f"{prefix}.{norm}"
-            for prefix, child in module.named_children()
-            for conv, norm in _pairs_within(child, frozen).items()
-        }
-    try:
-        with in_mode(module, training=True):
-            in_training = pairs_in_graph(module, trace(module, leaves=frozen))
-    except UntraceableError:
-        return pairs
-    return {conv: norm for conv, norm in pairs.items() if in_training.get(conv) == norm}
+    by_mode = []  # the pairs in evaluation, and then those in training if that can be traced too
+    with suppress(UntraceableError):
+        for training in (False, True):
+            with in_mode(module, training=training):
+                by_mode.append(pairs_in_graph(module, trace(module, leaves=frozen)))
+    if by_mode:
+        return {conv: norm for conv, norm in by_mode[0].items() if by_mode[-1].get(conv) == norm}
+    return {
+        f"{prefix}.{conv}": f"{prefix}.{norm}"
+        for prefix, child in module.named_children()
+        for conv, norm in _pairs_within(child, frozen).items()
+    }
 
 
 def find_pairs(model: nn.Module, example: Inputs | None = None) -> NormPairs:

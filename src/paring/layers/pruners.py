@@ -102,18 +102,16 @@ def magnitude_masks(
         for name, layer in layers.items()
     ]
     wanted = sparsity or 0.0
+    if scope != "global" and not isinstance(wanted, Mapping):
+        ratios = erk_sparsities([rank.shape for rank in ranks], wanted) if scope == "erk" else [wanted] * len(layers)
+        wanted = dict(zip(layers, ratios, strict=True))
     if threshold is not None:
         masks = [unstructured.threshold_mask(rank, threshold, block) for rank in ranks]
-    elif scope == "global" and not isinstance(wanted, Mapping):
-        masks = unstructured.block_masks(ranks, wanted, block)
+    elif isinstance(wanted, Mapping):
+        by_name = zip(layers, ranks, strict=True)
+        masks = [unstructured.block_masks([rank], wanted[name], block)[0] for name, rank in by_name]
     else:
-        if isinstance(wanted, Mapping):
-            ratios = [wanted[name] for name in layers]
-        elif scope == "erk":
-            ratios = erk_sparsities([rank.shape for rank in ranks], wanted)
-        else:
-            ratios = [wanted] * len(layers)
-        masks = [unstructured.block_masks([rank], ratio, block)[0] for rank, ratio in zip(ranks, ratios, strict=True)]
+        masks = unstructured.block_masks(ranks, wanted, block)
     return {name: mask & kept[name] for name, mask in zip(layers, masks, strict=True)}
 
 
