@@ -13,7 +13,8 @@ from torch import Tensor
 def wanda(weight: Tensor, input_rms: Tensor) -> Tensor:
     """Return each weight's rank within its output channel, by |weight| x its input's RMS (Sun et al., 2024)."""
     order = (weight.abs() * input_rms).flatten(1).argsort(dim=1, stable=True)
-    ranks = order.argsort(dim=1) + 1
+    places = torch.arange(1, order.shape[1] + 1, device=weight.device).expand_as(order)
+    ranks = torch.empty_like(order).scatter_(1, order, places)  # this inverts the order, faster than a second sort
     return (ranks.float() / order.shape[1]).reshape(weight.shape)
 
 
