@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paring.graph.calls import evaluating, placed
 from paring.graph.inputs import Inputs
-from paring.graph.modes import function_name
+from paring.graph.modes import TorchFunction, function_name
 from paring.graph.trees import Call, tensor_list
 
 _TO_PYTHON = (
@@ -37,19 +37,19 @@ class _ValueReads(TorchFunctionMode):
     `flipped` gets the opposite answer, so that the forward takes its other path.
     """
 
+    conditions = 0
+    read_by: str | None = None
+    """The last function that turned a dependent tensor into a Python value."""
+    counts_selected = False  # whether the forward has read the size of a tensor in `selected`
+    calls_nms = False
+
     def __init__(self, inputs: Any, flipped: int | None) -> None:
-        super().__init__()
-        self.dependent = WeakIdKeyDictionary(dict.fromkeys(tensor_list(inputs)))
         self.flipped = flipped
-        self.conditions = 0
-        self.read_by: str | None = None
-        """The last function that turned a dependent tensor into a Python value."""
+        self.dependent = WeakIdKeyDictionary(dict.fromkeys(tensor_list(inputs)))
         self.selected = WeakIdKeyDictionary()
         """The tensors whose size depends on values, such as `x[x > 0]`."""
-        self.counts_selected = False  # whether the forward has read the size of such a tensor
-        self.calls_nms = False
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = function_name(func)
         operands = tensor_list((args, kwargs))

@@ -5,28 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from paring.graph.calls import call, copy_of, probe, same_output, training_without_statistics
 from paring.graph.inputs import Inputs
-from paring.graph.modes import function_name
+from paring.graph.modes import Watcher, function_name
 from paring.system.seeding import kept_generators
 
 _BY_STRIDES = ("view", "view_as", "as_strided", "view_as_complex")
 _WIDEST_VECTOR = 16  # values in a CPU's vector register
-
-
-class _StrideUse(TorchFunctionMode):
-    """Notices an operator on a feature map whose success depends on the map's strides."""
-
-    seen = False
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        by_strides = function_name(func) in _BY_STRIDES
-        if by_strides and args[0].dim() == 4 and not isinstance(args[-1], torch.dtype):
-            # With a single channel or a single pixel, both layouts are the same in memory.
-            self.seen |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
-        return func(*args, **(kwargs or {}))
 
 
 def over_batch(reduce: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
@@ -57,14 +43,22 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
     Equal outputs alone are not enough, because the strides that reach a `view` vary with the batch and with
     compression. The forward is watched both in evaluation and in training.
     """
+    uses_strides = False
+
+    def note(func: object, args: Any, _: object) -> None:
+        nonlocal uses_strides
+        if function_name(func) in _BY_STRIDES and args[0].dim() == 4 and not isinstance(args[-1], torch.dtype):
+            # With a single channel or a single pixel, both layouts are the same in memory.
+            uses_strides |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
+
     trial = copy_of(model)
-    with _StrideUse() as strides:
+    with Watcher(note, keywords=False):
         expected = probe(trial, example)
-        if strides.seen or not same_output(expected, probe(trial.to(memory_format=torch.channels_last), example)):
+        if uses_strides or not same_output(expected, probe(trial.to(memory_format=torch.channels_last), example)):
             return False
         with training_without_statistics(trial), torch.no_grad():
             call(trial, example)
-    return not strides.seen
+    return not uses_strides
 
 
 def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,19 +18,20 @@ def function_name(operator: object) -> str:
     return str(getattr(operator, "__name__", operator))
 
 
+@dataclass(eq=False)
 class Watcher(TorchFunctionMode):
     """Calls `note` after each torch function, with that function, its arguments and its result.
 
-    The values of keyword arguments follow the positional ones.
+    The values of keyword arguments follow the positional ones, unless `keywords` is false.
     """
 
-    def __init__(self, note: Callable[[TorchFunction, Any, Any], None]) -> None:
-        self.note = note
+    note: Callable[[TorchFunction, Any, Any], None]
+    keywords: bool = True
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        self.note(func, [*args, *kwargs.values()], result)
+        self.note(func, [*args, *kwargs.values()] if self.keywords else args, result)
         return result
 
 

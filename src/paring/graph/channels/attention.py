@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeGuard
 
 import torch
@@ -26,14 +27,14 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -torch.inf)
 
 
+@dataclass(eq=False)
 class NarrowAttention:
     """Stands in for the `forward` of a `MultiheadAttention`, whose heads may be narrower in total than `embed_dim`.
 
     Unlike torch's forward, it calls `out_proj` as a layer, so that layer's hooks see the heads' outputs.
     """
 
-    def __init__(self, module: nn.MultiheadAttention) -> None:
-        self.module = module
+    module: nn.MultiheadAttention
 
     def _project(self, x: Tensor, rows: slice) -> Tensor:
         bias = self.module.in_proj_bias

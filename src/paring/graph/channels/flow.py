@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from paring.errors import NEVER_THE_MODELS
@@ -22,7 +21,7 @@ from paring.graph.channels.read_weights import reads_as_calls
 from paring.graph.channels.sizes import sizes_in
 from paring.graph.channels.ties import Side, Ties, along, varying
 from paring.graph.inputs import Inputs
-from paring.graph.modes import TorchFunction, function_name
+from paring.graph.modes import TorchFunction, Watcher, function_name
 from paring.graph.trees import Call, tensor_list
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of
 from paring.system.seeding import kept_generators
@@ -51,19 +50,6 @@ class _Attribute(int):
     """A module's int attribute that knows its `origin`, so it can be recognised when the forward uses it as a size."""
 
     origin: Side
-
-
-class _AfterCalls(TorchFunctionMode):
-    """Reports each call of a torch function, with the arguments that the forward wrote."""
-
-    def __init__(self, after: Callable[..., None]) -> None:
-        super().__init__()
-        self.after = after
-
-    def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        self.after(func, args, output)
-        return output
 
 
 class _Flow(TorchDispatchMode):
@@ -235,7 +221,8 @@ class _Flow(TorchDispatchMode):
         given = placed(self.model, example)
         for tensor in tensor_list(given):
             self.operators.sources[tensor] = {FIXED}
-        with torch.no_grad(), path(given), _AfterCalls(self._after_call), self, reads_as_calls(self.model):
+        watcher = Watcher(self._after_call, keywords=False)  # a `ResizedForward` replaces only positional sizes
+        with torch.no_grad(), path(given), watcher, self, reads_as_calls(self.model):
             output = self.model(*given.args, **given.kwargs)
         for tensor in tensor_list(output):
             labels = self.operators.labels.get(tensor)

@@ -18,7 +18,6 @@ class _Redirecting(NestingMode):
     """Calls one of `layers` wherever `F.linear` is given its weight outside the layer itself."""
 
     def __init__(self, layers: Collection[nn.Module]) -> None:
-        super().__init__()
         self.layers = {id(layer._parameters.get("weight")): layer for layer in layers}
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

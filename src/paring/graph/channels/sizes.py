@@ -32,13 +32,12 @@ def sizes_in(func: TorchFunction, args: tuple[Any, ...]) -> list[Any] | None:
     return [args[1]] if name == "split" else list(args[1:])
 
 
+@dataclass(eq=False)
 class _Overriding(NestingMode):
     """Replaces sizes in the calls that one forward makes itself, but not in the calls that its inner modules make."""
 
-    def __init__(self, sizes: Overrides) -> None:
-        super().__init__()
-        self.sizes = sizes
-        self.calls = 0
+    sizes: Overrides
+    calls = 0
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sizes = sizes_in(func, args)
