@@ -16,7 +16,7 @@ from paring.graph.branches import other_paths
 from paring.graph.calls import placed, training_without_statistics
 from paring.graph.channels.attention import has_plain_heads
 from paring.graph.channels.edits import is_depthwise, width_of
-from paring.graph.channels.operators import FIXED, Operators
+from paring.graph.channels.operators import FIXED, OperatorTies
 from paring.graph.channels.read_weights import reads_as_calls
 from paring.graph.channels.sizes import sizes_in
 from paring.graph.channels.ties import Side, Ties, along, varying
@@ -58,8 +58,7 @@ class _Flow(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.model = model
-        self.ties = Ties()
-        self.operators = Operators(self.ties)
+        self.ties = OperatorTies()
         self.running: list[tuple[str, nn.Module]] = []
         self.sized_calls: list[int] = []
         """For each running module, how many calls with sizes, such as `view`, its own forward has made so far."""
@@ -78,8 +77,8 @@ class _Flow(TorchDispatchMode):
         """Make the module's own tensors and whole numbers recognisable wherever the forward uses them."""
         for key, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
-                self.operators.sources[tensor] = {Side(name, key)}
-                self.operators.shapes[Side(name, key)] = tensor.shape
+                self.ties.sources[tensor] = {Side(name, key)}
+                self.ties.shapes[Side(name, key)] = tensor.shape
         for key, value in vars(module).items():
             if type(value) is int:
                 number = _Attribute(value)
@@ -103,20 +102,21 @@ class _Flow(TorchDispatchMode):
 
     def _through_module(self, name: str, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Tie the input's channels to those that the module reads, and label its output with those that it writes."""
+        ties = self.ties
+        x, y = inputs[0], outputs[0]
         axis = channel_axis(module)
         mixes_channels = isinstance(module, WEIGHTED) and not is_depthwise(module)
         sides = ("in" if mixes_channels else "out", "out")
         widths = [width_of(module, side) for side in sides]
-        labels = self.operators.labels.get(inputs[0])
+        labels = ties.labels.get(x)
         if isinstance(module, nn.PReLU) and module.num_parameters == 1:
-            self.operators.mark(outputs[0], labels)
+            ties.mark(y, labels)
             return
         # The module cannot be resized if it has no widths, or if its input or its output does not match them.
-        if widths != [x.shape[axis] for x in (inputs[0], outputs[0]) if x.dim() > max(axis, -1 - axis)]:
+        if widths != [tensor.shape[axis] for tensor in (x, y) if tensor.dim() > max(axis, -1 - axis)]:
             self._through_fixed_module(name, module, inputs, outputs)
             return
 
-        ties = self.ties
         read, written = (ties.labels_of(name, side, width or 0) for side, width in zip(sides, widths, strict=True))
         if labels is not None and axis % labels.dim() == varying(labels)[0] == 1:
             labels = ties.collapse(labels, varying(labels)[1:])  # a linear layer's output, viewed as a feature map
@@ -128,35 +128,38 @@ class _Flow(TorchDispatchMode):
         groups = module.num_groups if isinstance(module, nn.GroupNorm) else groups_of(module)
         if groups > 1 and (mixes_channels or groups != len(read)):
             ties.parts += [list(read.chunk(groups)), list(written.chunk(groups))]
-        self.operators.mark(outputs[0], along(written, axis, outputs[0].dim()) if len(written) > 1 else None)
+        ties.mark(y, along(written, axis, y.dim()) if len(written) > 1 else None)
 
     def _through_fixed_module(self, name: str, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Pin the channels around a module that cannot be resized. An attention may still lose heads inside."""
-        operators = self.operators
+        ties = self.ties
         for x in inputs:
-            self.ties.pin(operators.labels.get(x), f"its channels pass through {name}, which cannot be resized")
+            ties.pin(ties.labels.get(x), f"its channels pass through {name}, which cannot be resized")
         for y in outputs:
-            operators.mark(y, None)
+            ties.mark(y, None)
         if isinstance(module, nn.Embedding) and "weight" in module._parameters:
-            operators.tables[Side(name, "weight")] = module.embedding_dim
-            operators.sources[outputs[0]] = {Side(name, "weight")}
+            table = Side(name, "weight")
+            ties.tables.add(table)
+            ties.shapes[table] = module.weight.shape
+            ties.sources[outputs[0]] = {table}
         if has_plain_heads(module):
             self._tie_heads(name, module, inputs[0], inputs[1])
 
     def _tie_heads(self, name: str, module: Any, query: Tensor, key: Tensor) -> None:
         """Tie each head of a `MultiheadAttention` to its rows of the packed projection and its inputs of `out_proj`."""
-        heads = self.ties.labels_of(name, "number num_heads", module.num_heads)
+        ties = self.ties
+        heads = ties.labels_of(name, "number num_heads", module.num_heads)
         width = module.num_heads * module.head_dim
-        projected = self.ties.labels_of(name, "out", 3 * width)
-        out_proj_inputs = self.ties.labels_of(f"{name}.out_proj".lstrip("."), "in", width)
+        projected = ties.labels_of(name, "out", 3 * width)
+        out_proj_inputs = ties.labels_of(f"{name}.out_proj".lstrip("."), "in", width)
         for labels in (projected, out_proj_inputs):
-            self.ties.tie(labels.reshape(-1, len(heads), module.head_dim), heads[:, None])
+            ties.tie(labels.reshape(-1, len(heads), module.head_dim), heads[:, None])
         queries = query.shape[:-1].numel()
         keys = key.shape[:-1].numel()
         length = key.shape[-2 if module.batch_first else 0]
         # The projections of the queries, keys and values, plus the attention's two matrix products.
         macs = width * ((queries + 2 * keys) * module.embed_dim + 2 * queries * length)
-        self.ties.products.append((heads, macs))
+        ties.products.append((heads, macs))
 
     def __torch_dispatch__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run one operator, and label its results. The operators that compute those labels are not followed."""
@@ -164,7 +167,7 @@ class _Flow(TorchDispatchMode):
         output = func(*args, **kwargs)
         if not self.busy:
             self.busy += 1
-            self.operators.apply(func, args, kwargs, output)
+            self.ties.apply(func, args, kwargs, output)
             self.busy -= 1
         return output
 
@@ -198,7 +201,7 @@ class _Flow(TorchDispatchMode):
 
         If a view has just split the channels into a `Grid`, this also sets that grid's `free` axis.
         """
-        labels_of = self.operators.labels
+        labels_of = self.ties.labels
         if not isinstance(output, Tensor):  # the parts of a split
             for place, part in enumerate(output[: len(sizes)]):
                 if part in labels_of:
@@ -220,14 +223,14 @@ class _Flow(TorchDispatchMode):
         self.busy = 0
         given = placed(self.model, example)
         for tensor in tensor_list(given):
-            self.operators.sources[tensor] = {FIXED}
+            self.ties.sources[tensor] = {FIXED}
         watcher = Watcher(self._after_call, keywords=False)  # a `ResizedForward` replaces only positional sizes
         with torch.no_grad(), path(given), watcher, self, reads_as_calls(self.model):
             output = self.model(*given.args, **given.kwargs)
         for tensor in tensor_list(output):
-            labels = self.operators.labels.get(tensor)
+            labels = self.ties.labels.get(tensor)
             if labels is not None:  # put first, since a group reports only its first reason
-                self.ties.pinned.insert(0, (labels.flatten(), "its channels are the model's output"))
+                self.ties.pinned.insert(0, (labels, "its channels are the model's output"))
 
     def try_to_run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
         """Run the other side of a condition, or the training forward. Either may fail on this input.
@@ -246,8 +249,7 @@ class _Flow(TorchDispatchMode):
 
     def idle_layers(self) -> dict[str, nn.Module]:
         """Return the layers and norms that have not run, other than those inside a module that is not looked into."""
-        inside = {inner for module in self.ran if isinstance(module, _LEAVES) for inner in module.modules()}
-        done = self.ran | inside
+        done = self.ran | {inner for module in self.ran if isinstance(module, _LEAVES) for inner in module.modules()}
         return {name: m for name, m in self.model.named_modules() if isinstance(m, _SIZED) and m not in done}
 
     def pin_neighbours(self, name: str, idle: nn.Module) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.graph.calls import copy_of, device_of, widened
+from paring.graph.calls import copy_of, widened
 from paring.graph.channels.edits import PlainCuts, is_depthwise
 from paring.graph.channels.flow import follow_channels
 from paring.graph.channels.ties import Side, Ties, squeezed, varying
@@ -159,7 +159,7 @@ class _Grouping:
 
     def groups_in(self, labels: Tensor) -> list[int]:
         """Return the numbers of the groups that these labels belong to."""
-        return list(self.group_of[labels].unique().tolist())
+        return self.group_of[labels].unique().tolist()
 
     def build(self, number: int, root: Side, sides: list[Side]) -> ChannelGroup:
         """Return the group that has this number, with `sides` as its members. `root` is its first producer."""
@@ -203,9 +203,9 @@ def _groups_from(ties: Ties, producers: list[Side]) -> list[ChannelGroup]:
     for labels, reason in ties.pinned:
         for group in reached(labels):
             group.obstacle = group.obstacle or reason
-    for labels, reason in ties.mixed:
+    for labels in ties.mixed:
         for group in reached(labels):
-            group.mixed = reason
+            group.mixed = "its channels are normalised or summed together, so removing one would change the others"
     for labels, macs in ties.products:
         for group in reached(labels)[:1]:  # a product's MACs count for one group only
             group.macs += macs
@@ -250,7 +250,7 @@ def scrambled(model: nn.Module) -> nn.Module:
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in copied.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator).to(device_of(copied))
+            noise = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() > 1 and name.endswith("weight"):
                 parameter.copy_(noise / math.sqrt(parameter[0].numel()))
             else:

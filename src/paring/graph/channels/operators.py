@@ -20,7 +20,6 @@ _MOVES = ("permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "select
 _REDUCTIONS = ("sum", "mean", "amax", "amin", "max", "min", "var", "std", "var_mean", "logsumexp", "argmax")
 _SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
 _ONE_HEAD = "it is the one key or value head of all the queries"
-_MIXED = "its channels are normalised or summed together, so removing one would change the others"
 
 
 def _axis_argument(args: Sequence[int], place: int, default: int = 0) -> int:
@@ -28,21 +27,21 @@ def _axis_argument(args: Sequence[int], place: int, default: int = 0) -> int:
     return args[place] if len(args) > place else default
 
 
-class Operators:
-    """Gives labels to the results of each operator.
+class OperatorTies(Ties):
+    """Collects the ties that operators make, by giving labels to the results of each one.
 
     A tensor that has no labels has `sources` instead: the parameters and buffers that it was computed from, outside any
     layer. If the tensor later meets labelled channels, its sources must shrink with those channels.
     """
 
-    def __init__(self, ties: Ties) -> None:
-        self.ties = ties
+    def __init__(self) -> None:
+        super().__init__()
         self.labels: Any = WeakIdKeyDictionary()
         self.sources: Any = WeakIdKeyDictionary()
         self.shapes: dict[Side, torch.Size] = {}
         """The shape of each source. In a source's `Side`, the field `side` is the tensor's name in its module."""
-        self.tables: dict[Side, int] = {}
-        """The width of each embedding. An embedding may shrink only if it holds a bias for each head, as in T5."""
+        self.tables: set[Side] = set()
+        """The sources that are embeddings. An embedding may shrink only if it holds a bias for each head, as in T5."""
 
     def mark(self, tensor: Tensor, labels: Tensor | None) -> None:
         """Give a tensor its labels. If there are none, or only one for all its values, its width counts as fixed."""
@@ -51,17 +50,9 @@ class Operators:
             if labels.numel() > 1:
                 self.labels[tensor] = labels
                 return
-        self.ties.pin(labels, "its channels are used as a whole")
+        self.pin(labels, "its channels are used as a whole")
         self.labels.pop(tensor, None)
         self.sources[tensor] = {FIXED}
-
-    def whole(self, tensor: Tensor) -> Tensor:
-        """Return a label for each of the tensor's values."""
-        return self.labels[tensor].expand(tensor.shape)  # type: ignore[no-any-return]
-
-    def holds_heads(self, labels: Tensor) -> bool:
-        """Return whether the labels are those of an attention's heads."""
-        return any(torch.isin(labels, heads).all() for heads, _ in self.ties.products)
 
     def meet(self, labels: Tensor, axis: int, other: Tensor) -> None:
         """Tie the sources of `other` to `labels` along `axis`, or pin the labels if a source cannot shrink.
@@ -69,16 +60,14 @@ class Operators:
         `other` is an operand that has no labels, but as many values along that axis as there are labels.
         """
         size = labels.shape[axis]
-        of_heads = labels.dim() == 4 and varying(labels) == [axis] == [1] and self.holds_heads(labels)
+        per_head = labels.dim() == 4 and varying(labels) == [axis] == [1]
+        of_heads = per_head and any(torch.isin(labels, heads).all() for heads, _ in self.products)
         for source in self.sources.get(other, ()):
-            if of_heads and self.tables.get(source) == size:
-                source_labels = self.ties.labels_of(source.name, "tensor weight 1", size)
-                self.ties.tie(labels, source_labels.reshape(-1, 1, 1))
-            elif source == FIXED or source in self.tables:
-                self.ties.pin(labels, FIXED_WIDTH)
+            if source == FIXED or (source in self.tables and not (of_heads and self.shapes[source][1] == size)):
+                self.pin(labels, FIXED_WIDTH)
             elif axes := [index for index, length in enumerate(self.shapes[source]) if length == size]:
-                source_labels = self.ties.labels_of(source.name, f"tensor {source.side} {axes[-1]}", size)
-                self.ties.tie(labels, along(source_labels, axis, labels.dim()))
+                source_labels = self.labels_of(source.name, f"tensor {source.side} {axes[-1]}", size)
+                self.tie(labels, along(source_labels, axis, labels.dim()))
 
     def aligned(self, name: str, operands: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
         """Return the labels of a result of `shape`, if the operator works on each channel alone, as an addition does.
@@ -90,12 +79,11 @@ class Operators:
         for x in operands:
             if x not in self.labels:
                 continue
-            labels = self.labels[x]
-            labels = labels.reshape([1] * (len(shape) - x.dim()) + list(labels.shape))
+            labels = self.labels[x][(None,) * (len(shape) - x.dim())]  # with the leading axes that broadcasting adds
             if x.dim() > len(shape) or any(labels.shape[axis] != shape[axis] for axis in varying(labels)):
-                self.ties.pin(labels, f"its channels pass through {name}, which cannot be followed")
+                self.pin(labels, f"its channels pass through {name}, which cannot be followed")
             else:
-                result = labels if result is None else self.ties.tie(result, labels)
+                result = labels if result is None else self.tie(result, labels)
         if result is None:
             return None
         for x in operands:
@@ -116,48 +104,47 @@ class Operators:
         """
         summed = [axis for axis in varying(labels) if axis in {axis % labels.dim() for axis in axes}]
         if summed != varying(labels):
-            return self.ties.collapse(labels, summed)
-        self.ties.mixed.append((labels.flatten(), _MIXED))
+            return self.collapse(labels, summed)
+        self.mixed.append(labels)
         return None
 
     def _product(self, left: Tensor, right: Tensor, result: Tensor) -> Tensor | None:
         """Return the labels of a matrix product. The channels that it sums over are tied together."""
-        operand_labels = []
+        remaining = []
         for x, summed_axis, other in ((left, -1, right), (right, -2, left)):
-            if x not in self.labels:
+            labels = self.labels.get(x)
+            if labels is None:
                 continue
-            if self.labels[x].shape[summed_axis] > 1 and other not in self.labels:
-                self.ties.pin(self.labels[x], "its channels are multiplied by a matrix that is not a layer's")
+            if labels.shape[summed_axis] > 1 and other not in self.labels:
+                self.pin(labels, "its channels are multiplied by a matrix that is not a layer's")
             else:
-                operand_labels.append(self.ties.collapse(self.labels[x], [summed_axis]))
-        if not operand_labels:
+                remaining.append(self.collapse(labels, [summed_axis]))
+        if not remaining:
             return None
-        first = operand_labels[0]
-        self.ties.products.append((first.flatten(), result.numel() * left.shape[-1]))
-        if len(operand_labels) == 1:
-            return first
+        first, last = remaining[0], remaining[-1]
+        self.products.append((first, result.numel() * left.shape[-1]))
         # In a batched product, the left operand may have a label for each head, and the right one a single shared head.
-        if first.dim() == 3 and first.shape[0] > operand_labels[1].shape[0]:
-            self.ties.pin(operand_labels[1], _ONE_HEAD)
+        if first.dim() == 3 and len(first) > len(last):
+            self.pin(last, _ONE_HEAD)
             return first
-        return self.ties.tie(*operand_labels)
+        return self.tie(first, last)
 
-    def _attention(self, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Tensor | None:
+    def _attention(self, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> Tensor | None:
         """Return the labels of a fused attention's result, which has one label for each head.
 
         The query, the key and the value are [..., heads, length, width of a head], so axis -3 has the heads.
         """
-        heads = [self.ties.collapse(self.labels[x], [-2, -1]) for x in (query, key, value) if x in self.labels]
+        heads = [self.collapse(self.labels[x], [-2, -1]) for x in (query, key, value) if x in self.labels]
         if not heads:
             return None
         first, *others = heads
         for labels in others:  # if there are fewer key heads, each serves several query heads
             if first.shape[-3] > labels.shape[-3] == 1:
-                self.ties.pin(labels, _ONE_HEAD)
+                self.pin(labels, _ONE_HEAD)
             else:
-                self.ties.tie(first, labels.repeat_interleave(max(first.shape[-3] // labels.shape[-3], 1), -3))
+                self.tie(first, labels.repeat_interleave(max(first.shape[-3] // labels.shape[-3], 1), -3))
         macs = query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-        self.ties.products.append((first.flatten(), macs))
+        self.products.append((first, macs))
         for mask in masks:
             if mask.dim() > 2 and mask.shape[-3] == first.shape[-3] > 1:
                 self.meet(first, first.dim() - 3, mask)
@@ -176,48 +163,42 @@ class Operators:
         ]
         return torch.cat(spread, axis)
 
-    def _shuffled(self, name: str, x: Tensor, factor: int, result: Tensor) -> Tensor | None:
+    def _shuffled(self, name: str, labels: Tensor, factor: int) -> Tensor | None:
         """Return the labels after a shuffle. Channels that trade places with each other, or with pixels, are tied."""
-        labels: Tensor = self.labels[x]
-        axis = 1 if name == "channel_shuffle" else x.dim() - 3
+        axis = 1 if name == "channel_shuffle" else labels.dim() - 3
         if varying(labels) != [axis]:
-            self.ties.pin(labels, f"its channels pass through {name} along another axis")
+            self.pin(labels, f"its channels pass through {name} along another axis")
             return None
         if name == "pixel_unshuffle":
-            moved = labels.flatten().repeat_interleave(factor**2)
+            moved = labels.repeat_interleave(factor**2)
         elif name == "pixel_shuffle":
-            moved = self.ties.collapse(labels.reshape(-1, factor**2), [1])
+            moved = self.collapse(labels.reshape(-1, factor**2), [1])
         else:
-            moved = self.ties.collapse(labels.reshape(factor, -1), [0]).flatten().repeat_interleave(factor)
-        return along(moved, axis, result.dim())
+            moved = self.collapse(labels.reshape(factor, -1), [0]).repeat_interleave(factor)
+        return along(moved, axis, labels.dim())
 
-    def _moved(self, func: TorchFunction, name: str, args: Any, kwargs: Any, result: Tensor) -> list[Tensor]:
+    def _moved(self, func: TorchFunction, name: str, args: Any, kwargs: Any) -> list[Tensor]:
         """Return the labels after an operator that only moves or selects values, by applying it to the labels too.
 
         The parts of a split of the channels must all lose the same share. So must a slice of the channels and their
         whole.
         """
-        x = args[0]
-        if name in _VIEWS:
-            labels = squeezed(self.whole(x).reshape(result.shape))
-            if len(varying(labels)) > 1:
-                self.ties.grids.append(Grid(labels))
-            return [labels]
-        moved = [squeezed(part) for part in tensor_list(func(self.whole(x), *args[1:], **kwargs))]
-        labels = self.labels[x]
+        labels = self.labels[args[0]]
+        parts = tensor_list(func(labels.expand_as(args[0]), *args[1:], **kwargs))
+        moved = list(map(squeezed, parts))
         if name in _SPLITS and labels.shape[_axis_argument(args, 2)] > 1:
-            self.ties.parts.append(moved)
+            self.parts.append(moved)
         elif name == "slice":
             axis = _axis_argument(args, 1)
-            if labels.shape[axis] > max(result.shape[axis], 1):
-                self.ties.parts.append([labels, moved[0]])
+            if labels.shape[axis] > max(parts[0].shape[axis], 1):
+                self.parts.append([labels, *moved])
         return moved
 
-    def _reduced(self, x: Tensor, options: Any, result: Tensor) -> Tensor | None:
+    def _reduced(self, labels: Tensor, options: Any, result: Tensor) -> Tensor | None:
         """Return the labels after a reduction. `options` starts with its axes. If it has none, all axes are reduced."""
-        axes = [axis % x.dim() for axis in tree_leaves(options[:1]) if type(axis) is int] or list(range(x.dim()))
-        remaining = self.mix(self.labels[x], axes)
-        return remaining if remaining is None or result.dim() == x.dim() else remaining.squeeze(axes)
+        axes = [axis for axis in tree_leaves(options[:1]) if type(axis) is int] or list(range(labels.dim()))
+        remaining = self.mix(labels, axes)
+        return remaining if remaining is None or result.dim() == labels.dim() else remaining.squeeze(axes)
 
     def _follow(self, func: TorchFunction, name: str, args: Any, kwargs: Any, results: list[Tensor]) -> list[Any]:
         """Return the labels for the results of an operator that has a labelled operand.
@@ -236,31 +217,36 @@ class Operators:
         if name in ("mm", "bmm", "addmm", "baddbmm"):
             return [self._product(operands[-2], operands[-1], result)]
         if name.startswith("_scaled_dot_product"):
-            query, key, value, *masks = operands
-            return [self._attention(query, key, value, masks)]
+            return [self._attention(*operands)]
         if name.startswith("new_"):  # such as `new_zeros`, which takes no values from its operand
             self.sources[result] = set()
             return []
         if isinstance(x, Tensor) and x in self.labels:
-            if name in (*_VIEWS, *_SPLITS, *_MOVES, "slice") and result.dtype == x.dtype:
-                return self._moved(func, name, args, kwargs, result)
+            own = self.labels[x]
+            if name in _VIEWS and result.dtype == x.dtype:
+                viewed = squeezed(own.expand_as(x).reshape(result.shape))
+                if len(varying(viewed)) > 1:
+                    self.grids.append(Grid(viewed))
+                return [viewed]
+            if name in (*_SPLITS, *_MOVES, "slice"):
+                return self._moved(func, name, args, kwargs)
             if name in ("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"):
-                return [self._shuffled(name, x, args[1], result)]
+                return [self._shuffled(name, own, args[1])]
             if name == "glu":
-                values, gates = self.whole(x).chunk(2, _axis_argument(args, 1, default=-1))
-                return [self.ties.tie(values, gates)]
+                values, gates = own.expand_as(x).chunk(2, _axis_argument(args, 1, default=-1))
+                return [self.tie(values, gates)]
             if name in _REDUCTIONS and len(operands) == 1:
-                return [self._reduced(x, args[1:], result)] * len(results)
+                return [self._reduced(own, args[1:], result)] * len(results)
             if name == "linalg_vector_norm":  # its arguments are the tensor, the norm's order, and then the axes
-                return [self._reduced(x, args[2:], result)]
+                return [self._reduced(own, args[2:], result)]
             if name in _SOFTMAXES or "layer_norm" in name or "rms_norm" in name:
                 # The second argument is a softmax's axis, or the shape of the last axes that a norm works on.
-                self.mix(self.labels[x], [args[1]] if name in _SOFTMAXES else range(-len(args[1]), 0))
-                within_heads = len(varying(self.labels[x])) > 1  # all heads then share the norm's weight
+                self.mix(own, [args[1]] if name in _SOFTMAXES else range(-len(args[1]), 0))
+                within_heads = len(varying(own)) > 1  # all heads then share the norm's weight
                 # The name is left out, so that `aligned` broadcasts the norm's vectors from the last axis.
                 return [self.aligned("", [x] if within_heads else operands, result.shape)]
             if "convolution" in name:
-                self.ties.pin(self.labels[x], "its channels enter a conv that is not a layer")
+                self.pin(own, "its channels enter a conv that is not a layer")
                 return [None]
         return [self.aligned(name, operands, result.shape)]
 
@@ -275,7 +261,7 @@ class Operators:
             if len(sources) != 1 or x.dim() != 1 or self.shapes.get(*sources) != x.shape:
                 return None
             vectors += sources
-        return torch.cat([self.ties.labels_of(v.name, f"tensor {v.side} 0", self.shapes[v][0]) for v in vectors])
+        return torch.cat([self.labels_of(v.name, f"tensor {v.side} 0", self.shapes[v][0]) for v in vectors])
 
     def apply(self, func: TorchFunction, args: Any, kwargs: Any, output: Any) -> None:
         """Give labels or sources to the results of one operator."""
@@ -293,7 +279,7 @@ class Operators:
                 return
         sources: set[Side] = set()
         for x in operands:
-            self.ties.pin(self.labels.get(x), f"its channels end in {name}")
+            self.pin(self.labels.get(x), f"its channels end in {name}")
             if not name.startswith("new_"):
                 sources.update(self.sources.get(x, ()))
         for result in results:

@@ -62,12 +62,12 @@ class Ties:
     def __init__(self) -> None:
         self.count = 1
         self.sides: dict[Side, Tensor] = {}
-        self.pairs: list[Tensor] = []
+        self.pairs = [torch.zeros(2, 0).long()]
         """Each is [2, pairs]: labels whose channels go or stay together."""
         self.pinned: list[tuple[Tensor, str]] = []
         """The labels of channels that can be neither removed nor reordered, and the reason."""
-        self.mixed: list[tuple[Tensor, str]] = []
-        """The labels of channels that can be reordered, but whose removal would change the others, and the reason."""
+        self.mixed: list[Tensor] = []
+        """The labels of channels that can be reordered, but whose removal would change the others."""
         self.parts: list[list[Tensor]] = []
         """Each entry lists the labels of several parts, such as a conv's groups, which must all lose the same share."""
         self.grids: list[Grid] = []
@@ -78,15 +78,16 @@ class Ties:
 
     def labels_of(self, name: str, side: str, width: int) -> Tensor:
         """Return the labels of one side of a module. The first call makes them."""
-        if (name, side) not in self.sides:
-            self.sides[Side(name, side)] = torch.arange(self.count, self.count + width)
+        key = Side(name, side)
+        if key not in self.sides:
+            self.sides[key] = torch.arange(self.count, self.count + width)
             self.count += width
-        return self.sides[Side(name, side)]
+        return self.sides[key]
 
     def pin(self, labels: Tensor | None, reason: str) -> None:
         """Record that these channels can be neither removed nor reordered."""
         if labels is not None:
-            self.pinned.append((labels.flatten(), reason))
+            self.pinned.append((labels, reason))
 
     def tie(self, first: Tensor, second: Tensor) -> Tensor:
         """Tie each label in `first` to the label at the same place in `second`. A label that meets a 0 is pinned.
@@ -111,12 +112,12 @@ class Ties:
     def _classes(self) -> Tensor:
         """Return, for each label, the lowest one that it is tied to. This is union-find on all the pairs at once."""
         lowest = torch.arange(self.count)
-        pairs = torch.cat([torch.zeros(2, 0).long(), *self.pairs], 1)
+        pairs = torch.cat(self.pairs, 1)
         while True:
             left, right = lowest[pairs]
             if left.equal(right):
                 return lowest
-            lowest.scatter_reduce_(0, torch.maximum(left, right), torch.minimum(left, right), "amin")
+            lowest.scatter_reduce_(0, left.maximum(right), left.minimum(right), "amin")
             while not lowest[lowest].equal(lowest):
                 lowest = lowest[lowest]
 
