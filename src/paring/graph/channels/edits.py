@@ -13,7 +13,7 @@ A "side" is a string that says which part of a module an edit changes. Its words
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,30 +40,33 @@ def is_depthwise(module: nn.Module) -> bool:
 
 def width_of(module: nn.Module, side: str) -> int | None:
     """Return the number of channels on one side, or None if this module's channels cannot be edited."""
-    kind, *where = side.split()
-    if kind == "tensor":
-        return int(getattr(module, where[0]).shape[int(where[1])])
-    if kind == "unflattened":
-        return int(cast(Any, module).unflattened_size[int(where[0])])
-    if kind == "number":
-        return int(getattr(module, where[0]))
-    if where:  # "size CALL PLACE WIDTH"
-        return int(where[2])
+    match side.split():
+        case ["tensor", name, axis]:
+            return int(getattr(module, name).shape[int(axis)])
+        case ["unflattened", place]:
+            return int(vars(module)["unflattened_size"][int(place)])
+        case ["number", name]:
+            return int(getattr(module, name))
+        case ["size", _, _, width]:
+            return int(width)
     if isinstance(module, WEIGHTED) and "weight" not in module._parameters:
         return None  # the weight is computed, as under weight_norm
-    if isinstance(module, _ConvNd):
-        return module.in_channels if side == "in" else module.out_channels
-    if isinstance(module, nn.Linear):
-        return module.in_features if side == "in" else module.out_features
     if has_plain_heads(module) and side == "out":
         return int(3 * module.num_heads * module.head_dim)  # queries, keys and values
-    if isinstance(module, _NormBase):
-        return module.num_features
-    if isinstance(module, nn.GroupNorm):
-        return module.num_channels
-    if isinstance(module, nn.LayerNorm) and len(module.normalized_shape) == 1:
-        return module.normalized_shape[0]
-    return module.num_parameters if isinstance(module, nn.PReLU) else None
+    match module:
+        case _ConvNd():
+            return module.in_channels if side == "in" else module.out_channels
+        case nn.Linear():
+            return module.in_features if side == "in" else module.out_features
+        case _NormBase():
+            return module.num_features
+        case nn.GroupNorm():
+            return module.num_channels
+        case nn.LayerNorm() if len(module.normalized_shape) == 1:
+            return module.normalized_shape[0]
+        case nn.PReLU():
+            return module.num_parameters
+    return None
 
 
 def _tensors(module: nn.Module) -> NamedTensors:
@@ -73,10 +76,12 @@ def _tensors(module: nn.Module) -> NamedTensors:
 
 def _by_group(index: Tensor, width: int, groups: int) -> Tensor:
     """Return the kept channels as [groups, kept in each], counted from the start of each conv group."""
-    owner = index // (width // groups)
-    if len(index) % groups or not owner.equal(torch.arange(groups).repeat_interleave(len(index) // groups)):
+    per_group = width // groups
+    owner = index // per_group
+    # If the kept channels do not divide into the groups, the two differ in length.
+    if not owner.equal(torch.arange(groups).repeat_interleave(len(index) // groups)):
         raise ParingError("each group of a grouped conv must keep the same number of its own channels")
-    return (index % (width // groups)).reshape(groups, -1)
+    return (index % per_group).reshape(groups, -1)
 
 
 def _gather_tensors(module: nn.Module, side: str, index: Tensor, width: int) -> None:
@@ -113,53 +118,49 @@ def _set_width(module: nn.Module, side: str, width: int) -> None:
 
 def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
     """Keep the channels in `index`, in that order. The Parameter objects stay the same."""
-    kind, *where = side.split()
-    width = width_of(module, side)
-    assert width is not None
-    if kind == "tensor":
-        tensor = getattr(module, where[0])
-        tensor.data = tensor.data.index_select(int(where[1]), index.to(tensor.device))
-        tensor.grad = None
-        if isinstance(module, nn.Embedding):
-            module.embedding_dim = len(index)
-            mask = module._buffers.get("mask")
-            if mask is not None:
-                mask.data = mask.data.index_select(1, index.to(mask.device))
-    elif kind == "unflattened":
-        sizes = list(vars(module)["unflattened_size"])
-        sizes[int(where[0])] = len(index)
-        vars(module)["unflattened_size"] = tuple(sizes)
-    elif kind == "number":
-        setattr(module, where[0], len(index))
-    elif kind == "size":
-        override_size(module, int(where[0]), int(where[1]), len(index))
-    else:
-        _gather_tensors(module, side, index, width)
-        _set_width(module, side, len(index))
-        if isinstance(module, nn.MultiheadAttention) and len(index) < width:
-            vars(module)["forward"] = NarrowAttention(module)
+    count = len(index)
+    match side.split():
+        case ["tensor", name, axis]:
+            tensor = getattr(module, name)
+            index = index.to(tensor.device)
+            tensor.data = tensor.data.index_select(int(axis), index)
+            tensor.grad = None
+            if isinstance(module, nn.Embedding):
+                module.embedding_dim = count
+                mask = module._buffers.get("mask")
+                if mask is not None:
+                    mask.data = mask.data.index_select(1, index)
+        case ["unflattened", place]:
+            sizes = list(vars(module)["unflattened_size"])
+            sizes[int(place)] = count
+            vars(module)["unflattened_size"] = tuple(sizes)
+        case ["number", name]:
+            setattr(module, name, count)
+        case ["size", call, place, _]:
+            override_size(module, int(call), int(place), count)
+        case _:
+            width = width_of(module, side)
+            assert width is not None
+            _gather_tensors(module, side, index, width)
+            _set_width(module, side, count)
+            if isinstance(module, nn.MultiheadAttention) and count < width:
+                vars(module)["forward"] = NarrowAttention(module)
 
 
 def kept_channels(width: int, removed: Sequence[int]) -> Tensor:
     """Return the indices below `width` that are not in `removed`."""
-    gone = set(removed)
-    return torch.tensor([channel for channel in range(width) if channel not in gone], dtype=torch.long)
+    return torch.tensor(sorted(set(range(width)).difference(removed)), dtype=torch.long)
 
 
 class Bypassed(nn.Module):
     """What a removed block becomes. It keeps the block's plain attributes, which its parent may read."""
 
     length: int
+    """The number of items in the tuple that it returns, or 0 for a bare tensor."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         states = args[0] if args else next(iter(kwargs.values()))
         return (states, *[None] * (self.length - 1)) if self.length else states
-
-
-def _bypass(block: nn.Module, length: int) -> None:
-    """Turn the block into a `Bypassed` in place, which returns a tuple of `length` items, or for 0 a bare tensor."""
-    block.__class__ = Bypassed
-    vars(block).update(length=length, _modules={}, _parameters={}, _buffers={})
 
 
 def remove_channels(model: nn.Module, cuts: Cuts) -> None:
@@ -169,12 +170,14 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
         module = model.get_submodule(name)
         # Numbers change last, because `width_of` works out an attention's width from its old number of heads.
         for side in sorted(sides, key=lambda side: side.startswith("number")):
-            if side.startswith("input "):
-                set_resolution(module, *map(int, side.split()[1:]))
-            elif side.startswith("bypassed "):
-                _bypass(module, int(side.split()[1]))
-            else:
-                gather_channels(module, side, kept_channels(width_of(module, side) or 0, sides[side]))
+            match side.split():
+                case ["input", height, width]:
+                    set_resolution(module, int(height), int(width))
+                case ["bypassed", length]:
+                    module.__class__ = Bypassed
+                    vars(module).update(length=int(length), _modules={}, _parameters={}, _buffers={})
+                case _:
+                    gather_channels(module, side, kept_channels(width_of(module, side) or 0, sides[side]))
     if any(isinstance(vars(module).get("forward"), NarrowAttention) for module in model.modules()):
         avoid_fused_encoders(model)
 
