@@ -8,6 +8,9 @@ from torch import Tensor
 from paring.graph.modes import function_name
 from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
 
+Keys = frozenset[object]
+"""Keys that each stand for a value from earlier in the forward pass."""
+
 
 class Absent(Tensor):
     """A placeholder for a tensor. Whatever is computed from a placeholder is a placeholder too.
@@ -15,7 +18,7 @@ class Absent(Tensor):
     `sources` has keys that say which earlier values it stands for. A result has the sources of all its operands.
     """
 
-    sources: frozenset[object] = frozenset()
+    sources: Keys = frozenset()
     value: Tensor | None = None
     """Once this is set, every operation uses it in place of the placeholder."""
 
@@ -40,9 +43,9 @@ class Absent(Tensor):
                 raise RuntimeError("an absent value would be written to a real tensor")
             args[0].sources = sources
             args[0].value = None
-        return (
-            map_tensors(lambda _, tensor: _placeholder(tensor, sources, home), result) if tensors_in(result) else result
-        )
+        if not tensors_in(result):
+            return result
+        return map_tensors(lambda _, tensor: _placeholder(tensor, sources, home), result)
 
 
 def placeholders_in(tree: Any) -> list[Absent]:
@@ -60,36 +63,31 @@ def _blank(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _placeholder(tensor: Tensor, sources: frozenset[object], home: torch.device | None = None) -> Tensor:
+def _placeholder(tensor: Tensor, sources: Keys, home: torch.device | None = None) -> Tensor:
     blank = _blank(tensor).as_subclass(Absent)
     blank.sources = sources
     blank.home = home or (tensor.home if isinstance(tensor, Absent) else tensor.device)
     return blank
 
 
-def outline(tree: Any, sources: frozenset[object] = frozenset()) -> Any:
+def outline(tree: Any, sources: Keys = frozenset()) -> Any:
     """Return a copy of `tree` with a placeholder that has these `sources` in place of each tensor.
 
     A boolean mask keeps its values, because a forward may look at them to choose its path.
     """
 
     def outlined(_: object, tensor: Tensor) -> Tensor:
-        tensor = _value_of(tensor)
         is_mask = not isinstance(tensor, Absent) and tensor.dtype == torch.bool
         return tensor.clone() if is_mask else _placeholder(tensor, sources)
 
-    return map_tensors(outlined, tree)
-
-
-def _value_of(tensor: Tensor) -> Tensor:
-    return tensor.value if isinstance(tensor, Absent) and tensor.value is not None else tensor
+    return map_tensors(outlined, filled(tree))
 
 
 def filled(tree: Any) -> Any:
     """Return `tree` with each placeholder that has been given a value replaced by that value."""
-    return map_tensors(lambda _, tensor: _value_of(tensor), tree)
+    return map_tensors(lambda _, x: x.value if isinstance(x, Absent) and x.value is not None else x, tree)
 
 
-def sources_of(tree: Any) -> frozenset[object]:
+def sources_of(tree: Any) -> Keys:
     """Return the sources of all the placeholders in `tree`."""
     return frozenset().union(*(placeholder.sources for placeholder in placeholders_in(tree)))

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from paring.graph.trees import cloned
+
 _CALLS_KEPT = 64  # the most calls of one module whose buffers are kept for the backward pass
 
 
@@ -13,10 +15,6 @@ def checkpoint_region() -> object:
     """Return an object that identifies the non-reentrant checkpoint that this code runs under, or None outside one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks[0] if hooks and "_checkpoint_hook" in getattr(hooks[0], "__qualname__", "") else None
-
-
-def _cloned(buffers: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
-    return {name: None if buffer is None else buffer.clone() for name, buffer in buffers.items()}
 
 
 @contextmanager
@@ -33,10 +31,10 @@ def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], recomputing: bool)
         if recomputing:
             # If this call was not recorded, take the latest record, or else the present buffers.
             before = calls.get(key) or next(reversed(calls.values()), buffers)
-            module._buffers.update(_cloned(before))
+            module._buffers.update(cloned(before))
         else:
             calls.pop(key, None)
-            calls[key] = _cloned(buffers)
+            calls[key] = cloned(buffers)
             if len(calls) > _CALLS_KEPT:
                 del calls[next(iter(calls))]  # the oldest
     try:

@@ -6,7 +6,7 @@ from torch import nn
 from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, probe
 from paring.graph.inputs import Inputs
-from paring.graph.trees import NamedTensors, map_floats, tensors_in
+from paring.graph.trees import NamedTensors, cloned, map_floats, tensors_in
 
 
 def _held(model: nn.Module) -> NamedTensors:
@@ -17,7 +17,7 @@ def _held(model: nn.Module) -> NamedTensors:
             key: value for key, value in vars(module).items() if key not in ("_parameters", "_buffers", "_modules")
         }
         held |= {f"{name}.{path[0]}".lstrip("."): tensor for path, tensor in tensors_in(plain).items()}
-    return {name: tensor.detach().clone() for name, tensor in held.items()}
+    return cloned(held)  # type: ignore[no-any-return]
 
 
 def require_stateless(model: nn.Module, inputs: Inputs) -> None:

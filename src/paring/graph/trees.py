@@ -37,19 +37,16 @@ class Targets:
         return self.count
 
 
-def _is_record(tree: object) -> bool:
-    return dataclasses.is_dataclass(tree) and not isinstance(tree, type)
-
-
 def _parts(tree: Any) -> Iterable[tuple[Any, Any]]:
     """Return the key and the value of each part of a container. Anything else has no parts."""
-    if isinstance(tree, Call):
-        return [*enumerate(tree.args), *tree.kwargs.items()]
-    if isinstance(tree, list | tuple):
-        return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
-    if isinstance(tree, Mapping):
-        return tree.items()
-    if _is_record(tree):
+    match tree:
+        case Call():
+            return [*enumerate(tree.args), *tree.kwargs.items()]
+        case list() | tuple():
+            return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+        case Mapping():
+            return tree.items()
+    if dataclasses.is_dataclass(type(tree)):
         return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
     return ()
 
@@ -70,7 +67,7 @@ def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: Tree
         tree = copy.copy(tree)
         for key, part in parts.items():
             tree[key] = part
-    elif _is_record(tree):
+    elif parts:  # the fields of a dataclass
         tree = copy.copy(tree)
         for key, part in parts.items():
             object.__setattr__(tree, key, part)  # the dataclass may be frozen
@@ -105,6 +102,11 @@ def first_tensor(tree: Any) -> Tensor:
         if tensor.dim():
             return tensor
     raise ParingError(f"a batch must hold a tensor, but this {type(tree).__name__} has none")
+
+
+def cloned(tree: Any) -> Any:
+    """Return a copy of `tree` that shares no tensor with it."""
+    return map_tensors(lambda _, tensor: tensor.clone(), tree)
 
 
 def in_float32(tree: Any) -> Any:

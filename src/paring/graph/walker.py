@@ -9,6 +9,7 @@ end before it have finished, and the walk goes on from there.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -23,9 +24,9 @@ from paring.errors import NEVER_THE_MODELS, warn
 from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.patching import Forward, Patch, with_forwards
-from paring.graph.placeholders import Absent, filled, outline, placeholders_in, sources_of
+from paring.graph.placeholders import Absent, Keys, filled, outline, placeholders_in, sources_of
 from paring.graph.spool import Spool
-from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
+from paring.graph.trees import Call, cloned, map_tensors, tensor_list, tensors_in
 
 _MANY_LAYERS = 20  # with this many layers, a pass for each one takes long enough to be worth a warning
 _NOT_KEPT = "a value that is needed was not kept"
@@ -33,6 +34,8 @@ _Run = Callable[[], Any]
 """Runs a module's own forward, on the arguments that it was called with."""
 _Handler = Callable[[nn.Module, _Run, Call], Any]
 """Is called in place of a module's forward, with the module, its `_Run` and its arguments. It returns the output."""
+_Outlines = dict[int, Any]
+"""The output of each call as placeholders, by the call's number."""
 _HANDLER: ContextVar[_Handler | None] = ContextVar("handler", default=None)
 """The handler of the pass that this thread is in."""
 
@@ -40,10 +43,6 @@ _HANDLER: ContextVar[_Handler | None] = ContextVar("handler", default=None)
 def _warn_of_slowness(layers: int, cause: str) -> None:
     if layers >= _MANY_LAYERS:
         warn(f"calibration runs the model from its start for each layer, which is exact but slow ({cause[:200]})")
-
-
-def _cloned(tree: Any) -> Any:
-    return map_tensors(lambda _, tensor: tensor.clone(), filled(tree))
 
 
 class Stop(BaseException):
@@ -77,7 +76,7 @@ class _State:
         for path, x in tensors_in(arguments).items():
             if (index, path) in self.held and isinstance(x, Absent):
                 x.value = self.held[index, path].clone()
-        output = _cloned(self.held.get(index, {}))
+        output = cloned(self.held.get(index, {}))
         return map_tensors(output.get, outline(output_outline))
 
 
@@ -107,7 +106,7 @@ class Walker:
         self.scratch = scratch
         self.memory_mb = math.inf  # there is no limit during the trial in `_plan`
         self.visits: list[_Visit] = []
-        self.needed: dict[int, frozenset[object]] = {}
+        self.needed: dict[int, Keys] = {}
         """For each cut at which the walk can stop, the keys that `_State.held` must have there."""
         self.first: dict[nn.Module, int] = {}
         """The number of each module's first call."""
@@ -121,10 +120,9 @@ class Walker:
         """Start the walk anew, on these batches."""
         self.batches = batches
         self.cut = 0
-        self.states: Sequence[_State | None] = [_State() for _ in range(len(batches))]
+        self.states: Sequence[_State | None] = [_State()] * len(batches)
         """The state of each batch, or None for a batch that could not be replayed."""
-        # For each batch, the output of each call as placeholders, by the call's number.
-        self.outlines: list[dict[int, Any]] = [{} for _ in range(len(batches))]
+        self.outlines: dict[int, _Outlines] = defaultdict(dict)  # by the batch's number
 
     def _intercepted(self) -> Patch:
         """Within this context, the calls of every inner module go to the thread's handler, whenever one is set."""
@@ -148,8 +146,9 @@ class Walker:
         """Call the model, with `handle` in place of each inner module's forward. Return None if `Stop` is raised."""
         _HANDLER.set(handle)
         try:
-            with suppress(Stop):
-                return call(self.model, inputs)
+            return call(self.model, inputs)
+        except Stop:
+            return None
         finally:
             _HANDLER.set(None)
 
@@ -195,6 +194,8 @@ class Walker:
 
         def record(module: nn.Module, run: _Run, _: Call) -> Any:
             index = len(self.visits)
+            self.first.setdefault(module, index)
+            self.last[module] = index
             self.visits.append(_Visit(module))
             output = run()
             self.visits[index].end = len(self.visits)
@@ -202,9 +203,6 @@ class Walker:
             return output
 
         output = flat_output(self._call(example, record))
-        for index, visit in enumerate(self.visits):
-            self.first.setdefault(visit.module, index)
-            self.last[visit.module] = index
         for cut in sorted(self.first[layer] for layer in layers if layer in self.first):
             try:
                 self.needed[cut] = self._needed_at(cut, example, outlines)
@@ -222,7 +220,7 @@ class Walker:
                 pass
         return flat_output(self._finish(0, self.states[0] or _State()))
 
-    def _needed_at(self, cut: int, example: Inputs, outlines: dict[int, Any]) -> frozenset[object]:
+    def _needed_at(self, cut: int, example: Inputs, outlines: _Outlines) -> Keys:
         """Return the keys of the values from before `cut` that reach a later call or the model's output.
 
         The forward runs on placeholders, whose `sources` show which earlier values they stem from. Only the modules
@@ -241,7 +239,7 @@ class Walker:
                     x.sources = frozenset([(index, path)])
             return outline(outlines[index], frozenset([index]))
 
-        return frozenset(sources_of(self._follow(example, visit)) | needed)
+        return sources_of(self._follow(example, visit)) | needed
 
     def _replay(self, batch: int, state: _State, cut: int, layer: nn.Module) -> tuple[list[Call], _State]:
         """Run a batch from `state` up to the last call of `layer`.
@@ -250,7 +248,7 @@ class Walker:
         """
         calls = []
         outlines = self.outlines[batch]
-        needed = self.needed.get(cut, frozenset())
+        needed = self.needed.get(cut, ())
         next_state = _State(cut, {key: value for key, value in state.held.items() if key in needed})
 
         def visit(index: int, run: _Run, arguments: Call) -> Any:
@@ -260,17 +258,17 @@ class Walker:
                 if index == self.last[layer]:
                     calls.append(filled(arguments))
                     raise Stop
-                calls.append(_cloned(arguments))
+                calls.append(cloned(filled(arguments)))
             output = run()
             if index not in outlines:
                 outlines[index] = outline(output)
             for path, x in tensors_in(arguments).items():
                 if (index, path) in needed:
-                    next_state.held[index, path] = _cloned(x)
+                    next_state.held[index, path] = filled(x).clone()
             if index in needed:
                 # A part of the output that is still a placeholder is read by nothing, like a backbone's unused level.
                 present = {path: x for path, x in tensors_in(filled(output)).items() if not isinstance(x, Absent)}
-                next_state.held[index] = _cloned(present)
+                next_state.held[index] = cloned(present)
             return output
 
         self._follow(self.batches[batch], visit)
@@ -293,7 +291,7 @@ class Walker:
 
     def _output(self, batch: int) -> Any:
         state = self.states[batch]
-        if state is not None and state.cut:
+        if state and state.cut:
             # A changed layer may send the model down another path, which makes the replay fail. If the fault lies in
             # the model itself, the whole pass below raises it again.
             with suppress(Exception):
@@ -304,7 +302,7 @@ class Walker:
         """Return the layer's calls in a whole pass of the model over one batch."""
         calls: list[Call] = []
         with layer.register_forward_pre_hook(
-            lambda _, args, kwargs: calls.append(_cloned(Call(*args, **kwargs))), with_kwargs=True
+            lambda _, args, kwargs: calls.append(cloned(Call(*args, **kwargs))), with_kwargs=True
         ):
             call(self.model, self.batches[batch])
         return calls
@@ -323,7 +321,7 @@ class Walker:
         for batch in range(len(self.batches)):
             state = self.states[batch]
             calls = None
-            if state is not None and self.needed and first >= state.cut:
+            if state and self.needed and first >= state.cut:
                 try:
                     if strict:  # a pass that changes what is held shows only when it is repeated
                         self._replay(batch, state, cut, layer)
