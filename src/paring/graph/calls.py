@@ -30,12 +30,12 @@ def _is_channels_last(model: nn.Module) -> bool:
     return any(parameter.dim() == 4 and not parameter.is_contiguous() for parameter in model.parameters())
 
 
-def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
+def placed(model: nn.Module, inputs: Inputs) -> Call:
     """Return `inputs` as the forward's arguments, on the model's device.
 
     A tensor of four dimensions stays channels-last only if the model is, since the forward may `view` it. Half
-    precision becomes float32 for a float32 model. By default the tensors are copies, since a forward may write to its
-    input (`x /= 255`).
+    precision becomes float32 for a float32 model. The tensors are copies, since a forward may write to its input
+    (`x /= 255`).
     """
     device = device_of(model)
     model_dtype = next(model.parameters(), torch.empty(0)).dtype
@@ -43,17 +43,17 @@ def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
     def place(_: object, x: Tensor) -> Tensor:
         dtype = model_dtype if x.dtype in HALF and model_dtype == torch.float32 else x.dtype
         layout = torch.contiguous_format if x.dim() == 4 and not _is_channels_last(model) else torch.preserve_format
-        return x.to(device, dtype, copy=copy, memory_format=layout)
+        return x.to(device, dtype, copy=True, memory_format=layout)
 
     return map_tensors(place, as_call(model, inputs))  # type: ignore[no-any-return]
 
 
-def arguments(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> tuple[Any, ...]:
+def arguments(model: nn.Module, inputs: Inputs) -> tuple[Any, ...]:
     """Return one value for each of the forward's parameters, as the model's traced graph takes them.
 
     If the model has a `Resize` hook, the images are resized here, since the graph does not run that hook.
     """
-    moved = placed(model, inputs, copy=copy)
+    moved = placed(model, inputs)
     if resize := resize_of(model):
         moved.args = resize(model, moved.args)
     return in_order(model, moved)
@@ -67,7 +67,7 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
 
 def copy_of(model: Module) -> Module:
     """Return a deep copy. `deepcopy` alone refuses a computed tensor in a module, such as `weight_norm`'s weight."""
-    attribute_tensors = (tensor for module in model.modules() for tensor in tensor_list(list(vars(module).values())))
+    attribute_tensors = (tensor for module in model.modules() for tensor in tensor_list(vars(module)))
     return deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in attribute_tensors if not tensor.is_leaf})
 
 
@@ -126,8 +126,10 @@ def same_output(first: Tensor, second: Tensor) -> bool:
 
     The tolerance is a share of the largest finite value in `first`. Infinities, as masks leave them, must be equal.
     """
-    if first.shape != second.shape or not first.numel():
-        return first.shape == second.shape
+    if first.shape != second.shape:
+        return False
+    if not first.numel():
+        return True
     tolerance = _TOLERANCES.get(first.dtype, 1e-4 if first.is_cpu else 1e-3)
     largest = float(first.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(first.float(), second.float(), rtol=0, atol=tolerance * largest)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,15 +35,13 @@ def as_call(model: nn.Module, inputs: Inputs) -> Call:
         return inputs
     if type(inputs) is tuple:
         return Call(*inputs)
-    if not isinstance(inputs, Mapping | tuple) or takes_one_argument(model):
-        return Call(inputs)
-    if isinstance(inputs, tuple):
-        return Call(*inputs)
-    try:
-        signature_of(model).bind(**inputs)
-    except TypeError:
-        return Call(inputs)
-    return Call(**inputs)
+    if isinstance(inputs, Mapping | tuple) and not takes_one_argument(model):
+        if isinstance(inputs, tuple):
+            return Call(*inputs)
+        with suppress(TypeError):
+            signature_of(model).bind(**inputs)
+            return Call(**inputs)
+    return Call(inputs)
 
 
 def by_name(model: nn.Module, inputs: Inputs) -> dict[str, Any]:

@@ -63,9 +63,10 @@ def _readings_of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Candidat
 
     parameters = signature_of(model).parameters
     parameter_keys = [key for key in keys if key in parameters]
+    likeliest = [alone(key) for key in parameter_keys]
     if parameter_keys and not takes_one_argument(model):
-        return [[entries(parameter_keys)], [entries(keys)], [alone(key) for key in keys]]
-    return [[alone(key) for key in parameter_keys], [entries(keys)], [alone(key) for key in keys]]
+        likeliest = [entries(parameter_keys)]
+    return [likeliest, [entries(keys)], [alone(key) for key in keys]]
 
 
 def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
@@ -78,7 +79,7 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
         groups = _readings_of_mapping(model, batch)
     elif isinstance(batch, list | tuple):
         groups = _readings_of_sequence(model, batch)
-    errors: dict[str, None] = {}  # an ordered set
+    errors = []
     for group in groups:
         fitting = []
         for reading in group:
@@ -87,8 +88,7 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
                     call(model, reading(batch)[0])
                 fitting.append(reading)
             except Exception as error:  # the forward is the user's code
-                cause = first_line(error)
-                errors[f"{type(error).__name__}: {cause[:200]}"] = None
+                errors.append(f"{type(error).__name__}: {first_line(error)[:200]}")
         if len(fitting) > 1:
             raise ParingError(
                 f"the model runs on more than one part of a batch, so it is unclear which are labels. {advice}"
@@ -96,9 +96,8 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
         if fitting:
             return fitting[0]
     shapes = name_some([tuple(tensor.shape) for tensor in tensor_list(batch)]) or "none"
-    raise ParingError(
-        f"{type(model).__name__} does not run on a batch whose tensors are {shapes}: {'; '.join(errors)}. {advice}"
-    )
+    causes = "; ".join(dict.fromkeys(errors))
+    raise ParingError(f"{type(model).__name__} does not run on a batch whose tensors are {shapes}: {causes}. {advice}")
 
 
 def _is_input(model: nn.Module, batch: Any) -> bool:

@@ -1,7 +1,7 @@
 """Changing modules for the length of a `with` block."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -14,14 +14,11 @@ Patch = AbstractContextManager[None]
 @contextmanager
 def temporarily(objects: Iterable[object], attribute: str, value: object) -> Iterator[None]:
     """Set the `attribute` of all `objects` to `value`, and give each its earlier value back when the context ends."""
-    earlier = [(owner, getattr(owner, attribute)) for owner in objects]
-    for owner, _ in earlier:
-        setattr(owner, attribute, value)
-    try:
+    with ExitStack() as undo:
+        for owner in objects:
+            undo.callback(setattr, owner, attribute, getattr(owner, attribute))
+            setattr(owner, attribute, value)
         yield
-    finally:
-        for owner, earlier_value in earlier:
-            setattr(owner, attribute, earlier_value)
 
 
 @contextmanager

@@ -57,7 +57,7 @@ def is_leaf(module: nn.Module) -> bool:
     # A compressed layer has slots. A module sets `is_opaque` to ask that it is not traced.
     if getattr(module, "has_slots", False) or getattr(module, "is_opaque", False):
         return True
-    if isinstance(vars(module).get("forward"), ResizedForward):  # a trace would miss the overridden sizes
+    if isinstance(module.forward, ResizedForward):  # a trace would miss the overridden sizes
         return True
     return type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential)
 
@@ -125,7 +125,7 @@ class _Tracer(fx.Tracer):
         if not torch.is_grad_enabled() or _autocasting() != self.autocasting:
             raise UntraceableError("its forward switches gradients or autocast, which a graph would forget")
         node = super().create_node(kind, target, *args, **kwargs)
-        label = f"{self.scope.module_path}/{getattr(target, '__name__', target)}"
+        label = f"{self.scope.module_path}/{function_name(target)}"
         node.meta["key"] = f"{label}#{self.seen[label]}"
         self.seen[label] += 1
         region = checkpoint_region()
@@ -163,9 +163,10 @@ def trace(
     parameters = signature_of(model).parameters.values()
     if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
         raise UntraceableError("its forward takes *args or **kwargs")
-    unusual = [] if example is None else unusual_arguments(model, (), by_name(model, example))
-    if unusual:
-        raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
+    if example is not None:
+        unusual = unusual_arguments(model, (), by_name(model, example))
+        if unusual:
+            raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
     # Each module's live attributes and a saved copy, to notice and undo whatever the forward sets.
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     random_state = _random_state()
@@ -206,7 +207,10 @@ def operator_name(model: nn.Module, node: fx.Node) -> str:
 
 def first_input(node: fx.Node) -> fx.Node | None:
     """Return the node's first argument, if that is a node."""
-    return node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
+    match node.args:
+        case (fx.Node() as first, *_):
+            return first
+    return None
 
 
 def _reads_metadata(node: fx.Node) -> bool:

@@ -32,13 +32,10 @@ def _aliases(model: nn.Module, node: fx.Node) -> set[fx.Node]:
     root = node
     while _is_view(model, root):
         root = root.all_input_nodes[0]
-    aliases = set()
-    pending = [root]
-    while pending:
-        current = pending.pop()
-        aliases.add(current)
-        pending += [user for user in consumers(current) if _is_view(model, user) and first_input(user) is current]
-    return aliases - {node}
+    aliases = [root]
+    for alias in aliases:  # the list grows as views of views are found
+        aliases += [user for user in consumers(alias) if _is_view(model, user) and first_input(user) is alias]
+    return set(aliases) - {node}
 
 
 def follow_writes(model: nn.Module, graph: fx.Graph, *, strict: bool = True) -> fx.Graph:
@@ -47,17 +44,16 @@ def follow_writes(model: nn.Module, graph: fx.Graph, *, strict: bool = True) -> 
     With `strict`, a write is refused if its result is also read through another view of the tensor, since no single
     node stands for that view's new values. Return the same graph.
     """
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    for node in graph.nodes:
+    for node in graph.nodes:  # nodes compare by their order in the graph
         target = _written_by(model, node)
         if target is None or target.op == "get_attr":
             continue
         for user in consumers(target):
-            if order[user] > order[node]:
+            if user > node:
                 user.replace_input_with(target, node)
         if not strict:
             continue
-        earlier = [alias for alias in _aliases(model, target) if order[alias] < order[node]]
-        if any(order[user] > order[node] for alias in earlier for user in consumers(alias)):
+        earlier = [alias for alias in _aliases(model, target) if alias < node]
+        if any(user > node for alias in earlier for user in consumers(alias)):
             raise UntraceableError(f"{operator_name(model, node)} writes to a tensor that is also read through a view")
     return graph

@@ -66,7 +66,7 @@ class ResizedForward:
 
 def override_size(module: nn.Module, call: int, place: int, size: int) -> None:
     """Make the module's forward use `size` at position `place` in the sizes of its call number `call`."""
-    earlier = vars(module).get("forward")
+    earlier = module.forward
     # The earlier overrides are copied and not changed, since an `edits.snapshot` may hold them.
     sizes = dict(earlier.sizes) if isinstance(earlier, ResizedForward) else {}
     sizes[call] = {**sizes.get(call, {}), place: size}
