@@ -49,10 +49,13 @@ LATER_DEFAULTS: dict[str, dict[str, Any]] = {
 """The former defaults of the releases after the first. Their configs can be told by having a `target` key."""
 
 _PICKLED_MODULES = {
-    **{
-        f"callbacks.{name}": "paring"
-        for name in ("distillation", "ema", "normalization", "pruning", "quantization", "sensitive", "structured")
-    },
+    "callbacks.distillation": "paring",
+    "callbacks.ema": "paring",
+    "callbacks.normalization": "paring",
+    "callbacks.pruning": "paring",
+    "callbacks.quantization": "paring",
+    "callbacks.sensitive": "paring",
+    "callbacks.structured": "paring",
     "trees": "paring.graph.trees",
     "layers.rewiring": "paring.layers.rewired",
     "quantization": "paring.layers.quantizers",

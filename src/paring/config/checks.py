@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from paring.config.defaults import CONF, defaults_of
-from paring.config.schema import SECTIONS, Config, Settings
+from paring.config.schema import SECTIONS, Settings
 from paring.plugins.options import Schema, schema_of, strict_schema
 from paring.plugins.registry import PLUGINS
 from paring.plugins.values import Count, Section
@@ -58,7 +58,5 @@ def section_schema(section: type[Settings]) -> Schema:
 
     For `Config` itself, the model has only the top-level keys that are not sections.
     """
-    inner = SECTIONS if section is Config else {}
-    return strict_schema(
-        section.__name__, {key: kind for key, kind in section.__annotations__.items() if key not in inner}
-    )
+    types = {key: kind for key, kind in section.__annotations__.items() if kind not in SECTIONS.values()}
+    return strict_schema(section.__name__, types)

@@ -7,7 +7,7 @@ from paring.config.words import TypedKeys
 from paring.plugins.registry import TARGETS
 from paring.system.files import PlainData
 
-_BIT_WIDTH_KEYS = ("quant.weight_bits", "quant.activation_bits", "quant.size_budget")
+_BIT_WIDTH_KEYS = {"quant.weight_bits", "quant.activation_bits", "quant.size_budget"}
 
 
 def only_rounds(config: Config) -> bool:
@@ -23,20 +23,24 @@ def _wanted(config: Config, typed: TypedKeys) -> PlainData:
         wanted |= target_of(config).defaults(config)
     if quant.format == "fp8":
         wanted["quant.weight_bits"] = 8
-    if quant.format == "fp8" and quant.kind == "qat":
-        wanted["quant.weight_quantize_type"] = "abs_max"  # the dense FP8 kernel is fastest with one scale
+        if quant.kind == "qat":
+            wanted["quant.weight_quantize_type"] = "abs_max"  # the dense FP8 kernel is fastest with one scale
     if model.kind == "hf" and model.pretrained and config.optim.kind == "adamw":
         wanted["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
     if task.imitates and only_rounds(config):
         # The calibrated model is near its goal already, and training at the usual rate leads away from it.
-        wanted |= {"quant.weight_quantize_type": "fixed", "quant.activation_quantize_type": "fixed"}
-        wanted |= {"quant.calibration": "relative", "optim.lr": 1e-5}
+        wanted |= {
+            "quant.weight_quantize_type": "fixed",
+            "quant.activation_quantize_type": "fixed",
+            "quant.calibration": "relative",
+            "optim.lr": 1e-5,
+        }
     chose_to_imitate = task.imitates and not {"task", "task.kind"}.isdisjoint(typed)
     comes_trained = model.pretrained or model.kind == "custom"
     keeps_head = model.kind != "custom" and model.head == "keep"
     if model.kind == "given" or keeps_head or (chose_to_imitate and comes_trained):
         wanted["baseline.epochs"] = 0
-    if any(key in typed for key in _BIT_WIDTH_KEYS):
+    if _BIT_WIDTH_KEYS.intersection(typed):
         wanted["quant.mixed"] = False
     return wanted
 

@@ -7,8 +7,16 @@ from paring.config.words import TypedKeys
 from paring.errors import ParingError
 from paring.plugins.needs import IdleKeys
 
-_TRAINING = ("optim.", "scheduler", "callbacks", "checkpoint.best", "checkpoint.patience", "data.tuning_batch_size")
-_TRAINING_STEP = ("trainer.gradient_clip", "trainer.accumulate_grad_batches")
+_TRAINING = (
+    "optim.",
+    "scheduler",
+    "callbacks",
+    "checkpoint.best",
+    "checkpoint.patience",
+    "data.tuning_batch_size",
+    "trainer.gradient_clip",
+    "trainer.accumulate_grad_batches",
+)
 SOLVER_KEYS = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
 
 
@@ -29,14 +37,15 @@ def _always_idle(config: Config) -> IdleKeys:
 
 def _idle_for_these_methods(config: Config, typed: TypedKeys) -> IdleKeys:
     """Yield the keys, or prefixes of keys, that only other methods would use, with the reason."""
-    if not config.trainer.max_epochs and not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
-        yield _TRAINING + _TRAINING_STEP, "these methods do not train unless you set trainer.max_epochs"
+    if not config.trainer.max_epochs and {"trainer.max_epochs", "trainer.max_steps"}.isdisjoint(typed):
+        yield _TRAINING, "these methods do not train unless you set trainer.max_epochs"
     if config.quant.get("calibration", "percentile") != "percentile":
         yield ("quant.percentile",), "it needs quant.calibration=percentile"
     if goes_by_blocks(config):
-        if config.prune.kind != "obs":
+        is_obs = config.prune.kind == "obs"
+        if not is_obs:
             yield ("blocks.solver",), "it is for prune=obs"
-        solved = config.prune.kind == "obs" and config.blocks.solver == "admm"
+        solved = is_obs and config.blocks.solver == "admm"
         if not solved and config.quant.rounding not in ("auto", "sequential"):
             yield SOLVER_KEYS, "it is for prune=obs with blocks.solver=admm, and for quant.rounding=sequential"
 

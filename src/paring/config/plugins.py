@@ -39,8 +39,8 @@ def target_of(config: Config) -> Target:
 
 def methods_in(config: Config) -> list[Method]:
     """Return the chosen methods, in the order of their groups."""
-    kinds = {group: config.choice(group).kind for group in METHODS}
-    return [METHODS[group][kind] for group, kind in kinds.items() if kind in METHODS[group]]
+    chosen = (kinds.get(config.choice(group).kind) for group, kinds in METHODS.items())
+    return list(filter(None, chosen))
 
 
 def solves_blocks(method: Method, config: Config) -> bool:
@@ -53,13 +53,14 @@ def through_callbacks(config: Config) -> list[str]:
 
     When a model is compressed block by block, the callback of such a method is run on each block as if it were a model.
     """
-    methods = (method for method in methods_in(config) if method.group in ("prune", "quant"))
-    return [method.group for method in methods if not solves_blocks(method, config)]
+    unsolved = [method.group for method in methods_in(config) if not solves_blocks(method, config)]
+    return [group for group in unsolved if group in ("prune", "quant")]
 
 
 def needs_in(config: Config) -> dict[Need, str]:
     """Return what the run needs of its task and its target, each with the first setting that causes it."""
-    needs: dict[Need, str] = {need: f"task={task_of(config).name}" for need in task_of(config).needs}
+    task = task_of(config)
+    needs = dict.fromkeys(task.needs, f"task={task.name}")
     if config.trainer.max_epochs or config.baseline.epochs:
         needs["whole model"] = "training"
     for method in methods_in(config):

@@ -1,7 +1,7 @@
 """Checking a whole config before any work, with a message that names the key and what is valid."""
 
 import importlib
-from collections import Counter
+from itertools import combinations
 from pathlib import Path
 
 from paring.config.checks import Scheduler, kinds_in, option_schema, section_schema
@@ -79,10 +79,11 @@ def validate(raw: PlainData) -> Config:
     methods, trainer = methods_in(config), config.trainer
     for method in methods:
         _check_method(config, method)
-    for callback, count in Counter(method.callback for method in methods).items():
-        if count > 1:
-            both = " and ".join(f"{method.group}={method.kind}" for method in methods if method.callback == callback)
-            raise ParingError(f"{both} are the same method; use one of them")
+    for one, other in combinations(methods, 2):
+        if one.callback == other.callback:
+            raise ParingError(
+                f"{one.group}={one.kind} and {other.group}={other.kind} are the same method; use one of them"
+            )
     require_compatible(config)
     watching = [key for key in ("best", "patience") if config.checkpoint[key]]
     if watching and (trainer.limit_val_batches == 0 or trainer.check_val_every_n_epoch > 1):
@@ -92,11 +93,11 @@ def validate(raw: PlainData) -> Config:
 
 def import_plugins(names: object) -> None:
     """Import the modules that register a user's methods, tasks and targets."""
-    for name in names if isinstance(names, list) else [names]:
-        if not all(map(str.isidentifier, str(name).split("."))):
+    for name in map(str, names if isinstance(names, list) else [names]):
+        if not all(map(str.isidentifier, name.split("."))):
             raise ParingError(f"plugins: {name} is not a module's name")
         try:
-            importlib.import_module(str(name))
+            importlib.import_module(name)
         except ModuleNotFoundError as error:
             raise ParingError(
                 f"plugins: importing {name} needs {error.name}, in this folder or on PYTHONPATH"
@@ -112,7 +113,7 @@ def validate_group(group: str, given: object) -> PlainData:
     values = _section(group, given or {})
     kinds = kinds_in(group)
     kind = values.get("kind", "custom" if "_target_" in values else None)
-    if not isinstance(kind, str) or kind not in kinds:
+    if kind not in kinds:
         raise ParingError(not_among(f"{group}.kind={kind} is unknown", str(kind), kinds))
     return _checked(f"{group}.", option_schema(group, kind), defaults_of(f"{group}/{kind}") | values, f"{group}={kind}")
 
@@ -136,7 +137,7 @@ def checked_sections(raw: PlainData) -> Config:
     config |= _checked("", section_schema(Config), defaults | raw, "the config")
     if config["scheduler"] is not None:
         config["scheduler"] = _checked("scheduler.", Scheduler, config["scheduler"], "scheduler")
-    if config["start"] is not None and config["weights"] is not None:
+    if config["start"] and config["weights"]:
         raise ParingError("start and weights cannot be used together: a finished run brings its own dense baseline")
     return Config(config)
 

@@ -56,8 +56,8 @@ class Options:
     @classmethod
     def keys(cls) -> dict[str, "Field[Any]"]:
         """Return the fields that are keys of the config, by those keys. The field `target` has the key `_target_`."""
-        found = {entry.name: entry for entry in fields(cls) if entry.metadata.get("config", True)}
-        return {"_target_" if name == "target" else name: entry for name, entry in found.items()}
+        in_config = (entry for entry in fields(cls) if entry.metadata.get("config", True))
+        return {"_target_" if entry.name == "target" else entry.name: entry for entry in in_config}
 
     @classmethod
     def defaults(cls) -> PlainData:
@@ -132,17 +132,20 @@ def checked(
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = str(first["loc"][0])
-        problems = [problem for problem in error.errors() if problem["loc"][0] == first["loc"][0]]
+        problems = error.errors()
+    first = problems[0]
+    key = str(first["loc"][0])
     if first["type"] in ("extra_forbidden", "invalid_key"):
         valid = [*(name for name in schema.model_fields if name != "kind"), *neighbours]
         raise ParingError(not_among(f"{prefix}{key} is not a key of {owner}{hint(key)}", key, valid))
-    if values.get(key) is None:
+    value = values.get(key)
+    if value is None:
         raise ParingError(f"{owner} needs a value for {prefix}{key}")
     expectations = dict.fromkeys(
-        entry["msg"].removeprefix("Input ").removeprefix("Value error, ") for entry in problems
+        entry["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        for entry in problems
+        if entry["loc"][0] == key
     )
-    is_whole_value = first["input"] is values[key] or first["input"] == values[key]
+    is_whole_value = first["input"] is value or first["input"] == value
     wrong_part = "" if is_whole_value else f" {first['input']!r}"
-    raise ParingError(f"{prefix}{key}={values[key]!r}:{wrong_part} {', or '.join(expectations)}")
+    raise ParingError(f"{prefix}{key}={value!r}:{wrong_part} {', or '.join(expectations)}")

@@ -80,7 +80,7 @@ class Manifest:
         """
         self.require_free([name])
         path = self.folder / name
-        self.digests[name] = [file_digest(path), file_digest(source)] if path.exists() else [file_digest(source)]
+        self.digests[name] = [file_digest(file) for file in (path, source) if file.exists()]
         self._save()
         path.parent.mkdir(parents=True, exist_ok=True)
         source.replace(path)

@@ -61,12 +61,8 @@ class Rule:
     """
 
     def __init__(self, function: str | UserFunction, key: str, arguments: Mapping[str, Any] | None = None) -> None:
-        if isinstance(function, str):
-            self.label = f"{key}={function}"
-            self.function = import_callable(function, key)
-        else:
-            self.label = f"{key}={getattr(function, '__name__', function)}"
-            self.function = function
+        self.label = f"{key}={getattr(function, '__name__', function)}"
+        self.function = import_callable(function, key) if isinstance(function, str) else function
         self.arguments = dict(arguments or {})
         if inspect.isclass(self.function):  # it is built with the arguments, and its instance is called
             self.function = _call(self.function, self.label, **self.arguments)
