@@ -57,7 +57,7 @@ def is_leaf(module: nn.Module) -> bool:
     # A compressed layer has slots. A module sets `is_opaque` to ask that it is not traced.
     if getattr(module, "has_slots", False) or getattr(module, "is_opaque", False):
         return True
-    if isinstance(module.forward, ResizedForward):  # a trace would miss the overridden sizes
+    if isinstance(vars(module).get("forward"), ResizedForward):  # a trace would miss the overridden sizes
         return True
     return type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential)
 

@@ -122,31 +122,30 @@ def require_bounded_yaml(text: str, most_values: int) -> None:
 
     Only the parser's events are read, so no value is built.
     """
-    # For each anchor: how many values it stands for, and how deeply they are nested.
-    sizes: dict[str | None, tuple[int, int]] = {}
-    # For each collection that is still open: its anchor, the count at its start, and the heights of its members.
-    opened: list[tuple[str | None, int, list[int]]] = []
-    count = 0
+    # For each value so far, with the aliases written out: how many collections are open there.
+    depths: list[int] = []
+    # For each collection that is still open: its anchor, and its place in `depths`.
+    opened: list[tuple[str | None, int]] = []
+    # For each anchor of a collection: the depths of its values, counted from just outside it.
+    anchored: dict[str | None, list[int]] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
-        size, height = 1, 0
-        if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, *_ in opened):
-                raise ParingError(f"the alias *{event.anchor} is circular")
-            size, height = sizes.get(event.anchor, (1, 0))
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count, [0]))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start, heights = opened.pop()
-            size, height = 0, max(heights) + 1
-            sizes[anchor] = count - start, height
-        if len(opened) + height > MAX_DEPTH:
+        added = [0]
+        match event:
+            case yaml.AliasEvent():
+                if event.anchor in dict(opened):
+                    raise ParingError(f"the alias *{event.anchor} is circular")
+                added = anchored.get(event.anchor, added)
+            case yaml.CollectionStartEvent():
+                opened.append((event.anchor, len(depths)))
+            case yaml.CollectionEndEvent():
+                anchor, start = opened.pop()
+                anchored[anchor] = [depth - len(opened) for depth in depths[start:]]
+                continue
+        if len(opened) + max(added) > MAX_DEPTH:
             raise ParingError(f"it is nested more deeply than the limit of {MAX_DEPTH}")
-        count += size
-        if count > most_values:
+        depths += [len(opened) + depth for depth in added]
+        if len(depths) > most_values:
             raise ParingError(f"with its aliases written out it is over the limit of {most_values:,} values")
-        if opened and height:
-            *_, sibling_heights = opened[-1]
-            sibling_heights.append(height)
 
 
 def read_mapping(path: Path) -> PlainData:

@@ -178,7 +178,7 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
                     vars(module).update(length=int(length), _modules={}, _parameters={}, _buffers={})
                 case _:
                     gather_channels(module, side, kept_channels(width_of(module, side) or 0, sides[side]))
-    if any(isinstance(module.forward, NarrowAttention) for module in model.modules()):
+    if any(isinstance(vars(module).get("forward"), NarrowAttention) for module in model.modules()):
         avoid_fused_encoders(model)
 
 
