@@ -25,8 +25,8 @@ from paring.plugins.values import (
 )
 from paring.system.files import PlainData
 
-Threads = Annotated[int, Field(ge=1, le=1024)]
-Batches = Count | Annotated[float, Field(gt=0, le=1)] | None
+Threads = Annotated[Count, Field(le=1024)]
+Batches = Count | Annotated[Positive, Field(le=1)] | None
 Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)]
 Samples = Annotated[int, Field(ge=2)]  # a variance needs two
 Length = Annotated[int, Field(ge=2, le=2**20)]
@@ -107,17 +107,17 @@ class DataConfig(Choice):
     test_share: Share
     split_seed: int
     # Images
-    image_size: Annotated[int, Field(ge=1, le=4096)] | None
+    image_size: Annotated[Count, Field(le=4096)] | None
     channels: Literal[1, 3] | None
     mean: Listed[float] | None
     std: Listed[Positive] | None
-    pad: Annotated[int, Field(ge=0, le=1024)] | None
+    pad: Annotated[Whole, Field(le=1024)] | None
     flip: bool
-    workers: Annotated[int, Field(ge=0, le=256)] | None
+    workers: Annotated[Whole, Field(le=256)] | None
     memory_mb: NotNegative
     transforms: list[PlainData] | dict[Name, PlainData] | None
     skip_unreadable: bool
-    bit_depth: Annotated[int, Field(ge=1, le=16)] | None
+    bit_depth: Annotated[Count, Field(le=16)] | None
     ignore: Literal["auto"] | int | None
     # Tables
     text: Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(listed)] | None
@@ -160,7 +160,7 @@ class TrainerConfig(Settings):
     max_epochs: Whole | None
     max_steps: Annotated[int, Field(ge=-1)]
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
-    devices: Annotated[int, Field(ge=1, le=256)] | Annotated[list[Whole], Field(min_length=1)]
+    devices: Annotated[Count, Field(le=256)] | Annotated[list[Whole], Field(min_length=1)]
     num_nodes: Count
     strategy: Literal["auto", "ddp"]
     precision: Literal[32, "32", "32-true", "bf16-mixed", "16-mixed"]
@@ -192,14 +192,14 @@ class BaselineConfig(Settings):
 
 class CalibrationConfig(Settings):
     samples: Samples
-    views: Annotated[int, Field(ge=1, le=256)]
+    views: Annotated[Count, Field(le=256)]
 
 
 class BlocksConfig(Settings):
     also: Names
     aim: Literal["dense", "own"]
     drift: Unit
-    epochs: Annotated[int, Field(ge=0, le=1000)]
+    epochs: Annotated[Whole, Field(le=1000)]
     damping: NotNegative
     solver: Literal["admm", "sparsegpt"]
 
@@ -216,7 +216,7 @@ class ExportConfig(Settings):
     weight_storage: Literal["portable", "int8"]
     min_agreement: Unit | None
     dynamic_axes: dict[Name, list[int] | dict[int, Name]] | None
-    latency_batch: Annotated[int, Field(ge=1, le=65536)]
+    latency_batch: Annotated[Count, Field(le=65536)]
     latency_threads: Threads
     latency_seconds: NotNegative
 
@@ -234,11 +234,11 @@ class SensitivityConfig(Settings):
 class SearchConfig(Settings):
     goal: Literal["latency", "size"]
     max_drop: NotNegative | None
-    minutes: Annotated[float, Field(gt=0, le=100_000)]
-    trials: Annotated[int, Field(ge=1, le=1000)]
+    minutes: Annotated[Positive, Field(le=100_000)]
+    trials: Annotated[Count, Field(le=1000)]
     max_epochs: Whole
     methods: Names | None
-    parallel: Annotated[int, Field(ge=1, le=64)] | None
+    parallel: Annotated[Count, Field(le=64)] | None
 
 
 class Config(Settings):

@@ -5,7 +5,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+)
 
 from paring.system.files import absolute_path, read_mapping, read_text, require_distinct
 
@@ -62,12 +71,12 @@ Names = Listed[Name]
 File = Annotated[Name, Field(min_length=1), AfterValidator(absolute)]
 NameOrFolder = Annotated[Name, Field(min_length=1), AfterValidator(_if_local)]
 Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
-Unit = Annotated[float, Field(ge=0, le=1)]
-Share = Annotated[float, Field(gt=0, lt=1)]
-Sparsity = Annotated[float, Field(ge=0, lt=1)]
+Whole = NonNegativeInt
+Positive = PositiveFloat
+NotNegative = NonNegativeFloat
+Unit = Annotated[NotNegative, Field(le=1)]
+Share = Annotated[Positive, Field(lt=1)]
+Sparsity = Annotated[NotNegative, Field(lt=1)]
 Bits = Annotated[int, Field(ge=2, le=16)]
 Scope = Literal["global", "uniform"]
 LayerTypes = Listed[Literal["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
