@@ -25,8 +25,8 @@ def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], recomputing: bool)
     record, and put their present buffers back afterwards.
     """
     key = x.shape, float(x.detach().float().sum())  # tells apart the calls of a module that has several
-    present = [dict(module._buffers) for module in modules]
-    for module, buffers in zip(modules, present, strict=True):
+    present = {module: dict(module._buffers) for module in modules}
+    for module, buffers in present.items():
         calls = vars(module).setdefault("_checkpointed_calls", {})
         if recomputing:
             # If this call was not recorded, take the latest record, or else the present buffers.
@@ -40,7 +40,7 @@ def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], recomputing: bool)
     try:
         yield
     finally:
-        for module, buffers in zip(modules, present, strict=True):
+        for module, buffers in present.items():
             module._buffers.update(buffers)
 
 

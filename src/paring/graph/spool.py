@@ -60,7 +60,7 @@ class Spool(Sequence[Item]):
         """Append the item's tensors to the file, and return the record with which `_read` rebuilds the item."""
         limit_freed_memory()
         if self.file is None:
-            if self.folder is not None:
+            if self.folder:
                 self.folder.mkdir(parents=True, exist_ok=True)
             self.file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
             weakref.finalize(self, self.file.close)

@@ -50,14 +50,6 @@ class Stop(BaseException):
 
 
 @dataclass
-class _Visit:
-    """One call of a module. `end` is the number of the first call that begins after this one has returned."""
-
-    module: nn.Module
-    end: int = 0
-
-
-@dataclass
 class _State:
     """How far one batch has come. The calls before `cut` have finished, and `held` has their values that are needed.
 
@@ -105,7 +97,10 @@ class Walker:
         self.model = model
         self.scratch = scratch
         self.memory_mb = math.inf  # there is no limit during the trial in `_plan`
-        self.visits: list[_Visit] = []
+        self.called: list[nn.Module] = []
+        """The module of each call."""
+        self.ends: dict[int, int] = {}
+        """For each call, the number of the first call that begins after it has returned."""
         self.needed: dict[int, Keys] = {}
         """For each cut at which the walk can stop, the keys that `_State.held` must have there."""
         self.first: dict[nn.Module, int] = {}
@@ -162,11 +157,11 @@ class Walker:
         def handle(module: nn.Module, run: _Run, arguments: Call) -> Any:
             nonlocal position
             index = position
-            if index >= len(self.visits) or self.visits[index].module is not module:
+            if index >= len(self.called) or self.called[index] is not module:
                 raise RuntimeError("the model takes another path")
             position += 1
             output = visit(index, run, arguments)
-            position = self.visits[index].end  # past the inner calls, which `visit` may have skipped
+            position = self.ends[index]  # past the inner calls, which `visit` may have skipped
             return output
 
         return self._call(inputs, handle)
@@ -193,12 +188,12 @@ class Walker:
         outlines = {}
 
         def record(module: nn.Module, run: _Run, _: Call) -> Any:
-            index = len(self.visits)
+            index = len(self.called)
             self.first.setdefault(module, index)
             self.last[module] = index
-            self.visits.append(_Visit(module))
+            self.called.append(module)
             output = run()
-            self.visits[index].end = len(self.visits)
+            self.ends[index] = len(self.called)
             outlines[index] = outline(output)
             return output
 
@@ -216,7 +211,7 @@ class Walker:
         """Walk the batches through every cut, and return the model's output for the first one."""
         self._rewind(batches)
         for cut in self.needed:
-            for _ in self._walk(self.visits[cut].module, cut, cut, strict=True):
+            for _ in self._walk(self.called[cut], cut, cut, strict=True):
                 pass
         return flat_output(self._finish(0, self.states[0] or _State()))
 
@@ -229,7 +224,7 @@ class Walker:
         needed: set[object] = set()
 
         def visit(index: int, run: _Run, arguments: Call) -> Any:
-            if index < cut < self.visits[index].end:
+            if index < cut < self.ends[index]:
                 return run()
             if index >= cut:
                 needed.update(sources_of(arguments))
@@ -252,9 +247,9 @@ class Walker:
         next_state = _State(cut, {key: value for key, value in state.held.items() if key in needed})
 
         def visit(index: int, run: _Run, arguments: Call) -> Any:
-            if self.visits[index].end <= state.cut:
+            if self.ends[index] <= state.cut:
                 return state.recall(index, arguments, outlines[index])
-            if self.visits[index].module is layer:
+            if self.called[index] is layer:
                 if index == self.last[layer]:
                     calls.append(filled(arguments))
                     raise Stop
@@ -280,7 +275,7 @@ class Walker:
         """Run a batch from `state` to the end, and return the model's output."""
 
         def visit(index: int, run: _Run, arguments: Call) -> Any:
-            if self.visits[index].end <= state.cut:
+            if self.ends[index] <= state.cut:
                 return state.recall(index, arguments, self.outlines[batch][index])
             return run()
 
@@ -318,8 +313,7 @@ class Walker:
         start. With `strict`, its error is raised instead.
         """
         states: Any = Spool((), self.scratch) if self.memory_mb == math.inf else []
-        for batch in range(len(self.batches)):
-            state = self.states[batch]
+        for batch, state in enumerate(self.states):
             calls = None
             if state and self.needed and first >= state.cut:
                 try:
@@ -347,7 +341,7 @@ class Walker:
         first = self.first.get(layer, -1)
         if 0 <= first < self.cut:
             self._rewind(self.batches)
-        cut = max(first, self.cut) if first in self.needed else self.cut
+        cut = first if first in self.needed else self.cut
         with self._intercepted():
             yield from self._walk(layer, first, cut)
 
@@ -358,7 +352,7 @@ class Walker:
             self._rewind(self.batches)
         cut = max((cut for cut in self.needed if cut <= first), default=0)
         if cut > self.cut:
-            for _ in self.calls(self.visits[cut].module):
+            for _ in self.calls(self.called[cut]):
                 if cut not in self.needed:  # `_walk` has given the cut up, since its values do not fit in memory
                     break
 

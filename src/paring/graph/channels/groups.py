@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from paring.errors import ParingError
 from paring.graph.calls import copy_of, widened
 from paring.graph.channels.edits import PlainCuts, is_depthwise
 from paring.graph.channels.flow import follow_channels
-from paring.graph.channels.ties import Side, Ties, squeezed, varying
+from paring.graph.channels.ties import Side, SideLabels, Ties, squeezed, varying
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors
 from paring.graph.weights import WEIGHTED
@@ -124,14 +125,14 @@ class _Grouping:
         self.classes = ties.resolve()
         self.counted: dict[Side, list[Tensor]] = defaultdict(list)
         """For each of the forward's numbers and sizes, the classes along the axis that it counts, in each use."""
-        self.steady: dict[Side, Tensor] = {}
+        self.steady: SideLabels = {}
         """The classes of each size that counts channels but that no cut changes, such as the width of one head."""
         for side, labels, axis in ties.sizes:
             classes = self.classes[labels]
             if axis in varying(squeezed(classes)):
                 self.counted[side].append(classes.movedim(axis, 0).flatten(1)[:, 0])
             elif side.side.startswith("size"):
-                self.steady[side] = classes.flatten()
+                self.steady[side] = classes
         self.places: dict[int, list[int]] = defaultdict(list)
         """For each class, the numbers of the parts that it lies in. Classes in the same parts are interchangeable."""
         self.group_of = self._join(producers)
@@ -159,20 +160,22 @@ class _Grouping:
 
     def groups_in(self, labels: Tensor) -> list[int]:
         """Return the numbers of the groups that these labels belong to."""
-        return self.group_of[labels].unique().tolist()
+        return list(self.group_of[labels].unique().tolist())
 
-    def build(self, number: int, root: Side, sides: list[Side]) -> ChannelGroup:
-        """Return the group that has this number, with `sides` as its members. `root` is its first producer."""
+    def build(self, number: int, root: str, sides: SideLabels) -> ChannelGroup:
+        """Return the group that has this number, and whose first producer is `root`.
+
+        `sides` has the labels of each of its members.
+        """
         runs: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for label_class in self.classes[self.group_of == number].unique().tolist():
             runs[tuple(self.places[label_class])].append(label_class)
         order = list(chain(*runs.values()))
-        group = ChannelGroup(root.name, len(order), parts=len(order) // math.gcd(*map(len, runs.values())))
+        group = ChannelGroup(root, len(order), parts=len(order) // math.gcd(*map(len, runs.values())))
         channel_of = torch.full((self.ties.count,), -1)
         channel_of[order] = torch.arange(len(order))
-        for side in sides:
-            classes = self.classes[self.ties.sides[side]] if side in self.ties.sides else self.counted[side][0]
-            member = _member(side, channel_of[classes].tolist(), group.width)
+        for side, labels in sides.items():
+            member = _member(side, channel_of[self.classes[labels]].tolist(), group.width)
             if side.side.startswith("size"):
                 group.sizes.append(member)
             else:
@@ -186,16 +189,16 @@ class _Grouping:
 def _groups_from(ties: Ties, producers: list[Side]) -> list[ChannelGroup]:
     """Return the groups that hold the producers' outputs, each once, with any reason why they cannot be cut."""
     grouping = _Grouping(ties, producers)
-    sides = defaultdict(list)
-    first_uses = {side: uses[0] for side, uses in grouping.counted.items()}
+    sides: dict[int, SideLabels] = defaultdict(dict)
+    first_uses = {side: uses[0] for side, uses in grouping.counted.items()}  # a class is also a label of its own
     for side, labels in (first_uses | ties.sides).items():
         for number in grouping.groups_in(labels):
-            sides[number].append(side)
+            sides[number][side] = labels
     groups = {}
     for root in producers:
         number = grouping.groups_in(ties.sides[root])[0]
         if number not in groups:
-            groups[number] = grouping.build(number, root, sides[number])
+            groups[number] = grouping.build(number, root.name, sides[number])
 
     def reached(labels: Tensor) -> list[ChannelGroup]:
         return [groups[number] for number in grouping.groups_in(labels) if number in groups]
@@ -236,7 +239,7 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
                 layers[name] = member
             if any(holders[p] > 1 for p in modules[name].parameters(recurse=False)):
                 group.obstacle = f"{name} shares its weight"
-        if group.obstacle is None and not group.readers:
+        if not group.obstacle and not group.readers:
             group.obstacle = "its channels are the model's output"
     return groups
 
@@ -256,6 +259,6 @@ def scrambled(model: nn.Module) -> nn.Module:
             else:
                 parameter.copy_(noise * 0.1 + (0 if name.endswith("bias") else 1))
         for module in copied.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if isinstance(module, _BatchNorm):
                 module.reset_running_stats()
     return copied

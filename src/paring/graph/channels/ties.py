@@ -24,6 +24,10 @@ class Side(NamedTuple):
     side: str
 
 
+SideLabels = dict[Side, Tensor]
+"""The labels of each side's channels."""
+
+
 @dataclass
 class Grid:
     """The labels of a channel axis that a view has split into several axes, such as heads and their width.
@@ -61,7 +65,7 @@ class Ties:
 
     def __init__(self) -> None:
         self.count = 1
-        self.sides: dict[Side, Tensor] = {}
+        self.sides: SideLabels = {}
         self.pairs = [torch.zeros(2, 0).long()]
         """Each is [2, pairs]: labels whose channels go or stay together."""
         self.pinned: list[tuple[Tensor, str]] = []

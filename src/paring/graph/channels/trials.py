@@ -31,8 +31,9 @@ class Ranking(TorchFunctionMode):
 
 def _silenced(gone: Sequence[int], module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """Set these channels of a layer's input to zero, as a forward pre-hook."""
-    index = torch.tensor(gone, dtype=torch.long, device=args[0].device)
-    return args[0].index_fill(channel_axis(module), index, 0), *args[1:]
+    x, *others = args
+    index = x.new_tensor(gone, dtype=torch.long)
+    return x.index_fill(channel_axis(module), index, 0), *others
 
 
 def _normalised_without(gone: Sequence[int], norm: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -63,8 +64,9 @@ def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
     results: list[Tensor] = []
 
     def note(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
-        kept = kept_channels(output.shape[channel_axis(layer)], cuts.get(name, {}).get("out", ()))
-        results.append(output.index_select(channel_axis(layer), kept.to(output.device)))
+        axis = channel_axis(layer)
+        kept = kept_channels(output.shape[axis], cuts.get(name, {}).get("out", ()))
+        results.append(output.index_select(axis, kept.to(output.device)))
 
     with masked(model, cuts) as stack, Ranking() as ranking:
         for name, layer in model.named_modules():
