@@ -10,9 +10,12 @@ KeyPath = tuple[str, ...]
 
 
 def _members(node: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(node, list):
-        return enumerate(node)
-    return node.items() if isinstance(node, dict) else ()
+    match node:
+        case list():
+            return enumerate(node)
+        case dict():
+            return node.items()
+    return ()
 
 
 def children(node: Any) -> PlainData:

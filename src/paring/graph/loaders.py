@@ -74,11 +74,13 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
 
     Raise if no reading works, or if several of that group do. The error ends with `advice`.
     """
-    groups: Candidates = [[lambda batch: (batch, None)]]
-    if isinstance(batch, Mapping):
-        groups = _readings_of_mapping(model, batch)
-    elif isinstance(batch, list | tuple):
-        groups = _readings_of_sequence(model, batch)
+    match batch:
+        case Mapping():
+            groups = _readings_of_mapping(model, batch)
+        case list() | tuple():
+            groups = _readings_of_sequence(model, batch)
+        case _:
+            groups = [[lambda batch: (batch, None)]]
     errors = []
     for group in groups:
         fitting = []
@@ -102,14 +104,16 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
 
 def _is_input(model: nn.Module, batch: Any) -> bool:
     """Return whether the batch holds only the model's inputs, and needs no reading. A list always needs one."""
-    if isinstance(batch, Mapping):
-        return batch.keys().isdisjoint(LABEL_KEYS)
-    if not isinstance(batch, tuple):
-        return not isinstance(batch, list)
-    try:
-        by_name(model, batch)
-    except ParingError:
-        return False
+    match batch:
+        case Mapping():
+            return label_key_in(batch) is None
+        case list():
+            return False
+        case tuple():
+            try:
+                by_name(model, batch)
+            except ParingError:
+                return False
     return True
 
 

@@ -1,5 +1,7 @@
 """One layout for every layer's weight: [outputs, inputs of one group, *kernel]."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
@@ -18,10 +20,11 @@ class TurnedLinear(nn.Linear):
 
 def as_linear_layers(model: nn.Module) -> None:
     """Turn each `Conv1D` of transformers into a `TurnedLinear`, in place."""
+    module: Any  # its class changes
     for module in model.modules():
         if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
             module.__class__ = TurnedLinear
-            vars(module).update(zip(("in_features", "out_features"), module.get_parameter("weight").shape, strict=True))
+            module.in_features, module.out_features = module.weight.shape
 
 
 def groups_of(layer: nn.Module) -> int:

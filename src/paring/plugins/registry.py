@@ -22,13 +22,14 @@ PLUGINS: dict[str, Mapping[str, Method | Task]] = {**METHODS, "task": TASKS}
 def register(plugin: Method | Task | Target) -> None:
     """Make a method, a task or a target a choice in the config. Name the module that calls this in `plugins`."""
     registered: Any
-    if isinstance(plugin, Method):
-        require_choice("a method's group", plugin.group, GROUPS)
-        key, name, reserved, registered = plugin.group, plugin.kind, "none", METHODS[plugin.group]
-    elif isinstance(plugin, Task):
-        key, name, reserved, registered = "task", plugin.name, "auto", TASKS
-    else:
-        key, name, reserved, registered = "target", plugin.name, "", TARGETS
+    match plugin:
+        case Method():
+            require_choice("a method's group", plugin.group, GROUPS)
+            key, name, reserved, registered = plugin.group, plugin.kind, "none", METHODS[plugin.group]
+        case Task():
+            key, name, reserved, registered = "task", plugin.name, "auto", TASKS
+        case _:
+            key, name, reserved, registered = "target", plugin.name, "", TARGETS
     # A module that is run again, as a notebook's cell is, may replace its own plug-in.
     if name == reserved or (name in registered and registered[name].home != plugin.home):
         raise ParingError(f"{key}={name} is taken; register it under another name")

@@ -77,8 +77,9 @@ class _Flow(TorchDispatchMode):
         """Make the module's own tensors and whole numbers recognisable wherever the forward uses them."""
         for key, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
-                self.ties.sources[tensor] = {Side(name, key)}
-                self.ties.shapes[Side(name, key)] = tensor.shape
+                source = Side(name, key)
+                self.ties.sources[tensor] = {source}
+                self.ties.shapes[source] = tensor.shape
         for key, value in vars(module).items():
             if type(value) is int:
                 number = _Attribute(value)
@@ -228,9 +229,8 @@ class _Flow(TorchDispatchMode):
         with torch.no_grad(), path(given), watcher, self, reads_as_calls(self.model):
             output = self.model(*given.args, **given.kwargs)
         for tensor in tensor_list(output):
-            labels = self.ties.labels.get(tensor)
-            if labels is not None:  # put first, since a group reports only its first reason
-                self.ties.pinned.insert(0, (labels, "its channels are the model's output"))
+            if tensor in self.ties.labels:  # put first, since a group reports only its first reason
+                self.ties.pinned.insert(0, (self.ties.labels[tensor], "its channels are the model's output"))
 
     def try_to_run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
         """Run the other side of a condition, or the training forward. Either may fail on this input.
@@ -258,18 +258,13 @@ class _Flow(TorchDispatchMode):
         Nothing shows which layers are its neighbours. So the channels of every layer are pinned that it could follow or
         feed, judging by their number.
         """
-        reads, writes = _width(idle, "in"), _width(idle, "out")
+        reads, writes = width_of(idle, "in"), width_of(idle, "out")
+        if isinstance(idle, nn.LayerNorm | nn.RMSNorm):  # these may work on several axes, with the channels last
+            reads = writes = idle.normalized_shape[-1]
         for (other, side), labels in self.ties.sides.items():
             fits = len(labels) == reads or (side == "in" and len(labels) == writes)
             if fits and side in ("in", "out") and isinstance(self.model.get_submodule(other), WEIGHTED):
                 self.ties.pin(labels, f"{name} did not run on the example{self.failure}, and may use these channels")
-
-
-def _width(module: nn.Module, side: str) -> int | None:
-    """Return the number of channels that a layer or a norm takes on one side."""
-    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
-        return module.normalized_shape[-1]
-    return width_of(module, side if isinstance(module, WEIGHTED) else "out")
 
 
 def follow_channels(model: nn.Module, example: Inputs) -> Ties:

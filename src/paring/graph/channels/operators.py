@@ -79,8 +79,9 @@ class OperatorTies(Ties):
         for x in operands:
             if x not in self.labels:
                 continue
-            labels = self.labels[x][(None,) * (len(shape) - x.dim())]  # with the leading axes that broadcasting adds
-            if x.dim() > len(shape) or any(labels.shape[axis] != shape[axis] for axis in varying(labels)):
+            added_axes = len(shape) - x.dim()  # broadcasting adds them in front
+            labels = self.labels[x][(None,) * added_axes]
+            if added_axes < 0 or any(labels.shape[axis] != shape[axis] for axis in varying(labels)):
                 self.pin(labels, f"its channels pass through {name}, which cannot be followed")
             else:
                 result = labels if result is None else self.tie(result, labels)
@@ -121,7 +122,7 @@ class OperatorTies(Ties):
                 remaining.append(self.collapse(labels, [summed_axis]))
         if not remaining:
             return None
-        first, last = remaining[0], remaining[-1]
+        first, last = remaining[0], remaining[-1]  # the same, if only one operand has labels
         self.products.append((first, result.numel() * left.shape[-1]))
         # In a batched product, the left operand may have a label for each head, and the right one a single shared head.
         if first.dim() == 3 and len(first) > len(last):
@@ -138,15 +139,16 @@ class OperatorTies(Ties):
         if not heads:
             return None
         first, *others = heads
+        head_count = first.shape[-3]
         for labels in others:  # if there are fewer key heads, each serves several query heads
-            if first.shape[-3] > labels.shape[-3] == 1:
+            if head_count > labels.shape[-3] == 1:
                 self.pin(labels, _ONE_HEAD)
             else:
-                self.tie(first, labels.repeat_interleave(max(first.shape[-3] // labels.shape[-3], 1), -3))
+                self.tie(first, labels.repeat_interleave(max(head_count // labels.shape[-3], 1), -3))
         macs = query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
         self.products.append((first, macs))
         for mask in masks:
-            if mask.dim() > 2 and mask.shape[-3] == first.shape[-3] > 1:
+            if mask.dim() > 2 and mask.shape[-3] == head_count > 1:
                 self.meet(first, first.dim() - 3, mask)
         return first
 
@@ -157,7 +159,7 @@ class OperatorTies(Ties):
         known = [self.labels[x] for x in parts if x in self.labels]
         if not any(labels.shape[axis] > 1 for labels in known):
             return self.aligned("cat", parts, [1 if index == axis else n for index, n in enumerate(result.shape)])
-        shape = list(torch.broadcast_shapes(*(labels.narrow(axis, 0, 1).shape for labels in known)))
+        shape = torch.broadcast_shapes(*(labels.narrow(axis, 0, 1).shape for labels in known))
         spread = [
             self.labels.get(x, torch.tensor(0)).expand(*shape[:axis], x.shape[axis], *shape[axis + 1 :]) for x in parts
         ]
