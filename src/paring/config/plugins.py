@@ -53,8 +53,8 @@ def through_callbacks(config: Config) -> list[str]:
 
     When a model is compressed block by block, the callback of such a method is run on each block as if it were a model.
     """
-    unsolved = [method.group for method in methods_in(config) if not solves_blocks(method, config)]
-    return [group for group in unsolved if group in ("prune", "quant")]
+    methods = (method for method in methods_in(config) if method.group in ("prune", "quant"))
+    return [method.group for method in methods if not solves_blocks(method, config)]
 
 
 def needs_in(config: Config) -> dict[Need, str]:
