@@ -62,7 +62,7 @@ class OperatorTies(Ties):
         size = labels.shape[axis]
         per_head = labels.dim() == 4 and varying(labels) == [axis] == [1]
         of_heads = per_head and any(torch.isin(labels, heads).all() for heads, _ in self.products)
-        for source in self.sources.get(other, ()):
+        for source in sorted(self.sources.get(other, ())):  # a set's order would vary from one process to the next
             if source == FIXED or (source in self.tables and not (of_heads and self.shapes[source][1] == size)):
                 self.pin(labels, FIXED_WIDTH)
             elif axes := [index for index, length in enumerate(self.shapes[source]) if length == size]:
