@@ -26,7 +26,7 @@ from torchvision.models import resnet18, resnet50
 import paring
 from paring.cli.main import main as command
 from paring.layers.checkpoints import read_checkpoint
-from paring.run import stages
+from paring.run import whole_model
 from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.targets.onnx.runtime import latencies_ms
 
@@ -44,7 +44,7 @@ def epoch(args: argparse.Namespace) -> Rows:
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, nesterov=True, foreach=True)
     ready, bare = list(reference.data.calibration(0, 128 * 64)), []
 
-    class TakingTurns(stages.Monitor):
+    class TakingTurns(whole_model.Monitor):
         state_key = "Monitor"
 
         def on_train_batch_end(self, *arguments: object) -> None:
@@ -56,13 +56,13 @@ def epoch(args: argparse.Namespace) -> Rows:
             bare.append(time.perf_counter() - began)
             self.restart_clock()
 
-    stages.Monitor, original = TakingTurns, stages.Monitor
+    whole_model.Monitor, original = TakingTurns, whole_model.Monitor
     with tempfile.TemporaryDirectory() as folder:
         limits = ["trainer.max_epochs=1", f"trainer.max_steps={args.steps}", "optim=sgd", "logger.mode=offline"]
         if command(["train", *reference.overrides, *limits, f"hydra.run.dir={folder}"]):
             raise SystemExit(1)
         seconds = read_checkpoint(Path(folder, "checkpoints", "last.ckpt"))["callbacks"]["Monitor"]["seconds"]
-    stages.Monitor = original
+    whole_model.Monitor = original
     work = f"{len(bare)} steps through `train.py`, W&B on"
     yield work, f"{seconds:.1f} s", f"bare loop: {sum(bare):.1f} s", f"{seconds / sum(bare):.3f} times the cost"
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from paring.layers.checkpoints import write_checkpoint
-from paring.run import stages
+from paring.run import whole_model
 
 
 @dataclass
@@ -49,7 +49,7 @@ def traced():
         trace.first = trace.first or trace.last
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stages, "write_checkpoint", write)
+        patch.setattr(whole_model, "write_checkpoint", write)
         yield trace
 
 

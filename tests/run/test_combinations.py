@@ -22,7 +22,7 @@ from running import (
 import paring
 from paring.cli.main import main
 from paring.config.defaults import CONF
-from paring.run import stages
+from paring.run import whole_model
 from paring.targets.onnx.runtime import Session
 
 pytestmark = pytest.mark.long
@@ -83,8 +83,8 @@ def check_combination(tmp_path, monkeypatch, overrides, stop=10):
         check_promises(tmp_path / "whole", train(tmp_path / "whole", *overrides))
     assert not without_effect(run, GROUPS)
 
-    build = stages.build_methods
-    monkeypatch.setattr(stages, "build_methods", lambda *args: build(*args)[::-1])
+    build = whole_model.build_methods
+    monkeypatch.setattr(whole_model, "build_methods", lambda *args: build(*args)[::-1])
     with signal_at(stop):
         assert main(["train", *overrides, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
     assert checkpoint_of(tmp_path / "parts")["global_step"] == stop
@@ -125,9 +125,9 @@ def test_optimizers_accumulation_and_precision(tmp_path, monkeypatch, tiny, choi
 
 @pytest.mark.parametrize("option", [o for group in options(*GROUPS) for o in group if not o.endswith("=none")])
 def test_an_option_that_is_switched_off_fails_its_check(tmp_path, monkeypatch, tiny, option):
-    group, build = option.partition("=")[0], stages.build_methods
+    group, build = option.partition("=")[0], whole_model.build_methods
     monkeypatch.setattr(
-        stages, "build_methods", lambda config, *rest: build(config.changed(**{group: {"kind": "none"}}), *rest)
+        whole_model, "build_methods", lambda config, *rest: build(config.changed(**{group: {"kind": "none"}}), *rest)
     )
     with traced() as run:
         until_export(*tiny, "prune=magnitude", "quant=qat", option, "trainer.max_epochs=1", f"hydra.run.dir={tmp_path}")

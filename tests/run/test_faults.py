@@ -140,7 +140,7 @@ def test_a_model_that_cannot_be_exported_is_refused_before_its_training(tmp_path
 
 
 def test_a_failed_export_keeps_the_trained_model(tmp_path, tiny, capsys, monkeypatch):
-    monkeypatch.setattr("paring.run.stages.rehearse", lambda *_: None)
+    monkeypatch.setattr("paring.run.whole_model.rehearse", lambda *_: None)
     words = [*tiny, "model._target_=networks.Unexportable", "prune=asp", "trainer.max_epochs=1"]
     assert main(["train", *words, f"hydra.run.dir={tmp_path}"]) == 1
     assert "trained model is safe" in capsys.readouterr().err

@@ -1,285 +1,45 @@
-"""`paring train`: baseline, compress, export, verify, report.
-
-Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
-"""
+"""`paring train`: load, compress, export, verify, report."""
 
 import math
 import tempfile
-import time
 import warnings
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
-from torch import Tensor, nn
 
-from paring.callbacks.base import CompressionCallback
-from paring.callbacks.building import build_methods
-from paring.callbacks.options import Keywords
-from paring.callbacks.order import Methods, begin, finish
-from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
-from paring.config.choices import only_rounds
-from paring.config.plugins import goes_by_blocks, needs_in, needs_whole_model
-from paring.config.schema import plain_data
-from paring.config.validation import checkpoint_in, import_plugins, require_files
+from paring.config.plugins import goes_by_blocks, needs_whole_model
+from paring.config.validation import import_plugins
 from paring.data.batches import Shard
-from paring.errors import HopelessError, ParingError, ParingWarning, warn
-from paring.graph.calls import probe
+from paring.errors import ParingWarning
 from paring.graph.devices import device_name
-from paring.graph.inputs import Inputs
-from paring.graph.layouts import faster_layout
-from paring.layers.adoption import make_compressible
 from paring.layers.checkpoints import (
-    Checkpoint,
     InputRecord,
-    PackedModel,
     ParingSection,
-    load_strictly,
-    packed,
     read_checkpoint,
-    section_for,
     write_checkpoint,
 )
-from paring.layers.masks import keep_zeros
-from paring.layers.recipe import recipe_of
-from paring.models.weights import read_weights
-from paring.records.metrics import Metric
 from paring.records.summaries import PICTURES, STAGES
 from paring.reports.terminal import Bars, say
 from paring.reports.wandb_run import Tracker
 from paring.run.blockwise import compress_by_blocks
 from paring.run.context import RunContext, backend_for
-from paring.run.method_context import context_for
-from paring.run.parts import TrackerLogger, logger_for, logging_to, own_callbacks, try_parts
+from paring.run.parts import TrackerLogger, logger_for, logging_to, try_parts
 from paring.run.processes.launchers import Launch
 from paring.run.processes.process import SIGNALS, quiet_libraries
-from paring.run.rehearsal import rehearse
 from paring.run.shipping.closing import close_run, tracked
 from paring.run.shipping.compressed import Compressed
-from paring.run.shipping.files import bytes_for_weights
 from paring.run.shipping.handover import write_handover
 from paring.run.shipping.measurement import export_and_measure
-from paring.run.start import opened, require_data_of, require_same_input, show_data, starting_point
+from paring.run.start import opened, require_data_of, show_data
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
-from paring.run.stored import compressed_model, is_users_own, model_config, model_from_file, stored_teacher, unpacked
-from paring.run.training.best_weights import BestWeights
-from paring.run.training.module import TrainingModule
-from paring.run.training.monitor import Monitor
-from paring.run.training.optimization import Optimization
 from paring.run.training.ranks import launched, ranks
-from paring.run.training.saver import Saver
-from paring.run.training.trainer import fit, job_settings
-from paring.run.trials import TrialOrder, ship_trial, trial_callbacks
-from paring.run.workload import Source, configured_model, from_config, input_record
-from paring.scoring.scorer import Scorer
-from paring.system.seeding import derive_seed, seed_everything
-
-
-def _packed_teacher(run: RunContext, path: Path) -> PackedModel:
-    """Load the teacher for distillation from `path`, in the form in which a checkpoint stores it.
-
-    The teacher normally has the student's architecture. It may also be a run of another built-in architecture, if that
-    run took the same input. Its config is then stored with it, so that it can be built again.
-    """
-    path = checkpoint_in(path)
-    note = read_weights(path)[1]
-    if "run" not in note or is_users_own(note["run"]["config"]["model"]):
-        return packed(model_from_file(run.build, path))
-    require_same_input(f"distill.teacher={path}", note["input"], run.data)
-    teacher_config = model_config(note["run"]["config"])
-    teacher = model_from_file(configured_model(teacher_config, input_record(run.task, run.data)), path)
-    return {**packed(teacher), "config": plain_data(teacher_config)}
-
-
-def _require_labels(run: RunContext) -> None:
-    """Refuse data without labels if the training or a method needs them."""
-    if run.config.trainer.max_epochs:
-        run.data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
-    cause = needs_in(run.config).get("labels")
-    if cause and ("train" in run.data.unlabelled or run.imitates):
-        raise ParingError(f"{cause} needs labels, but the training samples have none")
-
-
-def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
-    """Return the run's first checkpoint: the starting model after the work that the methods do before training."""
-    config = run.config
-    require_files(config)
-    _require_labels(run)
-    extras: ParingSection = {}
-    if config.distill.get("teacher", "dense") not in ("dense", "ema"):
-        extras["teacher"] = _packed_teacher(run, Path(config.distill.teacher))
-    rehearsed = is_trial  # a trial needs no rehearsal, since the search's baseline has been through every stage
-
-    def rehearse_untrained(model: nn.Module) -> None:
-        nonlocal rehearsed
-        rehearse(run, model, untrained=True)
-        rehearsed = True
-
-    model, extras["dense"] = starting_point(run, rehearse_untrained)
-    if not rehearsed:
-        rehearse(run, unpacked(run.build, extras["dense"]))
-    run.place(model)
-    context = context_for(run)
-    context.weight_bytes = partial(bytes_for_weights, run, extras["dense"])
-    make_compressible(model, context.example)
-    keep_zeros(model, config.keep_zeros)
-    seed_everything(config.seed, "start")
-    began = time.perf_counter()
-    begin(build_methods(config), model, context)
-    extras["seconds"] = time.perf_counter() - began
-    run.backend.require_writable(model, config.quant)
-    return {
-        "state_dict": {f"model.{name}": tensor for name, tensor in packed(model)["state"].items()},
-        "global_step": 0,
-        "epoch": 0,
-        "paring": {
-            **section_for(model, "model."),
-            **extras,
-            "run": run.record.stored(),
-            "input": {**input_record(run.task, run.data), **run.metadata(), "fingerprint": run.data.fingerprint},
-            "trained": config.trainer.max_epochs == 0,
-        },
-    }
-
-
-def _can_compile(methods: Methods) -> bool:
-    """Return whether every method allows a compiled training step. If one does not, warn with its reason."""
-    for method in methods:
-        if reason := method.why_not_compiled():
-            warn(f"the training step is not compiled, since {reason}")
-            return False
-    return True
-
-
-def _selection_callbacks(run: RunContext, metric: Metric, *, from_start: bool) -> Iterator[Callback]:
-    """Yield the callbacks that stop the training early and keep the best weights.
-
-    With `from_start`, the weights from before the training are a candidate for the best too.
-    """
-    settings = run.config.checkpoint
-    watched: Keywords = {"monitor": f"val/{metric.name}", "mode": "max" if metric.higher_is_better else "min"}
-    if settings.patience:
-        yield CompressedEarlyStopping(**watched, patience=settings.patience, check_on_train_epoch_end=True)
-    if from_start or settings.best or settings.patience:
-        yield BestWeights(metric, from_start=from_start)
-    if settings.best:
-        yield CompressedCheckpoint(
-            run.folder.best.parent, "best", **watched, save_on_train_epoch_end=True, enable_version_counter=False
-        )
-
-
-def _training_module(run: RunContext, model: nn.Module, methods: Methods, scorer: Scorer) -> TrainingModule:
-    """Wrap `model` for Lightning. The methods may add terms to the loss, and restart the learning rate's schedule."""
-
-    def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
-        for method in methods:
-            loss = method.adjust_loss(loss, output, inputs)
-        return loss
-
-    def cycles(epochs: int) -> int:
-        return max([1, *(method.cycles(epochs) for method in methods)])
-
-    adjusts = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
-    return TrainingModule(
-        model,
-        replace(Optimization.of(run.config), cycles=cycles),
-        extra_loss=adjusted if adjusts else None,
-        layout=faster_layout(model, run.data.example),
-        compiled=run.config.compile and _can_compile(methods),
-        fixed_shapes=run.data.has_fixed_shapes,
-        task=scorer,
-    )
-
-
-def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | None = None) -> None:
-    """Train the model in `last.ckpt` with its methods, from the step that the checkpoint has reached."""
-    config = run.config
-    record = run.record
-    folder = run.folder
-    checkpoint = read_checkpoint(folder.checkpoint)
-    section = checkpoint["paring"]
-    model = compressed_model(run.build, checkpoint, live=True)
-    teacher = None
-    if config.distill.get("teacher", "ema") != "ema":
-        teacher = stored_teacher(run.build, section)
-        faster_layout(teacher, run.data.example)
-    methods = build_methods(config, teacher)
-    begin(methods, model, context_for(run))
-
-    scorer = run.scorer(training=True)
-    monitor = Monitor("Compression", run.bars, config.trainer.log_every_n_steps)
-    callbacks = [*methods, monitor, *own_callbacks(config)]
-    if trial:
-        callbacks += trial_callbacks(trial, monitor, folder.path, shard.world)
-    from_start = run.imitates and only_rounds(config)
-    # A sanity check over the whole validation split scores the weights from before the training.
-    settings = config.trainer.changed(num_sanity_val_steps=-1) if from_start else config.trainer
-    callbacks += _selection_callbacks(run, scorer.metric, from_start=from_start)
-    section["run"] = record.stored()
-    section.pop("evaluated", None)  # a method that has such tensors stores its current ones at each save
-    callbacks.append(Saver(folder.checkpoint, section, monitor, config.checkpoint))
-
-    fit(
-        _training_module(run, model, methods, scorer),
-        run.data.in_batches_of(config.data.tuning_batch_size),
-        settings,
-        callbacks,
-        # Each run in a chain of `steps=[...]` gets its own seed, so that it sees other batches.
-        seed=derive_seed(config.seed, record.step) if record.step else config.seed,
-        checkpoint=folder.checkpoint if "optimizer_states" in checkpoint else None,
-        shard=shard,
-        logger=logger,
-        root=folder.path / "lightning",
-    )
-
-
-def _finish(run: RunContext) -> Checkpoint:
-    """Let the methods do their work after training, then write and return the final checkpoint.
-
-    Its `state_dict` keeps the live weights, which are those that training left. The tensors that ship with other values
-    are stored beside them, as `evaluated`.
-    """
-    checkpoint = read_checkpoint(run.folder.checkpoint)
-    section = checkpoint["paring"]
-    if not section["trained"]:
-        raise ParingError(f"training stopped at step {checkpoint['global_step']}, before its end; see your callbacks")
-    if section.get("finished"):
-        return checkpoint
-    model = compressed_model(run.build, checkpoint)
-    best = checkpoint.get("callbacks", {}).get("BestWeights")
-    if best and best["step"] != checkpoint["global_step"]:
-        say(f"The best validation score was at step {best['step']}, so those weights ship.")
-        load_strictly(model, best["state"])
-    run.place(model)
-    methods = build_methods(run.config)
-    context = context_for(run)
-    begin(methods, model, context)
-    if not probe(model, context.example).isfinite().all():
-        raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
-    seed_everything(run.config.seed, "finish")
-    began = time.perf_counter()
-    finish(methods)
-    section["seconds"] = section.get("seconds", 0.0) + time.perf_counter() - began
-    live = {}
-    evaluated = {}
-    for name, final in packed(model)["state"].items():
-        # A method may have given the model other quantizers, which have no earlier values.
-        earlier = checkpoint["state_dict"].get(f"model.{name}", final)
-        if earlier.shape != final.shape:
-            earlier = final
-        live[f"model.{name}"] = earlier
-        if not final.equal(earlier):
-            evaluated[name] = final
-    checkpoint["state_dict"] = live
-    section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
-    write_checkpoint(checkpoint, run.folder.checkpoint)
-    return checkpoint
+from paring.run.training.trainer import job_settings
+from paring.run.trials import TrialOrder, ship_trial
+from paring.run.whole_model import finish_stage, start_stage, train_stage
+from paring.run.workload import Source, from_config
 
 
 def _compressed(
@@ -295,14 +55,14 @@ def _compressed(
             return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
         if run.task.by_blocks:
             say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(run.config)}.")
-        checkpoint = _start(run, is_trial=bool(trial))
+        checkpoint = start_stage(run, is_trial=bool(trial))
         write_checkpoint(checkpoint, folder.checkpoint)
         section = checkpoint["paring"]
     if not section["trained"]:
         group = ranks(run.record, folder.path) if launch is None else launched(launch, run.record, folder.checkpoint)
         with group as shard:
-            _train(run, logger, shard, trial)
-    return Compressed.from_checkpoint(run, _finish(run))
+            train_stage(run, logger, shard, trial)
+    return Compressed.from_checkpoint(run, finish_stage(run))
 
 
 def require_same_data(record: Record, folder: RunFolder, source: Source | None) -> None:
@@ -377,7 +137,7 @@ def train_as_other_rank(record: Record, folder: RunFolder, group: AbstractContex
     warnings.simplefilter("ignore", ParingWarning)
     with group as shard:
         run = opened(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
-        _train(run, TrackerLogger(Tracker()), shard)
+        train_stage(run, TrackerLogger(Tracker()), shard)
 
 
 def follow(launch: Launch, record: Record) -> None:

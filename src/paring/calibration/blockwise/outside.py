@@ -1,0 +1,77 @@
+"""Compressing the layers outside a language model's blocks: its embedding and its head."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from torch import Tensor
+
+from paring.calibration.blockwise.layer_fits import LayerStats
+from paring.calibration.blockwise.work import Outcome, Work, dequantized
+from paring.calibration.moments import Moments
+from paring.formats.coded import Coded
+from paring.graph.blocks import Reached, Stack, States, weight_of
+from paring.graph.weights import transposed_if_needed
+from paring.system.progress import Progress, counted
+
+_VALUES_AT_ONCE = 1 << 23  # an embedding or a head is rounded in pieces of this many weights
+# A tied head is also the embedding. To account for that, this share of its Hessian's mean diagonal is added to it.
+_AS_EMBEDDING = 0.1
+
+
+def _head_stats(stack: Stack, states: States) -> LayerStats:
+    """Return the stats of the head's input, from the last block's outputs."""
+    moments = Moments()
+
+    def record(_: object, inputs: tuple[Tensor]) -> None:
+        moments.add(inputs[0])
+        raise Reached
+
+    with stack.head.register_forward_pre_hook(record):
+        for window in states:
+            with suppress(Reached):
+                stack.logits(window)
+    stats = LayerStats.of(moments, sample_damping=1.0)
+    if stack.is_tied:
+        energy = stats.hessian.diagonal()
+        energy.add_(_AS_EMBEDDING * energy.mean())
+    return stats
+
+
+def compress_outside(stack: Stack, work: Work, states: States, progress: Progress) -> Outcome:
+    """Prune and round the layers outside the blocks, and return their outcome.
+
+    They are compressed by their weights alone, except for a head that gets fewer than 8 bits. That is rounded with the
+    stats of its inputs in the dense model, if there are `states`, which are the first block's inputs.
+    """
+    outcome = Outcome()
+    for name, pruning in work.prunings.items():
+        if not stack.in_blocks(name):
+            weight = weight_of(stack.model, name)
+            outcome.results[name] = pruning.apply(weight, work.kept(weight), None)
+            outcome.patterns[name] = pruning.pattern
+    for name, rounding in work.roundings.items():
+        if stack.in_blocks(name):
+            continue
+        stats = None
+        if name == stack.head_owner and states and rounding.form.bits < 8:
+            blocks = counted(stack.numbers, "Calibrating the head", progress)
+            stats = _head_stats(stack, stack.through(states, blocks))
+        if name in outcome.results:
+            weight = dequantized(outcome.results[name])
+            outcome.results[name] = rounding.apply(weight, work.kept(weight, pruned=True), stats)
+        else:
+            weight = weight_of(stack.model, name)
+            parts = weight.split(max(_VALUES_AT_ONCE // weight.shape[1], 1))
+            outcome.results[name] = Coded.joined([rounding.apply(part, work.kept(part), stats) for part in parts])
+    return outcome
+
+
+@contextmanager
+def with_weights(stack: Stack, outcome: Outcome) -> Iterator[None]:
+    """Give the model the outcome's weights for a while."""
+    with ExitStack() as restore:
+        for name, result in outcome.results.items():
+            layer = stack.model.get_submodule(name)
+            restore.callback(setattr, layer.weight, "data", layer.weight.data)
+            layer.weight.data = transposed_if_needed(layer, dequantized(result)).float()
+        yield
