@@ -6,7 +6,8 @@ from pathlib import Path
 from jobs import job_for
 from torch import nn
 
-from paring.data.batches import Batch, first_samples
+from paring.data.batches import first_samples
+from paring.graph.inputs import Batch
 from paring.run.stored import model_from_file
 
 

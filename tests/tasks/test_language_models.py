@@ -168,6 +168,32 @@ def test_a_killed_run_goes_on_at_its_block_unless_the_text_has_changed(tmp_path,
     assert len({(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("whole", "moved")}) == 1
 
 
+@pytest.mark.long
+def test_a_run_that_stopped_between_blocks_minds_edits_and_keeps_its_plan(tmp_path, job, capsys, monkeypatch):
+    code, write = tmp_path / "my_levels.py", BlockOutcomes.write
+    code.write_text("def score(weight):\n    return weight.abs()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    words = [*job, "prune=magnitude", "prune.score=my_levels.score", "quant=ptq", "quant.size_budget=0.6"]
+
+    def stop(self, part, outcome):
+        write(self, part, outcome)
+        if part == 0:
+            send(signal.SIGTERM)
+
+    monkeypatch.setattr(BlockOutcomes, "write", stop)
+    assert main(["train", *words, f"hydra.run.dir={tmp_path / 'stopped'}"]) == 143
+    code.write_text("def score(weight):\n    return weight.square()\n")
+    again = [
+        "train",
+        f"resume={tmp_path / 'stopped'}",
+        "prune.score=my_levels.score",
+        f"hydra.run.dir={tmp_path / 'b'}",
+    ]
+    assert main(again) == 1 and "my_levels.py: it has changed" in capsys.readouterr().err
+    assert main([*again, "accept_changes=true"]) == 0
+    assert len({(tmp_path / run / "plan_bits.json").read_text() for run in ("stopped", "b")}) == 1
+
+
 def test_a_size_budget_gives_mixed_widths_and_the_head_joins_when_asked(tmp_path, job, home):
     words = ["quant=ptq", "quant.size_budget=24000", "blocks.also=[lm_head]", "quant.exclude=[*.0.self_attn.k_proj]"]
     summary = train(tmp_path, *job, *words)

@@ -11,10 +11,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from paring.callbacks.options import Keywords
-from paring.data.batches import Batch
 from paring.errors import ParingError, warn
 from paring.graph.calls import device_of, evaluating
-from paring.graph.inputs import Inputs, signature_of
+from paring.graph.inputs import Batch, Inputs, signature_of
 from paring.graph.loaders import label_key_in
 from paring.graph.spool import Spool
 from paring.graph.trees import Call, Targets, first_tensor, map_tensors

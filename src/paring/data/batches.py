@@ -24,13 +24,12 @@ from paring.data.images.collection import Collection, mapped
 from paring.data.repeats import SampleHashes, repeat_notes
 from paring.data.splits import SPLITS, Splits, shuffled
 from paring.errors import ParingError
+from paring.graph.inputs import Batch
 from paring.graph.trees import tensor_list
 from paring.plugins.task import LabelForm
 from paring.system.files import PlainData
 from paring.system.seeding import generator_for, kept_generators, seed_everything
 
-Batch = tuple[Any, Any]
-"""What the model is called with, and the target: a tensor, or `Targets`."""
 Transform = Callable[[Tensor], Tensor]
 
 

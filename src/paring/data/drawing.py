@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
-from paring.data.batches import Batch
+from paring.graph.inputs import Batch
 from paring.graph.trees import first_tensor, has_rows, map_tensors, tensor_list, tensors_in
 
 

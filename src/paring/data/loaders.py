@@ -19,11 +19,12 @@ from torch.utils.data import (
 )
 
 from paring import migrations
-from paring.data.batches import WHOLE, Batch, Data, Shard, first_samples
+from paring.data.batches import WHOLE, Data, Shard, first_samples
 from paring.data.drawing import evenly_drawn, part_of
 from paring.data.repeats import repeat_notes, sample_hash
 from paring.data.targets import as_target
 from paring.errors import ParingError
+from paring.graph.inputs import Batch
 from paring.graph.loaders import Reading, label_key_in, read_leading
 from paring.graph.spool import Spool
 from paring.graph.trees import first_tensor, in_float32, map_tensors, tensor_list

@@ -12,6 +12,8 @@ from paring.graph.trees import Call
 
 Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any] | Call
 """What a model is called with: one tensor, a tuple of positional arguments, a dict or a `Call`."""
+Batch = tuple[Any, Any]
+"""What the model is called with, and the target: a tensor, or `Targets`."""
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:

@@ -9,18 +9,18 @@ from torch import nn
 
 from paring.errors import ParingError, first_line, name_some
 from paring.graph.calls import call, evaluating
-from paring.graph.inputs import Inputs, by_name, signature_of, takes_one_argument
+from paring.graph.inputs import Batch, Inputs, by_name, signature_of, takes_one_argument
 from paring.graph.spool import Spool
 from paring.graph.trees import LABEL_KEYS, tensor_list, tensors_in
 
-Reading = Callable[[Any], tuple[Inputs, Any]]
+Reading = Callable[[Any], Batch]
 """Divides a batch into the model's inputs and the labels, which are None if it has none."""
 Candidates = Sequence[Sequence[Reading]]
 """The readings to try, in groups. The likeliest group comes first, and the readings in a group are equally likely."""
 _ADVICE = "Say which parts are the model's inputs, as in inputs=lambda batch: batch[0], labels=lambda batch: batch[1]"
 
 
-def read_leading(count: int, batch: Sequence[Any]) -> tuple[Inputs, Any]:
+def read_leading(count: int, batch: Sequence[Any]) -> Batch:
     """Take the first `count` items of the batch as the inputs, and the next item as the labels.
 
     If the only input is a list, its items are the model's positional arguments.

@@ -8,10 +8,10 @@ from typing import Any
 
 from paring import migrations
 from paring.config.schema import PluginConfig
-from paring.data.batches import Batch
 from paring.data.images.preprocessing import Preprocessing
 from paring.data.tables.tokens import Encoder
 from paring.errors import ParingError, name_some
+from paring.graph.inputs import Batch
 from paring.plugins.target import Target
 from paring.records.summaries import Figures
 from paring.scoring.scorer import Scorer

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from paring.config.schema import DataConfig
-from paring.data.batches import Batch
 from paring.data.images.folder_images import batches_of, chunks, require_readable, unreadable
 from paring.data.images.folders import held_out, labelled_images, plain_name
 from paring.data.images.preprocessing import Preprocessing
@@ -19,6 +18,7 @@ from paring.data.tables.labels import found_classes, indices_in, numbers_of
 from paring.data.tables.text_rows import labelled_rows
 from paring.data.tables.tokens import Encoder
 from paring.errors import ParingError, name_some
+from paring.graph.inputs import Batch
 from paring.inference.file import ShippedFile
 from paring.inference.inputs import BATCH_SIZE, READERS
 

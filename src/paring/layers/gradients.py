@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, device_of
-from paring.graph.inputs import Inputs
+from paring.graph.inputs import Batch, Inputs
 from paring.graph.trees import NamedTensors, first_tensor, has_rows, map_tensors, on_device
 from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import NamedLayers, compressed_layers
@@ -27,7 +27,7 @@ class Evidence:
     """Holds the data that scores are computed from. Each part is read only if the score needs it."""
 
     inputs: Callable[[], Iterable[Inputs]]
-    labelled: Callable[[], Iterable[tuple[Inputs, Any]]]
+    labelled: Callable[[], Iterable[Batch]]
     """The same batches, each with its target."""
     loss: Callable[[nn.Module, Inputs, Any], Tensor] = _cross_entropy
     """Gives a model's mean loss on a batch's inputs and target."""
@@ -62,7 +62,7 @@ def _gradients(value: Tensor, layers: Layers) -> NamedTensors:
     }
 
 
-def _one_by_one(batches: Iterable[tuple[Inputs, Any]]) -> Iterator[tuple[Inputs, Any]]:
+def _one_by_one(batches: Iterable[Batch]) -> Iterator[Batch]:
     """Yield each sample as a batch. A batch stays whole unless each of its tensors has a row for each sample."""
     for inputs, target in batches:
         if isinstance(target, Tensor) and has_rows(inputs, len(target)):

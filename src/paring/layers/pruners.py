@@ -10,7 +10,7 @@ from paring.algorithms.scores import erk_sparsities
 from paring.errors import ParingError, require_choice
 from paring.formats import unstructured
 from paring.formats.nm import Pattern, nm_mask, require_pattern
-from paring.graph.inputs import Inputs
+from paring.graph.inputs import Batch, Inputs
 from paring.graph.loaders import model_inputs, reading_of
 from paring.graph.trees import NamedTensors
 from paring.graph.weights import TABLES
@@ -118,7 +118,7 @@ def magnitude_masks(
 def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
     """Return a caller's batches as the data for a score. Batches without a target are not used for gradients."""
 
-    def labelled() -> Iterator[tuple[Inputs, Any]]:
+    def labelled() -> Iterator[Batch]:
         reading = None
         for batch in batches:
             reading = reading or reading_of(model, batch)

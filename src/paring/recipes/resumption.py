@@ -121,7 +121,7 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
     position = checkpoint if checkpoint.exists() else source
     record.config = with_overrides(hydra, request, record).changed(resume=str(position))
     record.identify()
-    has_results = checkpoint.exists() or record.command != "train"
+    has_results = checkpoint.exists() or RunFolder(source).has_progress or record.command != "train"
     changed = record.changed_unseen(earlier) if has_results else []
     if changed:
         raise ParingError(

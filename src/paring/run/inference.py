@@ -9,10 +9,10 @@ from paring import migrations
 from paring.config.schema import DataConfig
 from paring.config.validation import validate
 from paring.config.words import Overrides, key_of, value_of
-from paring.data.batches import Batch
 from paring.data.images.folders import images_in
 from paring.data.tables.texts import TextData
 from paring.errors import ParingError, warn
+from paring.graph.inputs import Batch
 from paring.inference.file import ShippedFile
 from paring.layers.checkpoints import InputRecord, read_checkpoint
 from paring.plugins.registry import TARGETS, TASKS, target_in, target_named, usual_task

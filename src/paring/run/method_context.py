@@ -6,9 +6,9 @@ from pathlib import Path
 from torch import nn
 
 from paring.callbacks.context import Context
-from paring.data.batches import Batch
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
+from paring.graph.inputs import Batch
 from paring.graph.spool import Spool
 from paring.graph.trees import NamedTensors, on_device
 from paring.layers.recipe import recipe_of

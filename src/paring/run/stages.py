@@ -1,6 +1,7 @@
 """`paring train`: load, compress, export, verify, report."""
 
 import math
+import shutil
 import tempfile
 import warnings
 from contextlib import AbstractContextManager
@@ -9,7 +10,8 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import Logger
 
-from paring.config.plugins import goes_by_blocks, needs_whole_model
+from paring.calibration.walk import walk
+from paring.config.plugins import goes_by_blocks
 from paring.config.validation import import_plugins
 from paring.data.batches import Shard
 from paring.errors import ParingWarning
@@ -33,36 +35,39 @@ from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.handover import write_handover
 from paring.run.shipping.measurement import export_and_measure
 from paring.run.start import opened, require_data_of, show_data
-from paring.run.storage.folder import RunFolder
+from paring.run.storage.folder import PLANS, RunFolder
 from paring.run.storage.records import Record
-from paring.run.training.ranks import launched, ranks
+from paring.run.training.ranks import launched
 from paring.run.training.trainer import job_settings
 from paring.run.trials import TrialOrder, ship_trial
-from paring.run.whole_model import finish_stage, start_stage, train_stage
+from paring.run.whole_model import WholeModel, train_stage
 from paring.run.workload import Source, from_config
+from paring.system.files import write_bytes
+
+
+def _take_over_progress(stopped: Path, folder: RunFolder) -> None:
+    """Copy what a stopped run has stored into `folder`. `stopped` is that run's checkpoint, or else its folder."""
+    if stopped.is_file():
+        write_checkpoint(read_checkpoint(stopped), folder.checkpoint)
+    elif RunFolder(stopped).blocks.is_dir():
+        for plan in stopped.glob(PLANS):
+            folder.manifest().claim([plan.name])
+            write_bytes(folder.path / plan.name, plan.read_bytes())
+        shutil.copytree(RunFolder(stopped).blocks, folder.blocks)
 
 
 def _compressed(
-    run: RunContext, logger: Logger, section: ParingSection | None, launch: Launch | None, trial: TrialOrder | None
+    run: RunContext, logger: Logger, section: ParingSection, launch: Launch | None, trial: TrialOrder | None
 ) -> Compressed:
-    """Run the stages that have not been done yet, and return the compressed model.
+    """Walk the model's blocks, and return the compressed model.
 
-    `section` is Paring's part of `last.ckpt`, or None if the run has no checkpoint yet.
+    `section` is Paring's part of `last.ckpt`. It is empty if the run has no checkpoint.
     """
-    folder = run.folder
-    if section is None:
-        if goes_by_blocks(run.config):
-            return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
-        if run.task.by_blocks:
-            say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(run.config)}.")
-        checkpoint = start_stage(run, is_trial=bool(trial))
-        write_checkpoint(checkpoint, folder.checkpoint)
-        section = checkpoint["paring"]
-    if not section["trained"]:
-        group = ranks(run.record, folder.path) if launch is None else launched(launch, run.record, folder.checkpoint)
-        with group as shard:
-            train_stage(run, logger, shard, trial)
-    return Compressed.from_checkpoint(run, finish_stage(run))
+    if not section and goes_by_blocks(run.config):
+        return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
+    whole = WholeModel(run, logger, launch, trial, section)
+    walk([whole])
+    return whole.compressed
 
 
 def require_same_data(record: Record, folder: RunFolder, source: Source | None) -> None:
@@ -106,9 +111,9 @@ def train(
     if trial is not None and record.config.logger.kind == "wandb":
         record = replace(record, config=record.config.changed(logger={"kind": "none"}))
     config = record.config
-    if not folder.checkpoint.exists() and config.resume and Path(config.resume).is_file():
-        write_checkpoint(read_checkpoint(Path(config.resume)), folder.checkpoint)
-    section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
+    if config.resume and not folder.has_progress:
+        _take_over_progress(Path(config.resume), folder)
+    section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else {}
     with job_settings(record) as bars, quiet_libraries() as notes:
         backend = backend_for(config)
         backend.require_runtime()

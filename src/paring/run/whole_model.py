@@ -1,11 +1,11 @@
 """Compressing a model that is held whole: the methods' work before training, the training, and their work after it.
 
-Each of these stages starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
+Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
 """
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 
+from paring.calibration.walk import WalkedBlock
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.building import build_methods
 from paring.callbacks.options import Keywords
 from paring.callbacks.order import Methods, begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
 from paring.config.choices import only_rounds
-from paring.config.plugins import needs_in
+from paring.config.plugins import needs_in, needs_whole_model
 from paring.config.schema import plain_data
 from paring.config.validation import checkpoint_in, require_files
 from paring.data.batches import Shard
@@ -47,7 +48,9 @@ from paring.reports.terminal import say
 from paring.run.context import RunContext
 from paring.run.method_context import context_for
 from paring.run.parts import own_callbacks
+from paring.run.processes.launchers import Launch
 from paring.run.rehearsal import rehearse
+from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.files import bytes_for_weights
 from paring.run.start import require_same_input, starting_point
 from paring.run.stored import compressed_model, is_users_own, model_config, model_from_file, stored_teacher, unpacked
@@ -55,6 +58,7 @@ from paring.run.training.best_weights import BestWeights
 from paring.run.training.module import TrainingModule
 from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
+from paring.run.training.ranks import launched, ranks
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import fit
 from paring.run.trials import TrialOrder, trial_callbacks
@@ -88,7 +92,7 @@ def _require_labels(run: RunContext) -> None:
         raise ParingError(f"{cause} needs labels, but the training samples have none")
 
 
-def start_stage(run: RunContext, *, is_trial: bool) -> Checkpoint:
+def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
     """Return the run's first checkpoint: the starting model after the work that the methods do before training."""
     config = run.config
     require_files(config)
@@ -221,8 +225,8 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
     )
 
 
-def finish_stage(run: RunContext) -> Checkpoint:
-    """Let the methods do their work after training, then write and return the final checkpoint.
+def _finish(run: RunContext) -> None:
+    """Let the methods do their work after training, then write the final checkpoint.
 
     Its `state_dict` keeps the live weights, which are those that training left. The tensors that ship with other values
     are stored beside them, as `evaluated`.
@@ -231,8 +235,6 @@ def finish_stage(run: RunContext) -> Checkpoint:
     section = checkpoint["paring"]
     if not section["trained"]:
         raise ParingError(f"training stopped at step {checkpoint['global_step']}, before its end; see your callbacks")
-    if section.get("finished"):
-        return checkpoint
     model = compressed_model(run.build, checkpoint)
     best = checkpoint.get("callbacks", {}).get("BestWeights")
     if best and best["step"] != checkpoint["global_step"]:
@@ -261,4 +263,39 @@ def finish_stage(run: RunContext) -> Checkpoint:
     checkpoint["state_dict"] = live
     section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
     write_checkpoint(checkpoint, run.folder.checkpoint)
-    return checkpoint
+
+
+@dataclass
+class WholeModel(WalkedBlock):
+    """A model that is a single block of the walk. `last.ckpt` holds its progress, and then its outcome."""
+
+    run: RunContext
+    logger: Logger
+    launch: Launch | None
+    trial: TrialOrder | None
+    section: ParingSection
+    """Paring's part of `last.ckpt` as the run found it. It is empty if there was no checkpoint."""
+
+    def is_stored(self) -> bool:
+        return self.section.get("finished", False)
+
+    def compress(self) -> None:
+        run, folder, section = self.run, self.run.folder, self.section
+        if not section:
+            if run.task.by_blocks:
+                cause = needs_whole_model(run.config)
+                say(f"The whole model is held in float32, and not block by block, for {cause}.")
+            checkpoint = _start(run, is_trial=bool(self.trial))
+            write_checkpoint(checkpoint, folder.checkpoint)
+            section = checkpoint["paring"]
+        if not section["trained"]:
+            if self.launch is None:
+                group = ranks(run.record, folder.path)
+            else:
+                group = launched(self.launch, run.record, folder.checkpoint)
+            with group as shard:
+                train_stage(run, self.logger, shard, self.trial)
+        _finish(run)
+
+    def read_back(self) -> None:
+        self.compressed = Compressed.from_checkpoint(self.run, read_checkpoint(self.run.folder.checkpoint))

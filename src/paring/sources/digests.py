@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from paring.calibration.scans.tables import weights_hash
-from paring.data.batches import Batch
 from paring.graph.calls import call, copy_of
+from paring.graph.inputs import Batch
 from paring.graph.trees import in_float32, map_floats, tensor_list
 from paring.scoring.scorer import Scorer, evaluate
 from paring.system.seeding import kept_generators, seed_everything

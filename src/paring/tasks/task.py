@@ -13,11 +13,11 @@ from torch import nn
 
 from paring.config.schema import Config, PluginConfig
 from paring.config.words import key_of, quoted
-from paring.data.batches import Batch, Data
+from paring.data.batches import Data
 from paring.data.images.pictures import picture_of
 from paring.errors import ParingError, name_some
 from paring.graph.axes import of_size
-from paring.graph.inputs import Inputs
+from paring.graph.inputs import Batch, Inputs
 from paring.inference.file import Prediction, ShippedFile
 from paring.inference.inputs import BATCH_SIZE, inputs_for
 from paring.inference.labelled import images_by_class, labelled_texts, paired_images

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from paring.config.schema import DataConfig
-from paring.data.batches import Batch, ImageData
+from paring.data.batches import ImageData
 from paring.data.feeding import reading_threads
 from paring.data.images.collection import Collection, gather, mapped
 from paring.data.images.decoding import bit_depth_of, decode, is_deep, upright
@@ -22,6 +22,7 @@ from paring.data.pairs.masks import Coding, MaskCode
 from paring.data.pairs.pair_folders import list_pairs
 from paring.data.splits import shares_in
 from paring.errors import ParingError
+from paring.graph.inputs import Batch
 from paring.system.progress import Progress, counted
 
 _LEAST_USUAL_SIZE = 256  # pixels; images of mixed sizes are scaled to at least this

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.data.batches import WHOLE, Batch, IndexedData, Shard, fingerprint_of
+from paring.data.batches import WHOLE, IndexedData, Shard, fingerprint_of
 from paring.data.repeats import sample_hash
 from paring.data.splits import complete_splits
 from paring.data.tables.text_rows import Rows
 from paring.data.tables.tokens import Encoder, Text
 from paring.errors import ParingError
+from paring.graph.inputs import Batch
 from paring.system.seeding import generator_for
 
 _SORTED_TOGETHER = 16  # batches, whose texts are sorted by length among themselves

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from paring.data.batches import Batch
 from paring.graph.calls import device_of, in_mode
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
+from paring.graph.inputs import Batch
 from paring.graph.trees import NamedTensors, on_device
 from paring.graph.weights import channel_axis, groups_of, transposed_if_needed
 from paring.layers.recipe import note_fallback

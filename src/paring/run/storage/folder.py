@@ -28,7 +28,9 @@ REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")
 LOG = "output.txt"
 """What a sweep's job or a search's trial has printed."""
 _NOTES = ("config.yaml", "failure.txt")
-_FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
+PLANS = "plan_*s.json"
+"""The plans that choose each layer's bits, and the blocks to remove."""
+_FINDINGS = ("sensitivity*.json", "plan.json", PLANS)
 _STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
 TOKENIZER_FILES = "tokenizer*.json"
 _BLOCK_FILE = r"(\d+|outside)\.safetensors|source\.json"

@@ -13,9 +13,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paring.callbacks.base import SavedState
 from paring.callbacks.lengths import steps_per_epoch
-from paring.data.batches import Batch
 from paring.errors import HopelessError, NothingScoredError
-from paring.graph.inputs import Inputs, as_call
+from paring.graph.inputs import Batch, Inputs, as_call
 from paring.graph.trees import map_tensors
 from paring.layers.compressed import CompressedLayer
 from paring.layers.quantizers.tensors import Quantizer

@@ -19,9 +19,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from paring.callbacks.lengths import steps_per_epoch
 from paring.callbacks.reseeding import Reseeding
 from paring.config.schema import TrainerConfig, world_size
-from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
+from paring.data.batches import WHOLE, Data, Loader, Shard
 from paring.errors import ParingError
 from paring.graph.devices import device_name, main_device
+from paring.graph.inputs import Batch
 from paring.reports.terminal import Bars, say
 from paring.run.processes.process import SIGNALS
 from paring.run.storage.records import Record

@@ -11,12 +11,12 @@ from torch import nn
 from paring.config.plugins import goes_by_blocks
 from paring.config.schema import Config, PluginConfig
 from paring.config.words import key_of
-from paring.data.batches import Batch, Data
+from paring.data.batches import Data
 from paring.errors import ParingError, name_some
 from paring.graph.blocks import Stack, sparing_the_outside
 from paring.graph.calls import copy_of
 from paring.graph.devices import main_device
-from paring.graph.inputs import Inputs
+from paring.graph.inputs import Batch, Inputs
 from paring.inference.file import ShippedFile
 from paring.layers.checkpoints import InputRecord
 from paring.models.hugging_face import positions_in

@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.config.schema import DataConfig
-from paring.data.batches import WHOLE, Batch, Data, Shard
+from paring.data.batches import WHOLE, Data, Shard
 from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.tokens import save_tokenizer, vocabulary_digest
 from paring.errors import ParingError, name_some
+from paring.graph.inputs import Batch
 from paring.system.files import read_text
 from paring.system.seeding import generator_for
 from paring.tasks.causal_lm.chats import chats_in

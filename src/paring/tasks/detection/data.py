@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.config.schema import DataConfig
-from paring.data.batches import Batch, ImageData
+from paring.data.batches import ImageData
 from paring.data.feeding import reading_threads
 from paring.data.images.collection import Collection, gather, mapped
 from paring.data.images.decoding import image_size
@@ -17,6 +17,7 @@ from paring.data.images.folder_images import require_readable
 from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.data.splits import shares_in
 from paring.errors import ParingError
+from paring.graph.inputs import Batch
 from paring.graph.trees import Targets
 from paring.system.progress import Progress, counted
 from paring.system.seeding import generator_for

@@ -9,9 +9,10 @@ import torch
 from PIL import Image
 
 from paring.config.schema import Config, PluginConfig
-from paring.data.batches import Batch, Data
+from paring.data.batches import Data
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating, placed
+from paring.graph.inputs import Batch
 from paring.graph.trees import Targets
 from paring.inference.file import Prediction, ShippedFile
 from paring.models import hugging_face

@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from paring.data.batches import WHOLE, Batch, Data, Shard
+from paring.data.batches import WHOLE, Data, Shard
 from paring.graph.calls import call, evaluating, without_tf32
+from paring.graph.inputs import Batch
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.graph.trees import Targets, in_float32, on_device

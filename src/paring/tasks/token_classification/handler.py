@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from paring.config.schema import Config, PluginConfig
-from paring.data.batches import Batch, Data
+from paring.data.batches import Data
+from paring.graph.inputs import Batch
 from paring.inference.file import Prediction
 from paring.layers.checkpoints import InputRecord
 from paring.models import hugging_face

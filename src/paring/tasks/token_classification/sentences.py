@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from paring.config.schema import Config, DataConfig
-from paring.data.batches import Batch, Data
+from paring.data.batches import Data
 from paring.data.splits import shares_in
 from paring.data.tables.reading import SUFFIXES, Table, read_table
 from paring.data.tables.text_rows import Rows, by_split, read_rows
 from paring.data.tables.texts import TextData
 from paring.errors import ParingError, name_some
+from paring.graph.inputs import Batch
 from paring.layers.checkpoints import InputRecord
 from paring.models import hugging_face
 from paring.sources.encoding import encoder_for
