@@ -236,3 +236,10 @@ def test_a_key_that_reads_like_another_hides_no_code(twin):
     nested = {"a": {1: {"_target_": "collections.Counter"}, "1": twin}}
     for transforms in ([nested], {"t": nested}):
         assert list(code_keys({"data": {"transforms": transforms}}).values()) == [["collections.Counter"]]
+
+
+def test_printing_a_config_reports_undecodable_data_without_a_traceback(tmp_path, monkeypatch, capsys):
+    (tmp_path / "latin_data.py").write_text("def load():\n    return bytes([0xE9]).decode()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main(["train", "data=custom", "data._target_=latin_data.load", "--cfg", "job"]) == 1
+    assert "can't decode" in capsys.readouterr().err

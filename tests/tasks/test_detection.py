@@ -299,3 +299,11 @@ def test_damage_to_a_detector_is_to_the_boxes_that_it_is_sure_of_in_any_order(ow
 
     assert between({key: y.flip(1) for key, y in dense.items()}, dense) < 1e-9
     assert between(moved(slice(1, None)), dense) < 1e-3 < 0.05 < between(moved(0), dense)
+
+
+@pytest.mark.parametrize("best_only", [False, True])
+def test_an_image_without_candidates_has_no_boxes(best_only):
+    settings = {"iou": 0.5, "least_score": 0.001, "best_only": best_only, "candidates": 300, "most": 100}
+    task = build_task({"kind": "detection", "suppression": settings}, "abc")
+    (found,) = task.detections({"boxes": torch.zeros(1, 0, 4), "scores": torch.zeros(1, 0, 3)})
+    assert found["boxes"].shape == (0, 4)

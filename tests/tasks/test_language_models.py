@@ -28,8 +28,13 @@ from safetensors.torch import load_file
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.cli.main import main
 from paring.config.schema import ModelConfig
+from paring.errors import ParingError
 from paring.graph.blocks import Stack
+from paring.inference.file import ShippedFile
 from paring.models.language_models import as_language_model, load_language_model
+from paring.plugins.registry import TARGETS
+from paring.targets.artifact import only_graph
+from paring.tasks.choice import handler_of
 
 NARROW = ["quant=ptq", "quant.weight_bits=3", "quant.group_size=16", "quant.symmetric=false"]
 
@@ -460,3 +465,9 @@ def test_a_trusted_models_code_ships_in_its_folder_and_predict_does_not_run_it(
     capsys.readouterr()
     assert main(["predict", str(tmp_path / "own"), "a dull"]) == 1
     assert "eval and predict never run" in capsys.readouterr().err
+
+
+def test_predict_refuses_a_language_models_graph_without_opening_it(tmp_path):
+    file = ShippedFile(tmp_path / "model.pt2", {"preprocessing": {}, "classes": []}, TARGETS["cuda"], only_graph)
+    with pytest.raises(ParingError, match="gives a language model's logits"):
+        handler_of("causal_lm").predict(file, ["a dull"], 1)

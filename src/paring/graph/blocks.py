@@ -205,7 +205,7 @@ class Stack:
         cause = f"the blocks of {type(self.model).__name__} pass on more than their hidden states"
         with suppress(TypeError, ValueError, IndexError, KeyError, AttributeError):
             replayed_states = self.first_states(second)
-            self.first_states(first)
+            self.first_states(first)  # called last, so that the recorded arguments are those of `first`
             expected = self._forward(second, run)
             if not expected.isfinite().all():
                 cause = "the model gives NaN or infinite outputs"

@@ -154,8 +154,8 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
     with (
         evaluating(model),
         temporarily(norms, "training", True),
-        temporarily(norms, "momentum", None),
-        temporarily(norms, "num_batches_tracked", torch.tensor(0)),  # these batches are no steps of training
+        temporarily(norms, "momentum", None),  # each batch sets it below, and this restores it afterwards
+        temporarily(norms, "num_batches_tracked", torch.tensor(0)),  # a dummy, since these batches are no training
         temporarily([norm for norm in norms if isinstance(norm, FoldedBatchNorm)], "frozen", False),
     ):
         for inputs in model_inputs(model, batches):

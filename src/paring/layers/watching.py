@@ -14,7 +14,7 @@ from paring.graph.patching import Forward
 def hooked(hooks: Mapping[Module, Forward], *, before: bool = False, **options: bool) -> Iterator[None]:
     """Give each module its forward hook, or with `before` its pre-hook, until the context ends.
 
-    `options` are those of torch's `register_forward_hook`.
+    `options` are those of torch's `register_forward_hook` or `register_forward_pre_hook`.
     """
     with ExitStack() as handles:
         for module, hook in hooks.items():

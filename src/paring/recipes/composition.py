@@ -247,18 +247,18 @@ def show_config(request: Request, part: str, *, resolve: bool) -> None:
         composed = compose(hydra, request)
         typed = typed_keys(request, request.overrides)
         values = plain_values(composed)
-    typed |= inherit(values, typed, dict(composed.hydra.runtime.choices), quiet=True)
-    asked_for_baseline = "baseline.epochs" in typed and values["baseline"].get("epochs") is not None
-    with suppress(ParingError):  # an incomplete config is shown too, since this is how its keys are looked up
-        values = _with_task(request, values)
-    values = with_defaults(values, typed)
-    with suppress(ParingError):
-        values = validate(values)
-    values = plain_data(values)
-    if values["model"].get("head") == "auto" and not asked_for_baseline and values["baseline"]["epochs"]:
-        # Read back from a file, a number here would count as asking for a baseline, which gives the model a new head.
-        values["baseline"]["epochs"] = None
-    print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
+        typed |= inherit(values, typed, dict(composed.hydra.runtime.choices), quiet=True)
+        asked_for_baseline = "baseline.epochs" in typed and values["baseline"].get("epochs") is not None
+        with suppress(ParingError):  # an incomplete config is shown too, since this is how its keys are looked up
+            values = _with_task(request, values)
+        values = with_defaults(values, typed)
+        with suppress(ParingError):
+            values = validate(values)
+        values = plain_data(values)
+        if values["model"].get("head") == "auto" and not asked_for_baseline and values["baseline"]["epochs"]:
+            # Read back from a file, a number here would ask for a baseline, which gives the model a new head.
+            values["baseline"]["epochs"] = None
+        print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
 
 
 def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, among_others: bool = False) -> Record:

@@ -172,6 +172,7 @@ def as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequence[st
     # Without labels, the file is scored against the dense model, so the code that builds that model is needed too.
     if workload.handler.task.imitates or data.task.get("unlabelled"):
         require_supplied(missing)
+        # The section's `input` is left out, since `opened` would then refuse any data but the run's own.
         run = opened(record, folder, bars, lambda *_: workload, {"dense": section["dense"]})
         scorer = run.scorer()
         data = run.data

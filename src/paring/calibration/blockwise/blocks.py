@@ -91,6 +91,7 @@ class _TransformerBlock(WalkedBlock):
 def blocks_of(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Progress) -> Iterator[WalkedBlock]:
     """Yield the blocks in turn. Each is copied only when it is asked for, and only the next one's inputs are held."""
     stack, work = outcomes.stack, outcomes.work
+    # Without data no block is run, so the arguments that the stack has recorded do not matter.
     first = stack.first_states(windows, scratch) if work.needs_data else Spool(())
     inputs = _NextInputs(first, first)
     del first  # so that these states are freed once the walk is past the first block

@@ -192,7 +192,9 @@ def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
         table = _parsed(text, separator, quotes=quotes, blank_cells=blank_cells)
         unquotes = not quotes and _has_spreadsheet_quotes(table)
     except ParingError as error:
-        try:  # the rows may have seemed uneven because quoted cells hold tabs or line breaks
+        # The rows may have seemed uneven because quoted cells hold tabs or line breaks. If the first try already read
+        # the quotation marks, or there are none, this one fails in the same way.
+        try:
             table = _parsed(text, separator, quotes=True, blank_cells=blank_cells)
         except ParingError:
             raise error from None
@@ -284,7 +286,7 @@ def _without_blank_rows(content: Any) -> Any:
         textual = str(column.type) in ("string", _TEXT)
         present = compute.not_equal(compute.utf8_trim_whitespace(column), "") if textual else column.is_valid()
         is_filled = compute.or_kleene(is_filled, present)
-    return content.filter(is_filled)
+    return content.filter(is_filled)  # a missing text leaves the flag null, and `filter` drops such a row too
 
 
 def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) -> Table:

@@ -150,8 +150,8 @@ def _next_aim(tried: Sequence[TimedCut], share: float) -> float:
     far is too slow, the line goes through the fastest cut and the uncut model, which is the first in `tried`.
     """
     ordered = sorted(tried, key=lambda cut: cut.measured)
-    fast_enough = sum(cut.measured <= share for cut in tried)
-    low, high = ordered[fast_enough - 1 : fast_enough + 1] if fast_enough else (ordered[0], tried[0])
+    first_slow = sum(cut.measured <= share for cut in tried)  # the index in `ordered` of the first that is too slow
+    low, high = ordered[first_slow - 1 : first_slow + 1] if first_slow else (ordered[0], tried[0])
     span = high.estimated - low.estimated
     # The lower limits on the divisor keep a nearly flat line from sending the aim far away.
     return low.estimated + (share - low.measured) * span / max(high.measured - low.measured, 0.05 * span, 1e-9)

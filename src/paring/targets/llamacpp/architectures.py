@@ -33,7 +33,7 @@ _ASSUMED: dict[str, PlainData] = {
     "gemma3": {**_GEMMA, "attn_logit_softcapping": None},
     "gpt2": {"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
 }
-"""The settings of transformers that llama.cpp's code takes for granted, where they are not the `_USUAL` ones."""
+"""The settings of transformers that llama.cpp's code takes for granted. A family not listed has `_USUAL`."""
 # The number of blocks in the largest Gemma of each family. llama.cpp knows that model by this number, and gives it
 # another query scale than the smaller ones.
 _LARGEST_GEMMAS = {"gemma2": 46, "gemma3_text": 62}

@@ -121,7 +121,7 @@ class LlamaCppBackend(GgufTypes):
         *_, in_runtime, positions = sums.sum(0)
         from_weights = sum(window.statistics[3] for window in simulated)  # statistic 3 is the divergence
         file.divergences += torch.tensor([in_runtime, from_weights, positions])
-        found, expected, _ = file.divergences / file.divergences[-1]  # which is the number of positions
+        found, expected, _ = file.divergences / file.divergences[-1]  # the last total is the number of positions
         if not found <= 2 * expected + 10 * _CONVERSION_ERROR:
             Manifest(file.path.parent).remove([file.path.name])
             raise HopelessError(

@@ -114,7 +114,7 @@ class GgufWriter(Writer):
         sizes = Counter[str]()
         for name in list(self.tensors):
             kind, parts = self.tensors.pop(name)
-            rows = torch.stack(parts) if "_exps" in name else parts[0]
+            rows = torch.stack(parts) if "_exps" in name else parts[0]  # `_places` gives experts such names
             file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
             if name.startswith("blk") and kind != "F32":
                 sizes[kind] += rows.nbytes

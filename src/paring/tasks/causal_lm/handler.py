@@ -48,9 +48,9 @@ _EVAL_KEYS = ("data.sequence_length", "data.test_windows", "threads")
 
 
 def _artifact_of(file: ShippedFile) -> LanguageArtifact:
-    if not isinstance(file.artifact, LanguageArtifact):
+    if not file.backend.target.weights_only:  # asked first, since opening a graph is slow and may need a GPU
         raise ParingError(f"{file.path} gives a language model's logits; load it with torch.export.load")
-    return file.artifact
+    return file.artifact  # type: ignore[return-value]
 
 
 class CausalLmHandler(TaskHandler):

@@ -1,7 +1,7 @@
 """Images with their boxes. A box's corners are stored as shares of the width and height of the model's input."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -33,8 +33,8 @@ _ZOOM = 1.3  # the most that training zooms in or out
 _LEAST_LEFT = 0.3  # the share of a box that must stay in view
 
 
-def _truth_of(path: Path, boxes: Sequence[Box], classes: list[str], steps: Preprocessing) -> Truth:
-    """Return an image's boxes as tensors. `classes` has the case-folded name of each label."""
+def _truth_of(path: Path, boxes: Sequence[Box], labels: Mapping[str, int], steps: Preprocessing) -> Truth:
+    """Return an image's boxes as tensors. `labels` has the label of each case-folded class name."""
     corners = torch.tensor([box.corners for box in boxes]).reshape(-1, 4)
     size = torch.tensor(image_size(str(path))[::-1])  # as (width, height)
     if steps.crop_mode == "corner":  # the padding counts as part of the image
@@ -44,7 +44,7 @@ def _truth_of(path: Path, boxes: Sequence[Box], classes: list[str], steps: Prepr
         size = padded_size
     return {
         "boxes": corners,
-        "labels": torch.tensor([classes.index(box.name.casefold()) for box in boxes], dtype=torch.long),
+        "labels": torch.tensor([labels[box.name.casefold()] for box in boxes], dtype=torch.long),
         "kinds": torch.tensor([box.kind for box in boxes], dtype=torch.long),
         "size": size,
         "fills": torch.tensor([box.fill for box in boxes]),
@@ -105,7 +105,7 @@ class BoxData(ImageData):
             raise ParingError("data.transforms and data.skip_unreadable are not for images with boxes")
         paths = sorted(found.splits, key=lambda path: (path.stem, path))
         require_readable(list(map(str, paths)), skip=False)
-        folded = [name.casefold() for name in classes]
+        folded = {name.casefold(): label for label, name in enumerate(classes)}
         self.truths = [_truth_of(path, found.boxes.get(path, []), folded, steps) for path in paths]
 
         def read(index: int) -> Pixels:

@@ -107,7 +107,7 @@ class BoxScorer(Scorer):
         else:
             labels = torch.arange(scores.shape[1]).expand_as(scores)
         # Each score now has a label beside it, and gets a box too.
-        boxes = boxes.reshape(len(scores), -1, 4).expand(*scores.shape, 4)
+        boxes = (boxes if boxes.dim() == 3 else boxes[:, None]).expand(*scores.shape, 4)
         scores, places = scores.flatten().topk(min(settings["candidates"], scores.numel()))
         best = torch.unravel_index(places, labels.shape)
         boxes, labels = boxes[best], labels[best]

@@ -75,7 +75,7 @@ class ImitationScorer(Scorer):
         return statistics if len(target) else torch.zeros_like(statistics)  # an ignored target has no sample
 
     def scores(self, statistics: Tensor) -> Figures:
-        loss = mean_loss(statistics)["loss"]
+        loss = mean_loss(statistics)["loss"]  # a mean over the values, whereas `count` is of the samples
         count, same, cosines, vectors = statistics[2:].tolist()
         metrics = {"signal": 1 - loss, "top_class": same / vectors, "cosine": cosines / vectors}
         snr = -10 * math.log10(max(loss, _LEAST_NOISE))
