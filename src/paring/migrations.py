@@ -139,13 +139,13 @@ def add_cause_of_stop(trial: dict[str, Any]) -> None:
         trial["stopped"] = "late"
 
 
-FIRST_TASK = {"kind": "classification"}
+FORMER_DEFAULT_TASK = {"kind": "classification"}
 """The task of a file, or of a checkpoint, that names none."""
 
 
-FIRST_TARGET = "cpu"
+FORMER_DEFAULT_TARGET = "cpu"
 """The target of a file, or of a summary, that names none."""
-FIRST_FILE = "model.onnx"
+FORMER_DEFAULT_FILE = "model.onnx"
 """The file of a run whose summary names none."""
 
 _FOLLOW_THE_TASK = {
@@ -252,7 +252,7 @@ def written_by_run(folder: Path, config: "Config") -> list[str]:
     if not has_ended and not _has_begun_to_export(folder):
         has_progress = any((folder / "checkpoints" / name).exists() for name in ("last.ckpt", "blocks"))
         return list(_REPORTS) if any(folder.glob("sensitivity*.json")) and not has_progress else []
-    written = ["model.safetensors", FIRST_FILE, "model.packed.onnx", "history.json"]
+    written = ["model.safetensors", FORMER_DEFAULT_FILE, "model.packed.onnx", "history.json"]
     written += _BESIDE_THE_MODEL.get(config.data.kind, ())
     summary = read_mapping(summary_file) if summary_file.exists() else {}
     if "miou" in summary.get("dense", {}) or config.task.kind == "segmentation":
@@ -320,13 +320,13 @@ def _is_of_model(path: Path, workload: "Workload") -> bool:
     data: Any = workload.data
     summary = read_mapping(folder.summary) if folder.summary.exists() else {}
     if summary and workload.handler.task.by_blocks:
-        model = build(True)
+        model = build(pretrained=True)
         answers = greedy_answers(model, data.tokenizer, positions_in(model.config))
         return bool(answers) and answers == {entry["prompt"]: entry["dense"] for entry in summary.get("answers", ())}
     if not folder.checkpoint.exists():
         return not summary  # a finished run without its checkpoint cannot be compared
     checkpoint = read_checkpoint(folder.checkpoint)
-    ours = packed(build(True).float())["state"]
+    ours = packed(build(pretrained=True).float())["state"]
     stored = checkpoint["paring"]["dense"]["state"]
     if ours.keys() != stored.keys() or not all(ours[key].equal(stored[key]) for key in ours):
         return False

@@ -52,7 +52,10 @@ def test_a_prompt_a_residual_and_a_cut_vector_are_as_in_encode(tmp_path, encoder
     words = "model=hf", f"model.name={tmp_path / 'model'}", "data=table", f"data.root={tmp_path / 'texts.csv'}"
     job, given = job_of(*words, "task=embedding"), workload_of(theirs, TEXTS)
     wanted = theirs.encode(TEXTS[:5], convert_to_tensor=True)
-    for model, data in ((dense_baseline(job), getattr(job.data, "inner", job.data)), (given.build(True), given.data)):
+    for model, data in (
+        (dense_baseline(job), getattr(job.data, "inner", job.data)),
+        (given.build(pretrained=True), given.data),
+    ):
         ours = model.eval()(**data.encoder([(text,) for text in TEXTS[:5]]))
         torch.testing.assert_close(logits_of(ours), wanted, atol=1e-5, rtol=1e-4)
 

@@ -56,7 +56,7 @@ def test_the_dense_embedding_is_the_librarys_own(tmp_path, encoder, pooling):
     theirs, words = embedder(tmp_path / "model", encoder, pooling, include_prompt=pooling in ("cls", "weightedmean"))
     job = job_of(*words, "task=embedding")
     texts = [*TEXTS[:5], "the plot was " * 9]
-    found = job.build(True).eval()(**job.data.inner.encoder([(text,) for text in texts]))["embedding"]
+    found = job.build(pretrained=True).eval()(**job.data.inner.encoder([(text,) for text in texts]))["embedding"]
     torch.testing.assert_close(found, theirs.encode(texts, convert_to_tensor=True), atol=1e-5, rtol=0)
 
 

@@ -50,7 +50,7 @@ def _model_and_settings(stored: Checkpoint, record: Record | None, overrides: Ov
     """
     if record and record.config.model.kind != "given":
         task = record.config.task
-        target = record.config.get("target", migrations.FIRST_TARGET)
+        target = record.config.get("target", migrations.FORMER_DEFAULT_TARGET)
         # Dropping the data, the methods and the logger spares the user from naming code that the export would not use.
         record.config = model_config(record.config).changed(target=target)
         # The task stays if it names code that becomes part of the model, as a detector's `decode` does. The `_target_`

@@ -180,7 +180,7 @@ def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str],
         if all(override.is_choice_sweep() or override.is_range_sweep() for override in swept):
             job_count = math.prod(len(list(override.sweep_iterator())) for override in swept)
         job = partial(_job, request, sweep, [override.key_or_group for override in swept], job_count)
-        batches = hydra.multirun(request.config_name or "config", job, overrides, False)
+        batches = hydra.multirun(request.config_name or "config", job, overrides, with_log_configuration=False)
     except (Interrupted, HydraException):
         if SIGNALS.pending or any(sweep.glob("*/run.json")):
             say(f"Stopped. To go on: {resume_command}")

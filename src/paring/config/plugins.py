@@ -31,7 +31,7 @@ def task_of(config: Config) -> Task:
 
 def target_of(config: Config) -> Target:
     """Return the target that writes the run's file: the chosen one, or its fallback if it cannot hold the task."""
-    target = target_named(config.get("target", migrations.FIRST_TARGET))
+    target = target_named(config.get("target", migrations.FORMER_DEFAULT_TARGET))
     if target.otherwise and not set(task_of(config).needs) <= set(target.supports):
         return TARGETS[target.otherwise]
     return target

@@ -45,7 +45,7 @@ class ShippedFile:
         self._answer = answer
         self.backend = backend_of(target, metadata.get("format", "int"), self._guarded_answer)
         self.classes = [str(name) for name in metadata["classes"]]
-        self.task = PluginConfig(metadata.get("task") or migrations.FIRST_TASK)
+        self.task = PluginConfig(metadata.get("task") or migrations.FORMER_DEFAULT_TASK)
         self.steps: PlainData = metadata["preprocessing"]
         self.preprocessing = Preprocessing.described(self.steps) if "center_crop" in self.steps else None
         self.encoder = Encoder.beside(path, self.steps) if "max_length" in self.steps else None

@@ -138,7 +138,7 @@ def freeze_bn(model: nn.Module, frozen: bool = True) -> None:
 
 def unfreeze_bn(model: nn.Module) -> None:
     """Let the folded batch norms use and gather batch statistics again."""
-    freeze_bn(model, False)
+    freeze_bn(model, frozen=False)
 
 
 @torch.no_grad()

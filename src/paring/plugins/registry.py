@@ -57,7 +57,7 @@ def target_named(name: str) -> Target:
 def target_in(summary: Summary) -> Target:
     """Return the target that wrote a finished run's file. That may be the fallback of the target that was chosen."""
     file = summary.get("file", {})
-    target = target_named(file.get("target", migrations.FIRST_TARGET))
+    target = target_named(file.get("target", migrations.FORMER_DEFAULT_TARGET))
     if target.otherwise and TARGETS[target.otherwise].file_name == file.get("name"):
         return TARGETS[target.otherwise]
     return target

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
 
-from paring.migrations import FIRST_FILE
+from paring.migrations import FORMER_DEFAULT_FILE
 from paring.records.metrics import Metric, metric_in
 from paring.records.searches import Search, best_of, frontier_of, measured, passes
 from paring.records.summaries import NOISE, Figures, Summary, shipped_bytes, speeds_in
@@ -209,7 +209,7 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
     passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
     best = _choose(passing, goal) if passing else min(points, key=itemgetter("judged"))
     winner = best["members"][0]
-    file = winner.summary.get("file", {"name": FIRST_FILE})
+    file = winner.summary.get("file", {"name": FORMER_DEFAULT_FILE})
     file_name = file.get("smallest", file["name"]) if goal == "size" else file["name"]
     frontier = Frontier(
         run=winner,

@@ -227,7 +227,8 @@ class Tracker:
             ]
             for axis in ("sparsity", "bytes", "latency_ms"):
                 if axis in lines[0]:
-                    title = f"{Metric(metric, True).heading} against {axis}: mean and standard deviation over seeds"
+                    heading = Metric(metric, higher_is_better=True).heading
+                    title = f"{heading} against {axis}: mean and standard deviation over seeds"
                     charts[f"sweep/{metric}_vs_{axis}"] = self._line_chart(lines, (axis, metric, "curve"), title)
         self.run.log(charts)
 

@@ -49,7 +49,7 @@ def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
         "Sweeps": [
             chart(
                 f"sweep/{metric}_vs_{axis}",
-                f"{Metric(metric, True).heading} against {axis}",
+                f"{Metric(metric, higher_is_better=True).heading} against {axis}",
                 "line",
                 x=axis,
                 y=metric,

@@ -154,14 +154,14 @@ def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None]
     run = _baseline_context(run)
     given_weights = run.config.weights
     if _comes_trained(run):
-        model = model_from_file(run.build, Path(given_weights)) if given_weights else run.build(True).float()
+        model = model_from_file(run.build, Path(given_weights)) if given_weights else run.build(pretrained=True).float()
         if not imitates:
             _require_outputs_fit_task(run, model)
             check_given_weights(run, model)
         return model.cpu()
     advice = "give weights=, or baseline.epochs=0 if the model comes trained"
     run.data.require_labels("train", "training a baseline", advice)
-    model = run.build(True).float()
+    model = run.build(pretrained=True).float()
     _require_outputs_fit_task(run, model)
     folder = _cache_folder(run, model) if run.own_scorer is None else run.folder.path / "baseline"
     weights = folder / "dense.safetensors"

@@ -48,7 +48,7 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
             raise HopelessError(LATE)
         run.bars(label, done, total)
 
-    model = run.build(True)
+    model = run.build(pretrained=True)
     context = context_for(run)
     backend = run.backend
     assert isinstance(backend, WeightsBackend)

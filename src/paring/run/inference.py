@@ -40,7 +40,7 @@ def file_of(path: Path) -> Path:
     names = [target.file_name for target in TARGETS.values() if Path(target.file_name).suffix]
     summary = run.read_summary()
     if summary:
-        names.insert(0, Path(summary.get("file", {}).get("name", migrations.FIRST_FILE)).name)
+        names.insert(0, Path(summary.get("file", {}).get("name", migrations.FORMER_DEFAULT_FILE)).name)
     for name in names:
         if (path / name).exists():
             return path / name
@@ -64,7 +64,7 @@ def _reader_of(path: Path) -> Target:
         for target in candidates:
             if Path(target.file_name).suffix == suffix:
                 return target
-    return TARGETS[migrations.FIRST_TARGET]
+    return TARGETS[migrations.FORMER_DEFAULT_TARGET]
 
 
 def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
@@ -75,7 +75,7 @@ def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
     path = file_of(run_or_file.expanduser())
     reader = _reader_of(path)
     metadata = backend_of(reader).metadata(path)
-    kind = (metadata.get("task") or migrations.FIRST_TASK)["kind"]
+    kind = (metadata.get("task") or migrations.FORMER_DEFAULT_TASK)["kind"]
     if kind not in TASKS:
         warn(f"the task {kind!r} is not registered, so the outputs are shown as they are; add plugins=[MODULE]")
         kind = usual_task("any").name

@@ -56,12 +56,12 @@ def context_for(run: RunContext) -> Context:
                 f"prune={config.prune.kind} goes back to the weights from which the model was trained, but it "
                 "came trained; give them as prune.initial=FILE"
             )
-        return _state_with_cuts_of(model, run.build(not came_trained))
+        return _state_with_cuts_of(model, run.build(pretrained=not came_trained))
 
     def new_weights(model: nn.Module) -> NamedTensors:
         """Return weights that are initialised from another seed, in the shapes of `model`."""
         other = config.changed(seed=derive_seed("control", config.seed))
-        return _state_with_cuts_of(model, configured_model(other, input_record(run.task, data))(False))
+        return _state_with_cuts_of(model, configured_model(other, input_record(run.task, data))(pretrained=False))
 
     def test(model: nn.Module) -> PlainData:
         """Score `model` on each block of the test split's samples."""

@@ -31,7 +31,7 @@ def _scanner(run: RunContext, context: Context) -> Scanner:
         batches = context.validation_batches(settings.samples)
         return Scanner(model, batches, exclude=settings.exclude, memory_mb=settings.memory_mb, task=context.task)
     is_as_published = not (config.weights or config.start or config.baseline.epochs)
-    stack = Stack(run.build(True) if is_as_published else starting_point(run)[0], run.device)
+    stack = Stack(run.build(pretrained=True) if is_as_published else starting_point(run)[0], run.device)
     windows = torch.cat([inputs["input_ids"] for inputs, _ in run.data.validation_sample(settings.samples)])
     return BlockScanner(stack, windows, chosen(stack.model, settings, "sensitivity"), run.scratch)
 

@@ -64,11 +64,11 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
     earlier = compressed_model(run.build, checkpoint)
     recipe = recipe_of(earlier)
     masks = masked_layers(earlier)
-    model = with_cuts(run.build(False).float(), recipe.get("channels", []))
+    model = with_cuts(run.build(pretrained=False).float(), recipe.get("channels", []))
     assign_state(model, plain_state(earlier))
     layers = make_compressible(model, next(run.data.evaluation("val"))[0])
     # Rounding makes zeros too, so masks must not be guessed from the zeros. The earlier run's masks are used instead.
-    keep_zeros(model, False)
+    keep_zeros(model, keep=False)
     if config.keep_zeros and masks:
         entries = recipe["masks"]
         install_masks(model, {name: {"pattern": entries[name]["pattern"], "straight_through": False} for name in masks})

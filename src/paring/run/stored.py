@@ -52,11 +52,11 @@ def model_from_file(build: Builder, path: Path) -> nn.Module:
         if "quant" in note and not note.get("masks"):
             note["zeros"] = "rounded"
         note["rounded"] = only_rounded(recipe_of(compressed))
-    model = with_cuts(build(False).float(), note.get("channels", []))
+    model = with_cuts(build(pretrained=False).float(), note.get("channels", []))
     # Zeros that come from rounding must not be mistaken for pruned weights. `zeros` says that all of the model's zeros
     # are of that kind, and `rounded` lists the layers whose zeros are.
     if note.get("zeros") == "rounded":
-        keep_zeros(model, False)
+        keep_zeros(model, keep=False)
     elif note.get("rounded"):
         recipe_of(model)["rounded"] = list(note["rounded"])
     if unused := load_weights(model, state, path):
@@ -80,14 +80,14 @@ def compressed_model(build: Builder, checkpoint: Checkpoint, *, live: bool = Fal
 
     It gets the weights that ship, or with `live` the weights from which training would go on.
     """
-    model = build(False).float()
+    model = build(pretrained=False).float()
     restore(model, checkpoint, live=live)
     return model
 
 
 def unpacked(build: Builder, entry: PackedModel) -> nn.Module:
     """Return an uncompressed model that a checkpoint stores, its dense baseline or its teacher, in evaluation mode."""
-    model = with_cuts(build(False).float(), entry["channels"])
+    model = with_cuts(build(pretrained=False).float(), entry["channels"])
     load_strictly(model, entry["state"])
     return model.eval()
 

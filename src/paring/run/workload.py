@@ -50,7 +50,7 @@ def _require_takes_input(model: nn.Module, recorded_input: InputRecord) -> None:
 
 def configured_model(config: Config, recorded_input: InputRecord) -> Builder:
     """Return a builder of the model that the config names, for the recorded task and form of input."""
-    handler = handler_of(recorded_input.get("task", migrations.FIRST_TASK)["kind"])
+    handler = handler_of(recorded_input.get("task", migrations.FORMER_DEFAULT_TASK)["kind"])
 
     def build(pretrained: bool) -> nn.Module:
         seed_everything(config.seed, "model")

@@ -26,7 +26,7 @@ class Evaluator:
         self.run = run = opened(record, folder, Bars(enabled=False), source, section)
         run.data.require_labels("val", "a search", "give a val folder with labels, or set task=fidelity")
         self.scorer, self.split, self.targets = run.scorer(), split_of(run, "val"), targets_of(run.data, "val")
-        self.model = run.build(True) if section is None else unpacked(run.build, section["dense"])
+        self.model = run.build(pretrained=True) if section is None else unpacked(run.build, section["dense"])
         self.batch = run.sample(self.model, run.config.export.latency_batch)
         if run.target.weights_only:
             self.dense = dense_artifact(run, self.model)

@@ -107,7 +107,10 @@ class Launcher:
         try:
             overrides = [*prepared(self.hydra, kept_overrides), *sweep]
             batches = self.hydra.multirun(
-                self.request.config_name or "config", partial(_job_apart, jobs, dump), overrides, False
+                self.request.config_name or "config",
+                partial(_job_apart, jobs, dump),
+                overrides,
+                with_log_configuration=False,
             )
         except Exception as error:
             failure = launcher_failure(error)

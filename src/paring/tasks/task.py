@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -38,10 +38,14 @@ from paring.system.progress import Progress
 from paring.targets.artifact import Answer, only_graph
 from paring.targets.graphs import ExportOptions, Graph, Graphs
 
-Builder = Callable[[bool], nn.Module]
-"""Builds a new dense model at each call. Its argument says whether the model needs its pretrained weights."""
 DenseLoader = Callable[[], nn.Module]
 """Returns the run's trained dense model. It is a function so that the model is loaded only if a task needs it."""
+
+
+class Builder(Protocol):
+    def __call__(self, *, pretrained: bool) -> nn.Module:
+        """Build a new dense model. Without `pretrained`, the caller loads other weights or needs none."""
+
 
 _EVAL_KEYS = (
     "data.root",
@@ -114,7 +118,7 @@ class TaskHandler:
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         """Return the data, completed with whatever the task has to learn from the model.
 
-        `dense()` loads the trained dense model. `build(False)` builds a new one, where the weights do not matter.
+        `dense()` loads the trained dense model. If the weights do not matter, `build` is cheaper.
         """
         return data
 
@@ -265,6 +269,6 @@ class SigmoidHandler(TaskHandler):
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         """Note in the task's settings if the model ends in a sigmoid, so that no second sigmoid is applied."""
-        if gives_probabilities(build(False), data.typical):
+        if gives_probabilities(build(pretrained=False), data.typical):
             data.task = {**data.task, "probabilities": True}
         return data

@@ -370,7 +370,7 @@ def labelled_images(root: Path, notes: list[str]) -> ByClass:
     subfolders = _subfolders(root)
     splits = {_split_of(entry) for entry in subfolders if _subfolders(entry.path)} - {None}
     if "train" in splits or (len(subfolders) > 1 and not splits):
-        images = held_out(_find_images(root, None, False, notes))
+        images = held_out(_find_images(root, cache=None, classes_listed=False, notes=notes))
     else:
         # `root` has held-out splits but no train, or it has at most one class folder.
         folders = {str(_split_of(entry)): entry.path for entry in subfolders}

@@ -46,7 +46,7 @@ class BNFolding(CompressionCallback[FoldOptions]):
         self.decided = True
 
     def unfreeze_bn(self) -> None:
-        self.freeze_bn(False)
+        self.freeze_bn(frozen=False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(folded_norms(self.model)) != len(recipe_of(self.model)["fold"]["pairs"]):

@@ -72,7 +72,11 @@ def with_last_map(model: nn.Module, inputs: Inputs) -> OutputAndMap:
 
 def _comparable(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Return the two maps, or their means over the positions if their sizes differ."""
-    return (ours, theirs) if ours.shape[1] == theirs.shape[1] else (ours.mean(1, True), theirs.mean(1, True))
+    return (
+        (ours, theirs)
+        if ours.shape[1] == theirs.shape[1]
+        else (ours.mean(1, keepdim=True), theirs.mean(1, keepdim=True))
+    )
 
 
 def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -89,13 +89,13 @@ class Saver(Checkpoint):
             self._save_if_due(trainer, bool(self.steps) and trainer.global_step % self.steps == 0)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_if_due(trainer, True)
+        self._save_if_due(trainer, due=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save once more if there is a callback of the user's, which may have changed the weights in this hook."""
         callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
         if any(not type(callback).__module__.startswith("paring.") for callback in callbacks):
-            self._save_if_due(trainer, True)
+            self._save_if_due(trainer, due=True)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         section = checkpoint.setdefault("paring", {})

@@ -121,7 +121,7 @@ class DetectionHandler(TaskHandler):
         If the data has no labels or the model has no loss, training distils from the dense model, so the data also gets
         that model's outputs. Data that names no classes gets numbers as their names.
         """
-        model: Any = build(False)
+        model: Any = build(pretrained=False)
         decoder = model.box_decoder
         if not data.classes:
             with evaluating(model):
