@@ -1,4 +1,8 @@
-"""Setting quantizers' ranges from data."""
+"""Setting quantizers' ranges from data.
+
+A range is the magnitude that a quantizer's highest level stands for, so its scale is the range divided by that level.
+Some tensors also get "factors", one for each channel, by which they are divided to even out their channels' ranges.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -36,7 +40,7 @@ Its arguments are the values as [rows, samples], the grid's highest level, and "
 """
 RangeMethod = str | Observer
 """One of `RANGE_METHODS`, or a function of the user's."""
-_SAMPLE = 1 << 16  # the most values that are sampled from one tensor in one batch
+_MOST_PER_BATCH = 1 << 16  # the most values that are sampled from one tensor in one batch
 _MOST_SAMPLES = 1 << 21  # once more values than this are kept for one tensor, half of them are dropped
 
 
@@ -46,7 +50,8 @@ class _Record:
     The sample has three columns: the value, its energy, and its channel. For the method `relative`, the energy is the
     mean square of the tensor over the batch item that the value is from. For other methods it is 1.
 
-    With `by_channel`, each channel has its own extremes, until `divide` is called.
+    With `by_channel`, each channel has its own extremes, until `divide` is called. Before any value is kept, the
+    quantizer's `clamped` limits it to the interval that matters to the activation function that reads it.
     """
 
     held = 0  # the number of rows in `samples`
@@ -70,8 +75,12 @@ class _Record:
     def _add_sample(self, quantizer: ActivationQuantizer, x: Tensor) -> None:
         """Keep some of the values of `x`. If too many values are kept by then, drop half of them."""
         count = x.numel()
-        picks = torch.arange(count) if count <= _SAMPLE else torch.randint(count, (_SAMPLE,), generator=self.generator)
-        index = torch.unravel_index(picks.to(x.device), x.shape)
+        picks = (
+            torch.arange(count)
+            if count <= _MOST_PER_BATCH
+            else torch.randint(count, (_MOST_PER_BATCH,), generator=self.generator)
+        )
+        index = torch.unravel_index(picks.to(x.device), x.shape)  # [0] has each pick's batch item, and [1] its channel
         values = quantizer.clamped(x[index]).float()
         energies = torch.ones_like(values)
         if self.method == "relative":
@@ -103,11 +112,12 @@ class _Record:
         return float(torch.stack(self.extremes).abs().amax()) if self.extremes else math.nan
 
     def channel_statistics(self) -> ChannelStatistics:
-        extremes = torch.stack(self.extremes)
+        """Return each channel's largest magnitudes below and above zero, and its mean square."""
+        extremes = torch.stack(self.extremes)  # [batches, 2, channels]
         peaks = torch.stack([-extremes[:, 0].amin(0), extremes[:, 1].amax(0)]).clamp_min(0)
         values, _, channels = torch.cat(self.samples).cpu().unbind(1)
         counts = channels.long().bincount(minlength=peaks.shape[1])
-        squares = channels.long().bincount(values.square(), peaks.shape[1])
+        squares = channels.long().bincount(weights=values.square(), minlength=peaks.shape[1])  # a sum for each channel
         return ChannelStatistics(peaks, (squares / counts.clamp_min(1)).to(peaks))
 
     def divide(self, factors: Tensor) -> None:
@@ -127,7 +137,7 @@ class _Record:
             top = 2**quantizer.bits - 1
             if method == "relative":
                 ends = relative_interval(values, energies, top)
-            else:
+            else:  # the least and the greatest value are added, since the sample may have missed them
                 ends = choose_interval(torch.cat([values, torch.stack(intervals.aminmax())]), top, method, percentile)
             intervals = values.new_tensor([ends])
         quantizer.signed = True  # `range_for` uses the zero point only for a signed tensor
@@ -163,7 +173,7 @@ class _Record:
             ranges = extremes.abs().amax(1)
         else:
             ranges = self._range_from_sample(quantizer, signed, percentile)
-        if quantizer.has_factors and quantizer.ceiling is not None:
+        if quantizer.has_factors and quantizer.ceiling is not None:  # the ceiling is 6 if it stands for a ReLU6
             ranges = ranges.clamp_max(quantizer.ceiling)
         quantizer.start(ranges if averaged else ranges.amax(0).expand_as(ranges), signed=signed)
 
@@ -171,7 +181,7 @@ class _Record:
 def _start_weights(quantizer: Quantizer, rows: Tensor, method: RangeMethod) -> None:
     """Choose the range of each row of weights, and switch the quantizer on."""
     high = quantizer.bounds[1]
-    builtin = "mse" if method in ("mse", "relative") else "minmax"
+    builtin = "mse" if method in ("mse", "relative") else "minmax"  # weights have only these two built-in methods
     ranges = method(rows.detach().float().clone(), high, "weight") if callable(method) else None
     if isinstance(quantizer, BlockQuantizer) and not quantizer.symmetric:
         least, most = row_intervals(rows, high, builtin)
@@ -185,7 +195,7 @@ def _start_weights(quantizer: Quantizer, rows: Tensor, method: RangeMethod) -> N
             # Every row gets the largest range. FP8 is as precise far below its range as near it,
             # and its dense kernel is fastest with one scale.
             ranges = ranges.amax().expand_as(ranges)
-    quantizer.start(ranges[None] if quantizer.channels else ranges)
+    quantizer.start(ranges[None] if quantizer.channels else ranges)  # the first axis must count calibration batches
 
 
 def _start_layers(model: nn.Module, method: RangeMethod) -> None:
@@ -270,7 +280,8 @@ def set_ranges(
                 smooth(model, batches)
         with evaluating(model), watch, hooked(records):
             example = _run_batches(model, batches)
-        # `quantize` makes the same check, but only if it is given an example.
+        # A `RewiredForward` runs the model's traced graph, with the quantizers in it, in place of its own forward.
+        # `quantize` makes the same check of that graph, but only if it is given an example.
         if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few(example)):
             raise ParingError(
                 "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
@@ -283,14 +294,14 @@ def set_ranges(
             for quantizer, record in records.items()
             if record.by_channel and record.extremes
         }
-        equalise(model, statistics)
+        equalise(model, statistics)  # sets these quantizers' `factors`
         for quantizer in statistics:
             records[quantizer].divide(quantizer.factors)
         for quantizer, record in records.items():
             if math.isfinite(record.peak):
                 record.start(quantizer, percentile, averaged)
         keep_lossy_adds_in_float(model, peaks, example)
-        # Values that are not finite are an error only now, since the tensor may just have been left in float.
+        # Values that are not finite do no harm in a tensor that the call above has left in float, so this comes after.
         for quantizer, record in records.items():
             if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:
                 raise ParingError("the model gives NaN or infinite activations on the calibration data")

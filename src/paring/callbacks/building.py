@@ -30,21 +30,21 @@ def _users_callback(method: Method, config: Config, callback_type: type) -> Any:
         key: value for key, value in section.items() if key in parameters or value != defaults.get(key, MISSING)
     }
     path = keywords.pop("_target_")
-    del keywords["kind"]
+    del keywords["kind"]  # it only chooses the method, as `_target_` chooses the class
     return call_target(path, f"{method.group}._target_", keywords, {})
 
 
 def _callback(method: Method, config: Config, keywords: Keywords) -> Any:
     """Build the method's callback from `keywords`. If they name a callback class of the user's, build that instead."""
     key = f"{method.group}._target_"
-    if names_code("target", keywords.get("target")):
+    if names_code("target", keywords.get("target")):  # the config's `_target_`, if that is an import path
         named = import_callable(keywords["target"], key)
         if isinstance(named, type) and issubclass(named, CompressionCallback):
             return _users_callback(method, config, named)
     if method.group == "prune" and issubclass(method.options, Scored) and "score" in keywords:
         rule_for(keywords["score"])  # refuses a score function that needs an argument which Paring cannot give
-    make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
-    return make(**keywords)
+    callback_factory = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
+    return callback_factory(**keywords)
 
 
 def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyMethod]:
@@ -56,7 +56,8 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
         if extra is None:
             continue
         keywords = {**method.options.keywords_from(config.choice(method.group)), **extra}
-        # For distillation from a fixed teacher, replace the config's name or path by the loaded model, if there is one.
+        # Only distillation has a "teacher". Unless that is "ema", the moving average of the model itself, the config's
+        # name or path is replaced by the loaded model. If none was loaded, "dense" is a stand-in.
         if keywords.get("teacher", "ema") != "ema":
             keywords["teacher"] = "dense" if teacher is None else teacher
         callback = _callback(method, config, keywords)

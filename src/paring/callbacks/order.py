@@ -1,4 +1,9 @@
-"""Methods' one-off work: in which order it is done, and when it is done again."""
+"""Methods' one-off work: in which order it is done, and when it is done again.
+
+A method's one-off work is its `apply`, which changes the model before training, as by cutting channels or adding
+quantizers. The model's recipe is the record of such changes that a checkpoint stores. Under "applied" it lists the
+`state_key` of each method whose work is done, and under "settings" it has the options that the work was done with.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -88,12 +93,16 @@ def finish(methods: Methods) -> None:
 
 
 def follow(methods: Methods, model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
-    """On resuming, rebuild the model from the checkpoint's recipe `stored` if the same settings gave another structure.
+    """On resuming, give the model the structure of the checkpoint, whose recipe is `stored`.
 
-    That can happen because a plan may depend on timings, and because a later release may compress more layers. `undo`
-    makes the model dense again. It is None for a model that came compressed, which is not rebuilt.
+    The methods have just been applied again, and the same settings may have given another structure this time. That can
+    happen because a plan may depend on timings, and because a later release may compress more layers. The model is then
+    rebuilt from `stored`. If the settings themselves have changed, it is not.
+
+    `undo` makes the model dense again. It is None for a model that came compressed, which is not rebuilt.
     """
     present = recipe_of(model)
+    # Which masks a model inherits depends on its starting weights, so the checkpoint decides that in any case.
     follow_stored_masks(model, stored.get("masks", {}))
     if undo is None or not other_structure(present, stored) or present["applied"] != stored.get("applied"):
         return
@@ -116,6 +125,7 @@ def forget_changed(methods: Methods, model: nn.Module, context: Context) -> None
             continue
         method.attach(model, context)
         stored = earlier_settings.get(method.state_key)
+        # Without stored settings, it is enough that the present ones could have produced the model.
         unchanged = method.explains_model() if stored is None else method.has_settings(stored)
         if not unchanged:
             applied.remove(method.state_key)

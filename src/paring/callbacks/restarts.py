@@ -37,6 +37,7 @@ class RestartingPruning(CompressionCallback[Declared]):
         )
 
     def apply(self) -> None:
+        """Give the layers masks. Weights that this method prunes can come back, but those pruned before it cannot."""
         open_masks(self.model, self.layers(), regrow=True)
 
     def sparsity_after(self, done: int, count: int) -> float:
@@ -44,7 +45,10 @@ class RestartingPruning(CompressionCallback[Declared]):
         return float(1 - (1 - self.options.sparsity) ** (done / count))
 
     def initial_weights(self) -> NamedTensors:
-        """Return a copy of the weights from which the model was trained."""
+        """Return a copy of the weights from which the model was trained.
+
+        On the command line, the context has a function that gives them. In a Trainer of your own, it has None.
+        """
         read = self.context.initial_weights
         if read is None and self.options.initial is not None:
             raise ParingError("`initial` is for the command line; in your own Trainer, load those weights before fit")
@@ -55,12 +59,12 @@ class RestartingPruning(CompressionCallback[Declared]):
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Copy `weights` into the model, and zero the pruned ones. Masks and quantizers stay as they are."""
-        slots = _slot_tensors(self.model)
+        compression_tensors = _compression_tensors(self.model)
         for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if name in weights and tensor not in slots:
+            if name in weights and tensor not in compression_tensors:
                 tensor.copy_(weights[name])
         for layer in masked_layers(self.model).values():
-            set_mask(layer, kept_by(layer))
+            set_mask(layer, kept_by(layer))  # setting the same mask again zeroes the weights that it prunes
 
     def masks_at(self, sparsity: float, step: int) -> NamedTensors:
         """Return the masks that reach `sparsity`, by the scores of the present weights."""
@@ -88,26 +92,29 @@ class RestartingPruning(CompressionCallback[Declared]):
                 self.load(draw(self.model))
 
 
-def _slot_tensors(model: nn.Module) -> set[Tensor]:
+def _compression_tensors(model: nn.Module) -> set[Tensor]:
     """Return the masks and the quantizers' tensors. Their names alone would not tell them from the model's tensors."""
-    slots: set[Tensor] = set()
+    compression_tensors: set[Tensor] = set()
     for quantizer in quantizers_of(model):
-        slots.update(quantizer.parameters(), quantizer.buffers())
+        compression_tensors.update(quantizer.parameters(), quantizer.buffers())
     for layer in masked_layers(model).values():
-        slots.update(tensor for name, tensor in layer.named_buffers() if name in ("mask", "earlier_mask"))
-    return slots
+        compression_tensors.update(tensor for name, tensor in layer.named_buffers() if name in ("mask", "earlier_mask"))
+    return compression_tensors
 
 
 def _shuffled(mask: Tensor, layer: nn.Module) -> Tensor:
     """Return `mask` with its zeros moved at random. Zeros that the layer had before this method ran stay in place."""
-    free = getattr(layer, "earlier_mask", torch.ones_like(mask))
+    free = getattr(layer, "earlier_mask", torch.ones_like(mask))  # the positions among which the zeros may move
     shuffled = mask.clone()
     shuffled[free] = mask[free][torch.randperm(int(free.sum()))]
     return shuffled
 
 
 def _redrawn(model: nn.Module) -> NamedTensors:
-    """Draw new weights in place. Unlike other sources of weights, it returns none, since nothing is left to load."""
+    """Draw new weights in place, and return an empty dict.
+
+    This stands in for `context.new_weights`, whose result the caller loads. Here nothing is left to load.
+    """
     for module in model.modules():
         if reset := getattr(module, "reset_parameters", None):
             reset()

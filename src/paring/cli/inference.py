@@ -33,17 +33,19 @@ def _config(overrides: Overrides) -> Config:
     return config
 
 
-def _data_module(file: ShippedFile, overrides: Overrides) -> ToScore:
+def _custom_data(file: ShippedFile, overrides: Overrides) -> ToScore:
     """Return the scorer and the test batches for `data=custom` or `task=custom`.
 
     The task is the one that the file records, unless the overrides choose another.
     """
     config = _config(overrides)
     if config.task.kind == "auto":
+        # A task that is not registered, or that takes labels of any form, needs the user's own code.
         if file.task.kind not in TASKS or TASKS[file.task.kind].labels == "any":
             raise ParingError("a file never supplies code to import; add the run's task=custom task._target_=...")
         config.task = file.task_with(config.task.metric)
     data = load_data(config, Bars(enabled=False))
+    # The file's names of the classes are used, unless the data has more classes than the file names.
     classes = file.classes if len(data.classes) <= len(file.classes) else data.classes
     return scorer_for(settings_of(task_of(config), config, data), classes), data.evaluation("test")
 
@@ -67,7 +69,7 @@ def eval_command(source: Path, overrides: Overrides, *, as_json: bool) -> None:
     file, handler = open_file(source)
     data_overrides = [word for word in overrides if word not in _IMPLIED and key_of(word) != "plugins"]
     if "data=custom" in data_overrides or "task=custom" in data_overrides:
-        scorer, batches = _data_module(file, overrides)
+        scorer, batches = _custom_data(file, overrides)
     elif file.task.kind not in TASKS:
         raise ParingError(f"to score the task {file.task.kind!r}, name the module that registers it: plugins=[MODULE]")
     elif handler.needs_run_folder(file, data_overrides):
@@ -96,12 +98,17 @@ def eval_command(source: Path, overrides: Overrides, *, as_json: bool) -> None:
 
 
 def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None, tokens: int) -> None:
-    """Print a file's answer for each input. Answers that are pictures are saved in `out`, if it is given."""
+    """Print a file's answer for each input. Answers that are pictures are saved in `out`, if it is given.
+
+    `tokens` is the most tokens that a language model generates.
+    """
     import_plugins(plugins_named(inputs))
     file, handler = open_file(source)
     for note in file.notes:
         warn(note)
     for answer in handler.predict(file, [word for word in inputs if not word.startswith("plugins=")], tokens):
+        # `draw` is a function, or None if the answer is no picture. If it is one, this call also replaces the pixels in
+        # `answer` by their "shape".
         draw = handler.picture_of(file, answer)
         line = handler.in_words(file, answer)
         if draw and out:
@@ -117,5 +124,5 @@ def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: 
             print(json.dumps(answer), flush=True)
         else:
             say(line)
-    if file.problems:
+    if file.problems:  # the images that could not be read
         raise unreadable(file.problems, advice="")

@@ -15,10 +15,17 @@ from paring.run.storage.records import Record
 from paring.search.launch import run_search
 from paring.system.files import absolute_path
 
-# Matches the overrides that are never taken from a stored search: those that name code, set a key of Hydra's, hold an
-# interpolation, or have been redacted.
+# Matches the overrides that are never taken from a stored search.
 _UNTRUSTED = re.compile(
-    rf"_target_|trust_remote_code|decode|task\.loss|task=\{{|^[+~]*(plugins|hydra)|\$\{{|{re.escape(REDACTED)}"
+    rf"""
+    _target_ | decode | task\.loss  # keys whose value is code to import
+    | trust_remote_code             # lets a model run code of its own
+    | task=\{{                      # the whole section as a dict, which may hold such keys
+    | ^[+~]*(plugins|hydra)         # modules to import, or a key of Hydra's, also if it is added or removed
+    | \$\{{                         # an interpolation
+    | {re.escape(REDACTED)}         # what was stored in place of a credential
+    """,
+    re.VERBOSE,
 )
 
 
@@ -29,14 +36,16 @@ def _is_untrusted(override: str) -> bool:
     """
     key = key_of(override)
     value = value_of(override)
+    # A score is set either as `prune.score=my.function`, or within a dict, as `prune={score: my.function}`.
     sets_score = key.partition(".")[0] in METHODS and (key.endswith(".score") or "score" in value)
     return bool(_UNTRUSTED.search(override) or (sets_score and names_code("score", value)))
 
 
 def _resuming(folder: Path, typed: Overrides) -> list[str]:
-    """Return the overrides that go on with the search in `folder`: its own, except for the keys that are `typed` again.
+    """Return the overrides that resume the search in `folder`: its stored ones, and those that the user has `typed`.
 
-    Overrides that name code or held credentials are left out, since a stored file must not supply those.
+    For a key that is in both, the typed one counts. Stored overrides that name code or held credentials are left out,
+    since a stored file must not supply those.
     """
     if not (folder / NAME).is_file():
         raise ParingError(f"resume={folder} is not a search's folder")
@@ -55,7 +64,7 @@ def search_command(args: argparse.Namespace) -> None:
     request.overrides = without(request.overrides, "resume")
     if resume != "null":
         request.overrides = _resuming(absolute_path(resume), request.overrides)
-    if args.cfg:
+    if args.cfg:  # `--cfg` asks only to see the config
         show_config(request, args.cfg, resolve=args.resolve)
     else:
         run_search(request)

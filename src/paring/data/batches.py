@@ -87,7 +87,7 @@ class Data(ABC):
     unlabelled: Mapping[str, int] = MappingProxyType({})
     """The size of each split that has no labels."""
     labels: LabelForm = "class"
-    """The form of the targets."""
+    """The form of the targets, such as "class" for one class of each sample, or "flags" for any number of them."""
     task: Mapping[str, Any] = MappingProxyType({})
     """The task's settings that follow from the data or the model, as plain data that the exported file carries."""
     live: Mapping[str, Any] = MappingProxyType({})
@@ -264,7 +264,11 @@ class IndexedData(Data):
 
 
 class ImageData(IndexedData):
-    """Batches of a collection's images, which training crops and flips at random."""
+    """Batches of a collection's images, which training crops and flips at random.
+
+    `pad` is the number of pixels that are added on each side of an image before it is cropped, and `transforms` are the
+    user's own augmentations.
+    """
 
     augments_on_device = True
     """Whether `_stored_batch` can run on the device that holds the images, without making the CPU wait for it."""
@@ -303,7 +307,10 @@ class ImageData(IndexedData):
             raise ParingError(f"data.pad={pad} is wider than the images, so most crops would be blank")
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
-        """Return random crops of these images, still as bytes, and their labels. This is safe to call on any thread."""
+        """Return random crops of these images, still as bytes, and their labels. This is safe to call on any thread.
+
+        It is the first of three steps that make a training batch. The others are `_transformed` and `_finished`.
+        """
         images = self.collection.load(indices)
         crops = self.collection.preprocessing.cropped(images, generator_for(*position), pad=self.pad, flip=self.flip)
         return crops, self.collection.labels[indices]
@@ -319,7 +326,10 @@ class ImageData(IndexedData):
         with kept_generators():
             seed_everything("transforms", *position)
             try:  # the crops have their channels last, and transforms take them first
-                images = [reduce(lambda x, step: step(x), self.transforms, x) for x in crops.permute(0, 3, 1, 2)]
+                images = [
+                    reduce(lambda image, transform: transform(image), self.transforms, crop)  # each in turn
+                    for crop in crops.permute(0, 3, 1, 2)
+                ]
             except (TypeError, ValueError, RuntimeError) as error:
                 raise ParingError(f"data.transforms must take uint8 tensors, and not normalise: {error}") from error
         for image in images:
@@ -335,6 +345,7 @@ class ImageData(IndexedData):
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
         load = self._loader(seed, epoch, shard)
         indices = range(start, self.batch_count("train", shard.world))
+        # `mapped` is like `map`, but loads a few batches ahead on other threads.
         for index, stored in zip(indices, mapped(load, indices, self.workers), strict=True):
             yield self._finished(self._transformed(stored, seed, epoch, index, shard.rank))
 
@@ -365,6 +376,7 @@ class ImageData(IndexedData):
             moved = copy.copy(self)
             moved.collection = replace(self.collection, images=images.to(device), labels=labels.to(device))
             return moved
+        # Making an epoch's loader shuffles all the samples, so the latest one is kept for that epoch's other batches.
         loader_of_epoch = lru_cache(maxsize=1)(partial(self._loader, seed, shard=shard))
 
         def prepare(epoch: int, index: int) -> Batch:
@@ -375,7 +387,7 @@ class ImageData(IndexedData):
     def _loader(self, seed: int, epoch: int, shard: Shard) -> Callable[[int], Batch]:
         """Return a function from the index of a step in this epoch to the shard's `_stored_batch`."""
         order = self._shuffled(seed, "order", epoch).to(self.collection.labels.device)
-        steps = order.split(self.batch_size * shard.world)
+        steps = order.split(self.batch_size * shard.world)  # each step's samples, which the ranks take in turn
         return lambda index: self._stored_batch(steps[index][shard.rank :: shard.world], seed, epoch, index, shard.rank)
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:

@@ -14,6 +14,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.modes import TorchFunction, function_name
 from paring.graph.trees import Call, tensor_list
 
+# The functions by which Python gets a tensor's values.
 _TO_PYTHON = (
     "item",
     "tolist",
@@ -26,6 +27,7 @@ _TO_PYTHON = (
     "allclose",
     "__contains__",
 )
+# The functions whose result has a size that depends on a tensor's values.
 _SELECTING = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive")
 _MOST_CONDITIONS = 32  # the most conditions that are flipped, since each takes a run of the model
 
@@ -37,7 +39,7 @@ class _ValueReads(TorchFunctionMode):
     `flipped` gets the opposite answer, so that the forward takes its other path.
     """
 
-    conditions = 0
+    conditions = 0  # how many have occurred so far
     read_by: str | None = None
     """The last function that turned a dependent tensor into a Python value."""
     counts_selected = False  # whether the forward has read the size of a tensor in `selected`
@@ -45,6 +47,7 @@ class _ValueReads(TorchFunctionMode):
 
     def __init__(self, inputs: Any, flipped: int | None) -> None:
         self.flipped = flipped
+        # Both dicts serve as sets of tensors, so their values are None. They do not keep a tensor alive.
         self.dependent = WeakIdKeyDictionary(dict.fromkeys(tensor_list(inputs)))
         self.selected = WeakIdKeyDictionary()
         """The tensors whose size depends on values, such as `x[x > 0]`."""
@@ -68,7 +71,9 @@ class _ValueReads(TorchFunctionMode):
         if from_selected and (name in ("numel", "nelement", "__len__", "size") or isinstance(result, torch.Size)):
             self.counts_selected = True
         indexes_by_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in operands[1:])
+        # With only one argument, `where` is `nonzero`.
         selects = indexes_by_mask or name in _SELECTING or (name == "where" and len(args) == 1)
+        # What this call has written depends on the input too. For `x[i] = y`, that is `x`.
         for tensor in tensor_list(args[0] if name == "__setitem__" else result):
             self.dependent[tensor] = None
             if from_selected or selects:
@@ -88,7 +93,7 @@ def _watched(model: nn.Module, example: Inputs, flipped: int | None = None) -> _
 def _only_raises(model: nn.Module, example: Inputs, condition: int) -> bool:
     """Return whether the other side of this condition only raises an error, as a check of the input does."""
     try:
-        _watched(model, example, condition)
+        _watched(model, example, flipped=condition)
     except Exception as error:  # the other path is the user's code, and need not fit this input
         return isinstance(error, AssertionError | ValueError)
     return False
@@ -97,9 +102,9 @@ def _only_raises(model: nn.Module, example: Inputs, condition: int) -> bool:
 def branch_on_values(model: nn.Module, example: Inputs, *, by_sizes: bool) -> str | None:
     """Return a phrase that says how the input's values steer the forward, or None if they do not.
 
-    A condition that only guards an error does not count. With `by_sizes`, reading the size of a tensor such as `x[x >
-    0]` counts too, except in a model that calls `nms`: torchvision's detectors read such sizes in ways that tracing
-    follows.
+    A condition that only guards an error does not count. With `by_sizes`, it also counts if the forward reads the size
+    of a tensor such as `x[x > 0]`. A model that calls `nms` is exempt from that, because torchvision's detectors read
+    such sizes in ways that tracing follows.
     """
     reads = _watched(model, example)
     if reads.read_by is not None:

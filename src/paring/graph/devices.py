@@ -17,7 +17,7 @@ def main_device(settings: TrainerConfig) -> torch.device:
         if not torch.backends.mps.is_available():
             raise ParingError("trainer.accelerator=mps, but there is no such device. Valid here: auto, cpu")
         return torch.device("mps")
-    indices = devices if isinstance(devices, list) else range(devices)
+    indices = devices if isinstance(devices, list) else range(devices)  # `devices` lists the GPUs, or counts them
     gpu_count = torch.cuda.device_count()
     if max(indices) >= gpu_count:
         raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {gpu_count} GPUs")

@@ -11,14 +11,17 @@ from paring.errors import ParingError
 from paring.graph.trees import Call
 
 Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any] | Call
-"""What a model is called with: one tensor, a tuple of positional arguments, a dict or a `Call`."""
+"""What a model is called with: one tensor, a tuple of positional arguments, a dict, or a `Call`.
+
+A `Call` holds both positional and keyword arguments.
+"""
 Batch = tuple[Any, Any]
 """What the model is called with, and the target: a tensor, or `Targets`."""
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:
     """Return the signature of the class's own forward, without `self`."""
-    return inspect.signature(type(model).forward.__get__(model))
+    return inspect.signature(type(model).forward.__get__(model))  # `__get__` binds `self`, as for any method
 
 
 def takes_one_argument(model: nn.Module) -> bool:
@@ -29,9 +32,10 @@ def takes_one_argument(model: nn.Module) -> bool:
 def as_call(model: nn.Module, inputs: Inputs) -> Call:
     """Return `inputs` as the arguments of the model's forward.
 
-    A plain tuple is always unpacked into positional arguments. A named tuple is unpacked too, and a dict becomes
-    keywords, but each is passed whole if the forward has only one parameter. A dict is also passed whole if the forward
-    does not take its keys as keywords.
+    - A plain tuple is unpacked into positional arguments.
+    - A named tuple is unpacked too, unless the forward has only one parameter.
+    - A dict becomes keywords, unless the forward has only one parameter, or does not take those keywords.
+    - Whatever is not unpacked is passed whole, as the only argument.
     """
     if isinstance(inputs, Call):
         return inputs
@@ -41,7 +45,7 @@ def as_call(model: nn.Module, inputs: Inputs) -> Call:
         if isinstance(inputs, tuple):
             return Call(*inputs)
         with suppress(TypeError):
-            signature_of(model).bind(**inputs)
+            signature_of(model).bind(**inputs)  # raises TypeError if the forward does not take these keywords
             return Call(**inputs)
     return Call(inputs)
 

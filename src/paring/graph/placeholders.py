@@ -15,7 +15,10 @@ Keys = frozenset[object]
 class Absent(Tensor):
     """A placeholder for a tensor. Whatever is computed from a placeholder is a placeholder too.
 
-    `sources` has keys that say which earlier values it stands for. A result has the sources of all its operands.
+    `sources` has keys that say which earlier values it stands for. A result has the sources of all its operands. So if
+    `a` has the sources {1} and `b` has {2}, then `a + b` is a placeholder in the sum's shape, with the sources {1, 2}.
+
+    The shapes are worked out on torch's `meta` device, whose tensors hold no data.
     """
 
     sources: Keys = frozenset()
@@ -38,12 +41,12 @@ class Absent(Tensor):
         blanks = map_tensors(lambda _, tensor: _blank(tensor), given)
         result = func(*map(_on_meta, blanks.args), **{key: _on_meta(value) for key, value in blanks.kwargs.items()})
         in_place = function_name(func) == "__setitem__" or (args and result is blanks.args[0])
-        if in_place:
+        if in_place:  # the first argument now depends on all the operands, and any value that it had is out of date
             if not isinstance(args[0], Absent):
                 raise RuntimeError("an absent value would be written to a real tensor")
             args[0].sources = sources
             args[0].value = None
-        if not tensors_in(result):
+        if not tensors_in(result):  # such as a shape
             return result
         return map_tensors(lambda _, tensor: _placeholder(tensor, sources, home), result)
 

@@ -24,8 +24,8 @@ class _Stored(NamedTuple):
     """A batch whose tensors lie one after another in the file. `outline` has an empty tensor in place of each."""
 
     outline: Any
-    offset: int
-    layouts: list[tuple[torch.Size, tuple[int, ...]]]
+    offset: int  # where in the file the first tensor starts
+    layouts: list[tuple[torch.Size, tuple[int, ...]]]  # the shape and the strides of each tensor
 
 
 def _bytes_of(tensor: Tensor) -> Any:
@@ -44,7 +44,8 @@ class Spool(Sequence[Item]):
         self.lock = threading.Lock()
         self.file: IO[bytes] | None = None
         self.items: list[Any] = []
-        self.size = 0 if in_memory else MEMORY_BYTES  # starting at the limit sends every tensor to the file
+        # This counts the bytes of all the tensors so far. Starting it at the limit sends every tensor to the file.
+        self.size = 0 if in_memory else MEMORY_BYTES
         for item in items:
             self.append(item)
 
@@ -58,7 +59,7 @@ class Spool(Sequence[Item]):
 
     def _write(self, item: Item) -> _Stored:
         """Append the item's tensors to the file, and return the record with which `_read` rebuilds the item."""
-        limit_freed_memory()
+        limit_freed_memory()  # keeps the heap from growing with each batch that passes through
         if self.file is None:
             if self.folder:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -78,11 +79,12 @@ class Spool(Sequence[Item]):
         layouts = iter(stored.layouts)
 
         def fill(_: object, blank: Tensor) -> Tensor:
+            # Read the file's next tensor, with the type and the device of the empty one that stands for it.
             tensor = torch.empty_strided(*next(layouts), dtype=blank.dtype)
             file.readinto(_bytes_of(tensor))
             return tensor.to(blank.device)
 
-        with self.lock:
+        with self.lock:  # all threads share the file's position
             file.seek(stored.offset)
             return map_tensors(fill, stored.outline)
 
@@ -103,7 +105,7 @@ class Spool(Sequence[Item]):
         """Return the items at these indices, without copying any."""
         part = copy.copy(self)
         part.items = [self.items[index] for index in indices]
-        vars(part)["whole"] = self  # the file closes when this spool is freed, so the part keeps it alive
+        vars(part)["whole"] = self  # never read: it keeps this spool alive, since freeing it would close the file
         return part
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Spool[Item]":

@@ -42,9 +42,10 @@ class ShippedFile:
             )
         self.path = path
         self.metadata = metadata
-        self._answer = answer
+        self._answer = answer  # the function that runs the file's graphs on a batch, and returns the model's output
         self.backend = backend_of(target, metadata.get("format", "int"), self._guarded_answer)
         self.classes = [str(name) for name in metadata["classes"]]
+        # An older file may record no task, and then gets the one that was the default.
         self.task = PluginConfig(metadata.get("task") or migrations.FORMER_DEFAULT_TASK)
         self.steps: PlainData = metadata["preprocessing"]
         self.preprocessing = Preprocessing.described(self.steps) if "center_crop" in self.steps else None
@@ -80,9 +81,9 @@ class ShippedFile:
 
     def score(self, scorer: Scorer, batches: Iterable[Batch]) -> Figures:
         """Return the scores on these batches, and the number of `samples`. Only one batch is held at a time."""
-        to_run, to_score = tee(batches)
+        to_run, to_score = tee(batches)  # the file takes its inputs from one copy, and the loop below reads the targets
         split = Split("test", lambda: to_run, keeps_outputs=False, divisible=False)
-        (outputs,) = self.backend.outputs(split, self.artifact)
+        (outputs,) = self.backend.outputs(split, self.artifact)  # an iterable that runs each batch when it is reached
         total: Any = 0.0
         samples = 0
         for output, (_, target) in zip(outputs, to_score, strict=True):

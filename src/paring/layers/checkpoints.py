@@ -1,4 +1,9 @@
-"""Checkpoints: a recipe from which the structure is built again, and a strict load of the numbers."""
+"""Writing and reading checkpoints of a compressed model.
+
+Compression changes a model's structure: it removes channels, and adds masks and quantizers. So a checkpoint has a
+"recipe" that records those changes, beside the state dict. Loading applies the recipe to a freshly built model, and
+then loads the tensors, whose names and shapes must all fit.
+"""
 
 import copy
 import io
@@ -25,7 +30,7 @@ from paring.system.files import replacing, require_format
 
 FORMAT = 1
 _ZIP_SIGNATURE = b"PK\x03\x04"
-_STRUCTURE = ("layers", "channels", "masks", "fold", "quant")
+_STRUCTURE = ("layers", "channels", "masks", "fold", "quant")  # the keys of a recipe that describe the structure
 
 
 class PackedModel(TypedDict):
@@ -96,7 +101,7 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
     """Give a freshly built model the structure that `recipe` describes."""
     recipe = copy.deepcopy(recipe)
     present = recipe_of(model)
-    if "layers" in present:
+    if "layers" in present:  # the model has been compressed already, so it is only checked
         require_same_structure(present, recipe)
     else:
         try:
@@ -171,8 +176,9 @@ def restore(model: nn.Module, checkpoint: Checkpoint, *, live: bool = False) -> 
     prefix = section["prefix"]
     state = {k.removeprefix(prefix): v for k, v in checkpoint["state_dict"].items() if k.startswith(prefix)}
     if not live:
+        # A shared tensor has several names in the state dict, but "evaluated" has it only under the first of them.
         first_names: dict[Tensor, str] = {}
-        for name, tensor in model.state_dict(keep_vars=True).items():  # a shared tensor has several names
+        for name, tensor in model.state_dict(keep_vars=True).items():
             first = first_names.setdefault(tensor, name)
             if first in section.get("evaluated", {}):
                 state[name] = section["evaluated"][first]
@@ -180,6 +186,6 @@ def restore(model: nn.Module, checkpoint: Checkpoint, *, live: bool = False) -> 
 
 
 def save(model: nn.Module, path: str | Path) -> None:
-    """Write a model that was compressed with the plain functions, for `paring.load`."""
+    """Write a model that was compressed by functions such as `quantize`, without a Trainer, for `paring.load`."""
     model = uncompiled(model)
     write_checkpoint({"state_dict": model.state_dict(), "paring": section_for(model)}, Path(path))

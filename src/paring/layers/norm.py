@@ -1,4 +1,8 @@
-"""A batch norm that is folded: the layer before it applies its scale and shift."""
+"""A batch norm that is folded: the layer before it applies its scale and shift.
+
+A batch norm computes gamma (x - mu) / sigma + beta. gamma and beta are its weight and bias, and mu and sigma are the
+mean and the standard deviation of x. A norm's "tail" is the dropout and activation that timm's norms run after that.
+"""
 
 from typing import Any
 
@@ -22,6 +26,7 @@ def is_frozen_norm(module: nn.Module) -> bool:
     expected = F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=_eps(module))
     try:
         with evaluating(module):
+            # The module's children are its tail, if it has one, so the expected result goes through them too.
             return same_output(nn.Sequential(*module.children())(expected), module.forward(x))
     except Exception:  # the forward is the user's code
         return False
@@ -35,9 +40,9 @@ def is_foldable(module: nn.Module) -> bool:
     """Return whether `module` is a plain batch norm, a frozen one, or timm's with its dropout and activation."""
     if isinstance(module, FoldedBatchNorm) or is_frozen_norm(module):
         return True
-    known = type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    is_plain = type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     from_timm = type(module).__name__ == "BatchNormAct2d" and type(module).__module__.startswith("timm.")
-    return (known or from_timm) and bool(module.track_running_stats)
+    return (is_plain or from_timm) and bool(module.track_running_stats)
 
 
 def has_tail(norm: nn.Module) -> bool:
@@ -53,7 +58,7 @@ def norm_scale(norm: _BatchNorm) -> Tensor:
 
 
 def norm_shift(norm: _BatchNorm, scale: Tensor, bias: Tensor | None) -> Tensor:
-    """Return beta + gamma (b - mu) / sigma, from the running statistics."""
+    """Return beta + gamma (b - mu) / sigma, where b is the `bias` of the layer before and `scale` is `norm_scale`."""
     assert norm.running_mean is not None
     shift = scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
     return shift if norm.bias is None else shift + norm.bias
@@ -69,8 +74,8 @@ class FoldedBatchNorm(_BatchNorm):
     running_var: Tensor
     num_batches_tracked: Tensor
     frozen_flag: Tensor
-    frozen: bool
-    exact: bool  # whether the layer trains by `CompressedLayer._exact`
+    frozen: bool  # whether the running statistics stay fixed in training; `frozen_flag` is its copy for checkpoints
+    exact: bool  # whether training corrects the folded output to the batch's statistics, by `CompressedLayer._exact`
     alone = False
     """Whether the norm normalises by itself after all, because it works on another axis than its layer's outputs."""
 
@@ -96,7 +101,7 @@ class FoldedBatchNorm(_BatchNorm):
         """Accept any number of axes, since this class replaces 1d, 2d and 3d batch norms alike."""
 
     def normalise(self, x: Tensor) -> Tensor:
-        """Normalise `x` by its own statistics and update the running ones. The norm is training, and is not frozen."""
+        """Normalise `x` by its own statistics and update the running ones. Call it only in training, if not frozen."""
         return super().forward(x)
 
     def observe(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,9 +111,9 @@ class FoldedBatchNorm(_BatchNorm):
             raise ValueError("batch norm needs more than one value per channel in training")
         variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())], correction=0)
         self.num_batches_tracked.add_(1)
-        share = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean.detach().to(self.running_mean), share)
-        self.running_var.lerp_((variance.detach() * count / (count - 1)).to(self.running_var), share)
+        momentum = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean.detach().to(self.running_mean), momentum)
+        self.running_var.lerp_((variance.detach() * count / (count - 1)).to(self.running_var), momentum)
         return mean, variance
 
     def forward(self, input: Tensor) -> Tensor:
@@ -126,7 +131,10 @@ class FoldedBatchNorm(_BatchNorm):
 
 
 def open_tails(model: nn.Module, graph: fx.Graph) -> None:
-    """In `graph`, replace each folded norm that has a tail by calls of the tail's dropout and activation."""
+    """In `graph`, replace each folded norm that has a tail by calls of the tail's dropout and activation.
+
+    Each new node gets a "key" of its own, which is the name by which the model's recipe refers to a node.
+    """
     for node in graph.find_nodes(op="call_module"):
         norm = model.get_submodule(node.target)
         if isinstance(norm, FoldedBatchNorm) and has_tail(norm):

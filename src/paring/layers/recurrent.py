@@ -1,4 +1,8 @@
-"""Slots for the matrices of an RNN, LSTM or GRU. Each gets a layer of its own: `lstm.ih_l0` for `weight_ih_l0`."""
+"""Making the weight matrices of an RNN, LSTM or GRU compressible.
+
+Each matrix gets a layer of its own, which holds its mask and its quantizer. For example, the layer `lstm.ih_l0` stands
+for the parameter `lstm.weight_ih_l0`.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +35,7 @@ class RecurrentForward:
             return type(module).forward(module, *args, **kwargs)
         finally:
             module._parameters.update(original_parameters)
-            if isinstance(module, nn.RNNBase):
+            if isinstance(module, nn.RNNBase):  # it keeps a list of its weights, which must have the originals again
                 module._update_flat_weights()
 
 

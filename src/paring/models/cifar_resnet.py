@@ -7,15 +7,18 @@ from torch import Tensor, nn
 
 
 class Block(nn.Module):
-    """Two convs and a shortcut. A block that widens also halves the size, and pads its shortcut with zeros."""
+    """Two convs and a shortcut. A block that widens also halves the height and the width.
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    Its shortcut then takes every second pixel, and gains `padding` channels of zeros on each side.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.padding = (outputs - inputs) // 2
-        self.conv1 = nn.Conv2d(inputs, outputs, 3, 2 if self.padding else 1, 1, bias=False)
-        self.bn1 = nn.BatchNorm2d(outputs)
-        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
-        self.bn2 = nn.BatchNorm2d(outputs)
+        self.padding = (out_channels - in_channels) // 2
+        self.conv1 = nn.Conv2d(in_channels, out_channels, 3, stride=2 if self.padding else 1, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(out_channels)
+        self.conv2 = nn.Conv2d(out_channels, out_channels, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)), inplace=True)))
@@ -25,15 +28,15 @@ class Block(nn.Module):
 
 
 class CifarResNet(nn.Module):
-    """A ResNet of 6 x `blocks` + 2 layers, of widths 16, 32 and 64."""
+    """A ResNet with three stages of `blocks` blocks each, of 16, 32 and 64 channels. It has 6 x `blocks` + 2 layers."""
 
     def __init__(self, blocks: int, num_classes: int = 10, in_channels: int = 3) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(in_channels, 16, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(16)
         self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(Block(inputs, width), *(Block(width, width) for _ in range(blocks - 1)))
-            for inputs, width in ((16, 16), (16, 32), (32, 64))
+            nn.Sequential(Block(in_width, width), *(Block(width, width) for _ in range(blocks - 1)))
+            for in_width, width in ((16, 16), (16, 32), (32, 64))
         )
         self.linear = nn.Linear(64, num_classes)
         for module in self.modules():

@@ -15,7 +15,7 @@ from paring.errors import ParingError, name_some
 from paring.plugins.values import listed
 from paring.system.files import PlainData
 
-_IMPLEMENTATION = re.compile(r"(attn|experts)_implementation")
+_KERNEL_SETTING = re.compile(r"(attn|experts)_implementation")
 _BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")  # the kernels that need no download
 _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 
@@ -48,11 +48,11 @@ def loading(settings: ModelConfig) -> Iterator[Any]:
 
 
 @lru_cache(8)
-def _stored_configuration(name: str, changed: float, **options: Any) -> Any:
+def _stored_configuration(name: str, modified_at: float, **options: Any) -> Any:
     """Read a model's configuration, with the `options` that `hub_options` gives.
 
-    `changed` is the time at which its file was modified. It serves only as a key of the cache, so that an edited file
-    is read again.
+    `modified_at` is the time at which its file was modified. It serves only as a key of the cache, so that an edited
+    file is read again.
     """
     with loading(ModelConfig(name=name)) as transformers:
         return transformers.AutoConfig.from_pretrained(name, **options)
@@ -69,9 +69,10 @@ def _refuse_fetched_kernels(values: Any, key: str = "") -> None:
     This calls itself for nested dicts and configurations. `key` is the name under which `values` is stored.
     """
     inner = vars(values) if hasattr(values, "model_type") else values  # only a configuration has a `model_type`
-    names_kernel = _IMPLEMENTATION.search(key)
+    names_kernel = _KERNEL_SETTING.search(key)
     if isinstance(inner, Mapping):
         for name, value in inner.items():
+            # A kernel's setting may itself be a dict. Each of its values then names a kernel, so it keeps that key.
             _refuse_fetched_kernels(value, key if names_kernel else str(name))
     elif names_kernel and isinstance(values, str) and values not in _BUILT_IN:
         raise ParingError(
@@ -88,8 +89,8 @@ def configuration(settings: ModelConfig) -> Any:
     file = Path(settings.name, "config.json")
     if file.parent.is_absolute() and not file.is_file():
         raise ParingError(f"model.name={settings.name} has no config.json; give a folder that save_pretrained wrote")
-    changed = file.stat().st_mtime_ns if file.is_file() else 0
-    config = copy.deepcopy(_stored_configuration(settings.name, changed, **hub_options(settings)))
+    modified_at = file.stat().st_mtime_ns if file.is_file() else 0
+    config = copy.deepcopy(_stored_configuration(settings.name, modified_at, **hub_options(settings)))
     generates = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
     if generates and {"text_config", "vision_config"} <= vars(config).keys():
         config.text_config.update({"architectures": None, "dtype": config.dtype, "is_text_part": True})
@@ -104,7 +105,10 @@ def configuration(settings: ModelConfig) -> Any:
 
 
 def modality(settings: ModelConfig) -> str:
-    """Return what the model takes: `text`, `images` or `audio`. Some image and speech models have a vocabulary too."""
+    """Return what the model takes: `text`, `images` or `audio`.
+
+    Some image and speech models have a vocabulary too, so transformers' lists of such models are looked at first.
+    """
     config = configuration(settings)
     from transformers.models.auto import modeling_auto as auto
 
@@ -141,6 +145,7 @@ def pad_id(settings: ModelConfig) -> int | None:
     configured = getattr(config, "pad_token_id", None)
     if is_token(configured):
         return configured
+    # `last_tokens` gets the one token that ends a tokenized text. It stays empty if the tokenizer cannot be loaded.
     candidates, last_tokens = [], []
     with suppress(ParingError), loading(settings) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
@@ -177,7 +182,7 @@ def most_tokens(settings: ModelConfig) -> int | None:
 
 
 def positions_in(config: Any) -> int | None:
-    """Return how many tokens a configuration allows, or None if it has no limit, as XLNet's has not."""
+    """Return how many tokens a configuration allows, or None if it sets no limit, like XLNet's."""
     positions = int(getattr(config, "max_position_embeddings", None) or 0)
     if positions < 1:
         return None
@@ -221,6 +226,7 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
     if classes:
         config.num_labels = classes  # the classes keep their names if their number stays the same
     config.update({"use_cache": False, "return_dict": True, "output_hidden_states": False})
+    # These two would add further outputs: XLNet's memory, and the logits of the routers in a mixture of experts.
     config.update({key: False for key in ("use_mems_eval", "output_router_logits") if hasattr(config, key)})
     if takes_text(settings):
         config.pad_token_id = pad_id(settings)
@@ -241,10 +247,11 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
             dtype="float32",
             **options,
         )
+    # An entry of "mismatched_keys" is a weight's name followed by its two shapes.
     lacking = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     if len(pretrained_classes) != classes:  # the head is a new one, so only the body must be in the file
         lacking = [key for key in lacking if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]
-    elif not classes:
+    elif not classes:  # there is no head, and only the pooler, which sums a text up in one vector, may be missing
         lacking = [key for key in lacking if "pooler" not in key]
     if lacking:
         raise ParingError(f"the weights of {settings.name} lack {name_some(lacking, 4)}, or have other shapes there")

@@ -17,7 +17,10 @@ from paring.models.hugging_face import configuration, hub_options, loading
 from paring.system.allocator import return_freed_memory
 
 _USUAL_LENGTH = 2048  # tokens in a window
-_LANGUAGE_PART = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}
+_LANGUAGE_PART = {
+    r"^language_model\.(model\.|lm_head\.)": r"\1",  # language_model.lm_head.weight becomes lm_head.weight
+    r"^model\.language_model\.": "model.",  # model.language_model.norm.weight becomes model.norm.weight
+}
 """Renames the weights in the checkpoint of a model that also takes images to those of its language model."""
 
 
@@ -36,8 +39,8 @@ def generation_settings(settings: ModelConfig, model: Any) -> Any:
 def window_length(most: int | None, asked: int | None) -> int:
     """Return the number of tokens in a window. `most` is the model's number of positions, if it has a limit.
 
-    It is the length that the user has `asked` for, which must be within that limit, or else the usual length, cut to
-    it.
+    If the user has `asked` for a length, that is used, and it must be within the limit. Otherwise the length is 2048,
+    or the limit if that is less.
     """
     if most and (asked or 0) > most:
         raise ParingError(f"data.sequence_length={asked} is beyond the model's {most} positions")
@@ -54,6 +57,7 @@ def load_language_model(settings: ModelConfig, *, download: bool = True, quantiz
     if packed and not quantized:
         raise ParingError(f"model.name={settings.name} is quantized already; start from its float weights")
     for architecture in config.architectures or ():
+        # A name such as BertForMaskedLM states another task. One without "For", such as GPT2LMHeadModel, is let pass.
         if "For" in architecture and not architecture.endswith("ForCausalLM"):
             raise ParingError(
                 f"data=text needs a model that predicts the next token, but {settings.name} is a {architecture}"
@@ -115,6 +119,7 @@ def require_as_configured(model: Any) -> None:
             f"the model has adapters, such as {min(adapters)}. Merge them into its weights first, as PEFT's "
             "merge_and_unload() does"
         )
+    # `^` leaves the tensors that only one side has, and those whose shapes differ.
     if differing := sorted({key for key, _ in actual.items() ^ configured.items()}):
         raise ParingError(
             f"the model's config describes other tensors than it has, in {name_some(differing, 3)}, so the result "
@@ -129,7 +134,7 @@ def _initialisation_reads_weight(empty_model: Any, name: str) -> bool:
     path = name.split(".")
     try:
         with torch.device("meta"):
-            for depth in range(len(path) + 1):
+            for depth in range(len(path) + 1):  # from the whole model down to the layer itself
                 empty_model._init_weights(empty_model.get_submodule(".".join(path[:depth])))
     except AttributeError:
         return True
@@ -146,7 +151,7 @@ def _mark_unpackable(model: Any) -> None:
     weight, in an empty copy of the model.
     """
     empty_model = _empty_copy(model)
-    fails = {}
+    fails = {}  # for each kind of layer, whether the initialisation fails without its weight
     for name, layer in empty_model.named_modules():
         if isinstance(layer, nn.Linear):
             kind = re.sub(r"\d+", "", name)  # the name without its block's number
@@ -178,7 +183,7 @@ def _unpack(model: nn.Module) -> None:
 
 
 def _round_tokens(scheme: Any, layer: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-    """Round each token's inputs as compressed-tensors does."""
+    """Round a layer's inputs as compressed-tensors does, with a scale that is computed for each token."""
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
     from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 

@@ -9,16 +9,21 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from paring.errors import ParingError
 from paring.system.files import require_bounded_yaml, require_distinct
 
-MAX_VALUES = 20_000
-_TAG = "tag:yaml.org,2002:"
+MAX_VALUES = 20_000  # the most values that a config file may hold
+_TAG = "tag:yaml.org,2002:"  # the start of each tag, which is the type that YAML has inferred for a node
 
 
 def _keep_as_typed(node: yaml.Node) -> None:
-    """Refuse a repeated key, and keep a folder named 2024_01 from becoming the number 202401."""
+    """Refuse a repeated key, and keep a folder named 2024_01 from becoming the number 202401.
+
+    That is done for the keys that hold paths, by marking the value as a quoted string. A plain integer such as 2024 is
+    left alone, since it reads the same as a number. YAML's merge key `<<` may be repeated.
+    """
     if isinstance(node, yaml.MappingNode):
         require_distinct(str(key.value) for key, _ in node.value if key.tag != f"{_TAG}merge")
         for key, value in node.value:
             name = key.value
+            # A float counts only under `root`, since `weights` can also be a share, as in `shrink.weights: 0.5`.
             is_number = value.tag == f"{_TAG}int" or (value.tag == f"{_TAG}float" and name == "root")
             if name in ("root", "weights", "cache_dir") and is_number and not re.fullmatch(r"0|[1-9]\d*", value.value):
                 value.tag = f"{_TAG}str"

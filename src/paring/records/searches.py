@@ -1,4 +1,8 @@
-"""What `search.json` holds, and what follows from it alone: which trials pass, and which is the best."""
+"""What `search.json` holds, and what follows from it alone: which trials pass, and which is the best.
+
+A search tries compression recipes, one in each trial. It looks for the cheapest, in latency or in bytes, whose score
+drops by no more than the tolerance `max_drop` from the dense model's.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +32,11 @@ class Trial(TypedDict):
     """
     recipe: PlainData
     overrides: list[str]
-    """The overrides that it adds to the search's. Their cuts are relative to the result of the recipe's `parent`."""
+    """The overrides that it adds to the search's.
+
+    If the recipe has a `parent`, the trial starts from the model of the trial with that number. The shares to cut are
+    then shares of that model, and not of the dense one.
+    """
     command: str
     status: Literal["running", "finished", "failed", "stopped"]
     reason: NotRequired[str]
@@ -43,7 +51,11 @@ class Trial(TypedDict):
     file: NotRequired[str]
     warnings: NotRequired[list[str]]
     validation: NotRequired[Figures]
-    """`score`, `divergence`, the paired `drop` with its interval, `judged_drop`, `latency_ms` and `bytes`."""
+    """The trial's `score`, its `divergence` from the dense model, its `latency_ms` and `bytes`, and two drops.
+
+    `drop`, which comes with its interval, is what the trial loses against the dense model on the same samples.
+    `judged_drop` is that drop corrected for luck, and is the one that is compared with the tolerance.
+    """
 
 
 class Search(TypedDict):
@@ -66,7 +78,7 @@ class Search(TypedDict):
     dense: NotRequired[Figures]
     val_may_be_learned: NotRequired[bool]
     """The validation samples came out of the training data, and the dense model was trained elsewhere."""
-    survey: NotRequired[PlainData]
+    survey: NotRequired[PlainData]  # what was measured on the dense model to plan the trials
     best: NotRequired[int]  # the number of the trial whose files are in `best/`
     met: NotRequired[bool]  # whether that trial is within the tolerance
 
@@ -80,7 +92,7 @@ def lineage(search: Search, trial: Trial) -> list[Trial]:
     """Return the trials that lead from the dense model to this one, which comes last."""
     line = [trial]
     while parent := line[0]["recipe"].get("parent"):
-        line.insert(0, search["trials"][parent - 1])
+        line.insert(0, search["trials"][parent - 1])  # trials are numbered from 1
     return line
 
 
@@ -119,5 +131,5 @@ def frontier_of(search: Search) -> list[Trial]:
 def read_search(path: Path) -> Search:
     content = read_record(path, FORMAT, sorted(Search.__required_keys__))
     for trial in content["trials"]:
-        add_cause_of_stop(trial)
+        add_cause_of_stop(trial)  # fills in "stopped", which an older file lacks
     return cast(Search, content)

@@ -7,7 +7,9 @@ from paring.system.files import PlainData
 
 FORMAT = 1
 BLOCKS = "test_blocks.json"
-"""The file that holds what each block of test samples adds to the score, by which a ranking pairs two runs.
+"""The file that holds what each block of test samples adds to the score.
+
+From it, a ranking compares two runs on the same samples, block by block.
 
 It has one list for the shipped file, and then one for each earlier round of a method that has several.
 """
@@ -81,7 +83,7 @@ class MetricName(TypedDict):
     name: str
     higher_is_better: bool
     points: NotRequired[float]
-    """The points in one unit of the score, where that is not 100."""
+    """How many points a change of 1 in the score counts as. If it is missing, that is 100, as for an accuracy."""
 
 
 class Environment(TypedDict):
@@ -121,7 +123,10 @@ class Summary(TypedDict, total=False):
     samples_seen: int
     """The samples that the training has seen, without the baseline's."""
     rounds: list[Figures]
-    """For a method that passes through several results, each earlier one's `level`, `sparsity`, `steps` and `score`."""
+    """For a method that prunes in rounds, the `level`, `sparsity`, `steps` and `score` of each round but the last.
+
+    `level` is the sparsity that the round aimed at.
+    """
     test_images: int
     """The number of test samples, even if they are not images."""
     metric: MetricName
@@ -138,10 +143,10 @@ class Summary(TypedDict, total=False):
     answers: list[Answer]
     objections: list[str]
     """Why the file is not worth shipping."""
-    coverage: Figures
+    coverage: Figures  # how much of the model has been pruned and quantized
     layers: list[LayerRow]
     skipped: list[Note]
-    remarks: list[Note]
+    remarks: list[Note]  # the layers that were compressed, but in a simpler way than was asked
     warnings: list[str]
     identity: dict[str, str]
     command: str
@@ -153,6 +158,7 @@ class Summary(TypedDict, total=False):
 def is_faster(figures: Figures) -> bool | None:
     """Return True if a file is faster than the dense one, False if it is slower, and None if the timing cannot tell."""
     speedup = figures.get("speedup", 1.0)
+    # "speedup_low" and "speedup_high" are the lower and the upper quartile of the speed-ups in the timed rounds.
     if figures.get("speedup_low", speedup) > NOISE:
         return True
     if figures.get("speedup_high", speedup) < 1 / NOISE:
@@ -163,6 +169,7 @@ def is_faster(figures: Figures) -> bool | None:
 def shipped_bytes(summary: Summary) -> int:
     """Return the size of the file to ship. If the summary does not record it, take that of the smallest file."""
     exported = summary["exported"]
+    # The smallest file is the packed one if there is one, and else the plain one.
     return int(summary.get("file", {}).get("bytes", exported.get("packed_bytes", exported["bytes"])))
 
 

@@ -83,7 +83,10 @@ def column(rows: Rows, key: str) -> list[Any]:
 
 
 def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows) -> list[Trace]:
-    """Return a method's line and, if it has a colour, a band of one standard deviation around it."""
+    """Return a method's line and, if it has a colour, a band of one standard deviation around it.
+
+    `rank` is the method's place in the ranking, where 0 is the best.
+    """
     x = ranking.positions(points)
     colour = colour_at(rank)
     line: Trace = {
@@ -96,7 +99,7 @@ def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows)
         "legendgroup": rank,
         "showlegend": colour != GREY,
     }
-    if len(points) == 1:
+    if len(points) == 1:  # a band around one point would have no width, so the point gets an error bar
         line["error_y"] = {"array": column(points, "score_std"), "thickness": 1}
     if colour == GREY:
         return [line]
@@ -104,7 +107,7 @@ def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows)
         "legendgroup": rank,
         "showlegend": False,
         "x": x + x[::-1],  # the outline runs along the lower edge, and back along the upper one
-        "y": shifted_scores(points, -1) + shifted_scores(points, 1)[::-1],
+        "y": shifted_scores(points, -1) + shifted_scores(points, 1)[::-1],  # the mean -1 and +1 standard deviation
         "fill": "toself",
         "fillcolor": colour,
         "opacity": 0.15,
@@ -121,7 +124,7 @@ def sweep_curves(ranking: Ranking) -> Figure:
     """
     metric = ranking.metric
     data = []
-    legend_height = 90
+    legend_height = 90  # in pixels; it grows with each line of text in the legend
     for rank, (name, points) in enumerate(ranking.curves.items()):
         name_lines = textwrap.wrap(name, 72, break_on_hyphens=False)
         data += _method_traces(ranking, rank, "<br>".join(map(as_text, name_lines)), points)
@@ -138,9 +141,10 @@ def sweep_curves(ranking: Ranking) -> Figure:
     x = titled(AXIS_TITLES[ranking.axis])
     if ranking.axis == "sparsity":
         x |= _PERCENT
-    if ranking.is_extreme:
+    if ranking.is_extreme:  # sparsities near 100% are drawn by the share that is left, on a logarithmic axis
         ticks = ranking.density_ticks
         x.update(type="log", autorange="reversed", tickvals=list(ticks), ticktext=list(ticks.values()))
+    # The legend starts 56 pixels below the chart. Plotly takes that distance as a share of the chart's height.
     legend = {"traceorder": "reversed", "x": 0, "y": -56 / _CURVES_HEIGHT, "yanchor": "top", "maxheight": legend_height}
     return figure(
         f"{metric.heading} against {AXIS_TITLES[ranking.axis]}: mean and standard deviation over seeds",
@@ -169,7 +173,7 @@ def intervals(names: Sequence[str], scores: Sequence[float], run: Run, title_suf
         "marker": {"color": BLUE, "size": 8},
     }
     title = run.metric.heading
-    if run.binomial_samples:
+    if run.binomial_samples:  # the number of test samples if the score is an accuracy, and else None
         title += " with 95% confidence intervals"
     x = score_axis(run.metric, f"test {run.metric.title}")
     return _by_name(title + title_suffix, trace, x, names)
@@ -234,15 +238,20 @@ def training(history: Rows, metric: Metric) -> list[Figure]:
     return [loss, chart(metric.heading, {}, *scores)]
 
 
-def _sensitivity_curves(table: Table) -> list[Trace]:
-    """Return a trace for each layer, with the most sensitive in colour, and one for the whole model."""
-    layers = table["layers"]
-    metric = metric_in(table)
+def _sensitivity_curves(scan: Table) -> list[Trace]:
+    """Return a trace for each layer, with the most sensitive in colour, and one for the whole model.
+
+    For each layer, the scan has the model's score with that layer alone compressed to each of several levels. A level
+    is a sparsity or a number of bits.
+    """
+    layers = scan["layers"]
+    metric = metric_in(scan)
+    # `metric.sign` is -1 if lower is better, so the layers with the worst summed score come first.
     worst = sorted(layers, key=lambda name: metric.sign * sum(column(layers[name], metric.name)))[:_COLOURED_LAYERS]
 
     def curve(name: str, points: Rows, colour: str, **line: Any) -> Trace:
         return {
-            "x": column(points, axis_of(table)),
+            "x": column(points, axis_of(scan)),
             "y": column(points, metric.name),
             "name": _short(name),
             "showlegend": colour != GREY,
@@ -252,41 +261,42 @@ def _sensitivity_curves(table: Table) -> list[Trace]:
 
     data = [curve(name, points, GREY, width=1) for name, points in layers.items() if name not in worst]
     data += [curve(name, layers[name], COLOURS[rank]) for rank, name in enumerate(worst)]
-    if "whole_model" in table:
-        data.append(curve("whole model", table["whole_model"], INK, dash="dash"))
+    if "whole_model" in scan:
+        data.append(curve("whole model", scan["whole_model"], INK, dash="dash"))
     return data
 
 
-def _sensitivity_heat_map(table: Table, levels: Sequence[float]) -> Trace:
+def _sensitivity_heat_map(scan: Table, levels: Sequence[float]) -> Trace:
     """Return a heat map of the score that each layer loses at each level, coloured on a logarithmic scale."""
-    metric = metric_in(table)
-    if metric.is_share:
+    metric = metric_in(scan)
+    if metric.is_share:  # the colours count percentage points
         colour_unit = 1.0
-        form = ".1f"
+        number_format = ".1f"
     else:  # the colours count percent of the dense score
-        colour_unit = abs(metric.points * table["baseline"]) / 100 or 1.0
-        form = ".2g"
+        colour_unit = abs(metric.points * scan["baseline"]) / 100 or 1.0
+        number_format = ".2g"
     colours, texts = [], []
-    for points in table["layers"].values():
-        lost = {point[axis_of(table)]: metric.lost(table["baseline"], point[metric.name]) for point in points}
+    for points in scan["layers"].values():
+        lost = {point[axis_of(scan)]: metric.lost(scan["baseline"], point[metric.name]) for point in points}
         colours.append([math.log1p(max(lost[level] / colour_unit, 0)) if level in lost else None for level in levels])
-        texts.append([format(lost[level], form) if level in lost else "" for level in levels])
+        texts.append([format(lost[level], number_format) if level in lost else "" for level in levels])
     return {
         "type": "heatmap",
         "z": colours,
         "text": texts,
         "zmin": 0,
-        "zmax": math.log1p(80),
+        "zmax": math.log1p(80),  # a loss of 80 colour units or more gets the strongest colour
     }
 
 
-def sensitivity(table: Table) -> list[Figure]:
+def sensitivity(scan: Table) -> list[Figure]:
     """Chart a scan as curves, and as a heat map of every layer."""
-    kind = table.get("kind", "unstructured")
-    layers = table["layers"]
-    metric = metric_in(table)
-    axis = axis_of(table)
+    kind = scan.get("kind", "unstructured")
+    layers = scan["layers"]
+    metric = metric_in(scan)
+    axis = axis_of(scan)
     kind_in_words = _KINDS.get(kind, "pruning")
+    # `axis` is the key of a point's level, "sparsity" or "bits". The levels are sorted from the mildest on.
     labels = {point[axis]: level_label(point) for points in layers.values() for point in points}
     levels = sorted(labels, reverse=kind == "bits")
     ticks = [labels[level] for level in levels]
@@ -294,20 +304,20 @@ def sensitivity(table: Table) -> list[Figure]:
     x = titled(axis, autorange="reversed") if kind == "bits" else titled(axis, **_PERCENT)
     if kind == "nm":
         x.update(tickvals=levels, ticktext=ticks)
-    y = score_axis(metric, f"{metric.title} on {table.get('samples', '?')} validation samples")
+    y = score_axis(metric, f"{metric.title} on {scan.get('samples', '?')} validation samples")
     dense_line = {
         "type": "line",
-        "xref": "paper",
+        "xref": "paper",  # so that x from 0 to 1 spans the whole chart
         "x0": 0,
         "x1": 1,
-        "y0": table["baseline"],
-        "y1": table["baseline"],
+        "y0": scan["baseline"],
+        "y1": scan["baseline"],
         "line": {"width": 1, "dash": "dot"},
     }
-    curves = figure(f"Sensitivity to {kind_in_words}", _sensitivity_curves(table), x, y, 440, shapes=[dense_line])
+    curves = figure(f"Sensitivity to {kind_in_words}", _sensitivity_curves(scan), x, y, 440, shapes=[dense_line])
     heat_map = _by_name(
         f"Points of {metric.title} lost to {kind_in_words}",
-        _sensitivity_heat_map(table, levels),
+        _sensitivity_heat_map(scan, levels),
         titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top"),
         list(layers),
     )

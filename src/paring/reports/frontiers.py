@@ -1,4 +1,8 @@
-"""The charts that answer the question: which recipe scores best for its cost."""
+"""The charts that answer the question: which recipe scores best for its cost.
+
+A `Frontier` has a point for every recipe that was tried, and one of those is `chosen` as the recommendation. The
+"front" is only the points that no other beats.
+"""
 
 import math
 from typing import Any
@@ -31,7 +35,7 @@ _COSTS = {"latency_ms": ("latency", "milliseconds", 1.0), "bytes": ("size", "meg
 
 def front_of(frontier: Frontier, cost: str) -> list[Point]:
     """Return the Pareto front: the points that no other beats in both score and `cost`, from the cheapest up."""
-    sign = frontier.metric.sign
+    sign = frontier.metric.sign  # -1 if a lower score is better, and else 1
     front: list[Point] = []
     for point in sorted(frontier.points, key=lambda point: (point[cost], -sign * point["score"])):
         if not front or sign * point["score"] > sign * front[-1]["score"]:
@@ -63,7 +67,7 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
         }
 
     dense = {**frontier.dense, "label": "dense", "detail": "the float file that all are measured against"}
-    staircase = {"mode": "lines+markers", "line": {"color": BLUE, "shape": "hv"}}
+    staircase = {"mode": "lines+markers", "line": {"color": BLUE, "shape": "hv"}}  # horizontal, then vertical
     traces = [
         trace("tried", frontier.points, color=GREY, size=8),
         trace("front", front, color=BLUE, size=8) | staircase,
@@ -71,6 +75,8 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
     ]
     labels = []
     if chosen is not None:
+        # The error bar reaches to the upper end of the drop's confidence interval. Drops are in points, such as
+        # percentage points, so the division turns them into the score's own unit.
         margin = (chosen.get("drop_high", chosen["drop"]) - chosen["drop"]) / frontier.metric.points
         error_bar = {"error_y": {"array": [margin], "thickness": 1.5, "color": ORANGE}}
         traces.append(trace("chosen", [chosen], color=ORANGE, size=15, symbol="star") | error_bar)
@@ -85,16 +91,17 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
             "name": "tolerance",
             "mode": "lines",
             "line": {"color": RED, "dash": "dash", "width": 1.5},
-            "x": [min(costs) / 1.15, max(costs) * 1.15],
-            "y": [frontier.limit] * 2,
+            "x": [min(costs) / 1.15, max(costs) * 1.15],  # a little beyond the outermost points
+            "y": [frontier.limit] * 2,  # the worst score that the tolerance allows
             "hoverinfo": "name+y",
         }
     )
     x = titled(unit, tickformat="~g")
     if max(costs) > 4 * min(costs):
-        x.update(type="log", dtick="D2")
+        x.update(type="log", dtick="D2")  # ticks at 1, 2 and 5 times each power of ten
     y = score_axis(frontier.metric, frontier.axis)
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
+    # "labels" is no key of Plotly's. The page's own script places them beside their points.
     return figure(f"Score against {name}", traces, x, y, 420, legend=legend) | {"labels": labels}
 
 

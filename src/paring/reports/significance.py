@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-_MOST_SEEDS = 1000
+_MOST_SEEDS = 1000  # `more_seeds` looks no further than this
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,9 @@ class Difference:
     """Holds the mean difference between two methods' scores, and its two-way analysis of variance.
 
     The differences form a table with a row for each seed and a column for each block of test samples. Both count as
-    random effects. `seeds` and `blocks` are the table's sizes, and the last three fields are its mean squares.
+    random effects: the result should hold for other seeds and other samples too. `seeds` and `blocks` are the table's
+    sizes. The last three fields are its mean squares, which measure how much the rows' means differ, how much the
+    columns' means do, and what variation is left besides.
     """
 
     mean: float
@@ -39,13 +41,14 @@ class Difference:
         cells = self.seeds * self.blocks
 
         def widened(square: float, freedom: int) -> float:
-            """Multiply a mean square by the squared t quantile for its degrees of freedom."""
+            """Multiply a mean square by the squared t quantile, `stdtrit`, for its degrees of `freedom`."""
             return square * float(stdtrit(freedom, 1 - alpha / 2)) ** 2 if freedom else 0.0
 
         if self.seeds == 1:
             return math.sqrt(widened(self.between_blocks, self.blocks - 1) / cells) if self.blocks > 1 else math.inf
         # Seeds that agree by chance must not narrow the interval, so their part is at least the residual.
         least_seed_part = widened(self.residual, (seeds - 1) * (self.blocks - 1))
+        # The blocks' mean square includes the residual, so only what exceeds that is due to the samples.
         sample_part = widened(max(self.between_blocks - self.residual, 0), self.blocks - 1) / cells
         return math.sqrt(
             max(widened(self.between_seeds, seeds - 1), least_seed_part) / (seeds * self.blocks) + sample_part
@@ -58,7 +61,7 @@ class Difference:
     def more_seeds(self, alpha: float) -> int | None:
         """Return about how many more seeds would make this difference significant.
 
-        Return None if no number would, or if there is only one seed to judge by.
+        Return None if no number up to `_MOST_SEEDS` would, or if there is only one seed to judge by.
         """
         if self.seeds > 1:
             counts: Iterable[int] = map(math.ceil, np.geomspace(self.seeds + 1, _MOST_SEEDS, 60))
@@ -78,7 +81,7 @@ def difference_of(table: NDArray[np.float64]) -> Difference:
         float(mean),
         seeds,
         blocks,
-        float(blocks * (seed_effects**2).sum() / max(seeds - 1, 1)),
-        float(seeds * (block_effects**2).sum() / max(blocks - 1, 1)),
-        float(((table - mean - seed_effects - block_effects) ** 2).sum() / max((seeds - 1) * (blocks - 1), 1)),
+        between_seeds=float(blocks * (seed_effects**2).sum() / max(seeds - 1, 1)),
+        between_blocks=float(seeds * (block_effects**2).sum() / max(blocks - 1, 1)),
+        residual=float(((table - mean - seed_effects - block_effects) ** 2).sum() / max((seeds - 1) * (blocks - 1), 1)),
     )

@@ -1,4 +1,8 @@
-"""Running one job in its folder. Run as a module, this is the child process that `spawn` starts."""
+"""Running one job in its folder. Run as a module, this is the child process that `children.spawn` starts.
+
+A job is one training or one scan, and its `Record` holds its command, its overrides and its config. With the argument
+`fork`, this module is instead the fork server: it does the slow imports once, and then forks a child for each job.
+"""
 
 import json
 import os
@@ -41,7 +45,7 @@ def _own_cores(launch: Launch | None) -> int:
 def _require_same_export(record: Record, folder: RunFolder) -> None:
     """Refuse an override that would change a finished run's exported file, since that file is already written."""
     written = folder.read_summary()["config"]["export"]
-    asked = json.loads(json.dumps(record.config.export))  # as the summary would hold it
+    asked = json.loads(json.dumps(record.config.export))  # through JSON and back, to compare with the summary's
     for key in ("dynamic_axes", "weight_storage", "smallest"):
         if f"export.{key}" in map(key_of, record.overrides) and written.get(key, asked[key]) != asked[key]:
             raise ParingError(f"{folder.path} holds a finished run with another export.{key}; choose a new folder")
@@ -69,12 +73,12 @@ def run_job(
         raise ParingError("paring.compress runs on one device; for several, use the command line with model=custom")
     if not record.config.resume and not folder.checkpoint.exists():
         require_files(record.config)
-    record.run_id = record.run_id or agent_run_id()
+    record.run_id = record.run_id or agent_run_id()  # the run's id in Weights & Biases, if a sweep's agent gives one
     record.threads = (
         record.config.threads or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _own_cores(launch))
     )
     with folder.claimed(record):
-        if folder.summary.exists():
+        if folder.summary.exists():  # only a finished run has a summary
             if in_sweep:
                 from paring.run.stages import require_same_data
 
@@ -88,7 +92,7 @@ def run_job(
             from paring.run.scan import scan
             from paring.run.stages import train
 
-            SIGNALS.check()
+            SIGNALS.check()  # raises `Interrupted` if a signal has come by now, as during those imports
             if record.command == "train":
                 train(record, folder, source, launch, trial)
             else:
@@ -135,7 +139,7 @@ def cause_of(error: Exception, record: Record) -> str:
 
 
 def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> NoReturn:
-    """Train as a rank other than 0, then end the process."""
+    """Train as a rank other than 0, then end the process. The ranks find each other through the folder `meeting`."""
     from paring.run.stages import train_as_other_rank
     from paring.run.training.ranks import joined
 
@@ -149,7 +153,11 @@ def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> 
 
 
 def _serve() -> None:
-    """Read the job that `spawn` has written to the standard input, and run it."""
+    """Read the job that `spawn` has written to the standard input, as one line of JSON, and run it.
+
+    If that order has a "rank", this process only joins another's training as that rank. Otherwise it runs the whole
+    job, and writes the cause of any error to the file that the order names as "failure".
+    """
     line = sys.stdin.readline()
     if not line:
         sys.exit(1)
@@ -184,6 +192,7 @@ def _preload() -> None:
     import paring.run.stages  # noqa: F401
     from paring.targets.backend import backend_of
 
+    # No job's config is known yet, so the backend to warm up is that of the default target.
     backend_of(TARGETS[defaults_of("config")["target"]]).warm_up()
 
 
@@ -191,5 +200,5 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["fork"]:
         with quiet_libraries():
             _preload()
-        fork_for_each_job()
+        fork_for_each_job()  # returns only in a forked child, which then runs its job below
     sys.exit(exit_status(_serve))

@@ -24,7 +24,7 @@ def logits_of(output: Any) -> Tensor:
     tensors = tensors_in(output)
     if not tensors:
         raise ParingError(f"this needs a tensor of class scores, but the model gives a {type(output).__name__}")
-    return tensors.get(("logits",), next(iter(tensors.values())))
+    return tensors.get(("logits",), next(iter(tensors.values())))  # a key is the tensor's path within the output
 
 
 def as_rows(logits: Tensor, axis: int) -> Tensor:
@@ -33,7 +33,10 @@ def as_rows(logits: Tensor, axis: int) -> Tensor:
 
 
 def require_logits(output: Any, *sizes: int | str, advice: str = "") -> None:
-    """Refuse class scores that do not have these `sizes`. A word stands for an axis of any size."""
+    """Refuse class scores that do not have these `sizes`. A word stands for an axis of any size, as in "batch", 10.
+
+    `advice` is appended to the message.
+    """
     shape = tuple(logits_of(output).shape)
     fit = (isinstance(size, str) or size == found for size, found in zip(sizes, shape, strict=True))
     if len(shape) != len(sizes) or not all(fit):
@@ -70,10 +73,10 @@ def are_probabilities(scores: Tensor, axis: int = -1) -> Tensor:
 def as_logits(scores: Tensor, axis: int = 1) -> Tensor:
     """Return the scores as logits: their logarithm if the model has applied a softmax, or else the scores unchanged."""
     # On the CPU, the scores of the first position are usually enough to show that they are logits already.
-    first_position = scores.movedim(axis, -1)[(slice(1),) * (scores.dim() - 1)]
+    first_position = scores.movedim(axis, -1)[(slice(1),) * (scores.dim() - 1)]  # `[:1]` on every axis but the last
     if scores.is_cpu and not torch.compiler.is_compiling() and not are_probabilities(first_position):
         return scores
-    # An `if` here would make a training step wait for its device.
+    # An `if` in place of `where` would read the answer, and so make a training step wait for its device.
     return torch.where(are_probabilities(scores, axis), scores.clamp_min(LEAST_PROBABILITY).log(), scores)
 
 
@@ -91,7 +94,7 @@ def _class_axis(logits: Tensor, labels: Tensor) -> int:
         if first_class.squeeze().shape == labels.squeeze().shape:
             if logits.shape[axis] > 1:
                 return axis
-            break
+            break  # the axis fits, but it holds only one class
     raise ParingError(
         f"scores of shape {tuple(logits.shape)} and labels of shape {tuple(labels.shape)} do not give "
         "one label, and a score for each of two or more classes, at each position"

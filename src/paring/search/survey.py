@@ -1,6 +1,8 @@
 """Measuring on a few samples what each kind of compression saves, and what damage it does before any training.
 
-Damage is the squared error of the model's output, as a share of the dense output's sum of squares.
+Damage is the squared error of the model's output, as a share of the dense output's sum of squares. A "cut" is a removal
+of whole channels. The search's `Space` has its `goal`, which is "latency" or "size", and in `fixed` the settings that
+the user has chosen, which the search must leave alone.
 """
 
 import math
@@ -56,7 +58,11 @@ Curve = list[list[float]]
 
 
 def _scales(side: int) -> list[float]:
-    """Return the scales to try for images whose shorter side is `side`. They give sizes that strides divide well."""
+    """Return the scales to try for images whose shorter side is `side`.
+
+    The new sides are multiples of a power of two, so that strides divide them well. For a side of 224 that `unit` is
+    32, and the new sides are 192, 160 and 128.
+    """
     unit = 2 ** max(int(math.log2(side / 5)), 0)
     sizes = {unit * round(side * share / unit) for share in (5 / 6, 2 / 3, 1 / 2)}
     return [round(size / side, 4) for size in sorted(sizes, reverse=True) if 4 <= size < side]
@@ -72,6 +78,7 @@ def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
     with opened_attention(model):
         layers = [layer for layer in compressed_layers(model).values() if isinstance(layer, WEIGHTED)]
         calls: list[tuple[Any, torch.Size]] = output_shapes(model, example, layers)
+    # Each output value takes one MAC for each weight of its channel.
     costs = (
         shape.numel() * (layer.raw_weight[0].numel() + _MACS_FOR_AN_OUTPUT) + _MACS_FOR_A_LAYER
         for layer, shape in calls
@@ -80,7 +87,7 @@ def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
 
 
 def _points_lost(run: RunContext, dense: nn.Module, model: nn.Module) -> float:
-    """Return the points that `model` loses against `dense`.
+    """Return the points of the score, such as percentage points of accuracy, that `model` loses against `dense`.
 
     They are measured on validation samples, since a cut does less harm on samples that the model was trained on.
     """
@@ -89,7 +96,8 @@ def _points_lost(run: RunContext, dense: nn.Module, model: nn.Module) -> float:
     with evaluating(dense), evaluating(model):
         dense_outputs = [call(dense, x) for x in inputs]
         scores = evaluate(scorer, (call(model, x) for x in inputs), targets, dense_outputs)
-    if scorer.metric.is_share and not hasattr(scorer, "imitation"):  # only a scorer that imitates dense has that
+    # A scorer has an `imitation` only if its outputs are not class scores.
+    if scorer.metric.is_share and not hasattr(scorer, "imitation"):
         return _POINTS_FOR_A_NAT * scores["divergence"]
     return scorer.metric.lost(evaluate(scorer, dense_outputs, targets)[scorer.metric.name], scores[scorer.metric.name])
 
@@ -97,21 +105,22 @@ def _points_lost(run: RunContext, dense: nn.Module, model: nn.Module) -> float:
 def _calibration_samples(config: Config, batches: list[Inputs]) -> int:
     """Return how many samples a trial calibrates on, which is never more than `calibration.samples`.
 
-    It is `SAMPLES`, or more if the samples are texts and so many would hold too few tokens to refit the layers on.
+    It is usually `SAMPLES`. If the samples are short texts, it is as many as it takes to hold `_CALIBRATION_TOKENS`.
     """
     tensors = [first_tensor(inputs) for inputs in batches]
+    # Inputs in floating point are no texts. Counting infinitely many tokens for them gives `SAMPLES` below.
     tokens_per_sample = (
         math.inf if tensors[0].is_floating_point() else sum(map(torch.numel, tensors)) / sum(map(len, tensors))
     )
     return min(max(round(_CALIBRATION_TOKENS / tokens_per_sample), SAMPLES), config.calibration.samples)
 
 
-def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
-    """Return the seconds of a forward and a backward pass, in bfloat16 if `halved`. The best of three counts."""
+def _step_seconds(model: nn.Module, inputs: Inputs, *, in_bfloat16: bool) -> float:
+    """Return the seconds of a forward and a backward pass, in bfloat16 if asked. The best of three counts."""
     times, device = [], device_of(model)
     for _ in range(3):
         began = time.perf_counter()
-        with torch.autocast(device.type, torch.bfloat16, enabled=halved):
+        with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
             loss = flat_output(call(model, inputs)).float().square().mean()
         loss.backward()
         float(next(model.parameters()).detach().sum())  # reading a value waits until a GPU has finished
@@ -124,7 +133,7 @@ def _has_bfloat16_kernels() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _training(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
+def _training_settings(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
     """Return the batch size and the precision with which trials train, and how long the dense model's step takes."""
     config = run.config
     on_cpu = device_of(dense).type == "cpu"
@@ -137,21 +146,22 @@ def _training(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
     inputs = first_batches[len(first_batches) // 2]  # the one of median size, since texts differ in length
     model = copy_of(dense).train()
     with kept_generators():
-        float_seconds = _step_seconds(model, inputs, halved=False)
+        float_seconds = _step_seconds(model, inputs, in_bfloat16=False)
         bfloat16_seconds = math.inf
         if on_cpu and "trainer.precision" not in space.fixed and _has_bfloat16_kernels():
             with suppress(RuntimeError):  # an operator that has no such kernel
-                bfloat16_seconds = _step_seconds(model, inputs, halved=True)
-    halved = bfloat16_seconds < 0.75 * float_seconds
+                bfloat16_seconds = _step_seconds(model, inputs, in_bfloat16=True)
+    in_bfloat16 = bfloat16_seconds < 0.75 * float_seconds
     return {
         "batch_size": batch_size,
-        "precision": "bf16-mixed" if halved else None,
-        "step_seconds": bfloat16_seconds if halved else float_seconds,
+        "precision": "bf16-mixed" if in_bfloat16 else None,
+        "step_seconds": bfloat16_seconds if in_bfloat16 else float_seconds,
         "steps_per_epoch": max(data.batch_count("train") // config.trainer.accumulate_grad_batches, 1),
     }
 
 
 def _learning_rate(config: Config, dense: nn.Module) -> float:
+    """Return the learning rate with which the trials start."""
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in dense.modules()):
         return 2e-3
     return 1e-4 if config.model.pretrained else 5e-4
@@ -160,7 +170,7 @@ def _learning_rate(config: Config, dense: nn.Module) -> float:
 def _round_to(dense: nn.Module, goal: str) -> int:
     """Return the multiple to which a cut rounds each layer's number of channels, to fill the kernels' vectors."""
     channel_counts = sorted(len(layer.raw_weight) for layer in make_compressible(dense).values())
-    if goal == "latency" and channel_counts[len(channel_counts) // 2] >= 64:
+    if goal == "latency" and channel_counts[len(channel_counts) // 2] >= 64:  # the median layer is wide
         return 16
     return 8 if channel_counts[-1] > 32 else 4
 
@@ -171,7 +181,7 @@ class _Survey:
     def __init__(self, run: RunContext, dense: nn.Module, space: Space) -> None:
         self.run, self.dense, self.space = run, dense, space
         config, data = run.config, run.data
-        faster_layout(dense.to(run.device).eval(), data.example)
+        faster_layout(dense.to(run.device).eval(), data.example)  # changes the model's memory format in place
         self.batches = [inputs for inputs, _ in data.calibration(config.seed, min(SAMPLES, config.calibration.samples))]
         self.judged_batches = self.batches[: math.ceil(_JUDGED_SAMPLES / len(first_tensor(self.batches[0])))]
         first_batch = self.batches[0]
@@ -213,17 +223,22 @@ class _Survey:
         reestimate_bn(model, self.judged_batches)
 
     def _round(self, model: nn.Module, bits: int) -> None:
+        # `ENDS` are the first and the last layer, which a search neither prunes nor rounds to under 7 bits.
         ends = {end: {"weight_bits": 7} for end in ENDS}
         quantize(model, weight_bits=bits, activation_bits=None, weight_quantize_type="fixed", overrides=ends)
         calibrate(model, [self.example], method="mse")
         reestimate_bn(model, self.judged_batches)
 
     def _channels(self, planner: ChannelPlanner) -> Curve:
-        """Return the curve of removing ever more channels. Each point has a fourth value: the share of MACs left."""
+        """Return the curve of removing ever more channels.
+
+        Its setting is the share of the MACs or weights that is asked for. Each point has a fourth value, which is the
+        share of the MACs that is really left.
+        """
         share_left = planner.macs_left if self.space.goal == "latency" else planner.weights_left
         curve: Curve = []
         for step in range(1, 25):
-            share = float(f"{_CHANNELS_STEP**step:.2g}")
+            share = float(f"{_CHANNELS_STEP**step:.2g}")  # two significant digits: 0.8, 0.64, 0.51 and so on
             cut_counts = planner.by_score(share_left, share)
             if cut_counts is None:
                 break
@@ -234,7 +249,11 @@ class _Survey:
         return curve
 
     def _add_channels(self, facts: PlainData) -> None:
-        """Add the channels' curve to `facts`, and as "untrained" the damage and the drop of one cut that is scored."""
+        """Add the channels' curve to `facts`.
+
+        If there are labels, one of its cuts is also made and scored without training. `facts["untrained"]` then has
+        that cut's damage and the points that it lost, from which the search estimates what other cuts will lose.
+        """
         planner = ChannelPlanner(
             copy_of(self.dense),
             self.example,
@@ -253,9 +272,11 @@ class _Survey:
     def _blocks(self) -> Curve:
         """Return the curve of removing up to two thirds of the residual blocks, the least harmful first."""
         batches = self.judged_batches[: math.ceil(len(self.judged_batches) / 2)]
-        edits = residual_blocks(self.dense, batches[0])
+        edits = residual_blocks(self.dense, batches[0])  # for each block's name, the edit that removes the block
         count = 2 * len(edits) // 3
         damages = prune_blocks(copy_of(self.dense), batches, count=count, refit=False) if count else {}
+        # `damages` has the output's error after each removal, in their order. The point for `number` blocks has the
+        # cost without the first `number` of them, and the largest error up to there.
         return [
             [number, self._cost_after({name: {edits[name]: []} for name in list(damages)[:number]}), damage]
             for number, damage in enumerate(accumulate(damages.values(), max), 1)
@@ -266,6 +287,8 @@ class _Survey:
         space, example = self.space, self.example
         if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
             facts["scale"] = self._curve(self._resize, _scales(min(example.shape[2:])))
+        # Zeros and narrow weights are tried only for a smaller file, and not on a target such as CUDA, where only
+        # matrix products have kernels of low precision.
         stores_fewer_bytes = space.goal == "size" and not self.run.target.products_only
         if stores_fewer_bytes and space.varies("prune"):
             facts["sparsity"] = self._curve(self._prune, (0.5, 0.7, 0.85))
@@ -288,7 +311,7 @@ def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
         output, last_map = with_last_map(dense, surveyor.judged_batches[0])
     facts: PlainData = {
         "forward_seconds": time.perf_counter() - forward_began,
-        **_training(run, dense, space),
+        **_training_settings(run, dense, space),
         # Whether to distil the last pooled feature map too. Not in a detector or a segmenter, whose output has more
         # axes: there that map is only a gate's input, and matching it holds the training back.
         "features": last_map is not None and first_tensor(output).dim() == 2,
@@ -297,6 +320,7 @@ def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
         "lr": _learning_rate(run.config, dense),
         "round_to": _round_to(dense, space.goal),
         "max_ratio": _MAX_RATIO,
+        # A curve stays empty if `add_curves` does not measure it.
         **{name: [] for name in ("scale", "channels", "blocks", "sparsity", "bits")},
     }
     with warnings.catch_warnings():

@@ -14,18 +14,19 @@ from paring.graph.trees import in_float32, map_floats, tensor_list
 from paring.scoring.scorer import Scorer, evaluate
 from paring.system.seeding import kept_generators, seed_everything
 
-_DIGITS = 4  # significant digits of each result; far more than these are equal on every machine in double precision
+# Each result is rounded to this many significant digits. In double precision, all machines agree on far more of them.
+_DIGITS = 4
 
 
 def marks_of(output: Any) -> list[float]:
     """Return a few numbers, the "marks", that summarise an output.
 
     Each tensor gives a weighted sum of its positive values, and one of its negative values. The weights differ from one
-    position to the next.
+    position to the next, so that the same values in another order give other marks.
     """
     marks = []
     for tensor in tensor_list(output):
-        values = tensor.detach().flatten().double().nan_to_num(0, 0, 0)
+        values = tensor.detach().flatten().double().nan_to_num(0, 0, 0)  # NaN and both infinities count as 0
         weights = 1.5 + torch.arange(len(values), dtype=torch.float64).sin()
         marks += [float(values.clamp_min(0) @ weights), float(values.clamp_max(0) @ weights)]
     return marks
@@ -48,7 +49,10 @@ def short_digest(marks: object) -> str:
 
 
 def tensors_digest(model: nn.Module) -> str:
-    """Return a digest of the weights and buffers. The outputs for a few samples need not depend on all of them."""
+    """Return a digest of the weights and buffers.
+
+    It notices changes that `results_digest` misses, since the outputs for a few samples need not depend on every one.
+    """
     buffers = [hashlib.sha256(buffer.double().numpy().tobytes()).hexdigest() for buffer in model.buffers()]
     return short_digest([weights_hash(model), buffers])
 
@@ -57,8 +61,8 @@ def tensors_digest(model: nn.Module) -> str:
 def results_digest(model: nn.Module, task: Scorer | None, batch: Batch) -> str:
     """Return a digest of the model's outputs for this batch, and of the loss and the score of the caller's task.
 
-    It is computed in float64, or in float32 if that fails. If both fail, the digest is empty, and the run's rehearsal
-    later explains the error.
+    It is computed in float64, or in float32 if that fails. If both fail, the digest is empty. The error is explained
+    later, when the run tries the model on one batch before its real work.
     """
     for dtype in (torch.float64, torch.float32):
         # The user's code may fail in any way, as when it works only in float32.

@@ -10,38 +10,38 @@ USUAL_LENGTH = 512  # tokens, at which a text is cut unless something says other
 
 
 def encoder_for(config: Config, rows: Rows, *, whole_length: bool = False) -> Encoder:
-    """Return the encoder of these rows' texts.
+    """Return the encoder that turns the texts of a table's `rows` into tokens, and check that it suits the model.
 
     Unless `data.max_length` is set, texts are cut at `USUAL_LENGTH` tokens at the latest. With `whole_length`, they may
     be as long as the model has positions for, as in sentence-transformers.
     """
-    settings, model = config.data, config.model
-    positions = None
+    data_settings, model = config.data, config.model
+    positions = None  # the most tokens that the model takes, if it is known to have a limit
     if model.kind == "hf":
         modality = hugging_face.modality(model)
         if modality != "text":
             raise ParingError(f"data=table holds texts, but model.name={model.name} takes {modality}")
         tokenizer = load_tokenizer(
-            settings.tokenizer or model.name,
+            data_settings.tokenizer or model.name,
             trust_remote_code=model.trust_remote_code,
-            revision=None if settings.tokenizer else model.revision,
+            revision=None if data_settings.tokenizer else model.revision,
             pad_id=hugging_face.pad_id(model),
             side=hugging_face.padding_side(model),
         )
         positions = hugging_face.most_tokens(model)
-        if positions and (settings.max_length or 0) > positions:
-            raise ParingError(f"data.max_length={settings.max_length} is beyond the model's {positions} positions")
+        if positions and (data_settings.max_length or 0) > positions:
+            raise ParingError(f"data.max_length={data_settings.max_length} is beyond the model's {positions} positions")
         vocab_size = hugging_face.configuration(model).vocab_size
         if len(tokenizer) > vocab_size:
             raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {vocab_size:,}")
     elif model.kind != "custom":
         raise ParingError("data=table holds texts, so it needs a text model: model=hf model.name=..., or model=custom")
-    elif settings.tokenizer:
-        tokenizer = load_tokenizer(settings.tokenizer)
+    elif data_settings.tokenizer:
+        tokenizer = load_tokenizer(data_settings.tokenizer)
     else:
         raise ParingError("with model=custom, name a Hugging Face tokenizer or its folder: data.tokenizer=...")
     limit = positions or USUAL_LENGTH
     if not whole_length:
         limit = min(limit, USUAL_LENGTH)
-    length = settings.max_length or min(tokenizer.model_max_length, limit)
-    return Encoder(tokenizer, length, rows.columns, settings.label)
+    length = data_settings.max_length or min(tokenizer.model_max_length, limit)
+    return Encoder(tokenizer, length, rows.columns, data_settings.label)

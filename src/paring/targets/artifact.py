@@ -1,4 +1,8 @@
-"""The files that a target has written of one model."""
+"""The files that a target has written of one model.
+
+A model is exported as one graph or as several, each in a file of its own. A `Runner` is one such file, open in its
+runtime.
+"""
 
 import zlib
 from collections import Counter
@@ -39,7 +43,7 @@ class Split:
     """False where the outputs are too many to keep, as a language model's logits are."""
     divisible: bool = True
     """False where a sample's result depends on the others of its batch."""
-    scratch: Path | None = None
+    scratch: Path | None = None  # the folder for the kept outputs that do not fit in memory
     progress: Progress | None = None
 
 
@@ -100,15 +104,16 @@ class Artifact:
 
     def _predict_in_pieces(self, inputs: Any) -> Any:
         """Run a large batch a few samples at a time, so that they stay in the processor's cache."""
-        is_plain = isinstance(inputs, Tensor) and self.answer is only_graph
-        if not is_plain or not self.runners["model"].keeps_samples_apart:
+        is_one_tensor_and_graph = isinstance(inputs, Tensor) and self.answer is only_graph
+        # Splitting the batch is safe only if no sample's result depends on the other samples.
+        if not is_one_tensor_and_graph or not self.runners["model"].keeps_samples_apart:
             return self.predict(inputs)
         samples_per_piece = max(_CACHED_VALUES * torch.get_num_threads() // inputs[0].numel(), 1)
         pieces = [self.predict(piece) for piece in inputs.split(samples_per_piece)]
         return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def run(self, split: Split) -> Any:
-        """Return the outputs for each batch of a split. They are computed once."""
+        """Return the outputs for each batch of a split. If the split `keeps_outputs`, they are computed only once."""
         if split.name not in self.kept:
             self.kept[split.name] = self._outputs(split)
         return self.kept[split.name]
@@ -123,7 +128,7 @@ class Artifact:
         return {}
 
     def description(self, example: Any) -> PlainData:
-        """Return the names, shapes and types of the inputs and outputs, for an `example` of the first graph."""
+        """Return the names, shapes and types of the inputs and outputs, given `example` inputs of the first graph."""
         runner = next(iter(self.runners.values()))
         inputs = dict(zip(runner.names, tensor_list(example), strict=False))
         return {

@@ -2,6 +2,9 @@
 
 Every integer layer rescales each value that it writes, and a SiLU or hard-swish takes several passes over those values.
 A layer with little arithmetic for each value may lose more time that way than integers save it.
+
+A `Kernel` describes one call of a layer by its shapes and its type. A "gate" is a SiLU or hard-swish after a layer, and
+"factors" are numbers, one for each channel, by which a layer's output is multiplied.
 """
 
 import hashlib
@@ -26,12 +29,13 @@ from paring.system.files import PlainData, read_mapping, write_json
 from paring.targets.kernels import Kernel
 
 # A 1x1 conv from 16 to 96 channels on a 28x28 image. It does little besides writing its values.
-_PROBE = Kernel(16, 96, (1, 28, 28), (1, 1), (1, 1), (1, 1))
+_PROBE = Kernel(16, 96, (1, 28, 28), window=(1, 1), strides=(1, 1), dilations=(1, 1))
 _INTEGER_PROBE = replace(_PROBE, weight_type="int8")
 _GATES = ("silu", "hardswish")
-# A conversion changes a tensor's type, and its layout before and after. That takes as long as so many multiplications.
+# Converting a tensor between integers and floats takes three steps: a change of layout, the change of type, and another
+# change of layout. Together they take as long as this many multiplications of the tensor.
 _MULTIPLICATIONS_PER_CONVERSION = 3
-_SECONDS_FOR_FILES = 0.5
+_SECONDS_FOR_FILES = 0.5  # the time to spend on timing a set of whole files
 
 
 @dataclass
@@ -108,8 +112,8 @@ class Clock(ABC):
         `kernels` has an integer kernel for each call of each layer. `gates` names the SiLU or hard-swish that follows a
         layer. What a gate or a factor costs for each value is measured only once, on the small conv `_PROBE`.
         """
-        probes = [replace(_INTEGER_PROBE, gate=gate) for gate in ("", *_GATES)]
-        integer_kernels = dict.fromkeys(chain(probes, *kernels.values()))
+        probes = [replace(_INTEGER_PROBE, gate=gate) for gate in ("", *_GATES)]  # "" stands for no gate
+        integer_kernels = dict.fromkeys(chain(probes, *kernels.values()))  # each distinct kernel once, in order
         with_factors = replace(_INTEGER_PROBE, factors=True)
         wanted = [*integer_kernels, *map(_in_float, integer_kernels), with_factors]
         times = self.timings.of(wanted, lambda: self.kernel_times(wanted))
@@ -118,6 +122,7 @@ class Clock(ABC):
         def time_of(name: str, kernel: Kernel) -> float:
             """Return the time of one call of the layer `name`, with its gate."""
             probe = _PROBE if kernel.weight_type == "float32" else _INTEGER_PROBE
+            # The gate costs what it adds to the probe's time. `written` is the number of a kernel's output values.
             gate_ms_per_value = max(ms[replace(probe, gate=gates.get(name, ""))] - ms[probe], 0) / probe.written
             return float(ms[kernel] + gate_ms_per_value * kernel.written)
 

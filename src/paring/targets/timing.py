@@ -42,11 +42,14 @@ def wall_ms(call: Timed) -> float:
 
 
 def in_turns(calls: Sequence[Timed], seconds: float, clock: Callable[[Timed], float] = wall_ms) -> list[Timing]:
-    """Time the calls in rounds, so that a busy moment costs them all alike. Each turn starts with an untimed call."""
+    """Time the calls for about `seconds`, and return a timing for each.
+
+    In each round, every call has one turn. So a moment in which the machine is busy slows them all alike.
+    """
     timings = [Timing([]) for _ in calls]
     deadline = time.perf_counter() + seconds
     while len(timings[0].rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         for call, timing in zip(calls, timings, strict=True):
-            call()
+            call()  # each turn starts with an untimed call, to warm up
             timing.rounds.append(statistics.median(clock(call) for _ in range(_CALLS_PER_ROUND)))
     return timings

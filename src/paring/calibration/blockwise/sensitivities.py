@@ -1,5 +1,7 @@
 """How much the rounding of each layer would add to the divergence, from one backward pass through the model.
 
+The divergence is the KL divergence of a language model's next-token probabilities from the dense model's.
+
 Let g be the gradient, at a layer's outputs, of the log-probability of a token that is sampled from the model. An error
 E in the layer's weight then adds about
 
@@ -46,6 +48,7 @@ class Sensitivity:
     def of(self, weight: Tensor, form: Format) -> float:
         """Return the divergence from rounding the weight to this format, estimated from evenly spaced rows of it."""
         rows = weight[:: math.ceil(len(weight) / _ROWS)].float().contiguous()
+        # `fitted` chooses the format's scales, `coded` rounds to them, and `weight` gives the rounded floats.
         error = form.coded(rows, form.fitted(rows, self.costs)).weight() - rows
         share = (error.square() @ self.costs).sum() / (rows.square() @ self.costs).sum().clamp_min(1e-30)
         return self.whole * float(share)
@@ -67,13 +70,15 @@ def _observed(
         squared_gradients[name] += gradient.flatten(0, -2).square().sum(0)
 
     def add_input(name: str, _: object, args: tuple[Tensor], output: Tensor) -> None:
+        # Add the layer's input to its moments, and have the backward pass record the gradient at its output.
         moments[name].add(args[0].detach().flatten(0, -2)[None])
         output.register_hook(partial(add_gradient, name))
 
     with hooked({layer: partial(add_input, name) for name, layer in layers.items()}), torch.enable_grad():
         yield
     for name, square in squared_gradients.items():
-        costs = LayerStats.of(moments.pop(name), sample_damping).uncompensated
+        costs = LayerStats.of(moments.pop(name), sample_damping).uncompensated  # c[i] in the formula above
+        # This is the formula with the weight itself as the error E. Dividing by `tokens` makes the sum of g^2 a mean.
         whole = square @ (weight_of(layers[name]).square() @ costs) / (2 * tokens)
         results[name] = Sensitivity(float(whole), costs.cpu())
 
@@ -84,22 +89,26 @@ def sensitivities_of(
 ) -> Sensitivities:
     """Return the sensitivity of each linear layer that runs, and of the embedding.
 
+    `stack` is the model, which is run one block at a time, and `windows` are the tokens, as [windows, length].
     `damping` is used as the `sample_damping` of `LayerStats.of`.
     """
     blocks = stack.numbers
+    # For each block, its input for each window. A last entry has the last block's output, which is the head's input.
     inputs = states_between_blocks(stack, windows, counted(blocks, "Measuring sensitivity, forward", progress), scratch)
     results: Sensitivities = {}
     embedding, head = stack.ends
     tokens = windows.numel()
-    draws = generator_for("harms")
+    draws = generator_for("harms")  # the word is only the seed of this random generator
 
     def head_gradient(states: Tensor) -> Tensor:
+        """Sample a next token at each position, and return the gradient of their summed loss at the head's input."""
         states = states.clone().requires_grad_()
         logits = stack.logits(states)[0]
         drawn = torch.multinomial(logits.detach().softmax(1).cpu(), 1, generator=draws)[:, 0].to(logits.device)
         return torch.autograd.grad(F.cross_entropy(logits, drawn, reduction="sum"), states)[0]
 
     with stack.head_on_device(), _observed({head: stack.head}, results, tokens, damping):
+        # A `Spool` is a list that overflows to disk. The head takes `POSITIONS` at a time, since logits are large.
         gradients = Spool(
             (torch.cat([*map(head_gradient, states.split(POSITIONS, 1))], 1) for states in inputs.pop()), scratch
         )

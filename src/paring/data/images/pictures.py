@@ -15,22 +15,25 @@ _SHOWN = 6  # samples on a sheet
 _SIDE = 160  # pixels, of each picture on it
 _GAP = 4  # pixels between pictures
 _MARGIN = 64  # pixels on the left, for the rows' names
+# The red, green and blue of 256 indices, in one flat list. Class 0 is black, and 255, for ignored pixels, is grey.
 PALETTE = [0, 0, 0]
 # Each class's hue is 0.618 of a turn, the golden ratio, further around the colour wheel than the one before.
 PALETTE += [round(255 * part) for index in range(254) for part in colorsys.hsv_to_rgb(0.618 * index % 1, 0.7, 0.95)]
 PALETTE += [200, 200, 200]
-"""The red, green and blue of 256 indices, in one flat list. Class 0 is black, and 255, for ignored pixels, is grey."""
 
 
 def mask_image(mask: Tensor) -> Image.Image:
-    """Return a mask as an image whose palette's indices are the classes."""
+    """Return a mask as an image whose palette's indices are the classes. A negative label is an ignored pixel."""
     image = Image.fromarray(torch.where(mask < 0, 255, mask).byte().cpu().numpy())
     image.putpalette(PALETTE)
     return image
 
 
 def _from_channels(pixels: Tensor) -> Image.Image:
-    """Return [channels, height, width] values from 0 to 255 as an RGB image, or else the first channel in grey."""
+    """Return [channels, height, width] values from 0 to 255 as an image.
+
+    Three channels give an RGB image. With any other number, only the first is shown, in grey.
+    """
     return Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0]).byte().numpy())
 
 
@@ -43,11 +46,12 @@ def picture_of(prediction: Tensor, source: str) -> Image.Image:
         picture = _from_channels((255 * prediction.clamp(0, 1)).round())
     else:
         picture = mask_image(prediction)
+    # `image_size` is (height, width), and Pillow takes (width, height).
     return picture if source.lower().endswith((".npy", ".npz")) else picture.resize(image_size(source)[::-1])
 
 
 def visible(x: Tensor) -> Image.Image:
-    """Return a model's input as an image, stretched from black to white."""
+    """Return a model's input as an image, in which its least value is black and its greatest is white."""
     return _from_channels(255 * (x - x.min()) / (x.max() - x.min()).clamp_min(1e-12))
 
 

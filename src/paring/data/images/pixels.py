@@ -1,6 +1,7 @@
 """From a decoded image to pixels at the model's size. A run's `predict.py` holds a copy, so nothing here uses torch.
 
-`steps` is the preprocessing as an exported file's metadata describes it.
+`steps` is the preprocessing as an exported file's metadata describes it. For example, `{"resize": [256, 256],
+"center_crop": [224, 224], ...}` stretches an image to 256 x 256 pixels, of which the middle 224 x 224 are then used.
 """
 
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from paring.errors import ParingError
 def unit_values(image: Image.Image, bit_depth: int | None) -> NDArray[np.float32]:
     """Scale an image of over 8 bits to 0..1. Values beyond `bit_depth` bits, as a hot pixel may have, become 1."""
     values = np.asarray(image)
-    largest = 1.0 if image.mode == "F" else 65535
+    largest = 1.0 if image.mode == "F" else 65535  # "F" is Pillow's mode for floats, and the others hold integers
     if not (values.min() >= 0 and values.max() <= largest):
         raise ParingError(f"its values are outside 0 to {largest:g}, so their scale is unknown")
     white = largest if image.mode == "F" else 2 ** (bit_depth or 16) - 1
@@ -35,7 +36,8 @@ def eight_bits(image: Image.Image, bit_depth: int | None) -> Image.Image:
 def crop_start(margin: int, steps: Mapping[str, Any]) -> int:
     """Return where a centred crop starts, on a side that is `margin` pixels longer than the crop.
 
-    If the margin is odd, steps with a `crop_offset` round the start down, and other steps round it to an even pixel.
+    An odd margin puts the start between two pixels. If `steps` has a "crop_offset", the start is then rounded down.
+    Otherwise it is rounded as Python does, to the even one of the two.
     """
     return margin // 2 if "crop_offset" in steps else round(margin / 2)
 
@@ -50,7 +52,7 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
     size, crop = steps[mode][::-1], steps["center_crop"][::-1]  # as (width, height), like Pillow's sizes
     image = image.convert("L" if steps["color"] == "L" else "RGB")
     method = Image.Resampling[steps["interpolation"].upper()]
-    ratios = np.divide(size, image.size).tolist()
+    ratios = np.divide(size, image.size).tolist()  # scaled by the least, the image fits; by the greatest, it covers
     pad_colour = tuple(round(255 * value) for value in steps["mean"]) if mode.endswith("mean") else 0
     if mode == "resize":
         image = image.resize(size, method)
@@ -59,20 +61,23 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
         to_pixels = round if is_centred else int
         fitted = image.resize([max(to_pixels(side * min(ratios)), 1) for side in image.size], method)
         corner = []  # where the image goes along each axis, so that it is centred in the later crop
-        for full, cropped, side in zip(size, crop, fitted.size, strict=True):
+        for full, cropped, side in zip(size, crop, fitted.size, strict=True):  # lengths of the result, crop and image
+            # This is where the image starts, counted from the crop's edge. It is negative if the image is longer.
             within_crop = (cropped - side) // 2 if side < cropped else -round((side - cropped) / 2)
             corner.append(round((full - cropped) / 2) + within_crop if is_centred else 0)
         left, top = corner
         image = Image.new(image.mode, size, pad_colour)
         image.paste(fitted, (left, top))
     else:
-        # This equals a resize to whole pixels and then a crop, but does not compute the part that is cut off.
+        # The image is scaled to cover `size`. This equals a resize to whole pixels and then a crop, but does not
+        # compute the part that is cut off. Along an axis, `side` is the original length, `scaled` is the length after
+        # that resize, `full` is the result's, and `cropped` is that of the later crop.
         spans = []  # the part of the original image that is kept, along each axis
         for side, full, cropped in zip(image.size, size, crop, strict=True):
             # With `longer_side`, round to the nearest pixel. Otherwise round down, allowing for float error.
             scaled = max(int(side * max(ratios) + (0.5 if "longer_side" in steps else 1e-6)), full)
             start = crop_start(scaled - full, steps)
-            if "crop_offset" in steps:
+            if "crop_offset" in steps:  # make the later crop start where it would if nothing had been cut off here
                 start = min(crop_start(scaled - cropped, steps) - crop_start(full - cropped, steps), scaled - full)
             spans.append((start * (side / scaled), min((start + full) * (side / scaled), side)))
         (x_start, x_end), (y_start, y_end) = spans

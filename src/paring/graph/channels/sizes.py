@@ -36,17 +36,17 @@ def sizes_in(func: TorchFunction, args: tuple[Any, ...]) -> list[Any] | None:
 class _Overriding(NestingMode):
     """Replaces sizes in the calls that one forward makes itself, but not in the calls that its inner modules make."""
 
-    sizes: Overrides
-    calls = 0
+    overrides: Overrides
+    calls = 0  # how many calls with sizes the forward has made so far
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sizes = sizes_in(func, args)
-        if sizes is not None and not self.depth:
-            sizes = [self.sizes.get(self.calls, {}).get(place, size) for place, size in enumerate(sizes)]
+        if sizes is not None and not self.depth:  # `depth` counts the inner modules that are running
+            sizes = [self.overrides.get(self.calls, {}).get(place, size) for place, size in enumerate(sizes)]
             self.calls += 1
-            if isinstance(args[1], list | tuple):
+            if isinstance(args[1], list | tuple):  # as in `x.view((2, 3))` or `x.split([2, 3], 1)`
                 args = (args[0], sizes, *args[2:])
-            else:
+            else:  # as in `x.view(2, 3)`, or in `x.split(2, 1)`, whose 1 is the axis and stays
                 args = (args[0], *sizes, *args[1 + len(sizes) :])
         return func(*args, **(kwargs or {}))
 
@@ -67,7 +67,7 @@ class ResizedForward:
 def override_size(module: nn.Module, call: int, place: int, size: int) -> None:
     """Make the module's forward use `size` at position `place` in the sizes of its call number `call`."""
     earlier = module.forward
-    # The earlier overrides are copied and not changed, since an `edits.snapshot` may hold them.
+    # The earlier overrides are copied and not changed, since an `edits.snapshot` of the model may still hold them.
     sizes = dict(earlier.sizes) if isinstance(earlier, ResizedForward) else {}
     sizes[call] = {**sizes.get(call, {}), place: size}
     vars(module)["forward"] = ResizedForward(module, sizes)

@@ -25,6 +25,9 @@ class BlockQuantizer(Quantizer):
     A group is `size` consecutive input channels at one output channel and kernel position; the last may be short.
     With `size` None it is a whole output channel. With zero points, the levels run from 0 to 2^bits - 1.
     Scales and zero points refer to the weight before any batch norm is folded into it.
+
+    ONNX calls such a group a block. With the `rule` "abs_max", the grid is computed from the weight at each call, so no
+    zero point is stored. With any other rule, calibration sets it.
     """
 
     zero_point: Tensor
@@ -48,13 +51,15 @@ class BlockQuantizer(Quantizer):
         """Return the weight with a row for each group. Short groups are padded with zeros."""
         if self.size is None:
             return weight.flatten(1)
+        # The input channels go last and are split into [groups, size]. The groups then go back to axis 1, so that the
+        # rows come in the order of `layout`.
         padded = F.pad(weight.movedim(1, -1), (0, -weight.shape[1] % self.size))
         return torch.unflatten(padded, -1, (-1, self.size)).movedim(-2, 1).reshape(-1, self.size)
 
     def peak(self, x: Tensor) -> Tensor:
         return self.rows(x.detach()).abs().amax(1).float()
 
-    def _with_zero_points(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    def _scale_and_zero_point(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scale and the zero point of the grid from `low` to `high`."""
         scale = ((high - low) / self.bounds[1]).clamp_min(MIN_SCALE)
         return scale, (-low / scale).round()
@@ -62,9 +67,9 @@ class BlockQuantizer(Quantizer):
     @torch.no_grad()
     def start_between(self, low: Tensor, high: Tensor) -> None:
         """Switch an asymmetric quantizer on, given the lowest and the highest value that each group must hold."""
-        self.start((high - low)[None])
+        self.start((high - low)[None])  # `start` takes a row of ranges for each calibration batch
         if self.rule != "abs_max":
-            self.zero_point.copy_(self._with_zero_points(low, high)[1])
+            self.zero_point.copy_(self._scale_and_zero_point(low, high)[1])
 
     def blocks(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scale and the zero point of each group, in the shape that ONNX gives them."""
@@ -72,12 +77,13 @@ class BlockQuantizer(Quantizer):
             scale = self.scale(weight)
             zero = torch.zeros_like(scale)
         elif self.rule == "abs_max":
-            scale, zero = self._with_zero_points(*row_intervals(self.rows(weight), self.bounds[1], "minmax"))
+            scale, zero = self._scale_and_zero_point(*row_intervals(self.rows(weight), self.bounds[1], "minmax"))
         else:
             scale, zero = self.scale(), self.zero_point.float()
         return scale.reshape(self.layout), zero.reshape(self.layout)
 
     def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each weight's scale, and its lowest and highest level as counted from the zero point."""
         scale, zero = (spread(part, self.size, weight.shape[1]) for part in self.blocks(weight))
         return scale, self.bounds[0] - zero, self.bounds[1] - zero
 

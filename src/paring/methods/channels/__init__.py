@@ -1,4 +1,7 @@
-"""`shrink=channels` and `prune=channel`: a model that is really smaller."""
+"""`shrink=channels` and `prune=channel`: removing whole channels, so that the model is really smaller.
+
+The two are one method with the same options, offered in two sections of the config.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -12,8 +15,8 @@ from paring.plugins.values import Count, Share
 
 
 class ChannelOptions(Scanning):
-    goals = ("macs", "sparsity", "latency", "weights")
-    usual_goal = 0.5
+    goals = ("macs", "sparsity", "latency", "weights")  # the ways to say how much to remove, of which one is given
+    usual_goal = 0.5  # the value of `macs` in a config that gives no goal
 
     macs: Share | None = option(None, doc="The share of the MACs that is left")
     sparsity: Share | None = option(None, doc="Or: the share of each layer's channels that goes")
@@ -29,6 +32,8 @@ class ChannelOptions(Scanning):
     round_to: Count = option(8, doc="Widths stay multiples of this")
     max_ratio: Share = option(0.9, doc="The most that a layer loses", keyword=float)
     delta_rate: ScanStep = option(0.25, doc="The step of the scan", keyword=float)
+    # The rest are no keys of the config, but keywords of the callback. `loss` is for the score `taylor`, and `group` is
+    # the config's section. The last three say how the file is timed for the goal `latency`.
     loss: Callable[..., Any] | None = option(None, config=False)
     group: Literal["shrink", "prune"] = option("prune", config=False)
     runtime: str = option("cpu", config=False)
@@ -41,6 +46,8 @@ class ChannelOptions(Scanning):
             raise ParingError(f"a sensitivity plan needs a target in {at}macs")
 
 
+# In both methods, `needs` maps what the task and the target must support to the setting that causes the need.
+# "other sizes" means that they can take a model whose layers have changed their sizes.
 _CALLBACK = f"{__name__}.callback.ChannelPruning"
 register(
     Method(

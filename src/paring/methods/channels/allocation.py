@@ -1,4 +1,9 @@
-"""Dividing a cut among the groups, so that it does the least damage for the MACs or the time that it saves."""
+"""Dividing a cut among the groups, so that it does the least damage for the MACs or the time that it saves.
+
+A group is a set of layers that must lose the same channels. The cut grows greedily. Say that group A's next 8 channels
+would save 10% of the MACs at a damage of 2, and group B's would save 2% at a damage of 1. Then A's go first, since they
+do less damage for each MAC saved.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +36,8 @@ def allocate(
     """Cut one step at a time until `left` is at most `target`, and return the counts, or None if it never is.
 
     `options` has the counts that each group may lose, rising from 0. One step may advance by up to `reach` of these
-    counts, to get past widths at which nothing is saved.
+    counts, to get past widths at which nothing is saved. `damage(root, count)` estimates the harm of removing `count`
+    channels from a group.
 
     `thorough` does two more things. Each step is evaluated again just before it is taken, since other cuts have changed
     what it saves. And if the last step overshoots the target, channels are given back where that undoes most damage.
@@ -46,6 +52,7 @@ def allocate(
         for count in further[:reach]:
             saved = now - left({**counts, root: count})
             if saved > 0:
+                # With the tiny constant, steps that do no damage still rank by how much they save.
                 added_damage = damage(root, count) - damage(root, counts[root]) + 1e-15
                 candidates.append(_Step(added_damage / saved, count))
         return min(candidates, default=_Step(math.inf, counts[root]))
@@ -67,7 +74,7 @@ def allocate(
 
     # Give channels back, one step at a time, for as long as the target is still met.
     while thorough:
-        reversals = []
+        reversals = []  # for each step that can be undone: the damage that this undoes, the group, and its new count
         for root, count in counts.items():
             if count:
                 fewer = options[root][options[root].index(count) - 1]

@@ -1,4 +1,9 @@
-"""Removing whole channels, so that the model really gets smaller and faster."""
+"""Removing whole channels, so that the model really gets smaller and faster.
+
+A "group" is a set of layers that must lose the same channels, such as two convs whose outputs are added. Its
+`producers` are the layers that write those channels, and its `root` names it. A plan, `Counts`, says how many channels
+each group loses. The model's recipe records the cuts, so that a checkpoint can make them again.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -45,7 +50,7 @@ def _root_mean_square(layer: CompressedLayer) -> float:
 
 @torch.no_grad()
 def _restore_magnitudes(model: nn.Module, example: Inputs, earlier_rms: Figures) -> None:
-    """Scale each weight that has grown back to its earlier root mean square, if a batch norm follows its layer.
+    """Where a layer's weight has grown and a batch norm follows it, scale it down to its earlier root mean square.
 
     The norm is adjusted to match, so the model computes the same as before.
     """
@@ -63,7 +68,8 @@ def _restore_magnitudes(model: nn.Module, example: Inputs, earlier_rms: Figures)
             for tensor in (layer.parameter, layer.raw_bias, norm.running_mean, norm.running_var, norm.running_var):
                 if tensor is not None:
                     tensor.mul_(factor)
-            norm.weight.mul_((scale_before / (factor * norm_scale(norm))).nan_to_num(1.0))  # epsilon was not scaled
+            # The norm's epsilon was not scaled with its variance, so its weight makes up for the small difference.
+            norm.weight.mul_((scale_before / (factor * norm_scale(norm))).nan_to_num(1.0))
 
 
 class ChannelPlanner(RankedGroups):
@@ -74,12 +80,12 @@ class ChannelPlanner(RankedGroups):
 
         For "macs" and "weights", the default `allocation` cuts wherever the least score is lost for what is saved.
         """
-        if goal == "sparsity":
+        if goal == "sparsity":  # every group loses the same share, and `order` has an entry for each group
             return self.rounded(dict.fromkeys(self.order, share))
         left, what = (self.macs_left, "MACs") if goal == "macs" else (self.weights_left, goal)
         counts = (allocation or self.by_score)(left, share)
         if counts is None or left(counts) > share:
-            least = left(self.rounded(dict.fromkeys(self.order, 1)))
+            least = left(self.rounded(dict.fromkeys(self.order, 1)))  # with every group cut as far as it may be
             raise ParingError(
                 f"{self.method}.{goal}={share} is out of reach: safe cuts leave at least {least:.3f} of the {what} "
                 f"with round_to={self.round_to} and max_ratio={self.max_ratio}"
@@ -89,7 +95,8 @@ class ChannelPlanner(RankedGroups):
     def warn_if_off_target(self, counts: Counts, macs: float | None, sparsity: float | None) -> None:
         """Warn if the plan is far from the goal, which `round_to` or groups that must stay whole can cause."""
         warn_if_missed(self.model, self.method, self.layers.values())
-        # Skipped layers count towards the total, unless the user excluded them or they give the model's output.
+        # `total` and `gone` count output channels. Skipped layers count towards the total, unless the user excluded
+        # them or they give the model's output.
         uncut = {
             note["name"]
             for note in skipped_by(self.model, self.method)
@@ -124,6 +131,7 @@ class ChannelPlanner(RankedGroups):
         cuts = self.cuts(counts)
         if not cuts:
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
+        # On a copy with random weights, removing the channels must give the same output as masking them.
         if not is_exact(scrambled(self.model), cuts, self.example):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
         rms_before = {name: _root_mean_square(layer) for name, layer in self.layers.items()}
@@ -167,6 +175,6 @@ def prune_channels(
     if latency is not None:
         counts = cut_for_latency(planner, latency, deployment or Deployment()).counts
     else:
-        counts = planner.for_share(*given.popitem())
+        counts = planner.for_share(*given.popitem())  # the only goal's name, and its share
     planner.warn_if_off_target(counts, macs, sparsity)
     planner.cut(counts, refit_on)

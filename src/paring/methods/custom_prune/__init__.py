@@ -10,7 +10,7 @@ from paring.plugins.registry import register
 
 class CustomPruneOptions(Windowed):
     target: str = option(doc="A function that gives a weight's mask, or a `CompressionCallback`", keyword=Any)
-    arguments: Keywords | None = option(None, config=False)
+    arguments: Keywords | None = option(None, config=False)  # further keywords that are passed to `target`
 
 
 register(
@@ -19,8 +19,8 @@ register(
         "custom",
         CustomPruneOptions,
         f"{__name__}.callback.CustomPruning",
-        rehearsal={},
+        rehearsal={},  # before a long run, the method is tried on one batch, with no option changed
         needs=ranking_needs,
-        one_shot=True,
+        one_shot=True,  # by default, a model that is compressed block by block is not trained
     )
 )

@@ -22,7 +22,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
 
     An observer, `target(values)`, returns the range of each row of `values`. For an activation there is one row, which
     holds a sample of its values. For a weight there is a row for each output channel. The function may also take
-    `high`, which is the highest level, and `kind`, which is "activation" or "weight".
+    `high`, which is the largest integer of the grid, and `kind`, which is "activation" or "weight".
 
     A rounding rule, `target(levels)`, gets a weight that has been divided by its scale, and returns whole numbers. It
     may also take `name`, `layer` and `input_rms`.
@@ -33,6 +33,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
 
     @cached_property
     def rule(self) -> Rule:
+        """The user's function, checked. `rule.first` is the name of its first parameter."""
         rule = Rule(self.options.target, "quant._target_", self.options.arguments)
         if rule.first not in ("values", "levels"):
             raise ParingError(f"{rule} must call its first parameter `values`, to give ranges, or `levels`, to round")
@@ -53,11 +54,13 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
 
     @torch.no_grad()
     def finish(self) -> None:
+        """Calibrate with the user's observer, or else calibrate as usual and round the weights by the user's rule."""
         if self.rule.first == "values":
             calibrate(self.model, self.context.inputs, method=self._ranges)
             return
         self.calibrate()
-        # The function is a rounding rule. A grid is a tuple of the scale, the lowest level and the highest level.
+        # These are by layer name. A grid is a tuple of the scale, the lowest level and the highest level, and `levels`
+        # has each weight divided by its scale, not yet rounded.
         layers, grids, levels = {}, {}, {}
         for name, layer in make_compressible(self.model).items():
             if layer.weight_quantizer is None or layer.tied_to is not None:
@@ -69,7 +72,8 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
             grids[name] = layer.weight_quantizer.grid(layer.raw_weight)
             scale, _, _ = grids[name]
             levels[name] = layer.masked_weight() / scale
-        for name, rounded in asked_of(self.rule, self.model, layers, self.context.evidence, 0, levels).items():
+        rounded_levels = asked_of(self.rule, self.model, layers, self.context.evidence, step=0, values=levels)
+        for name, rounded in rounded_levels.items():
             if not rounded.equal(rounded.round()):
                 raise ParingError(f"{self.rule} must give whole numbers, but not so for {name}")
             scale, low, high = grids[name]

@@ -7,6 +7,7 @@ from paring.plugins.values import Sparsity, Unit
 
 
 class EmaOptions(Options):
+    # The types only give the bounds: `Sparsity` is from 0 to below 1, and `Unit`, for a Python keyword, also allows 1.
     decay: Sparsity = option(0.999, doc="The share of the average that each step keeps", keyword=Unit)
     warmup: bool = option(True, doc="Use min(`decay`, (1 + t) / (10 + t)) at step t")
 
@@ -18,6 +19,6 @@ register(
         EmaOptions,
         f"{__name__}.callback.EMA",
         training="needed",
-        needs=lambda config: {"whole model": "ema=ema"},
+        needs=lambda config: {"whole model": "ema=ema"},  # so it cannot run block by block; the value names the cause
     )
 )

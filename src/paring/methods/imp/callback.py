@@ -14,7 +14,7 @@ from paring.layers.accounts import masked_share
 from paring.methods.imp import ImpOptions
 
 
-def _groups_of(trainer: Trainer) -> list[dict[str, Any]]:
+def _param_groups(trainer: Trainer) -> list[dict[str, Any]]:
     return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
 
@@ -34,6 +34,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         self.state: SavedState = {"rounds": []}
 
     def cycles(self, epochs: int) -> int:
+        """Return the number of rounds that prune. Unless `rounds` is set, each round lasts one epoch."""
         return self.options.rounds or max(epochs - self.dense_rounds, 1)
 
     @property
@@ -50,8 +51,9 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         # These are the optimizer steps at which the pruned rounds begin.
         self.starts = range(self.dense_rounds * round_steps, total, round_steps)[: self.count]
         if "rates" not in self.state:  # a resumed run has them from its checkpoint
-            self.state["rates"] = [group["lr"] for group in _groups_of(trainer)]
+            self.state["rates"] = [group["lr"] for group in _param_groups(trainer)]
             self.state["schedules"] = [deepcopy(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
+            # With no weights stored, each round loads nothing, and so goes on from the trained ones.
             self.state["weights"] = self.initial_weights() if self.options.rewind == "weights" else {}
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -59,14 +61,17 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         done = self.state.get("done", 0)
         if done < self.count and step >= self.starts[done]:
             self._next_round(trainer, done + 1)
+        # Without rewinding, the pruned rounds train at a small fixed rate, which overrules the scheduler at each step.
         if self.options.rewind == "none" and step >= self.starts[0]:
-            for group, rate in zip(_groups_of(trainer), self.state["rates"], strict=True):
+            for group, rate in zip(_param_groups(trainer), self.state["rates"], strict=True):
                 group["lr"] = self.options.fine_tuning_rate * group.get("initial_lr", rate)
 
     def _next_round(self, trainer: Trainer, number: int) -> None:
         """Score the round that has ended, prune further, and rewind the optimizer and its schedule."""
         step = trainer.global_step
+        # A control experiment, which shuffles the last mask or draws new weights for it, scores no earlier round.
         if number > 1 and self.options.control == "none" and self.context.test is not None:
+            # "level" is the sparsity that the round aimed at, and "sparsity" is the one that the masks really have.
             level = self.sparsity_after(number - 1, self.count)
             point = {"level": level, "sparsity": masked_share(self.model), "steps": step}
             self.state["rounds"].append(point | self.context.test(self.model))
@@ -81,10 +86,11 @@ class IterativePruning(RestartingPruning[ImpOptions]):
             optimizer.state.clear()
         for entry, initial_state in zip(trainer.lr_scheduler_configs, self.state["schedules"], strict=True):
             entry.scheduler.load_state_dict(deepcopy(initial_state))
-        for group, rate in zip(_groups_of(trainer), self.state["rates"], strict=True):
+        for group, rate in zip(_param_groups(trainer), self.state["rates"], strict=True):
             group["lr"] = rate
 
     def settled(self, trainer: Trainer) -> bool:
+        """Return whether the last pruning has been done."""
         return trainer.global_step > self.starts[-1]
 
     def state_dict(self) -> SavedState:

@@ -24,15 +24,16 @@ def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches:
     if not 0 < scale < 1:
         raise ParingError(f"resize.scale={scale} must be above 0 and below 1")
     height, width = (max(round(scale * side), 1) for side in example_input.shape[2:])
-    # The recipe stores a resize as a cut of the whole model (named ""), so `remove_channels` is what applies it.
+    # The model's recipe, from which a checkpoint rebuilds it, stores a resize among the cuts of channels. So it has
+    # their form, {module name: {edit: channels}}, and `remove_channels` applies it. The name "" is the whole model's.
     resize: PlainCuts = {"": {f"input {height} {width}": []}}
-    trial = copy_of(model)
+    trial = copy_of(model)  # a copy is resized first, so that a refusal leaves the model as it was
     remove_channels(trial, resize)
     try:
-        fits = probe(trial, example_input).shape == probe(model, example_input).shape
+        keeps_output_shape = probe(trial, example_input).shape == probe(model, example_input).shape
     except Exception:  # the forward is the user's code, which may raise anything
-        fits = False
-    if not fits:
+        keeps_output_shape = False
+    if not keeps_output_shape:
         raise ParingError(f"the model does not give its usual output at {height} x {width}, so it cannot be resized")
     remove_channels(model, resize)
     recipe_of(model).setdefault("channels", []).append(resize)
@@ -41,7 +42,7 @@ def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches:
 
 
 class InputResizing(CompressionCallback[ResizeOptions]):
-    """Calls `resize_input` before training. A teacher still sees every pixel."""
+    """Calls `resize_input` before training. A teacher for distillation still gets the images at their full size."""
 
     stage = Stage.RESIZE
     declared = ResizeOptions

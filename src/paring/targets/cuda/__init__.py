@@ -24,14 +24,15 @@ register(
         file_name="model.pt2",
         requires="the release of PyTorch that wrote it (see summary.json)",
         packages=("torch",),
-        script=(cuda_graph, load),
-        fuses=True,
-        zero_points=False,
-        products_only=True,
+        script=(cuda_graph, load),  # the functions that are copied into a run's `predict.py`
+        fuses=True,  # a conv adds its shortcut and applies its activation before its output is rounded
+        zero_points=False,  # every quantized tensor is signed, and symmetric around zero
+        products_only=True,  # only matrix products have kernels of low precision, and all else runs in 16 bits
         formats=("int", "fp8"),
+        # Tasks and methods state their needs in these words. "other sizes" is a model whose channels have been cut.
         supports=("graph", "language model", "whole model", "other sizes", "scan"),
         defaults=_defaults,
-        unused=lambda config: [(_UNUSED, "target=cuda has no use for it")],
+        unused=lambda config: [(_UNUSED, "target=cuda has no use for it")],  # keys without effect, and the reason
         usage=lambda summary, path: cuda_call(summary, path.name),
         notes=notes_on_timing,
         documents=full_speed_section,

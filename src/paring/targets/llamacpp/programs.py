@@ -34,10 +34,11 @@ _INSTRUCTIONS = {"AVX2": "AVX2", "AVX512": "AVX512", "SVE256": "NEON", "VSX": "V
 """llama.cpp's name for each set of vector instructions that torch reports."""
 
 
-def _stored(logits: Tensor) -> bytes:
-    """Encode logits of [positions, tokens] as llama-perplexity stores log-probabilities.
+def _encoded_logits(logits: Tensor) -> bytes:
+    """Encode logits of [positions, vocabulary] as llama-perplexity stores log-probabilities.
 
     Each position has a float32 scale and least value, and then a 16-bit code for each token, padded to an even number.
+    A code stands for the log-probability `least value + code * scale`.
     """
     values = logits.float().log_softmax(1).cpu()
     top = values.amax(1, keepdim=True)
@@ -52,8 +53,8 @@ def _stored(logits: Tensor) -> bytes:
 def _figures_in(row: list[str]) -> list[float]:
     """Return the loss, the share of top tokens that are the dense model's, and the divergence.
 
-    `row` is a line of llama-perplexity's table, split at its spaces. Its word 1 is the perplexity, word 7 is the
-    divergence, and the fourth word from the end is the percentage of matching top tokens.
+    `row` is a line of llama-perplexity's table, split at its spaces. `row[1]` is the perplexity, `row[7]` is the
+    divergence, and `row[-4]` is the percentage of matching top tokens.
     """
     return [math.log(float(row[1])), float(row[-4]) / 100, float(row[7])]
 
@@ -89,6 +90,7 @@ class LlamaCpp:
                 while child.returncode is None:
                     with suppress(OSError, IndexError):  # the system has no /proc, or the program has just ended
                         status = Path(f"/proc/{child.pid}/status").read_text("utf-8")
+                        # VmHWM is the peak of the program's resident memory, in kilobytes.
                         self.peak_bytes = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
                     with suppress(TimeoutExpired):
                         printed, self.log = child.communicate(timeout=0.05)
@@ -118,18 +120,22 @@ class LlamaCpp:
         window, without its last position. The windows are passed to llama.cpp as tokens, and not as text.
         """
         windows = dense.windows
-        size = dense.stack.model.config.vocab_size
+        vocab_size = dense.stack.model.config.vocab_size
         length = windows.shape[1]
-        positions = length - 1 - dense.first
-        windows_at_once = max(_MOST_BYTES // (2 * positions * size), 1)  # a code takes 2 bytes
+        positions = length - 1 - dense.first  # how many are scored in each window, from position `dense.first` on
+        windows_at_once = max(_MOST_BYTES // (2 * positions * vocab_size), 1)  # a code takes 2 bytes
         means = []
         for part in torch.arange(len(windows)).split(windows_at_once):
             with tempfile.TemporaryDirectory(dir=dense.states.folder) as folder:
+                # The file to compare with has a signature, three sizes, the windows' tokens, and then the dense
+                # model's log-probabilities.
                 base = Path(folder, "dense.logits")
                 with base.open("wb") as stream, dense.stack.head_on_device(), without_tf32():
-                    header = torch.cat([torch.tensor([length, size, len(part)]), windows[part].flatten()])
+                    header = torch.cat([torch.tensor([length, vocab_size, len(part)]), windows[part].flatten()])
                     stream.write(b"_logits_" + header.int().numpy().tobytes())
-                    stream.writelines(_stored(logits[0]) for index in part.tolist() for logits in dense.logits(index))
+                    stream.writelines(
+                        _encoded_logits(logits[0]) for index in part.tolist() for logits in dense.logits(index)
+                    )
                 means.append(torch.stack([self._means(path, base, length, len(part)) for path in paths]))
         # Multiplying by the positions turns the three means into sums, and an appended 1 into the count.
         return F.pad(torch.cat(means, 1), (0, 1), value=1.0) * positions
@@ -140,28 +146,33 @@ class LlamaCpp:
         `base` is the file that holds the `count` windows of `length` tokens, and the dense model's probabilities for
         them. This also sets `lacks`, from the program's log.
         """
-        sizes = ["-c", length, "-b", length, "-t", self.threads]
+        sizes = ["-c", length, "-b", length, "-t", self.threads]  # of the context, the batch and the thread pool
         for _ in range(_TRIES):
             printed = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
-            # A row is whole once it ends in its per cent sign.
+            # A row of the table starts with its number and "perplexity ± error". It has two per cent signs, and is
+            # complete only if it ends in the second.
             lines = [line.split() for line in printed.splitlines() if re.match(r"\s*\d+\s+\S+ ±.*%.*%\s*$", line)]
             if len(lines) == count:
                 break
         else:
             raise ParingError(f"llama-perplexity scored {len(lines)} of {count} windows: {self.log[-400:]}")
         wanted = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
+        # llama.cpp lists the instructions that it was built with, as in "AVX2 = 1".
         self.lacks = None if wanted is None or f"{wanted} = 1" in self.log + printed else wanted
         # Line n has the means over the first n windows. Times n that is a running total, whose steps are the windows.
         means = torch.tensor([_figures_in(line) for line in lines], dtype=torch.float64)
         return (means * torch.arange(1, count + 1)[:, None]).diff(dim=0, prepend=means.new_zeros(1, 3))
 
     def time(self, paths: Sequence[Path], threads: int, most_tokens: int) -> list[tuple[Timing, Timing]]:
-        """Return two timings for each file: of a prompt's token and of a generated token. The files take turns."""
+        """Return two timings for each file: the milliseconds for each token of a prompt, and for each generated one.
+
+        The files are timed in turns, for several rounds.
+        """
         timings = [(Timing([]), Timing([])) for _ in paths]
         lengths = ["-p", min(_PROMPT_TOKENS, most_tokens), "-n", min(_GENERATED_TOKENS, most_tokens)]
-        for path, pair in list(zip(paths, timings, strict=True)) * _TIMED_ROUNDS:
+        for path, prompt_and_generation in list(zip(paths, timings, strict=True)) * _TIMED_ROUNDS:
             rows = json.loads(self._run("llama-bench", "-m", path, *lengths, "-r", 1, "-t", threads, "-o", "json"))
-            for timing, row in zip(pair, rows, strict=True):
-                timing.rounds.append(1000 / row["avg_ts"])  # which is in tokens a second
+            for timing, row in zip(prompt_and_generation, rows, strict=True):
+                timing.rounds.append(1000 / row["avg_ts"])  # "avg_ts" is the number of tokens per second
                 timing.peak_bytes = self.peak_bytes
         return timings

@@ -1,7 +1,10 @@
 """Choosing the GGML type of each tensor.
 
-A type has one scale for each block of weights. The blocks of the K types have 256 weights, and those of the other types
-have 32. The head is the model's last layer, which gives the logits.
+A type has one scale for each block of weights. The blocks of the K types, such as Q4_K, have 256 weights (`K_BLOCK`),
+and those of the other types, such as Q4_0, have 32 (`BLOCK`).
+
+The model's transformer layers are called blocks too. `stack` is the model, seen as a row of those, and `removed` has
+the numbers of the ones that are left out. The head is the model's last layer, which gives the logits.
 """
 
 import tempfile
@@ -26,8 +29,8 @@ _TRIED_POSITIONS = 128  # the head is tried on this many positions at the end of
 _MOST_ADDED_DIVERGENCE = 0.005  # what rounding the head's inputs in blocks of 256, instead of 32, may add
 
 
-def _as_bytes(x: Tensor, block: int) -> Tensor:
-    """Round as llama.cpp does before a product: to 8 bits, with one scale for each of the weight's blocks."""
+def _rounded_to_8_bits(x: Tensor, block: int) -> Tensor:
+    """Round a layer's inputs as llama.cpp does before a product: to 8 bits, with a scale for each `block` of them."""
     groups = torch.unflatten(x, -1, (-1, block))
     scale = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
     return ((groups / scale).round() * scale).flatten(-2)
@@ -42,17 +45,18 @@ class GgufTypes(WeightsBackend):
     def try_head(self, states: Tensor) -> None:
         """Set `head_block` so that the head gets no K type, if such a type would round its inputs too coarsely.
 
-        `states` is the last block's output. llama.cpp rounds a layer's inputs in blocks as wide as those of its
-        weights. A few huge activations, as GPT-2 has before its head, leave few levels for the 255 others that share
-        their scale.
+        `states` is the last transformer block's output. llama.cpp rounds a layer's inputs in blocks as wide as those of
+        its weights. A few huge activations, as GPT-2 has before its head, leave few levels for the 255 others that
+        share their scale.
         """
         stack = self.stack
-        if stack.head.weight.shape[1] % K_BLOCK:
+        if stack.head.weight.shape[1] % K_BLOCK:  # no K type fits such a width anyway
             return
         states = states[:, -_TRIED_POSITIONS:]
 
         def divergence(block: int) -> Tensor:
-            with stack.head.register_forward_pre_hook(lambda _, args: _as_bytes(args[0], block)):
+            """Return how far the output diverges from `dense`, if the head's inputs are rounded in such blocks."""
+            with stack.head.register_forward_pre_hook(lambda _, args: _rounded_to_8_bits(args[0], block)):
                 rounded = stack.logits(states)[0].log_softmax(1)
             return F.kl_div(rounded, dense, reduction="batchmean", log_target=True)
 
@@ -65,7 +69,10 @@ class GgufTypes(WeightsBackend):
         return other_attention(self.stack.config_without(removed))
 
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
-        """Return the types that a layer can take, from the narrowest up to the one that it gets without a budget.
+        """Return the types that a layer can take, from the narrowest up.
+
+        The last is the one that the layer normally gets. The others are chosen only to meet a limit on the file's size.
+        `inputs` is the number of the layer's input channels, and `bits` is the width set for this layer alone, if any.
 
         A layer that cannot take the type that was asked for gets the narrowest one with at least as many bits. The
         head's errors reach the logits directly. So the head gets at least 6 bits, as llama-quantize gives it, or at
@@ -73,7 +80,7 @@ class GgufTypes(WeightsBackend):
         """
         model = self.stack.model
         is_head = name == self.stack.head_owner
-        asked = None
+        asked = None  # the type that `quant.format` names, if it applies to this layer
         if bits is None:
             asked = GGML_TYPES.get(self.language.quant.format)
             bits = asked.bits if asked else self.language.quant.weight_bits
@@ -90,7 +97,7 @@ class GgufTypes(WeightsBackend):
             note_skipped(model, name, "quant", "its inputs are no multiple of 32, so it stays in 16 bits")
             return []
         widest = asked if asked in usable else next(kind for kind in usable if kind.bits >= bits)
-        cause = None
+        cause = None  # why the layer gets another type than the user would expect, if it does
         if largest_block < K_BLOCK and bits < 8 and asked is not widest:
             cause = "a K type would round its inputs too coarsely"
         elif asked not in (None, widest):
@@ -102,7 +109,7 @@ class GgufTypes(WeightsBackend):
 
     def format_group(self, name: str) -> str:
         """Return one key for the same projection of all a block's experts, since the file has them in one tensor."""
-        return EXPERT.sub(r"\1.\3", name)  # which drops the expert's number
+        return EXPERT.sub(r"\1.\3", name)  # "mlp.experts.7.up_proj" becomes "mlp.experts.up"
 
     def _unrounded_bytes(self, key: str, parameter: Tensor) -> int:
         """Return the bytes of a parameter that is not quantized.
@@ -110,16 +117,19 @@ class GgufTypes(WeightsBackend):
         A layer's weight with several rows is stored in 16 bits, and any other parameter in 32.
         """
         layer, _, role = key.rpartition(".")
+        # A layer here is a linear one, or one of the `ends`, which are the embedding and the head.
         is_layer = hasattr(self.stack.model.get_submodule(layer), "in_features") or layer in self.stack.ends
-        is_half = is_layer and role == "weight" and len(parameter) > 1
-        return parameter.numel() * (2 if is_half else 4)
+        is_float16 = is_layer and role == "weight" and len(parameter) > 1
+        return parameter.numel() * (2 if is_float16 else 4)
 
     def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
+        """Return the file's size without the weights of the layers named in `forms`, or the `removed` blocks."""
         with tempfile.TemporaryDirectory() as scratch:
             header = Path(scratch, "header.gguf")  # a file without weights, to measure the settings and the vocabulary
             GgufWriter(self.stack, self.language, self.stack.model.config).write(header)
             total = header.stat().st_size
         removed_prefixes = tuple(map(self.stack.prefix, removed))
+        # If llama.cpp would misread the model without the removed blocks, the file has an empty block for each.
         keeps_empty_blocks = self.needs_every_block(removed)
         for key, parameter in self.stack.model.named_parameters():
             if key.startswith(removed_prefixes):

@@ -1,4 +1,12 @@
-"""A copy of a compressed model that holds integers, and whose forward pass is the exported graph."""
+"""A copy of a compressed model that holds integers, and whose forward pass is the exported graph.
+
+A value is stored as a "level", an integer from which it comes back as (level - zero point) * scale. The values that can
+be stored so are the "grid", and a "step" is a fixed scale. The runtime computes an operator on integers if it finds the
+operator between a DequantizeLinear and a QuantizeLinear, so this file writes much in that form.
+
+Some tensors have "factors", one for each channel, which even out the channels' ranges. The graph carries such a tensor
+divided by its factors. Its "true" values are the undivided ones.
+"""
 
 from functools import partial
 from typing import Any
@@ -40,25 +48,25 @@ class StoredActivation(nn.Module):
 
     zero_point: Tensor
     scale: Tensor
-    low: Tensor
+    low: Tensor  # the Clip's lower bound, which is 0, and so also serves as the zero point of the gate and the factors
     high: Tensor
-    one: Tensor
+    one: Tensor  # the level 1 with the scale `three` gives the constant 3 of the hard sigmoid
     three: Tensor
-    gate_step: Tensor
-    sum_step: Tensor
-    factor_levels: Tensor
+    gate_step: Tensor  # the scale of the gate, which runs from 0 to 1
+    sum_step: Tensor  # the scale of x + 3, which runs from 0 to 6
+    factor_levels: Tensor  # the channels' factors as integers, with the scale `factor_step`
     factor_step: Tensor
-    true_step: Tensor
-    gate_zero: Tensor
+    true_step: Tensor  # the scale of the undivided values that the gate is computed from
+    gate_zero: Tensor  # their zero point
 
     def __init__(self, quantizer: ActivationQuantizer, *, requantizes: bool, zero_points: bool) -> None:
         super().__init__()
         low, high = self.bounds = quantizer.bounds
         self.wide = quantizer.bits > 8
-        self.dynamic = quantizer.rule == "abs_max"
+        self.dynamic = quantizer.rule == "abs_max"  # the scale is not stored, but computed from each input
         self.function = quantizer.function
         self.has_factors = quantizer.has_factors
-        self.dynamic_scale = quantizer.scale  # which computes the scale from the input
+        self.dynamic_scale = quantizer.scale  # the method that does so
         byte_type = torch.uint8 if zero_points else torch.int8
         dtype = torch.uint16 if self.wide else byte_type
         zero = -low if zero_points else 0
@@ -107,6 +115,7 @@ class StoredActivation(nn.Module):
         return quantize_linear(x + dequantize_linear(self.one, self.three, self.low), self.sum_step, self.low)
 
     def forward(self, x: Tensor) -> Tensor:
+        # A hard sigmoid with a stored scale is in neither branch. It is nothing but its gate, which gives `levels`.
         if self.function is not None and self.dynamic:
             x = gated(self.function, x)
         elif self.function in ("silu", "hardswish"):
@@ -158,25 +167,29 @@ class Rescaled(nn.Module):
         return result if self.after is None else result * along_channels(self.after, x)
 
     def restate(self, x: Tensor) -> Tensor:
+        """Quantize the output again, unless multiplying it by `after` has moved it off the grid."""
         return x if self.after is not None else self.quantizer.restate(x)  # type: ignore[operator]
 
 
 def _divided(deployed: Deployed, factors: Tensor) -> Deployed:
-    """Divide the layer's output channels by `factors`. The scales are divided too, so the integers stay as they are."""
+    """Divide the layer's output channels by `factors`.
+
+    `deployed` is the weight, the bias and their two scales. All four are divided, so the integers stay as they are.
+    """
     return Deployed(*(None if part is None else part / per_row(factors, part) for part in deployed))  # type: ignore[arg-type]
 
 
 def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Tensor, torch.dtype]:
     """Return the zero point of each group, and the type of the stored weights.
 
-    A heavily pruned weight is stored signed, with zero points of 0. Its zeros are then stored as 0, where packing finds
-    them.
+    A heavily pruned weight is stored signed, with zero points of 0. Its zeros are then stored as 0, so that they are
+    found when the file is packed into a smaller one.
     """
-    zero_points = quantizer.blocks(layer.masked_weight())[1]
+    zero_points = quantizer.blocks(layer.masked_weight())[1]  # [0] has the scales
     mask = layer.live_mask
     if quantizer.symmetric or (mask is not None and quantizer.bits < 16 and mask.float().mean() < _SPARSE_BELOW):
         return torch.zeros_like(zero_points), torch.int8 if quantizer.bounds[1] <= 127 else torch.int16
-    if layer.norm is not None:  # a negative factor mirrors the grid
+    if layer.norm is not None:  # folding in a norm whose scale is negative flips the weights' signs, and so the grid
         zero_points = torch.where(
             per_row(norm_scale(layer.norm), zero_points) < 0, quantizer.bounds[1] - zero_points, zero_points
         )
@@ -197,9 +210,9 @@ class StoredWeights(nn.Module):
         super().__init__()
         weight, bias, scale, bias_scale = deployed
         quantizer = layer.weight_quantizer
-        self.block = 0
-        if scale is None:
-            weight = weight + 0.0  # no negative zeros, which would zip worse
+        self.block = 0  # how many input channels share a scale, or 0 if a whole output channel does
+        if scale is None:  # the weight stays in float
+            weight = weight + 0.0  # turns each -0.0 into 0.0, since a mix of the two would zip worse
         else:
             if isinstance(quantizer, BlockQuantizer):
                 zero_point, dtype = _zero_points(layer, quantizer)
@@ -227,6 +240,7 @@ class StoredWeights(nn.Module):
         return part
 
     def forward(self, *, observe: bool = False) -> Deployed:
+        """Return the weight and the bias as floats. `observe` is ignored, and is there since `deployed` takes it."""
         weight = self.weight
         bias = self.bias
         if self.weight_scale is not None:
@@ -247,6 +261,7 @@ def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
 
     Each third is stored as a weight of its own, since no runtime fuses a product whose weight is sliced in the graph.
     """
+    # `deployable` gives the layer these submodules. A third's first row divided by its length is its index, 0 to 2.
     name = "stored" if rows.start is None else f"thirds.{rows.start // (rows.stop - rows.start)}"
     stored = layer.get_submodule(name)()
     return layer.operate(layer.quantized_input(x), stored.weight, stored.bias)
@@ -256,14 +271,15 @@ def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | N
     """Apply the layer's operation, in a form that ONNX Runtime runs both fast and correctly."""
     class_operate = type(layer).operate
     quantizer = layer.input_quantizer
-    on_grid = isinstance(quantizer, StoredActivation) and not layer.float_bias
+    # `float_bias` says that the target adds the bias in float by itself, after the integer product.
+    runtime_rounds_bias = isinstance(quantizer, StoredActivation) and not layer.float_bias
     is_linear = isinstance(layer, nn.Linear | nn.MultiheadAttention)
-    if bias is not None and on_grid and layer.get_submodule("stored").bias_scale is None:
+    if bias is not None and runtime_rounds_bias and layer.get_submodule("stored").bias_scale is None:
         # Add a float bias separately. ONNX Runtime would otherwise round it to int32, which overflows with wide grids.
         return _operate(layer, x, weight, None) + (bias.reshape(-1) if is_linear else along_channels(bias, x))
     if not is_linear or x.dim() == 2:
         return class_operate(layer, x, weight, bias)
-    rows = x.reshape(-1, weight.shape[1])  # a Gemm runs on integers whatever the input's rank was
+    rows = x.reshape(-1, weight.shape[1])  # a matrix is exported with ONNX's Gemm, which runs on integers
     if quantizer is not None:
         rows = quantizer.restate(rows)
     return class_operate(layer, rows, weight, bias).reshape(*x.shape[:-1], weight.shape[0])
@@ -303,11 +319,14 @@ def _store_activations(model: nn.Module, weights: dict[CompressedLayer, Deployed
     stored: dict[Any, nn.Module] = {}
     for path, quantizer in quantizers.items():
         if quantizer.active:
+            # "tensors" has the quantizers that round a tensor of the graph. Any other may get a tensor that is rounded.
             requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
             stored[quantizer] = StoredActivation(quantizer, requantizes=requantizes, zero_points=zero_points)
             model.set_submodule(path, stored[quantizer])
 
     layers = compressed_layers(model)
+    # The quantizers of a group share one set of factors. The "dividing" ones get undivided values, and the "restoring"
+    # ones must give undivided values.
     for group in plan.get("factor_groups", ()):
         first = quantizers[group["quantizers"][0]]
         if first.has_factors:
@@ -339,10 +358,11 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
     weights = {layer: layer.deployed() for layer in layers.values()}
     smoothed = [layers[name] for name in recipe_of(model).get("quant", {}).get("smoothed", ())]
     stored_quantizers = _store_activations(model, weights)
-    guards_float_layers = stored_quantizers and runtime == "cpu"
+    guards_float_layers = stored_quantizers and runtime == "cpu"  # whether they need `_operate_in_float`
 
     # A tied embedding table reuses the stored weights of the layer that it is tied to, so tied layers come last.
     for layer in sorted(weights, key=lambda layer: layer.tied_to is not None):
+        # `link` sets an attribute to a module without making that module a child of the layer.
         if isinstance(layer, TABLES):
             vars(layer)["_run"] = partial(_look_up, layer)
             if layer.tied_to is not None:
@@ -362,6 +382,7 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
             layer.thirds = nn.ModuleList(layer.stored.third(index) for index in range(3))
             vars(layer)["project"] = partial(_project, layer)
         has_groups = isinstance(layer.weight_quantizer, BlockQuantizer)
+        # A layer is `exposed` if other code reads its weight, rather than calling the layer.
         on_integers = is_quantized and not has_groups and (layer.exposed or input_quantizer)
         operate = _operate_in_float if guards_float_layers and not on_integers else _operate
         vars(layer)["operate"] = partial(operate, layer)

@@ -13,7 +13,10 @@ OPSET = 21
 
 
 def for_each_entry(values: Tensor, x: Tensor, block: int) -> Tensor:
-    """Shape the scales or zero points of the rows or blocks of `x` to broadcast over it."""
+    """Shape `values`, which are scales or zero points, so that they broadcast over `x`.
+
+    `block` is how many entries along axis 1 share a value. If it is 0, there is one value for each row, or one for all.
+    """
     if block:
         return spread(values, block, x.shape[1])
     return per_row(values, x) if values.dim() else values
@@ -40,20 +43,23 @@ class _Traced(torch.autograd.Function):
             return x.float().clamp(first.float(), second.float()).to(x.dtype)
         if name == "DequantizeLinear":
             return (x.float() - for_each_entry(second, x, block).float()) * for_each_entry(first, x, block)
+        # What is left is QuantizeLinear, whose result has the zero point's type.
         limits = torch.iinfo(second.dtype)
         return ((x / first).round() + second.float()).clamp(limits.min, limits.max).to(second.dtype)
 
     @staticmethod
     def symbolic(graph: Any, name: str, x: Any, first: Any, second: Any, block: int) -> Any:
-        attributes = _attributes(name == "DequantizeLinear", block)
+        # Of the three operators, only DequantizeLinear is ever given more than one scale.
+        attributes = _attributes(has_several_scales=name == "DequantizeLinear", block=block)
+        # The exporter takes an attribute's type from the end of its name, where "_i" means an integer.
         return graph.op(name, x, first, second, **{f"{key}_i": value for key, value in attributes.items()})
 
 
 def _emit(name: str, x: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype, block: int = 0) -> Tensor:
     """Apply the ONNX operator `name`, in a way that whichever exporter is running can record."""
-    if not torch.compiler.is_exporting():
+    if not torch.compiler.is_exporting():  # it is true only under the newer exporter, which uses `torch.export`
         return _Traced.apply(name, x, first, second, block)  # type: ignore[no-any-return]
-    attributes = _attributes(first.dim() > 0, block)
+    attributes = _attributes(first.dim() > 0, block)  # a scale that has an axis is several scales
     return torch.onnx.ops.symbolic(name, (x, first, second), attributes, dtype=dtype, shape=x.shape, version=OPSET)
 
 

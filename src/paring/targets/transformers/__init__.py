@@ -14,7 +14,10 @@ from paring.targets.weights.limits import has_groups, rounds_inputs, unused_keys
 
 
 def _check(config: Config) -> None:
-    """Refuse rounded activations and FP8, unless they are in the one scheme that the folder can describe."""
+    """Refuse rounded activations and FP8, unless they are in the one scheme that the folder can describe.
+
+    That scheme rounds in one shot, without training. It has 8 bits everywhere, and no groups or zero points.
+    """
     if not rounds_inputs(config) and config.quant.format != "fp8":
         return
     bit_widths = [entry.get(key, 8) for entry in widths_in(config) for key in ("weight_bits", "activation_bits")]
@@ -33,6 +36,7 @@ def _usage(summary: Summary, path: Path) -> list[str]:
 
 
 def _notes(summary: Summary) -> list[str]:
+    """Return what the terminal says about a finished run. "coverage" tells how much of the model is compressed."""
     notes = ["The score is of model/, loaded afresh by transformers."]
     if summary["coverage"]["quantized"]:
         notes.append(
@@ -45,17 +49,17 @@ def _notes(summary: Summary) -> list[str]:
 
 register(
     Target(
-        "transformers",
-        "transformers",
+        "transformers",  # the value of `target=`
+        "transformers",  # the title that the user is shown
         f"{__name__}.backend.FolderBackend",
         file_name="model",
         requires="transformers 5",
         packages=("torch", "transformers", "compressed-tensors"),
-        script=(load,),
+        script=(load,),  # the functions that are copied into a run's `predict.py`
         other_files=("model/*",),
         formats=("int", "fp8"),
         supports=("language model", "whole model"),
-        weights_only=True,
+        weights_only=True,  # the runtime has its own code for the model, so the folder holds no graph
         implies=("data=text",),
         defaults=lambda config: {"search.goal": "size"},
         check=_check,

@@ -9,11 +9,11 @@ register(
         "causal_lm",
         f"{__name__}.handler.CausalLmHandler",
         metrics=("perplexity", "divergence"),
-        labels="none",
+        labels="none",  # no labels are read, since the text gives its own targets
         data_kind="text",
-        by_blocks=True,
-        needs=("language model",),
-        supports=("labels",),
+        by_blocks=True,  # the model is compressed one block at a time, unless a method needs the whole of it
+        needs=("language model",),  # what the target must support
+        supports=("labels",),  # a method that needs labels can still run, with the next tokens as those
         defaults=defaults_for,
         check=require_workable,
         unused=unused_keys,

@@ -1,4 +1,7 @@
-"""Tokenizing a text as a whole and cutting it into windows, as the GPTQ paper does."""
+"""Tokenizing a text as a whole and cutting it into windows, as the GPTQ paper does.
+
+A window is a fixed number of consecutive tokens, and is one sample. Windows do not overlap.
+"""
 
 import hashlib
 import math
@@ -21,7 +24,7 @@ from paring.system.files import read_text
 from paring.system.seeding import generator_for
 from paring.tasks.causal_lm.chats import chats_in
 
-_MOST_BYTES = 2**29
+_MOST_BYTES = 2**29  # the largest text file that is read
 _PIECE = 1 << 16  # characters that are tokenized at once, and tokens that are hashed at once
 _MARGIN = 1 << 10  # characters on each side of a piece
 _PASSAGE = 32  # a passage is this many tokens in a row, which two texts hardly ever share by chance
@@ -38,7 +41,7 @@ def read_texts(path: Path, tokenizer: Any) -> Text:
     """Return a file's text, or a list of its chats. A table's column `text` gives a paragraph for each row."""
     if path.suffix.lower() not in SUFFIXES:
         text = read_text(path, _MOST_BYTES)
-        if re.match(r'(\s*\{".*\}\s*\n){2}', text):
+        if re.match(r'(\s*\{".*\}\s*\n){2}', text):  # the first two lines each look like a JSON object
             raise ParingError(f"{path} holds JSON Lines; give it the ending .jsonl, so that its column `text` is read")
         return text.replace("\r\n", "\n")
     table = read_table(path, ["text", "prompt", "completion"])
@@ -54,10 +57,11 @@ def read_texts(path: Path, tokenizer: Any) -> Text:
 
 
 def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
-    """Yield the tokens of the whole text piece by piece, since a tokenizer needs hundreds of bytes for each token.
+    """Yield the tokens of the whole text piece by piece, since a tokenizer needs much memory.
 
-    Each piece is tokenized with a margin of text on both sides, and only the tokens that start within the piece are
-    yielded. A slow tokenizer does not say where its tokens start, so it gets the whole text at once.
+    It takes hundreds of bytes for each token. Each piece is tokenized with a margin of text on both sides, and only the
+    tokens that start within the piece are yielded. A slow tokenizer does not say where its tokens start, so it gets the
+    whole text at once.
     """
     if not tokenizer.is_fast:
         yield torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.long)
@@ -76,6 +80,7 @@ def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
 
 def _special_tokens(tokenizer: Any) -> tuple[Tensor, Tensor]:
     """Return the tokens that the tokenizer puts before a text, and those that it puts after it."""
+    # Any text would do. Its own tokens are looked for among those that it gets with the special ones added.
     with_special, plain = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
     text_start = next(
         index for index in range(len(with_special) + 1) if with_special[index : index + len(plain)] == plain
@@ -104,8 +109,8 @@ def windows_of(
     the tokenizer puts before a text. Otherwise only the first window does. `name` stands for the text in errors.
     """
     before, after = _special_tokens(tokenizer)
-    start = before if start_token else before[:0]
-    room = length - len(start)
+    start = before if start_token else before[:0]  # the tokens with which every window begins, which may be none
+    room = length - len(start)  # how many tokens of the text fit in a window
     if room < 1:
         raise ParingError(f"data.sequence_length={length} leaves no room beside the start tokens")
     pieces = [] if start_token else [before]
@@ -142,14 +147,15 @@ def _shares_a_passage(windows: Tensor, others: Tensor) -> Tensor:
     stream = windows.flatten()
     for start in range(0, len(stream), _PIECE):
         hashes = _passages(stream[start : start + _PIECE + _PASSAGE - 1])
+        # `unique` has sorted the known hashes, so a binary search finds each of these among them.
         is_known = known[torch.searchsorted(known, hashes).clamp_max(len(known) - 1)] == hashes
-        places = start + is_known.nonzero() + torch.arange(_PASSAGE)
+        places = start + is_known.nonzero() + torch.arange(_PASSAGE)  # the position of each token of each such passage
         shared[places // windows.shape[1]] = True
     return shared
 
 
 def batch_of(windows: Tensor) -> Batch:
-    """Return the windows as a batch, in which the target of each position is the next token."""
+    """Return the windows as a batch, in which the target of each position is the next token, or -1 for none."""
     return {"input_ids": windows}, F.pad(windows[:, 1:], (0, 1), value=-1)
 
 
@@ -176,7 +182,7 @@ class TextWindows(Data):
         self.derived_splits = {"test", "val"} - windows.keys()
         length = windows["train"].shape[1]
         self.preprocessing = {"tokenizer": tokenizer and vocabulary_digest(tokenizer), "sequence_length": length}
-        self.dynamic_axes = [{1: "length"}]
+        self.dynamic_axes = [{1: "length"}]  # axis 1 of the only input may vary, up to the size in `largest`
         self.largest = {"length": length}
         self._set_aside("test", settings.test_windows or _MOST_SET_ASIDE)
         if not chats:
@@ -232,6 +238,7 @@ class TextWindows(Data):
         return max(count // (self.batch_size * world), 1) if split == "train" else math.ceil(count / world)
 
     def _shuffled(self, *position: object) -> Tensor:
+        """Return the indices of the training windows in a random order, which the values in `position` seed."""
         return torch.randperm(self.sizes["train"], generator=generator_for(*position))
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
@@ -246,7 +253,7 @@ class TextWindows(Data):
         return map(batch_of, self.calibration_windows(seed, samples).split(1))
 
     def evaluation(self, split: str) -> Iterator[Batch]:
-        """Return one window at a time, since each has as many logits as its tokens times the vocabulary."""
+        """Return batches of one window each, since a window's logits are large: its length times the vocabulary."""
         return map(batch_of, self.windows[split].split(1))
 
 

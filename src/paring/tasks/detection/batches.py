@@ -19,8 +19,8 @@ from paring.tasks.detection.data import Truth
 from paring.tasks.detection.detectors import as_detector
 from paring.tasks.detection.models import decoder_for
 
-_OTHER_FORMS = {"bbox", "bboxes", "annotation", "annotations", "objects"}  # keys of boxes that Paring does not read
-_TARGET_FORM = (
+_UNREAD_BOX_KEYS = {"bbox", "bboxes", "annotation", "annotations", "objects"}  # keys of boxes that Paring does not read
+_BAD_TARGET_MESSAGE = (
     "a detector's labels must be a list with a dict for each image: its `boxes` as corners in pixels, and their "
     "`labels`. To compare with the dense model's boxes instead, add labels=lambda batch: None"
 )
@@ -30,8 +30,11 @@ def _first_of(batch: Mapping[str, Any], *keys: str) -> Any:
     return next((batch[key] for key in keys if key in batch), None)
 
 
-def _parts_of(batch: Any) -> tuple[Any, Any]:
-    """Return the images of a caller's batch, and its targets if it has any."""
+def _images_and_targets(batch: Any) -> tuple[Any, Any]:
+    """Return the images of a caller's batch, and its targets if it has any.
+
+    The batch is a dict with the keys that a library gives it, a pair of images and targets, or the images alone.
+    """
     if isinstance(batch, Mapping):
         images = _first_of(batch, "pixel_values", "img", "images", "image")
         return images, _first_of(batch, "labels", "targets", "target", "bboxes")
@@ -63,16 +66,19 @@ def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Ten
     if isinstance(given, list | tuple) and any(isinstance(target, Mapping) for target in given):
         truths = [_truth_of(target, image_size) for target, image_size in zip(given, sizes, strict=True)]
     elif tensors_in(given):
-        raise ParingError(_TARGET_FORM)
+        raise ParingError(_BAD_TARGET_MESSAGE)
     else:
         truths = [{"size": image_size} for image_size in sizes]
     return pixels, {"truths": truths}
 
 
 def _truth_of(target: object, size: Tensor) -> Truth:
-    """Read one image's target. A target without `boxes` means an image with no object, as in torchvision's COCO."""
-    if not isinstance(target, Mapping) or ("boxes" not in target and target.keys() & _OTHER_FORMS):
-        raise ParingError(_TARGET_FORM)
+    """Read one image's target, and return it with its boxes as corners, in shares of the image's `size`.
+
+    `size` is (width, height). A target without `boxes` means an image with no object, as in torchvision's COCO.
+    """
+    if not isinstance(target, Mapping) or ("boxes" not in target and target.keys() & _UNREAD_BOX_KEYS):
+        raise ParingError(_BAD_TARGET_MESSAGE)
     boxes = torch.as_tensor(target.get("boxes", ())).reshape(-1, 4).float()
     if "class_labels" in target:  # as transformers' processors write them: centres and sizes, as shares
         boxes = box_convert(boxes, "cxcywh", "xyxy")
@@ -82,7 +88,8 @@ def _truth_of(target: object, size: Tensor) -> Truth:
         labels = target.get("labels", ())
     labels = torch.as_tensor(labels).long().flatten()
     if len(labels) != len(boxes):
-        raise ParingError(_TARGET_FORM)
+        raise ParingError(_BAD_TARGET_MESSAGE)
+    # A box's kind is 0 for a single object, and 1 for a crowd of them, as in COCO.
     kinds = torch.as_tensor(target.get("iscrowd", torch.zeros_like(labels))).long()
     return {"boxes": boxes, "labels": labels, "size": size, "kinds": kinds}
 
@@ -91,15 +98,17 @@ def take_boxes(objects: Objects, settings: DataConfig, progress: Progress) -> Da
     """Return the caller's batches with their boxes, and make `objects.model` a detector for images of their size."""
 
     def read(batch: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
-        images, targets = (objects.inputs(batch), None) if objects.inputs else _parts_of(batch)
+        # Read a batch with the caller's functions `inputs` and `labels`, where those are given.
+        images, targets = (objects.inputs(batch), None) if objects.inputs else _images_and_targets(batch)
         return read_batch(images, objects.labels(batch) if objects.labels else targets, size)
 
     model = objects.model.float()
     loaders = objects.loaders(settings)
-    images, first_target = read(next(iter(loaders.loaders["test"])), None)
-    size = images.shape[2:]
+    images, first_target = read(next(iter(loaders.loaders["test"])), size=None)
+    size = images.shape[2:]  # every image is stretched to the size of the first
     # A model of Ultralytics has its classes in `names`.
     names = list(model.names.values()) if hasattr(model, "names") else objects.output_names  # type: ignore[operator]
+    # This changes the model in place. `first` is the label that a torchvision detector has for the data's class 0.
     as_detector(model, decoder_for(model, size, objects.decode, first=0))
     data = loader_data(loaders, progress, "boxes", lambda batch: read(batch, size))
     data.task = {"unlabelled": "boxes" not in first_target["truths"][0]}

@@ -7,7 +7,10 @@ from PIL import Image, ImageOps
 
 
 def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
-    """Return the boxes that score at least 0.25, as left, top, right and bottom in the original image's pixels."""
+    """Return the boxes that score at least 0.25, as left, top, right and bottom in the original image's pixels.
+
+    `given` is the path of the image, `outputs` are the file's outputs for it, and `about` is the file's metadata.
+    """
     steps = about["preprocessing"]
     scale = np.ones(4)
     if "center_crop" in steps:
@@ -16,7 +19,7 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
         # The original's size over the model input's, for each of left, top, right and bottom. `center_crop` is (height,
         # width), and `size` is (width, height).
         scale = np.tile(np.divide(size, steps["center_crop"][::-1]), 2)
-        if "resize" not in steps:  # the image kept its proportions, and was padded
+        if "resize" not in steps:  # only that step stretches an image, so this one kept its proportions and was padded
             scale[:] = scale.max()
     found = zip(outputs["boxes"][0], outputs["scores"][0], outputs["labels"][0], strict=True)
     return {

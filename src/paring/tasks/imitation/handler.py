@@ -21,8 +21,9 @@ class ImitationHandler(TaskHandler):
         return self.scorer_class(settings.metric, settings.parts or ())
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
+        """Return the data with the dense model's outputs as its targets, and with the settings of their scorer."""
         imitated = DenseOutputs(data, dense())
-        sample = imitated.sample()
+        sample = imitated.sample()  # a few batches, each as its inputs and the dense model's output
         # For each batch of the sample, the list of the model's floating-point outputs.
         outputs = [without_padding(float_outputs(output), token_mask(inputs)) for inputs, output in sample]
         if not outputs[0]:
@@ -31,5 +32,7 @@ class ImitationHandler(TaskHandler):
         first_outputs = [batch[0] for batch in outputs]
         metric = settings.metric or suitable_metric(imitated.dense, inputs, output, first_outputs, len(data.classes))
         imitated.task = {**data.task, "metric": metric}
+        # `live` is for the settings that are Python objects, and so cannot be stored like those in `task`. A part is
+        # one output, or a run of its channels, whose error is measured against its own variance.
         imitated.live = {"parts": parts_of(outputs, metric, by_token=token_mask(inputs) is not None)}
         return imitated

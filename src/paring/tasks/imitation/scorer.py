@@ -24,14 +24,16 @@ _LEAST_NOISE = 1e-20  # gives an exact match an SNR of 200 decibels, since JSON 
 class ImitationScorer(Scorer):
     """Scores a model against a target that holds the dense model's floating-point outputs.
 
-    The loss is the mean over the `parts` of the squared error divided by that part's variance. The score `signal` is
-    one minus this loss, and `snr` is the signal-to-noise ratio that the loss amounts to, in decibels. `top_class` and
-    `cosine` compare the vectors along the last axis of the first output.
+    Each of the `parts` is one output, or a run of its channels. A part's loss is its mean squared error divided by its
+    variance, and the whole loss is the mean of those.
+
+    The score `signal` is one minus this loss, and `snr` is the signal-to-noise ratio that the loss amounts to, in
+    decibels. `top_class` and `cosine` compare the vectors along the last axis of the first output.
     """
 
     metric_name: str
     parts: Sequence[Part] = ()
-    imitates_evaluation = True
+    imitates_evaluation = True  # the targets come from a model in evaluation mode, so training runs in that mode too
 
     @staticmethod
     def _paired(output: Any, reference: Any, target: Any = None) -> tuple[list[Tensor], list[Tensor]]:
@@ -54,25 +56,32 @@ class ImitationScorer(Scorer):
 
     def loss(self, output: Any, target: Any) -> Tensor:
         ours, theirs = self._paired(output, target)
+        # A value counts as no error where the dense model's own is infinite or NaN.
         errors = [torch.where(y.isfinite(), x - y, 0) for x, y in zip(ours, theirs, strict=True)]
         return torch.stack([part.of(errors).square().mean() / part.variance for part in self.parts]).mean()
 
-    imitation = loss
+    imitation = loss  # the loss against a teacher's output, which distillation uses
 
     @torch.no_grad()
     def statistics(self, output: Any, target: Any) -> Tensor:
-        """Return six sums. Those of values and vectors are taken over the first output.
+        """Return six numbers that can be summed over batches. The values and vectors are those of the first output.
 
-        They are the loss weighted by the number of values, that number, the number of samples, the number of vectors
-        with the dense model's top class, the summed cosines, and the number of vectors.
+        0. The loss times the number of values.
+        1. The number of values.
+        2. The number of samples.
+        3. The number of vectors whose top class is the dense model's.
+        4. The sum of the cosines between the two models' vectors.
+        5. The number of vectors.
         """
+        # NaN and infinity become 0, and minus infinity becomes -1e4.
         ours, theirs = (torch.atleast_1d(side[0]).nan_to_num(0, 0, -1e4) for side in self._paired(output, target))
         same = ours.argmax(-1) == theirs.argmax(-1)
         cosines = F.cosine_similarity(ours, theirs, dim=-1, eps=1e-20)
         cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # equal vectors count as 1, even if both are zero
         loss = float(self.loss(output, target)) * ours.numel()
         statistics = as_statistics(loss, ours.numel(), len(target), same.sum(), cosines.sum(), same.numel())
-        return statistics if len(target) else torch.zeros_like(statistics)  # an ignored target has no sample
+        # A target of length 0 marks a batch that must not be scored, which a rank runs only to keep in step.
+        return statistics if len(target) else torch.zeros_like(statistics)
 
     def scores(self, statistics: Tensor) -> Figures:
         loss = mean_loss(statistics)["loss"]  # a mean over the values, whereas `count` is of the samples
@@ -83,12 +92,17 @@ class ImitationScorer(Scorer):
 
     @torch.no_grad()
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
-        """Compare with the reference. The divergence is KL(reference || output) for class scores, and else the loss."""
+        """Return three sums: the agreement with the `reference` output, the divergence from it, and their count.
+
+        For class scores, a vector agrees if it has the same top class, and the divergence is KL(reference || output).
+        For other outputs, the agreement is the share of values that are close, and the divergence is the loss. Both of
+        those are then weighted by the number of samples.
+        """
         ours, theirs = self._paired(output, reference, target)
         if self.metric_name != "top_class":
             by_part = torch.stack([closeness(part.of(ours), part.of(theirs)) for part in self.parts])
-            close, _, counts = by_part.T
-            return len(target) * as_statistics((close / counts).mean(), self.loss(ours, theirs), 1)
+            close_values, _, all_values = by_part.T
+            return len(target) * as_statistics((close_values / all_values).mean(), self.loss(ours, theirs), 1)
         sides = [ours[0], theirs[0]]  # the class scores are the first output
         if are_probabilities(theirs[0]):
             sides = [side.clamp_min(LEAST_PROBABILITY).log() for side in sides]

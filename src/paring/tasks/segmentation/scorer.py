@@ -16,7 +16,11 @@ from paring.scoring.scorer import ByClass, Outputs, SplitTargets, mean_loss
 
 
 def _ious(right: Tensor, predicted: Tensor, true: Tensor) -> ByClass:
-    """Return the IoU, which is F1 / (2 - F1), of each class that occurs or is predicted in this tally."""
+    """Return the IoU, which is F1 / (2 - F1), of each class that occurs or is predicted.
+
+    The arguments are a "tally". For each class, they count the pixels that are rightly predicted as that class, all
+    that are predicted as it, and all that truly have it. A class with none gives 0 / 0, which is NaN, and is left out.
+    """
     f1 = 2 * right / (predicted + true)
     return {label: iou for label, iou in enumerate((f1 / (2 - f1)).tolist()) if not math.isnan(iou)}
 
@@ -28,6 +32,7 @@ class MaskScorer(TallyScorer):
     """
 
     metric_name = "miou"
+    # What to suggest to the user if the dense model scores badly.
     likely_causes = ("the masks number the classes otherwise than in training",)
 
     def require_fit(self, output: Any) -> None:
@@ -56,8 +61,8 @@ class MaskScorer(TallyScorer):
 
     def picture(self, images: Iterable[Any], targets: SplitTargets, *outputs: Outputs) -> Image.Image | None:
         """Return a sheet of the first batch's images, with their true masks and those of each model."""
-        first = next(iter(images))
-        if not isinstance(first, Tensor):
+        first_images = next(iter(images))
+        if not isinstance(first_images, Tensor):
             return None
         predicted = [logits_of(next(iter(batches))).argmax(1) for batches in outputs]
-        return sheet_of(first, [next(iter(targets)), *predicted])
+        return sheet_of(first_images, [next(iter(targets)), *predicted])
