@@ -64,7 +64,10 @@ def name_some(names: Collection[object], limit: int = 6) -> str:
 
 
 def not_among(what: str, word: str, valid: Collection[str]) -> str:
-    """Return the message `what`, followed by the valid word that is closest to `word` and by all the valid ones."""
+    """Return the message `what`, followed by the valid word that is closest to `word` and by all the valid ones.
+
+    For the word "cup", that may be "unknown target (did you mean cpu?). Valid: cpu, cuda".
+    """
     if close := get_close_matches(word, list(valid), 1):
         what += f" (did you mean {close[0]}?)"
     return f"{what}. Valid: {', '.join(valid) or 'none'}"

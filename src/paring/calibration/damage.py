@@ -1,4 +1,8 @@
-"""How far quantization has moved a model's outputs, and how much of that each rounded tensor causes."""
+"""How far quantization has moved a model's outputs, and how much of that each rounded tensor causes.
+
+The distance between the quantized model's outputs and the float model's is called the divergence. A tensor's damage is
+the divergence that rounding this one tensor would cause.
+"""
 
 import math
 from collections import defaultdict
@@ -24,13 +28,13 @@ from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import as_rows, log_probabilities, logits_of, usual_class_axis
 from paring.scoring.scorer import Scorer
 
-_HELD_OUT = 64  # this many samples give the mean divergence to within about a quarter
+_HELD_OUT_SAMPLES = 64  # this many samples give the mean divergence to within about a quarter
 _VALUES_AT_ONCE = 1 << 20  # the most input values in one backward pass, since that keeps every activation
 
 
 @dataclass
 class Divergence:
-    """The mean over the outputs of the squared error, as a share of that output's variance."""
+    """Divides each output's mean squared error by that output's variance, and takes the mean over the outputs."""
 
     name = "relative squared error"
     gist: Callable[[Any], Any] | None = None
@@ -55,9 +59,10 @@ class Divergence:
         return sum(errors) / max(len(errors), 1)
 
     def projection(self, output: Any, generator: torch.Generator) -> Tensor:
-        """Return a sum of the output's values with random signs.
+        """Return a sum of the output's values with random signs: one number whose gradient stands for all of them.
 
-        It is scaled so that, when the output changes, the square of the sum's change is on average the divergence.
+        If a change in the output moves this sum by d, then d^2 is, on average over the signs, the divergence that the
+        change causes. The terms are scaled to make that so.
         """
         values = [y for y in self._values(output) if y.numel()]
         terms = [
@@ -115,7 +120,8 @@ class HeldOut:
     def __init__(self, model: nn.Module, batches: Sequence[Inputs], divergence: Divergence) -> None:
         """Record the outputs and weights of `model`, which must still compute in float.
 
-        The methods compare it with this record once its quantizers are calibrated.
+        Once the model's quantizers are calibrated, `distance` and `damage` compare it with this record. A layer's
+        `deployed()` gives the weight and the bias that it computes with at that moment.
         """
         self.model = model
         self.batches = list(_in_small_parts(batches))
@@ -139,7 +145,7 @@ class HeldOut:
         z e is added to the tensor, where z is a zero for each sample. The gradient of z is then g . e.
         """
         totals = Damage(float)
-        zeros = []
+        zeros = []  # for the present batch, each z with the module whose error it multiplies
 
         def with_error(module: nn.Module, output: Tensor, error: Tensor) -> Tensor:
             zero = output.new_zeros(*output.shape[:1], *[1] * (output.dim() - 1), requires_grad=True)
@@ -147,16 +153,18 @@ class HeldOut:
             return torch.addcmul(output, zero, error)
 
         def on_activation(quantizer: ActivationQuantizer, args: Any, output: Any) -> Any:
+            # A floating quantizer leaves its tensor in float, and so causes no error.
             if quantizer.floating or not isinstance(output, Tensor):
                 return output
             with torch.no_grad():
-                error = quantizer.simulated(args[0]) - output
+                error = quantizer.simulated(args[0]) - output  # the output is not rounded, since quantizers are off
             return with_error(quantizer, output, error)
 
         def on_layer(errors: Deployed, layer: CompressedLayer, args: Any, output: Tensor) -> Tensor:
             if not args:
                 return output
             with torch.no_grad():
+                # The layer is linear in its weight and bias, so applying it with their errors gives the output's error.
                 error = layer.operate(args[0], errors.weight, errors.bias)
             return with_error(layer, output, error) if error.shape == output.shape else output
 
@@ -200,11 +208,11 @@ def set_aside(batches: Sequence[Inputs]) -> tuple[Sequence[Inputs], Sequence[Inp
     """
     first = batches[0]
     if len(batches) == 1:
-        if not isinstance(first, Tensor) or len(first) < _HELD_OUT // 2:
+        if not isinstance(first, Tensor) or len(first) < _HELD_OUT_SAMPLES // 2:
             return batches, batches
-        count = min(len(first) // 4, _HELD_OUT)
+        count = min(len(first) // 4, _HELD_OUT_SAMPLES)
         return [first[:-count]], [first[-count:]]
-    count = max(min(len(batches) // 4, math.ceil(_HELD_OUT / len(first_tensor(first)))), 1)
+    count = max(min(len(batches) // 4, math.ceil(_HELD_OUT_SAMPLES / len(first_tensor(first)))), 1)
     return batches[:-count], batches[-count:]
 
 

@@ -1,4 +1,12 @@
-"""SmoothQuant (Xiao et al., 2023): x W' = (x / s) (W s)', with an s that evens out the channels of x."""
+"""SmoothQuant (Xiao et al., 2023): x W' = (x / s) (W s)', with an s that evens out the channels of x.
+
+x is a layer's input, W is its weight, and ' is the transpose. s has a factor for each input channel. If one channel of
+x reaches 100 and the others reach 1, rounding x to one grid of values loses the small channels. Dividing the large one
+by 10, and multiplying its weights by 10, leaves the output the same and makes that grid ten times finer.
+
+A candidate is one choice of s. Several are tried, and the one with the least rounding noise is taken. Rounding to a
+grid adds noise whose mean square is step^2 / 12.
+"""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -16,7 +24,7 @@ from paring.system.progress import counted
 
 _FLOOR = 1e-3  # a nearly silent channel is treated as if it had this share of the largest peak
 _WEIGHT_HARM = 0.25  # the share of the weights' rounding noise that error compensation or training does not cancel
-_CACHED = 1 << 16  # this many values stay in the processor's cache while every candidate is tried on them
+_VALUES_IN_CACHE = 1 << 16  # this many values stay in the processor's cache while every candidate is tried on them
 
 
 def _candidates(peaks: Tensor, weight: Tensor) -> Tensor:
@@ -25,6 +33,7 @@ def _candidates(peaks: Tensor, weight: Tensor) -> Tensor:
     There are three kinds: all ones, SmoothQuant's max|x|^a / max|W|^(1 - a), and factors that shrink only the largest
     channels.
     """
+    # The largest magnitude for each input channel: `x` in the input, and `w` in the weight.
     x, w = (side.clamp_min(_FLOOR * side.max()).clamp_min(1e-20) for side in (peaks.amax(0), weight.abs().amax(0)))
     balanced = (x**a / w ** (1 - a) for a in (0.25, 0.5, 0.75, 1))
     largest = (x.clamp_min(x.quantile(share)) ** a for share in (0.5, 0.9, 0.99) for a in (0.5, 0.75, 1))
@@ -52,19 +61,19 @@ def best_factors(
     """
     candidates = _candidates(peaks, weight)
     if errors is None:
-        widths = (peaks / candidates[:, None]).amax(2).sum(1, keepdim=True)
+        widths = (peaks / candidates[:, None]).amax(2).sum(1, keepdim=True)  # of each candidate's grid, from end to end
         errors = (widths / input_levels * candidates).square() / 12
     from_weights = _WEIGHT_HARM * weight_noise(weight, squares, candidates, weight_levels)
     return candidates[int((errors @ weight.square().sum(0) + from_weights).argmin())]
 
 
-class _Channels:
+class _InputCollector:
     """A forward hook for a layer's input quantizer, which collects what `best_factors` needs.
 
     It keeps each channel's peaks and sum of squares over `count` rows. After `start_trying`, it also sums each
     candidate's rounding error over `tried` rows.
 
-    Making one resets the layer's factors to one, so that the quantizer sees the undivided input.
+    The constructor resets the layer's factors to 1, so that the quantizer sees the undivided input.
     """
 
     peaks = torch.zeros(())
@@ -109,7 +118,7 @@ class _Channels:
 
     def _try(self, rows: Tensor) -> None:
         """Add the squared error that each candidate's grid causes in each channel of `rows`."""
-        rows_at_once = max(_CACHED // rows.shape[1], 1) if rows.is_cpu else len(rows)
+        rows_at_once = max(_VALUES_IN_CACHE // rows.shape[1], 1) if rows.is_cpu else len(rows)
         for part in rows.split(rows_at_once):
             errors = [
                 (part / scale).round_().clamp_(*ends).mul_(scale).sub_(part).square_().sum(0)
@@ -140,8 +149,8 @@ def smooth(model: nn.Module, batches: Sequence[Inputs]) -> None:
     candidates are judged on the first quarter of the batches, with grids that are set from the other batches. If there
     is only one batch, it is used for both.
     """
-    held_out = max(len(batches) // 4, 1)
-    collectors = [_Channels(layer) for layer in smoothed_layers(model)]
+    held_out = max(len(batches) // 4, 1)  # the number of batches on which the candidates are judged
+    collectors = [_InputCollector(layer) for layer in smoothed_layers(model)]
     with hooked({collector.quantizer: collector for collector in collectors}):
         for index in counted(range(held_out, len(batches)) or range(len(batches)), "Smoothing"):
             call(model, batches[index])

@@ -30,8 +30,9 @@ def module_name(pl_module: LightningModule, given: str | None) -> str:
     """
     if given is not None:
         return given
-    kinds = tuple(COMPRESSED_TYPES)
+    kinds = tuple(COMPRESSED_TYPES)  # the classes of layers that can be compressed
     owners = [name for name, child in pl_module.named_children() if any(isinstance(m, kinds) for m in child.modules())]
+    # The child does not count as the model if it is a single layer, or a container that cannot be called.
     if len(owners) == 1 and not isinstance(pl_module.get_submodule(owners[0]), (*kinds, nn.ModuleList, nn.ModuleDict)):
         return owners[0]
     if type(pl_module).forward is LightningModule.forward:
@@ -40,7 +41,10 @@ def module_name(pl_module: LightningModule, given: str | None) -> str:
 
 
 def after_next(pl_module: LightningModule, hook: str, work: Callable[..., None]) -> None:
-    """Run `work` once, right after the next call of the module's `hook`. Lightning has no callback hook there."""
+    """Run `work` once, right after the next call of the module's method `hook`, and with the same arguments.
+
+    This is for the moments at which Lightning calls no hook of a callback.
+    """
     original = getattr(pl_module, hook)
 
     def wrapper(*args: Any, **kwargs: Any) -> None:
@@ -55,5 +59,6 @@ def require_supported(trainer: Trainer) -> None:
     """Refuse a precision or a strategy under which compression would not work."""
     if trainer.precision.endswith("-true") and trainer.precision != "32-true":
         raise ParingError(f"precision={trainer.precision} is not supported; use 32-true, bf16-mixed or 16-mixed")
+    # Plain DDP starts its processes with "popen". The strategies that are refused spawn or fork them.
     if getattr(trainer.strategy, "_start_method", "popen") != "popen":
         raise ParingError("ddp_spawn and ddp_notebook would hand back an uncompressed model; use strategy='ddp'")

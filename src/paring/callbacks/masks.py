@@ -54,21 +54,23 @@ class ScheduledPruning(CompressionCallback[Window]):
         return prunable_layers(self.model, **self.keywords("exclude", "layer_types"))
 
     def start(self, *, regrow: bool, at_once: bool) -> None:
-        """Give the layers masks, and set them now if no training follows.
+        """Give the layers masks, and prune now if no training follows. With `regrow`, pruned weights may come back.
 
-        They are also set now if the window starts with the training, and the method reaches its target `at_once`. So
-        they are in place before statistics and ranges are estimated.
+        It also prunes now if the window starts with the training, and the method reaches its target `at_once`. So the
+        zeros are in place before the batch norms' statistics and the quantizers' ranges are estimated.
         """
         make_compressible(self.model, self.context.example)
         open_masks(self.model, self.layers(), regrow=regrow)
         if not self.context.trains or (at_once and self.options.start_epoch == 0):
-            self.update(1.0, 0)
+            self.update(progress=1.0, step=0)
 
     def explains_model(self) -> bool:
+        # This says whether these options could have produced a model whose file does not record its settings.
         return self.context.trains and all(layer.mask is not None for layer in self.layers().values())
 
     def resume_despite(self, differing: Sequence[str]) -> None:
-        # New values take effect if an update is still to come, and only `on_train_start` can tell whether one is.
+        # The base class refuses to resume with changed options. Here they take effect if an update is still to come,
+        # and only `on_train_start` can tell whether one is.
         self.differing = differing
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -85,7 +87,8 @@ class ScheduledPruning(CompressionCallback[Window]):
             super().resume_despite(self.differing)  # refuses changed options, since no update is left to use them
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        # With several optimizers the step rises by more than one, and can pass over an update.
+        # `due` counts the updates up to this step. The step itself may be none of them, since with several optimizers
+        # it rises by more than one, and can pass over an update.
         due = bisect_right(self.updates, trainer.global_step)
         if due > self.done:
             self.done = due
@@ -98,6 +101,7 @@ class ScheduledPruning(CompressionCallback[Window]):
             warn("training ended before pruning reached its target")
 
     def settled(self, trainer: Trainer) -> bool:
+        """Return whether training has passed the update that reaches the target."""
         return trainer.global_step > self.updates[0 if self.steady else -1]
 
 
@@ -106,7 +110,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
 
     positional = ("sparsity",)
     movement: NamedTensors | None = None
-    """Each layer's sum of -gradient x weight over the steps so far. It is kept only for a score that takes it."""
+    """Each layer's sum of -gradient x weight over the steps so far. It is kept only if the score asks for it."""
 
     @property
     def steady(self) -> bool:
@@ -131,9 +135,9 @@ class RankedPruning(ScheduledPruning[ByRank]):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        rule = rule_for(self.options.score)
+        rule = rule_for(self.options.score)  # the function that computes the score, or None for magnitudes
         if rule and rule.takes("movement"):
-            stored = self.movement or {}
+            stored = self.movement or {}  # from the checkpoint, if training resumes
             zeros = {name: torch.zeros_like(layer.raw_weight) for name, layer in self.layers().items()}
             self.movement = {name: stored.get(name, zero).to(zero) for name, zero in zeros.items()}
 
@@ -151,7 +155,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
             start = options.initial_sparsity
             return end if start is None else cubic_sparsity(progress, min(start, end), end)
 
-        targets: WantedSparsity = None
+        targets: WantedSparsity = None  # it stays None if a `threshold` says what to prune
         if options.ratios is not None:
             targets = {
                 name: sparsity_now(end) for name, end in layer_ratios(self.model, layers, options.ratios).items()
@@ -191,7 +195,10 @@ class PatternedPruning(CompressionCallback[Groups]):
         return all(name in masks and masks[name]["pattern"] == pattern for name in self._layers())
 
     def open_masks(self, *, straight_through: bool = False) -> Layers:
-        """Give the layers masks, record their N:M pattern in the recipe, and return the layers."""
+        """Give the layers masks, record their N:M pattern in the model's recipe, and return the layers.
+
+        With `straight_through`, pruned weights go on training, and so can come back.
+        """
         layers = self._layers()
         pattern = nm_pattern(**self.keywords("n", "m", "mask_algo"))
         open_masks(self.model, layers, pattern, straight_through=straight_through)

@@ -1,4 +1,7 @@
-"""`paring export`."""
+"""`paring export`, which writes a runtime's file and plain PyTorch weights from a checkpoint.
+
+The target is the runtime that the file is for. A `_target_` in a config is something else: the name of code to call.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -48,7 +51,7 @@ def _model_and_settings(stored: Checkpoint, record: Record | None, overrides: Ov
     names must be named again in the overrides, since a checkpoint never chooses code to run. Otherwise the model came
     from the user's own Trainer or from `paring.compress`, and the overrides must name the callable that builds it.
     """
-    if record and record.config.model.kind != "given":
+    if record and record.config.model.kind != "given":  # a "given" model was passed as an object, and not built
         task = record.config.task
         target = record.config.get("target", migrations.FORMER_DEFAULT_TARGET)
         # Dropping the data, the methods and the logger spares the user from naming code that the export would not use.
@@ -110,6 +113,7 @@ def _export_options(config: Config, input_record: Mapping[str, Any], target: str
     preprocessing = input_record.get("preprocessing", {})
     if "tokenizer" not in preprocessing or options.dynamic_axes is not None:
         return options
+    # Separate texts are cut at `max_length`. Running text comes in windows that all have the `sequence_length`.
     max_length = preprocessing.get("max_length") or preprocessing["sequence_length"]
     usual_length = max_length if "sequence_length" in preprocessing else min(max_length, _USUAL_TOKENS)
     axes = {name: {1: "length"} for name in input_record["example"]}
@@ -119,7 +123,7 @@ def _export_options(config: Config, input_record: Mapping[str, Any], target: str
 def export_command(path: Path, overrides: Overrides, out: Path | None, input_shape: str | None) -> None:
     """Write the target's file and the weights for PyTorch, from a checkpoint or a run's folder."""
     stored = read_stored(path)
-    section = stored["paring"]
+    section = stored["paring"]  # Paring's part of the checkpoint, beside Lightning's keys
     input_record = section.get("input", {})
     import_plugins(plugins_named(overrides))
     record = None
@@ -139,11 +143,11 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
         out = folder_around(path) / "export"
     elif RunFolder(out).summary.exists():
         raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
-    manifest = Manifest(out)
-    model_names = model_files(TARGETS.values())
+    manifest = Manifest(out)  # knows which files there are Paring's, so that none of the user's is overwritten
+    model_file_names = model_files(TARGETS.values())
     has_tokenizer = "tokenizer" in input_record.get("preprocessing", {})
-    tokenizer_names = [file.name for file in out.glob(TOKENIZER_FILES)] if has_tokenizer else []
-    manifest.require_free(model_names + tokenizer_names, "choose another --out")
+    tokenizer_file_names = [file.name for file in out.glob(TOKENIZER_FILES)] if has_tokenizer else []
+    manifest.require_free(model_file_names + tokenizer_file_names, "choose another --out")
     if section.get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
 
@@ -154,9 +158,9 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     backend = backend_of(target, format_of(model))
     if limitation := backend.limitation():
         say(limitation)
-    manifest.claim(model_names)
+    manifest.claim(model_file_names)
     # Files of an earlier export are removed, whichever target they were for.
-    manifest.remove(model_names)
+    manifest.remove(model_file_names)
     artifact = backend.write({"model": Graph(model, example, options)}, out)
     packed_file = backend.write_packed(artifact.path, example, LEAST_SAVING)
     export_safetensors(model, out / WEIGHTS)

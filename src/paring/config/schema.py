@@ -1,4 +1,9 @@
-"""The config's sections, with the type and range of every key. The defaults are in `conf/`."""
+"""The config's sections, with the type and range of every key. The defaults are in `conf/`.
+
+Most of the imported types are ranges of numbers. A `Count` is a whole number from 1, and a `Whole` one from 0. Three
+run from 0 to 1: a `Unit` includes both ends, a `Share` neither, and a `Sparsity` includes 0 but not 1. That last range
+also suits keys that are no sparsity, such as `momentum`.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -26,10 +31,10 @@ from paring.plugins.values import (
 from paring.system.files import PlainData
 
 Threads = Annotated[Count, Field(le=1024)]
-Batches = Count | Annotated[Positive, Field(le=1)] | None
+Batches = Count | Annotated[Positive, Field(le=1)] | None  # a number of batches, or a share of them
 Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)]
 Samples = Annotated[int, Field(ge=2)]  # a variance needs two
-Length = Annotated[int, Field(ge=2, le=2**20)]
+Length = Annotated[int, Field(ge=2, le=2**20)]  # in tokens
 
 
 class Settings(dict[str, Any]):
@@ -70,14 +75,14 @@ class Choice(Settings):
 
     @property
     def arguments(self) -> PlainData:
-        """What is passed to the user's `_target_`."""
+        """The keywords that are passed to the user's own function or class, which the key `_target_` names."""
         return {key: value for key, value in self.items() if key not in ("kind", "_target_")}
 
 
 class PluginConfig(Choice):
     """The section of a method or a task. The plug-in declares its keys and their types in its `Options`."""
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # so that mypy accepts any key
 
         def __getattr__(self, name: str) -> Any: ...
 
@@ -184,6 +189,8 @@ def world_size(settings: TrainerConfig) -> int:
 
 
 class BaselineConfig(Settings):
+    """How the dense model is trained, before it is compressed."""
+
     epochs: Whole
     lr: Positive | None
     weight_decay: NotNegative
@@ -196,6 +203,8 @@ class CalibrationConfig(Settings):
 
 
 class BlocksConfig(Settings):
+    """How a language model is compressed block by block."""
+
     also: Names
     aim: Literal["dense", "own"]
     drift: Unit
@@ -299,7 +308,7 @@ SECTIONS: dict[str, type[Settings]] = {
     name: kind for name, kind in Config.__annotations__.items() if isinstance(kind, type) and issubclass(kind, Settings)
 }
 CHOICES = [name for name, section in SECTIONS.items() if issubclass(section, Choice)]
-"""The config groups."""
+"""The names of the config groups, which are the sections for which the user chooses an option, as in `prune=nm`."""
 
 
 def plain_data(config: PlainData) -> PlainData:

@@ -13,7 +13,10 @@ from paring.graph.trees import first_tensor, has_rows, map_tensors, tensor_list,
 
 
 def part_of(loader: DataLoader[Any], indices: Sequence[int], *, training: bool = False) -> DataLoader[Any]:
-    """Return a loader like this one, of the samples at these indices of its data set."""
+    """Return a loader like this one, of the samples at these indices of its data set.
+
+    For `training` it shuffles. It then also drops a last, short batch if `loader` does, unless that is its only batch.
+    """
     return DataLoader(
         Subset(loader.dataset, indices),
         loader.batch_size,
@@ -29,9 +32,10 @@ def _sample_shapes(batch: Batch) -> list[torch.Size]:
     return [tensor.shape[1:] for tensor in tensor_list(batch)]
 
 
-def _concatenated(parts: list[Any]) -> Any:
-    tensors = list(map(tensors_in, parts))
-    return map_tensors(lambda key, _: torch.cat([of_part[key] for of_part in tensors]), parts[0])
+def _concatenated(batches: list[Any]) -> Any:
+    """Join batches that are nested alike, by concatenating the tensors that have the same path in each."""
+    tensors_by_batch = list(map(tensors_in, batches))
+    return map_tensors(lambda path, _: torch.cat([tensors[path] for tensors in tensors_by_batch]), batches[0])
 
 
 def joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
@@ -86,7 +90,7 @@ def evenly_drawn(batches: Iterator[Batch], count: int, samples: int, generator: 
     if samples >= count:
         yield from batches
     elif isinstance(target, Tensor) and has_rows(first, len(target)):
-        is_chosen = torch.randperm(count, generator=generator) < samples
+        is_chosen = torch.randperm(count, generator=generator) < samples  # true in that many random places
         yield from joined(chosen_rows(batches, is_chosen), len(target))
     else:
         yield from _whole_batches(batches, samples / count)

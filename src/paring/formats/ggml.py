@@ -4,7 +4,9 @@ In a plain type, each block of 32 weights has one float16 scale. In a K type, ea
 scale and is divided into groups, each of which multiplies that scale by a small whole number. Some K types also
 subtract an offset, which is stored in the same way.
 
-The parts `scales` and `offsets` hold the float16 values. `scales_times` and `offsets_times` hold the multipliers.
+So in Q4_K, a weight is `scales * scales_times * level - offsets * offsets_times`, where its level is a whole number
+from 0 to 15. Those four names are the keys of the weight's `Parts`: `scales` and `offsets` hold each block's float16
+values, and `scales_times` and `offsets_times` hold each group's multipliers.
 """
 
 from dataclasses import dataclass
@@ -18,7 +20,7 @@ from paring.formats.coded import Coded, Format, Grid, Parts
 
 BLOCK = 32
 K_BLOCK = 256
-_UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_UNEVEN_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 """The levels of IQ4_NL."""
 _REACHES = (-1.0, -0.75, -0.5, -0.25, 0.0, 0.25, 0.5, 0.8, 1.2)
 """Each gives one scale to try: the one that puts a group's largest weight this many levels beyond the last level."""
@@ -31,9 +33,9 @@ def _nearest_uneven(device: torch.device) -> Tensor:
     The midpoint between two levels is always a multiple of 0.5, so all the values within a step have the same nearest
     level.
     """
-    levels = torch.tensor(_UNEVEN).float()
-    halves = torch.arange(2 * _UNEVEN[0], 2 * _UNEVEN[-1] + 1) / 2 + 0.25
-    return levels[torch.bucketize(halves, (levels[1:] + levels[:-1]) / 2)].to(device)
+    levels = torch.tensor(_UNEVEN_LEVELS).float()
+    step_centres = torch.arange(2 * _UNEVEN_LEVELS[0], 2 * _UNEVEN_LEVELS[-1] + 1) / 2 + 0.25
+    return levels[torch.bucketize(step_centres, (levels[1:] + levels[:-1]) / 2)].to(device)
 
 
 def _extreme(values: Tensor) -> Tensor:
@@ -95,14 +97,15 @@ class GgmlType(Format):
 
         return Grid(for_groups("scales"), self.low, self.high, for_groups("offsets") if self.has_offsets else None)
 
-    def _free_fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
+    def _unrounded_fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
         """Return each group's scale, and any offset, before they are themselves rounded.
 
-        A scale may be negative, so the largest weight can take either end of the levels.
+        `costs` says how much an error counts for each input. With it, several scales are tried, and each group takes
+        the one that loses least. A scale may be negative, so the largest weight can take either end of the levels.
         """
         groups = weight.reshape(len(weight), -1, self.group)
         if self.has_offsets:
-            floor = -groups.amin(2).clamp_max(0)
+            floor = -groups.amin(2).clamp_max(0)  # how far the group's lowest weight lies below zero
             span = groups.amax(2) + floor
             if costs is None:
                 return {"scales": span / self.high, "offsets": floor}
@@ -115,6 +118,7 @@ class GgmlType(Format):
             peak = _extreme(groups)
             if costs is None:
                 return {"scales": peak / self.low}
+            # A wide type tries only every other reach. A narrow one also tries its largest weight at the high end.
             reaches = _REACHES[::2] if self.bits > 6 else _REACHES
             peak_levels = [self.low - self.level_step * reach for reach in reaches]
             if self.bits < 6:
@@ -128,14 +132,15 @@ class GgmlType(Format):
         A K type stores it as a float16 for the block, times a whole number for the group. With `costs`, the whole
         numbers on either side of the nearest one are tried too.
         """
-        wanted = self._free_fit(weight, costs)
+        wanted = self._unrounded_fit(weight, costs)
         if not self.scale_bits:
             return {"scales": self.stored(wanted["scales"])}
+        # The multipliers run from `least` to `most`. They are signed, unless the type has offsets.
         least = 0 if self.has_offsets else -(1 << (self.scale_bits - 1))
         most = least + (1 << self.scale_bits) - 1
         groups_per_block = self.block // self.group
-        units = {}
-        candidates: list[Parts] = [{}]
+        units = {}  # each block's float16 scale, and any offset
+        candidates: list[Parts] = [{}]  # grows to every combination of the tried multipliers of scales and offsets
         for key, values in wanted.items():
             # A block's value of the largest magnitude gets the multiplier of the largest magnitude.
             units[key] = self.stored(_extreme(values.reshape(len(weight), -1, groups_per_block)) / (least or most))
@@ -156,19 +161,20 @@ class UnevenType(GgmlType):
         return _nearest_uneven(values.device)[(2 * values - 2 * self.low).int()]
 
     def encode(self, levels: Tensor, grid: Grid) -> Tensor:
-        return torch.bucketize(levels.contiguous(), levels.new_tensor(_UNEVEN)).to(torch.uint8)
+        return torch.bucketize(levels.contiguous(), levels.new_tensor(_UNEVEN_LEVELS)).to(torch.uint8)
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
-        return grid.scale.new_tensor(_UNEVEN)[codes.int()]
+        return grid.scale.new_tensor(_UNEVEN_LEVELS)[codes.int()]
 
 
 GGML_TYPES = {
     kind.title.lower(): kind
     for kind in (
+        # The arguments are: title, bits, low, high, block_bytes, and for a K type also group and scale_bits.
         GgmlType("Q2_K", 2, 0, 3, 84, 16, 4),
         GgmlType("Q3_K", 3, -4, 3, 110, 16, 6),
         GgmlType("Q4_K", 4, 0, 15, 144, 32, 6),
-        UnevenType("IQ4_NL", 4, _UNEVEN[0], _UNEVEN[-1], 18),
+        UnevenType("IQ4_NL", 4, _UNEVEN_LEVELS[0], _UNEVEN_LEVELS[-1], 18),
         GgmlType("Q4_0", 4, -8, 7, 18),
         GgmlType("Q5_K", 5, 0, 31, 176, 32, 6),
         GgmlType("Q5_0", 5, -16, 15, 22),
@@ -188,9 +194,10 @@ def packed_rows(weight: Coded) -> Tensor:
     # `d` and `d_min` are GGML's names. A part that the type lacks gets a stand-in, which is not written.
     d, d_min = (parts.get(key, parts["scales"]).half().view(torch.uint8) for key in ("scales", "offsets"))
     times, mins = (parts.get(f"{key}_times", d).to(torch.int8).view(torch.uint8) for key in ("scales", "offsets"))
+    # A code is a level counted from the lowest one. `pieces` are the fields of GGML's struct for a block, in order.
     match kind.title:
         case "Q8_0":
-            pieces = [d, codes - 127]
+            pieces = [d, codes - 127]  # the signed level itself
         case "Q5_0":
             pieces = [d, _fields(codes >> 4, 1, 1), _fields(codes, 4, 16)]
         case "Q4_0" | "IQ4_NL":
@@ -207,7 +214,7 @@ def packed_rows(weight: Coded) -> Tensor:
                 pieces.append(_fields(codes >> 4, 1, 32))
             pieces.append(_fields(codes, 4, 32))
         case "Q3_K":
-            times = times + 32
+            times = times + 32  # the signed multipliers of six bits are stored counted from -32
             pieces = [
                 _fields(codes >> 2, 1, 32),
                 _fields(codes, 2, 32),

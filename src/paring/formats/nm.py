@@ -1,6 +1,10 @@
 """N:M masks: `n` weights are kept in each group of `m` input channels.
 
-A group lies at one output channel and one kernel position. Weights are [O, I, *kernel].
+Weights are [O, I, *kernel], for O output and I input channels. A group lies at one output channel and one kernel
+position. With 2:4, the group [0.1, -0.9, 0.4, 0.2] keeps -0.9 and 0.4.
+
+That is all that `mask_1d` asks for. The two 2D algorithms look at tiles of m x m weights, and keep at most `n` in each
+column of a tile as well as in each row.
 """
 
 import itertools
@@ -18,7 +22,7 @@ _TILES_AT_ONCE = 1 << 15
 
 
 class Pattern(TypedDict):
-    """The keywords of `check_sparsity`."""
+    """An N:M pattern, as the keywords of `check_sparsity`. `dims` is 2 if it also holds in the columns of each tile."""
 
     n: int
     m: int
@@ -36,7 +40,7 @@ def require_pattern(n: int, m: int, mask_algo: str = "mask_1d") -> None:
 def _tiles(tensor: Tensor, rows: int, m: int) -> Tensor:
     """Cut [O, I, *kernel] into tiles, as [kernel positions, O / rows, I / m, rows, m]. Edges are padded with zeros.
 
-    Of equal values the earlier one is kept, so the padding never takes the place of a weight.
+    The padding comes last, and of equal values a mask keeps the earlier one. So the padding never displaces a weight.
     """
     planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
     planes = F.pad(planes, (0, -planes.shape[2] % m, 0, -planes.shape[1] % rows))
@@ -56,7 +60,7 @@ def _largest_in_rows(tiles: Tensor, n: int) -> Tensor:
     millions of tiny rows.
     """
     columns = tiles.movedim(-1, 0).contiguous()
-    beaten = torch.zeros_like(columns, dtype=torch.int16)
+    beaten = torch.zeros_like(columns, dtype=torch.int16)  # how often each value is beaten
     for index in range(len(columns) - 1):
         wins = columns[index] >= columns[index + 1 :]
         beaten[index + 1 :] += wins
@@ -73,7 +77,7 @@ def _greedy(tiles: Tensor, n: int) -> Tensor:
     order = tiles.flatten(1).argsort(dim=1, descending=True, stable=True)
     keep = torch.zeros_like(order)
     in_row, in_column = order.new_zeros(2, count, m)  # how many are kept so far, each as [tiles, m]
-    for place in order.split(1, dim=1):
+    for place in order.split(1, dim=1):  # the flat position of each tile's next largest entry
         row, column = place // m, place % m
         fits = ((in_row.gather(1, row) < n) & (in_column.gather(1, column) < n)).long()
         keep.scatter_(1, place, fits)

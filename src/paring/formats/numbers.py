@@ -1,4 +1,7 @@
-"""The number formats of a quantized tensor. In each, a value is a level times a scale."""
+"""The number formats of a quantized tensor. In each, a value is a level times a scale.
+
+A level is a number that the format can hold: a whole number for "int", and an 8-bit float for "fp8".
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,8 @@
-"""The tensors in nested arguments and results."""
+"""The tensors in nested arguments and results.
+
+A tree is a tensor, or a container that may hold further trees. A path is the keys that lead to one of its tensors: in
+`{"boxes": [a, b]}`, the tensor `b` has the path `("boxes", 1)`.
+"""
 
 import copy
 import dataclasses
@@ -43,6 +47,7 @@ def _parts(tree: Any) -> Iterable[tuple[Any, Any]]:
         case Call():
             return [*enumerate(tree.args), *tree.kwargs.items()]
         case list() | tuple():
+            # A named tuple has `_fields`, which are its keys. In any other sequence, the keys are the positions.
             return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
         case Mapping():
             return tree.items()
@@ -59,9 +64,11 @@ def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: Tree
         return Call(*map_tensors(change, tree.args, path), **map_tensors(change, tree.kwargs, path))
     parts = {key: map_tensors(change, part, (*path, key)) for key, part in _parts(tree)}
     if isinstance(tree, list | tuple):
+        # A named tuple is built from separate arguments, and any other sequence from one list.
         return type(tree)(*parts.values()) if hasattr(tree, "_fields") else type(tree)([*parts.values()])
     if isinstance(tree, Mapping):
-        # torch.compile cannot follow `copy.copy` of a plain dict, and a traced graph's dicts refuse to be changed.
+        # A mapping keeps its class by being copied and then filled. These become plain dicts instead: torch.compile
+        # cannot follow `copy.copy` of a plain dict, and a traced graph's `immutable_dict` refuses to be changed.
         if not isinstance(tree, MutableMapping) or type(tree).__name__ in ("dict", "immutable_dict"):
             return parts
         tree = copy.copy(tree)

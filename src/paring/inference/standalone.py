@@ -30,7 +30,7 @@ def images(given: str, about: PlainData) -> Samples:
     """Yield the name and the model's input for an image, or for each image in a folder."""
     steps = about["preprocessing"]
     endings = Image.registered_extensions()
-    in_folder = (path for path in sorted(Path(given).rglob("[!.]*")) if path.suffix.lower() in endings)
+    in_folder = (path for path in sorted(Path(given).rglob("[!.]*")) if path.suffix.lower() in endings)  # not hidden
     for path in in_folder if Path(given).is_dir() else [Path(given)]:
         with path.open("rb") as stream:
             pixels = resized(eight_bits(ImageOps.exif_transpose(Image.open(stream)), steps.get("bit_depth")), steps)
@@ -53,6 +53,7 @@ def texts(given: str, about: PlainData) -> Samples:
     tokenizer.enable_truncation(steps["max_length"])
     lines = Path(given).read_text(encoding="utf-8-sig").split("\n") if given.lower().endswith(".txt") else [given]
     for line in filter(None, map(str.strip, lines)):
+        # `steps["text"]` names the columns that the model reads: one, or two for a pair of texts.
         sides = line.split("\t", len(steps["text"]) - 1)
         encoded = tokenizer.encode(*(steps.get("prompt", "") + side.strip() for side in sides))
         parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)
@@ -67,7 +68,7 @@ def arrays(given: str, about: PlainData) -> Samples:
 
 
 def plain_answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
-    """Return the outputs of one sample as they are."""
+    """Return the outputs of one sample as lists, without their batch axis. A lone output is not put under its name."""
     values = {name: (y[0] if y.shape[:1] == (1,) else y).tolist() for name, y in outputs.items()}
     return {"value": values if len(values) > 1 else next(iter(values.values()))}
 

@@ -15,11 +15,15 @@ from paring.layers.grids import in_float
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import child_path, recipe_of
 
-_SLOTS = ("mask", "earlier_mask", "smoothing", "weight_quantizer", "activations")
+# What compression adds to a layer's state, and the uncompressed class therefore has no place for.
+_ADDED_STATE = ("mask", "earlier_mask", "smoothing", "weight_quantizer", "activations")
 
 
 def _originals_giving(name: str, layer: CompressedLayer, weight: Tensor) -> NamedTensors:
-    """Return the state from which torch computes `weight`, having checked it on a copy of the layer."""
+    """Return the parameters from which the layer's parametrization, such as a weight norm, would compute `weight`.
+
+    They are checked on a copy of the layer.
+    """
     state = state_giving(layer, weight)
     trial = copy_of(layer)
     trial.load_state_dict(state, strict=False)
@@ -33,8 +37,8 @@ def _originals_giving(name: str, layer: CompressedLayer, weight: Tensor) -> Name
 def _plain_weight(layer: CompressedLayer) -> Tensor:
     """Return the masked and rounded weight, with no norm folded in, in the parameter's layout and precision."""
     weight = layer.masked_weight()
-    deployed = layer.deployed()
-    if deployed.weight_scale is not None:
+    deployed = layer.deployed()  # what the layer computes with in evaluation, with any batch norm folded in
+    if deployed.weight_scale is not None:  # it is quantized, so take the rounded weight and divide the norm out again
         gain = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
         weight = torch.where(gain != 0, deployed.weight / gain, weight)
     return transposed_if_needed(layer, weight).to(layer.parameter.dtype) + 0.0  # turns -0.0 into 0.0, which zips better
@@ -43,16 +47,19 @@ def _plain_weight(layer: CompressedLayer) -> Tensor:
 @torch.no_grad()
 def plain_state(model: nn.Module) -> NamedTensors:
     """Return a state dict for the uncompressed class, with masks and weight rounding baked into the weights."""
+    # `frozen_flag` is a buffer that Paring adds to each folded batch norm.
     state = {name: t for name, t in model.state_dict().items() if not name.endswith(".frozen_flag")}
     for path, layer in model.named_modules(remove_duplicate=False):
         if not isinstance(layer, CompressedLayer):
             continue
-        slots = tuple(child_path(path, f"{slot}.") for slot in _SLOTS)
-        state = {name: t for name, t in state.items() if not f"{name}.".startswith(slots)}
+        # With a final dot, one prefix matches both a tensor of that name and the tensors of a module of that name.
+        prefixes = tuple(child_path(path, f"{added}.") for added in _ADDED_STATE)
+        state = {name: t for name, t in state.items() if not f"{name}.".startswith(prefixes)}
         weight = _plain_weight(layer)
-        if layer.computed:
+        if layer.computed:  # the weight comes from a parametrization
             state |= {child_path(path, name): t for name, t in _originals_giving(path, layer, weight).items()}
         else:
+            # The `holder` is the module that has the weight as a parameter: the layer itself, or else its parent.
             owner = path if layer.holder is layer else path.rpartition(".")[0]
             state[child_path(owner, layer.weight_name)] = weight
     return {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
@@ -61,12 +68,13 @@ def plain_state(model: nn.Module) -> NamedTensors:
 def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
     """Return a copy in evaluation mode, with every batch norm folded that can fold without changing a grid.
 
-    A parent that cannot be traced may read the tensor between a layer and its norm. If folding therefore changes the
-    output, the copy has no further norm folded.
+    A module that cannot be traced may read the tensor between a layer and its norm, and folding then changes the
+    model's output. In that case the copy is returned with only the folds that the model has already.
     """
     copy = copy_of(model).eval()
     already_folded = recipe_of(copy).get("fold", {}).get("pairs", {})
-    # A grid with a scale for each channel stays as it is, since a norm only multiplies those scales.
+    # A grid is the set of values that a quantized weight can take. If it has a scale for each channel, folding does not
+    # move the weights off it, since a norm only multiplies those scales.
     foldable = {
         name
         for name, layer in compressed_layers(copy).items()

@@ -19,6 +19,9 @@ _USUAL_CHOICES = {"model": "small_cnn", "data": "fashion_mini", "task": "auto", 
 def inherit(values: PlainData, typed: TypedKeys, choices: PlainData, *, quiet: bool) -> set[str]:
     """Copy the model, data, task and quantization of the run in `start` into `values`, and return the copied keys.
 
+    `values` is the new run's config. `typed` has the keys that the user has typed, such as "model" or "data.root".
+    `choices` has the option of each config group, as in {"model": "small_cnn"}.
+
     A group whose option the user has chosen is not copied, and single keys that the user has set are kept. `choices` is
     changed in place too: it gets the earlier run's option for each copied group.
     """
@@ -41,8 +44,9 @@ def inherit(values: PlainData, typed: TypedKeys, choices: PlainData, *, quiet: b
             for key, value in values[group].items()
             if value != defaults.get(key, MISSING) or f"{group}.{key}" in typed
         }
+        # Code and credentials are not inherited, so the user must have set each of them again. `repeats` maps the path
+        # of each, such as ("model", "_target_"), to the KEY=VALUE word that would set it.
         repeats = paths_to_repeat({group: earlier.config[group]})
-        # Code and credentials are not inherited, so the user must have set each of them again.
         require_supplied([word for path, word in repeats.items() if value_at(users_values, path[1:]) in (None, False)])
         values[group] = earlier.config[group] | users_values
         choices[group] = earlier.choices.get(group)

@@ -37,6 +37,7 @@ def file_of(path: Path) -> Path:
     if not path.is_dir():
         return path
     run = RunFolder(path)
+    # The names to look for, in order. Those without a suffix are left out, since they are folders.
     names = [target.file_name for target in TARGETS.values() if Path(target.file_name).suffix]
     summary = run.read_summary()
     if summary:
@@ -56,11 +57,12 @@ def _reader_of(path: Path) -> Target:
 
     The target of the run around the file is tried first, then the user's own targets, and then Paring's.
     """
+    # A target's `home` is the module that defines it.
     candidates = sorted(TARGETS.values(), key=lambda target: target.home.startswith("paring."))
     if summary := RunFolder(path.parent).read_summary():
         candidates.insert(0, target_in(summary))
     suffix = "" if path.is_dir() else path.suffix.lower()
-    if suffix or path.is_dir():
+    if suffix or path.is_dir():  # a file without a suffix must not match a target that writes a folder
         for target in candidates:
             if Path(target.file_name).suffix == suffix:
                 return target
@@ -106,7 +108,7 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
         return None
     if moved and settings.kind == "folder" and len(images_in(str(root))) < summary["test_images"] + 2:
         return None  # too few to be a copy, which would also hold a training and a validation sample
-    encoder = file.encoder
+    encoder = file.encoder  # turns the texts of a table into tokens, and is None for a model of images
     # The config needs a model that suits the data, but it is never built.
     if encoder is None:
         model = {"kind": "small_cnn"}
@@ -135,7 +137,7 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
         return None
     if data.fingerprint == summary["identity"]["data"]:
         return data.evaluation("test")
-    if not moved and "test" in data.derived_splits:
+    if not moved and "test" in data.derived_splits:  # those that were set aside from the training data
         raise ParingError(
             f"{root} has changed since the run set its test samples aside, so they cannot be told from those that it "
             "trained on; give a folder of test samples alone"
@@ -161,18 +163,21 @@ def as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequence[st
             raise ParingError(f"for this task, paring eval takes the keys of data, task and model; it got {override}")
         value = value_of(override)
         stored[group][key] = value if key == "root" else yaml.safe_load(value)
+    # These keys name code or credentials, which a stored config never supplies, and the user has not given them again.
+    # They are refused only where they are needed: here for the data, and below for the dense model.
     missing = [key for key in map(".".join, paths_to_repeat(stored)) if key not in map(key_of, overrides)]
     if any(key.startswith("data.") for key in missing):
         require_supplied(missing)
     record.config = validate({**stored, **UNUSED_SECTIONS, "plugins": list(plugins)})
-    section = read_checkpoint(folder.checkpoint)["paring"]
+    section = read_checkpoint(folder.checkpoint)["paring"]  # Paring's part of the checkpoint
     bars = Bars(enabled=False)
     workload = from_config(record.config, bars, section["input"])
     data = workload.data
     # Without labels, the file is scored against the dense model, so the code that builds that model is needed too.
     if workload.handler.task.imitates or data.task.get("unlabelled"):
         require_supplied(missing)
-        # The section's `input` is left out, since `opened` would then refuse any data but the run's own.
+        # `opened` gets the workload that is loaded already, and only the dense weights from the checkpoint. If it also
+        # got the section's `input`, it would refuse any data but the run's own.
         run = opened(record, folder, bars, lambda *_: workload, {"dense": section["dense"]})
         scorer = run.scorer()
         data = run.data

@@ -1,4 +1,8 @@
-"""Choosing one class for each sample, or for each of its tokens or pixels."""
+"""Scoring a model that chooses one class for each sample, or for each of its tokens or pixels.
+
+`labelled_rows(output, target)` gives the logits as [positions, classes] and the labels as [positions], for only those
+samples, tokens or pixels that have a label.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -59,7 +63,7 @@ class ClassScorer(Scorer):
         if self.multi_label:
             return F.binary_cross_entropy_with_logits(logits, F.one_hot(target, logits.shape[1]).to(logits))
         if logits.dim() == 2:
-            logits = as_logits(logits)
+            logits = as_logits(logits)  # takes the logarithm if the model ends in a softmax
         else:
             logits, target = labelled_rows(logits, target)
             if not len(target):
@@ -78,7 +82,7 @@ class ClassScorer(Scorer):
         return {"accuracy": correct / count, **averaged}
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        """Compare the top classes, and sum KL(reference || output)."""
+        """Return how many top classes are the reference's, the summed KL(reference || output), and the count."""
         ours, theirs = (labelled_rows(side, target)[0].float() for side in (output, reference))
         ours = ours.log_softmax(1).nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
         theirs = theirs.to(ours).log_softmax(1).clamp_min(-1e30)  # at minus infinity, the divergence would be NaN
@@ -88,19 +92,20 @@ class ClassScorer(Scorer):
         """Return the accuracy on each class that occurs. It is empty unless each sample has one class."""
         if targets[0].dim() != 1:
             return {}
-        right, _, true = whole_tally(outputs, targets).tolist()
-        return {label: right[label] / count for label, count in enumerate(true) if count}
+        right, _, labelled = whole_tally(outputs, targets).tolist()
+        return {label: right[label] / count for label, count in enumerate(labelled) if count}
 
     def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return Cohen's kappa. Unlike the accuracy, it gives no credit for always guessing a frequent class."""
-        right, predicted, true = whole_tally(outputs, targets)
-        chance = float(predicted @ true / true.sum() ** 2)
-        accuracy = float(right.sum() / true.sum())
+        right, predicted, labelled = whole_tally(outputs, targets)
+        chance = float(predicted @ labelled / labelled.sum() ** 2)  # the accuracy if the predictions were shuffled
+        accuracy = float(right.sum() / labelled.sum())
         return (accuracy - chance) / (1 - chance) if chance < 1 else 1.0
 
     def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
-        """Name the classes that are steadily mistaken for another class, which is itself seldom predicted rightly.
+        """Return a sentence on the classes that seem to be swapped, which may be empty, and a list of likely causes.
 
+        A class seems swapped if it is steadily mistaken for another class, which is itself seldom predicted rightly.
         That suggests that the data orders its classes differently from the model. One such class alone is not named.
         """
         if self.likely_causes:  # the subclasses for tokens and pixels list their own causes

@@ -12,7 +12,7 @@ from paring.graph.calls import call, evaluating
 from paring.graph.trees import NamedTensors
 from paring.scoring.logits import logits_of
 
-_CHECKED = 8  # texts, besides the longest
+_CHECKED_TEXTS = 8  # the module is compared with the library on this many texts, and on the longest one
 _TOLERANCE = 1e-3  # as a share of the norm of each output
 
 
@@ -80,10 +80,13 @@ class LibraryModel:
         return isinstance(self.module, _FromCrossEncoder)
 
     def require_same_answers(self, encoder: Encoder, rows: list[Text]) -> None:
-        """Refuse a model whose `encode` or `predict` does something that the module and the encoder leave out."""
+        """Refuse a model whose `encode` or `predict` does something that the module and the encoder leave out.
+
+        Each of the `rows` is a tuple of one text or of a pair of texts, and `encoder` turns rows into tokens.
+        """
         if self.is_cross_encoder != (len(rows[0]) == 2):
             raise ParingError("a CrossEncoder takes a list of pairs of texts, and a SentenceTransformer one of texts")
-        rows = [*rows[:_CHECKED], max(rows, key=lambda row: sum(map(len, row)))]
+        rows = [*rows[:_CHECKED_TEXTS], max(rows, key=lambda row: sum(map(len, row)))]
         if encoder.max_length < self.max_length:  # Paring cuts texts shorter than the library, so compare uncut ones
             rows = encoder.uncut(rows)
         if not rows:
@@ -104,11 +107,11 @@ class LibraryModel:
 
 def from_object(model: Any) -> LibraryModel | None:
     """Wrap a `SentenceTransformer` or a `CrossEncoder`. Return None for any other model."""
-    kinds = {kind.__name__ for kind in type(model).__mro__}
-    if not kinds & {"SentenceTransformer", "CrossEncoder"}:
+    class_names = {base.__name__ for base in type(model).__mro__}
+    if not class_names & {"SentenceTransformer", "CrossEncoder"}:
         return None
     prompt = model.prompts.get(model.default_prompt_name) or ""
-    is_cross = "CrossEncoder" in kinds
+    is_cross = "CrossEncoder" in class_names
     module = _FromCrossEncoder(model) if is_cross else _FromObject(model, prompt_tokens(model.tokenizer, prompt))
     return LibraryModel(model, module, model.tokenizer, model.max_seq_length, prompt)
 
@@ -126,4 +129,5 @@ def prompt_tokens(tokenizer: Any, prompt: str) -> int:
     if not prompt:
         return 0
     tokens = tokenizer(prompt)["input_ids"]
+    # A special token at the end, such as [SEP], will follow the whole text and so is no part of the prompt.
     return len(tokens) - 1 if tokens[-1] in tokenizer.all_special_ids else len(tokens)

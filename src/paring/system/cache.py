@@ -1,11 +1,14 @@
-"""Keeping the cache within its budget. Trained baselines stay: only what is quick to make again is evicted."""
+"""Keeping the cache within its size limit. Trained baselines stay: only what is quick to make again is evicted."""
 
 import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
-_EVICTABLE = re.compile(r"images(-[0-9a-f]+)+\.npz|dense-(text-)?[0-9a-f]{20}\.\w+")
+_EVICTABLE = re.compile(
+    r"images(-[0-9a-f]+)+\.npz"  # decoded images
+    r"|dense-(text-)?[0-9a-f]{20}\.\w+"  # a dense model's export, or a text that a dense model has written
+)
 _IN_USE_SECONDS = 3600  # a dense export that is newer than this is kept, since another job may be about to open it
 _UNUSED_SECONDS = 30 * 86400
 
@@ -18,12 +21,12 @@ def trim_cache(folder: Path, megabytes: float) -> None:
             with suppress(OSError):
                 status = path.stat()
                 entries.append((time.time() - status.st_mtime, status.st_size, path))
-    total = 0
-    for age, size, path in sorted(entries):
-        is_over_budget = total + size > megabytes * 2**20
-        may_go = path.suffix == ".npz" or age > _IN_USE_SECONDS
+    kept_bytes = 0
+    for age, size, path in sorted(entries):  # from the most recently used
+        is_over_budget = kept_bytes + size > megabytes * 2**20
+        may_go = path.suffix == ".npz" or age > _IN_USE_SECONDS  # images may go at any age
         if (is_over_budget and may_go) or age > _UNUSED_SECONDS:
             with suppress(OSError):
                 path.unlink()
         else:
-            total += size
+            kept_bytes += size

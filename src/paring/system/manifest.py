@@ -15,8 +15,9 @@ _MOVE_IT = "move it, or choose another folder"
 class Manifest:
     """Records which files in a folder Paring wrote.
 
-    It maps each claimed name to the digests of what Paring wrote there. A file that the user has changed no longer
-    matches, and so counts as the user's.
+    `digests` has each file name that Paring has reserved with `claim`, and the digests of what Paring wrote under that
+    name. There are none before it is first written, and two after it was replaced: see `install`. A file that the user
+    has changed matches no digest, and so counts as the user's.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -59,7 +60,7 @@ class Manifest:
     def claim(self, names: Iterable[str], advice: str = _MOVE_IT) -> None:
         """Reserve these names for Paring, or refuse if a file of the user's has one of them.
 
-        From then on, `files.replacing` checks again before it overwrites any of them.
+        From then on, `replacing` in `paring.system.files` checks again before it overwrites any of them.
         """
         names = list(names)
         self.require_free(names, advice)

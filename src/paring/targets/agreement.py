@@ -1,4 +1,11 @@
-"""Measuring how far an exported file's outputs are from the model's, and how much of that rounding can explain."""
+"""Measuring how far an exported file's outputs are from the model's, and how much of that rounding can explain.
+
+Suppose that quantizing the activations changes one of the model's outputs by 2%. The file's output may then be twice
+that far from the model's, plus 0.1% because its runtime adds in another order. So rounding explains an error of 4.1%,
+and a file that is 5% off is wrong.
+
+Throughout, `half` says that the file computes in 16 bits.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,9 +26,9 @@ from paring.layers.watching import hooked
 from paring.targets.runner import Runner
 
 # The relative error that a file is always allowed, by the way in which its runtime computes.
-_SUMS_IN_ANOTHER_ORDER = 1e-3
-_RUNTIMES_OWN_ROUNDING = 0.03  # weight-only kernels round their float input to 8 bits
-_SIXTEEN_BITS = 0.01
+_TOLERANCE_FOR_SUM_ORDER = 1e-3
+_TOLERANCE_FOR_WEIGHT_ONLY = 0.03  # weight-only kernels round their float input to 8 bits
+_TOLERANCE_FOR_HALF = 0.01
 
 # On top of that, a file may be off by these multiples of the change that a kind of rounding makes to the output.
 _ACTIVATION_MARGIN = 2  # for quantizing the activations
@@ -73,13 +80,14 @@ def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, 
 def _least_tolerance(model: nn.Module, half: bool) -> float:
     """Return the relative error that the runtime's own arithmetic explains."""
     if half:
-        return _SIXTEEN_BITS
+        return _TOLERANCE_FOR_HALF
     for layer in compressed_layers(model).values():
         if layer.weight_quantizer is None:
             continue
+        # In these cases the layer may get a weight-only kernel. "Exposed" means that other code reads its weight.
         if layer.exposed or layer.input_quantizer is None or isinstance(layer.weight_quantizer, BlockQuantizer):
-            return _RUNTIMES_OWN_ROUNDING
-    return _SUMS_IN_ANOTHER_ORDER
+            return _TOLERANCE_FOR_WEIGHT_ONLY
+    return _TOLERANCE_FOR_SUM_ORDER
 
 
 def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool) -> Tensor:
@@ -89,12 +97,13 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
     output in 16 bits, and to zero. The last one is the output's own squared size.
     """
     quantizers = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
-    with Ranking() as ranking:
+    with Ranking() as ranking:  # sets `seen` if the forward sorts anything, as with `topk` or `nms`
         expected = _outputs(model, inputs)
     with in_float(quantizers):
         unrounded = _outputs(model, inputs) if quantizers else expected
     actual = list(file.predict(inputs).values())
     in_half = _in_bfloat16(model, inputs) if half else expected
+    # Values that are not finite stay in place, since the distance would otherwise be infinite.
     zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]
     ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
     distances = [_squared_distances(other, expected, ranked=ranked) for other in (actual, unrounded, in_half, zeros)]
@@ -108,7 +117,7 @@ def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], hal
 
     Return these two errors, relative to the output's size, and the number of its values in all the batches.
     """
-    totals: dict[int, Tensor] = {}
+    totals: dict[int, Tensor] = {}  # for each output, its row of `_compared_outputs`, summed over the batches
     for inputs in batches:
         for index, sums in enumerate(_compared_outputs(model, file, inputs, half)):
             totals[index] = totals.get(index, 0) + sums
@@ -126,7 +135,10 @@ def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], hal
 
 
 def _variant(inputs: Inputs, step: int) -> Any:
-    """Return inputs near the given ones, whose values fall elsewhere between the levels of a grid."""
+    """Return inputs that are like the given ones, but whose values round differently when they are quantized.
+
+    Floats shrink by `step` per cent, and tokens move along by `step` places.
+    """
 
     def varied(_: object, x: Tensor) -> Tensor:
         if x.is_floating_point():
@@ -152,9 +164,9 @@ def export_error(
     Both are relative to that output's size. With `half`, the file computes in 16 bits.
 
     Even a correct file differs from the model. A value midway between two levels may round either way, and the layers
-    after it then round differently too. At worst, the rounding errors of the file and of the model are independent, and
-    the two are then sqrt(2) times the error of rounding the activations apart. An output with few values can exceed
-    that by chance, so if such an output fails, it is measured again on more inputs.
+    after it then round differently too. At worst, the rounding errors of the file and of the model are independent. If
+    rounding the activations moves the output by e, the distance between the two is then sqrt(2) * e. An output with few
+    values can exceed that by chance, so if such an output fails, it is measured again on more inputs.
     """
     error, explained, value_count = _worst_output(model, file, batches, half)
     if explained < error < math.inf and value_count < _ENOUGH_VALUES and (half or quantizers_of(model)):

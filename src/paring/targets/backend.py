@@ -1,4 +1,8 @@
-"""How a target's files are written, opened, scored and timed."""
+"""How a target's files are written, opened, scored and timed.
+
+A target is a runtime, such as ONNX Runtime on a CPU. A `Graph` is a model with an example input, ready to be exported
+as one file. A `Runner` is one such file, open in the runtime, and an `Artifact` is all the files of one model.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,8 +40,8 @@ class Account:
     """What the methods have done to a model, as its summary lists it."""
 
     layers: list[LayerRow]
-    coverage: Any
-    skipped: list[Any]
+    coverage: Any  # the shares of the weights that are pruned, quantized and zero
+    skipped: list[Any]  # the layers that a method has left alone
     remarks: list[Any]
 
 
@@ -100,6 +104,7 @@ class Backend:
             unchecked = Path(scratch, path.name)
             unchecked.write_bytes(content)
             samples = graph.options.samples or [graph.example]
+            # `explained` is the largest error that rounding can explain.
             error, explained = export_error(graph.model, self.open_graph(unchecked), samples)
         if error > explained:
             raise WrongFileError(f"the file {disagreement(error, explained)}")
@@ -124,7 +129,7 @@ class Backend:
         for name, path in files.items():
             if not path.exists():
                 self.write_dense_graph(graphs[name], path)
-            path.touch()
+            path.touch()  # marks it as used, since the cache evicts the files that have been unused for longest
         return self.open(files)
 
     @property
@@ -175,7 +180,8 @@ class Backend:
 
     def macs(self, model: nn.Module, example: Inputs, artifact: Artifact) -> int:
         """Return the multiply-accumulates of one sample."""
-        return layer_macs(model, example)[1]
+        _by_layer, total = layer_macs(model, example)
+        return total
 
     def time(
         self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None

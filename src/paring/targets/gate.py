@@ -1,4 +1,10 @@
-"""The check that comes before a file is written: it must agree with the model, on real samples and at every size."""
+"""The check that comes before a file is written: it must agree with the model, on real samples and at every size.
+
+`Sizes` give a size to some of the inputs' dynamic axes, as in {"batch": 1, "length": 48}. `axes.named` has the names of
+those axes for each input, by their positions, as in [{0: "batch", 1: "length"}].
+
+To mend a file is to leave some of its operators in float, because the runtime computes them wrongly on integers.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -78,7 +84,7 @@ class Gate:
     def _runs_at(self, sizes: Sizes) -> bool:
         return runs(self.model, self._example_at(sizes))
 
-    def _smallest(self, names: Sequence[str]) -> list[Sizes]:
+    def _smallest_sizes(self, names: Sequence[str]) -> list[Sizes]:
         """Return the smallest size below the example's at which the model runs, with all these axes at that size.
 
         The result is a list with that one entry, or an empty list if there is no such size.
@@ -90,7 +96,7 @@ class Gate:
                 return [sizes]
         return []
 
-    def _larger(self, names: Sequence[str]) -> list[Sizes]:
+    def _larger_sizes(self, names: Sequence[str]) -> list[Sizes]:
         """Return sizes of these axes above the example's at which the model runs, up to the declared largest size.
 
         A model may need a length that its strides divide, so both an irregular size and twice the example's are tried.
@@ -103,7 +109,7 @@ class Gate:
         largest = self.options.largest
         if declared := {name: largest[name] for name in names if name in largest}:
             wanted = [sizes for sizes in wanted if all(sizes[name] < most for name, most in declared.items())]
-            wanted.append({**declared, BATCH: 1})
+            wanted.append({**declared, BATCH: 1})  # the largest size itself is checked with a single sample
         return list(filter(self._runs_at, wanted))
 
     def _other_sizes(self) -> Iterator[Sizes]:
@@ -116,20 +122,20 @@ class Gate:
         names = self.axes.besides_batch()
         for name in names:
             equal_axes = [other for other in names if example_sizes[other] == example_sizes[name]]
-            larger = self._larger([name])
-            if not larger and self._larger(equal_axes):
+            larger = self._larger_sizes([name])
+            if not larger and self._larger_sizes(equal_axes):  # the axis can grow only together with others
                 raise ParingError(
                     f"the model needs the axes {name_some(equal_axes)} to be of one size. Give them one name in "
                     "dynamic_axes, as in {a: {1: length}, b: {1: length}}"
                 )
-            trials = self._smallest([name]) + larger
+            trials = self._smallest_sizes([name]) + larger
             if not trials:
                 raise ParingError(
                     f"the axis {name} cannot be made dynamic: the model runs at no other size that was tried"
                 )
             yield from trials
         if len(names) > 1:
-            yield from self._smallest(names) + self._larger(names)[-1:]
+            yield from self._smallest_sizes(names) + self._larger_sizes(names)[-1:]
         batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in example_sizes else []
         yield from filter(self._runs_at, batches + self.candidate.suspect_sizes)
 
@@ -184,9 +190,9 @@ class Gate:
         if not isinstance(batch, Tensor) or len(batch) < 2:
             return
         if self.axes.named[0].get(0) != BATCH or not self._runs_at({BATCH: 1}):
-            return
+            return  # the file or the model cannot take a single sample
         few = batch[:_LONE_SAMPLES]
-        tolerance = self.explained / 4
+        tolerance = self.explained / 4  # `explained` is the error that rounding explained in the last call of `_fault`
 
         def is_same_alone(predict: Callable[[Tensor], Any]) -> bool:
             together = first_tensor(predict(few)).flatten().float()
@@ -199,8 +205,8 @@ class Gate:
     def _require_same_on_blanks(self) -> None:
         """Check the file on an input of zeros and on a constant input, such as padding and silence are.
 
-        On such inputs, the model's small constants decide the output. An input is skipped if the model itself is
-        unsteady on it, as a model is that ranks equal scores.
+        On such inputs, the model's small constants, such as the epsilon of a norm, decide the output. An input is
+        skipped if a trace of noise changes the model's own output, as happens when the model ranks equal scores.
         """
         model = self.options.around(self.model)
         example = self._example_at({})
@@ -255,7 +261,7 @@ class Gate:
         if fault is None:
             trials: Iterable[Sizes] = self._other_sizes()
         elif BATCH in example_sizes and self._fault(self.candidate.file, [self._example_at({BATCH: 2})]) is None:
-            # The file is right at the traced batch size, so the batch axis is at fault.
+            # The file is right at the batch size at which it was traced, which is 2, so the batch axis is at fault.
             trials = [{BATCH: example_sizes[BATCH]}]
         else:
             raise WrongFileError(f"on the example, the file {fault}")
@@ -264,7 +270,7 @@ class Gate:
             fault = self._fault_after_mending([self._example_at(sizes)])
             if fault is None:
                 continue
-            name = next((name for name in sizes if name != BATCH), BATCH)
+            name = next((name for name in sizes if name != BATCH), BATCH)  # the axis that gets the blame
             cause = f"at a size of {sizes[name]} it {fault}"
             if name not in (BATCH, SEQUENCE):
                 raise WrongFileError(f"the axis {name} cannot be made dynamic: {cause}")

@@ -24,9 +24,9 @@ class Runner(ABC):
     names: list[str]
     output_names: list[str]
     one_at_a_time = False
-    """The graph takes a batch of one sample only."""
+    """Whether the graph takes a batch of one sample only."""
     keeps_samples_apart = False
-    """The first axis of every input and output is the batch, which may have any size."""
+    """Whether the first axis of every input and output is the batch, and may have any size."""
 
     @abstractmethod
     def run(self, feed: Feed) -> list[Any]:

@@ -47,6 +47,7 @@ class Builder(Protocol):
         """Build a new dense model. Without `pretrained`, the caller loads other weights or needs none."""
 
 
+# The keys of the config that a user may set for `paring eval`.
 _EVAL_KEYS = (
     "data.root",
     "data.classes",
@@ -62,7 +63,8 @@ _EVAL_KEYS = (
 class TaskHandler:
     """Does a task's work: loads its data, builds its model, and scores and runs its exported file.
 
-    A subclass must define `scorer`. The other methods have defaults, which depend on the form of the task's labels.
+    A subclass must define `scorer`. The other methods have defaults, which depend on the form of the task's labels,
+    `task.labels`, such as "class", "mask" or "values".
 
     Wherever a method takes `settings`, they are the keys under the config's `task`, plus the settings that follow from
     the data. A missing key reads as None.
@@ -101,7 +103,10 @@ class TaskHandler:
         return load_labelled(config, progress, started, self.task.labels)
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
-        """Return the data that is passed to `paring.compress`, and prepare `objects.model` for it."""
+        """Return the data that is passed to `paring.compress`, and prepare `objects.model` for it.
+
+        `objects` holds what the caller has passed: the model, and the batches or texts.
+        """
         objects.refuse_generation()
         if objects.has_texts:
             return take_texts(objects, config.data)
@@ -187,6 +192,7 @@ class TaskHandler:
             )
         if "data.root" not in map(key_of, words):
             raise ParingError("name what to score: data.root=DIR, laid out as the run's own data was")
+        # A file has an `encoder` if it takes texts, and a `preprocessing` if it takes images.
         if (file.encoder is None and file.preprocessing is None) or self.task.labels == "any":
             raise ParingError(
                 f"{file.path} does not say how to prepare an image, or how to score it: one from data=custom or "
@@ -227,6 +233,7 @@ class TaskHandler:
     def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
         """Return the answer for each sample of a batch. By default the function that `predict.py` uses gives it."""
         answer_for = self.script_for(file.task)[-1]
+        # `about` is the metadata in the form that `predict.py` passes to the same function.
         about = {**file.metadata, "file": file.path, "task": file.task}
         arrays = {name: y.numpy() for name, y in output.items()}
         # Minus infinity is allowed, since a model may rule a class out with it. NaN fails any comparison.
@@ -249,7 +256,7 @@ class TaskHandler:
             return None
         values = torch.as_tensor(values)
         answer["shape"] = list(values.shape)
-        return partial(picture_of, values, answer["input"])
+        return partial(picture_of, values, answer["input"])  # the imported function, and not this method
 
     def in_words(self, file: ShippedFile, answer: Prediction) -> str:
         """Return the line that the terminal shows for an answer."""

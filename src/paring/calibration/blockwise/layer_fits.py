@@ -1,4 +1,11 @@
-"""Pruning or rounding one linear layer, from the stats of its inputs."""
+"""Pruning or rounding one linear layer, from the statistics of its inputs.
+
+The layer computes X W', where X is [tokens, inputs], the weight W is [outputs, inputs], and ' is the transpose. An
+input's energy is its mean square, which is its entry on the diagonal of the Hessian.
+
+Several of the algorithms also serve grouped convs, and so take a first axis for the groups. A linear layer is a single
+group, which is why `[None]` adds that axis to their arguments and `[0]` takes it off their results.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,15 +32,18 @@ class LayerStats:
     """The Hessian of a layer's inputs, and the factorisations of it that the solvers need."""
 
     hessian: Tensor
-    """The mean of X'X over the tokens. X are the inputs in the model as compressed so far, and ' is the transpose."""
+    """The mean of X'X over the tokens. X are the inputs in the model as compressed so far."""
     damping: float
-    """What is added to the Hessian's diagonal, as a share of each input's own energy, which is its entry there.
+    """What is added to the Hessian's diagonal, as a share of each input's own energy.
 
     SparseGPT and GPTQ take it as a share of the mean energy instead, as their papers do.
     """
     tokens: int
     cross: Tensor | None = None
-    """The mean of E'X, for an error E that the fit is to make up for. If None, the layer aims at its own outputs."""
+    """The mean of E'X, for an error E that the new weight is to make up for.
+
+    If it is None, the new weight only has to give the outputs that the old one gives on the same inputs.
+    """
     of_outputs: bool = False
     """Whether E is the error of the layer's outputs, and not that of its inputs."""
 
@@ -44,6 +54,7 @@ class LayerStats:
         Few tokens show correlations that are not there, so `sample_damping` * inputs / tokens is added to `damping`.
         """
         hessian = moments.hessian[0]
+        # `products` becomes a tensor only once outputs have been added to the moments.
         cross = moments.cross[0] if torch.is_tensor(moments.products) else None
         return cls(hessian, damping + sample_damping * len(hessian) / moments.count, moments.count, cross, of_outputs)
 
@@ -54,6 +65,7 @@ class LayerStats:
 
     @cached_property
     def damped(self) -> Tensor:
+        """The Hessian with its damping. `steady_energy` adds a little to each energy, so that no input goes without."""
         return self.hessian + (self.damping * steady_energy(self.hessian)).diag()
 
     @cached_property
@@ -84,13 +96,13 @@ class Pruning:
     """How one layer is pruned."""
 
     sparsity: float | None
-    """The share of zeros, or None for the pattern `n`:`m`."""
+    """The share of zeros, or None to keep `n` weights in each group of `m`."""
     n: int
     m: int
     mask_algo: str
     solver: Literal["admm", "sparsegpt"] | None
-    """None leaves the kept weights as they are."""
-    iterations: int
+    """What refits the kept weights to make up for the pruned ones. None leaves them as they are."""
+    iterations: int  # of ADMM
     score: Callable[[Tensor, Tensor | None], Tensor] | None = None
     """A function that scores a weight, given its inputs' root mean square. If None, the magnitude is the score."""
 
@@ -113,7 +125,7 @@ class Pruning:
         if self.solver == "sparsegpt":
             group_size = self.m if self.sparsity is None else None
             return sparsegpt(weight, stats.hessian, self.mask, group_size, stats.damping)[0] * kept
-        cross = weight @ stats.hessian
+        cross = weight @ stats.hessian  # the mean of Y'X, for the outputs Y that the solver is to reproduce
         if stats.cross is not None:
             cross += stats.missed(weight)
         sparse, _ = stats.reconstruction.solve(
@@ -135,12 +147,13 @@ class Rounding:
         """Return the rounded weight. Pruned weights, for which the mask `kept` is false, stay zero."""
         if stats is not None and stats.cross is not None and kept.all():
             weight = stats.corrected(weight)
+        # `costs` says how much an error counts for each input. `parts` are the format's scales, and any offsets.
         costs = torch.ones_like(weight[0]) if stats is None else stats.hessian.diagonal()
         parts = self.form.fitted(weight, costs if self.searched else None)
         if self.rule == "nearest" or stats is None:
             return self.form.coded(weight, parts)
         grid = self.form.grid(parts)
-        shifted = grid.shifted(weight)
+        shifted = grid.shifted(weight)  # the weight plus any offsets, as [outputs, groups, inputs of one group]
 
         def spread(part: Tensor | int) -> Tensor:
             """Repeat each group's value for its inputs, as [1, outputs, inputs]."""
@@ -150,7 +163,7 @@ class Rounding:
             hessian, damping = stats.hessian.clone(), stats.damping
             shrink_correlations(hessian[None], stats.tokens)
         else:
-            hessian, damping = stats.damped, 0.0
+            hessian, damping = stats.damped, 0.0  # this Hessian has its damping already
         rounded = compensated_round(
             spread(shifted),
             hessian[None],
@@ -159,6 +172,7 @@ class Rounding:
             kept[None],
             damping=damping,
             low=spread(grid.low),
+            # Polishing is a further pass, which lowers the remaining error by coordinate descent.
             polish=self.rule == "sequential" or not kept.all(),
             rounding=self.form.nearest,
         )

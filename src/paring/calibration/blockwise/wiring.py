@@ -1,4 +1,10 @@
-"""How a block's linear layers are connected, as one run of it shows."""
+"""How the linear layers of a transformer's block are connected, as one run of it shows.
+
+In a Llama block, the groups of layers that read the same input are [q_proj, k_proj, v_proj], [o_proj], [gate_proj,
+up_proj] and [down_proj]. The layers that write to the residual stream are o_proj and down_proj.
+
+`states` are the hidden states that enter the block, and `block.inner` is the module that a `Block` wraps.
+"""
 
 from collections import defaultdict
 from contextlib import ExitStack, suppress
@@ -55,8 +61,11 @@ def _writers(outputs: NamedTensors, states: Tensor, added: Tensor) -> list[str]:
 
 
 def wiring_of(block: Block, states: Tensor) -> Wiring:
-    """Find the block's wiring by running it on one window. Experts are left out."""
-    calls = defaultdict(list)
+    """Find the block's wiring by running it on `states`, which are [1, tokens, channels].
+
+    The layers of a mixture's experts, which have the attribute `routed`, are left out.
+    """
+    calls = defaultdict(list)  # for each layer, the input and the output of each of its calls
 
     def record(name: str, _: object, args: tuple[Tensor], output: Tensor) -> None:
         calls[name].append((args[0], output.clone()))
@@ -64,10 +73,10 @@ def wiring_of(block: Block, states: Tensor) -> Wiring:
     layers = linear_layers(block.inner).items()
     with hooked({layer: partial(record, name) for name, layer in layers if not hasattr(layer, "routed")}):
         added = (block(states) - states.to(block.device)).flatten().cpu()
-    groups: dict[int, list[str]] = {}
-    outputs = {}
+    groups: dict[int, list[str]] = {}  # by the identity of the tensor that the layers read
+    outputs = {}  # those that have the size of the residual stream, and so may be added to it
     for name, ((x, y), *later_calls) in calls.items():
-        if not later_calls and x.shape[:-1].numel() == states.shape[1]:
+        if not later_calls and x.shape[:-1].numel() == states.shape[1]:  # it ran once, on all the tokens
             groups.setdefault(id(x), []).append(name)
             if y.numel() == added.numel():
                 outputs[name] = y.flatten()
@@ -84,7 +93,7 @@ def watch(block: Block, wiring: Wiring, states: Tensor, until: str | None = None
         if name in wiring.writers:
             seen.streams[name] = stream
         if name == until:
-            raise Reached
+            raise Reached  # ends the forward pass, and is suppressed below
 
     def add_to_stream(_: object, __: object, output: Tensor) -> None:
         nonlocal stream

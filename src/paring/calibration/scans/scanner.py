@@ -1,4 +1,8 @@
-"""The sensitivity scan: damage one layer, evaluate, restore."""
+"""The sensitivity scan: damage one layer, evaluate, restore.
+
+A `Probe` is one way to damage a layer, such as pruning half of its weights or rounding them to four bits. A layer's
+curve has the model's scores under each of the probes, and a `Table` holds the curves of all the layers.
+"""
 
 import hashlib
 import math
@@ -100,8 +104,9 @@ def finite_scores(scores: Figures, worst: Figures) -> Figures:
 class Scanner:
     """Evaluates a model with some of its layers damaged.
 
-    It works on a copy, with the batch norms folded. `scores` rank each layer's weights in place of their magnitudes.
-    Without a `task`, the model is scored as a classifier of samples, tokens or pixels.
+    It works on a copy, with the batch norms folded. A probe prunes the weights of least magnitude, or else those with
+    the lowest `scores`, if these are given. Without a `task`, the model is scored as a classifier of samples, tokens or
+    pixels.
     """
 
     @torch.inference_mode(False)  # inference tensors have no version counter, so writes to them would go unnoticed
@@ -126,8 +131,8 @@ class Scanner:
         self.task = task or ClassScorer()
 
         first, labels, *_ = batches[0]
-        example = few(first)
-        source = widened(copy_of(model))
+        example = few(first)  # two samples, if the batch can be divided
+        source = widened(copy_of(model))  # in float32, if the model is in 16 bits
         self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
         self.model = folded_copy(source, example)
 
@@ -137,24 +142,26 @@ class Scanner:
             on_cpu = device_of(self.model).type == "cpu"
             size = max(_VALUES_PER_BATCH // first[0].numel(), _SMALLEST_BATCH) if on_cpu else len(first)
             batches = Spool((x.to(memory_format=layout), y) for x, y in _regrouped(batches, size))
+        # A `Spool` is a sequence that moves its tensors to disk once they take too much memory.
         self.inputs = Spool(batch[0] for batch in batches)
         self.labels = Spool(batch[1] for batch in batches)
         self._keep_weights(scores or {})
 
         is_fused = are_tensors and fuse_for_inference(self.model, self.inputs[0])
         self.starts = _starting_points(self.model, self.layers, example)  # fusion may have changed the layers' order
-        self.mapper = across_threads if is_fused else map
-        # The walker gets half the memory, since it holds the values of two places in the model while it advances.
+        self.mapper = across_threads if is_fused else map  # only the fused forward is safe in several threads at once
+        # The walker keeps each batch's activations at some layer, so that the model can run on from there. It gets half
+        # the memory, since it holds the values of two places in the model while it advances.
         self.walker = Walker(self.model, self.inputs, self.layers.values(), memory_mb=memory_mb / 2)
-        self.dense = Spool(on_device(output, "cpu") for output in self._outputs({}))
+        self.dense = Spool(on_device(output, "cpu") for output in self._outputs(plan={}))
         self.baseline = self._score(self.dense)
         self.setup_seconds = time.perf_counter() - began
 
     def _keep_weights(self, scores: Mapping[str, Tensor]) -> None:
-        """Store two copies of each layer's weight: `raw`, which probes rank by magnitude, and `folded`, which they
-        damage.
+        """Store two copies of each layer's weight, as `raw` and `folded`.
 
-        A layer's `scores`, if it has any, take the place of its `raw` weight.
+        A probe chooses what to prune by the magnitudes in `raw`, which is the weight without its batch norm, or else
+        the layer's `scores`. It then damages `folded`, which is the weight that the layer computes with.
         """
         self.layers = make_compressible(self.model)
         self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
@@ -165,6 +172,7 @@ class Scanner:
         }
         self.score_digests = [_digest(score) for score in scores.values()]
         for name, score in scores.items():
+            # Positive scores rank by magnitude as they do by value. A weight that is pruned already stays at zero.
             self.raw |= dict.fromkeys(self.users[name], positive(score) * (self.raw[name] != 0))
         self.folded = {name: _bake(layer) for name, layer in self.layers.items()}
 
@@ -178,7 +186,7 @@ class Scanner:
     def _outputs(self, plan: Mapping[str, Probe]) -> Generator[Any, None, None]:
         """Yield the damaged model's output for each batch, and restore the weights afterwards.
 
-        Only what follows the first damage runs again.
+        `plan` has the probe for each layer to damage. Only the part of the model from the first such layer runs again.
         """
         damaged = {user: probe for name, probe in plan.items() for user in self.users[name]}
         self.walker.advance(next((start for name, start in self.starts.items() if name in damaged), None))
@@ -193,6 +201,7 @@ class Scanner:
 
     def _score(self, outputs: Iterable[Any]) -> Figures:
         metric = self.task.metric
+        # The metric's sign is positive if higher is better.
         worst = {metric.name: -metric.sign * _WORST_LOSS, "loss": _WORST_LOSS, "divergence": _WORST_LOSS}
         return finite_scores(evaluate(self.task, outputs, self.labels, self.dense), worst)
 
@@ -253,7 +262,7 @@ class Scanner:
             "sizes": {name: self.raw[name].numel() for name in names},
             "layers": {},
         }
-        if metric != ACCURACY:
+        if metric != ACCURACY:  # a table that names no metric is one of the accuracy
             table["metric"] = metric.stored()
             table["hash"] += f"-{metric.name}"
         return table

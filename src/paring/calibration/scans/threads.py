@@ -15,7 +15,7 @@ def _start_worker() -> None:
 
 
 def across_threads(work: Callable[[int], Any], batches: range) -> Iterator[Any]:
-    """Yield the result of `work` for each batch's number, computed in threads and without gradients.
+    """Yield `work(number)` for each number in `batches`, which counts from 0. It runs in threads, without gradients.
 
     Each result is computed by a single thread, so it does not depend on the number of threads.
     """

@@ -40,6 +40,9 @@ def _repeated(per_channel: tuple[float, ...], width: int, device: torch.device) 
 class Preprocessing:
     """Scale an image to cover `stored`, crop `size` from the centre, divide by 255 and normalise.
 
+    With a `size` of 224 x 224 and a `crop_share` of 0.875, the `stored` size is 256 x 256. Images are held at that size
+    as bytes, and are cropped and normalised batch by batch.
+
     `size`, `channels`, `mean` and `std` may be None at first. `resolved` then fills them in from the data.
     """
 
@@ -83,7 +86,7 @@ class Preprocessing:
         return replace(self, size=self.size or native, channels=channels, mean=mean, std=std)
 
     def for_files(self, native: Size | None, bit_depth: int) -> "Preprocessing":
-        """Return the `resolved` preprocessing of image files, whose 16-bit ones use this many bits."""
+        """Return the `resolved` preprocessing for image files. Files of 16 bits really use only `bit_depth` of them."""
         return replace(self, bit_depth=None if bit_depth == 16 else bit_depth).resolved(native)
 
     @property
@@ -95,6 +98,7 @@ class Preprocessing:
     def stored(self) -> Size:
         """The height and the width to which an image is scaled, before it is cropped."""
         _, height, width = self.shape
+        # The 1e-6 keeps a quotient such as 255.9999999 from being rounded down.
         return int(height / self.crop_share + 1e-6), int(width / self.crop_share + 1e-6)
 
     def read(self, path: str) -> Pixels:
@@ -114,7 +118,7 @@ class Preprocessing:
         return images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
 
     def plain(self, images: Tensor) -> Tensor:
-        """Crop the centre and normalise it, from uint8 [B, H, W, C] to float [B, C, h, w]."""
+        """Crop the centre and normalise it, with no augmentation, from uint8 [B, H, W, C] to float [B, C, h, w]."""
         _, height, width = self.shape
         steps = self.describe()
         top = crop_start(images.shape[1] - height, steps)
@@ -143,7 +147,7 @@ class Preprocessing:
 
     def describe(self) -> PlainData:
         """Return the steps as plain data, in their order, as an exported file's metadata has them."""
-        color = "RGB" if self.channels == 3 else "L"
+        color = "RGB" if self.channels == 3 else "L"  # "L" is Pillow's name for shades of grey
         steps = {
             "color": "BGR" if self.bgr else color,
             "bit_depth": self.bit_depth or None,
@@ -166,12 +170,12 @@ class Preprocessing:
             height, width = description["center_crop"]
             stored_height, stored_width = description[_RESIZING[mode]]
             steps = cls(
-                (height, width),
-                1 if description["color"] == "L" else 3,
-                tuple(description["mean"]),
-                tuple(description["std"]),
-                min(height / stored_height, width / stored_width),
-                description["interpolation"],
+                size=(height, width),
+                channels=1 if description["color"] == "L" else 3,
+                mean=tuple(description["mean"]),
+                std=tuple(description["std"]),
+                crop_share=min(height / stored_height, width / stored_width),
+                interpolation=description["interpolation"],
                 crop_mode=mode,
                 rounds_down="crop_offset" in description,
                 rounds_length="longer_side" in description,

@@ -14,21 +14,35 @@ from paring.errors import ParingError, name_some
 
 MAX_CLASSES = 50_000
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
-# A currency sign before a number, or a currency or per cent sign after it.
-_UNITS = re.compile(r"(?<=^)[$€£¥]\s*|(?<=^[-+])[$€£¥]\s*|\s*[%$€£¥]$")
+_UNITS = re.compile(
+    r"(?<=^)[$€£¥]\s*"  # a currency sign at the start, as in $5
+    r"|(?<=^[-+])[$€£¥]\s*"  # the same after a sign, as in -$5
+    r"|\s*[%$€£¥]$"  # a currency or per cent sign at the end, as in 5 %
+)
 # The pattern of a number for each decimal mark. The other mark, a space or an apostrophe may separate thousands.
 _NUMBER_PATTERNS = {
     mark: re.compile(
-        rf"[-+]?((\d+|[1-9]\d{{0,2}}([{other} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?", re.I | re.A
+        r"[-+]?"
+        rf"((\d+|[1-9]\d{{0,2}}([{other} ']\d{{3}})+)"  # the whole part, as in 1234 or 1,234
+        rf"([{mark}]\d*)?"  # and perhaps decimals after it,
+        rf"|[{mark}]\d+)"  # or else decimals alone, as in .5
+        r"(e[-+]?\d+)?",  # an exponent
+        re.IGNORECASE | re.ASCII,
     )
     for mark, other in ((".", ","), (",", "."))
 }
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
-# The ways in which people and programs mark a missing value, such as n/a, NaN, null, #DIV/0!, \N, ? and a dash.
-_NO_VALUE = re.compile(r"[#<(\[]?(n[/.]?a\.?|nan|null)[>)\]]?|#[\w/]+[!?]|\\n|\?|--?|\.")
+# The ways in which people and programs mark a missing value. It is matched against labels in lower case.
+_NO_VALUE = re.compile(
+    r"[#<(\[]?(n[/.]?a\.?|nan|null)[>)\]]?"  # n/a, NaN or null, also as in #N/A, <NA> and (null)
+    r"|#[\w/]+[!?]"  # a spreadsheet's error, such as #DIV/0!
+    r"|\\n"  # a database's \N
+    r"|\?|--?|\."  # a question mark, one or two dashes, or a point
+)
+# What the heading above a list of classes may say, such as "label", "categories" or "class names".
 _HEADINGS = re.compile(r"(class|label|categor(y|ies)|target|name)(e?s)?( ?names?)?")
 _CODE = re.compile(r"0\d.*|.*\.00")  # a number that is spelled as a code, such as 007 or 1.00
-_FEW = 20  # up to this many distinct values may well be classes, if they repeat
+_FEW_CLASSES = 20  # up to this many distinct values may well be classes, if they repeat
 _SAY_WHICH = "say which with task=regression or task=classification"
 
 
@@ -84,7 +98,7 @@ def _whole_numbers_are_classes(counts: Counter[float]) -> bool:
     """
     seen_once = list(counts.values()).count(1)
     count_up = -1 <= min(counts) <= 1 and max(counts) < 1.25 * len(counts)  # from -1, 0 or 1, with few gaps
-    if len(counts) <= _FEW // 2:
+    if len(counts) <= _FEW_CLASSES // 2:
         return count_up or counts.total() >= 2 * len(counts)
     return count_up and seen_once <= len(counts) / 5
 
@@ -97,11 +111,13 @@ def _may_be_two_classes(label: str) -> bool:
 
 def _decimals_may_be_codes(labels: Counter[str], values: Collection[float], decimal: str | None) -> bool:
     """Return whether labels with decimals may be codes or lists of classes. `values` are their distinct numbers."""
+    # The pattern finds a label's digits after its mark, or else the empty text at its end.
     decimal_places = max(len(re.findall(r"(?<=[.,])\d+|$", label)[0]) for label in labels)
     repeats = labels.total() / len(values)
-    # The values repeat often, although they are under 1 in 100 of the numbers that their range and digits allow.
+    # Measurements would spread over their range. These values repeat often, although they are under 1 in 100 of the
+    # numbers that their range and digits allow, as when 250.01, 401.9 and 786.5 come again and again.
     are_scattered = repeats >= 5 and (max(values) - min(values)) * 10**decimal_places > 100 * len(values)
-    are_few = repeats >= 2 and len(values) <= _FEW
+    are_few = repeats >= 2 and len(values) <= _FEW_CLASSES
     with_commas = [label for label in labels if "," in label]
     are_lists = decimal is None and bool(with_commas) and all(map(_may_be_two_classes, with_commas))
     fractions = [label for label in labels if re.fullmatch(r"\d+\.\d*[1-9]0*", label)]
@@ -123,7 +139,8 @@ def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
             "correct those rows, or say that they are classes, with task=classification or data.classes"
         )
     with_decimals = [label for label in non_numbers if re.search(r"\d[.,]\d", label)]
-    if _FEW < len(non_numbers) < 2 * len(with_decimals):
+    # There are many distinct labels, and over half of them contain a decimal number, as "3.5 kg" does.
+    if _FEW_CLASSES < len(non_numbers) < 2 * len(with_decimals):
         raise ParingError(
             f"the labels {name_some(sorted(non_numbers), 3)} may be amounts or classes. Write amounts as plain "
             "numbers, with no unit, or set task=classification"
@@ -199,7 +216,7 @@ def require_plain_classes(labels: Collection[str]) -> None:
         parts = re.split(r"\s*[,;|]\s*", label)
         if len(parts) > 1 and all(label_key(part) in known for part in parts):
             raise ParingError(f"the label {label!r} may be one class, or several, of which a row takes one; {advice}")
-    padded = {keys[label]: label for label in filter(_is_padded, labels)}
+    padded = {keys[label]: label for label in filter(_is_padded, labels)}  # such as {"7": "007"}
     for label, key in keys.items():
         # Compare the number of digits before any point, which differs between 007 and 7.
         if len(padded.get(key, label).partition(".")[0]) != len(label.partition(".")[0]):
@@ -227,6 +244,7 @@ def require_no_heading(classes: Sequence[str], labels: Collection[str], column: 
     """Refuse a list of classes that seems to start with a heading, which would shift every label by one."""
     keys = set(map(label_key, labels))
     first, *others = map(label_key, classes)
+    # The labels count from 0, and would still all have a class if the first one were not there.
     are_indices = keys.isdisjoint(others) and keys.issubset(map(str, range(len(others))))
     only_first_unused = keys == set(others)
     if first not in keys and (

@@ -1,4 +1,8 @@
-"""Removing channels before training."""
+"""Removing channels before training.
+
+A group is a set of channels that several layers share, and that must be removed from all of them at once. It is named
+by its `root` layer. A cut, of the type `Counts`, says how many channels each group loses.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -52,9 +56,10 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         return "_channels" if self.options.group == "shrink" else ""
 
     def _by_sensitivity(self, planner: ChannelPlanner, left: Left, share: float) -> Counts:
-        """Return a cut that leaves at most `share` of the cost that `left` measures, planned from a filter scan.
+        """Return a cut that takes the most channels from the layers that are least sensitive to losing filters.
 
-        A group is as sensitive as the most sensitive layer that produces its channels.
+        `left(cut)` is the share of some cost, such as MACs, that a cut leaves, and it must be at most `share`. A group
+        is as sensitive as the most sensitive layer that produces its channels.
         """
         names = [name for group in planner.groups for name in group.producers]
         scanner = Scanner(
@@ -62,9 +67,11 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         )
         probes = probes_for("filter", multiples_below_one(self.options.delta_rate))
         table = table_for(scanner, probes, self.context, self.options.sensitivities, names, self._suffix)
+        # A layer's curve gives the loss of score at each sparsity. All are divided by 1, so the layers count equally.
         curves = budgets.extended(budgets.curves_of(table, budgets.best_metric(table), dict.fromkeys(names, 1)))
 
         def counts_at(loss: float) -> Counts:
+            """Return the largest cut at which no layer alone loses more than `loss`."""
             ratios = budgets.ratios_within(curves, loss)
             return planner.rounded(
                 {group.root: min(ratios[name] for name in group.producers) for group in planner.groups}
@@ -75,7 +82,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
     def _planned(self, planner: ChannelPlanner) -> tuple[Counts, Figures]:
         """Return the cut that meets the goal, and the figures that were measured on the way."""
         options, context = self.options, self.context
-        allocation: Allocation | None = None
+        allocation: Allocation | None = None  # how the cut is shared among the groups; None leaves that to the planner
         if options.allocation == "sensitivity" or options.sensitivities is not None:
             allocation = partial(self._by_sensitivity, planner)
         elif options.allocation == "uniform":
@@ -90,12 +97,14 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         return cut.counts, {"latency": cut.measured}
 
     def explains_model(self) -> bool:
+        # This is asked of a model whose file does not record its settings. It is accepted, with a warning.
         self._warn_unchecked()
         return True
 
     def apply(self) -> None:
         options, context = self.options, self.context
-        # Settings show as changed only if an earlier fit has already cut this model.
+        # The recipe records what was done to the model. So options differ from it only if an earlier fit has cut this
+        # model. Cutting it again needs a new goal, which is one of `macs`, `weights`, `latency` and `sparsity`.
         if changed := self.changed_since(recipe_of(self.model)):
             if not set(options.goals).intersection(changed):
                 raise ParingError(f"this model has been cut to this target already, with another {', '.join(changed)}")
@@ -118,5 +127,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         plan = {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)}
         context.report(f"plan{self._suffix}", plan | figures)
         planner.warn_if_off_target(counts, options.macs, options.sparsity)
+        # Refitting makes the weights larger, which would mislead a later pruning that ranks them across layers.
+        # `rescale` moves that growth into the batch norms.
         rescale = options.refit and options.score == "obs" and context.prunes
         planner.cut(counts, context.inputs if options.refit else (), rescale=rescale)

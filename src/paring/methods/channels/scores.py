@@ -1,4 +1,11 @@
-"""How much each channel of a group matters."""
+"""How much each channel of a group matters.
+
+A group is a set of channels that several modules share, so that a channel must be removed from all of them at once.
+Those modules are its `members`: the `producers` write the channels, the `readers` take them as input, and there may be
+norms in between. A group is named by its `root`, the first producer.
+
+`member.totals` turns a value for each of the module's own channels into a sum for each of the group's channels.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -45,7 +52,7 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
         module = model.get_submodule(member.name)
         weight = module.get_parameter("in_proj_weight" if isinstance(module, nn.MultiheadAttention) else "weight")
         magnitude = transposed_if_needed(module, weight).abs().float()
-        if member.side == "out":
+        if member.side == "out":  # a producer, whose weight has a row for each channel
             norms = member.totals(magnitude.flatten(1).sum(1))
         else:
             # The axes are [conv groups, outputs of a group, inputs of a group, kernel positions].
@@ -63,7 +70,10 @@ def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Ite
     gates: NamedTensors = {}
 
     def gate(name: str, module: nn.Module, args: Any) -> Tensor:
-        """Multiply the layer's input by ones, one for each sample and channel. Their gradients are those changes."""
+        """Multiply the layer's input by a gate of ones, one for each sample and channel.
+
+        The gradient of such a one is, up to its sign, the first-order change in the loss if it were zero.
+        """
         x: Tensor = args[0]
         axis = channel_axis(module) % x.dim()
         shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
@@ -71,6 +81,7 @@ def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Ite
         return x * gates[name]
 
     scores: dict[str, Any] = defaultdict(float)
+    # `opened_attention` makes an attention call layers such as `out_proj`, so that their hooks run.
     with ExitStack() as hooks, in_mode(model, training=False), torch.enable_grad(), opened_attention(model):
         for name in {name for group in groups for name in group.readers}:
             hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(gate, name)))
@@ -81,6 +92,7 @@ def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Ite
             change = {name: grad.flatten(1).float() for name, grad in zip(gates, grads, strict=True)}
             for group in groups:
                 parts = [member.totals(change[name]) for name, member in group.readers.items() if name in change]
+                # Each part is [samples, channels]. If their lengths differ, all are cut to the shortest.
                 rows = min(map(len, parts))
                 scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
     return scores

@@ -32,11 +32,12 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
 
     @cached_property
     def rule(self) -> Rule:
+        """The user's function with its arguments. Messages refer to it by its key in the config."""
         return Rule(self.options.target, "prune._target_", self.options.arguments)
 
     @property
     def steady(self) -> bool:
-        # A function that does not take `progress` gives its final masks at the first call.
+        # A steady method sets its final masks at the first update, as a function does that does not take `progress`.
         return not self.rule.takes("progress")
 
     def apply(self) -> None:
@@ -44,14 +45,14 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if self.steady:  # the function is called only once
+        if self.steady:  # the function is called only once, so keep only the first of the steps that update the masks
             self.updates = self.updates[:1]
             if self.options.start_epoch == 0:
-                self.done = 1  # by `apply`
+                self.done = 1  # `apply` has made that one update already
 
     def update(self, progress: float, step: int) -> None:
-        # The user's function is called on each layer's weight, and returns the mask to set.
         layers = self.layers()
+        # This calls the user's function on each layer's weight. `evidence` is the data for arguments like `gradient`.
         masks = asked_of(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
         for name, mask in masks.items():
             if (mask != mask.bool()).any():  # 0 and 1 may stand for False and True

@@ -9,6 +9,8 @@ from paring.plugins.registry import register
 from paring.plugins.values import Count
 
 
+# `Restarting` has the options of every method that prunes and then trains from the initial weights, such as `sparsity`.
+# With `keyword=Any`, a caller in Python may pass the score as a function too.
 class InitOptions(Restarting):
     score: ScoreName = option(
         "snip", doc="[A built-in score](../research.md#scores), or `module.function`", keyword=Any
@@ -24,7 +26,7 @@ register(
         "init",
         InitOptions,
         f"{__name__}.callback.PruningAtInit",
-        training="needed",
-        needs=ranking_needs,
+        training="needed",  # the method acts only in a run that trains
+        needs=ranking_needs,  # says what the task and the target must support for the chosen score and scope
     )
 )

@@ -17,12 +17,14 @@ class PruningAtInit(RestartingPruning[InitOptions]):
 
     def apply(self) -> None:
         is_synflow = self.options.score == "synflow"
-        super().apply()
+        super().apply()  # gives the layers their masks
         weights = self.initial_weights()
         self.load(weights)
-        if not is_synflow:  # with fresh statistics, the gradients are those of the first training steps
+        if not is_synflow:
+            # With fresh statistics in the batch norms, a score sees the gradients of the first training steps.
             reestimate_bn(self.model, self.context.inputs)
         count = self.options.iterations or (_SYNFLOW_ITERATIONS if is_synflow else 1)
+        # The loop does all the iterations but the last. `step` only seeds the random numbers that a score may draw.
         for done in range(1, count):
-            self.set_masks(self.masks_at(self.sparsity_after(done, count), done))
+            self.set_masks(self.masks_at(self.sparsity_after(done, count), step=done))
         self.set_final_masks(self.masks_at(self.options.sparsity, step=0), weights)

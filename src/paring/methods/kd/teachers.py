@@ -1,4 +1,4 @@
-"""A frozen teacher as an int8 file in ONNX Runtime, which on a CPU takes a third of the time."""
+"""A frozen teacher as an int8 file in ONNX Runtime, which on a CPU takes a third of the float teacher's time."""
 
 import tempfile
 import warnings
@@ -61,7 +61,7 @@ class IntegerTeacher:
                 fold_bn(model, example_input=example)
             quantize(
                 model,
-                weight_bits=7,
+                weight_bits=7,  # with 8 bits, the int8 kernels of some x86 processors saturate
                 example_input=example,
                 placement="auto",
                 activation_grid="auto",
@@ -69,11 +69,11 @@ class IntegerTeacher:
                 activation_quantize_type="fixed",
             )
             calibrate(model, calibration, method="relative")
-            round_in_turn(model, calibration, rounding=False)
+            round_in_turn(model, calibration, rounding=False)  # only corrects the biases for the rounding errors
             graph = Graph(model, example, ExportOptions(around=lambda inner: _Teaching(inner, features)))
             artifact = backend_of(TARGETS["cpu"]).write({"model": graph}, Path(folder))
             self.session = artifact.runners["model"]
-        self.shape = example.shape[1:]
+        self.shape = example.shape[1:]  # of the samples that the file takes
         with torch.no_grad():
             expected = logits_of(call(teacher, batches[-1])).float()
         logits, _ = self(batches[-1])

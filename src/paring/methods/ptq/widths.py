@@ -1,4 +1,4 @@
-"""Each layer's format for a size budget."""
+"""Choosing a format, and so a number of bits, for each layer of a language model, so that its file fits a size."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,9 +26,13 @@ Choices = Mapping[str, Sequence[Format]]
 def plan_within_budget(
     config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context
 ) -> PlainData:
-    """Measure the layers' sensitivity, and choose among their `options` for the least divergence within the budget."""
-    stack = backend.stack
-    weights = candidates(stack.model)
+    """Choose one of each layer's `options`, so that the file fits `quant.size_budget`, and return that plan.
+
+    Of the choices that fit, it takes the one with the least divergence from the dense model's outputs. That divergence
+    is estimated from each layer's measured sensitivity. `work.removed` are the blocks that the file will leave out.
+    """
+    stack = backend.stack  # the model, taken apart into its blocks and the rest
+    weights = candidates(stack.model)  # the weight of each layer that may be compressed, by its name
 
     def size(forms: dict[str, Format]) -> float:
         return sum(form.bytes_for(*weights[name].shape) for name, form in forms.items())
@@ -41,7 +45,7 @@ def plan_within_budget(
     ]
     allowed = config.quant.size_budget
     if allowed <= 1:  # a share of the dense file
-        allowed *= backend.bytes_besides({}, ())  # with nothing left out, this is the whole dense file
+        allowed *= backend.bytes_besides({}, ())  # with no layers and no blocks left out, this is the whole dense file
     other_bytes = backend.bytes_besides(options, work.removed)
     smallest = other_bytes + sum(min(map(size, group)) for group in groups)
     if smallest > allowed:
@@ -49,12 +53,12 @@ def plan_within_budget(
             f"quant.size_budget allows {allowed:,.0f} bytes, but the narrowest widths take {smallest:,.0f}"
         )
 
-    windows = torch.cat(list(map(first_tensor, context.inputs)))
+    windows = torch.cat(list(map(first_tensor, context.inputs)))  # the calibration text, as [windows, tokens]
     windows = windows[: math.ceil(_TOKENS / windows.shape[1])]
     sensitivities = sensitivities_of(stack, windows, config.blocks.damping, context.scratch, context.progress)
 
     def divergence(name: str, form: Format) -> float:
-        # A tied weight does damage both as the embedding and as the head.
+        # `ends` names the embedding and the head. If they share one weight, rounding it changes both.
         uses = stack.ends if stack.is_tied and name in stack.ends else [name]
         return sum(sensitivities[use].of(weights[name], form) for use in uses if use in sensitivities)
 

@@ -9,6 +9,8 @@ from paring.plugins.registry import register
 from paring.plugins.values import Unit
 
 
+# `Grids` has the options that the quantizers share, such as the numbers of bits. Each `doc` follows the default in the
+# option's documentation, which is why it may start with "Or". With `keyword=str`, a caller in Python may pass any text.
 class QatOptions(Grids):
     weight_quantize_type: Literal["abs_max", "channel_wise_abs_max", "moving_average_abs_max", "fixed"] = option(
         "channel_wise_abs_max",
@@ -23,6 +25,8 @@ class QatOptions(Grids):
     moving_rate: Unit = option(0.9, doc="Of the moving average")
 
 
+# `keywords` derives the callback's keywords from other sections of the config. `rehearsal` has the cheap options with
+# which the method is tried on one batch before a long run.
 register(
     Method("quant", "qat", QatOptions, f"{__name__}.callback.QAT", keywords=grid_keywords, rehearsal=GRID_REHEARSAL)
 )

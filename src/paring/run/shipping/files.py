@@ -1,4 +1,8 @@
-"""Writing a run's files: the plain export, its smaller packed copy, and the dense export to compare them with."""
+"""Writing a run's files: the plain export, its smaller packed copy, and the dense export to compare them with.
+
+The packed copy computes the same as the plain file, but stores its weights in fewer bytes and expands them while it
+loads. An `Artifact` is an exported model that can be run, and to ship a file is to name it as the run's result.
+"""
 
 import math
 import tempfile
@@ -38,7 +42,8 @@ def _export_options(run: RunContext, samples: int) -> ExportOptions:
     data = run.data
     settings = run.config.export
     metadata = run.metadata()
-    if "defined_by" in data.preprocessing:  # the name of the user's class means nothing to the file's reader
+    # `defined_by` only names the user's code that prepares the inputs, which means nothing to the file's reader.
+    if "defined_by" in data.preprocessing:
         metadata["preprocessing"] = {}
     options = ExportOptions(
         metadata={**metadata, "target": run.target.name},
@@ -77,7 +82,9 @@ def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:
         """Return all that affects the file, for its name in the cache."""
         graph = next(iter(graphs.values()))
         statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
-        if run.config.model.kind == "given":  # a class in a notebook has no file whose edits would show
+        # A model that is given as an object may be of a class in a notebook, which has no source file to take a digest
+        # of. An edit to that class shows only in the model's outputs.
+        if run.config.model.kind == "given":
             statistics += probe(graph.model, graph.example).flatten()[:1000].tolist()
         shapes = [list(tensor.shape) for tensor in tensor_list(graph.example)]
         form = [run.metadata(), graph.options.dynamic_axes, graph.options.largest, graph.options.input_names]
@@ -114,6 +121,7 @@ def write_plain(run: RunContext, graphs: Graphs) -> Artifact:
     """Write the graphs into the run's folder, in place of any files from before."""
     _remove_files(run, graphs)
     if list(graphs) != ["model"]:
+        # This reserves the files' names, and refuses if a file of the user's has one of them.
         run.folder.manifest().claim(map(run.target.file_for, graphs))
     return run.backend.write(graphs, run.folder.path)
 
@@ -131,18 +139,19 @@ def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outco
     first_graph = next(iter(graphs.values()))
     first_graph.outcomes = outcomes
     plain = write_plain(run, graphs)
-    if plain.path.is_file():  # an export that is a folder has the tokenizer inside it already
-        run.data.save_beside(run.folder.path)
+    if plain.path.is_file():  # an export that is a folder has any tokenizer inside it already
+        run.data.save_beside(run.folder.path)  # saves what is needed to prepare an input, such as a tokenizer
     most_bytes = math.inf if budget is None or dense is None else _budget_bytes(budget, dense)
     is_over_budget = plain.size > most_bytes
     smallest = plain
     if len(graphs) == 1:
         example = run.handler.resized(model, first_graph.example, 2)  # a batch of two samples
+        # If the plain file is over the budget, any saving is worth a packed copy.
         if packed_path := backend.write_packed(plain.path, example, 0 if is_over_budget else LEAST_SAVING):
             smallest = backend.open({"model": packed_path})
     if smallest.size > most_bytes:
         excess = f"{smallest.size:,} bytes, over quant.size_budget's {most_bytes:,.0f}"
-        if most_bytes == budget:  # a budget in bytes is a hard limit, unlike a share
+        if most_bytes == budget:  # the budget was given in bytes, which makes it a hard limit, unlike a share
             _remove_files(run, graphs)
             raise WrongFileError(f"the smallest one has {excess}")
         warn(f"the smallest file has {excess}")
@@ -163,7 +172,7 @@ def bytes_for_weights(
     `trial` is a version of the model in which each of those weights takes one byte. It is exported to find the size of
     the rest.
     """
-    with kept_generators():
+    with kept_generators():  # building the dense model must not change the random numbers that are drawn next
         original = unpacked(run.build, dense)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the final export will give the same warnings
@@ -177,7 +186,8 @@ def bytes_for_weights(
 def exporting(advice: str = "") -> Iterator[None]:
     """Turn any failure within into a `ParingError` whose message ends in `advice`.
 
-    Exporters and runtimes each raise errors of their own classes. A `HopelessError` stays one.
+    Exporters and runtimes each raise errors of their own classes. A `HopelessError`, which says that resuming the run
+    would fail again, keeps its class.
     """
     try:
         yield

@@ -27,7 +27,8 @@ _ALSO_KEPT = ("accuracy", "auc", "snr", "cosine", "perplexity", "map50", "map_sm
 def split_of(run: RunContext, name: str) -> Split:
     """Return the split `name` in the form that artifacts run on.
 
-    With `abs_max`, the activations' ranges are measured on each batch, so its batches must not be divided.
+    An artifact is an exported model that can be run, and it may divide a batch into smaller ones. With the quantizer
+    `abs_max` it must not, since the activations' ranges are then measured on each batch.
     """
     divisible = run.config.quant.activation_quantize_type != "abs_max"
     batches = partial(run.data.evaluation, name)
@@ -37,7 +38,11 @@ def split_of(run: RunContext, name: str) -> Split:
 
 
 def targets_of(data: Data, split: str) -> Spool[Any]:
-    """Return each batch's target. Without labels, class 0 stands in, since only comparisons with dense are reported."""
+    """Return each batch's target.
+
+    If the split has no labels, class 0 stands in for them. That does no harm, since only comparisons with the dense
+    model's outputs are then reported.
+    """
     return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
 
 
@@ -63,7 +68,7 @@ class HeldOutScores:
         self.labelled = "test" not in run.data.unlabelled
 
     def reported(self, scores: Figures) -> Figures:
-        """Return the scores that a summary keeps."""
+        """Return the scores that a summary keeps. The task's metric is there twice: under its name, and as "score"."""
         if not self.labelled:
             return {}
         metric = self.scorer.metric.name
@@ -72,7 +77,8 @@ class HeldOutScores:
 
     def of_model(self, model: nn.Module, file: Artifact) -> Figures:
         """Return the test scores of a model in PyTorch, and its `agreement` with the `file` that it was exported to."""
-        if not self.run.target.weights_only:  # such a target moves the model to the device block by block
+        # The model goes to the run's device, except for a target of weights only, which moves it there block by block.
+        if not self.run.target.weights_only:
             self.run.place(model.eval())
         with torch.no_grad(), without_tf32():
             outputs, references = self.run.backend.simulated_outputs(self.split, model, file)
@@ -90,7 +96,7 @@ class HeldOutScores:
         drop = paired_drop(self.scorer, self.file_outputs, self.dense_outputs, self.targets) if self.labelled else {}
         return {
             **self.reported(scores),
-            **as_reported(drop, self.run.data.size("test")),
+            **as_reported(drop, self.run.data.size("test")),  # leaves out the interval if there are too few samples
             "dense_agreement": scores["agreement"],
             "divergence": scores["divergence"],
         }
@@ -127,12 +133,14 @@ class HeldOutScores:
         images = (inputs for inputs, _ in self.split.batches())
         picture = self.scorer.picture(images, self.targets, self.dense_outputs, self.file_outputs)
         if picture is not None:
-            write_png(self.run.folder.path / PICTURES[self.scorer.metric.name][0], picture)
+            file_name, _caption = PICTURES[self.scorer.metric.name]
+            write_png(self.run.folder.path / file_name, picture)
 
     def write_blocks(self, earlier_rounds: Sequence[Any]) -> None:
-        """Store what each block of test samples adds to the score, and then the same for the `earlier_rounds`.
+        """Divide the test samples into blocks, and store how much each block adds to the file's score.
 
-        A ranking uses these to pair two runs.
+        `earlier_rounds` has the same figures for each earlier round of a method that compresses in rounds, and is
+        stored after them. With these figures, a sweep's ranking compares two runs on the same samples.
         """
         if self.labelled:
             blocks = scores_by_block(self.scorer, self.file_outputs, self.targets)["blocks"]

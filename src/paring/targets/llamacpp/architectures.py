@@ -1,4 +1,8 @@
-"""The families of models that llama.cpp runs, and how a GGUF file describes each."""
+"""The families of models that llama.cpp runs, and how a GGUF file describes each.
+
+Every `config` here is a model's config from transformers. "Rope" is the rotary position embedding, and YaRN is one way
+to stretch it to longer texts.
+"""
 
 from typing import Any
 
@@ -37,9 +41,9 @@ _ASSUMED: dict[str, PlainData] = {
 # The number of blocks in the largest Gemma of each family. llama.cpp knows that model by this number, and gives it
 # another query scale than the smaller ones.
 _LARGEST_GEMMAS = {"gemma2": 46, "gemma3_text": 62}
-_NO_CAP = 1e4  # a soft cap so high that it stands for none
-_ROPE_TYPES = ("default", "linear", "yarn")
-_FAMILY_ROPE_TYPES = {"llama": ("llama3",), "phi3": ("longrope",)}
+_NO_CAP = 1e4  # a soft cap turns x into cap * tanh(x / cap), and this one is so high that it stands for none
+_ROPE_TYPES = ("default", "linear", "yarn")  # these are accepted for every family
+_FAMILY_ROPE_TYPES = {"llama": ("llama3",), "phi3": ("longrope",)}  # and these for one family each
 # llama.cpp assumes these settings of YaRN, since it does not read them from the files of these families.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
@@ -112,7 +116,7 @@ def other_attention(config: Any) -> str | None:
         return None
     slides = _sliding(config)
     full = [index for index, slid in enumerate(slides) if not slid]
-    if full != list(range(full[0], len(slides), full[0] + 1)):
+    if full != list(range(full[0], len(slides), full[0] + 1)):  # such as 5, 11, 17 for every sixth block
         return f"llama.cpp needs a Gemma's blocks of full attention at even steps, but they would be {full}"
     if config.query_pre_attn_scalar != _assumed_query_scalar(config):
         return f"llama.cpp scales the attention of a Gemma of {len(slides)} blocks otherwise"
@@ -189,11 +193,11 @@ def _describe_gemma(file: Any, config: Any, name: str) -> None:
     slides = _sliding(config)
     if any(slides):
         file.add_sliding_window(config.sliding_window)
-    elif name == "gemma2":
+    elif name == "gemma2":  # a window as long as the context never slides
         file.add_sliding_window(context_length(config))
     file.add_rope_freq_base_swa(_rope(config, "sliding_attention")["rope_theta"])
     if any(slides):
-        file.add_sliding_window_pattern(slides.index(False) + 1)
+        file.add_sliding_window_pattern(slides.index(False) + 1)  # the n for which every n-th block has full attention
     if name == "gemma2":
         file.add_attn_logit_softcapping(config.attn_logit_softcapping or _NO_CAP)
     if name == "gemma2" or config.final_logit_softcapping:
@@ -224,10 +228,10 @@ def describe_model(file: Any, config: Any) -> None:
         file.add_sliding_window(0)  # the context ends where a window would begin to slide
         if _rope(config).get("rope_type") not in ("yarn", "longrope"):
             file.add_rope_scaling_orig_ctx_len(config.original_max_position_embeddings)
-    if hasattr(config, "num_experts_per_tok"):
+    if hasattr(config, "num_experts_per_tok"):  # a mixture of experts
         file.add_expert_count(getattr(config, "num_experts", None) or config.num_local_experts)
         file.add_expert_used_count(config.num_experts_per_tok)
-    if "moe" in name:
+    if "moe" in name:  # Qwen's mixtures, and not Mixtral, which llama.cpp counts as a Llama
         file.add_expert_feed_forward_length(config.moe_intermediate_size)
     if name == "qwen2moe":
         file.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)

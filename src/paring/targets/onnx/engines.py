@@ -18,15 +18,15 @@ class Engine:
     open: Callable[..., Runner]
     """Opens a path or bytes, and takes `threads` as a keyword."""
     runs_in: str
-    """The title of the runtime that `open` uses."""
+    """The title of the runtime that `open` uses, which may be one that only stands in for the target's own."""
     library: str = "onnxruntime"
     """The package that runs the file here."""
     finish: Callable[[GraphProto], None] = lambda graph: None
     """Makes the last edits to a graph, in place. It raises if the runtime would reject that graph."""
     packs: bool = True
-    """The runtime can load the operators that expand packed weights."""
+    """Whether the runtime can load a packed file, which stores weights in fewer bits, with operators to expand them."""
     drops_zeros: bool = True
-    """A packed file may leave out zeros, since the runtime puts them back once while loading, not on every call."""
+    """Whether a packed file may leave out zeros, as it may if the runtime puts them back only once, while loading."""
 
 
 def engine_of(runtime: str) -> Engine:

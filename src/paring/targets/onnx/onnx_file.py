@@ -1,4 +1,9 @@
-"""Writing a model as one ONNX file."""
+"""Writing a model as one ONNX file.
+
+A `Source` holds a float32 copy of the model, with the names and the dynamic axes of its inputs. `deployable` makes the
+copy that is exported, whose norms are folded and whose weights are stored as the file holds them. The `Gate` then runs
+the file against the model, and the file is written only if the two agree.
+"""
 
 import inspect
 import io
@@ -78,18 +83,19 @@ def _convert(stored: nn.Module, source: Source) -> tuple[ModelProto, list[Sizes]
     TorchScript exporter.
     """
     axes = source.axes
-    entry = Entry(stored, axes.example)
+    entry = Entry(stored, axes.example)  # takes and gives plain tensors, however the model nests them
     names = {"input_names": source.inputs, "output_names": source.outputs_of(stored)}
     try:
         program = captured(entry, axes)
-        suspects = sizes_beyond_guards(program, axes)
+        suspect_sizes = sizes_beyond_guards(program, axes)
         with silenced():
             converted = exporter()(program, opset_version=OPSET, verbose=False, **names)
             simplify(converted.model)
-        return converted.model_proto, suspects
+        return converted.model_proto, suspect_sizes
     except Exception as error:  # the forward is the user's code
         reason = root_cause(error)
 
+    # torch.export has failed. Tracing records only one path, so first refuse a model that chooses its path by values.
     example = traced_example(axes)
     if branch := branch_on_values(source.model, example, by_sizes="DataDependent" in reason):
         raise WrongFileError(
@@ -105,7 +111,7 @@ def _convert(stored: nn.Module, source: Source) -> tuple[ModelProto, list[Sizes]
 
 def _name_axes(graph: GraphProto, source: Source) -> None:
     """Replace the exporter's symbols for dynamic axes by their labels, in the inputs and the outputs."""
-    labels = {}
+    labels = {}  # by the exporter's symbol, such as {"s0": "batch"}
     for value in graph.input:
         for axis, label in source.axes.named[source.inputs.index(value.name)].items():
             dimension = value.type.tensor_type.shape.dim[axis]
@@ -129,16 +135,18 @@ class _WithEveryInput(Runner):
         return self.session.run({name: feed[name] for name in self.session.names})
 
 
-def _opened(proto: ModelProto, inputs: list[str], engine: Engine, suspects: list[Sizes]) -> UncheckedFile:
+def _opened(proto: ModelProto, inputs: list[str], engine: Engine, suspect_sizes: list[Sizes]) -> UncheckedFile:
     """Open the model in the runtime for the gate to check, with a way to mend it by leaving operators in float."""
 
     def with_float(outputs: list[str]) -> UncheckedFile:
+        """Return a copy of the file in which the operators that have these outputs compute in float."""
         changed = deepcopy(proto)
         leave_in_float(changed.graph, outputs)
-        return _opened(changed, inputs, engine, suspects)
+        return _opened(changed, inputs, engine, suspect_sizes)
 
     def mended(agrees: FileTest) -> UncheckedFile | None:
-        operators = fusable_operators(proto.graph)
+        """Return a copy of the file that passes the test `agrees` with few operators in float, or None if none does."""
+        operators = fusable_operators(proto.graph)  # those that the runtime may run on integers, by their outputs
         wrong = fewest_needed(list(operators), lambda outputs: agrees(with_float(outputs).file))
         if not wrong:
             return None
@@ -154,7 +162,9 @@ def _opened(proto: ModelProto, inputs: list[str], engine: Engine, suspects: list
         session = engine.open(content)
     except Exception as error:  # the runtime has errors of its own
         raise ParingError(f"{engine.runs_in} cannot run the exported model: {str(error)[:300]}") from error
-    return UncheckedFile(content, _WithEveryInput(session, inputs), lambda: nonzeros_in(proto.graph), suspects, mended)
+    return UncheckedFile(
+        content, _WithEveryInput(session, inputs), lambda: nonzeros_in(proto.graph), suspect_sizes, mended
+    )
 
 
 def _finish(graph: GraphProto, runtime: str) -> None:
@@ -191,11 +201,11 @@ def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
         metadata["target"] = runtime
 
     def make_file() -> UncheckedFile:
-        proto, suspects = _convert(stored, source)
+        proto, suspect_sizes = _convert(stored, source)
         _finish(proto.graph, runtime)
         _name_axes(proto.graph, source)
         onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
-        return _opened(proto, source.inputs, engine, suspects)
+        return _opened(proto, source.inputs, engine, suspect_sizes)
 
     with kept_generators():  # exporting must not change the random numbers that the caller draws next
         source = Source(graph)
@@ -204,11 +214,11 @@ def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
         if options.samples and len(example.args) == 1 and not example.kwargs:
             faster_layout(source.model, example.args[0])  # for the check, which runs the model on the samples
         checked, figures = Gate(source.model, source.axes, options, make_file).passed()
-    if options.suppression is not None:
+    if options.suppression is not None:  # a detector's non-maximum suppression is appended after the check
         proto = onnx.load_from_string(checked.content)
         outputs = checked.file.predict(source.axes.example)
         add_suppression(proto.graph, options.suppression, [outputs["boxes"].shape, outputs["scores"].shape])
-        checked = _opened(proto, source.inputs, engine, [])
+        checked = _opened(proto, source.inputs, engine, suspect_sizes=[])
     write_bytes(path, checked.content)
     return figures
 

@@ -5,6 +5,9 @@ Standard operators expand the weights again, and the runtime computes those once
 Weights that are packed in the same form are joined into one flat array, which is called a stream. A stream's values are
 stored in as many bits as their range needs. Where that saves space, a stream holds only the values that are not zero,
 and a mask with one bit for each weight that says whether it is among them.
+
+For example, the int8 weights [0, 3, 0, -2] lie between -4 and 3, and so need three bits each. Without their zeros, they
+are the mask 0101 and the values [3, -2].
 """
 
 from collections import defaultdict
@@ -39,9 +42,9 @@ class _Kind(NamedTuple):
     sparse: bool
     """The zeros are left out."""
     background: int
-    """The level that stands for zero."""
+    """The stored value that stands for zero, and so is the one left out. It is 0, or 128 for some uint8 weights."""
     lowest: int
-    """The level that is stored as all bits clear."""
+    """The value that is stored as all bits clear, such as -4 for signed values of three bits."""
 
 
 def _differs(array: Array, background: int) -> Array:
@@ -82,6 +85,9 @@ class _Expansion(Additions):
     The runtime keeps every intermediate tensor until it has loaded the whole file. To save memory, each step therefore
     gives only one byte for each weight where it can. So a byte is split into its fields, which are its groups of
     `width` bits, by looking it up in a table of 256 rows.
+
+    The methods add nodes and constants to the graph, and pass tensors around by their names. `self.known` has the names
+    of those that were built already and can be used again.
     """
 
     def _int32(self, values: Any) -> str:
@@ -99,6 +105,7 @@ class _Expansion(Additions):
         The indices are shaped so that looking them up in the table for that `width` gives [n, 2, 2, 2], which is eight
         values in each row.
         """
+        # The product shifts each of a byte's values to its own bits, with the first value in the lowest ones.
         filled = _padded(values).reshape(-1, 8 // width) @ 2 ** np.arange(0, 8, width)
         shaped = filled.reshape(-1, *[2] * (width.bit_length() - 1))
         return self._cast(self.constant(shaped, np.uint8), np.int32)
@@ -144,6 +151,7 @@ class _Expansion(Additions):
             if not kind.bits & width:
                 continue
             fields = (unsigned >> shift) % 2**width
+            # `lowest` was subtracted from every value above, and the last plane adds it back.
             offset = kind.lowest if shift + width == kind.bits else 0
             if width == 4 and not shift:  # ONNX has a type for four bits, so this plane needs no table
                 nibbles = _padded(fields + offset).reshape(-1, 2, 2, 2)
@@ -159,6 +167,7 @@ class _Expansion(Additions):
     def _sparse(self, values: Array, kind: _Kind) -> str:
         """Store a bit mask and the values that are not zero, and return a tensor whose first entries are `values`."""
         kept = _differs(values, kind.background)
+        # The background goes first, so that the n-th kept value has the index n.
         stored = self._dense(np.insert(values[kept], 0, kind.background), kind)
         flat = self._int64(-1)
         masks = self._bytes(kept, 1)
@@ -222,6 +231,7 @@ def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
     graph = model.graph
     by_kind = defaultdict[_Kind, Weights](dict)
     types = {}
+    # The walk goes backwards, so that deleting a tensor does not move those that are still to come.
     for index, tensor in reversed(list(enumerate(graph.initializer))):
         if tensor.data_type in (*_WHOLE_BYTE_TYPES, *_FOUR_BIT_TYPES) and len(tensor.dims) > 1 and all(tensor.dims):
             array = to_array(tensor)
@@ -230,7 +240,7 @@ def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
                 types[tensor.name] = tensor.data_type
                 by_kind[kind][tensor.name] = array
                 del graph.initializer[index]
-    expansion = _Expansion(graph, "p")
+    expansion = _Expansion(graph, prefix="p")
     for kind, weights in by_kind.items():
         for stream in _in_streams(weights):
             expansion.add_stream(stream, kind, types)

@@ -10,21 +10,24 @@ from onnx.reference import ReferenceEvaluator
 from paring.graph.trees import NamedTensors
 from paring.targets.onnx.float_layers import PREFIX
 
-_SPREADING = ("Range", "Div", "Gather")  # with these, `float_layers` gives each weight its group's zero point
+# The module `float_layers` adds these operators to repeat a group's zero point for each weight in the group. The names
+# of their outputs start with `PREFIX`.
+_SPREADING = ("Range", "Div", "Gather")
 
 
 def nonzeros_in(graph: GraphProto) -> NamedTensors:
     """Return where each matrix or kernel in the file differs from its zero point.
 
-    The zero point is usually an input of the weight's DequantizeLinear. If the weight is expanded while loading, the
-    zero point is what a Sub takes from it after a Cast, so those nodes are evaluated here to find it.
+    The zero point is the stored integer that stands for 0. It is usually an input of the weight's DequantizeLinear. A
+    weight that is turned into floats while the file loads goes through `Sub(Cast(weight), zero_points)` instead, so the
+    nodes that compute those zero points are evaluated here.
     """
     arrays: dict[str, Any] = {tensor.name: to_array(tensor) for tensor in graph.initializer}
     nonzeros = {name: array != 0 for name, array in arrays.items() if array.ndim > 1}
-    cast_from = {}
+    cast_from = {}  # the name of each Cast's input, by the name of its output
     for node in graph.node:
         if not node.input or not all(name in arrays for name in node.input):
-            continue
+            continue  # only a node whose inputs are all known constants can be evaluated
         source = node.input[0]
         result = node.output[0]
         operands = {name: arrays[name] for name in node.input}

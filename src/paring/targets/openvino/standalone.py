@@ -1,4 +1,4 @@
-"""How a run's `predict.py` opens its file. It gets a copy of this, so the function has its own imports."""
+"""How a run's `predict.py` opens its file. `load` is copied into that script, and so does its own imports."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,4 +10,5 @@ def load(path: Path) -> Callable[[list[Any]], dict[str, Any]]:
     import openvino
 
     model = openvino.compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    # An output, which OpenVINO calls a port, may have several names. The shortest is taken.
     return lambda inputs: {min(port.names, key=len): values for port, values in model(inputs).items()}

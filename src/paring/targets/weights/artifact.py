@@ -1,4 +1,8 @@
-"""A language model's file, which is loaded afresh and run block by block."""
+"""A language model's file, which is loaded afresh and run block by block.
+
+A window is a stretch of tokens from the text that is scored. Its logits are too many to keep, so it is reduced to a few
+sums over its positions, such as the loss and the number of tokens predicted rightly. A `Scored` holds those sums.
+"""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -28,7 +32,7 @@ class LanguageArtifact(Artifact):
     """
 
     rows: list[LayerRow]
-    """The summary's row for each layer, if this process wrote the file."""
+    """A row for each layer, for the table of layers in the run's summary. It is set if this process wrote the file."""
     start_token: int | None = None
     """The token that the runtime puts first in each window that it scores."""
     unscored_share = 0.0
@@ -37,19 +41,20 @@ class LanguageArtifact(Artifact):
     def __init__(self, path: Path, model: Any, tokenizer: Any, device: torch.device) -> None:
         self.files = {"model": path}
         self.written = Written()
-        self.kept = {}
+        self.kept = {}  # the outputs for each split that has been run
         self.model = model
         self.tokenizer = tokenizer
         self.device = device
         self.simulated: dict[str, Iterable[Scored]] = {}
         """For each split, each window's sums as PyTorch computes them from the file's weights."""
-        self.answers: dict[str, str] = {}
+        self.answers: dict[str, str] = {}  # the model's continuation of each of a few prompts
         self.divergences = torch.zeros(3, dtype=torch.float64)
         """Three totals over the windows scored so far: the divergence from the dense model in the runtime, that
         divergence as PyTorch computes it from the file's weights, and the number of positions."""
 
     @cached_property
     def stack(self) -> Stack:
+        """The model, taken apart into its blocks and the rest. Reading this for the first time changes `model`."""
         return Stack(self.model, self.device)
 
     @cached_property
@@ -79,7 +84,11 @@ class LanguageArtifact(Artifact):
         return FinalStates(stack, windows, states, int(self.unscored_share * windows.shape[1]))
 
     def scored_files(self, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]) -> list[Iterable[Scored]]:
-        """Return several files' scored windows, from their sums. This file comes first, and has no comparison."""
+        """Return the scored windows of this file, and then those of each other file that was scored with it.
+
+        `statistics` has a tensor for each file, with a row of sums for each window. `comparisons` has the sums that
+        compare each other file with this one, and so has one tensor fewer.
+        """
         vocabulary_size = len(self.tokenizer or ()) or self.model.config.vocab_size
         pairs = zip(statistics, [None, *comparisons], strict=True)
         return [scored_windows(sums, comparison, vocabulary_size) for sums, comparison in pairs]

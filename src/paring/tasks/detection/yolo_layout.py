@@ -1,7 +1,10 @@
 """Reading boxes in the YOLO layout.
 
 A YAML file, called the description here, names the classes and says which images there are. The path of each image's
-label file follows from the image's own path.
+label file follows from the image's own path: images/train/a.jpg has its boxes in labels/train/a.txt.
+
+A line such as `3 0.5 0.5 0.2 0.1` in that file is a box of class 3. Its centre, width and height follow the class, as
+shares of the image's sides.
 """
 
 import re
@@ -15,13 +18,16 @@ from paring.tasks.detection.annotated import Annotations, Box, Splits, filled_li
 
 _NAME_FILES = ("obj.names", "classes.txt", "_darknet.labels")
 _USUAL_DESCRIPTIONS = ("data.yaml", "data.yml", "dataset.yaml")
-_RESULTS = "runs"  # where Ultralytics saves its predictions and plots
+_RESULTS_FOLDER = "runs"  # where Ultralytics saves its predictions and plots
 _MOST_CLASSES = 100_000
 _LARGEST_SHARE = 2  # a coordinate above this cannot be a share of the image's side
 
 
 def is_description(path: Path) -> bool:
-    """Return whether this is the YAML file of a YOLO data set. A model's YAML file has `nc` too, but no splits."""
+    """Return whether this is the YAML file of a YOLO data set.
+
+    A model's YAML file also has the key `nc`, the number of classes, but it names no splits.
+    """
     if path.suffix.lower() not in (".yaml", ".yml"):
         return False
     keys = set(re.findall(r"^(\w+)\s*:", read_text(path), re.MULTILINE))
@@ -42,9 +48,10 @@ class YoloAnnotations(Annotations):
     """The content of the description, which is empty for a plain list of names."""
 
     def read(self) -> None:
-        inputs = {stem: list(filter(self._is_input, paths)) for stem, paths in self.images.items()}
+        # `self.images` lists the folder's images under their stem in lower case. Saved results are dropped from it.
+        inputs = {stem: list(filter(self._is_in_data_set, paths)) for stem, paths in self.images.items()}
         self.images = {stem: paths for stem, paths in inputs.items() if paths}
-        texts = [text for text in self.files(".txt") if text.stem.lower() in self.images and self._is_input(text)]
+        texts = [text for text in self.files(".txt") if text.stem.lower() in self.images and self._is_in_data_set(text)]
         path = self._description()
         if path is None:
             if texts:
@@ -65,15 +72,15 @@ class YoloAnnotations(Annotations):
                 f"none of the images that {path} names has a label file, though others in {self.root} have"
             )
         names = self._names()
-        self.declared = [names[number] for number in sorted(names)]
+        self.declared = [names[number] for number in sorted(names)]  # the names of the classes, in order
         for image, split in splits.items():
             if split in labelled:
                 self.splits[image] = split
                 self.boxes[image] = list(self._boxes_in(labels[image], names)) if image in labels else []
 
-    def _is_input(self, path: Path) -> bool:
+    def _is_in_data_set(self, path: Path) -> bool:
         """Return whether a file is part of the data set, and not one of the results that Ultralytics has saved."""
-        return _RESULTS not in path.relative_to(self.root).parts
+        return _RESULTS_FOLDER not in path.relative_to(self.root).parts
 
     def _description(self) -> Path | None:
         """Return the file that names the classes, or None if there is none.
@@ -85,7 +92,7 @@ class YoloAnnotations(Annotations):
         def rank(path: Path) -> tuple[int, bool, bool]:
             return len(path.parts), _is_name_file(path), path.name.lower() not in _USUAL_DESCRIPTIONS
 
-        files = filter(self._is_input, self.files(".yaml", ".yml", *_NAME_FILES))
+        files = filter(self._is_in_data_set, self.files(".yaml", ".yml", *_NAME_FILES))
         ranked = sorted((path for path in files if _is_name_file(path) or is_description(path)), key=rank)
         if len(ranked) > 1:
             best, second = ranked[:2]
@@ -111,16 +118,17 @@ class YoloAnnotations(Annotations):
         """Return the folder or file that the description means by `place`, or None if there is none.
 
         `place` is relative to the description's key `path`. Both may have been written on another machine, so leading
-        folders are dropped one by one until the rest exists here.
+        folders are dropped one by one until the rest exists here. So C:/work/pets/images/val may give images/val.
         """
+        # A Windows path splits at both kinds of slash. Its drive or root is the only part that ends in a backslash.
         whole = PureWindowsPath(str(self.described.get("path") or ""), place)
         parts = [part for part in whole.parts if part != ".." and not part.endswith("\\")]
-        names_split = any(map(split_named_within, PureWindowsPath(place).parts[-2:]))
+        place_names_a_split = any(map(split_named_within, PureWindowsPath(place).parts[-2:]))
         for start in range(len(parts)):
             for folder in (self.path.parent, self.root):
                 candidate = folder.joinpath(*parts[start:])
                 # A bare `images` folder may hold every split. So if `place` names a split, the candidate must too.
-                if candidate.exists() and (self.split_in(candidate) or not names_split):
+                if candidate.exists() and (self.split_in(candidate) or not place_names_a_split):
                     return candidate
         return None if parts else self.path.parent
 
@@ -159,7 +167,7 @@ class YoloAnnotations(Annotations):
 
     def _splits_by_name(self) -> Splits:
         """Return every image's split, from lists such as train.txt beside the classes' names, or else by its folder."""
-        lists = {}
+        lists = {}  # the split of each file that lists images
         for text in self.files(".txt"):
             split = split_named_within(text.stem)
             if split and text.parent == self.path.parent and text.stem.lower() not in self.images:
@@ -169,8 +177,9 @@ class YoloAnnotations(Annotations):
     def _label_files(self, texts: list[Path]) -> dict[Path, Path]:
         """Return each image's label file, chosen from the text files `texts`.
 
-        The usual place of that file has `labels` for the last `images` folder in the image's path, or else is beside
-        the image. Only if no image has its file in either place are the files matched by name.
+        For images/a.jpg, that file is labels/a.txt, or else images/a.txt. Of several `images` folders in a path, the
+        last is replaced. Only if no image has its file in either place are the files matched by name, each with the
+        image of that name whose path is most like its own.
         """
         by_place = {text.as_posix().lower(): text for text in texts}
         labels: dict[Path, Path] = {}
@@ -190,7 +199,7 @@ class YoloAnnotations(Annotations):
     def _boxes_in(self, file: Path, names: dict[int, str]) -> Iterator[Box]:
         """Yield the box, or the polygon's bounds, on each line of a label file."""
         for line in filled_lines(file):
-            # In any other line, a comma is a decimal comma.
+            # Commas separate the values in "3,0.5,0.5" and in "3, 0.5, 0.5", but are decimal commas in "3 0,5 0,5".
             separated_by_commas = " " not in line or ", " in line
             number, *values = map(float, line.replace(",", " " if separated_by_commas else ".").split())
             if number not in names or len(values) < 4 or max(values) > _LARGEST_SHARE:

@@ -9,8 +9,9 @@ register(
         f"{__name__}.handler.FidelityHandler",
         metrics=("signal", "top_class", "cosine"),
         labels="none",
-        usual=True,
-        imitates=True,
+        usual=True,  # `task=auto` chooses this task for data without labels
+        imitates=True,  # the dense model's outputs take the place of the labels
+        # Methods may change the sizes of layers or inputs, and may scan the whole model for sensitive layers.
         supports=("other sizes", "scan"),
     )
 )

@@ -6,6 +6,9 @@ from paring.system.files import PlainData
 
 
 def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
-    """Return the class of each pixel."""
+    """Return the class of each pixel, from scores of [1, classes, height, width].
+
+    Every task's `answer` also takes the sample's name, `given`, and the file's metadata, `about`.
+    """
     scores = outputs.get("logits", next(iter(outputs.values())))
     return {"mask": scores[0].argmax(0).tolist()}

@@ -11,7 +11,10 @@ from paring.system.files import PlainData
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Return each entity's type, first word and last word, as conlleval reads IOB, IOB2 and BIOES tags."""
+    """Return each entity's type, first word and last word, as conlleval reads IOB, IOB2 and BIOES tags.
+
+    The tags B-PER, I-PER, O, B-LOC give ("PER", 0, 1) and ("LOC", 3, 3). O marks a word outside any entity.
+    """
     found: list[tuple[str, int, int]] = []
     running = None  # the type of the entity that the next word may continue
     for place, tag in enumerate(tags):
@@ -31,14 +34,17 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 
 
 def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
-    """Return the entities of a text, each with its range of characters. A word has the tag of its first token."""
+    """Return the entities of the text `given`, each with its range of characters.
+
+    A word has the tag of its first token. `about` is the exported file's metadata.
+    """
     from tokenizers import Tokenizer
 
     tokenizer: Any = Tokenizer.from_file(str(about["file"].with_name("tokenizer.json")))
     tokenizer.no_padding()
     encoded = tokenizer.encode(given)
     scores = outputs.get("logits", next(iter(outputs.values())))[0]
-    words: dict[int, list[int]] = {}
+    words: dict[int, list[int]] = {}  # the positions of each word's tokens, by the word's number
     for token, word in enumerate(encoded.word_ids[: len(scores)]):
         if word is not None:
             words.setdefault(word, []).append(token)
@@ -47,6 +53,7 @@ def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     chances = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)  # the softmax of each word's best tag
     spans = []
     for kind, first, last in entities([about["classes"][best] for best in logits.argmax(1)]):
+        # A token's offsets are its (start, end) in characters. Take the start of the first and the end of the last.
         start = encoded.offsets[word_tokens[first][0]][0]
         end = encoded.offsets[word_tokens[last][-1]][1]
         # Leave out any space with which the first token starts.
