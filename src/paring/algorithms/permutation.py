@@ -1,4 +1,8 @@
-"""Search for the order of input channels under which an N:M mask keeps the most (Pool and Yu, 2021)."""
+"""Search for the order of input channels under which an N:M mask keeps the most (Pool and Yu, 2021).
+
+A matrix of scores has a column for each of the C input channels, and each `m` neighbouring columns are a group. For
+example, a 2:4 mask keeps a total of 20 from the row [9, 9, 9, 9, 1, 1, 1, 1], but 36 from [9, 9, 1, 1, 9, 9, 1, 1].
+"""
 
 import torch
 from torch import Tensor
@@ -16,17 +20,19 @@ def _swap_gains(rows: Tensor, n: int, m: int) -> Tensor:
     """Return [C, C]: the change in the kept score if two columns trade places.
 
     When a new column replaces column i, the group keeps the n - 1 largest of its other values, plus the larger of the
-    new value and the n-th largest of the others. That n-th largest is the `bar` below. Since max(a, b) = (a + b + |a -
-    b|) / 2, one matrix of L1 distances gives the result for all pairs.
+    new value and the n-th largest of the others. That n-th largest is the `bar` below. One matrix of L1 distances gives
+    the result for all pairs, since max(a, b) = (a + b + |a - b|) / 2.
     """
     groups = rows.reshape(len(rows), -1, m)
     top = groups.topk(n + 1).values
     nth, runner_up = top[..., n - 1 : n], top[..., n:]
+    # Without a value that is among the n largest, the runner-up moves up to be the n-th largest.
     bar = torch.where(groups >= nth, runner_up, nth).flatten(1).T.contiguous()
     columns = rows.T.contiguous()
+    # `score[i, j]` sums max(bar of i, column j) over the rows. Its diagonal is for the columns in their own places.
     score = (torch.cdist(bar, columns, p=1) + bar.sum(1)[:, None] + columns.sum(1)) / 2
     gain = score - score.diagonal()[:, None]
-    return gain + gain.T
+    return gain + gain.T  # j takes the place of i, and i that of j
 
 
 def _improve(rows: Tensor, n: int, m: int, rounds: int) -> Tensor:
@@ -63,7 +69,8 @@ def search_permutation(scores: Tensor, n: int, m: int) -> Tensor | None:
         return None
     rows = scores[torch.randperm(len(scores), generator=generator)[:_SAMPLED_ROWS]]
     order = torch.arange(scores.shape[1])
-    rounds = 4 * m if width <= 2 * _WINDOW_GROUPS * m else 3  # the first rounds bring most of the gain
+    # A wide layer gets only three rounds, since the first rounds bring most of the gain.
+    rounds = 4 * m if width <= 2 * _WINDOW_GROUPS * m else 3
     for groups in torch.randperm(width // m, generator=generator).split(_WINDOW_GROUPS):
         places = (groups[:, None] * m + torch.arange(m)).flatten()
         order[places] = places[_improve(rows[:, places], n, m, rounds)]

@@ -1,4 +1,14 @@
-"""Buying back accuracy with time: which layers to leave in float, and which channel factors to pay for."""
+"""Buying back accuracy with time: which layers to leave in float, and which channel factors to pay for.
+
+"Damage" is how far rounding moves a quantized model's outputs from the float model's. The damages of the single
+tensors and weights are taken to add up. There are two ways to lower the sum, and both may cost time:
+
+- A layer can compute in float instead of on integers, so that it needs no rounded tensors.
+- A group of connected tensors can get "factors". Each channel is then divided by a factor of its own before it is
+  rounded, which evens the channels out.
+
+One choice is "wider" than another if it does more of these.
+"""
 
 from dataclasses import dataclass
 
@@ -47,19 +57,21 @@ class Network:
     factor_gain: Values
     """[G]: how many times as much damage the group's tensors do without factors."""
     weight_damage: Values
-    """[L]: the damage from the layer's weight that goes away when it computes in float, where the weight has more bits.
-    """
+    """[L]: the damage that the layer's weight does only on integers. A layer in float gives its weight more bits."""
 
     def predict(self, in_float: Flags, with_factors: Flags) -> tuple[Values, Values]:
         """Return the damage and the time of several choices, given as [choices, L] and [choices, G]."""
-        # `rounded`, `converted` and `worsened` are [choices, T]. A product of flags is above 0 where any pair is set.
+        # A matrix product of flags counts matches, so `> 0` reads as "any". A tensor is rounded if any layer on
+        # integers rounds it, and converted if any float layer touches it as well. Both are [choices, T].
         rounded = (~in_float).astype(float) @ self.rounds > 0
         converted = rounded & (in_float.astype(float) @ self.touches > 0)
-        worsened = 1 + (~with_factors * (self.factor_gain - 1)) @ self.members
-        damage = (rounded * worsened) @ self.tensor_damage + ~in_float @ self.weight_damage
-        multiplies = with_factors & (rounded.astype(float) @ self.members.T > 0)
+        # A tensor's damage is multiplied by its group's gain if the group has no factors, and by 1 otherwise.
+        damage_multiple = 1 + (~with_factors * (self.factor_gain - 1)) @ self.members
+        damage = (rounded * damage_multiple) @ self.tensor_damage + ~in_float @ self.weight_damage
+        # [choices, G]: a group's factors take time only if any of its tensors is rounded.
+        pays_for_factors = with_factors & (rounded.astype(float) @ self.members.T > 0)
         time = np.where(in_float, self.float_time, self.integer_time).sum(1)
-        return damage, time + converted @ self.conversion_time + multiplies @ self.factor_time
+        return damage, time + converted @ self.conversion_time + pays_for_factors @ self.factor_time
 
     def choice(self, in_float: Flags, with_factors: Flags) -> Choice:
         """Return one choice, with its predicted damage and time."""
@@ -76,11 +88,12 @@ class Network:
         - It gives one group its factors.
         """
         layers = len(now.in_float)
+        # `rounds.T` has a row for each step of the first kind, and the triangle has one for each of the second.
         more_in_float = np.unique(np.concatenate([self.rounds.T, np.tri(layers, dtype=bool)]) | now.in_float, axis=0)
         # Each row of `steps` has the flags of the layers, and then those of the groups.
         flags = np.append(now.in_float, now.with_factors)
         steps = block_diag(more_in_float, np.eye(len(now.with_factors), dtype=bool)) | flags
-        steps = steps[(steps != flags).any(1)]
+        steps = steps[(steps != flags).any(1)]  # drop the steps that change nothing
         return steps[:, :layers], steps[:, layers:]
 
 
@@ -100,6 +113,7 @@ def fastest_within(network: Network, start: Choice, most_damage: float) -> Choic
         if added_time.min() < 0:
             best = int((added_time / np.maximum(in_float.sum(1) - now.in_float.sum(), 1)).argmin())
         else:
+            # The tiny terms keep the ratio defined for a step that changes neither the damage nor the time.
             best = int(((now.damage - damage + 1e-12) / (added_time + 1e-9 * now.time + 1e-30)).argmax())
         enough = int(np.where(damage <= most_damage, time, np.inf).argmin())
         for index in (enough, best):  # `best` comes last, so the search goes on from it

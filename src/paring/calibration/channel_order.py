@@ -1,4 +1,8 @@
-"""Reordering channels so that N:M masks keep more of the large weights. The model's output stays the same."""
+"""Reordering channels so that N:M masks keep more of the large weights. The model's output stays the same.
+
+A group is a set of channels that must be reordered in several modules at once, such as one conv's outputs and the next
+conv's inputs. Each of those is a member of the group.
+"""
 
 from collections.abc import Collection
 
@@ -23,6 +27,7 @@ def _reorder(model: nn.Module, group: ChannelGroup, order: Tensor) -> None:
     """Put the group's channels in this order, in every member."""
     for name, side, channels in group.members:
         module = model.get_submodule(name)
+        # Row c of `channels` lists the module's own channels that belong to the group's channel c, padded with -1.
         index = torch.arange(width_of(module, side) or 0)
         index[channels[channels >= 0]] = channels[order][channels >= 0]
         gather_channels(module, side, index)
@@ -62,12 +67,13 @@ def permute_channels(
     model = uncompiled(model)
     pruned = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     keep_zeros(model)
-    trial = scrambled(model)
+    trial = scrambled(model)  # the copy with random weights
     masked = masked_layers(model)
     expected = probe(trial, example_input)
     reordered = []
     for group in counted(channel_groups(model, example_input), "Reordering channels", progress):
-        # Another order would scatter the groups or blocks of an earlier mask.
+        # Skip a group that cannot be reordered, or that is divided into parts, as by a grouped conv. Also skip one with
+        # a member that is masked already, since another order would scatter the groups or blocks of that mask.
         if group.obstacle or group.parts > 1 or any(member.name in masked for member in group.members):
             continue
         energies = _energies(group, pruned, m)

@@ -1,4 +1,12 @@
-"""One-shot second-order pruning of a whole model, layer by layer, towards the dense model's outputs."""
+"""One-shot second-order pruning of a whole model, layer by layer, towards the dense model's outputs.
+
+To "refit" a layer is to choose its remaining weights by least squares, so that its outputs Y change as little as
+possible on sampled inputs X. That needs only the means of X'X (`hessian`) and of Y'X (`cross`).
+
+The solvers see a weight as rows: [conv groups, outputs of a group, inputs of an output]. A layer is "wide" if it has
+too many inputs for one Hessian. Its inputs are then split into parts, each of which is solved as if it were a group.
+`as_rows` and `in_parts` convert to those forms, and `from_rows` and `from_parts` convert back.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
@@ -70,10 +78,10 @@ class _Problem:
         if self.offset is None:
             self.hessian = moments.hessian
             self.cross = moments.cross
-        else:
+        else:  # the intercept will take care of the means, so the fit is on centred inputs and outputs
             self.hessian = moments.covariance(floor=1e-5)
             self.cross = moments.cross - self.mean_y @ self.mean_x
-        if is_wide(layer):  # each part aims at its own share of the layer's output
+        if is_wide(layer):  # each part aims at what it adds to the layer's output with its weights from before the fit
             self.cross = self.start @ self.hessian
 
     def solve(
@@ -81,9 +89,10 @@ class _Problem:
     ) -> None:
         """Prune and refit the layer. `choose` maps scores, shaped like the weight, to a mask.
 
-        `steady` keeps the weights of inputs that hardly ever fire small.
+        With `steady`, an input that is nearly always zero is kept from getting a huge weight.
         """
         layer = self.layer
+        # A batch norm scales each output channel, and with it that channel's error, so the scores are scaled likewise.
         gain = 1.0 if self.norm is None else per_row(norm_scale(self.norm).abs() + 1e-12, layer.raw_weight)
         kept = kept_by(layer)
 
@@ -100,7 +109,7 @@ class _Problem:
 
     def solve_directly(self, columns: Tensor, damping: float) -> None:
         """Solve the least squares on `columns` in one step, for a layer with no mask. The other weights become zero."""
-        pull = damping * steady_energy(self.hessian)
+        pull = damping * steady_energy(self.hessian)  # how strongly each input's weights are drawn to their old values
         factor = torch.linalg.cholesky(self.hessian + pull.diag_embed())
         weight = torch.cholesky_solve((self.cross + pull * self.start[..., columns]).mT, factor).mT
         self.layer.write(from_rows(self.layer, torch.zeros_like(self.start).index_copy_(2, columns, weight)))
@@ -113,7 +122,7 @@ class _Problem:
         shift = (self.mean_y - weight @ self.mean_x.mT).flatten()
         if self.layer.raw_bias is not None:
             shift = shift - self.layer.raw_bias
-        self.offset.add_(shift if self.norm is None else -shift)
+        self.offset.add_(shift if self.norm is None else -shift)  # a bias is added, but a norm's mean is subtracted
 
 
 def _has_direct_solution(layer: CompressedLayer) -> bool:
@@ -128,6 +137,7 @@ def _refit(sampler: Sampler, name: str, gone: Sequence[int], *, directly: bool) 
     kept = weight.new_ones(groups_of(layer) * weight.shape[1], dtype=torch.bool)
     kept[list(gone)] = False
     if directly and _has_direct_solution(layer):
+        # A row lists all the input channels once for each position of the kernel.
         columns = kept.repeat(weight[0, 0].numel()).nonzero()[:, 0]
         positions = max(_DIRECT_POSITIONS_FOR_EACH_INPUT * len(columns), _FEWEST_DIRECT_POSITIONS)
         _Problem(sampler, name, positions, columns).solve_directly(columns, _REFIT_DAMPING)
@@ -143,19 +153,21 @@ def refit_for_cuts(
     """Refit the layers that are about to lose input channels, and the ones after them.
 
     With `directly`, a layer is solved in one step where that is possible, which is several times faster than iterating.
-    It also keeps the weights of inputs that hardly ever fire small.
+    It also keeps an input that is nearly always zero from getting a huge weight.
     """
     gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
     with evaluating(model), opened_attention(model):
         sampler = Sampler(model, batches, _REFIT_MEMORY_MB)
         refittable = refittable_layers(model)
-        # An attention's `out_proj` is exposed, but `opened_attention` makes its inputs visible here.
+        # An attention's `out_proj` is not listed as refittable, since torch reads its weight without calling it. But
+        # under `opened_attention` it is called, so its inputs can be sampled here.
         names = [
             name
             for name in make_compressible(model)
             if name in refittable or (name in gone and name.endswith("out_proj"))
         ]
         affected = False
+        # This makes each group norm leave the channels that it is about to lose out of its statistics.
         with masked(model, {name: sides for name, sides in cuts.items() if "in" not in sides}):
             for name in counted(names, "Refitting", progress):
                 affected = affected or name in gone
@@ -190,7 +202,8 @@ def _measured_ratios(sampler: Sampler, layers: Layers, sparsity: float, position
     model's output decide how the zeros are shared out.
     """
     odds = sparsity / (1 - sparsity)
-    levels = [odds * factor / (1 + odds * factor) for factor in (1 / 3, 1, 3)]
+    # At a sparsity of 0.5, for example, these are 0.25, 0.5 and 0.75.
+    trial_sparsities = [odds * factor / (1 + odds * factor) for factor in (1 / 3, 1, 3)]
 
     def outputs() -> Tensor:
         return torch.cat([flat_output(call(sampler.model, batch)).float() for batch in sampler.batches])
@@ -201,13 +214,13 @@ def _measured_ratios(sampler: Sampler, layers: Layers, sparsity: float, position
         problem = _Problem(sampler, name, positions)
         changed = layer.parameter, layer.mask, problem.offset
         originals = {tensor: tensor.clone() for tensor in changed if tensor is not None}
-        for level in levels:
-            problem.solve(partial(ratio_mask, sparsity=level), damping, iterations=30)
+        for trial_sparsity in trial_sparsities:
+            problem.solve(partial(ratio_mask, sparsity=trial_sparsity), damping, iterations=30)
             errors.append(float((outputs() - dense_outputs).square().mean()))
             for tensor, original in originals.items():
                 tensor.copy_(original)
     sizes = [layer.raw_weight.numel() for layer in layers.values()]
-    ratios = share_sparsity(levels, torch.tensor(errors).reshape(len(layers), -1), sizes, sparsity)
+    ratios = share_sparsity(trial_sparsities, torch.tensor(errors).reshape(len(layers), -1), sizes, sparsity)
     return dict(zip(layers, ratios, strict=True))
 
 
@@ -263,7 +276,7 @@ def prune_obs(
     visited = [name for name in make_compressible(model) if name in layers or (refit_dense and name in refittable)]
     ratios = dict.fromkeys(layers, sparsity or 0.0)
     with evaluating(model):
-        if sparsity and scope == "global" and len(refitted) > 1:
+        if sparsity and scope == "global" and len(refitted) > 1:  # each layer gets a sparsity of its own
             quarter = batches[: max(len(batches) // 4, 1)]
             ratios |= _measured_ratios(Sampler(model, quarter, memory_mb), refitted, sparsity, positions // 4, damping)
         sampler = Sampler(model, batches, memory_mb)

@@ -1,4 +1,8 @@
-"""Starting the job, or the sweep, that a command line asks for."""
+"""Starting the job, or the sweep, that a command line asks for.
+
+Under torchrun or srun, several processes run the same command line, and each is called a rank. Rank 0 prepares the job
+and sends its record, which holds the config, to the others.
+"""
 
 import argparse
 from dataclasses import replace
@@ -33,7 +37,7 @@ def _follow(request: Request, place: Launch) -> None:
     from paring.run.stages import follow
 
     record = place.awaited_record()
-    if record is None:
+    if record is None:  # rank 0 has ended without needing the other ranks
         return
     with hydra_for(request) as hydra:
         if missing := supply_again(hydra, request, record.config, paths_to_repeat(record.config)):
@@ -54,11 +58,13 @@ def _require_effect(request: Request) -> None:
 
 def launch(command: str, args: argparse.Namespace) -> None:
     """Run `paring train` or `paring sensitivity`: as steps, as one rank among several, as a sweep or as one job."""
+    # An override that chooses no experiment or no sweep is the same as none at all.
     overrides = [word for word in args.overrides if word.lstrip("+") not in ("experiment=null", "sweeps=null")]
     request = Request(command, overrides, args.config_dir, args.config_name)
     _require_effect(request)
     keys = request.typed.keys()
-    if "steps" in keys:
+    if "steps" in keys:  # a chain of runs, of which each starts from the result of the one before
+        # `find_launch` takes a function that gives the number of ranks wanted, and returns None for a lone process.
         if command != "train" or args.cfg or args.multirun or keys & {"sweeps", "resume"} or find_launch(lambda: 1):
             raise ParingError("steps= is for one run of `paring train`, with no sweep, resume=, --cfg or torchrun")
         run_steps(request)
@@ -67,7 +73,7 @@ def launch(command: str, args: argparse.Namespace) -> None:
         show_config(request, args.cfg, resolve=args.resolve)
         return
     place = find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
-    if place and place.rank:
+    if place and place.rank:  # this process is one of several, and not rank 0
         _follow(request, place)
         return
     try:

@@ -50,7 +50,8 @@ def combined(ours: Any, theirs: Any, choose: Callable[[Any, Any], Any]) -> Any:
     """Merge two nested values into one that has the structure of `ours`.
 
     Dicts, and lists of equal length, are merged member by member. Any other pair becomes `choose(ours, theirs)`. Where
-    `theirs` lacks a key, our value stands in for theirs.
+    `theirs` lacks a key, our value stands in for theirs. For example, with `max` as `choose`, {"a": 1, "b": 2} and
+    {"a": 5, "c": 9} give {"a": 5, "b": 2}.
     """
     if isinstance(ours, dict) and isinstance(theirs, dict):
         others = children(theirs)

@@ -1,4 +1,8 @@
-"""The task, the target and the methods that a config chooses, and what follows from their needs."""
+"""The task, the target and the methods that a config chooses, and what follows from their needs.
+
+A large language model is compressed "by blocks", one transformer block at a time and without training, unless something
+needs the whole model at once. A method may bring a "block solver" for that, which takes the place of its callback.
+"""
 
 from paring import migrations
 from paring.config.schema import Config
@@ -16,8 +20,9 @@ def evident_task(config: Config) -> Task | None:
     if config.task.kind in TASKS:
         return TASKS[config.task.kind]
     for task in TASKS.values():
-        if task.data_kind == config.data.kind:
+        if task.data_kind == config.data.kind:  # this kind of data is for that task alone
             return task
+    # Any other kind of data is one of the built-in sets of images, whose labels are classes.
     return None if config.data.kind in ("folder", "table", "custom", "given") else usual_task("class")
 
 
@@ -64,10 +69,11 @@ def needs_in(config: Config) -> dict[Need, str]:
     if config.trainer.max_epochs or config.baseline.epochs:
         needs["whole model"] = "training"
     for method in methods_in(config):
-        needs = {**method.needs(config), **needs}
+        needs = {**method.needs(config), **needs}  # a cause that was found earlier wins
     for key in ("weights", "start"):
         if config[key]:
             needs.setdefault("whole model", key)
+    # `blocks.also` names layers outside the blocks, which a callback that is run on each block would not reach.
     if config.blocks.also and through_callbacks(config):
         needs.setdefault("whole model", "blocks.also")
     return needs
@@ -92,11 +98,13 @@ def require_compatible(config: Config) -> None:
         if other.data_kind == config.data.kind and other is not task:
             raise ParingError(f"data={config.data.kind} goes with task={other.name} only")
     metric = config.task.metric
+    # With `task=auto`, any task's metric is accepted. A task that lists no metrics accepts every name.
     known = task.metrics if config.task.kind in TASKS else [name for one in TASKS.values() for name in one.metrics]
     if metric is not None and known and metric not in known:
         raise ParingError(not_among(f"task.metric={metric} is not a metric for {config.task.kind}", metric, known))
     if set(task.needs) <= set(target.supports):
         target.check(config)  # before the general checks below, since its message may give better advice
+    # Three of the needs concern the task. Every need but that for labels concerns the target.
     for need, cause in needs_in(config).items():
         if need in ("labels", "other sizes", "scan") and need not in task.supports:
             raise ParingError(f"{cause} needs {NEEDS[need]}, which task={task.name} does not have")

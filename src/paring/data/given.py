@@ -19,8 +19,10 @@ from paring.graph.trees import first_tensor, tensor_list
 from paring.system.seeding import generator_for, seed_everything
 
 _KEYWORDS = {"train": "data", "val": "val", "test": "test"}  # the argument of `paring.compress` for each split
-_FEW_BATCHES = 10  # a list with fewer batches is always divided by sample, and its parts are not joined again
-_MOST_BATCHES = 100_000  # that are read from a stream, which may have no end
+# A list with fewer batches than this is divided by sample even if whole batches are asked for. The samples that each
+# split takes from its batches are then not joined into batches of the full size.
+_FEW_BATCHES = 10
+_MOST_BATCHES = 100_000  # at most this many batches are read from a stream, since it may have no end
 LoaderOfSplit = dict[str, Any]
 """Each split's DataLoader, or its sequence of batches."""
 Shares = Mapping[str, float]
@@ -38,7 +40,7 @@ class Loaders:
     derived_splits: set[str]
     classes: Sequence[str] | None = None
     num_classes: int | None = None
-    split_names = _KEYWORDS
+    split_names = _KEYWORDS  # what messages call each split
 
     def __post_init__(self) -> None:
         for split, name in LOADERS.items():
@@ -76,7 +78,8 @@ def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -
     if isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "column_names")):
         shuffle = shuffled and name == "data" and not isinstance(data, IterableDataset)
         data = DataLoader(data, batch_size, shuffle)
-    if name != "data" and visits_each_once(data) and data.drop_last:  # every sample is to be scored
+    # Every sample of `val` and `test` is to be scored, so a loader that would drop its last batch is replaced.
+    if name != "data" and visits_each_once(data) and data.drop_last:
         return part_of(data, range(len(data.dataset)))
     if isinstance(data, str | Mapping) or not isinstance(data, Iterable):
         raise ParingError(
@@ -89,7 +92,7 @@ def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -
 def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
     """Store the batches of a stream, which may not give the same ones twice."""
     seed_everything("given", name)
-    kept: Spool[Any] = Spool(())
+    kept: Spool[Any] = Spool(())  # a list that moves to disk when it grows large
     for batch in batches:
         kept.append(dict(batch) if isinstance(batch, Mapping) else batch)
         if len(kept) > _MOST_BATCHES:
@@ -129,7 +132,7 @@ def _divided_rows(batches: Sequence[Any], shares: Shares, seed: int) -> LoaderOf
 def _has_rows(batch: Any) -> bool:
     """Return whether every part of a batch is a tensor with one row for each sample."""
     parts = _parts_of(batch, list, tuple)
-    sizes = {tensor.shape[:1] for tensor in tensor_list(batch)}
+    sizes = {tensor.shape[:1] for tensor in tensor_list(batch)}  # a scalar, which has no rows, adds ()
     return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
 
 
@@ -139,7 +142,7 @@ def _set_aside(loader: Any, shares: Shares, seed: int, whole_batches: bool) -> L
         parts = _divided(len(loader.dataset), shares, seed, "samples")
         return {split: part_of(loader, indices, training=split == "train") for split, indices in parts.items()}
     if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
-        # Use only the samples that the loader's sampler draws, and each of them once, so that no two splits share it.
+        # Use only the samples that the loader's sampler draws. Each is used once, so that none is in two splits.
         seed_everything("sampler")
         drawn = sorted(set(map(int, loader.sampler)))
         return _set_aside(part_of(loader, drawn), shares, seed, whole_batches)
@@ -171,7 +174,7 @@ def loaders_for(data: Any, val: Any, test: Any, settings: DataConfig, *, whole_b
         for split, part in given.items()
         if part is not None
     }
-    for split in ("train", *loaders):
+    for split in ("train", *loaders):  # "train" is checked even if it is missing
         if not len(loaders.get(split, ())):
             raise ParingError(f"`{_KEYWORDS[split]}` is empty")
     classes = getattr(data, "classes", None)

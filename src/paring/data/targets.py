@@ -1,4 +1,14 @@
-"""Reading the labels of a user's own batches, in each form that is usual for their task."""
+"""Reading the labels of a user's own batches, in each form that is usual for their task.
+
+A "form" says what one sample's label is:
+
+    class    the index of a class
+    mask     the index of a class for each pixel
+    flag     a yes or a no, for the sample or for each of its pixels
+    flags    a yes or a no for each of several classes
+    values   numbers to predict
+    none     nothing, since the task uses no labels
+"""
 
 from typing import Any
 
@@ -35,17 +45,20 @@ def are_whole(labels: Tensor) -> bool:
 
 
 def form_of(labels: Any, loader: str) -> LabelForm:
-    """Return the form of a batch's labels from the labels alone, for when no model has been built yet."""
+    """Return the form of a batch's labels from the labels alone, for when no model has been built yet.
+
+    `loader` is what a message calls their source.
+    """
     if not tensors_in(labels):
         return "none"
     if not isinstance(labels, Tensor):
         return "class"
     if not labels.is_floating_point():
         return "mask" if labels.dim() > 2 else "class"
-    rows_add_up = labels.dim() == 2 and are_distributions(labels)
-    if rows_add_up and are_whole(labels):  # one-hot
+    rows_sum_to_one = labels.dim() == 2 and are_distributions(labels)
+    if rows_sum_to_one and are_whole(labels):  # one-hot
         return "class"
-    if rows_add_up or are_whole(labels):
+    if rows_sum_to_one or are_whole(labels):
         raise ParingError(
             f"the labels of {loader} are floats that may be class indices or values. Set task=classification, "
             "task=binary for a model with one output, or task=regression"
@@ -63,9 +76,9 @@ def _yes_or_no(labels: Tensor) -> Tensor | None:
     if not (ignored | ((labels >= 0) & (labels <= 1))).all():
         return None
     labels = labels.masked_fill(ignored, -1)
-    if labels[0].numel() == 1:
+    if labels[0].numel() == 1:  # one label for each sample
         return labels.flatten()
-    return labels[:, None] if labels.dim() == 3 else labels
+    return labels[:, None] if labels.dim() == 3 else labels  # [batch, height, width] gets an axis of one channel
 
 
 def _in_form(labels: Tensor, form: LabelForm) -> Tensor | None:
@@ -74,8 +87,8 @@ def _in_form(labels: Tensor, form: LabelForm) -> Tensor | None:
         return labels.float()
     if form == "flag":
         return _yes_or_no(labels)
-    axes = 3 if form == "mask" else 1
-    if labels.dim() == axes + 1:  # the labels may be one-hot along an axis after the batch, or have one of size 1
+    axes = 3 if form == "mask" else 1  # [batch, height, width] or [batch]
+    if labels.dim() == axes + 1:  # an extra axis after the batch must either be one-hot or have a size of 1
         labels = labels.float().argmax(1) if are_distributions(labels) else labels.squeeze(1)
     indices = labels.long()
     if labels.dim() != axes or (labels != indices).any():
@@ -87,7 +100,7 @@ def _in_form(labels: Tensor, form: LabelForm) -> Tensor | None:
 
 def as_target(labels: Any, inputs: Any, form: LabelForm, loader: str) -> Any:
     """Return a batch's labels as a task of this form takes them. `loader` is what a message calls their source."""
-    if form == "none":
+    if form == "none":  # a zero stands in for each sample's label
         return torch.zeros(len(first_tensor(inputs)), dtype=torch.long)
     if not tensors_in(labels):
         raise ParingError(
@@ -96,6 +109,7 @@ def as_target(labels: Any, inputs: Any, form: LabelForm, loader: str) -> Any:
     is_one_tensor = isinstance(labels, Tensor) and labels.dim() > 0
     if form not in _EXPECTED_LABELS:
         labels = in_float32(labels)
+        # `Targets` wraps labels of any other structure, together with the number of samples.
         return labels if is_one_tensor else Targets(labels, len(first_tensor(inputs)))
     target = _in_form(labels, form) if is_one_tensor else None
     if target is None:

@@ -18,7 +18,7 @@ from paring.graph.trees import Call, map_tensors, tensor_list
 
 Module = TypeVar("Module", bound=nn.Module)
 HALF = (torch.float16, torch.bfloat16)
-_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}  # for `same_output`, as shares of the largest value
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -68,6 +68,7 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
 def copy_of(model: Module) -> Module:
     """Return a deep copy. `deepcopy` alone refuses a computed tensor in a module, such as `weight_norm`'s weight."""
     attribute_tensors = (tensor for module in model.modules() for tensor in tensor_list(vars(module)))
+    # The second argument is `deepcopy`'s memo: it takes these tensors as already copied.
     return deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in attribute_tensors if not tensor.is_leaf})
 
 
@@ -124,12 +125,13 @@ def probe(model: nn.Module, inputs: Inputs) -> Tensor:
 def same_output(first: Tensor, second: Tensor) -> bool:
     """Return whether two outputs agree, up to the rounding of sums that are taken in another order.
 
-    The tolerance is a share of the largest finite value in `first`. Infinities, as masks leave them, must be equal.
+    The tolerance is a share of the largest finite value in `first`. Infinite values, such as masked logits, must
+    be equal.
     """
     if first.shape != second.shape:
         return False
     if not first.numel():
         return True
     tolerance = _TOLERANCES.get(first.dtype, 1e-4 if first.is_cpu else 1e-3)
-    largest = float(first.nan_to_num(0, 0, 0).abs().max())
+    largest = float(first.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
     return torch.allclose(first.float(), second.float(), rtol=0, atol=tolerance * largest)

@@ -13,7 +13,7 @@ def run_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Return a call's arguments as the module's forward pre-hooks leave them."""
     args, kwargs = tuple(args), dict(kwargs)
     for key, hook in list(module._forward_pre_hooks.items()):
-        if key in module._forward_pre_hooks_with_kwargs:
+        if key in module._forward_pre_hooks_with_kwargs:  # such a hook returns both, or None to change nothing
             args, kwargs = hook(module, args, kwargs) or (args, kwargs)
         else:
             result = hook(module, args)

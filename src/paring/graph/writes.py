@@ -5,7 +5,9 @@ from torch import fx, nn
 from paring.graph.traces import UntraceableError, consumers, first_input, kind_of, module_of, operator_name
 
 _VIEWS = ("narrow", "select", "expand", "expand_as", "view_as", "chunk", "split", "unbind", "t", "detach", "getattr")
-_COPIES = ("pool", "pad")  # an operator with one of these in its name moves values, but into new memory
+# Operators of the kind "move", such as `reshape`, pass values on without changing them, and mostly give a view. Those
+# with one of these words in their name give new memory instead.
+_COPIES = ("pool", "pad")
 _NOT_IN_PLACE = ("and_", "or_", "is_", "not_", "requires_grad_")  # despite their last underscore
 
 
@@ -15,8 +17,10 @@ def _written_by(model: nn.Module, node: fx.Node) -> fx.Node | None:
     if isinstance(out, fx.Node):
         return out
     name = operator_name(model, node) if node.op in ("call_method", "call_function") else ""
+    # An operator works in place by its name, as `add_` does, or by a flag, as `ReLU(inplace=True)` does.
     by_name = name.endswith("_") and not name.endswith("__") and name not in _NOT_IN_PLACE
     by_flag = node.kwargs.get("inplace") is True or getattr(module_of(model, node), "inplace", False) is True
+    # An "identity", such as a dropout in evaluation, changes no value even if it is set to work in place.
     return first_input(node) if (by_name or by_flag) and kind_of(model, node) != "identity" else None
 
 
@@ -46,7 +50,7 @@ def follow_writes(model: nn.Module, graph: fx.Graph, *, strict: bool = True) -> 
     """
     for node in graph.nodes:  # nodes compare by their order in the graph
         target = _written_by(model, node)
-        if target is None or target.op == "get_attr":
+        if target is None or target.op == "get_attr":  # a write to a parameter or a buffer is left as it is
             continue
         for user in consumers(target):
             if user > node:

@@ -36,6 +36,7 @@ def labelled_texts(file: ShippedFile, encoder: Encoder, settings: DataConfig, *,
     rows = labelled_rows(Path(settings.root), columns, label)
     file.notes += rows.notes
     if numbers:
+        # The last argument is the decimal mark. It is a point if the table stores numbers and not text (`rows.typed`).
         targets = torch.tensor(numbers_of(rows.labels, label, "point" if rows.typed else settings.decimal))
     else:
         indices = indices_in(file.classes, rows.labels)
@@ -50,11 +51,14 @@ def labelled_texts(file: ShippedFile, encoder: Encoder, settings: DataConfig, *,
 
 
 def paired_images(file: ShippedFile, steps: Preprocessing, root: Path) -> Iterator[Batch]:
-    """Yield the batches of a folder in which each image comes with a mask or with another target."""
+    """Yield the batches of a folder in which each image comes with a mask or with a target image.
+
+    If the folder has several splits, only its test split is read, or else its validation split.
+    """
     pairs = list_pairs(root, any_split=True)
     file.notes += pairs.notes
-    if file.task.masks is None:
-        reader = PairReader(steps, None, len(file.classes), file.task.target_bits)
+    if file.task.masks is None:  # the targets are images, and the file has one class for each of their channels
+        reader = PairReader(steps, code=None, channels=len(file.classes), target_bits=file.task.target_bits)
     else:
         reader = PairReader(steps, MaskCode.described(file.task.masks))
     for indices in chunks(held_out(pairs.splits), BATCH_SIZE):
@@ -90,7 +94,7 @@ def images_by_class(file: ShippedFile, steps: Preprocessing, settings: DataConfi
     for paths, inputs in batches_of(list(labels), steps, file.problems, size=BATCH_SIZE, workers=READERS):
         yield inputs, torch.tensor([labels[path] for path in paths])
     if len(file.problems) == len(labels):
-        raise unreadable(file.problems, advice="")
+        raise unreadable(file.problems, advice="")  # no image can be read, so the advice to skip some would not help
     if file.problems:
         if not settings.skip_unreadable:
             raise unreadable(file.problems)

@@ -30,7 +30,10 @@ def weights_of(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def owner_of(parameter: str) -> str:
-    """Return the path of the module that a parameter belongs to, also through a parametrization."""
+    """Return the path of the module that a parameter belongs to.
+
+    That is `conv` both for `conv.weight` and for `conv.parametrizations.weight.original`.
+    """
     return parameter.partition("parametrizations.")[0].rpartition(".")[0]
 
 
@@ -42,9 +45,9 @@ def owns(entry: str, parameter: str) -> bool:
 def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLayer]) -> None:
     """Warn if `layers`, which `method` reached, miss many of the weights that the user did not choose to leave out."""
     reached = {layer.parameter for layer in layers}
-    notes = skipped_by(model, method, "all")
-    total = 0
-    missed: Counter[str] = Counter()
+    notes = skipped_by(model, method, "all")  # why this method, or every method, has skipped each layer
+    total = 0  # the number of weights, without those that were skipped for a reason that deserves no warning
+    missed: Counter[str] = Counter()  # how many of them were skipped, by the reason
     for name, weight in weights_of(model).items():
         reasons = [] if weight in reached else [note["reason"] for note in notes if owns(note["name"], name)]
         if {EXCLUDED, UNSELECTED, UNMAPPED, UNUSED, OUTSIDE}.isdisjoint(reasons):
@@ -61,12 +64,12 @@ def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: WantedSpar
     """Warn if the masks hold far more or far fewer zeros than `wanted`. If that is None, warn if they hold none."""
     masks = {name: layer.mask for name, layer in layers.items() if layer.mask is not None}
     total = sum(mask.numel() for mask in masks.values())
-    zeros = 1 - sum(int(mask.sum()) for mask in masks.values()) / total
+    sparsity = 1 - sum(int(mask.sum()) for mask in masks.values()) / total
     if isinstance(wanted, Mapping):
         wanted = sum(wanted[name] * mask.numel() for name, mask in masks.items()) / total
-    if wanted is None and not zeros:
+    if wanted is None and not sparsity:
         warn("no weight is below the threshold, so nothing was pruned", stacklevel=3)
-    elif wanted is not None and abs(zeros - wanted) > _SPARSITY_TOLERANCE:
-        cause = "earlier zeros are kept" if zeros > wanted else "no layer is emptied"
-        message = f"the sparsity is {zeros:.1%} instead of {wanted:.1%}, since {cause} and blocks go whole"
+    elif wanted is not None and abs(sparsity - wanted) > _SPARSITY_TOLERANCE:
+        cause = "earlier zeros are kept" if sparsity > wanted else "no layer is emptied"
+        message = f"the sparsity is {sparsity:.1%} instead of {wanted:.1%}, since {cause} and blocks go whole"
         warn(message, stacklevel=3)

@@ -1,4 +1,12 @@
-"""Giving layers masks, and changing those masks without ever losing a zero that an earlier method set."""
+"""Giving layers masks, and changing those masks without ever losing a zero that an earlier method set.
+
+A mask is true where a weight is kept. The model's recipe, which records what was done to it, has an entry for each:
+
+    pattern            the N:M pattern that the mask follows, or None
+    straight_through   the pruned weights go on training, so that a later mask may bring them back
+    held               the layer has a buffer `earlier_mask`, whose zeros every later mask must keep
+    inherited          the mask holds zeros that the starting weights already had
+"""
 
 from collections.abc import Mapping
 
@@ -45,7 +53,7 @@ def open_masks(
     straight_through: bool = False,
     regrow: bool = False,
 ) -> None:
-    """Give `layers` masks, and record the N:M pattern that the masks will have.
+    """Prepare `layers` for pruning: give them masks, and record the N:M pattern that the masks will have.
 
     With `straight_through` or `regrow`, pruned weights can come back. The layer then keeps a copy of its present mask
     as `earlier_mask`, and the weights which that copy prunes never come back.
@@ -63,7 +71,7 @@ def open_masks(
             held = (straight_through or regrow) and not kept_by(layer).all()
         if held:
             entries[name]["held"] = True
-    if any(entry != present.get(name) for name, entry in entries.items()):
+    if any(entry != present.get(name) for name, entry in entries.items()):  # a repeated call does not warn again
         warn_if_missed(model, "prune", layers.values())
     install_masks(model, entries)
 
@@ -78,7 +86,8 @@ def kept_by(layer: CompressedLayer) -> Tensor:
 def set_mask(layer: CompressedLayer, mask: Tensor) -> None:
     """Set the layer's mask, keeping the zeros of any earlier mask.
 
-    The pruned weights are also set to zero, unless they go on training or are computed.
+    The pruned weights are also set to zero, unless they go on training, or the weight is computed from other
+    parameters, as under `weight_norm`.
     """
     assert layer.mask is not None
     layer.mask.copy_(mask)
@@ -103,7 +112,8 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
         return
     pruned = {}
     for name, layer in make_compressible(model).items():
-        has_other_zeros = name in recipe.get("rounded", ()) or isinstance(layer, TABLES)  # from rounding, or padding
+        # These zeros do not come from pruning: a rounded weight has many, and an embedding may have a padding row.
+        has_other_zeros = name in recipe.get("rounded", ()) or isinstance(layer, TABLES)
         if not layer.tied_to and not has_other_zeros and has_pruned_zeros(layer.raw_weight):
             pruned[name] = layer
     if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):

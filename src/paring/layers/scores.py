@@ -1,4 +1,8 @@
-"""Calling a user's function on each weight, to get its scores, its mask or its rounded values."""
+"""Calling a user's function on each weight, to get its scores, its mask or its rounded values.
+
+Such a function is called a rule. It gets the weight, and any statistics that its parameters name, as in
+`lambda weight, input_rms: weight.abs() * input_rms`. `Evidence` holds the data that those statistics are computed from.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +34,7 @@ The function maps a weight to scores of the same shape. The weights with the hig
 
 def _input_rms(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTensors:
     """Return the root mean square of each layer's input channels, shaped to broadcast over the layer's weight."""
-    sums: dict[nn.Module, Any] = {}
+    sums: dict[nn.Module, Any] = {}  # for each layer, the sum of squares of each input channel, and the number of rows
 
     def add(layer: nn.Module, args: tuple[Tensor], output: object) -> None:
         rows = args[0].movedim(channel_axis(layer), -1).flatten(0, -2).float()
@@ -39,6 +43,7 @@ def _input_rms(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTen
 
     hooks = {layer: add for layer in layers.values() if isinstance(layer, WEIGHTED)}
     with hooked(hooks), evaluating(model), in_float(model):
+        # The model is called so that the hooks fill `sums`. Its outputs are only counted.
         batch_count = sum(call(model, inputs) is not None for inputs in evidence.inputs())
     if not batch_count:
         raise ParingError("a function that takes input_rms needs batches of the model's inputs")
@@ -77,7 +82,7 @@ def answer_of(
     rule: Rule, weight: Tensor, name: str, layer: nn.Module, step: int, seed: int = 0, **offered: Any
 ) -> Tensor:
     """Call `rule` on one weight with seeded generators, and refuse an answer that is not finite or not of its shape."""
-    if seed:
+    if seed:  # the default seed, 0, is left out of what the generators are seeded from
         seed_everything("rule", step, name, seed)
     else:
         seed_everything("rule", step, name)
@@ -108,7 +113,7 @@ def asked_of(
         raise ParingError(f"{rule} needs the steps of a training before it; use it with prune=gradual")
     answers = {}
     with kept_generators():
-        seed_everything("sample")
+        seed_everything("sample")  # so the statistics are the same whatever was drawn before
         statistics = {key: find(model, layers, evidence) for key, find in _STATISTICS.items() if rule.takes(key)}
         for name, layer in layers.items():
             weight = (layer.raw_weight * kept_by(layer) if values is None else values[name]).float().contiguous()

@@ -1,4 +1,8 @@
-"""Moving and averaging weights between models of one architecture."""
+"""Moving and averaging weights between models of one architecture.
+
+Only the parameters and the batch norm (BN) statistics are averaged. The rest of a model's state, such as its pruning
+masks and the ranges of its quantizers, is copied.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -58,12 +62,13 @@ def sync_weights_to(source: nn.Module, target: nn.Module, decay: float = 0.0) ->
     source_tensors, target_tensors = averaged_tensors(source), averaged_tensors(target)
     require_same_layout(source_tensors, target_tensors, "the source shares other tensors than the target")
     blend(source_tensors, target_tensors, decay)
+    # The blended tensors are recognised by their memory, since the state dict lists a shared tensor under each name.
     blended = {tensor.data_ptr() for tensor in source_tensors.values()}
     assign_state(target, {name: tensor for name, tensor in state.items() if tensor.data_ptr() not in blended})
 
 
 def get_weights(model: nn.Module) -> list[NDArray[Any]]:
-    """Return copies of everything in the state dict, in its order."""
+    """Return copies of everything in the state dict, in its order. NumPy has no bfloat16, so that becomes float32."""
     tensors = model.state_dict().values()
     return [(t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy().copy() for t in tensors]
 
@@ -79,5 +84,5 @@ def set_weights(model: nn.Module, weights: Sequence[NDArray[Any]]) -> None:
 
 
 def warmed_up(decay: float, step: int) -> float:
-    """Return an EMA's decay, lowered early on so that the average soon forgets where it started."""
+    """Return a moving average's decay at `step`, lowered early on so that the average soon forgets where it started."""
     return min(decay, (1 + step) / (10 + step))

@@ -1,4 +1,8 @@
-"""What a method or a task may need, and what a task or a target may support."""
+"""What a method or a task may need, and what a task or a target may support.
+
+For example, a method that removes channels needs "other sizes". A run is refused if its task or its target does not
+support one of its needs. The rest of this file has the types of the functions that a plug-in supplies.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,10 +15,10 @@ NEEDS: dict[Need, str] = {
     "labels": "labels",
     "whole model": "the whole model at once",
     "other sizes": "layers or inputs of other sizes",
-    "scan": "a scan of the whole model",
+    "scan": "a scan of the whole model",  # which measures how sensitive each layer is
     "graph": "a file that holds any model's forward pass",
     "language model": "a file for a language model",
-    "suppression": "a file that holds its NMS",
+    "suppression": "a file that holds its NMS",  # a detector's non-maximum suppression
 }
 """The words for each need, in a message."""
 
@@ -25,6 +29,6 @@ Defaults = Callable[["Config"], Mapping[str, Any]]
 Check = Callable[["Config"], None]
 """Raises a `ParingError` for values that the plug-in cannot work with."""
 IdleKeys = Iterable[tuple[tuple[str, ...], str]]
-"""Pairs of some keys, or prefixes of keys, that have no effect, and the reason why they have none."""
+"""Each item is (keys, reason): some config keys, or prefixes of keys, that have no effect, and why they have none."""
 Unused = Callable[["Config"], IdleKeys]
 """Gives the keys that have no effect under this config."""

@@ -20,7 +20,11 @@ PLUGINS: dict[str, Mapping[str, Method | Task]] = {**METHODS, "task": TASKS}
 
 
 def register(plugin: Method | Task | Target) -> None:
-    """Make a method, a task or a target a choice in the config. Name the module that calls this in `plugins`."""
+    """Make a method, a task or a target a choice in the config.
+
+    To have the module that calls this imported, list it under the config's key `plugins`.
+    """
+    # The plug-in is chosen by `key=name`. `reserved` is a name that already has a meaning there, as in `task=auto`.
     registered: Any
     match plugin:
         case Method():
@@ -30,7 +34,8 @@ def register(plugin: Method | Task | Target) -> None:
             key, name, reserved, registered = "task", plugin.name, "auto", TASKS
         case _:
             key, name, reserved, registered = "target", plugin.name, "", TARGETS
-    # A module that is run again, as a notebook's cell is, may replace its own plug-in.
+    # `home` is the module that defines a plug-in. A module that is run again, as a notebook's cell is, may replace
+    # its own plug-in.
     if name == reserved or (name in registered and registered[name].home != plugin.home):
         raise ParingError(f"{key}={name} is taken; register it under another name")
     registered[name] = plugin
@@ -58,6 +63,7 @@ def target_in(summary: Summary) -> Target:
     """Return the target that wrote a finished run's file. That may be the fallback of the target that was chosen."""
     file = summary.get("file", {})
     target = target_named(file.get("target", migrations.FORMER_DEFAULT_TARGET))
+    # `otherwise` names the fallback, which writes the file when the chosen target cannot hold the task's model.
     if target.otherwise and TARGETS[target.otherwise].file_name == file.get("name"):
         return TARGETS[target.otherwise]
     return target
@@ -65,6 +71,6 @@ def target_in(summary: Summary) -> Target:
 
 def was_run(summary: Summary) -> bool:
     """Return whether the run's file was measured in its target's own runtime, and not in one that stands in."""
-    if summary["file"]["target"] not in TARGETS:  # a user's own, whose module a report does not import
+    if summary["file"]["target"] not in TARGETS:  # a user's target, whose module a report does not import
         return True
     return summary["file"]["measured_in"] == target_in(summary).title

@@ -1,4 +1,8 @@
-"""From the command line to a config, through Hydra."""
+"""From the command line to a config, through Hydra.
+
+An override is a word of the command line, such as `prune=asp` or `optim.lr=0.1`. A key counts as "typed" if the user
+has set it, so that it does not merely have its default value.
+"""
 
 import os
 import re
@@ -90,6 +94,7 @@ def prepare_config_folder(request: Request) -> Path | None:
 def _explained(error: Exception) -> str:
     """Return the part of Hydra's message that a user needs, with advice for the two most common mistakes."""
     text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip() or str(error.__cause__)
+    # This is how Hydra complains of an experiment's or a sweep's file that lacks the header line.
     if re.match(r"In '(experiment|sweeps)/.*Could not override '\w+@", text):
         text += "\nThe file's first line must be `# @package _global_`."
     if "Parse" in type(error).__name__:
@@ -105,8 +110,9 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     """
     callers_hydra = GlobalHydra.instance().hydra  # a script that calls compress may use Hydra itself
     callers_config = HydraConfig.instance().cfg
-    setbase("1.3")
+    setbase("1.3")  # Hydra's `version_base`, which `@hydra.main` would set
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    # The shipped configs name the output folders with these two interpolations.
     OmegaConf.register_new_resolver("paring_stamp", lambda: stamp, replace=True)
     OmegaConf.register_new_resolver("paring_job", job_folder_name, replace=True)
     GlobalHydra.instance().clear()
@@ -131,7 +137,7 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
     A plain key gets the prefix `++`, so that Hydra accepts even an unknown key. The schema refuses it later, with a
     better message than Hydra's. For a config group, the chosen option is checked here.
     """
-    if override.startswith("~"):
+    if override.startswith("~"):  # Hydra's syntax for deleting a key
         return override
     key, equals, value = override.partition("=")
     if not equals:
@@ -140,12 +146,13 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
     files = [] if "." in name else hydra.config_loader.get_group_options(name)
     options = [option for option in files if not option.startswith("_")]
     if not options:  # it is a plain key, not a config group
-        value = as_meant(name, value)
+        value = as_meant(name, value)  # which quotes a value that Hydra would misread
         return f"{key}={value}" if name.startswith("hydra") else f"++{name}={value}"
-    if re.fullmatch(r"[\w,-]+", value):
+    if re.fullmatch(r"[\w,-]+", value):  # one option's name, or a sweep's list of names
         for choice in value.split(","):
             if choice not in options:
                 raise ParingError(not_among(f"{name}={choice} is not an option", choice, options))
+    # Paring's own groups lose any `+`. For a user's group, the override is passed on as it was typed.
     is_shipped_group = (CONF / name).is_dir() or name == "sweeps"
     return f"{name}={value}" if is_shipped_group else override
 
@@ -247,6 +254,7 @@ def show_config(request: Request, part: str, *, resolve: bool) -> None:
         composed = compose(hydra, request)
         typed = typed_keys(request, request.overrides)
         values = plain_values(composed)
+        # If `start` names an earlier run, `inherit` copies its settings into `values`, and returns their keys.
         typed |= inherit(values, typed, dict(composed.hydra.runtime.choices), quiet=True)
         asked_for_baseline = "baseline.epochs" in typed and values["baseline"].get("epochs") is not None
         with suppress(ParingError):  # an incomplete config is shown too, since this is how its keys are looked up
@@ -267,14 +275,16 @@ def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, am
     `hydra_settings` is the `hydra` section of the config. `among_others` says that the run is one job of several, as in
     a sweep or a search, so a key that has no effect on it may be meant for the others.
     """
+    # Hydra's "task" overrides are all those that are not for Hydra itself. They have nothing to do with `task=`.
     overrides = [override.removeprefix("++") for override in hydra_settings.overrides.task]
     choices = {group: choice for group, choice in hydra_settings.runtime.choices.items() if "/" not in group}
     values = plain_values(composed)
     typed = typed_keys(request, overrides)
-    inherited = inherit(values, typed, choices, quiet=among_others)
+    inherited = inherit(values, typed, choices, quiet=among_others)  # the keys that it copies from the run in `start`
     config = validate(with_defaults(_with_task(request, values), typed | inherited))
     among_others = among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
     try:
+        # Idle keys are typed keys that have no effect on this run. They are refused, unless it is `among_others`.
         idle = idle_keys(config, typed, among_others=among_others)
     except ParingError:
         if code_keys(config):  # a mistake in one of the user's own classes is reported first
@@ -287,7 +297,7 @@ def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, am
         overrides = without(overrides, *idle)
     digests = {key: file_digest(path, 16) for key, path in named_paths(config).items() if path.is_file()}
     if request.source:
-        digests |= request.source.results(config)
+        digests |= request.source.results(config)  # digests of the objects that were passed to `paring.compress`
     record = Record(request.command, config, overrides, request.flags, choices, files=digests)
-    record.identify()
+    record.identify()  # which adds digests of the user's code and of the redacted values
     return record

@@ -25,13 +25,14 @@ from paring.plugins.registry import PLUGINS
 from paring.recipes.typed_yaml import config_from
 from paring.system.files import read_text, require_distinct
 
-# The user's folder gets this provider name if it supplies the main config. Under any other name, a file called `config`
-# in that folder is taken to belong to some other project, and is ignored.
-_MAIN = "main-config"
+# Hydra labels each folder that it searches with the name of a "provider". The user's folder gets this name if it
+# supplies the main config. Under any other name, a file called `config` in that folder is taken to belong to some other
+# project, and is ignored.
+_MAIN_PROVIDER = "main-config"
 
 
 class TypedFiles(FileConfigSource):
-    """Reads the config files that a user has written.
+    """Reads the config files that a user has typed, as opposed to those that are shipped with Paring.
 
     Unlike Hydra's own source, it reads `.yml`, UTF-16, and a byte-order mark before `# @package`.
     """
@@ -43,7 +44,7 @@ class TypedFiles(FileConfigSource):
     def _file(self, config_path: str) -> Path | None:
         """Return the `.yaml` or `.yml` file that a config's name stands for, or None if there is none to use."""
         stem = re.sub(r"\.ya?ml$", "", config_path)
-        if stem == "config" and self.provider != _MAIN:
+        if stem == "config" and self.provider != _MAIN_PROVIDER:
             return None
         paths = Path(self.path, f"{stem}.yaml"), Path(self.path, f"{stem}.yml")
         return next(filter(Path.is_file, paths), None)
@@ -91,9 +92,10 @@ def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
     for source in (TypedFiles, ShippedFiles):
         SourcesRegistry.instance().register(source)
     search = create_config_search_path(f"{ShippedFiles.scheme()}://{CONF}")
+    # The folder `sweeps/` lies in `ROOT`, beside `conf/`. It is searched right after `conf/`, whose provider is "main".
     search.append("sweeps", f"file://{ROOT}", SearchPathQuery(provider="main"))
     if own_folder is not None:  # first, so that a user's file wins over a shipped one of its name
-        search.prepend(_MAIN if own_main else "command-line", f"{TypedFiles.scheme()}://{own_folder}")
+        search.prepend(_MAIN_PROVIDER if own_main else "command-line", f"{TypedFiles.scheme()}://{own_folder}")
     return Hydra.create_main_hydra2("paring", search)
 
 
@@ -106,7 +108,7 @@ def keys_in_own_files(hydra: Hydra, name: str, overrides: list[str]) -> set[str]
         loaded = loader.repository.load_config(entry.config_path)
         if loaded.path.startswith(TypedFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
             content: Any = OmegaConf.to_container(loaded.config)
-            if entry.package:
+            if entry.package:  # the section of the config that the file's content goes to
                 content = {entry.package: content}
             for group, inner in content.items():
                 keys |= {f"{group}.{key}" for key in inner} if isinstance(inner, dict) else {group}
@@ -119,10 +121,11 @@ def parsed_overrides(overrides: list[str]) -> list[Override]:
 
 def refuse_repeated_keys(key: str, value: str) -> None:
     """Refuse a value like `{a:1,a:2}`, of which Hydra would silently keep the last."""
+    # Hydra's parsed value would have lost the repeated key, so this walks the syntax tree of its grammar instead.
     lexer = OverrideLexer(InputStream(f"key={value}"))
     parser = OverrideParser(CommonTokenStream(lexer))
     for part in (lexer, parser):
-        part.removeErrorListeners()
+        part.removeErrorListeners()  # which would print each syntax error
     pending = [parser.override()]
     while pending:
         children = getattr(pending.pop(), "children", None) or []

@@ -1,4 +1,8 @@
-"""The folder name of a job in a sweep."""
+"""The folder name of a job in a sweep.
+
+The name has a readable part and a digest. For example, the overrides `prune=asp seed=1 optim.lr=0.1` give
+`prune-asp_seed-1_lr-0.1_` and then six hexadecimal digits.
+"""
 
 import hashlib
 import re
@@ -12,9 +16,10 @@ from paring.run.storage.sharing import redacted_overrides
 _READABLE_LETTERS = 56
 
 
-def _of_recipe(overrides: Overrides) -> list[str]:
+def _distinguishing(overrides: Overrides) -> list[str]:
     """Return those overrides that tell one job from another, without any `+`."""
     words = (override.lstrip("+") for override in overrides)
+    # A "free" key, such as `logger`, is no part of the recipe. But jobs may still differ in their export or threads.
     return [word for word in words if not is_free(key_of(word)) or key_of(word).startswith(("export.", "threads"))]
 
 
@@ -32,13 +37,13 @@ def job_folder_name(overrides: Overrides, sweep: str | None = None) -> str:
 
     The name has no `=`, which Hydra cannot parse. If the folder `sweep` already holds this job, its name is kept.
     """
-    digest = _digest(_of_recipe(overrides))
+    digest = _digest(_distinguishing(overrides))
     earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))
     if earlier:
         return earlier[0].parent.name
     # The readable part has the last part of each key with its value, the methods first. Paths are left out.
-    shown = _of_recipe(redacted_overrides(overrides))
+    shown = _distinguishing(redacted_overrides(overrides))
     shown.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))
-    words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]
+    words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]  # optim.lr=1 becomes lr=1
     readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
     return f"{readable[:_READABLE_LETTERS]}_{digest}".lstrip("_.")

@@ -1,4 +1,8 @@
-"""Reading finished runs from their folders."""
+"""Reading finished runs from their folders.
+
+A run's summary has figures for three stages: the dense model, the compressed model and the exported file. A folder may
+also hold a scan, which compresses one layer at a time to see how sensitive it is, or a search over many runs.
+"""
 
 import fnmatch
 import json
@@ -14,11 +18,13 @@ from paring.errors import ParingError, name_some, warn
 from paring.records.metrics import Metric, metric_in
 from paring.records.reading import read_record
 from paring.records.scans import Point, Table, read_table
-from paring.records.searches import NAME, Search, read_search
+from paring.records.searches import NAME as SEARCH_FILE
+from paring.records.searches import Search, read_search
 from paring.records.summaries import BLOCKS, FORMAT, PICTURES, STAGES, History, Summary, shipped_bytes, speeds_in
 from paring.system.files import PlainData, read_text
 
 _SCANS = "sensitivity*.json"
+# The numbers that the reports need from each stage of a summary.
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),
     "compressed": ("macs", "sparsity"),
@@ -43,7 +49,10 @@ class Run:
     search: Search | None = None
     """The search, if the folder holds one. Then `folder` and `summary` are those of its winner, in `best/`."""
     blocks: list[list[float]] = field(default_factory=list)
-    """What each block of test samples adds to the score: a list for the shipped file, then one for each round."""
+    """The test samples are divided into blocks, and each list says how much each block adds to the score.
+
+    The first list is for the shipped file. Then comes one for each round of pruning, if the method has rounds.
+    """
 
     @property
     def config(self) -> PlainData:
@@ -51,6 +60,7 @@ class Run:
 
     @property
     def objections(self) -> list[str]:
+        """Return the reasons, if there are any, why the run's file is not worth shipping."""
         return self.summary.get("objections", [])
 
     @property
@@ -127,7 +137,7 @@ def result_row(run: Run) -> Row:
 
 
 def level_label(point: Point) -> str:
-    """Name the level of a scan's point, such as "4 bits", "2:4" or "70%"."""
+    """Say how strongly a scan has compressed at this point, such as "4 bits", "2:4" or "70%"."""
     if "bits" in point:
         return f"{point['bits']:g} bits"
     return f"{point['n']:g}:{point['m']:g}" if "n" in point else f"{100 * point['sparsity']:.4g}%"
@@ -156,7 +166,8 @@ def _read_summary(path: Path) -> Summary:
     """Read a summary, and refuse one that lacks a number which the reports need."""
     summary = read_record(path, FORMAT, [*_REQUIRED, "layers"])
     metric = metric_in(summary)
-    # A summary without "file" is from an earlier release, and must have both scores and times.
+    # A run has no scores if its test split has no labels, and no latencies if it was not timed. But a summary without
+    # the key "file" is from an earlier release, and must have both.
     is_labelled = "file" not in summary or "score" in summary["exported"]
     is_timed = "file" not in summary or "latency_ms" in summary["dense"]
     for stage, keys in _REQUIRED.items():
@@ -171,12 +182,12 @@ def _read_summary(path: Path) -> Summary:
 
 def read_run(folder: Path, name: str) -> Run:
     """Read the run, the scan or the search in a folder."""
-    if (folder / NAME).exists():
-        search = read_search(folder / NAME)
+    if (folder / SEARCH_FILE).exists():
+        search = read_search(folder / SEARCH_FILE)
         if "dense" not in search:
             raise ParingError(f"the search in {folder} has no baseline yet")
         return replace(read_run(folder / "best", name), search=search)
-    run = Run(name, "", folder, scans=read_scans(folder))
+    run = Run(name, command="", folder=folder, scans=read_scans(folder))
     if (folder / "summary.json").exists():
         run.summary = _read_summary(folder / "summary.json")
         run.command = run.summary.get("command", "")
@@ -199,9 +210,9 @@ def _folders_with_results(roots: Sequence[Path]) -> list[Path]:
             raise ParingError(f"{root} is not a folder")
         for folder, subfolders, files in os.walk(root.resolve()):
             subfolders[:] = [name for name in subfolders if name != "wandb" and not name.startswith(".")]
-            if NAME in files:
+            if SEARCH_FILE in files:  # a search counts as one result, so the runs inside it are not listed
                 subfolders[:] = [name for name in subfolders if name not in ("best", "trials")]
-            if NAME in files or "summary.json" in files or fnmatch.filter(files, _SCANS):
+            if SEARCH_FILE in files or "summary.json" in files or fnmatch.filter(files, _SCANS):
                 folders.add(Path(folder))
             elif "run.json" in files:
                 unfinished.append(Path(folder).name)

@@ -15,7 +15,7 @@ from urllib.request import Request, urlopen
 
 from paring.errors import warn
 from paring.records.metrics import Metric, metric_in
-from paring.records.scans import Table
+from paring.records.scans import Table as ScanTable
 from paring.records.summaries import STAGES, Figures
 from paring.reports.answers import Frontier
 from paring.reports.curves import grouped
@@ -118,6 +118,7 @@ class Tracker:
 
             self.wandb = wandb
             mode = choose_mode(settings["mode"])
+            # The server is not asked if W&B's own settings make the run offline anyway.
             if mode == "online" and _wandb_settings().mode == "online" and not server_answers():
                 warn("W&B's server does not answer, so this run is logged offline", stacklevel=2)
                 mode = "offline"
@@ -161,7 +162,7 @@ class Tracker:
         x, y, stroke = columns[:3]
         return self.wandb.plot.line(self._table(rows, columns), x, y, stroke, title)
 
-    def log_scans(self, scans: Sequence[Table]) -> None:
+    def log_scans(self, scans: Sequence[ScanTable]) -> None:
         if not self.working:
             return
         for scan in scans:
@@ -170,8 +171,8 @@ class Tracker:
                 table = self._table(rows, list(rows[0]))
                 kind = scan.get("kind", "unstructured")
                 metric = metric_in(scan)
-                level = "bits" if kind == "bits" else f"sparsity ({kind})"
-                title = f"{metric.heading} by {level}, one layer at a time"
+                x_title = "bits" if kind == "bits" else f"sparsity ({kind})"  # what the column "level" holds
+                title = f"{metric.heading} by {x_title}, one layer at a time"
                 self.run.log({f"sensitivity/{kind}": self.wandb.plot.line(table, "level", metric.name, "layer", title)})
 
     def log_run(self, run: Run, files: Sequence[Path]) -> None:
@@ -195,7 +196,8 @@ class Tracker:
                 }
             )
             if self.settings.get("log_samples") and run.picture is not None:
-                self.run.log({run.picture[0].stem: self.wandb.Image(str(run.picture[0]))})
+                path, _ = run.picture
+                self.run.log({path.stem: self.wandb.Image(str(path))})
             if self.settings["log_model"]:
                 artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
                 for path in files:  # finished files never change, so they need no staged copy
@@ -204,11 +206,14 @@ class Tracker:
                 self.run.log_artifact(artifact)
 
     def _log_ranking(self, ranking: Ranking, prefix: str) -> None:
-        """Log each method's curve with the dense line, the table of ranks, and the headline, under `prefix`."""
+        """Log a comparison of methods under `prefix`.
+
+        It has each method's curve with a flat line at the dense score, the table of ranks, and the result in words.
+        """
         axis = AXIS_TITLES[ranking.axis]
-        levels = [point["x"] for point in ranking.points]
+        x_values = [point["x"] for point in ranking.points]
         lines = [{**point, axis: point["x"]} for points in ranking.curves.values() for point in points]
-        lines += [{axis: x, "score": ranking.dense, "method": "dense"} for x in (min(levels), max(levels))]
+        lines += [{axis: x, "score": ranking.dense, "method": "dense"} for x in (min(x_values), max(x_values))]
         curves = self._line_chart(lines, (axis, "score", "method"), f"{ranking.metric.heading} against {axis}")
         rows = ranking_rows([ranking])
         table = self._table(rows, list(rows[0]))
@@ -219,6 +224,7 @@ class Tracker:
         columns = {key: None for point in points for key in point if key not in ("members", "settings")}
         charts = {"sweep/recipes": self._table(points, list(columns))}
         for metric, metric_points in grouped(points, itemgetter("metric")).items():
+            # Each curve is drawn at its mean, and also one standard deviation below and above if it has several seeds.
             lines = [
                 {**point, metric: point["score"] + deviations * point["score_std"], "curve": point["curve"] + suffix}
                 for point in metric_points
@@ -227,13 +233,16 @@ class Tracker:
             ]
             for axis in ("sparsity", "bytes", "latency_ms"):
                 if axis in lines[0]:
-                    heading = Metric(metric, higher_is_better=True).heading
+                    heading = Metric(metric, higher_is_better=True).heading  # the direction plays no part in it
                     title = f"{heading} against {axis}: mean and standard deviation over seeds"
                     charts[f"sweep/{metric}_vs_{axis}"] = self._line_chart(lines, (axis, metric, "curve"), title)
         self.run.log(charts)
 
     def _log_frontier(self, frontier: Frontier, prefix: str) -> None:
-        """Log the headline, and for each cost a chart of the Pareto front, the dense score and the tolerance."""
+        """Log the result in words, and a chart for each cost, such as size or latency.
+
+        A chart has the Pareto front, and flat lines at the dense score and at the worst score that is tolerated.
+        """
         logged = {f"{prefix}/answer": frontier.headline}
         for cost in frontier.costs:
             lines = [{**point, "line": "front"} for point in front_of(frontier, cost)]
@@ -273,6 +282,7 @@ class Tracker:
             disabled = self.run.disabled
             self.run.finish(exit_code)
             if offline:
+                # A resumed run has a folder for each start. W&B's `run.dir` is `files` in the latest of them.
                 run_folders = sorted(Path(files_folder).parents[1].glob(f"offline-run-*-{self.run.id}"))
                 return f"W&B ran offline. To upload: wandb sync {shlex.join(map(str, run_folders))}"
             return None if disabled else f"W&B: {url}"

@@ -22,7 +22,10 @@ from paring.system.seeding import derive_seed
 
 
 def _state_with_cuts_of(model: nn.Module, fresh: nn.Module) -> NamedTensors:
-    """Cut `fresh` to the shapes of `model`, by making the cuts that it lacks, and return its tensors."""
+    """Remove from `fresh` the channels that `model` has lost, and return its tensors.
+
+    A model's recipe lists its removals in order under "channels". `fresh` may have had the first of them already.
+    """
     cuts_made = len(recipe_of(fresh).get("channels", []))
     return with_cuts(fresh, recipe_of(model).get("channels", [])[cuts_made:]).state_dict()
 
@@ -32,10 +35,11 @@ def context_for(run: RunContext) -> Context:
     config = run.config
     folder = run.folder
     data = run.data
+    # A finding is a sensitivity table or a plan that a method has worked out. The methods add theirs to this dict.
     findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
 
     def save_finding(name: str) -> None:
-        folder.manifest().claim([f"{name}.json"])
+        folder.manifest().claim([f"{name}.json"])  # which refuses to overwrite a file of the user's
         write_json(folder.path / f"{name}.json", findings[name])
         if name.startswith("plan"):
             show_plan(findings[name])
@@ -51,6 +55,8 @@ def context_for(run: RunContext) -> Context:
         if config.prune.initial is not None:
             return _state_with_cuts_of(model, model_from_file(run.build, Path(config.prune.initial)))
         came_trained = config.weights or config.start or not config.baseline.epochs or data.model_is_trained
+        # Such a model's first weights are unknown, and `imp` (iterative magnitude pruning) needs the true ones. Other
+        # methods get new ones, unless the model was "given" as an object, which cannot be built again.
         if came_trained and (config.prune.kind == "imp" or config.model.kind == "given"):
             raise ParingError(
                 f"prune={config.prune.kind} goes back to the weights from which the model was trained, but it "
@@ -61,10 +67,11 @@ def context_for(run: RunContext) -> Context:
     def new_weights(model: nn.Module) -> NamedTensors:
         """Return weights that are initialised from another seed, in the shapes of `model`."""
         other = config.changed(seed=derive_seed("control", config.seed))
+        # `configured_model` returns a function that builds the model.
         return _state_with_cuts_of(model, configured_model(other, input_record(run.task, data))(pretrained=False))
 
     def test(model: nn.Module) -> PlainData:
-        """Score `model` on each block of the test split's samples."""
+        """Return the model's score on the test split, and how much each block of the samples adds to that score."""
         with evaluating(model):
             outputs = (on_device(call(model, x), "cpu") for x, _ in data.evaluation("test"))
             return scores_by_block(run.scorer(), outputs, Spool(target for _, target in data.evaluation("test")))

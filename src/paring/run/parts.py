@@ -29,7 +29,7 @@ class TrackerLogger(Logger):
     """A Lightning logger that passes what callbacks log on to the W&B run, or drops it if there is no such run."""
 
     tracker: Tracker
-    name = version = ""
+    name = version = ""  # Lightning requires every logger to have these
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self.tracker.log_step({"step": step or 0, **metrics})
@@ -90,11 +90,14 @@ def own_callbacks(config: Config) -> list[Callback]:
 
 def try_parts(config: Config) -> None:
     """Build what the config names by `_target_`, so that a mistake shows before the baseline is trained."""
-    if goes_by_blocks(config) and "quant" not in through_callbacks(config):  # a block solver quantizes, not a callback
+    # A model that is compressed block by block may be quantized by the method's own solver. The run then builds no
+    # quantization callback, so none is tried here.
+    if goes_by_blocks(config) and "quant" not in through_callbacks(config):
         config = config.changed(quant={"kind": "none"})
     build_methods(config)
     optimization = Optimization.of(config)
     if optimization.optimizer or optimization.scheduler:
+        # Any parameters and any length of training will do, since the results are thrown away.
         optimizer = optimization.optimizer_for(nn.Linear(2, 2).parameters())
         optimization.schedule_for(optimizer, steps=100, epochs=10)
     own_callbacks(config)

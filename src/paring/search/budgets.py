@@ -1,4 +1,12 @@
-"""The next recipe for a language model that is compressed in one shot, mostly by choosing its size budget."""
+"""The next recipe for a language model that is compressed in one shot, mostly by choosing its size budget.
+
+A size budget is the most bytes that the file may have. Each trial of a search tries one recipe, and measures:
+
+    divergence    how far the file's outputs are from the dense model's
+    judged_drop   how much score the file loses, corrected for luck
+
+A trial passes if its judged drop is at most the tolerance, `max_drop`. A trial that has "failed" left no file to judge.
+"""
 
 import math
 from operator import itemgetter
@@ -20,6 +28,7 @@ def _next_size(search: Search) -> float | None:
     The estimate starts from the smallest file that passed (`good`) and the largest smaller one, which missed (`bad`).
     Return None if no file has passed, or if no size is left that is worth a trial.
     """
+    # Recipes that remove blocks from the model are left out.
     tried = [trial["validation"] for trial in measured(search) if not trial["recipe"]["blocks"]]
     passed = [figures for figures in tried if figures["judged_drop"] <= search["max_drop"]]
     if not passed:
@@ -28,10 +37,11 @@ def _next_size(search: Search) -> float | None:
     smaller = [figures for figures in tried if figures["bytes"] < good["bytes"]]
     bad = max(smaller, key=itemgetter("bytes"), default=None)
     failed_budgets = [trial["recipe"]["size"] or 0 for trial in search["trials"] if trial["status"] == "failed"]
+    # This is the largest size that is known not to work, or 0.
     floor = max([*failed_budgets, 0 if bad is None else bad["bytes"]])
-    if good["bytes"] < _CLOSE_ENOUGH**2 * floor:
+    if good["bytes"] < _CLOSE_ENOUGH**2 * floor:  # every size in between would be too close to one of the two
         return None
-    if len(tried) == 1:
+    if len(tried) == 1:  # only the 8-bit file is measured; the root is halfway to the floor, on a log scale
         return max(_FIRST_SHARE * good["bytes"], math.sqrt(floor * good["bytes"]))
     # The divergence is far steadier than the drop and roughly proportional to it, so aim at a divergence instead.
     worst = max(tried, key=itemgetter("divergence"))
@@ -49,10 +59,11 @@ def next_in_one_shot(search: Search, space: Space, seconds_left: float) -> Recip
 
     If the goal is latency, try a format with fast kernels, and then remove ever more blocks while the trials pass.
     Otherwise, close in on the smallest size budget that passes. Each recipe follows from the last trial's result, so
-    there is none while a trial is running.
+    there is none while a trial is running. `space.fixed` holds the settings that the search may not change.
     """
     last = search["trials"][-1]
-    last_recipe, longest_seconds = recipe_in(last), max(trial.get("seconds", 0.0) for trial in search["trials"])
+    last_recipe = recipe_in(last)
+    longest_seconds = max(trial.get("seconds", 0.0) for trial in search["trials"])
     if last["status"] == "running" or seconds_left < longest_seconds:
         return None
     if not space.varies("quant") or "quant.format" in space.fixed:
@@ -60,6 +71,7 @@ def next_in_one_shot(search: Search, space: Space, seconds_left: float) -> Recip
     if search["goal"] == "latency" and passes(search, last) and not last_recipe.size:
         if last_recipe.format is None:
             return Recipe(format=_FAST_FORMAT)
+        # The number of removed blocks goes 1, 2, 4 and so on.
         return None if "shrink" in space.fixed else Recipe(format=_FAST_FORMAT, blocks=2 * last_recipe.blocks or 1)
     size = None if last_recipe.blocks else _next_size(search)
     return None if size is None else Recipe(size=max(int(size), 1000))

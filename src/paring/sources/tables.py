@@ -36,7 +36,7 @@ def _classes(config: Config, rows: Rows) -> list[str]:
     model_classes = own_labels(config)
     listed = config.data.classes
     if listed is not None:
-        if len(listed) != len(model_classes):
+        if len(listed) != len(model_classes):  # the list may include the column's heading by mistake
             require_no_heading(listed, set(rows.labels), str(config.data.label))
         return list(listed)
     keys = list(map(label_key, found))
@@ -61,6 +61,7 @@ def _rows(settings: DataConfig, *, labelled: bool) -> Rows:
 
 
 def _decimal_mark(settings: DataConfig, rows: Rows) -> str | None:
+    """Return the labels' decimal mark. It is always a point if the files store them as numbers and not as text."""
     return "point" if rows.typed else settings.decimal
 
 
@@ -69,7 +70,7 @@ def _are_values(config: Config, rows: Rows) -> bool:
     if config.data.classes is not None:
         return False
     model_classes = own_labels(config)
-    if len(model_classes) == 1:
+    if len(model_classes) == 1:  # a model with one output predicts a number
         return True
     fit_model_classes = bool(model_classes) and indices_in(model_classes, rows.labels) is not None
     return not fit_model_classes and are_measurements(rows.labels, _decimal_mark(config.data, rows))
@@ -86,12 +87,16 @@ def form_of_table(config: Config) -> LabelForm:
 
 
 def load_table(config: Config, started: InputRecord | None, labels: LabelForm) -> Data:
-    """Load the texts, with labels of the given form if the table has any such."""
+    """Load the texts, and their labels if the table has any.
+
+    `labels` is the form in which the task takes them, such as "class" or "values". With "any", the form is worked out
+    here. `started` is what a resumed run recorded about its data when it began, and is None for a new run.
+    """
     settings = config.data
     rows = _rows(settings, labelled=labels != "none")
     classes = None if started is None else started.get("classes")
     if labels == "any" and rows.labels and settings.classes is None:
-        # A started run with one output predicts values.
+        # A run that predicts values has recorded one class only: the name of the labels' column.
         are_values = len(classes) == 1 if classes else _are_values(config, rows)
         labels = "values" if are_values else "class"
     if not rows.labels:

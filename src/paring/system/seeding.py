@@ -34,9 +34,9 @@ def seed_everything(*parts: object) -> None:
 @contextmanager
 def kept_generators() -> Iterator[None]:
     """Restore the states of the random generators when the block ends, whatever was drawn or seeded in it."""
-    python = random.getstate()
-    numpy = np.random.get_state()
-    device_type, device_count = "cuda", 0
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    device_type, device_count = "cuda", 0  # with no devices, `fork_rng` restores only the CPU's generator
     if torch.backends.mps.is_available():
         device_type, device_count = "mps", 1
     elif torch.cuda.is_initialized():
@@ -45,5 +45,5 @@ def kept_generators() -> Iterator[None]:
         with torch.random.fork_rng(range(device_count), device_type=device_type):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -27,7 +27,7 @@ class Kernel:
     inputs: int
     outputs: int
     positions: Extents
-    """The input's shape without its channels."""
+    """The input's shape without its channels. All the axes before the channels are merged into the first."""
     window: Extents = ()
     strides: Extents = ()
     dilations: Extents = ()
@@ -38,7 +38,7 @@ class Kernel:
     gate: str = ""
     """`silu` or `hardswish`, if that activation follows the conv."""
     factors: bool = False
-    """A conv's output is multiplied by a factor for each channel."""
+    """Whether the conv's output is also multiplied by a factor for each channel."""
 
     def resized(self, side: str, width: int) -> "Kernel":
         """Return the kernel with `width` channels on its "in" or "out" side, or on both if it is depthwise."""
@@ -67,19 +67,20 @@ def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
     """Run the model on `example`, and return for each layer a kernel for each time that it was called."""
     kernels = defaultdict(list)
 
-    def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+    def record(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
         x = args[0]
         axis = channel_axis(layer) % x.dim()
         positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
-        layout = []
+        conv_fields = []  # the fields of `Kernel` from `window` to `transposed`
         if not isinstance(layer, nn.Linear):
-            layout = [layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed]
-        kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout)
+            conv_fields = [layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed]
+        kernel = Kernel(x.shape[axis], output.shape[axis], positions, *conv_fields)
         kernels[name].append(replace(kernel, weight_type=integer_weight_type(layer)))
 
     hooks = {
-        layer: partial(note, name) for name, layer in compressed_layers(model).items() if isinstance(layer, WEIGHTED)
+        layer: partial(record, name) for name, layer in compressed_layers(model).items() if isinstance(layer, WEIGHTED)
     }
+    # `opened_attention` makes torch's attention call its projections as modules, so that the hooks see them.
     with opened_attention(model), hooked(hooks):
         probe(model, example)
     return kernels

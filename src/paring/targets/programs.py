@@ -3,6 +3,9 @@
 torch.export traces the forward at one size of input. A guard is a condition on the sizes that held during that trace,
 such as `x.shape[-1] > 16`. At a size that breaks a guard, the forward may take a path that the file lacks, so this
 module also finds such sizes for the file to be checked at.
+
+A dynamic axis is an axis of an input whose size may vary. Each has a name, or label. `Axes.named` holds {axis: name}
+for each input tensor, and `Sizes` maps such names to sizes, as in {"batch": 2, "height": 32}.
 """
 
 import io
@@ -70,6 +73,7 @@ class Entry(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         tensors = iter(inputs)
+        # Rebuild the nested arguments, by putting the next of the inputs in place of each of the example's tensors.
         arguments = map_tensors(lambda *_: next(tensors), self.example)
         return tuple(tensor_list(self.model(*arguments.args, **arguments.kwargs)))
 
@@ -88,6 +92,7 @@ def captured(entry: nn.Module, axes: Axes) -> torch.export.ExportedProgram:
     tensors = tuple(tensor_list(traced_example(axes)))
     shapes = tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in axes.named)
     with silenced():
+        # `Entry.forward` has the one parameter `*inputs`, so all the shapes go in one item of `dynamic_shapes`.
         return torch.export.export(entry, tensors, dynamic_shapes=(shapes,), strict=False)
 
 
@@ -121,12 +126,12 @@ def large_sizes(axes: Axes) -> list[Sizes]:
 
 def _guards_of(program: torch.export.ExportedProgram, axes: Axes) -> tuple[list[Any], dict[Any, str]]:
     """Return the guards that involve only dynamic axes, and the name of the axis that each of their symbols means."""
-    values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    traced_inputs = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
     symbols: dict[Any, str] = {}
     guards = []
     for name, named in zip(program.graph_signature.user_inputs, axes.named, strict=True):
         for axis, label in named.items():
-            size = values[name].shape[axis]
+            size = traced_inputs[name].shape[axis]
             if isinstance(size, torch.SymInt):
                 symbols |= dict.fromkeys(size.node.expr.free_symbols, label)
                 guards = [guard.expr for guard in cast(Any, size.node.shape_env).guards]  # the same for all sizes
@@ -203,12 +208,14 @@ class Source:
         example = in_float32(placed(model, graph.example))
         self.axes = batch_axes(model, example)
         make_compressible(model, self.two_samples())
+        # After calibration, a quantizer is either active or "floating", which means that its tensor stays in float.
         if not all(quantizer.active or quantizer.floating for quantizer in quantizers_of(model)):
             raise ParingError("the quantizers are not calibrated yet: call paring.calibrate, or let quant=ptq finish")
         outputs = probe(model, self.two_samples())
-        if outputs.isnan().any() or outputs.isposinf().any():
+        if outputs.isnan().any() or outputs.isposinf().any():  # minus infinity is allowed, as in masked logits
             raise ParingError("the model gives NaN or infinite outputs, so it was not exported")
         self.inputs = _input_names(model, self.axes, graph.options.input_names)
+        # `dynamic_axes` may refer to an input by its name in the file, by the forward's parameter or by its position.
         positions = [str(index) for index in range(len(self.inputs))]
         add_axes(self.axes, graph.options.dynamic_axes or {}, self.inputs, parameter_names(model, example), positions)
 

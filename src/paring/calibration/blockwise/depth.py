@@ -13,12 +13,13 @@ from paring.calibration.moments import Moments
 from paring.graph.blocks import Block, Stack, States, weight_of
 from paring.graph.trees import NamedTensors
 
-_SAMPLE_DAMPING = 4.0  # see `LayerStats.of`
+_SAMPLE_DAMPING = 4.0  # this times inputs / tokens is added to a fit's damping, so a fit on few tokens is damped more
 _MOST_ZEROS = 0.01  # a weight with a larger share of zeros counts as pruned
 
 
 def divergence_without(stack: Stack, windows: Tensor, scratch: Path | None) -> Callable[[Collection[int]], float]:
     """Return a function that measures the divergence from the dense model when some blocks are left out."""
+    # `inputs[i]` are the hidden states that enter block i, and the last item has those that leave the last block.
     inputs = states_between_blocks(stack, windows, stack.numbers, scratch)
     dense = FinalStates(stack, windows, inputs[-1])
 
@@ -38,7 +39,9 @@ def absorb(block: Block, removed: Sequence[Block], inputs: States) -> NamedTenso
     residual stream, since such a block cannot be fitted in this way.
     """
     wiring = wiring_of(block, inputs[0])
-    if wiring.writers[-1:] not in wiring.groups:  # there is no writer, or the last one shares its input
+    # The writers are the layers whose outputs are added to the residual stream, and each group lists the layers that
+    # share one input. There must be a writer, and the last one must be a group by itself.
+    if wiring.writers[-1:] not in wiring.groups:
         return {}
     last = wiring.writers[-1]
     weight = weight_of(block.inner, last)
@@ -48,7 +51,9 @@ def absorb(block: Block, removed: Sequence[Block], inputs: States) -> NamedTenso
     for states in inputs:
         seen = watch(block, wiring, states)
         target = nn.Sequential(*removed)(seen.output)
-        emphasis = token_weights(target).reshape(-1, 1)
-        moments.add((seen.inputs[last] * emphasis)[None], ((target - seen.output).flatten(0, -2) * emphasis)[None])
+        emphasis = token_weights(target).reshape(-1, 1)  # a token's error counts relative to that token's size
+        # The fit predicts, from the last layer's inputs, what the removed blocks would have added.
+        missing = (target - seen.output).flatten(0, -2)
+        moments.add((seen.inputs[last] * emphasis)[None], (missing * emphasis)[None])
     stats = LayerStats.of(moments, _SAMPLE_DAMPING, of_outputs=True)
     return {last: stats.corrected(weight)}

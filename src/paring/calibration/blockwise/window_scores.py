@@ -1,4 +1,8 @@
-"""Scoring language models block by block, with the logits of a few positions at a time."""
+"""Scoring language models block by block, with the logits of a few positions at a time.
+
+A window is one sequence of tokens from the text. A `Stack` is a model seen as a row of transformer blocks, and `States`
+are the hidden states of every window at one place between those blocks.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -40,27 +44,31 @@ class FinalStates:
 
     def scores_of(self, states: States) -> Figures:
         """Return the task's scores if the last block gives these `states` instead, and the divergence that they add."""
+        # The first item, which is not needed, has the statistics of the unchanged model.
         _, statistics, comparison = window_sums(self, replace(self, states=states))
         _, divergence, count = comparison.sum(0).tolist()
         return NextTokenScorer().scores(statistics.sum(0)) | {"divergence": max(divergence / count, 0.0)}
 
 
-def window_sums(*finals: FinalStates) -> list[Tensor]:
-    """Return the sums from which the models in `finals` are scored, each as a tensor of [windows, 3].
+def window_sums(*models: FinalStates) -> list[Tensor]:
+    """Return the sums over each window's tokens from which the `models` are scored, each as a tensor of [windows, 3].
 
-    The list starts with the `NextTokenScorer.statistics` of each model. Then follows, for each model after the first,
-    its `NextTokenScorer.comparison` with the first. All are scored on the first one's windows.
+    For the models a and b, the list is [statistics of a, statistics of b, comparison of b with a]. Any further model is
+    compared with the first too, and all are scored on the first one's windows. The three columns are:
+
+        statistics   the loss, the tokens that were predicted rightly, and the number of tokens
+        comparison   the tokens on which the two models agree, the divergence, and the number of tokens
     """
-    reference = finals[0]
+    reference = models[0]
     scorer = NextTokenScorer()
     rows = []
     with ExitStack() as heads_on_device:
-        for final in finals:
-            heads_on_device.enter_context(final.stack.head_on_device())
+        for model in models:
+            heads_on_device.enter_context(model.stack.head_on_device())
         for index, window in enumerate(reference.windows):
-            targets = window[None, reference.first + 1 :].split(POSITIONS, 1)
+            targets = window[None, reference.first + 1 :].split(POSITIONS, 1)  # each position predicts the next token
             parts = []
-            for target, *logits in zip(targets, *(final.logits(index) for final in finals), strict=True):
+            for target, *logits in zip(targets, *(model.logits(index) for model in models), strict=True):
                 sums = [scorer.statistics(model_logits, target) for model_logits in logits]
                 sums += [scorer.comparison(other, logits[0], target) for other in logits[1:]]
                 parts.append(torch.stack([part.cpu().double() for part in sums]))

@@ -34,6 +34,7 @@ _TORCHVISION = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
 }
+# The classes of the data sets that come as files in MNIST's IDX format.
 _IDX_CLASSES = {"fashion_mnist": _GARMENTS, "mnist": list("0123456789")}
 _DOWNLOAD_TIMEOUT = 30  # seconds
 Arrays = tuple[Pixels, Pixels]
@@ -54,7 +55,8 @@ def _read_idx(stem: Path) -> Pixels:
 
 def read_idx_split(folder: Path, prefix: str) -> Arrays:
     """Read the IDX files of the split whose names start with `prefix`."""
-    images, labels = (_read_idx(folder / f"{prefix}-{part}-ubyte") for part in ("images-idx3", "labels-idx1"))
+    images = _read_idx(folder / f"{prefix}-images-idx3-ubyte")
+    labels = _read_idx(folder / f"{prefix}-labels-idx1-ubyte")
     if len(images) != len(labels):
         raise ParingError(f"{folder} has {len(images)} {prefix} images, but {len(labels)} labels")
     return images, labels
@@ -97,16 +99,16 @@ def read_builtin(
             arrays = [(stored[f"{split}_images"], stored[f"{split}_labels"]) for split in ("train", "test")]
         classes = _GARMENTS
     elif kind in _IDX_CLASSES and any(root.glob("train-images-idx3-ubyte*")):
-        arrays = [read_idx_split(root, prefix) for prefix in ("train", "t10k")]
+        arrays = [read_idx_split(root, prefix) for prefix in ("train", "t10k")]  # t10k is the test split
         classes = _IDX_CLASSES[kind]
     else:
         classes, arrays = _from_torchvision(kind, root, download)
     images, labels = (np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*arrays, strict=True))
     channels = 1 if images.ndim == 3 else 3
-    native = images.shape[1:3]
-    preprocessing = wanted.resolved(native, channels)
-    everything = torch.arange(len(labels))
-    train, test = everything.split([len(part) for part, _ in arrays])
+    native_size = images.shape[1:3]
+    preprocessing = wanted.resolved(native_size, channels)
+    all_indices = torch.arange(len(labels))
+    train, test = all_indices.split([len(part) for part, _ in arrays])
 
     def read_one(index: int) -> Pixels:
         return preprocessing.fit(Image.fromarray(images[index]))
@@ -119,8 +121,10 @@ def read_builtin(
         hashlib.sha256(images.data).hexdigest(),
         read_one,
     )
-    if preprocessing.stored == native and preprocessing.channels == channels:
-        collection.images = torch.from_numpy(images).reshape(-1, *native, channels)
+    # `stored` is the height and width to which images are scaled. Images that have that size already are used as is.
+    if preprocessing.stored == native_size and preprocessing.channels == channels:
+        collection.images = torch.from_numpy(images).reshape(-1, *native_size, channels)
     elif len(images) * math.prod(preprocessing.stored) * preprocessing.shape[0] <= memory_mb * 2**20:
-        collection.images = collection.load(everything)
+        # At one byte for each channel of each pixel, all the resized images fit in memory.
+        collection.images = collection.load(all_indices)
     return collection

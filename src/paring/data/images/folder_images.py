@@ -26,8 +26,8 @@ Arrays = dict[str, Any]
 """What `_read_all` finds out about the images of a folder, as the cache stores it."""
 Problems = dict[str, str]
 """Maps the path of each unreadable file to the reason why it cannot be read."""
-_FILES_PER_JOB = 64  # which a thread reads in one go
-_SMALL = 128 * 128  # pixels; images no larger are read without threads, which lose more to the GIL than they gain
+_FILES_PER_JOB = 64  # a thread reads this many files in one go
+_SMALL_PIXELS = 128 * 128  # images no larger are read without threads, which lose more to the GIL than they gain
 
 
 def chunks(items: Iterable[Result], size: int) -> Iterator[list[Result]]:
@@ -52,7 +52,7 @@ def _readable(
 
     jobs = mapped(lambda chunk: list(map(attempt, chunk)), chunks(paths, _FILES_PER_JOB), workers)
     for path, result in zip(counted(paths, "Reading images", progress), chain.from_iterable(jobs), strict=True):
-        if isinstance(result, str):
+        if isinstance(result, str):  # the attempt has failed, and this is the reason
             problems[path] = result
         else:
             yield path, result
@@ -96,13 +96,14 @@ def _read_all(
     """Decode every image, and return the arrays that the cache stores.
 
     `images` is empty if they do not fit in `memory_mb`. `kept` has the indices of the paths that could be read, and
-    `marks` the hash of each image. `native` is the size that all the files have, and is empty if their sizes differ.
+    `marks` the hash of each image, while `digest` is one hash of them all. `native` is the size that all the files
+    have, and is empty if their sizes differ.
     """
     sizes, _ = require_readable(paths, skip=skip)
     native = next(iter(sizes)) if len(sizes) == 1 else None
     bit_depth = wanted.bit_depth or bit_depth_of(paths)
     preprocessing = wanted.for_files(native, bit_depth)
-    if max(map(math.prod, sizes)) <= _SMALL:
+    if max(map(math.prod, sizes)) <= _SMALL_PIXELS:
         workers = 0
     problems: Problems = {}
     decoded = (pixels for _, pixels in _readable(preprocessing.read, paths, problems, workers, progress))
@@ -129,7 +130,7 @@ def _cached(read: Callable[[], Arrays], cache: Path, name: str, state: str) -> A
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as archive:
         arrays = dict(archive)
         with suppress(OSError):  # the cache may be read-only
-            path.touch()
+            path.touch()  # which marks the entry as used, since the cache drops those that were unused the longest
         return arrays
     arrays = read()
     for outdated in cache.glob(f"{name}-*.npz"):
@@ -154,7 +155,8 @@ def read_folder(
 ) -> Collection:
     """List a folder as `list_folder` does, and read its images with the `wanted` preprocessing.
 
-    The result is cached until a file's size or time changes.
+    `classes`, `known` and `labelled` are passed on to `list_folder`. The result is cached until a file's size or time
+    changes.
     """
     root = root.resolve()
     listing = list_folder(root, classes, cache, known, labelled=labelled)
@@ -191,5 +193,5 @@ def read_folder(
         str(arrays["digest"]),
         torch.from_numpy(arrays["images"]) if len(arrays["images"]) else read_one,
         listing.notes,
-        arrays["marks"],
+        hashes=arrays["marks"],
     )

@@ -26,8 +26,9 @@ def colours_of(image: Image.Image, *, alpha: bool) -> Values:
 
 def values_of(image: Image.Image) -> Values:
     """Return each pixel's index in the palette, or its grey level if the image has no palette."""
-    if len(image.getbands()) > 1:
+    if len(image.getbands()) > 1:  # greys that are stored with several channels, such as RGB
         return colours_of(image, alpha=False) // GREY
+    # Pillow's mode "1" has one bit for each pixel, and converting it to "L" gives the levels 0 and 255.
     return np.asarray(image.convert("L") if image.mode == "1" else image, np.int64)
 
 
@@ -37,12 +38,13 @@ def levels_of(image: Image.Image) -> Values:
     This is `values_of`, with two exceptions for an image with a palette. If all its colours are greys, a pixel's level
     is its grey and not its index. If it has only black and one other colour, black is 0 and that colour is 1.
     """
-    if image.mode != "P":
+    if image.mode != "P":  # it has no palette
         return values_of(image)
     colours = colours_of(image, alpha=False)
-    if not (colours % GREY).any():
+    if not (colours % GREY).any():  # all the colours are greys
         return colours // GREY
     indices = values_of(image)
+    # The image has only black and one other colour if it uses only the indices 0 and 1, and its lowest colour is 0.
     return (colours > 0).astype(np.int64) if indices.max() == 1 and not colours.min() else indices
 
 

@@ -7,22 +7,25 @@ from paring.data.images.folders import images_in, require_folder, split_named_wi
 from paring.data.pairs.mask_layouts import Pairs, ade20k_code, list_cityscapes, list_voc
 from paring.errors import ParingError, name_some
 
+# These two find a whole word in a folder's name, as in `train_images`, which says that it holds images or targets.
 _IMAGES = re.compile(r"(?:^|[^a-z])(?:jpegimages|images?|imgs?|inputs?|noisy)(?:$|[^a-z])")
 _TARGETS = re.compile(
     r"(?:^|[^a-z])(?:segmentationclass|masks?|labels?|annotations?|ann|trimaps|gt|targets?|clean)(?:$|[^a-z])"
 )
+# The usual names of a folder of images and of the folder of their masks.
 _MASK_FOLDERS = (
     {"images", "masks"},
     {"img_dir", "ann_dir"},
     {"jpegimages", "segmentationclass"},
     {"leftimg8bit", "gtfine"},
 )
-_ENDING = re.compile(r"[-_. ](mask|label|labels|seg|segmentation|gt|target)$")
+# Matches the ending by which a target's name may differ from its image's, as in `cat_mask`.
+_TARGET_ENDING = re.compile(r"[-_. ](mask|label|labels|seg|segmentation|gt|target)$")
 BySample = dict[tuple[str, ...], str]
 """Paths, by a key that an image shares with its target.
 
 The key's first item is the split. Then come the folders whose names say neither a split nor a role, and last the file's
-name.
+name. So `train/images/day/1.jpg` and `train/masks/day/1_mask.png` both have the key ("train", "day", "1").
 """
 
 
@@ -44,14 +47,14 @@ def _by_sample(root: Path, left_out: list[str]) -> tuple[BySample, BySample]:
     by_role: dict[str, BySample] = {"images": {}, "targets": {}}
     for path in images_in(str(root)):
         *folders, name = Path(path).relative_to(root).parts
-        role = next(filter(None, map(_role, reversed(folders))), None)
+        role = next(filter(None, map(_role, reversed(folders))), None)  # the innermost folder with a role decides
         if role is None:
             left_out.append(path)
             continue
         other_folders = [
             folder.casefold() for folder in folders if not _role(folder) and not split_named_within(folder)
         ]
-        key = (split_of_folders(folders), *other_folders, _ENDING.sub("", Path(name).stem.casefold()))
+        key = (split_of_folders(folders), *other_folders, _TARGET_ENDING.sub("", Path(name).stem.casefold()))
         if by_role[role].setdefault(key, path) != path:
             raise ParingError(f"{by_role[role][key]} and {path} stand for the same sample; keep one")
     return by_role["images"], by_role["targets"]
@@ -80,7 +83,7 @@ def list_pairs(root: Path, *, any_split: bool = False) -> Pairs:
             raise ParingError(f"{len(alone):,} files have no {partner_noun} of the same name: {name_some(alone, 3)}")
     for key in sorted(images):
         pairs.add(key[0], images[key], targets[key])
-    pairs.known = ade20k_code(root, pairs)
+    pairs.known = ade20k_code(root, pairs)  # what the masks' values mean, if this is the data set ADE20K
     if "train" not in pairs.splits and not any_split:
         raise ParingError(f"{root} has {name_some(pairs.splits)} but no train split")
     if left_out:

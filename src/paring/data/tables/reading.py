@@ -17,7 +17,7 @@ from paring.system.files import read_text
 _JSON_LINES = (".jsonl", ".jsonlines", ".ndjson", ".json")
 SUFFIXES = (".csv", ".tsv", ".tab", *_JSON_LINES, ".parquet")
 MAX_BYTES = 2**30
-_TEXT = "large_string"  # the type of Arrow that holds over 2 GB of texts
+_TEXT_TYPE = "large_string"  # the type of Arrow that holds over 2 GB of texts
 _SEPARATORS = "\t,;|"
 _MOST_COLUMNS = 1000  # in a JSON Lines file, where each row may bring new keys
 _TITLE_LINES = 50  # the header is looked for among this many first lines, since a title may stand above it
@@ -40,7 +40,7 @@ class Table:
     unquotes: bool = False
     """Whether the cells still have a spreadsheet's quotation marks, which `column` then takes off."""
     typed: bool = False
-    """Whether the file is JSON Lines or Parquet, whose values have types, and which have no header or blank rows."""
+    """Whether the file is JSON Lines or Parquet. Unlike CSV, these give each value a type, and have no header row."""
     numeric: Collection[str] = ()
     """The names of the columns that hold numbers and no text. Their decimal mark is always a point."""
     nested: dict[str, list[Any]] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Table:
             problem = "twice" if spellings else f"not among {name_some([*map(repr, self.names)], 12)}"
             raise ParingError(f"{key}={name}: in {self.path}, that column is {problem}")
         try:
-            cells = [cell or "" for cell in self.content[self.names.index(spellings[0])].cast(_TEXT).to_pylist()]
+            cells = [cell or "" for cell in self.content[self.names.index(spellings[0])].cast(_TEXT_TYPE).to_pylist()]
         except (NotImplementedError, ValueError) as error:
             raise ParingError(f"{key}={name}: in {self.path}, that column holds neither texts nor numbers") from error
         return [*map(unquoted, cells)] if self.unquotes else cells
@@ -86,12 +86,14 @@ def _header(text: str, wanted: Iterable[str], usual: str) -> tuple[int, int, str
     non_blank = [line for line in lines if line[0].strip(f"{_SEPARATORS} ")]
     if not non_blank:
         raise ParingError("it is empty, or has blank rows in place of a header")
-    merits = {}
-    for (above, line), separator in product(enumerate(non_blank), usual + _SEPARATORS):
+    ranks = {}
+    for (lines_above, line), separator in product(enumerate(non_blank), usual + _SEPARATORS):
         cells = line[0].split(separator)
         found = keys.intersection(map(column_key, cells))
-        merits[line.start(), above, separator] = len(found), -above, len(cells)  # compared in this order
-    return max(merits, key=merits.__getitem__)
+        candidate = line.start(), lines_above, separator
+        # The most wanted names win, then the highest line, and then the most cells.
+        ranks[candidate] = len(found), -lines_above, len(cells)
+    return max(ranks, key=ranks.__getitem__)
 
 
 def _quoted_width(text: str, separator: str) -> int:
@@ -113,8 +115,8 @@ def _quoted_width(text: str, separator: str) -> int:
 def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> Any:
     """Return an Arrow table of texts, with the header as its first row. Refuse rows of another width than the header.
 
-    With `quotes`, quotation marks enclose a cell, and without it they are plain text. `read_table` explains
-    `blank_cells`.
+    With `quotes`, quotation marks enclose a cell, and without it they are plain text. With `blank_cells`, a blank line
+    in a table of one column is kept as an empty cell.
     """
     from pyarrow import BufferReader
     from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
@@ -127,6 +129,7 @@ def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> An
     ragged = []
 
     def skip_ragged(row: Any) -> str:
+        # Arrow calls this for each row of the wrong width. Only a blank one is no error.
         if row.text.strip(f"{separator} "):
             ragged.append(row)
         return "skip"
@@ -143,7 +146,7 @@ def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> An
             invalid_row_handler=skip_ragged,
             ignore_empty_lines=not (blank_cells and width == 1),
         ),
-        ConvertOptions(column_types=dict.fromkeys(names, _TEXT)),
+        ConvertOptions(column_types=dict.fromkeys(names, _TEXT_TYPE)),
     )
     if ragged:
         row = ragged[0]
@@ -174,8 +177,9 @@ def _has_spreadsheet_quotes(table: Any) -> bool:
         return False
     if any('""' in cell[1:-1] for cell in with_quotes) or all("," in cell or ";" in cell for cell in with_quotes):
         return True
-    are_quoted = (starts_with(column[1:], '"').to_pylist() for column in table.columns)
-    return any(len(column) > 3 and all(column) for column in are_quoted)
+    # For each column, these flags say which cells below the header are quoted.
+    flags_by_column = (starts_with(column[1:], '"').to_pylist() for column in table.columns)
+    return any(len(flags) > 3 and all(flags) for flags in flags_by_column)
 
 
 def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
@@ -247,7 +251,7 @@ def _json_lines(path: Path) -> Table:
         else:
             texts = map(cells.get, range(count))
             # Half of an emoji is valid in JSON but cannot be encoded as UTF-8, so it is replaced.
-            arrays[name] = arrow.array([text and text.encode(errors="replace") for text in texts], _TEXT)
+            arrays[name] = arrow.array([text and text.encode(errors="replace") for text in texts], _TEXT_TYPE)
     return Table(path, list(arrays), arrow.table(arrays), typed=True, numeric=numeric, nested=nested)
 
 
@@ -267,11 +271,12 @@ def _without_headers(content: Any, names: list[str]) -> Any:
     """Return an Arrow table of texts without the rows that repeat the header."""
     from pyarrow import compute, repeat
 
-    if sum(map(bool, names)) < 2:  # a lone name may well be a text too
+    # If only one column has a name, a row that equals the header may be a real row, whose text is that very word.
+    if len(names) - names.count("") < 2:
         return content
-    differs = repeat(False, content.num_rows)
+    differs = repeat(False, content.num_rows)  # whether each row differs from the header in any column so far
     for name, column in zip(map(str.lower, names), content.columns, strict=True):
-        if not re.fullmatch(r"|unnamed: \d+", name):  # skip pandas' index column
+        if not re.fullmatch(r"|unnamed: \d+", name):  # skip pandas' index column, named "" or "Unnamed: 0"
             spelled = compute.utf8_lower(compute.utf8_trim(column, ' "\ufeff'))
             differs = compute.or_(differs, compute.not_equal(spelled, name))
     return content.filter(differs)
@@ -283,9 +288,9 @@ def _without_blank_rows(content: Any) -> Any:
 
     is_filled = repeat(False, content.num_rows)
     for column in content.columns:
-        textual = str(column.type) in ("string", _TEXT)
+        textual = str(column.type) in ("string", _TEXT_TYPE)
         present = compute.not_equal(compute.utf8_trim_whitespace(column), "") if textual else column.is_valid()
-        is_filled = compute.or_kleene(is_filled, present)
+        is_filled = compute.or_kleene(is_filled, present)  # unlike `or_`, this makes true or null come out as true
     return content.filter(is_filled)  # a missing text leaves the flag null, and `filter` drops such a row too
 
 

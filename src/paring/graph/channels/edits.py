@@ -9,6 +9,9 @@ A "side" is a string that says which part of a module an edit changes. Its words
     unflattened PLACE       one of the sizes of an `nn.Unflatten`
     input HEIGHT WIDTH      the size to which the whole model scales its images
     bypassed LENGTH         a whole block, which then returns its input, in a tuple of that length unless it is 0
+
+For example, the cuts {"conv1": {"out": [0, 3]}, "conv2": {"in": [0, 3]}} remove two channels between two convs. A
+model's "recipe" is the record of what was done to it, from which its shapes can be rebuilt.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,9 +80,10 @@ def _tensors(module: nn.Module) -> NamedTensors:
 def _by_group(index: Tensor, width: int, groups: int) -> Tensor:
     """Return the kept channels as [groups, kept in each], counted from the start of each conv group."""
     per_group = width // groups
-    owner = index // per_group
-    # If the kept channels do not divide into the groups, the two differ in length.
-    if not owner.equal(torch.arange(groups).repeat_interleave(len(index) // groups)):
+    group_of_channel = index // per_group
+    # With three groups that each keep two channels, this must be [0, 0, 1, 1, 2, 2]. If the number of kept channels is
+    # no multiple of the number of groups, the two tensors differ in length.
+    if not group_of_channel.equal(torch.arange(groups).repeat_interleave(len(index) // groups)):
         raise ParingError("each group of a grouped conv must keep the same number of its own channels")
     return (index % per_group).reshape(groups, -1)
 
@@ -88,13 +92,14 @@ def _gather_tensors(module: nn.Module, side: str, index: Tensor, width: int) -> 
     """Keep the channels in `index` in each of a layer's or a norm's parameters and buffers."""
     depthwise = is_depthwise(module)
     by_group = None if depthwise else _by_group(index, width, groups_of(module))
+    # A transposed conv and a `TurnedLinear` store their weight with the inputs first. It is cut with the outputs first.
     transposed = not depthwise and (isinstance(module, TurnedLinear) or getattr(module, "transposed", False))
     for name, tensor in _tensors(module).items():
         is_transposed_weight = transposed and name == "weight"
         values = transposed_if_needed(module, tensor.data) if is_transposed_weight else tensor.data
         if side == "out":
             values = values[index.to(tensor.device)]
-        elif tensor.dim() > 1 and by_group is not None:
+        elif tensor.dim() > 1 and by_group is not None:  # only a weight has inputs, and each group keeps its own
             parts = zip(values.chunk(len(by_group)), by_group.to(tensor.device), strict=True)
             values = torch.cat([part[:, kept] for part, kept in parts])
         tensor.data = transposed_if_needed(module, values).contiguous() if is_transposed_weight else values
@@ -144,6 +149,7 @@ def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
             _gather_tensors(module, side, index, width)
             _set_width(module, side, count)
             if isinstance(module, nn.MultiheadAttention) and count < width:
+                # torch's own forward requires the heads together to be as wide as the input.
                 vars(module)["forward"] = NarrowAttention(module)
 
 
@@ -186,8 +192,9 @@ def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
     """Return a function that restores the modules' present classes, attributes and shapes.
 
     No tensor is copied, so values that are changed in place are not restored. Hooks that were added meanwhile stay,
-    except for a `Resize`.
+    except for a `Resize`, which is the hook that the side "input" adds.
     """
+    # An attribute that is a dict, such as `_modules`, is copied, since an edit may change it in place.
     states = [
         (m, type(m), {key: value.copy() if isinstance(value, dict) else value for key, value in vars(m).items()})
         for m in modules
@@ -197,12 +204,12 @@ def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
     def restore() -> None:
         for tensor, data in tensors:
             tensor.data = data
-        for module, kind, state in states:
+        for module, module_class, state in states:
             hooks = {key: value for key, value in vars(module).items() if "_hooks" in key}
             for key, hook in list(module._forward_pre_hooks.items()):
                 if isinstance(hook, Resize) and key not in state["_forward_pre_hooks"]:
                     del module._forward_pre_hooks[key]
-            module.__class__ = kind
+            module.__class__ = module_class
             vars(module).clear()
             vars(module).update(state | hooks)
 

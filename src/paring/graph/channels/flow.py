@@ -1,4 +1,9 @@
-"""Following every channel through one run of a model, which need not be traceable."""
+"""Following every channel through one run of a model, which need not be traceable.
+
+Each channel of each side of a module, such as its inputs or its outputs, gets a number as its label, and the labels
+travel with the tensors. Two labels are "tied" if their channels must be removed together, as after a residual add. A
+label is "pinned" if its channel must stay. `ties.py` describes the labels, and `edits.py` the names of the sides.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -59,7 +64,7 @@ class _Flow(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.model = model
         self.ties = OperatorTies()
-        self.running: list[tuple[str, nn.Module]] = []
+        self.running: list[tuple[str, nn.Module]] = []  # the modules whose forward is under way, the innermost last
         self.sized_calls: list[int] = []
         """For each running module, how many calls with sizes, such as `view`, its own forward has made so far."""
         self.ran: set[nn.Module] = set()
@@ -107,24 +112,28 @@ class _Flow(TorchDispatchMode):
         x, y = inputs[0], outputs[0]
         axis = channel_axis(module)
         mixes_channels = isinstance(module, WEIGHTED) and not is_depthwise(module)
+        # A norm or a depthwise conv writes the same channels that it reads, so its side "out" stands for both.
         sides = ("in" if mixes_channels else "out", "out")
         widths = [width_of(module, side) for side in sides]
         labels = ties.labels.get(x)
-        if isinstance(module, nn.PReLU) and module.num_parameters == 1:
+        if isinstance(module, nn.PReLU) and module.num_parameters == 1:  # one slope serves any number of channels
             ties.mark(y, labels)
             return
-        # The module cannot be resized if it has no widths, or if its input or its output does not match them.
+        # The module cannot be resized if it has no widths, or if its input or its output does not match them. A tensor
+        # with too few dimensions to have `axis`, which may be negative, is left out, and so does not match.
         if widths != [tensor.shape[axis] for tensor in (x, y) if tensor.dim() > max(axis, -1 - axis)]:
             self._through_fixed_module(name, module, inputs, outputs)
             return
 
         read, written = (ties.labels_of(name, side, width or 0) for side, width in zip(sides, widths, strict=True))
         if labels is not None and axis % labels.dim() == varying(labels)[0] == 1:
-            labels = ties.collapse(labels, varying(labels)[1:])  # a linear layer's output, viewed as a feature map
+            # The module's channels are on axis 1, but the labels may vary along later axes too, as when a linear
+            # layer's output is viewed as a feature map. All the labels within one channel of that map are then tied.
+            labels = ties.collapse(labels, varying(labels)[1:])
         if labels is not None and varying(labels) != [axis % labels.dim()]:
             ties.pin(labels, f"{name} works along another axis than its channels")
             labels = None
-        ties.tie(read, torch.tensor(0) if labels is None else labels.flatten())
+        ties.tie(read, torch.tensor(0) if labels is None else labels.flatten())  # a tie to the label 0 pins a channel
         # The groups of a grouped conv or a group norm must stay equal in size, unless each is one channel by itself.
         groups = module.num_groups if isinstance(module, nn.GroupNorm) else groups_of(module)
         if groups > 1 and (mixes_channels or groups != len(read)):
@@ -139,6 +148,7 @@ class _Flow(TorchDispatchMode):
         for y in outputs:
             ties.mark(y, None)
         if isinstance(module, nn.Embedding) and "weight" in module._parameters:
+            # An embedding's output is traced back to its weight, which may be a bias for each head, as in T5.
             table = Side(name, "weight")
             ties.tables.add(table)
             ties.shapes[table] = module.weight.shape
@@ -155,11 +165,11 @@ class _Flow(TorchDispatchMode):
         out_proj_inputs = ties.labels_of(f"{name}.out_proj".lstrip("."), "in", width)
         for labels in (projected, out_proj_inputs):
             ties.tie(labels.reshape(-1, len(heads), module.head_dim), heads[:, None])
-        queries = query.shape[:-1].numel()
-        keys = key.shape[:-1].numel()
-        length = key.shape[-2 if module.batch_first else 0]
+        query_count = query.shape[:-1].numel()
+        key_count = key.shape[:-1].numel()
+        key_length = key.shape[-2 if module.batch_first else 0]
         # The projections of the queries, keys and values, plus the attention's two matrix products.
-        macs = width * ((queries + 2 * keys) * module.embed_dim + 2 * queries * length)
+        macs = width * ((query_count + 2 * key_count) * module.embed_dim + 2 * query_count * key_length)
         ties.products.append((heads, macs))
 
     def __torch_dispatch__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -181,12 +191,13 @@ class _Flow(TorchDispatchMode):
         for place, labels, axis in self._channel_axes(args, output, sizes or []):
             size = sizes[place] if sizes else -1  # torch infers a size of -1, so that needs no override
             width = labels.shape[axis]
-            sides = []
+            sides = []  # each of these names a number that would have to change if channels were removed here
             if size != -1:
                 sides.append(Side(name, f"size {self.sized_calls[-1]} {place} {width}"))
             if isinstance(module, nn.Unflatten):
-                written = enumerate(module.unflattened_size, int(module.dim) % args[0].dim())
-                sides += [Side(name, f"unflattened {i}") for i, entry in enumerate(written) if entry == (axis, width)]
+                # These are the (axis, size) of each axis that the module makes.
+                new_axes = enumerate(module.unflattened_size, start=int(module.dim) % args[0].dim())
+                sides += [Side(name, f"unflattened {i}") for i, entry in enumerate(new_axes) if entry == (axis, width)]
             if isinstance(size, _Attribute) and size.origin.name in dict(self.running):
                 sides.append(size.origin)
             # If the channels were split into several axes, one that is not the last may count heads.
@@ -215,16 +226,19 @@ class _Flow(TorchDispatchMode):
             if grids and grids[-1].labels.shape == labels.shape and -1 in sizes:
                 grids[-1].free = sizes.index(-1)
             for axis in varying(labels):
-                yield axis, labels, axis
+                yield axis, labels, axis  # a view has one size for each axis, so the position is the axis
 
     def run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
-        """Run the model once. `path` takes the model's arguments, and returns a context to run it in."""
+        """Run the model once.
+
+        `path` takes the model's arguments, and returns a context that makes the forward take one of its other branches.
+        """
         self.running = []
         self.sized_calls = []
         self.busy = 0
         given = placed(self.model, example)
         for tensor in tensor_list(given):
-            self.ties.sources[tensor] = {FIXED}
+            self.ties.sources[tensor] = {FIXED}  # nothing can change the width of the model's inputs
         watcher = Watcher(self._after_call, keywords=False)  # a `ResizedForward` replaces only positional sizes
         with torch.no_grad(), path(given), watcher, self, reads_as_calls(self.model):
             output = self.model(*given.args, **given.kwargs)
@@ -255,14 +269,14 @@ class _Flow(TorchDispatchMode):
     def pin_neighbours(self, name: str, idle: nn.Module) -> None:
         """Pin the channels that an idle layer would need if it ran for another input, as an expert does.
 
-        Nothing shows which layers are its neighbours. So the channels of every layer are pinned that it could follow or
-        feed, judging by their number.
+        Nothing shows which layers are its neighbours. So a layer's channels are pinned if there are as many of them as
+        the idle layer reads, or if they are inputs and there are as many as it writes.
         """
-        reads, writes = width_of(idle, "in"), width_of(idle, "out")
+        in_width, out_width = width_of(idle, "in"), width_of(idle, "out")
         if isinstance(idle, nn.LayerNorm | nn.RMSNorm):  # these may work on several axes, with the channels last
-            reads = writes = idle.normalized_shape[-1]
+            in_width = out_width = idle.normalized_shape[-1]
         for (other, side), labels in self.ties.sides.items():
-            fits = len(labels) == reads or (side == "in" and len(labels) == writes)
+            fits = len(labels) == in_width or (side == "in" and len(labels) == out_width)
             if fits and side in ("in", "out") and isinstance(self.model.get_submodule(other), WEIGHTED):
                 self.ties.pin(labels, f"{name} did not run on the example{self.failure}, and may use these channels")
 

@@ -1,8 +1,11 @@
-"""What a run shows about channels: which go together, which must stay, and which must stay equal in number.
+"""What a forward pass shows about channels: which go together, which must stay, and which must stay equal in number.
 
-Each channel of each side of a module has a label, which is a number from 1 up. The label 0 marks values that belong to
-no channel. Labels are "tied" if their channels must be removed together, and "pinned" if their channels must stay where
-they are. A "class" is a set of labels that are all tied to each other.
+Each channel of each side of a module, such as its inputs or its outputs, has a label, which is a number from 1 up. The
+label 0 marks values that belong to no channel. Labels are "tied" if their channels must be removed together, and
+"pinned" if their channels must stay where they are. A "class" is a set of labels that are all tied to each other.
+
+For example, if one conv has the output labels [1, 2] and another has [3, 4], adding their outputs ties 1 to 3 and 2 to
+4. The classes are then {1, 3} and {2, 4}.
 
 A tensor of labels has as many dimensions as the tensor that it describes, with a size of 1 on each axis along which the
 labels do not vary. So the labels of a conv's output are [1, channels, 1, 1].
@@ -18,7 +21,7 @@ FIXED_WIDTH = "its channels are tied to a tensor of a fixed width"
 
 
 class Side(NamedTuple):
-    """One side of the module of this name. `edits` lists the kinds of side."""
+    """One side, such as "in" or "out", of the module of this name. The docstring of `edits.py` lists all the kinds."""
 
     name: str
     side: str
@@ -55,6 +58,7 @@ def along(labels: Tensor, axis: int, rank: int) -> Tensor:
 def squeezed(labels: Tensor) -> Tensor:
     """Return the labels with a size of 1 on each axis along which they are all the same."""
     for axis in varying(labels):
+        # A stride of 0 means that the axis was broadcast, so its labels need no comparing.
         if not labels.stride(axis) or (labels == labels.narrow(axis, 0, 1)).all():
             labels = labels.narrow(axis, 0, 1)
     return labels.contiguous()
@@ -65,6 +69,7 @@ class Ties:
 
     def __init__(self) -> None:
         self.count = 1
+        """The number of labels so far, counting the label 0. It is also the next label to hand out."""
         self.sides: SideLabels = {}
         self.pairs = [torch.zeros(2, 0).long()]
         """Each is [2, pairs]: labels whose channels go or stay together."""
@@ -76,7 +81,10 @@ class Ties:
         """Each entry lists the labels of several parts, such as a conv's groups, which must all lose the same share."""
         self.grids: list[Grid] = []
         self.sizes: list[tuple[Side, Tensor, int]] = []
-        """Each entry has a number or a size that the forward uses, some labels, and the axis of them that it counts."""
+        """The sizes in the forward that count channels, such as the `num_heads` that it passes to `view`.
+
+        Each entry is the side that stands for the size, a tensor's labels, and the axis whose length the size gives.
+        """
         self.products: list[tuple[Tensor, int]] = []
         """For each matrix product that belongs to no layer, the labels that it shrinks with, and its MACs."""
 
@@ -121,6 +129,7 @@ class Ties:
             left, right = lowest[pairs]
             if left.equal(right):
                 return lowest
+            # For each pair, point the higher of the two classes at the lower. Then follow such pointers to their ends.
             lowest.scatter_reduce_(0, left.maximum(right), left.minimum(right), "amin")
             while not lowest[lowest].equal(lowest):
                 lowest = lowest[lowest]

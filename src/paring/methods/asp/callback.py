@@ -4,7 +4,8 @@ from paring.callbacks.masks import PatternedPruning
 from paring.graph.trees import first_tensor
 from paring.methods.asp import AspOptions
 
-# The quick refit takes this many input values or this many samples, whichever is more data.
+# The option `refit` corrects the kept weights by least squares. It does so on the first batches of calibration data,
+# up to this many input values or this many samples, whichever is more data.
 _REFIT_VALUES = 1 << 22
 _REFIT_SAMPLES = 128
 
@@ -12,8 +13,8 @@ _REFIT_SAMPLES = 128
 class ASP(PatternedPruning[AspOptions]):
     """Sets N:M masks before training and keeps them.
 
-    With the default `score`, `refit` both chooses the masks and corrects the kept weights. With any other, the score
-    chooses the masks, and `refit` only corrects the weights.
+    With `refit` and the default `score`, which is the magnitude, the refit both chooses the masks and corrects the kept
+    weights. Otherwise the score chooses the masks, and a refit only corrects the weights.
     """
 
     declared = AspOptions
@@ -26,4 +27,6 @@ class ASP(PatternedPruning[AspOptions]):
             batches = self.context.inputs
             first = first_tensor(batches[0])
             batch_count = max(_REFIT_VALUES // first.numel(), _REFIT_SAMPLES // len(first), 1)
+            # This is a quick run of the second-order solver. It samples `positions` output positions of each layer, and
+            # does not fit a layer that has fewer than `min_samples` of them for each of its inputs.
             self.fit(batches[:batch_count], iterations=20, positions=1 << 15, min_samples=1)

@@ -1,4 +1,4 @@
-"""When statistics are re-estimated."""
+"""The callback that measures the running means and variances of the batch norms (BN) anew, on calibration data."""
 
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import Stage
@@ -9,8 +9,8 @@ from paring.methods.bn import BnOptions
 class BNReestimation(CompressionCallback[BnOptions]):
     """Re-estimates the BN statistics.
 
-    `after_pruning` does so before training. `at_end` does so when training has ended, after any post-training
-    quantization.
+    With the option `after_pruning`, it does so before training, once the pruning methods have been applied. With
+    `at_end`, it does so when training has ended, after any post-training quantization.
     """
 
     stage = Stage.REESTIMATE

@@ -1,6 +1,7 @@
 """Finding a model's last feature map, and matching the channels of two such maps.
 
-The last feature map is the tensor that the model pools, or from which it picks a token.
+The last feature map is the tensor that the model pools, or from which it picks a token. Where two maps are compared,
+`ours` is the student's and `theirs` is the teacher's, and each is [batch, positions, channels].
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 
+# The endings of the names of the functions that pool. `__getitem__` picks a token, as in `x[:, 0]`.
 _POOLINGS = ("mean", "amax", "__getitem__", "pool1d", "pool2d", "pool3d")
 _LEAST_CORRELATION = 0.3  # two channels count as the same if their correlation is above this
 OutputAndMap = tuple[Any, Tensor | None]
@@ -46,14 +48,15 @@ class LastMap(TorchFunctionMode):
             x = args[0]
             if x.dim() > 2 and x.is_floating_point() and not isinstance(x, nn.Parameter):
                 axis = _channel_axis(x, result)
-                # A map with a single position counts only if a real pooling function reads it.
+                # A map with only one position counts if a function such as `avg_pool2d` reads it, but not a mean or an
+                # index.
                 if axis and (x.shape[1:].numel() > x.shape[axis] or "pool" in func.__name__):
                     self.rows = x.movedim(axis, -1).flatten(1, -2)
         return result
 
     def watch(self, model: nn.Module) -> None:
         """Enter this mode during each of the model's forward passes, until its `hooks` are removed."""
-        passes = ExitStack()
+        passes = ExitStack()  # it keeps the mode entered from the first hook until the second
 
         def enter(*_: object) -> None:
             passes.enter_context(self)
@@ -71,7 +74,7 @@ def with_last_map(model: nn.Module, inputs: Inputs) -> OutputAndMap:
 
 
 def _comparable(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the two maps, or their means over the positions if their sizes differ."""
+    """Return the two maps, or their means over the positions if they have different numbers of positions."""
     return (
         (ours, theirs)
         if ours.shape[1] == theirs.shape[1]
@@ -97,7 +100,7 @@ def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def feature_loss(ours: Tensor, theirs: Tensor, pairs: Tensor) -> Tensor:
-    """Return the squared error in the paired channels, as a share of the teacher's energy."""
+    """Return the squared error in the paired channels, divided by the mean square of the teacher's values."""
     ours, theirs = _comparable(ours, theirs)
     student = ours.index_select(2, pairs[0].to(ours.device)).float()
     teacher = theirs.index_select(2, pairs[1].to(theirs.device)).float()

@@ -32,9 +32,12 @@ register(
         f"{__name__}.callback.PTQ",
         training="none",
         keywords=grid_keywords,
+        # A large model is compressed block by block. This solver then takes the callback's place, unless the user has
+        # limited quantization to some types of layer.
         solver=BlockSolver(
             f"{__name__}.blockwise.plan_rounding", covers=lambda section: not section.quantizable_layer_type
         ),
+        # Before a long run, the method is tried on one batch with these cheap options.
         rehearsal={
             **GRID_REHEARSAL,
             "rounding": "nearest",

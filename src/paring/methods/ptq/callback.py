@@ -15,7 +15,11 @@ from paring.methods.ptq import PtqOptions
 
 
 class PTQ(LateQuantization[PtqOptions]):
-    """Post-training quantization: any training runs in float, and the grids are fitted when it ends."""
+    """Post-training quantization: any training runs in float, and the model is calibrated and rounded when it ends.
+
+    With `max_divergence`, the distance of its outputs from the float model's is measured on held-out batches. To keep
+    that within the limit, layers may be "widened", which means left in float, unless the user has fixed their widths.
+    """
 
     declared = PtqOptions
 
@@ -31,6 +35,7 @@ class PTQ(LateQuantization[PtqOptions]):
             with in_float(self.model):
                 held_out = HeldOut(self.model, held_out_batches, divergence_for(self.context.task))
         one_pass = OnePassRounding(options.calibration, options.percentile, bias_correction=options.bias_correction)
+        # This calls `_fit`, and calls it again whenever it changes which layers are in float.
         distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, limit)
         if held_out is not None and distance > limit:
             if self.may_widen():
@@ -46,9 +51,10 @@ class PTQ(LateQuantization[PtqOptions]):
         """Calibrate the ranges and round the weights."""
         model, context, options = self.model, self.context, self.options
         if options.rounding == "auto" and rounds_in_one_pass(model):
-            one_pass(model, batches)
+            one_pass(model, batches)  # which rounds while it calibrates
             return
         calibrate(model, batches, method=options.calibration, percentile=options.percentile)
+        # A calibrated quantizer rounds to the nearest value by itself. Anything more takes a pass through the layers.
         if options.rounding != "nearest" or options.bias_correction:
             round_in_turn(
                 model,

@@ -1,4 +1,4 @@
-"""Training through observed ranges."""
+"""Quantization-aware training (QAT), with ranges that are observed from the tensors and not learned."""
 
 from paring.calibration.rounding import round_in_turn
 from paring.callbacks.grids import Quantization
@@ -12,5 +12,7 @@ class QAT(Quantization[QatOptions]):
 
     def apply(self) -> None:
         super().apply()
-        if self.options.weight_quantize_type == "fixed":  # so training starts where PTQ ends
+        # If the weights' ranges never change, the weights are first rounded layer by layer. Training then starts from
+        # the result that post-training quantization would give.
+        if self.options.weight_quantize_type == "fixed":
             round_in_turn(self.model, self.context.inputs, scratch=self.context.scratch, progress=self.context.progress)

@@ -31,8 +31,9 @@ _NOTES = ("config.yaml", "failure.txt")
 PLANS = "plan_*s.json"
 """The plans that choose each layer's bits, and the blocks to remove."""
 _FINDINGS = ("sensitivity*.json", "plan.json", PLANS)
-_STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
+_RESULTS_AND_CHECKPOINTS = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
 TOKENIZER_FILES = "tokenizer*.json"
+# Matches what a language model's run saves in `checkpoints/blocks`, such as `3.safetensors` for its block 3.
 _BLOCK_FILE = r"(\d+|outside)\.safetensors|source\.json"
 LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
@@ -42,13 +43,14 @@ def _remove_leftovers(folder: Path) -> None:
     suffixes = {"json", "yaml", "ckpt", "safetensors", "html", "csv", "png", "txt"}
     suffixes |= {Path(target.file_name).suffix[1:] for target in TARGETS.values()}
     for path in (*folder.glob(".*.partial"), *folder.glob("checkpoints/**/.*.partial")):
+        # Such a file is called `.NAME.SUFFIX.NUMBER.partial`, as in `.summary.json.123.partial`.
         found = re.fullmatch(r"\.[\w.-]+\.(\w+)\.[0-9]+\.partial", path.name)
         if found and found[1] in suffixes:
             path.unlink()
 
 
 def folder_around(path: Path) -> Path:
-    """Return the run's folder for a path that names either it or a checkpoint. For any other file, its own folder."""
+    """Return the run's folder, given that folder, a file in it, or a file in its `checkpoints`."""
     if path.is_dir():
         return path
     return path.parent.parent if path.parent.name == "checkpoints" else path.parent
@@ -91,12 +93,13 @@ def changes(earlier: Record, record: Record) -> list[str]:
     """Return a line for each difference that makes `record` a different run from `earlier`."""
     # These paths may differ, since the data is recognised by its fingerprint, and an earlier step by its digest.
     movable = movable_keys(record.config) if record.config.resume else ()
-    if record.step and earlier.step:
+    if record.step and earlier.step:  # both are later steps of a chain of runs, so `start` names the step before
         movable += ("start",)
     changed = differences(earlier.config_beside(record), record.config, movable)
     if earlier.command != record.command:
         changed.append(f"  command: {earlier.command} -> {record.command}")
     if not record.config.resume:
+        # "Unseen" is what a stored config does not show: the user's code, and redacted values.
         changed += record.changed_files(earlier) + record.changed_unseen(earlier)
     return changed
 
@@ -140,9 +143,9 @@ class RunFolder:
         return [path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)]
 
     def manifest(self) -> Manifest:
-        """Return the folder's manifest.
+        """Return the folder's manifest, which lists the files that Paring has written and so may overwrite.
 
-        A run of format 1 may have none. One is then written, which lists the files of that run as Paring's.
+        A run from an earlier release may have none. One is then written, which lists the files of that run.
         """
         manifest = Manifest(self.path)
         record = None if manifest.path.exists() else self.record()
@@ -164,11 +167,12 @@ class RunFolder:
     def _continue(self, record: Record) -> None:
         """If the folder holds the same run, copy its id, group, private file and threads into `record`.
 
-        If it holds the results or the progress of a different run, refuse to overwrite them.
+        The private file holds the settings that are left out of the stored record. If the folder holds the results or
+        the progress of a different run, refuse to overwrite them.
         """
         earlier = self.record()
         if earlier is None:
-            if names := self._matching(_STATE):
+            if names := self._matching(_RESULTS_AND_CHECKPOINTS):
                 raise ParingError(f"{self.path} has a {names[0]}, which a run would overwrite; set hydra.run.dir")
             return
         record.follow_defaults_of(earlier)
@@ -177,7 +181,7 @@ class RunFolder:
             record.run_id = earlier.run_id
             record.group = earlier.group
             record.private = earlier.private or record.private
-            record.threads = record.config.threads or earlier.threads  # other threads would sum in another order
+            record.threads = record.config.threads or earlier.threads  # the number of threads affects rounding
         elif self.summary.exists() or self.has_progress or any(self.path.glob("sensitivity*.json")):
             lines = "\n".join(changed)
             key = "`out`" if record.config.model.kind == "given" else "hydra.run.dir or hydra.sweep.dir"

@@ -23,6 +23,7 @@ class BestWeights(Callback):
     Lightning's sanity check scores them, so it must then cover the whole validation split.
     """
     best: SavedState = field(default_factory=dict)
+    """The best candidate's `score`, its `step` and its weights as `state`. It is empty until there is a candidate."""
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Copy the weights that were just validated. Their score is read in `on_validation_end`."""
@@ -31,11 +32,13 @@ class BestWeights(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = self.validated
         self.validated = {}
+        # A method has "settled" once the model is as compressed as that method will make it.
         is_candidate = self.from_start or (
             not trainer.sanity_checking and all(method.settled(trainer) for method in methods_of(trainer))
         )
         if is_candidate:
             score = float(trainer.callback_metrics[f"val/{self.metric.name}"])
+            # `lost` is by how much the new score is worse than the best. Of two equal scores, the later one wins.
             if not self.best or self.metric.lost(self.best["score"], score) <= 0:
                 self.best = {"score": score, "step": trainer.global_step, "state": state}
 

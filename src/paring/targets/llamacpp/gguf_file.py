@@ -1,4 +1,8 @@
-"""Writing a model as one GGUF file, and reading its weights back as llama.cpp sees them."""
+"""Writing a model as one GGUF file, and reading its weights back as llama.cpp sees them.
+
+A tensor's "key" is its name in transformers, which differs from its name in the file. Its "type" is one of GGML's
+number formats, such as F16 or Q4_K. A transformer block that was removed may be written as an empty block, of zeros.
+"""
 
 import json
 import re
@@ -29,7 +33,7 @@ except ImportError as error:
         "target=llamacpp needs the llamacpp extra: pip install '.[llamacpp]' in Paring's folder"
     ) from error
 
-_CONFIG = "paring.transformers_config"
+_CONFIG_KEY = "paring.transformers_config"  # the entry of the file's metadata from which `read_model` builds the model
 _FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "Q3_K": "Q3_K_S"}
 """llama.cpp's name for a file that is mostly of one type, where that is not the type's own."""
 
@@ -44,7 +48,7 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
     def place(key: str) -> tuple[str, int | None]:
         if found := EXPERT.match(key):
             block = re.findall("[0-9]+", key)[0]
-            _, number, role = found.groups()
+            _, number, role = found.groups()  # the expert's number, and "gate", "up" or "down"
             return f"blk.{block}.ffn_{role}_exps.weight", int(number)
         name = names.get_name(key, try_suffixes=(".weight", ".bias"))
         if name is None:
@@ -56,6 +60,7 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 
 def _narrowest_type(weight: Tensor) -> GgmlType | None:
     """Return the type in which the weight takes the fewest bytes, or None if no type fits its shape."""
+    # `kind.block` is the number of weights that the type packs together, and a row must be a whole number of those.
     fitting = (kind for kind in GGML_TYPES.values() if weight.dim() == 2 and weight.shape[1] % kind.block == 0)
     return next(fitting, None)  # the types are listed from the narrowest up
 
@@ -86,12 +91,14 @@ class GgufWriter(Writer):
         parts.append(rows.cpu()[row_order(self.config, key, len(rows))])
 
     def add(self, key: str, tensor: Tensor) -> None:
+        # `added_to` is 0, except for Gemma's norms, which the file holds as 1 + weight.
         self._keep(key, "F32", tensor.detach().float() + added_to(self.config, key))
 
     def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
+        # A `Coded` weight is one that was rounded, and is held as integer codes with their scales.
         values = weight.weight() if isinstance(weight, Coded) else weight.detach().half()
         key = f"{name}.weight"
-        self.expect(key, transposed_if_needed(layer, values))
+        self.expect(key, transposed_if_needed(layer, values))  # the written file is later checked against these values
         if isinstance(weight, Coded):
             self._keep(key, weight.form.title, packed_rows(weight))
         elif len(values) == 1:  # a single row is stored as a vector
@@ -133,7 +140,7 @@ class GgufWriter(Writer):
             main_type = self._add_tensors(file)
             file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(main_type, main_type)}"])
             file.add_quantization_version(gguf.GGML_QUANT_VERSION)
-            file.add_string(_CONFIG, json.dumps(settings))
+            file.add_string(_CONFIG_KEY, json.dumps(settings))
             file.write_header_to_file()
             file.write_kv_data_to_file()
             file.write_tensors_to_file()
@@ -148,7 +155,7 @@ def read_model(path: Path) -> nn.Module:
 
     try:
         reader = gguf.GGUFReader(path)
-        config = transformers.AutoConfig.for_model(**json.loads(reader.fields[_CONFIG].contents()))
+        config = transformers.AutoConfig.for_model(**json.loads(reader.fields[_CONFIG_KEY].contents()))
     except (OSError, ValueError, KeyError, IndexError) as error:
         raise ParingError(f"{path} is not a GGUF file that Paring wrote, or is damaged") from error
     with no_init_weights():
@@ -165,6 +172,7 @@ def read_model(path: Path) -> nn.Module:
         name, expert = place(key)
         stored = tensors[name]
         data = stored.data if expert is None else stored.data[expert]
+        # Undo what the writer did: the constant that it added, and its order of the rows.
         values = torch.tensor(gguf.dequantize(data, stored.tensor_type)) - added_to(config, key)
         values = values[row_order(config, key, len(values)).argsort()]
         layer = model.get_submodule(key.rpartition(".")[0])

@@ -1,4 +1,4 @@
-"""How a run's `predict.py` opens its file. It gets a copy of this, so the function has its own imports."""
+"""How a run's `predict.py` opens its file. `load` is copied into that script, so it has its own imports."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +8,8 @@ from typing import Any
 def load(path: Path) -> Callable[[str], str]:
     """Return a function from a prompt to the model's answer.
 
-    llama.cpp takes a prompt for a user's message if the file has a chat template.
+    If the file has a chat template, llama.cpp treats the prompt as a user's message. Otherwise it continues the text.
+    The answer has at most 32 tokens, each of which is the likeliest one.
     """
     import subprocess
 

@@ -1,4 +1,4 @@
-"""How a run's `predict.py` opens its file. It gets a copy of this, so the function has its own imports."""
+"""How a run's `predict.py` opens its file. `load` is copied into that script, so it has its own imports."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +10,11 @@ def load(path: Path) -> Callable[[list[Any]], dict[str, Any]]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    names = [port.name for port in session.get_inputs()]
-    outputs = [port.name for port in session.get_outputs()]
-    return lambda inputs: dict(zip(outputs, session.run(None, dict(zip(names, inputs, strict=True))), strict=True))
+    input_names = [port.name for port in session.get_inputs()]
+    output_names = [port.name for port in session.get_outputs()]
+
+    def run(inputs: list[Any]) -> dict[str, Any]:
+        outputs = session.run(None, dict(zip(input_names, inputs, strict=True)))  # None asks for every output
+        return dict(zip(output_names, outputs, strict=True))
+
+    return run

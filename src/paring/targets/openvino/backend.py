@@ -12,7 +12,7 @@ from paring.targets.onnx.backend import OnnxBackend
 from paring.targets.onnx.engines import Engine
 from paring.targets.runner import Feed, LayerCounts, Runner
 
-_LAYERS = ("Convolution", "GroupConvolution", "FullyConnected", "MatMul", "Deconvolution")
+_LAYER_TYPES = ("Convolution", "GroupConvolution", "FullyConnected", "MatMul", "Deconvolution")
 
 
 def import_openvino() -> Any:
@@ -58,19 +58,24 @@ class OpenVinoSession(Runner):
         # A port may have several names, of which the shortest is taken.
         self.names = [min(port.names, key=len) for port in model.inputs]
         self.output_names = [min(port.names, key=len) for port in model.outputs]
+        # This is true if the first axis of the first input, which is the batch, is fixed at a size of 1.
         self.one_at_a_time = list(model.inputs[0].partial_shape)[:1] == [1]
 
     def run(self, feed: Feed) -> list[Any]:
         return list(self.request.infer(list(feed.values())).to_tuple())
 
     def count_layers(self) -> LayerCounts:
-        described = [node.get_rt_info() for node in self.compiled.get_runtime_model().get_ops()]
-        types = [info["runtimePrecision"].astype(str) for info in described if info["layerType"].astype(str) in _LAYERS]
+        """Count the convs and matrix products of the compiled model, by whether they run on integers or in float."""
+        nodes = [node.get_rt_info() for node in self.compiled.get_runtime_model().get_ops()]
+        types = [
+            node["runtimePrecision"].astype(str) for node in nodes if node["layerType"].astype(str) in _LAYER_TYPES
+        ]
         integer = sum(name in ("u8", "i8") for name in types)
         return {"integer_layers": integer, "float_layers": len(types) - integer}
 
 
 class OpenVinoBackend(OnnxBackend):
+    # A packed file keeps its zeros, since OpenVINO would put them back on every call, and not once while loading.
     engine = Engine(OpenVinoSession, "OpenVINO", library="openvino", drops_zeros=False)
 
     def require_runtime(self) -> None:

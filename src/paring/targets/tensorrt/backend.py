@@ -25,10 +25,11 @@ def _violations(graph: GraphProto) -> Iterator[str]:
             if integer_activations.intersection(node.input):
                 yield "only DequantizeLinear may take integer activations"
             continue
-        # An input that is no constant becomes None here, as an activation does, or a zero point that is left out.
+        # The node's inputs are a tensor, a scale and an optional zero point. Each is None here unless it is a constant.
+        # So `weight` is None if the node quantizes an activation.
         weight, scale, zero_point = map(constants.get, [*node.input, ""][:3])
-        typed = [zero_point, weight] if node.op_type == "DequantizeLinear" else [zero_point]
-        if {tensor.data_type for tensor in typed if tensor} != {TensorProto.INT8}:
+        integer_tensors = [zero_point, weight] if node.op_type == "DequantizeLinear" else [zero_point]
+        if {tensor.data_type for tensor in integer_tensors if tensor} != {TensorProto.INT8}:
             yield "every quantized tensor must be int8"
         if zero_point and to_array(zero_point).any():
             yield "every zero point must be 0"
@@ -49,6 +50,8 @@ def require_rules(graph: GraphProto) -> None:
 
 
 class TensorRtBackend(OnnxBackend):
+    # ONNX Runtime stands in for TensorRT. To score the file, it runs each node as written, without fusing any.
+    # `packs=False` says that TensorRT cannot load the operators that expand packed weights.
     engine = Engine(partial(Session, fused=False), "ONNX Runtime", finish=require_rules, packs=False)
 
     def limitation(self) -> str:

@@ -20,10 +20,10 @@ _MOST_BYTES = 2**30
 _MOST_FILES_SEARCHED = 20  # the most files in which `has_boxes` looks for a box
 _BYTES_SEARCHED = 2**20  # how much of a file's start is searched for boxes in a form that Paring does not read
 _ROUNDING = 1e-4  # the share of a side by which a box may reach beyond its image without a note
-_MARKS = {".json": b'"bbox"', ".xml": b"<bndbox>"}
+_SIGNS_OF_BOXES = {".json": b'"bbox"', ".xml": b"<bndbox>"}
 """For each ending, the bytes that occur in a COCO or Pascal VOC file if it has a box."""
 _MASK_FOLDERS = {"segmentationclass", "segmentationobject", "segmentationclassaug"}  # where Pascal VOC keeps masks
-_UNREAD = {
+_UNSUPPORTED_FORMS = {
     ".xml": ("CVAT's XML", rb"<box\s[^>]*\bxtl="),
     ".jsonl": ("a metadata.jsonl", rb'"bbox(es)?"'),
     ".csv": ("a CSV file", rb"(?i)\bx_?min\b|\bbbox"),
@@ -32,7 +32,7 @@ _UNREAD = {
 """For each ending, a form of boxes that Paring does not read, and the pattern that reveals that form."""
 
 
-def _shares(corners: list[float], image: Path, width: float, height: float) -> tuple[float, ...]:
+def _corners_as_shares(corners: list[float], image: Path, width: float, height: float) -> tuple[float, ...]:
     """Convert a box's corners from pixels to shares of the upright image's sides.
 
     `width` and `height` are the size that the annotation states, if any. If that is the size of the image before its
@@ -57,9 +57,9 @@ class CocoAnnotations(Annotations):
     """Reads the JSON files of COCO's layout."""
 
     def read(self) -> None:
-        absent = []
+        absent = []  # the files of which no image is in the folder
         for path in self.files(".json"):
-            if re.match("person_keypoints|captions|panoptic|stuff", path.name):
+            if re.match("person_keypoints|captions|panoptic|stuff", path.name):  # COCO's files for other tasks
                 continue
             text = read_text(path, _MOST_BYTES)
             has_usual_name = re.match(r"_annotations\.coco|instances_", path.name)
@@ -108,8 +108,9 @@ class CocoAnnotations(Annotations):
             x, y, width, height = map(float, entry["bbox"])
             image, *size = sized_images[entry["image_id"]]
             kind = CROWD if entry.get("iscrowd") else PLAIN
+            # `fill` is the share of the box that the object covers, by which COCO tells small objects from large.
             fill = float(entry["area"]) / (width * height) if entry.get("area") and width * height > 0 else 1.0
-            corners = _shares([x, y, x + width, y + height], image, *size)
+            corners = _corners_as_shares([x, y, x + width, y + height], image, *size)
             self.boxes[image].append(Box(names[entry["category_id"]], corners, kind, fill))
 
 
@@ -133,9 +134,11 @@ class VocAnnotations(Annotations):
                     for key in ("xmin", "ymin", "xmax", "ymax")
                 ]
                 kind = DIFFICULT if entry.findtext("difficult", "").strip().lower() in ("1", "true") else PLAIN
-                self.boxes[image].append(Box(entry.findtext("name", "").strip(), _shares(corners, image, *size), kind))
+                self.boxes[image].append(
+                    Box(entry.findtext("name", "").strip(), _corners_as_shares(corners, image, *size), kind)
+                )
         self.splits = self.listed_splits(self._lists()) or self.splits_by_folder(self.boxes)
-        for image in self.splits:
+        for image in self.splits:  # an image that is listed but has no XML file has no boxes
             self.boxes.setdefault(image, [])
 
     def _lists(self) -> Splits:
@@ -155,10 +158,10 @@ class NoAnnotations(Annotations):
     """Reads a folder of images without labels."""
 
     def read(self) -> None:
-        # With boxes in a form that Paring does not read, the folder would pass for one on which the dense model
-        # scores 100%.
-        for path in self.files(*_UNREAD):
-            form, mark = _UNREAD[path.suffix.lower()]
+        # Without labels, the dense model's own boxes serve as the truth, so it scores 100%. That would mislead a user
+        # whose folder has boxes in a form that Paring does not read, so such a folder is refused.
+        for path in self.files(*_UNSUPPORTED_FORMS):
+            form, mark = _UNSUPPORTED_FORMS[path.suffix.lower()]
             with path.open("rb") as stream:
                 if re.search(mark, stream.read(_BYTES_SEARCHED)):
                     raise ParingError(
@@ -175,14 +178,15 @@ def has_boxes(root: Path) -> bool:
         for path in chain(root.glob("*"), root.glob("*/*"))
         if path.suffix.lower() in (".json", ".xml", ".yaml", ".yml", ".names") and path.is_file()
     ]
+    # YOLO's layouts name their classes in `obj.names`, in a YAML file or in `classes.txt`.
     if any(path.name.lower() == "obj.names" or is_description(path) for path in shallow_files):
         return True
     if (root / "classes.txt").is_file() and any(root.glob("labels/*.txt")):
         return True
     return any(
-        _MARKS[path.suffix.lower()] in path.read_bytes()
+        _SIGNS_OF_BOXES[path.suffix.lower()] in path.read_bytes()
         for path in shallow_files[:_MOST_FILES_SEARCHED]
-        if path.suffix.lower() in _MARKS and path.stat().st_size < _MOST_BYTES
+        if path.suffix.lower() in _SIGNS_OF_BOXES and path.stat().st_size < _MOST_BYTES
     )
 
 
@@ -213,7 +217,7 @@ def read_annotations(root: Path) -> Annotations:
 
     For a folder with no annotations, the result has each image in `splits`, and `boxes` is empty.
     """
-    images: Images = {}
+    images: Images = {}  # the images by their file's stem, without those in a run's folder and without masks
     for path in map(Path, images_in(str(root))):
         if not (path.parent / "run.json").exists() and path.parent.name.lower() not in _MASK_FOLDERS:
             images.setdefault(path.stem.lower(), []).append(path)

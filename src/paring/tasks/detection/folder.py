@@ -20,7 +20,10 @@ _NAMED_SIZES = (300, 320)  # the image sizes that a torchvision detector's name 
 
 
 def _preprocessing(config: Config, sample: Path) -> Preprocessing:
-    """Return how the model's images are prepared. torchvision's detectors normalise them themselves."""
+    """Return how the model's images are prepared. `sample` is one of the data's images.
+
+    By default they are not normalised, since torchvision's detectors do that themselves.
+    """
     model, settings = config.model, config.data
     side = _USUAL_SIZE
     if is_torchvision_detector(model):
@@ -40,6 +43,8 @@ def _preprocessing(config: Config, sample: Path) -> Preprocessing:
 def load_annotated(config: Config, progress: Progress, started: InputRecord | None) -> Data:
     """Load a folder of images, with their boxes if it has any.
 
+    `started` is what a resumed run recorded about its data when it began. For a new run it is None.
+
     The classes are those that a resumed run began with, or else those in `data.classes`. Failing both, they are the
     pretrained model's if those cover the data's, and otherwise the data's.
     """
@@ -56,6 +61,7 @@ def load_annotated(config: Config, progress: Progress, started: InputRecord | No
     if keeps_head or not annotations.boxes:
         default_classes = model_classes
     elif trained_elsewhere and annotations.declared:
+        # The model's outputs have an order already, which is taken to be that of the annotation files' classes.
         default_classes = list(dict.fromkeys(annotations.declared))
     else:
         default_classes = sorted(used.values(), key=str.casefold)
@@ -67,10 +73,11 @@ def load_annotated(config: Config, progress: Progress, started: InputRecord | No
     if not annotations.splits:
         raise ParingError(f"{settings.root} holds no image")
     if started is None:
-        steps = _preprocessing(config, min(annotations.splits))
+        steps = _preprocessing(config, sample=min(annotations.splits))  # the keys of `splits` are the images' paths
     else:
         steps = Preprocessing.described(started["preprocessing"])
     data = BoxData(annotations, classes, steps, settings, progress)
     comes_trained = model.kind == "custom" or model.pretrained
+    # The model counts as trained if its head has exactly these classes, or if it comes trained and there are no boxes.
     data.model_is_trained = (keeps_head and classes == model_classes) or (not annotations.boxes and comes_trained)
     return data

@@ -104,20 +104,21 @@ class _WithResidual(nn.Module):
         # The layer is named "0", as it is in the nn.Sequential that a Dense module without a residual is built as.
         self.add_module("0", layer)
         self.activation = activation
-        inputs, outputs = layer.in_features, layer.out_features
-        self.residual = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
+        in_width, out_width = layer.in_features, layer.out_features
+        self.residual = nn.Identity() if in_width == out_width else nn.Linear(in_width, out_width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.activation(self.get_submodule("0")(x)) + self.residual(x)
         return y
 
 
-def _dense(model: ModelConfig, folder: str, pretrained: bool) -> nn.Module:
+def _dense_module(model: ModelConfig, folder: str, pretrained: bool) -> nn.Module:
     """Build sentence-transformers' Dense module, a linear layer and an activation, from this folder of the model."""
     settings = settings_in(model, f"{folder}/config.json")
     package, _, name = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
     if not package.startswith("torch.nn") or not hasattr(nn, name):
         raise ParingError(f"{model.name} ends in the activation {package}.{name}, which is not one of torch.nn")
+    # The layer's input and output must each be left unnamed, or be "sentence_embedding", which is the pooled vector.
     if {settings.get(key) for key in ("module_input_name", "module_output_name")} - {None, "sentence_embedding"}:
         raise ParingError(f"the layer in {folder} of {model.name} acts on something else than the pooled vector")
     layer = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
@@ -134,6 +135,7 @@ def _dense(model: ModelConfig, folder: str, pretrained: bool) -> nn.Module:
 
 
 def is_cross_encoder(model: ModelConfig) -> bool:
+    """Return whether the model scores a pair of texts with a classifier's head, instead of embedding each text."""
     return hugging_face.is_for(model, "ForSequenceClassification")
 
 
@@ -147,7 +149,10 @@ def _pooling_modes(model: ModelConfig, pooling: PlainData) -> list[str]:
 
 
 def build_embedder(model: ModelConfig, prompt_tokens: int, *, pretrained: bool) -> Embedder:
-    """Build the modules that the model lists. A plain encoder gets mean pooling, as sentence-transformers gives it."""
+    """Build the modules that the model lists. A plain encoder gets mean pooling, as sentence-transformers gives it.
+
+    `prompt_tokens` is the number of tokens in the prompt that is put before each text.
+    """
     modes = ["mean"]
     skipped = 0
     after = nn.ModuleDict()
@@ -159,15 +164,15 @@ def build_embedder(model: ModelConfig, prompt_tokens: int, *, pretrained: bool) 
             modes = _pooling_modes(model, pooling)
             skipped = 0 if pooling.get("include_prompt", True) else prompt_tokens
         elif kind == "Dense":
-            after[folder] = _dense(model, folder, pretrained)
+            after[folder] = _dense_module(model, folder, pretrained)
         elif kind == "Normalize":
             after[folder] = _Normalized()
-        elif kind != "Transformer" or folder:
+        elif kind != "Transformer" or folder:  # the encoder is built below, and must lie in the model's top folder
             raise ParingError(
                 f"task=embedding takes Transformer, Pooling, Dense and Normalize, "
                 f"but {model.name} has {module['type']} in {folder!r}"
             )
-    encoder: Any = hugging_face.build(model, 0, pretrained=pretrained)
+    encoder: Any = hugging_face.build(model, classes=0, pretrained=pretrained)  # so it has no head
     if encoder.config.is_encoder_decoder:
         encoder = encoder.get_encoder()
     if getattr(encoder, "pooler", None) is not None:

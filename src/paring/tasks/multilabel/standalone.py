@@ -8,9 +8,13 @@ from paring.system.files import PlainData
 
 
 def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
-    """Return the labels whose probability is over one half, each with that probability, and the likeliest first."""
+    """Return the labels whose probability is over one half, each with that probability, and the likeliest first.
+
+    `given` is the user's input, `outputs` are the model's for a batch of that one sample, and `about` is the file's
+    metadata.
+    """
     scores = outputs.get("logits", next(iter(outputs.values())))[0].astype(np.float64)
-    # The formula with tanh is the sigmoid.
+    # "probabilities" is set if the model ends in a sigmoid. Otherwise the sigmoid is applied here, written with tanh.
     chances = scores if about["task"].get("probabilities") else (1 + np.tanh(scores / 2)) / 2
     return {
         "labels": {

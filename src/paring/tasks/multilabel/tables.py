@@ -27,7 +27,7 @@ RowLabels = list[list[str]]
 """The labels of each row."""
 _YES = {"1", "1.0", "1,0", "true", "yes", "x"}
 _NO = {"0", "0.0", "0,0", "false", "no", ""}
-_ESCAPE = r"\\(?:['\"\\]|u[0-9a-fA-F]{4})"
+_ESCAPE = r"\\(?:['\"\\]|u[0-9a-fA-F]{4})"  # a backslash before a quote, another backslash or a Unicode code
 # Matches a string in single or double quotes, as Python writes the items of a list.
 _QUOTED = rf"'(?:[^'\\\n]|{_ESCAPE})*+'|\"(?:[^\"\\\n]|{_ESCAPE})*+\""
 
@@ -43,6 +43,7 @@ def _labels_in(table: Table, label: str | list[str]) -> RowLabels:
         return [
             [name for name, cell in zip(label, row, strict=True) if cell in _YES] for row in zip(*columns, strict=True)
         ]
+    # A `typed` table is JSON Lines or Parquet, whose cells may be real lists. `column` reports a missing column.
     cells = table.lists(label) if table.typed and table.has(label) else table.column(label, "data.label")
     if len(cells) != table.content.num_rows:
         raise ParingError(f"some rows of {table.path} lack the key {label}; give those an empty list")
@@ -54,7 +55,7 @@ def _split_list(text: str) -> list[str]:
     if text[:1] + text[-1:] not in ("[]", "()"):  # the first and the last character
         return re.split(r"[,;|]", text)
     inner = text[1:-1]
-    if re.fullmatch(rf"[\s,]*(?:(?:{_QUOTED})[\s,]*)++", inner):
+    if re.fullmatch(rf"[\s,]*(?:(?:{_QUOTED})[\s,]*)++", inner):  # only quoted strings, as in ['a', 'b'] or ['a' 'b']
         return list(map(ast.literal_eval, re.findall(_QUOTED, inner)))
     # Spaces separate numbers too, as NumPy writes them, but a name may contain spaces.
     are_numbers = re.fullmatch(r"(?:[\d.,\s]|True|False)*+", inner)
@@ -71,7 +72,7 @@ def _names_in(cell: Any) -> list[str]:
     if isinstance(cell, str) and text.startswith("{"):  # a dict or a set, written as text
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
             value = ast.literal_eval(text)
-            cell = value if ":" in text else sorted(value)
+            cell = value if ":" in text else sorted(value)  # a dict stays as it is, and a set becomes a list
     if isinstance(cell, dict):
         cell = cell.get("choices")
     if isinstance(cell, list):
@@ -101,14 +102,18 @@ def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, RowLabels
             table = read_table(path, [*rows.columns, *label_columns])
             labels += _labels_in(table, label)
             rows.columns = rows.columns or text_columns(table, None, label_columns)
+            # `labels` already has this table's rows and `rows.texts` does not, so the range is those rows' indices.
             rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(labels)))
             columns = [map(str.strip, table.column(name, "data.text")) for name in rows.columns]
             rows.texts += zip(*columns, strict=True)
     return rows, labels
 
 
-def _usual_classes(config: Config, used: list[str]) -> list[str]:
-    """Return the model's classes if the `used` labels are their names or their indices, or else the table's classes."""
+def _default_classes(config: Config, used: list[str]) -> list[str]:
+    """Return the classes for a config that lists none.
+
+    They are the model's classes if the `used` labels are their names or their indices, or else the table's classes.
+    """
     model_classes, table_classes = own_labels(config), found_classes(used)
     are_model_names = set(map(label_key, used)) <= set(map(label_key, model_classes))
     if model_classes and (are_model_names or table_classes == list(map(str, range(len(model_classes))))):
@@ -117,7 +122,10 @@ def _usual_classes(config: Config, used: list[str]) -> list[str]:
 
 
 def load_tagged_rows(config: Config, progress: Progress, started: InputRecord | None) -> Data:
-    """Load the table's texts, each with a 0 or a 1 for every class."""
+    """Load the table's texts, each with a 0 or a 1 for every class.
+
+    `started` is what a resumed run recorded about its data when it began. For a new run it is None.
+    """
     settings = config.data
     if settings.kind != "table" or not settings.label:
         raise ParingError("task=multilabel takes data=table, with its labels in data.label")
@@ -126,7 +134,7 @@ def load_tagged_rows(config: Config, progress: Progress, started: InputRecord | 
     if isinstance(settings.label, str) and _are_flags(labels):
         used = list(map(str, range(len(labels[0]))))  # each class is named by its place in the vector
         labels = [[name for name, flag in zip(used, row, strict=True) if flag.lower() in _YES] for row in labels]
-    classes = (started and started.get("classes")) or settings.classes or _usual_classes(config, used)
+    classes = (started and started.get("classes")) or settings.classes or _default_classes(config, used)
     indices = indices_in(classes, used)
     if len(classes) < 2 or indices is None:
         found = name_some(found_classes(used))
@@ -136,6 +144,6 @@ def load_tagged_rows(config: Config, progress: Progress, started: InputRecord | 
         targets[row, [indices[name] for name in names]] = 1
     encoder = encoder_for(config, rows)
     data = TextData(rows, targets, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
-    data.labels = "flags"
+    data.labels = "flags"  # the form of the labels: a yes or a no for each class
     data.class_counts = {split: targets[members].sum(0).long().tolist() for split, members in data.splits.items()}
     return data

@@ -17,6 +17,6 @@ register(
         metrics=("rmse", "mae", "psnr"),
         options=RegressionOptions,
         labels="values",
-        usual=True,
+        usual=True,  # `task=auto` chooses this task when the labels are values
     )
 )
