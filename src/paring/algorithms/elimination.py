@@ -1,7 +1,8 @@
 """Removing sets of a layer's inputs one by one, each time the set that least squares can best make up for.
 
 This is Optimal Brain Surgeon for columns, as in ZipLM (Kurtic et al., 2023). Without the inputs S, and with the others
-refitted, |X W'|^2 changes by tr(W_S ([H^-1]_SS)^-1 W_S'), where H = X'X.
+refitted, |X W'|^2 changes by tr(W_S ([H^-1]_SS)^-1 W_S'), where H = X'X. Here X holds the inputs, W is the
+weight, ' is the transpose, and W_S are the columns of W that read the inputs S.
 """
 
 import torch
@@ -14,18 +15,18 @@ class Elimination:
     """Tracks a layer's weight and inverse Hessian while units are removed. A unit is a set of the layer's inputs.
 
     `weight` is [O, D] and `hessian` is [D, D], for O outputs and D inputs. Row u of `columns` lists the inputs of unit
-    u, padded with -1. `weighted` is F W, where F [O, O] is what an error in each pair of outputs costs. `damping` is in
-    units of each input's energy.
+    u, padded with -1. `weighted` is F W, where F [O, O] says what errors cost: an error e in the outputs costs e' F e.
+    `damping` is in units of each input's energy, which is its entry on the Hessian's diagonal.
     """
 
     def __init__(
         self, weight: Tensor, weighted: Tensor, hessian: Tensor, columns: Tensor, damping: float = 0.01
     ) -> None:
-        self.norm = steady_energy(hessian).sqrt()
-        hessian = hessian / self.norm / self.norm[:, None]
+        self.input_norms = steady_energy(hessian).sqrt()
+        hessian = hessian / self.input_norms / self.input_norms[:, None]
         hessian.diagonal().add_(damping)
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian)).contiguous()
-        self.both = (torch.cat([weight, weighted]) * self.norm).T.contiguous()
+        self.both = (torch.cat([weight, weighted]) * self.input_norms).T.contiguous()
         """W' and (F W)' side by side, as [D, 2 O], for the normalised inputs."""
         largest_unit = max(int((columns >= 0).sum(1).max()), 1)
         # Sorting moves the padding to the end of each row, where the columns that are all padding are dropped.
@@ -33,9 +34,10 @@ class Elimination:
 
     def costs(self) -> Tensor:
         """Return the cost of removing each unit next. A unit that is gone, or has no input in this layer, costs 0."""
-        present = self.columns[:, 0] >= 0
+        present = self.columns[:, 0] >= 0  # the units that still have an input
         columns = self.columns[present]
         valid = (columns >= 0).to(self.both)
+        # This is [H^-1]_SS for the inputs S of each unit, with zeros at the padding.
         blocks = self.inverse[columns[:, :, None], columns[:, None]] * valid[:, :, None] * valid[:, None]
         weights, weighted = (self.both[columns] * valid[..., None]).chunk(2, -1)
         # Ones on the diagonal at the padding keep each block invertible.
@@ -51,6 +53,7 @@ class Elimination:
         lost = self.both[gone]
         block_inverse = torch.linalg.inv(rows[:, gone])
         weights, weighted = lost.chunk(2, -1)
+        # This is [D, removed inputs]: how much of each removed input's weight every input takes over.
         moved = rows.T @ block_inverse
         self.both.addmm_(moved, lost, alpha=-1).index_fill_(0, gone, 0)
         self.inverse.addmm_(moved, rows, alpha=-1)
@@ -58,4 +61,4 @@ class Elimination:
 
     def refitted(self) -> Tensor:
         """Return the weight [O, D], with the removed inputs at zero and the others making up for them."""
-        return self.both.chunk(2, -1)[0].T / self.norm
+        return self.both.chunk(2, -1)[0].T / self.input_norms

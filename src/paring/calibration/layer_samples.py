@@ -1,4 +1,9 @@
-"""What one layer of a partly pruned model is given, and what it should give back."""
+"""The samples to which one layer of a partly pruned model is refitted: its inputs, and the outputs that it should give.
+
+The inputs come from the model as pruned so far, and the outputs from the dense model. A residual branch is a special
+case. If the dense model computes `y + s` and pruning has changed the shortcut from `s` to `t`, the branch should now
+give `y + (s - t)`, so that the sum stays the same.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -36,6 +41,7 @@ class _Branch(TorchFunctionMode):
     shortcut: Any = None
 
     def on_layer(self, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        # A `Walker` passes placeholders for tensors that it has skipped. `filled` replaces them by their values.
         self.input = first_tensor(filled([args, kwargs])).clone()
         self.output = output.clone()
 
@@ -55,19 +61,19 @@ class _Branch(TorchFunctionMode):
 
 
 class Sampler:
-    """Walks the dense and the pruned model side by side."""
+    """Walks the pruned and the dense model side by side. A `Walker` gives the inputs of a model's layers in turn."""
 
     def __init__(
         self, model: nn.Module, batches: Sequence[Inputs], memory_mb: float, dense: nn.Module | None = None
     ) -> None:
         """Prepare both walks. By default, `dense` is a copy of `model` as it is now.
 
-        A `dense` that is passed in has more layers, and so other shortcuts. The graph then stays empty, so that no
-        layer makes up for its shortcut.
+        A `dense` is passed in if whole layers have been removed from `model`, so that the shortcuts of the two do not
+        correspond. The graph then stays empty, so that no layer makes up for its shortcut.
         """
         self.model = model
         self.batches = batches
-        self.pairs = find_pairs(model, batches[0])
+        self.pairs = find_pairs(model, batches[0])  # maps a layer's name to that of the batch norm after it
         self.norms: dict[str, Any] = {name: model.get_submodule(norm) for name, norm in self.pairs.items()}
         self.graph = fx.Graph()
         if dense is None:
@@ -91,7 +97,7 @@ class Sampler:
         user = sole_consumer(nodes[0])
         norm = self.norms.get(name)
         if user is not None and norm is not None:
-            if has_tail(norm):
+            if has_tail(norm):  # the norm ends in further steps, such as an activation
                 return None
             scale = norm_scale(norm)
             # This is about 1 / scale. It falls to zero for a channel that the norm nearly switches off, since such a
@@ -108,7 +114,7 @@ class Sampler:
         """Yield what the branch that ends in this layer has seen, for each batch."""
         layer = walker.model.get_submodule(name)
         end = walker.model.get_submodule(self.pairs.get(name, name))
-        walker.advance(layer)
+        walker.advance(layer)  # so that each pass starts just before this layer
         with walker.resumed() as run:
             for batch in range(len(self.batches)):
                 branch = _Branch()
@@ -127,6 +133,7 @@ class Sampler:
             dense_layer = self.walkers[1].model.get_submodule(name)
             calls = (walker.calls(walker.model.get_submodule(name)) for walker in self.walkers)
             for pruned, dense in zip_longest(*calls):
+                # A call is left out if only one of the models makes it, or if its input has another shape in the other.
                 if pruned and dense and first_tensor(pruned).shape == first_tensor(dense).shape:
                     yield first_tensor(pruned), dense_layer(*dense.args, **dense.kwargs)
             return

@@ -1,4 +1,9 @@
-"""Rounding calibrated weights so that their errors cancel, and correcting the biases for what is left."""
+"""Rounding calibrated weights so that their errors cancel, and correcting the biases for what is left.
+
+A weight's grid is the set of values that its quantizer can give. A layer's Hessian is X'X, where each row of X holds
+the inputs from which the layer computes one output position, such as a pixel or a token. `in_parts` splits the inputs
+of a wide layer into parts, each with a Hessian of its own.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -53,7 +58,7 @@ def _roundable(model: nn.Module, *, calibrated: bool = True) -> list[CompressedL
     return [layer for layer in layers if layer.weight_quantizer and layer in refittable]
 
 
-def _positions(layer: CompressedLayer, batches: int) -> int:
+def _positions_per_batch(layer: CompressedLayer, batches: int) -> int:
     """Return how many positions of each batch go into the layer's Hessian, if there are that many `batches`."""
     depthwise = layer.raw_weight.shape[1] == 1 and groups_of(layer) > 1
     fewest = _FEWEST_DEPTHWISE_POSITIONS if depthwise else _FEWEST_POSITIONS
@@ -61,7 +66,10 @@ def _positions(layer: CompressedLayer, batches: int) -> int:
 
 
 def _round(layer: CompressedLayer, moments: Moments, damping: float, *, polish: bool) -> None:
-    """Put the layer's weight on its grid by error-compensating rounding, for inputs with these `moments`."""
+    """Put the layer's weight on its grid by error-compensating rounding, for inputs with these `moments`.
+
+    With `polish`, the rounded weights are gone over once more, to lower the error further.
+    """
     quantizer = layer.weight_quantizer
     assert quantizer is not None
     weight = layer.smoothed(layer.masked_weight().float())
@@ -70,10 +78,10 @@ def _round(layer: CompressedLayer, moments: Moments, damping: float, *, polish: 
         in_parts(layer, as_rows(layer, tensor.expand_as(weight))) for tensor in (weight, mask, *quantizer.grid(weight))
     )
     hessian = moments.squares.clone()
-    shrink_correlations(hessian, moments.count)
-    if layer.smoothing is not None:  # the rounded weight reads inputs that are divided by their factors
-        inverse = in_parts(layer, as_rows(layer, layer.unsmoothed(torch.ones_like(weight)))[:, :1])
-        hessian.mul_(inverse).mul_(inverse.mT)
+    shrink_correlations(hessian, moments.count)  # takes out the part of the correlations that is due to chance
+    if layer.smoothing is not None:  # the layer's inputs are divided by smoothing factors, so their Hessian must be too
+        inverse_factors = in_parts(layer, as_rows(layer, layer.unsmoothed(torch.ones_like(weight)))[:, :1])
+        hessian.mul_(inverse_factors).mul_(inverse_factors.mT)
     rounded = compensated_round(
         rows,
         hessian,
@@ -134,6 +142,7 @@ class _LayerInputs:
         errors = []
         positions = 0
         for total, count in self.sums.values():
+            # The output error for the summed inputs, as [output positions, channels].
             rows = layer.operate(total, weight_error, None).movedim(1, -1).flatten(0, -2)
             errors.append(rows)
             positions += len(rows) * count
@@ -156,6 +165,7 @@ class _LayerInputs:
         if count != self.moments.count:
             return 1.0
         sum_of_squares = self.moments.squares.diagonal(dim1=1, dim2=2).sum()
+        # If the inputs were pure noise, the square of their sum would be about the sum of their squares, giving 0.
         return float(trusted(1 - sum_of_squares / total.square().sum()))
 
 
@@ -188,7 +198,7 @@ class OnePassRounding:
     def __call__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
         layers = _roundable(model, calibrated=False)
         new = {
-            layer: _LayerInputs(layer, _positions(layer, len(batches)), self.bias_correction)
+            layer: _LayerInputs(layer, _positions_per_batch(layer, len(batches)), self.bias_correction)
             for layer in layers
             if layer not in self.seen
         }
@@ -239,10 +249,10 @@ def round_in_turn(
     with evaluating(model):
         walker = Walker(model, batches, layers, scratch)
         for layer in counted(layers, "Rounding weights", progress):
-            collector = _LayerInputs(layer, _positions(layer, len(batches)), bias_correction, rounding)
+            collector = _LayerInputs(layer, _positions_per_batch(layer, len(batches)), bias_correction, rounding)
             for layer_call in walker.calls(layer):
                 x = first_tensor(layer_call)
-                if not layer_call.kwargs.get("quantized"):
+                if not layer_call.kwargs.get("quantized"):  # the keyword says that the caller has rounded the input
                     x = layer.quantized_input(x)
                 collector.add(x)
             collector.settle(damping, polish=layer.mask is not None)

@@ -1,4 +1,8 @@
-"""What the quantization methods share: when quantizers are added and calibrated."""
+"""What the quantization methods share: when quantizers are added and calibrated.
+
+Two words recur. To "widen" a layer is to leave it in float. A kernel "saturates" if its sums of products overflow 16
+bits, which 8-bit weights can cause on some x86 processors.
+"""
 
 import math
 import warnings
@@ -45,7 +49,7 @@ from paring.plugins.registry import TARGETS
 from paring.system.seeding import kept_generators
 from paring.targets.backend import backend_of
 
-Grid = TypeVar("Grid", bound=Grids)
+Grid = TypeVar("Grid", bound=Grids)  # the class of a quantization method's options
 _SAFE_BITS = 7  # with weights of this many bits, no x86 kernel saturates
 _SCANNED_BITS = (2, 3, 4, 5, 6, 8, 12)  # a size budget chooses from these and `weight_bits`, up to `weight_bits`
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
@@ -54,7 +58,10 @@ _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", 
 
 
 def _as_share(budget: float, sizes: budgets.Sizes) -> float:
-    """Return a size budget as a share of the bytes that weights of these sizes take in float32."""
+    """Return a size budget as a share of the bytes that weights of these sizes take in float32.
+
+    A budget up to 1 is such a share already, and a larger one is a number of bytes.
+    """
     return budget if budget <= 1 else budget / (4 * sum(sizes.values()))
 
 
@@ -65,12 +72,12 @@ class Quantization(CompressionCallback[Grid]):
 
     def attach(self, model: nn.Module, context: Context) -> None:
         super().attach(model, context)
-        context.number_format = self._in_number_format
+        context.number_format = self._in_number_format  # for the methods that time a model as it will be shipped
 
     def _in_number_format(self, model: nn.Module) -> None:
         """Fold, quantize and roughly calibrate a copy of the model, so that it can be timed."""
         fold_bn(model, example_input=self.context.example)
-        self._quantize(model, {})
+        self._quantize(model, planned={})
         calibrate(model, [self.context.example])
 
     def _pinned(self, model: nn.Module, key: str) -> set[str]:
@@ -140,7 +147,8 @@ class Quantization(CompressionCallback[Grid]):
         """Calibrate, move layers to float where measurements show that it pays, and return the divergence left.
 
         `fit` calibrates the model. It is called once at the start, and again each time that the quantizers are
-        replaced. The divergence is measured on `held_out`, and should be at most `most`.
+        replaced. The divergence from the float model is measured on the inputs `held_out`, and should not exceed
+        `most`.
         """
         model = self.model
         if not self.may_widen():
@@ -149,7 +157,7 @@ class Quantization(CompressionCallback[Grid]):
 
         widened_earlier = recipe_of(model)["quant"].get("widened", [])
         tensors = averaged_tensors(model)
-        unrounded = deepcopy(tensors)
+        unrounded = deepcopy(tensors)  # the parameters and the norms' statistics, before `fit` changes them
         fit()
 
         def requantize(widening: Widening) -> None:
@@ -157,7 +165,8 @@ class Quantization(CompressionCallback[Grid]):
             blend(unrounded, tensors, decay=0)  # copies the unrounded weights back into the model
             # The warnings are ignored, since the first quantization has given them already.
             with warnings.catch_warnings(action="ignore", category=ParingWarning):
-                self._quantize(model, {}, [*widened_earlier, *widening.in_float])
+                self._quantize(model, planned={}, widened=[*widened_earlier, *widening.in_float])
+            # A group's tensors share a scaling factor for each channel. A "declined" group goes without its factors.
             for group in placement_of(model).get("factor_groups", ()):
                 if group["quantizers"][0] in widening.without_factors:
                     group["declined"] = True
@@ -172,7 +181,7 @@ class Quantization(CompressionCallback[Grid]):
 
     def _with_8_bit_weights(self, names: Collection[str]) -> nn.Module:
         """Return a quantized and roughly calibrated copy of the model, in which these layers have 8-bit weights."""
-        bits = self._layer_bits(self.model, (), dict.fromkeys(names, 8))
+        bits = self._layer_bits(self.model, in_float=(), planned=dict.fromkeys(names, 8))
         trial = copy_of(self.model)
         quantize(trial, example_input=self.context.example, overrides=bits, **self.keywords(*_QUANTIZE_KEYWORDS))
         calibrate(trial, [self.context.example])
@@ -208,12 +217,14 @@ class Quantization(CompressionCallback[Grid]):
         model, context = self.model, self.context
         layers = make_compressible(model, context.example)
         to_quantize = self._layers_to_quantize(model)
-        bits = self._layer_bits(model, (), {})
+        bits = self._layer_bits(model, in_float=(), planned={})
         scanner = Scanner(model, context.validation_batches(self.options.validation_samples), task=context.task)
         sizes = {name: layer.raw_weight.numel() for name, layer in to_quantize.items() if name in scanner.names}
         most_bits = self.options.weight_bits
         probes = probes_for("bits", [width for width in (*_SCANNED_BITS, most_bits) if width <= most_bits])
-        curves = budgets.curves_of(table_for(scanner, probes, context, None, sizes, "_bits"), "divergence", sizes)
+        table = table_for(scanner, probes, context, given=None, names=sizes, suffix="_bits")
+        # A layer's curve is two arrays: the bits that it may get, and the divergence per weight that each causes.
+        curves = budgets.curves_of(table, "divergence", sizes)
         for name in self._pinned(model, "weight_bits") & curves.keys():  # a curve of one point leaves no choice
             curves[name] = np.array([bits[name]["weight_bits"]], float), np.zeros(1)
         planned = self._bits_within(curves, sizes, budget)
@@ -254,8 +265,9 @@ class Quantization(CompressionCallback[Grid]):
         float_layers = recorded.get("float_layers", 0)
         first = self._first_layers(model, float_layers if asked.float_layers is None else asked.float_layers)
         widened = recorded.get("widened", []) if self.may_widen() else []
-        bits = self._layer_bits(model, first + widened, {})
-        placement = "auto" if "opened" in plan else "tensors"  # only `auto` writes this key
+        bits = self._layer_bits(model, first + widened, planned={})
+        # The placement is not stored, but only `placement=auto` writes the key "opened".
+        placement = "auto" if "opened" in plan else "tensors"
         signed = [spec for spec in plan["quantizers"].values() if spec["sign"] != "unsigned"]
         grids = {"asymmetric" if spec.get("asymmetric") else "symmetric" for spec in signed}
         same = {

@@ -19,13 +19,15 @@ def report_command(folders: Sequence[Path], out: Path | None, goal: str | None, 
     if page.is_dir() or not page.suffix:
         page /= "report.html"
     other_folders = [folder for folder in folders if folder.resolve() != page.parent.resolve()]
+    # The report in a run's folder must not be overwritten by one that covers other folders too.
     if page.name == "report.html" and RunFolder(page.parent).record_file.exists() and other_folders:
         raise ParingError(f"{page} is a run's own report; choose another page with --out")
     if page.suffix.lower() not in (".html", ".htm"):
         raise ParingError(f"--out {page} must be an .html file; the CSV is written beside it")
     runs = find_runs(folders)
-    names = [page.name, table_beside(page).name]
+    output_names = [page.name, table_beside(page).name]
     if any(run.scans for run in runs):
-        names.append(beside(page, "sensitivity.csv").name)
-    RunFolder(page.parent).manifest().claim(names, "choose another page with --out")
-    compare(runs, page, {}, goal, max_drop)
+        output_names.append(beside(page, "sensitivity.csv").name)
+    # Claiming the names raises an error if a file of the user's has one of them.
+    RunFolder(page.parent).manifest().claim(output_names, "choose another page with --out")
+    compare(runs, page, failures={}, goal=goal, max_drop=max_drop)

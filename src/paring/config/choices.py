@@ -15,7 +15,7 @@ def only_rounds(config: Config) -> bool:
     return config.quant.kind == "qat" and config.resize.kind == config.shrink.kind == config.prune.kind == "none"
 
 
-def _wanted(config: Config, typed: TypedKeys) -> PlainData:
+def _implied_defaults(config: Config, typed: TypedKeys) -> PlainData:
     """Return the defaults that follow from the config's choices, by `group.key`. Later rules override earlier ones."""
     model, quant, task = config.model, config.quant, task_of(config)
     wanted = dict(task.defaults(config))
@@ -27,6 +27,7 @@ def _wanted(config: Config, typed: TypedKeys) -> PlainData:
             wanted["quant.weight_quantize_type"] = "abs_max"  # the dense FP8 kernel is fastest with one scale
     if model.kind == "hf" and model.pretrained and config.optim.kind == "adamw":
         wanted["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
+    # A task "imitates" if the dense model's outputs take the place of labels.
     if task.imitates and only_rounds(config):
         # The calibrated model is near its goal already, and training at the usual rate leads away from it.
         wanted |= {
@@ -38,15 +39,18 @@ def _wanted(config: Config, typed: TypedKeys) -> PlainData:
     chose_to_imitate = task.imitates and not {"task", "task.kind"}.isdisjoint(typed)
     comes_trained = model.pretrained or model.kind == "custom"
     keeps_head = model.kind != "custom" and model.head == "keep"
+    # The baseline is the dense model's own training. A "given" model is one that is passed to `paring.compress`.
     if model.kind == "given" or keeps_head or (chose_to_imitate and comes_trained):
         wanted["baseline.epochs"] = 0
     if _BIT_WIDTH_KEYS.intersection(typed):
-        wanted["quant.mixed"] = False
+        wanted["quant.mixed"] = False  # the user has chosen the bits, so they are not chosen layer by layer
     return wanted
 
 
 def with_defaults(values: PlainData, typed: TypedKeys) -> Config:
-    """Return a composed config with the defaults that follow from its choices. The `typed` keys keep their values.
+    """Return a composed config with the defaults that follow from its choices.
+
+    `typed` are the keys that the user has set, which keep their values.
 
     The config is not checked yet. If one of its sections is not a mapping, it is returned unchanged, and the later
     check reports that mistake.
@@ -54,11 +58,11 @@ def with_defaults(values: PlainData, typed: TypedKeys) -> Config:
     config = Config(values)
     if not all(isinstance(config.get(name), dict) for name in SECTIONS):
         return config
-    # A null here counts as not set, even if the user has typed it.
+    # `baseline.epochs=null` counts as not set, even if the user has typed it.
     if config.baseline.get("epochs", 0) is None:
         config.baseline.epochs = defaults_of("config")["baseline"]["epochs"]
         typed = set(typed) - {"baseline.epochs"}
-    for path, wanted in _wanted(config, typed).items():
+    for path, wanted in _implied_defaults(config, typed).items():
         group, key = path.split(".")
         if key in config[group] and path not in typed:
             config[group][key] = wanted

@@ -9,13 +9,13 @@ from paring.system.files import PlainData
 
 
 def names_code(key: str, value: object) -> bool:
-    """Return whether the value is an import path, under a key that may hold one."""
+    """Return whether the value is an import path such as `my.module.fn` or `my:fn`, under a key that may hold one."""
     return isinstance(value, str) and key in ("_target_", "target", "score") and bool(re.search(r"\w[.:]\w", value))
 
 
 def _is_code(path: KeyPath, value: str) -> bool:
     """Return whether the string at this path of a config names code to import."""
-    if path[-1] == "score":
+    if path[-1] == "score":  # a method's score is a built-in one, as in `prune.score=obs`, or the user's function
         return path[0] in METHODS and names_code("score", value)
     return path[-1] == "_target_" or path in (("task", "decode"), ("task", "loss"))
 
@@ -25,7 +25,7 @@ def _code_at(path: KeyPath, value: Any) -> list[str]:
     if path == ("plugins",):
         return value or []
     if path == ("model", "trust_remote_code") and value:
-        return ["true"]
+        return ["true"]  # the model's own code has no name here, so the key's value stands for it
     return [text for place, text in descendants(value, path) if isinstance(text, str) and _is_code(place, text)]
 
 

@@ -1,4 +1,4 @@
-"""Checking that a target can run the grids that a user asks for. Nothing here loads torch."""
+"""Checking that a target can run the quantization that a user asks for. Nothing here loads torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from paring.plugins.registry import TARGETS
 
 @dataclass(frozen=True)
 class Scheme:
-    """The grids that a user asks for."""
+    """Holds the settings of the grids that a user asks for. A grid is the set of values that a tensor is rounded to.
+
+    `overrides` has other bits for some layers, as in `{"head": {"weight_bits": 8}}`.
+    """
 
     weight_bits: int
     activation_bits: int | None
@@ -24,6 +27,7 @@ class Scheme:
         """Refuse settings that cannot go together, or that `runtime` cannot run.
 
         `at` is put before each key in a message. It is "quant." for a config, and empty for keywords in Python.
+        `weight_type` and `activation_type` are the settings `weight_quantize_type` and `activation_quantize_type`.
         """
         require_choice("runtime", runtime, TARGETS)
         target = TARGETS[runtime]
@@ -40,7 +44,7 @@ class Scheme:
             )
             advice = f"it needs {able_targets}" if able_targets else f"its formats are {', '.join(target.formats)}"
             raise ParingError(f"{target.title} cannot run {at}format={self.format}; {advice}")
-        if not target.zero_points:
+        if not target.zero_points:  # the target's grids are all symmetric around zero
             self._require_symmetric_int8(at, target.title, activation_type)
 
     def _require_symmetric_int8(self, at: str, title: str, activation_type: str) -> None:

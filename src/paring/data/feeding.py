@@ -46,7 +46,8 @@ def fits_on(device: torch.device, images: Tensor) -> bool:
 def _leave_signals_to_the_trainer(_: int) -> None:
     """Make a worker process ignore the signals that stop a job.
 
-    A scheduler signals every process of a job, but the training still needs a batch to reach its checkpoint.
+    A scheduler such as Slurm signals every process of a job. The training may still need another batch before it can
+    save its checkpoint and stop, so the workers must stay alive.
     """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -58,7 +59,8 @@ class Workers(Dataset[Any]):
     They start once, and prepare the next epoch's batches while the finished epoch is validated and saved. On other
     systems, the main process prepares the batches.
 
-    `prepare` makes a batch from its epoch and its index in that epoch. `count` is `data.workers`.
+    `prepare` makes a batch from its epoch and its index in that epoch. `per_epoch` is the number of batches in an
+    epoch, and `count` is the number of processes, which `data.workers` sets.
 
     The batches are numbered across the epochs. This object serves its own DataLoader both as the data set, which makes
     the batch of a number, and as the sampler, which counts up from `next_number` for ever.
@@ -87,7 +89,7 @@ class Workers(Dataset[Any]):
             worker_init_fn=_leave_signals_to_the_trainer,
         )
         self.next_number = -1  # no batch has been asked for yet
-        atexit.register(self.stop)  # Python would wait for ever for processes that ignore its SIGTERM
+        atexit.register(self.stop)  # the workers ignore SIGTERM, so Python would wait for them for ever at exit
 
     def __getitem__(self, number: int) -> Any:
         try:

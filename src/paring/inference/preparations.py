@@ -35,12 +35,15 @@ class Preparation:
 
 
 def preparation_for(steps: PlainData) -> Preparation:
-    """Return the preparation of images, of texts, or of arrays that are prepared already."""
-    text = render("paring.inference", "preparation.md.jinja", steps=steps).strip()
+    """Return the preparation of images, of texts, or of arrays that are prepared already.
+
+    `steps` is the run's stored preprocessing. It has the key "center_crop" for images, and "max_length" for texts.
+    """
+    description = render("paring.inference", "preparation.md.jinja", steps=steps).strip()
     if "center_crop" in steps:
         helpers = (ParingError, pixels.unit_values, pixels.eight_bits, pixels.crop_start, pixels.resized)
         imports = "from PIL import Image, ImageOps\n"
-        return Preparation("IMAGE_OR_FOLDER", text, (*helpers, standalone.images), ("pillow",), imports)
+        return Preparation("IMAGE_OR_FOLDER", description, (*helpers, standalone.images), ("pillow",), imports)
     if "max_length" in steps:
-        return Preparation("TEXT", text, (standalone.texts,), (_TOKENIZERS,))
-    return Preparation("SAMPLE.npy", text, (standalone.arrays,))
+        return Preparation("TEXT", description, (standalone.texts,), (_TOKENIZERS,))
+    return Preparation("SAMPLE.npy", description, (standalone.arrays,))

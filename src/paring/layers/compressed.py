@@ -1,6 +1,11 @@
 """Layers with a slot for each method, in one fixed order:
 
 weight -> mask -> BN scale -> weight quantizer -> conv or linear -> BN correction, bias
+
+A slot is an attribute that is None until a method fills it. Pruning fills `mask`, folding a batch norm (BN) into the
+layer fills `norm`, and quantization fills `weight_quantizer` and `input_quantizer`. A quantizer rounds a tensor to a
+grid, whose values are whole "levels" times a scale. Its `rule` says where that scale comes from: "abs_max" takes it
+from the tensor at hand, while "fixed" and "learned" store one that calibration has set.
 """
 
 from typing import Any, NamedTuple
@@ -132,6 +137,7 @@ class CompressedLayer(nn.Module):
         raw: Any = self.parameter if self.computed else self.holder.__getattr__(self.weight_name)
         if not self.exposed or isinstance(raw, fx.Proxy):  # the parameter is a proxy while torch.fx traces
             return raw
+        # `repeatable` keeps the range from being updated twice if activation checkpointing runs this again.
         with repeatable(raw, self.weight_quantizer):
             return transposed_if_needed(self, self.deployed(observe=True).weight).to(raw.dtype)
 
@@ -204,14 +210,16 @@ class CompressedLayer(nn.Module):
         bias: Tensor | None = self.raw_bias
         gain = None
         if self.norm is not None:
-            gain = norm_scale(self.norm)
+            gain = norm_scale(self.norm)  # the norm's factor for each channel: gamma / sigma
             weight = weight * per_row(gain, weight)
             bias = norm_shift(self.norm, gain, bias)
         quantizer = self.weight_quantizer
         if quantizer is None or not quantizer.active:
             return Deployed(weight, bias)
 
-        if isinstance(quantizer, BlockQuantizer):  # its scales and zero points refer to the unfolded weight
+        # A `BlockQuantizer` has a scale and a zero point for each group of weights. They refer to the unfolded weight,
+        # so the norm's gain is applied after the rounding.
+        if isinstance(quantizer, BlockQuantizer):
             weight = self.masked_weight()
             factor = weight.new_ones(()) if gain is None else per_row(gain, weight)
             scales = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_SCALE)
@@ -231,7 +239,7 @@ class CompressedLayer(nn.Module):
             least_scale = bias.detach().abs() / (input_scale * _MAX_BIAS_LEVEL)  # at which the bias still fits
             scale = torch.maximum(scale, least_scale if scale.dim() else least_scale.amax())
             bias_scale = scale.detach() * input_scale
-            bias = round_through(bias, bias_scale)
+            bias = round_through(bias, bias_scale)  # the gradient ignores this rounding
         rounded = quantizer.rounded_with(weight, per_row(scale, weight))
         return Deployed(self.unsmoothed(rounded), bias, scale, bias_scale)
 
@@ -252,10 +260,11 @@ class CompressedLayer(nn.Module):
         quantizer.observe(folded)
         return torch.where(usable, quantizer.rounded(folded) / torch.where(usable, gain, 1.0), weight)
 
-    def _exact(self, x: Tensor, norm: FoldedBatchNorm) -> Tensor:
+    def _run_with_exact_fold(self, x: Tensor, norm: FoldedBatchNorm) -> Tensor:
         """Run the folded weight W', and correct its output to the batch's statistics mu_B and sigma_B.
 
-        conv(x, W') sigma / sigma_B + beta + gamma (b - mu_B) / sigma_B (Krishnamoorthi, 2018)
+        The result is conv(x, W') sigma / sigma_B + beta + gamma (b - mu_B) / sigma_B (Krishnamoorthi, 2018). Here sigma
+        is the norm's running standard deviation, gamma and beta are its weight and bias, and b is the layer's bias.
         """
         sigma = (norm.running_var + norm.eps).sqrt()
         output = self._operate_rounded(x, self.deployed(observe=True).weight, None)
@@ -273,7 +282,7 @@ class CompressedLayer(nn.Module):
         """Run the forward pass through all slots. `quantized` says that `x` has passed the input quantizer."""
         x = x if quantized else self.quantized_input(x)
         if self.training and self.computed:
-            advance(self)
+            advance(self)  # updates the parametrization's own state, as its forward pass would in training
         # Activation checkpointing runs this twice, and statistics and ranges must be updated only once.
         with repeatable(x, self.norm, self.weight_quantizer):
             return self._run(x)
@@ -284,7 +293,7 @@ class CompressedLayer(nn.Module):
             deployed = self.deployed(observe=True)
             return self._operate_rounded(x, deployed.weight, deployed.bias)
         if norm.exact:
-            return self._exact(x, norm)
+            return self._run_with_exact_fold(x, norm)
         return norm.normalise(self._operate_rounded(x, self._unfolded_weight(norm), self.raw_bias))
 
 
@@ -359,7 +368,7 @@ class CompressedLinear(_Called, nn.Linear):
         # Unless the input is [batch, features], the norm works on another axis than the layer's outputs. A trace does
         # not show that, so the fold is undone here, for good.
         if self.norm is not None and x.dim() != 2:
-            self.norm.alone = True
+            self.norm.alone = True  # from now on, the norm normalises by itself
             self.link("norm", None)
         return super().run(x, quantized)
 
@@ -404,7 +413,7 @@ class CompressedEmbeddingBag(_Table, nn.EmbeddingBag):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Look the rows up as an embedding does, and pool each bag of them."""
-        rows = self.run(input, quantized=True)
+        rows = self.run(input, quantized=True)  # the input holds indices, which are not to be rounded
         # This is 1 for each row that counts, and 0 for padding.
         counted = torch.ones_like(rows[..., :1])
         if self.padding_idx is not None:

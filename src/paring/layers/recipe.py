@@ -18,7 +18,10 @@ NormPairs = dict[str, str]
 
 
 class LayerEntry(TypedDict):
-    """Records a layer that has slots. It is `exposed` if code outside its own forward reads its weight."""
+    """Records a layer that has slots, which are the places for a mask, a folded norm and quantizers.
+
+    The layer is `exposed` if code outside its own forward reads its weight.
+    """
 
     exposed: bool
 
@@ -27,7 +30,7 @@ class MaskEntry(TypedDict):
     """Records a layer's mask, and the N:M pattern that it promises."""
 
     pattern: Pattern | None
-    straight_through: bool
+    straight_through: bool  # whether the pruned weights get gradients too
     inherited: NotRequired[bool]
     """The mask holds zeros that the starting weights already had."""
     held: NotRequired[bool]
@@ -37,7 +40,7 @@ class MaskEntry(TypedDict):
 class FoldEntry(TypedDict):
     """Records which batch norms are folded into which layers."""
 
-    exact: bool
+    exact: bool  # whether training runs the folded weight, and corrects its output to the batch's statistics
     pairs: NormPairs
 
 
@@ -45,11 +48,11 @@ class QuantizerEntry(TypedDict):
     """Holds the keywords of one `ActivationQuantizer`."""
 
     bits: int
-    sign: str | None
-    ceiling: float | None
+    sign: str | None  # "signed" or "unsigned" if the graph proves it, and None if calibration decides
+    ceiling: float | None  # set if the quantizer also computes the ReLU (infinity) or the ReLU6 (6) before it
     asymmetric: NotRequired[bool]
-    function: NotRequired[str]
-    window: NotRequired[list[float]]
+    function: NotRequired[str]  # another activation that the quantizer computes, such as a SiLU
+    window: NotRequired[list[float]]  # values outside this interval do not widen the range
 
 
 class FactorGroup(TypedDict):
@@ -107,23 +110,23 @@ class QuantEntry(TypedDict):
     float_layers: NotRequired[int]
     """How many of the first layers were left to compute in float."""
     widened: NotRequired[list[str]]
-    """The layers that were left in float because of their measured damage or time."""
+    """The layers that were left in float, because integers there were measured to cost accuracy or time."""
 
 
 class Recipe(TypedDict, total=False):
     """Describes a model's compressed structure, and what the methods did or left alone."""
 
-    channels: list[Cuts]
+    channels: list[Cuts]  # the removals of channels, in order
     layers: dict[str, LayerEntry]
     """Each layer that has slots, in the order in which they run."""
     masks: dict[str, MaskEntry]
-    keep_zeros: bool
+    keep_zeros: bool  # False if the zeros of already pruned starting weights may grow back
     rounded: list[str]
     """The layers whose starting weights have zeros only because they were rounded, not because they were pruned."""
     fold: FoldEntry
     quant: QuantEntry
-    skipped: list[Note]
-    remarks: list[Note]
+    skipped: list[Note]  # what a method left alone, and why
+    remarks: list[Note]  # where a method could not act in its usual way, and why
     applied: list[str]
     """The callbacks that have done their one-off work, in order."""
     settings: dict[str, dict[str, str]]

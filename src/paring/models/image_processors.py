@@ -1,6 +1,6 @@
 """Finding the `Preprocessing` that does what a Hugging Face image processor does, by running it on test images.
 
-Each processor has its own fields for its settings, with its own meanings, so those are used only as hints.
+Processors differ in what their settings are called and what they mean, so those settings are used only as hints.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from paring.models import hugging_face
 
 _TOLERATED = 0.02  # the mean difference that is allowed, as a share of the range from black to white
 _BLUR = 4  # differences are averaged over squares of this many pixels, since libraries resample a little differently
-_SHAPES = ((300, 451), (449, 300), (333, 250), (250, 337))  # of the images on which candidates are compared
+_TEST_SIZES = ((300, 451), (449, 300), (333, 250), (250, 337))  # the (width, height) of each test image
 
 
 def _processed(processor: Any, image: Image.Image) -> Tensor:
@@ -49,7 +49,7 @@ def _colours(processor: Any, mode: str) -> Preprocessing:
     # A value x from 0 to 1 becomes (x - mean) / std, so black is -mean / std and the span is 1 / std.
     # Adding 0.0 turns -0.0 into 0.0.
     mean, std = (tuple(round(value, 5) + 0.0 for value in part.tolist()) for part in (-black / span, 1 / span))
-    channels, height, width = _processed(processor, Image.new(mode, _SHAPES[0], "white")).shape
+    channels, height, width = _processed(processor, Image.new(mode, _TEST_SIZES[0], "white")).shape
     bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2  # red comes out last
     return Preprocessing((height, width), channels, mean, std, bgr=bgr)
 
@@ -62,6 +62,7 @@ def distance(steps: Preprocessing, expected: Tensor, image: Image.Image, blur: i
     """
     if expected.shape != steps.shape:
         return float("inf")
+    # `fit` scales the image, and `plain` crops and normalises it without any augmentation.
     ours = steps.plain(torch.tensor(steps.fit(image))[None])[0]
     difference = (ours - expected) * torch.tensor(steps.std)[:, None, None]
     return float(F.avg_pool2d(difference, min(blur, *difference.shape[1:])).abs().mean())
@@ -79,6 +80,7 @@ def _crops(steps: Preprocessing, processor: Any, mode: str) -> Iterator[Preproce
     column = _processed(processor, ramp)[0, :, width // 2] * steps.std[0]
     upper_row, lower_row = height // 4, 3 * height // 4
     share = float(column[lower_row] - column[upper_row]) * height / (lower_row - upper_row)
+    # The "stored" height is the one to which the image is scaled before it is cropped.
     stored_guess = round(height / min(max(share, 0.25), 1))
     margin = 2 + height // 100
     for stored in range(max(stored_guess - margin, height), stored_guess + margin + 1):
@@ -111,23 +113,25 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
         steps = _colours(processor, mode)
         random = np.random.default_rng(0)
         patches = Image.fromarray(random.integers(0, 256, (24, 24, 3), np.uint8)).convert(mode)
-        images = [patches.resize(shape, Image.Resampling.NEAREST) for shape in _SHAPES]
+        images = [patches.resize(shape, Image.Resampling.NEAREST) for shape in _TEST_SIZES]
         expected = [_processed(processor, image) for image in images]
         if any(pixels.shape != steps.shape for pixels in expected):
             raise ParingError(
                 f"{type(processor).__name__} gives each shape of image another size, and Paring takes images of one. "
                 "Give a DataModule that calls the processor, with data=custom"
             )
-        method = Image.Resampling(int(getattr(processor, "resample", None) or 0)).name.lower()
+        stated_method = Image.Resampling(int(getattr(processor, "resample", None) or 0)).name.lower()
 
         def nearest(candidates: Iterator[Preprocessing]) -> Preprocessing:
             return min(candidates, key=lambda candidate: sum(map(partial(distance, candidate), expected, images)))
 
-        # First find the crop, and then the interpolation and the two ways of rounding.
+        # First find the crop. Then find the interpolation, and how the crop's start and the scaled length are rounded.
         steps = nearest(_crops(steps, processor, mode))
         variants = (
             replace(steps, interpolation=interpolation, rounds_down=down, rounds_length=length)
-            for interpolation, down, length in product((method, "bilinear", "bicubic"), (False, True), (False, True))
+            for interpolation, down, length in product(
+                (stated_method, "bilinear", "bicubic"), (False, True), (False, True)
+            )
         )
         return nearest(variants), processor
 
@@ -148,7 +152,7 @@ def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) ->
 
 
 def detector_preprocessing(processor: Any, steps: Preprocessing, sample: Path) -> Preprocessing:
-    """Return the preprocessing of a detector's image processor, by changing the usual `steps`.
+    """Return the preprocessing of a detector's image processor, by changing `steps`, Paring's usual one for detectors.
 
     If the processor's output size depends on the image, a square no larger than the usual size is used. If it fits
     images within a fixed size and pads them, the result does the same, which is checked on the image file `sample`.

@@ -10,14 +10,16 @@ from paring.plugins.options import Options
 if TYPE_CHECKING:
     from paring.config.schema import Config, PluginConfig
 
-GROUPS = ("resize", "shrink", "prune", "quant", "fold", "bn", "ema", "distill")
+GROUPS = ("resize", "shrink", "prune", "quant", "fold", "bn", "ema", "distill")  # the config's sections of methods
 
 
 @dataclass(frozen=True)
 class BlockSolver:
     """A method's own way to act on a model that is compressed block by block.
 
-    `plan` is the import path of a function `(config, backend, work, context)`, which adds the method's part to `work`.
+    `plan` is the import path of a function `(config, backend, work, context)`. It adds the method's part to `work`,
+    which lists what is to be done to each layer.
+
     `covers` takes the method's section of the config, and returns whether the solver supports those options. If it does
     not, the method's callback is run on each block as if the block were a model.
     """
@@ -28,7 +30,7 @@ class BlockSolver:
 
 @dataclass(frozen=True)
 class Method:
-    """What `group=kind` stands for.
+    """Describes the method that a user chooses with `group=kind`, as in `prune=obs`.
 
     The fields after `options` are these:
     - `callback` is a `CompressionCallback`, or its import path, so that a config can be checked without torch.
@@ -41,8 +43,9 @@ class Method:
       method is left out of that trial.
     - `needs` takes the config, and returns what the task and the target must support, each with the setting that causes
       the need.
-    - `one_shot` says that a model which goes block by block is not trained by default, although training is helpful.
-    - `solver` takes the callback's place for such a model.
+    - `one_shot` concerns a large model, which is compressed one block at a time. If it is set, the method does not make
+      such a model train by default, whatever `training` says.
+    - `solver` acts on such a model in the callback's place.
     """
 
     group: str

@@ -28,7 +28,10 @@ def option(default: Any = MISSING, *, doc: str = "", config: bool = True, keywor
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each subclass is a frozen dataclass. Its defaults are the library's; a file in `conf/` may set others."""
+    """The base of each method's options. A subclass becomes a frozen dataclass, and declares its fields with `option`.
+
+    The defaults of those fields hold for calls in Python. A file in `conf/` may set other defaults for the config.
+    """
 
     goals: ClassVar[tuple[str, ...]] = ()
     """The keys that are alternative ways to say how far to compress. Exactly one of them must be given."""
@@ -90,7 +93,9 @@ class Options:
 def strict_schema(name: str, types: Mapping[str, object]) -> Schema:
     """Return the model of a config section that has these keys. One with a `_target_` takes any further keys."""
     declared: dict[str, Any] = {
-        "target" if key == "_target_" else key: (kind, pydantic.Field(alias=key)) for key, kind in types.items()
+        # pydantic allows no field name that starts with an underscore, so `_target_` is only the field's alias.
+        "target" if key == "_target_" else key: (kind, pydantic.Field(alias=key))
+        for key, kind in types.items()
     }
     config = Section.model_config | ConfigDict(extra="allow" if "_target_" in types else "forbid")
     return create_model(name, __config__=config, **declared)
@@ -108,6 +113,7 @@ def _keyword_schema(options: type[Options]) -> Schema:
     """Return the model of the options as Python's keywords, which may be tuples, paths and objects."""
     types = get_type_hints(options, include_extras=True)
     declared: dict[str, Any] = {
+        # Each entry is (type, default), and pydantic takes a default of `...` to mean that the field is required.
         f.name: (f.metadata.get("keyword") or types[f.name], ... if f.default is MISSING else f.default)
         for f in fields(options)
     }
@@ -141,11 +147,12 @@ def checked(
     value = values.get(key)
     if value is None:
         raise ParingError(f"{owner} needs a value for {prefix}{key}")
+    # A union gives one problem for each of its types, such as "should be a valid integer". Repeats are dropped.
     expectations = dict.fromkeys(
         entry["msg"].removeprefix("Input ").removeprefix("Value error, ")
         for entry in problems
         if entry["loc"][0] == key
     )
     is_whole_value = first["input"] is value or first["input"] == value
-    wrong_part = "" if is_whole_value else f" {first['input']!r}"
+    wrong_part = "" if is_whole_value else f" {first['input']!r}"  # such as one item of a list
     raise ParingError(f"{prefix}{key}={value!r}:{wrong_part} {', or '.join(expectations)}")

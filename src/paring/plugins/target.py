@@ -24,17 +24,18 @@ class Target:
       outputs by their names.
 
     These tell training what to simulate:
-    - With `fuses`, a conv adds a shortcut and applies any activation before it rounds. Otherwise it applies only a
-      ReLU.
+    - With `fuses`, the runtime's conv kernel adds a residual shortcut and applies any activation before it rounds its
+      output. Otherwise only a ReLU comes before that rounding.
     - Without `zero_points`, every tensor is signed int8 around zero, and biases stay float.
     - With `products_only`, only matrix products have low-precision kernels, and all else runs in 16 bits.
     - `formats` are the values of `quant.format` that the runtime can run.
     - With `packs_zeros`, pruned weights take fewer bytes.
 
     These shape the config:
-    - `supports` lists the needs of tasks and methods that the target meets. For a task whose needs it does not meet,
-      the target named in `otherwise` is used instead.
-    - With `weights_only`, the runtime has its own code for the model, so the file holds no graph, and takes a prompt.
+    - `supports` lists the needs of tasks and methods that the target meets; `plugins.needs.NEEDS` spells them out. For
+      a task whose needs it does not meet, the target named in `otherwise` is used instead.
+    - With `weights_only`, the runtime has its own code for a language model. So the file holds no graph, and its input
+      is a prompt.
     - `implies` are overrides that come with this target, unless the user sets those keys.
     - `defaults`, `check` and `unused` each take a config. `defaults` returns default values, `check` refuses values
       that cannot work, and `unused` yields the keys that have no effect.
@@ -76,5 +77,5 @@ class Target:
         return self.backend if isinstance(self.backend, str) else self.backend.__module__
 
     def file_for(self, graph: str) -> str:
-        """Return the name of the file that holds this graph. A model of one graph calls it `model`."""
+        """Return the name of the file that holds this graph. If a model has only one graph, that is named `model`."""
         return graph + Path(self.file_name).suffix

@@ -23,11 +23,12 @@ class Task:
     - `metrics` are the names that `task.metric` takes, with the default first.
     - `labels` is the form in which the labels are read. With `usual`, `task=auto` chooses this task for labels of that
       form.
-    - `data_kind` is an option of `data` that is for this task alone.
+    - `data_kind` is a choice of `data=` that is for this task alone, as `data=text` is for a language model.
     - With `imitates`, the dense model's outputs take the place of labels.
     - With `by_blocks`, the model is too large to hold in float32, and is compressed block by block unless something
       needs the whole of it.
-    - `needs` is what the target must support. `supports` lists the needs of methods that this task meets.
+    - `needs` lists what the task needs of the target. `supports` lists what the task offers, of the things that a
+      method may need. `plugins.needs.NEEDS` spells out each word, such as "graph".
     - `defaults`, `check` and `unused` each take a config. `defaults` returns default values, `check` refuses values
       that cannot work, and `unused` yields the keys that have no effect.
     """

@@ -47,7 +47,7 @@ class Metric:
 
     @property
     def heading(self) -> str:
-        """Return the title with a capital, unless it is spelled "mAP"."""
+        """Return the title with a capital first letter, unless it begins with "mAP"."""
         return self.title if self.name.startswith("map") else self.title[:1].upper() + self.title[1:]
 
     @property
@@ -61,7 +61,8 @@ class Metric:
     def usual_tolerance(self, dense: float) -> float:
         """Return the default tolerance in points, given the `dense` model's score.
 
-        It is one point for a share. For any other metric it is 2% of the dense score, since the unit may be anything.
+        The tolerance is how much of the score a compressed model may lose. It is one point for a share. For any other
+        metric it is 2% of the dense score, rounded to two digits, since the unit may be anything.
         """
         if self.name == "divergence":  # the dense model's divergence from itself is zero, so 2% of it is no use
             return 0.02
@@ -72,7 +73,7 @@ class Metric:
         return score - self.sign * points / self.points
 
     def shown(self, score: float, digits: int = 2) -> str:
-        """Format a score."""
+        """Format a share as a percentage with `digits` decimals, and another score with `digits` + 2 figures."""
         return f"{score:.{digits}%}" if self.is_share else f"{score:.{digits + 2}g}"
 
     def shown_points(self, points: float, sign: str = "") -> str:

@@ -53,9 +53,10 @@ def _embedded(picture: Path) -> str:
 
 @dataclass
 class Report:
-    """Holds the runs of one page, with the recommendations (`frontiers`) and rankings that were drawn from them.
+    """Holds the runs of one page, with the conclusions that were drawn from them.
 
-    `failures` gives the reason for each job that has failed, by its name.
+    `frontiers` recommend which model to deploy, and `rankings` compare the methods. `failures` gives the reason for
+    each job that has failed, by its name.
     """
 
     runs: Sequence[Run]
@@ -66,7 +67,7 @@ class Report:
     """Whether the user has given a goal or a tolerance. If so, the page says what to deploy before it ranks methods."""
 
     def write(self, page: Path) -> None:
-        """Write the page, with Plotly inside it, and beside it the figures of the runs and of the scans as CSV."""
+        """Write the page, with Plotly inside it, and beside it CSV files of the runs and sensitivity scans."""
         results = result_rows(self.runs)
         if results:
             write_csv(table_beside(page), results)
@@ -80,6 +81,7 @@ class Report:
             **vars(self),
             results=results,
             plotly=get_plotlyjs(),
+            # The rest are functions that the template calls.
             embedded=_embedded,
             ranking_table=ranking_table,
             trial_rows=trial_rows,

@@ -1,4 +1,4 @@
-"""A ranking in the forms that go into a paper: LaTeX, Markdown, PDF and SVG."""
+"""A ranking of compression methods, in the forms that go into a paper: LaTeX, Markdown, PDF and SVG."""
 
 import importlib.util
 import io
@@ -66,23 +66,24 @@ def can_draw() -> bool:
 
 
 def _draw_curves(axes: Any, ranking: Ranking) -> None:
-    scale = ranking.metric.points
+    scale = ranking.metric.points  # 100 for a share, so that it is drawn in percent
     lines = [axes.axhline(scale * ranking.dense, color="black", linestyle="--", linewidth=0.8)]
     for rank, points in enumerate(ranking.curves.values()):
         x = ranking.positions(points)
+        # The mean over the seeds, and the scores that lie one standard deviation below and above it.
         low, mean, high = ([scale * score for score in shifted_scores(points, deviations)] for deviations in (-1, 0, 1))
         lines += axes.plot(x, mean, "o-", color=colour_at(rank), markersize=3, linewidth=1.2)
         axes.fill_between(x, low, high, color=colour_at(rank), alpha=0.15, linewidth=0)
-    if ranking.is_extreme:
+    if ranking.is_extreme:  # the sparsities are so high that x is the density, 1 - sparsity, on a log scale
         axes.set_xscale("log")
         axes.invert_xaxis()
         axes.minorticks_off()
     if ranking.axis == "sparsity":
-        ticks = ranking.density_ticks
+        ticks = ranking.density_ticks  # maps each density to its label, which gives the sparsity
         axes.set_xticks([density if ranking.is_extreme else 1 - density for density in ticks], ticks.values())
     unit = " (%)" if ranking.metric.is_share else ""
     axes.set(xlabel=AXIS_TITLES[ranking.axis], ylabel=f"test {ranking.metric.title}{unit}")
-    legend_entries = 1 + len(COLOURS)  # grey curves cannot be told apart, so they get no entry
+    legend_entries = 1 + len(COLOURS)  # the dense line and the coloured curves; later curves are all the same grey
     axes.legend(lines[:legend_entries], ["dense", *ranking.curves][:legend_entries], frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -96,6 +97,7 @@ def drawn(rankings: Sequence[Ranking], kind: str) -> bytes:
     from matplotlib.figure import Figure
 
     stream = io.BytesIO()
+    # With these settings a "$" is plain text, a PDF embeds TrueType fonts (type 42), and an SVG keeps text as text.
     with rc_context({"text.parse_math": False, "pdf.fonttype": 42, "svg.fonttype": "none", "font.size": 9}):
         figure = Figure((4.8 * len(rankings), 3.4), layout="constrained")
         for axes, ranking in zip(figure.subplots(1, len(rankings), squeeze=False)[0], rankings, strict=True):

@@ -1,4 +1,7 @@
-"""Compressing a large model in one shot, with one block at a time in float32."""
+"""Compressing a large model in one shot, with one block at a time in float32.
+
+"In one shot" means that the model is not trained as a whole. Each finished block is saved, so a stopped run can go on.
+"""
 
 import math
 import time
@@ -52,11 +55,12 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
     context = context_for(run)
     backend = run.backend
     assert isinstance(backend, WeightsBackend)
-    compressed = Compressed(run, model, lambda: model)
+    # `model` itself stays dense. The compressed blocks are held in `compressed.outcomes`.
+    compressed = Compressed(run, model, load_dense=lambda: model)
     with without_tf32():
         # This comes before the long work, since it refuses a model that the target cannot run.
         compressed.dense_file = dense_artifact(run, model)
-        if run.folder.blocks.is_dir():  # a stopped run's plans still hold
+        if run.folder.blocks.is_dir():  # the run is being resumed, so it reuses its plans, such as each layer's bits
             context.findings |= {path.stem: read_mapping(path) for path in run.folder.path.glob(PLANS)}
         began = time.perf_counter()
         work = work_for(run.config, backend, context)
@@ -65,6 +69,7 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
         if work.needs_data:
             say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")
         compressed.outcomes = BlockOutcomes(backend.stack, work, run.folder.blocks)
+        # This compresses the blocks one after another, and stores each result in the outcomes.
         walk(blocks_of(compressed.outcomes, windows, run.scratch, progress))
     compressed.train_seconds = time.perf_counter() - began
     return compressed

@@ -41,7 +41,7 @@ class Kept:
     def cpu(self) -> "Kept":
         return self
 
-    double = cpu
+    double = cpu  # both return the statistics unchanged
 
 
 class Measure:
@@ -59,10 +59,10 @@ class Measure:
         self.metric.reset()
         # PSNR lists its `data_range` among its states, but that is a setting, which must not be summed.
         reductions = {state: reduce for state, reduce in metric._reductions.items() if state != "data_range"}
-        self.states = {state: getattr(self.metric, state) for state in reductions}
+        self.empty_states = {state: getattr(self.metric, state) for state in reductions}
         self.adds = len(nested_metrics) == 1 and {*reductions.values()} == {dim_zero_sum}
         """Whether the metric's states are sums of a fixed shape, with no other metric inside. If not, the samples must
-        be kept. `statistics` turns this off if a state changes its shape."""
+        be kept. The method `statistics` sets it to False if a state changes its shape."""
 
     @torch.no_grad()
     def statistics(self, loss: float, count: int, prediction: Any, target: Any) -> Any:
@@ -71,12 +71,13 @@ class Measure:
         pair = in_float32((prediction, target))
         if self.adds:
             # The metric runs on the predictions' device, so that only its sums are copied to the CPU.
+            # If the pair holds no tensor, the device of `sums` is taken.
             device = next(iter(tensor_list(pair)), sums).device
             self.metric.to(device).reset()
             if count:
                 self._update(*on_device(pair, device))
-            states = [getattr(self.metric, name).cpu() for name in self.states]
-            self.adds = [state.shape for state in states] == [state.shape for state in self.states.values()]
+            states = [getattr(self.metric, name).cpu() for name in self.empty_states]
+            self.adds = [state.shape for state in states] == [state.shape for state in self.empty_states.values()]
             if self.adds:
                 return torch.cat([sums, *(state.flatten() for state in states)])
         return Kept(sums, [map_tensors(lambda _, x: x.to("cpu", copy=True), pair)] if count else [])
@@ -96,8 +97,8 @@ class Measure:
                 self._update(*pair)
         else:
             # The flattened states follow the summed loss and the count.
-            parts = statistics[2:].split([state.numel() for state in self.states.values()])
-            for (name, state), part in zip(self.states.items(), parts, strict=True):
+            parts = statistics[2:].split([state.numel() for state in self.empty_states.values()])
+            for (name, state), part in zip(self.empty_states.items(), parts, strict=True):
                 setattr(self.metric, name, part.reshape(state.shape))
         with warnings.catch_warnings(action="ignore"):  # torchmetrics warns if `update` was never called
             value = self.metric.compute()

@@ -1,4 +1,4 @@
-"""Predicting each next token."""
+"""Scoring a language model on how well it predicts each next token of a window, which is a stretch of the text."""
 
 import math
 from dataclasses import dataclass
@@ -19,16 +19,20 @@ DIVERGENCE = Metric("divergence", higher_is_better=False, points=1.0)
 
 @dataclass
 class Scored:
-    """The sums of one window that has been scored already, which take the place of its logits as the output.
+    """Holds the results of one window that has been scored already, each summed over the window's positions.
 
-    The logits are either too many to keep, or stay inside a runtime that scores the window itself.
+    It is passed as the model's output in place of the logits, which are either too many to keep, or stay inside a
+    runtime that scores the window itself.
     """
 
     statistics: list[float]
     """Four sums: the loss, the number of tokens predicted rightly, the number of positions, and the divergence from the
     dense model."""
     comparison: list[float] | None
-    """The three sums of `Scorer.comparison`, or None if this window was scored by the reference model itself."""
+    """Three sums that compare with the reference model: the predictions that agree, the divergence, and the positions.
+
+    It is None if this window was scored by the reference model itself.
+    """
     tokens: int
     """The size of the vocabulary."""
 
@@ -54,7 +58,7 @@ class NextTokenScorer(ClassScorer):
     """
 
     metric: Metric = PERPLEXITY
-    likely_causes = ("the tokenizer is not the model's",)
+    likely_causes = ("the tokenizer is not the model's",)  # the user is told this if the dense model scores poorly
 
     def require_fit(self, output: Any) -> None:
         require_logits(output, "batch", "length", "tokens")

@@ -44,6 +44,7 @@ def _divergence(logits: Tensor, reference: Tensor) -> Tensor:
     reference = reference.to(logits.device)
     probabilities = reference.sigmoid()
     cross_entropy = F.binary_cross_entropy_with_logits(logits, probabilities)
+    # The KL divergence is the cross-entropy less the reference's own entropy.
     return cross_entropy - F.binary_cross_entropy_with_logits(reference, probabilities)
 
 
@@ -70,4 +71,5 @@ class SigmoidScorer(Scorer):
         ours, theirs = self.logits(output).cpu(), self.logits(reference).cpu()
         # A prediction agrees with the reference's only if all of its `width` outputs do.
         same = ((ours > 0) == (theirs > 0)).reshape(-1, self.width).all(1)
+        # The three sums are the predictions that agree, the divergence of all the outputs, and the predictions.
         return torch.tensor([int(same.sum()), float(_divergence(ours, theirs)) * ours.numel(), len(same)])

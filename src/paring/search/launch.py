@@ -1,4 +1,8 @@
-"""Starting a search: composing its config, settling its data, and finding which settings it may vary."""
+"""Starting a search: composing its config, settling its data, and finding which settings it may vary.
+
+A search tries several recipes, which are choices of methods and settings. Each try is a "trial": a run of `paring
+train`. The `typed` keys are those that the user has set, and the `fixed` ones are all that the search must not vary.
+"""
 
 import shlex
 from collections.abc import Collection
@@ -45,6 +49,7 @@ def _data_overrides(config: Config, path: Path, typed: Collection[str]) -> list[
     from paring.tasks.choice import load_data
 
     data = load_data(config, Bars(enabled=config.trainer.enable_progress_bar))
+    # Go on only if the validation split alone would be taken from train, and the model's trained head is in use.
     if data.derived_splits != {"val"} or (config.weights is None and not keeps_head(config, data.classes)):
         return []
     say("The model may have been trained on train, so half of the test split validates, and only the rest is tested.")
@@ -63,7 +68,7 @@ def _extra_methods(config: Config, fixed: set[str]) -> list[str]:
             raise ParingError(not_among(f"search.methods: {name} is not a method", name, known))
     methods = users_methods() if listed is None else [name.replace("/", "=") for name in listed]
     if listed is None and TARGETS[config.target].products_only and config.search.goal == "latency":
-        methods.insert(0, "prune=asp")
+        methods.insert(0, "prune=asp")  # 2:4 sparsity, for a GPU target whose kernels are matrix products
     return [method for method in methods if key_of(method) not in fixed]
 
 
@@ -123,7 +128,7 @@ def run_search(request: Request, source: Any = None) -> Path:
         fixed = fixed_keys(plain_values(composed), typed)
         methods = _extra_methods(config, fixed)
         record.threads = config.threads or share_of_cores(launcher_settings)
-        slots = 1 if source else config.search.parallel or jobs_at_once(launcher_settings)
+        parallel_trials = 1 if source else config.search.parallel or jobs_at_once(launcher_settings)
         command = CALL_AGAIN.format(str(path)) if source else _command_to_go_on(request, config, path)
 
         from paring.search.launcher import Launcher  # these load torch
@@ -133,6 +138,6 @@ def run_search(request: Request, source: Any = None) -> Path:
         with locked(path, f"Waiting for another process to leave {path}", LOCK_SECONDS):
             log = TrialLog(record, path, command)  # for a continued search, this restores `record.threads`
             train_request = _request_for_trials(request, record)
-            launcher = Launcher(hydra, request, train_request, record.threads, path, slots, source)
+            launcher = Launcher(hydra, request, train_request, record.threads, path, parallel_trials, source)
             Loop(record, log, Space(config.search.goal, config, fixed), methods, launcher).run()
     return path

@@ -17,7 +17,7 @@ from paring.system.user_code import call_target
 
 
 def _data_module(settings: DataConfig) -> Any:
-    return call_target(settings["_target_"], "data._target_", settings.arguments, {})
+    return call_target(settings["_target_"], "data._target_", given=settings.arguments, offered={})
 
 
 def label_form(config: Config) -> LabelForm:
@@ -32,11 +32,12 @@ def label_form(config: Config) -> LabelForm:
         batch = next(iter(module.test_dataloader()), None) if has_loader(module, "test") else None
     if batch is None:  # loading the data will raise an error that says why
         return "class"
+    # `usual_reading` returns the batch's inputs and its labels.
     return form_of(usual_reading(batch)[1], "the DataModule's test_dataloader")
 
 
 def load_labelled(config: Config, progress: Progress, started: InputRecord | None, labels: LabelForm) -> Data:
-    """Load the data, with labels of the given form if it has any such. `Data.labels` says which form they have.
+    """Load the data, with labels of the given form if it has such labels. `Data.labels` says which form they got.
 
     `started` describes the input of a run that has already started, whose classes and preprocessing are then kept.
     """
@@ -46,7 +47,8 @@ def load_labelled(config: Config, progress: Progress, started: InputRecord | Non
         data = load_table(config, started, labels)
     else:
         data = load_images(config, progress, started, labels)
-    if len(data.unlabelled) == len(data.class_counts):  # no split has labels
+    # `class_counts` has an entry for every split, and `unlabelled` has one for each split without labels.
+    if len(data.unlabelled) == len(data.class_counts):
         data.labels = "none"
     elif labels == "none" and keeps_own_weights(config):  # the model keeps its own head, whatever the labels say
         data.classes = own_labels(config)

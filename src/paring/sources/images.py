@@ -61,12 +61,12 @@ def _models_own_preprocessing(config: Config) -> Preprocessing:
 def _preprocessing(config: Config, started: InputRecord | None) -> Preprocessing:
     """Return the model's own preprocessing, with the config's changes.
 
-    A run that has already `started` keeps the preprocessing that it began with.
+    If the run has begun earlier, `started` is the record of its input, and it keeps the preprocessing that it had.
     """
     settings = config.data
-    if started is not None and "center_crop" in started["preprocessing"]:
+    if started is not None and "center_crop" in started["preprocessing"]:  # only the steps for images have this key
         recorded = Preprocessing.described(started["preprocessing"])
-        # A bit depth of None would be detected from the files again, so state it as 16.
+        # The record has None for the full 16 bits. Left as None, the depth would be detected from the files again.
         return replace(recorded, bit_depth=recorded.bit_depth or 16) if settings.kind == "folder" else recorded
     steps = replace(_models_own_preprocessing(config), bit_depth=settings.bit_depth)
     if settings.image_size is not None:
@@ -99,7 +99,8 @@ def list_any_folder(config: Config) -> Listing | None:
             Path(config.data.root),
             config.data.classes,
             Path(config.cache_dir),
-            # Images without labels need some classes to be listed, so add two names that no folder can have.
+            # `known` returns the classes, given the folders' names. Images without labels are listed only if there
+            # are some classes, so add two names that no folder can have.
             known=lambda folders: [*folders, "/", "//"],
         )
     except ParingError:
@@ -111,6 +112,7 @@ def form_of_folder(config: Config) -> LabelForm:
     if _has_masks(config):
         return "mask"
     listing = list_any_folder(config)
+    # An image without a label has a negative one in the listing.
     return "none" if listing and max(listing.labels, default=0) < 0 else "class"
 
 
@@ -119,8 +121,8 @@ def _read_class_folders(
 ) -> Collection:
     """Read a folder of classes.
 
-    If every class folder names a class of the `started` run, or else of the pretrained model, all those classes are
-    kept, in their order.
+    If every folder is named after a class of the `started` run, or else of the pretrained model, the data gets all of
+    that run's or model's classes in their order, even those that have no folder.
     """
     settings = config.data
 
@@ -156,6 +158,7 @@ def load_images(config: Config, progress: Progress, started: InputRecord | None,
             memory_mb=settings.memory_mb,
         )
     elif labels in ("mask", "values") or (labels not in ("class", "none") and _has_masks(config)):
+        # Each image is paired with a mask or, for the form "values", with a target of numbers.
         return PairData(settings, steps, progress, masks=labels != "values")
     else:
         collection = _read_class_folders(config, steps, progress, started, labels)

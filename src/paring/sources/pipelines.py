@@ -13,14 +13,15 @@ from paring.scoring.logits import logits_of
 
 _PIPELINES = {"SequenceClassification": "text-classification", "TokenClassification": "token-classification"}
 """The pipeline for each kind of model. The kind follows `For` in the name of the model's class."""
-_COMPARED = 8  # texts
+_COMPARED_TEXTS = 8
 _TOLERANCE = 1e-3  # as a share of the largest score
 
 
 def whole_texts(data: TextData) -> list[Text]:
     """Return a few validation texts that are not empty, and are not cut short."""
-    texts = [data.texts[index] for index in data.splits["val"][: 4 * _COMPARED].tolist()]
-    return list(filter(all, data.encoder.uncut(texts)))[:_COMPARED]
+    texts = [data.texts[index] for index in data.splits["val"][: 4 * _COMPARED_TEXTS].tolist()]
+    # A text is a tuple of one string or a pair, so `all` drops any text that has an empty string.
+    return list(filter(all, data.encoder.uncut(texts)))[:_COMPARED_TEXTS]
 
 
 def _pipeline_logits(pipeline: Any, text: Text) -> Tensor:

@@ -1,4 +1,8 @@
-"""The data of a run, from the batches or the texts that a caller passes."""
+"""The data of a run, from the batches or the texts that a caller passes to `paring.compress`.
+
+`Objects` holds the arguments of that call. If the model comes from sentence-transformers, `objects.library` describes
+it as that library has it. For any other model it is None.
+"""
 
 from typing import Any
 
@@ -24,7 +28,7 @@ from paring.system.progress import Progress
 
 
 def loader_data(loaders: Loaders, progress: Progress, labels: LabelForm, reading: Reading) -> Data:
-    """Return the data of a caller's loaders, whose batches `reading` takes apart."""
+    """Return the data of a caller's loaders, whose batches `reading` separates into inputs and labels."""
     data = LoaderData(loaders, progress=progress, labels=labels, reading=reading)
     data.derived_splits = loaders.derived_splits
     data.preprocessing = {"defined_by": "the caller"}
@@ -38,11 +42,13 @@ def take_batches(objects: Objects, settings: DataConfig, progress: Progress, lab
     if labels in ("class", "mask", "flags", "token classes"):
         logits = logits_of(first.output)
         count = loaders.num_classes = logits.shape[usual_class_axis(logits)]
+        # The model's outputs decide the number of classes, so names are used only if there are that many.
         if loaders.classes is None or len(loaders.classes) != count:
             loaders.classes = objects.output_names if len(objects.output_names) == count else None
     data = loader_data(loaders, progress, labels, first.reading)
     # Name the exported file's inputs after the parameters of `forward`, if each parameter takes one tensor. A lone `x`
     # and a dict of inputs keep the usual names.
+    # A tensor's path is its parameter's name, followed by any keys within that argument, as in ("boxes", 0).
     paths = list(tensors_in(by_name(objects.model, first.inputs)))
     if paths != [("x",)] and all(len(path) == 1 for path in paths) and not isinstance(first.inputs, dict):
         data.input_names = [str(path[0]) for path in paths]
@@ -99,8 +105,17 @@ def take_texts(objects: Objects, settings: DataConfig, kind: type[TextData] = Te
     for split, texts in objects.splits.items():
         rows.add(split, (tuple(text) if paired else (text,) for text in texts))
     prompt = library.prompt if library else ""
-    encoder = Encoder(tokenizer_of(objects, pads=True), text_length(objects, settings), rows.columns, None, prompt)
-    data = kind(rows, None, classes_of_texts(objects), encoder, batch_size=settings.batch_size, **shares_in(settings))
+    encoder = Encoder(
+        tokenizer_of(objects, pads=True), text_length(objects, settings), rows.columns, label=None, prompt=prompt
+    )
+    data = kind(
+        rows,
+        targets=None,
+        classes=classes_of_texts(objects),
+        encoder=encoder,
+        batch_size=settings.batch_size,
+        **shares_in(settings),
+    )
     data.labels = "none"
     objects.model.float()
     if library:

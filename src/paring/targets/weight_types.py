@@ -20,15 +20,17 @@ def stored_weight_type(layer: CompressedLayer, storage: str, runtime: str) -> to
     """
     if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
         return torch.int16
-    source = layer.input_quantizer
-    # Nothing saturates if there is no integer product. A float bias means that the product does not run on x86.
-    if not (source or layer.exposed) or layer.float_bias or never_saturates(layer):
+    input_quantizer = layer.input_quantizer
+    # Nothing saturates if the input is not quantized, so that there is no integer product. An `exposed` layer's weight
+    # is used by other code, whose input is not known here. A float bias means that the product does not run on x86.
+    if not (input_quantizer or layer.exposed) or layer.float_bias or never_saturates(layer):
         return torch.int8
-    low, high = getattr(source, "bounds", (0, 255))
+    low, high = getattr(input_quantizer, "bounds", (0, 255))  # without a quantizer, assume all of uint8
     largest_pair = 2 * (high - low) * layer.weight_quantizer.bounds[1]
     if largest_pair <= _LARGEST_INT16 or storage != "portable":
         return torch.int8
-    if getattr(layer, "transposed", False):  # ONNX Runtime has no integer kernel, and OpenVINO misreads uint8
+    # For a transposed conv, ONNX Runtime (the runtime "cpu") has no integer kernel, and OpenVINO misreads uint8.
+    if getattr(layer, "transposed", False):
         return torch.int8 if runtime == "cpu" else torch.int16
     return torch.uint8
 
@@ -44,4 +46,4 @@ def integer_weight_type(layer: CompressedLayer) -> str:
         or max(weight_quantizer.bits, input_quantizer.bits) > 8
     ):
         return "float32"
-    return "uint8" if stored_weight_type(layer, "portable", "cpu") == torch.uint8 else "int8"
+    return "uint8" if stored_weight_type(layer, storage="portable", runtime="cpu") == torch.uint8 else "int8"

@@ -14,17 +14,18 @@ from paring.graph.weights import transposed_if_needed
 from paring.system.progress import Progress, counted
 
 _VALUES_AT_ONCE = 1 << 23  # an embedding or a head is rounded in pieces of this many weights
-# A tied head is also the embedding. To account for that, this share of its Hessian's mean diagonal is added to it.
+# A tied head shares its weight with the embedding. To account for that second use, this share of the mean of its
+# Hessian's diagonal is added to each entry of the diagonal.
 _AS_EMBEDDING = 0.1
 
 
 def _head_stats(stack: Stack, states: States) -> LayerStats:
-    """Return the stats of the head's input, from the last block's outputs."""
+    """Return the Hessian of the head's input, as `LayerStats`. `states` are the last block's output for each window."""
     moments = Moments()
 
     def record(_: object, inputs: tuple[Tensor]) -> None:
         moments.add(inputs[0])
-        raise Reached
+        raise Reached  # ends the pass, since the logits are not needed
 
     with stack.head.register_forward_pre_hook(record):
         for window in states:
@@ -40,23 +41,24 @@ def _head_stats(stack: Stack, states: States) -> LayerStats:
 def compress_outside(stack: Stack, work: Work, states: States, progress: Progress) -> Outcome:
     """Prune and round the layers outside the blocks, and return their outcome.
 
-    They are compressed by their weights alone, except for a head that gets fewer than 8 bits. That is rounded with the
-    stats of its inputs in the dense model, if there are `states`, which are the first block's inputs.
+    `states` are the first block's inputs for the calibration text, if there is any. Only a head that gets fewer than 8
+    bits uses them: it is rounded to suit the inputs that it has in the dense model. All else needs only the weights.
     """
     outcome = Outcome()
     for name, pruning in work.prunings.items():
         if not stack.in_blocks(name):
             weight = weight_of(stack.model, name)
-            outcome.results[name] = pruning.apply(weight, work.kept(weight), None)
+            outcome.results[name] = pruning.apply(weight, work.kept(weight), stats=None)
             outcome.patterns[name] = pruning.pattern
     for name, rounding in work.roundings.items():
         if stack.in_blocks(name):
             continue
         stats = None
+        # `head_owner` is the head's name, or the embedding's if the two are tied.
         if name == stack.head_owner and states and rounding.form.bits < 8:
             blocks = counted(stack.numbers, "Calibrating the head", progress)
             stats = _head_stats(stack, stack.through(states, blocks))
-        if name in outcome.results:
+        if name in outcome.results:  # the layer has just been pruned
             weight = dequantized(outcome.results[name])
             outcome.results[name] = rounding.apply(weight, work.kept(weight, pruned=True), stats)
         else:
@@ -68,7 +70,7 @@ def compress_outside(stack: Stack, work: Work, states: States, progress: Progres
 
 @contextmanager
 def with_weights(stack: Stack, outcome: Outcome) -> Iterator[None]:
-    """Give the model the outcome's weights for a while."""
+    """Give the model the outcome's weights within this context, and then put its own back."""
     with ExitStack() as restore:
         for name, result in outcome.results.items():
             layer = stack.model.get_submodule(name)

@@ -13,12 +13,15 @@ from paring.layers.selection import matching, nothing_to_do
 def candidates(model: nn.Module) -> NamedTensors:
     """Return the weight of each layer that may be compressed, as [outputs, inputs].
 
-    It also writes to the model's recipe: it lists the layers there, and notes the other weights as skipped.
+    It also writes to the model's recipe, which is the record of how the model is compressed. It lists the layers there,
+    and notes the other weights as skipped by "all" methods.
     """
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)}
+    # A layer would be "exposed" if code outside its own forward read its weight.
     recipe_of(model)["layers"] = {name: {"exposed": False} for name in layers}
-    # A layer that has the attribute `left_alone` is never a candidate. It is True for a layer outside the blocks. The
-    # target llama.cpp sets it to False for layers that should not be noted as skipped, such as a tied head.
+    # A layer that has the attribute `left_alone` is never a candidate, whatever its value. The value only says whether
+    # the layer is noted as skipped. It is True for a layer outside the blocks. The target llama.cpp sets it to False
+    # for layers that should not be noted, such as a head that shares the embedding's weight.
     for name, layer in layers.items():
         if getattr(layer, "left_alone", False):
             note_skipped(model, name, "all", OUTSIDE)

@@ -15,7 +15,10 @@ from paring.graph.blocks import Block, States
 
 Entry = TypeVar("Entry")
 Result = Tensor | Coded
-"""A layer's new weight as [outputs, inputs], or the new value of any other parameter."""
+"""A layer's new weight as [outputs, inputs], or the new value of any other parameter.
+
+A rounded weight is `Coded`, which means that it is held as its number format stores it.
+"""
 Patterns = dict[str, Pattern | None]
 """An entry for each layer that is pruned, with its N:M pattern if it has one."""
 
@@ -38,7 +41,10 @@ class FitSettings:
     """A layer that adds to the residual stream makes up for this share of the error that is in the stream already."""
     damping: float = DAMPING
     sample_damping: float = 0.0
-    """This times inputs / tokens is added to `damping`, since few tokens show correlations that are not there."""
+    """`sample_damping` * the layer's width / the number of calibration tokens is added to the Hessian's `damping`.
+
+    A small sample of tokens shows chance correlations, and so needs more damping.
+    """
     epochs: int = 0
     """The passes of gradient descent on the whole block that follow an aimed fit."""
 
@@ -80,10 +86,11 @@ class Work:
 
     @property
     def needs_data(self) -> bool:
+        """Return whether any of the work uses calibration text, and not the weights alone."""
         return (
             bool(self.callbacks)
             or self.refits_gaps
-            or any(p.solver or p.score for p in self.prunings.values())
+            or any(pruning.solver or pruning.score for pruning in self.prunings.values())
             or any(rounding.rule != "nearest" or rounding.searched for rounding in self.roundings.values())
         )
 

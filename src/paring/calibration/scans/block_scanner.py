@@ -24,7 +24,10 @@ _WORST_SCORES = {"perplexity": math.exp(100), "loss": 100.0, "divergence": 100.0
 
 
 class BlockScanner(Scanner):
-    """Evaluates a language model on `windows` of tokens, with some of the layers in `names` damaged."""
+    """Evaluates a language model on `windows` of tokens, with some of the layers in `names` pruned or rounded.
+
+    `stack` is the model, taken apart into its blocks. "States" are the hidden states between blocks, for each window.
+    """
 
     @torch.no_grad()
     def __init__(self, stack: Stack, windows: Tensor, names: Collection[str], scratch: Path | None) -> None:
@@ -33,19 +36,21 @@ class BlockScanner(Scanner):
         self.weights_hash = weights_hash(stack.model)
         self.stack = stack
         self.names = [name for name in stack.layers if name in names]
-        self.score_digests = []
+        self.score_digests = []  # weights are ranked by magnitude here, so there are no scores to hash
         self.raw = {name: weight_of(stack.model, name) for name in self.names}
+        # A text is its own label. A `Spool` is a list that moves to disk when it grows large.
         self.inputs = self.labels = Spool(windows.split(1))
-        first = stack.first_states(windows, scratch)
+        first_states = stack.first_states(windows, scratch)
         # A scan evaluates one block's layers many times before it goes on, so that block's undamaged inputs are kept.
-        self.inputs_of_block = lru_cache(1)(lambda index: stack.through(first, range(index)))
-        self.reference = FinalStates(stack, windows, stack.through(first, stack.numbers))
-        self.baseline = self.reference.scores_of(self.reference.states)
+        self.inputs_of_block = lru_cache(1)(lambda index: stack.through(first_states, range(index)))
+        self.reference = FinalStates(stack, windows, stack.through(first_states, stack.numbers))
+        self.baseline = self.reference.scores_of(self.reference.states)  # the undamaged model's scores
         self.setup_seconds = time.perf_counter() - began
 
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
         stack = self.stack
+        # Start at the first block with a damaged layer. `under` gives the part of the plan that lies in a block.
         start = min((index for index in stack.numbers if under(stack.prefix(index), plan)), default=0)
         states = self.inputs_of_block(start)
         for index in stack.numbers[start:]:
@@ -54,7 +59,7 @@ class BlockScanner(Scanner):
             for name, probe in under(stack.prefix(index), plan).items():
                 weight = weight_of(block.inner, name)
                 intact = weight.contiguous()
-                damaged, _ = probe.damage(intact, Deployed(intact, None))
+                damaged, _ = probe.damage(intact, Deployed(intact, bias=None))
                 weight.copy_(damaged)
             states = block.outputs(states)
         return finite_scores(self.reference.scores_of(states), _WORST_SCORES)

@@ -25,6 +25,7 @@ class _FusedConv:
     been replaced or written to.
     """
 
+    # The weight from which the cached one was converted, and torch's count of the writes to it at that time.
     source: Tensor | None = None
     version = 0
 
@@ -43,6 +44,8 @@ class _FusedConv:
                 self.version = source._version
         conv = self.weight, layer.raw_bias, *settings
         kernel = onednn._convolution_pointwise
+        # The last arguments name the activation, and give its scalars and its algorithm, of which a ReLU has none.
+        # The 1.0 is the factor of `other` in the addition.
         if other is None:
             return kernel.default(x, *conv, "relu" if relu else "none", [], "")  # type: ignore[no-any-return]
         return kernel.binary(x, other, *conv, "add", 1.0, "relu" if relu else None, [], "")  # type: ignore[no-any-return]
@@ -57,7 +60,7 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
         (user,) = chain[-1].users
         module = module_of(model, user)
         kind = kind_of(model, user)
-        # A folded norm does nothing, unless it has a tail such as an activation of its own.
+        # A norm that is folded into the conv does nothing, unless it has a "tail" such as an activation of its own.
         is_idle_norm = isinstance(module, FoldedBatchNorm) and not has_tail(module)
         if kind == "add" and residual is None and len(user.all_input_nodes) == 2:
             residual = next(operand for operand in user.all_input_nodes if operand is not chain[-1])
@@ -86,10 +89,11 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
     """Give a model that is mostly convs a faster forward, if that gives the same output.
 
     The convs must already hold their folded weights. Returns whether the forward was replaced. Several threads can
-    then run the model at once, since a graph keeps no values between calls, as the model's own forward may.
+    then run the model at once: the model's own forward may keep values between calls, but a traced graph does not.
     """
     hooks = [hook for m in model.modules() for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
-    if any(hook is not resize_of(model) for hook in hooks):  # a hook may keep state, which threads would mix up
+    # A hook may keep state, which threads would mix up. Paring's hook that resizes the images keeps none.
+    if any(hook is not resize_of(model) for hook in hooks):
         return False
     if "forward" in vars(model) or not next(model.parameters()).is_cpu or not torch.backends.mkldnn.is_available():
         return False
@@ -101,7 +105,8 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
         node: module_of(model, node) for node in graph.nodes if isinstance(module_of(model, node), CompressedLayer)
     }
     convs = {node: layer for node, layer in layers.items() if _is_plain_conv(layer)}
-    # Fusing pays only if most layers are convs, since `Walker` skips a model's own blocks faster than a graph's nodes.
+    # Fusing pays only if most layers are convs. A scan skips the part of the model before the layer that it tests, and
+    # its `Walker` does that faster with the model's own blocks than with a graph's nodes.
     if 2 * len(convs) <= len(layers):
         return False
     for node in convs:
@@ -110,11 +115,11 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
         node.target = "reshape"
     forwards = {layer: partial(_FusedConv().run, layer) for layer in convs.values()}
     forwards[model] = partial(_run_graph, model, graph)
-    expected = probe(model, example)
+    expected = probe(model, example)  # the model's output before any forward is replaced
     try:
         with with_forwards(forwards):
             is_faithful = same_output(expected, probe(model, example))
-    except Exception:  # oneDNN's calls are private to torch, and a forward may take another path for proxies
+    except Exception:  # oneDNN's calls are private to torch, and the trace may have taken another path than real data
         return False
     if is_faithful:
         for module, forward in forwards.items():

@@ -1,4 +1,4 @@
-"""The ways in which a sensitivity scan damages one layer."""
+"""The ways in which a sensitivity scan damages one layer, by pruning or rounding it, to see what the model loses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,14 +53,15 @@ class Probe:
     def damage(self, raw: Tensor, folded: Deployed) -> tuple[Tensor, Tensor | None]:
         """Return the damaged weight and bias.
 
-        The magnitudes in `raw` decide what is pruned. The damage is done to `folded`, which includes the batch norm.
+        `raw` is the layer's own weight, whose magnitudes decide what is pruned. `folded` holds the weight and the bias
+        with any batch norm folded in, and it is those that are damaged.
         """
         weight, bias, *_ = folded
         if self.kind == "bits":
             low, high = levels(int(self.level), signed=True)
             scale = (weight.abs().flatten(1).amax(1) / high).clamp_min(MIN_SCALE)
             return fake_quantize(weight, per_row(scale, weight), low, high), bias
-        if self.kind == "filter":  # the bias and BN shift go too, as they would with the channel
+        if self.kind == "filter":  # a filter's folded bias is zeroed too, as if its channel were removed
             kept = ratio_mask(raw.abs().flatten(1).sum(1), self.level)
             return weight * per_row(kept, weight), None if bias is None else bias * kept
         mask = nm_mask(raw, int(self.level), self.m) if self.kind == "nm" else ratio_mask(raw.abs(), self.level)
@@ -71,6 +72,7 @@ def probes_for(kind: str, values: Sequence[float], m: int = 4) -> list[Probe]:
     """Return a probe for each level, from the mildest to the harshest."""
     if not values:
         raise ParingError(f"a {kind} scan needs at least one level")
+    # For `nm` and `bits` a level counts what is kept, so the highest is the mildest.
     return [Probe(kind, value, m) for value in sorted(set(values), reverse=kind in ("nm", "bits"))]
 
 

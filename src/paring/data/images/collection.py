@@ -46,13 +46,13 @@ def gather(
     followed by `extra_channels`, such as its mask, which count for the digest but not for the image's hash.
     """
     channels = steps.shape[0]
-    shape = (most, *steps.stored, channels + extra_channels)
-    fits = math.prod(shape) <= memory_mb * 2**20
-    array = np.empty(shape if fits else (0, *shape[1:]), np.uint8)
+    shape = (most, *steps.stored, channels + extra_channels)  # `stored` is the height and width before any crop
+    fits_in_memory = math.prod(shape) <= memory_mb * 2**20
+    array = np.empty(shape if fits_in_memory else (0, *shape[1:]), np.uint8)
     digest = hashlib.sha256()
     hashes = []
     for index, pixels in enumerate(images):
-        if fits:
+        if fits_in_memory:
             array[index] = pixels
         digest.update(pixels.tobytes())
         hashes.append(sample_hash(pixels[..., :channels].tobytes()))
@@ -82,7 +82,10 @@ class Collection:
         return torch.from_numpy(np.stack([self.images(index) for index in indices.tolist()]))
 
     def complete_splits(self, **shares: Any) -> None:
-        """Set aside the splits that are missing. `shares` are keywords for the function `splits.complete_splits`."""
+        """Make any missing validation or test split from the images of the others.
+
+        `shares` are keywords for the function `splits.complete_splits`, which say how much is set aside.
+        """
         if "test" not in self.splits and "val" in self.splits:
             self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
         self.derived_splits = complete_splits(self.splits, self.labels, noun="images", **shares)

@@ -1,4 +1,4 @@
-"""A forward for torch's `MultiheadAttention` that allows quantized projections, and fewer heads than fill its width."""
+"""A forward for torch's `MultiheadAttention` that allows quantized projections, and works after heads are removed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,17 +77,17 @@ class NarrowAttention:
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal is a hint, and needs attn_mask")
         weights = None
-        rate = module.dropout if module.training else 0.0
+        dropout_rate = module.dropout if module.training else 0.0
         if need_weights:
             scores = q @ k.mT * module.head_dim**-0.5
             if mask is not None:
                 scores = scores + mask
-            weights = F.dropout(scores.softmax(-1), rate, module.training)
+            weights = F.dropout(scores.softmax(-1), dropout_rate, module.training)
             mixed = weights @ v
             if average_attn_weights:
                 weights = weights.mean(1)
         else:
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, rate)
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout_rate)
         output = module.out_proj(mixed.transpose(1, 2).flatten(2))
         if query.dim() != 3:
             return output[0], None if weights is None else weights[0]
@@ -98,17 +98,17 @@ def avoid_fused_encoders(model: nn.Module) -> None:
     """Switch off torch's fused encoder kernels. They read raw weights, and assume that the heads fill `embed_dim`."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
+            module.activation_relu_or_gelu = 0  # torch takes its fused path only if this flag is set
         elif isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
 
 
 @contextmanager
 def opened_attention(model: nn.Module) -> Iterator[None]:
-    """Make each attention call the layers whose weights it would only read, such as `out_proj`, in this context.
+    """Within this context, make each attention call its inner layers, so that hooks see their inputs and outputs.
 
-    Hooks on those layers then see their inputs and outputs.
+    Otherwise an attention only reads the weights of such layers, as torch's does with `out_proj`.
     """
-    closed = [module for module in model.modules() if has_plain_heads(module) and "forward" not in vars(module)]
-    with reads_as_calls(model), with_forwards({module: NarrowAttention(module) for module in closed}):
+    unpatched = [module for module in model.modules() if has_plain_heads(module) and "forward" not in vars(module)]
+    with reads_as_calls(model), with_forwards({module: NarrowAttention(module) for module in unpatched}):
         yield

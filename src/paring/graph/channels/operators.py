@@ -1,4 +1,12 @@
-"""What each of torch's operators does to the channels of its operands. `ties` explains labels, tying and pinning."""
+"""What each of torch's operators does to the channels of its operands.
+
+Each channel has a label, which is a number from 1 up. Labels are "tied" if their channels must be removed together, and
+"pinned" if their channels must stay where they are. A tensor's labels have a size of 1 on each axis along which they do
+not vary, so those of a conv's output are [1, channels, 1, 1]. The module `ties` says more.
+
+For example, if `a` has the labels [1, 2] and `b` has [3, 4], then `a + b` ties 1 to 3 and 2 to 4, and its result gets
+[1, 2]. Concatenating the two along their channels ties nothing, and gives [1, 2, 3, 4].
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -60,12 +68,15 @@ class OperatorTies(Ties):
         `other` is an operand that has no labels, but as many values along that axis as there are labels.
         """
         size = labels.shape[axis]
-        per_head = labels.dim() == 4 and varying(labels) == [axis] == [1]
-        of_heads = per_head and any(torch.isin(labels, heads).all() for heads, _ in self.products)
+        varies_on_head_axis = labels.dim() == 4 and varying(labels) == [axis] == [1]
+        # `products` has the labels and the MACs of each matrix product outside a layer, such as an attention's.
+        labels_are_heads = varies_on_head_axis and any(torch.isin(labels, heads).all() for heads, _ in self.products)
         for source in sorted(self.sources.get(other, ())):  # a set's order would vary from one process to the next
-            if source == FIXED or (source in self.tables and not (of_heads and self.shapes[source][1] == size)):
+            # An embedding can shrink only if it has one column for each attention head.
+            if source == FIXED or (source in self.tables and not (labels_are_heads and self.shapes[source][1] == size)):
                 self.pin(labels, FIXED_WIDTH)
             elif axes := [index for index, length in enumerate(self.shapes[source]) if length == size]:
+                # The last axis of that size is taken for the channels. Its side is named as in "tensor bias 0".
                 source_labels = self.labels_of(source.name, f"tensor {source.side} {axes[-1]}", size)
                 self.tie(labels, along(source_labels, axis, labels.dim()))
 
@@ -101,7 +112,8 @@ class OperatorTies(Ties):
         """Return the labels that are left after a sum along `axes`.
 
         If the labels also vary along another axis, as in a sum within each head, the summed channels are tied together.
-        Otherwise all the channels are recorded as mixed, and None is returned.
+        Otherwise None is returned, and all the channels are recorded as mixed: they can be reordered, but removing one
+        would change the others.
         """
         summed = [axis for axis in varying(labels) if axis in {axis % labels.dim() for axis in axes}]
         if summed != varying(labels):
@@ -141,14 +153,14 @@ class OperatorTies(Ties):
         first, *others = heads
         head_count = first.shape[-3]
         for labels in others:  # if there are fewer key heads, each serves several query heads
-            if head_count > labels.shape[-3] == 1:
+            if head_count > labels.shape[-3] == 1:  # several query heads, and a single key or value head
                 self.pin(labels, _ONE_HEAD)
             else:
                 self.tie(first, labels.repeat_interleave(max(head_count // labels.shape[-3], 1), -3))
         macs = query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
         self.products.append((first, macs))
         for mask in masks:
-            if mask.dim() > 2 and mask.shape[-3] == head_count > 1:
+            if mask.dim() > 2 and mask.shape[-3] == head_count > 1:  # the mask has a slice for each head
                 self.meet(first, first.dim() - 3, mask)
         return first
 
@@ -157,6 +169,7 @@ class OperatorTies(Ties):
         axis %= result.dim()
         parts = [x for x in parts if x.dim() == result.dim()]
         known = [self.labels[x] for x in parts if x in self.labels]
+        # If the parts are joined along another axis than their channels, those are tied as they are in an addition.
         if not any(labels.shape[axis] > 1 for labels in known):
             return self.aligned("cat", parts, [1 if index == axis else n for index, n in enumerate(result.shape)])
         shape = torch.broadcast_shapes(*(labels.narrow(axis, 0, 1).shape for labels in known))
@@ -182,8 +195,8 @@ class OperatorTies(Ties):
     def _moved(self, func: TorchFunction, name: str, args: Any, kwargs: Any) -> list[Tensor]:
         """Return the labels after an operator that only moves or selects values, by applying it to the labels too.
 
-        The parts of a split of the channels must all lose the same share. So must a slice of the channels and their
-        whole.
+        If the operator splits the channels, each part must later lose the same share of its channels, which is recorded
+        in `self.parts`. If it takes a slice of the channels, the same holds for the slice and the whole tensor.
         """
         labels = self.labels[args[0]]
         parts = tensor_list(func(labels.expand_as(args[0]), *args[1:], **kwargs))
@@ -227,7 +240,7 @@ class OperatorTies(Ties):
             own = self.labels[x]
             if name in _VIEWS and result.dtype == x.dtype:
                 viewed = squeezed(own.expand_as(x).reshape(result.shape))
-                if len(varying(viewed)) > 1:
+                if len(varying(viewed)) > 1:  # the channels now span several axes, such as heads and their width
                     self.grids.append(Grid(viewed))
                 return [viewed]
             if name in (*_SPLITS, *_MOVES, "slice"):
@@ -281,6 +294,7 @@ class OperatorTies(Ties):
                 return
         sources: set[Side] = set()
         for x in operands:
+            # An operand has labels here only if the operator gives no tensor, or an empty one.
             self.pin(self.labels.get(x), f"its channels end in {name}")
             if not name.startswith("new_"):
                 sources.update(self.sources.get(x, ()))

@@ -12,15 +12,18 @@ class BnOptions(Options):
     at_end: bool = option(False, config=False)
 
 
-def _when(config: Config) -> Keywords | None:
+def _keywords(config: Config) -> Keywords | None:
     """Return the callback's keywords, which say when the statistics are re-estimated, or None if they never are."""
-    steps = [config[group] for group in ("shrink", "prune") if config[group]["kind"] != "none"]
-    # A refit leaves each output as near as it can be to the dense one, and new statistics would undo that.
-    refits = not config.trainer.max_epochs and all(step.get("score") == "obs" and step.get("refit") for step in steps)
-    pruned = bool(steps) and not refits
+    pruning_steps = [config[group] for group in ("shrink", "prune") if config[group]["kind"] != "none"]
+    # With `score=obs` and `refit`, pruning fits the remaining weights so that each output is as near as it can be to
+    # the dense one. If no training follows, new statistics would only undo that.
+    only_refitted = not config.trainer.max_epochs and all(
+        step.get("score") == "obs" and step.get("refit") for step in pruning_steps
+    )
+    after_pruning = bool(pruning_steps) and not only_refitted
     at_end = config.bn.kind == "reestimate"
-    return {"after_pruning": pruned, "at_end": at_end} if pruned or at_end else None
+    return {"after_pruning": after_pruning, "at_end": at_end} if after_pruning or at_end else None
 
 
 for _kind in ("auto", "reestimate"):
-    register(Method("bn", _kind, BnOptions, f"{__name__}.callback.BNReestimation", training="none", keywords=_when))
+    register(Method("bn", _kind, BnOptions, f"{__name__}.callback.BNReestimation", training="none", keywords=_keywords))

@@ -3,6 +3,9 @@
 A layer's time rises with its width in steps, so each layer is timed at every width that it may get. Those times decide
 how the cut is divided among the groups. How deep the cut goes is decided by exporting the cut model and timing it
 beside the uncut one.
+
+A group is a set of layers that must lose the same channels, and it is named by one of them, its `root`. A cut, or
+`Counts`, says how many channels each group loses.
 """
 
 import math
@@ -65,7 +68,7 @@ class Stopwatch:
         self.number_format = deployment.number_format
         self.clock = clock
         self.example = of_size(planner.model, planner.example, deployment.batch)
-        self.choices = planner.choices(_WIDTHS)
+        self.choices = planner.choices(_WIDTHS)  # for each group, the counts that it may lose, rising from 0
         self.uncut = dict.fromkeys(self.choices, 0)
         self.kernels = kernels_of(self._cut_copy(self.uncut), self.example)
         # A layer is timed at the widths that it has as all groups are cut deeper step by step.
@@ -102,6 +105,7 @@ class Stopwatch:
             kernel.resized(side, full[side] - count) for (_, side), counts in gone.items() for count in counts[1:]
         ]
         measure = partial(self.clock.kernel_times, [kernel, *narrower])
+        # `timings` is a cache. It calls `measure` only if it has nothing stored under this key.
         whole_ms, *narrower_ms = self.clock.timings.of([kernel, narrower], measure)
         times = iter(narrower_ms)
         return whole_ms, {
@@ -132,6 +136,7 @@ class Stopwatch:
             uncut, cut = self.clock.file_times([self.uncut_file, cut_file], self.example, _TIMING_SECONDS)
             return cut / uncut
 
+        # The list is the key under which the timing is cached.
         return float(self.clock.timings.of([repr(self.planner.model), self.kernels, counts], measure))
 
 
@@ -162,16 +167,16 @@ def cut_for_latency(
 ) -> TimedCut:
     """Return the cut whose file comes nearest to `share` of the uncut file's time.
 
-    The default `allocation` cuts wherever the least score is lost for the time saved. Since times fall in steps, one of
-    its steps may go to any of a group's widths.
+    The default `allocation` cuts step by step, wherever the channels' importance is least for the time that is saved.
+    A slightly narrower layer is often no faster, so one step may jump to any of a group's widths.
     """
-    # The warnings are ignored, since the steps on the real model will give the same ones.
+    # The warnings are ignored, since cutting and quantizing the real model will give the same ones.
     with kept_generators(), warnings.catch_warnings(action="ignore", category=ParingWarning):
         watch = Stopwatch(planner, deployment)
         allocation = allocation or partial(allocate, watch.choices, planner.damage, reach=_WIDTHS)
         deepest = {root: choices[-1] for root, choices in watch.choices.items()}
         tried = [TimedCut(1.0, 1.0, watch.uncut)]
-        aim = share
+        aim = share  # the estimated share to plan for, which is corrected until the measured one is near `share`
         for _ in counted(range(_MOST_EXPORTS), "Timing cuts", planner.progress):
             # If the plan for `aim` has been timed already, move the aim towards the target until a new plan results.
             nudge = 0.01 if tried[-1].measured < share else -0.01

@@ -18,6 +18,8 @@ _AUTO_FREEZE = 0.8  # the share of the training after which "auto" freezes the n
 class BNFolding(CompressionCallback[FoldOptions]):
     """Folds batch norms, and freezes them once global_step >= `freeze_bn_delay`.
 
+    Folding merges a norm into the layer before it. A frozen norm uses its running statistics, and stops updating them.
+
     The delay may be "auto" (the last fifth of training is frozen) or None (never). `freeze_bn` and
     `unfreeze_bn` work by hand at any time, and the delay does not overrule them afterwards.
     """
@@ -29,6 +31,7 @@ class BNFolding(CompressionCallback[FoldOptions]):
     """Whether the norms have been frozen or unfrozen, by the delay or by hand."""
 
     def explains_model(self) -> bool:
+        """Return whether the model was folded in this mode, and with every pair of layer and norm that is asked for."""
         recorded = recipe_of(self.model)["fold"]
         return (
             recorded["exact"] == (self.options.mode == "exact")

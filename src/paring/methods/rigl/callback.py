@@ -31,7 +31,8 @@ def _drop_and_grow(layer: CompressedLayer, share: float, allowed: Tensor, optimi
     cannot_grow = kept | ~allowed.flatten()
     growth_scores = transposed_if_needed(layer, gradient).abs().nan_to_num(0).flatten().masked_fill(cannot_grow, -1)
     set_mask(layer, kept.index_fill(0, growth_scores.topk(count).indices, True).reshape(mask.shape))
-    reset = transposed_if_needed(layer, ~(before & mask))  # `set_mask` has changed `mask` in place
+    # `set_mask` has changed `mask` in place. Only the connections that are in both masks keep their values.
+    reset = transposed_if_needed(layer, ~(before & mask))
     for tensor in (layer.parameter, gradient, *optimizer.state.get(layer.parameter, {}).values()):
         if isinstance(tensor, Tensor) and tensor.shape == reset.shape:
             tensor.masked_fill_(reset, 0)
@@ -49,23 +50,26 @@ class RigL(RestartingPruning[RiglOptions]):
 
     def apply(self) -> None:
         super().apply()
+        # These masks are "final" in that they have the full sparsity from the start. Their connections still move.
         self.set_final_masks(self.masks_at(self.options.sparsity, step=0), self.initial_weights())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.last = self.options.end * total_steps(trainer)  # the step from which the masks stay
+        self.last = self.options.end * total_steps(trainer)  # from this step on, the masks no longer change
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         step = trainer.global_step
         if self.options.drop and 0 < step < self.last and step % self.options.mini_batch_pruning_frequency == 0:
+            # A `computed` weight comes from a parametrization, such as weight norm, and cannot be written to.
             self.moving = [layer for layer in self.layers().values() if not layer.computed]
             for layer in self.moving:
-                layer.straight_through = True  # so that this step's gradient is dense
+                layer.straight_through = True  # so that the pruned weights get a gradient in this step too
 
     @torch.no_grad()
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
         for layer in self.moving:
-            # This must be read first. Once `straight_through` is off, `kept_by` gives the layer's current mask.
+            # `kept_by` gives the weights that no earlier pruning has removed. It must be called first, since it gives
+            # the layer's current mask instead once `straight_through` is off.
             allowed = kept_by(layer)
             layer.straight_through = False
             share = self.options.drop * (1 + math.cos(math.pi * trainer.global_step / self.last)) / 2

@@ -23,8 +23,13 @@ def _score_at(scanner: Scanner, ratios: budgets.Ratios) -> float:
 class SensitivePruning(CompressionCallback[SensitiveOptions]):
     """Before training, plans each layer's sparsity from a sensitivity scan, and prunes to that plan.
 
-    The goal is one of `sparsity`, `acc_loss_threshold` and `max_drop`. With `metric="auto"`, the plan for
-    `acc_loss_threshold` uses accuracy. The other two use the divergence if the table has it, since it is less noisy.
+    The scan prunes one layer at a time by rising ratios, and gives a table of the model's scores. The goal is one of:
+    - `sparsity`, the share of zeros in all the layers together.
+    - `acc_loss_threshold`, the share of the accuracy that pruning any one layer alone may cost.
+    - `max_drop`, the points that the whole pruned model may lose.
+
+    With `metric="auto"`, the plan for `acc_loss_threshold` uses accuracy. The other two use the divergence from the
+    dense model if the table has it, since it is less noisy.
     """
 
     stage = Stage.PRUNE
@@ -32,6 +37,7 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
     positional = ("sparsity",)
 
     def explains_model(self) -> bool:
+        """Return whether these settings could have produced the model. Only a `sparsity` can be checked."""
         if self.options.sparsity is None:
             self._warn_unchecked()
             return True
@@ -64,10 +70,11 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
 
         sizes = {name: layer.raw_weight.numel() for name, layer in layers.items()}
         by_threshold = options.acc_loss_threshold is not None
-        usual_loss = "accuracy" if by_threshold else budgets.best_metric(table)
-        loss = usual_loss if options.metric == "auto" else options.metric
+        usual_loss_name = "accuracy" if by_threshold else budgets.best_metric(table)
+        loss_name = usual_loss_name if options.metric == "auto" else options.metric
+        # With `per_weight`, a layer's loss is divided by its number of weights, so that large layers are pruned more.
         divisors = sizes if options.per_weight and not by_threshold else dict.fromkeys(sizes, 1)
-        ratios = self._plan(budgets.curves_of(table, loss, divisors), sizes, scanner)
+        ratios = self._plan(budgets.curves_of(table, loss_name, divisors), sizes, scanner)
         ratios = {name: min(ratio, 1 - 1 / sizes[name]) for name, ratio in ratios.items()}  # one weight stays
         if not any(round(ratio * sizes[name]) for name, ratio in ratios.items()):
             raise ParingError("the plan prunes nothing: every layer loses more than is allowed")
@@ -75,10 +82,10 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
             "unit": "sparsity",
             "layers": ratios,
             "overall": budgets.overall(ratios, sizes),
-            "metric": loss,
+            "metric": loss_name,  # the loss by which the layers were compared
             "baseline": scanner.baseline[metric.name],
             metric.name: _score_at(scanner, ratios),
-            "score": metric.stored(),
+            "score": metric.stored(),  # describes the task's metric, in which the two values above are given
         }
         context.report("plan", plan)
         open_masks(self.model, layers)

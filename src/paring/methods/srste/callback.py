@@ -17,6 +17,7 @@ class SRSTE(PatternedPruning[SrsteOptions]):
 
     def apply(self) -> None:
         super().apply()
+        # `open_masks` gives the layers masks, and returns the layers. With `straight_through`, gradients ignore a mask.
         self.set_masks(self.open_masks(straight_through=True), self.options.score)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

@@ -16,7 +16,7 @@ from paring.errors import ParingError, ParingWarning
 from paring.reports.terminal import fail, warn
 from paring.system.allocator import keep_freed_memory
 
-_QUIET = {"WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 class Interrupted(BaseException):
@@ -35,7 +35,7 @@ def cores() -> int:
 
 def quiet_telemetry() -> None:
     """Switch off the libraries' telemetry, unless the user has set its variables."""
-    for name, value in _QUIET.items():
+    for name, value in _NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
 
 
@@ -43,10 +43,11 @@ def prepare_process() -> None:
     """Set up the environment, allocator, streams and import path. Call it before torch, wandb or onnxruntime loads."""
     quiet_telemetry()
     keep_freed_memory()
-    for stream in (sys.stdout, sys.stderr):  # a Windows pipe takes the locale's encoding, which lacks most letters
+    # On Windows a pipe uses the locale's encoding, which lacks most of Unicode. Print such characters as escapes.
+    for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors in ("strict", "surrogateescape"):
             stream.reconfigure(errors="backslashreplace")
-    if os.getcwd() not in sys.path:  # for the modules that `_target_` names
+    if os.getcwd() not in sys.path:  # so that a config's `_target_` can name a module in the working folder
         sys.path.append(os.getcwd())
 
 
@@ -70,15 +71,15 @@ def quiet_libraries(show_warning: Callable[..., None] | None = None) -> Iterator
             seen.append(str(message))
             show_warning(message, category, *place, **more)
 
-    level = logging.root.manager.disable
-    logging.disable(level if debug else logging.WARNING)
+    disabled_before = logging.root.manager.disable  # the level up to which logging is switched off now
+    logging.disable(disabled_before if debug else logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", ParingWarning)
             warnings.showwarning = show
             yield seen
     finally:
-        logging.disable(level)
+        logging.disable(disabled_before)
 
 
 class Signals:

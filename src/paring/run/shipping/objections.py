@@ -1,11 +1,11 @@
-"""The reasons for which a correct file is still not worth shipping."""
+"""The reasons for which an exported model file is not worth shipping, even though it computes what it should."""
 
 from paring.errors import warn
 from paring.records.metrics import metric_in
 from paring.records.summaries import Summary, is_faster, shipped_bytes
 from paring.run.plausibility import AT_CHANCE
 
-_SMALLER = 0.95  # a file counts as smaller if it has at most this share of the dense file's bytes
+_SMALLER_SHARE = 0.95  # a file counts as smaller if it has at most this share of the dense file's bytes
 _MOST_POINTS = 3  # int8 alone should cost fewer points than this; a good file loses under one
 _MOST_KL = 0.1  # int8 alone should cause no more KL divergence from the dense model than this; a good file has 0.02
 _ERROR_GROWTH = 4  # where the chance level is unknown, an error may grow to so many times the dense model's
@@ -20,10 +20,12 @@ def _lost_most(summary: Summary, skills: Skills) -> bool:
     dense = summary["dense"].get("score")
     exported = summary["exported"].get("score")
     if dense is None or exported is None:
+        # Without scores, go by the share of the samples on which the file answers as the dense model does.
         return summary["exported"]["dense_agreement"] < 0.5
     if metric.higher_is_better and dense > 0 and exported < dense / 2:
         return True
     if skills == UNKNOWN_SKILLS:
+        # The sign is -1 if lower is better, so an error such as the MAE stays positive here, and an accuracy does not.
         dense_error = -metric.sign * dense
         return dense_error > 0 and -metric.sign * exported > _ERROR_GROWTH * dense_error
     dense_skill, file_skill = skills
@@ -34,6 +36,7 @@ def _fault_of_int8(summary: Summary, has_labels: bool) -> str | None:
     """Say what the file has lost, if rounding to 7 or 8 bits is all that was done and it should cost far less."""
     exported = summary["exported"]
     metric = metric_in(summary)
+    # "drop" is the points that the file has lost, and "drop_low" is the lower end of its confidence interval.
     is_significant = exported.get("drop_low", 0) > 0
     if has_labels and metric.is_share and is_significant and exported["drop"] >= _MOST_POINTS:
         loss = f"{exported['drop']:.1f} points"
@@ -43,9 +46,12 @@ def _fault_of_int8(summary: Summary, has_labels: bool) -> str | None:
         return None
     config = summary["config"]
     quant = config["quant"]
-    is_cut = config["start"] or any(config[group]["kind"] != "none" for group in ("resize", "shrink", "prune"))
+    # A run with a `start` goes on from an earlier run's model, which may have been compressed in other ways.
+    has_other_changes = config["start"] or any(
+        config[group]["kind"] != "none" for group in ("resize", "shrink", "prune")
+    )
     has_fewer_bits = any(row["weight_bits"] < 7 or row["activation_bits"] < 7 for row in summary["layers"])
-    if quant["kind"] != "ptq" or is_cut or has_fewer_bits:
+    if quant["kind"] != "ptq" or has_other_changes or has_fewer_bits:
         return None
     if quant.get("mixed") and quant["float_layers"] is None:
         advice = "try quant=qat, or a lower quant.max_divergence"
@@ -77,15 +83,15 @@ def _fault_in_score(summary: Summary, skills: Skills, has_labels: bool) -> str |
 def reasons_not_to_ship(summary: Summary, skills: Skills, *, has_labels: bool = True) -> list[str]:
     """Return the reasons for which the file is not worth shipping, and warn of each.
 
-    `skills` are the dense model's and the file's on the test split. Without `has_labels` the dense model's answers are
-    the truth, so a changed answer is not always a lost point.
+    `skills` are the dense model's and the file's on the test split. Without `has_labels`, the file is scored against
+    the dense model's answers. An answer that differs from those need not be wrong, so a small drop is no fault then.
     """
     fault = _fault_in_score(summary, skills, has_labels)
     reasons = [fault] if fault else []
     dense = summary["dense"]
     changed = summary["coverage"]["compressed"] or summary["compressed"]["macs"] != dense["macs"]
-    no_smaller = shipped_bytes(summary) > _SMALLER * dense["bytes"]
-    if changed and no_smaller and is_faster(summary["exported"]) is False:
+    no_smaller = shipped_bytes(summary) > _SMALLER_SHARE * dense["bytes"]
+    if changed and no_smaller and is_faster(summary["exported"]) is False:  # None: the timing cannot tell
         reasons.append("the file is slower than the dense one, and no smaller")
     for reason in reasons:
         warn(reason)

@@ -24,6 +24,7 @@ def paths_to_repeat(config: PlainData) -> Repeats:
     override shows `...` for a credential, and for code that is named inside a list.
     """
     shown = {
+        # The value is the one name itself, or True for `model.trust_remote_code`. Otherwise it is a list.
         path: names[0] if value_at(config, path) in (names[0], True) else "..."
         for path, names in code_keys(config).items()
     }
@@ -43,14 +44,14 @@ def require_supplied(missing: Overrides) -> None:
 
 def resume_command(record: Record, folder: Path) -> str:
     """Return what to type to go on with the run in `folder`."""
-    if record.config.model.kind == "given":
+    if record.config.model.kind == "given":  # the model was passed in Python, so no command line can resume the run
         return CALL_AGAIN.format(str(folder))
     repeats = list(paths_to_repeat(redact(record.config)).values())
     trainer = record.config.trainer
-    if trainer.num_nodes > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
+    if trainer.num_nodes > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:  # Slurm's `srun` sets this variable
         repeats += [
             f"trainer.{key}={trainer[key]}".replace(" ", "") for key in ("num_nodes", "devices") if trainer[key] != 1
         ]
-    # The user's code may be in the folder of their configs.
+    # The user's code may be in the folder of their configs, so keep the flag `--config-dir` and its value.
     flags = record.flags[:2] if repeats and record.flags[:1] == ["--config-dir"] else []
     return shlex.join(["paring", record.command, *flags, path_override("resume", folder), *repeats])

@@ -16,6 +16,7 @@ _LIBRARIES = ("torch", "torchvision", "lightning", "hydra-core", "wandb")
 
 def _commit(folder: Path) -> str | None:
     """Return the git commit that `folder` is at, marked if it has changes, or None."""
+    # Excluding every tag makes `describe` give the commit's full hash, with "-dirty" added if there are changes.
     command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout.strip() or None
@@ -29,9 +30,9 @@ def environment(threads: int, device: str) -> Environment:
     `git_commit` is the commit of the working folder. If that is in no repository, it is the commit of Paring's
     checkout.
     """
-    runtimes = (name for target in TARGETS.values() for name in (*target.written_with, *target.packages))
+    target_packages = (name for target in TARGETS.values() for name in (*target.written_with, *target.packages))
     versions = {"paring": __version__, "python": platform.python_version()}
-    for name in (*_LIBRARIES, *runtimes):
+    for name in (*_LIBRARIES, *target_packages):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     commit = _commit(Path.cwd())

@@ -31,7 +31,7 @@ LossTerm = Callable[[Tensor, Any, Inputs], Tensor]
 
 
 @contextmanager
-def _lone_sample(model: nn.Module, inputs: Inputs, target: Any) -> Iterator[None]:
+def _allowing_batch_of_one(model: nn.Module, inputs: Inputs, target: Any) -> Iterator[None]:
     """In a batch of one, make each norm that cannot compute a variance use its running statistics."""
     norms: list[nn.Module] = []
     if len(target) == 1:
@@ -50,8 +50,8 @@ def _lone_sample(model: nn.Module, inputs: Inputs, target: Any) -> Iterator[None
 def set_training_mode(model: nn.Module, task: Scorer) -> None:
     """Put the model in training mode.
 
-    If the task is to imitate the dense model's outputs in evaluation mode, only the quantizers and the compressed
-    layers are put in training mode.
+    Some tasks train the model to give the outputs that the dense model gives in evaluation mode. The model then stays
+    in evaluation mode too, and only its quantizers and compressed layers are put in training mode.
     """
     model.train(not getattr(task, "imitates_evaluation", False))
     for module in model.modules():
@@ -123,18 +123,19 @@ class TrainingModule(LightningModule):
     def on_train_start(self) -> None:
         if self.compiled:
             # A CUDA graph's replay overwrites the previous gradients, which rules out accumulation and several ranks.
-            alone = self.trainer.world_size == 1 and self.trainer.accumulate_grad_batches == 1
-            can_replay = self.device.type == "cuda" and self.fixed_shapes and alone
+            may_overwrite_gradients = self.trainer.world_size == 1 and self.trainer.accumulate_grad_batches == 1
+            can_replay = self.device.type == "cuda" and self.fixed_shapes and may_overwrite_gradients
             self._losses = compiled_step(self._losses_of, in_cuda_graph=can_replay)
 
     def on_train_epoch_start(self) -> None:
-        restore_after_limit()
+        restore_after_limit()  # storing many batches may have limited the allocator's reuse of freed memory
 
     def _losses_of(self, inputs: Inputs, target: Any) -> Losses:
         """Return the whole loss, the task's loss and the model's output. The last two are detached."""
-        # The forward pass may change its input in place, and a teacher still needs the original.
+        # The forward pass may change its input in place, and a distillation's teacher still needs the original.
         model_inputs = inputs if self.extra_loss is None else map_tensors(lambda _, x: x.clone(), inputs)
-        if hasattr(self.task, "showing"):  # a detector may compute its loss in its forward pass, and so need the target
+        # A detector may compute its loss in its forward pass. Its task then has `showing`, to hand it the target.
+        if hasattr(self.task, "showing"):
             with self.task.showing(self.model, target):
                 output = self.forward(model_inputs)
         else:
@@ -144,7 +145,7 @@ class TrainingModule(LightningModule):
         return loss, task_loss.detach(), map_tensors(lambda _, y: y.detach(), output)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        with _lone_sample(self.model, *batch):
+        with _allowing_batch_of_one(self.model, *batch):
             loss, task_loss, output = self._losses(*batch)
         self._loss_sum = self._loss_sum + loss.detach().float()
         if loss.is_cpu:
@@ -207,8 +208,8 @@ class TrainingModule(LightningModule):
         """Return whether to use a fused optimizer, which updates all the weights in one kernel.
 
         It is not used with sparse gradients or weights that are not floats, nor in these cases:
-        - With gradient clipping in mixed precision. Lightning refuses that, since it leaves it to a fused optimizer to
-          undo the loss scale.
+        - With gradient clipping in mixed precision. Lightning refuses that, since a fused optimizer undoes the loss
+          scale by itself, and the gradients would be clipped while they are still scaled.
         - In float16, where the methods that read or change gradients would see the scaled ones.
         - In float32 on a CPU. There the update is a small part of a step, and the plain optimizer keeps each seed's
           results as they have always been.

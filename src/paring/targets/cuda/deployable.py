@@ -30,7 +30,10 @@ _PARTS = ("query", "key", "value")
 
 
 def _product_of(layer: CompressedLayer) -> Product:
-    """Return the layer's matrix product. It has a grid if both the weight and the input are quantized."""
+    """Return the weight and the bias of the layer's matrix product.
+
+    If both the weight and the input are quantized, it also has a `Grid`: the 8-bit weights, with the scales.
+    """
     weight, bias, scale, _ = layer.deployed()
     weight = weight.flatten(1)
     quantizer = layer.input_quantizer
@@ -41,7 +44,7 @@ def _product_of(layer: CompressedLayer) -> Product:
         levels = ROUNDINGS[quantizer.format](layer.smoothed(weight) / scales)
         divisors = input_scale if layer.smoothing is None else input_scale * layer.smoothing
         grid = Grid(quantizer.format, levels, divisors.reciprocal(), quantizer.bounds, scales[:, 0] * input_scale)
-    sparse = layer.live_mask is not None and check_sparsity(weight, 2, 4)
+    sparse = layer.live_mask is not None and check_sparsity(weight, 2, 4)  # whether it has the 2:4 pattern
     return Product(weight, None if bias is None else bias.detach(), grid, sparse)
 
 
@@ -86,7 +89,7 @@ def _projection(layer: nn.Module, x: Tensor, rows: slice) -> Any:
     return layer.get_submodule(part)(x)
 
 
-def _halved(_: nn.Module, args: Any) -> Any:
+def _in_bfloat16(_: nn.Module, args: Any) -> Any:
     """Cast a module's float arguments to bfloat16. This is a forward pre-hook."""
     return map_floats(Tensor.bfloat16, args)
 
@@ -103,9 +106,12 @@ def _use_fused_attention(model: nn.Module) -> None:
             module.set_attn_implementation("sdpa")  # type: ignore[operator]
 
 
-def _close_slots(layer: Any) -> None:
-    """Turn a compressed layer back into its original class, in place. It loses its slots, its weight and its bias."""
-    weight_hook = source_of(layer)
+def _restore_class(layer: Any) -> None:
+    """Turn a compressed layer back into its original class, in place.
+
+    It loses its mask, its quantizers, its folded norm, its weight and its bias.
+    """
+    weight_hook = source_of(layer)  # what computes the weight, if anything does, such as the hook of `weight_norm`
     for key, hook in list(layer._forward_pre_hooks.items()):
         if hook is weight_hook:
             del layer._forward_pre_hooks[key]
@@ -132,10 +138,11 @@ def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
         bias = deployed[name].bias
         weight_name, bias_name = layer.weight_name, layer.bias_name
         owner = layer.tied_to or layer
-        _close_slots(layer)
+        _restore_class(layer)
         if name in with_kernels:  # a parent may still look at the weight's shape and type
             vars(layer).update({weight_name: weight.new_zeros(()).expand_as(weight), bias_name: None})
         else:
+            # Tied layers get the same parameter again, if their weight is a matrix.
             parameter = nn.Parameter(weight.contiguous())
             layer.register_parameter(
                 weight_name, parameter if parameter.dim() > 2 else tied.setdefault(owner, parameter)
@@ -151,7 +158,7 @@ def _cast_to_bfloat16(model: nn.Module) -> None:
     for module in model.modules():
         # A float32 constant in the forward would otherwise reach a layer whose weights are in 16 bits.
         if list(module.parameters(recurse=False)) and not any(module.children()):
-            module.register_forward_pre_hook(_halved)
+            module.register_forward_pre_hook(_in_bfloat16)
 
 
 class Deployment:
@@ -205,8 +212,9 @@ class Deployment:
             rows[path] = max(rows.get(path, 0), output.shape[:-1].numel())
 
         hooks = {self.model.get_submodule(path): partial(count, path) for path in self.products}
+        # `plain_operators` lets the products run without a GPU.
         with hooked(hooks), plain_operators():  # type: ignore[no-untyped-call]
-            call(self.model, _halved(self.model, batch))
+            call(self.model, _in_bfloat16(self.model, batch))
         return rows
 
     def use(self, path: str, kernel: Kernel) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from paring.targets.cuda.standalone import cuda_graph
 from paring.targets.timing import Timed, Timing, in_turns
 
-_LEAST_CAPABILITY = {"int": (8, 0), "fp8": (8, 9)}
+_LEAST_CAPABILITY = {"int": (8, 0), "fp8": (8, 9)}  # for each number format, CUDA's (major, minor) compute capability
 
 
 def why_no_gpu(format: str) -> str | None:
@@ -52,7 +52,10 @@ def working_bytes(call: Timed) -> int:
 
 @torch.no_grad()
 def timed(calls: Sequence[Timed], seconds: float, *, in_graphs: bool = True) -> list[Timing]:
-    """Time the calls in turns, with CUDA events. Each is replayed from a CUDA graph, unless `in_graphs` is false."""
+    """Time the calls alternately for about `seconds`, with CUDA events, and measure the memory that each one needs.
+
+    Each is replayed from a CUDA graph, unless `in_graphs` is false.
+    """
     for call in calls:
         call()  # the first call compiles, and takes memory that later ones do not
     peaks = [working_bytes(call) for call in calls]

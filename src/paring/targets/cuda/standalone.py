@@ -1,4 +1,4 @@
-"""How a run's `predict.py` opens its file. It gets a copy of these, so each has its own imports."""
+"""How a run's `predict.py` opens its file. These functions are copied into it, so each has its own imports."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +9,7 @@ def cuda_graph(call: Callable[[], Any]) -> Callable[[], Any]:
     """Record `call` in a CUDA graph, and return a function that replays it and gives its result.
 
     Each replay reads the same input tensors and overwrites the same result. It skips all of the CPU's work, which
-    for a 2:4 product takes longer than the product itself.
+    for a matrix product with 2:4 sparsity takes longer than the product itself.
     """
     import torch
 
@@ -58,6 +58,7 @@ def load(path: Path, timed_shapes: list[list[int]] | None = None) -> Callable[[l
             else:
                 outputs = model(*tensors)
         outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+        # The names are "output", "output1", "output2" and so on.
         return {f"output{index or ''}": y.float().cpu().numpy() for index, y in enumerate(outputs)}
 
     return run

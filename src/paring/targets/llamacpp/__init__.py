@@ -13,7 +13,7 @@ from paring.records.summaries import Summary
 from paring.targets.llamacpp.standalone import load
 from paring.targets.weights.limits import has_groups, rounds_inputs, unused_keys
 
-_TYPES = ("q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "iq4_nl", "q3_k", "q2_k")
+_GGML_TYPES = ("q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "iq4_nl", "q3_k", "q2_k")
 
 
 def _check(config: Config) -> None:
@@ -24,6 +24,7 @@ def _check(config: Config) -> None:
         raise ParingError(
             "a GGML type has its own groups; choose quant.format, and leave quant.group_size and quant.symmetric out"
         )
+    # A run "in one shot" rounds the model block by block, without training. `cause` is a setting that rules it out.
     if cause := not_in_one_shot(config):
         raise ParingError(
             f"target=llamacpp is written in one shot, so it cannot take {cause}. Run that with target=cpu and "
@@ -35,7 +36,7 @@ def _unused(config: Config) -> IdleKeys:
     """Yield the keys that have no effect on this target, with the reason."""
     yield from unused_keys(config)
     yield ("blocks.also",), "a GGUF file's embedding and head are compressed in any case; see quant.exclude"
-    if config.quant.format in _TYPES and config.quant.weight_bits != 8:
+    if config.quant.format in _GGML_TYPES and config.quant.weight_bits != 8:  # 8 is a language model's default
         yield ("quant.weight_bits",), "quant.format has its own bits"
 
 
@@ -45,6 +46,7 @@ def _usage(summary: Summary, path: Path) -> list[str]:
 
 
 def _notes(summary: Summary) -> list[str]:
+    # A window is one of the stretches of tokens into which the text is cut. llama.cpp scores only its second half.
     source = "llama.cpp" if was_run(summary) else "the file's dequantized weights"
     timed = "Latency is for one generated token." if "latency_ms" in summary["exported"] else "The file was not timed."
     notes = [f"The scores are from {source}, on each window's second half. Dense is the 16-bit file. {timed}"]
@@ -54,7 +56,7 @@ def _notes(summary: Summary) -> list[str]:
 
 
 def _for_ollama(summary: Summary) -> dict[str, list[str]]:
-    """Return the Modelfile, and the README's section on it."""
+    """Return the text for two files, by their names: Ollama's Modelfile, and the README's section on using it."""
     section = ["## With Ollama", "    ollama create paring -f Modelfile && ollama run paring"]
     return {"Modelfile": [f"FROM ./{summary['file']['name']}"], "README.md": section}
 
@@ -69,7 +71,7 @@ register(
         packages=(),
         script=(load,),
         other_files=("tokenizer*.json",),
-        formats=("int", *_TYPES),
+        formats=("int", *_GGML_TYPES),
         supports=("language model",),
         weights_only=True,
         implies=("data=text",),

@@ -20,7 +20,7 @@ from paring.tasks.task import SigmoidHandler
 
 
 class BinaryHandler(SigmoidHandler):
-    script = (answer,)
+    script = (answer,)  # copied into a run's `predict.py`
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return BinaryScorer(settings.metric, bool(settings.probabilities))
@@ -33,8 +33,8 @@ class BinaryHandler(SigmoidHandler):
         if len(data.classes) != 2:
             raise ParingError(f"task=binary needs two classes, but the data has {name_some(data.classes)}")
         if data.labels == "mask":
-            data.task = {**data.task, "metric": "iou"}
-        data.labels = "flag"
+            data.task = {**data.task, "metric": "iou"}  # the task's settings that follow from the data
+        data.labels = "flag"  # from here on, a label is a yes or a no
         # The model counts as trained if it comes with a head of one output.
         data.model_is_trained = len(own_labels(config)) == 1
         return data
@@ -47,4 +47,4 @@ class BinaryHandler(SigmoidHandler):
         return data
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
-        return build_model(config.model, 1, tuple(record["shape"]), download=pretrained)
+        return build_model(config.model, classes=1, shape=tuple(record["shape"]), download=pretrained)

@@ -17,7 +17,7 @@ def _message(given: Mapping[str, Any]) -> PlainData:
     message = {_KEYS.get(key, key): value for key, value in given.items() if value is not None}
     if "role" not in message or not message.keys() & {"content", "tool_calls"}:
         raise ValueError("each message needs a role and a content")
-    if isinstance(message.get("content"), list):
+    if isinstance(message.get("content"), list):  # as in [{"type": "text", "text": "Hello"}]
         message["content"] = "".join(part["text"] for part in message["content"])
     role = message["role"].lower()
     return message | {"role": _ROLES.get(role, role)}
@@ -32,9 +32,9 @@ def _turns(cell: Any, role: str) -> list[Any]:
 
 def _conversations(table: Table) -> list[Any] | None:
     """Return each row's messages, or None if the table holds no chats."""
-    if table.typed and table.has("messages"):
+    if table.typed and table.has("messages"):  # a typed table is JSON Lines or Parquet, whose cells may be lists
         return table.lists("messages")
-    if table.has("text"):
+    if table.has("text"):  # a column of plain texts takes precedence over the two forms below
         return None
     if table.typed and table.has("conversations"):
         return table.lists("conversations")

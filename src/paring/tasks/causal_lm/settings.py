@@ -1,4 +1,8 @@
-"""A language model's defaults, and the settings that it cannot follow. Nothing here loads torch."""
+"""A language model's defaults, and the settings that it cannot follow. Nothing here loads torch.
+
+A language model is normally compressed "in one shot": block by block, and without training. `needs_whole_model` and
+`not_in_one_shot` return the setting that rules this out, or None.
+"""
 
 from paring.config.effects import SOLVER_KEYS
 from paring.config.plugins import needs_whole_model, not_in_one_shot, through_callbacks, widths_in
@@ -18,7 +22,7 @@ _DEFAULTS: PlainData = {
     "quant.weight_bits": 8,
     "quant.activation_bits": None,
 }
-_FOR_ACTIVATIONS = (
+_ACTIVATION_KEYS = (
     "quant.activation_grid",
     "quant.placement",
     "quant.smoothing",
@@ -31,7 +35,7 @@ _FOR_ACTIVATIONS = (
 
 def _has_wide_weights(quant: PluginConfig) -> bool:
     """Return whether every weight gets at least 7 bits."""
-    # Any other format gives None.
+    # A format that is not listed here gives None, and counts as too narrow.
     bits = {"int": quant.weight_bits, "fp8": 8, "q8_0": 8}.get(quant.format or "int")
     return isinstance(bits, int) and bits >= 7 and not (quant.size_budget or quant.overrides)
 
@@ -86,7 +90,8 @@ def unused_keys(config: Config) -> IdleKeys:
         return
     if config.quant.calibration == "percentile":
         yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
-    yield _FOR_ACTIVATIONS, "a language model's activations stay float"
+    yield _ACTIVATION_KEYS, "a language model's activations stay float"
+    # `through_callbacks` lists the groups whose usual callback runs on each block. The others use a block solver.
     if "quant" not in through_callbacks(config):
         yield ("quant.bias_correction",), "the run goes block by block"
     if "prune" not in through_callbacks(config):

@@ -24,6 +24,7 @@ class MeasuredClassScorer(TallyScorer):
             raise ParingError(f"task.metric=top5 needs more than five classes, but there are {len(self.classes)}")
 
     def require_fit(self, output: Any) -> None:
+        """Refuse an output that is not [batch, classes]."""
         super().require_fit(output)
         advice = f". task.metric={self.metric_name} needs one output for each class"
         require_logits(output, "batch", len(self.classes), advice=advice)
@@ -35,7 +36,8 @@ class MeasuredClassScorer(TallyScorer):
         return torch.cat([super().statistics(output, target), as_statistics(among_five.sum())])
 
     def scores(self, statistics: Tensor) -> Figures:
-        # The statistics are the summed loss, the count, the three rows of the tally, and the top-5 hits.
+        # The statistics are the summed loss, the count, the tally, and the top-5 hits. The tally has three rows, which
+        # count for each class the right predictions, all the predictions, and the true labels.
         averaged = mean_loss(statistics)
         count = averaged["count"]
         right, predicted, true = statistics[2:-1].chunk(3)

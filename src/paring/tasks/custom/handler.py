@@ -27,6 +27,7 @@ class CustomHandler(TaskHandler):
         return data
 
     def purpose(self, data: Data) -> str:
+        """Return the words that end the line which describes the data to the user."""
         return ", for a custom task"
 
     def described(self, settings: PluginConfig, data: Data) -> PlainData:

@@ -1,4 +1,7 @@
-"""A folder's annotations, with what every layout needs to find a file's image and split."""
+"""The base of the readers of a folder's boxes, with helpers to find the image and the split that a file belongs to.
+
+There is one reader for each layout of annotation files, such as COCO's or Pascal VOC's.
+"""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -70,7 +73,7 @@ class Annotations:
             self.notes.append(f"{len(images):,} {what} {name_some(dict.fromkeys(image.name for image in images))}.")
 
     def split_in(self, path: Path) -> str | None:
-        """Return the split that the deepest part of the path names, below the root."""
+        """Return the split that the path names below the root, as `val` in `images/val/1.jpg`. The deepest one wins."""
         return next(filter(None, map(split_named_within, reversed(path.relative_to(self.root).parts))), None)
 
     def splits_by_folder(self, images: Iterable[Path]) -> Splits:
@@ -96,11 +99,15 @@ class Annotations:
         return self.images.get(PureWindowsPath(name).stem.lower(), [])
 
     def listed_splits(self, lists: Splits) -> Splits:
-        """Return the split of each image that some files list, one on each line. `lists` has each file's split."""
+        """Read files such as `train.txt`, which name one image on each line, and return the split of each image.
+
+        `lists` maps each of those files to its split.
+        """
         splits: Splits = {}
         for path, split in lists.items():
             for line in filled_lines(path):
                 given = PureWindowsPath(line)
+                # The line is first taken as a bare stem, which may hold dots, and then as a file name with a suffix.
                 candidates = self.images.get(given.name.lower()) or self.images_named(line)
                 in_same_folder = [image for image in candidates if image.parent.name == given.parent.name]
                 image = self.nearest(in_same_folder or candidates, path)

@@ -18,17 +18,20 @@ from paring.system.files import PlainData
 from paring.tasks.detection.annotated import CROWD, DIFFICULT
 from paring.tasks.detection.data import Found, Truth
 
-_NO_SIZE = 1e11  # an area beyond every range of COCO's, which makes it ignore a box
-_SIZES = 4  # the ranges of area: all, small, medium and large
+_IGNORED_AREA = 1e11  # an area beyond every range of COCO's, which makes it ignore a box
+_SIZE_RANGES = 4  # the ranges of area: all, small, medium and large
 _MOST_DETECTIONS = 100  # the most found boxes that count in one image
 # The keys of pycocotools' matches that scoring needs. "dt" stands for the found boxes, and "gt" for the true ones.
-_KEPT = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")
+_NEEDED_KEYS = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")
 Matches = dict[tuple[int, int], dict[str, Any]]
 """The matches of one image, by (label, index of the range of sizes)."""
 
 
 def _evaluation(*sides: list[PlainData]) -> Any:
-    """Return pycocotools' evaluation of one image's true and found boxes, or an empty one if no `sides` are given."""
+    """Return pycocotools' evaluation of one image, whose two `sides` are its true boxes and its found boxes.
+
+    If no sides are given, the evaluation is empty.
+    """
     try:
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval
@@ -64,13 +67,13 @@ def matches_of(found: Found, truth: Truth) -> Matches:
     pixels.
     """
     true_boxes = _as_coco(truth, truth["size"])
-    if "fills" in truth:
+    if "fills" in truth:  # a fill is the object's area as a share of its box's
         for box, fill in zip(true_boxes, truth["fills"].tolist(), strict=False):
             box["area"] *= fill
     for box, kind in zip(true_boxes, truth["kinds"].tolist(), strict=True):
         box["iscrowd"] = kind == CROWD
         if kind == DIFFICULT:
-            box["area"] = _NO_SIZE
+            box["area"] = _IGNORED_AREA
     found_boxes = _as_coco(found, truth["size"])
     for box, score in zip(found_boxes, found["scores"].tolist(), strict=True):
         box["score"] = score
@@ -78,7 +81,10 @@ def matches_of(found: Found, truth: Truth) -> Matches:
         evaluation = _evaluation(true_boxes, found_boxes)
         evaluation.evaluate()
     return {
-        (int(entry["category_id"]), evaluation.params.areaRng.index(entry["aRng"])): {key: entry[key] for key in _KEPT}
+        # "aRng" is the entry's range of areas, and `areaRng` lists all the ranges.
+        (int(entry["category_id"]), evaluation.params.areaRng.index(entry["aRng"])): {
+            key: entry[key] for key in _NEEDED_KEYS
+        }
         for entry in evaluation.evalImgs
     }
 
@@ -95,10 +101,10 @@ def precisions(images: Sequence[Matches]) -> tuple[list[int], NDArray[np.float64
         evaluation.params.imgIds = list(range(len(images)))
         # Fill in what `evaluate()` would have left, in its order, so that `accumulate()` uses the stored matches.
         evaluation.evalImgs = [
-            image.get((label, size)) for label in labels for size in range(_SIZES) for image in images
+            image.get((label, size)) for label in labels for size in range(_SIZE_RANGES) for image in images
         ]
         evaluation._paramsEval = evaluation.params
         evaluation.accumulate()
     # The axes are [IoU thresholds, recall levels, classes, size ranges, limits on detections], with one limit.
     averages = evaluation.eval["precision"][..., 0].mean(1)
-    return labels, np.where(averages < 0, np.nan, averages)
+    return labels, np.where(averages < 0, np.nan, averages)  # pycocotools gives -1 where there is no true box

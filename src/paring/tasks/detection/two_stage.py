@@ -46,18 +46,19 @@ def _best(boxes: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 class Proposals(nn.Module):
     """Turns the first stage's outputs into proposals, and pools the features within each."""
 
-    is_opaque = True
+    is_opaque = True  # asks Paring's tracer not to look inside this module
     anchors: Tensor
 
     def __init__(self, model: Any, decoder: AnchorDecoder) -> None:
         super().__init__()
         rpn, pool = model.rpn, model.roi_heads.box_roi_pool
         self.register_buffer("anchors", decoder.anchors, persistent=False)
+        # How many boxes are kept of each level before NMS, and of all the levels together after it.
         self.counts = rpn._pre_nms_top_n["testing"], rpn._post_nms_top_n["testing"]
         self.iou = rpn.nms_thresh
         self.least_score = rpn.score_thresh
         self.least_side = rpn.min_size
-        self.sides = decoder.sides
+        self.sides = decoder.sides  # the image's (width, height, width, height), in the order of a box's corners
         self.levels = len(pool.featmap_names)
         self.size = pool.output_size
         self.samples = pool.sampling_ratio
@@ -76,6 +77,7 @@ class Proposals(nn.Module):
         powers = [(int(stride) - 1).bit_length() for stride in strides]  # log2 of each stride, rounded up
         side = ((regions[:, 3] - regions[:, 1]) * (regions[:, 4] - regions[:, 2])).sqrt()
         canonical_side, canonical_power = self.canonical
+        # The rule of FPN: a box of the canonical side uses the canonical level, and one twice as large the next level.
         suitable_power = (canonical_power + (side / canonical_side).log2() + 1e-6).floor()
         level = suitable_power.clamp(powers[0], powers[-1]) - powers[0]
         parts = (
@@ -90,11 +92,12 @@ class Proposals(nn.Module):
         self, maps: Sequence[Tensor], logits: Sequence[Tensor], deltas: Sequence[Tensor]
     ) -> tuple[Tensor, NamedTensors]:
         logits = [x.permute(0, 2, 3, 1).flatten(1) for x in logits]
+        # The raw outputs are kept for the loss. They have a row for each anchor of every level.
         raw = {
             "objectness": torch.cat(logits, 1),
             "deltas": torch.cat([x.permute(0, 2, 3, 1).reshape(x.shape[0], -1, 4) for x in deltas], 1),
         }
-        boxes = moved(self.anchors, raw["deltas"].detach().float(), (1, 1, 1, 1)).clamp_min(0)
+        boxes = moved(self.anchors, raw["deltas"].detach().float(), weights=(1, 1, 1, 1)).clamp_min(0)
         boxes_by_level = boxes.minimum(boxes.new_tensor(self.sides)).split([x.shape[1] for x in logits], 1)
         before_nms, after_nms = self.counts
         all_boxes, all_scores = [], []
@@ -113,9 +116,10 @@ def _second_stage_losses(heads: Any, raw: Any, targets: Truths) -> Any:
     proposals = raw["proposals"]
     true_boxes = [target["boxes"] for target in targets]
     matches, labels = heads.assign_targets_to_proposals(proposals, true_boxes, [target["labels"] for target in targets])
-    labels = torch.stack(labels).masked_fill(raw["kept"] == 0, -1)
+    labels = torch.stack(labels).masked_fill(raw["kept"] == 0, -1)  # the label -1 is never sampled
     chosen = heads.subsample(labels)
     matched_boxes = [
+        # An image without true boxes has only background, so its proposals stand in and add nothing to the loss.
         boxes[places] if len(boxes) else proposed
         for boxes, places, proposed in zip(true_boxes, matches, proposals, strict=True)
     ]
@@ -128,7 +132,10 @@ def _second_stage_losses(heads: Any, raw: Any, targets: Truths) -> Any:
 
 
 class TwoStageDecoder(AnchorDecoder):
-    """Decodes Faster R-CNN. Each class has a box of its own, so `boxes` is [batch, proposals, classes, 4]."""
+    """Decodes Faster R-CNN. Each class has a box of its own, so `boxes` is [batch, proposals, classes, 4].
+
+    `first` is the model's first label that counts as a class. It is 1 to leave out the background, and otherwise 0.
+    """
 
     def __init__(self, model: Any, size: Sequence[int], first: int) -> None:
         super().__init__(model, size, first)

@@ -27,13 +27,14 @@ FOLDER = "sentence-transformers"
 
 def save_folder(model: ModelConfig, dense: Embedder, state: NamedTensors, tokenizer: Any, folder: Path) -> None:
     """Write a sentence-transformers folder: a copy of the original's settings files, with the weights in `state`."""
-    names = [MODULES, ENCODER_SETTINGS, MODEL_SETTINGS]
-    names += [f"{module['path']}/config.json" for module in settings_in(model, MODULES) if module["path"]]
+    settings_files = [MODULES, ENCODER_SETTINGS, MODEL_SETTINGS]
+    settings_files += [f"{module['path']}/config.json" for module in settings_in(model, MODULES) if module["path"]]
     files = {}
-    for name in names:
+    for name in settings_files:
         if path := file_of_model(model, name):
             files[name] = path.read_bytes()
     # For each prefix of the keys in `state`, the subfolder in which sentence-transformers keeps those weights.
+    # `dense.after` holds the modules that follow the pooling.
     subfolders = {"encoder.": "", **{f"after.{name}.": f"{name}/" for name in dense.after}}
     for prefix, subfolder in subfolders.items():
         weights = {
@@ -47,6 +48,7 @@ def save_folder(model: ModelConfig, dense: Embedder, state: NamedTensors, tokeni
     for name, content in files.items():
         if ".." in Path(name).parts or Path(name).is_absolute():
             raise ParingError(f"the modules.json of {model.name} names a folder outside its own")
+        # Claiming a name raises an error if a file of the user's has it, so that no such file is overwritten.
         Manifest((folder / name).parent).claim([Path(name).name])
         write_bytes(folder / name, content)
     encoder: Any = dense.encoder

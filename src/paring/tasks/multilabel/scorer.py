@@ -15,10 +15,11 @@ from paring.scoring.sigmoids import SigmoidScorer
 class MultiLabelScorer(SigmoidScorer):
     """Scores by F1. A target is [batch, labels] of 0 and 1. Macro F1 is over the labels that occur or are predicted."""
 
+    # The user is told this if the dense model scores poorly.
     likely_causes = ("the labels are in another order than in training (data.classes sets it)",)
 
     def require_fit(self, output: Any) -> None:
-        require_logits(output, "batch", self.width)
+        require_logits(output, "batch", self.width)  # the shape must be [batch, number of labels]
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits = self.logits(output)
@@ -33,6 +34,7 @@ class MultiLabelScorer(SigmoidScorer):
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / logits.shape[1]
         predicted = logits > 0
         totals = torch.stack([loss, known.sum()])
+        # F1 is twice the true positives, divided by the predicted positives plus the actual ones.
         return torch.cat([totals, 2 * (predicted * target).sum(0), (predicted + target).sum(0)])
 
     def scores(self, statistics: Tensor) -> Figures:
@@ -42,6 +44,7 @@ class MultiLabelScorer(SigmoidScorer):
             score = numerators.sum() / denominators.sum()
         else:
             score = (numerators / denominators).nanmean()
+        # If no label occurs or is predicted, the score is 0 / 0, which counts as perfect.
         return {self.metric_name: float(score.nan_to_num(1.0)), **averaged}
 
     def class_scores(self, outputs: Outputs, targets: SplitTargets) -> ByClass:
