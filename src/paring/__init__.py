@@ -11,6 +11,7 @@ from paring.plugins.registry import METHODS, register_folders
 __version__ = "0.1.0"
 
 migrations.register_pickled_modules()
+# Importing the folders in these packages registers the built-in methods, tasks and targets.
 for _package in ("methods", "tasks", "targets"):
     register_folders(f"paring.{_package}")
 
@@ -73,6 +74,7 @@ def _homes() -> dict[str, str]:
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return sorted(_homes())
+    # The name of a submodule is refused here, so that `from paring import name` goes on to import that submodule.
     if name.startswith("_") or importlib.util.find_spec(f"paring.{name}") or name not in _homes():
         raise AttributeError(f"module 'paring' has no attribute {name!r}")
     return getattr(importlib.import_module(_homes()[name]), name)

@@ -38,8 +38,9 @@ from paring.targets.backend import backend_of
 from paring.targets.weights.backend import WeightsBackend
 from paring.tasks.task import Builder
 
-_METHOD_KEYS = {"resize", "shrink", "prune", "quant", "experiment", "steps", "start"}  # else quant=ptq is added
-_NOT_IN_A_RECIPE = {
+# A recipe that sets none of these keys gets `quant=ptq`.
+_METHOD_KEYS = {"resize", "shrink", "prune", "quant", "experiment", "steps", "start"}
+_NOT_IN_A_RECIPE = {  # each key that a recipe may not set, and what to do instead
     "model": "pass the model as `model`",
     "weights": "pass the model as `model`",
     "data": "pass the data as `data`",
@@ -67,7 +68,7 @@ class Result:
     @cached_property
     def model(self) -> nn.Module:
         checkpoint = RunFolder(self.folder).checkpoint
-        with kept_generators():
+        with kept_generators():  # building a model must not change the caller's random state
             if checkpoint.exists():
                 return compressed_model(self._build, read_checkpoint(checkpoint)).eval()
             # A model that was compressed block by block has no checkpoint, and is loaded from its exported file.
@@ -136,20 +137,20 @@ def _overrides_of(
         raise ParingError("`minutes` and the search keys are for a search; give `max_drop` to start one")
     elif _METHOD_KEYS.isdisjoint(keys):
         overrides.insert(0, "quant=ptq")
-    return ["model=given", "data=given", *overrides]
+    return ["model=given", "data=given", *overrides]  # "given" stands for the caller's Python objects
 
 
 def _run(request: Request) -> Path:
     """Do what the request asks for, and return the folder of the run whose file is to ship."""
     if request.command == "search":
         return run_search(request, request.source) / "best"
-    if "steps" in request.typed:
+    if "steps" in request.typed:  # the recipe asks for a chain of runs
         return run_steps(request)
     with hydra_for(request) as hydra:
         composed = compose(hydra, request)
         record = record_of(request, composed, composed.hydra)
         folder = folder_of(composed)
-    run_job(record, folder, in_sweep=True, source=request.source)
+    run_job(record, folder, in_sweep=True, source=request.source)  # as in a sweep, a finished run is no error
     return folder
 
 
@@ -173,9 +174,9 @@ def compress(
 
     `data`, `val` and `test` are each a DataLoader, a Dataset, a DataModule, a tensor, a list of batches or a list of
     texts, with or without labels. A split that is not given is set aside from `data`. `recipe` has the words of the
-    command line, and has "quant=ptq" unless it names a method. With `max_drop`, in points, it searches for
-    `minutes` for the fastest file that loses no more. `out` is the run's folder; a call with the same `out` goes on
-    where the last one stopped.
+    command line, and gets "quant=ptq" unless it names a method. With `max_drop`, the call instead searches for the
+    fastest file whose score drops by no more than that many points, and spends `minutes` on the search. `out` is the
+    run's folder; a call with the same `out` goes on where the last one stopped.
 
     `inputs` and `labels` take those parts from a batch, where Paring cannot tell them apart. `task` is a task's
     name, or a `CustomTask` with your own loss and metric.
@@ -187,6 +188,8 @@ def compress(
         overrides.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
         out_folder = Path(out or "").expanduser()
+        # This is empty unless an earlier release began the folder, and identified the model by a digest of its code.
+        # That release also split a list of batches without taking any batch apart, so `whole_batches` does the same.
         old_digest = {} if out is None else migrations.code_mark_in(out_folder)
         scorer = None if isinstance(task, str) else task
         objects = Objects(

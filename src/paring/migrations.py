@@ -1,5 +1,8 @@
 """Everything that is needed only to open the files of earlier releases.
 
+A stored file has the number of its format, of which 1 is the oldest. A manifest lists the files that Paring wrote in a
+folder, and so may overwrite. The folders of earlier releases have none.
+
 The package imports this module before all others, so most of Paring is imported inside the functions that need it.
 """
 
@@ -72,6 +75,7 @@ _PICKLED_OPTIONS = {  # the present name of each attribute that a pickled callba
 
 
 def _moved_class(home: str, name: str) -> Any:
+    """Look up a name for one of the modules that no longer exist, in the module `home`. Only classes are offered."""
     if not name[0].isupper():
         raise AttributeError(f"{name!r} is not a class that a pickle of an earlier release names")
     return getattr(importlib.import_module(home), name)
@@ -131,7 +135,7 @@ def add_cause_of_stop(trial: dict[str, Any]) -> None:
     """Add `stopped` to a stopped trial that lacks it, as in a search of format 1, judging by its other fields."""
     if trial["status"] != "stopped" or "stopped" in trial:
         return
-    if "steps" in trial:
+    if "steps" in trial:  # only a trial that stopped itself for being too slow has noted its steps
         trial["stopped"] = "slow"
     elif trial.get("reason", "").startswith("it was far below"):
         trial["stopped"] = "hopeless"
@@ -148,17 +152,17 @@ FORMER_DEFAULT_TARGET = "cpu"
 FORMER_DEFAULT_FILE = "model.onnx"
 """The file of a run whose summary names none."""
 
-_FOLLOW_THE_TASK = {
+_TASK_DEPENDENT_KEYS = {
     "data": ("batch_size",),
     "calibration": ("samples",),
     "optim": ("lr",),
     "quant": ("weight_quantize_type", "activation_quantize_type", "calibration"),
 }
-"""The keys whose defaults depend on the task. In releases that stored `task=auto`, they did so in fewer cases."""
+"""The keys whose defaults depend on the task. Releases that stored `task=auto` applied those in fewer cases."""
 
 
 def _former_defaults(*, first: bool) -> dict[str, dict[str, Any]]:
-    return LATER_DEFAULTS | FIRST_DEFAULTS if first else LATER_DEFAULTS
+    return (LATER_DEFAULTS | FIRST_DEFAULTS) if first else LATER_DEFAULTS
 
 
 def upgrade_record(record: "Record") -> None:
@@ -201,7 +205,7 @@ def keep_former_defaults(config: "Config", stored: "Config", *, first: bool) -> 
                 if key in today and stored_section.get(key) == old and section[key] == today[key]:
                     section[key] = old
     if stored.task.kind == "auto":
-        for group, keys in _FOLLOW_THE_TASK.items():
+        for group, keys in _TASK_DEPENDENT_KEYS.items():
             config[group] |= {key: stored[group][key] for key in keys if key in config[group] and key in stored[group]}
 
 
@@ -231,7 +235,7 @@ def first_loader_fingerprint(settings: Mapping[str, Any], counts: Mapping[str, i
 # Folders without a manifest
 
 _REPORTS = ("report.html", "results.csv", "sensitivity.csv")
-_BESIDE_THE_MODEL = {
+_BESIDE_THE_MODEL = {  # for each kind of data, globs of the further files that a run wrote
     "table": ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model"),
     "text": ("model/*",),
 }
@@ -251,6 +255,7 @@ def written_by_run(folder: Path, config: "Config") -> list[str]:
     has_ended = summary_file.exists() or (folder / "trial.json").exists()
     if not has_ended and not _has_begun_to_export(folder):
         has_progress = any((folder / "checkpoints" / name).exists() for name in ("last.ckpt", "blocks"))
+        # A folder with sensitivity tables and no progress in compressing is a scan's, which writes only reports.
         return list(_REPORTS) if any(folder.glob("sensitivity*.json")) and not has_progress else []
     written = ["model.safetensors", FORMER_DEFAULT_FILE, "model.packed.onnx", "history.json"]
     written += _BESIDE_THE_MODEL.get(config.data.kind, ())
@@ -270,7 +275,7 @@ def adopt_sweep(folder: Path) -> None:
 def adopt_search(folder: Path, search: Mapping[str, Any]) -> None:
     """Count the reports of a search as Paring's, if its folder has no manifest."""
     manifest = Manifest(folder)
-    if not manifest.path.exists() and search["test_scorings"]:
+    if not manifest.path.exists() and search["test_scorings"]:  # the reports are written once a winner has been scored
         manifest.adopt(_REPORTS)
 
 
@@ -281,6 +286,7 @@ def adopt_best(best: Path, trials: Sequence[Path]) -> None:
     if Manifest(best).path.exists() or not best.exists():
         return
     names = [path.name for path in best.iterdir()]
+    # The first list that `cmpfiles` returns has the files that are equal in both folders.
     copies = {name for trial in trials for name in cmpfiles(best, trial, names, shallow=False)[0]}
     RunFolder(best).manifest().adopt(sorted(copies))
 
@@ -298,8 +304,8 @@ def code_mark_in(folder: Path) -> dict[str, str]:
     return {}
 
 
-def _is_of_model(path: Path, workload: "Workload") -> bool:
-    """Return whether the run in `path`, if there is one, is of the caller's model.
+def _is_run_of_model(path: Path, workload: "Workload") -> bool:
+    """Return whether the run in `path`, if there is one, is of the caller's model. With no run, it is True.
 
     A finished language model must give the dense answers that the run has stored. Any other model must have the stored
     dense weights. If the run has finished, the model must also compute what the exported file does, once the stored
@@ -342,8 +348,8 @@ def _is_of_model(path: Path, workload: "Workload") -> bool:
 
 def require_same_model(folder: Path, workload: "Workload") -> None:
     """Refuse to continue with another model in a folder that identifies its model by a digest of its code."""
-    for name in ("", "best", "steps/1", "trials/dense"):
-        if not _is_of_model(folder / name, workload):
+    for name in ("", "best", "steps/1", "trials/dense"):  # a run, a search's winner, a chain's start, a baseline
+        if not _is_run_of_model(folder / name, workload):
             raise ParingError(
                 f"{folder} holds a run of a model that computes otherwise, or one that can no longer be "
                 "compared with this model. It will not be overwritten; choose another `out`"

@@ -1,4 +1,8 @@
-"""From sensitivity curves to a plan: every layer gets as much as one common level of loss allows."""
+"""Planning each layer's sparsity or bits, from curves that say how much is lost when that layer alone is compressed.
+
+One limit on the loss is common to all layers, and each is compressed as far as that limit allows. With a limit of 0.01,
+a robust layer may get 90% zeros, and a sensitive one 30%. The limit is raised until the plan compresses enough.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -29,14 +33,14 @@ _SPARSITY_BISECTIONS = 9
 _MOST_SPARSITY = 0.999  # `extended` continues a curve up to this sparsity
 
 
-def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[str, Curve]:
-    """Return the loss curve of each layer in `weights`, divided by the number that `weights` has for that layer.
+def curves_of(table: Table, metric: str, divisors: Mapping[str, float]) -> dict[str, Curve]:
+    """Return the loss curve of each layer in `divisors`, from a scan's `table`, divided by that layer's divisor.
 
     The metric `accuracy` stands for whichever score the table has. Its loss is the share of the baseline's score that
     is lost. A sparsity curve starts at (0, 0).
     """
     require_choice("metric", metric, METRICS)
-    axis = axis_of(table)
+    axis = axis_of(table)  # "sparsity" or "bits"
     score = metric_in(table)
     key = score.name if metric == "accuracy" else metric
     if metric == "accuracy" and table["baseline"] <= 0:
@@ -44,17 +48,17 @@ def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[s
             f"the model scores {table['baseline']:g} on validation, so there is no {score.title} to budget"
         )
     curves = {}
-    for name, weight in weights.items():
+    for name, divisor in divisors.items():
         points = sorted(table["layers"][name], key=lambda point: point[axis], reverse=axis == "bits")
         if any(key not in point for point in points):
             raise ParingError(f"the sensitivity table has no {key} for {name}; use metric=accuracy")
         levels = [point[axis] for point in points]
         losses = [point[key] for point in points]
-        if metric == "accuracy":
+        if metric == "accuracy":  # `score.sign` is -1 for a score where lower is better
             losses = [score.sign * (1 - value / table["baseline"]) for value in losses]
         if axis == "sparsity":
             levels, losses = [0.0, *levels], [0.0, *losses]
-        curves[name] = np.array(levels), np.maximum.accumulate(np.maximum(losses, 0.0)) / weight
+        curves[name] = np.array(levels), np.maximum.accumulate(np.maximum(losses, 0.0)) / divisor
     return curves
 
 
@@ -75,7 +79,7 @@ def _most_loss(curves: Curves) -> float:
     return max(float(losses[-1]) for _, losses in curves.values())
 
 
-def _bracket(high: float, halvings: int, reached: Callable[[float], bool]) -> tuple[float, float]:
+def _turning_point(high: float, halvings: int, reached: Callable[[float], bool]) -> tuple[float, float]:
     """Bisect the range from 0 to `high`, and return the two values between which `reached` turns true."""
     low = 0.0
     for _ in range(halvings):
@@ -89,7 +93,7 @@ def _bracket(high: float, halvings: int, reached: Callable[[float], bool]) -> tu
 
 def bisect(curves: Curves, plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
     """Return the plan at the lowest common loss at which `enough(plan)` holds, or else the harshest plan."""
-    _, loss = _bracket(_most_loss(curves), _LOSS_BISECTIONS, lambda loss: enough(plan_at(loss)))
+    _, loss = _turning_point(_most_loss(curves), _LOSS_BISECTIONS, lambda loss: enough(plan_at(loss)))
     return plan_at(loss)
 
 
@@ -99,7 +103,7 @@ def overall(ratios: Mapping[str, float], sizes: Sizes) -> float:
 
 
 def extended(curves: Curves) -> Curves:
-    """Continue each curve past its last probe, with a loss that grows as the inverse square of the density."""
+    """Continue each curve past its last measured level, with a loss that grows as 1 / (1 - sparsity)^2."""
     least = _most_loss(curves) * 1e-3 or 1e-12  # so that a curve with no loss grows too
     result = {}
     for name, (levels, losses) in curves.items():
@@ -127,14 +131,15 @@ def sparsest_within(curves: Curves, sizes: Sizes, acceptable: Callable[[Ratios],
     `acceptable` evaluates the whole plan, since the curves of single layers do not bound the loss of all together.
     """
     plan_at = partial(ratios_for_sparsity, curves, sizes)
-    sparsity, _ = _bracket(0.99, _SPARSITY_BISECTIONS, lambda sparsity: not acceptable(plan_at(sparsity)))
+    sparsity, _ = _turning_point(0.99, _SPARSITY_BISECTIONS, lambda sparsity: not acceptable(plan_at(sparsity)))
     return plan_at(sparsity)
 
 
 def bits_for_size(curves: Curves, sizes: Sizes, budget: float, densities: Mapping[str, float] | None = None) -> Widths:
     """Return weight bits for each layer, so that the weights take at most the share `budget` of their float size.
 
-    A layer in `densities` may be stored without its zeros, which costs one extra bit for each weight, zero or not.
+    `densities` has the share of non-zero weights in each pruned layer. Such a layer may be stored without its zeros,
+    which costs one extra bit for each weight, zero or not.
     """
     densities = densities or {}
 
@@ -169,7 +174,7 @@ def least_loss_within(options: Sequence[Sequence[tuple[float, float]]], budget: 
     chosen = [alternatives.index(min(alternatives)) for alternatives in options]
     left = budget - sum(cost for cost, _ in map(min, options))
     while True:
-        steps = []
+        steps = []  # the changes that fit; each starts with the loss saved for its cost, so that `max` takes the best
         for unit, alternatives in enumerate(options):
             cost_now, loss_now = alternatives[chosen[unit]]
             for index, (cost, loss) in enumerate(alternatives):

@@ -5,27 +5,30 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-_SLICES = 400  # into which each layer's range of sparsities is cut
+_SLICES = 400  # each layer's range of sparsities is cut into this many slices
 
 
 def share_sparsity(levels: Sequence[float], errors: Tensor, sizes: Sequence[int], sparsity: float) -> list[float]:
     """Return a sparsity for each layer, so that together they have the overall `sparsity`.
 
-    `errors` [layers, levels] was measured with one layer at a time pruned to each of the `levels`. The log of the error
-    is nearly linear in the log-odds of the sparsity, so it is interpolated there, and extrapolated past the measured
-    levels. Then each layer's weights are divided into slices, and the slices that cost least are pruned first.
+    `errors` [layers, levels] was measured with one layer at a time pruned to each sparsity in `levels`. `sizes` has
+    each layer's number of weights. The log of the error is nearly linear in the log-odds of the sparsity, so it is
+    interpolated there, and extrapolated past the measured levels. Then each layer's weights are divided into slices,
+    and the slices that cost least are pruned first.
     """
     log_odds = np.log([level / (1 - level) for level in levels])
-    grid = np.linspace(log_odds[0] - 4, log_odds[-1] + 1, _SLICES)
+    grid = np.linspace(log_odds[0] - 4, log_odds[-1] + 1, _SLICES)  # the log-odds at which the slices end
     grid_sparsities = np.concatenate([[0.0], 1 / (1 + np.exp(-grid))])
-    log_errors = errors.double().clamp_min(1e-30).log().cummax(1).values.numpy()
+    log_errors = errors.double().clamp_min(1e-30).log().cummax(1).values.numpy()  # made never to fall
     costs = []
     for row, size in zip(log_errors, sizes, strict=True):
         slope = max((row[-1] - row[0]) / (log_odds[-1] - log_odds[0]), 0.5)
+        # `interp` is flat outside the measured levels. The second term is zero inside them, and continues the slope.
         curve = np.interp(grid, log_odds, row) + slope * (grid - grid.clip(log_odds[0], log_odds[-1]))
         # A slice's cost is the error that it adds for each weight. It never falls, so a layer's slices are taken in
         # order.
         costs.append(np.maximum.accumulate(np.diff(np.exp(curve), prepend=0) / np.diff(grid_sparsities)) / size)
+    # Line up all layers' slices from the cheapest, and take weights from them until there are enough zeros.
     order = np.concatenate(costs).argsort(kind="stable")
     slice_sizes = np.diff(np.outer(sizes, grid_sparsities).round()).flatten()[order]
     pruned_before = slice_sizes.cumsum() - slice_sizes

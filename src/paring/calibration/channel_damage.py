@@ -1,8 +1,11 @@
 """Ranking a group's channels by the damage of removing them, given that the layers that read them are refitted.
 
-The error in a reader's output is weighted by how much the model's output changes with it. A backward pass of random
-signs shows that. This estimate assumes that errors at different positions are unrelated, so each group's costs are then
-scaled to agree with one measurement of the real damage.
+A group is a set of channels that several layers share, and a reader is a layer that takes them as inputs. The damage is
+the relative squared error of the model's output.
+
+The error in a reader's output is weighted by how much the model's output changes with it. That is found by sending
+random values backwards through the model. This estimate assumes that errors at different positions are unrelated, so
+each group's costs are then scaled to agree with one measurement of the real damage.
 """
 
 import math
@@ -31,8 +34,8 @@ from paring.layers.watching import hooked
 from paring.system.progress import Progress, counted
 
 _STEPS = 32  # a group's channels are removed in at most this many steps
-_POSITIONS_FOR_EACH_INPUT = 4
-_FEWEST_POSITIONS = 16384  # a layer's Hessian is taken from at least this many positions
+_POSITIONS_FOR_EACH_INPUT = 4  # a layer's Hessian is taken from this many positions (pixels or tokens) for each input,
+_FEWEST_POSITIONS = 16384  # but from at least this many in all
 _PASS_VALUES = 1 << 20  # the most input values in one pass, which is one call of the model
 _PASS_SAMPLES = 128  # the most samples in one pass
 _PASSES_FOR_EACH_GRADIENT = 3  # only one pass in this many is followed by a backward pass
@@ -45,7 +48,8 @@ _MOST_OUTPUTS = 4096  # in a layer with more outputs, the outputs' errors are tr
 class Order(NamedTuple):
     """The order in which a group's channels are removed, and what each removal costs.
 
-    A group consists of `parts` runs of `run` channels, and every run must lose equally many.
+    A group consists of `parts` runs of `run` channels, and every run must lose equally many. For example, 64 channels
+    that a conv with 4 groups reads are 4 runs of 16.
     """
 
     channels: Tensor
@@ -63,10 +67,10 @@ class _Reader:
 
     def __init__(self, layer: CompressedLayer, passes: int) -> None:
         self.layer = layer
-        size = layer.raw_weight[0].numel()
-        self.taps = layer.raw_weight[0, 0].numel() if size > _MOST_INPUTS else 1
-        positions = max(_POSITIONS_FOR_EACH_INPUT * size // self.taps, _FEWEST_POSITIONS)
-        self.limit = math.ceil(positions / passes)
+        fan_in = layer.raw_weight[0].numel()
+        self.taps = layer.raw_weight[0, 0].numel() if fan_in > _MOST_INPUTS else 1  # 1 if the taps are not taken apart
+        positions = max(_POSITIONS_FOR_EACH_INPUT * fan_in // self.taps, _FEWEST_POSITIONS)
+        self.limit = math.ceil(positions / passes)  # the positions to sample in each pass
         self.inputs = Moments()
         self.gradients = Moments()
         self.sensitivity: Any = 0
@@ -100,9 +104,14 @@ class _Reader:
             self.sensitivity += rows.square().sum(1)
 
     def eliminations(self, member: Member) -> list[Elimination]:
-        """Return an elimination of the member's channels for each conv group, or for each part of a wide layer."""
+        """Return an `Elimination` for each conv group, or for each part of a wide layer.
+
+        An elimination refits the weight while inputs are removed. `member` says which of the layer's input channels
+        belong to each channel of the group.
+        """
         layer = self.layer
         rows = as_rows(layer, layer.masked_weight()).float()
+        # The sensitivity is a matrix for each conv group, or only the diagonals of those.
         weighted = self.sensitivity @ rows if self.sensitivity.dim() == 3 else self.sensitivity[..., None] * rows
         weights, weighted = self._blocks(rows), self._blocks(weighted)
 
@@ -111,6 +120,7 @@ class _Reader:
         inputs = layer.raw_weight.shape[1]
         block_width = weights.shape[2]
         channels = member.channels[..., None]
+        # A channel's first column is the start of its conv group's blocks, plus its place within that conv group.
         starts = channels // inputs * (len(weights) // groups_of(layer)) * block_width + channels % inputs
         tap_offsets = torch.arange(0, rows.shape[2] // self.taps, inputs)
         columns = torch.where(channels >= 0, starts + tap_offsets, -1).flatten(1)
@@ -126,6 +136,7 @@ class _Reader:
         layer = self.layer
         rows = self._rows(torch.stack([elimination.refitted() for elimination in eliminations]))
         mean = self._rows(self.inputs.mean.repeat(1, self.taps, 1))
+        # The intercept gives back the mean output that the new weight has lost.
         shift = (as_rows(layer, layer.masked_weight()) - rows) @ mean.mT
         stack.callback(layer.write, layer.raw_weight.clone())
         layer.write(from_rows(layer, rows))
@@ -148,7 +159,7 @@ class _Ranker:
         self.model = model
         self.batches = batches
         first = next(_passes(batches))
-        measured = _MEASURED_PASSES
+        measured = _MEASURED_PASSES  # the number of passes on which the real damage is measured
         if isinstance(first, Tensor):
             measured = min(measured, math.ceil(_MEASURED_SAMPLES / len(first)))
         self.passes = sum(1 for _ in _passes(batches))
@@ -161,7 +172,7 @@ class _Ranker:
         self.readers = {
             name: _Reader(layer, self.passes) for name, layer in layers.items() if isinstance(layer, CompressedLayer)
         }
-        with Ranking() as ranking:
+        with Ranking() as ranking:  # this notices calls such as `topk` and `sort`
             gives_floats = any(y.is_floating_point() and y.numel() for y in tensor_list(call(model, first)))
         self.stand_ins: list[_Reader] = []
         """The readers whose outputs are used in place of the model's output.
@@ -171,7 +182,7 @@ class _Ranker:
         """
         if ranking.seen or not gives_floats:
             producers = {name for group in groups for name in group.producers}
-            last = [reader for name, reader in self.readers.items() if name not in producers]
+            last = [reader for name, reader in self.readers.items() if name not in producers]  # these write no group
             self.stand_ins = last or list(self.readers.values())
 
     def _output(self, inputs: Inputs) -> Tensor:
@@ -201,18 +212,20 @@ class _Ranker:
                 with torch.set_grad_enabled(index % _PASSES_FOR_EACH_GRADIENT == 0):
                     output = self._output(inputs)
                 if output.requires_grad:
-                    signs = torch.randn(output.shape, generator=generator).to(output) * output.isfinite()
-                    torch.autograd.grad(output, zero, signs, allow_unused=True)
+                    noise = torch.randn(output.shape, generator=generator).to(output) * output.isfinite()
+                    torch.autograd.grad(output, zero, noise, allow_unused=True)  # called only to fire the hooks
         self.readers = {name: reader for name, reader in self.readers.items() if torch.is_tensor(reader.sensitivity)}
         self.dense = self.outputs()
 
     def outputs(self) -> Tensor:
         """Return the outputs for the measured passes, as one vector."""
-        return torch.cat([self._output(inputs) for inputs in self.measured_passes]).nan_to_num(0, 0, 0)
+        joined = torch.cat([self._output(inputs) for inputs in self.measured_passes])
+        return joined.nan_to_num(nan=0, posinf=0, neginf=0)
 
-    def measured(self, group: ChannelGroup, gone: Tensor, problems: Mapping[str, Sequence[Elimination]]) -> float:
+    def _real_damage(self, group: ChannelGroup, gone: Tensor, problems: Mapping[str, Sequence[Elimination]]) -> float:
         """Return the output's relative squared error with the channels in `gone` removed and their readers refitted."""
         cuts = cuts_for([group], {group.root: gone})
+        # Cuts on a layer's "in" side are left out here, since the refitted weights already ignore those inputs.
         with masked(self.model, {name: sides for name, sides in cuts.items() if "in" not in sides}) as stack:
             for name, eliminations in problems.items():
                 self.readers[name].refit(eliminations, stack)
@@ -244,15 +257,18 @@ class _Ranker:
             cost = sum(elimination.remove(group.channels_at(picks)) for elimination in eliminations)
             costs += [cost / count] * count
             if scale is None and 2 * len(costs) >= run and sum(costs) > 0:
-                scale = self.measured(group, gone.flatten().nonzero()[:, 0], problems) / sum(costs)
+                scale = self._real_damage(group, gone.flatten().nonzero()[:, 0], problems) / sum(costs)
         return Order(torch.cat(order, 1), torch.tensor(costs, dtype=torch.float64) * (scale or 0.0))
 
 
 def order_by_damage(
     model: nn.Module, groups: Sequence[ChannelGroup], batches: Sequence[Inputs], progress: Progress | None = None
 ) -> dict[str, Order]:
-    """Return each group's order, by the name of its root. A group is left out if no reader of it can be refitted."""
-    model = widened(copy_of(model)).requires_grad_(False)
+    """Return each group's order, by the name of its root, which is the first layer that writes its channels.
+
+    A group is left out if none of its readers can be refitted.
+    """
+    model = widened(copy_of(model)).requires_grad_(False)  # widened from half precision to float32
     with evaluating(model), opened_attention(model):
         ranker = _Ranker(model, groups, batches)
         ranker.observe(progress)

@@ -1,4 +1,9 @@
-"""Choosing the factors with which each group of a conv network's tensors is evened out before it is rounded."""
+"""Choosing the factors with which each group of a conv network's tensors is evened out before it is rounded.
+
+A tensor's channels share one grid, so a channel that peaks at 1 gets few levels beside one that peaks at 16. Dividing
+the first by the factor 1/4 gives it four times as many. The layers that read the tensor undo that by multiplying their
+weights by the factors. A group is the tensors that share one set of factors.
+"""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -15,8 +20,8 @@ from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import FactorGroup
 
 _FLOOR = 1 / 64  # a nearly silent channel is treated as if it had this share of the largest peak
-_POWERS = (0.25, 0.5, 0.75, 0.9)  # at 1, every channel's peak would lie where new samples are clipped
-_NEGATIVE_WEIGHTS = (1, 2, 4)  # how many times a channel's negative peak counts
+_POWERS = (0.25, 0.5, 0.75, 0.9)  # with a power of 1, every channel would peak right where the grid clips new samples
+_NEGATIVE_MULTIPLIERS = (1, 2, 4)  # how many times a channel's negative peak counts
 _LEAST_GAIN = 1.2  # factors that divide the noise by less than this would only fit the sample
 _ONE_BIT = 4.0  # one more bit divides the noise by this
 
@@ -50,16 +55,17 @@ def _candidates(seen: Statistics) -> Tensor:
     if len(peaks) > 1:
         profiles += [peaks[0], (peaks[0] * peaks[-1]).sqrt()]
     for below, above in profiles:
-        negative_weights = _NEGATIVE_WEIGHTS if below.any() else (1,)
-        for weight in negative_weights:
-            sizes = torch.maximum(above, weight * below)
+        multipliers = _NEGATIVE_MULTIPLIERS if below.any() else (1,)
+        for multiplier in multipliers:
+            sizes = torch.maximum(above, multiplier * below)
             sizes = (sizes / sizes.max().clamp_min(1e-20)).clamp_min(_FLOOR)
             rows += [sizes**power for power in _POWERS]
-    return (torch.stack(rows) * FACTOR_LEVELS).ceil() / FACTOR_LEVELS
+    return (torch.stack(rows) * FACTOR_LEVELS).ceil() / FACTOR_LEVELS  # a factor is a whole number of 255ths
 
 
 def _rounding_noise(quantizer: ActivationQuantizer, peaks: Tensor, candidates: Tensor) -> Tensor:
     """Return the variance that rounding adds to each channel, [candidates, channels]. It is step^2 / 12."""
+    # For each candidate, how far the divided tensor reaches below and above zero.
     below, above = (peaks / candidates[:, None]).amax(2).unbind(1)
     width = below + above if quantizer.asymmetric or not below.any() else 2 * torch.maximum(below, above)
     steps: Tensor = width[:, None] / (2**quantizer.bits - 1) * candidates
@@ -68,6 +74,7 @@ def _rounding_noise(quantizer: ActivationQuantizer, peaks: Tensor, candidates: T
 
 def _noise_in_channels(noise: Tensor, squares: Tensor) -> Tensor:
     """Return the mean over the channels of noise / signal, for a reader that does not mix the channels."""
+    # A tenth of the median is added to the signal, so that a nearly silent channel cannot dominate the mean.
     return (noise / (squares + 0.1 * squares.median() + 1e-20)).mean(1)
 
 
@@ -82,12 +89,13 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
     if weight.shape[1] == 1:  # a depthwise conv's scales take the factors, and its integers stay as they are
         return _noise_in_channels(noise, squares)
     groups = groups_of(layer)
+    # These are the conv's own groups: [groups, outputs of one group, inputs of one group, kernel positions].
     by_group = weight.reshape(groups, -1, weight.shape[1], weight[0, 0].numel())
-    energy = by_group.square().sum((1, 3)).flatten()
-    levels = layer.weight_quantizer.bounds[1]
+    energy = by_group.square().sum((1, 3)).flatten()  # the sum of the squared weights that read each input channel
+    highest_level = layer.weight_quantizer.bounds[1]
     parts = zip(by_group, squares.chunk(groups), candidates.chunk(groups, 1), strict=True)
     from_weights = sum(
-        weight_noise(part.abs().amax(2), part_squares, part_factors, levels) * part.shape[2]
+        weight_noise(part.abs().amax(2), part_squares, part_factors, highest_level) * part.shape[2]
         for part, part_squares, part_factors in parts
     )
     return (noise @ energy + from_weights) / (squares @ energy + 1e-20)
@@ -96,8 +104,8 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
 def _best_factors(model: nn.Module, group: FactorGroup, everything_seen: Statistics) -> tuple[Tensor, float]:
     """Return the candidate that adds the least noise to the group's readers, and its gain.
 
-    The gain is the noise without factors, divided by the noise with them. A group that is declined, or whose tensors
-    were not all seen and finite, gets factors of one.
+    The gain is the noise without factors, divided by the noise with them. A group gets factors of one if its tensors
+    were not all seen and finite, or if it is "declined", which means that its factors are not worth their time.
     """
     quantizers = _quantizers_in(model, group)
     is_known = all(q in everything_seen and everything_seen[q].peaks.isfinite().all() for q in quantizers)
@@ -113,6 +121,7 @@ def _best_factors(model: nn.Module, group: FactorGroup, everything_seen: Statist
     # Every reader gets the noise of the quantizers that are no reader's input. The sum starts from zeros.
     upstream = sum((noise for quantizer, noise in noises.items() if quantizer not in input_quantizers), 0 * candidates)
     last = list(seen.values())[-1]
+    # Each candidate's total starts at zero. If no layer reads the group, the noise in its last tensor counts instead.
     totals = 0 * candidates[:, 0] if readers else _noise_in_channels(upstream, last.squares)
     for layer in readers:
         source: Any = layer.input_quantizer  # it need not be one of the group's quantizers
@@ -129,6 +138,7 @@ def _quantizers_in(model: nn.Module, group: FactorGroup) -> list[ActivationQuant
 def costs_time(model: nn.Module, group: FactorGroup) -> bool:
     """Return whether the group's factors need a multiplication of their own in the exported file."""
     quantizers = _quantizers_in(model, group)
+    # These two list the quantizers that must themselves divide by the factors, or multiply by them again.
     multiplies = group["dividing"] or group["restoring"] or any(quantizer.function for quantizer in quantizers)
     return bool(multiplies) and quantizers[0].has_factors
 
@@ -141,6 +151,7 @@ def equalise(model: nn.Module, statistics: Statistics) -> None:
     """
     groups = placement_of(model).get("factor_groups", ())
     best = [_best_factors(model, group, statistics) for group in groups]
+    # A group is declined only after it has had factors, so that shows an uneven network too.
     is_uneven = any(group.get("declined") for group in groups) or any(gain >= _ONE_BIT for _, gain in best)
     for group, (factors, gain) in zip(groups, best, strict=True):
         if not (is_uneven and gain > _LEAST_GAIN):

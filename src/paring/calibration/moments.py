@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
-_PART = 512  # the number of the Hessian's columns that one matrix product computes
+_STRIP_HEIGHT = 512  # the number of the Hessian's rows that one matrix product computes
 _NARROW = 256  # with up to this many inputs, several groups are multiplied faster from a contiguous copy
 
 
 class Moments:
     """Sums over the rows of a layer's inputs X, which come in pieces of [groups, rows, inputs].
 
-    `squares` is X'X and `total` is the sum of the rows. With outputs Y to aim at, `products` is Y'X.
-    The properties give the means over the rows.
+    A row is the inputs at one position, such as a token. Each group, such as one of a grouped conv, has its own sums.
+    With ' for the transpose, `squares` is X'X and `total` is the sum of the rows. If the outputs Y that the layer
+    should give are added too, `products` is Y'X. The properties give the means over the rows.
     """
 
     squares: Tensor
@@ -34,11 +35,11 @@ class Moments:
             self.products = self.products + outputs.mT @ rows
         if groups > 1 and width <= _NARROW:
             rows = rows.contiguous()
-        for start in range(0, width, _PART):
-            part = slice(start, start + _PART)
-            product = rows[..., part].mT @ rows[..., start:]
-            self.squares[:, part, start:] += product
-            self.squares[:, part.stop :, part] += product[..., _PART:].mT
+        for start in range(0, width, _STRIP_HEIGHT):
+            strip = slice(start, start + _STRIP_HEIGHT)
+            product = rows[..., strip].mT @ rows[..., start:]
+            self.squares[:, strip, start:] += product
+            self.squares[:, strip.stop :, strip] += product[..., _STRIP_HEIGHT:].mT  # the mirror image
         self.total += rows.sum(1, keepdim=True)
         self.count += count
 
@@ -58,7 +59,7 @@ class Moments:
         return torch.as_tensor(self.products) / self.count
 
     def covariance(self, floor: float) -> Tensor:
-        """Return the Hessian of the centred inputs, for a layer whose intercept makes up for their mean.
+        """Return the Hessian of the centred inputs, for a layer whose bias can make up for their mean.
 
         `floor` times the uncentred diagonal is added, so that floating-point error cannot give a constant input a
         negative variance.

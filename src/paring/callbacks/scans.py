@@ -1,4 +1,7 @@
-"""Getting the sensitivity table that a method plans with."""
+"""Getting the sensitivity table that a method plans with.
+
+A scan fills the table: it applies each probe, such as 50% sparsity, to one layer at a time, and scores the model.
+"""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -18,7 +21,7 @@ def table_for(
     names: Collection[str],
     suffix: str = "",
 ) -> Table:
-    """Return the sensitivity table, and report it as a finding.
+    """Return the sensitivity table, and report it as a finding, which is a result that the run keeps.
 
     If `given` names a file, the table is read from it, and must suit the model and cover the layers in `names`.
     Otherwise a scan is run. `suffix` is added to the name under which the table is reported.
@@ -31,6 +34,7 @@ def table_for(
         context.progress(f"Sensitivity ({kind})", done, total)
 
     if given is None:
+        # The table is reported after each layer, so a scan that was stopped goes on from that `earlier` table.
         table = scanner.scan(probes, whole_model=False, earlier=context.findings.get(label), on_layer=on_layer)
     else:
         table = read_table(Path(given))

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from paring.callbacks.base import methods_of
 
 
-def _settled(trainer: Trainer) -> bool:
+def _is_fully_compressed(trainer: Trainer) -> bool:
     return all(method.settled(trainer) for method in methods_of(trainer))
 
 
@@ -16,7 +16,7 @@ class CompressedCheckpoint(ModelCheckpoint):
     """Saves a best checkpoint only once the model is fully compressed, since a denser one always scores better."""
 
     def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
-        if _settled(trainer):
+        if _is_fully_compressed(trainer):
             super()._save_topk_checkpoint(trainer, monitor_candidates)
 
 
@@ -24,5 +24,5 @@ class CompressedEarlyStopping(EarlyStopping):
     """Stops early only once the model is fully compressed, since accuracy falls while sparsity rises."""
 
     def _run_early_stopping_check(self, trainer: Trainer) -> None:
-        if _settled(trainer):
+        if _is_fully_compressed(trainer):
             super()._run_early_stopping_check(trainer)

@@ -27,6 +27,7 @@ def _config_groups() -> str:
     """Return the help's list of the config groups, with the choices in each."""
     lines = ["config groups:"]
     for folder in (*sorted(path for path in CONF.iterdir() if path.is_dir()), ROOT / "sweeps"):
+        # The choices are the group's YAML files, except those that start with `_`, and the registered plug-ins.
         names = sorted({*(path.stem for path in folder.glob("[!_]*.yaml")), *PLUGINS.get(folder.name, ())})
         lines.append(f"  {folder.name + '=':12}{', '.join(names)}")
     return "\n".join(lines) + "\n\nexample: paring train prune=asp quant=qat. --cfg job lists every key."
@@ -83,7 +84,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
             "--goal", choices=["latency", "size"], help="lead with the run to deploy for this, and not with the ranking"
         )
         add("--max-drop", type=float, metavar="POINTS", help="the loss to allow them (default: as search.max_drop)")
-    else:
+    else:  # dashboard
         add("--project", default=os.environ.get("WANDB_PROJECT", "paring"))
         add("--entity", default=os.environ.get("WANDB_ENTITY"))
         add("--metric", default="accuracy", help="the runs' metric, such as f1, miou or rmse (default: accuracy)")
@@ -118,7 +119,7 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
         from paring.reports.workspace import dashboard
 
         print(dashboard(**options))
-    else:
+    else:  # train or sensitivity
         from paring.cli.train import launch
 
         launch(command, args)

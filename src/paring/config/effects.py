@@ -1,4 +1,4 @@
-"""Refusing a key that the user has set and that would have no effect."""
+"""Refusing a key that the user has set and that would have no effect. Such a key is called idle."""
 
 from paring.config.defaults import defaults_of
 from paring.config.plugins import goes_by_blocks, target_of, task_of
@@ -7,7 +7,7 @@ from paring.config.words import TypedKeys
 from paring.errors import ParingError
 from paring.plugins.needs import IdleKeys
 
-_TRAINING = (
+_TRAINING_KEYS = (
     "optim.",
     "scheduler",
     "callbacks",
@@ -37,8 +37,9 @@ def _always_idle(config: Config) -> IdleKeys:
 
 def _idle_for_these_methods(config: Config, typed: TypedKeys) -> IdleKeys:
     """Yield the keys, or prefixes of keys, that only other methods would use, with the reason."""
+    # `typed` has the keys that the user has set.
     if not config.trainer.max_epochs and {"trainer.max_epochs", "trainer.max_steps"}.isdisjoint(typed):
-        yield _TRAINING, "these methods do not train unless you set trainer.max_epochs"
+        yield _TRAINING_KEYS, "these methods do not train unless you set trainer.max_epochs"
     if config.quant.get("calibration", "percentile") != "percentile":
         yield ("quant.percentile",), "it needs quant.calibration=percentile"
     if goes_by_blocks(config):
@@ -50,19 +51,21 @@ def _idle_for_these_methods(config: Config, typed: TypedKeys) -> IdleKeys:
             yield SOLVER_KEYS, "it is for prune=obs with blocks.solver=admm, and for quant.rounding=sequential"
 
 
-def _is_shipped_value(config: Config, key: str) -> bool:
+def _has_default_value(config: Config, key: str) -> bool:
     """Return whether the config's value for `key` is the default in `conf/`."""
     group, _, name = key.partition(".")
     values = config[group]
     if group in ("scheduler", "callbacks"):
         return not values
+    # A group's defaults are in the file of its chosen kind, such as `conf/prune/obs.yaml`. The trainer has no kind, and
+    # uses `conf/trainer/default.yaml`. Any other section without a kind has its defaults in `conf/config.yaml`.
     option = values.get("kind", "default" if group == "trainer" else None)
-    shipped = defaults_of("config")[group] if option is None else defaults_of(f"{group}/{option}")
-    return bool(name == "kind" or values.get(name) == shipped.get(name))
+    defaults = defaults_of("config")[group] if option is None else defaults_of(f"{group}/{option}")
+    return bool(name == "kind" or values.get(name) == defaults.get(name))
 
 
 def idle_keys(config: Config, typed: TypedKeys, *, among_others: bool = False) -> list[str]:
-    """Raise for a key that the user has set and that has no effect.
+    """Raise for a key that the user has set and that has no effect, or return such keys if they are tolerated.
 
     A key that is set to its default is let through, since a complete config file sets every key.
 
@@ -72,7 +75,7 @@ def idle_keys(config: Config, typed: TypedKeys, *, among_others: bool = False) -
     idle = []
     for is_tolerated, rules in ((False, _always_idle(config)), (among_others, _idle_for_these_methods(config, typed))):
         for prefixes, reason in rules:
-            keys = [key for key in sorted(typed) if key.startswith(prefixes) and not _is_shipped_value(config, key)]
+            keys = [key for key in sorted(typed) if key.startswith(prefixes) and not _has_default_value(config, key)]
             if keys and not is_tolerated:
                 raise ParingError(f"{keys[0]} would have no effect: {reason}")
             idle += keys

@@ -1,4 +1,4 @@
-"""Overrides as they are typed."""
+"""Reading and writing Hydra's overrides, which are words such as `prune=asp`, `+optim.lr=0.1` or `~logger`."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -27,18 +27,19 @@ def without(overrides: Overrides, *keys: str) -> list[str]:
 
 def quoted(text: str) -> str:
     """Quote a value for Hydra, in whose grammar only the backslashes before a quotation mark are doubled."""
-    doubled = re.sub(r"(\\+)(?='|$)", r"\1\1", text)
+    doubled = re.sub(r"(\\+)(?='|$)", r"\1\1", text)  # those at the end will come before the closing mark
     return "'" + doubled.replace("'", "\\'") + "'"
 
 
 def path_override(key: str, path: Path) -> str:
-    """Return the override as a user would have to type it, since a comma starts a sweep."""
+    """Return the override as a user would have to type it. A path with a comma is quoted, or it would be a sweep."""
     return f"{key}={quoted(str(path)) if ',' in str(path) else path}"
 
 
 def names_in(key: str, overrides: Overrides) -> list[str]:
     """Return the names that these overrides list under `key`, as in `key=[a,b]`."""
     values = (value_of(word) for word in overrides if key_of(word) == key)
+    # A name is any run of characters other than brackets, commas, quotation marks and spaces.
     return [name for value in values for name in re.findall(r"[^][,'\" ]+", value)]
 
 

@@ -50,7 +50,7 @@ def usual_reading(batch: Any) -> Batch:
         return inputs, labels
     if not isinstance(batch, list | tuple):
         return batch, None
-    return read_leading(1, batch)
+    return read_leading(1, batch)  # the first item is the inputs, and the next one the labels
 
 
 def has_loader(module: Any, split: str) -> bool:
@@ -106,7 +106,8 @@ class LoaderData(Data):
     """The batches of a DataModule's loaders. `reading` takes each batch apart into inputs and labels.
 
     To make the batches repeatable, every random generator is seeded before each one. A run resumes by loading and
-    dropping the batches that it has already seen.
+    dropping the batches that it has already seen. The `fingerprint` is a digest of the data, which tells a resumed run
+    whether the data has changed.
     """
 
     def __init__(
@@ -128,12 +129,13 @@ class LoaderData(Data):
         # The stored batches of each held-out split that would differ if it were read again.
         self.kept: dict[str, Spool[Batch]] = {}
         label_counts = self._survey(progress)
-        seen = set(chain(*label_counts.values()))
+        seen = set(chain(*label_counts.values()))  # the labels that occur in any split
         highest = max(seen, default=0)
         if labels == "none":
-            self.unlabelled = self.sizes
+            self.unlabelled = self.sizes  # the size of each split that has no labels, which here is all of them
             self.outputs = 0
         are_indices = labels in ("class", "mask")
+        # Unless the module gives the number of classes, the highest label does. Failing that, each output is a class.
         num_classes = getattr(module, "num_classes", None) or (highest + 1 if highest or are_indices else self.outputs)
         names = getattr(module, "classes", None)
         self.classes = list(map(str, range(num_classes) if names is None or not len(names) else names))
@@ -212,11 +214,12 @@ class LoaderData(Data):
         `shapes` has the shapes of each batch's inputs, and `batch_sizes` the number of samples in each batch. Axes
         share a name if they are equal in size in every batch.
         """
+        # For example, (2, 4) stands for a batch with two inputs, which have two and four axes.
         if len({tuple(map(len, batch)) for batch in shapes}) > 1:
             raise ParingError("the batches differ in the number of their inputs, or of those inputs' axes")
         # For each input and each of its axes, the size in every batch.
         series = [list(zip(*of_input, strict=True)) for of_input in zip(*shapes, strict=True)]
-        varying = dict.fromkeys(sizes for sizes in chain(*series) if len(set(sizes)) > 1)
+        varying = dict.fromkeys(sizes for sizes in chain(*series) if len(set(sizes)) > 1)  # used as an ordered set
         varying.pop(tuple(batch_sizes), None)  # an axis of these sizes is the batch axis
         names = {sizes: "length" if len(varying) == 1 else f"size{index}" for index, sizes in enumerate(varying)}
         self.dynamic_axes = [
@@ -269,7 +272,7 @@ class LoaderData(Data):
         return loader
 
     def _batches(self, split: str, *position: object, part: Any = None) -> Iterator[Batch]:
-        """Yield a split's inputs and targets, with every random generator seeded by the position.
+        """Yield a split's inputs and targets, with every random generator seeded from the values in `position`.
 
         In training, the position is the seed and the epoch. The survey and the evaluation always use 0 and 0. If `part`
         is given, it is a loader of some of the split's samples, and is read in place of the whole split.
@@ -308,6 +311,7 @@ class LoaderData(Data):
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
         steps = self.batch_count("train", shard.world)
         batches = self._batches("train", seed, epoch)
+        # The ranks take the batches in turns: with four of them, rank 1 gets the batches 1, 5, 9 and so on.
         return islice(batches, start * shard.world + shard.rank, steps * shard.world, shard.world)
 
     def evaluation(self, split: str) -> Iterator[Batch]:
@@ -328,11 +332,11 @@ class LoaderData(Data):
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         if views > 1:
             raise ParingError("calibration.views needs a built-in data set or a folder")
-        return self._drawn("train", samples, seed, -1)  # -1 stands in for the epoch, and is none of the training's
+        return self._drawn("train", samples, seed, -1)  # -1 is an epoch number that the training never uses
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
         # A validation loader that Paring set aside is in random order, so its first samples are a fair sample.
         is_shuffled = "val" in self.derived_splits and isinstance(self._loader("val"), DataLoader)
         if samples >= self.sizes["val"] or is_shuffled:
             return super().validation_sample(samples)
-        return self._drawn("val", samples, 0, 0)
+        return self._drawn("val", samples, 0, 0)  # with seed 0 and epoch 0, as in the evaluation

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 SampleHashes = NDArray[np.int64]
 """The `sample_hash` of each sample. Equal samples have equal hashes."""
-_NOTABLE_SHARE = 0.01  # of a split's samples; fewer repeats get no note
+_NOTABLE_SHARE = 0.01  # a split gets a note only if at least this share of its samples are repeats
 
 
 def sample_hash(content: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Setting aside the validation and test samples that a data set does not bring."""
+"""Setting aside the validation and test samples for a data set that has none of its own."""
 
 import torch
 from torch import Tensor
@@ -21,12 +21,15 @@ It also limits the test split that is set aside from the data passed to `paring.
 
 
 def shuffled(indices: Tensor, *position: object) -> Tensor:
-    """Return the indices in the random order that belongs to this position."""
+    """Return the indices in a random order. The values in `position` seed it, so equal values give the same order."""
     return indices[torch.randperm(len(indices), generator=generator_for(*position))]
 
 
 def _hold_out(splits: Splits, strata: Tensor, name: str, share: float, seed: int) -> None:
-    """Move `share` of each class's samples from `train` to the new split `name`. Each class keeps at least one."""
+    """Move `share` of each class's samples from `train` to the new split `name`. `strata` has each sample's class.
+
+    Each class keeps at least one sample in `train`, and gives at least one if it has two or more.
+    """
     train = shuffled(splits["train"], seed, name)
     if name == "val":
         share = min(share, MOST_HELD_OUT / len(train))
@@ -36,7 +39,7 @@ def _hold_out(splits: Splits, strata: Tensor, name: str, share: float, seed: int
     for members in train[order].split(class_sizes.tolist()):
         count = min(max(round(share * len(members)), 1), len(members) - 1)
         held.append(members[:count])
-    splits[name] = torch.cat(held).msort()
+    splits[name] = torch.cat(held).msort()  # `msort` sorts, and returns only the values
     splits["train"] = train[~torch.isin(train, splits[name])].msort()
 
 
@@ -69,7 +72,7 @@ def complete_splits(
             _hold_out(splits, strata, name, share, seed)
             if not len(splits[name]):
                 raise ParingError(f"there are too few {noun} to set a {name} split aside; each class needs three")
-    # Shuffled once, so that the first N of the split are a fair sample.
+    # Shuffled once, so that any number of samples from the start of the split are a fair sample.
     splits["val"] = shuffled(splits["val"], seed, "order")
     if len(splits["train"]) < 2:
         raise ParingError(f"training needs at least two {noun}")

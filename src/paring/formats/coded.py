@@ -1,6 +1,7 @@
 """A linear layer's weight as codes, each of which stands for a level.
 
-The inputs of each row are divided into groups. Within a group, a weight is `level * scale - offset`.
+The inputs of each row are divided into groups. Within a group, a weight is `level * scale - offset`. For example, with
+levels from -8 to 7, a scale of 0.1 and no offset, the weight -0.3 has the level -3, which is stored as the code 5.
 """
 
 from abc import ABC, abstractmethod
@@ -14,7 +15,7 @@ from torch import Tensor
 Parts = dict[str, Tensor]
 """The tensors that a format stores besides the codes, by name. Every format has `scales`, with a row for each output.
 """
-_CACHED = 1 << 16  # this many weights stay in the processor's cache while every candidate is tried
+_CACHED_WEIGHTS = 1 << 16  # this many weights fit in the processor's cache while several scales are tried on them
 
 
 def nonzero_scale(scale: Tensor) -> Tensor:
@@ -93,7 +94,7 @@ class Format(ABC):
         return Coded(self, self.encode(levels, grid).flatten(1), parts)
 
     def best_of(self, candidates: Sequence[Parts], weight: Tensor, costs: Tensor | None, **fixed: Tensor) -> Parts:
-        """Return the parts in which each group has the values of the candidate with the least error for that group.
+        """Choose for each group the candidate that rounds it with the least error, and return the parts so mixed.
 
         Each candidate's parts are [outputs, groups]. `fixed` has the parts that all candidates share, and is part of
         the result. Without `costs`, the first candidate is taken for every group.
@@ -112,8 +113,8 @@ class Format(ABC):
         }
 
     def fitted(self, weight: Tensor, costs: Tensor | None) -> Parts:
-        """Return what `fit` returns. A search on a CPU takes a few rows at a time, so that they stay in the cache."""
-        rows = max(_CACHED // weight.shape[1], 1) if weight.is_cpu and costs is not None else len(weight)
+        """Return what `fit` returns. On a CPU, ranges are tried on a few rows at a time, which stay in the cache."""
+        rows = max(_CACHED_WEIGHTS // weight.shape[1], 1) if weight.is_cpu and costs is not None else len(weight)
         return _joined([self.fit(part, costs) for part in weight.split(rows)])
 
 
@@ -123,7 +124,7 @@ class Coded:
 
     form: Format
     codes: Tensor
-    """uint8 [outputs, inputs]"""
+    """The code of each weight, as uint8 [outputs, inputs]."""
     parts: Parts
 
     def weight(self) -> Tensor:

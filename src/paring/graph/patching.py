@@ -24,13 +24,13 @@ def temporarily(objects: Iterable[object], attribute: str, value: object) -> Ite
 @contextmanager
 def with_forwards(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     """Give each module another `forward`, until the context ends."""
-    earlier = {module: vars(module).get("forward") for module in forwards}  # None for the forward of its class
+    earlier = {module: vars(module).get("forward") for module in forwards}  # None if it uses its class's
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for module, own in earlier.items():
+        for module, earlier_forward in earlier.items():
             del vars(module)["forward"]
-            if own is not None:
-                vars(module)["forward"] = own
+            if earlier_forward is not None:
+                vars(module)["forward"] = earlier_forward

@@ -14,7 +14,7 @@ from paring.graph.trees import NamedTensors
 
 
 def source_of(module: nn.Module) -> Any:
-    """Return the parametrization or hook that computes the module's `weight`.
+    """Return the list of parametrizations, which is a module, or the hook that computes the module's `weight`.
 
     It is None if there is none, or if any other tensor of the module is parametrized.
     """
@@ -56,7 +56,7 @@ def advance(module: nn.Module) -> None:
     """Update the state of a parametrization, as a forward pass in training does."""
     source = source_of(module)
     if isinstance(source, nn.Module) and next(source.buffers(), None) is not None:
-        source()
+        source()  # the call updates those buffers, such as a spectral norm's vectors
 
 
 @torch.no_grad()
@@ -70,9 +70,10 @@ def state_giving(module: nn.Module, weight: Tensor) -> NamedTensors:
     # `step` is the only parametrization in torch's list, or the hook. So `step is source` below means a hook.
     step = source[0] if isinstance(source, nn.Module) and len(source) == 1 else source  # type: ignore[arg-type,index]
     if type(step).__name__.endswith("WeightNorm"):
-        norm = torch.norm_except_dim(weight, 2, step.dim)
+        norm = torch.norm_except_dim(weight, pow=2, dim=step.dim)
         stem = names[0][:-1]  # a parametrization has original0 and original1, where a hook has weight_g and weight_v
         length, direction = ("weight_g", "weight_v") if step is source else (f"{stem}0", f"{stem}1")
+        # The direction is divided by its own norm, so a row of zeros gets ones there. Its length of 0 keeps it zero.
         return {direction: torch.where(norm > 0, weight, 1.0), length: norm}
     if type(step).__name__.endswith("SpectralNorm") and weight.dim() > 1:
         prefix = "weight" if step is source else "parametrizations.weight.0."

@@ -1,4 +1,9 @@
-"""Giving a model its weight and activation quantizers."""
+"""Giving a model its weight and activation quantizers.
+
+A grid is the set of values that a quantizer rounds to. A plan, or `Placement`, says which activations get a quantizer.
+The model's recipe is its record of what was done to it. A layer is `exposed` if other code, such as its parent, reads
+its `weight` directly. `TABLES` are the classes of embeddings.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -61,11 +66,11 @@ def _weight_quantizer(entry: QuantEntry, bits: int, shape: torch.Size) -> Quanti
     """
     rule = entry["weight_type"].removeprefix("channel_wise_")
     symmetric = entry.get("symmetric", True)
-    size = entry.get("group_size")
-    if size is not None and size >= shape[1]:
-        size = None
-    if size is not None or not symmetric:
-        return BlockQuantizer(bits, rule, shape, size=size, symmetric=symmetric)
+    group_size = entry.get("group_size")
+    if group_size is not None and group_size >= shape[1]:
+        group_size = None
+    if group_size is not None or not symmetric:
+        return BlockQuantizer(bits, rule, shape, size=group_size, symmetric=symmetric)
     channels = shape[0] if entry["weight_type"] in _PER_CHANNEL else None
     return Quantizer(bits, rule, channels=channels, moving_rate=entry["moving_rate"])
 
@@ -76,7 +81,7 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     plan = entry["plan"]
     for name, part_plan in traced_parts(plan).items():
         part = model.get_submodule(name)
-        part.forward = RewiredForward(part, part_plan)
+        part.forward = RewiredForward(part, part_plan)  # the traced graph, with calls of the quantizers put in
     for name, bits in entry["weights"].items():
         layer = layer_at(model, name)
         layer.weight_quantizer = _weight_quantizer(entry, bits, layer.raw_weight.shape).to(device)
@@ -93,6 +98,8 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
             vars(layer.out_proj)["exposed"] = False
         if name in entry.get("smoothed", ()):
             layer.smoothing = torch.ones(layer.raw_weight.shape[1], device=device)
+    # A factor group is tensors whose channels are divided by the same factors before rounding. The layers that read
+    # them multiply their weights by those factors, which they keep in `smoothing`.
     for group in plan.get("factor_groups", ()):
         for path in group["quantizers"]:
             model.get_submodule(path).open_factors(group["channels"])  # type: ignore[operator]
@@ -131,6 +138,7 @@ def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
 
     If the model's own output has a NaN, the two are not compared, and the answer is True.
     """
+    # The block starts with the forward of the model's class, and at its end undoes the assignment to `model.forward`.
     with with_forwards({model: partial(type(model).forward, model)}):
         traced = RewiredForward(model, empty_plan())
         expected = probe(model, example)
@@ -162,7 +170,7 @@ class _Tracing:
     runtime: Target | None
     """The runtime whose integer operators the plan should imitate, if any."""
     absorbing: Collection[CompressedLayer]
-    """The layers whose weights may take a factor for each channel."""
+    """The layers whose weights may be multiplied by a factor for each channel, as those of a factor group are."""
 
     def plan(self, model: nn.Module, bits: Bits, example: Inputs | None, *, quiet: bool) -> Placement:
         """Plan the whole model, or else the parts that can be traced. Unless `quiet`, warn if none can be."""
@@ -183,7 +191,7 @@ class _Tracing:
         with in_mode(model, training=False):
             graph = follow_writes(model, trace(model, example, hooks="skip"))
         if self.runtime is not None:
-            open_tails(model, graph)
+            open_tails(model, graph)  # so that an activation inside a folded norm becomes a node of its own
         plan = Planner(model, graph, bits, self.other_bits, self.runtime).plan()
         RewiredForward(model, plan)  # this raises unless the plan fits both training and evaluation
         if example is None:
@@ -203,7 +211,7 @@ class _Tracing:
         calls = _calls_of_containers(model, example)
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         plan = empty_plan()
-        for name, module in list(model.named_modules())[1:]:
+        for name, module in list(model.named_modules())[1:]:  # the first is the model itself
             part_bits = entries_within(name, {layer: bits[layer] for layer in bits if layer not in plan["inputs"]})
             layers = [module.get_submodule(inner) for inner in part_bits]
             used_once = len(calls[module]) == 1 and all(uses[layer] == 1 for layer in layers)
@@ -260,7 +268,7 @@ def _attention_layers(layers: NamedLayers) -> list[str]:
     return attentions + [child_path(name, "out_proj") for name in attentions]
 
 
-def _products(model: nn.Module, layers: NamedLayers) -> NamedLayers:
+def _matrix_products(model: nn.Module, layers: NamedLayers) -> NamedLayers:
     """Return the layers that a GPU can run in fewer than 16 bits. The others are noted as skipped."""
     attentions = _attention_layers(layers)
     products = {}
@@ -284,7 +292,7 @@ def quantizable_layers(
     """
     chosen = select(model, "quant", exclude, layer_types)
     if TARGETS[runtime].products_only:
-        chosen = _products(model, chosen)
+        chosen = _matrix_products(model, chosen)
     tied_to_float_embedding = {
         layer.tied_to
         for name, layer in make_compressible(model).items()
@@ -331,7 +339,7 @@ def _smoothable(model: nn.Module, layers: NamedLayers, example: Inputs, runtime:
         and not (layer.norm or layer.tied_to or layer in shared)
     ]
     shapes = output_shapes(model, example, map(model.get_submodule, linear))
-    has_tokens = attentions or any(len(shape) > 2 for _, shape in shapes)
+    has_tokens = attentions or any(len(shape) > 2 for _, shape in shapes)  # as in [batch, tokens, features]
     smoothed = linear if has_tokens else []
     if runtime.products_only:
         smoothed += [name for name, layer in layers.items() if isinstance(layer, _ConvNd) and layer.can_be_refitted]
@@ -394,7 +402,7 @@ def quantize(
     if "quant" in recipe_of(model):
         raise ParingError("this model is quantized already")
     make_compressible(model, example_input)
-    keep_zeros(model)
+    keep_zeros(model)  # if the weights come pruned already, this masks their zeros
     bits = layer_bits(model, weight_bits, activation_bits, scheme.overrides)
     layers = quantizable_layers(model, exclude, quantizable_layer_type, runtime)
     if not layers:
@@ -414,7 +422,8 @@ def quantize(
 
     plan = empty_plan()
     followed_runtime = target if placement == "auto" else None
-    # A transformer's only conv has no neighbour to share a grid with.
+    # In a transformer the linear layers are smoothed, which may leave only one conv, such as the patch embedding. That
+    # conv has no neighbour to share a grid with.
     has_lone_conv = len(graph_bits) == 1 and bool(smoothed)
     if graph_bits and placement != "inputs" and not target.products_only and not (has_lone_conv and followed_runtime):
         absorbing = set()
@@ -425,9 +434,10 @@ def quantize(
             and activation_quantize_type != "abs_max"
         ):
             absorbing = {layer for name, layer in layers.items() if name not in own_bits}
+        # Adds and other operators get at least 8 bits, however few the layers' inputs have.
         tracing = _Tracing(max(activation_bits or 8, 8), followed_runtime, absorbing)
         plan = tracing.plan(model, graph_bits, example_input, quiet=has_lone_conv)
-    plan_inputs(plan, graph_bits | own_bits)
+    plan_inputs(plan, graph_bits | own_bits)  # for the layers that have no input quantizer yet
     _choose_grids(plan, activation_grid, target)
     entry: QuantEntry = {
         "weights": {name: bits[name]["weight_bits"] for name in layers},

@@ -21,7 +21,7 @@ from paring.system.files import read_text, write_text
 from paring.system.manifest import Manifest
 
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # the exit statuses of a job that these signals have stopped
-_REQUEUE_SECONDS = 150
+_REQUEUE_SECONDS = 150  # how long a stopped job waits for the scheduler to requeue it
 
 
 def jobs_at_once(launcher: Any) -> int:
@@ -45,11 +45,11 @@ def share_of_cores(launcher: Any) -> int:
 def run_apart(record: Record, folder: Path, deadline: float | None = None, **order: Any) -> str | None:
     """Run a job in a process of its own. Return why it failed, or None if it succeeded.
 
-    The job is stopped when `time.time()` reaches `deadline`. The keywords in `order` are passed on to `spawn`.
+    The job is stopped when `time.time()` reaches `deadline`. `spawn` passes the keywords in `order` on to the job.
     """
     under_submitit = "SUBMITIT_EXECUTOR" in os.environ
     with tempfile.TemporaryDirectory() as scratch:
-        failure = Path(scratch, "failure.txt")
+        failure = Path(scratch, "failure.txt")  # if the job fails, it writes the reason here
         child = spawn(record, folder, fork=not under_submitit, failure=str(failure), **order)
         try:
             status = child.wait(None if deadline is None else max(deadline - time.time(), 0))
@@ -58,13 +58,13 @@ def run_apart(record: Record, folder: Path, deadline: float | None = None, **ord
                 # requeues the job or ends it.
                 time.sleep(_REQUEUE_SECONDS)
         except subprocess.TimeoutExpired:
-            return LATE
+            return LATE  # the message that the time ran out
         finally:
-            child.stdin.close()  # a job that is still running saves, and stops
+            child.stdin.close()  # this tells a job that is still running to save its progress and stop
             child.wait()
         cause = read_text(failure) if failure.exists() else None
     if status in _STOPPED:
-        raise Interrupted(status - 128)
+        raise Interrupted(status - 128)  # the signal's number
     if status < 0:
         return cause or f"it was killed by {signal.Signals(-status).name}"
     if status > 0:

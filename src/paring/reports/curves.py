@@ -1,4 +1,8 @@
-"""Grouping runs into curves, with the mean and spread over seeds."""
+"""Grouping runs into curves, with the mean and spread over seeds.
+
+Runs that differ only in their seed share a recipe, and make one point. Points that differ only in how much they
+compress, such as `prune.sparsity=0.5` and `prune.sparsity=0.9`, lie on one curve.
+"""
 
 import json
 import os
@@ -28,14 +32,14 @@ AXES = {
     "packed_bytes": ("quant.size_budget",),
 }  # fmt: skip
 """Each quantity that can be a curve's x axis, and the config keys that set it."""
-_ALONG_A_CURVE = set(chain(*AXES.values()))
+_AXIS_KEYS = set(chain(*AXES.values()))
 _METHODS = ("resize", "shrink", "prune", "quant")
 _IRRELEVANT = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
             "trainer.log_every_n_steps", "search")  # fmt: skip
 """The beginnings of the config keys that are no part of a recipe."""
-_MEANS = ("score", "dense_score", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs",
-          "packed_bytes", "times_smaller", "speedup", "steps", "samples_seen", "method_seconds")  # fmt: skip
+_AVERAGED_FIGURES = ("score", "dense_score", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs", "packed_bytes",
+                     "times_smaller", "speedup", "steps", "samples_seen", "method_seconds")  # fmt: skip
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
@@ -55,6 +59,7 @@ def means_of(rows: Rows, keys: Sequence[str]) -> Figures:
 def _recipe_of(run: Run) -> _Recipe:
     """Return the run's settings as text by their dotted keys, with short digests of its code, data and files."""
     flat = {}
+    # A run that has no stored config is a recipe of its own, under its name.
     for section, values in run.summary.get("config", {"run": run.name}).items():
         if not isinstance(values, dict):
             values = {"kind": values}
@@ -67,6 +72,7 @@ def _recipe_of(run: Run) -> _Recipe:
 
 def _as_overrides(settings: _Recipe, keys: Iterable[str]) -> str:
     """Write the settings of `keys` as overrides: the methods first, and nothing that is switched off."""
+    # False sorts first, so the order is: `prune` itself, then keys such as `prune.n`, and then all the others.
     ordered = sorted(keys, key=lambda key: (key not in _METHODS, not key.startswith(_METHODS), key))
     set_keys = [key for key in ordered if settings.get(key) not in (None, "null", "[]", "{}")]
     return " ".join(f"{key}={settings[key]}" for key in set_keys if key not in _METHODS or settings[key] != "none")
@@ -89,6 +95,7 @@ def _tell_apart(points: Sequence[Point]) -> None:
     common = set(recipes[0]).intersection(*recipes)
     suffixes = []
     for words in recipes:
+        # Shorten `prune.sparsity=0.5` to `sparsity=0.5`, and `prune=asp` to `asp`.
         distinctive = [re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in words if word not in common]
         suffixes.append(" ".join(distinctive[:2])[:32])
     for number, (point, suffix) in enumerate(zip(points, suffixes, strict=True), 1):
@@ -107,7 +114,7 @@ def _varied_keys(recipes: Sequence[_Recipe]) -> set[str]:
     values_seen: dict[tuple[str, str | None], set[str]] = {}
     for settings in recipes:
         for key, value in settings.items():
-            group_choice = settings.get(key.partition(".")[0]) if "." in key and key not in _ALONG_A_CURVE else None
+            group_choice = settings.get(key.partition(".")[0]) if "." in key and key not in _AXIS_KEYS else None
             values_seen.setdefault((key, group_choice), set()).add(value)
     return {key for (key, _), seen in values_seen.items() if len(seen) > 1}
 
@@ -119,7 +126,8 @@ def _naming_keys(recipes: Sequence[_Recipe]) -> set[str]:
     visible = {tuple(item for item in settings.items() if not item[0].startswith("identity.")) for settings in recipes}
     if len(visible) == len(set(map(json.dumps, recipes))):  # as many distinct recipes without the digests as with them
         keys = {key for key in keys if not key.startswith("identity.")}
-    return {*keys, *_METHODS, "quant.size_budget"}  # with a budget, `weight_bits` alone would mislead: it is a maximum
+    # The size budget is always named, since with one `weight_bits` is only a maximum, and would mislead by itself.
+    return {*keys, *_METHODS, "quant.size_budget"}
 
 
 def _point(runs: Sequence[Run], keys: set[str]) -> Point:
@@ -128,10 +136,10 @@ def _point(runs: Sequence[Run], keys: set[str]) -> Point:
     metric = runs[0].metric.name
     # Runs that repeat a seed count as their mean, so that they neither weigh on the mean nor narrow the spread.
     repeats = grouped(map(result_row, runs), lambda row: row["run"] if row["seed"] is None else row["seed"])
-    rows = [means_of(same_seed, _MEANS) for same_seed in repeats.values()]
-    means = means_of(rows, _MEANS)
+    rows = [means_of(same_seed, _AVERAGED_FIGURES) for same_seed in repeats.values()]
+    means = means_of(rows, _AVERAGED_FIGURES)
     scores = [row["score"] for row in rows]
-    score_statistics = {
+    score_statistics = {  # by the suffix of their keys in the point
         "": means["score"],
         "_std": statistics.stdev(scores) if len(rows) > 1 else 0.0,
         "_min": min(scores),
@@ -139,8 +147,8 @@ def _point(runs: Sequence[Run], keys: set[str]) -> Point:
     }
     return {
         "recipe": _as_overrides(settings, keys) or "dense",
-        "curve": _as_overrides(settings, keys.difference(_ALONG_A_CURVE)) or "dense",
-        "settings": {key: settings[key] for key in keys if _as_overrides(settings, [key])},
+        "curve": _as_overrides(settings, keys.difference(_AXIS_KEYS)) or "dense",
+        "settings": {key: settings[key] for key in keys if _as_overrides(settings, [key])},  # none that is switched off
         "label": short_label(runs[0].config),
         "members": runs,
         "runs": len(runs),
@@ -178,7 +186,7 @@ def result_rows(runs: Sequence[Run]) -> list[Row]:
     runs = [run for run in runs if run.summary]
     overrides = list(map(_typed_values, runs))
     swept = {key for typed in overrides for key in typed if any(other.get(key) != typed[key] for other in overrides)}
-    swept |= _varied_keys(list(map(_recipe_of, runs))) - {"run"}
+    swept |= _varied_keys(list(map(_recipe_of, runs))) - {"run"}  # "run" only stands in for a missing config
     columns = sorted(key for key in swept if not key.startswith("identity."))
     return [
         result_row(run) | {key: _value_at(run.config, key, typed.get(key)) for key in columns}

@@ -11,18 +11,26 @@ from typing import Any
 
 REDACTED = "REDACTED"
 _SECRET = (
-    r"(?:(?:api|access|secret|private|account)_?key|token|secret|pass(?:w(?:or)?d|phrase)|pwd|credentials?"
-    r"|authorization)"
+    r"(?:(?:api|access|secret|private|account)_?key"  # such as `api_key` or `apikey`
+    r"|token|secret"
+    r"|pass(?:w(?:or)?d|phrase)|pwd"  # `password`, `passwd`, `passphrase` or `pwd`
+    r"|credentials?|authorization)"
 )
 # A name whose last word is a secret one, as in `api_key`, `db.password` or `accessToken`.
-_SECRET_NAME = re.compile(rf"(?:^|[._-]|(?-i:(?<=[a-z])(?=[A-Z])))(?:{_SECRET}|auth|(?<=db_)pass)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(?:^|[._-]|(?-i:(?<=[a-z])(?=[A-Z])))"  # a word begins at the start, after a separator, or at a camelCase capital
+    rf"(?:{_SECRET}|auth|(?<=db_)pass)$",  # `pass` counts only in `db_pass`
+    re.IGNORECASE,
+)
 # `name=value` or `name: value` within a text, for a secret name. The groups are the name with its sign, and the value.
 _ASSIGNMENT = re.compile(
-    rf"""(\b\w*?(?<![a-z])(?:{_SECRET}|sig|signature)(?:=|:\s*))('[^']*'|"[^"]*"|[^\s,;&}}'"]+)""",
+    rf"(\b\w*?(?<![a-z])(?:{_SECRET}|sig|signature)"  # a name that ends in a secret word, with no letter just before it
+    r"(?:=|:\s*))"  # its sign
+    r"""('[^']*'|"[^"]*"|[^\s,;&}'"]+)""",  # a value in quotes, or one that ends at a space or a separator
     re.IGNORECASE,
 )
 _USER_INFO = re.compile(r"(?<=://)[^/\s@]+(?=@)")  # the `user:password` of a URL
-_VOCABULARY = re.compile(  # names such as `eos_token`, which are a model's tokens and no credentials
+_MODEL_TOKEN_NAME = re.compile(  # names such as `eos_token`, which are a model's tokens and no credentials
     r"(?:^|[._-])(?:pool(?:ing)?|class|cls|dist|reg|eos|bos|pad|sep|mask|unk|blank|start|end|stop|special|image|query"
     r"|first|last|per)[_-]token\W*$",
     re.IGNORECASE,
@@ -32,17 +40,17 @@ _SHORTEST_SECRET = 8  # a shorter value of an environment variable is not looked
 
 
 def _names_a_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name)
+    return bool(_SECRET_NAME.search(name)) and not _MODEL_TOKEN_NAME.search(name)
 
 
 def _is_harmless(value: str) -> bool:
-    """Tell whether the value is a switch or an interpolation, and so no credential."""
+    """Tell whether the value is a switch or an interpolation such as `${oc.env:KEY}`, and so no credential."""
     return value.lower() in _HARMLESS or "${" in value
 
 
 def _redact_assignment(assignment: re.Match[str]) -> str:
     name, value = assignment.groups()
-    return assignment[0] if _is_harmless(value) or _VOCABULARY.search(name) else name + REDACTED
+    return assignment[0] if _is_harmless(value) or _MODEL_TOKEN_NAME.search(name) else name + REDACTED
 
 
 def secret_digest(values: object) -> str:
@@ -81,5 +89,6 @@ def redact(value: Any, name: str = "") -> Any:
     if isinstance(value, list):
         return [redact(inner) for inner in value]
     if isinstance(value, str):
+        # A string that starts like `db.password=` or `+key=` is taken for an override.
         return redact_override(value) if re.match(r"[+\w.]+=", value) else redact_text(value)
     return value

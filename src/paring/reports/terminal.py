@@ -45,7 +45,7 @@ class Bars:
     def __init__(self, *, enabled: bool = True) -> None:
         self.enabled = enabled
         self.label = ""
-        self.quarter = 0
+        self.quarter = 0  # how many quarters of the work were done when the last line was printed
         self.display: Progress | None = None
 
     def __call__(self, label: str, done: int, total: int) -> None:
@@ -96,16 +96,19 @@ def table_as_text(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
-    """Print what a method has planned for each layer, and the totals for the whole model."""
-    form = {"weight bits": "{}", "divergence": "{:.4f}"}.get(plan["unit"], "{:.1%}")
-    values = plan.get("formats", plan["layers"])
-    show_table(["Plan", plan["unit"]], [(name, form.format(value)) for name, value in values.items()])
+    """Print what a method has planned for each layer, and the totals for the whole model.
+
+    An example of a plan is `{"unit": "weight bits", "layers": {"conv1": 8, "fc": 4}, "overall": 4.5}`.
+    """
+    template = {"weight bits": "{}", "divergence": "{:.4f}"}.get(plan["unit"], "{:.1%}")  # any other unit is a share
+    values = plan.get("formats", plan["layers"])  # a plan may name each layer's number format, besides its bits
+    show_table(["Plan", plan["unit"]], [(name, template.format(value)) for name, value in values.items()])
     if plan["unit"] == "weight bits":
         say(f"{plan['overall']:.2f} bits for each weight on average.")
     if "latency" in plan:
         say(f"Its file was timed at {plan['latency']:.0%} of the uncut one's, with {plan['macs']:.0%} of the MACs.")
-    if "baseline" in plan:
-        metric = metric_in({"metric": plan.get("score")})
+    if "baseline" in plan:  # a plan of sparsities, which has the scores before and after pruning
+        metric = metric_in({"metric": plan.get("score")})  # a plan describes its metric under the key "score"
         say(
             f"{plan['overall']:.1%} sparse overall. On the validation sample, before any recovery: "
             f"{metric.shown(plan['baseline'])} -> {metric.shown(plan[metric.name])}"

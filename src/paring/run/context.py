@@ -26,15 +26,18 @@ from paring.tasks.choice import scorer_for, settings_of
 
 
 def backend_for(config: Config, answer: Answer = only_graph) -> Backend:
-    """Return the backend of the config's target, for its number format."""
+    """Return the backend, which writes and runs the files of the config's target, for the config's number format.
+
+    `answer` computes the model's output from its exported graphs. By default it runs the only one.
+    """
     return backend_of(target_of(config), config.quant.format or "int", answer)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunContext(Workload):
-    """Adds to a workload the record, the folder, the progress bars and the backend of its run."""
+    """A run's workload, which is its data, task and model, together with its record, folder, bars and backend."""
 
-    record: Record
+    record: Record  # the job as it was asked for
     folder: RunFolder
     bars: Bars
     backend: Backend
@@ -87,6 +90,6 @@ class RunContext(Workload):
         return self.handler.resized(model, self.data.typical, size)
 
     def metadata(self) -> InputRecord:
-        """Return the metadata for an exported file: its classes, preprocessing and task. It never names code."""
+        """Return the metadata for an exported file: its classes, preprocessing and task, but no code to import."""
         task = self.handler.described(self.task_settings, self.data)
         return InputRecord(classes=self.data.classes, preprocessing=self.data.preprocessing, task=task)

@@ -50,8 +50,8 @@ def _take_over_progress(stopped: Path, folder: RunFolder) -> None:
     if stopped.is_file():
         write_checkpoint(read_checkpoint(stopped), folder.checkpoint)
     elif RunFolder(stopped).blocks.is_dir():
-        for plan in stopped.glob(PLANS):
-            folder.manifest().claim([plan.name])
+        for plan in stopped.glob(PLANS):  # the files that say what the methods have planned for each layer
+            folder.manifest().claim([plan.name])  # this refuses to overwrite a file of the user's
             write_bytes(folder.path / plan.name, plan.read_bytes())
         shutil.copytree(RunFolder(stopped).blocks, folder.blocks)
 
@@ -59,14 +59,14 @@ def _take_over_progress(stopped: Path, folder: RunFolder) -> None:
 def _compressed(
     run: RunContext, logger: Logger, section: ParingSection, launch: Launch | None, trial: TrialOrder | None
 ) -> Compressed:
-    """Walk the model's blocks, and return the compressed model.
+    """Compress the model, either block by block or as a whole, and return it.
 
     `section` is Paring's part of `last.ckpt`. It is empty if the run has no checkpoint.
     """
     if not section and goes_by_blocks(run.config):
         return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
     whole = WholeModel(run, logger, launch, trial, section)
-    walk([whole])
+    walk([whole])  # with the whole model as the only block: compress it unless that is stored, and read the result back
     return whole.compressed
 
 
@@ -95,13 +95,13 @@ def _ship(compressed: Compressed, logger: Logger, tracker: Tracker, notes: list[
     """Export and measure the model, then write its README and the report. `notes` are the run's warnings."""
     run = compressed.run
     summary = export_and_measure(compressed)
-    SIGNALS.check()
-    if run.config.logger.kind != "wandb":
+    SIGNALS.check()  # stop here if a signal such as Ctrl-C has come
+    if run.config.logger.kind != "wandb":  # W&B gets these figures from `close_run`
         figures = {f"{stage}/{name}": float(value) for stage in STAGES for name, value in summary[stage].items()}
         logger.log_metrics(figures, summary["steps"])
     write_handover(run, summary)
     close_run(run.folder, {**summary, "warnings": notes}, compressed.history, tracker)
-    run.folder.remove_blocks()
+    run.folder.remove_blocks()  # the blocks that were stored along the way
 
 
 def train(
@@ -120,9 +120,10 @@ def train(
         limitation = backend.limitation() if trial is None else None
         if limitation:
             say(limitation)
-        try_parts(config)
+        try_parts(config)  # this builds the methods, the optimizer and the callbacks, so that a mistake shows early
         run = opened(record, folder, bars, source or from_config, section)
         show_data(run)
+        # Some metrics come with a picture, such as a segmenter's masks. Its file name is reserved before the work.
         if picture := PICTURES.get(run.scorer().metric.name):
             picture_file, _caption = picture
             folder.manifest().claim([picture_file], "move it, or set hydra.run.dir")

@@ -1,4 +1,8 @@
-"""Every combination of the settings that the survey has tried, with its cost and damage estimated without training."""
+"""Every combination of the settings that the survey has tried, with its cost and damage estimated without training.
+
+The survey is the step of a search that tries each kind of change by itself. The kinds are smaller images (`scale`),
+fewer channels, fewer blocks, more zeros and fewer bits. A change's damage is the relative squared error of the output.
+"""
 
 from itertools import product
 from operator import attrgetter
@@ -7,12 +11,12 @@ from typing import Any, NamedTuple
 from paring.search.recipes import Recipe
 from paring.system.files import PlainData
 
-_LASTING = {"scale": 1.0, "channels": 1.0, "blocks": 0.5, "sparsity": 0.6, "bits": 0.6}
+_LASTING_SHARE = {"scale": 1.0, "channels": 1.0, "blocks": 0.5, "sparsity": 0.6, "bits": 0.6}
 """For each kind of change, the share of its surveyed damage that is expected to remain after fine-tuning.
 
 The shares are relative to a cut of channels, whose damage was measured after the layers had been refitted.
 """
-_FULL_BITS = 7  # the bits of a weight in the first, "safe" trial, which only quantizes
+_SAFE_BITS = 7  # the bits of a weight in the first, "safe" trial, which only quantizes
 
 
 class Candidate(NamedTuple):
@@ -31,6 +35,7 @@ def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]
     of a curve is [setting, share of the cost, damage]. A point of the channels' curve has a fourth value, the share of
     the MACs that is left.
     """
+    # The first point of each curve, at which that kind of change is not made.
     untouched: dict[str, list[Any]] = {
         "scale": [1.0, 1.0, 0.0],
         "channels": [1.0, 1.0, 0.0, 1.0],
@@ -51,12 +56,14 @@ def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]
         recipe = Recipe(scale, channels, sparsity, weight_bits, blocks=blocks)
         stored_bits = weight_bits or 32
         # A packed file stores one mask bit for each weight, and the values of only the unpruned weights.
-        bits_share = min(stored_bits, 1 + stored_bits * (1 - sparsity)) / (32 if bits is None else _FULL_BITS)
+        bits_share = min(stored_bits, 1 + stored_bits * (1 - sparsity)) / (32 if bits is None else _SAFE_BITS)
         cost = channels_cost * blocks_cost * (scale_cost if goal == "latency" else bits_share)
-        damage = sum(_LASTING[name] * point[2] for name, point in zip(curves, points, strict=True))
-        # A step shrinks less than the MACs do: a narrow model uses the processor less well, and the teacher stays.
+        # Item 2 of a point is its damage.
+        damage = sum(_LASTING_SHARE[name] * point[2] for name, point in zip(curves, points, strict=True))
+        # The time of a training step falls less than the MACs do, because a narrow model uses the processor less well,
+        # and the dense model still has to run as the teacher.
         effort = 0.3 + 0.7 * (scale_cost * macs_share) ** 0.6 * blocks_cost
-        if stored_bits < _FULL_BITS:  # such weights are rounded in every step
+        if stored_bits < _SAFE_BITS:  # such weights are rounded in every step
             effort *= 1.4
         combinations.append(Candidate(recipe, cost, damage, effort))
     return sorted(combinations, key=attrgetter("cost", "damage"))

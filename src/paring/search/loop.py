@@ -1,4 +1,8 @@
-"""A search from its dense baseline to its report."""
+"""A search from its dense baseline to its report.
+
+A search runs trials, each of which compresses the model by one recipe. It looks for the fastest or smallest file whose
+score drops by no more than the tolerance, `max_drop`, which is counted in points of the metric.
+"""
 
 import time
 from dataclasses import asdict, dataclass, replace
@@ -34,11 +38,11 @@ from paring.search.trial_log import TrialLog
 from paring.system.files import read_mapping
 
 _MOST_FAILURES = 4  # so many failures in a row end the search, since their cause is unlikely to lie in the recipes
-# A trial is given up if, halfway through its training, it has lost so many tolerances and so many points more.
-# The points allow for noise. For a metric that is not a share, a quarter of the dense score takes their place.
+# A trial is given up if, halfway through its training, it has lost `_HOPELESS_TOLERANCES` times the tolerance, plus
+# `_NOISE_POINTS`. For a metric that is not a share, a quarter of the dense score takes the place of those points.
 _HOPELESS_TOLERANCES = 3
 _NOISE_POINTS = 6
-_GRACE = 0.04  # a trial may run over its time by this share of the search's minutes
+_OVERTIME_SHARE = 0.04  # a trial may run over its time by this share of the search's minutes
 _CTRL_C = 130  # the exit status after Ctrl-C
 
 
@@ -59,14 +63,14 @@ class Loop:
         self.config = self.record.config
         self.search = self.log.search
         self.trials = self.search["trials"]
-        self.in_one_shot = goes_by_blocks(self.config)
+        self.in_one_shot = goes_by_blocks(self.config)  # true for a language model that is compressed block by block
 
     @cached_property
     def evaluator(self) -> Evaluator:
         torch.set_num_threads(self.record.threads)
         return Evaluator(self.record, self.log.dense, self.launcher.source or from_config)
 
-    def _baseline(self) -> None:
+    def _run_baseline(self) -> None:
         """Run the trial that compresses nothing, unless it has run already. Measure it, and settle the tolerance."""
         dense, began = self.log.dense, time.time()
         is_fresh = not (dense.path / RESULT).exists()
@@ -75,9 +79,10 @@ class Loop:
             dense_config = self.config.changed(
                 **switched_off, trainer=self.config.trainer.changed(max_epochs=0, max_steps=-1)
             )
-            record = replace(self.launcher.record_for([[]], None), config=dense_config)
+            # The baseline is a chain of one step, which has no overrides.
+            record = replace(self.launcher.record_for(steps=[[]], start=None), config=dense_config)
             record.identify()
-            (outcome,) = self.launcher.run([Job(record, dense.path, {}, quiet=False)])
+            (outcome,) = self.launcher.run([Job(record, dense.path, limits={}, quiet=False)])
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
         self.search.setdefault("metric", asdict(self.evaluator.scorer.metric))
@@ -92,6 +97,7 @@ class Loop:
         This also starts the search's clock: when the dense model's checkpoint was written, but no earlier than `began`.
         """
         checkpoint = self.log.dense.checkpoint
+        # The log counts the search's time from its `mark` on.
         self.log.mark = max(checkpoint.stat().st_mtime, began) if checkpoint.exists() else began
         if "dense" in self.search:
             return
@@ -101,6 +107,7 @@ class Loop:
         self.search["dense"] = figures | {"seconds": time.time() - self.log.mark}
         run = self.evaluator.run
         was_given = self.config.weights is not None or self.config.model.kind == "given"
+        # A validation split that was set aside from the training data may be among what the given weights learned.
         may_know_val = "val" in run.data.derived_splits and not run.imitates and not self.in_one_shot
         if may_know_val and (was_given or keeps_head(self.config, run.data.classes)):
             self.search["val_may_be_learned"] = True
@@ -114,15 +121,17 @@ class Loop:
         dense_seconds, data = self.search["dense"]["seconds"], self.evaluator.run.data
         if "survey" not in self.search:
             return self.log.left - 3 * dense_seconds
+        # An estimate of the final run's work, counted in forward passes of one batch.
         batches = 3 * data.batch_count("test") + 1.5 * data.batch_count("val")
         return self.log.left - float(dense_seconds + 10 + self.search["survey"]["forward_seconds"] * batches)
 
     def _record_of(self, trial: Trial) -> Record:
-        ancestry = lineage(self.search, trial)
+        ancestry = lineage(self.search, trial)  # the trials that this one continues, and then itself
         start = self.log.folder(ancestry[-2]).path if len(ancestry) > 1 else None  # the folder of the trial's parent
         return self.launcher.record_for([step["overrides"] for step in ancestry], start)
 
     def _overrides(self, recipe: Recipe) -> list[str]:
+        # `parent` is the number of the trial that the recipe continues. Trials are numbered from 1, and 0 means none.
         earlier = recipe_in(self.trials[recipe.parent - 1]) if recipe.parent else Recipe()
         return self.space.overrides(recipe, earlier)
 
@@ -168,6 +177,7 @@ class Loop:
         """Score and time the file of a trial that has ended well. Return its training's history."""
         began, result = time.time(), read_mapping(folder / RESULT)
         figures = self.evaluator.figures(folder / result["file"], self.search["dense"].get("latency_ms"))
+        # The judged drop is the measured one corrected for luck. It is what the tolerance is compared with.
         figures["judged_drop"] = judged_drop(figures, [other["validation"] for other in measured(self.search)])
         trial.update(
             {
@@ -185,7 +195,7 @@ class Loop:
         say(f"Trial {trial['number']}: {gains(figures)}, {score_change} points: {verdict} the tolerance")
         return cast(History, result["history"])
 
-    def _settle(self, trial: Trial, job: Job, outcome: Outcome) -> None:
+    def _record_outcome(self, trial: Trial, job: Job, outcome: Outcome) -> None:
         """Record how a trial has ended: score its file, or note why it did not finish. Then update `best/` and W&B."""
         trial["seconds"] = trial.get("seconds", 0.0) + outcome.seconds
         history: History = []
@@ -194,10 +204,10 @@ class Loop:
                 raise ParingError(outcome.error)
             history = self._score(trial, job.folder)
         except Exception as error:  # a runtime that refuses the file may raise an error of any class
-            SIGNALS.check()
+            SIGNALS.check()  # if a signal has come, this raises `Interrupted`, and the trial does not count as failed
             if outcome.error == LATE:
                 trial["stopped"] = "late"
-            elif outcome.error is not None and (job.folder / STOP).exists():
+            elif outcome.error is not None and (job.folder / STOP).exists():  # the trial stopped itself, and wrote why
                 trial.update(cast(Trial, read_mapping(job.folder / STOP)))
             trial.update({"status": "stopped" if "stopped" in trial else "failed", "reason": str(error)})
             warn(f"trial {trial['number']} ({trial['label']}) {trial['status']}: {error}")
@@ -212,7 +222,7 @@ class Loop:
             return
         deadline = None  # the first trial always runs to its end, so that there is an answer
         if len(self.trials) > 1:
-            deadline = time.time() + self._seconds_for_trials() + _GRACE * 60 * self.search["minutes"]
+            deadline = time.time() + self._seconds_for_trials() + _OVERTIME_SHARE * 60 * self.search["minutes"]
         jobs = []
         for trial in trials:
             jobs.append(Job(self._record_of(trial), self.log.folder(trial).path, self._limits(trial), deadline))
@@ -221,7 +231,7 @@ class Loop:
             start = f" after trial {recipe.parent}" if recipe.parent else ""
             say(f"{self._progress_prefix()} Trying {trial['number']}: {trial['label']}{length}{start}")
         for trial, job, outcome in zip(trials, jobs, self.launcher.run(jobs), strict=True):
-            self._settle(trial, job, outcome)
+            self._record_outcome(trial, job, outcome)
 
     def _progress_prefix(self) -> str:
         minutes, seconds = divmod(max(round(self.log.left), 0), 60)
@@ -235,7 +245,7 @@ class Loop:
         if self.in_one_shot:
             recipe = next_in_one_shot(self.search, self.space, left)
             if recipe is not None:
-                self._add(recipe, "ladder")
+                self._add(recipe, origin="ladder")
             return recipe is not None
         if "survey" not in self.search:
             return False
@@ -270,8 +280,9 @@ class Loop:
     def _explore(self) -> None:
         """Run the "safe" trial, which only quantizes, then the survey, and then trials until none is proposed."""
         if not self.trials:
+            # Weights of 7 bits cannot overflow a CPU's integer kernels. A language model gets 8.
             safe_bits = 8 if self.in_one_shot else 7
-            self._add(Recipe(bits=safe_bits if self.space.varies("quant") else None), "safe")
+            self._add(Recipe(bits=safe_bits if self.space.varies("quant") else None), origin="safe")
         self.space.facts = self.search.get("survey", {})
         self._run_open_trials()
         self._survey()
@@ -284,7 +295,7 @@ class Loop:
         best = best_of(self.search)
         if best is not None and not self.log.best.summary.exists():
             say(f"Scoring {best['label']} on the test split")
-            (outcome,) = self.launcher.run([Job(self._record_of(best), self.log.best.path, None)])
+            (outcome,) = self.launcher.run([Job(self._record_of(best), self.log.best.path, limits=None)])
             if outcome.error is not None:
                 raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.log.best.path}")
             self.search["test_scorings"] += 1
@@ -300,7 +311,7 @@ class Loop:
         self.search["status"] = "running"
         self.log.save()
         try:
-            self._baseline()
+            self._run_baseline()
             self._explore()
             self.search["status"] = "finished"
             self._finish()

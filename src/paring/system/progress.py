@@ -7,7 +7,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Progress = Callable[[str, int, int], None]
-"""Called with a label, the steps done and the steps in all."""
+"""Called with a label, the number of steps that are done, and the total number of steps."""
 
 
 class OccasionalLines:

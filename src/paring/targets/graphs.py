@@ -1,4 +1,7 @@
-"""The input of a target's writer: a model's graphs, and the options for exporting them."""
+"""What a target needs to write its file: a model's graphs, and the options for exporting them.
+
+A target is the runtime that the file is for. A graph is one function of the model that is exported.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,13 +29,13 @@ class LanguageParts:
     generation: Any
     """The model's settings for generating text."""
     windows: Mapping[str, Tensor]
-    """The run's text by split, as [windows, tokens]."""
+    """The tokens of each split's text, cut into pieces of equal length, as [windows, tokens]."""
     dtype: torch.dtype | None
     """The type of the model's original weights, if the run holds them in another type."""
-    quant: PluginConfig
+    quant: PluginConfig  # the config's `quant` section
     device: torch.device
     is_trusted: bool
-    """The model's own code may run when its file is loaded again."""
+    """Whether the model's own code may run when its file is loaded again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +52,7 @@ class ExportOptions:
     """Real batches on which the file must agree with the model."""
     suppression: PlainData | None = None
     """For a detector, the settings of the non-maximum suppression that its file ends in."""
-    weight_storage: str = "portable"
+    weight_storage: str = "portable"  # the config's `export.weight_storage`
     batch_size: int = 1
     usual: Sizes = field(default_factory=dict)
     """The usual size of each named axis. A target that chooses kernels times them at these sizes and `batch_size`."""
@@ -67,7 +70,7 @@ class Graph:
     example: Inputs
     options: ExportOptions = field(default_factory=ExportOptions)
     outcomes: BlockOutcomes | None = None
-    """Each block's compressed weights, if it was compressed block by block. `model` itself is then still dense."""
+    """Each block's compressed weights, if the model was compressed block by block. `model` is then still dense."""
 
 
 Graphs = Mapping[str, Graph]

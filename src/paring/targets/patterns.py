@@ -16,7 +16,8 @@ from paring.layers.recipe import child_path, recipe_of
 def _holds_every_row(stored: NamedTensors, expected: Tensor) -> bool:
     """Return whether each row of `expected` occurs in some stored matrix.
 
-    Only those matrices are searched that have the shape of `expected`, or a third of its rows.
+    Only those matrices are searched that have the shape of `expected`, or a third of its rows. An attention's weight
+    has that shape once it is split into those of the queries, the keys and the values.
     """
     height = len(expected)
     width = expected.shape[-1]
@@ -37,11 +38,12 @@ def _stored_nonzeros(stored: NamedTensors, name: str, layer: CompressedLayer) ->
     that equals another weight.
     """
     key = child_path(name, "weight")
+    # Paring and the file order the axes of a transposed layer's weight differently, so its name alone is not enough.
     if key in stored and not getattr(layer, "transposed", False):
         return stored[key]
     if f"{key}.T" in stored:
         return stored[f"{key}.T"].T
-    expected = (layer.deployed().weight != 0).cpu()
+    expected = (layer.deployed().weight != 0).cpu()  # the deployed weight is the one after pruning and rounding
     layouts = [expected, transposed_if_needed(layer, expected), expected.mT]
     if any(nonzero.equal(layout) for nonzero in stored.values() for layout in layouts):
         return expected
@@ -58,7 +60,7 @@ def broken_patterns(model: nn.Module, stored: NamedTensors) -> list[str]:
     for name, layer in masked_layers(model).items():
         assert layer.mask is not None
         nonzero = _stored_nonzeros(stored, name, layer)
-        pattern = recipe_of(model)["masks"][name]["pattern"]
+        pattern = recipe_of(model)["masks"][name]["pattern"]  # such as {"n": 2, "m": 4}, or None if unstructured
         if nonzero is None or nonzero[~layer.mask.cpu()].any() or (pattern and not check_sparsity(nonzero, **pattern)):
             broken.append(name)
     return broken
@@ -66,6 +68,7 @@ def broken_patterns(model: nn.Module, stored: NamedTensors) -> list[str]:
 
 def stored_sparsity(model: nn.Module, stored: NamedTensors) -> float:
     """Return the share of zeros among the file's pruned weights, or among all its weights if no layer has a mask."""
+    # A layer that is `tied_to` another shares that one's weight, which must be counted only once.
     layers = masked_layers(model) or {
         name: layer for name, layer in compressed_layers(model).items() if layer.tied_to is None
     }

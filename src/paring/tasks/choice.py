@@ -1,4 +1,7 @@
-"""Choosing the task for a config or for a caller's objects, and getting that task's handler, data and scorer."""
+"""Choosing the task for a config or for a caller's objects, and getting that task's handler, data and scorer.
+
+A `Task` declares a kind of problem, such as classification, and its handler has the code that loads and scores it.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,7 +43,7 @@ def task_for(config: Config) -> Task:
     For `task=auto` that is the first task that recognises the model and data, or else the usual task for the form of
     the labels.
     """
-    known = evident_task(config)
+    known = evident_task(config)  # None if only a look at the model and the data can tell
     if known is not None:
         return known
     for handler in _handlers():
@@ -86,6 +89,7 @@ def load_data(config: Config, progress: Progress, started: InputRecord | None = 
 def settings_of(task: Task, config: Config, data: Data) -> PluginConfig:
     """Return the task's settings: those that follow from the data, overridden by those that the config sets."""
     configured = {key: value for key, value in config.task.items() if value is not None}
+    # Of the data's settings, `data.task` has those that can be stored, and `data.live` those that are Python objects.
     return PluginConfig({**data.task, **data.live, **configured, "kind": task.name})
 
 

@@ -1,7 +1,8 @@
 """Pruning and rounding a block's layers, in the order in which they run.
 
 In an "aimed" fit, each layer is fitted to give what it gave in the dense model, and so makes up for the errors of the
-layers before it.
+layers before it. A block's `Wiring` lists its groups, which are layers that share an input, and its writers, which are
+the layers whose outputs are added to the residual stream. A layer's "stats" are the moments of its inputs.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -43,8 +44,9 @@ def _routed_stats(
 ) -> LayerStats | None:
     """Return the stats of the input of expert `number`, or None if no token is routed to it.
 
-    `routed` has the arguments of each call of `Experts`. `versions` may have the dense expert and the expert as it is
-    now. The stats are then those of the input of its last layer, `down_proj`.
+    `routed` has the arguments of each call of `Experts`: the tokens' states, the experts chosen for each token, and
+    those experts' shares in its output. `versions` is either empty, or the dense expert and the expert as it is now. In
+    the second case, the stats are those of the input of the expert's last layer, `down_proj`.
     """
     moments = Moments()
     for states, chosen, shares in routed:
@@ -53,7 +55,7 @@ def _routed_stats(
         share = shares[tokens, slots, None]
         error = None
         if versions:
-            dense_x, x = [expert.inner(x) for expert in versions]
+            dense_x, x = [expert.inner(x) for expert in versions]  # what its first two layers give
             if fit.aimed:
                 error = ((dense_x - x) * share)[None]
         moments.add((x * share)[None], error)
@@ -63,7 +65,10 @@ def _routed_stats(
 
 
 def _tunable_weight(weight: Tensor) -> Tunable:
-    """Return a tunable that changes the non-zero weights, in units of their row's root mean square."""
+    """Return a tunable that changes the non-zero weights, in units of their row's root mean square.
+
+    A tunable is a pair: the change to learn, which starts at zero, and a function that gives the weight for a change.
+    """
     unit = (weight != 0) * weight.square().mean(1, keepdim=True).sqrt()
     return torch.zeros_like(weight), lambda change: torch.addcmul(weight, change, unit)
 
@@ -86,9 +91,9 @@ class BlockFit:
         self.block = block
         self.compressed_inputs = compressed_inputs
         self.outcome = Outcome()
-        self.wiring = wiring_of(block, compressed_inputs[0]) if compressed_inputs else Wiring([], [])
+        self.wiring = wiring_of(block, compressed_inputs[0]) if compressed_inputs else Wiring(groups=[], writers=[])
         self._aim_at(dense)
-        self.dense_outputs = self.targets
+        self.dense_outputs = self.targets  # these stay, whereas `_round` may replace the targets
 
     def _aim_at(self, inputs: States) -> None:
         """Run the block as it is now on `inputs`, and record what the later fits aim at.
@@ -130,7 +135,7 @@ class BlockFit:
             error = dense_inputs[first] - x
             if writes:
                 error = error @ self._weight(first).T + fit.drift * (dense_streams[first] - seen.streams[first])
-                emphasis = token_weights(self.targets[window]).reshape(-1, 1).to(x)
+                emphasis = token_weights(self.targets[window]).reshape(-1, 1).to(x)  # one over each token's size
                 x, error = x * emphasis, error * emphasis
             moments.add(x[None], error[None])
         return LayerStats.of(moments, fit.sample_damping, fit.damping, of_outputs=writes)
@@ -205,7 +210,7 @@ class BlockFit:
         """Round the layers one by one, and then tune their scales together."""
         fit = work.rounding_fit
         results = self.outcome.results
-        if results and fit.aimed:
+        if results and fit.aimed:  # there are results if the block has been pruned
             # Aim at the pruned block. Pruning has made up for what error it could, and rounding must not undo that.
             self._aim_at(self.compressed_inputs)
         self._fit(work, work.roundings, fit)

@@ -26,7 +26,10 @@ WINDOWS = {"silu": [-7.0, math.inf], "hardswish": [-3.0, math.inf], "hardsigmoid
 Outside it the function is flat, to within 0.007, so the input's grid needs no levels there.
 """
 FACTOR_LEVELS = 255
-"""A channel's factor is a whole number of 255ths, up to 1, so that an integer multiplication can undo it."""
+"""A channel's factor is a whole number of 255ths, up to 1, so that an integer multiplication can undo it.
+
+A tensor's channels may each be divided by a factor before they are rounded, so that their ranges are more alike.
+"""
 GATE_STEPS = {"silu": 0.05, "hardswish": 6 / GATE_LEVELS}
 GATE_ZERO = 128
 """Where channels have factors, the gate is computed from the undivided values, rounded to a fixed grid of 8 bits.
@@ -37,7 +40,7 @@ gate rounds to 0 or 1 beyond that. On hard-swish's grid, a value's level is alre
 
 
 def along_channels(values: Tensor, x: Tensor) -> Tensor:
-    """Shape a value for each channel to broadcast over `x`, which is [batch, channels, ...]."""
+    """Reshape `values`, which has one for each channel, to broadcast over `x`, which is [batch, channels, ...]."""
     return values.reshape(-1, *[1] * (x.dim() - 2))
 
 
@@ -49,7 +52,7 @@ def gated(function: str, x: Tensor, *, has_factors: bool = False) -> Tensor:
     if has_factors:
         step = torch.full((), GATE_STEPS[function], device=x.device)
         gate_input = fake_quantize(x, step, -GATE_ZERO, GATE_LEVELS - GATE_ZERO)
-        if function == "hardswish":
+        if function == "hardswish":  # the level of the rounded input is the gate itself, in 255ths
             return x * ((gate_input / step + GATE_ZERO) / GATE_LEVELS).to(x.dtype)
     gate = torch.sigmoid(gate_input) if function == "silu" else F.hardsigmoid(gate_input)
     scale = torch.full((), 1 / GATE_LEVELS, device=x.device)

@@ -18,10 +18,10 @@ from paring.targets.weights.backend import WeightsBackend
 def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, context: Context) -> Figures:
     """Return the blocks whose removal changes the predictions least.
 
-    Each comes with the divergence once it and the blocks chosen before it are gone. The model's first block always
-    stays, since much depends on it.
+    Each block's name comes with the divergence from the dense model's predictions on the text in `windows`, once that
+    block and those chosen before it are gone. The model's first block always stays, since much depends on it.
     """
-    names = [f"{stack.path}.{index}" for index in stack.numbers]
+    names = [f"{stack.path}.{index}" for index in stack.numbers]  # such as `model.layers.3`
     staying = names[:1]
     for glob in settings.exclude:
         excluded = fnmatch.filter(names, glob)
@@ -35,7 +35,7 @@ def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, contex
         for index, block in enumerate(stack.blocks)
         if names[index] not in staying
     }
-    wanted = settings.count or 1 - settings.macs
+    wanted = settings.count or 1 - settings.macs  # `macs` is the share that should remain
     if wanted > sum(savings.values()):
         raise ParingError(f"shrink=blocks cannot remove so much: only {len(savings)} of the blocks may go")
     chosen = least_harmful(savings, divergence_without(stack, windows, context.scratch), wanted)
@@ -49,4 +49,4 @@ def plan_removal(config: Config, backend: WeightsBackend, work: Work, context: C
         chosen = _choose_blocks(config.shrink, backend.stack, windows, context)
         context.report("plan_blocks", {"unit": "divergence", "layers": chosen})
     work.removed = sorted(int(name.rpartition(".")[2]) for name in context.findings["plan_blocks"]["layers"])
-    work.refits_gaps = config.shrink.refit
+    work.refits_gaps = config.shrink.refit  # whether a block is refitted to make up for the removed ones after it

@@ -1,4 +1,4 @@
-"""`fold=fast`, `exact` and `auto`: batch norms folded while training."""
+"""`fold=fast`, `exact` and `auto`: merging batch norms into the layers before them, already during training."""
 
 from typing import Annotated, Literal
 
@@ -19,15 +19,17 @@ class FoldOptions(Options):
     pairs: Annotated[dict[Name, Name], BeforeValidator(mapping_or_file)] | None = option(
         None, doc="A map from convs to their norms, besides those that are found"
     )
-    mode: Literal["fast", "exact"] = option("fast", config=False)
+    mode: Literal["fast", "exact"] = option("fast", config=False)  # a config chooses this with `fold=`
 
 
 def _when_quantizing(config: Config) -> Keywords | None:
+    """Return None, which switches `fold=auto` off, unless the run quantizes. Otherwise it needs no further keywords."""
     return None if config.quant.kind == "none" else {}
 
 
 _CALLBACK = f"{__name__}.callback.BNFolding"
 register(Method("fold", "auto", FoldOptions, _CALLBACK, training="none", keywords=_when_quantizing))
+# `needs` says that these two need the whole model at once, and names the setting that an error message should blame.
 register(Method("fold", "fast", FoldOptions, _CALLBACK, needs=lambda config: {"whole model": "fold=fast"}))
 register(
     Method(
@@ -36,7 +38,7 @@ register(
         FoldOptions,
         _CALLBACK,
         keywords=lambda config: {"mode": "exact"},
-        rehearsal={},
+        rehearsal={},  # it is tried on one batch before a long run, with its options unchanged
         needs=lambda config: {"whole model": "fold=exact"},
     )
 )

@@ -1,4 +1,4 @@
-"""`quant=lsq`: learned scales."""
+"""`quant=lsq`: quantization-aware training in which the quantizers' scales are learned too."""
 
 from typing import Literal
 
@@ -10,10 +10,12 @@ from paring.plugins.registry import register
 
 class LsqOptions(Grids):
     calibration: RangeMethod = option("mse", doc="How the first scales are chosen, as in [PTQ](ptq.md)")
+    # These two are no keys of the config. In Python they may be passed as keywords, but only as "learned".
     weight_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
     activation_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
 
 
+# `rehearsal` holds the cheap options with which the method is tried on one batch before a long run.
 register(
     Method("quant", "lsq", LsqOptions, f"{__name__}.callback.LSQ", keywords=grid_keywords, rehearsal=GRID_REHEARSAL)
 )

@@ -1,4 +1,4 @@
-"""`prune=obs`: second-order pruning in one shot."""
+"""`prune=obs`: second-order pruning in one shot, after the Optimal Brain Surgeon."""
 
 from typing import Annotated
 
@@ -13,6 +13,7 @@ from paring.plugins.values import Count, NotNegative, Positive, Scope, Sparsity,
 
 
 class ObsOptions(Patterned):
+    # An option's `keyword` is the wider type that it accepts when it is passed in Python, and not in a config.
     sparsity: Sparsity | None = option(None, doc="The share of zeros; null: `n`:`m`")
     scope: Scope = option("global", doc="Share `sparsity` out by each layer's measured harm, or `uniform`ly")
     damping: Positive = option(0.01, doc="The pull towards the dense weights", keyword=NotNegative)
@@ -24,7 +25,8 @@ class ObsOptions(Patterned):
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)
-        # `at` is empty for a callback's keywords, so only a config is checked for this.
+        # `at` is the prefix of the keys in a config, such as "prune.". It is empty for a callback's keywords, so only a
+        # config is checked for this. 2:4 is the default, so any other pattern was set by the user.
         if at and self.sparsity is not None and (self.n, self.m) != (2, 4):
             raise ParingError(f"{at}sparsity and {at}n or {at}m cannot be used together")
 
@@ -36,7 +38,7 @@ register(
         ObsOptions,
         f"{__name__}.callback.SecondOrderPruning",
         needs=ranking_needs,
-        one_shot=True,
-        solver=PRUNING_SOLVER,
+        one_shot=True,  # a model that is compressed block by block is not trained by default
+        solver=PRUNING_SOLVER,  # for such a model, this takes the callback's place
     )
 )

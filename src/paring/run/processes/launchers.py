@@ -14,10 +14,10 @@ from paring.config.schema import Config, world_size
 from paring.errors import ParingError, first_line, warn
 from paring.run.storage.records import Record
 
-_ORDER = "order"  # the store's key for the record to train with
-_TAKEN = "taken"  # the store's key for the number of ranks that have read it
+_RECORD_KEY = "order"  # the store's key for the record to train with
+_READERS_KEY = "taken"  # the store's key for the number of ranks that have read it
 # How long rank 0 waits for the others to read the record. Under srun, the store is gone once rank 0 exits.
-_TAKING_SECONDS = 30
+_READING_SECONDS = 30
 
 
 @dataclass
@@ -25,8 +25,8 @@ class Launch:
     """Holds this process's place among the ranks that a launcher has started."""
 
     rank: int
-    world: int
-    per_node: int
+    world: int  # the number of ranks in all
+    per_node: int  # the number of ranks on each machine
     announced: bool = False
 
     @cached_property
@@ -43,6 +43,7 @@ class Launch:
             store, *_ = next(distributed.rendezvous("env://", self.rank, self.world, timeout=timedelta(minutes=10)))
         except RuntimeError as error:
             raise ParingError(f"the ranks could not meet: {first_line(error)}") from error
+        # The prefix changes when torchrun restarts the ranks, so that they do not read the keys of an earlier attempt.
         return distributed.PrefixStore(f"paring{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
 
     def announce(self, record: Record | None) -> None:
@@ -52,22 +53,22 @@ class Launch:
         """
         if not self.announced:
             self.announced = True
-            self.store.set(_ORDER, json.dumps(record and record.stored()))
-            deadline = time.monotonic() + _TAKING_SECONDS
+            self.store.set(_RECORD_KEY, json.dumps(record and record.stored()))
+            deadline = time.monotonic() + _READING_SECONDS
             # Adding 0 reads the counter.
-            while self.store.add(_TAKEN, 0) < self.world - 1 and time.monotonic() < deadline:
+            while self.store.add(_READERS_KEY, 0) < self.world - 1 and time.monotonic() < deadline:
                 time.sleep(0.05)
 
     def awaited_record(self) -> Record | None:
-        """Wait for rank 0, however long the baseline takes. Return its record, or None if nothing is to train."""
+        """Wait for rank 0, however long its baseline takes. Return its record, or None if there is no training."""
         try:
-            while not self.store.check([_ORDER]):
+            while not self.store.check([_RECORD_KEY]):
                 time.sleep(0.2)
-            order = json.loads(self.store.get(_ORDER))
-            self.store.add(_TAKEN, 1)
+            stored_record = json.loads(self.store.get(_RECORD_KEY))
+            self.store.add(_READERS_KEY, 1)
         except RuntimeError as error:
             raise ParingError("rank 0 has stopped; its message is in its own output") from error
-        return None if order is None else Record.from_stored(order)
+        return None if stored_record is None else Record.from_stored(stored_record)
 
 
 def find_launch(wanted: Callable[[], int]) -> Launch | None:
@@ -106,7 +107,7 @@ def with_ranks(config: Config, launch: Launch | None) -> Config:
         if trainer.num_nodes > 1:
             raise ParingError(f"trainer.num_nodes={trainer.num_nodes} needs torchrun or srun to start the ranks")
         return config
-    count = world_size(trainer)
+    count = world_size(trainer)  # the devices on each machine that the config asks for
     nodes = launch.world // launch.per_node
     also_allowed = () if config.resume else (1,)  # in a new run, the default of 1 gives way to the launcher
     if count not in (launch.per_node, *also_allowed) or trainer.num_nodes not in (nodes, *also_allowed):

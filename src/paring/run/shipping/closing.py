@@ -1,4 +1,8 @@
-"""The end of a run, a scan or a sweep: terminal, report and W&B."""
+"""Showing the results of a run, a scan, a search or a sweep: on the terminal, in the report and in W&B.
+
+A scan measures how much compression each layer can take. A `Frontier` holds the results among which a file to ship is
+chosen, and a `Ranking` compares methods with each other.
+"""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,27 +63,28 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     Report([run]).write(folder.path / "report.html")
     names = (target_in(summary).file_name, summary["file"]["name"], WEIGHTS)
     files = [*(folder.path / name for name in names), *folder.path.glob(TOKENIZER_FILES)]
-    tracker.log_run(run, [path for path in dict.fromkeys(files) if path.exists()])
+    tracker.log_run(run, [path for path in dict.fromkeys(files) if path.exists()])  # two of the names may be the same
     write_json(folder.summary, summary)
     show_summary(summary, folder.path)
     say(f"Results: {folder.path}")
 
 
 def close_scan(folder: RunFolder, tracker: Tracker) -> None:
-    """Write a scan's report, log it, and show the most sensitive layers of each table."""
+    """Write a scan's report, log it, and show the most sensitive layers for each kind of compression."""
     (run,) = find_runs([folder.path])
     Report([run]).write(folder.path / "report.html")
     tracker.log_scans(run.scans)
     metric = run.metric
-    for table in run.scans:
-        levels = [level_label(point) for point in table["whole_model"]]
+    for scan in run.scans:
+        # A level is a strength of compression, such as a sparsity. A curve has a point for each level.
+        levels = [level_label(point) for point in scan["whole_model"]]
         # Each item is (name, curve), and they are ranked by the divergence at the curve's last level.
-        ranked = sorted(table["layers"].items(), key=lambda item: -item[1][-1]["divergence"])
-        curves = [("whole model", table["whole_model"]), *ranked[:_SHOWN_LAYERS]]
-        rows = [(name, *(metric.shown(point[metric.name], 1) for point in curve)) for name, curve in curves]
-        show_table([table["kind"], *levels], rows)
+        ranked = sorted(scan["layers"].items(), key=lambda item: -item[1][-1]["divergence"])
+        curves = [("whole model", scan["whole_model"]), *ranked[:_SHOWN_LAYERS]]
+        rows = [(name, *(metric.shown(point[metric.name], digits=1) for point in curve)) for name, curve in curves]
+        show_table([scan["kind"], *levels], rows)
     first = run.scans[0]
-    dense = metric.shown(first["baseline"], 1)
+    dense = metric.shown(first["baseline"], digits=1)
     say(f"{metric.heading} on {first['samples']} validation samples (dense: {dense}), worst layers first.")
     say(f"Every layer: {folder.path / 'report.html'}")
 
@@ -90,11 +95,12 @@ def _show_trials(search: Search, frontier: Frontier) -> None:
         "speedup": "{:.2f}x".format,
         "times_smaller": "{:.1f}x".format,
         "drop": frontier.metric.shown_points,
-        "judged_drop": frontier.metric.shown_points,
+        "judged_drop": frontier.metric.shown_points,  # the drop corrected for luck, which must be within the tolerance
     }
     rows = []
     for trial in trial_rows(search):
         figures = (shown(trial[key]) if key in trial else "" for key, shown in formats.items())
+        # A verdict may go on after a colon, and the table leaves that part out.
         rows.append((f"{trial['number']}: {trial['label']}", *figures, trial["verdict"].partition(":")[0]))
     show_table([f"Trials of {frontier.title}", "Speed", "Smaller", "Points lost", "Counts as", "Verdict"], rows)
 
@@ -135,7 +141,7 @@ def _write_rankings(rankings: Sequence[Ranking], page: Path) -> None:
     table, latex, markdown = (beside(page, f"ranking.{kind}") for kind in ("csv", "tex", "md"))
     pictures = {beside(page, f"curves.{kind}"): kind for kind in ("pdf", "svg") if can_draw()}
     names = [path.name for path in (latex, markdown, *pictures)]
-    RunFolder(page.parent).manifest().claim([table.name, *names])
+    RunFolder(page.parent).manifest().claim([table.name, *names])  # refuses to overwrite a file of the user's
     write_csv(table, ranking_rows(rankings))
     write_text(latex, as_latex(rankings))
     write_text(markdown, as_markdown(rankings))
@@ -191,7 +197,7 @@ def log_trial(record: Record, search: Path, trial: Trial, history: History) -> N
     for row in history:
         tracker.log_step(row)
     tracker.log_step({f"validation/{key}": value for key, value in trial.get("validation", {}).items()})
-    tracker.finish(int(trial["status"] == "failed"))
+    tracker.finish(exit_code=int(trial["status"] == "failed"))
 
 
 @contextmanager
@@ -202,8 +208,9 @@ def _summary_run(logger: PlainData, folder: Path, config: PlainData, inner: str)
     """
     tracker = _start_in_group(logger, folder, f"{folder.name} summary", "summary", config)
     yield tracker
-    if line := tracker.finish(0):
-        places = " ".join(f"{shlex.quote(str(folder))}{part}/wandb/offline-run-*" for part in ("", f"/{inner}"))
+    if line := tracker.finish(exit_code=0):
+        root = shlex.quote(str(folder))
+        places = f"{root}/wandb/offline-run-* {root}/{inner}/wandb/offline-run-*"
         say(f"W&B ran offline. To upload: wandb sync {places}" if "offline" in line else line)
 
 
@@ -211,9 +218,9 @@ def close_search(record: Record, folder: Path) -> None:
     """Write a search's page, show its answer, and log its frontier to W&B. The winner's run has logged the model."""
     run = read_run(folder, folder.name)
     assert run.search is not None
-    report = compare([run], folder / "report.html", {})
+    report = compare([run], folder / "report.html", failures={})
     say(f"To make it again: {run.command}")
-    with _summary_run(record.config.logger, folder, record.stored()["config"], "best") as tracker:
+    with _summary_run(record.config.logger, folder, record.stored()["config"], inner="best") as tracker:
         tracker.log_search(report.frontiers[0], trial_rows(run.search))
 
 
@@ -222,5 +229,5 @@ def close_sweep(folder: Path, logger: PlainData, failures: Mapping[str, str]) ->
     runs = find_runs([folder])
     report = compare(runs, folder / "report.html", failures)
     if points := aggregate(runs):
-        with _summary_run(logger, folder, {"failed": list(failures)}, "*") as tracker:
+        with _summary_run(logger, folder, {"failed": list(failures)}, inner="*") as tracker:
             tracker.log_sweep(points, report.rankings, report.frontiers)

@@ -19,14 +19,15 @@ from paring.system.files import PlainData, write_text
 def _graph_settings(file: ShippedFile) -> PlainData:
     """Return the settings with which `predict.py` replays the timed batch from a CUDA graph, if the file has one.
 
-    If every input and output has the batch as its first axis, they include the size to which a batch is filled.
+    A CUDA graph takes only the shapes that it was recorded with, which are the file's `graph_shapes`. If every input
+    and output has the batch as its first axis, the settings include the size to which a smaller batch is padded.
     """
     if "graph_shapes" not in file:
         return {}
     settings: PlainData = {"loading": {"timed_shapes": file["graph_shapes"]}}
-    one_sample = [*file["inputs"].values(), *file["outputs"].values()]
+    one_sample_shapes = [*file["inputs"].values(), *file["outputs"].values()]
     batch_sizes = {shape[0] for shape in file["graph_shapes"] if shape}
-    if all(shape[:1] == [1] for shape in one_sample) and len(batch_sizes) == 1:
+    if all(shape[:1] == [1] for shape in one_sample_shapes) and len(batch_sizes) == 1:
         settings["batch_size"] = batch_sizes.pop()
     return settings
 
@@ -34,8 +35,8 @@ def _graph_settings(file: ShippedFile) -> PlainData:
 def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str:
     """Return the source code of `predict.py`.
 
-    The functions are copied from the target, the `preparation` of the inputs, and the task. Of the last two, the last
-    function is the one that the script's `main` calls.
+    The functions are copied from the target, the `preparation` of the inputs, and the task. The script's `main` calls
+    the preparation's last function and the task's last function. The earlier ones are their helpers.
     """
     answer_functions = run.handler.script_for(run.task_settings)
     about = {**run.metadata(), "inputs": list(file["inputs"]), **_graph_settings(file)}
@@ -50,6 +51,7 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
         "paring.run.shipping",
         "predict.py.jinja",
         sources=(textwrap.dedent(inspect.getsource(function)) for function in functions),
+        # The round trip through JSON leaves only plain values, which print as Python literals.
         about=pprint.pformat(json.loads(json.dumps(about)), width=110, compact=True, sort_dicts=False),
         file=file,
         preparation=preparation,
@@ -59,12 +61,12 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
 
 def write_handover(run: RunContext, summary: Summary) -> None:
     """Write `predict.py`, the README and the target's documents, except where the user has a file of that name."""
-    if run.target.weights_only:
+    if run.target.weights_only:  # a language model, whose script takes prompts
         preparation = Preparation("PROMPT", "The model's own tokenizer is part of it.")
     else:
         preparation = run.handler.preparation(run.data.preprocessing)
     file = summary["file"]
-    free_axes = {
+    free_axes = {  # the axes of each input whose size may vary, with negative ones counted from the front
         name: {int(axis) % len(shape) for axis in file.get("axes", {}).get(name, ())}
         for name, shape in file["inputs"].items()
     }
@@ -78,6 +80,7 @@ def write_handover(run: RunContext, summary: Summary) -> None:
         headings=HEADINGS,
         rows=summary_rows(summary),
     )
+    # Each file is a list of blocks of text. The target may add blocks to these two files, or add further files.
     files = {"predict.py": [_script(run, file, preparation)], "README.md": [readme]}
     for name, blocks in run.target.documents(summary).items():
         files[name] = [*files.get(name, ()), *blocks]

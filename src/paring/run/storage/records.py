@@ -21,15 +21,15 @@ from paring.system.digests import Digests
 from paring.system.files import PlainData
 
 FORMAT = 1
-_FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps", "export",
-         "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra", "sweeps",
-         "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes", "search",
-         "share")  # fmt: skip
+_FREE_KEYS = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps",
+              "export", "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra",
+              "sweeps", "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes", "search",
+              "share")  # fmt: skip
 
 
 def is_free(key: str) -> bool:
     """Return whether `key` may change on resume, because it is no part of the recipe."""
-    return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE)
+    return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE_KEYS)
 
 
 def flatten(config: PlainData) -> PlainData:
@@ -80,11 +80,11 @@ class Record:
     command: str
     config: Config
     overrides: list[str]
-    flags: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)  # Hydra's flags, such as `--config-dir`, with their values
     choices: PlainData = field(default_factory=dict)
     """The option chosen in each config group."""
     run_id: str = ""
-    group: str | None = None
+    group: str | None = None  # the W&B group
     name: str = ""
     """In a sweep, the values that set this job apart."""
     threads: int = 0
@@ -93,7 +93,7 @@ class Record:
     code: Digests = field(default_factory=dict)
     """A digest of each module of the user's that the config leads to."""
     hidden: list[list[str]] = field(default_factory=list)
-    """Each key of the recipe whose value is redacted, with a digest of that value."""
+    """A pair [key, digest of its value] for each key of the recipe whose value is redacted."""
     data_state: str = ""
     """A digest of the data's files when a sweep's job started. If it is unchanged, the data need not be read again."""
 
@@ -101,9 +101,12 @@ class Record:
     """The paths of the config's keys that are whole numbers, which JSON turns into text."""
 
     private: str = ""
-    """The name of the private file that holds the text which is given to the user's own code."""
+    """The name of a private file in the cache. It holds the texts that the config passes to the user's own code.
+
+    Those may be secret whatever their keys are called, so the stored record leaves them out.
+    """
     first_defaults: bool = False
-    """The run began under the first release, whose defaults it keeps."""
+    """Whether the run began under Paring's first release, whose defaults it then keeps."""
     step: int = 0
     """In a chain of runs, as with `steps=[...]`, how many runs came before this one."""
     from_dense: list[str] = field(default_factory=list)
@@ -113,7 +116,8 @@ class Record:
     def hidden_values(self) -> Digests:
         """Return the digests of the redacted values that tell this run from another.
 
-        Those under `data` do not, so its credentials may be renewed; a real change of data shows in its fingerprint.
+        Those under `data` are left out, so that the data's credentials may be renewed. A real change of the data shows
+        in its fingerprint.
         """
         return {key: digest for key, digest in self.hidden if not key.startswith("data.")}
 
@@ -137,7 +141,7 @@ class Record:
             for key, value in flatten(self.config).items()
             if value != shown[key] and not is_free(key)
         ]
-        if redacted != redact(self.config):
+        if redacted != redact(self.config):  # more than credentials was hidden, so there is text for a private file
             self.private = self.private or secrets.token_hex(8)
 
     def config_beside(self, other: "Record") -> Config:

@@ -16,7 +16,7 @@ from paring.system.files import PlainData
 
 @dataclass(eq=False)
 class Monitor(Callback):
-    """Logs the scores once in `every` steps and after each validation, and keeps them in `history`.
+    """Logs the scores at intervals of `every` steps and after each validation, and keeps them in `history`.
 
     `seconds` is the time spent on training steps and on loading their batches. It leaves out validation and saving.
     """
@@ -28,6 +28,7 @@ class Monitor(Callback):
     seconds: float = 0.0
 
     def restart_clock(self) -> None:
+        """Set `mark`, the moment from which the next batch's time is counted."""
         self.mark = time.perf_counter()
 
     def _record(self, trainer: Trainer, values: Figures) -> None:
@@ -42,6 +43,7 @@ class Monitor(Callback):
         self.restart_clock()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # The learning rate is read now, since the scheduler may have changed it by the time the batch ends.
         self.rate = trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:

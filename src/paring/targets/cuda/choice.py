@@ -1,5 +1,7 @@
 """Choosing each layer's kernel: the fastest of those that give the same result as plain operators.
 
+A `Product` is a layer's weight and bias, which are applied as a matrix product.
+
 Only the bare products are timed, without the scaling and rounding around them. That needs no compiler, and in the
 compiled model the scaling and rounding fuse with the neighbouring operators anyway.
 """
@@ -23,7 +25,8 @@ Times = dict[Kernel, float]
 
 _SECONDS = 0.2  # the time spent on timing all the kernels of one shape
 _REPEATS = 8  # products in one CUDA graph, so that launching the graph is a small part of the time
-_MOST_ERROR = 0.02  # bfloat16 keeps 8 bits of the input, the weight and the result
+# The relative errors by which a kernel may differ from plain operators. The second is for FP8's fast accumulation.
+_MOST_ERROR = 0.02  # this allows for bfloat16, which keeps only 8 bits of the input, the weight and the result
 _MOST_ERROR_FROM_FAST_SUMS = 0.01  # well below the 3% to 4% by which FP8's own rounding moves a product
 # The speed-up over bfloat16 that a kernel needs. Less would not pay for rounding the input, and is within the noise.
 _LEAST_GAIN = 1.1
@@ -32,7 +35,7 @@ _LEAST_GAIN = 1.1
 def _random_input(product: Product, rows: int) -> Tensor:
     """Return normal noise whose spread is a quarter of the range of the product's input."""
     x = torch.randn(rows, product.weight.shape[1], device=product.weight.device)
-    if product.grid is not None:
+    if product.grid is not None:  # it rounds `x * input_factors` to levels that reach up to `input_bounds[1]`
         x = x * product.grid.input_bounds[1] / 4 / product.grid.input_factors
     return x.bfloat16()
 
@@ -100,6 +103,7 @@ def kernel_times(
     by_shape = {}
     times = {}
     for path, product in counted(products.items(), "Choosing kernels", progress):
+        # Two products count as one shape if they agree in all these, which include the kernels that can run them.
         shape = rows[path], product.weight.shape, product.bias is None, *product.kernels()
         if shape not in by_shape:
             by_shape[shape] = _times_of(product, rows[path])

@@ -55,7 +55,7 @@ class LlamaCppBackend(GgufTypes):
         return as_language_model(read_model(path), marked=False)
 
     def prepare(self, model: Any) -> None:
-        """Give a Gemma llama.cpp's scale of attention, and let the methods compress the embedding and the head too."""
+        """Adapt a Gemma's queries to how llama.cpp scales attention, and let the embedding and head be compressed."""
         fold_query_scale(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         vars(embedding).pop("left_alone", None)
@@ -76,10 +76,10 @@ class LlamaCppBackend(GgufTypes):
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> LanguageArtifact:
         """Write the 16-bit file, and refuse before any work if llama.cpp does not compute what the model does."""
         config: Any = graphs["model"].model.config
-        architecture_of(config)  # which refuses a model that llama.cpp cannot run
+        architecture_of(config)  # called only to refuse a model that llama.cpp cannot run
         dense = super().write_dense(graphs, cache, identity)
         language = self.language
-        window = language.windows["val"][-1:]
+        window = language.windows["val"][-1:]  # one stretch of the validation text, as [1, tokens]
         longest = context_length(config)
         if window.shape[1] > longest:
             raise ParingError(
@@ -89,14 +89,14 @@ class LlamaCppBackend(GgufTypes):
         described = [config.to_dict(), Vocabulary(tokenizer).spec, tokenizer.chat_template, str(language.generation)]
         path = cache / f"dense-{cache_key(weights_hash(self.stack.model), str(described))}.gguf"
         if not path.exists():
-            self.from_blocks(None).write(path)
-        path.touch()
+            self.from_blocks(outcomes=None).write(path)  # with no compressed blocks, this writes the dense weights
+        path.touch()  # so that the cache counts it as recently used
         dense.files["model"] = path
         dense.size = path.stat().st_size
-        final = dense.run(Split("one window", lambda: [({"input_ids": window}, None)], scratch=cache))
-        self.try_head(final.states[0])
+        last_block_outputs = dense.run(Split("one window", lambda: [({"input_ids": window}, None)], scratch=cache))
+        self.try_head(last_block_outputs.states[0])  # this rules out the types that would round the head's inputs badly
         if self.programs:
-            self._require_same_model(self.programs, path, final)
+            self._require_same_model(self.programs, path, last_block_outputs)
         return dense
 
     def _require_same_model(self, programs: LlamaCpp, path: Path, dense: FinalStates) -> None:
@@ -116,7 +116,8 @@ class LlamaCppBackend(GgufTypes):
     def _require_near_simulation(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
         """Delete and refuse a file that diverges far more in llama.cpp than its weights do in PyTorch.
 
-        This adds the new windows to the totals in `file.divergences`, and judges by all the windows scored so far.
+        `sums` are llama.cpp's for each window, as `outputs` describes them, and `simulated` are PyTorch's. This adds
+        the new windows to the totals in `file.divergences`, and judges by all the windows scored so far.
         """
         *_, in_runtime, positions = sums.sum(0)
         from_weights = sum(window.statistics[3] for window in simulated)  # statistic 3 is the divergence
@@ -129,18 +130,20 @@ class LlamaCppBackend(GgufTypes):
             )
 
     def outputs(self, split: Split, dense: Any, *others: Any) -> list[Iterable[Any]]:
-        """Return the sums that llama.cpp computes, or those from the dequantized weights if it is not installed.
+        """Score each file on each window of text, in llama.cpp or else by the file's dequantized weights.
 
-        llama.cpp's sums are refused if they are far worse than those from the weights.
+        llama.cpp gives four sums over a window's positions: the loss, the top tokens that are the dense model's, the
+        divergence from the dense model, and the number of positions. They are refused if they are far worse than those
+        from the weights.
         """
         if self.programs is None:
             return super().outputs(split, dense, *others)
-        simulated = super().outputs(split, dense, *others)[1:] if others else []
+        simulated = super().outputs(split, dense, *others)[1:] if others else []  # [0] is the dense model's
         sums = self.programs.sums([file.path for file in (dense, *others)], dense.run(split))
         for other, file_sums, windows in zip(others, sums[1:], simulated, strict=True):
             self._require_near_simulation(other, file_sums, windows)
-        statistics = sums[..., [0, 1, 3]]  # all but the divergence
-        comparisons = sums[1:, :, 1:]  # all but the loss
+        statistics = sums[..., [0, 1, 3]]  # `sums` is [files, windows, 4], and this takes all but the divergence
+        comparisons = sums[1:, :, 1:]  # all but the loss, for each file but the dense one
         return dense.scored_files(statistics, comparisons)  # type: ignore[no-any-return]
 
     def time(

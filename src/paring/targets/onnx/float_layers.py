@@ -40,8 +40,11 @@ _REARRANGING = ("Slice", "Gather", "Unsqueeze")  # these read the weight of a re
 
 
 def _expand_while_loading(new: Additions, node: NodeProto, weight: Any, scale: Any, zero: Any) -> None:
-    """Write the DequantizeLinear `node` as Cast, Sub and Mul, which the runtime folds into a constant."""
-    block = attributes_of(node).get("block_size")
+    """Write the DequantizeLinear `node` as Cast, Sub and Mul, which the runtime folds into a constant.
+
+    `new` collects the new nodes. `weight`, `scale` and `zero` are the node's integers, scales and zero points.
+    """
+    block = attributes_of(node).get("block_size")  # how many input channels share a scale, or None
     axis = attributes_of(node).get("axis", 1)
 
     def for_each_weight(values: Any) -> str:
@@ -62,7 +65,7 @@ def _expand_while_loading(new: Additions, node: NodeProto, weight: Any, scale: A
 
 
 def _fits_four_bits(weight: Any, zero: Any) -> bool:
-    highest = 7 if weight.dtype == np.int8 else 15
+    highest = 7 if weight.dtype == np.int8 else 15  # four bits hold -8 to 7 if they are signed, and else 0 to 15
     return bool(min(weight.min(), zero.min()) >= -8 and max(weight.max(), zero.max()) <= highest)
 
 
@@ -92,6 +95,7 @@ def _drop_idle_guards(graph: GraphProto) -> None:
     needed where no integers could reach that layer anyway.
     """
     constants = constants_of(graph)
+    # The values that are sure to stay float: the inputs and the results of arithmetic, unless something quantizes them.
     floats = {value.name for value in graph.input} | nodes_of(graph, *_ARITHMETIC).keys()
     floats -= {node.input[0] for node in nodes_of(graph, "QuantizeLinear").values()}
     idle = []
@@ -123,6 +127,7 @@ def speed_up_float_layers(graph: GraphProto) -> None:
         """Return whether this node, which reads a dequantized weight, computes in float."""
         if user.op_type in ("Transpose", "Cast"):  # these appear where a parent module uses the weight directly
             return all(map(takes_floats, users[user.output[0]]))
+        # A layer computes on integers only if its other input, the activation, comes from a DequantizeLinear too.
         return user.op_type in _REARRANGING or (user.op_type in _LAYERS and user.input[0] not in dequantized)
 
     new = Additions(graph, PREFIX)
@@ -134,6 +139,7 @@ def speed_up_float_layers(graph: GraphProto) -> None:
         )
         if dequantizes_constant and all(map(takes_floats, readers)) and len(constants[node.input[0]].dims) > 1:
             weight, scale, zero = (to_array(constants[name]) for name in node.input)
+            # MatMulNBits needs integers of at most 8 bits, and scales for each output or block, not one for the tensor.
             fusable = weight.itemsize == 1 and scale.ndim and attributes_of(node).get("block_size") in _FUSABLE_BLOCKS
             is_worth_fusing = weight.size >= _LARGE_MATRIX or _fits_four_bits(weight, zero)
             if fusable and is_worth_fusing and all(map(_is_plain_product, readers)) and len(users[node.input[0]]) == 1:

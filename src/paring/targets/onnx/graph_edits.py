@@ -35,7 +35,8 @@ class Additions:
         """Add an initializer to the graph, and return its name."""
         array = np.asarray(values, dtype)
         may_be_shared = array.size < _SMALL_CONSTANT and not name
-        key = (array.dtype, array.shape, array.tobytes()) if may_be_shared else object()  # which equals no other key
+        # A new `object()` equals no other key, so a constant that may not be shared is always added.
+        key = (array.dtype, array.shape, array.tobytes()) if may_be_shared else object()
         if key not in self.known:
             self.known[key] = name or next(self.names)
             self.graph.initializer.append(from_array(array, self.known[key]))
@@ -94,7 +95,7 @@ def metadata_of(model: ModelProto) -> PlainData:
 
 
 def drop_unused_initializers(graph: GraphProto) -> None:
-    if has_subgraphs(graph):
+    if has_subgraphs(graph):  # `readers_in` does not see what their nodes read
         return
     used = readers_in(graph).keys() | output_names_of(graph)
     for index in reversed(range(len(graph.initializer))):
@@ -104,7 +105,7 @@ def drop_unused_initializers(graph: GraphProto) -> None:
 
 def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
     """Replace the graph's nodes, and drop the constants that none of them uses."""
-    del graph.node[:]  # those that are also in `nodes` live on there
+    del graph.node[:]  # this only takes them out of the graph, so those that are also in `nodes` stay valid
     graph.node.extend(nodes)
     drop_unused_initializers(graph)
 
@@ -130,7 +131,11 @@ def _swapped(tensor: TensorProto, name: str) -> TensorProto:
 
 
 def store_as_transposed_convs_read(graph: GraphProto) -> None:
-    """Store each ConvTranspose's weight in the layout that the operator reads, and remove the Transpose before it."""
+    """Store each ConvTranspose's weight in the layout that the operator reads, and remove the Transpose before it.
+
+    The chain `stored -> DequantizeLinear -> Transpose -> ConvTranspose` loses its Transpose, and the first two axes of
+    `stored` are swapped instead. A float weight has no DequantizeLinear.
+    """
     constants = initializers_of(graph)
     transposes = nodes_of(graph, "Transpose")
     dequantizers = nodes_of(graph, "DequantizeLinear")
@@ -142,7 +147,9 @@ def store_as_transposed_convs_read(graph: GraphProto) -> None:
             continue
         weight = transpose.input[0]
         dequantizer = dequantizers.get(weight)
+        # `grid` has the names of the scales and the zero points, and is empty for a float weight.
         stored, *grid = dequantizer.input if dequantizer else [weight]
+        # Leave the weight alone if a part of it is computed, or if another node reads it too.
         if not {stored, *grid} <= constants.keys() or len(readers[weight]) > 1 or len(readers[stored]) > 1:
             continue
         removed.append(transpose)
@@ -155,5 +162,5 @@ def store_as_transposed_convs_read(graph: GraphProto) -> None:
                 graph.initializer.append(_swapped(constants[name], dequantizer.input[index]))
         for attribute in dequantizer.attribute:
             if attribute.name == "axis":
-                attribute.i = 1 - attribute.i
+                attribute.i = 1 - attribute.i  # axes 0 and 1 have changed places
     bypass(graph, removed)

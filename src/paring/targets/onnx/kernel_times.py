@@ -34,27 +34,27 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
     """
     graph = GraphProto(name="kernel")
     integer = kernel.weight_type != "float32"
-    new = Additions(graph, "k")
+    new = Additions(graph, prefix="k")
     random = np.random.default_rng(0)
-    grid = new.constant(0.05, np.float32), new.constant(0, np.uint8)
+    grid = new.constant(0.05, np.float32), new.constant(0, np.uint8)  # the scale and the zero point of every activation
 
-    def rounded(name: str) -> str:
+    def quantized(name: str) -> str:
         return new.node("DequantizeLinear", new.node("QuantizeLinear", name, *grid), *grid) if integer else name
 
-    def constant(values: Any) -> str:
+    def quantized_constant(values: Any) -> str:
         return new.node("DequantizeLinear", new.constant(values, np.uint8), *grid)
 
     def after_conv(x: str) -> str:
-        """Add the operators that the export writes for the kernel's factors or its gate."""
+        """Add what the export writes after the conv: a factor for each channel, or a SiLU or hard-swish ("gate")."""
         if kernel.factors:
-            factor = constant(np.full((kernel.outputs, *[1] * len(kernel.window)), 9))
+            factor = quantized_constant(np.full((kernel.outputs, *[1] * len(kernel.window)), 9))
         elif kernel.gate == "silu":
-            factor = rounded(new.node("Sigmoid", x))
+            factor = quantized(new.node("Sigmoid", x))
         elif kernel.gate == "hardswish" and integer:
-            factor = rounded(new.node("Add", x, constant(60)))
+            factor = quantized(new.node("Add", x, quantized_constant(60)))
         else:
             return new.node("HardSwish", x) if kernel.gate else x
-        return rounded(new.node("Mul", x, factor))
+        return quantized(new.node("Mul", x, factor))
 
     rows, columns = (kernel.inputs, kernel.outputs) if kernel.transposed else (kernel.outputs, kernel.inputs)
     source = new.node("DequantizeLinear", "x", *grid) if integer else "x"
@@ -66,7 +66,8 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
             scales = new.constant([1e-3] * rows, np.float32)
             zero_points = new.constant([zero] * rows, kernel.weight_type)
             weight = new.node("DequantizeLinear", weight, scales, zero_points, axis=0)
-        if kernel.window:
+        if kernel.window:  # the size of a conv's window, which is empty for a linear layer
+            # ONNX lists the padding at the start of each axis, and then that at the end of each.
             pads = [gap * (size // 2) for size, gap in zip(kernel.window, kernel.dilations, strict=True)] * 2
             operator = "ConvTranspose" if kernel.transposed else "Conv"
             result = new.node(
@@ -78,7 +79,7 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
                 dilations=kernel.dilations,
                 pads=pads,
             )
-            result = rounded(new.node("GlobalAveragePool", after_conv(rounded(result))))
+            result = quantized(new.node("GlobalAveragePool", after_conv(quantized(result))))
         else:
             result = new.node("Gemm", source, weight, transB=1)
         graph.output.add(name=result)

@@ -6,7 +6,7 @@ from paring.reports.templating import render
 
 
 def feed_of(summary: Summary) -> str:
-    """Return the Python source of a dict that feeds a file's inputs, such as `{'input': x}`."""
+    """Return the Python source of a dict that feeds a file's inputs, such as `{'input': x, 'mask': x1}`."""
     return "{" + ", ".join(f"{name!r}: x{index or ''}" for index, name in enumerate(summary["file"]["inputs"])) + "}"
 
 
@@ -15,11 +15,12 @@ def _time_advice(summary: Summary) -> str:
     layers = summary["layers"]
     exported = summary["exported"]
     quant = summary["config"]["quant"]
-    bits = {layer["weight_bits"] for layer in layers} - {32}
-    faster = is_faster(speeds_in(summary))
-    useless = []
+    bits = {layer["weight_bits"] for layer in layers} - {32}  # the bit widths of the quantized layers
+    faster = is_faster(speeds_in(summary))  # than the dense file
+    useless = []  # the kinds of compression in this file that save no time
     if any(layer["masked"] for layer in layers):
         useless.append("zeros")
+    # Weights have 7 bits by default, and that width gets no remark.
     if faster and min(bits, default=8) < 7:
         useless.append("bits below 8")
     if bits and not faster:

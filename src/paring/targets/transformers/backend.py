@@ -30,7 +30,7 @@ def format_for(name: str, inputs: int, bits: int, settings: PluginConfig, dtype:
 
     If a group would cover all the inputs, the format has no groups, but one scale for each row.
     """
-    packing()  # so that a missing package is reported before any work
+    packing()  # this imports compressed-tensors, so that a missing package is reported before any work
     group_size = None
     if settings.group_size and settings.group_size < inputs:
         group_size = settings.group_size
@@ -56,20 +56,25 @@ class FolderBackend(WeightsBackend):
         for name, layer in compressed_layers(model).items():
             if layer.weight_quantizer is None:
                 continue
-            form = format_for(name, layer.raw_weight.shape[1], layer.weight_quantizer.bits, quant, torch.float32)
-            if not form.symmetric and form.bits not in WITH_ZERO_POINTS:
-                raise ParingError(f"vLLM loads zero points only with 4 or 8 bits, and {name} has {form.bits}")
+            layer_format = format_for(
+                name, layer.raw_weight.shape[1], layer.weight_quantizer.bits, quant, torch.float32
+            )
+            if not layer_format.symmetric and layer_format.bits not in WITH_ZERO_POINTS:
+                raise ParingError(f"vLLM loads zero points only with 4 or 8 bits, and {name} has {layer_format.bits}")
 
     def coded(self, name: str, layer: CompressedLayer) -> Coded:
         """Return a quantized layer's weight as codes, with its scales rounded to the checkpoint's precision."""
         assert layer.weight_quantizer is not None
         weight = layer.deployed().weight
-        form = format_for(name, weight.shape[1], layer.weight_quantizer.bits, self.language.quant, self.stack.dtype)
+        layer_format = format_for(
+            name, weight.shape[1], layer.weight_quantizer.bits, self.language.quant, self.stack.dtype
+        )
         grid = layer.weight_quantizer.grid(layer.masked_weight())
-        scale, low, _ = (form.groups(part.expand_as(weight))[..., 0] for part in grid)
-        zeros = torch.full_like(scale, form.middle) if form.symmetric else -low
-        coded = form.coded(weight, {"scales": scale, "zeros": zeros})
-        if not torch.allclose(coded.weight(), weight, 1e-4, 0):
+        # The grid is the scale and the lowest and highest level. Each is the same within a group, so take the first.
+        scale, low, _ = (layer_format.groups(part.expand_as(weight))[..., 0] for part in grid)
+        zeros = torch.full_like(scale, layer_format.middle) if layer_format.symmetric else -low
+        coded = layer_format.coded(weight, {"scales": scale, "zeros": zeros})
+        if not torch.allclose(coded.weight(), weight, rtol=1e-4, atol=0):
             raise ParingError(f"the grid of {name} is not the one that quant.group_size and quant.symmetric describe")
         return coded.rescaled(torch.ones_like(scale))  # multiplying by one only rounds the scales
 
@@ -79,10 +84,10 @@ class FolderBackend(WeightsBackend):
         It is symmetric wherever zero points would not load: in a mixture's experts, whose layers are marked `routed`,
         and at the bit widths for which vLLM has no such kernel.
         """
-        form = format_for(name, inputs, bits, self.language.quant, self.stack.dtype)
+        layer_format = format_for(name, inputs, bits, self.language.quant, self.stack.dtype)
         if hasattr(self.stack.model.get_submodule(name), "routed") or bits not in WITH_ZERO_POINTS:
-            return replace(form, symmetric=True)
-        return form
+            return replace(layer_format, symmetric=True)
+        return layer_format
 
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
         widest = self._format(name, inputs, bits or self.language.quant.weight_bits)
@@ -92,6 +97,7 @@ class FolderBackend(WeightsBackend):
             else:
                 cause = "vLLM loads zero points only with 4 or 8 bits"
             note_fallback(self.stack.model, name, f"its grid is symmetric, since {cause}", method="quant")
+        # Only a layer inside the transformer's blocks is also offered fewer bits, from 2 up.
         narrower = range(2, widest.bits) if self.stack.in_blocks(name) else ()
         return [*(self._format(name, inputs, bits) for bits in narrower), widest]
 
@@ -105,9 +111,11 @@ class FolderBackend(WeightsBackend):
         return re.sub(r"\.[kv]_proj$", ".q_proj", re.sub(r"\.up_proj$", ".gate_proj", name))
 
     def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
+        """Return the folder's size without the weights of the layers named in `forms`, or the `removed` blocks."""
         model = self.stack.model
         if not forms:
             return self.stack.dense_bytes
+        # Whether a layer can be packed depends on neither its width nor its bits, so the 1 and the 8 only stand in.
         if not all(packs(model.get_submodule(name), self._format(name, 1, 8)) for name in forms):
             raise ParingError("quant.size_budget cannot be met, since only plain linear layers can be packed")
         # Start from all the tensors, and take away the removed blocks and the weights that will be packed.

@@ -1,4 +1,4 @@
-"""How a run's `predict.py` opens its file. It gets a copy of this, so the function has its own imports."""
+"""How a run's `predict.py` opens its file. `load` is copied into that script, so it imports what it needs itself."""
 
 from collections.abc import Callable
 from pathlib import Path

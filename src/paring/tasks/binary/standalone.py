@@ -8,9 +8,12 @@ from paring.system.files import PlainData
 
 
 def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
-    """Return the likelier class with its probability, or a mask of 0 and 1."""
+    """Return the likelier class with its probability, or a mask of 0 and 1 if there is an output for each pixel.
+
+    `outputs` are those for a batch of one sample, the input `given`. `about` is the file's metadata.
+    """
     scores = outputs.get("logits", next(iter(outputs.values())))[0].astype(np.float64)
-    # The formula with tanh is the sigmoid.
+    # Unless the model gives probabilities already, apply the sigmoid, which is written here with tanh.
     chances = scores if about["task"].get("probabilities") else (1 + np.tanh(scores / 2)) / 2
     if chances.size > 1:
         return {"mask": (chances.squeeze() > 0.5).astype(int).tolist()}

@@ -42,22 +42,24 @@ from paring.tasks.causal_lm.standalone import answer
 from paring.tasks.causal_lm.text_windows import batch_of, read_texts, windows_of
 from paring.tasks.task import TaskHandler
 
-_DIGEST_TOKENS = 16
+_DIGEST_TOKENS = 16  # how many tokens the model is run on for its digest
 _NOT_IN_DIGEST = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 _EVAL_KEYS = ("data.sequence_length", "data.test_windows", "threads")
 
 
 def _artifact_of(file: ShippedFile) -> LanguageArtifact:
+    """Return the opened file, with its model and tokenizer. Refuse a file that holds a graph, and not just weights."""
     if not file.backend.target.weights_only:  # asked first, since opening a graph is slow and may need a GPU
         raise ParingError(f"{file.path} gives a language model's logits; load it with torch.export.load")
     return file.artifact  # type: ignore[return-value]
 
 
 class CausalLmHandler(TaskHandler):
-    script = (answer,)
+    script = (answer,)  # the functions that are copied into a run's `predict.py`
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        return NextTokenScorer((), label_smoothing, DIVERGENCE if settings.metric == DIVERGENCE.name else PERPLEXITY)
+        metric = DIVERGENCE if settings.metric == DIVERGENCE.name else PERPLEXITY
+        return NextTokenScorer((), label_smoothing, metric)  # the empty tuple is the names of the classes
 
     def recognises_objects(self, objects: Objects) -> bool:
         """Return whether the model is one of transformers that predicts the next token."""
@@ -73,16 +75,18 @@ class CausalLmHandler(TaskHandler):
         data = take_windows(objects, config.data)
         data.dtype = next(objects.model.parameters()).dtype
         require_as_configured(objects.model)
+        # Mark the layers outside the transformer's blocks to stay uncompressed, except those that `blocks.also` names.
         sparing_the_outside(as_language_model(objects.model), config.blocks.also)
         return data
 
     @torch.no_grad()
     def digest(self, objects: Objects, batch: Batch) -> str:
         """Return a digest of the logits for a few tokens, in float32, and of the settings that ship with the model."""
-        stack = Stack(copy_of(objects.model), torch.device("cpu"))
+        stack = Stack(copy_of(objects.model), torch.device("cpu"))  # this runs the model block by block
         tokens = batch[0]["input_ids"][:1, :_DIGEST_TOKENS]
-        states = stack.through(stack.first_states(tokens), stack.numbers)
+        states = stack.through(stack.first_states(tokens), stack.numbers)  # through all the blocks
         settings = {key: value for key, value in stack.model.config.to_dict().items() if key not in _NOT_IN_DIGEST}
+        # The marks are a few weighted sums of the logits. Only three digits of each go into the digest.
         return short_digest([[f"{mark:.3g}" for mark in marks_of(stack.logits(states[0]))], sorted(settings.items())])
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
@@ -123,6 +127,7 @@ class CausalLmHandler(TaskHandler):
         artifact = _artifact_of(file)
         settings = config.data
         path = Path(str(settings.test))
+        # `file.steps` is the preprocessing that the file's run used.
         length = window_length(
             positions_in(artifact.model.config), settings.sequence_length or file.steps["sequence_length"]
         )

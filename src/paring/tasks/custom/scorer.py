@@ -17,15 +17,18 @@ from paring.scoring.closeness import closeness
 from paring.scoring.measures import Measure
 from paring.scoring.scorer import Outputs, Scorer, SplitTargets, as_statistics, mean_loss
 
-_TAKEN = re.compile(
-    r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
-    r"|macs|bits|drop.*|n|m"
+_TAKEN_NAMES = re.compile(
+    r"score|count|images"
+    r"|(dense_)?agreement|divergence|(explained_)?error"  # the comparisons with another model
+    r"|.*(sparsity|bytes|_ms|_layers)"  # such as `zipped_bytes` or `latency_ms`
+    r"|macs|bits|drop.*"
+    r"|n|m"  # as in the pattern n:m
 )
 """Matches the names that a run's other figures have. A custom score may not take one of them."""
-_ZERO_AT_CHANCE = re.compile(r"R2Score|ExplainedVariance|.*CorrCoef|.*CohenKappa")  # these are 0 at chance
+_ZERO_AT_CHANCE = re.compile(r"R2Score|ExplainedVariance|.*CorrCoef|.*CohenKappa")  # metrics that are 0 for guesses
 
 
-def _plain(output: Any) -> Any:
+def _flat_form(output: Any) -> Any:
     """Return the output as a tensor, a flat tuple or a flat dict.
 
     An exported file knows its outputs only as a list of names. This gives the user's code the same form whether the
@@ -76,10 +79,11 @@ class CustomTask(Scorer):
                 raise ParingError(f"{metric_class} does not say which way is better; give higher_is_better=")
             if (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1):  # the metric is a share
                 points = points or 100.0
+            # By default, a class such as MeanSquaredError gives the name mean_squared_error.
             name = name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", metric_class).lower()
             self.measure = Measure(metric, name)
         name = name or "loss"
-        is_taken = _TAKEN.fullmatch(name) or (name == "loss" and metric is not None)
+        is_taken = _TAKEN_NAMES.fullmatch(name) or (name == "loss" and metric is not None)
         if is_taken or not re.fullmatch(r"\w+", name, re.ASCII):
             raise ParingError(f"name={name!r} is taken by another figure, or is not made of letters, digits and _")
         self.metric = Metric(name, bool(higher_is_better), points or 1.0)
@@ -89,9 +93,10 @@ class CustomTask(Scorer):
 
     @property
     def most_blocks(self) -> int:
-        """The most blocks for the jackknife, which computes the metric twice for each block.
+        """The most blocks into which the samples are divided for the jackknife, which estimates the score's error.
 
-        A metric that needs all its samples at once is slow to compute, so it gets few.
+        The jackknife computes the metric twice for each block. A metric whose states do not add up needs all its
+        samples at once and is slow to compute, so it gets few blocks.
         """
         return 2000 if self.measure is None or self.measure.adds else 10
 
@@ -101,7 +106,7 @@ class CustomTask(Scorer):
 
     def loss(self, output: Any, target: Any) -> Tensor:
         device = tensor_list(output)[0].device
-        loss = self.own_loss(_plain(output), on_device(_as_given(target), device))
+        loss = self.own_loss(_flat_form(output), on_device(_as_given(target), device))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ParingError("the task's loss must give a tensor with one number: the mean over the batch")
         return loss.reshape(())
@@ -118,19 +123,20 @@ class CustomTask(Scorer):
         loss, count = float(self.loss(output, target)), len(target)
         if self.measure is None:
             return as_statistics(loss * count, count)
-        return self.measure.statistics(loss, count, self.decode(_plain(output)), _as_given(target))
+        return self.measure.statistics(loss, count, self.decode(_flat_form(output)), _as_given(target))
 
     def scores(self, statistics: Any) -> Figures:
         if self.measure is not None:
             return self.measure.scores(statistics)
         scores = mean_loss(statistics)
+        # Without a metric the loss is the score, so it also appears under the score's name.
         return {"loss": scores["loss"], self.metric.name: scores["loss"], **scores}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
         return closeness(flat_output(in_float32(output)), flat_output(in_float32(reference)))
 
     def ignored(self, target: Any) -> Any:
-        return Targets(_as_given(target), 0)
+        return Targets(_as_given(target), count=0)  # a batch of no samples adds nothing to the statistics
 
     def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return the score if the metric is 0 at chance and 1 at best. Otherwise chance is unknown, so return 1."""

@@ -1,4 +1,4 @@
-"""Building a detector, with the decoder that suits it."""
+"""Building a detector with its decoder, which turns the model's raw outputs into boxes and scores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from paring.config.schema import Config, ModelConfig
 from paring.errors import ParingError
 from paring.layers.checkpoints import InputRecord
 from paring.models import hugging_face
-from paring.models.builders import build_model as build_plain
+from paring.models.builders import build_model as build_custom_model
 from paring.system.user_code import import_callable
 from paring.tasks.detection.detectors import (
     AnchorDecoder,
@@ -91,17 +91,17 @@ def decoder_for(model: Any, size: Sequence[int], decode: Any = None, loss: Any =
 
 
 def build_detector(config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
-    """Build the config's model, and give it the form that all detectors share."""
+    """Build the config's model, and give it the form that all detectors share. `record` describes the run's data."""
     settings = config.model
     classes = len(record["classes"])
-    size = record["shape"][1:]
+    size = record["shape"][1:]  # (height, width)
     pretrained = pretrained and settings.pretrained
     if is_torchvision_detector(settings):
         model = _torchvision(settings, classes, pretrained)
     elif settings.kind == "hf":
         model = hugging_face.build(settings, classes, pretrained=pretrained, purpose=HEAD)
     elif settings.kind == "custom":
-        model = build_plain(settings, classes, tuple(record["shape"]))
+        model = build_custom_model(settings, classes, tuple(record["shape"]))
     else:
         raise ParingError(
             "task=detection needs a detector, such as model=torchvision model.name=ssdlite320_mobilenet_v3_large, "
@@ -112,7 +112,7 @@ def build_detector(config: Config, record: InputRecord, pretrained: bool) -> nn.
     functions = {
         key: import_callable(config.task[key], f"task.{key}") for key in ("decode", "loss") if config.task.get(key)
     }
-    decoder = decoder_for(model, size, **functions, first=1)
+    decoder = decoder_for(model, size, **functions, first=1)  # label 0 is the background
     if isinstance(decoder, DetrDecoder):
-        decoder.padded = record["task"].get("padded", False)
+        decoder.padded = record["task"].get("padded", False)  # whether the data pads its images to this size
     return as_detector(model, decoder)

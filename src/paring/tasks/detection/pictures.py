@@ -12,7 +12,7 @@ from paring.tasks.detection.data import Found
 
 Column = tuple[Tensor, Found, Found]
 """An image, with the boxes of the dense model and those of the shipped one."""
-CONFIDENT = 0.25  # the score from which a box is drawn, and counts for the agreement
+CONFIDENT = 0.25  # only boxes with at least this score are drawn, or count when two models' boxes are compared
 # The layout of a sheet, in pixels.
 _SIDE = 320  # the width and height of an image
 _GAP = 4  # between images
@@ -29,7 +29,7 @@ def _with_boxes(
     for (left, top, right, bottom), label, score in boxes:
         if score < CONFIDENT:
             continue
-        # The palette is a flat list of red, green and blue values. Its first colour is skipped.
+        # The palette is a flat list of red, green and blue values. The labels take its colours 1 to 254 in turn.
         colour = tuple(PALETTE[3 * (1 + label % 254) :][:3])
         pen.rectangle((left, top, max(right, left), max(bottom, top)), outline=colour, width=font_size // 5)
         caption = f"{classes[label]} {score:.2f}"
@@ -45,7 +45,7 @@ def side_by_side(columns: Sequence[Column], classes: Sequence[str]) -> Image.Ima
         ImageDraw.Draw(sheet).text((2, row * step + _SIDE // 2), name, "black", font_size=13)
         for column, (image, *dense_and_shipped) in enumerate(columns):
             found = dense_and_shipped[row]
-            corners = found["boxes"].double() * _SIDE
+            corners = found["boxes"].double() * _SIDE  # from shares of the image's side to pixels
             boxes = zip(corners.tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True)
             cell = _with_boxes(visible(image).resize((_SIDE, _SIDE)), boxes, classes)
             sheet.paste(cell, (_MARGIN + column * step, row * step))

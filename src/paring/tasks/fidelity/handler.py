@@ -1,4 +1,4 @@
-"""Any model, scored against its own dense outputs."""
+"""The task `fidelity`, which needs no labels: a compressed model is scored by how close it stays to the dense one."""
 
 from collections.abc import Sequence
 
@@ -25,5 +25,5 @@ class FidelityHandler(ImitationHandler):
             raise ParingError(
                 f"{file.path} was made without labels and gives no class scores, so labels cannot score it"
             )
-        file.task = PluginConfig(kind=usual_task("class").name)
+        file.task = PluginConfig(kind=usual_task("class").name)  # the task for labels that are classes
         return overrides

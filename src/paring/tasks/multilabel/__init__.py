@@ -8,7 +8,7 @@ register(
         "multilabel",
         f"{__name__}.handler.MultilabelHandler",
         metrics=("micro_f1", "macro_f1"),
-        labels="flags",
-        usual=True,
+        labels="flags",  # for each label, whether the sample has it
+        usual=True,  # `task=auto` chooses this task for labels of that form
     )
 )

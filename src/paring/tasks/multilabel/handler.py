@@ -12,7 +12,7 @@ from paring.tasks.task import SigmoidHandler
 
 
 class MultilabelHandler(SigmoidHandler):
-    script = (answer,)
+    script = (answer,)  # the functions that are copied into a run's `predict.py`
     reads_own_files = True
     load = staticmethod(load_tagged_rows)
 
@@ -20,7 +20,7 @@ class MultilabelHandler(SigmoidHandler):
         return MultiLabelScorer(settings.metric, bool(settings.probabilities), width=len(classes))
 
     def recognises(self, config: Config) -> bool:
-        return isinstance(config.data.label, list)
+        return isinstance(config.data.label, list)  # the labels are in several columns of a table
 
     def phrase(self, answer: Prediction) -> str:
         return ", ".join(f"{name} ({chance:.1%})" for name, chance in answer["labels"].items()) or "no label"
