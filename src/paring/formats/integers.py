@@ -1,4 +1,7 @@
-"""Integer grids, and rounding to them with a straight-through gradient."""
+"""Integer grids, and rounding to them with a straight-through gradient.
+
+A grid's "levels" are its whole numbers, such as -127 to 127 for 8 signed bits. A value stands for level x scale.
+"""
 
 from typing import Any
 
@@ -40,9 +43,11 @@ class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         (clamped,) = ctx.saved_tensors
-        if grad.stride() != clamped.stride():  # else a pooling's layout would spread back and slow every layer
+        # A pooling may return its gradient in another memory layout. Unless it is converted here, that layout would
+        # spread to the earlier layers' gradients and slow them all.
+        if grad.stride() != clamped.stride():
             grad = torch.empty_like(clamped).copy_(grad)
-        grad_x = torch.ops.aten.hardtanh_backward(grad, clamped, *ctx.bounds)
+        grad_x = torch.ops.aten.hardtanh_backward(grad, clamped, *ctx.bounds)  # zero where `x` is clipped
         grad_scale = None
         if ctx.needs_input_grad[1]:
             # LSQ: grad x (the level - x / scale) inside the range, and grad x the level where `x` is clipped.
@@ -58,6 +63,7 @@ def fake_quantize(
 
     The gradient passes to `x` except where `x` is clipped. The gradient of `scale` is that of LSQ (Esser et al., 2020).
     With `rectify` and `low=0`, this also does the work of a ReLU, and like a ReLU passes no gradient where `x` is zero.
+    A `format` other than "int" rounds to the values of that number format instead of to whole numbers.
     """
     if not torch.is_grad_enabled():
         clamped = (x.float() / scale).clamp_(low, high)

@@ -22,8 +22,9 @@ def calculate_density(tensor: Tensor) -> float:
 def has_pruned_zeros(weight: Tensor) -> bool:
     """Return whether the weight has more zeros than rounding to a grid explains.
 
-    Rounding leaves at least as many values on the two levels beside zero as on zero itself. So the zeros are compared
-    with the values of the smallest other magnitude in each row, less the one such value that any row has.
+    Rounding leaves at least as many values on the grid's two points beside zero as on zero itself. So the weight counts
+    as pruned if its zeros outnumber the values that have their row's smallest magnitude above zero. One such value in
+    each row is not counted, since even a row that was never rounded has one.
 
     A weight of only zeros and ones, such as an identity, does not count as pruned. It was initialised that way, and
     must be free to learn.
@@ -65,6 +66,7 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     threshold = flat.kthvalue(max(count, 1)).values
     below = flat < threshold
     tied = flat == threshold
+    # Of the scores at the threshold, only the first few are removed, as many as bring the total up to `count`.
     removed = below | (tied & (tied.cumsum(0) <= count - below.sum()))
     return _split_as(~removed, scores)
 
@@ -77,6 +79,7 @@ def ratio_mask(score: Tensor, sparsity: float) -> Tensor:
 def _block_totals(tensor: Tensor, block: Sequence[int]) -> Tensor:
     """Sum [O, I, *kernel] into [ceil(O / rows), ceil(I / columns), *kernel]. Edge blocks may be smaller."""
     planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
+    # Each kernel position is now a plane of [O, I]. An average pool with a divisor of 1 sums its blocks.
     totals = F.avg_pool2d(planes, tuple(block), ceil_mode=True, divisor_override=1)
     return totals.permute(1, 2, 0).reshape(*totals.shape[1:], *tensor.shape[2:])
 
@@ -104,10 +107,11 @@ def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int])
     sizes = [_block_totals(torch.ones_like(score), block) for score in scores]
     means = [_block_totals(score, block) / size for score, size in zip(scores, sizes, strict=True)]
     flat = _ranked(means)
-    counts = torch.cat([size.flatten() for size in sizes]).long()
-    order = flat.argsort(stable=True)[: -len(scores)]
+    counts = torch.cat([size.flatten() for size in sizes]).long()  # the number of weights in each block
+    order = flat.argsort(stable=True)[: -len(scores)]  # without the best block of each tensor, which always stays
     keep = torch.ones_like(flat, dtype=torch.bool)
     wanted = round(sparsity * int(counts.sum()))
-    # A block stays if its middle lies beyond the wanted count. Both sides are doubled, to stay whole numbers.
+    # A block stays if the weights of the blocks before it, plus half of its own, are more than the `wanted` number to
+    # remove. Both sides of the comparison are doubled, so that they stay whole numbers.
     keep[order] = 2 * counts[order].cumsum(0) - counts[order] > 2 * wanted
     return [_expand(mask, block, score) for mask, score in zip(_split_as(keep, means), scores, strict=True)]

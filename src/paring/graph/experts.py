@@ -68,9 +68,11 @@ def separate_experts(model: nn.Module) -> None:
         if parameters.keys() != {"gate_up_proj", "down_proj"} or not hasattr(stacked, "act_fn"):
             continue
         gate_up, down = parameters["gate_up_proj"].detach(), parameters["down_proj"].detach()
+        # Only one layout is known: `gate_up` as [experts, 2 x inner, channels], `down` as [experts, channels, inner].
         if gate_up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
             continue
         experts = Experts(Expert(*pair, stacked.get_submodule("act_fn")) for pair in zip(gate_up, down, strict=True))
+        # The trial has two tokens. One goes to the first expert and the other to the last, each with the weight 1.
         states = torch.linspace(-3, 3, 2 * down.shape[1]).reshape(2, -1).to(down)
         chosen = torch.tensor([[0], [len(down) - 1]], device=down.device)
         shares = states.new_ones(2, 1)
@@ -80,6 +82,7 @@ def separate_experts(model: nn.Module) -> None:
 
 def stacked_again(state: NamedTensors) -> NamedTensors:
     """Stack the experts' weights in `state` as transformers holds them. `state` is changed in place, and returned."""
+    # An owner is the module that holds one block's experts, such as "layers.0.mlp.experts".
     for owner in {match[1] for match in map(EXPERT.match, state) if match}:
         count = sum(key.startswith(f"{owner}.") for key in state) // 3  # each expert has three weights
         gate, up, down = (

@@ -11,7 +11,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.modes import Watcher, function_name
 from paring.system.seeding import kept_generators
 
-_BY_STRIDES = ("view", "view_as", "as_strided", "view_as_complex")
+_STRIDE_DEPENDENT = ("view", "view_as", "as_strided", "view_as_complex")  # functions that depend on the memory layout
 _WIDEST_VECTOR = 16  # values in a CPU's vector register
 
 
@@ -47,7 +47,8 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
 
     def note(func: object, args: Any, _: object) -> None:
         nonlocal uses_strides
-        if function_name(func) in _BY_STRIDES and args[0].dim() == 4 and not isinstance(args[-1], torch.dtype):
+        # `x.view(dtype)` is left out, since it changes the type and not the shape.
+        if function_name(func) in _STRIDE_DEPENDENT and args[0].dim() == 4 and not isinstance(args[-1], torch.dtype):
             # With a single channel or a single pixel, both layouts are the same in memory.
             uses_strides |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
 
@@ -57,7 +58,7 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
         if uses_strides or not same_output(expected, probe(trial.to(memory_format=torch.channels_last), example)):
             return False
         with training_without_statistics(trial), torch.no_grad():
-            call(trial, example)
+            call(trial, example)  # only so that `note` sees the forward of training too
     return not uses_strides
 
 
@@ -69,7 +70,8 @@ def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
         or any(parameter.dim() > 4 for parameter in model.parameters())
     ):
         return torch.contiguous_format
-    # A compressed layer, which is recognised by its method `operate`, chooses its own layout.
+    # One layer that needs the plain layout rules out channels-last, unless it is a compressed layer, which switches to
+    # the plain layout by itself. Such a layer is recognised by its method `operate`.
     safe = not any(needs_plain_layout(layer) and not hasattr(layer, "operate") for layer in model.modules())
     with kept_generators():
         try:

@@ -35,12 +35,14 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
     """
     suffix = os.path.splitext(given)[1].lower()
     if os.path.isdir(given):
+        # The glob skips hidden files and editors' temporary files, whose names begin with "." or "~".
         files = sorted(p for p in Path(given).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in _MAY_HOLD_TEXTS)
         if not files:
             raise ParingError(f"{given} is a folder with no file of texts; those end in {name_some(_READABLE, 9)}")
         return [text for path in files for text in _texts_in(str(path), columns)]
     if not os.path.isfile(given):
-        # It was still meant as a path if its folder exists, or if it is one word with the ending of a file of texts.
+        # The argument is then the text itself, unless it looks like a mistyped path: its folder exists, or it is one
+        # word with an ending such as ".csv".
         has_folder = os.path.isdir(os.path.dirname(given).rstrip("/"))
         if has_folder or (suffix in _MAY_HOLD_TEXTS and " " not in given):
             raise ParingError(f"{given} looks like a file, but there is none")
@@ -77,10 +79,10 @@ def _array_inputs(given: Sequence[str]) -> NamedBatches:
 
 def inputs_for(file: ShippedFile, given: Sequence[str], size: int) -> NamedBatches:
     """Return batches of up to `size` samples, with their names, for the arguments `given` on the command line."""
-    if file.preprocessing is not None:
+    if file.preprocessing is not None:  # the model takes images
         paths = [path for argument in given for path in images_in(argument)]
         return batches_of(paths, file.preprocessing, file.problems, size=size, workers=READERS)
-    encoder = file.encoder
+    encoder = file.encoder  # turns texts into tokens, if the model takes texts
     if encoder is None:
         return _array_inputs(given)
     texts = [text for argument in given for text in _texts_in(argument, encoder.columns)]

@@ -31,9 +31,9 @@ def describe_layers(model: nn.Module) -> list[LayerRow]:
     rows = []
     for name in recipe.get("layers", layers):
         layer = layers[name]
-        if layer.tied_to is not None:
+        if layer.tied_to is not None:  # it shares the weight of another layer, which gets the row
             continue
-        weight = layer.deployed().weight
+        weight = layer.deployed().weight  # after masking, folding and rounding
         pattern = masks[name]["pattern"] if name in masks else None
         rows.append(
             LayerRow(
@@ -74,10 +74,11 @@ def skipped_layers(model: nn.Module) -> list[Note]:
 
 @torch.no_grad()
 def compressed_share(model: nn.Module) -> dict[str, float]:
-    """Count the model's `weights`, and return the shares of them that are compressed in each way.
+    """Return the number of the model's weights, and the shares of them that are compressed in each way.
 
-    `weights` counts every parameter of two or more dimensions, whatever owns it. `pruned` have a mask, `quantized` are
-    on a grid, `compressed` are either, and `zeros` are zero as the model runs.
+    The key `weights` counts the values in every parameter of two or more dimensions, whatever module owns it. `pruned`
+    is the share that lies in layers with a mask, `quantized` in layers with a weight quantizer, and `compressed` in
+    layers with either. `zeros` is the share that is zero as the model runs.
     """
     model = uncompiled(model)
     layers = {layer.parameter: layer for layer in compressed_layers(model).values() if layer.tied_to is None}
@@ -88,6 +89,7 @@ def compressed_share(model: nn.Module) -> dict[str, float]:
         layer = layers.get(weight)
         if layer is not None:
             quantizer = layer.weight_quantizer
+            # A quantizer that is not calibrated yet has no grid to round to.
             values = layer.deployed().weight if quantizer is None or quantizer.calibrated else layer.masked_weight()
             if layer.mask is not None:
                 counts["pruned"] += values.numel()
@@ -108,9 +110,9 @@ def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
     shares: dict[str, float] = {}
 
     def count(name: str, quantizer: ActivationQuantizer, args: tuple[Tensor], output: object) -> None:
-        x = quantizer.clamped(quantizer.unrounded(args[0]))
-        widest = max(map(abs, quantizer.bounds)) * quantizer.scale(x)
-        shares[name] = float((x.abs() > 2 * widest).float().mean())
+        x = quantizer.clamped(quantizer.unrounded(args[0]))  # the values as they are just before rounding
+        largest_on_grid = max(map(abs, quantizer.bounds)) * quantizer.scale(x)
+        shares[name] = float((x.abs() > 2 * largest_on_grid).float().mean())
 
     hooks = {
         module: partial(count, name)
@@ -118,5 +120,5 @@ def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
         if isinstance(module, ActivationQuantizer) and module.active
     }
     with hooked(hooks):
-        probe(model, inputs)
+        probe(model, inputs)  # the hooks fill `shares`
     return shares

@@ -1,4 +1,9 @@
-"""Finding the layers of a model that can be compressed, and giving them slots."""
+"""Finding the layers of a model that can be compressed, and giving them slots.
+
+A layer's "slots" are the places for a mask, a folded batch norm and quantizers, which the methods fill later. A layer
+gets them by a change of its class to a `CompressedLayer`. The model's "recipe" records which layers have them, and why
+any others were skipped. A layer is "exposed" if code outside its own forward reads its weight.
+"""
 
 from collections import defaultdict
 from functools import cache, partial
@@ -49,9 +54,9 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def weight_of(layer: nn.Module) -> nn.Parameter | None:
     """Return the weight's parameter, or None if there is none.
 
-    For a computed weight, return the largest parameter that it comes from.
+    For a weight that is computed, as under `weight_norm`, return the largest parameter that it comes from.
     """
-    if isinstance(layer, CompressedMatrix):
+    if isinstance(layer, CompressedMatrix):  # one weight matrix of a recurrent layer
         return layer.parameter
     if source_of(layer) is not None:
         return next(iter(originals_of(layer).values()), None)
@@ -77,10 +82,12 @@ def _is_plain_linear(layer: Any) -> bool:
         calls.clear()
         try:
             with in_mode(layer, training=training), kept_generators(), torch.no_grad(), Watcher(note):
+                # A layer that has buffers is copied, since its forward might change them.
                 output = type(layer).forward(copy_of(layer) if list(layer.buffers()) else layer, x)
         except (RuntimeError, TypeError, ValueError, AssertionError):  # it takes only some inputs, so it is not plain
             return False
         operands = [id(tensor) for tensor in (x, weight, layer.bias) if tensor is not None]
+        # There must be just one call, of `F.linear` on these very tensors, and its result must be the output.
         if calls != [(F.linear, operands, id(output))]:
             return False
     return True
@@ -91,6 +98,7 @@ def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
     if hasattr(layer, "left_alone"):  # `graph.blocks` sets this on layers outside a language model's blocks
         return OUTSIDE
     weight = weight_of(layer)
+    # A `TurnedLinear` is a linear layer that stores its weight transposed, as GPT-2's layers do.
     base = TurnedLinear if isinstance(layer, TurnedLinear) else plain_type(layer)
     overridden = any(getattr(type(layer), f, None) is not getattr(base, f, None) for f in ("forward", "_conv_forward"))
     if overridden and not (base is nn.Linear and _is_plain_linear(layer)):
@@ -115,7 +123,7 @@ def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tupl
         owners[id(weight_of(layer))].append(name)
     used = []
     exposed: set[str] = set()
-    running = None
+    running = None  # the name of the layer whose forward is running
 
     def enter(name: str, *_: object) -> None:
         nonlocal running
@@ -127,6 +135,7 @@ def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tupl
         running = None
 
     def note(func: Any, arguments: Any, result: Any) -> None:
+        # A call that returns no tensor, such as reading a weight's shape, does not count as a use.
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             for leaf in tree_leaves(arguments):
                 names = owners.get(id(leaf), ())
@@ -184,6 +193,7 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
     for name, entry in entries.items():
         path, _, last = name.rpartition(".")
         owner = model.get_submodule(path)
+        # A recurrent layer's weight matrices are not modules, so a module is made for each.
         if name and isinstance(owner, RECURRENT) and last not in owner._modules:
             layer: nn.Module = install_matrix(owner, last)
         else:
@@ -194,9 +204,10 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
         layer.open_slots()
         layer.exposed = entry["exposed"]
         layers.append(layer)
-    # Layers that share a weight are tied to the first of them.
+    # Layers that share a weight are tied to the first of them. Embeddings are sorted last, so that an embedding is tied
+    # to the linear layer that shares its weight, and not the other way round.
     first_holder: dict[Tensor, CompressedLayer] = {}
-    for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):  # embeddings last, so they get tied
+    for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):
         holder = first_holder.setdefault(layer.parameter, layer)
         if holder is not layer:
             layer.link("tied_to", holder)
@@ -247,7 +258,7 @@ def _layer_entries(model: nn.Module, example: Inputs | None) -> dict[str, LayerE
         order, exposed = order_of_use(model, layers, example)
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
-            exposed |= {name, child_path(name, "out_proj")}
+            exposed |= {name, child_path(name, "out_proj")}  # torch's attention reads these weights directly
     for name, layer in layers.items():
         if isinstance(layer, CompressedMatrix):
             exposed.add(name)

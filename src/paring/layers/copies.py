@@ -13,9 +13,10 @@ def _as_plain_module(module: nn.Module) -> None:
     """Give an `fx.GraphModule` an ordinary class, since a copy of one loses the attributes that Paring gives it."""
     if isinstance(module, fx.GraphModule):
         forward = type(module).forward
-        for key in ("_graph", "_code", "_lineno_map", "meta"):
+        for key in ("_graph", "_code", "_lineno_map", "meta"):  # what torch.fx keeps besides the generated forward
             vars(module).pop(key, None)
-        object.__setattr__(module, "__class__", type(type(module).__name__, (nn.Module,), {"forward": forward}))
+        plain_class = type(type(module).__name__, (nn.Module,), {"forward": forward})
+        object.__setattr__(module, "__class__", plain_class)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

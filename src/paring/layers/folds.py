@@ -25,7 +25,10 @@ from paring.layers.watching import output_shapes
 
 
 def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
-    """Return whether `norm` is of a kind that can fold into `layer`, and has as many channels as the layer's output."""
+    """Return whether `norm` is of a kind that can fold into `layer`, and has as many channels as the layer's output.
+
+    Nothing folds into an `exposed` layer, which is one whose weight other code reads directly.
+    """
     if not isinstance(layer, WEIGHTED) or not isinstance(layer, CompressedLayer) or layer.exposed or norm is None:
         return False
     if isinstance(layer, nn.Linear) and not isinstance(norm, nn.BatchNorm1d | FoldedBatchNorm):
@@ -34,10 +37,13 @@ def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
 
 
 def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> NormPairs:
-    """Return {layer: norm} where, at every call, only the norm reads the layer, and it reads nothing else."""
+    """Return {layer: norm} for each layer whose output goes only to that norm, which gets no other input.
+
+    If either module is called several times, this must hold at every call.
+    """
     nodes = graph.find_nodes(op="call_module")
     calls = Counter(node.target for node in nodes)
-    links = []
+    links = []  # one (layer, norm) for each call in which the layer feeds only the norm
     for node in nodes:
         user = sole_consumer(node)
         if user is not None and _can_pair(module_of(model, node), module_of(model, user)):
@@ -70,16 +76,18 @@ def find_pairs(model: nn.Module, example: Inputs | None = None) -> NormPairs:
     A norm can fold into a linear layer only if the layer's output is [batch, features]. `example` shows whether it is.
     """
     pairs = _pairs_within(model, set(filter(is_frozen_norm, model.modules())))
-    linear = {model.get_submodule(name): name for name in pairs if isinstance(model.get_submodule(name), nn.Linear)}
-    if linear and example is not None:
-        for layer, shape in output_shapes(model, example, linear):
+    name_of_linear = {
+        model.get_submodule(name): name for name in pairs if isinstance(model.get_submodule(name), nn.Linear)
+    }
+    if name_of_linear and example is not None:
+        for layer, shape in output_shapes(model, example, name_of_linear):
             if len(shape) != 2:
-                pairs.pop(linear[layer], None)
+                pairs.pop(name_of_linear[layer], None)
     return pairs
 
 
 def install_folds(model: nn.Module, entry: FoldEntry) -> None:
-    """Hand each norm of `entry` to its layer, and record that in the recipe."""
+    """Fold each norm of `entry` into its layer, and note that in the recipe, the model's record of its compression."""
     for conv, name in entry["pairs"].items():
         layer_at(model, conv).link("norm", FoldedBatchNorm.take_over(model.get_submodule(name), exact=entry["exact"]))
     recipe_of(model)["fold"] = entry
@@ -155,7 +163,7 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
         evaluating(model),
         temporarily(norms, "training", True),
         temporarily(norms, "momentum", None),  # each batch sets it below, and this restores it afterwards
-        temporarily(norms, "num_batches_tracked", torch.tensor(0)),  # a dummy, since these batches are no training
+        temporarily(norms, "num_batches_tracked", torch.tensor(0)),  # these batches do not count as training
         temporarily([norm for norm in norms if isinstance(norm, FoldedBatchNorm)], "frozen", False),
     ):
         for inputs in model_inputs(model, batches):

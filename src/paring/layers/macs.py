@@ -21,10 +21,12 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
 
     Zeros count like any other weight: only removed channels lower these figures.
     """
-    copy = copy_of(model).requires_grad_()  # with gradients, attention takes no fused, uncounted path
+    copy = copy_of(model).requires_grad_()  # without gradients, attention may take an uncounted fused path
     counts: Counter[str] = Counter()
 
     def count(name: str, layer: CompressedLayer, args: tuple[Tensor, ...], output: Tensor) -> None:
+        # In a transposed conv, each input value is multiplied by all the weights of its channel. In a conv or a linear
+        # layer, each output value takes one row of the weight.
         if isinstance(layer, _ConvTransposeNd):
             counts[name] += args[0].numel() * layer.raw_weight.numel() // layer.in_channels
         elif isinstance(layer, WEIGHTED):
@@ -36,9 +38,9 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
     with (
         in_mode(copy, training=False),
         torch.enable_grad(),
-        sdpa_kernel(SDPBackend.MATH),
-        opened_attention(copy),
+        sdpa_kernel(SDPBackend.MATH),  # attention as plain matrix products, which the counter sees
+        opened_attention(copy),  # attention calls its inner layers, so that their hooks run
         counter,
     ):
         call(copy, example_input)
-    return dict(counts), counter.get_total_flops() // 2
+    return dict(counts), counter.get_total_flops() // 2  # a multiply-accumulate is two operations

@@ -45,10 +45,10 @@ def prunable_layers(
     spared_by_weight = {layer.parameter: layer for name, layer in layers.items() if name not in chosen}
     result = {}
     for name, layer in chosen.items():
-        inputs = layer.raw_weight.shape[1]
+        input_width = layer.raw_weight.shape[1]
         spared = spared_by_weight.get(layer.parameter)
-        if inputs < min_inputs:
-            note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
+        if input_width < min_inputs:
+            note_skipped(model, name, "prune", f"input channels per group: {input_width}, fewer than m={min_inputs}")
         elif spared is not None:
             kind = "embedding" if isinstance(spared, TABLES) else "excluded layer"
             note_skipped(model, name, "prune", f"it shares its weight with an {kind}")
@@ -91,27 +91,31 @@ def magnitude_masks(
     block: Sequence[int] = (1, 1),
     scores: NamedTensors | None = None,
 ) -> NamedTensors:
-    """Return masks by `scores`, or else by magnitude. Weights that are masked already rank lowest, and stay masked."""
+    """Return masks by `scores`, or else by magnitude. Weights that are masked already rank lowest, and stay masked.
+
+    With `scope="global"`, the weights of all layers are ranked together. With "uniform" each layer gets the same
+    sparsity, and with "erk" (Erdos-Renyi-Kernel) each gets one that follows from its shape.
+    """
     kept = {name: kept_by(layer) for name, layer in layers.items()}
     floor = _BELOW_ZERO  # the score of a masked weight, which lies below all others
     if scores is not None:
-        # Twice a negative number lies below that number.
+        # Scores may be negative. The minimum below always is, so twice that minimum lies under every score.
         floor = 2 * min(min(float(score.min()) for score in scores.values()), floor)
-    ranks = [
+    importances = [
         torch.where(kept[name], layer.raw_weight.abs() if scores is None else scores[name], floor)
         for name, layer in layers.items()
     ]
     wanted = sparsity or 0.0
     if scope != "global" and not isinstance(wanted, Mapping):
-        ratios = erk_sparsities([rank.shape for rank in ranks], wanted) if scope == "erk" else [wanted] * len(layers)
+        ratios = erk_sparsities([x.shape for x in importances], wanted) if scope == "erk" else [wanted] * len(layers)
         wanted = dict(zip(layers, ratios, strict=True))
     if threshold is not None:
-        masks = [unstructured.threshold_mask(rank, threshold, block) for rank in ranks]
+        masks = [unstructured.threshold_mask(importance, threshold, block) for importance in importances]
     elif isinstance(wanted, Mapping):
-        by_name = zip(layers, ranks, strict=True)
-        masks = [unstructured.block_masks([rank], wanted[name], block)[0] for name, rank in by_name]
+        by_name = zip(layers, importances, strict=True)
+        masks = [unstructured.block_masks([importance], wanted[name], block)[0] for name, importance in by_name]
     else:
-        masks = unstructured.block_masks(ranks, wanted, block)
+        masks = unstructured.block_masks(importances, wanted, block)
     return {name: mask & kept[name] for name, mask in zip(layers, masks, strict=True)}
 
 
@@ -121,6 +125,7 @@ def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
     def labelled() -> Iterator[Batch]:
         reading = None
         for batch in batches:
+            # The first batch shows how to split a batch into inputs and target.
             reading = reading or reading_of(model, batch)
             inputs, target = reading(batch)
             if target is not None:
@@ -173,8 +178,9 @@ def prune_magnitude(
 def set_nm_mask(layer: CompressedLayer, n: int, m: int, mask_algo: str, scores: Tensor | None = None) -> None:
     """Set an N:M mask among the weights that earlier methods have left, by `scores` or else by magnitude."""
     kept = kept_by(layer)
-    ranks = layer.raw_weight if scores is None else positive(scores)
-    set_mask(layer, nm_mask(ranks * kept, n, m, mask_algo) & kept)
+    # `nm_mask` ranks by magnitude, so scores are first made positive, in the same order.
+    importance = layer.raw_weight if scores is None else positive(scores)
+    set_mask(layer, nm_mask(importance * kept, n, m, mask_algo) & kept)
 
 
 def prune_nm(
@@ -204,11 +210,12 @@ def prune_nm(
 def decay_pruned_weights(model: nn.Module, decay: float) -> None:
     """Add decay x weight to the gradient of each pruned weight, as SR-STE does (Zhou et al., 2021)."""
     for layer in masked_layers(uncompiled(model)).values():
+        # A weight is one parameter, or is computed from several "originals", as under `weight_norm`.
         trained = [p for p in (originals_of(layer).values() or [layer.parameter]) if p.grad is not None]
         if trained and layer.mask is not None:
             with torch.enable_grad():
                 weight = layer.raw_weight
-            # The weight may be computed from several parameters, so the decay is passed back to them as a gradient.
+            # The decay is passed back through the weight as a gradient, and so reaches each of those parameters.
             pulls = torch.autograd.grad(weight, trained, torch.where(layer.mask, 0.0, weight), materialize_grads=True)
             for parameter, pull in zip(trained, pulls, strict=True):
                 assert parameter.grad is not None

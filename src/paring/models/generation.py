@@ -43,9 +43,9 @@ def greedy_answers(model: Any, tokenizer: Any, most_tokens: int | None) -> dict[
             text = tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
             )
-        prompt_ids = tokenizer(text, add_special_tokens=not is_chat_model, return_tensors="pt")["input_ids"].to(
-            model.device
-        )
+        # A chat template has already added the special tokens.
+        encoded = tokenizer(text, add_special_tokens=not is_chat_model, return_tensors="pt")
+        prompt_ids = encoded["input_ids"].to(model.device)
         room = min(_ANSWER_TOKENS, most_tokens - prompt_ids.shape[1]) if most_tokens else _ANSWER_TOKENS
         if prompt_ids.numel() and room > 0:
             output = model.eval().generate(
@@ -63,15 +63,15 @@ def sampled_windows(model: Any, start: int, count: int, length: int, progress: P
     """
     windows = []
     generator = generator_for("own text")
-    for part in torch.arange(count).split(_WINDOWS_AT_ONCE):
-        tokens = [torch.full((len(part), 1), start)]
+    for window_numbers in torch.arange(count).split(_WINDOWS_AT_ONCE):
+        tokens = [torch.full((len(window_numbers), 1), start)]
         cache = None
-        for _ in counted(range(length - 1), f"Writing text, from window {int(part[0]) + 1}", progress):
+        for _ in counted(range(length - 1), f"Writing text, from window {int(window_numbers[0]) + 1}", progress):
             output = model(tokens[-1].to(model.device), past_key_values=cache, use_cache=True)
             cache = output.past_key_values
             probabilities = output.logits[:, -1].float().softmax(1).cpu()
             # Sample each next token by finding a uniform random number in the cumulative probabilities.
-            drawn = torch.searchsorted(probabilities.cumsum(1), torch.rand(len(part), 1, generator=generator))
-            tokens.append(drawn.clamp_max(probabilities.shape[1] - 1))
+            drawn = torch.searchsorted(probabilities.cumsum(1), torch.rand(len(window_numbers), 1, generator=generator))
+            tokens.append(drawn.clamp_max(probabilities.shape[1] - 1))  # the probabilities may add up to just under 1
         windows.append(torch.cat(tokens, 1))
     return torch.cat(windows)

@@ -1,4 +1,8 @@
-"""Recommending one recipe from a search or from a set of comparable runs. The words for it are in `templates`."""
+"""Recommending one recipe from a search or from a set of comparable runs. The words for it are in `templates`.
+
+A recipe is a choice of methods and their settings. Its "drop" is the points of score that it loses against the dense
+model, and the "tolerance" is the largest drop that the user accepts.
+"""
 
 import json
 import math
@@ -54,13 +58,14 @@ class Frontier:
         If the point's file is not worth shipping, the headline says so, and the file is not named.
         """
         self.chosen = chosen
-        if not self.run.objections:
+        if not self.run.objections:  # these are the reasons not to ship the run's file
             self.file = file
             self.met = met
         self.headline, *self.notes = paragraphs(template, frontier=self, chosen=chosen, met=met, gains=gains, **facts)
 
     @property
     def costs(self) -> list[str]:
+        """The keys of the costs that were measured."""
         return [cost for cost in ("latency_ms", "bytes") if cost in self.dense]
 
 
@@ -136,8 +141,8 @@ def comparable(runs: Sequence[Run]) -> list[list[Run]]:
 
     Two runs with the same seed but different dense scores had different baselines, so they go into different groups.
     """
-    groups: dict[tuple[str, int], list[Run]] = {}
-    dense_scores: dict[tuple[str, object], list[float]] = {}
+    groups: dict[tuple[str, int], list[Run]] = {}  # by the setting and the number of the baseline
+    dense_scores: dict[tuple[str, object], list[float]] = {}  # the distinct ones, by the setting and the seed
     for run in runs:
         summary, config = run.summary, run.config
         if run.search or not run.is_scored:
@@ -158,7 +163,8 @@ def comparable(runs: Sequence[Run]) -> list[list[Run]]:
         if score not in scores_of_seed:
             scores_of_seed.append(score)
         # Each seed's first baseline goes into group 0 of this setting, its second into group 1, and so on.
-        groups.setdefault((key, scores_of_seed.index(score)), []).append(run)
+        baseline_number = scores_of_seed.index(score)
+        groups.setdefault((key, baseline_number), []).append(run)
     return list(groups.values())
 
 
@@ -166,14 +172,17 @@ def _choose(points: Sequence[Point], goal: str) -> Point:
     """Return the point with the fewest bytes. If the goal is latency, it must be about as fast as the fastest."""
     if goal != "size":
         fastest = max(point["speedup"] for point in points)
+        # Times that differ by less than the factor `NOISE` cannot be told apart.
         points = [point for point in points if point["speedup"] * NOISE >= fastest]
     return min(points, key=itemgetter("bytes"))
 
 
 def _sweep_points(runs: Sequence[Run], dense: Figures, goal: str, validated: bool) -> list[Point]:
-    """Return a point for each recipe among the runs, with its figures on the test split and the drop it is `judged` by.
+    """Return a point for each recipe, with the mean test figures of its `members`, the runs that differ only in seed.
 
-    That drop is the one on the validation split if all runs are `validated`, and else the one on the test split.
+    A point's key `judged` holds the drop that is compared with the tolerance. It is the drop on the validation split if
+    `validated` says that all runs have one, and else the drop on the test split.
+
     A machine's speed drifts between runs, so a latency is given as the `dense` one divided by the recipe's speed-up.
     """
     metric = runs[0].metric
@@ -193,7 +202,7 @@ def _sweep_points(runs: Sequence[Run], dense: Figures, goal: str, validated: boo
 
 
 def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> Frontier:
-    """Recommend one recipe among comparable runs: the best for the `goal` within the `tolerance`, or the nearest."""
+    """Recommend the best recipe for the `goal` within the `tolerance`, or else the one with the smallest drop."""
     metric = runs[0].metric
     baselines = [run.summary["dense"] for run in runs]
     dense = means_of(baselines, ("latency_ms", "bytes"))
@@ -209,7 +218,7 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
     passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
     best = _choose(passing, goal) if passing else min(points, key=itemgetter("judged"))
     winner = best["members"][0]
-    file = winner.summary.get("file", {"name": FORMER_DEFAULT_FILE})
+    file = winner.summary.get("file", {"name": FORMER_DEFAULT_FILE})  # an earlier release's summary names no file
     file_name = file.get("smallest", file["name"]) if goal == "size" else file["name"]
     frontier = Frontier(
         run=winner,

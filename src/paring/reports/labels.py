@@ -7,7 +7,9 @@ from paring.records.summaries import Figures, is_faster
 from paring.system.files import PlainData
 
 _SHARES = {0.5: "half the", 0.25: "a quarter of the"}
+# The keys of a config's section that say what share is left, and the word for each.
 _GOALS = {"macs": "MACs", "weights": "weights", "latency": "time"}
+# The kinds of `prune` that set weights to zero, rather than remove channels.
 _MASKING = ("asp", "srste", "obs", "gradual", "magnitude", "sensitive", "init", "imp", "rigl")
 
 
@@ -42,6 +44,7 @@ def _what_is_left(section: PlainData) -> str:
 
 
 def _quantization_label(section: PlainData, by_blocks: bool) -> str:
+    """Name what a config's `quant` section does. `by_blocks` is true for a language model that goes block by block."""
     if budget := section.get("size_budget"):
         if not by_blocks:
             return "mixed bits"
@@ -49,6 +52,7 @@ def _quantization_label(section: PlainData, by_blocks: bool) -> str:
     if section.get("format", "int") != "int":
         return str(section["format"])
     bits = section.get("weight_bits", 8)
+    # Weights of 7 bits, which are the default, are stored and run as int8 too.
     return "int8" if bits in (7, 8) and not by_blocks else f"{bits}-bit"
 
 
@@ -68,6 +72,7 @@ def _method_label(group: str, section: PlainData, by_blocks: bool) -> str:
             return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
         case "quant", "ptq" | "qat" | "lsq":
             return _quantization_label(section, by_blocks)
+    # Any other method is named by its kind, or by the last part of its import path if it is the user's own.
     return str(section.get("_target_", section["kind"])).rpartition(".")[2]
 
 

@@ -8,7 +8,7 @@ _PARAGRAPH = r"\S.*(?:\n *\S.*)*"  # lines with no empty one between them
 
 
 def render(package: str, template: str, **values: object) -> str:
-    """Fill in a template. Values are escaped in an `.html` one, and a name that has no value is an error."""
+    """Fill in a template. Values are escaped if it is HTML. Using a name that has no value raises an error."""
     environment = Environment(
         loader=PackageLoader(package),
         autoescape=select_autoescape(),

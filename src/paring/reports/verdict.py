@@ -23,6 +23,7 @@ _OTHER_SCORES = {
     "map_medium": "mAP, medium objects",
     "map_large": "mAP, large objects",
 }
+# For the key of each figure, the label of its row and the format of its numbers.
 _ROWS = {
     "bytes": ("File bytes", "{:,}"),
     "latency_ms": ("Latency (ms)", "{:.3f}"),
@@ -35,9 +36,12 @@ _ROWS = {
 }
 
 
-def _row(label: str, stages: Sequence[Figures], key: str, form: Callable[[float], str], against: str = "") -> Cells:
-    """Return a row with the figure `key` of each stage that has it, and the comparison `against` dense."""
-    return label, *(form(stage[key]) if key in stage else "" for stage in stages), against
+def _row(label: str, stages: Sequence[Figures], key: str, as_text: Callable[[float], str], against: str = "") -> Cells:
+    """Return a row with the figure `key` of each stage that has it, and the comparison `against` dense.
+
+    The stages are the dense model, the compressed model and the exported file.
+    """
+    return label, *(as_text(stage[key]) if key in stage else "" for stage in stages), against
 
 
 def _score_rows(summary: Summary) -> list[Cells]:
@@ -46,8 +50,8 @@ def _score_rows(summary: Summary) -> list[Cells]:
     stages = [summary[stage] for stage in STAGES]
     dense, _, exported = stages
 
-    def exported_only(label: str, key: str, form: str = ".4f") -> Cells:
-        return label, "", "", format(exported[key], form), ""
+    def exported_only(label: str, key: str, format_spec: str = ".4f") -> Cells:
+        return label, "", "", format(exported[key], format_spec), ""
 
     if metric.name not in exported:
         label = "Same class as dense" if "classes" in summary else "Close to dense"
@@ -60,7 +64,8 @@ def _score_rows(summary: Summary) -> list[Cells]:
     ]
     if metric.name == "perplexity":
         others = [exported_only("KL from dense", "divergence")]
-    elif not others and "snr" in exported:  # the score itself compares the outputs with the dense model's
+    elif not others and "snr" in exported:
+        # Only a task that imitates the dense model has an SNR. Its score is itself a comparison with that model.
         label = metric.heading
         if metric.name == "top_class":
             others = [exported_only("KL from dense", "divergence")]
@@ -79,7 +84,7 @@ def summary_rows(summary: Summary) -> list[Cells]:
     if "latency_ms" in dense:
         against["latency_ms"] = speed_in_words(speeds_in(summary), digits=2)
     hidden = set()
-    if "file" in summary and not was_run(summary):
+    if "file" in summary and not was_run(summary):  # the target's own runtime has not run the file here
         hidden.add("latency_ms")
     if not any(layer["masked"] for layer in summary.get("layers", ())):
         hidden.add("sparsity")

@@ -17,12 +17,13 @@ def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
         raise ParingError("paring dashboard needs the dashboard extra: pip install '.[dashboard]'") from error
 
     def chart(key: str, title: str, preset: str, **fields: str) -> Any:
+        """Return a chart of the table logged under `key`. `fields` name its columns; `stroke` tells the lines apart."""
         query = {"summaryTable": {"tableKey": f"{key}_table"}}
         return panels.CustomChart(
             query=query, chart_name=f"wandb/{preset}/v0", chart_fields=fields, chart_strings={"title": title}
         )
 
-    def against(key: str, score: str = f"exported/{metric}") -> Any:
+    def score_against(key: str, score: str = f"exported/{metric}") -> Any:
         x, y = panels.SummaryMetric(key), panels.SummaryMetric(score)
         return panels.ScatterPlot(title=f"{score} against {key}", x=x, y=y)
 
@@ -37,14 +38,15 @@ def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
             ),
         ],
         "Runs": [
-            against(f"exported/{key}") for key in ("sparsity", "bytes", "packed_bytes", "zipped_bytes", "latency_ms")
+            score_against(f"exported/{key}")
+            for key in ("sparsity", "bytes", "packed_bytes", "zipped_bytes", "latency_ms")
         ],
         "Searches": [
             *(
                 chart(f"search/frontier_{cost}", f"Front: {cost}", "line", x=cost, y="score", stroke="line")
                 for cost in ("latency_ms", "bytes")
             ),
-            *(against(f"validation/{cost}", "validation/score") for cost in ("latency_ms", "bytes")),
+            *(score_against(f"validation/{cost}", "validation/score") for cost in ("latency_ms", "bytes")),
         ],
         "Sweeps": [
             chart(

@@ -48,7 +48,7 @@ def model_identity(config: Config, model: nn.Module) -> list[object]:
     if config.model.kind in ("custom", "given"):
         for module_class in set(map(type, model.modules())):
             with suppress(OSError, TypeError):
-                source_digests.add(file_digest(Path(inspect.getfile(module_class)), 64))
+                source_digests.add(file_digest(Path(inspect.getfile(module_class)), 64))  # all 64 hex digits
     return [
         config.model,
         code_of(config.model),
@@ -86,7 +86,7 @@ def _train(run: RunContext, model: nn.Module, checkpoint: Path) -> None:
     )
     monitor = Monitor("Baseline", run.bars, _LOG_EVERY_STEPS)
     module = TrainingModule(model, optimization, layout=faster_layout(model, data.example), task=run.scorer())
-    callbacks = [monitor, Saver(checkpoint, {}, monitor, config.checkpoint)]
+    callbacks = [monitor, Saver(checkpoint, extras={}, monitor=monitor, settings=config.checkpoint)]
     fit(module, data, arguments, callbacks, seed=config.seed, checkpoint=checkpoint if checkpoint.exists() else None)
     # After a short training the running statistics still lag behind the weights.
     reestimate_bn(model.to(device), (images for images, _ in data.calibration(config.seed, _BATCH_NORM_SAMPLES)))
@@ -105,13 +105,15 @@ def _comes_trained(run: RunContext) -> bool:
     """
     config = run.config
     data = run.data
-    keeps_own_head = not data.model_is_trained and keeps_head(config, data.classes)  # which refuses wrong classes
+    # This comes before any return, because `keeps_head` also refuses classes that do not fit the model's head.
+    keeps_own_head = not data.model_is_trained and keeps_head(config, data.classes)
     if config.weights:
         return True
     is_head_automatic = config.model.get("head", "auto") == "auto"
     has_no_classes = "train" in data.unlabelled and not data.classes
     if (has_no_classes and config.model.pretrained) or (data.model_is_trained and is_head_automatic):
         return True
+    # If epochs are set, a baseline is trained, unless `model.head=auto` has found that the pretrained head fits.
     if config.baseline.epochs and not (keeps_own_head and is_head_automatic):
         return False
     if keeps_own_head:
@@ -127,7 +129,9 @@ def _baseline_context(run: RunContext) -> RunContext:
 
     The baseline learns the data's real labels, even if the rest of the run only imitates the dense model's outputs.
     """
-    data = run.data.as_read
+    data = run.data.as_read  # with its own labels, and not the dense model's outputs
+    # A run imitates either because its task always does, or because its data is marked as unlabelled. Only in the first
+    # case must the task be replaced too, by the usual one for such labels.
     if not run.task.imitates:
         return replace(run, data=data) if run.imitates else run
     task = usual_task(data.labels)
@@ -150,7 +154,8 @@ def _cache_folder(run: RunContext, model: nn.Module) -> Path:
 
 def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None] = lambda model: None) -> nn.Module:
     """Return the dense model. If it must be trained, `before_training` is first called with the untrained model."""
-    imitates = run.imitates  # read first, since the baseline's own context may not imitate
+    # Whether the dense model's outputs stand in for labels. It is read first, since the next line may change it.
+    imitates = run.imitates
     run = _baseline_context(run)
     given_weights = run.config.weights
     if _comes_trained(run):
@@ -163,6 +168,7 @@ def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None]
     run.data.require_labels("train", "training a baseline", advice)
     model = run.build(pretrained=True).float()
     _require_outputs_fit_task(run, model)
+    # The cache's key does not cover a scorer that was passed in Python, so that baseline stays in the run's folder.
     folder = _cache_folder(run, model) if run.own_scorer is None else run.folder.path / "baseline"
     weights = folder / "dense.safetensors"
     checkpoint = folder / "last.ckpt"

@@ -23,7 +23,7 @@ _DIGEST_SAMPLES = 8  # the samples whose outputs show whether a model is the sam
 
 @dataclass
 class GivenSource:
-    """The `Source` for the objects that were passed to `paring.compress`.
+    """Returns, when it is called, the workload (task, data and model) of the objects passed to `paring.compress`.
 
     It reads their data only once, since the data may be a generator.
     """
@@ -31,15 +31,17 @@ class GivenSource:
     objects: Objects
     folder: Path = Path()
     old_digest: Digests = field(default_factory=dict)
-    """The digest by which a `folder` of an earlier release identifies its model.
+    """If an earlier release wrote `folder`, the digest by which it identified the model. Otherwise this is empty.
 
-    It cannot be computed any more. So it is kept, and the model is compared with what the folder holds instead.
+    This release cannot compute such a digest, so it passes it on unchanged. To check that the model is still the same,
+    it compares the model with the one that the folder holds.
     """
     workload: Workload | None = None
     digests: Digests | None = None
 
     def __call__(self, config: Config, progress: Progress, started: object = None) -> Workload:
         if self.workload is None:
+            # If the config does not show which task it is, a look at the model and the data decides.
             handler = handler_of((evident_task(config) or task_for_objects(self.objects, config)).name)
             data = handler.take(self.objects, config, progress)
             require_labels_for(handler.task, data, config)

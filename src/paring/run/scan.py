@@ -1,4 +1,8 @@
-"""`paring sensitivity`: one table for each kind of damage, written after every layer."""
+"""`paring sensitivity`: compressing one layer at a time, and measuring how much the model loses.
+
+Each kind of compression, such as unstructured pruning or fewer bits, gets a table of those losses by layer and level. A
+level says how far the layer is compressed: it is a sparsity, the N of an N:M pattern, or a number of bits.
+"""
 
 from functools import partial
 
@@ -30,6 +34,7 @@ def _scanner(run: RunContext, context: Context) -> Scanner:
         model = starting_point(run)[0].to(run.device)
         batches = context.validation_batches(settings.samples)
         return Scanner(model, batches, exclude=settings.exclude, memory_mb=settings.memory_mb, task=context.task)
+    # The pretrained model is used directly, unless other weights, an earlier run or a training take its place.
     is_as_published = not (config.weights or config.start or config.baseline.epochs)
     stack = Stack(run.build(pretrained=True) if is_as_published else starting_point(run)[0], run.device)
     windows = torch.cat([inputs["input_ids"] for inputs, _ in run.data.validation_sample(settings.samples)])
@@ -37,17 +42,17 @@ def _scanner(run: RunContext, context: Context) -> Scanner:
 
 
 def _write_tables(run: RunContext) -> None:
-    """Scan for each kind of damage. Each table is saved after every layer, and an unfinished one is continued."""
+    """Scan with each kind of compression. A table is saved after every layer, and an unfinished one is continued."""
     settings = run.config.sensitivity
     context = context_for(run)
     scanner = _scanner(run, context)
 
     def save_table(name: str, table: Table, done: int, total: int) -> None:
-        context.report(name, table)
+        context.report(name, table)  # this writes NAME.json
         run.bars(f"Sensitivity ({table['kind']})", done, total)
 
-    levels = {"nm": range(1, settings.m), "bits": settings.bits}
-    # Unstructured pruning comes first, and quantization last.
+    levels = {"nm": range(1, settings.m), "bits": settings.bits}  # the other kinds' levels are sparsities
+    # Unstructured pruning comes first, then the other kinds of pruning by name, and quantization last.
     kinds = sorted(set(settings.kinds), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
     for kind in kinds:
         # The first pruning table is `sensitivity.json`. The names of the others include their kind.

@@ -22,7 +22,7 @@ from paring.tasks.task import Builder, TaskHandler
 
 @dataclass(frozen=True)
 class Workload:
-    """Holds a task's handler, its data and the builder of its model."""
+    """Holds a task's data, a function that builds its model, and the handler, which has the task's own code."""
 
     handler: TaskHandler
     data: Data
@@ -32,7 +32,10 @@ class Workload:
 
 
 Source = Callable[[Config, Progress, InputRecord | None], Workload]
-"""Opens a workload. The last argument is what a run that has already started recorded of its input."""
+"""A function that returns a workload.
+
+If the run has started before, the last argument is the form of the data that it recorded then (see `input_record`).
+"""
 
 
 def _require_takes_input(model: nn.Module, recorded_input: InputRecord) -> None:
@@ -43,7 +46,7 @@ def _require_takes_input(model: nn.Module, recorded_input: InputRecord) -> None:
             call(model, recorded_input.get("example", torch.zeros(2, *shape)))
     except (RuntimeError, AssertionError, ValueError, TypeError, KeyError, IndexError) as error:
         inputs = "input_ids and attention_mask"
-        if shape:
+        if shape:  # texts have no fixed shape
             inputs = f"inputs of shape {shape}; see data.image_size and data.channels"
         raise ParingError(f"the model cannot take {inputs}. It says: {error}") from error
 
@@ -55,7 +58,7 @@ def configured_model(config: Config, recorded_input: InputRecord) -> Builder:
     def build(pretrained: bool) -> nn.Module:
         seed_everything(config.seed, "model")
         model = handler.build_model(config, recorded_input, pretrained)
-        if not handler.task.by_blocks:
+        if not handler.task.by_blocks:  # a model that is compressed block by block is too large for float32
             _require_takes_input(model.float(), recorded_input)
         return model
 
@@ -65,6 +68,7 @@ def configured_model(config: Config, recorded_input: InputRecord) -> Builder:
 def input_record(task: Task, data: Data) -> InputRecord:
     """Describe the form of the data, which is all that is needed to build its model again."""
     record = InputRecord(shape=list(data.shape), classes=data.classes, task={"kind": task.name, **data.task})
+    # Zeros of the recorded shape can stand in for a single float tensor. Any other input needs a real example.
     if not isinstance(data.example, torch.Tensor) or not data.example.is_floating_point():
         record["example"] = data.example
     return record

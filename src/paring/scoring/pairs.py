@@ -28,15 +28,16 @@ def _parts(outputs: Outputs, targets: Iterable[Any], size: int) -> Iterator[tupl
     A batch can be cut only if all its tensors have a row for each sample. Any other batch is one part.
     """
     for output, target in zip(outputs, targets, strict=True):
+        # A target that is not one tensor is a `Targets`, which says itself whether it may be cut into samples.
         divisible = isinstance(target, Tensor) or target.by_sample
         if not divisible or not has_rows((output, target), len(target)):
             yield output, target
             continue
         for start in range(0, len(target), size):
-            rows, labels = map_tensors(lambda _, y: y[start : start + size], (output, target))  # noqa: B023
-            if isinstance(labels, Targets):
-                labels.count = min(size, len(target) - start)
-            yield rows, labels
+            output_part, target_part = map_tensors(lambda _, y: y[start : start + size], (output, target))  # noqa: B023
+            if isinstance(target_part, Targets):
+                target_part.count = min(size, len(target) - start)
+            yield output_part, target_part
 
 
 def _jackknife(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> tuple[Figures, list[float]]:
@@ -44,15 +45,15 @@ def _jackknife(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> tuple[
 
     The list is empty if one block holds every labelled sample, since nothing is left to score without it.
     """
-    size = math.ceil(sum(map(len, targets)) / getattr(task, "most_blocks", _MOST_BLOCKS))
+    block_size = math.ceil(sum(map(len, targets)) / getattr(task, "most_blocks", _MOST_BLOCKS))
     blocks: list[Any] = []  # the statistics of each block
-    in_last_block = size  # as if a block were full, so that the first part starts a new one
-    for output, target in _parts(outputs, targets, size):
-        if in_last_block >= size:
+    samples_in_last_block = block_size  # as if a block were full, so that the first part starts a new one
+    for output, target in _parts(outputs, targets, block_size):
+        if samples_in_last_block >= block_size:
             blocks.append(0)
-            in_last_block = 0
+            samples_in_last_block = 0
         blocks[-1] += task.statistics(output, target).cpu().double()
-        in_last_block += len(target)
+        samples_in_last_block += len(target)
     total: Any = sum(blocks)
     scores = task.scores(total)
     try:
@@ -73,14 +74,15 @@ def paired_drop(task: Scorer, outputs: Outputs, dense: Outputs, targets: Sequenc
     dense_scores, dense_without_each = _jackknife(task, dense, targets)
     our_scores, ours_without_each = _jackknife(task, outputs, targets)
     dense_score = dense_scores[metric.name]
-    # The size of the whole score, in points. It stands for the error if no block can be left out.
-    scale = 100.0 if metric.is_share else metric.points * abs(dense_score)
+    # The points that the whole score is worth: 100 for a share such as accuracy, and otherwise the dense score itself.
+    all_points = 100.0 if metric.is_share else metric.points * abs(dense_score)
     drops = torch.tensor(list(map(metric.lost, dense_without_each, ours_without_each))).double()
-    variance = float(drops.var(correction=0)) * (len(drops) - 1) if len(drops) else scale**2
+    # This is the jackknife's estimate of the variance. If no block can be left out, the error is the whole score.
+    variance = float(drops.var(correction=0)) * (len(drops) - 1) if len(drops) else all_points**2
     # Blocks on which the models do not differ give the same drop, so few distinct drops mean that few differ.
     few_differ = len(drops.unique()) <= len(drops) / 2 + 1
     if metric.is_share and few_differ:
-        variance += (scale / dense_scores["count"]) ** 2
+        variance += (all_points / dense_scores["count"]) ** 2
     drop = metric.lost(dense_score, our_scores[metric.name])
     error = math.sqrt(variance)
     return {"drop": drop, "drop_error": error, "drop_low": drop - _Z * error, "drop_high": drop + _Z * error}

@@ -31,9 +31,11 @@ class Scorer(ABC):
 
     - `imitation(output, teacher)`: the loss against a teacher's output, if the outputs are not class scores.
     - `showing(model, target)`: a context manager that hands the target to a model whose forward pass needs it.
-    - `gist(output)`: the summary of an output on which damage is measured, in place of the output itself.
+    - `gist(output)`: a tensor that sums up an output. Methods that measure how much an edit changes the output then
+      compare these tensors. A detector's gist, for example, does not depend on the order of its boxes.
     - `most_blocks`: the most blocks of samples that the jackknife may leave out in turn (see `scoring.pairs`).
-    - `imitates_evaluation`: true if training imitates a model in evaluation mode, and so runs in that mode.
+    - `imitates_evaluation`: true if the training targets are what the dense model outputs in evaluation mode. The model
+      is then trained in evaluation mode too.
     """
 
     metric_name: str
@@ -54,7 +56,10 @@ class Scorer(ABC):
 
     @abstractmethod
     def statistics(self, output: Any, target: Tensor) -> Tensor:
-        """Return a batch's sums, from which `scores` is computed. They can be added over batches and ranks."""
+        """Return the sums over a batch from which `scores` is computed, such as the loss and the number of samples.
+
+        They can be added over batches, and over the ranks of a distributed run.
+        """
 
     @abstractmethod
     def scores(self, statistics: Tensor) -> Figures:
@@ -73,7 +78,8 @@ class Scorer(ABC):
 
         A rank that has run out of batches uses it to keep in step with the other ranks.
         """
-        return Targets(target.value, 0) if isinstance(target, Targets) else torch.full_like(target, -1)
+        # The label -1 is never scored.
+        return Targets(target.value, count=0) if isinstance(target, Targets) else torch.full_like(target, -1)
 
     def class_scores(self, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:
         """Return each class's own score, if the task has such scores."""
@@ -129,5 +135,5 @@ def evaluate(task: Scorer, outputs: Outputs, targets: SplitTargets, references: 
     scores = task.scores(statistics)
     if references is None:
         return scores
-    same, divergence, count = comparison.tolist()
-    return {"agreement": same / count, "divergence": max(divergence / count, 0.0), **scores}
+    agreeing, divergence, count = comparison.tolist()
+    return {"agreement": agreeing / count, "divergence": max(divergence / count, 0.0), **scores}

@@ -26,7 +26,7 @@ from paring.run.workload import Source
 class Job:
     """A run for the launcher to make."""
 
-    record: Record
+    record: Record  # the run's config, and how it was started
     folder: Path
     limits: TrialOrder | None
     """The limits at which a trial stops itself, or None for an ordinary run, which also scores the test split."""
@@ -35,14 +35,15 @@ class Job:
 
 
 class Outcome(NamedTuple):
-    error: str | None
+    error: str | None  # why the job failed, or None if it did not
     seconds: float
 
 
 def _job_apart(jobs: Sequence[Job], dump: Path, _: object) -> Outcome:
     """Run, in a process of its own, the one of `jobs` that has the number of Hydra's current job.
 
-    `dump` is the copy of the config that Hydra has written. The last argument is Hydra's config, which is not needed.
+    `dump` is the copy of the config that Hydra has written, from which any credentials are removed first. The last
+    argument is the config that Hydra passes to every job, which is not needed.
     """
     remove_credentials(dump)
     job = jobs[int(HydraConfig.get().job.num)]
@@ -75,7 +76,7 @@ class Launcher:
 
     hydra: Hydra
     request: Request
-    """The request that started the search."""
+    """The config's name and the overrides with which the search was started."""
     train_request: Request
     """The request for `paring train` to which each trial adds its recipe."""
     threads: int
@@ -87,8 +88,8 @@ class Launcher:
     def record_for(self, steps: Sequence[Sequence[str]], start: Path | None) -> Record:
         """Return the record of a trial's run.
 
-        `steps` holds the overrides of each trial that leads to it from the dense model, and its own come last. `start`
-        is the folder of the trial before it, if there is one.
+        A trial may continue an earlier one, which may itself continue another. `steps` holds the overrides of each
+        trial in that chain, with this trial's own last. `start` is the folder of the trial that it continues, if any.
         """
         return replace(
             step_record(self.hydra, self.train_request, steps, start), group=self.folder.name, threads=self.threads
@@ -102,8 +103,8 @@ class Launcher:
         scratch = self.folder / ".launcher"
         dump = scratch / "multirun.yaml"
         # The sweep over `search.trials` only makes Hydra start one job for each of ours. Its values are not read.
-        counter = ",".join(str(number + 1) for number in range(len(jobs)))
-        sweep = [f"++search.trials={counter}", f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.sweep.subdir=."]
+        job_numbers = ",".join(str(number + 1) for number in range(len(jobs)))
+        sweep = [f"++search.trials={job_numbers}", f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.sweep.subdir=."]
         try:
             overrides = [*prepared(self.hydra, kept_overrides), *sweep]
             batches = self.hydra.multirun(

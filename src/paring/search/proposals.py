@@ -1,10 +1,14 @@
 """Choosing the next recipe to try.
 
-The survey gives every recipe an estimated cost and damage. The search first looks for the "edge": the cheapest recipe
-that stays within the tolerance. The recipes that it tries for this are called the "ladder". Each trial continues from
-the most trained earlier trial that can be compressed further into its recipe. So the training adds up, and the edge
-moves to ever cheaper recipes. Once the ladder has nothing more to try, Optuna varies the learning rate and the mix of
-methods just beyond the edge.
+Before any trial, a quick "survey" estimates two figures for every recipe. Its "cost" is its latency or its size. Its
+"damage" is the relative squared error of the model's output before any training. A trial then measures the "drop": the
+points of score that are lost after training. It passes if its `judged_drop`, the drop corrected for luck, is within the
+user's tolerance. A "cut" is a recipe that does more than the first trial, which only quantizes.
+
+The search first looks for the "edge": the cheapest recipe that stays within the tolerance. The recipes that it tries
+for this are called the "ladder". Each trial continues from the most trained earlier trial that can be compressed
+further into its recipe. So the training adds up, and the edge moves to ever cheaper recipes. Once the ladder has
+nothing more to try, Optuna varies the learning rate and the mix of methods just beyond the edge.
 """
 
 import math
@@ -53,7 +57,8 @@ _SHALLOW_DAMAGE = 0.06  # up to this damage the survey's rate is used; a deeper 
 class Proposer:
     """Chooses the next recipe from the survey and from the trials so far.
 
-    Creating one also sets `space.careful`, according to what quantization alone has cost in the first trial.
+    `space` says which settings may vary. Creating a proposer also sets `space.careful`, which turns on
+    quantization-aware training, if quantization alone has lost accuracy in the first trial.
     """
 
     def __init__(self, search: Search, space: Space, methods: list[str]) -> None:
@@ -81,14 +86,16 @@ class Proposer:
         if chooses_rounding and not rounding_pays:
             self.bits = None
             self.facts = self.facts | {"bits": []}
+        # `drop_low` is the lower end of the drop's 95% interval. If it is above 0, the loss is more than chance.
         elif self.facts.get("imitates") and passes(search, safe) and safe["validation"]["drop_low"] > 0:
             self.rounding_drop = safe["validation"]["drop"]
         if chooses_rounding and rounding_pays:
             has_lost = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
             space.careful = has_lost and not self.rounding_drop
         trained = [trial for trial in measured(search) if trial["origin"] != "safe" and not recipe_in(trial).method]
-        self.parents = trained if space.carries else []
+        self.parents = trained if space.carries else []  # the trials that a new one may continue
         self.candidates = candidates(self.facts, space.goal, self.bits)
+        # A recipe's shape is how it compresses the model, without the settings of its training.
         self.by_shape = {candidate.recipe.shape: candidate for candidate in self.candidates}
         self.clock = Clock(search, lambda trial: self.candidate_of(trial).effort)
 
@@ -100,7 +107,7 @@ class Proposer:
         """Return the recipe's training steps plus those of the trials it continues, which count less after a cut."""
         if not recipe.parent:
             return recipe.steps
-        earlier = recipe_in(self.trials[recipe.parent - 1])
+        earlier = recipe_in(self.trials[recipe.parent - 1])  # trials are numbered from 1
         worth = 1 if earlier.shape == recipe.shape else _WORTH_BEFORE_A_CUT
         return recipe.steps + self._effective_steps(earlier) * worth
 
@@ -117,8 +124,8 @@ class Proposer:
         rate = self.rate * min(max(candidate.damage / _SHALLOW_DAMAGE, 1), 4) ** 0.5  # 1 to 2 times the survey's
         recipe = replace(candidate.recipe, **{"steps": steps, "lr": rate, **changes})
         parents = [trial["number"] for trial in reversed(self.parents) if recipe.can_follow(recipe_in(trial))]
-        if recipe.can_follow(Recipe()):
-            parents.append(0)  # the dense model
+        if recipe.can_follow(Recipe()):  # the default recipe is the dense model, which as a parent has the number 0
+            parents.append(0)
         return max((replace(recipe, parent=parent) for parent in parents), key=self._effective_steps, default=None)
 
     def _cheaper_than_best(self) -> list[Candidate]:
@@ -135,7 +142,8 @@ class Proposer:
     def _drop_beyond_rounding(self, trial: Trial) -> float | None:
         """Return the points that a trial has lost beyond what quantization alone loses, or None if that is unknown.
 
-        The two losses are taken to add in their squares. A trial that was given up as hopeless counts as a clear miss.
+        The square of the whole drop is taken to be the sum of the squares of those two losses. A trial that was given
+        up as hopeless counts as a clear miss.
         """
         if trial["origin"] == "safe" or self.candidate_of(trial).damage <= 0:
             return None
@@ -145,6 +153,7 @@ class Proposer:
             drop = trial["validation"]["judged_drop"]
         else:
             return None
+        # The result is at least a quarter of what quantization loses, or a share of the tolerance if that is zero.
         least = self.rounding_drop / 4 or _LEAST_DROP_SHARE * self.tolerance
         return math.sqrt(max(max(drop, 0) ** 2 - self.rounding_drop**2, least**2))
 
@@ -158,9 +167,10 @@ class Proposer:
         for trial in self.trials:
             drop = self._drop_beyond_rounding(trial)
             if drop is not None:
-                other, length = self.candidate_of(trial), self._effective_steps(recipe_in(trial)) + _HEAD_START_STEPS
-                weight = length / (0.1 + math.log(candidate.cost / other.cost) ** 2)
-                training_factor = (length / (steps + _HEAD_START_STEPS)) ** _LEARNING_POWER
+                other = self.candidate_of(trial)
+                other_steps = self._effective_steps(recipe_in(trial)) + _HEAD_START_STEPS
+                weight = other_steps / (0.1 + math.log(candidate.cost / other.cost) ** 2)
+                training_factor = (other_steps / (steps + _HEAD_START_STEPS)) ** _LEARNING_POWER
                 total += weight * drop * training_factor * (candidate.damage / other.damage) ** 0.5
                 weights += weight
         if not weights:
@@ -174,11 +184,14 @@ class Proposer:
         damage that so many `steps` usually make up for, and one from the untrained cut that the survey has scored.
         """
         if self.rounding_drop:
-            recovered = max(_RECOVERY * self.trials[0]["validation"]["divergence"], 1e-12)
-            return self.rounding_drop * math.sqrt(1 + candidate.damage / recovered)
+            # The first trial's drop came with a known divergence from the dense model. The cut's damage, divided by
+            # `_RECOVERY`, adds to that divergence, and the drop is taken to grow with the square root of the sum.
+            equivalent_damage = max(_RECOVERY * self.trials[0]["validation"]["divergence"], 1e-12)
+            return self.rounding_drop * math.sqrt(1 + candidate.damage / equivalent_damage)
         tolerable_damage = min(_DAMAGE_FOR_A_POINT * max(self.tolerance / self.usual_tolerance, 0.25), _MOST_DAMAGE)
         if self.space.sets_length:
             tolerable_damage *= min((steps + _HEAD_START_STEPS) / _FULL_TRAINING_STEPS, 1) ** (2 * _LEARNING_POWER)
+        # If the survey has scored no cut, the drop of 0 leaves only the first estimate.
         scored_damage, scored_drop = self.facts.get("untrained", (1.0, 0.0))
         from_survey = scored_drop / _RECOVERY * (candidate.damage / max(scored_damage, 1e-12)) ** 1.5
         return float(max(self.tolerance * _USUAL_AIM * candidate.damage / tolerable_damage, from_survey))
@@ -213,6 +226,7 @@ class Proposer:
         scored_drop *= (SAMPLES / self.space.samples) ** 0.5
         for recipe, cost, damage, _ in self.candidates:
             cuts_channels_only = recipe == Recipe(channels=recipe.channels, bits=self.bits)
+            # The drop is taken to be in proportion to the damage. Both sides are multiplied by `scored_damage`.
             should_pass = scored_drop * damage <= _USUAL_AIM * self.tolerance * scored_damage
             if cuts_channels_only and should_pass and cost <= _MOST_COST_UNTRAINED:
                 return replace(recipe, lr=self.rate)
@@ -230,11 +244,13 @@ class Proposer:
             if recipe and not self._is_settled(candidate, self._effective_steps(recipe)):
                 costs[recipe] = candidate.cost
                 drops[recipe] = self._expected_drop(candidate, self._effective_steps(recipe))
-        # Skip a recipe if a cheaper one should lose less, even if that one is still too long a jump away.
+        # The recipes come from the cheapest up. One is skipped if a cheaper one is expected to lose less. It is also
+        # skipped if it is far cheaper than any cut so far, but even then it still rules out the costlier ones.
         least_so_far = dict(zip(drops, accumulate(drops.values(), min), strict=True))
         least_cost = min((self.candidate_of(trial).cost for trial in self.tried[1:]), default=0.0) / _LONGEST_JUMP
         rungs = [recipe for recipe in drops if costs[recipe] >= least_cost and drops[recipe] == least_so_far[recipe]]
-        # Short trials score too low. So while there is time for another, step back only moderately from a near miss.
+        # A short trial loses more than a longer one would. So as long as there is time for a further trial, do not
+        # retreat to a recipe that costs far more than the trials which passed or nearly passed.
         near_trials = [
             trial
             for trial in measured(self.search)[1:]
@@ -245,6 +261,7 @@ class Proposer:
             rungs = [recipe for recipe in rungs if costs[recipe] <= most_cost] or rungs
         share = _AIM_OF_ONLY_TRIAL if last and len(self.tried) == 1 else _USUAL_AIM
         aim = share * self.tolerance + (1 - share) * self.rounding_drop
+        # If no recipe meets the aim, the cost is infinite, so all count as cheap and the least expected drop wins.
         cheapest = next((costs[recipe] for recipe in rungs if drops[recipe] <= aim), math.inf)
         as_cheap = (recipe for recipe in rungs if costs[recipe] <= _AS_CHEAP * cheapest)
         return min(as_cheap, key=drops.__getitem__, default=None)
@@ -265,8 +282,8 @@ class Proposer:
     def _sampled(self, seconds: float) -> Recipe | None:
         """Return a recipe just beyond the edge, with the learning rate and the mix of methods that Optuna suggests.
 
-        The study is built anew from the finished trials. It minimises the logarithm of the cost plus the drop in
-        tolerances.
+        The "mix" is an index into the recipes beyond the edge, from the least damage up. The study is built anew from
+        the finished trials. It minimises log(cost) + drop / tolerance.
         """
         import optuna
 

@@ -1,12 +1,16 @@
-"""How long a trial will take, and how much of the time that is left the next one gets."""
+"""How long a trial will take, and how much of the time that is left the next one gets.
+
+A search begins with a "survey", which takes a few quick measurements of the model. Its first trial, the "safe" one,
+only quantizes. The later trials cut the model, and most of them then train it.
+"""
 
 import statistics
 from collections.abc import Callable
 
 from paring.records.searches import Search, Trial, measured
 
-# The share of the remaining time that the first, second, third and fourth trained trial get. Short trials find how much
-# compression stays within the tolerance, and long ones then make more of it do so.
+# The share of the remaining time that the first, second, third and fourth trained trial get. The short trials find out
+# how much compression stays within the tolerance. The long ones then push that limit further by training more.
 _SHARES = (0.13, 0.18, 0.28, 0.45)
 _LAST_SHARE = 0.93  # the last trial gets this share of the remaining time, which leaves a margin if it runs over
 _FEWEST_OVERHEADS = 3  # a trial lasts at least so many times its overhead, so that most of it is training
@@ -32,21 +36,23 @@ class Clock:
     """
 
     def __init__(self, search: Search, effort: Callable[[Trial], float]) -> None:
-        facts, done = search["survey"], measured(search)
-        cuts = [trial for trial in done if trial["origin"] != "safe"]
+        survey, finished = search["survey"], measured(search)
+        cuts = [trial for trial in finished if trial["origin"] != "safe"]
         self.trained = [trial for trial in cuts if trial["steps"]]
         slow = [trial for trial in search["trials"] if trial.get("stopped") == "slow"]
         timed = [trial for trial in search["trials"] if trial in self.trained or trial in slow]
         self.dense_step = (
-            _step_seconds(timed[-1]) / effort(timed[-1]) if timed else facts["step_seconds"] * _STEP_OVERHEAD
+            _step_seconds(timed[-1]) / effort(timed[-1]) if timed else survey["step_seconds"] * _STEP_OVERHEAD
         )
-        # A trial that was too slow shows that much of a step, such as an embedding's update, does not shrink.
+        # If a trial was too slow, much of a step does not shrink with the model, as an embedding's update does not. No
+        # step is then expected to be faster than the fastest so far.
         self.least_step = min(map(_step_seconds, timed)) if slow else 0.0
         if cuts:
             self.overhead = statistics.median(map(_overhead_seconds, cuts[-3:]))
         else:
-            first = _overhead_seconds(done[0]) if done else search["dense"]["seconds"]
-            self.overhead = first + facts["seconds"] / 2
+            # No cut has been timed yet, so its work is guessed to take half as long as the survey did.
+            without_cut = _overhead_seconds(finished[0]) if finished else search["dense"]["seconds"]
+            self.overhead = without_cut + survey["seconds"] / 2
 
     def share(self, left: float) -> float:
         """Return how many of the seconds `left` the next trial gets. If no other would fit after it, it gets most."""

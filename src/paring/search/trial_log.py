@@ -17,8 +17,11 @@ from paring.system.manifest import Manifest
 class TrialLog:
     """Keeps a search's folder, and its clock. If `path` holds the same search already, that one is continued.
 
-    `search` is the content of `search.json`, and `mark` is the time up to which its seconds have been counted. When a
-    search is continued, `record` is given the threads and the private file that it began with.
+    `search` is the content of `search.json`, and `mark` is the time up to which its seconds have been counted.
+
+    `record` holds the search's settings. When a search is continued, `record` is changed in place: it gets the number
+    of threads that the search began with, and the name of its private file. That file holds the settings which are
+    passed to the user's own code, and which `search.json` leaves out.
     """
 
     def __init__(self, record: Record, path: Path, command: str) -> None:
@@ -37,9 +40,12 @@ class TrialLog:
             trials=[],
             test_scorings=0,
         )
+        # These three may change when a search is continued.
         self.search.update({"max_drop": settings.max_drop or 0, "minutes": settings.minutes, "command": command})
+        # A manifest lists the files that are Paring's, so that none of the user's is overwritten. A folder of an
+        # earlier release may have none yet.
         migrations.adopt_search(path, self.search)
-        Manifest(path).claim(REPORT_FILES, "set hydra.run.dir")
+        Manifest(path).claim(REPORT_FILES, advice="set hydra.run.dir")
         record.private = self.search["record"].get("private") or record.private
         record.keep_private()
         self.search["record"] = record.stored()
@@ -54,7 +60,7 @@ class TrialLog:
         search = read_search(self.path / NAME)
         earlier, goal = Record.from_stored(search["record"]), record.config.search.goal
         changed = differences(earlier.config_beside(record), record.config) + record.changed_files(earlier)
-        changed += record.changed_unseen(earlier)
+        changed += record.changed_unseen(earlier)  # the user's code, and values that are stored only as digests
         if search["goal"] != goal:
             changed.append(f"  search.goal: {search['goal']} -> {goal}")
         if changed and not search["trials"] and not self.dense.checkpoint.exists():
@@ -89,7 +95,8 @@ class TrialLog:
         self.search.pop("best", None)
         self.save()
         trial_checkpoints = (self.folder(trial).best for trial in measured(self.search))
-        # `best/checkpoints/best.ckpt` is Paring's only if it is a copy of some trial's.
+        # A run folder's `best` is its `checkpoints/best.ckpt`, so `self.best.best` is that file in `best/`. It is
+        # Paring's only if it is a copy of some trial's.
         if self.best.best.exists() and any(
             path.exists() and cmp(path, self.best.best, shallow=False) for path in trial_checkpoints
         ):
@@ -97,17 +104,17 @@ class TrialLog:
         for state in (self.best.summary, self.best.checkpoint):
             state.unlink(missing_ok=True)
         self.best.remove_blocks()
-        manifest.remove(manifest.digests)
+        manifest.remove(manifest.digests)  # all the files that the manifest lists as Paring's
 
     def _copy_to_best(self, trial: RunFolder) -> None:
         manifest, names = Manifest(self.best.path), trial.manifest().owned()
-        manifest.claim(names, "move it, and go on with the search")
+        manifest.claim(names, advice="move it, and go on with the search")
         self._clear_best(manifest)
         states = [path for path in (trial.record_file, trial.best, trial.checkpoint) if path.exists()]
         for path in (*(trial.path / name for name in names), *states, *trial.blocks.glob("*")):
             with path.open("rb") as source, replacing(self.best.path / path.relative_to(trial.path)) as stream:
                 shutil.copyfileobj(source, stream)
-        Manifest(self.best.path).adopt(names)
+        Manifest(self.best.path).adopt(names)  # the copies count as Paring's from now on
 
     def keep_best(self) -> None:
         """Copy the best trial's files into `best/`, unless they are there, and note that trial in `search.json`."""

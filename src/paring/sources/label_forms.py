@@ -14,11 +14,14 @@ from paring.scoring.logits import are_probabilities, logits_of, usual_class_axis
 from paring.scoring.sigmoids import gives_probabilities
 
 _BY_AXES: dict[int, LabelForm] = {2: "class", 3: "token classes", 4: "mask"}
-"""The form of class indices, by the number of axes that the scores have."""
+"""The form of labels that are classes, by the number of axes of the model's scores.
+
+There is one class for each sample, for each token, or for each pixel.
+"""
 
 
 def _form_with_the_scores_shape(model: nn.Module, inputs: Inputs, labels: Tensor, scores: Tensor) -> LabelForm:
-    """Return the form of labels that have the scores' shape: one-hot classes, values, or flags."""
+    """Return the form of labels that have the scores' shape: one-hot classes, values, or yes-or-no "flags"."""
     distinct = labels.unique().tolist()
     if are_distributions(labels):
         # Rows that add up to 1 are one-hot or smoothed classes, unless they hold many different shares and the model
@@ -34,6 +37,7 @@ def _form_with_the_scores_shape(model: nn.Module, inputs: Inputs, labels: Tensor
             )
         return "values"
     form: LabelForm = "flags" if scores.dim() == 2 and scores.shape[1] > 1 else "flag"
+    # Outputs that all lie near 0 and 1 may be a regression's values rather than logits, unless a sigmoid gave them.
     may_be_values = scores.min() > -1 and scores.max() < 2
     if may_be_values and not gives_probabilities(model, inputs):
         raise ParingError(
@@ -53,6 +57,7 @@ def form_for(model: nn.Module, inputs: Inputs, labels: Any, output: Any) -> Labe
         if scores.squeeze().shape == labels.squeeze().shape:
             return _form_with_the_scores_shape(model, inputs, labels, scores)
         classes = scores.shape[usual_class_axis(scores)]
+        # Class indices are whole numbers, and there is one of them for each set of `classes` scores.
         if scores.dim() in _BY_AXES and labels.numel() * classes == scores.numel() and are_whole(labels):
             return _BY_AXES[scores.dim()]
     shapes = name_some([tuple(part.shape) for part in tensor_list(labels)])

@@ -29,12 +29,13 @@ def are_texts(data: Any) -> bool:
 
 
 def are_pairs(data: Any) -> bool:
+    """Return whether `data` is a list or a tuple of pairs of texts."""
     return isinstance(data, list | tuple) and len(data) > 0 and all(are_texts(p) and len(p) == 2 for p in data)
 
 
 @dataclass
 class FirstBatch:
-    """One test batch, taken apart by `reading`, with the model's output for it.
+    """One test batch, with the model's output for it. `reading` is the function that split it into inputs and labels.
 
     `has_unread_parts` says that the batch has tensors besides those in `inputs`.
     """
@@ -64,7 +65,7 @@ class Objects:
     tokenizer: Any = None
     decode: Extractor | None = None
     whole_batches: bool = False
-    """Whether a long list of batches is divided into splits without taking any batch apart."""
+    """Whether batches stay whole when a long list of them is divided into the training, validation and test splits."""
 
     def __post_init__(self) -> None:
         self._loaders: Loaders | None = None
@@ -137,7 +138,10 @@ class Objects:
             hugging_face.refuse_generation(self.model_config, type(self.model).__name__)
 
     def label_form(self, settings: DataConfig) -> LabelForm:
-        """Return the form of the labels."""
+        """Return what kind of label a sample has, such as "class" or "mask".
+
+        It is "any" if the caller has given a scorer, which gets the labels as they come.
+        """
         self.refuse_generation()
         if self.has_texts:
             return "none"
@@ -156,7 +160,8 @@ def _require_samples_first(model: nn.Module, inputs: Any, labels: Any, output: A
     Splitting, counting and calibration all take batches apart along that axis.
     """
     first_input = first_tensor(inputs)
-    results = [tensor for tensor in tensor_list([labels, output]) if tensor.dim()]
+    results = [tensor for tensor in tensor_list([labels, output]) if tensor.dim()]  # a scalar has no length
+    # The names of the first input's axes, by their positions. They are found by running the model at other sizes.
     axis_names = batch_axes(model, placed(model, inputs)).named[0]
     batch_is_second = axis_names.get(1) == BATCH and first_input.shape[1] > 1
     # If the first axis counted the samples, the length of some label or output would be a multiple of it.

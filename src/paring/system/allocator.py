@@ -9,7 +9,7 @@ MAX_FREE_BYTES = 256 * 2**20
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _USUAL_MMAP_MAX = 65536  # glibc's default
-_libc: ctypes.CDLL | None = None
+_libc: ctypes.CDLL | None = None  # it stays None unless `keep_freed_memory` has changed the settings
 
 
 class _Usage(ctypes.Structure):
@@ -21,15 +21,16 @@ class _Usage(ctypes.Structure):
 def keep_freed_memory() -> None:
     """Make the heap keep what is freed.
 
-    By default glibc hands large blocks back at once, so that each step would fault in its activations anew.
+    By default glibc hands large blocks back at once, so that each step would have to get the pages for its activations
+    from the system again.
     """
     global _libc
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):
             libc = ctypes.CDLL("libc.so.6")
             libc.mallinfo2.restype = _Usage
-            libc.mallopt(_M_MMAP_MAX, 0)
-            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            libc.mallopt(_M_MMAP_MAX, 0)  # large blocks come from the heap too, and not from mappings of their own
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)  # the highest threshold, so that the heap hardly ever shrinks
             _libc = libc
 
 

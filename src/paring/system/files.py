@@ -31,7 +31,8 @@ def absolute_path(typed: object) -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a stream whose content replaces `path` atomically when the block ends. A failure leaves `path` as it was.
 
-    If the folder's manifest has claimed the name, only a file that Paring wrote is replaced.
+    A folder's manifest lists the files that Paring writes there, with their digests. If it lists this name, the file is
+    replaced only if it is still the one that Paring wrote.
     """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -75,6 +76,7 @@ def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
     """Read UTF-8, or UTF-16 with a byte-order mark (which PowerShell writes)."""
     try:
         with path.open("rb") as stream:
+            # One byte more than the limit shows whether the file is over it. A pipe reports its size as 0.
             raw = stream.read(min(most_bytes, os.fstat(stream.fileno()).st_size or MAX_BYTES) + 1)
         if len(raw) > most_bytes:
             raise ParingError(f"{path} is over the limit of {most_bytes >> 20} MB for a text file")
@@ -112,6 +114,7 @@ class _Loader(yaml.SafeLoader):
         )
 
 
+# The pattern matches any number with an exponent, and the list has the characters with which one can begin.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
 )
@@ -129,7 +132,7 @@ def require_bounded_yaml(text: str, most_values: int) -> None:
     # For each anchor of a collection: the depths of its values, counted from just outside it.
     anchored: dict[str | None, list[int]] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
-        added = [0]
+        added = [0]  # the relative depths of the values that this event adds: one value, unless it is an alias
         match event:
             case yaml.AliasEvent():
                 if event.anchor in dict(opened):

@@ -1,4 +1,7 @@
-"""Storing each block's outcome in a file, so that a killed run can resume."""
+"""Storing each block's outcome in a file, so that a killed run can resume.
+
+A language model is compressed one block at a time. A block's outcome is its new weights and their sparsity patterns.
+"""
 
 import json
 from collections import defaultdict
@@ -21,7 +24,10 @@ OUTSIDE = "outside"
 
 @dataclass
 class BlockOutcomes:
-    """The outcomes of `work` on a model, which lie in `folder`. A `part` is a block's number, or `OUTSIDE`."""
+    """Writes and reads the outcomes in `folder`. The argument `part` is a block's number, or `OUTSIDE`.
+
+    `stack` is the model, taken apart into its blocks, and `work` says how each layer is pruned and rounded.
+    """
 
     stack: Stack
     work: Work
@@ -38,14 +44,14 @@ class BlockOutcomes:
         """
         tensors, grids = {}, {}
         for name, result in outcome.results.items():
-            if isinstance(result, Coded):
-                parts = {"codes": result.codes, **result.parts}
+            if isinstance(result, Coded):  # a rounded weight, as its format stores it
+                by_role = {"codes": result.codes, **result.parts}
                 form = result.form
                 if isinstance(form, IntegerFormat):
                     grids[name] = {"bits": form.bits, "group_size": form.group_size, "symmetric": form.symmetric}
             else:
-                parts = {"weight": result.to(self.stack.dtype)}
-            for role, tensor in parts.items():
+                by_role = {"weight": result.to(self.stack.dtype)}
+            for role, tensor in by_role.items():
                 tensors[f"{name}/{role}"] = tensor.detach().cpu().contiguous()
         notes = json.dumps({"grids": grids, "patterns": outcome.patterns})
         write_bytes(self.file(part), safetensors.torch.save(tensors, {"notes": notes}))
@@ -59,19 +65,20 @@ class BlockOutcomes:
             with safetensors.safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     name, _, role = key.partition("/")
+                    # An earlier release may have stored the role under another name.
                     tensors[name][migrations.role_in_outcome(role)] = file.get_tensor(key).clone()
                 notes = json.loads((file.metadata() or {}).get("notes", "{}"))
         except safetensors.SafetensorError as error:
             raise ParingError(f"{path} is damaged; delete it and the later blocks' files to go on") from error
         outcome = Outcome(patterns=notes.get("patterns", work.patterns))
         grids = notes.get("grids", {})
-        for name, parts in sorted(tensors.items()):
-            if "weight" in parts:
-                outcome.results[name] = parts["weight"]
+        for name, by_role in sorted(tensors.items()):
+            if "weight" in by_role:
+                outcome.results[name] = by_role["weight"]
                 continue
             if name in work.roundings:
                 form = replace(work.roundings[name].form, **grids.get(name, {}))  # type: ignore[type-var]
             else:  # a callback has rounded it
                 form = IntegerFormat(**grids[name], dtype=self.stack.dtype)
-            outcome.results[name] = Coded(form, parts.pop("codes"), parts)
+            outcome.results[name] = Coded(form, by_role.pop("codes"), by_role)
         return outcome

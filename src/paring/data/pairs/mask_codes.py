@@ -1,6 +1,11 @@
 """Working out from a folder of masks what their values mean. If that is ambiguous, the user is asked.
 
-The "void" value is the one that marks pixels to ignore.
+The result is a `MaskCode`, which maps each value to a class. Masks with the values 0, 1, 2 and a few pixels of 255, for
+example, give {0: 0, 1: 1, 2: 2, 255: -1}. Here 255 is the "void" value, which marks the pixels to ignore.
+
+A pixel can be read in three ways. Its "colour" is 0xRRGGBB, so a grey has `GREY` (0x010101) times its brightness. Its
+"value" is the number that the file stores: an index into the palette, or a grey. Its "level" is its brightness, which
+differs from the value only in a mask with a palette.
 """
 
 from collections import Counter
@@ -39,6 +44,7 @@ class Counts(NamedTuple):
         corner = values[:-1, :-1]
         # A pixel is the top left corner of a flat patch if it equals the pixels below, to the right, and diagonally.
         flat = corner[(corner == values[1:, :-1]) & (corner == values[:-1, 1:]) & (corner == values[1:, 1:])]
+        # The first tally becomes `pixels`, and the second `flat`.
         tallies = (np.unique(part, return_counts=True) for part in (values, flat))
         return cls(*(Counter(dict(zip(keys.tolist(), counts.tolist(), strict=True))) for keys, counts in tallies))
 
@@ -54,7 +60,7 @@ class _Mask:
     """The counts of `values_of`, or None for a mask in colours that has no palette."""
     levels: Counts | None = None
     """The counts of `levels_of`, or None for a mask in colours that has no palette."""
-    grey_patch: int = 0
+    grey_patches: int = 0
     """The number of 3 x 3 patches of middle greys. A black and white mask with soft edges has few."""
     palette: dict[int, int] = field(default_factory=dict)
     """The colour of each index that is used."""
@@ -63,7 +69,7 @@ class _Mask:
         return self.colours if by_colour or self.values is None else self.values
 
 
-def _grey_patch(levels: Values) -> int:
+def _count_grey_patches(levels: Values) -> int:
     """Count the patches of 3 x 3 pixels in which none is nearly black or nearly white."""
     from scipy.ndimage import binary_erosion
 
@@ -78,11 +84,11 @@ def _surveyed(path: str) -> _Mask:
     except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
         raise ParingError(f"cannot read {path} ({error})") from error
     lossy = is_lossy(path)
-    if len(image.getbands()) == 1 and image.mode != "P":
+    if len(image.getbands()) == 1 and image.mode != "P":  # plain greys; "P" is Pillow's mode for a palette
         values = values_of(image)
         counts = Counts.of(values)
-        greys = Counts(*(Counter({value * GREY: count for value, count in part.items()}) for part in counts))
-        return _Mask(path, lossy, greys, counts, counts, _grey_patch(values))
+        as_colours = Counts(*(Counter({value * GREY: count for value, count in tally.items()}) for tally in counts))
+        return _Mask(path, lossy, as_colours, values=counts, levels=counts, grey_patches=_count_grey_patches(values))
     colours = colours_of(image, alpha=image.mode != "P")
     by_colour = Counts.of(colours)
     if len(by_colour.pixels) > _MOST_COLOURS:
@@ -92,13 +98,14 @@ def _surveyed(path: str) -> _Mask:
         levels = levels_of(image)
         indices, first = np.unique(values, return_index=True)
         palette = dict(zip(indices.tolist(), colours.ravel()[first].tolist(), strict=True))
-        return _Mask(path, lossy, by_colour, Counts.of(values), Counts.of(levels), _grey_patch(levels), palette)
+        return _Mask(path, lossy, by_colour, Counts.of(values), Counts.of(levels), _count_grey_patches(levels), palette)
+    # An RGB mask may still hold only greys. The tint is the most by which any pixel's three channels differ.
     tint = np.ptp(np.asarray(image.convert("RGB")), axis=2).max()
     if tint > (_LOSSY_TINT if lossy else 0) or TRANSPARENT in by_colour.pixels:
         return _Mask(path, lossy, by_colour)
     levels = colours // GREY
     counts = Counts.of(levels)
-    return _Mask(path, lossy, by_colour, counts, counts, _grey_patch(levels))
+    return _Mask(path, lossy, by_colour, values=counts, levels=counts, grey_patches=_count_grey_patches(levels))
 
 
 def _is_two_toned(mask: _Mask) -> bool:
@@ -108,9 +115,9 @@ def _is_two_toned(mask: _Mask) -> bool:
     pixels = mask.levels.pixels
     if max(pixels) <= 1:
         return True
-    white = sum(pixels[value] for value in pixels if value > 127)
+    bright_pixels = sum(pixels[value] for value in pixels if value > 127)
     greys = set(pixels) - {0, 255}
-    if sum(pixels[value] for value in greys) <= max(_STRAY * white, 2):
+    if sum(pixels[value] for value in greys) <= max(_STRAY * bright_pixels, 2):
         return True
     # Lossy compression and smoothing both leave dark and bright greys along the edges.
     has_soft_edges = mask.lossy or (min(greys) < 128 and max(greys) >= _BRIGHT)
@@ -118,7 +125,7 @@ def _is_two_toned(mask: _Mask) -> bool:
     return (
         has_soft_edges
         and max(pixels) >= _BRIGHT
-        and mask.grey_patch <= _STRAY * white
+        and mask.grey_patches <= _STRAY * bright_pixels
         and 2 * nearly_black_or_white > pixels.total()
     )
 
@@ -145,7 +152,7 @@ def _binary_code(masks: Sequence[_Mask], notes: list[str]) -> MaskCode | None:
         notes.append("The masks are black and white, or 0 and 1; any grey is cut at half.")
     elif not any(mask.palette for mask in masks):  # without a palette, the stored values are 0 and 255 too
         return MaskCode({0: 0, 255: 1})
-    return MaskCode({})
+    return MaskCode({})  # an empty code takes 0 and 1 as they are, and cuts any other mask at middle grey
 
 
 def _require_colours_alike(masks: Sequence[_Mask]) -> None:
@@ -181,7 +188,8 @@ def _require_one_coding(masks: Sequence[_Mask], by_colour: bool) -> None:
             with_numbers.append(mask.path)
         elif used and used.isdisjoint(small):
             with_greys.append(mask.path)
-    # It is a mix only if these two groups are at least as many as the masks that have more than one colour.
+    # Masks that have both small and large values are in neither list, and suggest that there is only one coding. So the
+    # two lists together must be at least as long as the list of all masks with more than one colour.
     if (
         with_numbers
         and with_greys
@@ -208,9 +216,9 @@ def _class_numbers(values: list[int], classes: ListedClasses, void: Ignore) -> r
     `values` are the sorted values in the masks, without the void value.
     """
     highest = values[-1]
-    if not classes:  # without names, output 0 is left unused where 0 is ignored
+    if not classes:  # the classes then count from 0. If 0 is the void value, class 0 is simply never used
         return range(highest + 1) if highest < max(4 * len(values), _SMALL_NUMBERS) else None
-    if void == 0 and highest == len(classes):
+    if void == 0 and highest == len(classes):  # the listed classes count from 1
         return range(1, highest + 1)
     return range(len(classes)) if highest < len(classes) else None
 
@@ -227,7 +235,7 @@ class _Values:
         palette_entries = {pair for mask in masks for pair in mask.palette.items()}
         palettes_differ = len(palette_entries) > len(dict(palette_entries))  # an index has two colours
         self.by_colour = palettes_differ or any(mask.values is None for mask in masks)
-        stored = Counter[int]()
+        stored = Counter[int]()  # the pixels of each value, as it is read from the masks
         self.flat = Counter[int]()
         for mask in masks:
             pixels, flat = mask.counts(self.by_colour)
@@ -235,7 +243,9 @@ class _Values:
             self.flat.update(flat)
         are_greys = self.by_colour and all(colour >= 0 and colour % GREY == 0 for colour in stored)
         self.coloured = self.by_colour and not are_greys
-        self.unit = GREY if are_greys else 1  # a key of `pixels` times this is the value as read from a mask
+        # Greys that were read as colours are counted in `pixels` by their brightness: 0x070707 as 7. A key of `pixels`
+        # times `unit` gives back the value as it is read from a mask.
+        self.unit = GREY if are_greys else 1
         self.pixels = Counter({value // self.unit: count for value, count in stored.items()})
 
     def usual_void(self) -> int:
@@ -304,6 +314,7 @@ def _code_of_classes(survey: _Values, classes: ListedClasses, ignore: Ignore, no
         notes.append(f"data.classes names the masks' colours in the order of their codes: {pairs}.")
     class_values = numbers or values
     labels = {value * survey.unit: label for label, value in enumerate(class_values)}
+    # A void value that was only guessed gives way to a class that has the same value.
     if isinstance(void, int) and (ignore != "auto" or void not in class_values):
         labels[void * survey.unit] = -1
     return MaskCode(labels, survey.by_colour), class_names

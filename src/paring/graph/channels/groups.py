@@ -1,5 +1,14 @@
 """The sets of channels that must be removed or reordered together.
 
+In `conv3(conv1(x) + conv2(x))`, for example, output channel 5 of `conv1` can only be removed together with output
+channel 5 of `conv2` and input channel 5 of `conv3`. These three "sides" are the members of one group. `conv1` and
+`conv2` are its producers, and `conv3` is its reader.
+
+The groups are built from what `follow_channels` records in one forward pass. It gives each channel of each side a
+number, its "label", and "ties" the labels of channels that must go together. It "pins" those that must stay in place.
+An attribute that the forward uses as a size, such as `num_heads`, is a side too, of the kind "number". So is a size
+that it passes to a call such as `view`, of the kind "size".
+
 An unknown operator is assumed to work on each channel alone. That may be wrong, so callers try each edit before they
 trust it.
 """
@@ -60,7 +69,7 @@ class ChannelGroup:
     readers: dict[str, Member] = field(default_factory=dict)
     """The members that are the inputs of such a layer."""
     parts: int = 1
-    """Grouped convs, group norms and splits divide the channels into this many runs, which must stay equal in size."""
+    """Grouped convs, group norms and splits divide the channels into this many parts, which must stay equal in size."""
     obstacle: str | None = None  # why the channels can be neither removed nor reordered
     mixed: str | None = None
     """Why the channels can be reordered but not removed."""
@@ -95,7 +104,7 @@ def _unmasked_copy(model: nn.Module) -> nn.Module:
     """Return a float32 copy of the model in evaluation, without its masks."""
     copied = widened(copy_of(model)).eval()
     for module in copied.modules():
-        if getattr(module, "has_slots", False):
+        if getattr(module, "has_slots", False):  # it is one of Paring's layers, which can hold a mask
             module.register_buffer("mask", None)
     return copied
 
@@ -117,12 +126,12 @@ class _Grouping:
     """Joins classes into groups. A class is a set of labels that are tied together, and becomes one channel of a group.
 
     Classes join the same group if they are outputs of the same layer, if they lie in parts that must stay equal in
-    size, or if the same number or size of the forward counts them.
+    size, or if one number or size in the forward says how many of them there are, as `num_heads` does for the heads.
     """
 
     def __init__(self, ties: Ties, producers: list[Side]) -> None:
         self.ties = ties
-        self.classes = ties.resolve()
+        self.classes = ties.resolve()  # for each label its class, which is named by its lowest label
         self.counted: dict[Side, list[Tensor]] = defaultdict(list)
         """For each of the forward's numbers and sizes, the classes along the axis that it counts, in each use."""
         self.steady: SideLabels = {}
@@ -130,10 +139,11 @@ class _Grouping:
         for side, labels, axis in ties.sizes:
             classes = self.classes[labels]
             if axis in varying(squeezed(classes)):
+                # Take one class for each position along the counted axis, such as one for each head.
                 self.counted[side].append(classes.movedim(axis, 0).flatten(1)[:, 0])
             elif side.side.startswith("size"):
                 self.steady[side] = classes
-        self.places: dict[int, list[int]] = defaultdict(list)
+        self.parts_of_class: dict[int, list[int]] = defaultdict(list)
         """For each class, the numbers of the parts that it lies in. Classes in the same parts are interchangeable."""
         self.group_of = self._join(producers)
         """The number of each label's group."""
@@ -141,8 +151,10 @@ class _Grouping:
     def _join(self, producers: list[Side]) -> Tensor:
         """Put the classes of each set of parts into one group, and return the number of each label's group.
 
-        It also fills `self.places`, and pins the channels that share a set of parts with values of no channel.
+        It also fills `self.parts_of_class`. If one of a set's parts holds values that belong to no channel, and so
+        cannot shrink, all the channels of that set are pinned.
         """
+        # Each set is a list of parts, and each part is a tensor of classes. A producer's outputs are a set of one part.
         sets = [[self.classes[part.flatten()] for part in parts] for parts in self.ties.parts]
         sets += [[self.classes[self.ties.sides[side]]] for side in producers]
         sets += self.counted.values()
@@ -150,12 +162,12 @@ class _Grouping:
         joined.count = self.ties.count
         for parts in sets:
             all_classes = torch.cat(parts)
-            joined.tie(all_classes[all_classes > 0], all_classes.amax())
+            joined.tie(all_classes[all_classes > 0], all_classes.amax())  # tie them all to one of them
             if len(parts) > 1 and not all_classes.all():  # class 0 marks values that belong to no channel
                 self.ties.pin(all_classes, "its channels are split or grouped together with a tensor of a fixed width")
         for number, part in enumerate(chain(*sets)):
             for label_class in part.tolist():
-                self.places[label_class].append(number)
+                self.parts_of_class[label_class].append(number)
         return joined.resolve()[self.classes]
 
     def groups_in(self, labels: Tensor) -> list[int]:
@@ -167,12 +179,14 @@ class _Grouping:
 
         `sides` has the labels of each of its members.
         """
+        # Classes that lie in the same parts are interchangeable, and become a run of neighbouring channels.
         runs: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for label_class in self.classes[self.group_of == number].unique().tolist():
-            runs[tuple(self.places[label_class])].append(label_class)
+            runs[tuple(self.parts_of_class[label_class])].append(label_class)
         order = list(chain(*runs.values()))
-        group = ChannelGroup(root, len(order), parts=len(order) // math.gcd(*map(len, runs.values())))
-        channel_of = torch.full((self.ties.count,), -1)
+        # The group's parts are all of one size, so runs of 8 and 16 channels give three parts of 8.
+        group = ChannelGroup(root, width=len(order), parts=len(order) // math.gcd(*map(len, runs.values())))
+        channel_of = torch.full((self.ties.count,), -1)  # for each class its channel in this group, or -1
         channel_of[order] = torch.arange(len(order))
         for side, labels in sides.items():
             member = _member(side, channel_of[self.classes[labels]].tolist(), group.width)
@@ -182,7 +196,7 @@ class _Grouping:
                 group.members.append(member)
         for side, classes in self.steady.items():
             if (channel_of[classes] >= 0).any():
-                group.sizes.append(_member(side, [], group.width))
+                group.sizes.append(_member(side, [], group.width))  # it has no channels, so a cut takes none from it
         return group
 
 
@@ -190,7 +204,8 @@ def _groups_from(ties: Ties, producers: list[Side]) -> list[ChannelGroup]:
     """Return the groups that hold the producers' outputs, each once, with any reason why they cannot be cut."""
     grouping = _Grouping(ties, producers)
     sides: dict[int, SideLabels] = defaultdict(dict)
-    first_uses = {side: uses[0] for side, uses in grouping.counted.items()}  # a class is also a label of its own
+    # `counted` holds classes. They can serve as labels here, since a class is named by one of its labels.
+    first_uses = {side: uses[0] for side, uses in grouping.counted.items()}
     for side, labels in (first_uses | ties.sides).items():
         for number in grouping.groups_in(labels):
             sides[number][side] = labels
@@ -219,6 +234,7 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
     """Return the model's groups of channels. One that cannot be edited has the reason in its `obstacle`."""
     modules = dict(model.named_modules())
     for module in modules.values():
+        # One of Paring's layers has a `norm` once a batch norm is folded into it.
         if getattr(module, "has_slots", False) and (getattr(module, "norm", None) or module.weight_quantizer):
             raise ParingError("edit channels before fold_bn and quantize")
     ties = follow_channels(_unmasked_copy(model), example_input)
@@ -228,7 +244,7 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
         if isinstance(module, _LAYERS) and not is_depthwise(module) and (name, "out") in ties.sides
     ]
     groups = _groups_from(ties, producers)
-    holders = Counter(p for module in modules.values() for p in module.parameters(recurse=False))
+    owner_counts = Counter(p for module in modules.values() for p in module.parameters(recurse=False))
     for group in groups:
         for member in group.members:
             name, side, _ = member
@@ -237,7 +253,7 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
             if isinstance(modules[name], _LAYERS):
                 layers = group.readers if side == "in" else group.producers
                 layers[name] = member
-            if any(holders[p] > 1 for p in modules[name].parameters(recurse=False)):
+            if any(owner_counts[p] > 1 for p in modules[name].parameters(recurse=False)):
                 group.obstacle = f"{name} shares its weight"
         if not group.obstacle and not group.readers:
             group.obstacle = "its channels are the model's output"

@@ -22,7 +22,7 @@ class _Redirecting(NestingMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         layer = self.layers.get(id(weight))
-        if self.depth or layer is None:
+        if self.depth or layer is None:  # `depth` is above 0 while one of the layers is itself running
             return F.linear(input, weight, bias)
         output: Tensor = layer(input)
         own_bias = layer._parameters["bias"]
@@ -36,7 +36,7 @@ class _Redirecting(NestingMode):
 
 
 def read_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the linear layers whose weight a parent reads, other than those of torch's own attention."""
+    """Return the `exposed` linear layers, whose weight other code reads, except for those in torch's own attention."""
     return {
         name: layer
         for name, layer in model.named_modules()
@@ -49,7 +49,8 @@ def read_layers(model: nn.Module) -> dict[str, nn.Module]:
 def reads_as_calls(model: nn.Module) -> Patch:
     """Return a context in which `F.linear` with the weight of one of `read_layers` calls that layer.
 
-    Hooks then see the layer's inputs and outputs. A layer whose weight is masked or rounded is not called.
+    Hooks then see the layer's inputs and outputs. A layer whose weight is masked or rounded is not called, since
+    `F.linear` then gets a new tensor and not the layer's parameter.
     """
     layers = read_layers(model).values()
     return _Redirecting(layers).around(layers) if layers else nullcontext()

@@ -1,4 +1,7 @@
-"""Trying a cut on a copy with random weights: the smaller model must compute what the masked one does."""
+"""Checking that channels can safely be cut out of a model, by trying it on a copy with random weights.
+
+The copy runs once with those channels masked, and once with them really removed. Both must give the same results.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -20,7 +23,7 @@ from paring.graph.weights import WEIGHTED, channel_axis
 
 
 class Ranking(TorchFunctionMode):
-    """Notices a model that ranks its results, as a detector does. Rounding alone can then reorder its output."""
+    """Sets `seen` if a model ranks its results, as a detector does. A rounding error can then reorder its output."""
 
     seen = False
 
@@ -51,6 +54,7 @@ def masked(model: nn.Module, cuts: Cuts) -> ExitStack:
         module = model.get_submodule(name)
         if "in" in sides:
             stack.enter_context(module.register_forward_pre_hook(partial(_silenced, sides["in"])))
+        # Only a group norm with several channels in a group lets the removed channels affect the others.
         elif isinstance(module, nn.GroupNorm) and module.num_groups < module.num_channels:
             stack.enter_context(module.register_forward_hook(partial(_normalised_without, sides["out"])))
     return stack
@@ -92,7 +96,7 @@ def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
 
 
 def _some_of(group: ChannelGroup) -> Tensor:
-    """Return a random quarter of the group's channels, the same ones in each of its runs."""
+    """Return a random quarter of the group's channels, at the same positions in each of its equal parts."""
     places = torch.randperm(group.run, generator=torch.Generator().manual_seed(0))
     return group.channels_at(places[: max(group.run // 4, 1)])
 
@@ -100,9 +104,11 @@ def _some_of(group: ChannelGroup) -> Tensor:
 def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) -> Iterator[bool]:
     """Yield whether each group is safe to cut. All are tried at once, and if that fails, each half is tried in turn.
 
-    A single group that fails is changed in place, and tried again. First its `sizes` become members, so that a cut
-    overrides them. If that fails too, its "number" members are dropped, so that a cut leaves those attributes alone,
-    since the forward may also work out a scale from them.
+    A single group that fails is changed in place and tried again, in up to two ways:
+
+    1. Its `sizes`, which the forward passes to calls such as `view`, become members, so that a cut overrides them.
+    2. Its "number" members, which are attributes such as `num_heads`, are dropped, so that a cut leaves them alone. The
+       forward may use such an attribute for more than a size, for instance to work out a scale.
     """
     if not groups or is_exact(trial, cuts_for(groups, {group.root: _some_of(group) for group in groups}), example):
         yield from [True] * len(groups)
@@ -116,6 +122,7 @@ def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) 
         group.members = group.members + group.sizes
         group.sizes = []
         yield from verdicts(trial, groups, example)
+    # The first word of a side is its kind, as in "number num_heads".
     elif {"size", "number"} <= {member.side.split()[0] for member in group.members}:
         group.members = [member for member in group.members if not member.side.startswith("number")]
         yield from verdicts(trial, groups, example)

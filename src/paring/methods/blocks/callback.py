@@ -28,8 +28,8 @@ from paring.methods.blocks import BlockOptions
 from paring.records.summaries import Figures
 from paring.system.progress import Progress
 
-_JUDGED_SAMPLES = 128  # the damage of a removal is measured on this many samples
-_LEAST_CORRELATION = 0.2  # between a residual block's input and its output
+_JUDGED_SAMPLES = 128  # how much a removal changes the output is measured on this many samples
+_LEAST_CORRELATION = 0.2  # a module counts as residual only if its input and output correlate by more than this
 
 
 def _bypass(x: Tensor | None, output: Any) -> str | None:
@@ -51,7 +51,7 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
     resembles its input. Where blocks are nested, only the innermost count.
     """
     inputs: dict[str, Tensor | None] = {}
-    calls: dict[str, list[str | None]] = {}
+    calls: dict[str, list[str | None]] = {}  # for each module, what `_bypass` has returned at each of its calls
 
     def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         x = next(iter((*args, *kwargs.values())), None)
@@ -72,7 +72,7 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
 
 
 def _forget(model: nn.Module, blocks: Collection[str]) -> None:
-    """Take the layers of the removed blocks out of the recipe."""
+    """Take the layers of the removed blocks out of the recipe, the model's record of how it is compressed."""
     recipe = recipe_of(model)
     gone = tuple(f"{name}." for name in blocks)
     for entries in (recipe["layers"], recipe.get("masks", {})):
@@ -115,18 +115,18 @@ def prune_blocks(
             raise ParingError(f"shrink.exclude: {glob!r} matches no residual block. The blocks are: {name_some(edits)}")
         excluded += matches
     expected = torch.cat([probe(model, batch) for batch in test_batches])
-    energy = expected.nan_to_num(0, 0, 0).square().sum()
+    dense_energy = expected.nan_to_num(0, 0, 0).square().sum()  # NaN and both infinities count as 0
     macs_by_layer, total_macs = layer_macs(model, example)
 
     def cuts_for(names: Collection[str]) -> Cuts:
-        return {name: {edits[name]: []} for name in names}
+        return {name: {edits[name]: []} for name in names}  # a bypass is a cut that lists no channels
 
     def damage(names: Collection[str], batches: Sequence[Inputs] = test_batches) -> float:
         """Return the relative squared error of the output without these blocks."""
-        with undone(model, list(names)):
+        with undone(model, list(names)):  # which puts the blocks back afterwards
             remove_channels(model, cuts_for(names))
             outputs = torch.cat([probe(model, batch) for batch in batches])
-        return float((outputs - expected[: len(outputs)]).nan_to_num(0).square().sum() / energy)
+        return float((outputs - expected[: len(outputs)]).nan_to_num(0).square().sum() / dense_energy)
 
     # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
     savings = {}
@@ -140,7 +140,7 @@ def prune_blocks(
             block_macs = sum(n for layer, n in macs_by_layer.items() if layer.startswith(f"{name}."))
             if count or block_macs:
                 savings[name] = 1.0 if count else block_macs / total_macs
-    wanted = count or 1 - (macs or 0)
+    wanted = count or 1 - (macs or 0)  # the number of blocks, or the share of the MACs, that must go
     if wanted > sum(savings.values()):
         most = f"{len(savings)} blocks" if count else f"{sum(savings.values()):.0%} of the MACs"
         raise ParingError(f"only {most} can go, in the residual blocks {name_some(savings) or '(none was found)'}")
@@ -150,7 +150,8 @@ def prune_blocks(
     recipe_of(model).setdefault("channels", []).append(cuts_for(chosen))
     _forget(model, chosen)
     if refit:
-        # Only the layers after the first removed one get other inputs, so only they are refitted.
+        # Only the layers after the first removed one get other inputs, so only they are refitted. `layers` still lists
+        # all the layers in the order in which they ran, while `make_compressible` now returns those that are left.
         from_first_gap = dropwhile(lambda name: name in make_compressible(model), layers)
         refit_towards(model, dense, list(from_first_gap), inputs, progress)
     else:

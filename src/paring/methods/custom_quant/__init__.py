@@ -9,8 +9,10 @@ from paring.plugins.registry import register
 
 
 class CustomQuantOptions(Grids):
+    # A function of `values` is an observer, and a function of `levels` is a rounding rule. Those are the names of their
+    # parameters. The config gives an import path, and in Python the object itself may be passed.
     target: str = option(doc="A function of `values` or of `levels`, or a `CompressionCallback`", keyword=Any)
-    arguments: Keywords | None = option(None, config=False)
+    arguments: Keywords | None = option(None, config=False)  # further keywords for `target`, in Python only
 
 
 register(
@@ -21,6 +23,6 @@ register(
         f"{__name__}.callback.CustomQuantization",
         training="none",
         keywords=grid_keywords,
-        rehearsal=GRID_REHEARSAL,
+        rehearsal=GRID_REHEARSAL,  # cheap options, with which the method is tried on one batch before a long run
     )
 )

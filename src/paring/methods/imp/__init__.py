@@ -18,7 +18,10 @@ class ImpOptions(Restarting):
     fine_tuning_rate: Positive = option(0.01, doc="With `rewind=none`, the share of the learning rate that is used")
 
     def check(self, at: str, epochs: int | None) -> None:
+        """Refuse options that cannot go together. `at` is the prefix of the keys in a message, such as "prune."."""
         super().check(at, epochs)
+        # Both of these are options of `Restarting`. `control=shuffled` moves the last mask's zeros within each layer,
+        # and `initial` is a file of the weights to go back to.
         if self.control == "shuffled" and self.rewind != "weights":
             raise ParingError(f"{at}control=shuffled needs {at}rewind=weights, since pruned weights have no value left")
         if self.initial is not None and self.rewind != "weights":

@@ -63,6 +63,8 @@ class Distillation(CompressionCallback[KdOptions]):
     """Records the model's last feature map during a training step."""
 
     def prepare(self) -> None:
+        # `source` is what the teacher is made from. "dense" is replaced by a copy of the model in `apply`, which runs
+        # before any compression, and not at all if the model is compressed already.
         self.source: nn.Module | str = self.options.teacher
         if not isinstance(self.source, nn.Module) and self.source not in ("dense", "ema"):
             raise ParingError(f"teacher={self.source!r} must be a module, 'dense' or 'ema'")
@@ -84,9 +86,10 @@ class Distillation(CompressionCallback[KdOptions]):
         if self.stored:
             load_strictly(teacher, self.stored)
         teacher = teacher.to(device_of(self.model)).eval().requires_grad_(False)
-        # Checkpoints store this copy, which still has its batch norms. A fixed teacher runs as a folded copy.
+        # Checkpoints store `kept`, which still has its batch norms. A teacher that is not a moving average never
+        # changes, so it runs as a second copy with its batch norms folded.
         self.kept = teacher
-        self.step = trainer.global_step
+        self.step = trainer.global_step  # the step at which the moving average was last updated
         if self.source != "ema":
             teacher = copy_of(teacher)
             make_compressible(teacher, self.context.example)
@@ -105,6 +108,7 @@ class Distillation(CompressionCallback[KdOptions]):
         return None
 
     def _shared_channels(self, teacher: nn.Module) -> Tensor:
+        """Match the channels of the model's last feature map, which it pools at the end, with the teacher's."""
         with evaluating(self.model):
             ours, theirs = (with_last_map(model, self.context.inputs[0])[1] for model in (self.model, teacher))
         if ours is None or theirs is None:
@@ -131,7 +135,7 @@ class Distillation(CompressionCallback[KdOptions]):
             sample_macs = total_macs / len(first_tensor(example))
             if not required and sample_macs * batch_size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
                 return None
-            batches = inputs[: math.ceil(_CALIBRATION_SAMPLES / batch_size) + 1]  # the last one checks the result
+            batches = inputs[: math.ceil(_CALIBRATION_SAMPLES / batch_size) + 1]  # and one to check the result on
             return IntegerTeacher(self.kept, batches, features=bool(self.options.features))
         except ParingError as error:
             if required:
@@ -160,7 +164,11 @@ class Distillation(CompressionCallback[KdOptions]):
             self.step = trainer.global_step
 
     def loss(self, task_loss: Tensor, logits: Tensor, inputs: Inputs) -> Tensor:
-        """Return (1 - alpha) x task loss + alpha x distillation loss + features x the last map's relative error."""
+        """Return (1 - alpha) x task loss + alpha x distillation loss + features x feature loss.
+
+        `alpha` and `features` are options. The feature loss is the relative error of the model's last feature map
+        against the teacher's.
+        """
         assert self.teacher is not None
         options = self.options
         student_map = None if self.seen is None else self.seen.rows
@@ -177,10 +185,10 @@ class Distillation(CompressionCallback[KdOptions]):
             # sequence, whose scores may cover a whole vocabulary and so are too many for a second pass.
             if ours.dim() in (2, 4):
                 ours, theirs = as_logits(ours), as_logits(theirs)
-            term = distillation_loss(ours, theirs, options.temperature, class_axis=options.class_axis)
+            teacher_loss = distillation_loss(ours, theirs, options.temperature, class_axis=options.class_axis)
         else:
-            term = imitation(logits, output)
-        loss = (1 - options.alpha) * task_loss + options.alpha * term
+            teacher_loss = imitation(logits, output)
+        loss = (1 - options.alpha) * task_loss + options.alpha * teacher_loss
         if student_map is None or teacher_map is None or self.pairs is None:
             return loss
         return loss + options.features * feature_loss(student_map, teacher_map, self.pairs)

@@ -1,4 +1,4 @@
-"""`prune=magnitude`: by ratio or threshold."""
+"""`prune=magnitude`: removing the smallest weights, either a given share of them or all below a threshold."""
 
 from paring.callbacks.options import PRUNING_SOLVER, ByRank, ranking_needs
 from paring.plugins.method import Method
@@ -8,6 +8,7 @@ from paring.plugins.values import Count, Positive
 
 
 class MagnitudeOptions(ByRank):
+    # A config gives one of these keys to say how far to prune. If it gives none, `sparsity` is `usual_goal`.
     goals = ("sparsity", "ratios", "threshold")
     usual_goal = 0.5
 
@@ -22,6 +23,7 @@ register(
         MagnitudeOptions,
         f"{__name__}.callback.MagnitudePruning",
         needs=ranking_needs,
+        # A language model that is compressed block by block is by default not trained, and the solver prunes it.
         one_shot=True,
         solver=PRUNING_SOLVER,
     )

@@ -23,6 +23,7 @@ _JOINED = "the runtime joins it with a layer that is excluded"
 def _overridden_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
     """Return the weight bits that `quant.overrides` gives to single layers.
 
+    `stack` is the language model, taken apart into its blocks and the rest.
     An embedding that is tied to the head takes the head's bits, unless it is given its own.
     """
     model = stack.model
@@ -30,11 +31,12 @@ def _overridden_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
     bits_by_glob = {
         glob: entry["weight_bits"] for glob, entry in (settings.overrides or {}).items() if "weight_bits" in entry
     }
-    reachable = set(candidates(model))
-    if stack.head_owner in reachable:
-        reachable.add(head)
+    compressible = set(candidates(model))
+    # The head's weight is compressed under the name `head_owner`, which is the embedding's if the two are tied.
+    if stack.head_owner in compressible:
+        compressible.add(head)
     for glob in bits_by_glob:
-        if not matching(model, [glob], "quant.overrides") & reachable:
+        if not matching(model, [glob], "quant.overrides") & compressible:
             raise ParingError(f"quant.overrides: {glob!r} lies outside the blocks, so name it in blocks.also too")
     bits = per_layer(model, bits_by_glob, "quant.overrides")
     if head in bits:
@@ -43,7 +45,9 @@ def _overridden_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
 
 
 def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Choices:
-    """Return the formats that each layer may get. Without a size budget, a layer gets the last of its formats.
+    """Return the formats that each layer may get, from the narrowest to the widest.
+
+    Only a size budget, which limits the file's bytes, chooses among them. Without one, a layer gets the widest.
 
     Layers that the runtime joins into one are treated alike. If one is excluded, all are. If one has an override, all
     take the most bits that any of them has.
@@ -56,9 +60,10 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
     if stack.head_name in excluded:
         excluded.add(stack.head_owner)
     removed_prefixes = tuple(map(stack.prefix, work.removed))
-    kept = [name for name, weight in weights.items() if len(weight) > 1 and not name.startswith(removed_prefixes)]
+    # Layers with a single output, and those in removed blocks, get no format.
+    to_round = [name for name, weight in weights.items() if len(weight) > 1 and not name.startswith(removed_prefixes)]
     formats = {}
-    for names in backend.together(kept):
+    for names in backend.together(to_round):
         if excluded.intersection(names):
             for name in names:
                 note_skipped(model, name, "quant", EXCLUDED if name in excluded else _JOINED)
@@ -66,8 +71,9 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
         bits = None
         if overridden.keys() & names:
             bits = max(overridden.get(name) or settings.weight_bits for name in names)
+        # A weight counts as pruned if this run prunes it, or if it has zeros of an earlier pruning that must stay.
         pruned = any(name in work.prunings or not work.kept(weights[name]).all() for name in names)
-        # A pruning callback has yet to run on each block, so none of its zeros shows here.
+        # If a callback prunes, it does so later, in each block. Its zeros do not show yet, so they are assumed.
         pruned |= "prune" in work.callbacks and stack.in_blocks(names[0])
         for name in names:
             if options := backend.formats_for(name, weights[name].shape[1], bits, pruned=pruned):
@@ -78,17 +84,20 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
 
 
 def plan_rounding(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
-    """Add each layer's rounding to `work`. A plan for the size budget that the run has made already is kept."""
+    """Add each layer's format and rounding rule to `work`, which lists what is to be done to the layers.
+
+    If the run has already chosen the formats that meet the size budget, that plan is used again.
+    """
     quant = config.quant
-    options = _formats(quant, backend, work)
+    formats_by_layer = _formats(quant, backend, work)
     planned = {}  # the title of the format that a budget gives each layer
     if quant.size_budget:
         if "plan_bits" not in context.findings:
-            context.report("plan_bits", plan_within_budget(config, backend, options, work, context))
+            context.report("plan_bits", plan_within_budget(config, backend, formats_by_layer, work, context))
         planned = migrations.formats_in_plan(context.findings["plan_bits"])
     searches_ranges = quant.calibration in ("mse", "relative")
     rule: Any = "sequential" if quant.rounding == "auto" else quant.rounding
-    for name, forms in options.items():
-        form = next((form for form in forms if form.title == planned.get(name)), forms[-1])
-        work.roundings[name] = Rounding(form, rule, searches_ranges)
+    for name, formats in formats_by_layer.items():
+        chosen = next((form for form in formats if form.title == planned.get(name)), formats[-1])
+        work.roundings[name] = Rounding(chosen, rule, searches_ranges)
     work.rounding_fit = full_fit(config.blocks) if rule == "sequential" else FitSettings()

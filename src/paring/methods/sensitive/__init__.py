@@ -1,4 +1,8 @@
-"""`prune=sensitive`: each layer by what it can take."""
+"""`prune=sensitive`: pruning each layer as far as it can bear.
+
+A scan prunes one layer at a time, to one sparsity after another, and measures how much the model loses. Each layer is
+then pruned until its loss reaches a limit that all layers share. The options call that limit the "level".
+"""
 
 from typing import Annotated, Literal
 
@@ -13,6 +17,7 @@ from paring.plugins.values import Sparsity, Unit
 
 
 class SensitiveOptions(Scanning, Scored):
+    # A config gives one of these keys to say how far to prune. If it gives none, `sparsity` is `usual_goal`.
     goals = ("sparsity", "acc_loss_threshold", "max_drop")
     usual_goal = 0.7
 
@@ -28,6 +33,7 @@ class SensitiveOptions(Scanning, Scored):
     per_weight: bool = option(True, doc="The common level is the loss for each weight in the layer")
 
     def check(self, at: str, epochs: int | None) -> None:
+        """Refuse options that cannot go together. `at` is the prefix of the keys in a message, such as "prune."."""
         super().check(at, epochs)
         if self.acc_loss_threshold is not None and self.metric == "divergence":
             raise ParingError(f"{at}acc_loss_threshold is a share of the accuracy, so it cannot use metric=divergence")
@@ -40,6 +46,7 @@ register(
         SensitiveOptions,
         f"{__name__}.callback.SensitivePruning",
         keywords=scan_size,
+        # What the task and the target must support, each with the setting that a refusal would name.
         needs=lambda config: {**ranking_needs(config), "scan": "prune=sensitive"},
     )
 )

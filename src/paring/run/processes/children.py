@@ -63,20 +63,20 @@ class Forked:
             if not select.select([self.status_reader], [], [], timeout)[0]:
                 raise subprocess.TimeoutExpired("job", timeout or 0)
             with os.fdopen(self.status_reader) as stream:
-                self.status = int(stream.read() or 1)
+                self.status = int(stream.read() or 1)  # a pipe that closes without a status counts as a failure
         return self.status
 
 
 def fork_for_each_job() -> None:
     """Run the fork server's loop. This returns only in a forked job, whose standard streams are then in place."""
-    # Signals to the process group are meant for the jobs.
+    # Signals to the process group are meant for the jobs. Ignoring SIGCHLD lets the system clear away ended children.
     for name in ("SIGINT", "SIGTERM", "SIGUSR2", "SIGCHLD"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    gc.freeze()
-    requests = socket.socket(fileno=os.dup(0))
+    gc.freeze()  # the collector then leaves the imported objects alone, so the jobs go on sharing their memory
+    requests = socket.socket(fileno=os.dup(0))  # the server's standard input is the socket from `_server`
     # A request holds the job's three standard streams, and a pipe for its exit status.
-    while streams := socket.recv_fds(requests, 1, 4)[1]:
+    while streams := socket.recv_fds(requests, bufsize=1, maxfds=4)[1]:
         *standard_streams, status_writer = streams
         if not os.fork():  # a process that waits for the job, and reports how it ended
             requests.close()
@@ -85,6 +85,7 @@ def fork_for_each_job() -> None:
                 status = os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
                 os.write(status_writer, str(status).encode())
                 os._exit(0)
+            # Only the job itself gets here.
             for descriptor, stream in enumerate(standard_streams):
                 os.dup2(stream, descriptor)
             for stream in streams:
@@ -96,11 +97,11 @@ def fork_for_each_job() -> None:
 
 
 def spawn(record: Record, folder: Path, *, log: Path | None = None, fork: bool = False, **extra: Any) -> Any:
-    """Start a child process that runs `record` in `folder`, and return it as a `Popen` or a `Forked`.
+    """Start a child process that makes a run in `folder`, and return it as a `Popen` or a `Forked`.
 
-    The child's order, which is the record with any `extra` values, goes through its standard input, since it may hold
-    credentials. The child stops when that pipe is closed. With a `log`, the child prints to that file. With `fork`, and
-    on Linux, it is forked from a server that has already done the slow imports.
+    `record` holds the run's settings. It is sent, with any `extra` values, through the child's standard input, since it
+    may hold credentials. The child stops when that pipe is closed. With a `log`, the child prints to that file. With
+    `fork`, and on Linux, it is forked from a server that has already done the slow imports.
     """
     output = None
     if log:
@@ -108,17 +109,17 @@ def spawn(record: Record, folder: Path, *, log: Path | None = None, fork: bool =
         output = log.open("ab")
     threads = record.config.threads or record.threads
     environment = _environment(threads)
-    order = {"record": vars(record), "folder": str(folder), "path": sys.path, "cwd": os.getcwd(), **extra}
+    instructions = {"record": vars(record), "folder": str(folder), "path": sys.path, "cwd": os.getcwd(), **extra}
     child: Any
     if fork and sys.platform == "linux":
         child = Forked(threads, output)
-        order["environment"] = environment
+        instructions["environment"] = environment
     else:
         child = subprocess.Popen(
             _COMMAND, stdin=subprocess.PIPE, stdout=output, stderr=output, text=True, env=environment
         )
     if output:
         output.close()
-    child.stdin.write(json.dumps(order) + "\n")
+    child.stdin.write(json.dumps(instructions) + "\n")
     child.stdin.flush()
     return child

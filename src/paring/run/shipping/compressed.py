@@ -21,7 +21,8 @@ from paring.targets.artifact import Artifact
 class Compressed:
     """Holds a compressed model, with its dense baseline and what compressing it took.
 
-    If the model went block by block, `model` is still the dense one, and `outcomes` holds each block's result.
+    A large language model is compressed one block at a time. For such a model, `model` is still the dense one, and
+    `outcomes` holds each block's compressed weights.
     """
 
     run: RunContext
@@ -47,15 +48,16 @@ class Compressed:
     @classmethod
     def from_checkpoint(cls, run: RunContext, checkpoint: Checkpoint) -> Self:
         """Read the model, and the figures of its training, from a finished checkpoint."""
+        # Each callback saves its state here. `Monitor` is the one that records the training's scores and time.
         states = checkpoint.get("callbacks", {})
         monitor = states.get("Monitor", {"history": [], "seconds": 0.0})
         return cls(
             run,
             compressed_model(run.build, checkpoint).eval(),
-            partial(unpacked, run.build, checkpoint["paring"]["dense"]),
+            load_dense=partial(unpacked, run.build, checkpoint["paring"]["dense"]),
             steps=checkpoint["global_step"],
             train_seconds=monitor["seconds"],
             one_off_seconds=checkpoint["paring"].get("seconds", 0.0),
             history=monitor["history"],
-            rounds=[dict(point) for state in states.values() for point in state.get("rounds", ())],
+            rounds=[dict(figures) for state in states.values() for figures in state.get("rounds", ())],
         )

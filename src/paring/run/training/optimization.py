@@ -44,13 +44,16 @@ class Optimization:
     scheduler: PlainData | None = None
     """A `_target_` and its arguments, in place of `schedule` and `warmup`. Its `interval` is "step" or "epoch"."""
     cycles: Callable[[int], int] = lambda epochs: 1
-    """Maps the number of epochs to how many times the methods run the schedule. The cycles share the steps equally."""
+    """Given the number of epochs, returns how many times the schedule runs, in cycles of equal length.
+
+    It runs several times if a method starts it again for each round, as iterative pruning may.
+    """
 
     @classmethod
     def of(cls, config: Config) -> "Optimization":
         """Read the config's `optim` section. Keys that are not fields of this class go to the user's own optimizer."""
         field_names = {field.name for field in fields(cls)}
-        if config.optim.kind == "custom":
+        if config.optim.kind == "custom":  # `momentum` is then an argument of the user's optimizer
             field_names.remove("momentum")
         others = dict(config.optim)
         known = {name: others.pop(name) for name in field_names if name in others}
@@ -75,7 +78,7 @@ class Optimization:
         With `fused`, SGD and AdamW update all the weights in one kernel and one pass over their memory.
         """
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        groups = [  # biases, norms and learned steps do not decay
+        groups = [  # biases, norms and quantizers' learned step sizes do not decay
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
         ]
@@ -108,8 +111,10 @@ class Optimization:
         spec = dict(self.scheduler)
         interval = spec.pop("interval")
         monitor = spec.pop("monitor")
-        length = dict.fromkeys(("total_steps", "T_max", "total_iters"), steps if interval == "step" else epochs)
-        scheduler = instantiate(spec, "scheduler", optimizer, **length)
+        length_keywords = dict.fromkeys(
+            ("total_steps", "T_max", "total_iters"), steps if interval == "step" else epochs
+        )
+        scheduler = instantiate(spec, "scheduler", optimizer, **length_keywords)
         if not isinstance(scheduler, LRScheduler):
             raise ParingError(f"scheduler._target_ gave a {type(scheduler).__name__}, not a learning-rate scheduler")
         if isinstance(scheduler, ReduceLROnPlateau):

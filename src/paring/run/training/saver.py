@@ -49,8 +49,9 @@ class WholeFiles(CheckpointIO):
 class Saver(Checkpoint):
     """Saves the checkpoint after each epoch, and within an epoch at the intervals that `settings` gives.
 
-    After a signal it saves, and then raises `Interrupted`. `extras` go into the checkpoint's `paring` section,
-    except for their recipe and `trained`, which are taken anew.
+    After a signal it saves, and then raises `Interrupted`. `extras` are copied into the checkpoint's `paring` section.
+    Two of its entries are then brought up to date: the recipe, which says how the model is compressed, and `trained`,
+    which says whether the training has ended.
     """
 
     def __init__(self, path: Path, extras: ParingSection, monitor: Monitor, settings: CheckpointConfig) -> None:
@@ -62,7 +63,7 @@ class Saver(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at = time.monotonic()
-        SIGNALS.deferred = True
+        SIGNALS.deferred = True  # a signal is now only noted in `SIGNALS.pending`, until a checkpoint can be saved
         SIGNALS.install()  # this replaces Lightning's handler, which saves nothing and exits with status 0
 
     def _save_if_due(self, trainer: Trainer, due: bool) -> None:
@@ -76,17 +77,17 @@ class Saver(Checkpoint):
         if signal or due:
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved_at = time.monotonic()
-            self.clock.restart_clock()
+            self.clock.restart_clock()  # the time of saving does not count as training
         if signal:
             raise Interrupted(signal)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        optimizer_has_stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
         is_last_batch = batch_idx + 1 >= trainer.num_training_batches or trainer.global_step == trainer.max_steps
-        if stepped and not is_last_batch:  # the last batch is saved at the epoch's end, after validation
-            self._save_if_due(trainer, bool(self.steps) and trainer.global_step % self.steps == 0)
+        if optimizer_has_stepped and not is_last_batch:  # the last batch is saved at the epoch's end, after validation
+            self._save_if_due(trainer, due=bool(self.steps) and trainer.global_step % self.steps == 0)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save_if_due(trainer, due=True)

@@ -63,7 +63,7 @@ def job_settings(record: Record) -> Iterator[Bars]:
     was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     was_benchmark = cudnn.benchmark
     if settings.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with such a setting
         torch.use_deterministic_algorithms(True, warn_only=settings.deterministic == "warn")
         cudnn.benchmark = False
     bars = Bars(enabled=settings.enable_progress_bar)
@@ -91,6 +91,7 @@ def fit(
     """Train `module`, with `settings` as the arguments of Lightning's Trainer.
 
     When it goes on from a `checkpoint`, the next batch is worked out from the global step, so no loader state is saved.
+    `shard` says which rank this process is, and in `world` how many ranks there are.
     """
     arguments = settings.changed(
         accelerator=main_device(settings).type,
@@ -100,8 +101,10 @@ def fit(
     )
 
     def training() -> Iterator[Batch]:
+        """Return the batches that are left of the present epoch. It is only called once `trainer` is built below."""
         epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
         position = seed, epoch, step * trainer.accumulate_grad_batches, shard
+        # Some data runs the dense model to get its targets, and does so in the training's precision.
         data.precision = trainer.precision_plugin.forward_context
         return data.training(*position) if module.device.type == "cpu" else data.training_on(module.device, *position)
 
@@ -115,7 +118,7 @@ def fit(
             default_root_dir=root or scratch.name,
             **arguments,
             callbacks=[Reseeding(seed), *callbacks],
-            plugins=[WholeFiles(), _OwnProcesses(shard.rank % shard.per_node, shard.rank // shard.per_node)],
+            plugins=[WholeFiles(), _OwnProcesses(shard.rank % shard.per_node, node=shard.rank // shard.per_node)],
             logger=logger or False,
             enable_model_summary=False,
             use_distributed_sampler=False,
@@ -133,6 +136,7 @@ def fit(
     finally:
         data.stop_feeding()
         scratch.cleanup()
-        # Signals act at once again, unless one is pending. That one is raised below.
+        # During training, signals were deferred until a checkpoint could be saved. Now they act at once again, unless
+        # one is still pending. `SIGNALS.check` raises that one.
         SIGNALS.deferred = bool(SIGNALS.pending)
     SIGNALS.check()

@@ -1,4 +1,8 @@
-"""Writing, opening and timing `model.pt2`."""
+"""Writing, opening and timing `model.pt2`.
+
+A "product" is a layer's matrix product, for which one of several GPU kernels is chosen. The "gate" is the set of checks
+that a file must pass, against the model that it came from, before it is written.
+"""
 
 import io
 import json
@@ -53,8 +57,8 @@ class _HalfEntry(Entry):
     """
 
     def forward(self, *inputs: Tensor) -> Any:
-        halved = map_floats(Tensor.bfloat16, inputs)
-        outputs = in_float32(super().forward(*halved))
+        in_bfloat16 = map_floats(Tensor.bfloat16, inputs)
+        outputs = in_float32(super().forward(*in_bfloat16))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -91,7 +95,7 @@ class CudaBackend(Backend):
         return "plain operators on a CPU" if gpu.why_no_gpu(self.format) else self.target.title
 
     def limitation(self) -> str | None:
-        if self.is_run:
+        if self.is_run:  # this machine has a GPU that can run the file
             return None
         return (
             f"For target=cuda, {gpu.why_no_gpu(self.format)}. So neither the kernels nor the file can be timed, no "
@@ -111,6 +115,7 @@ class CudaBackend(Backend):
         except Exception as error:  # the forward is the user's code
             raise ParingError(f"torch.export cannot capture the model in bfloat16: {root_cause(error)}") from error
         eight_bit_layers = sum(kernel.narrow for kernel in kernels.values())
+        # A conv or a linear layer that still has a plain weight was not turned into a product, and runs in float.
         layers_without_kernel = sum(
             isinstance(m, WEIGHTED) and "weight" in m._parameters for m in deployment.model.modules()
         )
@@ -121,6 +126,7 @@ class CudaBackend(Backend):
             "gpu": self.machine(),
             "inputs": source.inputs,
             "outputs": source.outputs_of(source.model),
+            # The file takes only one sample at a time if its batch axis is fixed, and was traced with the size 1.
             "one_at_a_time": BATCH not in axes.sizes() and tensor_list(traced_example(axes))[0].shape[:1] == (1,),
             "kernels": {path: kernel.name for path, kernel in kernels.items()},
             "layers": {
@@ -128,10 +134,11 @@ class CudaBackend(Backend):
                 "float_layers": len(kernels) - eight_bit_layers + layers_without_kernel,
             },
         }
-        suspects = sizes_beyond_guards(program, axes)
+        # At these sizes the forward may take another path than the captured one, so the gate tries them too.
+        suspect_sizes = sizes_beyond_guards(program, axes)
         content = _serialised(program, metadata)
         file = Program(io.BytesIO(content), metadata, self.format)
-        return UncheckedFile(content, file, deployment.nonzeros, suspects)
+        return UncheckedFile(content, file, deployment.nonzeros, suspect_sizes)
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
         """Choose the kernels, and write the file once it has passed the gate."""
@@ -141,7 +148,7 @@ class CudaBackend(Backend):
         if number_format not in ("int", self.format):  # the model's own format decides what the GPU must support
             return CudaBackend(self.target, number_format).write_graph(graph, path)
         device = gpu.device_for(self.format)
-        timed_sizes = {BATCH: options.batch_size, **options.usual}
+        timed_sizes = {BATCH: options.batch_size, **options.usual}  # `usual` has the usual size of each named axis
         with kept_generators():
             source = Source(graph)
             source.axes.example = on_device(source.axes.example, device)
@@ -161,6 +168,7 @@ class CudaBackend(Backend):
         rows = [_kernel_row(name, kernel, times.get(name, {})) for name, kernel in deployment.kernels.items()]
         assert isinstance(checked.file, Program)
         shapes = [list(x.shape) for x in tensor_list(source.axes.resized(timed_sizes))]
+        # The inputs' shapes are reported only if a CUDA graph can record the file.
         return Written(figures, rows, shapes if checked.file.fits_cuda_graph else None)
 
     def metadata(self, path: Path) -> PlainData:
@@ -180,7 +188,7 @@ class CudaBackend(Backend):
         """Compile each file once, for the shape of `batch`, and time its replays from a CUDA graph."""
         if not self.is_run:
             return None
-        if self.answer is not only_graph:
+        if self.answer is not only_graph:  # the model's output takes more than one call of a single graph
             return super().time(artifacts, batch, threads=threads, seconds=seconds, progress=progress)
         torch.compiler.reset()  # without this, the compiler would give up after the first few files of a search
         programs = [self.open_graph(artifact.path) for artifact in artifacts]

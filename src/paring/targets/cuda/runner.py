@@ -50,6 +50,7 @@ class plain_operators(TorchDispatchMode):
             return _scaled_product(*args[:5])
         if kind in _SUMMED_IN_FLOAT32 and args[0].is_cpu and args[0].dtype == torch.bfloat16:
             result = func(*in_float32(args), **in_float32(kwargs))
+            # The attention returns a tuple, of which only the first tensor is its output.
             return result.bfloat16() if isinstance(result, Tensor) else (result[0].bfloat16(), *result[1:])
         return func(*args, **kwargs)
 
@@ -71,8 +72,9 @@ class Program(Runner):
 
     def __init__(self, file: Path | BinaryIO, metadata: PlainData, format: str) -> None:
         self.metadata = metadata
-        if format == "int":  # the file's own format may ask more of the GPU
+        if format == "int":  # this is the default, but the file may be in a format that needs a newer GPU, such as FP8
             format = metadata["format"]
+        # The key "gpu" names the GPU on which the file was written, and is None if it was written without one.
         if metadata["gpu"] and gpu.why_no_gpu(format):
             raise ParingError(
                 f"this file's kernels were chosen on a GPU ({metadata['gpu']}), and {gpu.why_no_gpu(format)}. "

@@ -20,6 +20,7 @@ LOWEST_FLOAT = float(np.finfo(np.float32).min)
 
 
 def _quantized_activations(graph: GraphProto) -> set[str]:
+    """Return the names of the outputs of the DequantizeLinear nodes, except for those of weights."""
     constants = initializers_of(graph)
     return {name for name, node in nodes_of(graph, "DequantizeLinear").items() if node.input[0] not in constants}
 
@@ -47,9 +48,12 @@ def known_to_be_wrong(graph: GraphProto) -> list[str]:
 
 
 def leave_in_float(graph: GraphProto, outputs: Collection[str]) -> None:
-    """Put a Max that changes nothing before the operators that give `outputs`. The values stay on their grids."""
+    """Make the operators that give `outputs` run in float, by putting a Max that changes nothing before each.
+
+    Their inputs are still rounded as before.
+    """
     quantized = _quantized_activations(graph)
-    new = Additions(graph, f"f{len(graph.node)}_")
+    new = Additions(graph, prefix=f"f{len(graph.node)}_")
     for node in graph.node:
         for index, name in enumerate(node.input):
             if name in quantized and node.output[0] in outputs:

@@ -27,7 +27,7 @@ def _measure(runtime: str, path: str) -> dict[str, float]:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4  # fatal errors only
-    before = _kilobytes("VmRSS")
+    before = _kilobytes("VmRSS")  # the resident memory now; "VmHWM" is its peak
     began = time.perf_counter()
     if runtime == "openvino":
         core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})

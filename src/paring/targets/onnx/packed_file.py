@@ -17,10 +17,13 @@ from paring.targets.onnx.packing import packed
 def export_packed(path: str | Path, example_input: Inputs, *, least_saving: float = 0.1) -> Path | None:
     """Write NAME.packed.onnx beside the exported file NAME.onnx, with zeros left out and narrow weights packed.
 
-    Returns its path, or None where it would save less than `least_saving` or the target cannot load it.
+    Returns the new file's path. Nothing is written, and None is returned, if packing saves less than the share
+    `least_saving` of the bytes, or if the target's runtime cannot load the copy or gives other outputs for it.
     """
     path = Path(path)
     model = onnx.load(path)
+    # The engine describes the runtime that the file was exported for. `packs` says that it can load packed weights, and
+    # `drops_zeros` that leaving out the zeros does not slow its calls.
     engine = engine_of(metadata_of(model).get("target", "cpu"))
     content = packed(model, drops_zeros=engine.drops_zeros).SerializeToString()
     if not engine.packs or len(content) >= (1 - least_saving) * path.stat().st_size:

@@ -34,7 +34,9 @@ _FLOAT_LAYERS = (
 
 
 class Session(Runner):
-    """An ONNX Runtime session with the default optimisation, as a user's has. Switching that off hides real faults.
+    """An ONNX Runtime session with the default graph optimisation, just as a user would open it.
+
+    The optimisation is never switched off, since that would hide faults which the user then meets.
 
     With `fused=False`, the quantizers are not fused into this processor's integer kernels, and each computes exactly
     what ONNX defines. If `optimised_copy` is given, the optimised graph is written to that path.
@@ -62,6 +64,7 @@ class Session(Runner):
         outputs = self.session.get_outputs()
         self.names = [port.name for port in inputs]
         self.output_names = [port.name for port in outputs]
+        # An axis of a port's shape is a number if its size is fixed, and a name, such as `BATCH`, if it may vary.
         self.one_at_a_time = bool(inputs) and inputs[0].shape[:1] == [1]
         self.keeps_samples_apart = all(port.shape[:1] == [BATCH] for port in inputs + outputs)
 
@@ -84,7 +87,7 @@ def runtime_operators(path: Path | bytes, *, fused: bool = True) -> Counter[str]
     """Count the operators that ONNX Runtime runs for this file, after its optimisation."""
     with tempfile.TemporaryDirectory() as folder:
         optimised = Path(folder, "optimised.onnx")
-        Session(path, optimised_copy=optimised, fused=fused)
+        Session(path, optimised_copy=optimised, fused=fused)  # opening the session writes the copy
         return Counter(node.op_type for node in onnx.load(optimised).graph.node)
 
 
@@ -96,7 +99,7 @@ def latencies_ms(
     seconds: float = 1.0,
     open_file: Callable[..., Runner] = Session,
 ) -> list[float]:
-    """Return the median time of one call for each file."""
+    """Return, for each file, the median time of one call on `example`. The files are timed in turns."""
     sessions = [open_file(path, threads=threads) for path in paths]
     feed = sessions[0].feed(*tensor_list(example))
     timings = in_turns([partial(session.run, feed) for session in sessions], seconds)

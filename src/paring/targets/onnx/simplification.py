@@ -58,14 +58,14 @@ def use_global_pooling(graph: GraphProto) -> None:
     """
     constants = constants_of(graph)
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in (*graph.value_info, *graph.input)}
-    for position, node in reversed(list(enumerate(graph.node))):
+    for position, node in reversed(list(enumerate(graph.node))):  # backwards, since an insertion shifts later nodes
         if node.op_type != "ReduceMean" or len(node.input) < 2 or node.input[1] not in constants:
             continue
         rank = ranks.get(node.input[0], 0)
         axes = to_array(constants[node.input[1]]).flatten().tolist()
         if rank < 3 or sorted(axis % rank for axis in axes) != list(range(2, rank)):
             continue
-        if attributes_of(node).get("keepdims") == 0:
+        if attributes_of(node).get("keepdims") == 0:  # the pool always keeps the axes, so they are squeezed after it
             pooled = f"{node.output[0]}_pooled"
             graph.node.insert(position + 1, onnx.helper.make_node("Squeeze", [pooled, node.input[1]], node.output))
             node.output[0] = pooled
@@ -75,6 +75,7 @@ def use_global_pooling(graph: GraphProto) -> None:
 
 def _shorten_names(graph: GraphProto) -> None:
     """Name the weights by their layers, and number the values between the nodes."""
+    # The export's wrappers add these parts to a name: "model.conv1.stored.bias" becomes "conv1.bias".
     names = {name: name.removeprefix("model.").replace("stored.", "") for name in initializers_of(graph)}
     results = [name for node in graph.node for name in node.output if name]
     outputs = output_names_of(graph)
@@ -90,6 +91,7 @@ def tidy(graph: GraphProto) -> None:
     constants = initializers_of(graph)
     bypass(graph, [node for node in nodes_of(graph, "Identity").values() if node.input[0] in constants])
     for node in nodes_of(graph, "DequantizeLinear").values():
+        # A layer's bias lies in its submodule `stored`. An attention's query, key and value are `thirds.0` to `.2`.
         if re.search(r"(stored|thirds\.\d)\.bias$", node.input[0]):
             del node.input[2:]  # a bias's zero point is zero, which is the default
     drop_unused_initializers(graph)
@@ -99,7 +101,7 @@ def tidy(graph: GraphProto) -> None:
     for node in graph.node:
         node.ClearField("name")
         for attribute in node.attribute:
-            for inner in attribute.g.node:
+            for inner in attribute.g.node:  # the nodes of a subgraph, such as a branch of an If
                 inner.ClearField("metadata_props")
     graph.ClearField("value_info")
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):

@@ -24,7 +24,7 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
     - `size`: the new boxes are in the pixels of an image of this height and width.
     - `least_score`: a detection that does not score above this gets a score of 0, as the unused places do.
     """
-    boxes_shape, (_, count, classes) = shapes
+    boxes_shape, (_, box_count, classes) = shapes
     has_boxes_for_each_class = len(boxes_shape) == 4
     rename_values(graph, {"boxes": "all_boxes", "scores": "all_scores"})
 
@@ -49,22 +49,24 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
     def unsqueezed(values: str, axis: int) -> str:
         return op("Unsqueeze", values, constant([axis]))
 
-    def rows(table: str, indices: str) -> str:
-        return op("GatherND", table, unsqueezed(indices, 2), batch_dims=1)
+    def boxes_at(boxes: str, indices: str) -> str:
+        """Pick each sample's `indices` out of `boxes`, which is [batch, boxes, 4]."""
+        return op("GatherND", boxes, unsqueezed(indices, 2), batch_dims=1)
 
-    # Take the candidates.
-    candidates = min(settings["candidates"], count if settings["best_only"] else count * classes)
+    # Take the candidates. In a Reshape, the size 0 keeps the batch axis as it is.
+    candidates = min(settings["candidates"], box_count if settings["best_only"] else box_count * classes)
     most = min(settings["most"], candidates)
     boxes = op("Reshape", "all_boxes", constant([0, -1, 4]))
     if settings["best_only"]:
         scores, indices = top(op("ReduceMax", "all_scores", constant([2]), keepdims=0), candidates)
         labels = op("GatherElements", op("ArgMax", "all_scores", axis=2, keepdims=0), indices, axis=1)
     else:
+        # The scores are flattened, so an index is box x classes + class.
         scores, indices = top(op("Reshape", "all_scores", constant([0, -1])), candidates)
         labels = op("Mod", indices, constant(classes))
         if not has_boxes_for_each_class:
             indices = op("Div", indices, constant(classes))
-    boxes = rows(boxes, indices)
+    boxes = boxes_at(boxes, indices)
 
     # Suppress. Each box is shifted by its class's number, which moves the classes apart, so that one pass serves all.
     shifted_boxes = op("Add", boxes, unsqueezed(op("Cast", labels, to=TensorProto.FLOAT), 2))
@@ -79,7 +81,7 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
     surviving = op("ScatterND", op("Mul", scores, zero), places, op("GatherND", scores, places))
     best, indices = top(surviving, most)
     height, width = settings["size"]
-    op("Mul", rows(boxes, indices), constant([width, height, width, height], np.float32), name="boxes")
+    op("Mul", boxes_at(boxes, indices), constant([width, height, width, height], np.float32), name="boxes")
     op("Where", op("Greater", best, constant(settings["least_score"], np.float32)), best, zero, name="scores")
     op("GatherElements", labels, indices, axis=1, name="labels")
 

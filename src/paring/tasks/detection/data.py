@@ -24,7 +24,11 @@ from paring.system.seeding import generator_for
 from paring.tasks.detection.annotated import Annotations, Box
 
 Truth = dict[str, Tensor]
-"""One image's `boxes` as shares, their `labels`, `kinds` and `fills`, and its original `size` as (width, height)."""
+"""One image's `boxes` as shares, their `labels`, `kinds` and `fills`, and its original `size` as (width, height).
+
+A box's kind says whether it is plain, a crowd (COCO) or difficult (Pascal VOC). Its fill is the share of the box that
+the object covers.
+"""
 Truths = list[Truth]
 """The true boxes of a batch, image by image."""
 Found = dict[str, Tensor]
@@ -37,7 +41,7 @@ def _truth_of(path: Path, boxes: Sequence[Box], labels: Mapping[str, int], steps
     """Return an image's boxes as tensors. `labels` has the label of each case-folded class name."""
     corners = torch.tensor([box.corners for box in boxes]).reshape(-1, 4)
     size = torch.tensor(image_size(str(path))[::-1])  # as (width, height)
-    if steps.crop_mode == "corner":  # the padding counts as part of the image
+    if steps.crop_mode == "corner":  # the image is padded below and to the right, and that counts as part of it
         input_size = torch.tensor(steps.stored[::-1])
         padded_size = input_size * (size / input_size).max()
         corners *= (size / padded_size).repeat(2)
@@ -52,7 +56,10 @@ def _truth_of(path: Path, boxes: Sequence[Box], labels: Mapping[str, int], steps
 
 
 def _split_indices(names: Sequence[str]) -> dict[str, Tensor]:
-    """Return the images of each split, given each image's split. A lone split is for training, whatever its name."""
+    """Return the indices of each split's images. `names` has the name of each image's split.
+
+    If there is only one split, it is used for training, whatever its name.
+    """
     splits = {split: torch.tensor([i for i, name in enumerate(names) if name == split]) for split in set(names)}
     if "train" in splits:
         return splits
@@ -67,7 +74,8 @@ def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
     # A mirrored image has a negative scale, which swaps left and right. Sorting puts the corners back in order.
     corners = (((on_grid - shift) / scale + 1) / 2).sort(1).values
     clipped = corners.clamp(0, 1)
-    whole_area, seen_area = (part.diff(dim=1).prod(2)[:, 0] for part in (corners, clipped))
+    # The boxes are [boxes, two corners, x and y], so the difference of the corners is the width and the height.
+    whole_area, seen_area = (boxes.diff(dim=1).prod(2)[:, 0] for boxes in (corners, clipped))
     kept = seen_area > _LEAST_LEFT * whole_area
     moved = truth | {"boxes": clipped.flatten(1)}
     return moved | {key: moved[key][kept] for key in ("boxes", "labels", "kinds", "fills")}
@@ -77,6 +85,7 @@ def _augmented(pixels: Tensor, truths: Truths, generator: torch.Generator, *, fl
     """Zoom and shift each image at random, and mirror half of them if `flip`."""
     # Four uniform numbers for each image: for its zoom, its shifts in x and in y, and whether it is mirrored.
     zoom, *shifts, mirror = torch.rand(4, len(pixels), generator=generator)
+    # The scale lies between 1 / _ZOOM and _ZOOM. The shift is at most the margin that the zoom adds or cuts off.
     scale = (_ZOOM ** (2 * zoom - 1))[:, None].repeat(1, 2)
     shift = (2 * torch.stack(shifts, 1) - 1) * (1 - scale).abs()
     if flip:
@@ -105,8 +114,8 @@ class BoxData(ImageData):
             raise ParingError("data.transforms and data.skip_unreadable are not for images with boxes")
         paths = sorted(found.splits, key=lambda path: (path.stem, path))
         require_readable(list(map(str, paths)), skip=False)
-        folded = {name.casefold(): label for label, name in enumerate(classes)}
-        self.truths = [_truth_of(path, found.boxes.get(path, []), folded, steps) for path in paths]
+        label_of_name = {name.casefold(): label for label, name in enumerate(classes)}
+        self.truths = [_truth_of(path, found.boxes.get(path, []), label_of_name, steps) for path in paths]
 
         def read(index: int) -> Pixels:
             try:
@@ -134,6 +143,7 @@ class BoxData(ImageData):
             labels = torch.cat([truth["labels"] for truth in self._truths_at(indices)])
             self.class_counts[name] = labels.bincount(minlength=len(classes)).tolist()
         self.labels = "boxes"
+        # These are the task's settings that follow from the data. The exported file carries them.
         self.task = {"unlabelled": not found.boxes}
         if steps.crop_mode == "corner":
             self.task = {**self.task, "padded": True}
@@ -143,6 +153,7 @@ class BoxData(ImageData):
         return [self.truths[index] for index in indices.tolist()]
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
+        """Return a training batch. Its `position` in the training seeds the augmentation."""
         pixels = self.collection.load(indices)
         truths = self._truths_at(indices)
         if self.pad != 0:  # data.pad=0 turns the augmentation off

@@ -31,11 +31,11 @@ def neighbours_kept(ours: Tensor, dense: Tensor) -> float:
     count = min(_NEIGHBOURS, len(dense) - 1)
     if not count:
         return 1.0
-    sides = [F.normalize(side.float(), dim=1) for side in (ours, dense)]
+    normalised = [F.normalize(embeddings.float(), dim=1) for embeddings in (ours, dense)]
     kept = 0
     for rows in torch.arange(len(dense)).split(_ROWS):
         our_cosines, dense_cosines = (
-            (side[rows] @ side.T).scatter_(1, rows[:, None], _BELOW_ANY_COSINE) for side in sides
+            (vectors[rows] @ vectors.T).scatter_(1, rows[:, None], _BELOW_ANY_COSINE) for vectors in normalised
         )
         # A text that ties with the dense model's tenth neighbour, as a duplicate text does, counts as a neighbour too.
         tenth = dense_cosines.topk(count).values[:, -1:]
@@ -46,19 +46,20 @@ def neighbours_kept(ours: Tensor, dense: Tensor) -> float:
 class EmbeddingScorer(ImitationScorer):
     """Scores by the `neighbours` kept, by `cosine`, or by `rank`: Spearman's correlation with the dense scores."""
 
-    most_blocks = 10
+    most_blocks = 10  # a drop's uncertainty is found by scoring again with each block of samples left out in turn
 
     def statistics(self, output: Any, target: Any) -> Any:
-        ours, dense = (side[0].detach().cpu() for side in self._paired(output, target))
+        """Return the sums of `ImitationScorer`, and keep both models' first output, since the metrics need them all."""
+        ours, dense = (tensors[0].detach().cpu() for tensors in self._paired(output, target))
         is_embedding = ours.dim() == 2 and ours.shape[1] != 1
-        if is_embedding == (self.metric_name == "rank"):
+        if is_embedding == (self.metric_name == "rank"):  # `rank` needs single scores, and the others need embeddings
             raise ParingError("task.metric=rank is for one score for each sample, and the others for one embedding")
         return Kept(super().statistics(output, target), [(ours, dense)] if len(target) else [])
 
     def scores(self, statistics: Any) -> Figures:
         # The cosine, the SNR and the loss come from the sums, whichever metric was chosen.
         scores = ImitationScorer("cosine").scores(statistics.sums)
-        ours, dense = (torch.cat(side) for side in zip(*statistics.pairs, strict=True))
+        ours, dense = (torch.cat(batches) for batches in zip(*statistics.pairs, strict=True))
         if self.metric_name == "rank":
             del scores["cosine"]
             same = ours.equal(dense) or len(dense) < 2

@@ -16,7 +16,7 @@ from paring.graph.spool import Spool
 from paring.graph.trees import Targets, in_float32, on_device
 from paring.tasks.imitation.outputs import float_outputs, token_mask
 
-# The outputs' scales are estimated from some training batches, which are read until either limit is reached.
+# `sample` reads training batches until either limit is reached. They serve to estimate how large the outputs are.
 _MOST_SAMPLES = 128
 _MOST_VALUES = 1 << 23
 
@@ -36,13 +36,13 @@ class DenseOutputs(Data):
         self.dense = dense
         self.kept: dict[str, Spool[Any]] = {}
         self.unlabelled = {}  # every split has targets now
-        faster_layout(dense, inner.example)
+        faster_layout(dense, inner.example)  # moves `dense` to channels-last in place, where that is safe
 
     def sample(self) -> list[tuple[Any, Any]]:
         """Return the inputs of some training batches, each with the dense model's output, which is moved to the CPU."""
         pairs = []
         values = 0
-        for inputs, _ in self.inner.calibration(0, _MOST_SAMPLES):
+        for inputs, _ in self.inner.calibration(seed=0, samples=_MOST_SAMPLES):
             output = on_device(self._output(inputs), "cpu")
             pairs.append((inputs, output))
             values += sum(y.numel() for y in float_outputs(output))
@@ -56,7 +56,7 @@ class DenseOutputs(Data):
         mask = token_mask(batch[0])
         if mask is not None:
             tensors.append(mask)
-        return Targets(tensors, len(batch[1]), by_sample=True)
+        return Targets(tensors, count=len(batch[1]), by_sample=True)
 
     def _output(self, inputs: Any) -> Any:
         with evaluating(self.dense), without_tf32():
@@ -128,7 +128,7 @@ class DenseOutputs(Data):
         return ((x, self.target_for(self._output(x), (x, y))) for x, y in self.inner.validation_sample(samples))
 
     def evaluation(self, split: str) -> Iterator[Batch]:
-        kept = self.kept.setdefault(split, Spool(()))
+        kept = self.kept.setdefault(split, Spool(()))  # a list that spills into a file when it grows large
         for index, batch in enumerate(self.inner.evaluation(split)):
             if index == len(kept):  # this batch is seen for the first time
                 kept.append(on_device(self.target_for(self._output(batch[0]), batch), "cpu"))

@@ -17,7 +17,9 @@ class TagScorer(ClassScorer):
 
     metric_name = "entity_f1"
     likely_causes = ("the tags are numbered otherwise than in training (data.classes sets their order)",)
-    skill = Scorer.skill  # the metric itself rather than Cohen's kappa, since entity F1 is 0 at chance
+    # `skill` is a score that is 0 for guessing. `ClassScorer` uses Cohen's kappa for that, but entity F1 is such a
+    # score already, so this goes back to the base class's method, which returns the metric itself.
+    skill = Scorer.skill
 
     def require_fit(self, output: Any) -> None:
         require_logits(output, "batch", "length", len(self.classes))
