@@ -1,4 +1,9 @@
-"""Choosing the clipping range of a tensor from a sample of its values."""
+"""Choosing the clipping range of a tensor from a sample of its values.
+
+A narrow range clips the large values, and a wide one rounds all values coarsely. `minmax` takes the largest magnitude,
+which is called the peak. `percentile` clips a fixed share of the values. `mse` tries several ranges, and takes the one
+with the least squared error. `relative` does so too, but measures each error against the size of its sample.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +15,12 @@ RANGE_METHODS = ("minmax", "percentile", "mse", "relative")
 Interval = tuple[float, float]
 """The two ends of a range, below and above zero."""
 # Clipping counts as this many times as harmful as rounding, whose errors have both signs and partly cancel.
-_CLIPPING = 4
+_CLIPPING_WEIGHT = 4
 # A value weighs at most this many times the median one, so that a nearly blank sample does not decide the range.
 _MOST_WEIGHT = 10
 _ENDS = 60  # the number of candidates for each end of a relative range
 _DECADES = 2  # those candidates fall from the peak by this many powers of ten
-_CACHED = 1 << 16  # this many values are handled at a time, so that they stay in the cache for every candidate
+_VALUES_AT_ONCE = 1 << 16  # this many values are handled at a time, so that they stay in the cache for every candidate
 
 
 def _clipping_shares(device: torch.device) -> Tensor:
@@ -33,13 +38,14 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
         rank = max(1, round(magnitude.shape[1] * percentile / 100))
         at_percentile = magnitude.kthvalue(rank, dim=1).values
         return torch.where(at_percentile > 0, at_percentile, peak)
-    candidates = peak * _clipping_shares(peak.device)[:, None]
+    candidates = peak * _clipping_shares(peak.device)[:, None]  # [candidates, rows]
 
     def errors(part: Tensor, ranges: Tensor) -> Tensor:
+        """Return the squared error of rounding the rows `part` with each of their `ranges`, as [candidates, rows]."""
         scales = (ranges / high).clamp_min(MIN_SCALE)[..., None]
         return torch.stack([(part / s).round_().clamp_(max=high).mul_(s).sub_(part).square_().sum(1) for s in scales])
 
-    rows_at_once = max(_CACHED // magnitude.shape[1], 2)
+    rows_at_once = max(_VALUES_AT_ONCE // magnitude.shape[1], 2)
     all_errors = torch.cat([*map(errors, magnitude.split(rows_at_once), candidates.split(rows_at_once, 1))], 1)
     return candidates.gather(0, all_errors.argmin(0, keepdim=True))[0]
 
@@ -48,12 +54,14 @@ def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int
     """Return the pair of ends with the least squared error, from clipping and from rounding `count` values.
 
     `ends` is [2, candidates]: the candidates' distances from zero, below zero in the first row and above in the second.
-    `clipping` has the same shape, and holds the error of clipping at each candidate.
+    `clipping` has the same shape, and holds the error of clipping at each candidate. The grid runs from 0 to `top`.
     """
     below, above = ends
+    # The errors form a table, with a row for each lower end and a column for each upper end. Rounding a value adds
+    # scale^2 / 12 on average.
     rounding = count * ((below[:, None] + above) / top).square() / 12
-    low, high = divmod(int((clipping[0, :, None] + clipping[1] + rounding).argmin()), len(above))
-    return -float(below[low]), float(above[high])
+    row, column = divmod(int((clipping[0, :, None] + clipping[1] + rounding).argmin()), len(above))
+    return -float(below[row]), float(above[column])
 
 
 def choose_interval(values: Tensor, top: int, method: str, percentile: float) -> Interval:
@@ -66,7 +74,8 @@ def choose_interval(values: Tensor, top: int, method: str, percentile: float) ->
     # empty.
     sides = [F.pad(side[side > 0], (0, 1)) for side in (-values, values)]
     if method == "percentile":
-        beyond = round(values.numel() * (1 - percentile / 100) / 2)
+        beyond = round(values.numel() * (1 - percentile / 100) / 2)  # how many values each end may clip
+        # The smallest value of a side is the added zero. So the rank is at least 2, unless the side has nothing else.
         below, above = (float(side.kthvalue(min(max(len(side) - beyond, 2), len(side))).values) for side in sides)
         return -below, above
     ends = torch.stack([side.max() * _clipping_shares(side.device) for side in sides])
@@ -74,7 +83,7 @@ def choose_interval(values: Tensor, top: int, method: str, percentile: float) ->
         torch.stack([(side - end).clamp_(min=0).square_().sum() for end in candidates])
         for side, candidates in zip(sides, ends, strict=True)
     ]
-    return _best_interval(ends, torch.stack(clipping), sum(map(len, sides)), top)
+    return _best_interval(ends, torch.stack(clipping), count=sum(map(len, sides)), top=top)
 
 
 def relative_interval(values: Tensor, energies: Tensor, top: int) -> Interval:
@@ -88,7 +97,7 @@ def relative_interval(values: Tensor, energies: Tensor, top: int) -> Interval:
     weights = (energies.median() / energies.clamp_min(1e-30)).clamp_max(_MOST_WEIGHT)
     peaks = torch.stack([-values.min(), values.max()]).clamp_min(0)
     ends = peaks[:, None] * torch.logspace(0, -_DECADES, _ENDS, device=values.device)
-    return _best_interval(ends, _CLIPPING * _clipping_errors(values, weights, ends), weights.sum(), top)
+    return _best_interval(ends, _CLIPPING_WEIGHT * _clipping_errors(values, weights, ends), weights.sum(), top)
 
 
 def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -102,6 +111,8 @@ def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     # Each side of zero has a bin for each end, and a last one for the values that no end clips.
     bins = (steps_below_peak.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * positive).cpu()
     sizes, weights, cpu_ends = (part.cpu().double() for part in (sizes, weights, ends))
+    # For each end, sum three terms over the values beyond it. The ends fall, so the bins up to an end's own hold just
+    # those values, and a running sum adds them up.
     count, total, squares = (
         bins.bincount(term, 2 * _ENDS + 2).reshape(2, -1)[:, :-1].cumsum(1)
         for term in (weights, weights * sizes, weights * sizes * sizes)
@@ -121,7 +132,7 @@ def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:
         return low, high
     shares = torch.linspace(1, 0.4, 25, device=rows.device)
     full_scale = ((high - low) / top).clamp_min(MIN_SCALE)[:, None]
-    zero = (-low[:, None] / full_scale).round()
+    zero = (-low[:, None] / full_scale).round()  # the zero point, which stays the same when both ends shrink alike
     errors = [
         ((rows / scale).round_().clamp_(-zero, top - zero).mul_(scale) - rows).square_().sum(1)
         for scale in full_scale * shares[:, None, None]

@@ -1,5 +1,9 @@
 """A conv or linear layer seen as a matrix product: outputs = patches x weight rows, for each conv group.
 
+A patch is the part of the input from which one output position is computed. For a 3 x 3 conv over 16 channels, it has
+3 x 3 x 16 values. For a linear layer, it is one input vector. A layer's Hessian is the D x D matrix of the products of
+its patches' values, summed over the patches.
+
 In shapes, G counts the conv groups, O the outputs, I the inputs of one group, D = I x the kernel's size, P the output
 positions and R any rows.
 """
@@ -15,15 +19,15 @@ from paring.graph.weights import groups_of
 from paring.layers.compressed import CompressedLayer
 
 _WIDEST = 6144  # a layer's whole Hessian is used if it has at most this many inputs
-FINE_BITS = 7  # a grid with at least this many bits counts as fine
+FINE_BITS = 7  # a weight that is rounded to at least this many bits counts as being on a fine grid
 _WIDEST_IF_FINE = 4096  # on a fine grid, the whole Hessian of more inputs than this is not worth its time
 _PART = 512  # a wider layer's Hessian is cut into diagonal blocks of this many inputs
-_VALUES = 1 << 27  # the most values that the patches of one batch may hold
+_MOST_VALUES = 1 << 27  # the most values that the patches of one batch may hold
 
 
 def is_wide(layer: CompressedLayer) -> bool:
     """Return whether the Hessian of the layer's inputs is too large, so that only its diagonal blocks are used."""
-    inputs = layer.raw_weight[0].numel()
+    inputs = layer.raw_weight[0].numel()  # D
     is_fine = layer.weight_quantizer is not None and layer.weight_quantizer.bits >= FINE_BITS
     return inputs > _WIDEST or (is_fine and inputs > _WIDEST_IF_FINE)
 
@@ -56,13 +60,13 @@ def from_rows(layer: CompressedLayer, rows: Tensor) -> Tensor:
 
 
 def _sample(layer: CompressedLayer, view: Tensor, leading: int, limit: int) -> Tensor:
-    """Flatten the first `leading` dimensions into one of positions, and keep at most `limit` of them.
+    """Flatten the first `leading` axes of `view` into one axis of positions, and keep at most `limit` positions.
 
     Fewer are kept if the layer's patches would hold too many values. The positions are drawn with a fixed seed, so
     tensors with the same leading shape keep the same ones.
     """
     inputs = layer.raw_weight[0].numel()
-    most_values = _VALUES // 4 if inputs > _WIDEST else _VALUES
+    most_values = _MOST_VALUES // 4 if inputs > _WIDEST else _MOST_VALUES
     limit = min(limit, max(most_values // (groups_of(layer) * inputs), 1))
     shape = view.shape[:leading]
     if shape.numel() <= limit:
@@ -83,6 +87,7 @@ def _padded(layer: _ConvNd, x: Tensor) -> Tensor:
         return F.pad(x, layer._reversed_padding_repeated_twice, mode)
     sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], layer.stride, strict=True)]
     spread = x.new_zeros(*x.shape[:2], *sizes)
+    # Along each spatial axis, the input goes to every `stride`-th place.
     spread[tuple(slice(None, None, stride) for stride in (1, 1, *layer.stride))] = x
     return F.pad(spread, [side for margin in reversed(_margins(layer)) for side in (margin, margin)])
 
@@ -98,20 +103,23 @@ def _margins(layer: Any) -> list[int]:
 def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
     """Return what the layer multiplies its rows by, at up to `limit` output positions, as [G, P, D]."""
     if not isinstance(layer, _ConvNd):
-        return _sample(layer, x.reshape(-1, x.shape[-1]), 1, limit)[None]
-    view = _padded(layer, x).movedim(1, -1).contiguous()
-    spatial = len(layer.kernel_size)
-    for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
-        view = view.unfold(axis + 1, gap * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::gap]
-    rows = _sample(layer, view.movedim(spatial + 1, -1), spatial + 1, limit)
+        return _sample(layer, x.reshape(-1, x.shape[-1]), leading=1, limit=limit)[None]
+    view = _padded(layer, x).movedim(1, -1).contiguous()  # [batch, *sizes, channels]
+    spatial = len(layer.kernel_size)  # the number of spatial axes
+    # Slide the kernel along each spatial axis. This leaves [batch, *output positions, channels, *kernel].
+    for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+        view = view.unfold(axis + 1, dilation * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::dilation]
+    rows = _sample(layer, view.movedim(spatial + 1, -1), leading=spatial + 1, limit=limit)  # [P, *kernel, channels]
     if layer.transposed:
-        rows = rows.flip(list(range(1, spatial + 1)))
+        rows = rows.flip(list(range(1, spatial + 1)))  # which does the same as reversing the kernel
     return torch.unflatten(rows, -1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
 
 
 def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
     """Return the layer's outputs at the positions that `patches` takes, as [G, P, O / G]."""
-    if getattr(layer, "transposed", False):  # cut off the output padding, for which `patches` has no positions
+    # Cut off a transposed conv's output padding, for which `patches` has no positions. Without that padding, an axis
+    # has a multiple of the stride plus `1 + margin - pad` positions, so the remainder below is the padding.
+    if getattr(layer, "transposed", False):
         for axis, (stride, margin, pad) in enumerate(zip(layer.stride, _margins(layer), layer.padding, strict=True), 2):
             y = y.narrow(axis, 0, y.shape[axis] - (y.shape[axis] - 1 - margin + pad) % stride)
     view = y.movedim(1, -1) if isinstance(layer, _ConvNd) else y.reshape(-1, y.shape[-1])

@@ -38,7 +38,8 @@ class _OneBlock(nn.Module):
     def __init__(self, path: str, block: Block) -> None:
         super().__init__()
         self.path = path
-        self.arguments = block.arguments
+        self.arguments = block.arguments  # the mask and the positions that the whole model would pass
+        # For the path "model.layers.3", this makes the empty modules "model" and "model.layers" to hold the block.
         names = path.split(".")
         for depth in range(1, len(names)):
             self.set_submodule(".".join(names[:depth]), nn.Module())
@@ -49,7 +50,10 @@ class _OneBlock(nn.Module):
 
 
 def _add_changes(outcome: Outcome, model: nn.Module, before: NamedTensors) -> None:
-    """Add every tensor that has changed since the state `before`, and that the outcome does not have yet."""
+    """Add every tensor that has changed since the state `before`, and that the outcome does not have yet.
+
+    An outcome lists a layer's weight under the layer's name, and any other tensor under its key in the state.
+    """
     layers = compressed_layers(model)
     for key, tensor in plain_state(model).items():
         name = key.removesuffix(".weight")
@@ -62,8 +66,12 @@ def _add_changes(outcome: Outcome, model: nn.Module, before: NamedTensors) -> No
 
 
 def _callback_step(config: Config, group: str, backend: WeightsBackend, context: Context) -> BlockStep:
-    """Return a function that runs the method in `group` on a block's copy, with its inputs as calibration data."""
-    stack = backend.stack
+    """Return a function that runs the method in `group` on a block's copy, with its inputs as calibration data.
+
+    That function takes the block's number, the block, its inputs, and the outcome of the methods that came before. It
+    returns an `Outcome`, which has the new values of the block's tensors and their N:M patterns.
+    """
+    stack = backend.stack  # the whole model, taken apart into its blocks
     # `@first` and `@last` mean the whole model's first and last layer, and not those of each block.
     ends = {"@first": next(iter(stack.layers)), "@last": stack.head_name}
     section = dict(config.choice(group))
@@ -82,9 +90,10 @@ def _callback_step(config: Config, group: str, backend: WeightsBackend, context:
         before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
         make_compressible(model, own_context.example)
         for name in recipe_of(stack.model)["layers"]:
-            if not name.startswith(prefix):  # so that a glob may name a layer of another block
+            # The layers of other blocks are noted as skipped by all methods. A glob that names one is then no error.
+            if not name.startswith(prefix):
                 note_skipped(model, name, "all", OUTSIDE)
-        keep_zeros(model, config.keep_zeros or bool(earlier.patterns))
+        keep_zeros(model, config.keep_zeros or bool(earlier.patterns))  # an earlier method's pruning must stay
         with suppress(NothingToDoError), kept_generators(), torch.enable_grad():
             seed_everything(config.seed, "block", index)
             methods = build_methods(config)
@@ -97,6 +106,7 @@ def _callback_step(config: Config, group: str, backend: WeightsBackend, context:
         outcome = backend.outcome_of(model)
         _add_changes(outcome, model, before)
         patterns = outcome.patterns if group == "prune" else {}
+        # `under` takes the block's prefix off the names.
         return Outcome(under(prefix, outcome.results), under(prefix, patterns))
 
     return step
@@ -105,12 +115,14 @@ def _callback_step(config: Config, group: str, backend: WeightsBackend, context:
 def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:
     """Return the work that the config's methods do on each block.
 
-    A method uses its solver for single blocks if it can, and otherwise its callback.
+    Some methods have a solver, which is code of their own for compressing a single block. A method uses that if it can,
+    and otherwise its ordinary callback.
     """
     work = Work(keep_zeros=config.keep_zeros)
     candidates(backend.stack.model)  # called for its effect: it lists the layers in the recipe
     work.callbacks = {group: _callback_step(config, group, backend, context) for group in through_callbacks(config)}
     for method in methods_in(config):
         if method.solver and solves_blocks(method, config):
+            # The solver's `plan` is the import path of a function, which adds the method's part to `work`.
             import_callable(method.solver.plan, f"{method.group}={method.kind}")(config, backend, work, context)
     return work

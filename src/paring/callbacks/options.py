@@ -1,4 +1,11 @@
-"""The options that several methods share."""
+"""The options that several methods share.
+
+In `option(...)`, `doc` is the option's line in the documentation. With `config=False`, the option can be given in
+Python only. `keyword` is the type that it has in Python, if that differs from its type in a config.
+
+In each `check(at, epochs)`, `at` goes before the keys in a message, such as "prune.", and `epochs` is the length of the
+training. For options that are given in Python, `at` is empty and `epochs` is None.
+"""
 
 import re
 from collections.abc import Mapping
@@ -32,20 +39,21 @@ from paring.plugins.values import (
 Keywords = dict[str, Any]
 """Keyword arguments of a compression callback."""
 _SCORES = ("magnitude", "wanda", "random", "lamp", "snip", "taylor", "synflow", "movement")
-_SCORE = "What ranks single weights: [a built-in score](../research.md#scores), or `module.function`"
+_SCORE_DOC = "What ranks single weights: [a built-in score](../research.md#scores), or `module.function`"
+# This is the `doc` of the option `scope`. ERK is Erdős-Rényi-Kernel, which leaves small layers denser than large ones.
 SCOPE = "Rank all layers together (`global`), each by itself (`uniform`), or each to its share by `erk`"
 
 
 def _known_score(name: str) -> str:
-    if name not in _SCORES and not re.search(r"\w[.:]\w", name):
+    if name not in _SCORES and not re.search(r"\w[.:]\w", name):  # the pattern finds an import path
         raise ValueError(f"it must be module.function, or one of: {', '.join(_SCORES)}")
     return name
 
 
 ScoreName = Annotated[str, AfterValidator(_known_score)]
 ScanStep = Annotated[float, Field(ge=0.005, lt=1)]
-"""The distance between the sparsities that a scan tries."""
-Sharing = Literal["global", "uniform", "erk"]
+"""The step between the sparsities that a scan tries. A scan scores the model with one layer pruned at a time."""
+Sharing = Literal["global", "uniform", "erk"]  # the values of `scope`: how the sparsity is shared among the layers
 
 
 class Selecting(Options):
@@ -65,7 +73,7 @@ class Typed(Selecting):
 class Scored(Options):
     """Declares the score that ranks single weights."""
 
-    score: ScoreName = option("magnitude", doc=_SCORE, keyword=Any)
+    score: ScoreName = option("magnitude", doc=_SCORE_DOC, keyword=Any)
 
 
 class Scanning(Selecting):
@@ -97,7 +105,9 @@ class ByRank(Windowed, Scored):
     ratios: Annotated[dict[Name, Sparsity], BeforeValidator(mapping_or_file)] | None = option(
         None, doc="In place of `sparsity`: a map from globs to sparsities, or a YAML or JSON file of one"
     )
+    # In place of a sparsity, `threshold` prunes the weights whose score is below it.
     threshold: Positive | None = option(None, config=False)
+    # This is the sparsity from which gradual pruning starts.
     initial_sparsity: Sparsity | None = option(None, config=False)
     scope: Sharing = option("global", doc=SCOPE)
     block: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)] = option(
@@ -139,7 +149,7 @@ class Restarting(Typed, Scored):
 
 
 class Patterned(Typed):
-    """Declares the options of the N:M methods."""
+    """Declares the options of the N:M methods, which keep `n` weights in each group of `m`."""
 
     n: Count = option(2, doc="The weights kept in each group")
     m: Annotated[int, Field(ge=2, le=256)] = option(4, doc="The input channels in a group", keyword=int)
@@ -159,6 +169,7 @@ def _weights_have_bits(entry: dict[str, int | None]) -> dict[str, int | None]:
     return entry
 
 
+# Maps globs of layer names to their bits, as in {"fc*": {"weight_bits": 4, "activation_bits": None}}.
 Widths = dict[
     Name, Annotated[dict[Literal["weight_bits", "activation_bits"], Bits | None], AfterValidator(_weights_have_bits)]
 ]
@@ -209,6 +220,7 @@ class Grids(Selecting):
         doc="[Choose each layer's precision](../export.md#precision-follows-damage-and-time); "
         "false if you set `weight_bits`, `activation_bits` or `size_budget`",
     )
+    # In a run, `grid_keywords` fills these three in. `runtime` is the target's name.
     runtime: str = option("cpu", config=False)
     latency_batch: Count = option(1, config=False)
     latency_threads: Count = option(1, config=False)
@@ -219,6 +231,7 @@ class Grids(Selecting):
         "minmax", doc="[How ranges are chosen](ptq.md): `minmax`, `percentile`, `mse`, `relative`"
     )
     percentile: Annotated[float, Field(gt=50, le=100)] = option(99.99, doc="For that calibration", keyword=float)
+    # These two name the rule by which a quantizer gets its scale. `moving_rate` is for the rule of a moving average.
     weight_quantize_type: str = option("fixed", config=False, keyword=Literal["fixed"])
     activation_quantize_type: str = option("fixed", config=False, keyword=Literal["fixed"])
     moving_rate: Unit = option(0.9, config=False)
@@ -235,12 +248,16 @@ class Grids(Selecting):
             self.format,
         )
         scheme.check(at, self.runtime, self.weight_quantize_type, self.activation_quantize_type)
+        # A target that is `products_only` has low-precision kernels for matrix products alone.
         if self.size_budget is not None and TARGETS[self.runtime].products_only:
             raise ParingError(f"{at}size_budget cannot be met for target={self.runtime}, which stores whole bytes")
 
 
 GRID_REHEARSAL = {"size_budget": None, "float_layers": 0}
-"""The options that are overridden in a rehearsal, so that it neither scans the layers nor times them."""
+"""The options that are overridden in a rehearsal, which tries the method on one batch before a long run.
+
+With them, the method neither scans the layers nor times them.
+"""
 
 
 def scan_size(config: Config) -> Keywords:
@@ -270,7 +287,11 @@ def ranking_needs(config: Config, group: str = "prune") -> dict[Need, str]:
 
 
 def _has_plain_masks(section: PluginConfig) -> bool:
-    """Return whether the solver for single blocks supports everything that this config section asks for."""
+    """Return whether this config section asks only for what `PRUNING_SOLVER` supports.
+
+    That solver prunes a language model one transformer block at a time. `section.block` has nothing to do with those
+    blocks: it is the shape of the patches of weights that are pruned together.
+    """
     is_special = section.ratios or section.threshold or section.permute or section.refit or section.layer_types
     return not is_special and section.block in (None, [1, 1])
 

@@ -2,6 +2,14 @@
 
 There is one rule. Of the choices that keep the model close to the float one, take the fastest. If that is still slower
 than the float model, every layer computes in float, and only the weights are stored as integers.
+
+Some words that are used throughout:
+
+- The divergence is how far the quantized model's outputs are from the float model's. It is measured.
+- The damage is the divergence that rounding one tensor or one weight would cause by itself. It is estimated.
+- Factors even out a tensor's channels: each channel is divided by its own factor before it is rounded. That lowers the
+  damage, but may cost a multiplication. A group is a set of tensors that share their factors.
+- To widen is to move layers from integers to float.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -37,7 +45,7 @@ _AIMED_SHARE = 0.8  # aim at this share of the allowed divergence, since the dam
 _MOST_ROUNDS = 3  # of choosing, calibrating again and measuring
 _EIGHTH_BIT_SHARE = 0.75  # an eighth bit removes this share of a weight's rounding noise
 Kernels = dict[str, list[Kernel]]
-"""For each layer's name, the kernel of each of its calls."""
+"""For each layer's name, the kernel of each of its calls. A `Kernel` has the sizes of one conv or matrix product."""
 
 
 @dataclass(frozen=True)
@@ -67,18 +75,19 @@ class Precision:
     """Times the layers. It is None for a target that cannot be timed here, and MACs then stand for time."""
     held_out: HeldOut | None
     """Measures the divergence from the float model. It is None if training follows, since that mends the damage."""
-    most: float
+    most_divergence: float
     """The largest divergence that is allowed."""
     widening: Widening = Widening()
 
     def settle(self) -> float:
         """Choose the precision, change the model to it, and return its divergence from the float model."""
-        distance = self._distance()
-        if self.layers and (distance > self.most or self._may_be_slower(sum(self.times.on_integers.values()))):
-            return self._widen(distance)
-        return distance
+        divergence = self._divergence()
+        is_too_far = divergence > self.most_divergence
+        if self.layers and (is_too_far or self._may_be_slower(sum(self.times.on_integers.values()))):
+            return self._widen(divergence)
+        return divergence
 
-    def _distance(self) -> float:
+    def _divergence(self) -> float:
         return 0.0 if self.held_out is None else self.held_out.distance()
 
     @cached_property
@@ -88,7 +97,7 @@ class Precision:
     @cached_property
     def layers(self) -> Kernels:
         """Return the layers that now run on integers but may be moved to float, in the order in which they run."""
-        inputs = placement_of(self.model)["inputs"]
+        inputs = placement_of(self.model)["inputs"]  # has the layers whose input is quantized
         return {
             name: self.kernels[name]
             for name in recipe_of(self.model)["layers"]
@@ -99,7 +108,7 @@ class Precision:
     def _is_timed(self) -> bool:
         """Return whether there is a clock, and the layers are large enough for their times to matter."""
         calls = list(chain(*self.layers.values()))
-        written_by_convs = sum(kernel.written for kernel in calls if kernel.window)
+        written_by_convs = sum(kernel.written for kernel in calls if kernel.window)  # only a conv has a window
         is_tiny = written_by_convs < _FEWEST_CONV_VALUES and sum(kernel.written for kernel in calls) < _FEWEST_VALUES
         return self.clock is not None and not is_tiny
 
@@ -114,29 +123,33 @@ class Precision:
             return LayerTimes({name: count / 2 for name, count in macs.items()}, macs)
         specs = placement_of(self.model)["quantizers"]
         # These are the activation functions that follow a layer and add to its time.
-        gates = {
+        activations = {
             _owner_of(path): spec["function"]
             for path, spec in specs.items()
             if spec.get("function") in ("silu", "hardswish")
         }
-        return self.clock.layers(self.layers, gates)
+        return self.clock.layers(self.layers, activations)
 
     def _may_be_slower(self, predicted: float) -> bool:
         """Return whether the layers are timed, and this `predicted` time is not clearly below the float model's."""
         return self._is_timed and predicted >= _CLEAR_GAIN * sum(self.times.in_float.values())
 
-    def _widen(self, distance: float) -> float:
+    def _widen(self, divergence: float) -> float:
         """Move layers to float until the model is accurate and fast enough, and return the divergence that is left.
 
-        `distance` is the divergence that was measured with every layer on integers.
+        The given `divergence` was measured with every layer on integers.
         """
         groups = [g for g in placement_of(self.model).get("factor_groups", ()) if costs_time(self.model, g)]
+        # `Damage(float)` is an empty defaultdict, in which every module's damage is 0.
         damage = Damage(float) if self.held_out is None else self.held_out.damage()
         network = self._network(groups, damage)
         none_in_float = np.zeros(len(self.layers), bool)
+        # `now` is always the choice that the model is quantized with at present.
         now = network.choice(none_in_float, with_factors=np.ones(len(groups), bool))
         # The search starts without factors and adds those that pay. If damage is not measured, all factors stay.
-        start = now if self.held_out is None else network.choice(none_in_float, np.zeros(len(groups), bool))
+        start = (
+            now if self.held_out is None else network.choice(none_in_float, with_factors=np.zeros(len(groups), bool))
+        )
         all_weight_damage = sum(damage[layer] for layer in compressed_layers(self.model).values())
         # No choice removes this part of the damage, which includes the rounding of 8-bit weights.
         unavoidable = all_weight_damage - float(network.weight_damage.sum())
@@ -147,21 +160,23 @@ class Precision:
             without_factors = [group["quantizers"][0] for group in compress(groups, ~choice.with_factors)]
             self.widening = Widening(in_float, without_factors)
             self.requantize(self.widening)
-            return self._distance()
+            return self._divergence()
 
         for _ in range(_MOST_ROUNDS):
             # Convert the allowed divergence to estimated damage, by the ratio of the two for the present choice.
-            allowed = _AIMED_SHARE * self.most * (now.damage + unavoidable + 1e-30) / max(distance, 1e-30) - unavoidable
+            # The 1e-30 guards against a damage or a divergence of zero.
+            aim = _AIMED_SHARE * self.most_divergence
+            allowed = aim * (now.damage + unavoidable + 1e-30) / max(divergence, 1e-30) - unavoidable
             best = fastest_within(network, start, allowed)
-            if distance <= self.most and now.time - best.time < max(_LEAST_SAVING * now.time, _NOISE_MS):
+            if divergence <= self.most_divergence and now.time - best.time < max(_LEAST_SAVING * now.time, _NOISE_MS):
                 break
             now = best
-            distance = apply(best)
-            if distance <= self.most or now.in_float.all():
+            divergence = apply(best)
+            if divergence <= self.most_divergence or now.in_float.all():
                 break
         if not now.in_float.all() and self._may_be_slower(now.time) and self._is_slower():
-            distance = apply(network.choice(~none_in_float, start.with_factors))  # every layer in float
-        return distance
+            divergence = apply(network.choice(~none_in_float, start.with_factors))  # every layer in float
+        return divergence
 
     def _network(self, groups: Sequence[FactorGroup], damage: Damage) -> Network:
         """Return the times and damages of the layers, the tensors and the factor groups, as the solver takes them."""
@@ -177,13 +192,18 @@ class Precision:
 
         def touched_by(name: str) -> list[str]:
             """Return the quantizers of the tensors that the layer reads and writes."""
+            # Of the quantizers that the layer holds, only those no larger than the layer's output count as written.
             written = [path for path in tensors if _owner_of(path) == name and sizes[path] <= layers[name][0].written]
             return [plan["inputs"][name], *written]
 
         def multiplied(group: FactorGroup) -> int:
-            """Return how many values must be multiplied for the group's factors."""
-            gated = [path for path in group["quantizers"] if "function" in plan["quantizers"][path]]
-            return sum(sizes[path] for path in (*gated, *group["dividing"], *group["restoring"]))
+            """Return how many values must be multiplied for the group's factors.
+
+            Three kinds of quantizer multiply: those that compute an activation function, those that divide their input
+            by the factors, and those that restore their result for an operator in float.
+            """
+            with_function = [path for path in group["quantizers"] if "function" in plan["quantizers"][path]]
+            return sum(sizes[path] for path in (*with_function, *group["dividing"], *group["restoring"]))
 
         def matrix(rows: Sequence[Collection[str]]) -> np.ndarray:
             """Return whether each of the `rows` holds each tensor. The shape is right even if there are no rows."""
@@ -191,6 +211,7 @@ class Precision:
             return np.array(flags, bool).reshape(len(rows), len(tensors))
 
         weight_bits = recipe_of(model)["quant"]["weights"]
+        # A weight of fewer than 8 bits gets more bits when its layer computes in float, and so does less damage.
         narrow_damage = [damage[model.get_submodule(name)] if weight_bits[name] < 8 else 0.0 for name in layers]
         return Network(
             rounds=matrix([needed[name] for name in layers]),
@@ -223,7 +244,10 @@ class Precision:
 
 
 def _owner_of(path: str) -> str:
-    """Return the name of the layer that holds this quantizer. That layer is the last one to run before it."""
+    """Return the name of the layer that holds this quantizer. That layer is the last one to run before it.
+
+    A quantizer's path is the layer's name, then `.activations.`, and then the quantizer's own name.
+    """
     return path.rpartition("activations.")[0].removesuffix(".")
 
 

@@ -1,4 +1,7 @@
-"""Multiruns. Each job gets a process of its own, so that no failure, even a crash, reaches another."""
+"""Sweeps, which Hydra calls multiruns.
+
+Each job gets a process of its own, so that no failure, even a crash, reaches another.
+"""
 
 import math
 import os
@@ -58,12 +61,13 @@ def _data_state(config: Config) -> str:
         return ""
     if config.data.kind != "folder":
         return "built in"
-    if task_of(config).labels in ("mask", "values", "boxes"):
+    if task_of(config).labels in ("mask", "values", "boxes"):  # such labels lie in files of their own
         return ""
     from paring.sources.images import list_any_folder  # which loads torch
 
     listing = list_any_folder(config)
-    # The folder may hold masks. If it is simply invalid, the job itself will say what is wrong.
+    # The folder could not be listed as images with classes. It may hold masks. If it is simply invalid, the job itself
+    # will say what is wrong.
     if listing is None:
         return ""
     return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
@@ -74,7 +78,7 @@ def _has_finished(record: Record, folder: RunFolder) -> bool:
     earlier = folder.record()
     if earlier is None or not record.data_state or record.data_state != earlier.data_state:
         return False
-    record.follow_defaults_of(earlier)
+    record.follow_defaults_of(earlier)  # a default that has changed since that run must not count as a difference
     return folder.summary.exists() and not changes(earlier, record)
 
 
@@ -88,12 +92,14 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
         failure = run_apart(record, folder.path)
     else:
         try:
-            # A log that exists is only appended to, so it need not be claimed as a file that Paring may overwrite.
+            # Claiming a name notes in the folder's manifest that Paring may overwrite that file. A log that exists is
+            # only appended to, so it need not be claimed.
             folder.manifest().claim([] if log.exists() else [LOG])
         except (ParingError, OSError) as error:
             return replace(outcome, error=str(error))
         with working_on(label):
             failure = run_apart(record, folder.path, log=log)
+    # `failure` says why the job failed, and is None if it succeeded.
     summary = folder.read_summary() if failure is None else {}
     if was_finished and summary:
         say(f"{label} has finished already")
@@ -113,7 +119,7 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
 
 def _job(request: Request, sweep: Path, swept_keys: list[str], job_count: int | None, composed: DictConfig) -> Outcome:
     """Run one job of a sweep, unless it has finished already. Hydra's launcher calls this with the job's config."""
-    remove_credentials(sweep / "multirun.yaml")
+    remove_credentials(sweep / "multirun.yaml")  # Hydra has written the sweep's overrides there, credentials included
     hydra_settings = HydraConfig.get()
     folder = RunFolder(Path(hydra_settings.runtime.output_dir))
     outcome = Outcome(redacted_overrides([override.lstrip("+") for override in hydra_settings.overrides.task]))
@@ -150,6 +156,8 @@ def _share_swept(overrides: list[str]) -> list[str]:
     that the config lists in `share`. The report must show the swept values to tell the jobs apart, so each swept key
     that would be redacted is added to the keys that the user has listed there.
     """
+    # `redact_override` hides only credentials, while `redacted_overrides` also hides the text for the user's code. So
+    # the two differ for just those overrides that `share` would make readable.
     hidden_keys = [
         parsed.key_or_group
         for parsed, override, redacted in zip(
@@ -166,7 +174,7 @@ def _require_free(sweep: Path) -> None:
     The folder's manifest lists the files that Paring wrote. Hydra, not Paring, writes `multirun.yaml`, but
     `remove_credentials` rewrites that file and adds it to the manifest, so an earlier sweep's copy counts as Paring's.
     """
-    migrations.adopt_sweep(sweep)
+    migrations.adopt_sweep(sweep)  # for a folder that an older version of Paring wrote
     if not (sweep / "multirun.yaml").exists() and (sweep / "report.html").exists():
         raise ParingError(f"{sweep} has the report of other runs, which a sweep would overwrite; set hydra.sweep.dir")
     Manifest(sweep).require_free(("multirun.yaml", *REPORT_FILES), "set hydra.sweep.dir")
@@ -182,6 +190,8 @@ def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str],
         job = partial(_job, request, sweep, [override.key_or_group for override in swept], job_count)
         batches = hydra.multirun(request.config_name or "config", job, overrides, with_log_configuration=False)
     except (Interrupted, HydraException):
+        # The advice is given if a signal has stopped the sweep, or if some job has started and so has written
+        # `run.json`.
         if SIGNALS.pending or any(sweep.glob("*/run.json")):
             say(f"Stopped. To go on: {resume_command}")
         raise

@@ -17,15 +17,19 @@ CONF = ROOT / "conf"
 
 
 @cache
-def _file(name: str) -> PlainData:
-    """Read a shipped config file. An option of a group inherits the values of the options in its `defaults` list."""
+def _read_config(name: str) -> PlainData:
+    """Read a shipped config file, such as `config` or `prune/asp`.
+
+    In Hydra's words, `prune` is a group and `asp` is one of its options. An option inherits the values of the options
+    in its `defaults` list.
+    """
     content = read_mapping(CONF / f"{name}.yaml")
     bases = content.pop("defaults", [])
-    group, is_option, _ = name.partition("/")
+    group, _, option = name.partition("/")
     values: PlainData = {}
-    if is_option:
+    if option:
         for base in bases:
-            values |= _file(f"{group}/{base}")
+            values |= _read_config(f"{group}/{base}")
     return values | content
 
 
@@ -38,13 +42,13 @@ def plugin_defaults(name: str) -> PlainData | None:
     plugin = PLUGINS.get(group, {}).get(kind)
     if plugin is None:
         return None
-    from_file = _file(name) if (CONF / f"{name}.yaml").exists() else {}
+    from_file = _read_config(name) if (CONF / f"{name}.yaml").exists() else {}
     return copy.deepcopy({"kind": kind, **plugin.options.defaults(), **from_file})
 
 
 def _resolved(values: PlainData) -> Any:
     """Resolve interpolations in the main config, with `values` added to it."""
-    main = {key: value for key, value in _file("config").items() if key != "hydra"}
+    main = {key: value for key, value in _read_config("config").items() if key != "hydra"}
     return OmegaConf.to_container(OmegaConf.create(main | values), resolve=True)
 
 
@@ -54,6 +58,8 @@ def defaults_of(name: str) -> PlainData:
         return dict(_resolved({}))
     if values := plugin_defaults(name):
         return values
-    if "${" in repr(_file(name)):
-        return dict(_resolved({"option": _file(name)})["option"])
-    return copy.deepcopy(_file(name))
+    # An interpolation may refer to a key of the main config. So the file is put into that config under the made-up key
+    # "option", resolved there, and taken out again.
+    if "${" in repr(_read_config(name)):
+        return dict(_resolved({"option": _read_config(name)})["option"])
+    return copy.deepcopy(_read_config(name))

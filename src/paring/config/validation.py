@@ -26,15 +26,19 @@ def _section(name: str, values: object) -> PlainData:
 def _checked(prefix: str, schema: Schema, values: PlainData, owner: str) -> PlainData:
     """Check `values` against the schema, and return them as plain data.
 
-    If a key is unknown, the message names the other options of its group that do have that key.
+    `prefix` goes before each key in a message, such as "prune.", and is empty at the config's top level. `owner` is
+    what the message says the keys belong to, such as "prune=asp". If a key is unknown, the message names the other
+    options of its group that do have that key.
     """
 
     def hint(key: str) -> str:
-        group = prefix[:-1]
+        group = prefix.removesuffix(".")
         kinds = kinds_in(group) if group in CHOICES else []
+        # The key `_target_` is the field `target` of a schema.
         others = [kind for kind in kinds if key.strip("_") in option_schema(group, kind).model_fields]
         return f", but of {group}={'|'.join(others)}" if others else ""
 
+    # At the top level, an unknown key may also be a misspelling of one of these names.
     neighbours = [] if prefix else [*SECTIONS, "experiment", "sweeps"]
     return checked(prefix, schema, values, owner, neighbours=neighbours, hint=hint).model_dump(by_alias=True)
 
@@ -47,6 +51,7 @@ def _settle_epochs(config: Config) -> None:
     elif trainer.max_epochs is None and trainer.max_steps > 0:
         trainer.max_epochs = trainer.max_steps  # no limit, since an epoch has at least one step
     elif trainer.max_epochs is None:
+        # A method that is `one_shot` does not train by default if the model is compressed block by block.
         by_blocks = task_of(config).by_blocks
         trains = any(method.training != "none" and not (by_blocks and method.one_shot) for method in methods_in(config))
         trainer.max_epochs = _DEFAULT_EPOCHS if trains else 0
@@ -57,7 +62,7 @@ def _check_method(config: Config, method: Method) -> None:
 
     If the config gives the method no goal, such as a sparsity, the method's usual goal is first written into it.
     """
-    section, options = config.choice(method.group), method.options
+    section, options = config.choice(method.group), method.options  # `options` is a class, which is built below
     if method.training == "needed" and config.trainer.max_epochs == 0:
         raise ParingError(
             f"{method.group}={method.kind} acts in training only, so it needs trainer.max_epochs of at least 1"
@@ -65,7 +70,7 @@ def _check_method(config: Config, method: Method) -> None:
     if options.goals and all(section[goal] is None for goal in options.goals):
         section[options.goals[0]] = options.usual_goal
     keywords = options.keywords_from(section)
-    if "runtime" in options.__dataclass_fields__:
+    if "runtime" in options.__dataclass_fields__:  # this option is no key of the section, but follows from the target
         keywords["runtime"] = target_of(config).name
     options(**keywords).check(f"{method.group}.", config.trainer.max_epochs)
 
@@ -85,6 +90,7 @@ def validate(raw: PlainData) -> Config:
                 f"{one.group}={one.kind} and {other.group}={other.kind} are the same method; use one of them"
             )
     require_compatible(config)
+    # Keeping the best weights and stopping early both watch the validation score.
     watching = [key for key in ("best", "patience") if config.checkpoint[key]]
     if watching and (trainer.limit_val_batches == 0 or trainer.check_val_every_n_epoch > 1):
         raise ParingError(f"checkpoint.{watching[0]} needs a validation after every epoch")
@@ -128,13 +134,15 @@ def checked_sections(raw: PlainData) -> Config:
                 f"without it, its keys end up under {group}."
             )
     import_plugins(raw.get("plugins") or [])
+    # First come the groups in which one option is chosen, as in `prune=asp`, and then the other sections. Each is taken
+    # out of `raw` and `defaults`, so that only the keys of the top level are left in them at the end.
     config = {group: validate_group(group, raw.pop(group, None)) for group in CHOICES}
     defaults = defaults_of("config") | {"trainer": defaults_of("trainer/default")}
     for name, section in SECTIONS.items():
         if name not in CHOICES:
             merged = defaults.pop(name) | _section(name, raw.pop(name, {}))
             config[name] = _checked(f"{name}.", section_schema(section), merged, name)
-    config |= _checked("", section_schema(Config), defaults | raw, "the config")
+    config |= _checked("", section_schema(Config), defaults | raw, owner="the config")
     if config["scheduler"] is not None:
         config["scheduler"] = _checked("scheduler.", Scheduler, config["scheduler"], "scheduler")
     if config["start"] and config["weights"]:

@@ -1,4 +1,8 @@
-"""The formats of compressed-tensors: integers with a scale and a zero point for each group of inputs, and FP8."""
+"""The weight formats of the library compressed-tensors: integers with a scale and a zero point for each group, and FP8.
+
+A code is the integer that the file stores. It stands for the weight `(code - zero point) * scale`. `Parts` are the
+tensors that are stored beside the codes, here "scales" and "zeros", which has the zero points.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,9 +48,9 @@ class IntegerFormat(Format):
         return 1 << (self.bits - 1)
 
     def bytes_for(self, outputs: int, inputs: int) -> float:
-        bits_per_group = 8 * self.dtype.itemsize
+        bits_per_group = 8 * self.dtype.itemsize  # for the scale
         if not self.symmetric:
-            bits_per_group += self.bits
+            bits_per_group += self.bits  # for the zero point
         return outputs * inputs * (self.bits + bits_per_group / (self.group_size or inputs)) / 8
 
     def groups(self, weight: Tensor) -> Tensor:
@@ -59,13 +63,14 @@ class IntegerFormat(Format):
 
     def grid(self, parts: Parts) -> Grid:
         zeros = parts["zeros"][..., None]
-        return Grid(parts["scales"][..., None], -zeros, self.top - zeros)
+        return Grid(parts["scales"][..., None], low=-zeros, high=self.top - zeros)
 
     def fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
         groups = self.groups(weight)
         low, high = groups.amin(2).clamp_max(0), groups.amax(2).clamp_min(0)
         span = 2 * torch.maximum(-low, high) if self.symmetric else high - low
-        # The search tries each range with its zero point rounded down, and with it rounded up.
+        # `costs` says how much an error counts for each input. Without them there is no search, and `best_of` takes the
+        # first candidate. The search tries each range with its zero point rounded down, and with it rounded up.
         roundings = [torch.round] if self.symmetric or costs is None else [torch.floor, torch.ceil]
         candidates = []
         for round_zero_point, share in product(roundings, _SHARES):
@@ -73,13 +78,14 @@ class IntegerFormat(Format):
             if self.symmetric:
                 zeros = torch.full_like(scales, self.middle)
             else:
+                # This puts the middle of the group's values at the middle of the codes.
                 zeros = round_zero_point(self.top / 2 - (low + high) / 2 / scales).clamp_(0, self.top)
             candidates.append({"scales": scales, "zeros": zeros})
         return self.best_of(candidates, weight, costs)
 
 
 class Fp8Format(IntegerFormat):
-    """E4M3 with a scale for each output. A code is the number's byte."""
+    """8-bit floats of the kind E4M3, with a scale for each output. A code is the byte that holds such a float."""
 
     title = "fp8"
 

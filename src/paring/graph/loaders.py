@@ -1,4 +1,8 @@
-"""Finding out by trial which parts of a loader's batch are the model's inputs, and which are labels."""
+"""Finding out by trial which parts of a loader's batch are the model's inputs, and which are labels.
+
+A reading is one way to divide a batch. The batch `[ids, mask, y]`, for example, may be read as three inputs, or as the
+inputs `(ids, mask)` with the labels `y`. The model is called with each reading, and the one that runs is taken.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -39,11 +43,14 @@ def label_key_in(batch: Mapping[str, Any]) -> str | None:
 def _readings_of_sequence(model: nn.Module, batch: Sequence[Any]) -> Candidates:
     """Return the readings of a list or a tuple. Each takes the first few items as the inputs."""
     names = list(signature_of(model).parameters)
-    # An item must not go to a parameter that is named like labels, unless that is the forward's first parameter.
+    # These are the numbers of items that may be inputs, from the most down. The items go to the forward's parameters in
+    # order, and none may go to a parameter with a name such as `labels`, unless that is the first parameter.
     counts = [count for count in range(len(batch), 0, -1) if not set(names[1:count]) & set(LABEL_KEYS)]
-    complete = [partial(read_leading, count) for count in counts if count >= len(batch) - 1]  # with no part unread
+    # A reading is complete if it uses every item: the inputs are followed by nothing, or by the labels alone.
+    complete = [partial(read_leading, count) for count in counts if count >= len(batch) - 1]
     incomplete = [partial(read_leading, count) for count in counts if count < len(batch) - 1]
-    # A forward of one parameter may take the whole list, as one for the levels of a pyramid does.
+    # The last reading passes the whole list as a single argument, with no labels. A forward may take the feature maps
+    # of a pyramid in that way.
     return [complete, incomplete, [lambda batch: ((list(batch),), None)]]
 
 
@@ -55,18 +62,19 @@ def _readings_of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Candidat
     label_key = label_key_in(batch)
     keys = [key for key, value in batch.items() if key != label_key and tensors_in(value)]
 
-    def entries(keys: list[str]) -> Reading:
+    def as_dict(keys: list[str]) -> Reading:
         return lambda batch: ({key: batch[key] for key in keys}, batch.get(label_key))
 
-    def alone(key: str) -> Reading:
+    def as_value(key: str) -> Reading:
         return lambda batch: (batch[key], batch.get(label_key))
 
     parameters = signature_of(model).parameters
     parameter_keys = [key for key in keys if key in parameters]
-    likeliest = [alone(key) for key in parameter_keys]
+    # The likeliest inputs are the entries that are named like parameters of the forward.
+    likeliest = [as_value(key) for key in parameter_keys]
     if parameter_keys and not takes_one_argument(model):
-        likeliest = [entries(parameter_keys)]
-    return [likeliest, [entries(keys)], [alone(key) for key in keys]]
+        likeliest = [as_dict(parameter_keys)]
+    return [likeliest, [as_dict(keys)], [as_value(key) for key in keys]]
 
 
 def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
@@ -102,7 +110,7 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
     raise ParingError(f"{type(model).__name__} does not run on a batch whose tensors are {shapes}: {causes}. {advice}")
 
 
-def _is_input(model: nn.Module, batch: Any) -> bool:
+def _holds_only_inputs(model: nn.Module, batch: Any) -> bool:
     """Return whether the batch holds only the model's inputs, and needs no reading. A list always needs one."""
     match batch:
         case Mapping():
@@ -111,7 +119,7 @@ def _is_input(model: nn.Module, batch: Any) -> bool:
             return False
         case tuple():
             try:
-                by_name(model, batch)
+                by_name(model, batch)  # raises if the items do not fit the forward's parameters
             except ParingError:
                 return False
     return True
@@ -123,7 +131,7 @@ def model_inputs(model: nn.Module, batches: Iterable[Any]) -> Iterable[Inputs]:
     first = next(rest, None)
     if first is None:
         return ()
-    if _is_input(model, first):
+    if _holds_only_inputs(model, first):
         return batches if isinstance(batches, Sequence) else chain([first], rest)
     advice = (
         "Give the inputs alone, as in (tuple(batch) for batch in loader) or (tuple(batch[:-1]) for batch in loader)"

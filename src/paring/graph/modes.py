@@ -22,7 +22,8 @@ def function_name(operator: object) -> str:
 class Watcher(TorchFunctionMode):
     """Calls `note` after each torch function, with that function, its arguments and its result.
 
-    The values of keyword arguments follow the positional ones, unless `keywords` is false.
+    `note` gets the arguments as one sequence: the positional ones, and then the values of the keyword arguments. If
+    `keywords` is false, it gets only the positional ones.
     """
 
     note: Callable[[TorchFunction, Any, Any], None]
@@ -36,13 +37,16 @@ class Watcher(TorchFunctionMode):
 
 
 class NestingMode(TorchFunctionMode):
-    """Knows at each call of a torch function whether an inner module is making it."""
+    """Knows, at each call of a torch function, whether the call comes from inside one of some given modules.
+
+    Those are the `inner` modules that are passed to `around`. The call comes from one of them if `depth` is above 0.
+    """
 
     depth = 0
     """How many of the inner modules are running."""
 
-    def _descend(self, levels: int, *_: object) -> None:
-        self.depth += levels
+    def _change_depth(self, change: int, *_hook_arguments: object) -> None:
+        self.depth += change
 
     @contextmanager
     def around(self, inner: Iterable[nn.Module]) -> Iterator[None]:
@@ -52,6 +56,6 @@ class NestingMode(TorchFunctionMode):
         """
         with ExitStack() as hooks, self:
             for module in inner:
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._descend, 1), prepend=True))
-                hooks.enter_context(module.register_forward_hook(partial(self._descend, -1), always_call=True))
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._change_depth, 1), prepend=True))
+                hooks.enter_context(module.register_forward_hook(partial(self._change_depth, -1), always_call=True))
             yield

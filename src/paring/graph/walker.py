@@ -1,11 +1,14 @@
 """Going through a model layer by layer, for about the cost of one pass, and with no need to trace it.
 
 The model's own forward runs again for each layer, but the modules that have already finished are skipped. If the output
-of a skipped module is still needed, it comes from a spool. Otherwise the module returns placeholders, which hold no
-values and cost no work.
+of a skipped module is still needed, it was stored, in memory or on disk. Otherwise the module returns placeholders
+(`Absent`), which hold no values and cost no work. An outline is an output with placeholders in place of its tensors.
 
 The calls of modules in one pass are numbered in the order in which they begin. A `cut` is such a number: the calls that
 end before it have finished, and the walk goes on from there.
+
+Take a model that computes `c(b(a(x)))`, so that `a`, `b` and `c` are the calls 0, 1 and 2. At cut 2, only the output of
+`b` is held. In the next pass `a` returns placeholders, `b` returns what is held, and only `c` does any work.
 """
 
 import math
@@ -54,7 +57,8 @@ class _State:
     """How far one batch has come. The calls before `cut` have finished, and `held` has their values that are needed.
 
     In `held`, the key of a call's output is the call's number, and its value is a dict of tensors by their paths. The
-    key of one of a call's arguments is the pair of the call's number and the argument's path.
+    key of one of a call's arguments is the pair of the call's number and the argument's path. A path says where a
+    tensor lies within nested tuples, lists and dicts.
     """
 
     cut: int = 0
@@ -68,8 +72,9 @@ class _State:
         for path, x in tensors_in(arguments).items():
             if (index, path) in self.held and isinstance(x, Absent):
                 x.value = self.held[index, path].clone()
-        output = cloned(self.held.get(index, {}))
-        return map_tensors(output.get, outline(output_outline))
+        held_by_path = cloned(self.held.get(index, {}))
+        # `get(path, placeholder)` gives the held tensor, or else leaves the placeholder.
+        return map_tensors(held_by_path.get, outline(output_outline))
 
 
 class Walker:
@@ -105,7 +110,7 @@ class Walker:
         """For each cut at which the walk can stop, the keys that `_State.held` must have there."""
         self.first: dict[nn.Module, int] = {}
         """The number of each module's first call."""
-        self.last: dict[nn.Module, int] = {}
+        self.last: dict[nn.Module, int] = {}  # and that of its last call
         with self._intercepted():
             self._plan(batches, layers)
         self.memory_mb = memory_mb
@@ -170,17 +175,19 @@ class Walker:
         """Find the places at which the walk can be cut, and keep them if a trial gives the model's own output."""
         example = batches[0]
         last: Any = batches[-1]
+        # The trial takes the very first and the very last sample, or two whole batches if they are not plain tensors.
         trial_inputs = [example[:1], last[-1:]] if isinstance(example, Tensor) else [example, last]
+        # This is the cause that the warning gives if the trial runs, but its output is wrong.
         cause = "its modules pass values to each other outside their arguments"
         try:
             expected = self._find_cuts(trial_inputs[0], layers)
             if same_output(expected, self._walked_output(trial_inputs)):
                 return
-        except NEVER_THE_MODELS:
+        except NEVER_THE_MODELS:  # errors that are never the model's fault
             raise
         except Exception as error:  # the forward is the user's code, and may not take a single sample
             cause = f"{type(error).__name__}: {error}"
-        self.needed = {}
+        self.needed = {}  # with no cuts, every layer gets a whole pass
         _warn_of_slowness(len(layers), cause)
 
     def _find_cuts(self, example: Inputs, layers: Collection[nn.Module]) -> Tensor:
@@ -211,7 +218,7 @@ class Walker:
         """Walk the batches through every cut, and return the model's output for the first one."""
         self._rewind(batches)
         for cut in self.needed:
-            for _ in self._walk(self.called[cut], cut, cut, strict=True):
+            for _ in self._walk(self.called[cut], first=cut, cut=cut, strict=True):
                 pass
         return flat_output(self._finish(0, self.states[0] or _State()))
 
@@ -224,13 +231,15 @@ class Walker:
         needed: set[object] = set()
 
         def visit(index: int, run: _Run, arguments: Call) -> Any:
-            if index < cut < self.ends[index]:
+            if index < cut < self.ends[index]:  # this call encloses the cut
                 return run()
-            if index >= cut:
+            if index >= cut:  # a later call, so whatever it reads is needed
                 needed.update(sources_of(arguments))
                 return outline(outlines[index])
+            # This call ends before the cut. An argument with several sources, such as a residual sum, becomes a source
+            # of its own. If it is needed later, that one tensor is then held, rather than all that it was made from.
             for path, x in tensors_in(arguments).items():
-                if isinstance(x, Absent) and len(x.sources) > 1:  # hold a sum, rather than all of its terms
+                if isinstance(x, Absent) and len(x.sources) > 1:
                     x.sources = frozenset([(index, path)])
             return outline(outlines[index], frozenset([index]))
 
@@ -250,6 +259,8 @@ class Walker:
             if self.ends[index] <= state.cut:
                 return state.recall(index, arguments, outlines[index])
             if self.called[index] is layer:
+                # `filled` puts in the values that placeholders have been given. Only if the pass goes on, and so may
+                # change the arguments in place, do they need a copy.
                 if index == self.last[layer]:
                     calls.append(filled(arguments))
                     raise Stop
@@ -317,7 +328,8 @@ class Walker:
             calls = None
             if state and self.needed and first >= state.cut:
                 try:
-                    if strict:  # a pass that changes what is held shows only when it is repeated
+                    # The trial replays twice. If a pass changes the held values, only the second one goes wrong.
+                    if strict:
                         self._replay(batch, state, cut, layer)
                     calls, state = self._replay(batch, state, cut, layer)
                 except Exception as error:  # if the model itself is at fault, the pass from the start raises again

@@ -1,4 +1,8 @@
-"""A forward pass that runs the model's traced graph with quantizers on its tensors."""
+"""A forward pass that runs the model's traced graph with quantizers on its tensors.
+
+A plan (`Placement`) says where the quantizers go. It names each tensor by a key, which its node in the graph carries,
+and each quantizer by its path in the model.
+"""
 
 import copy
 import operator
@@ -43,6 +47,7 @@ def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
             node.args = (_fetch_before(node, str(node.target)), *node.args)
             node.op = "call_method"
             node.target = "__call__"
+    # The arguments are the outside nodes that the region reads. The results are its nodes that are read outside it.
     arguments = sorted({operand for node in nodes for operand in node.all_input_nodes} - set(nodes))
     results = [node for node in nodes if not set(node.users) <= set(nodes)]
 
@@ -54,6 +59,7 @@ def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
     region = _compiled(inner)
 
     def checkpointed(*values: Any) -> Any:
+        # A compiled graph takes the model as its first argument. This one does not use it, and gets None.
         return checkpoint(region, None, *values, use_reentrant=False)
 
     with graph.inserting_before(nodes[-1]):  # by then, all the arguments have been fetched
@@ -79,6 +85,7 @@ def _fetch_before(node: fx.Node, path: str) -> fx.Node:
 def _insert_after(node: fx.Node, op: str, target: str, *args: fx.Node) -> fx.Node:
     """Insert a call after `node` and in its checkpointed region, and give its result to all that read `node`."""
     graph = node.graph
+    # A placeholder is an input of the graph. All the inputs must come first, so the call goes after the last of them.
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node):
         added = graph.create_node(op, target, args)
     added.meta["checkpoint"] = node.meta.get("checkpoint")
@@ -98,9 +105,11 @@ def _planned_graph(model: nn.Module, plan: Placement) -> tuple[fx.Graph, dict[st
 
     If some keys are missing, the plan may be of an older format, so the model is traced again as it was then.
     """
+    # `hooks` says how the trace treats the modules' hooks: first as it does now, and then as the older format did.
     for hooks in ("call", migrations.HOOKS_INLINE):
+        # After an in-place statement such as `y.add_(x)`, `follow_writes` makes the later users of `y` read its node.
         graph = follow_writes(model, trace(model, hooks=hooks), strict=False)
-        if plan.get("opened"):
+        if plan.get("opened"):  # the activations inside folded norms, as timm has them, get nodes of their own
             open_tails(model, graph)
         nodes = {node.meta.get("key"): node for node in graph.nodes}
         if nodes.keys() >= {*plan["tensors"], *plan["restated"]}:
@@ -111,6 +120,7 @@ def _planned_graph(model: nn.Module, plan: Placement) -> tuple[fx.Graph, dict[st
 def _rewired(model: nn.Module, plan: Placement) -> Forward:
     """Return the model's forward in its present mode, with the quantizers that `plan` places."""
     graph, nodes = _planned_graph(model, plan)
+    # A restated tensor only moves values that are rounded already, as a reshape does. It is marked, and not rounded.
     for key, path in plan["restated"].items():
         node = nodes[key]
         _insert_after(node, "call_method", "restate", _fetch_before(node, path), node)
@@ -124,8 +134,9 @@ def _rewired(model: nn.Module, plan: Placement) -> Forward:
                 _keep_hooks(str(node.target), quantized)
             graph.erase_node(node)
     for node in graph.find_nodes(op="call_module"):
-        if node.target in plan["fed"]:
+        if node.target in plan["fed"]:  # the graph has quantized its input, so the layer need not
             node.update_kwarg("quantized", True)
+    # Neighbouring nodes with the same mark "checkpoint" ran under one checkpoint in the original forward.
     operators = [node for node in graph.nodes if node.op != "get_attr"]
     for region, members in groupby(operators, lambda node: node.meta.get("checkpoint")):
         if region is not None:
@@ -147,16 +158,18 @@ class RewiredForward:
         self.containers = [module for module in model.modules() if not is_leaf(module)]
         # These are all the modules from torch.nn.modules.activation.
         self.activations = [m for m in model.modules() if type(m).__module__ == nn.ReLU.__module__]
+        # This is the number of arguments that the traced graphs take.
         self.required = len(signature_of(model).parameters) - len(optional_arguments(model))
         self.graphs: dict[object, Forward] = {}
         for training in (True, False):
             with in_mode(model, training=training):
-                self._current()
+                self._current()  # called for its effect: it traces the graph for this mode now
 
     def _current(self) -> Forward:
         """Return the graph for the present modes and hooks, which is traced on first use."""
         training = [module.training for module in self.containers]
-        hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]  # 0 is the model
+        # The first container is the model itself, whose hooks run outside its forward.
+        hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]
         modes = (*training, *hooked, *map(has_hooks, self.activations))
         if modes not in self.graphs:
             self.graphs[modes] = _rewired(self.model, self.plan)

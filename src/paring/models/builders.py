@@ -21,10 +21,12 @@ from paring.system.user_code import call_target
 Namings = list[list[str]]
 """The names of a pretrained head's outputs, in their order. There is one list for each usual way to name them.
 
-ImageNet's classes, for example, go by WordNet ids and by words.
+ImageNet's classes, for example, go by WordNet ids and by words: [["n01440764", ...], ["tench", ...]].
 """
 _IMAGENET_CLASSES = 1000
-_USUAL_SIZES = {"custom": 224, "small_cnn": 64}  # pixels; Paring's other own models take CIFAR's 32
+# For a model without preprocessing of its own, the usual side of an image in pixels. Any other kind gets CIFAR's 32.
+_USUAL_SIZES = {"custom": 224, "small_cnn": 64}
+# Each builder takes the number of classes and the number of input channels.
 _BUILT_IN_MODELS: dict[str, Callable[[int, int], nn.Module]] = {
     "small_cnn": small_cnn,
     "resnet20": resnet20,
@@ -39,7 +41,7 @@ def _unknown(name: str, library: str, known: list[str]) -> ParingError:
 
 
 def _timm_name(settings: ModelConfig) -> str:
-    return re.sub(r"^(hf[-_]hub:)?timm/", "", settings.name)
+    return re.sub(r"^(hf[-_]hub:)?timm/", "", settings.name)  # "hf-hub:timm/resnet18" becomes "resnet18"
 
 
 def _timm_config(settings: ModelConfig) -> Any:
@@ -74,7 +76,7 @@ def _torchvision_weights(name: str) -> Any:
         raise _unknown(name, "torchvision", models.list_models())
     # The classifiers are the models that the top-level module itself offers.
     if name not in models.list_models(models) + models.list_models(models.segmentation):
-        family = models.get_model_builder(name).__module__.split(".")[2]
+        family = models.get_model_builder(name).__module__.split(".")[2]  # as in torchvision.models.FAMILY
         raise ParingError(
             f"model.name={name} is one of torchvision's {family} models, and this run takes its classifiers and "
             "segmenters only; for others see task=detection and task=custom"
@@ -85,6 +87,7 @@ def _torchvision_weights(name: str) -> Any:
 def _imagenet_namings() -> Namings:
     """Return ImageNet's classes as WordNet ids, and in words."""
     synsets = resources.files(__package__).joinpath("imagenet_synsets.txt").read_text(encoding="ascii").split()
+    # The words are read from the metadata of a model that was trained on ImageNet.
     return [synsets, _torchvision_weights("resnet18").meta["categories"]]
 
 
@@ -115,30 +118,33 @@ def own_namings(settings: ModelConfig) -> Namings:
 
 
 def expected_input(settings: ModelConfig) -> PlainData:
-    """Return the model's own preprocessing, as far as it has one, as keywords of `Preprocessing`."""
+    """Return the preprocessing that the model was published with, as keywords of `Preprocessing`.
+
+    For a model that has none, the result says only what is known, such as its usual image size.
+    """
     if is_segmenter(settings):
         return {"channels": 3}
     if settings.kind == "timm":
-        own = _timm_config(settings)
-        if own is None:
+        published = _timm_config(settings)
+        if published is None:
             return {"size": (224, 224), "channels": 3}
         resizing = {
-            "size": tuple(own.input_size[1:]),
-            "crop_share": min(own.crop_pct, 1.0),
-            "interpolation": own.interpolation,
-            "crop_mode": own.crop_mode or "center",
+            "size": tuple(published.input_size[1:]),
+            "crop_share": min(published.crop_pct, 1.0),
+            "interpolation": published.interpolation,
+            "crop_mode": published.crop_mode or "center",
         }
     elif settings.kind == "torchvision":
-        own = _torchvision_weights(settings.name).transforms()
-        side = own.crop_size[0]
+        published = _torchvision_weights(settings.name).transforms()
+        side = published.crop_size[0]
         resizing = {
             "size": (side, side),
-            "crop_share": side / own.resize_size[0],
-            "interpolation": own.interpolation.value,
+            "crop_share": side / published.resize_size[0],
+            "interpolation": published.interpolation.value,
         }
     else:
         return {"usual_size": _USUAL_SIZES.get(settings.kind, 32)}
-    return resizing | {"channels": len(own.mean), "mean": tuple(own.mean), "std": tuple(own.std)}
+    return resizing | {"channels": len(published.mean), "mean": tuple(published.mean), "std": tuple(published.std)}
 
 
 def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretrained: bool) -> nn.Module:
@@ -154,8 +160,9 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
     if name.startswith("vit_"):
         arguments = {"image_size": size}
     elif is_segmenter(settings):
-        arguments = {"weights_backbone": None}
+        arguments = {"weights_backbone": None}  # torchvision would otherwise download weights for the backbone
     elif name in ("googlenet", "inception_v3"):
+        # The auxiliary classifiers are left out. The pretrained weights expect `transform_input` to be on.
         arguments = {"aux_logits": False, "init_weights": False, "transform_input": settings.pretrained}
     arguments |= settings.args or {}
     model: nn.Module = models.get_model(name, num_classes=classes or len(weights.meta["categories"]), **arguments)
@@ -164,14 +171,15 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
         # DenseNet's files have `norm.1` where its modules are named `norm1`.
         state = {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", k): v for k, v in downloaded.items()}
         if name.startswith("vit_"):
-            patch = int(name.rpartition("_")[2])
-            state = models.vision_transformer.interpolate_embeddings(arguments["image_size"], patch, state)
+            # The position embeddings are resized to fit the image size.
+            patch_size = int(name.rpartition("_")[2])  # 16 for vit_b_16
+            state = models.vision_transformer.interpolate_embeddings(arguments["image_size"], patch_size, state)
         fitting = {}
         for key, initial in model.state_dict().items():
             tensor = state.get(key, initial)
             if tensor.shape == initial.shape:
                 fitting[key] = tensor
-            elif len(initial) != classes:  # only the head may differ
+            elif len(initial) != classes:  # only the head may differ, and its tensors have a row for each class
                 raise ParingError(f"model.args make {key} differ in shape from the pretrained weights")
         assign_state(model, fitting)
     return model
@@ -179,7 +187,7 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
 
 def _timm_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
     """Build one of timm's models, in the variant that can be exported."""
-    config = _timm_config(settings)
+    config = _timm_config(settings)  # this comes before the import, since it explains what to do if timm is missing
     import timm
 
     arguments = {"num_classes": classes or None, "in_chans": shape[0], "exportable": True, **(settings.args or {})}
@@ -200,7 +208,7 @@ def build_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], *, 
     if kind == "lenet":
         return lenet(classes, shape)
     if kind == "custom":
-        offered = {}
+        offered = {}  # the user's function gets each of these keywords only if it has a parameter of that name
         if classes:
             offered["num_classes"] = classes
         if shape and shape[0]:

@@ -11,9 +11,10 @@ from paring.models.weights import read_weights
 
 
 def _namings(config: Config) -> Namings:
-    """Return the lists of names that the outputs of the model's pretrained head go by, as `own_namings` does.
+    """Return the names of the outputs of the model's pretrained head, as one list for each usual way to name them.
 
-    Return no lists if the run does not start from that head.
+    For ImageNet, that is a list of WordNet ids and a list of words. The result is empty if the run does not start from
+    that head.
     """
     if config.model.head == "new":
         return []
@@ -38,11 +39,12 @@ def own_classes(config: Config, folders: Sequence[str]) -> list[str] | None:
     A class that has a folder is spelled as that folder is. If there are no folders, the classes are named in words
     rather than by their ids.
     """
+    # `plain_name` drops what differs between a folder's and a model's spelling of a class.
     spellings = {plain_name(name): name for name in folders}
     namings = _namings(config)
     if len(spellings) != len(folders):  # two folders name the same class
         return None
-    for naming in reversed(namings):
+    for naming in reversed(namings):  # words before ids
         if spellings.keys() <= set(map(plain_name, naming)):
             return [spellings.get(plain_name(name), name) for name in naming]
     return None
@@ -52,7 +54,7 @@ def keeps_head(config: Config, classes: Sequence[str]) -> bool:
     """Return whether `classes` stand for the outputs of the head that the model comes with."""
     namings = [list(map(plain_name, naming)) for naming in _namings(config)]
     data_classes = list(map(plain_name, classes))
-    are_listed = config.data.classes is not None
+    are_listed = config.data.classes is not None  # whether the user has named the classes
     if are_listed and data_classes not in namings and sorted(data_classes) in map(sorted, namings):
         raise ParingError(
             "data.classes has the model's own classes in another order than its outputs; leave it out, or set "
@@ -65,9 +67,9 @@ def keeps_head(config: Config, classes: Sequence[str]) -> bool:
                 f"data.classes has the model's own classes and also {name_some(extra, 3)}; remove what is no class, "
                 "such as a heading, or set model.head=new to train a head for all of them"
             )
-    has_as_many = len(data_classes) in map(len, namings)
+    has_one_per_output = len(data_classes) in map(len, namings)
     # With other names, the head is still kept if the user has listed one for each output, or if there is one output.
-    keeps = data_classes in namings or (has_as_many and (are_listed or len(data_classes) == 1))
+    keeps = data_classes in namings or (has_one_per_output and (are_listed or len(data_classes) == 1))
     if config.model.head == "keep" and config.model.kind != "custom" and not keeps:
         raise ParingError(
             f"model.head=keep needs a pretrained head and its own classes, but the data have {name_some(classes, 3)}. "

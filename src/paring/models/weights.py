@@ -43,6 +43,8 @@ def _unpickle(path: Path) -> Any:
         unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except (ValueError, RuntimeError, OSError):
         unsafe_names = []  # a file in torch's format from before 1.6 cannot be inspected
+    # Each entry is a stand-in, paired with the name that it replaces. The safe loader fills only true dicts with items,
+    # so a defaultdict is replaced by a function that gives a plain dict. Every other name gets a class of its own.
     stand_ins: list[Any] = [
         ((lambda *_: {}) if name == "collections.defaultdict" else type("Ignored", (_Ignored,), {}), name)
         for name in unsafe_names
@@ -53,7 +55,7 @@ def _unpickle(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         unknown = [name for name in unsafe_names if not name.startswith(_SETTINGS)]
-        if unsafe_names or "GLOBAL" in str(error):
+        if unsafe_names or "GLOBAL" in str(error):  # GLOBAL is pickle's word for a class or function that a file names
             raise ParingError(
                 f"{path} holds pickled objects ({name_some(unknown, 3) or 'not tensors'}), and loading those "
                 "could run code. Save the weights alone: torch.save(model.state_dict(), path)."
@@ -72,14 +74,15 @@ def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
     if is_safetensors:
         try:
             with safetensors.safe_open(path, "pt") as stored:
-                note = json.loads((stored.metadata() or {}).get("paring", "{}"))
-                return {name: stored.get_tensor(name) for name in list(stored.keys())}, note
+                metadata = json.loads((stored.metadata() or {}).get("paring", "{}"))
+                return {name: stored.get_tensor(name) for name in list(stored.keys())}, metadata
         except safetensors.SafetensorError as error:
             raise ParingError(f"{path} is a truncated or damaged safetensors file") from error
     content = _unpickle(path)
     if not isinstance(content, dict):
         raise ParingError(f"{path} holds no state dict; found {type(content).__name__}")
-    note = content.get("paring", {})
+    metadata = content.get("paring", {})
+    # Unwrap the state dict, which may lie several levels deep, as in {"model": {"state_dict": ...}}.
     while inner := [content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)]:
         content = inner[0]
     state = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
@@ -87,7 +90,7 @@ def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
         raise ParingError(
             f"{path} holds no state dict, bare or under {name_some(_WRAPPERS, 3)}; found the keys {name_some(content)}"
         )
-    return state, note
+    return state, metadata
 
 
 def _shared_prefix(model_keys: Collection[str], stored: Collection[str], source: object) -> str:
@@ -95,11 +98,12 @@ def _shared_prefix(model_keys: Collection[str], stored: Collection[str], source:
 
     `source` is what an error calls the file.
     """
+    # The key "module.fc.weight" gives the prefixes "module." and "module.fc.".
     prefixes = {""} | {name[: i + 1] for name in stored for i, letter in enumerate(name) if letter == "."}
     matches = {prefix: sum(prefix + name in stored for name in model_keys) for prefix in sorted(prefixes)}
     most = max(matches.values())
     best = [prefix for prefix, count in matches.items() if count == most]
-    if most and "model." in best:
+    if most and "model." in best:  # this is the prefix in Paring's own checkpoints, so it wins a tie
         return "model."
     if len(best) > 1 and "" not in best:
         raise ParingError(f"{source} holds several models that fit, under {name_some(best)}; save the one you mean")
@@ -116,11 +120,12 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     prefix = _shared_prefix(model_state, state, source)
     to_load = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
-    # Safetensors keeps a shared tensor under one of its names, and old files have no batch counters.
-    by_tensor = {id(model_state[name]): tensor for name, tensor in to_load.items() if name in model_state}
+    # Two kinds of missing key are filled in. Safetensors keeps a shared tensor under only one of its names, so its
+    # other names get the same values. Old files have no batch counters, so those keep the model's values.
+    stored_by_id = {id(model_state[name]): tensor for name, tensor in to_load.items() if name in model_state}
     for name, tensor in model_state.items():
-        if name not in to_load and (id(tensor) in by_tensor or name.endswith("num_batches_tracked")):
-            to_load[name] = by_tensor.get(id(tensor), tensor)
+        if name not in to_load and (id(tensor) in stored_by_id or name.endswith("num_batches_tracked")):
+            to_load[name] = stored_by_id.get(id(tensor), tensor)
     problems = {
         "missing": [name for name in model_state if name not in to_load],
         "unexpected": [name for name in to_load if name not in model_state],

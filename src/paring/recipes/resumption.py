@@ -1,4 +1,9 @@
-"""`resume=`: the stored config, with only such overrides as leave the recipe as it was."""
+"""`resume=`: going on with a run under its stored config.
+
+The user may override only the settings that are no part of the recipe, which is all that decides the run's result. So
+`logger=...` may change, but `optim.lr` may not. A `Record` is what a run has stored about itself, with its config, and
+a `Request` is the command line that the user has typed now.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -51,8 +56,9 @@ def _assign(values: PlainData, path: Sequence[str], value: Any) -> None:
 def supply_again(hydra: Hydra, request: Request, values: Any, repeats: Repeats) -> list[str]:
     """Fill in the code and the credentials that a stored config may not supply, from the request.
 
-    Each path in `repeats` is set in `values`, in place, to what the request's overrides and config files give for it.
-    Return the overrides that the user still has to add.
+    `values` is the stored config. `repeats` maps the path of each value that the user must give again to an override
+    that would give it. Each of those paths is set in `values`, in place, to what the request's overrides and config
+    files give for it. Return the overrides that the user still has to add.
     """
     fresh = plain_values(compose(hydra, request)) if repeats else {}
     missing = []
@@ -80,17 +86,19 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
     Another option may be chosen only for a group such as `logger`, which is no part of the recipe. No stored value is
     interpolated, and no code is imported unless the request names it again.
     """
-    values = {**copy.deepcopy(record.config), "accept_changes": False}
+    values = {**copy.deepcopy(record.config), "accept_changes": False}  # that consent must be given anew each time
     conflicts = []
     overrides = without(prepared(hydra, request.overrides), "hydra*")
-    # `prepared` marks plain keys with `++`. Groups come first, so that choosing an option does not undo its keys.
+    # `prepared` marks an override of a plain key with `++`, as in `++optim.lr=0.1`. The others choose a group's option,
+    # as in `optim=sgd`. They come first, so that choosing an option does not undo the overrides of its keys.
     for override in sorted(overrides, key=lambda override: override.startswith("++")):
         key = key_of(override)
         choice = value_of(override)
         if override.startswith("++"):
+            # Hydra's parser turns the override's text into a value, which a config of one key turns into plain data.
             parsed = OmegaConf.create({"value": parsed_overrides([override])[0].value()})
             _assign(values, key.split("."), plain_values(parsed)["value"])
-        elif is_free(key) and key in CHOICES:
+        elif is_free(key) and key in CHOICES:  # a group that is no part of the recipe
             values[key] = plain_values(compose(hydra, replace(request, overrides=[override])))[key]
         elif choice != record.choices.get(key, "none"):
             conflicts.append(f"  {key}: {record.choices.get(key)} -> {choice}")
@@ -102,6 +110,7 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
         require_supplied(missing)
     config = validate(values)
     stored = validate({**record.config, "plugins": config.plugins})
+    # The movable keys are the data's paths. They may differ, since the data is recognised by its content.
     _refuse_conflicts(differences(stored, config, movable_keys(config)))
     require_supplied(missing)
     return config
@@ -118,8 +127,10 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
         raise ParingError(f"{source} is a run of `paring {record.command}`, so resume it with that command")
     earlier = copy.copy(record)
     checkpoint = checkpoint_in(source)
-    position = checkpoint if checkpoint.exists() else source
-    record.config = with_overrides(hydra, request, record).changed(resume=str(position))
+    resume_from = checkpoint if checkpoint.exists() else source
+    record.config = with_overrides(hydra, request, record).changed(resume=str(resume_from))
+    # This notes the present state of what the config does not show: the user's code, and the values that are redacted.
+    # `changed_unseen` then lists what of that differs from the earlier record.
     record.identify()
     has_results = checkpoint.exists() or RunFolder(source).has_progress or record.command != "train"
     changed = record.changed_unseen(earlier) if has_results else []

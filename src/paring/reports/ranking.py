@@ -1,4 +1,12 @@
-"""Ranking the methods of a sweep at each level of compression, by the paired differences of their scores."""
+"""Ranking the methods of a sweep at each level of compression, by the paired differences of their scores.
+
+Take a sweep over `prune=magnitude,gradual` and `prune.sparsity=0.5,0.9`. Its axis is the sparsity, its two levels are
+0.5 and 0.9, and its two methods are ranked at each. A point is one method at one level. It is a dict that sums up the
+runs, its "members", that differ only in their seed.
+
+The test samples are divided into blocks, and a run stores what each block adds to its score. Two methods are compared
+on the same seeds and the same blocks, which is what makes their differences paired.
+"""
 
 import copy
 import math
@@ -48,6 +56,7 @@ class Ranking:
     def curves(self) -> dict[str, list[Point]]:
         """Return each method's points along the axis. The method that is best on average comes first."""
         curves = grouped(sorted(self.points, key=itemgetter("x")), itemgetter("method"))
+        # The best method has the smallest mean difference from the best one at each level.
         return dict(sorted(curves.items(), key=lambda item: statistics.fmean(abs(p["difference"]) for p in item[1])))
 
     @property
@@ -77,11 +86,13 @@ def _with_rounds(run: Run) -> list[Run]:
     runs = [run]
     for number, earlier_round in enumerate(final.get("rounds", ()), 1):
         summary = copy.deepcopy(final)
+        # A round's "level" is the sparsity that it aimed at, and its "sparsity" is the one that it reached.
         summary["config"]["prune"]["sparsity"] = float(f"{earlier_round['level']:.6g}")
         summary["exported"][run.metric.name] = earlier_round["score"]
         summary["compressed"]["sparsity"] = earlier_round["sparsity"]
         for key in ("steps", "samples_seen", "method_seconds"):
             summary[key] *= earlier_round["steps"] / final["steps"]
+        # `blocks` has a list for the final model and then one for each round. The made-up run needs its own list first.
         runs.append(replace(run, name=f"{run.name}, round {number}", summary=summary, blocks=run.blocks[number:]))
     return runs
 
@@ -89,7 +100,8 @@ def _with_rounds(run: Run) -> list[Run]:
 def _swept_axis(points: Sequence[Point]) -> tuple[str, tuple[str, ...]]:
     """Return the axis that the sweep varies, and the config keys that set it.
 
-    That is the first of `AXES` for which some key takes several values within one curve.
+    That is the first of `AXES` for which some key takes several values within one curve. A curve is a set of points
+    that a chart joins with a line. If the methods all remove channels, their sparsity is shown as MACs.
     """
 
     def is_swept(key: str) -> bool:
@@ -108,8 +120,8 @@ def _swept_axis(points: Sequence[Point]) -> tuple[str, tuple[str, ...]]:
 def _assign_positions(points: Sequence[Point]) -> str:
     """Add `method`, `level` and `x` to each point, and return the name of the axis that `x` lies on.
 
-    The level is made of the recipe's overrides that set the axis. The method is named by its other overrides, without
-    those that all the recipes share.
+    A point's recipe is its overrides, as in "prune=gradual prune.sparsity=0.9". The level is made of those that set the
+    axis. The method is named by the other overrides, without those that all the recipes share.
     """
     axis, level_keys = _swept_axis(points)
     recipes = [point["recipe"].split(" ") for point in points]
@@ -136,6 +148,7 @@ def _by_seed(point: Point) -> _BySeed:
     """
     scores_by_seed: dict[object, list[Any]] = {}
     for run in point["members"]:
+        # The first list in `blocks` is that of the file that was shipped.
         block_shares = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
         score = run.summary["exported"][run.metric.name]
         scores_by_seed.setdefault(run.summary.get("seed"), []).append(score + block_shares - block_shares.mean())
@@ -145,7 +158,7 @@ def _by_seed(point: Point) -> _BySeed:
 def _paired(ours: _BySeed, theirs: _BySeed) -> Difference | None:
     """Compare two methods on the seeds that both have. Where a run has not kept its blocks, only the seeds count."""
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-    if len({len(side) for pair in pairs for side in pair}) > 1:
+    if len({len(side) for pair in pairs for side in pair}) > 1:  # the runs differ in their numbers of blocks
         pairs = [(first.mean(keepdims=True), second.mean(keepdims=True)) for first, second in pairs]
     return difference_of(np.array([first - second for first, second in pairs])) if pairs else None
 
@@ -166,9 +179,11 @@ def rank_level(points: list[Point], scores: Sequence[_BySeed], alpha: float) -> 
         pair for pair, difference in differences.items() if difference is not None and difference.is_real(alpha)
     }
     for place, point in enumerate(points):
+        # The product is every pair of a point above this place and a point from this place on. For the best point it is
+        # empty, so that point always begins a rank.
         begins_rank = separated.issuperset(product(range(place), range(place, len(points))))
         point["rank"] = place + 1 if begins_rank else points[place - 1]["rank"]
-        difference = differences.get((0, place))
+        difference = differences.get((0, place))  # None for the best itself, or if the two cannot be compared
         if difference is None:
             mean = point["score"] - points[0]["score"]
             margin = math.inf if place else 0.0
@@ -181,6 +196,7 @@ def rank_level(points: list[Point], scores: Sequence[_BySeed], alpha: float) -> 
 
 
 def _advice_on_seeds(rival: Point) -> str:
+    """Return the words that say whether more seeds would separate `rival` from the best method."""
     if rival["seeds"] == 1:
         return "run several seeds"
     if rival["more_seeds"]:
@@ -195,7 +211,7 @@ def _verdict(levels: Mapping[str, list[Point]]) -> tuple[str, list[str]]:
         return "", []
     winners, notes = [], []
     for level, (best, *others) in contests.items():
-        rivals = [other for other in others if other["more_seeds"] != 0]
+        rivals = [other for other in others if other["more_seeds"] != 0]  # those not separated from the best
         if rivals:
             where = f"At {level}, " if level else ""
             advice = _advice_on_seeds(rivals[0])
@@ -255,8 +271,8 @@ def ranking_table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     """Return the headings and the cells that the terminal, the page and a paper show."""
     metric = ranking.metric
 
-    def in_points(value: float) -> str:
-        return metric.shown_points(metric.points * value, "+")
+    def in_points(value: float) -> str:  # these are points of the score, such as percentage points
+        return metric.shown_points(metric.points * value, sign="+")
 
     rows = []
     for level, points in groupby(ranking.points, itemgetter("level")):
@@ -264,6 +280,7 @@ def ranking_table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
             score = score_with_spread(point, metric)
             level_cell = against = ""
             if place == 0:
+                # Only the first row of a level shows it, and only by its values: "prune.sparsity=0.9" becomes "0.9".
                 level_cell = " ".join(word.rpartition("=")[2] for word in level.split())
             else:
                 against = in_points(point["difference"])
@@ -275,6 +292,7 @@ def ranking_table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
             rows.append([level_cell, point["method"], str(point["rank"]), score, against, *costs])
     rows.append(["", "dense", "", metric.shown(ranking.dense), "", "", "", ""])
     headings = ["Method", "Rank", metric.heading, "Against the best", "Steps", "Samples", "Seconds"]
+    # The heading of the levels' column is the last part of their keys: "prune.sparsity=0.9" gives "sparsity".
     level_keys = {
         word.partition("=")[0].rpartition(".")[2] for point in ranking.points for word in point["level"].split()
     }

@@ -26,8 +26,9 @@ from paring.scoring.scorer import batch_loss
 from paring.system.files import PlainData
 from paring.system.seeding import kept_generators
 
+# A run counts as long if it takes this many training steps, or this many MACs over all its samples.
 _MANY_STEPS = 200
-_MANY_MACS = 5e12  # over all the samples that the run passes forward; a minute or two on one core
+_MANY_MACS = 5e12  # which take a minute or two on one core
 _ADVICE = "\nThis showed on one batch, before any long work."
 
 
@@ -42,10 +43,10 @@ def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
     if untrained:
         steps += batches * config.baseline.epochs
     # This is a rough count of forward passes, in which each calibration or training sample counts as three.
-    samples = min(config.calibration.samples, data.size("train")) * 3
-    samples += 3 * steps * data.size("train") // batches
-    _, macs = layer_macs(model, run.sample(model, 1))
-    return steps >= _MANY_STEPS or macs * samples >= _MANY_MACS
+    passes = min(config.calibration.samples, data.size("train")) * 3
+    passes += 3 * steps * data.size("train") // batches
+    _, macs_per_pass = layer_macs(model, run.sample(model, 1))
+    return steps >= _MANY_STEPS or macs_per_pass * passes >= _MANY_MACS
 
 
 def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
@@ -59,11 +60,12 @@ def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
     }
     for method in methods_in(run.config):
         section = run.config.choice(method.group)
+        # `method.rehearsal` holds the method's cheapest options. A method that has None there is switched off.
         cheap[method.group] = {"kind": "none"} if method.rehearsal is None else section.changed(**method.rehearsal)
     run = replace(run.with_config(**cheap), bars=Bars(enabled=False))
     context = context_for(run)
     make_compressible(model, context.example)
-    context.on_finding = lambda name: None
+    context.on_finding = lambda name: None  # a rehearsal's scans and plans are not saved
     methods = build_methods(run.config)
     begin(methods, model, context)
     finish(methods)
@@ -72,7 +74,7 @@ def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
 
 def _try_training(run: RunContext, model: nn.Module) -> None:
     """Run one forward and backward pass, and explain a failure."""
-    inputs, target = next(run.data.training(run.config.seed, 0))
+    inputs, target = next(run.data.training(run.config.seed, epoch=0))
     try:
         scorer = run.scorer(training=True)
         set_training_mode(model, scorer)
@@ -87,17 +89,18 @@ def _try_training(run: RunContext, model: nn.Module) -> None:
 def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> None:
     """Try the loss, the export and the metric on one batch. Before long work, try the compressed export too.
 
-    `untrained` says that the baseline has yet to be trained. If `dense` is trained already, exporting it here costs
-    next to nothing, since its file is needed later in any case.
+    `dense` is the model before compression, and `untrained` says that it has yet to be trained. If it is trained
+    already, exporting it here costs next to nothing, since its file is needed later in any case.
     """
     with kept_generators(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         if untrained or run.config.trainer.max_epochs:
             _try_training(run, copy_of(dense))
-        if run.target.weights_only:
+        if run.target.weights_only:  # the file holds no graph, so there is no export of one to try
             return
+        # These refuse a model whose output depends on the call before, or differs from what its own library gives.
         require_stateless(dense, run.sample(dense, 1))
         run.handler.require_same_as_library(run.config, run.data.as_read, dense)
-        with exporting(_ADVICE):
+        with exporting(_ADVICE):  # any failure within becomes an error that ends with this advice
             artifact = dense_artifact(run, copy_of(dense).eval())
         warnings.simplefilter("ignore", ParingWarning)
         if methods_in(run.config) and _is_long(run, dense, untrained):
@@ -110,5 +113,6 @@ def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> N
             output = artifact.predict(inputs)
         if "val" not in run.data.unlabelled:
             scorer = run.scorer()
+            # The scores are computed only to see whether that fails. One batch may well hold nothing to score.
             with suppress(NothingScoredError):
                 scorer.scores(scorer.statistics(output, target).cpu().double())

@@ -74,11 +74,11 @@ def _packed_teacher(run: RunContext, path: Path) -> PackedModel:
     run took the same input. Its config is then stored with it, so that it can be built again.
     """
     path = checkpoint_in(path)
-    note = read_weights(path)[1]
-    if "run" not in note or is_users_own(note["run"]["config"]["model"]):
+    _, metadata = read_weights(path)
+    if "run" not in metadata or is_users_own(metadata["run"]["config"]["model"]):
         return packed(model_from_file(run.build, path))
-    require_same_input(f"distill.teacher={path}", note["input"], run.data)
-    teacher_config = model_config(note["run"]["config"])
+    require_same_input(f"distill.teacher={path}", metadata["input"], run.data)
+    teacher_config = model_config(metadata["run"]["config"])
     teacher = model_from_file(configured_model(teacher_config, input_record(run.task, run.data)), path)
     return {**packed(teacher), "config": plain_data(teacher_config)}
 
@@ -87,34 +87,42 @@ def _require_labels(run: RunContext) -> None:
     """Refuse data without labels if the training or a method needs them."""
     if run.config.trainer.max_epochs:
         run.data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
-    cause = needs_in(run.config).get("labels")
+    cause = needs_in(run.config).get("labels")  # the setting that makes a method need labels, if any
+    # In a run that `imitates`, the dense model's outputs stand in for labels.
     if cause and ("train" in run.data.unlabelled or run.imitates):
         raise ParingError(f"{cause} needs labels, but the training samples have none")
 
 
 def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
-    """Return the run's first checkpoint: the starting model after the work that the methods do before training."""
+    """Return the run's first checkpoint: the starting model after the work that the methods do before training.
+
+    `is_trial` says that the run is one of a search's trials.
+    """
     config = run.config
     require_files(config)
     _require_labels(run)
-    extras: ParingSection = {}
+    extras: ParingSection = {}  # more entries for the checkpoint's section "paring"
     if config.distill.get("teacher", "dense") not in ("dense", "ema"):
         extras["teacher"] = _packed_teacher(run, Path(config.distill.teacher))
-    rehearsed = is_trial  # a trial needs no rehearsal, since the search's baseline has been through every stage
+    # A rehearsal sends one batch through every stage, so that a mistake shows early. A trial needs none, since the
+    # search's baseline has been through every stage.
+    rehearsed = is_trial
 
     def rehearse_untrained(model: nn.Module) -> None:
         nonlocal rehearsed
         rehearse(run, model, untrained=True)
         rehearsed = True
 
+    # `starting_point` calls `rehearse_untrained` only if it has to train the dense baseline first.
     model, extras["dense"] = starting_point(run, rehearse_untrained)
     if not rehearsed:
         rehearse(run, unpacked(run.build, extras["dense"]))
     run.place(model)
     context = context_for(run)
+    # With this, a method can ask how many bytes `quant.size_budget` leaves for the weights.
     context.weight_bytes = partial(bytes_for_weights, run, extras["dense"])
     make_compressible(model, context.example)
-    keep_zeros(model, config.keep_zeros)
+    keep_zeros(model, config.keep_zeros)  # masks the zeros of weights that were pruned elsewhere
     seed_everything(config.seed, "start")
     began = time.perf_counter()
     begin(build_methods(config), model, context)
@@ -129,7 +137,7 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
             **extras,
             "run": run.record.stored(),
             "input": {**input_record(run.task, run.data), **run.metadata(), "fingerprint": run.data.fingerprint},
-            "trained": config.trainer.max_epochs == 0,
+            "trained": config.trainer.max_epochs == 0,  # whether no training is left to do
         },
     }
 
@@ -168,9 +176,10 @@ def _training_module(run: RunContext, model: nn.Module, methods: Methods, scorer
             loss = method.adjust_loss(loss, output, inputs)
         return loss
 
-    def cycles(epochs: int) -> int:
+    def cycles(epochs: int) -> int:  # how many times the learning rate's schedule is run through
         return max([1, *(method.cycles(epochs) for method in methods)])
 
+    # A method adds to the loss if its class overrides `adjust_loss`.
     adjusts = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
     return TrainingModule(
         model,
@@ -184,17 +193,21 @@ def _training_module(run: RunContext, model: nn.Module, methods: Methods, scorer
 
 
 def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | None = None) -> None:
-    """Train the model in `last.ckpt` with its methods, from the step that the checkpoint has reached."""
+    """Train the model in `last.ckpt` with its methods, from the step that the checkpoint has reached.
+
+    `shard` says which part of each batch this process takes. `trial` is given if the run is one of a search's trials.
+    """
     config = run.config
     record = run.record
     folder = run.folder
     checkpoint = read_checkpoint(folder.checkpoint)
     section = checkpoint["paring"]
-    model = compressed_model(run.build, checkpoint, live=True)
+    model = compressed_model(run.build, checkpoint, live=True)  # the weights that training left, not those that ship
     teacher = None
+    # No teacher is loaded without distillation, or for "ema", which is a moving average of the student itself.
     if config.distill.get("teacher", "ema") != "ema":
         teacher = stored_teacher(run.build, section)
-        faster_layout(teacher, run.data.example)
+        faster_layout(teacher, run.data.example)  # moves it to channels-last, if it is sure to run that way
     methods = build_methods(config, teacher)
     begin(methods, model, context_for(run))
 
@@ -203,12 +216,16 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
     callbacks = [*methods, monitor, *own_callbacks(config)]
     if trial:
         callbacks += trial_callbacks(trial, monitor, folder.path, shard.world)
+    # The weights from before the training may be the best ones if the model only learns to give the dense model's
+    # outputs, and quantization is its only change.
     from_start = run.imitates and only_rounds(config)
     # A sanity check over the whole validation split scores the weights from before the training.
     settings = config.trainer.changed(num_sanity_val_steps=-1) if from_start else config.trainer
     callbacks += _selection_callbacks(run, scorer.metric, from_start=from_start)
     section["run"] = record.stored()
-    section.pop("evaluated", None)  # a method that has such tensors stores its current ones at each save
+    # "evaluated" holds the tensors that ship with other values than training has, such as a moving average. A method
+    # that has such tensors stores its current ones at each save.
+    section.pop("evaluated", None)
     callbacks.append(Saver(folder.checkpoint, section, monitor, config.checkpoint))
 
     fit(
@@ -267,11 +284,14 @@ def _finish(run: RunContext) -> None:
 
 @dataclass
 class WholeModel(WalkedBlock):
-    """A model that is a single block of the walk. `last.ckpt` holds its progress, and then its outcome."""
+    """A model that is compressed in one piece. `last.ckpt` holds its progress, and then its outcome.
+
+    A run walks through a model's blocks, and compresses and stores each in turn. This model is its own only block.
+    """
 
     run: RunContext
     logger: Logger
-    launch: Launch | None
+    launch: Launch | None  # given if torchrun or srun has started the processes
     trial: TrialOrder | None
     section: ParingSection
     """Paring's part of `last.ckpt` as the run found it. It is empty if there was no checkpoint."""
@@ -290,10 +310,10 @@ class WholeModel(WalkedBlock):
             section = checkpoint["paring"]
         if not section["trained"]:
             if self.launch is None:
-                group = ranks(run.record, folder.path)
+                process_group = ranks(run.record, folder.path)
             else:
-                group = launched(self.launch, run.record, folder.checkpoint)
-            with group as shard:
+                process_group = launched(self.launch, run.record, folder.checkpoint)
+            with process_group as shard:
                 train_stage(run, self.logger, shard, self.trial)
         _finish(run)
 

@@ -1,4 +1,10 @@
-"""What a search may vary, and the overrides of `paring train` that a choice stands for."""
+"""What a search may vary, and the overrides of `paring train` that a choice stands for.
+
+A search first measures the dense model cheaply, which is called its survey. Then it runs trials. Each trial is a run of
+`paring train` that follows one `Recipe`. `Recipe(scale=0.75, bits=8)`, for example, becomes overrides such as
+`resize=input resize.scale=0.75 quant=ptq`. A group is a section of the config, such as `quant`, and its kind is the
+method that is chosen there, such as `ptq`.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -20,9 +26,10 @@ They have few weights, and those matter most. A new head's weights are also smal
 layers would remove them all.
 """
 SAMPLES = 256
-"""How many samples the survey calibrates on, and scores its cut on."""
+"""How many samples the survey calibrates on, and on how many it scores a model that it has made smaller."""
 SHRINK_KEYS = {"latency": "macs", "size": "weights"}  # for each goal, the key of `shrink` that sets the share left
 _KINDS_WITHOUT_TRAINING = ("none", "auto", "ptq", "channels")
+# These kinds of pruning may run again on the result of an earlier trial.
 _REPEATABLE_PRUNING = ("none", "asp", "srste", "magnitude", "gradual", "obs")
 _SEARCHABLE_KINDS = {
     "resize": ("input",),
@@ -52,19 +59,25 @@ class Recipe:
     """What removing channels leaves: a share of the MACs if the goal is latency, and of the weights if it is size."""
     sparsity: float = 0.0
     bits: int | None = None
-    steps: int = 0
+    steps: int = 0  # of training
     lr: float | None = None
     method: str | None = None
     """An extra method, as `group=kind`, that replaces the search's own choice for that group."""
     mix: int = 0
-    """For a recipe that Optuna chose, its rank in damage among the recipes that were on offer."""
+    """For a recipe that Optuna chose, which one it chose: the index among the recipes that were on offer.
+
+    Those are sorted by how much the survey expects them to harm the model, with the least harmful first.
+    """
     blocks: int = 0
     """The number of residual blocks that are removed."""
-    format: str | None = None
+    format: str | None = None  # the value of `quant.format`, such as a GGML type
     size: int | None = None
-    """A language model's budget, in bytes."""
+    """The most bytes that a language model's file may take."""
     parent: int = 0
-    """The number of the trial that it continues, or 0. Even with a parent, its settings are relative to dense."""
+    """The number of the trial whose result this recipe compresses further, or 0 if it starts from the dense model.
+
+    The other fields always describe the whole way from the dense model, and not only the step from the parent.
+    """
 
     @property
     def shape(self) -> tuple[object, ...]:
@@ -84,18 +97,18 @@ class Recipe:
 def fixed_keys(values: PlainData, typed: Collection[str]) -> set[str]:
     """Return the groups and keys that the user has chosen, which a search leaves alone.
 
-    Those are the `typed` ones, and any whose value differs from its default. `values` is the composed config, before
-    validation fills anything in.
+    Those are the keys of the overrides that the user has `typed`, and any key whose value differs from its default.
+    `values` is the composed config, before validation fills anything in.
     """
     fixed = set(map(key_of, typed))
     usual_kinds = {"fold": "auto", "bn": "auto", "optim": "adamw"}
-    sections = {"trainer": defaults_of("trainer/default"), "calibration": defaults_of("config")["calibration"]}
+    section_defaults = {"trainer": defaults_of("trainer/default"), "calibration": defaults_of("config")["calibration"]}
     for group in (*GROUPS, "optim"):
         kind = values[group].get("kind", "custom")
         if kind != usual_kinds.get(group, "none"):
             fixed.add(group)
-        sections[group] = defaults_of(f"{group}/{kind}")
-    for name, defaults in sections.items():
+        section_defaults[group] = defaults_of(f"{group}/{kind}")
+    for name, defaults in section_defaults.items():
         fixed |= {f"{name}.{key}" for key, value in values[name].items() if value != defaults.get(key)}
     return fixed
 
@@ -119,13 +132,13 @@ class Space:
     facts: PlainData = field(default_factory=dict)
     """What `survey` has measured. It is empty before the survey."""
     careful: bool = False
-    """Whether trials use quantization-aware training, because quantizing without it has cost too much."""
+    """Whether trials use quantization-aware training, because quantizing without it has lowered the score too much."""
 
     def varies(self, group: str) -> bool:
         """Return whether the search may choose how deep this group's method goes."""
         if group in self.fixed and self.config[group]["kind"] not in _SEARCHABLE_KINDS[group]:
             return False
-        if group == "shrink" and self.config.prune.kind == "channel":
+        if group == "shrink" and self.config.prune.kind == "channel":  # that method removes channels already
             return False
         return not any(f"{group}.{key}" in self.fixed for key in _DEPTH_KEYS[group])
 
@@ -146,9 +159,12 @@ class Space:
 
     @property
     def carries(self) -> bool:
-        """Whether a trial may continue another one. It may not if the user has fixed a cut, which each would repeat."""
-        uncut = all(self.config[group]["kind"] == "none" for group in ("resize", "shrink"))
-        return self.sets_length and uncut and self.config.prune.kind in _REPEATABLE_PRUNING
+        """Whether a trial may start from the result of another one.
+
+        It may not if the user has chosen to resize or shrink the model, since each trial would then do that once more.
+        """
+        keeps_size = all(self.config[group]["kind"] == "none" for group in ("resize", "shrink"))
+        return self.sets_length and keeps_size and self.config.prune.kind in _REPEATABLE_PRUNING
 
     def label(self, recipe: Recipe, config: Config) -> str:
         """Name all that a trial and its ancestors have done to the dense model. `config` is that of the trial's run."""
@@ -159,6 +175,7 @@ class Space:
             parts.append({"shrink": {"kind": "blocks", "count": recipe.blocks}})
         if recipe.channels < 1:
             parts.append({"shrink": {"kind": "channels", SHRINK_KEYS[self.goal]: recipe.channels}})
+        # The run's own sections name the pruning, the quantization, and the extra method if there is one.
         parts.append(config.picked("prune", "quant", key_of(recipe.method or "quant")))
         return " + ".join(label for label in map(short_label, parts) if label != "dense") or "dense"
 
@@ -167,26 +184,26 @@ class Space:
         groups: dict[str, Overrides] = {}
         if recipe.scale < earlier.scale:
             groups["resize"] = {"resize": "input", "resize.scale": recipe.scale}
-        share = round(recipe.channels / earlier.channels, 4)
+        share = round(recipe.channels / earlier.channels, 4)  # the share that is left of the earlier model
         if share < 1:
             channel_limits = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
             groups["shrink"] = {"shrink": "channels", f"shrink.{SHRINK_KEYS[self.goal]}": share, **channel_limits}
             is_augmented = self.config.data.kind not in ("table", "custom", "given")
             if is_augmented and not trains and not self.sets_length:
-                groups["shrink"]["calibration.views"] = 2
+                groups["shrink"]["calibration.views"] = 2  # calibrate on two augmented views of each image
         if recipe.sparsity:
             groups["prune"] = {
                 "prune": "gradual" if trains else "obs",
                 "prune.sparsity": recipe.sparsity,
                 "prune.exclude": f"[{','.join(ENDS)}]",
             }
-        if rounding := self._rounding(recipe, trains):
-            groups["quant"] = rounding
+        if quantization := self._quantization(recipe, trains):
+            groups["quant"] = quantization
         if recipe.blocks > earlier.blocks:
             groups["shrink"] = {"shrink": "blocks", "shrink.count": recipe.blocks - earlier.blocks}
         return groups
 
-    def _rounding(self, recipe: Recipe, trains: bool) -> Overrides:
+    def _quantization(self, recipe: Recipe, trains: bool) -> Overrides:
         if recipe.size:
             return {"quant": "ptq", "quant.size_budget": recipe.size}
         if recipe.format:
@@ -195,13 +212,15 @@ class Space:
             return {}
         if recipe.bits >= 7:
             return {"quant": "qat" if trains and self.careful else "ptq"}
+        # Below 7 bits, the first and the last layer keep 7; see `ENDS`.
         ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
         return {"quant": "lsq" if trains else "ptq", "quant.weight_bits": recipe.bits, "quant.overrides": ends}
 
     def _distillation(self) -> Overrides:
-        if not self.facts["features"]:
+        if not self.facts["features"]:  # the survey has found no feature map that the student should match
             return {"distill": "kd"}
-        weight = 40 if self.config.optim.kind == "adamw" else 1  # SGD's steps grow with the loss, and diverge
+        # SGD's steps grow with the loss, so a large weight on the feature maps would make it diverge.
+        weight = 40 if self.config.optim.kind == "adamw" else 1
         return {"distill": "kd", "distill.features": weight}
 
     def _length(self, steps: int) -> Overrides:
@@ -214,14 +233,19 @@ class Space:
         return {"trainer.max_epochs": epochs}
 
     def overrides(self, recipe: Recipe, earlier: Recipe) -> list[str]:
-        """Return the overrides for a run that turns the result of `earlier` into `recipe`. None sets a fixed key."""
+        """Return the overrides for a run that turns the result of `earlier` into `recipe`.
+
+        A key that the user has fixed is never overridden.
+        """
         trains = recipe.steps > 0 if self.sets_length else bool(self.config.trainer.max_epochs)
         groups = self._compression(recipe, earlier, trains)
         if self.facts and (trains or self.sets_length):
             groups["calibration"] = {"calibration.samples": self.samples}
-        if self.facts and trains and not self.facts.get("imitates"):  # an imitating task distils already
+        # A task that "imitates" learns from the dense model's outputs in place of labels, so it distils already.
+        if self.facts and trains and not self.facts.get("imitates"):
             groups["distill"] = self._distillation()
-        if recipe.method is not None:  # it replaces its group's method, and keeps the settings that it has keys for
+        # The extra method replaces the one chosen above for its group. It takes over those settings that it has too.
+        if recipe.method is not None:
             group, kind = recipe.method.split("=")
             method_keys = METHODS[group][kind].options.keys()
             kept = {key: value for key, value in groups.get(group, {}).items() if key.partition(".")[2] in method_keys}

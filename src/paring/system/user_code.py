@@ -25,7 +25,8 @@ def import_callable(path: str, key: str) -> UserFunction:
         except SyntaxError as error:
             raise ParingError(f"{key}={path}: line {error.lineno} of {error.filename}: {error.msg}") from error
         except ModuleNotFoundError as error:
-            # The module exists, but something that it imports is missing.
+            # If what is missing is `name` itself or a package above it, a shorter name is tried. Otherwise the module
+            # exists, but something that it imports is missing.
             if not f"{name}.".startswith(f"{error.name}."):
                 raise ParingError(f"{key}={path}: importing {name} needs {error.name}") from error
             continue
@@ -56,8 +57,11 @@ class Rule:
     """Wraps a function of the user's, so that it is passed only the keywords that it asks for.
 
     A call passes on its value, the fixed `arguments`, and each offered keyword for which the function has a parameter.
+    For `def score(weight, name)`, the call `rule(w, name="fc", step=3)` becomes `score(w, name="fc")`.
+
     The function may be given by its import path. It may also be a class, which is then built with `arguments`, and
-    whose instance is called. `first` is the name of the function's first parameter.
+    whose instance is called. `key` is the config's key, for the messages. The attribute `first` is the name of the
+    function's first parameter.
     """
 
     def __init__(self, function: str | UserFunction, key: str, arguments: Mapping[str, Any] | None = None) -> None:
@@ -78,7 +82,7 @@ class Rule:
         return name in self.parameters[1:]
 
     def require_among(self, offered: Collection[str]) -> None:
-        """Refuse a function that needs an argument which it would never get."""
+        """Refuse a function that requires a keyword which is neither `offered` nor among the fixed `arguments`."""
         for name, parameter in list(_parameters_of(self.function).items())[1:]:
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if parameter.default is parameter.empty and not is_variadic and name not in (*offered, *self.arguments):

@@ -10,9 +10,9 @@ from paring.graph.weights import transposed_if_needed
 from paring.system.seeding import generator_for
 
 Tunable = tuple[Tensor, Callable[[Tensor], Tensor]]
-"""The values to tune, and a function that gives the layer's weight for them.
+"""A pair for one layer: the values to tune, and a function that computes the layer's weight from those values.
 
-The values start at zero, and each step moves them by about the learning rate.
+The values start at zero. Since the optimizer is Adam, each step moves them by about the learning rate.
 """
 _WARMUP_STEPS = 4
 
@@ -35,9 +35,11 @@ def tune(
     epochs: int,
     rate: float,
 ) -> None:
-    """Move the values of `tunables` so that the block gives the `targets`, one window at a time.
+    """Move the values of `tunables` so that the block turns the `inputs` into the `targets`.
 
-    The block itself stays as it is.
+    `tunables` has an entry for each layer to tune, by the layer's name in the block. `inputs` and `targets` have the
+    hidden states of each window, which is one run of tokens. Each step takes one window, and `rate` is the learning
+    rate. The block itself stays as it is.
     """
     # A CPU without these instructions emulates bfloat16, which is slower than float32.
     in_bfloat16 = block.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -46,7 +48,9 @@ def tune(
     order = torch.cat([torch.randperm(len(inputs), generator=generator_for("block", epoch)) for epoch in range(epochs)])
     with torch.enable_grad():
         for step, window in enumerate(order.tolist()):
+            # The learning rate rises over the first few steps, and then falls in a straight line towards zero.
             optimizer.param_groups[0]["lr"] = rate * min((step + 1) / _WARMUP_STEPS, 1 - step / len(order))
+            # `block.inner` is the model's own block. These weights stand in for its own during this one call.
             weights = {
                 f"inner.{name}.weight": transposed_if_needed(block.inner.get_submodule(name), weight_for(value))
                 for name, (value, weight_for) in tunables.items()

@@ -32,8 +32,10 @@ _LEAST_USUAL_SIZE = 256  # pixels; images of mixed sizes are scaled to at least 
 class PairReader:
     """Reads an image together with its target.
 
-    With a `code`, the target is a mask. Without one, it is an image that has `channels` channels, and values from 0 to
-    1.
+    With a `code`, the target is a mask, and the code says which class each of its pixel values or colours stands for.
+    Without one, the target is an image that has `channels` channels, and values from 0 to 1.
+
+    Both are scaled to the stored size, `preprocessing.stored`, which is the (height, width) before any crop.
     """
 
     preprocessing: Preprocessing
@@ -48,10 +50,11 @@ class PairReader:
 
     def _two_bytes(self, path: str) -> Pixels:
         """Return a grey target at the stored size, with the high and the low byte of each value as its channels."""
-        image = upright(path)
+        image = upright(path)  # turned as its EXIF orientation says
+        # Bring the values to between 0 and 1. An image is deep if it has more than 8 bits.
         values = unit_values(image, self.target_bits) if is_deep(image) else np.asarray(decode(path), np.float32) / 255
         method = Image.Resampling[self.preprocessing.interpolation.upper()]
-        scaled = Image.fromarray(values).resize(self.preprocessing.stored[::-1], method)
+        scaled = Image.fromarray(values).resize(self.preprocessing.stored[::-1], method)  # Pillow takes the width first
         levels = (65535 * np.asarray(scaled).clip(0, 1)).round()
         return np.dstack(np.divmod(levels, 256)).astype(np.uint8)
 
@@ -66,6 +69,7 @@ class PairReader:
             return self._two_bytes(path)
         if self.code is None:
             return replace(self.preprocessing, channels=self.channels).fit(target)
+        # `read` says why 1 is added.
         mask = Image.fromarray((self.code.decode(target) + 1).astype(np.uint8))
         return np.asarray(mask.resize(self.preprocessing.stored[::-1], Image.Resampling.NEAREST))
 
@@ -99,7 +103,8 @@ class PairReader:
 def _code_and_classes(pairs: Pairs, settings: DataConfig) -> Coding:
     """Return the masks' code and the classes' names.
 
-    A known layout's code is used if the settings agree with it. Otherwise the code is worked out from the masks.
+    If the folder is laid out as a well-known data set is, `pairs.known` has that set's code and names. They are used if
+    the settings agree with them. Otherwise the code is worked out from the masks.
     """
     classes = settings.classes
     if pairs.known and settings.ignore == "auto":
@@ -112,7 +117,9 @@ def _code_and_classes(pairs: Pairs, settings: DataConfig) -> Coding:
 def _channels_and_bits(targets: list[str], bit_depth: int | None) -> tuple[list[str], int | None]:
     """Return the names of the target images' channels, and their bit depth if they are grey with over 8 bits."""
     require_readable(targets, skip=False)
-    modes = {upright(path).mode for path in targets} - {"1", "L"}  # without those of plain greys
+    # Pillow's modes "1" and "L" are greys of up to 8 bits, and those that start with "I" or "F" are greys of more bits.
+    # Any other mode counts as colour.
+    modes = {upright(path).mode for path in targets} - {"1", "L"}
     if not all(mode.startswith(("I", "F")) for mode in modes):
         return ["red", "green", "blue"], None
     bits = max(bit_depth_of(targets, strict=False), bit_depth or 0) if modes else None
@@ -127,24 +134,27 @@ class PairData(ImageData):
             raise ParingError("data.transforms and data.skip_unreadable are not for images with masks or targets")
         pairs = list_pairs(Path(settings.root))
         sizes, _ = require_readable(pairs.images, skip=False)
-        native = next(iter(sizes)) if len(sizes) == 1 else None
+        native = next(iter(sizes)) if len(sizes) == 1 else None  # the size that all the images share, if any
         usual_size = max(wanted.usual_size, _LEAST_USUAL_SIZE)
         stretching = replace(wanted, crop_mode="squash", crop_share=1.0, usual_size=usual_size)
-        steps = stretching.for_files(native, wanted.bit_depth or bit_depth_of(pairs.images))
+        preprocessing = stretching.for_files(native, wanted.bit_depth or bit_depth_of(pairs.images))
         if masks:
             code, names = _code_and_classes(pairs, settings)
-            self.reader = PairReader(steps, code)
+            self.reader = PairReader(preprocessing, code)
             self.labels = "mask"
             self.task = {"masks": code.describe()}
         else:
             names, bits = _channels_and_bits(pairs.targets, wanted.bit_depth)
-            self.reader = PairReader(steps, None, len(names), bits)
+            self.reader = PairReader(preprocessing, None, len(names), bits)
             self.labels = "values"
             self.task = {"metric": "psnr", "target_bits": bits} if bits else {"metric": "psnr"}
-        if steps.size != native:
-            pairs.notes.append(f"Images and targets are scaled to {steps.size}, and scored there; see data.image_size.")
+        if preprocessing.size != native:
+            pairs.notes.append(
+                f"Images and targets are scaled to {preprocessing.size}, and scored there; see data.image_size."
+            )
         count = len(pairs.images)
-        has_value = np.zeros((count, 1 + len(names)), bool)  # a mask's 0 marks the pixels to ignore
+        # For each mask, which stored values occur in it. The value 0 marks pixels to ignore, and the classes follow.
+        has_value = np.zeros((count, 1 + len(names)), bool)
 
         def read(index: int) -> Pixels:
             """Read a pair, and note which values its mask has."""
@@ -154,14 +164,18 @@ class PairData(ImageData):
             return pixels
 
         decoded = mapped(read, counted(range(count), "Reading images", progress), reading_threads(settings.workers))
-        in_memory, hashes, digest = gather(decoded, count, steps, settings.memory_mb, self.reader.stored_channels)
+        in_memory, hashes, digest = gather(
+            decoded, count, preprocessing, settings.memory_mb, self.reader.stored_channels
+        )
+        # If the pairs do not fit in memory, `in_memory` is empty, and each pair is read again whenever it is needed.
         images = torch.from_numpy(in_memory) if len(in_memory) else read
         splits = {name: torch.tensor(indices) for name, indices in pairs.splits.items()}
         strata = torch.zeros(count, dtype=torch.long)  # a pair has no one class, so all are split as one group
-        collection = Collection(names, strata, splits, steps, digest, images, pairs.notes, hashes)
+        collection = Collection(names, strata, splits, preprocessing, digest, images, pairs.notes, hashes)
         collection.complete_splits(**shares_in(settings))
         super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
         if masks:
+            # For each split, count the masks in which each class occurs.
             self.class_counts = {
                 name: has_value[indices.numpy(), 1:].sum(0).tolist() for name, indices in self.splits.items()
             }

@@ -17,15 +17,15 @@ from paring.errors import ParingError
 from paring.graph.inputs import Batch
 from paring.system.seeding import generator_for
 
-_SORTED_TOGETHER = 16  # batches, whose texts are sorted by length among themselves
-_CHECKED_FOR_CUTS = 5000  # test texts, from which the share of texts that are cut short is estimated
-_CHECKED_FOR_MEDIAN = 1000  # test texts, of which the one of median length is the `typical` input
+_SORTED_TOGETHER = 16  # the texts of this many batches at a time are sorted by length
+_CHECKED_FOR_CUTS = 5000  # the share of texts that are cut short is estimated from this many test texts
+_CHECKED_FOR_MEDIAN = 1000  # the `typical` input is the text of median length among this many test texts
 
 
 class TextData(IndexedData):
     """Batches of texts. `targets` has a class index or a value for each text, or is None if they have no labels.
 
-    `shares` are keywords for `complete_splits`.
+    `shares` are keywords for `complete_splits`, which sets aside a validation and a test split if they are missing.
     """
 
     def __init__(
@@ -43,25 +43,27 @@ class TextData(IndexedData):
         self.classes = list(classes)
         self.encoder = encoder
         self.batch_size = batch_size
-        self.shape = ()
+        self.shape = ()  # texts have no fixed shape
         self.preprocessing = encoder.describe()
-        self.dynamic_axes = [{1: "length"}] * len(encoder.names)
+        self.dynamic_axes = [{1: "length"}] * len(encoder.names)  # axis 1 of every input varies in size
         self.largest = {"length": encoder.max_length}
         zeros = torch.zeros(len(rows.texts), dtype=torch.long)
         self.targets = zeros if targets is None else targets
         self.labels = "values" if self.targets.is_floating_point() else "class"
+        # The splits are drawn so that each class has its share in them. Texts with values all count as one class.
         strata = zeros if self.labels == "values" else self.targets
         splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
         self.derived_splits = complete_splits(splits, strata, noun="rows", **shares)
         hashes = torch.tensor([sample_hash(ascii(text).encode()) for text in rows.texts])
-        self._set_splits(splits, zeros - 1 if targets is None else strata, hashes.numpy())
+        self._set_splits(splits, zeros - 1 if targets is None else strata, hashes.numpy())  # -1 stands for no label
+        # The number of letters in each text is a cheap stand-in for its number of tokens.
         self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
         description = self.classes, self.preprocessing["tokenizer"], encoder.max_length
         self.fingerprint = fingerprint_of(description, [hashes, self.targets, *self.splits.values()])
         sample = self.splits["test"][:_CHECKED_FOR_CUTS]
-        if cut := int((self._lengths(sample) > encoder.max_length).sum()):
+        if cut_count := int((self._lengths(sample) > encoder.max_length).sum()):
             self.notes.append(
-                f"{cut / len(sample):.1%} of the test texts are cut short at {encoder.max_length} tokens; "
+                f"{cut_count / len(sample):.1%} of the test texts are cut short at {encoder.max_length} tokens; "
                 "see data.max_length."
             )
 
@@ -88,7 +90,7 @@ class TextData(IndexedData):
     def typical(self) -> Any:
         sample = self.splits["test"][:_CHECKED_FOR_MEDIAN]
         median = self._lengths(sample).argsort(stable=True)[len(sample) // 2]
-        return self._batch(sample[median][None])[0]
+        return self._batch(sample[median][None])[0]  # the inputs of a batch of that one text
 
     @property
     def tracing_input(self) -> Any:
@@ -98,6 +100,8 @@ class TextData(IndexedData):
         self.encoder.save(folder)
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
+        # A step has a batch for each of the `shard.world` processes. Since the steps are sorted by length, they are
+        # shuffled once more. A resumed epoch skips the first `start` of them.
         size = self.batch_size * shard.world
         count = self.batch_count("train", shard.world)
         steps = self._batches_by_length(self._shuffled(seed, "order", epoch)[: size * count], size)
@@ -116,6 +120,7 @@ class TextData(IndexedData):
         parts = chosen[order].split(self.batch_size)
         # Start with the batches of median length, and go outwards from there.
         for index in sorted(range(len(parts)), key=lambda index: abs(index - len(parts) // 2)):
+            # The lengths are sorted, so a batch's first text is its shortest.
             length = max(int(lengths[index * self.batch_size]), self.encoder.shortest)
             yield self.encoder(self._texts_at(parts[index]), length), self.targets[parts[index]]
 

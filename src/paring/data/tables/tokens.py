@@ -56,7 +56,7 @@ def load_tokenizer(
     except ImportError as error:
         raise ParingError("texts need the hf extra: pip install '.[hf]' in Paring's folder") from error
     try:
-        if callable(name):
+        if callable(name):  # it is a tokenizer, and not a name
             tokenizer = copy.deepcopy(name)
         else:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
@@ -85,7 +85,7 @@ def vocabulary_digest(tokenizer: Any) -> str:
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Write a tokenizer's files into a folder, and enter them in its manifest."""
+    """Write a tokenizer's files into a folder, and enter them in its manifest, which lists what Paring wrote."""
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         files = [path for path in Path(scratch).iterdir() if path.is_file()]
@@ -110,19 +110,20 @@ class Encoder:
 
     def __post_init__(self) -> None:
         paired = len(self.columns) > 1
-        self.names = ["input_ids", "attention_mask"]
-        if paired and any(self.tokenizer("a", "a").get("token_type_ids", ())):
+        self.names = ["input_ids", "attention_mask"]  # the names of the model's inputs
+        if paired and any(self.tokenizer("a", "a").get("token_type_ids", ())):  # tried on a made-up pair
             self.names.append("token_type_ids")
         # The fewest tokens that an input can be cut to: the special ones, and one for each text.
         self.shortest: int = self.tokenizer.num_special_tokens_to_add(paired) + len(self.columns)
         if self.max_length < self.shortest:
             raise ParingError(f"data.max_length={self.max_length} leaves no room beside the special tokens")
 
-    def _encoded(self, texts: Sequence[Text], most: int) -> Any:
-        """Return the tokenizer's lists for these texts, cut to `most` tokens and not padded."""
-        # A tokenizer takes pairs as two lists: all the first texts, and all the second ones.
-        sides = ([(self.prompt + text) or " " for text in side] for side in zip(*texts, strict=True))
-        return self.tokenizer(*sides, truncation=True, max_length=most)
+    def _encoded(self, texts: Sequence[Text], most_tokens: int) -> Any:
+        """Return the tokenizer's lists for these texts, cut to `most_tokens` tokens and not padded."""
+        # A tokenizer takes one list for each column. For pairs, those are all the first texts and all the second ones.
+        # An empty text is passed as a space.
+        columns = ([(self.prompt + text) or " " for text in column] for column in zip(*texts, strict=True))
+        return self.tokenizer(*columns, truncation=True, max_length=most_tokens)
 
     def lengths(self, texts: Sequence[Text]) -> list[int]:
         """Return the number of tokens in each text, or `max_length + 1` for a text that is too long."""
@@ -132,9 +133,9 @@ class Encoder:
         """Return those of the texts that are not cut short."""
         return [text for text, length in zip(texts, self.lengths(texts), strict=True) if length <= self.max_length]
 
-    def __call__(self, texts: Sequence[Text], most: int | None = None) -> NamedTensors:
-        """Return the inputs as [texts, length], with each text cut to `most` tokens if that is given."""
-        encoded = self._encoded(texts, min(most or self.max_length, self.max_length))
+    def __call__(self, texts: Sequence[Text], most_tokens: int | None = None) -> NamedTensors:
+        """Return the inputs as [texts, length], with each text cut to `most_tokens` tokens if that is given."""
+        encoded = self._encoded(texts, min(most_tokens or self.max_length, self.max_length))
         # A text without any token becomes one token of padding, which the model attends to.
         encoded["attention_mask"] = [[1] * max(len(ids), 1) for ids in encoded["input_ids"]]
         inputs = {}

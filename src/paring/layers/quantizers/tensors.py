@@ -1,4 +1,8 @@
-"""Quantizers: a grid, and a rule that gives its scale."""
+"""Quantizers: a grid, and a rule that gives its scale.
+
+A grid is the set of values that a tensor is rounded to. Each is a level times the scale. With 8 signed bits, a weight's
+levels run from -127 to 127, so a range of 2.54 gives a scale of 0.02.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,14 +19,17 @@ from paring.graph.weights import per_row
 from paring.layers.quantizers.gates import FUNCTIONS, along_channels, gated
 
 RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
-_FP8_HEADROOM = 4  # FP8 is as precise at a quarter of its range, so a louder input need not be clipped
+# An activation's scale in FP8 is this many times what its range needs. FP8 is just as precise at a quarter of its
+# range, and an input that is larger than those of the calibration then need not be clipped.
+_FP8_HEADROOM = 4
 
 
 class Quantizer(nn.Module):
     """Simulates a tensor of integers or of FP8. The scale is range / highest level, and `rule` gives the range.
 
     abs_max                 max|x| of the tensor at hand
-    moving_average_abs_max  accum / state, with accum = rate accum + max|x| and state = rate state + 1
+    moving_average_abs_max  accum / state. Each batch sets accum = moving_rate * accum + max|x|, and the total weight
+                            of the batches so far, state = moving_rate * state + 1
     fixed, learned          set by calibration; `learned` then trains log(scale), which suits any optimizer
 
     A quantizer is in one of three states. The buffer `flags` saves the state as the pair (started, signed).
@@ -34,12 +41,14 @@ class Quantizer(nn.Module):
 
     So `calibrated` means that calibration has dealt with the quantizer, not that it rounds: `active` says that.
     In any state, `bypassed` switches the quantizer off for a while. That is not saved.
+
+    With `channels`, there are that many scales, one for each index of the tensor's first axis.
     """
 
     flags: Tensor
     accum: Tensor
     state: Tensor
-    log_step: Tensor
+    log_step: Tensor  # the logarithm of the scale
     format = "int"
     bypassed = False
     # The state is held twice: in Python, so that a read never waits for the device, and in `flags`, to be saved.
@@ -166,7 +175,8 @@ class Quantizer(nn.Module):
 class ActivationQuantizer(Quantizer):
     """Quantizes one tensor of the forward pass.
 
-    `sign` is "signed" or "unsigned" where the graph proves that about the tensor. None leaves it to calibration.
+    `sign` is "signed" or "unsigned" if the model's graph shows which the tensor is, as it does after a ReLU. None
+    leaves that to calibration.
 
     As in an integer runtime, the quantizer may also compute the activation before it. A `ceiling` of infinity stands
     for a ReLU, and one of 6 for a ReLU6. `function` names a SiLU, hard-swish or hard sigmoid. Values outside the
@@ -214,6 +224,7 @@ class ActivationQuantizer(Quantizer):
     def place_zero(self, low: float, high: float) -> None:
         """Set the zero point for values from `low` to `high`, with at least one level on each side of it."""
         top = 2**self.bits - 1
+        # `zero` repeats the buffer `zero_point` as a Python number, so that a read never waits for the device.
         self.zero = min(max(math.ceil(top * -low / (high - low)), 1), top - 1)
         self.zero_point.fill_(self.zero)
 
@@ -249,6 +260,7 @@ class ActivationQuantizer(Quantizer):
 
     def peak(self, x: Tensor) -> Tensor:
         x = x.detach()
+        # With factors, each channel (axis 1) keeps its own extremes, so that they can be divided by its factor.
         axes = [axis for axis in range(x.dim()) if axis != 1 or not self.has_factors]
         extremes = self.clamped(torch.stack([x.amin(axes), x.amax(axes)]).float())
         return self.range_for(extremes / self.factors if self.has_factors else extremes)
@@ -258,6 +270,7 @@ class ActivationQuantizer(Quantizer):
         least, most = values.amin(), values.amax()
         if self.asymmetric and self.signed:
             low, high = self.bounds
+            # The second term is the range at which the lowest level just reaches `least`.
             return torch.maximum(most, least * (high / low))
         peak = torch.maximum(most, -least if self.signed else torch.zeros_like(most))
         return peak if self.ceiling is None else peak.clamp_max(self.ceiling)
@@ -285,8 +298,10 @@ class ActivationQuantizer(Quantizer):
     def simulated(self, x: Tensor) -> Tensor:
         """Return the values that the integer runtime has in this place, whether or not the quantizer is active."""
         if self.function is not None:
+            # `gated` computes the activation function in the way that the integer runtime does.
             x = gated(self.function, x, has_factors=self.has_factors)
-        # Activation checkpointing runs this twice, and the moving average must be updated only once.
+        # Activation checkpointing runs this twice, and the moving average must be updated only once. `repeatable` sees
+        # to that for the module that it is given. The other rules update nothing, so they give it None.
         with repeatable(x, self if self.rule == "moving_average_abs_max" else None):
             self.observe(x)
             scale = self.scale(x)

@@ -19,9 +19,9 @@ class EMA(CompressionCallback[EmaOptions]):
     validation, and for good when training ends.
     """
 
-    stage = Stage.AVERAGE
-    declared = EmaOptions
-    positional = ("decay",)
+    stage = Stage.AVERAGE  # its place in the order in which the methods act
+    declared = EmaOptions  # the class of `self.options`
+    positional = ("decay",)  # the option that may be passed without a keyword
 
     def prepare(self) -> None:
         self.average: NamedTensors = {}
@@ -30,18 +30,18 @@ class EMA(CompressionCallback[EmaOptions]):
     def _load(self, tensors: NamedTensors) -> None:
         """Copy these values into the model, if there are any."""
         if tensors:
-            blend(tensors, averaged_tensors(self.model), decay=0)
+            blend(tensors, averaged_tensors(self.model), decay=0)  # a decay of 0 keeps none of the old values
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.tensors = averaged_tensors(self.model)
-        average = self.average or deepcopy(self.tensors)
+        self.tensors = averaged_tensors(self.model)  # the model's own tensors that are averaged, and not copies
+        average = self.average or deepcopy(self.tensors)  # a resumed training has loaded its average already
         self.average = {name: average[name].to(tensor.device) for name, tensor in self.tensors.items()}
         self.step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step > self.step:  # with gradient accumulation, not every batch ends in a step
             decay = warmed_up(self.options.decay, self.step) if self.options.warmup else self.options.decay
-            blend(self.tensors, self.average, decay)
+            blend(self.tensors, self.average, decay)  # average = decay * average + (1 - decay) * tensors
             self.step = trainer.global_step
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -68,4 +68,5 @@ class EMA(CompressionCallback[EmaOptions]):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
+        # Whatever is stored as "evaluated" replaces the trained tensors when the checkpoint is evaluated or exported.
         checkpoint["paring"]["evaluated"] = self.average

@@ -9,6 +9,7 @@ from paring.plugins.options import Options, option
 from paring.plugins.registry import register
 from paring.plugins.values import NotNegative, Positive, Unit, absolute
 
+# "dense" is the uncompressed model, and "ema" is a moving average of the student. Anything else is a path.
 Teacher = Annotated[str, AfterValidator(lambda value: value if value in ("dense", "ema") else absolute(value))]
 
 
@@ -21,6 +22,7 @@ class KdOptions(Options):
     precision: Literal["float", "int8", "auto"] = option(
         "float", doc="Of a fixed teacher; `auto`: int8 on a CPU, if the training is long enough to repay making it"
     )
+    # The axis of the model's output that runs over the classes. It can be set in Python only.
     class_axis: int | None = option(None, config=False)
 
 
@@ -32,6 +34,7 @@ register(
         f"{__name__}.callback.Distillation",
         training="needed",
         exports=(f"{__name__}.callback.distillation_loss",),
+        # It cannot work on one block at a time. The value is the setting that a message names as the cause.
         needs=lambda config: {"whole model": "distill=kd"},
     )
 )

@@ -1,4 +1,4 @@
-"""`resize=input`: fewer pixels, behind the same input."""
+"""`resize=input`: the model takes images of the same size as before, but scales them down before its first layer."""
 
 from paring.plugins.method import Method
 from paring.plugins.options import Options, option
@@ -17,6 +17,7 @@ register(
         ResizeOptions,
         f"{__name__}.callback.InputResizing",
         exports=(f"{__name__}.callback.resize_input",),
+        # The task and the target must allow inputs of other sizes. The value is what a message names as the cause.
         needs=lambda config: {"other sizes": "resize=input"},
     )
 )

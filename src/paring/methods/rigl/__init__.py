@@ -1,4 +1,7 @@
-"""`prune=rigl`: sparse from the start, with connections that move."""
+"""`prune=rigl`: training a model that is sparse from the start.
+
+Every so many steps, an update drops some of the weights that are kept, and brings back as many that were pruned.
+"""
 
 from typing import Any, Literal
 
@@ -10,12 +13,14 @@ from paring.plugins.values import Count, Unit
 
 
 class RiglOptions(Restarting):
+    # "erk" is Erdős-Rényi-Kernel, a rule that leaves small layers denser than large ones.
     scope: Sharing = option("erk", doc=SCOPE)
     drop: Unit = option(
         0.3, doc="The share of each layer's weights that the first update moves; 0 keeps the first mask"
     )
     mini_batch_pruning_frequency: Count = option(100, doc="Optimizer steps between updates")
     end: Unit = option(0.75, doc="The share of the training after which the masks stay")
+    # These two are inherited from `Restarting`. RigL allows only one value for each, so they are no keys of its config.
     score: Any = option("random", config=False, keyword=Literal["random"])
     control: Literal["none"] = option("none", config=False)
 

@@ -1,4 +1,7 @@
-"""`prune=srste`: N:M masks that move."""
+"""`prune=srste`: keeping N of every M weights, with masks that are chosen anew as the weights train.
+
+SR-STE stands for the sparse-refined straight-through estimator. Pruned weights still get gradients, and may come back.
+"""
 
 from paring.callbacks.options import Patterned, Scored, ranking_needs
 from paring.plugins.method import Method
@@ -8,6 +11,7 @@ from paring.plugins.values import NotNegative
 
 
 class SrsteOptions(Patterned, Scored):
+    # Each pruned weight's gradient gets `decay * weight` added, which pulls that weight towards zero.
     decay: NotNegative = option(2e-4, doc="Times the weight, added to the gradient of each pruned weight")
 
 

@@ -1,4 +1,8 @@
-"""Starting and joining the ranks of a DDP fit."""
+"""Starting and joining the processes of a distributed (DDP) training, which are called ranks.
+
+A `Shard` says which rank a process is, and how many there are, which is called the world. A `Record` holds the run's
+config and its number of threads.
+"""
 
 import os
 import subprocess
@@ -23,14 +27,14 @@ from paring.run.processes.launchers import Launch
 from paring.run.storage.records import Record
 from paring.system.files import write_bytes
 
-_GRACE_SECONDS = 60  # for a checkpoint that is being written
+_GRACE_SECONDS = 60  # how long rank 0 may go on after another rank has failed, since it may be writing a checkpoint
 
 
 @contextmanager
-def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterator[Shard]:
+def _group(record: Record, shard: Shard, threads: int, **rendezvous: Any) -> Iterator[Shard]:
     """Join torch's process group on this rank's device, and leave it when the block ends.
 
-    `meeting` holds the keyword of `init_process_group` that says how the ranks find each other.
+    `rendezvous` holds the keyword of `init_process_group` that says how the ranks find each other.
     """
     settings = record.config.trainer
     threads_before = torch.get_num_threads()
@@ -38,7 +42,7 @@ def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterat
     if backend == "nccl":
         local = shard.rank % shard.per_node
         torch.cuda.set_device(settings.devices[local] if isinstance(settings.devices, list) else local)
-    torch.distributed.init_process_group(backend, rank=shard.rank, world_size=shard.world, **meeting)
+    torch.distributed.init_process_group(backend, rank=shard.rank, world_size=shard.world, **rendezvous)
     torch.set_num_threads(threads)
     try:
         yield shard
@@ -59,8 +63,8 @@ def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[S
     """
     world = world_size(record.config.trainer)
     if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    (meeting / f"ready{rank}").touch()
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the ranks talk over the loopback interface
+    (meeting / f"ready{rank}").touch()  # `ranks` waits for this file from each rank that it has started
     address = (meeting / "store").as_uri()
     return _group(record, Shard(rank, world), max(record.threads // world, 1), init_method=address)
 
@@ -72,7 +76,7 @@ def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard
     Rank 0 sends its `checkpoint` to the others, which write it to their own path, so they need no shared file system.
     """
     if launch.rank == 0:
-        launch.announce(record)
+        launch.announce(record)  # sends the record to the other ranks
     shard = Shard(launch.rank, launch.world, nodes=launch.world // launch.per_node)
     try:
         with _group(record, shard, record.threads, store=launch.store):
@@ -87,14 +91,14 @@ def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard
         raise ParingError("another rank stopped; any message of its own is in its output") from error
 
 
-def _watch(children: Sequence[subprocess.Popen[str]], over: threading.Event) -> None:
+def _watch(children: Sequence[subprocess.Popen[str]], training_ended: threading.Event) -> None:
     """End this process if another rank has failed and the training does not end soon afterwards.
 
-    `over` is set when the training ends. Without this watch, NCCL would keep this rank waiting for the dead one until
-    its time-out of half an hour.
+    Without this watch, NCCL would keep this rank waiting for the dead one until its time-out of half an hour.
     """
-    while not over.wait(0.5):
-        if any(child.poll() for child in children) and not over.wait(_GRACE_SECONDS):
+    while not training_ended.wait(0.5):
+        # `poll` gives None while a child runs, and then its exit code. So it is true only for a child that has failed.
+        if any(child.poll() for child in children) and not training_ended.wait(_GRACE_SECONDS):
             fail("another rank stopped, and this one is stuck waiting for it. The last checkpoint is whole.")
             os._exit(1)
 
@@ -108,8 +112,8 @@ def ranks(record: Record, folder: Path) -> Iterator[Shard]:
         return
     with tempfile.TemporaryDirectory() as meeting:
         children = [spawn(record, folder, rank=rank, meeting=meeting) for rank in range(1, world)]
-        over = threading.Event()
-        threading.Thread(target=_watch, args=(children, over), daemon=True).start()
+        training_ended = threading.Event()
+        threading.Thread(target=_watch, args=(children, training_ended), daemon=True).start()
         try:
             while len(list(Path(meeting).glob("ready*"))) < world - 1:
                 if any(child.poll() is not None for child in children):
@@ -125,7 +129,7 @@ def ranks(record: Record, folder: Path) -> Iterator[Shard]:
                 raise ParingError("another rank stopped; any message of its own is above") from error
             raise
         finally:
-            over.set()
+            training_ended.set()
             for child in children:
                 child.kill()
-                child.communicate()
+                child.communicate()  # waits for it to exit, and closes its pipes

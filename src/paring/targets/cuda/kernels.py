@@ -1,4 +1,7 @@
-"""One matrix product on one of torch's kernels: in bfloat16, int8 or FP8, and dense or 2:4."""
+"""One matrix product on one of torch's kernels: in bfloat16, int8 or FP8, and dense or 2:4.
+
+A weight is 2:4 if at least two of every four consecutive values are zero. A product in 8 bits is called narrow.
+"""
 
 from dataclasses import dataclass
 
@@ -11,8 +14,8 @@ from paring.formats.numbers import ROUNDINGS, STORAGE
 BF16 = "bf16"
 INT8 = "int8"
 FP8 = "fp8"
-SPARSE = " 2:4"
-_NAMES = {"int": INT8, "fp8": FP8}
+SPARSE = " 2:4"  # appended to one of those names
+_KERNEL_OF_FORMAT = {"int": INT8, "fp8": FP8}
 _TILE = 32  # every side of a narrow or sparse product is a multiple of this, which suits all three kernels
 
 
@@ -41,8 +44,9 @@ class Kernel:
 class Grid:
     """The levels and scales of a product in 8 bits.
 
-    The product `x @ weight.T` is computed as `(round(x * input_factors) @ levels.T) * output_scales`. The
-    `input_factors` divide by the input's scale and by any smoothing factors.
+    The product `x @ weight.T` is computed as `(round(x * input_factors) @ levels.T) * output_scales`, where
+    `levels` is the rounded weight. The `input_factors` are one over the input's scale and any smoothing factors. The
+    input is clamped to `input_bounds` before it is rounded.
     """
 
     format: str
@@ -64,11 +68,11 @@ class Product:
 
     def dense_kernel(self) -> Kernel:
         """Return the dense kernel for the number format that the recipe asks for."""
-        return Kernel(BF16 if self.grid is None else _NAMES[self.grid.format])
+        return Kernel(BF16 if self.grid is None else _KERNEL_OF_FORMAT[self.grid.format])
 
     def kernels(self) -> list[Kernel]:
         """Return the kernels that can run this product, with their default settings. The first is bfloat16."""
-        names = list(dict.fromkeys([BF16, self.dense_kernel().name]))
+        names = list(dict.fromkeys([BF16, self.dense_kernel().name]))  # without a repeat, if both are bfloat16
         if self.sparse:
             names += [name + SPARSE for name in names]
         return [Kernel(name) for name in names]
@@ -102,7 +106,8 @@ class KernelLinear(nn.Module):
         fp8 2:4     after     after, since cuSPARSELt takes no vector of scales for FP8
         int8        after     after
 
-    The compiler fuses what comes after the kernel with the next operator.
+    What goes inside is held in `inner_scales` and `inner_bias`, and what comes after in `outer_scales` and
+    `outer_bias`. The compiler fuses what comes after the kernel with the next operator.
     """
 
     weight: Tensor
@@ -115,7 +120,8 @@ class KernelLinear(nn.Module):
     def __init__(self, product: Product, kernel: Kernel) -> None:
         super().__init__()
         self.kernel = kernel
-        self.sparse_result_type = torch.bfloat16 if kernel.narrow else None  # torch lets only 8-bit products name one
+        # torch's sparse kernel accepts an output type only for a product in 8 bits.
+        self.sparse_result_type = torch.bfloat16 if kernel.narrow else None
         self.outputs, self.inputs = product.weight.shape
         grid = product.grid if kernel.narrow else None
         self.bounds = None if grid is None else grid.input_bounds
@@ -137,7 +143,7 @@ class KernelLinear(nn.Module):
         if self.kernel.name == FP8 and (scales == scales[0]).all():
             self.inner_scales = scales[0].clone()  # cuBLASLt is fastest with one scale
         elif self.kernel.name in (FP8, INT8 + SPARSE):
-            self.inner_scales = _in_tiles(scales, 1.0)
+            self.inner_scales = _in_tiles(scales, value=1.0)
         else:
             self.outer_scales = scales.clone()
 
@@ -212,8 +218,9 @@ class KernelLinear(nn.Module):
     def fastest_algorithm(self, x: Tensor) -> tuple[int, int, int]:
         """Have cuSPARSELt time its algorithms for this sparse product with `x`, and return the best."""
         search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
+        # The two Nones are the bias and the scales, and True asks for a transposed result, as in `_sparse_product`.
         best = search(self.weight, self.kernel_input(x).t(), None, None, self.sparse_result_type, True)
-        return tuple(best[:3])
+        return tuple(best[:3])  # the three values of `Kernel.algorithm`
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel.name == BF16:
@@ -230,6 +237,7 @@ class KernelLinear(nn.Module):
         """Return where the stored weight is not zero. A sparse one is read back through the kernel itself."""
         weight = self.weight
         if self.kernel.sparse:
+            # Multiplying the identity matrix by the weight gives the weight itself, in the ordinary layout.
             identity = _in_tiles(torch.eye(self.inputs, device=weight.device))
             weight = self._sparse_product(identity.to(weight.dtype), None).t()
         return (weight.float()[: self.outputs, : self.inputs] != 0).cpu()

@@ -7,12 +7,14 @@ from typing import Any
 from paring.errors import ParingError
 from paring.system.files import PlainData
 
-# Parts of the regular expressions with which the known tokenizers split text. They are only compared, and never run.
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# Parts of the regular expressions with which the known tokenizers split text. They are only compared, and never run, so
+# they must be spelled exactly as in a tokenizer's file. Each whole expression matches words, digits and the rest.
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"  # an ending such as 's, or a word
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # punctuation, line breaks and spaces
 _REST_WITH_SLASHES = _REST.replace(r"+[\r\n]*", r"+[\r\n/]*")
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+# This matches words too, but splits them where a capital follows a small letter.
 _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _SPLITTINGS = {
@@ -23,7 +25,11 @@ _SPLITTINGS = {
     (_CASED + r"\p{N}" + _REST_WITH_SLASHES,): "tekken",
     (_CASED.replace("|", _ENDING + "|") + r"\p{N}{1,3}" + _REST_WITH_SLASHES,): "gpt-4o",
 }
-"""llama.cpp's name for each series of splits that comes before a byte-level BPE."""
+"""llama.cpp's name for each way of splitting a text before a byte-level BPE.
+
+A key lists the splits in their order. Each is a regular expression, "digits" for a split into single digits, or "gpt-2"
+for the expression that is built into the ByteLevel step.
+"""
 # llama.cpp expects these tokens in the vocabulary of a model that is named "phi3".
 _PHI_TOKENS = {"</s>", "<unk>", "<s>", "<|endoftext|>"}
 AWKWARD = (
@@ -55,9 +61,10 @@ def _splitting(spec: PlainData) -> str | None:
     normalizers = {step["type"] for step in _steps(spec["normalizer"])}
     if model["type"] != "BPE" or model.get("end_of_word_suffix"):
         return None
-    if model.get("byte_fallback"):
+    if model.get("byte_fallback"):  # this marks SentencePiece's kind of BPE
         at_spaces = all(step["type"] == "Metaspace" or step.get("pattern") == {"String": " "} for step in steps)
         return "default" if at_spaces and normalizers <= {"Prepend", "Replace"} else None
+    # What is left must be a byte-level BPE. Its only normalizer may be Unicode's NFC.
     if normalizers - {"NFC"} or not steps:
         return None
     *earlier, last = steps
@@ -84,7 +91,7 @@ class Vocabulary:
                 f"BPE, and byte-level BPE that splits text as one of these does: {', '.join(_SPLITTINGS.values())}"
             )
         self.is_sentencepiece = self.splitting == "default"
-        encoded = tokenizer("a", return_special_tokens_mask=True)
+        encoded = tokenizer("a", return_special_tokens_mask=True)  # any text would do
         self.start = encoded["input_ids"][0] if encoded["special_tokens_mask"][0] else None
         """The token that the tokenizer puts before a text, if any."""
 
@@ -103,7 +110,7 @@ class Vocabulary:
             if index in added:
                 kind = TokenType.CONTROL if added[index]["special"] or index in ends else TokenType.USER_DEFINED
                 if self.is_sentencepiece:
-                    text = text.replace("▁", " ")
+                    text = text.replace("▁", " ")  # SentencePiece writes a space as ▁
             elif self.is_sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", text):
                 kind = TokenType.BYTE
             else:
@@ -118,26 +125,28 @@ class Vocabulary:
         The model's `generation` settings may name further tokens that end a text, besides the tokenizer's own.
         """
         tokenizer = self.tokenizer
-        listed = getattr(generation, "eos_token_id", None)
-        if not isinstance(listed, list):
-            listed = [listed]
-        ends = [end for end in dict.fromkeys([tokenizer.eos_token_id, *listed]) if end is not None and end < size]
+        more_ends = getattr(generation, "eos_token_id", None)
+        if not isinstance(more_ends, list):
+            more_ends = [more_ends]
+        ends = [end for end in dict.fromkeys([tokenizer.eos_token_id, *more_ends]) if end is not None and end < size]
         tokens, types = self._tokens(size, ends)
         merges = self.spec["model"]["merges"]
         # llama.cpp drops the spaces after special tokens only in a model that is named "phi3".
-        strips = any(token["rstrip"] for token in self.spec["added_tokens"]) and _PHI_TOKENS.issubset(tokens)
-        file.add_name("phi3" if strips else "model")
+        strips_spaces = any(token["rstrip"] for token in self.spec["added_tokens"]) and _PHI_TOKENS.issubset(tokens)
+        file.add_name("phi3" if strips_spaces else "model")
         file.add_tokenizer_model("llama" if self.is_sentencepiece else "gpt2")
         file.add_tokenizer_pre(self.splitting)
         file.add_token_list(tokens)
         file.add_token_types(types)
         if self.is_sentencepiece:  # it merges the pair with the highest score first, so earlier merges score higher
+            # The merges are gone through backwards, so that the earliest one counts if several give the same token.
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             file.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
             file.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))  # whether it puts a space first
         else:
             file.add_token_merges([" ".join(pair) for pair in merges])
         special = {
+            # A file names at most three end tokens: those of a sequence, of a turn and of a message.
             **dict(zip(("eos", "eot", "eom"), ends, strict=False)),
             "bos": tokenizer.bos_token_id if self.start is None else self.start,
             "unk": tokenizer.unk_token_id,

@@ -32,32 +32,35 @@ class OnnxBackend(Backend):
     """Writes and runs ONNX files. A subclass sets `engine`, which holds all that is particular to its runtime."""
 
     engine: Engine
-    dense_form = "onnx"
+    dense_form = "onnx"  # part of the cache key of the dense file, which all these targets therefore share
 
     @property
     def runs_in(self) -> str:
         return self.engine.runs_in
 
     def warm_up(self) -> None:
-        exporter()
+        exporter()  # called for its effect: it builds and caches the exporter's table of operators, which is slow
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
         return Written(write_onnx(graph, path, self.target.name))
 
     def write_dense_graph(self, graph: Graph, path: Path) -> None:
         """Write the file for ONNX Runtime, since every runtime shares one dense file."""
-        write_onnx(graph, path, "cpu")
+        write_onnx(graph, path, "cpu")  # "cpu" is the name of ONNX Runtime's target
 
     def write_packed(self, path: Path, example: Inputs, least_saving: float) -> Path | None:
         return export_packed(path, example, least_saving=least_saving)
 
     def packing_overhead(self, layers: int, widths: int) -> int:
+        # These are the bytes of the nodes that unpack the weights. Each packed layer has its own nodes, and each of the
+        # different bit `widths` counts as one stream of packed values, which has nodes too.
         return BYTES_PER_WEIGHT * layers + BYTES_PER_STREAM * widths
 
     def open_graph(self, path: Path, *, threads: int | None = None) -> Runner:
         return self.engine.open(path, threads=threads)
 
     def clock(self, threads: int, cache: Path | None) -> Clock | None:
+        # `is_run` says that the target's own runtime runs the file on this machine, so that it can be timed here.
         return OnnxClock(self.target.name, threads, cache) if self.is_run else None
 
     def metadata(self, path: Path) -> PlainData:
@@ -72,10 +75,14 @@ class OnnxBackend(Backend):
         return metadata_of(model)
 
     def load_cost(self, path: Path) -> Figures:
-        """Measure the loading in a fresh process. Only Linux reports the peak memory of that process by itself."""
+        """Measure the loading in a fresh process.
+
+        The result is empty except on Linux, since only Linux reports that process's own peak memory.
+        """
         if sys.platform != "linux" or not self.is_run:
             return {}
+        # `load_cost` is here the imported module, which runs as a script. `-P` keeps its folder off `sys.path`.
         command = [sys.executable, "-P", load_cost.__file__, self.target.name, str(path)]
-        settings = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
-        done = subprocess.run(command, capture_output=True, text=True, env=settings, check=False)
+        environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
         return {} if done.returncode else json.loads(done.stdout.splitlines()[-1])

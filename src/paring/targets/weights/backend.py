@@ -41,9 +41,13 @@ from paring.targets.weights.writer import Writer
 class WeightsBackend(Backend, ABC):
     """A backend whose file holds a language model's weights.
 
-    `write_dense` must be called before anything else is written. It sets `language`, and takes the dense model apart
-    into its blocks as `stack`. The compression methods and `write` then work from those two. A backend that only opens
-    a file, outside a run, has neither attribute.
+    `write_dense` must be called before anything else is written. It sets two attributes, from which the
+    compression methods and `write` then work. `language` holds the run's tokenizer, device and other settings, and
+    `stack` is the dense model, taken apart into its blocks. A backend that only opens a file, outside a run, has
+    neither attribute.
+
+    An artifact is a file that has been opened, so that it can be run and scored. A window is one run of tokens of the
+    text on which it is scored.
     """
 
     writer_class: type[Writer]
@@ -57,10 +61,13 @@ class WeightsBackend(Backend, ABC):
 
     @abstractmethod
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
-        """Return the formats that a layer can take, from the narrowest up to the one that it gets without a budget.
+        """Return the formats that the layer `name` can take, with the fewest bits first.
 
-        `bits` is the bit width that was set for this layer in particular, or None. If the result is empty, the layer is
-        not quantized.
+        The layer normally gets the last of them. The others are for `quant.size_budget` to choose from, when the file
+        must be smaller. If the result is empty, the layer is not quantized.
+
+        `inputs` is the layer's number of input features. `bits` is the bit width that was set for this layer in
+        particular, or None.
         """
 
     @abstractmethod
@@ -69,7 +76,10 @@ class WeightsBackend(Backend, ABC):
 
     @abstractmethod
     def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
-        """Return the file's size without the weights of the layers named in `forms`, or the `removed` blocks."""
+        """Return the bytes of the file, leaving out some layers' weights and some whole blocks.
+
+        `forms` has the names of those layers, and `removed` has the numbers of those blocks.
+        """
 
     def together(self, names: Collection[str]) -> Iterable[list[str]]:
         """Divide layers into the sets that the runtime needs in one format."""
@@ -109,14 +119,14 @@ class WeightsBackend(Backend, ABC):
         """
         stack = self.stack
         removed = outcomes.work.removed if outcomes else []
-        cause = self.needs_every_block(removed)
-        left_out = [] if cause else removed
+        why_kept = self.needs_every_block(removed)
+        left_out = [] if why_kept else removed
         writer = self.writer_class(stack, self.language, stack.config_without(left_out))
         outside = {
             name: stack.model.get_submodule(name) for name in candidates(stack.model) if not stack.in_blocks(name)
         }
 
-        def outcome(part: int | str) -> Outcome:
+        def outcome(part: int | str) -> Outcome:  # `part` is a block's number, or OUTSIDE for the other layers
             return outcomes.read(part) if outcomes else Outcome()
 
         remaining = [index for index in stack.numbers if index not in left_out]
@@ -126,8 +136,8 @@ class WeightsBackend(Backend, ABC):
             new_prefix = stack.prefix(new_index)
             if index in removed:
                 writer.add_empty(new_prefix, block)
-                remark = f"it stays in the file as an empty block, which saves bytes but little time, since {cause}"
-                note_fallback(stack.model, old_prefix[:-1], remark, method="shrink")
+                remark = f"it stays in the file as an empty block, which saves bytes but little time, since {why_kept}"
+                note_fallback(stack.model, old_prefix.removesuffix("."), remark, method="shrink")
                 continue
             writer.add_part(linear_layers(block), block.state_dict(), outcome(index), old_prefix, new_prefix)
             if outcomes:
@@ -163,7 +173,7 @@ class WeightsBackend(Backend, ABC):
         assert graph.options.language is not None
         self.language = graph.options.language
         dense = self.artifact_of(Path("the dense model"), graph.model, self.language.tokenizer)
-        dense.ask()
+        dense.ask()  # keeps its answers to a few sample prompts, which must be done before it is taken apart
         self.prepare(graph.model)
         self.stack = dense.stack
         if self.language.dtype is not None:  # the model is held in float32, at 4 bytes a value, but ships in this type
@@ -181,9 +191,9 @@ class WeightsBackend(Backend, ABC):
         writer.write(path)
         return_freed_memory()
         artifact = self.open({"model": path})
-        artifact.rows = writer.rows
+        artifact.rows = writer.rows  # one row for each layer, for the run's summary
         artifact.written.figures["sparsity"] = zero_share(writer.rows)
-        artifact.ask()
+        artifact.ask()  # keeps the file's answers to the same sample prompts as the dense model's
         if differing := writer.differences(artifact.stack.model):
             raise ParingError(f"{path} gives back other values than were written, for {name_some(differing, 3)}")
         return artifact
@@ -219,29 +229,32 @@ class WeightsBackend(Backend, ABC):
 
     @torch.no_grad()
     def outputs(self, split: Split, dense: Artifact, *others: Any) -> list[Iterable[Any]]:
-        """Return each window's sums as its output, since the logits are too many to keep.
+        """Return the outputs of `dense` and then of each of the `others`, with one entry for each window.
 
-        Each of the `others` also keeps its sums in `simulated`, where `simulated_outputs` reads them.
+        The logits are too many to keep. So an entry holds only a few sums over the window's tokens, such as that of
+        their losses, from which the scores are computed. Each of the `others` also keeps its entries in `simulated`,
+        where `simulated_outputs` reads them.
         """
         assert isinstance(dense, LanguageArtifact)
-        finals = [artifact.run(split) for artifact in (dense, *others)]
+        last_hidden_states = [artifact.run(split) for artifact in (dense, *others)]
         with without_tf32():
-            sums = window_sums(*finals)
+            sums = window_sums(*last_hidden_states)
         if not torch.stack(sums).isfinite().all():
             raise ParingError("the model gives NaN or infinite outputs")
-        # `sums` has each file's own statistics first, and then the comparisons.
-        scored = dense.scored_files(sums[: len(finals)], sums[len(finals) :])
+        # `sums` starts with each artifact's own statistics. Then follows each of the others' comparison with `dense`.
+        count = len(last_hidden_states)
+        scored = dense.scored_files(statistics=sums[:count], comparisons=sums[count:])
         for other, windows in zip(others, scored[1:], strict=True):
             other.simulated[split.name] = windows
         return scored
 
     def simulated_outputs(self, split: Split, model: nn.Module, file: Any) -> tuple[Iterable[Any], Iterable[Any]]:
-        """Return the sums of the compressed model, and those of its file.
+        """Return the outputs of the compressed model and those of its file, both in the form that `outputs` gives.
 
         A model that was compressed block by block exists only as the file's weights, bit for bit. So the sums that
         PyTorch has computed from those weights stand for both.
         """
-        if model is self.stack.model:
+        if model is self.stack.model:  # the model was compressed block by block
             same = [replace(window, comparison=None) for window in file.simulated[split.name]]
             return same, same
         trained = self.artifact_of(Path("the trained model"), model, self.language.tokenizer)
@@ -249,10 +262,12 @@ class WeightsBackend(Backend, ABC):
         return of_model, of_file
 
     def account(self, model: nn.Module, shipped: Any) -> Account:
-        rows = shipped.rows
+        rows = shipped.rows  # the summary's row for each layer; "masked" is None in that of a layer that is not pruned
         recipe = recipe_of(model)
-        loaded = sum(weight.numel() for weight in weights_of(shipped.model).values())
-        total = max(loaded, sum(row["weights"] for row in rows))
+        weights_in_model = sum(weight.numel() for weight in weights_of(shipped.model).values())
+        # The rows leave out the weights that no method may compress, so the first count is usually the larger. Taking
+        # the larger of the two ensures that no share below exceeds 1.
+        total = max(weights_in_model, sum(row["weights"] for row in rows))
         counts = {
             "pruned": sum(row["weights"] for row in rows if row["masked"] is not None),
             "quantized": sum(row["weights"] for row in rows if row["weight_bits"] < 32),
@@ -263,7 +278,7 @@ class WeightsBackend(Backend, ABC):
         return Account(rows, coverage, recipe.get("skipped", []), recipe.get("remarks", []))
 
     def macs(self, model: nn.Module, example: Inputs, artifact: Any) -> int:
-        return first_tensor(example).shape[1] * macs_of(artifact.model)
+        return first_tensor(example).shape[1] * macs_of(artifact.model)  # tokens times MACs for one token
 
     def time(
         self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None

@@ -1,4 +1,7 @@
-"""Finding the settings that a file of weights alone cannot follow. Nothing here loads torch."""
+"""Finding the settings that cannot apply to a file which holds only weights, and no graph of the model's forward pass.
+
+Nothing here loads torch.
+"""
 
 from paring.config.plugins import widths_in
 from paring.config.schema import Config
@@ -9,6 +12,7 @@ _GRAPH_KEYS = ("export.dynamic_axes", "export.smallest", "export.weight_storage"
 
 def rounds_inputs(config: Config) -> bool:
     """Return whether the config asks for any layer's activations to be quantized."""
+    # `widths_in` gives the section `quant` and each of its overrides for single layers.
     return any(widths.get("activation_bits") for widths in widths_in(config))
 
 

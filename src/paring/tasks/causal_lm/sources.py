@@ -1,4 +1,7 @@
-"""A language model's windows: from the files that a config names, from its own writing, or from a caller."""
+"""Getting the text on which a language model is calibrated and scored, as windows: rows of tokens of one length.
+
+The text comes from the files that a config names, or from a caller in Python, or the model writes it itself.
+"""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -38,7 +41,10 @@ _MOST_BATCH = 4  # the largest batch size for windows that are passed from Pytho
 
 
 def _own_text(config: Config, tokenizer: Any, length: int, given: Collection[str], progress: Progress) -> Windows:
-    """Return windows that the model writes itself, for the splits that are not in `given`. They are cached on disk."""
+    """Return windows of `length` tokens that the model writes itself. They are cached on disk.
+
+    The model writes the training split, and any other split whose name is not in `given`.
+    """
     counts = {"train": config.calibration.samples}
     for split in ("test", "val"):
         if split not in given:
@@ -49,8 +55,10 @@ def _own_text(config: Config, tokenizer: Any, length: int, given: Collection[str
     model = load_language_model(config.model)
     path = Path(config.cache_dir, f"dense-text-{cache_key(weights_hash(model), counts, length)}.safetensors")
     if not path.exists():
+        # With a GPU the model keeps its own dtype, and without one it runs in float32.
         model.to(main_device(config.trainer), None if torch.cuda.is_available() else torch.float32).eval()
         parts = sampled_windows(model, start, sum(counts.values()), length, progress).split(list(counts.values()))
+        # Each part is cloned, since safetensors refuses tensors that share their memory.
         windows = {split: part.clone() for split, part in zip(counts, parts, strict=True)}
         write_bytes(path, safetensors.torch.save(windows))
     return safetensors.torch.load(path.read_bytes())
@@ -73,7 +81,8 @@ def load_windows(config: Config, progress: Progress) -> TextWindows:
     if "train" in texts:
         return text_windows(texts, settings, tokenizer, length)
     from_files = windows_in(texts, settings, tokenizer, length)
-    # `chats=True` only skips the search for passages that the training windows share with the test.
+    # These windows are no chats. `chats=True` is passed for its one effect, which is to skip the search for passages
+    # that the training windows share with the test.
     data = TextWindows(
         from_files | _own_text(config, tokenizer, length, from_files, progress), settings, tokenizer, chats=True
     )
@@ -83,9 +92,9 @@ def load_windows(config: Config, progress: Progress) -> TextWindows:
 
 
 def _sequences(batches: Any, name: str) -> list[Tensor]:
-    """Return each sample's tokens, without its padding."""
+    """Return each sample's tokens, without its padding. `name` is the argument that `batches` was passed as."""
     sequences = []
-    for batch in as_loader(batches, name, 64, shuffled=False):
+    for batch in as_loader(batches, name, batch_size=64, shuffled=False):
         named = batch if isinstance(batch, Mapping) else {"input_ids": first_tensor(batch)}
         tokens = named.get("input_ids")
         if not isinstance(tokens, Tensor) or tokens.is_floating_point():
@@ -104,13 +113,15 @@ def take_windows(objects: Objects, settings: DataConfig) -> TextWindows:
     settings = settings.changed(batch_size=min(settings.batch_size, _MOST_BATCH))
     if are_texts(objects.data):
         require_texts(objects)
-        texts = {split: "\n\n".join(texts) for split, texts in objects.splits.items()}
+        texts = {split: "\n\n".join(part) for split, part in objects.splits.items()}
         return text_windows(texts, settings, tokenizer_of(objects, pads=False), text_length(objects, settings))
+    # The user passed the training split as the argument `data`, so that is what an error calls it.
     sequences = {
         split: _sequences(part, "data" if split == "train" else split) for split, part in objects.splits.items()
     }
     longest = max(len(tokens) for part in sequences.values() for tokens in part)
     streams = {split: torch.cat(part) for split, part in sequences.items()}
+    # `positions_in` gives the most tokens that the model takes, if it has a limit.
     length = min(longest, positions_in(objects.model_config) or longest, *map(len, streams.values()))
     windows = {split: cut_into_windows(stream, length) for split, stream in streams.items()}
     try:

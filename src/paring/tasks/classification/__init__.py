@@ -9,6 +9,6 @@ register(
         f"{__name__}.handler.ClassificationHandler",
         metrics=("accuracy", "top5", "f1", "balanced_accuracy"),
         labels="class",
-        usual=True,
+        usual=True,  # `task=auto` chooses this task for labels of that form
     )
 )

@@ -37,7 +37,7 @@ class Decoder(nn.Module):
     Each library's subclass also defines `loss(model, raw, truths)`, which returns the model's own loss.
     """
 
-    is_opaque = True
+    is_opaque = True  # which keeps a trace out
     iou = 0.5
     """The overlap from which NMS removes a box."""
     least_score = 0.001
@@ -47,7 +47,7 @@ class Decoder(nn.Module):
     first = 0
     """The label that the model itself uses for the data's class 0. It is 1 if the model's label 0 is left out."""
     sides: list[int]
-    """[width, height, width, height] of the image that the model sees. A box in pixels over this is a box in shares."""
+    """[width, height, width, height] of the image that the model sees. Dividing a box in pixels by it gives shares."""
     truths: Truths | None = None
     """The true boxes of the batch that is being run, during training."""
 
@@ -118,7 +118,7 @@ class _MeanDistance(Decoder):
     """
 
     def forward(self, logits: Tensor) -> Tensor:
-        shares = torch.unflatten(logits, 1, (4, -1)).softmax(2)
+        shares = torch.unflatten(logits, 1, (4, -1)).softmax(2)  # [batch, 4 sides, distances, candidates]
         return (shares * torch.arange(shares.shape[2], device=shares.device)[:, None]).sum(2)
 
 
@@ -133,6 +133,7 @@ class YoloDecoder(OwnDecoder):
         training = head.training
         head.training = False  # the head decodes its boxes only in evaluation mode
         try:
+            # The decoded boxes and scores are the first item of its output.
             return self(model.own_forward(images)[0])  # type: ignore[no-any-return]
         finally:
             head.training = training
@@ -169,20 +170,21 @@ class DetrDecoder(Decoder):
         return model.own_forward(pixel_values=images, **more)
 
     def run(self, model: Any, images: Tensor) -> Candidates:
-        given = {}
+        labels_keyword = {}
         if self.truths is not None:
-            given["labels"] = [
+            labels_keyword["labels"] = [
                 {"class_labels": truth["labels"], "boxes": box_convert(truth["boxes"], "xyxy", "cxcywh")}
                 for truth in self.truths
             ]
-        output = self._own_output(model, images, **given)
+        output = self._own_output(model, images, **labels_keyword)
         raw = {"logits": output.logits, "boxes": output.pred_boxes}
         if model.training and hasattr(model.config, "num_queries"):
-            # Queries for denoising come before the real ones, and further groups of queries after them.
+            # In training, a model may have extra queries, which are dropped here. If they are for denoising, the real
+            # queries are the last ones. Otherwise they are further groups of queries, and the real ones come first.
             count = model.config.num_queries
             real = slice(-count, None) if getattr(output, "denoising_meta_values", None) else slice(count)
             raw = {key: values[:, real] for key, values in raw.items()}
-        if given:
+        if labels_keyword:
             raw["loss"] = output.loss
         return self(raw)  # type: ignore[no-any-return]
 
@@ -201,12 +203,16 @@ class DetrDecoder(Decoder):
         processor_classes = IMAGE_PROCESSOR_MAPPING.get(type(model.config), None)
         if not processor_classes:
             return []
+        # There is a class for each implementation of the processor. Build the first one that is available.
         processor = next(filter(None, processor_classes.values()))()
         return list(processor.post_process_object_detection(self._own_output(model, images), threshold=0))
 
 
 def moved(anchors: Tensor, deltas: Tensor, weights: Sequence[float]) -> Tensor:
-    """Return the `anchors` after shifting and resizing them by `deltas`, R-CNN's offsets of centre and log size."""
+    """Return the `anchors` after shifting and resizing them by `deltas`, R-CNN's offsets of centre and log size.
+
+    A box is (left, top, right, bottom). The four deltas are each divided by their entry in `weights` first.
+    """
     sizes = anchors[..., 2:] - anchors[..., :2]
     deltas = deltas / deltas.new_tensor(weights)
     centres = anchors[..., :2] + (0.5 + deltas[..., :2]) * sizes
@@ -222,6 +228,7 @@ class Prepared(nn.Module):
     def __init__(self, transform: Any, size: Sequence[int]) -> None:
         super().__init__()
         with evaluating(transform):
+            # The transform is run once on a blank image, to learn the sizes that it gives.
             images, _ = transform([torch.zeros(3, *size)])
         # An image's (height, width) as it is given, after resizing, and after padding.
         self.given = tuple(size)
@@ -251,7 +258,8 @@ class AnchorDecoder(Decoder):
         super().__init__()
         self.prepared = Prepared(model.transform, size)
         self.first = first
-        # Faster R-CNN has two stages (see `TwoStageDecoder`). In the other detectors, the model itself is both.
+        # Faster R-CNN (see `TwoStageDecoder`) keeps its anchors in its first stage, `rpn`, and its thresholds in its
+        # last, `roi_heads`. The other detectors have all of those on the model itself.
         first_stage = getattr(model, "rpn", model)
         last_stage = getattr(model, "roi_heads", model)
         images = torch.zeros(1, 3, *size)
@@ -276,6 +284,7 @@ class AnchorDecoder(Decoder):
 
     def shaped(self, boxes: Tensor, scores: Tensor, raw: Any) -> Candidates:
         """Return the detector's output, from boxes in pixels and scores that start with the background's."""
+        # The background's score is dropped, or else replaced by zero, as the class's docstring says.
         scores = scores[..., 1:] if self.first else F.pad(scores[..., 1:], (1, 0))
         return {"boxes": (boxes / boxes.new_tensor(self.sides)).clamp(0, 1), "scores": scores, "raw": raw}
 
@@ -321,7 +330,7 @@ def _detector_type(model_class: type) -> type:
     def forward(self: Any, x: Tensor) -> Candidates:
         return self.box_decoder.run(self, x)  # type: ignore[no-any-return]
 
-    def steps(self: Any) -> Iterator[nn.Module]:
+    def steps(self: Any) -> Iterator[nn.Module]:  # the children of an nn.Sequential, without the decoder
         return (step for name, step in self._modules.items() if name != "box_decoder")
 
     members = {"forward": forward, "own_forward": model_class.forward, "__module__": __name__}  # type: ignore[attr-defined]
@@ -338,6 +347,7 @@ def make_up_for_eps(norm: nn.BatchNorm2d) -> None:
     The norm then computes the same as it did before. It cannot keep an eps of zero, since training needs a nonzero one.
     """
     variance = norm.get_buffer("running_var").double()
+    # A channel whose variance is zero would get an infinite factor, so it keeps its weight.
     norm.weight.mul_(((variance + norm.eps) / variance).sqrt().nan_to_num(1, posinf=1).to(norm.weight))
 
 
@@ -372,4 +382,4 @@ def yolo_decoder(model: Any, size: Sequence[int]) -> Decoder:
     head.dynamic = True
     if head.reg_max > 1:  # the head gives a distribution over distances for each side
         head.dfl = _MeanDistance()
-    return YoloDecoder(size, _yolo_boxes, None)
+    return YoloDecoder(size, decode=_yolo_boxes, loss=None)

@@ -1,4 +1,4 @@
-"""Segmenters."""
+"""The task of a segmenter, which gives each pixel of an image a class."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from paring.tasks.task import TaskHandler
 
 
 class SegmentationHandler(TaskHandler):
-    script = (answer,)
+    script = (answer,)  # the function that is copied into the user's script
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return MaskScorer(classes, label_smoothing)
@@ -23,6 +23,9 @@ class SegmentationHandler(TaskHandler):
 
         The `label` is the class with the most pixels, and `probability` is its mean probability over those pixels.
         """
+        # `logits_of` picks the class scores out of the output, and `as_logits` undoes any softmax that the model has
+        # applied. Both results are [images, height, width]: each pixel's highest probability, and the class that has
+        # it.
         probabilities, masks = as_logits(logits_of(output).float()).softmax(1).max(1)
         answers = []
         for mask, pixel_probabilities in zip(masks, probabilities, strict=True):

@@ -1,4 +1,4 @@
-"""Taggers."""
+"""The task of a tagger, which gives each word of a text a tag, such as B-PER for the first word of a name."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,12 +27,13 @@ class _DenseTags(DenseOutputs):
     """Texts without labels, whose words get the tags that the dense model predicts."""
 
     def target_for(self, output: Any, batch: Batch) -> Tensor:
-        _, placeholders = batch  # 0 at the first token of each word, and -1 elsewhere
+        # The data's own target only marks where tags belong: it is 0 at the first token of each word, and -1 elsewhere.
+        _, placeholders = batch
         return logits_of(output).argmax(2).to(placeholders).masked_fill(placeholders < 0, -1)
 
 
 class TokenClassificationHandler(TaskHandler):
-    script = (entities, answer)
+    script = (entities, answer)  # the functions that are copied into the user's script
     reads_own_files = True
     load = staticmethod(load_sentences)
 
@@ -46,19 +47,20 @@ class TokenClassificationHandler(TaskHandler):
         return objects.has_texts and HEAD in type(objects.model).__name__
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
-        if not objects.has_texts:
+        if not objects.has_texts:  # `objects` holds the model and the data that the user has passed from Python
             return super().take(objects, config, progress)
         data = take_texts(objects, config.data, TaggedTexts)
         data.labels = "token classes"
-        data.task = {"unlabelled": True}
+        data.task = {"unlabelled": True}  # so `complete` lets the dense model supply the tags
         return data
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
-        model = config.model
-        if model.kind != "hf":
+        settings = config.model
+        if settings.kind != "hf":
             return super().build_model(config, record, pretrained)
+        # `HEAD` is how the names of transformers' taggers end, as in BertForTokenClassification.
         return hugging_face.build(
-            model, len(record["classes"]), pretrained=pretrained and model.pretrained, purpose=HEAD
+            settings, len(record["classes"]), pretrained=pretrained and settings.pretrained, purpose=HEAD
         )
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:

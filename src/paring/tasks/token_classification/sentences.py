@@ -1,4 +1,13 @@
-"""Tagged sentences, from CoNLL files or from JSON Lines or Parquet of tokens and tags."""
+"""Tagged sentences, from CoNLL files or from JSON Lines or Parquet of tokens and tags.
+
+A CoNLL file has a line for each word, and a blank line after each sentence:
+
+    Ada       B-PER
+    Lovelace  I-PER
+    wrote     O
+
+B-PER begins a person's name, I-PER goes on with it, and O marks a word outside any name.
+"""
 
 import hashlib
 import json
@@ -28,13 +37,22 @@ from paring.system.progress import Progress
 _CONLL_SUFFIXES = (".conll", ".conll03", ".txt", ".iob", ".iob2", ".bio", ".tsv", ".train", ".testa", ".testb")
 # The endings of the tables whose cells can hold lists.
 _LIST_SUFFIXES = tuple(suffix for suffix in SUFFIXES if "json" in suffix or suffix == ".parquet")
-_MOST_BYTES = 2**30
+_MOST_BYTES = 2**30  # the limit on the size of a CoNLL file
 HEAD = "TokenClassification"  # as in the names of transformers' classes, such as BertForTokenClassification
 Sentence = tuple[list[str], list[str]]
 """The words, and the tag of each."""
 Lines = list[list[str]]
 """Lines of a CoNLL file, each as its cells."""
-_COMMENT = re.compile(r"#\s*(id\b\s+\S|[\w.]+(\s+id)?\s*=)|#\s*(newdoc|newpar)\s*$")
+_COMMENT = re.compile(
+    r"""
+    \#\s*(
+        id\b\s+\S                # "id 7"
+      | [\w.]+(\s+id)?\s*=       # "key = value", or "newdoc id = value"
+      | (newdoc|newpar)\s*$      # one of these words alone
+    )
+    """,
+    re.VERBOSE,
+)
 """Matches a comment: `# id 7`, `# key = value`, `# newdoc` or `# newpar`.
 
 Any other line that starts with `#` holds a word, such as a hashtag or a lone `#`.
@@ -47,11 +65,14 @@ def _tag_column(rows: Lines, path: Path) -> int:
     It is the last column, unless that has no `O` and an earlier column holds tags such as B-PER.
     """
     last = {row[-1].strip().upper() for row in rows}  # the values in the last column
+    # The last column is taken if it is the only one besides the words, or has the tag O, or has numbered tags.
     if max(map(len, rows)) == 2 or "O" in last or all(map(str.isdigit, last)):
         return -1
+    # Go from the last column back to the second. A tag is O, or a letter for the place in a name and then its type.
     for column in range(-1, -min(map(len, rows)), -1):
         if all(re.fullmatch(r"O|[BIESLU][-_].+", row[column].strip().upper()) for row in rows):
             return column
+    # These cannot be tags: `_` or `-` for an empty cell, a number, and a feature such as `SpaceAfter=No`.
     if all(re.fullmatch(r"_|-|[\d.]+|.*=.*", tag) for tag in last):
         raise ParingError(
             f"the last column of {path} holds {name_some(sorted(last))}, which are no tags, and no other column has "
@@ -68,7 +89,7 @@ def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> Lines:
     rows = []
     for number, line in lines:
         text = line.strip()
-        if text and not line.startswith("-DOCSTART-"):
+        if text and not line.startswith("-DOCSTART-"):  # that line only marks the start of a document
             rows.append((number, text.split("\t" if "\t" in text else None)))
     sentence: Lines = []
     for number, cells in rows:
@@ -94,6 +115,7 @@ def _conll(path: Path) -> Iterator[Sentence]:
     A line starts with a word, or with the word's number and then the word. A later column holds the word's tag. A blank
     line ends a sentence.
     """
+    # Group the numbered lines into runs of blank ones and runs of filled ones. A blank run gives an empty sentence.
     paragraphs = groupby(enumerate(read_lines(path, _MOST_BYTES), 1), lambda line: bool(line[1].strip()))
     sentences = [_rows_of_sentence(lines, path) for _, lines in paragraphs]
     rows = list(chain(*sentences))
@@ -110,7 +132,8 @@ def _conll(path: Path) -> Iterator[Sentence]:
 def _first_column(table: Table, names: Sequence[Any], key: str) -> list[Any]:
     """Return the lists in the first of these columns that the table has.
 
-    If it has none, the error names the last but one of `names`, and points to the setting `data.KEY`, with which the
+    `names` has the user's choice first, and then the common names, of which the last but one is "tokens" or "tags". If
+    the table has none of them, the error gives that name. It also points to the setting `data.KEY`, with which the
     user can name the column.
     """
     for name in names:
@@ -121,9 +144,9 @@ def _first_column(table: Table, names: Sequence[Any], key: str) -> list[Any]:
 
 def _listed(path: Path, settings: DataConfig) -> Iterator[Sentence]:
     """Yield the sentences of a table that has a list of tokens and a list of tags in each row."""
-    table = read_table(path, ["tokens"])
-    word_lists = _first_column(table, [*(settings.text or ()), "tokens", "words"], "text")
-    tag_lists = _first_column(table, [settings.label, "ner_tags", "tags", "labels"], "label")
+    table = read_table(path, wanted=["tokens"])
+    word_lists = _first_column(table, [*(settings.text or ()), "tokens", "words"], key="text")
+    tag_lists = _first_column(table, [settings.label, "ner_tags", "tags", "labels"], key="label")
     for row, (words, tags) in enumerate(zip(word_lists, tag_lists, strict=False), 1):
         if not (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)):
             raise ParingError(f"row {row:,} of {path} needs a list of tokens, and a list with a tag for each")
@@ -143,6 +166,7 @@ class TaggedTexts(TextData):
     def _batch(self, indices: Tensor) -> Batch:
         texts = self._texts_at(indices)
         inputs = self.encoder(texts)
+        # The texts are tokenized once more, since only the tokenizer's own result maps characters and words to tokens.
         encoded = self.encoder.tokenizer(
             [text or " " for (text,) in texts], truncation=True, max_length=self.encoder.max_length
         )
@@ -154,8 +178,8 @@ class TaggedTexts(TextData):
                 for word in set(words) - {None}:
                     target[row, start + words.index(word)] = 0
             else:
-                for place, tag in self.tags[index]:
-                    token = encoded.char_to_token(row, place)
+                for character, tag in self.tags[index]:
+                    token = encoded.char_to_token(row, character)
                     if token is not None:
                         target[row, start + token] = tag
         return inputs, target
@@ -173,7 +197,7 @@ def _classes(
     The classes are the model's if they cover all the tags. Otherwise they are those `listed` in `data.classes`, or else
     the tags themselves. Tags that are numbers are indices into `listed`.
     """
-    names = {tag: tag for tag in tags}
+    names = {tag: tag for tag in tags}  # the class name of each tag
     if all(map(str.isdigit, tags)):
         if not listed:
             raise ParingError(
@@ -219,7 +243,10 @@ def _placed_tags(sentence: Sentence, numbers: Mapping[str, int]) -> list[tuple[i
 
 
 def load_sentences(config: Config, progress: Progress, started: InputRecord | None) -> Data:
-    """Load the tagged sentences that the config names, or plain texts if `data.label` is null."""
+    """Load the tagged sentences that the config names, or plain texts if `data.label` is null.
+
+    If the run starts from an earlier one, `started` describes that run's input, and has its classes.
+    """
     settings, model = config.data, config.model
     if settings.kind != "table":
         raise ParingError("task=token_classification takes its sentences from data=table")
@@ -241,12 +268,13 @@ def load_sentences(config: Config, progress: Progress, started: InputRecord | No
         raise ParingError(
             "task=token_classification needs a tokenizer with a tokenizer.json, which tells each token's word"
         )
+    # The None says that a text has no single label. Its words get their tags below.
     data = TaggedTexts(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
     data.labels = "token classes"
     data.task = {"unlabelled": not sentences}
     data.model_is_trained = has_head and classes == model_classes
     if sentences:
         data.tags = [_placed_tags(sentence, numbers) for sentence in sentences]
-        data.unlabelled = {}
+        data.unlabelled = {}  # no split lacks labels after all
         data.fingerprint = hashlib.sha256(json.dumps([data.fingerprint, data.tags]).encode()).hexdigest()[:20]
     return data
