@@ -42,9 +42,10 @@ def _input_rms(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTen
         sums[layer] = total + rows.square().sum(0), count + len(rows)
 
     hooks = {layer: add for layer in layers.values() if isinstance(layer, WEIGHTED)}
+    batches = evidence.inputs()  # this may try the model on a batch, which the hooks must not count
     with hooked(hooks), evaluating(model), in_float(model):
         # The model is called so that the hooks fill `sums`. Its outputs are only counted.
-        batch_count = sum(call(model, inputs) is not None for inputs in evidence.inputs())
+        batch_count = sum(call(model, inputs) is not None for inputs in batches)
     if not batch_count:
         raise ParingError("a function that takes input_rms needs batches of the model's inputs")
     result = {}
