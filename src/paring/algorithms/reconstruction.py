@@ -3,6 +3,9 @@
 This is the layer-wise problem of Optimal Brain Compression and SparseGPT. It is solved by ADMM with a
 growing penalty, as in ALPS (Meng et al., 2024), which takes any pattern as a projection and needs memory
 for a few D x D matrices only. Shapes: G conv groups, O outputs per group, D inputs per output.
+
+X holds the layer's inputs, and Y the outputs that it should give. The solver needs only X'X, called `hessian`, and Y'X,
+called `cross`.
 """
 
 from collections.abc import Callable
@@ -53,26 +56,28 @@ class Reconstruction:
         else:
             energy = hessian.diagonal(dim1=1, dim2=2)
             energy = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20)
-        self.norm = energy.sqrt()[:, None]
+        # Each input is rescaled to unit energy. `solve` works in those units, and converts its result back.
+        self.input_norms = energy.sqrt()[:, None]
         self.damping = damping
-        self.hessian = hessian = hessian / self.norm / self.norm.mT
+        self.hessian = hessian = hessian / self.input_norms / self.input_norms.mT
         hessian.diagonal(dim1=1, dim2=2).add_(damping)
         values, vectors = torch.linalg.eigh(hessian.cpu() if hessian.is_mps else hessian)
-        self.values = values.to(hessian).clamp_min(damping)[:, None]
+        self.values = values.to(hessian).clamp_min(damping)[:, None]  # the eigenvalues, as [G, 1, D]
         self.vectors = vectors.to(hessian)
 
     def solve(self, weight: Tensor, cross: Tensor, project: Projection, iterations: int = 100) -> tuple[Tensor, Tensor]:
         """Return the sparse weight and its mask. `cross` is Y'X [G, O, D]."""
-        weight = weight * self.norm
-        cross = cross / self.norm + self.damping * weight
+        weight = weight * self.input_norms
+        cross = cross / self.input_norms + self.damping * weight
         mask = project(weight.abs())
         sparse = weight * mask
         dual = torch.zeros_like(weight)
         for penalty in torch.logspace(-2, 1, iterations).tolist():
             # One step of ADMM: fit without the mask, project onto the pattern, and add the gap to the dual variable.
+            # The fit multiplies by the inverse of (hessian + penalty * I), which the eigenvectors give for any penalty.
             free = ((cross + penalty * sparse - dual) @ self.vectors / (self.values + penalty)) @ self.vectors.mT
             proposal = free + dual / penalty
             mask = project(proposal.abs())
             sparse = proposal * mask
             dual += penalty * (free - sparse)
-        return _refit(sparse, mask, self.hessian, cross, max(iterations // 4, 10)) / self.norm, mask
+        return _refit(sparse, mask, self.hessian, cross, max(iterations // 4, 10)) / self.input_norms, mask

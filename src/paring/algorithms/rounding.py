@@ -1,4 +1,8 @@
-"""Error-compensating weight rounding (GPTQ; Frantar et al., 2023) that respects a pruning mask."""
+"""Error-compensating weight rounding (GPTQ; Frantar et al., 2023) that respects a pruning mask.
+
+X holds a layer's inputs, one row for each, and the Hessian is X'X. An input's energy is its entry on that diagonal,
+which is its sum of squares. Shapes: G conv groups, O outputs per group, D inputs per output.
+"""
 
 from collections.abc import Callable
 
@@ -14,12 +18,15 @@ _POLISHING_PASSES = 2
 def _polish(work: Tensor, weight: Tensor, hessian: Tensor, nearest: Callable[[Tensor, int], Tensor]) -> None:
     """Lower the output error of the rounded weight `work` in place, by coordinate descent.
 
-    The first pass moves some error onto masked weights, which cannot take it up. This wins that part back.
+    The pass in `compensated_round` moves some error onto masked weights, which cannot take it up. This wins that part
+    back. `work` and the unrounded `weight` are [G, D, O], and `nearest(values, i)` rounds to the grid of input i.
     """
     for start in [*range(0, work.shape[1], _BLOCK)] * _POLISHING_PASSES:
         block = slice(start, start + _BLOCK)
+        # This is the gradient of the error for the block's inputs, up to a factor. It is updated after each change.
         slope = hessian[:, block] @ (work - weight)
         for offset, i in enumerate(range(work.shape[1])[block]):
+            # The Newton step gives the best value for this input while all the others stay as they are.
             rounded = nearest(work[:, i] - slope[:, offset] / hessian[:, i, i, None], i)
             slope.baddbmm_(hessian[:, block, i, None], (rounded - work[:, i])[:, None])
             work[:, i] = rounded
@@ -41,7 +48,7 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     variance of a correlation r.
     """
     energy = hessian.diagonal(dim1=1, dim2=2).clone()
-    inverse = energy.reciprocal().nan_to_num(0, 0)
+    inverse = energy.reciprocal().nan_to_num(0, 0)  # 0 for an input that is always zero
     squares = hessian.square().mul_(inverse[:, None]).mul_(inverse[..., None])  # r² for each pair of inputs
     squares.diagonal(dim1=1, dim2=2).zero_()
     live_inputs = (energy > 0).sum(1)
@@ -49,6 +56,7 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     # This is the variance above, multiplied out and summed over all pairs.
     chance = (live_inputs * (live_inputs - 1) * (1 + 2 / rows) - 2 * observed + squares.square_().sum((1, 2))) / rows
     real_share = 1 - chance / observed.clamp_min(1e-12)
+    # Scale the whole matrix, and then put its diagonal back.
     hessian.mul_(trusted(real_share)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
 
 
@@ -66,12 +74,13 @@ def compensated_round(
 ) -> Tensor:
     """Round one input column at a time, and move its error onto the columns still to come.
 
-    `weight` and `mask` are [G, O, D] and `hessian` is X'X [G, D, D], for G conv groups. `scale` is [G, O] or [G, O, D],
-    and the levels run from `low` (by default -`high`) to `high`. Columns with the most energy go first. Masked weights
-    end at exactly zero.
+    `weight` and `mask` are [G, O, D] and `hessian` is X'X [G, D, D], for G conv groups. `scale` is [G, O] or [G, O, D].
+    A rounded weight is `scale` times a level, and the levels run from `low` (by default -`high`) to `high`. Columns
+    with the most energy go first. Masked weights end at exactly zero.
 
-    With X'X = U D U' for a unit upper triangle U, column i becomes Q(w_i + sum over j < i of (w_j - q_j) U_ji). That is
-    GPTQ's result from one factorisation and no inverse (Chee et al., 2023).
+    With X'X = U D U' for a unit upper triangle U, column i becomes Q(w_i + sum over j < i of (w_j - q_j) U_ji). Here w
+    is a column of the weight, q is that column once rounded, and Q rounds to the grid. That gives GPTQ's result from
+    one factorisation and no inverse (Chee et al., 2023).
     """
     energy = hessian.diagonal(dim1=1, dim2=2)
     order = energy.sum(0).argsort(descending=True, stable=True)
@@ -98,12 +107,13 @@ def compensated_round(
     errors = torch.empty_like(weight)
     for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
+        # Add the errors of all earlier blocks at once. Those from within this block are added column by column.
         work[:, block] += feedback[:, :start, block].mT @ errors[:, :start]
-        local = feedback[:, block, block].mT.contiguous()
+        feedback_in_block = feedback[:, block, block].mT.contiguous()
         for offset, i in enumerate(range(len(order))[block]):
-            aim = torch.baddbmm(work[:, i, None], local[:, offset, None, :offset], errors[:, start:i])[:, 0]
+            aim = torch.baddbmm(work[:, i, None], feedback_in_block[:, offset, None, :offset], errors[:, start:i])[:, 0]
             work[:, i] = nearest(aim, i)
             torch.sub(weight[:, i], work[:, i], out=errors[:, i])
     if polish:
         _polish(work, weight, hessian.flip(1, 2), nearest)
-    return work[:, order.argsort()].mT
+    return work[:, order.argsort()].mT  # back to [G, O, D], in the original order

@@ -1,4 +1,8 @@
-"""Keeping an add in float if its operands (its sides) cannot share a grid, such as logits and a padding mask."""
+"""Keeping an add in float if its operands, called its sides, cannot share a quantization grid.
+
+For example, attention logits of about 10 may be added to a padding mask of -10,000. An 8-bit grid that covers the sum
+has steps so large that every logit rounds to zero. A tensor's peak is its largest magnitude.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,18 +34,23 @@ def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantize
 
     `peaks` are the largest magnitudes that calibration saw. Every quantizer is bypassed when this is called.
     """
+    # Maps the quantizer of each layer's input to that layer's name.
     reader_of = {model.get_submodule(path): name for name, path in placement_of(model)["inputs"].items()}
+    # Each add or average comes with its node's key, its operands' quantizers, and its result's quantizer.
     for key, sides, result in integer_operators(model):
         quantizers = [*sides, result]
         narrowest = min((peaks[side] for side in sides if peaks[side] > 0), default=math.inf)
         # These tensors have far larger peaks than the narrowest side. The `not` makes a peak of NaN count too.
         wide = [quantizer for quantizer in quantizers if not peaks[quantizer] <= _DOUBTFUL * narrowest]
         lost = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in quantizers)
+        # An operand has been left in float earlier. An average then follows it, and so does an add with no wide tensor.
         follows_float = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
         is_doubtful = wide and len(sides) > 1  # an average has one side
+        # There are three reasons to stay in float. In a doubtful case, the model's output error decides.
         if not (lost or follows_float or (is_doubtful and _output_error(model, [*wide, result], example) > _TOLERATED)):
             continue
-        # A quantizer that a layer reads goes on rounding, unless it is the result of an add that is itself lossy.
+        # A quantizer that a layer reads goes on rounding. The exception is the result of an add that loses precision
+        # by itself, and does not merely follow a float operand.
         to_leave = {*wide, result} - reader_of.keys()
         if not follows_float:
             to_leave.add(result)

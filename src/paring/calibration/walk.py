@@ -1,4 +1,6 @@
-"""The one walk, by which every model is compressed and resumed. For each block in turn:
+"""The loop that compresses a model block by block, and that also resumes a stopped run.
+
+A block's outcome is what compression has made of it, such as its new weights. For each block in turn:
 
 1. If an earlier run has stored the block's outcome, leave the block as that run made it.
 2. Otherwise, let the methods act on the block, and store its outcome.

@@ -1,4 +1,8 @@
-"""What all compression callbacks share: their options, the model they act on, and Lightning's hooks."""
+"""What all compression callbacks share: their options, the model they act on, and Lightning's hooks.
+
+Each callback runs one compression method, so the code also calls the callbacks "methods". A model's "recipe" is the
+record of how it has been compressed, and with which settings. It is saved in each checkpoint.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -30,7 +34,7 @@ from paring.plugins.options import Options
 Declared = TypeVar("Declared", bound=Options)
 SavedState = dict[str, Any]
 """A checkpoint or a part of one, such as a callback's: tensors and plain data."""
-_SHARED = ("module", "inputs", "data", "samples")
+_SHARED_KEYWORDS = ("module", "inputs", "data", "samples")
 Settings = dict[str, str]
 """A callback's options or arguments by name, each as text."""
 # Gives a value as JSON, in which a function or a class is written as its name, and any other object as its type's.
@@ -38,7 +42,10 @@ _as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", 
 
 
 def _as_settings(options: Options | type[Options]) -> Settings:
-    """Return the options as text. For a class of options, these are its defaults."""
+    """Return the options as text. For a class of options, these are its defaults.
+
+    The option `group` of channel pruning, which says whether it runs as `shrink` or as `prune`, is left out.
+    """
     return {f.name: _as_text(getattr(options, f.name, MISSING)) for f in fields(options) if f.name != "group"}
 
 
@@ -55,17 +62,18 @@ class CompressionCallback(Callback, Generic[Declared]):
     data     batches for calibration; by default the first `samples` samples of the training loader
     """
 
-    stage: Stage
+    stage: Stage  # the method's place in the order in which the methods act
     model: nn.Module
     context: Context
     options: Declared
-    arguments_given: Settings
+    arguments_given: Settings  # see `__new__`
     declared: ClassVar[type[Options]] = Options
     positional: ClassVar[tuple[str, ...]] = ()
     """The options that may be given without their names."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        # `inspect` and `help` read `__signature__`. It lets them show the options, which `__init__` takes as keywords.
         has_own_init = cls.__init__ is not CompressionCallback.__init__
         cls.__signature__ = None if has_own_init else cls._signature()  # type: ignore[attr-defined]
 
@@ -77,7 +85,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         for name in cls.positional:
             if name in defaults:
                 parameters.append(Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=defaults.pop(name)))
-        for name, default in (defaults | dict.fromkeys(_SHARED)).items():
+        for name, default in (defaults | dict.fromkeys(_SHARED_KEYWORDS)).items():
             parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
         return Signature(parameters)
 
@@ -86,6 +94,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         callback = super().__new__(cls)
         callback.arguments_given = {}
         if cls.__init__ is not CompressionCallback.__init__:
+            # A positional argument is recorded under its index.
             for key, value in (*enumerate(args), *keywords.items()):
                 if key != "data" and isinstance(value, int | float | str | list | tuple | dict):
                     callback.arguments_given[str(key)] = repr(value)
@@ -118,6 +127,7 @@ class CompressionCallback(Callback, Generic[Declared]):
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # A callback that the first release pickled has its options as loose attributes, so they are gathered here.
         if not isinstance(state.get("options"), Options) and fields(self.declared):
             state = {**state, "options": pickled_options(state, self.declared, type(self).__name__)}
         vars(self).update(state)
@@ -175,6 +185,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         return True
 
     def _warn_unchecked(self) -> None:
+        """Warn that this method is skipped, although its earlier settings could not be compared with these."""
         name = type(self).__name__
         warn(f"{name} does not act: it has acted on this model before, with settings that its file does not hold")
 
@@ -186,7 +197,8 @@ class CompressionCallback(Callback, Generic[Declared]):
         if not self._leads(trainer):
             return
         require_supported(trainer)
-        # The module of Paring's own runs sets this to False. There the run itself calls `begin` and `finish`.
+        # The LightningModule of Paring's own runs sets `finishes_with_fit` to False, since there the run itself calls
+        # `begin` and `finish`. A callback has a `context` once it has been attached to the model.
         if not getattr(pl_module, "finishes_with_fit", True) and hasattr(self, "context"):
             return
         methods = methods_of(trainer)
@@ -199,10 +211,12 @@ class CompressionCallback(Callback, Generic[Declared]):
             model = uncompiled(pl_module.get_submodule(module_name(pl_module, options.get("module"))))
             context = context_from(trainer, pl_module, model, options)
             if stage == "fit":
+                # A method that has acted on this model with other settings is marked as not applied, and so acts again.
                 forget_changed(methods, model.to(trainer.strategy.root_device), context)
-                # Only a model that is still dense gets a snapshot, which `follow` may need to start over.
+                # If a checkpoint is loaded next and has another structure, `follow` calls `undo` to make the model
+                # dense again, and rebuilds it from the checkpoint's recipe. A model that came compressed has no `undo`.
                 undo = None if "layers" in recipe_of(model) else snapshot(list(model.modules()))
-                with own_randomness():
+                with own_randomness():  # seeded alike on all ranks, and apart from training's random numbers
                     begin(methods, model, context)
                 after_next(pl_module, "on_load_checkpoint", lambda c: follow(methods, model, _recipe_in(c), undo))
                 return
@@ -235,7 +249,7 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         path = next(name for name, module in pl_module.named_modules() if module is self.model)
-        checkpoint.setdefault("paring", {}).update(section_for(self.model, child_path(path, "")))
+        checkpoint.setdefault("paring", {}).update(section_for(self.model, child_path(path, "")))  # the keys' prefix
         example = vars(self.context).get("example")  # only if it has been loaded
         if example is not None:  # for `paring export`
             checkpoint["paring"].setdefault("input", _form_of_input(example))
@@ -243,13 +257,15 @@ class CompressionCallback(Callback, Generic[Declared]):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         if self._leads(trainer):
             require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
+        # Of the methods that remove parts of the model, a resumed fit checks whether the options have changed.
         if self.stage in (Stage.RESIZE, Stage.DEPTH, Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
             # SR-STE's `decay` acts at every step, so a new value does take effect.
             differing = [key for key in self.changed_since(_recipe_in(checkpoint)) if key != "decay"]
             self.resume_despite(differing)
 
     def changed_since(self, recipe: Recipe) -> list[str]:
-        # Gives the names of the options whose values differ from the recipe's. One that it lacks counts as unchanged.
+        # Gives the names of the options whose values differ from those in the recipe. An option that the recipe lacks
+        # counts as unchanged.
         stored = recipe.get("settings", {}).get(self.state_key, {})
         return [key for key, value in self.settings.items() if stored.get(key, value) != value]
 
@@ -269,7 +285,7 @@ AnyMethod = CompressionCallback[Any]
 def _form_of_input(example: Inputs) -> SavedState:
     """Return the shapes and types of the input, with none of its data.
 
-    The result is empty if the input holds anything that a weights-only load could not read.
+    The result is empty if the input holds anything that `torch.load(weights_only=True)` could not read.
     """
     if isinstance(example, Tensor) and example.is_floating_point():
         return {"shape": list(example.shape[1:])}

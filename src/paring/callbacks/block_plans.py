@@ -1,4 +1,7 @@
-"""What the pruning methods do to each layer of a model that is compressed block by block."""
+"""What the pruning methods do to each layer of a model that is compressed block by block.
+
+Nothing is pruned here. The plan is only written into a `Work`, which is carried out later, one block at a time.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -17,29 +20,38 @@ from paring.targets.weights.backend import WeightsBackend
 
 
 def full_fit(settings: BlocksConfig) -> FitSettings:
-    """Return the fit settings for Paring's own solvers. The methods that follow a paper do not use them."""
-    return FitSettings(settings.aim == "dense", settings.drift, sample_damping=settings.damping, epochs=settings.epochs)
+    """Return how Paring's own solvers refit a layer's weights, as the config's `blocks` section sets it.
+
+    The solvers that follow a paper, such as SparseGPT, do not use these settings.
+    """
+    return FitSettings(
+        aimed=settings.aim == "dense", drift=settings.drift, sample_damping=settings.damping, epochs=settings.epochs
+    )
 
 
 def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
     """Add each chosen layer's pruning to `work`. A score that needs the whole model is refused."""
     stack, settings = backend.stack, config.prune
-    rule = rule_for(settings.get("score", "magnitude"))
+    rule = rule_for(settings.get("score", "magnitude"))  # the score's function, or None for plain magnitudes
     for name in ("gradient", "fisher", "flow", "movement"):
         if rule and rule.takes(name):
             raise ParingError(f"{rule} needs the {name} of the whole model, and not of a block; set trainer.max_epochs")
 
     def score(name: str, weight: Tensor, rms: Tensor | None) -> Tensor:
+        """Return positive scores for the weight of the layer `name`. `rms` is each input's root mean square."""
         assert rule is not None
         rms = torch.ones_like(weight[:1]) if rms is None else rms
-        answer = answer_of(rule, weight.clone(), name, stack.model.get_submodule(name), 0, config.seed, input_rms=rms)
+        answer = answer_of(
+            rule, weight.clone(), name, stack.model.get_submodule(name), step=0, seed=config.seed, input_rms=rms
+        )
         return positive(answer.float())
 
+    # Only `prune=obs` corrects the weights that it keeps, and so only it has a solver.
     solver = config.blocks.solver if settings.kind == "obs" else None
     mask_algo = settings.get("mask_algo", "mask_1d")
     if solver == "sparsegpt" and mask_algo != "mask_1d":
         raise ParingError("blocks.solver=sparsegpt needs prune.mask_algo=mask_1d")
-    n, m = settings.get("n", 2), settings.get("m", 4)
+    n, m = settings.get("n", 2), settings.get("m", 4)  # the N:M pattern, which applies if `sparsity` is None
     pruning = Pruning(settings.sparsity, n, m, mask_algo, solver, settings.get("iterations", 0))
     names = [
         name

@@ -1,4 +1,8 @@
-"""The data that a method's one-off work may use, and how to find it in a user's Trainer."""
+"""The data that a method's one-off work may use, and how to find it in a user's Trainer.
+
+One-off work is what a compression method does once, outside the training steps, such as calibration or choosing masks.
+A `Spool` is a sequence of batches that moves to disk when it grows large.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -47,7 +51,7 @@ def labels_of(batch: Any) -> Any:
 
 
 def first_batches(batches: Iterable[Any], samples: int) -> Iterator[Any]:
-    """Yield batches until they hold so many `samples`."""
+    """Yield whole batches until they hold at least `samples` samples in all."""
     for batch in batches:
         yield batch
         samples -= len(first_tensor(batch))
@@ -61,15 +65,15 @@ class Context:
 
     train_batches: Callable[[], Iterable[Any]]
     """The calibration sample, augmented as in training."""
-    validation_batches: Callable[[int], Sequence[Batch]]
-    inputs_of: Callable[[Any], Inputs] = first_item
+    validation_batches: Callable[[int], Sequence[Batch]]  # takes the number of samples that are wanted
+    inputs_of: Callable[[Any], Inputs] = first_item  # takes a batch, and returns the model's input
     trains: bool = True
     """Whether any training follows."""
     progress: Progress = field(default_factory=OccasionalLines)
     findings: PlainData = field(default_factory=dict)
-    """Sensitivity tables and plans. A scan goes on from a table that it finds here."""
-    on_finding: Callable[[str], None] = lambda name: None
-    task: Scorer = field(default_factory=ClassScorer)
+    """What methods have reported, by name: sensitivity tables and plans. A scan resumes a table that it finds here."""
+    on_finding: Callable[[str], None] = lambda name: None  # `report` calls this with the finding's name
+    task: Scorer = field(default_factory=ClassScorer)  # the task's loss and metric
     scratch: Path | None = None
     """Where large samples wait on disk; by default the system's temporary folder."""
     weight_bytes: Callable[[nn.Module, Collection[str], float], float] | None = None
@@ -85,7 +89,7 @@ class Context:
     initial_weights: WeightSource | None = None
     """Gives the weights from which a model was trained. By default the model counts as untrained."""
     new_weights: WeightSource | None = None
-    """Gives initial weights of another seed. By default each layer's `reset_parameters` draws them."""
+    """Gives untrained weights, drawn with another seed. By default each layer's `reset_parameters` draws them."""
     test: Callable[[nn.Module], PlainData] | None = None
     """A function that scores the model as it now is, for a method that reports results on the way, such as IMP."""
 
@@ -102,11 +106,13 @@ class Context:
 
     @cached_property
     def example(self) -> Inputs:
-        """Return an input to trace the model with: two samples, where the input is one tensor."""
-        # Only the first batch is used.
+        """Return an input to trace the model with, which comes from the first batch.
+
+        If the input is one tensor, it is cut to two samples.
+        """
         for batch in self.train_batches():
             inputs = self.inputs_of(batch)
-            # Of several arguments, some may have no batch dimension.
+            # Several arguments are kept whole, since some of them may have no batch dimension.
             example = inputs[:2] if isinstance(inputs, Tensor) else inputs
             return map_tensors(lambda _, tensor: tensor.clone(), example)  # type: ignore[no-any-return]
         raise ParingError("the training data has no batch")
@@ -135,6 +141,7 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
     """
 
     def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # An input is a `Call` if it has keywords, a tensor if that is the only argument, and otherwise a tuple.
         bound = signature_of(module).bind(*args, **kwargs)
         if bound.kwargs:
             raise _Reached(Call(*bound.args, **bound.kwargs))
@@ -165,7 +172,7 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
             yield pl_module._apply_batch_transfer_handler(batch, device_of(model))
 
     def loader_of(loop: Any, name: str) -> Any:
-        # Lightning has no public way to reach the loaders as early as `setup`, where surgery must happen.
+        # Lightning has no public way to reach the loaders as early as `setup`, where the model is changed.
         if not loop._data_source.is_defined():
             raise ParingError(f"this method needs a {name} loader")
         loader = loop._data_source.dataloader()
@@ -173,6 +180,7 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
         return loader[0] if isinstance(loader, list) and hasattr(loader[0], "dataset") else loader
 
     def inputs_in(step: str) -> Callable[[Any], Any]:
+        """Return the function that maps a batch to the model's input, as the module's method `step` does."""
         return options.get("inputs") or partial(_observed_inputs, pl_module, model, step)
 
     def train_batches() -> Iterable[Any]:

@@ -1,4 +1,8 @@
-"""The pydantic model that checks each section of a config."""
+"""The pydantic model that checks each section of a config.
+
+In `data=folder`, "data" is a config group, and "folder" is one of its options, also called its kind. An option either
+is a YAML file that Paring ships in `conf/`, or is registered as a plug-in with a class of its own options.
+"""
 
 from functools import cache
 from typing import Literal
@@ -21,6 +25,8 @@ _OTHER_TYPES = {
 
 
 class Scheduler(Section):
+    """Checks the keys of `scheduler` that Paring itself reads. Any others are arguments of the scheduler's class."""
+
     model_config = ConfigDict(extra="allow")
     target: str = Field(alias="_target_")
     interval: Literal["step", "epoch"] = "step"
@@ -29,7 +35,7 @@ class Scheduler(Section):
 
 def kinds_in(group: str) -> list[str]:
     """Return the options of a config group: its shipped files, and the plug-ins that are registered so far."""
-    files = sorted(path.stem for path in (CONF / group).glob("[!_]*.yaml"))
+    files = sorted(path.stem for path in (CONF / group).glob("[!_]*.yaml"))  # not those that start with "_"
     return list(dict.fromkeys([*files, *PLUGINS.get(group, ())]))
 
 
@@ -38,14 +44,14 @@ def option_schema(group: str, kind: str) -> Schema:
     plugin = PLUGINS.get(group, {}).get(kind)
     if plugin is None:
         return _shipped_schema(group, kind)
-    return schema_of(plugin.options)  # type: ignore[arg-type]  # mypy takes the instances' hash for the class's
+    return schema_of(plugin.options)  # type: ignore[arg-type]  # the class is hashable, though mypy thinks not
 
 
 @cache
 def _shipped_schema(group: str, kind: str) -> Schema:
     """Return the pydantic model of an option that is no plug-in. It has the keys of the option's file in `conf/`.
 
-    A `_target_` is its first field.
+    If those keys include `_target_`, it becomes the first field.
     """
     types = {"kind": str, "_target_": str, "metric": str | None, **SECTIONS[group].__annotations__}
     keys = sorted(defaults_of(f"{group}/{kind}"), key=lambda key: key != "_target_")

@@ -1,4 +1,7 @@
-"""Naming a model's input and output tensors, and finding the axes along which the inputs may grow."""
+"""Naming a model's input and output tensors, and finding the axes along which the inputs may grow.
+
+Such an axis is called dynamic. A `Call` holds the `args` and `kwargs` of one call of the model's forward.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -27,11 +30,13 @@ def _dotted(path: Sequence[str | int]) -> str:
 def parameter_names(model: nn.Module, example: Call) -> list[str]:
     """Return a name for each input tensor: the forward's parameter, followed by the keys that lead to the tensor.
 
-    If the only argument is a dict, the parameter is left out of the names.
+    For example, the tensor at `extras["mask"]` is named "extras.mask". If the only argument is a dict, the parameter is
+    left out of the names.
     """
     positional = [p.name for p in signature_of(model).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     lone_dict = len(example.args) == 1 and isinstance(example.args[0], Mapping) and not example.kwargs
     names = []
+    # `tensors_in` gives each tensor's path, which starts with the argument's position or keyword.
     for argument, *keys in tensors_in(example):
         if isinstance(argument, int):
             argument = positional[argument] if argument < len(positional) else f"input{argument}"
@@ -69,7 +74,7 @@ class Axes:
 
     def resized(self, sizes: Mapping[str, int]) -> Call:
         """Return the example with these sizes along the named axes, for which its values are cut off or repeated."""
-        named = iter(self.named)
+        named = iter(self.named)  # `map_tensors` visits the tensors in the order of this list
 
         def resize(_: object, tensor: Tensor) -> Tensor:
             for axis, name in next(named).items():
@@ -95,7 +100,7 @@ def runs(model: nn.Module, inputs: Call) -> bool:
     return _output_shapes(model, inputs) is not None
 
 
-def _growing(model: nn.Module, example: Call, batch_axis: int) -> tuple[Axes | None, bool]:
+def _try_batch_axes(model: nn.Module, example: Call, batch_axis: int) -> tuple[Axes | None, bool]:
     """Try to find each tensor's batch axis, supposing that the batch is as long as `batch_axis` of the first tensor.
 
     Each tensor may have its batch on axis 0, on axis 1 or nowhere. The choices that give the most tensors a batch axis
@@ -103,7 +108,7 @@ def _growing(model: nn.Module, example: Call, batch_axis: int) -> tuple[Axes | N
     whether the output's shape differs between those two batches.
     """
     size = first_tensor(example).shape[batch_axis]
-    options = []
+    options = []  # for each tensor, the axes that may be its batch axis; None stands for no axis
     for tensor in tensor_list(example):
         fitting = [axis for axis in (batch_axis, 1 - batch_axis) if axis < tensor.dim() and tensor.shape[axis] == size]
         options.append([*fitting, None])
@@ -122,17 +127,18 @@ def batch_axes(model: nn.Module, example: Call) -> Axes:
     A model also runs when its time axis changes in size, so a trial alone cannot tell time from the batch. Time is
     therefore taken to come first only if a layer has `batch_first=False` and the trial agrees.
     """
-    batch_first, output_grows = _growing(model, example, 0)
-    batch_first = batch_first or Axes(example, [{} for _ in tensors_in(example)])
+    batch_first, output_grows = _try_batch_axes(model, example, batch_axis=0)
+    batch_first = batch_first or Axes(example, [{} for _ in tensors_in(example)])  # or else no axis is dynamic
     layers_take_time_first = any(getattr(module, "batch_first", True) is False for module in model.modules())
     if first_tensor(example).dim() != 3 or not layers_take_time_first:
         return batch_first
-    time_first, output_grows_too = _growing(model, example, 1)
+    time_first, output_grows_too = _try_batch_axes(model, example, batch_axis=1)
+    # The first trial stands if it gave a batch axis to at least as many tensors as there are sequences (of three axes).
     sequences = sum(tensor.dim() == 3 for tensor in tensor_list(example))
     covers_all_sequences = output_grows and sum(map(bool, batch_first.named)) >= sequences
     if time_first is None or not output_grows_too or covers_all_sequences:
         return batch_first
-    # The first axes that could grow in the first trial are time, and so stay dynamic too.
+    # Time comes first. Where the first trial could change a tensor's axis 0, that axis is time, and stays dynamic too.
     for time_first_axes, batch_first_axes in zip(time_first.named, batch_first.named, strict=True):
         if 0 in batch_first_axes:
             time_first_axes.setdefault(0, SEQUENCE)
@@ -159,6 +165,7 @@ def add_axes(axes: Axes, wanted: DynamicAxes, *namings: Sequence[str]) -> None:
             label = wanted_axes[axis] if isinstance(wanted_axes, Mapping) else f"{name}_{from_start}"
             if axes.sizes().get(label, shape[axis]) != shape[axis]:
                 raise ParingError(f"dynamic_axes: the axes named {label} differ in size in the example")
+            # A name that the user gives replaces one that the axis has already. A made-up name does not.
             if isinstance(wanted_axes, Mapping) or from_start not in named:
                 named[from_start] = label
 

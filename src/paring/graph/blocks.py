@@ -1,7 +1,7 @@
 """A language model taken apart into its blocks, which then run one at a time, each as a float32 copy.
 
 Nothing here is specific to a family of models. The blocks are the `ModuleList` with the most parameters, and the
-model's own forward computes everything around them.
+model's own forward computes everything around them. A window is one stretch of text, as its token ids.
 """
 
 import copy
@@ -22,11 +22,12 @@ from paring.graph.spool import Spool
 from paring.graph.trees import Call, first_tensor, on_device
 from paring.graph.weights import as_linear_layers, transposed_if_needed
 
-_TRIAL_TOKENS = 4
+_TRIAL_TOKENS = 4  # the length of the windows on which a model is tried when it is taken apart
 States = Spool[Tensor]
 """The hidden states at one place between the blocks, as [1, tokens, channels] for each window.
 
-States that are computed from others wait on disk in the same folder as those.
+A `Spool` moves its tensors to a file when they grow large. States that are computed from other states use the same
+folder for that file.
 """
 
 
@@ -48,7 +49,7 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
     An exempt layer gets the attribute `left_alone`. If the head shares its weight with the embedding and either of them
     is to be compressed, the head gets a copy of the weight, and the attribute `untied`.
     """
-    inside = set(linear_layers(find_blocks(model)[1]).values())
+    inside = set(linear_layers(find_blocks(model)[1]).values())  # the linear layers within the blocks
     outside = {
         name: layer
         for name, layer in model.named_modules()
@@ -123,17 +124,18 @@ class Stack:
         self.numbers = range(len(self.blocks))
         self.arguments: dict[int, Call] = {}
         """The arguments that each block gets besides its hidden states, such as the mask. See `first_states`."""
-        # Two different windows of [1, tokens], for trials.
-        texts = torch.arange(2 * _TRIAL_TOKENS).reshape(2, 1, -1) + 1
+        # Two different windows of [1, tokens]. The first is run here, to see whether a block returns a tuple.
+        trial_windows = torch.arange(2 * _TRIAL_TOKENS).reshape(2, 1, -1) + 1
         outputs: list[Any] = []
         with self.blocks[0].register_forward_hook(lambda _, args, output: outputs.append(output)):
-            model(texts[0])
+            model(trial_windows[0])
         self.blocks_give_tuples = not all(map(torch.is_tensor, outputs))
         as_linear_layers(model)
         separate_experts(model)
         self.layers = linear_layers(self.blocks, self.path)
         """The blocks' linear layers, under their names in the model."""
         with self._with_blocks([]):
+            # The order is reversed so that, of a shared tensor's names, the first is written last and stays.
             first_names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
             self.outside = {name: tensor for name, tensor in model.state_dict().items() if name in first_names.values()}
             nn.Module.float(model)  # transformers refuses `model.float()` for a model that was packed
@@ -151,7 +153,7 @@ class Stack:
         self.bytes = self.dense_bytes = sum(tensor.nbytes for tensor in tensors)
         if hasattr(self.head, "untied"):
             self.dense_bytes -= self.outside[f"{self.head_name}.weight"].nbytes
-        self._require_faithful(*texts)
+        self._require_faithful(*trial_windows)
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -166,7 +168,10 @@ class Stack:
 
     @contextmanager
     def _with_blocks(self, others: Sequence[nn.Module]) -> Iterator[None]:
-        """Put `others` in the blocks' place for a while. With no others, changes to the model miss the blocks."""
+        """Put `others` in the blocks' place for a while.
+
+        With an empty list the model has no blocks, so whatever is done to it meanwhile affects only the rest.
+        """
         held = self.blocks._modules
         self.blocks._modules = dict(zip(held, others, strict=False))
         try:
@@ -197,12 +202,14 @@ class Stack:
         blocks = list(self.blocks)
 
         def run(index: int, states: Tensor, arguments: Call) -> Tensor:
+            """Run the block twice: on the replayed states with the recorded arguments, and as the model calls it."""
             with_recorded = Block(blocks[index], self.arguments[index], states.device)
             replayed_states.append(with_recorded(replayed_states[-1]))
             with_own = Block(blocks[index], arguments, states.device)
             return with_own(states)  # type: ignore[no-any-return]
 
         cause = f"the blocks of {type(self.model).__name__} pass on more than their hidden states"
+        # Any of these errors means that the blocks cannot run apart, and leads to the refusal below.
         with suppress(TypeError, ValueError, IndexError, KeyError, AttributeError):
             replayed_states = self.first_states(second)
             self.first_states(first)  # called last, so that the recorded arguments are those of `first`
@@ -226,7 +233,7 @@ class Stack:
                 inputs.append(states.cpu())
             if index == len(self) - 1:
                 raise Reached
-            return states
+            return states  # no block is computed, since only the arguments are wanted
 
         for window in windows:
             with suppress(Reached):
@@ -249,6 +256,7 @@ class Stack:
         if not removed:
             return config
         for key, value in list(vars(config).items()):
+            # A setting with an entry for each block, such as `layer_types`, loses the entries of the removed ones.
             if isinstance(value, list) and len(value) == len(self) and "layer" in key:
                 setattr(config, key, [entry for index, entry in enumerate(value) if index not in removed])
         config.num_hidden_layers = len(self) - len(removed)

@@ -1,4 +1,8 @@
-"""Making a module that updates its buffers fit for `torch.utils.checkpoint`, which runs it twice."""
+"""Making a module that updates its buffers fit for `torch.utils.checkpoint`, which runs it twice.
+
+Activation checkpointing runs a forward pass again during the backward pass. A module that keeps running statistics
+would update them twice, and its second output could differ from its first. `repeatable` prevents both.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,7 +17,8 @@ _CALLS_KEPT = 64  # the most calls of one module whose buffers are kept for the 
 
 def checkpoint_region() -> object:
     """Return an object that identifies the non-reentrant checkpoint that this code runs under, or None outside one."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    # Such a checkpoint installs a (pack, unpack) pair of hooks for saved tensors, so its pack hook identifies it.
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # True: also while tracing
     return hooks[0] if hooks and "_checkpoint_hook" in getattr(hooks[0], "__qualname__", "") else None
 
 
@@ -24,7 +29,7 @@ def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], recomputing: bool)
     In the first run, record a copy of the modules' buffers. In the recomputation, give the modules a copy of that
     record, and put their present buffers back afterwards.
     """
-    key = x.shape, float(x.detach().float().sum())  # tells apart the calls of a module that has several
+    key = x.shape, float(x.detach().float().sum())  # a fingerprint of the input, to tell a module's calls apart
     present = {module: dict(module._buffers) for module in modules}
     for module, buffers in present.items():
         calls = vars(module).setdefault("_checkpointed_calls", {})
@@ -33,7 +38,7 @@ def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], recomputing: bool)
             before = calls.get(key) or next(reversed(calls.values()), buffers)
             module._buffers.update(cloned(before))
         else:
-            calls.pop(key, None)
+            calls.pop(key, None)  # so that this record goes to the end of the dict, as the latest
             calls[key] = cloned(buffers)
             if len(calls) > _CALLS_KEPT:
                 del calls[next(iter(calls))]  # the oldest
@@ -53,7 +58,7 @@ def repeatable(x: Tensor, *modules: nn.Module | None) -> AbstractContextManager[
     if not training or torch.compiler.is_compiling():
         return nullcontext()
     recomputing = torch._C._current_graph_task_id() != -1  # a backward pass is under way
-    # The first run of a reentrant checkpoint has gradients off.
+    # A first run must be recorded too. Under a reentrant checkpoint it has gradients off, and otherwise a region.
     if recomputing or not torch.is_grad_enabled() or checkpoint_region() is not None:
         return _as_in_the_first_run(x, training, recomputing)
     return nullcontext()

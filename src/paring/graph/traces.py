@@ -22,7 +22,8 @@ from paring.graph.modes import function_name
 from paring.graph.recomputation import checkpoint_region
 from paring.graph.trees import Call
 
-_DROP_PATHS = ("StochasticDepth", "DropPath")
+_DROP_PATHS = ("StochasticDepth", "DropPath")  # the classes that skip a residual branch at random in training
+# Each kind of node, with the names of the classes, functions and methods that are of that kind.
 _KINDS = {
     "relu": ("ReLU", "relu", "relu_"),
     "relu6": ("ReLU6", "relu6"),
@@ -39,7 +40,7 @@ _KINDS = {
     # These change nothing in evaluation.
     "identity": ("Identity", "Dropout", "Dropout1d", "Dropout2d", "dropout", "dropout2d", "contiguous",
                  "Dropout3d", "stochastic_depth", *_DROP_PATHS),
-    # These select or move values, or add zeros, so a tensor stays on its grid.
+    # These select or move values, or add zeros, so a quantized tensor stays on its grid.
     "move": ("MaxPool1d", "MaxPool2d", "Flatten", "ZeroPad2d", "max_pool1d", "max_pool2d", "flatten", "view",
              "reshape", "permute", "transpose", "squeeze", "unsqueeze", "getitem", "pad", "MaxPool3d", "max_pool3d"),
 }  # fmt: skip
@@ -54,10 +55,11 @@ def is_leaf(module: nn.Module) -> bool:
     """Return whether a trace keeps the module as one node, rather than look into it."""
     if isinstance(module, _BatchNorm) or type(module).__name__ in _DROP_PATHS:
         return True
-    # A compressed layer has slots. A module sets `is_opaque` to ask that it is not traced.
+    # `has_slots` marks a layer that can take a mask and quantizers. A module sets `is_opaque` to ask not to be traced.
     if getattr(module, "has_slots", False) or getattr(module, "is_opaque", False):
         return True
-    if isinstance(vars(module).get("forward"), ResizedForward):  # a trace would miss the overridden sizes
+    # After channels are removed, this wrapper overrides sizes that the forward hard-codes. A trace would miss that.
+    if isinstance(vars(module).get("forward"), ResizedForward):
         return True
     return type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential)
 
@@ -71,7 +73,10 @@ def _random_state() -> object:
 
 
 def _unpacked_like(outline: Any, whole: Any) -> Any:
-    """Index the single proxy `whole` into a proxy for each part, nested in the same containers as `outline`."""
+    """Index the single proxy `whole` into a proxy for each part, nested in the same containers as `outline`.
+
+    For the outline `(a, {"k": b})` of two proxies, the result is `(whole[0], {"k": whole[1]["k"]})`.
+    """
     if isinstance(outline, list | tuple):
         parts = [_unpacked_like(part, whole[index]) for index, part in enumerate(outline)]
         return type(outline)(*parts) if hasattr(outline, "_fields") else type(outline)(parts)
@@ -81,7 +86,10 @@ def _unpacked_like(outline: Any, whole: Any) -> Any:
 
 
 class _Tracer(fx.Tracer):
-    """Gives each node a key that is the same in the training graph and the evaluation graph."""
+    """Gives each node a key that is the same in the training graph and the evaluation graph.
+
+    A key such as "layer1.0/add#0" consists of the module's path, the operator, and the number of earlier such nodes.
+    """
 
     proxy_buffer_attributes = True
 
@@ -91,7 +99,7 @@ class _Tracer(fx.Tracer):
         self.hooks = hooks
         self.seen: Counter[str] = Counter()
         self.autocasting = _autocasting()
-        self.outer_region = checkpoint_region()
+        self.outer_region = checkpoint_region()  # the activation checkpoint that the trace itself runs under, if any
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_leaf(m) or m in self.leaves
@@ -111,6 +119,7 @@ class _Tracer(fx.Tracer):
             return super().call_module(m, forward, args, kwargs)
         if self.hooks == "skip":
             return super().call_module(m, m.forward, args, kwargs)
+        # The graph gets the module itself as a value, and passes it to the functions that run its hooks.
         block = self.create_proxy("get_attr", self.path_of_module(m), (), {})
         if m._forward_pre_hooks:
             hooked = self.create_proxy("call_function", run_pre_hooks, (block, args, kwargs), {})
@@ -129,7 +138,7 @@ class _Tracer(fx.Tracer):
         node.meta["key"] = f"{label}#{self.seen[label]}"
         self.seen[label] += 1
         region = checkpoint_region()
-        if region is not self.outer_region:
+        if region is not self.outer_region:  # the forward runs this node under `torch.utils.checkpoint`
             node.meta["checkpoint"] = region
         return node
 
@@ -235,6 +244,7 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
     module = module_of(model, node)
     if module is not None:
         return _KIND_OF.get(type(module).__name__)
+    # A name is trusted only for a method, or for a function of torch or of Python's `operator` module.
     is_torchs = node.op == "call_function" and (node.target.__module__ or "").startswith(("torch", "_operator"))
     if node.op != "call_method" and not is_torchs:
         return None
@@ -243,7 +253,7 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
         return None
     if name.startswith("dropout") and node.kwargs.get("training") and not model.training:  # it drops in evaluation too
         return None
-    if node.target is operator.getitem and first_input(node) is None:
+    if node.target is operator.getitem and first_input(node) is None:  # what it indexes is not a traced value
         return None
     kind = _KIND_OF.get(name)
     of_two_tensors = len(node.args) == 2 and not node.kwargs and all(isinstance(arg, fx.Node) for arg in node.args)

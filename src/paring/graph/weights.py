@@ -8,7 +8,7 @@ from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 WEIGHTED = (_ConvNd, nn.Linear)
 TABLES = (nn.Embedding, nn.EmbeddingBag)
-"""The layers that look rows up."""
+"""The layers whose weight is a table, in which each input looks up a row."""
 
 
 class TurnedLinear(nn.Linear):
@@ -20,7 +20,7 @@ class TurnedLinear(nn.Linear):
 
 def as_linear_layers(model: nn.Module) -> None:
     """Turn each `Conv1D` of transformers into a `TurnedLinear`, in place."""
-    module: Any  # its class changes
+    module: Any  # typed as Any, since its class is changed below
     for module in model.modules():
         if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
             module.__class__ = TurnedLinear
@@ -40,6 +40,7 @@ def transposed_if_needed(layer: nn.Module, weight: Tensor) -> Tensor:
         return weight
     if layer.groups == 1:
         return weight.transpose(0, 1)
+    # Swap the inputs and the outputs within each group: [G * I, O, ...] -> [G, I, O, ...] -> [G * O, I, ...].
     return weight.reshape(layer.groups, -1, *weight.shape[1:]).transpose(1, 2).flatten(0, 1)
 
 
@@ -57,4 +58,5 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 def per_channel(values: Tensor, layer: nn.Module) -> Tensor:
     """Shape one value per channel to broadcast over the input or the output of a conv or a linear layer."""
+    # Add an axis of size 1 for each axis that follows the channels: two for a `Conv2d`, and none for a linear layer.
     return values.reshape(-1, *[1] * (-1 - channel_axis(layer)))

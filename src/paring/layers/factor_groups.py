@@ -7,6 +7,10 @@ poolings, residual adds and the product with a gate, so all the tensors that tho
 
 Two things cost a multiplication: the gate of a SiLU or hard-swish, which needs the true values, and a tensor that
 comes from a float operator or goes to one.
+
+For example, in `conv1 -> relu -> conv2` the outputs of conv1 and of the ReLU form a group. conv1 is its "writer", and
+divides its weights by the factors. conv2 is its "reader", and multiplies its weights by them. Both are said to absorb
+the factors. `plan` says which quantizer rounds each tensor; see `layers.placement`.
 """
 
 from collections import Counter
@@ -29,7 +33,7 @@ from paring.layers.recipe import FactorGroup, Placement
 
 _Members = dict[fx.Node, list[fx.Node]]
 """Maps each tensor of a group that would share factors to the operands that it gets those factors from."""
-_SELF_GATED = ("silu", "hardswish")
+_SELF_GATED = ("silu", "hardswish")  # each is x * gate(x)
 
 
 def _name_of(model: nn.Module, node: fx.Node) -> str:
@@ -71,6 +75,7 @@ class _Finder(fx.Interpreter):
 
     def _commutes(self, node: fx.Node) -> bool:
         """Return whether scaling each channel before the node gives the same as after it, on random values."""
+        # The interpreter takes a node's operands from `env`, so the trial values are put there for a while.
         source = node.all_input_nodes[0]
         original = self.env[source]
         generator = torch.Generator().manual_seed(0)
@@ -94,6 +99,7 @@ class _Finder(fx.Interpreter):
         layer = module_of(self.module, node)
         if layer not in self.absorbing or node not in self.shapes:
             return False
+        # The channels must be on axis 1. So a conv's output needs its batch axis, and a linear layer's must be 2-D.
         if isinstance(layer, _ConvNd):
             return not layer.transposed and len(self.shapes[node]) == len(layer.kernel_size) + 2
         return len(self.shapes[node]) == 2
@@ -101,7 +107,8 @@ class _Finder(fx.Interpreter):
     def takes_factors(self, node: fx.Node) -> bool:
         """Return whether the node is a layer that can undo its input's factors.
 
-        A layer that rounds its input a second time cannot.
+        A layer that rounds its input a second time cannot. So the graph must round its input for it, which the plan
+        calls "fed", or its input must not be rounded at all.
         """
         return self.can_absorb(node) and (node.target in self.plan["fed"] or node.target not in self.plan["inputs"])
 
@@ -116,22 +123,27 @@ class _Finder(fx.Interpreter):
         kind = kind_of(self.module, node)
         module = module_of(self.module, node)
         operands = node.all_input_nodes
+        # These are the settings of the quantizer that rounds the node's result, if it has one.
         spec: Any = self.plan["quantizers"].get(self.quantizer_of(node) or "", {})
         if node in self.commuting:
             return operands[:1]
+        # A norm that is folded into its layer passes its input on, unless it still normalises by itself (`alone`), or
+        # ends in an activation (a tail).
         if isinstance(module, FoldedBatchNorm) and not module.alone and not has_tail(module):
             return operands
-        if kind == "relu6" and spec.get("ceiling"):  # factors are at most 1, so no level lies above 6
+        # Here the quantizer does the ReLU6's clipping. Factors are at most 1, so no level stands for more than 6.
+        if kind == "relu6" and spec.get("ceiling"):
             return operands
         if spec.get("function") in _SELF_GATED:
             return operands
-        if kind == "mul" and len(operands) == 2:
+        if kind == "mul" and len(operands) == 2:  # factors pass only through the product of a tensor and a gate
             operands = [operand for operand in operands if not self.is_gate(operand)]
             if len(operands) != 1:
                 return []
         if kind in ("add", "mul"):
             shape = self.shapes[node]
             shapes = [self.shapes.get(operand, torch.Size()) for operand in operands]
+            # No operand may be broadcast along the channels.
             if all(len(operand_shape) == len(shape) and operand_shape[1] == shape[1] for operand_shape in shapes):
                 return operands
         return []
@@ -146,6 +158,7 @@ class _Finder(fx.Interpreter):
             operands = self.operands_passed(node)
             path = self.quantizer_of(node)
             if operands and all(operand in group_of for operand in operands):
+                # Merge the operands' groups into one, add this node, and point all the members to the merged group.
                 group = group_of[operands[0]]
                 for operand in operands:
                     group.update(group_of[operand])
@@ -153,6 +166,7 @@ class _Finder(fx.Interpreter):
                 group_of.update(dict.fromkeys(group, group))
             elif self.can_absorb(node) or (path is not None and "function" not in self.plan["quantizers"][path]):
                 group_of[node] = {node: []}
+        # Many tensors point to the same group, which is returned once.
         return list({id(group): group for group in group_of.values()}.values())
 
     def computes_in_float(self, node: fx.Node) -> bool:
@@ -175,7 +189,7 @@ class _Finder(fx.Interpreter):
                 continue
             if self.can_absorb(node):
                 group["writers"].append(str(node.target))
-            else:
+            else:  # a float tensor, which its quantizer divides
                 group["dividing"].append(self.plan["tensors"][node.meta["key"]])
         # These nodes read a tensor of the group, and do not pass its factors on.
         users = [user for node in tensors for user in consumers(node) if node not in members.get(user, ())]

@@ -1,4 +1,4 @@
-"""What a score may use besides a weight's value: the layer's inputs, the gradient, and the synaptic flow."""
+"""What a pruning score may use besides a weight's value: the layer's inputs, the gradient, and the synaptic flow."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ def _float_copy(model: nn.Module, layers: Layers) -> tuple[nn.Module, NamedLayer
 
     The copy is in evaluation mode, its quantizers are bypassed, and its pruned weights get gradients too.
     """
-    if computed := [name for name, layer in layers.items() if layer.computed]:
+    if computed := [name for name, layer in layers.items() if layer.computed]:  # torch reparametrizes these weights
         raise ParingError(f"torch computes the weight of {computed[0]}, so it has no gradient to score; exclude it")
     copy = copy_of(model).eval().requires_grad_(False)
     for quantizer in quantizers_of(copy):
@@ -54,7 +54,7 @@ def _float_copy(model: nn.Module, layers: Layers) -> tuple[nn.Module, NamedLayer
 
 
 def _gradients(value: Tensor, layers: Layers) -> NamedTensors:
-    """Return the gradient of `value` for each layer's weight, laid out as `raw_weight` is."""
+    """Return the gradient of `value` for each layer's weight, as [outputs, inputs of one group, *kernel]."""
     gradients = torch.autograd.grad(value, [layer.parameter for layer in layers.values()], materialize_grads=True)
     return {
         name: transposed_if_needed(layer, gradient)
@@ -101,6 +101,7 @@ def flow(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTensors:
     It is taken on a copy whose weights are all made positive, for an input of ones.
     """
     copy, copied_layers = _float_copy(model, layers)
+    # Make every weight and buffer positive. A norm subtracts its mean, so that is set to zero instead.
     for name, tensor in copy.double().state_dict().items():
         if not tensor.is_floating_point():
             continue
@@ -112,4 +113,5 @@ def flow(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTensors:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise ParingError("a score that takes flow, as synflow does, needs batches of one floating-point input")
     total = first_tensor(call(copy, torch.ones_like(x[:1], dtype=torch.float64))).sum()
+    # The gradient of log(total) is the gradient of `total`, divided by `total`.
     return {name: (gradient / total.detach()).float() for name, gradient in _gradients(total, copied_layers).items()}

@@ -4,6 +4,18 @@ These tensors are the input of each quantized layer; the output of each quantize
 both inputs and the output of a residual add; and the average of any such tensor. A tensor has one quantizer, which all
 its consumers share. A plan for a named runtime also covers SiLU, hard-swish and the gate and product of squeeze-excite,
 in the way in which that runtime computes them.
+
+The result is a plan (see `Placement`). It names a quantizer by its path in the model, and a tensor by the key of its
+node. For `conv1 -> norm -> relu -> conv2`, it has these entries, among others:
+
+    "quantizers"  the settings of the quantizer at each path, such as "conv1.activations.tensor"
+    "tensors"     the ReLU's key -> that path, since that quantizer rounds the ReLU's output
+    "inputs"      "conv2" -> the same path, since conv2 reads that tensor
+    "fed"         lists "conv2": the graph rounds its input, so that it need not do so itself
+    "restated"    like "tensors", for a tensor such as a reshape's, whose values are rounded already
+
+A node's "kind" is what it does, as `kind_of` tells it. `GATES` are the sigmoid and the hard sigmoid. `WINDOWS` has, for
+those two, SiLU and hard-swish, the interval of inputs outside which a grid needs no levels.
 """
 
 import math
@@ -31,7 +43,7 @@ from paring.plugins.target import Target
 
 Tensors = set[fx.Node]
 """Some of the tensors of a traced graph, each as the node that makes it."""
-_CEILINGS = {"relu": math.inf, "relu6": 6.0}
+_CEILINGS = {"relu": math.inf, "relu6": 6.0}  # the value at which each kind of ReLU clips from above
 _BLANKS = ("new_", "zeros_like", "ones_like", "full_like")  # operators whose result holds none of their input's values
 MOVES = ("identity", "move")  # the kinds of operator that pass values on unchanged
 
@@ -58,7 +70,7 @@ def plan_inputs(plan: Placement, bits: Bits) -> None:
     """Add an input quantizer to `plan` for each layer of `bits` that has none yet."""
     for name, input_bits in bits.items():
         if name not in plan["inputs"]:
-            plan["inputs"][name] = _add_quantizer(plan, name, "input", input_bits, None)
+            plan["inputs"][name] = _add_quantizer(plan, name, "input", input_bits, sign=None)
 
 
 @dataclass
@@ -77,13 +89,14 @@ class Planner:
     runtime: Target | None
 
     def __post_init__(self) -> None:
+        # A runtime that "fuses" adds a shortcut and applies any activation inside a conv, before it rounds.
         self.fuses = self.runtime is not None and self.runtime.fuses
         self.fused_kinds = {*_CEILINGS, *WINDOWS, "smooth"} if self.fuses else set(_CEILINGS)
         """The kinds of activation that a conv or an add applies before it rounds. "smooth" is GELU and the like."""
         self.nodes = self.graph.nodes
         self.kinds = {node: kind_of(self.model, node) for node in self.nodes}
-        self.pairs = pairs_in_graph(self.model, self.graph)
-        self.calls = Counter(node.target for node in self.nodes if self.is_layer(node))
+        self.norm_after = pairs_in_graph(self.model, self.graph)  # {layer: the batch norm that is its only consumer}
+        self.call_counts = Counter(node.target for node in self.nodes if self.is_layer(node))
 
     def is_layer(self, node: fx.Node) -> bool:
         """Return whether the node calls a layer whose input is quantized."""
@@ -106,7 +119,7 @@ class Planner:
 
     def conv_output(self, node: fx.Node) -> fx.Node:
         """Return the tensor that a conv rounds: its output after its batch norm and its fused activation."""
-        if node.target in self.pairs:
+        if node.target in self.norm_after:
             # The conv's only consumer is its batch norm.
             (node,) = consumers(node)
         return self.past_activation(node)
@@ -122,7 +135,7 @@ class Planner:
             return "unsigned"
         if node.op == "placeholder":
             return "signed"  # a small calibration sample cannot show that inputs are never negative
-        if module is not None and node.target in self.pairs.values() and has_tail(module):
+        if module is not None and node.target in self.norm_after.values() and has_tail(module):
             return None  # the norm ends in an activation of its own
         return "signed" if module is not None or kind == "add" else None
 
@@ -147,7 +160,7 @@ class Planner:
     def integer_tensors(self) -> Tensors:
         """Return the outputs of integer operators, and the inputs of residual adds."""
         held = Tensors()
-        unary = {"average"}
+        unary = {"average"}  # the operators of one operand that run on integers if that operand is held
         if self.runtime:
             unary |= WINDOWS.keys() - self.fused_kinds
         for node, kind in self.kinds.items():
@@ -155,6 +168,7 @@ class Planner:
             from_integer = any(self.source(operand) in held for operand in operands)
             if self.is_layer(node) and not isinstance(module_of(self.model, node), nn.Linear):
                 held.add(self.conv_output(node))
+            # An add runs on integers only if it leads to a layer with weights, and neither operand is a constant.
             elif kind == "add" and from_integer and node in self.feeding and self.varying >= set(operands):
                 held.update([*operands, self.past_activation(node)])
             elif kind in unary and from_integer:
@@ -183,6 +197,7 @@ class Planner:
                 continue
             for side in node.all_input_nodes:
                 source = self.source(side)
+                # A kind of None means the conv or its norm. Any other kind is an activation.
                 if source in outputs and self.kinds[source] is None and self.next_step(source) is node:
                     fused |= {side, source}
                     break
@@ -198,14 +213,17 @@ class Planner:
         replaceable = self.is_replaceable(node)
         path = _add_quantizer(plan, owner, "tensor", bits, self.sign(node))
         spec = plan["quantizers"][path]
-        if replaceable:
+        if replaceable:  # a quantizer with a ceiling also does the ReLU's clipping
             spec["ceiling"] = _CEILINGS.get(kind)
         if self.runtime is None or self.fuses:
             return path
+        # The rest is for a runtime in which a SiLU or the like is an operator of its own. If this tensor is the result
+        # of one, the quantizer computes that function too.
         if kind in FUNCTIONS and node.all_input_nodes[0] in held and replaceable and bits <= 8:
             spec["function"] = kind
             spec["ceiling"] = 1.0 if kind == "hardsigmoid" else None
         user = self.next_step(node)
+        # If this tensor is the input of one, its grid need only cover the inputs that matter to the function.
         following = None if user is None else self.kinds[user]
         if following in WINDOWS:
             spec["window"] = list(WINDOWS[following])
@@ -225,7 +243,7 @@ class Planner:
         wanted = held | {node.all_input_nodes[0] for node in self.nodes if self.is_layer(node)}
         plan = empty_plan()
         paths: dict[fx.Node, str] = {}  # the quantizer of each tensor that is on a grid
-        owner = next(iter(self.calls), "")
+        owner = next(iter(self.call_counts), "")
         for node in self.nodes:
             if self.is_layer(node):
                 owner = str(node.target)
@@ -240,7 +258,7 @@ class Planner:
                 paths[node] = plan["tensors"][node.meta["key"]] = self.quantizer_for(plan, owner, node, held)
         plan_inputs(plan, self.bits)  # for the layers that are called inside a module that is not traced into
         if self.runtime is not None:
-            plan["opened"] = True
+            plan["opened"] = True  # an activation inside a norm, as timm has them, is a separate node of this graph
         return plan
 
     def is_replaceable(self, activation: fx.Node) -> bool:
@@ -259,7 +277,7 @@ class Planner:
 
         A layer that runs more than once, or wants fewer bits, quantizes its input again by itself.
         """
-        runs_once = self.calls[name] == 1
+        runs_once = self.call_counts[name] == 1
         if runs_once and plan["quantizers"][path]["bits"] == self.bits[name]:
             plan["inputs"][name] = path
             plan["fed"].append(name)
@@ -276,11 +294,12 @@ def _name_within(part: str, name: str) -> str | None:
 def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
     """Return `plan` with `rename` applied to each name in it. Entries for which `rename` gives None are dropped."""
     renamed: Any = {"quantizers": {rename(path): spec for path, spec in plan["quantizers"].items() if rename(path)}}
-    for part in ("inputs", "tensors", "restated"):
-        renamed[part] = {rename(key): rename(path) for key, path in plan[part].items() if rename(key)}
+    for entry in ("inputs", "tensors", "restated"):
+        renamed[entry] = {rename(key): rename(path) for key, path in plan[entry].items() if rename(key)}
     renamed["fed"] = list(filter(None, map(rename, plan["fed"])))
     for group in plan.get("factor_groups", ()):
         if rename(group["quantizers"][0]):
+            # Each list in a factor group holds names of layers or of quantizers.
             names = {key: list(map(rename, value)) for key, value in group.items() if isinstance(value, list)}
             renamed.setdefault("factor_groups", []).append({**group, **names})
     if plan.get("opened"):
@@ -318,9 +337,10 @@ def _planners(model: nn.Module) -> Iterator[tuple[str, Placement, Planner]]:
     for part, part_plan in traced_parts(placement_of(model)).items():
         module = model.get_submodule(part)
         with in_mode(module, training=False):
+            # `follow_writes` makes the users of `y` read the result of an in-place call such as `y.add_(x)`.
             graph = follow_writes(module, trace(module, hooks="skip"), strict=False)
         runtime = None
-        if part_plan.get("opened"):
+        if part_plan.get("opened"):  # the plan was made for a runtime, with the activations inside norms as nodes
             runtime = TARGETS[runtime_of(model)]
             open_tails(module, graph)
         yield part, part_plan, Planner(module, graph, bits={}, other_bits=8, runtime=runtime)
@@ -349,7 +369,7 @@ def quantizers_needed(model: nn.Module) -> dict[str, set[str]]:
     for part, part_plan, planner in _planners(model):
         on_grid = part_plan["tensors"] | part_plan["restated"]
         for name in part_plan["inputs"]:
-            planner.bits = {name: 8}
+            planner.bits = {name: 8}  # plan as if only this layer were quantized
             keys = {node.meta["key"] for node in planner.integer_tensors()}
             needed[child_path(part, name)] |= {child_path(part, on_grid[key]) for key in keys & on_grid.keys()}
     return needed

@@ -15,9 +15,9 @@ from paring.layers.recipe import note_skipped, recipe_of, skipped_by
 
 Value = TypeVar("Value")
 LayerTypes = Sequence[str | type[nn.Module]]
-_KINDS = (*COMPRESSED_TYPES, nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell)
+_SELECTABLE_TYPES = (*COMPRESSED_TYPES, nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell)
 _PADDLE_NAMES = {"Conv1D": nn.Conv1d, "Conv2D": nn.Conv2d}
-_TYPE_NAMES = {kind.__name__: kind for kind in _KINDS} | _PADDLE_NAMES
+_TYPE_NAMES = {kind.__name__: kind for kind in _SELECTABLE_TYPES} | _PADDLE_NAMES
 
 
 def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
@@ -26,8 +26,11 @@ def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
     Embeddings are never the first or the last. The name of a recurrent module stands for all its matrices.
     `option` is the config key that an error names.
     """
-    layers = {name: model.get_submodule(name) for name in recipe_of(model)["layers"]}  # they may have no slots
+    # The recipe is the model's record of its compression. The layers that it lists need not be compressible ones yet.
+    layers = {name: model.get_submodule(name) for name in recipe_of(model)["layers"]}
+    # A glob may also name a layer that no method can compress. Those are noted as skipped by "all".
     known = [*layers, *(note["name"] for note in skipped_by(model, "all"))]
+    # For each matrix of a recurrent module, this has the name of that module.
     owners = {name: name.rpartition(".")[0] for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
     without_embeddings = [name for name in layers if not isinstance(layers[name], TABLES)]
     ends = {"@first": without_embeddings[:1], "@last": without_embeddings[-1:]}
@@ -51,6 +54,7 @@ def per_layer(model: nn.Module, values: Mapping[str, Value], option: str) -> dic
     """Expand a map from globs to values. An exact name wins, then the first glob that matches, then `*`."""
     names = recipe_of(model)["layers"]
     result: dict[str, Value] = {}
+    # False sorts first, so the exact names come first and `*` last. A layer keeps the first value that it gets.
     for glob in sorted(values, key=lambda glob: (glob not in names, glob == "*")):
         for name in matching(model, [glob], option):
             result.setdefault(name, values[glob])
@@ -64,11 +68,11 @@ def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
         if isinstance(kind, str):
             require_choice("layer type", kind, _TYPE_NAMES)
             kind = _TYPE_NAMES[kind]
-        require_choice("layer type", kind, _KINDS)
+        require_choice("layer type", kind, _SELECTABLE_TYPES)
         classes.append(kind)
     if "Conv1D" in layer_types:  # transformers uses this name for a linear layer with a transposed weight
         classes.append(TurnedLinear)
-    if nn.Linear in classes:
+    if nn.Linear in classes:  # an attention's projections count as linear layers
         classes.append(nn.MultiheadAttention)
     return tuple(classes)
 
@@ -81,10 +85,12 @@ def select(model: nn.Module, method: str, exclude: Collection[str], layer_types:
     for name, layer in make_compressible(model).items():
         if name in excluded:
             note_skipped(model, name, method, EXCLUDED)
+        # `holder` is the layer itself, or the recurrent module that a matrix belongs to.
         elif layer_types is not None and not isinstance(layer.holder, classes):
             note_skipped(model, name, method, UNSELECTED)
         else:
             chosen[name] = layer
+    # If the user has excluded a layer that cannot be compressed anyway, record that it was excluded too.
     for note in skipped_by(model, "all"):
         if note["name"] in excluded:
             note_skipped(model, note["name"], method, EXCLUDED)

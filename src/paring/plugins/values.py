@@ -35,7 +35,7 @@ def absolute(path: str) -> str:
     return str(absolute_path(path))
 
 
-def _if_local(name: str) -> str:
+def _absolute_if_local(name: str) -> str:
     """Make a folder's path absolute, and leave the name of a published model as it is."""
     return absolute(name) if name.startswith((".", "~")) or Path(name).is_dir() else name
 
@@ -58,6 +58,7 @@ def lines_of_file(value: Any) -> Any:
 
 
 def distinct(names: list[str]) -> list[str]:
+    """Refuse a list in which a name occurs twice, and return any other as it is."""
     require_distinct(names, "the name")
     return names
 
@@ -69,20 +70,23 @@ OneOrMore = Annotated[list[_Item], Field(min_length=1), BeforeValidator(listed)]
 Name = Annotated[str, BeforeValidator(_name)]
 Names = Listed[Name]
 File = Annotated[Name, Field(min_length=1), AfterValidator(absolute)]
-NameOrFolder = Annotated[Name, Field(min_length=1), AfterValidator(_if_local)]
+NameOrFolder = Annotated[Name, Field(min_length=1), AfterValidator(_absolute_if_local)]
 Count = Annotated[int, Field(ge=1)]
 Whole = NonNegativeInt
 Positive = PositiveFloat
 NotNegative = NonNegativeFloat
-Unit = Annotated[NotNegative, Field(le=1)]
-Share = Annotated[Positive, Field(lt=1)]
-Sparsity = Annotated[NotNegative, Field(lt=1)]
+Unit = Annotated[NotNegative, Field(le=1)]  # 0 <= x <= 1
+Share = Annotated[Positive, Field(lt=1)]  # 0 < x < 1
+Sparsity = Annotated[NotNegative, Field(lt=1)]  # 0 <= x < 1
 Bits = Annotated[int, Field(ge=2, le=16)]
-Scope = Literal["global", "uniform"]
+Scope = Literal["global", "uniform"]  # whether a goal holds for the model as a whole, or for each layer alike
+# "Conv1D" and "Conv2D" are Paddle's spellings. transformers also uses "Conv1D", for a kind of linear layer.
 LayerTypes = Listed[Literal["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
                             "Linear", "MultiheadAttention", "Embedding", "RNN", "LSTM", "GRU", "RNNCell", "LSTMCell",
                             "GRUCell", "Conv1D", "Conv2D"]] | None  # fmt: skip
 
 
 class Section(BaseModel):
+    """The base of the pydantic models that check a config's sections. Unknown keys, infinity and NaN are refused."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)

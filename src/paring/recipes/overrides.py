@@ -1,4 +1,8 @@
-"""Overrides as people type them, made fit for Hydra's parser, and the limits on interpolation."""
+"""Overrides as people type them, made fit for Hydra's parser, and the limits on interpolation.
+
+For example, Hydra would refuse `data.root=bilder/größe`, and would read `logger.name=007` as the number 7. So both
+values are put in quotes. An interpolation is a reference to another key, such as `${data.root}`.
+"""
 
 import re
 from functools import cache
@@ -11,19 +15,39 @@ from paring.errors import ParingError
 from paring.recipes.hydra_internals import refuse_repeated_keys
 from paring.system.files import MAX_DEPTH, PlainData
 
+# The keys whose values are always names or paths, even if they look like numbers.
 _TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivities", "shrink.sensitivities", "start",
               "distill.teacher", "logger.name", "logger.project", "logger.entity", "logger.group",
               "hydra.run.dir", "hydra.sweep.dir", "data.tokenizer")  # fmt: skip
-_NOT_TEXT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d[\d_]*)?|true|false|inf|nan", re.IGNORECASE)
-_HYDRA_SYNTAX = re.compile(r"^['\"\[{]|\$\{|^\w+\(.*\)$|,")  # quotes, a list or dict, an interpolation, a sweep
-_UNPARSED_LETTER = re.compile(r"[^\w./:*@+\- ]", re.ASCII)
-_INTERPOLATION = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")  # gives the leading dots, and the key
-_BRACKETS = {"[": 1, "{": 1, "(": 1, "]": -1, "}": -1, ")": -1}
+_NOT_TEXT = re.compile(
+    r"""
+    [-+]? (\d[\d_]*\.?[\d_]* | \.\d[\d_]*)  # a number such as 1_000, 1.5 or .5,
+    (e[-+]?\d[\d_]*)?                       # perhaps with an exponent
+    | true | false | inf | nan              # or a word that Hydra reads as a boolean or a number
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_HYDRA_SYNTAX = re.compile(
+    r"""
+    ^['"\[{]        # a quoted string, a list or a dict
+    | \$\{          # an interpolation
+    | ^\w+\(.*\)$   # a function, such as range(1,5)
+    | ,             # a sweep over several values
+    """,
+    re.VERBOSE,
+)
+_UNPARSED_LETTER = re.compile(r"[^\w./:*@+\- ]", re.ASCII)  # a character that Hydra may refuse outside quotes
+# Matches `${..a.b}` unless a backslash escapes it. The two groups are the leading dots and the key.
+_INTERPOLATION = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
+_BRACKETS = {"[": 1, "{": 1, "(": 1, "]": -1, "}": -1, ")": -1}  # how each changes the depth of nesting
 _MAX_LOOKUPS = 10_000
 
 
 def _as_text(choice: str) -> str:
-    """Quote a name such as `1e3` or `007`, which Hydra would read as a number and so spell differently."""
+    """Quote a name such as `1e3` or `007`, which Hydra would read as a number and so spell differently.
+
+    A plain whole number such as `12` keeps its spelling, and so is left as it is.
+    """
     return quoted(choice) if _NOT_TEXT.fullmatch(choice) and not re.fullmatch(r"[1-9]\d*", choice) else choice
 
 
@@ -40,12 +64,16 @@ def as_meant(key: str, value: str) -> str:
     if _UNPARSED_LETTER.search(value) and not _HYDRA_SYNTAX.search(value):
         return quoted(value)
     if key in _TEXT_KEYS and not re.search(r"['\"(\[{]", value):
+        # Commas separate the choices of a sweep, so each choice is quoted by itself.
         return ",".join(map(_as_text, value.split(",")))
     return value
 
 
 def require_bounded_interpolation(values: PlainData) -> None:
-    """Refuse interpolations that are circular, or that each repeat the one before and so take exponential time."""
+    """Refuse interpolations that are circular, or that would take too many lookups to resolve.
+
+    With `b: ${a}${a}`, `c: ${b}${b}` and so on, the number of lookups doubles with each key.
+    """
     being_resolved: list[KeyPath] = []
 
     @cache
@@ -62,6 +90,7 @@ def require_bounded_interpolation(values: PlainData) -> None:
         count = sum(lookups((*path, key)) for key in children(node))
         if isinstance(node, str):
             for dots, target in _INTERPOLATION.findall(node):
+                # Leading dots make the key relative, and each goes up one level. "a.b[0]" is the path (a, b, 0).
                 base = path[: -len(dots)] if dots else ()
                 count += 1 + lookups((*base, *re.findall(r"[\w-]+", target)))
         being_resolved.pop()
@@ -69,4 +98,4 @@ def require_bounded_interpolation(values: PlainData) -> None:
             raise ParingError(f"{'.'.join(path) or 'the config'} is over the limit of {_MAX_LOOKUPS:,} interpolations")
         return count
 
-    lookups(())
+    lookups(())  # the empty path is the whole config; this call is made only for the errors that it raises

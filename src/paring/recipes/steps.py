@@ -1,4 +1,8 @@
-"""`steps=[...]`: several runs in one command, each of which goes on from the one before it."""
+"""`steps=[...]`: several runs in one command, each of which goes on from the one before it.
+
+For example, `steps=["shrink=channels","quant=qat"]` removes channels in a first run, and quantizes its result in a
+second. Each string in the list holds the overrides of one step. The command's other overrides apply to all steps.
+"""
 
 import json
 import shlex
@@ -21,6 +25,7 @@ from paring.run.storage.commands import CALL_AGAIN
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import redacted_overrides
 
+# A step may set these keys, and any key below them. `GROUPS` are the compression methods' groups, such as "prune".
 _PER_STEP_KEYS = (*GROUPS, "optim", "trainer", "calibration", "checkpoint", "data.tuning_batch_size")
 _MOST_STEPS = 1000
 
@@ -30,7 +35,7 @@ def _steps_in(text: str) -> list[list[str]]:
     try:
         steps = [shlex.split(step) for step in yaml.load(text, yaml.BaseLoader)] if text.startswith("[") else []
     except (yaml.YAMLError, ValueError, AttributeError):
-        steps = []
+        steps = []  # this is refused just below
     if not 0 < len(steps) <= _MOST_STEPS:
         raise ParingError(
             f'steps must be a list of up to {_MOST_STEPS:,} recipes, as in \'steps=["shrink=channels","quant=qat"]\''
@@ -42,17 +47,21 @@ def _steps_in(text: str) -> list[list[str]]:
 
 
 def step_record(hydra: Hydra, request: Request, steps: Sequence[Overrides], start: Path | None) -> Record:
-    """Return the record of the last of `steps`. `start` is the folder of the step before it, if there is one."""
+    """Return the record, with the config and the overrides, of the run for the last of `steps`.
+
+    `start` is the folder of the step before it, if there is one. The run then takes its weights from that folder.
+    """
     added = [] if start is None else [path_override("start", start), "weights=null"]
     step_request = replace(request, overrides=[*request.overrides, *steps[-1], *added])
     composed = compose(hydra, step_request)
     record = record_of(step_request, composed, composed.hydra, among_others=True)
     if len(steps) > 1:
+        # Store the overrides that would repeat all these steps from the dense model, with private text redacted.
         shared = redacted_overrides(without(request.overrides, "hydra*"), record.config)
         recipes = [
             " ".join(shlex.quote(word) if " " in word else word for word in redacted_overrides(step)) for step in steps
         ]
-        record.step = len(steps) - 1
+        record.step = len(steps) - 1  # the number of runs before this one
         record.from_dense = [*shared, f"steps={json.dumps(recipes)}"]
     return record
 
@@ -68,7 +77,7 @@ def run_steps(request: Request) -> Path:
         home = folder_of(compose(hydra, request))
         # Check every step now, so that a mistake in the last one is reported before the first one runs.
         for step in steps:
-            if task_of(step_record(hydra, request, [step], None).config).by_blocks:
+            if task_of(step_record(hydra, request, [step], start=None).config).by_blocks:
                 raise ParingError("a language model's methods act in one run, so it takes no steps")
     folders = [*(home / "steps" / str(number) for number in range(1, len(steps))), home]
     previous = None
@@ -77,9 +86,11 @@ def run_steps(request: Request) -> Path:
             record = step_record(hydra, request, steps[:number], previous)
         say(f"Step {number} of {len(steps)}")
         try:
+            # `in_sweep` makes it no error if this step has finished already.
             run_job(record, folder, in_sweep=True, source=request.source)
         except BaseException:
             again = f"repeat the command with {path_override('hydra.run.dir', home)}"
+            # A request has a `source` if it came from `paring.compress` in Python, and not from the command line.
             say(f"To go on with all steps, {CALL_AGAIN.format(str(home)) if request.source else again}")
             raise
         previous = folder

@@ -1,4 +1,10 @@
-"""Reading and checking a stored sensitivity table, for plans and reports alike."""
+"""Reading and checking a stored sensitivity table.
+
+A sensitivity scan compresses one layer at a time, at several levels, and scores the model each time. A level is a
+sparsity or a number of bits. The smallest table looks like this:
+
+    {"format": 1, "baseline": 0.91, "layers": {"conv1": [{"sparsity": 0.5, "accuracy": 0.89}]}}
+"""
 
 import math
 from pathlib import Path
@@ -21,9 +27,9 @@ class Table(TypedDict, total=False):
     """
 
     format: int
-    kind: str
-    hash: str
-    weights_hash: str
+    kind: str  # what the scan varied, such as "unstructured" or "bits"
+    hash: str  # a digest of the weights, the data and the scan's settings; a scan resumes only a table with its hash
+    weights_hash: str  # a digest of the weights that were scanned
     complete: bool
     metric: dict[str, Any]
     """The task's metric, unless that is accuracy."""
@@ -31,9 +37,9 @@ class Table(TypedDict, total=False):
     baseline_loss: float
     samples: int
     seconds: float
-    sizes: dict[str, int]
+    sizes: dict[str, int]  # each layer's number of weights
     layers: dict[str, list[Point]]
-    whole_model: list[Point]
+    whole_model: list[Point]  # the curve with all the layers compressed at once
 
 
 def axis_of(table: Table) -> str:

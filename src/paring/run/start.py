@@ -1,4 +1,7 @@
-"""What a run starts from: a dense baseline, or a finished run with its masks and its own baseline."""
+"""What a run starts from: a dense baseline, or a finished run with its masks and its own baseline.
+
+The config's `start` names such a finished run. A `section` is Paring's own part of a checkpoint, under "paring".
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -47,8 +50,11 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
     if "run" not in section or not section.get("finished"):
         raise ParingError(f"{where} is not a finished run. Resume it first, or give its weights as weights=")
     earlier = model_config(section["run"]["config"])
-    changed = [line for line in differences(earlier, config, ("model.head",)) if line.lstrip().startswith("model")]
-    if changed and config.model.kind != "given":
+    # Each line names a config key that differs. Only the model's keys matter, and `model.head` may differ.
+    changed = [
+        line for line in differences(earlier, config, ignored=("model.head",)) if line.lstrip().startswith("model")
+    ]
+    if changed and config.model.kind != "given":  # a "given" model is an object passed in Python
         raise ParingError(f"{where} is a run of another model:\n" + "\n".join(changed))
     require_same_input(where, section["input"], data)
     if not _had_data(section, data):
@@ -56,9 +62,9 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
 
 
 def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
-    """Return a model with the weights that an earlier run shipped, and with that run's cuts and masks.
+    """Return a model with the weights that an earlier run shipped, and with that run's masks and removed channels.
 
-    Its folded norms and its grids are not carried over, since this run's methods make them again.
+    Its folded norms and its quantization grids are not carried over, since this run's methods make them again.
     """
     config = run.config
     earlier = compressed_model(run.build, checkpoint)
@@ -66,7 +72,7 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
     masks = masked_layers(earlier)
     model = with_cuts(run.build(pretrained=False).float(), recipe.get("channels", []))
     assign_state(model, plain_state(earlier))
-    layers = make_compressible(model, next(run.data.evaluation("val"))[0])
+    layers = make_compressible(model, next(run.data.evaluation("val"))[0])  # traced on one batch's inputs
     # Rounding makes zeros too, so masks must not be guessed from the zeros. The earlier run's masks are used instead.
     keep_zeros(model, keep=False)
     if config.keep_zeros and masks:
@@ -83,7 +89,10 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
 def starting_point(
     run: RunContext, before_training: Callable[[nn.Module], None] = lambda model: None
 ) -> tuple[nn.Module, PackedModel]:
-    """Return the model to compress, and the stored form of the dense baseline that it is compared with."""
+    """Return the model to compress, and the stored form of the dense baseline that it is compared with.
+
+    If the baseline must be trained, `before_training` is first called with the untrained model.
+    """
     if run.config.start is None:
         model = dense_baseline(run, before_training)
         return model, packed(model)
@@ -97,8 +106,8 @@ def opened(
 ) -> RunContext:
     """Load a run's data and task, and return its context.
 
-    `section` is Paring's part of the checkpoint, if the run has started. The data must then be the `input` that it
-    records.
+    `source` is the function that loads them, and `bars` shows its progress. `section` is Paring's part of the
+    checkpoint, if the run has started. The data must then be the `input` that it records.
     """
     section = section or {}
     workload = source(record.config, bars, section.get("input"))
@@ -108,6 +117,7 @@ def opened(
     run = RunContext(**vars(workload), record=record, folder=folder, bars=bars, backend=backend)
 
     def dense() -> nn.Module:
+        """Load the dense baseline. Only a task that completes its data with that model's outputs calls this."""
         entry = section.get("dense") or starting_point(run)[1]
         return unpacked(run.build, entry).to(run.device)
 
@@ -115,7 +125,7 @@ def opened(
 
 
 def _class_counts(data: Data) -> str:
-    """Describe the classes, each with its number of samples in each split.
+    """Describe the classes with their numbers of samples in each split, as in "2 classes: cat (80/10/10), ...".
 
     If there are many classes, those without samples are left out.
     """

@@ -1,4 +1,9 @@
-"""Getting a model back from any Paring checkpoint."""
+"""Getting a model back from any Paring checkpoint.
+
+`build` is a function that makes the model with its original sizes. The checkpoint's recipe, which is the record of how
+the model was compressed, then says what to change. A cut is an entry in it that lists removed channels. The weights
+that "ship" are those that the run exported, which may differ from those that it was training.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,7 +30,7 @@ from paring.system.seeding import kept_generators
 from paring.tasks.task import Builder
 
 UNUSED_SECTIONS = {"optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
-"""Placeholders for the sections that every config must have, where it only builds a model or loads data."""
+"""Placeholders for two sections that every config must have, for a config that only builds a model or loads data."""
 
 
 def with_cuts(model: nn.Module, cuts: list[Any]) -> nn.Module:
@@ -44,21 +49,21 @@ def model_from_file(build: Builder, path: Path) -> nn.Module:
 
     If `path` is a Paring checkpoint, those are the weights that it ships, and the model gets its cuts.
     """
-    state, note = read_weights(path)
-    if "recipe" in note:
+    state, metadata = read_weights(path)  # `metadata` is empty unless Paring wrote the file
+    if "recipe" in metadata:  # this is a checkpoint, so work out the metadata that a file of plain weights would have
         compressed = compressed_model(build, read_checkpoint(path))
         state = plain_state(compressed)
-        note = dict(note["recipe"])
-        if "quant" in note and not note.get("masks"):
-            note["zeros"] = "rounded"
-        note["rounded"] = only_rounded(recipe_of(compressed))
-    model = with_cuts(build(pretrained=False).float(), note.get("channels", []))
+        metadata = dict(metadata["recipe"])
+        if "quant" in metadata and not metadata.get("masks"):
+            metadata["zeros"] = "rounded"
+        metadata["rounded"] = only_rounded(recipe_of(compressed))
+    model = with_cuts(build(pretrained=False).float(), metadata.get("channels", []))
     # Zeros that come from rounding must not be mistaken for pruned weights. `zeros` says that all of the model's zeros
     # are of that kind, and `rounded` lists the layers whose zeros are.
-    if note.get("zeros") == "rounded":
+    if metadata.get("zeros") == "rounded":
         keep_zeros(model, keep=False)
-    elif note.get("rounded"):
-        recipe_of(model)["rounded"] = list(note["rounded"])
+    elif metadata.get("rounded"):
+        recipe_of(model)["rounded"] = list(metadata["rounded"])
     if unused := load_weights(model, state, path):
         warn(f"{path} also holds tensors outside the model, which were not used: {name_some(unused)}", stacklevel=2)
     return model
@@ -71,7 +76,7 @@ def is_users_own(settings: PlainData) -> bool:
 
 def model_config(stored: Mapping[str, Any]) -> Config:
     """Return a config that builds a stored run's model. The rest is left out, since it may name code to import."""
-    placeholders = {"data": {"kind": "fashion_mini"}, **UNUSED_SECTIONS}
+    placeholders = {"data": {"kind": "fashion_mini"}, **UNUSED_SECTIONS}  # the data is never loaded
     return validate(placeholders | {key: stored[key] for key in ("model", "seed", "export", "blocks") if key in stored})
 
 
@@ -86,7 +91,7 @@ def compressed_model(build: Builder, checkpoint: Checkpoint, *, live: bool = Fal
 
 
 def unpacked(build: Builder, entry: PackedModel) -> nn.Module:
-    """Return an uncompressed model that a checkpoint stores, its dense baseline or its teacher, in evaluation mode."""
+    """Return the uncompressed model in `entry`, in evaluation mode. That is a checkpoint's baseline or its teacher."""
     model = with_cuts(build(pretrained=False).float(), entry["channels"])
     load_strictly(model, entry["state"])
     return model.eval()
@@ -95,7 +100,7 @@ def unpacked(build: Builder, entry: PackedModel) -> nn.Module:
 def stored_teacher(build: Builder, section: ParingSection) -> nn.Module:
     """Return the run's teacher, which may be of another built-in architecture, or else its dense baseline."""
     entry = section.get("teacher") or section["dense"]
-    if "config" in entry:
+    if "config" in entry:  # the teacher has an architecture of its own
         if code_keys({"model": entry["config"].get("model")}):
             raise ParingError("the checkpoint names code to import for its teacher model, which Paring never writes")
         build = configured_model(model_config(entry["config"]), section["input"])
@@ -125,13 +130,14 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
     """
     stored = read_stored(Path(checkpoint))
     section = stored["paring"]
+    # The grids of the type "fixed" are set by calibration, which has not happened yet in such a checkpoint.
     if section["recipe"].get("quant", {}).get("weight_type") == "fixed" and section.get("trained") is False:
         warn("this checkpoint is from before quant=ptq acted, so it is float", stacklevel=2)
     if model is None:
         run = section.get("run")
         if run is None or is_users_own(run["config"]["model"]):
             raise ParingError(f"{checkpoint} is of your own model: build it, and call paring.load(path, model)")
-        with kept_generators():
+        with kept_generators():  # building draws random weights, which must not advance the user's generators
             return compressed_model(configured_model(model_config(run["config"]), section["input"]), stored).eval()
     restore(uncompiled(model), stored)
     return model.eval()

@@ -1,4 +1,8 @@
-"""A search's trial: a run that ends with its files, and never sees the test split."""
+"""A trial, which is one of the runs that a search tries.
+
+A trial ends once it has written its exported files, which the search then scores. It never sees the test split. The
+callbacks here stop a trial early if it scores too poorly or takes too long.
+"""
 
 import time
 from collections.abc import Iterator
@@ -15,14 +19,14 @@ from paring.run.shipping.files import exporting, write_files
 from paring.run.training.monitor import Monitor
 from paring.system.files import write_json
 
-RESULT = "trial.json"
+RESULT = "trial.json"  # the file in which a finished trial leaves its result
 STOP = "stop.json"
 """The file in which a trial that stops itself says why. The search adds its content to the trial's entry."""
 # A trial's score is judged only between these two shares of its training. Earlier, a high learning rate hides how good
 # the model is. Later, the trial goes on whatever its score.
 _JUDGED_FROM = 0.4
 _JUDGED_UNTIL = 0.75
-# The pace is not judged in the first seconds, where the slow first steps would distort it.
+# The pace, which is the seconds per step, is not judged in the first seconds, since the first steps are slow.
 _WARM_SECONDS = 10
 # The pace is judged between these two shares of the allowed time: late enough to know it, early enough to start again.
 _EARLY = (0.03, 0.25)
@@ -47,14 +51,14 @@ class GivingUp(Callback):
     folder: Path
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        done = trainer.global_step / trainer.estimated_stepping_batches
-        if trainer.sanity_checking or not _JUDGED_FROM <= done < _JUDGED_UNTIL:
+        share_done = trainer.global_step / trainer.estimated_stepping_batches
+        if trainer.sanity_checking or not _JUDGED_FROM <= share_done < _JUDGED_UNTIL:
             return
         metric = pl_module.task.metric
         score = float(trainer.callback_metrics[f"val/{metric.name}"])
-        if metric.sign * score < metric.sign * self.limit:
+        if metric.sign * score < metric.sign * self.limit:  # the sign is -1 for a metric where lower is better
             write_json(self.folder / STOP, {"stopped": "hopeless"})
-            raise HopelessError(f"it was far below the dense model after {done:.0%} of its training: {score:.4g}")
+            raise HopelessError(f"it was far below the dense model after {share_done:.0%} of its training: {score:.4g}")
 
 
 @dataclass(eq=False)
@@ -70,7 +74,10 @@ class Deadline(Callback):
 
 @dataclass(eq=False)
 class Pacing(Callback):
-    """Stops a trial that would train for over `limit` seconds. It leaves the pace in `folder`, for the search."""
+    """Stops a trial that would train for over `limit` seconds.
+
+    It then writes to `folder` how many steps it took in how many seconds, so that the search knows the pace.
+    """
 
     limit: float
     monitor: Monitor
@@ -83,7 +90,7 @@ class Pacing(Callback):
         is_early = max(_WARM_SECONDS, first_share * self.limit) <= seconds <= last_share * self.limit
         if not (steps and is_early):
             return
-        needed = seconds / steps * self.monitor.total
+        needed = seconds / steps * self.monitor.total  # `total` is the number of steps in the whole training
         if needed > self.limit:
             write_json(self.folder / STOP, {"stopped": "slow", "steps": steps, "train_seconds": seconds})
             raise HopelessError(f"its training would have taken {needed:.0f} s, and it had {self.limit:.0f} s")
@@ -102,6 +109,7 @@ def trial_callbacks(trial: TrialOrder, monitor: Monitor, folder: Path, ranks: in
 def ship_trial(compressed: Compressed, notes: list[str]) -> None:
     """Write a trial's files and its result. `notes` are the run's warnings."""
     run = compressed.run
+    # The dense model's file is exported on first use, so it is asked for only in the cases that need it.
     needs_dense = run.config.quant.size_budget is not None or run.target.weights_only
     with exporting():
         files = write_files(run, compressed.model, compressed.dense_file if needs_dense else None, compressed.outcomes)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from paring.scoring.scorer import as_statistics
 
-_CLOSE = 0.05  # a number is close if its error is at most this share of the reference's spread
+_CLOSE = 0.05  # a number is close if its error is at most this share of the reference's standard deviation
 
 
 def closeness(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -22,9 +22,9 @@ def closeness(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def agreement(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Return how many top classes are the reference's, the summed KL(theirs || ours), and the count.
+    """Return how many predictions have the reference's top class, the summed KL(theirs || ours), and their count.
 
-    This is `Scorer.comparison` for log probabilities along the last axis.
+    This is `Scorer.comparison` for log probabilities along the last axis. `theirs` is the reference.
     """
     same = ours.argmax(-1) == theirs.argmax(-1)
     divergence = F.kl_div(ours, theirs, log_target=True, reduction="sum")

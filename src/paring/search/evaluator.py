@@ -1,4 +1,7 @@
-"""Scoring trials' files on the validation split, and timing them, in the search's own process while no trial runs."""
+"""Scoring the exported files of a search's trials on the validation split, and timing them.
+
+A trial is one of the runs that a search tries. Its file is measured in the search's own process, while no trial runs.
+"""
 
 from pathlib import Path
 
@@ -22,20 +25,23 @@ class Evaluator:
     """Scores and times files beside the dense model's file. `folder` holds the trial that compressed nothing."""
 
     def __init__(self, record: Record, folder: RunFolder, source: Source) -> None:
+        # This is Paring's part of that trial's checkpoint. Without one, the dense model is the pretrained one.
         section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
         self.run = run = opened(record, folder, Bars(enabled=False), source, section)
+        # The last two arguments are for the error: who needs the labels, and what the user can do.
         run.data.require_labels("val", "a search", "give a val folder with labels, or set task=fidelity")
         self.scorer, self.split, self.targets = run.scorer(), split_of(run, "val"), targets_of(run.data, "val")
         self.model = run.build(pretrained=True) if section is None else unpacked(run.build, section["dense"])
         self.batch = run.sample(self.model, run.config.export.latency_batch)
+        # `self.dense` is the dense model's exported file.
         if run.target.weights_only:
             self.dense = dense_artifact(run, self.model)
         else:  # the dense trial has written the file already
-            self.dense = run.backend.open_file(
-                folder.path / run.target.file_for(next(iter(graphs_of(run, self.model, 0))))
-            )
+            first_graph = next(iter(graphs_of(run, self.model, samples=0)))
+            self.dense = run.backend.open_file(folder.path / run.target.file_for(first_graph))
 
     def _times(self, *others: Artifact) -> list[Timing] | None:
+        """Return the timings of the dense file and then of the `others`, or None if nothing can time them."""
         settings = self.run.config.export
         threads, seconds = settings.latency_threads, settings.latency_seconds
         return self.run.backend.time([self.dense, *others], self.batch, threads=threads, seconds=seconds, progress=None)
@@ -61,7 +67,7 @@ class Evaluator:
             "score": scores[self.scorer.metric.name],
             "dense_agreement": scores["agreement"],
             "divergence": scores["divergence"],
-            **paired_drop(self.scorer, outputs, dense_outputs, self.targets),
+            **paired_drop(self.scorer, outputs, dense_outputs, self.targets),  # the drop in score, with its error
             "bytes": file.size,
             "times_smaller": self.dense.size / file.size,
         }

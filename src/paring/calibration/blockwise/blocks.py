@@ -1,4 +1,11 @@
-"""A language model's blocks, as the walk takes them. The model itself stays dense, and each outcome goes to a file."""
+"""A language model's blocks, in the form in which `calibration.walk` compresses them one after the other.
+
+The model itself stays dense. Each block's outcome, which is its new weights and their patterns, goes to a file.
+
+Throughout, `stack` is the model taken apart into blocks, and `work` is the plan of what to do to each layer. `windows`
+are the calibration texts as [windows, tokens], and `States` has the hidden states of each window. `Spool(())` is an
+empty sequence of states.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,9 +54,11 @@ class _Outside(WalkedBlock):
     def read_back(self) -> None:
         stack, work, inputs = self.outcomes.stack, self.outcomes.work, self.inputs
         outcome = self.outcomes.read(OUTSIDE)
+        # A compressed embedding gives the first block other inputs, so those are computed again.
         if outcome.results and inputs.compressed:
             with with_weights(stack, outcome):
                 inputs.compressed = stack.first_states(self.windows, inputs.compressed.folder)
+        # Only an "aimed" fit, which fits each layer to its outputs in the dense model, needs the dense inputs any more.
         if not (work.pruning_fit.aimed or work.rounding_fit.aimed):
             inputs.dense = Spool(())
 
@@ -64,7 +73,8 @@ class _TransformerBlock(WalkedBlock):
         self.index = index
         self.block = stack.block(index)
         self.dense_outputs: States | None = None
-        self.refitted = {}
+        self.refitted = {}  # the new weight that makes up for the removed blocks, by its layer's name
+        # The gap is the run of removed blocks that directly follows this one.
         gap = list(takewhile(lambda later: later in work.removed, stack.numbers[index + 1 :]))
         if gap and work.refits_gaps:
             self.refitted = absorb(self.block, list(map(stack.block, gap)), inputs.dense or inputs.compressed)
@@ -82,7 +92,8 @@ class _TransformerBlock(WalkedBlock):
 
     def read_back(self) -> None:
         inputs = self.inputs
-        # If `compress` has not run, the copy is still dense.
+        # This block's outputs become the next one's inputs. The dense outputs are known if `compress` has computed
+        # them. If it has not run, the copy is still dense, and can compute them before it gets the stored weights.
         inputs.dense = self.dense_outputs or self.block.outputs(inputs.dense)
         assign(self.block, self.outcomes.read(self.index).results)
         inputs.compressed = self.block.outputs(inputs.compressed)
@@ -91,9 +102,10 @@ class _TransformerBlock(WalkedBlock):
 def blocks_of(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Progress) -> Iterator[WalkedBlock]:
     """Yield the blocks in turn. Each is copied only when it is asked for, and only the next one's inputs are held."""
     stack, work = outcomes.stack, outcomes.work
-    # Without data no block is run, so the arguments that the stack has recorded do not matter.
+    # `first_states` also records the other arguments that each block is called with, such as the mask. If the work
+    # needs no data, no block is ever run, so that call can be skipped.
     first = stack.first_states(windows, scratch) if work.needs_data else Spool(())
-    inputs = _NextInputs(first, first)
+    inputs = _NextInputs(dense=first, compressed=first)
     del first  # so that these states are freed once the walk is past the first block
     yield _Outside(outcomes, inputs, windows, progress)
     remaining = [index for index in stack.numbers if index not in work.removed]

@@ -1,4 +1,8 @@
-"""The hash that ties a sensitivity table to its weights, and the check that a table suits a model."""
+"""The hash that ties a sensitivity table to its weights, and the check that a table suits a model.
+
+A sensitivity table holds the model's scores with one layer at a time compressed. Its `kind` says how the layers were
+compressed, such as "unstructured" for pruning, or "bits" for quantization.
+"""
 
 import hashlib
 from collections.abc import Collection

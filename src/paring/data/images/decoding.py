@@ -31,10 +31,10 @@ def _opened(path: str) -> Iterator[ImageFile]:
     with open(path, "rb") as stream:  # given a path, Pillow would memory-map a TIFF and not turn it upright
         if os.fstat(stream.fileno()).st_size > MAX_BYTES:
             raise ParingError(_TOO_LARGE)
-        Image.init()
+        Image.init()  # this fills `Image.OPEN` with the formats that the installed Pillow can read
         try:
             image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
-        except (Image.DecompressionBombError, Image.DecompressionBombWarning):  # where warnings are errors
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):  # the latter if warnings are errors
             raise ParingError(_TOO_LARGE) from None
         except UnidentifiedImageError:
             raise ParingError("it is not an image in a supported format") from None
@@ -48,7 +48,7 @@ def image_size(path: str) -> Size:
     with _opened(path) as image:
         # The orientations from 5 to 8 swap the width and the height. For a TIFF, Pillow has swapped them already.
         turned = image.format != "TIFF" and "exif" in image.info and image.getexif().get(_ORIENTATION, 1) >= 5
-        return image.size if turned else (image.height, image.width)
+        return image.size if turned else (image.height, image.width)  # Pillow's `size` is (width, height)
 
 
 def orientation_of(path: str) -> int:
@@ -59,14 +59,14 @@ def orientation_of(path: str) -> int:
 
 def is_deep(image: Image.Image) -> bool:
     """Return whether the image has one channel, of more than 8 bits."""
-    return image.mode.startswith(("I", "F"))
+    return image.mode.startswith(("I", "F"))  # Pillow's modes for wide integers and for floats
 
 
 def _deep_range(path: str) -> Iterable[int] | None:
     """Return the darkest, the brightest and the very largest value of a 16-bit image, or None for any other image.
 
-    The darkest and the brightest leave out the most extreme 0.1% of the pixels. For a colour image, the three numbers
-    only say whether it is bright enough.
+    The darkest and the brightest leave out the most extreme 0.1% of the pixels. Pillow does not give the true values of
+    a colour image. Such an image gets the full 16-bit range if it is bright enough, and else a brightest value of 0.
     """
     with _opened(path) as image:
         if image.mode.startswith("I"):
@@ -95,6 +95,7 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int:
     low, peak = min(lows), max(peaks)
     usual_high = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
     depth = next((bits for bits in (8, 10, 12, 14) if peak < 2**bits), 16)
+    # Scaled to 8 bits, the usual values would fill (usual_high - low) * 256 / 2**depth grey levels.
     if strict and depth > 8 and peak > low and (usual_high - low) * 256 < _FEWEST_LEVELS * 2**depth:
         raise ParingError(
             f"the 16-bit images reach {peak:,}, but most of their values lie from {low:,} to "
@@ -107,7 +108,7 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int:
 def is_lossy(path: str) -> bool:
     """Return whether the file's compression changes the values of its pixels."""
     with _opened(path) as image:
-        lossy_webp = image.format == "WEBP" and b"VP8L" not in Path(path).read_bytes()  # the chunk of a lossless one
+        lossy_webp = image.format == "WEBP" and b"VP8L" not in Path(path).read_bytes()  # VP8L marks a lossless WebP
         return lossy_webp or image.format in ("JPEG", "MPO", "AVIF")
 
 

@@ -1,4 +1,9 @@
-"""Finding the splits, classes and images of a folder."""
+"""Finding the splits, classes and images of a folder.
+
+The usual layout is `root/train/cat/1.jpg`, with `val` and `test` beside `train`. The splits may be missing, as in
+`root/cat/1.jpg`, and so may the class folders, if the images have no labels. Functions that take `notes` append their
+warnings for the user to that list.
+"""
 
 import hashlib
 import os
@@ -51,6 +56,7 @@ def _name(entry: Entry) -> str:
 
 def plain_name(name: str) -> str:
     """Return a class's name without what differs between a folder's and a model's spelling of it."""
+    # Case, underscores and the encoding of accents are what may differ.
     return unicodedata.normalize("NFC", name).casefold().replace("_", " ")
 
 
@@ -102,6 +108,7 @@ def _holds_results(folder: Path, cache: Path | None) -> bool:
         return True
     if any(_is_image(entry.name) for entry in _entries(folder)):
         return False
+    # Each run's folder holds a run.json.
     return any(any(folder.glob(pattern)) for pattern in ("run.json", "*/run.json", "*/*/run.json"))
 
 
@@ -121,6 +128,7 @@ def split_named_within(name: str) -> str | None:
     """Return the one split that a name mentions, as training_set, TestImages, seg_train and val2017 do."""
     # Put a space before each capital that follows a small letter, so that TestImages is two words.
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    # A word may end in "set" or "data", as trainset and testdata do.
     splits = {_SPLIT_WORDS.get(re.sub(r"(set|data)$", "", word)) for word in words} - {None}
     return splits.pop() if len(splits) == 1 else None
 
@@ -160,6 +168,7 @@ def _split_folders(root: Path, folders: list[Entry], classes_listed: bool, notes
         named |= _confirmed_guesses(named, guessed)
     splits: dict[str, str] = {}
     for path, split in named.items():
+        # `splits` keeps the first folder of each split, so a different result means a second folder for it.
         if split and splits.setdefault(split, path) != path:
             raise ParingError(f"{splits[split]} and {path} are both the {split} split; keep one")
     # If no split holds class folders, the folders may be classes themselves, as `train` is beside `bus` and `car`.
@@ -168,7 +177,8 @@ def _split_folders(root: Path, folders: list[Entry], classes_listed: bool, notes
             if "train" in splits and len(splits) == len(folders):
                 return splits  # every folder is a split, of images without labels
             raise ParingError(f"the splits of {root} need one folder for each class, such as train/cat/")
-        # At most one folder's name mentions no split, but the check of their classes has not confirmed them.
+        # Refuse folders whose names, with at most one exception, mention splits, if their class folders have not
+        # confirmed that they are splits.
         if not classes_listed and _has_train_and_another(guessed.values()) and list(guessed.values()).count(None) < 2:
             raise ParingError(
                 f"{name_some([entry.name for entry in folders])} in {root} look like splits, but do not hold the same "
@@ -208,6 +218,7 @@ def _annotated(folder: str, table: str) -> ByClass:
     """
     class_of: dict[str, str] = {}
     for line in read_text(Path(table)).splitlines():
+        # The cells are separated by a tab, a comma, a semicolon or spaces.
         image, *cells = re.split(r"\s*[\t,;]\s*|\s+", line.strip())
         if cells and class_of.setdefault(image.casefold(), cells[0]) != cells[0]:
             raise ParingError(f"{table} gives {image} two classes")
@@ -231,6 +242,7 @@ def _by_class(entries: Iterable[Entry], notes: list[str]) -> ByClass:
         if entry.is_dir():
             files = list(_files(entry.path))
             by_class.setdefault(_name(entry), []).extend(filter(_is_image, files))
+            # Tiny-ImageNet has a file of boxes in each class folder, which is not worth a note.
             left_out += [path for path in files if not _is_image(path) and not path.endswith("_boxes.txt")]
         elif _is_image(entry.path):
             left_out.append(entry.path)
@@ -252,6 +264,7 @@ def _find_images(root: Path, cache: Path | None, classes_listed: bool, notes: li
             _refuse_shared_subfolders(folder, subfolders)
         train_classes = set(map(str.casefold, by_split.get("train", ())))
         loose_images = [entry.path for entry in entries if _is_image(entry.path)]
+        # A split has no labels if its images lie directly in it. Other splits may lack labels only if train does.
         if loose_images and not subfolders and (split == "train" or _NO_CLASS in train_classes):
             by_split[split] = {_NO_CLASS: loose_images}
             continue
@@ -263,6 +276,7 @@ def _find_images(root: Path, cache: Path | None, classes_listed: bool, notes: li
         images = _annotated(folder, tables[0]) if is_annotated else _by_class(entries, notes)
         if not any(images.values()):
             raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
+        # A test split with one unknown folder, such as test/images/, has no labels.
         if lacks_train_folders and split == "test" and not is_annotated and len(subfolders) == 1:
             notes.append(
                 f"{subfolders[0].path} is not one of the classes, so that split has no labels and was left out."
@@ -308,6 +322,7 @@ def _check_classes(root: Path, classes: list[str], present: list[str], train: By
     for name in untrained:
         if name not in train and name.casefold() in spellings:
             raise ParingError(f"the class {name!r} is spelled {spellings[name.casefold()]!r} in train; rename one")
+    # There is no note if the list has further classes that have no folder at all, or if train has no labels.
     if untrained and len(classes) == len(present) and _NO_CLASS not in train:
         notes.append(f"These classes have no training image: {name_some(untrained)}.")
 

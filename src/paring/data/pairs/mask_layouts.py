@@ -1,4 +1,8 @@
-"""The segmentation data sets whose files have a layout and a code of their own: Pascal VOC, Cityscapes and ADE20K."""
+"""The segmentation data sets whose files have a layout and a code of their own: Pascal VOC, Cityscapes and ADE20K.
+
+A layout is the arrangement of folders and files. A code says which class each pixel value of a mask stands for, where
+the class -1 means that the pixel is not scored.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +16,8 @@ from paring.system.files import read_text
 _CITYSCAPES = {7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole", 19: "traffic light",
                20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky", 24: "person", 25: "rider", 26: "car",
                27: "truck", 28: "bus", 31: "train", 32: "motorcycle", 33: "bicycle"}  # fmt: skip
-_CITYSCAPES_IDS = 34  # the raw ids in its masks, of which `_CITYSCAPES` has the scored ones
-_ADE_VALUES = range(151)  # the unlabelled pixels, and 150 classes
+_CITYSCAPES_IDS = 34  # the number of raw ids in its masks; `_CITYSCAPES` names those that are scored
+_ADE_VALUES = range(151)  # 0 for unlabelled pixels, and then 150 classes
 
 
 @dataclass
@@ -53,6 +57,7 @@ def list_voc(root: Path) -> Pairs | None:
 
     Only some of its images have a mask, and text files list the images of each split.
     """
+    # The set may be `root` itself, or lie below it as VOC2012/ or VOCdevkit/VOC2012/ does.
     candidates = (root, *sorted(root.glob("VOC*/")), *sorted(root.glob("VOC*/VOC*/")))
     homes = [folder for folder in candidates if _inside(folder, "SegmentationClass")]
     if len(homes) > 1:
@@ -62,7 +67,7 @@ def list_voc(root: Path) -> Pairs | None:
     (home,) = homes
     image_folder = _inside(home, "JPEGImages")
     mask_folder = _inside(home, "SegmentationClass")
-    if not image_folder or not mask_folder or any(image_folder.glob("*/")):
+    if not image_folder or not mask_folder or any(image_folder.glob("*/")):  # VOC's has no subfolders
         return None
     images = _by_stem(image_folder)
     masks = _by_stem(mask_folder)
@@ -73,7 +78,7 @@ def list_voc(root: Path) -> Pairs | None:
     if "test" in listed and masks.keys().isdisjoint(listed["test"]):
         del listed["test"]
         pairs.notes.append("The test images have no masks, and were left out.")
-    if "train" not in listed:
+    if "train" not in listed:  # train on every image that has a mask and is in no other split
         listed["train"] = sorted(set(masks).difference(*listed.values()))
     for split, names in listed.items():
         if lacking := [name for name in names if name not in images or name not in masks]:
@@ -96,6 +101,7 @@ def list_cityscapes(root: Path) -> Pairs | None:
     has_raw_ids = any(stem.endswith("_labelIds") for stem in masks)
     # A labelIds mask has the raw ids, and a labelTrainIds mask numbers the scored classes from 0.
     ids = _CITYSCAPES if has_raw_ids else range(len(_CITYSCAPES))
+    # Every value is ignored, including 255 for "void", except for the ids of the scored classes.
     labels = dict.fromkeys([*range(_CITYSCAPES_IDS), 255], -1) | {value: label for label, value in enumerate(ids)}
     pairs = Pairs(known=(MaskCode(labels), list(_CITYSCAPES.values())))
     for stem, image in _by_stem(image_folder).items():
@@ -112,7 +118,7 @@ def list_cityscapes(root: Path) -> Pairs | None:
 def ade20k_code(root: Path, pairs: Pairs) -> Coding | None:
     """Return ADE20K's code and classes if the pairs are from that data set, or else None.
 
-    In its masks, 0 marks unlabelled pixels, and the classes count from 1.
+    In its masks, 0 marks unlabelled pixels, and the classes count from 1. Each class is named by that number.
     """
     has_its_names = all(Path(path).name.startswith(("ADE_train_", "ADE_val_")) for path in pairs.targets)
     if not has_its_names and not (root / "objectInfo150.txt").exists():

@@ -14,10 +14,11 @@ from paring.errors import ParingError, name_some
 from paring.graph.trees import LABEL_KEYS
 from paring.plugins.values import unquoted
 
+# The names of a column that only numbers the rows. The first alternative is the empty name; the last two are pandas'.
 _INDEX_COLUMN = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
-_SHARD = re.compile(r"-\d+-of-\d+.*")
+_SHARD = re.compile(r"-\d+-of-\d+.*")  # the end of a name such as train-00000-of-00003
 _SPLIT_OF_SUFFIX = {".train": "train", ".testa": "val", ".testb": "test"}  # as CoNLL-2003 names its files
-_NO_LABEL = {"", "-1", "?"}
+_NO_LABEL = {"", "-1", "?"}  # what a test table has in place of the labels that it withholds
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Rows:
     """The names of the columns that hold the texts."""
     typed: bool = True
     """Whether every table stores its labels as numbers, and not as text."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # warnings for the user
 
     def add(self, split: str, texts: Iterable[Text]) -> None:
         for text in texts:
@@ -50,6 +51,7 @@ def tables_in(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
         raise ParingError(
             f"data.root={root} is neither a folder nor a table, whose name ends in {name_some(suffixes, 12)}"
         )
+    # Hidden files start with ".", and the lock files of Microsoft Office with "~$".
     found = [p for p in sorted(root.iterdir()) if p.suffix.lower() in suffixes and not p.name.startswith((".", "~$"))]
     found = [p for p in found if p.suffix.lower() != ".json" or split_named_within(p.stem)]
     if not found:
@@ -70,9 +72,10 @@ def by_split(root: Path, notes: list[str], suffixes: Sequence[str] = SUFFIXES) -
         splits[_SPLIT_OF_SUFFIX.get(path.suffix) or split_named_within(path.stem)].append(path)
     if "train" not in splits:
         raise ParingError(f"{root} has {name_some([path.name for path in paths])}, but no train table")
-    if others := splits.pop(None, None):
+    if others := splits.pop(None, None):  # the key None holds the tables whose names mention no split
         notes.append(f"Tables that are no split were left out: {name_some([path.name for path in others])}.")
     for split, shards in splits.items():
+        # The shards of one table have the same name, apart from their numbers.
         if len({(_SHARD.sub("", path.stem), path.suffix) for path in shards}) > 1:
             raise ParingError(f"{name_some([path.name for path in shards])} are each the {split} split; keep one")
     return {split: splits[split] for split in SPLITS if split in splits}
@@ -108,12 +111,14 @@ def _add_table(rows: Rows, split: str, path: Path, label: str | None) -> bool:
 
     If it is a test table without labels, add nothing and return False.
     """
+    # The expected names of columns let `read_table` tell the header from a title above it.
     table = read_table(path, [*rows.columns, label or "text"])
     rows.columns = rows.columns or text_columns(table, label)
+    # `texts` has a list of cells for each column. "data.text" is the key that an error names if a column is missing.
     texts = [list(map(str.strip, table.column(name, "data.text"))) for name in rows.columns]
     labels = []
     if label is not None:
-        if table.has(label) or split != "test":
+        if table.has(label) or split != "test":  # only a test table may lack the column
             labels = [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
         if split == "test" and set(labels) <= _NO_LABEL:
             return False

@@ -1,4 +1,4 @@
-"""`prune=asp`: N:M masks that stay fixed."""
+"""`prune=asp` (automatic sparsity): keeps N of every M weights, with masks that are chosen once and stay fixed."""
 
 from paring.callbacks.options import PRUNING_SOLVER, Patterned, Scored, ranking_needs
 from paring.plugins.method import Method
@@ -16,9 +16,9 @@ register(
         "asp",
         AspOptions,
         f"{__name__}.callback.ASP",
-        rehearsal={"permute": False, "refit": False},
-        needs=ranking_needs,
-        one_shot=True,
-        solver=PRUNING_SOLVER,
+        rehearsal={"permute": False, "refit": False},  # cheap options for the trial on one batch before a long run
+        needs=ranking_needs,  # what the task and the target must support, such as labels for the score
+        one_shot=True,  # a model that is compressed block by block is not trained by default
+        solver=PRUNING_SOLVER,  # this takes the callback's place for such a model
     )
 )

@@ -1,4 +1,12 @@
-"""The groups that can be cut, the order in which their channels go, and what a cut saves."""
+"""The groups of channels that can be cut, the order in which their channels are removed, and what a cut saves.
+
+A group holds channels that must be removed together, such as a conv's outputs (a producer), its batch norm, and the
+next conv's inputs (a reader). It is named by its `root`, which is its first producer. A grouped conv divides a group
+into `parts` of `run` channels each, and every part must lose equally many.
+
+A cut is given as `Counts`: the number of channels that each group loses. Its damage is the sum of the importance scores
+of those channels. A `Left` is a function that takes a cut, and returns the share of some cost that is left after it.
+"""
 
 import math
 from collections import Counter
@@ -45,7 +53,7 @@ class RankedGroups:
     """The labelled data on which the Taylor score takes its `loss`."""
     loss: Loss = CLASSIFICATION_LOSS
     inputs: Sequence[Inputs] = ()
-    """The data for the score `obs`."""
+    """The data for the score `obs` (Optimal Brain Surgeon), which allows for refitting the layers that read a group."""
     progress: Progress | None = None
     method: str = "prune"
     """The section of the config that notes and messages name: "shrink" or "prune"."""
@@ -66,24 +74,22 @@ class RankedGroups:
         self.order = self._rank()
         # For each group, entry k is the total damage of removing k channels from each of its parts.
         self._damage = {root: [0.0, *order.costs.cumsum(0).tolist()] for root, order in self.order.items()}
-        self._shares = [
-            (g.root, (member.name, member.side), int((member.channels >= 0).sum()) / g.width)
-            for g in self.groups
-            for member in g.members
+        # For each side of a layer in a group, this has the group's root, that side, and how many channels the side
+        # loses for each channel that the group loses. `member.channels` is padded with -1.
+        self._sides = [
+            (group.root, (member.name, member.side), int((member.channels >= 0).sum()) / group.width)
+            for group in self.groups
+            for member in group.members
             if member.name in self.macs and member.side in ("in", "out")
         ]
-        """Has a (root, (layer, side), ratio) for each side of a layer in a group.
-
-        The ratio is how many channels that side loses for each channel that the group loses.
-        """
         self._widths = {
-            (name, side): width_of(self.model.get_submodule(name), side) or 1 for _, (name, side), _ in self._shares
+            (name, side): width_of(self.model.get_submodule(name), side) or 1 for _, (name, side), _ in self._sides
         }
 
     def _cuttable_groups(self) -> list[ChannelGroup]:
         """Return the groups whose channels can be removed. The layers of the others are noted as skipped."""
         model = self.model
-        keep_zeros(model)
+        keep_zeros(model)  # weights that came pruned get masks here, which are marked "inherited"
         masks = recipe_of(model).get("masks", {})
         if any(entry["pattern"] and not entry.get("inherited") for entry in masks.values()):
             raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
@@ -94,6 +100,7 @@ class RankedGroups:
                 note_skipped(model, name, self.method, "excluded" if name in excluded else reason)
 
         all_groups = channel_groups(model, self.example)
+        # Of the layers whose weight a parent module reads directly, these have a mask.
         masked = {name for name in read_layers(model) if self.layers[name].live_mask is not None}
         candidates = []
         for group in all_groups:
@@ -101,12 +108,13 @@ class RankedGroups:
                 skip(group.producers, f"its channels are tied to {min(excluded_producers)}, which is excluded")
             elif any(member.name in masked for member in group.members):
                 skip(group.producers, "its parent reads a weight that is masked already")
-            elif reason := group.obstacle or group.mixed:
+            elif reason := group.obstacle or group.mixed:  # either one says why no channel can be removed
                 skip(group.producers, reason)
             elif group.run < 2 or group.root not in self.layers:
                 skip(group.producers, "it has no channel to spare")
             else:
                 candidates.append(group)
+        # Try each cut on a copy with random weights, in which no wrong cut can go unnoticed.
         trial_results = verdicts(scrambled(model), candidates, self.example)
         groups = []
         for group, safe in zip(counted(candidates, "Trying cuts", self.progress), trial_results, strict=True):
@@ -117,7 +125,7 @@ class RankedGroups:
         in_some_group = {name for group in all_groups for name in group.producers}
         for name, layer in self.layers.items():
             if name not in in_some_group and not isinstance(layer, TABLES) and not name.endswith("out_proj"):
-                plain = width_of(layer, "out") is not None and not layer.exposed
+                plain = width_of(layer, "out") is not None and not layer.exposed  # "exposed": others read its weight
                 skip([name], FIXED_WIDTH if plain else "its weight is recurrent, computed, or read by its parent")
         if not groups:
             raise nothing_to_do(model, self.method)
@@ -133,13 +141,14 @@ class RankedGroups:
             scores = {group.root: weight_scores(model, group, self.score) for group in self.groups}
         orders = {}
         for group in self.groups:
+            # Each part is sorted by itself. One step removes the lowest channel of every part, and costs their sum.
             ranked = scores[group.root].cpu().reshape(group.parts, -1).sort(stable=True)
             orders[group.root] = Order(ranked.indices, ranked.values.sum(0).double())
         if self.score == "obs":
-            refitted = order_by_damage(model, self.groups, self.inputs, self.progress)
-            for root in orders.keys() - refitted.keys():
+            obs_orders = order_by_damage(model, self.groups, self.inputs, self.progress)
+            for root in orders.keys() - obs_orders.keys():
                 note_fallback(model, root, "scored by L1: no layer that reads its channels can be refitted")
-            orders |= refitted
+            orders |= obs_orders
         return orders
 
     def choices(self, most: float = math.inf) -> dict[str, list[int]]:
@@ -152,10 +161,12 @@ class RankedGroups:
         for group in self.groups:
             # One channel of the group may stand for a bundle of a layer's channels, such as a whole attention head.
             bundle = min(member.channels.shape[1] for member in (*group.readers.values(), *group.producers.values()))
+            # The step is the fewest channels of the group that make a multiple of `round_to` in the layers, and that
+            # divide evenly among the parts.
             step = math.lcm(self.round_to // math.gcd(self.round_to, bundle), group.parts)
             while group.width > most * step:
                 step *= 2
-            counts = range(group.width - step, 0, -step)
+            counts = range(group.width - step, 0, -step)  # these leave widths of step, 2 * step, and so on
             choices[group.root] = [0, *sorted(count for count in counts if count <= self.max_ratio * group.width)]
         return choices
 
@@ -171,12 +182,12 @@ class RankedGroups:
     def channels_gone(self, counts: Counts) -> Counter[LayerSide]:
         """Return how many channels each side of each layer loses."""
         gone: Counter[LayerSide] = Counter()
-        for root, side, share in self._shares:
-            gone[side] += round(counts[root] * share)
+        for root, side, per_group_channel in self._sides:
+            gone[side] += round(counts[root] * per_group_channel)
         return gone
 
     def other_macs_gone(self, counts: Counts) -> float:
-        """Return the MACs that the cut saves outside the layers."""
+        """Return the MACs that the cut saves in matrix products that belong to no layer, such as an attention's."""
         return sum(group.macs * counts[group.root] / group.width for group in self.groups)
 
     def _saved(self, costs: Mapping[str, int], counts: Counts) -> float:

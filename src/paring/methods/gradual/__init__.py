@@ -9,14 +9,16 @@ from paring.plugins.values import Sparsity
 
 
 class GradualOptions(ByRank):
-    goals = ("sparsity", "ratios")
-    usual_goal = 0.8
+    goals = ("sparsity", "ratios")  # exactly one of these options says how far to prune
+    usual_goal = 0.8  # the sparsity if neither is given
 
+    # The window is the span of training in which the masks are updated. In Python, this option may also be None.
     initial_sparsity: Sparsity = option(0.0, doc="At the window's first update", keyword=Sparsity | None)
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)
-        # `at` is empty for a callback's keywords, so only a config is checked for this.
+        # `at` is the keys' prefix in a config, such as "prune.". It is empty for a callback's keywords, so only a
+        # config is checked here. With `ratios` there is no `sparsity`, and any initial sparsity passes.
         if at and self.initial_sparsity > (self.sparsity or 1):
             raise ParingError(f"{at}initial_sparsity must not be above {at}sparsity")
 

@@ -1,4 +1,8 @@
-"""Exporting a finished model, and measuring its file beside the dense baseline's."""
+"""Exporting a finished model, and measuring its file beside the dense baseline's.
+
+An export gives `files.plain`, and perhaps a packed copy of it. `files.smallest` is that copy, or else the plain file.
+`files.shipped` is whichever of the two the user is told to deploy. An `Artifact` is one such exported model.
+"""
 
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +46,7 @@ def _write_weights(compressed: Compressed) -> None:
 def _warn_if_clipped(model: nn.Module, inputs: Inputs) -> None:
     """Warn if the quantizers clip a large share of some activation's values."""
     clipped = clipped_shares(model, inputs)
+    # A quantizer's name is its layer's name, followed by ".activations" and more.
     layers = [name.partition(".activations")[0] for name, share in clipped.items() if share > _MOST_CLIPPED]
     if layers:
         warn(
@@ -74,7 +79,11 @@ def _time_files(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -
 
 
 def _dynamic_sizes(run: RunContext, names: Collection[str]) -> dict[str, dict[str, int]]:
-    """Return the largest size of each input's dynamic axes, or 0 where the data does not tell it."""
+    """Return the largest size of the dynamic axes of the inputs in `names`, or 0 where the data does not tell it.
+
+    An example is {"input_ids": {"1": 128}}.
+    """
+    # Each input has either {axis: its name} or a list of axes. The data knows the largest size only by an axis's name.
     by_input: dict[str, Any] = run.config.export.dynamic_axes or dict(zip(names, run.data.dynamic_axes, strict=False))
     return {
         name: {str(axis): run.data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
@@ -86,6 +95,7 @@ def _dynamic_sizes(run: RunContext, names: Collection[str]) -> dict[str, dict[st
 def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
     """Return what the summary says of the file to ship."""
     graphs = graphs_of(run, model, samples=0)
+    # If the model is exported as several graphs, the file is the first one's, and so takes that graph's example.
     example = run.sample(model, 1) if len(graphs) == 1 else next(iter(graphs.values())).example
     description = files.plain.description(example)
     entry = {
@@ -108,13 +118,15 @@ def _what_was_run(compressed: Compressed) -> Summary:
     record = run.record
     config = run.config
     data = run.data
+    # This is the mean size of a batch, since the last one may be smaller.
     batch_size = data.size("train") / data.in_batches_of(config.data.tuning_batch_size).batch_count("train")
-    per_step = batch_size * config.trainer.accumulate_grad_batches * world_size(config.trainer)
+    samples_per_step = batch_size * config.trainer.accumulate_grad_batches * world_size(config.trainer)
     return {
         "format": FORMAT,
         "seed": config.seed,
-        "test_images": data.size("test"),
+        "test_images": data.size("test"),  # the number of test samples, whether or not they are images
         "preprocessing": data.preprocessing,
+        # Digests of the data, the user's code, the config's redacted values, and the files that the config names.
         "identity": {
             "data": data.fingerprint,
             "code": cache_key(record.code),
@@ -128,7 +140,8 @@ def _what_was_run(compressed: Compressed) -> Summary:
         "steps": compressed.steps,
         "train_seconds": compressed.train_seconds,
         "method_seconds": compressed.train_seconds + compressed.one_off_seconds,
-        "samples_seen": round(compressed.steps * per_step),
+        "samples_seen": round(compressed.steps * samples_per_step),
+        # The scores after each round of a method such as IMP. Their "blocks" go to another file, by `write_blocks`.
         "rounds": [{key: value for key, value in point.items() if key != "blocks"} for point in compressed.rounds],
     }
 
@@ -142,25 +155,27 @@ def export_and_measure(compressed: Compressed) -> Summary:
     backend = run.backend
     example = run.sample(model, 1)
     progress = partial(run.bars, "Verifying")
-    progress(0, 4)
-    if not run.target.weights_only:
+    progress(0, 4)  # 0 of 4 stages are done
+    if not run.target.weights_only:  # otherwise the runtime's own file is a file of weights already
         _write_weights(compressed)
         _warn_if_clipped(model, data.typical)
     checkpoint = run.folder.checkpoint
     with exporting(f"\nThe trained model is safe in {checkpoint}" if checkpoint.exists() else ""):
         dense_file = compressed.dense_file
         dense_macs = backend.macs(compressed.dense, example, dense_file)
-        for name in ("test", "val"):  # run the dense file now, since writing may free the dense model's blocks
+        # The dense file keeps its outputs for later. It must run now, since writing may free the dense model's blocks.
+        for name in ("test", "val"):
             dense_file.run(split_of(run, name))
         files = write_files(run, model, dense_file, compressed.outcomes)
         progress(1, 4)
-        zipping = ThreadPoolExecutor(1)  # zlib releases the GIL, so this goes on while the files are scored
+        # `size_figures` zips a file. zlib releases the GIL, so a thread can do that while the files are scored.
+        zipping = ThreadPoolExecutor(1)
         sizes = zipping.map(lambda artifact: artifact.size_figures(), (dense_file, files.plain))
         zipping.shutdown(wait=False)
         test = HeldOutScores(run, dense_file, files.plain)
     progress(2, 4)
     validation = validation_scores(run, dense_file, files.plain)
-    simulated = test.of_model(model, files.plain)
+    simulated = test.of_model(model, files.plain)  # the scores in PyTorch, and the agreement with the file
     if settings.min_agreement is not None:  # the exports were checked when written, but on fewer samples
         checked = {files.plain.path.name: simulated, "the dense export": test.of_model(compressed.dense, dense_file)}
         for name, scores in checked.items():
@@ -174,12 +189,14 @@ def export_and_measure(compressed: Compressed) -> Summary:
     dense_times, times = _time_files(run, run.sample(model, settings.latency_batch), dense_file, files)
     progress(4, 4)
     test.write_picture()
+    # Store what each block of test samples adds to the score, so that two runs can be compared in pairs.
     test.write_blocks([point["blocks"] for point in compressed.rounds if "blocks" in point])
-    account = backend.account(model, files.plain)
+    account = backend.account(model, files.plain)  # what the methods have done to each layer
     summary: Summary = {
         **_what_was_run(compressed),
         "metric": cast(MetricName, test.scorer.metric.stored()),
         "dense": {**test.dense_figures(), "macs": dense_macs, **dense_sizes, **dense_times},
+        # "compressed" is the model in PyTorch, and "exported" is its file.
         "compressed": {
             **test.reported(simulated),
             "macs": backend.macs(model, example, files.plain),
@@ -207,7 +224,7 @@ def export_and_measure(compressed: Compressed) -> Summary:
     if data.has_classes:
         summary["classes"] = data.classes
         summary["class_counts"] = data.class_counts
-    if answers := dense_file.sample_answers():
+    if answers := dense_file.sample_answers():  # a language model's continuations of some prompts
         file_answers = files.plain.sample_answers()
         summary["answers"] = [
             {"prompt": prompt, "dense": text, "exported": file_answers.get(prompt, "")}

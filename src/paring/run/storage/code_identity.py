@@ -13,6 +13,7 @@ from paring.config.code_keys import code_keys
 from paring.system.digests import Digests
 from paring.system.files import PlainData
 
+# The imports of these packages are never followed.
 _LIBRARIES = {
     "paring",
     "torch",
@@ -46,21 +47,22 @@ def _files_of(name: str, added: list[str]) -> Iterator[tuple[str, Path]]:
     for part in parts:
         module += f".{part}"
         folders = [folder / part for folder in folders]
+        # Each further part of the name is either a package, part/__init__.py, or a module, part.py.
         files = (path for folder in folders for path in (folder / "__init__.py", folder.with_name(f"{part}.py")))
         if path := next(filter(Path.is_file, files), None):
             yield module, path
 
 
 @lru_cache(4096)
-def _read(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
+def _digest_and_imports(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
     """Return a module's digest, the names that it imports, and the folders that it may add to `sys.path`.
 
-    If the source mentions `sys.path`, each of its short strings counts as such a folder. Comments and layout do not
-    change the digest.
+    `package` is the package that holds the module, for its relative imports. If the source mentions `sys.path`, each of
+    its short strings counts as such a folder. Comments and layout do not change the digest.
     """
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # importing it will say so
+    except (SyntaxError, ValueError):  # the error is reported when the module is imported
         return hashlib.sha256(source).hexdigest()[:16], [], []
     names = []
     folders = []
@@ -69,12 +71,13 @@ def _read(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
             case ast.Import():
                 names += [alias.name for alias in node.names]
             case ast.ImportFrom():
+                # `level` is the number of leading dots. In the package a.b, `from ..c import d` gives "a.c.d".
                 relative_to = package.rsplit(".", node.level - 1)[0] if node.level else ""
                 names += [".".join(filter(None, (relative_to, node.module, alias.name))) for alias in node.names]
             case ast.Constant(value=str(text)):
                 if b"sys.path" in source and len(text) < _LONGEST_FOLDER and text.isprintable():
                     folders.append(text)
-            case ast.Call(args=[ast.Constant(value=str(name)), *_]):
+            case ast.Call(args=[ast.Constant(value=str(name)), *_]):  # a call whose first argument is a string
                 if ast.unparse(node.func).endswith(("import_module", "__import__")):
                     names.append(name)
     return hashlib.sha256(ast.unparse(tree).encode(errors="backslashreplace")).hexdigest()[:16], names, folders
@@ -85,6 +88,7 @@ def code_of(values: PlainData) -> Digests:
 
     An installed package is followed only if the config names it.
     """
+    # `code_keys` gives the code that each key of the config names, as "module.name" or "module:name".
     pending = [target.replace(":", ".") for names in code_keys(values).values() for target in names]
     named_packages = {name.partition(".")[0] for name in pending}
     seen = set()
@@ -92,7 +96,7 @@ def code_of(values: PlainData) -> Digests:
     added_folders: list[str] = []
     while pending:
         wanted = pending.pop()
-        if wanted in seen or not wanted.partition(".")[0]:
+        if wanted in seen or not wanted.partition(".")[0]:  # an empty or relative name cannot be looked up
             continue
         seen.add(wanted)
         for name, path in _files_of(wanted, added_folders):
@@ -102,7 +106,7 @@ def code_of(values: PlainData) -> Digests:
             if key in digests or (is_installed and name.partition(".")[0] not in named_packages):
                 continue
             package = name if is_package else name.rpartition(".")[0]
-            digests[key], imported, folders = _read(path.read_bytes(), package)
+            digests[key], imported, folders = _digest_and_imports(path.read_bytes(), package)
             pending += imported
             # A folder may be relative to any of these three bases. The empty name stands for the base itself.
             if folders:

@@ -3,6 +3,10 @@
 Any such text may be a credential, whatever its key is called. Numbers are not redacted, and nor are the keys that the
 user lists in the config's `share`. The text is saved in a private file in the cache, outside the run's folder, so that
 a run can resume without the user typing it again.
+
+For example, in `{"_target_": "my.Net", "url": "https://...", "depth": 3}` the `url` is redacted, and the rest is not.
+There are two layers of hiding. `redact` hides only what is known to be a credential. The functions here call it, and
+also hide all other text for users' code. `CHOICES` are the names of the config groups, such as "data" and "prune".
 """
 
 import json
@@ -23,10 +27,21 @@ from paring.plugins.registry import PLUGINS
 from paring.reports.redaction import REDACTED, redact, redact_override
 from paring.system.files import PlainData
 
+# Matches a `_target_` in a well-known library, which does not count as the user's code.
 _LIBRARY = re.compile(r"(torch|torchvision|torchmetrics|timm|paring|lightning\.pytorch\.callbacks)\.")
 _SCHEDULER_KEYS = {"interval", "monitor"}  # the scheduler's keys that Paring itself reads
-_VALUE = r"(?:[-+]?(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?|true|false|null)"
-_NO_TEXT = re.compile(rf"[\s\[\]]*+(?:{_VALUE}(?:[,\s\[\]]++|$))*+|\$\{{[^{{}}]*\}}", re.IGNORECASE)
+_NO_TEXT = re.compile(
+    r"""
+    [\s\[\]]*+                                                # any opening brackets,
+    (?:                                                       # and then any number of items, each of which is
+        (?: [-+]? (?:\d++\.?\d*+|\.\d++) (?:e[-+]?\d++)?      # a number,
+            | true | false | null )                           # a boolean or null,
+        (?: [,\s\[\]]++ | $ )                                 # followed by separators or the end;
+    )*+
+    | \$\{ [^{}]* \}                                          # or else one interpolation, such as ${seed}
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 """Matches an override's value that holds only numbers, booleans and nulls, or is one interpolation."""
 
 
@@ -41,6 +56,7 @@ def _own_keys(group: str, kind: str | None = None) -> set[str]:
             keys.update(option_schema(group, name).model_fields)
             continue
         # An option that a user's class declares may hold a secret, unless it has a fixed set of choices.
+        # `keys()` maps each config key to its dataclass field.
         for key, entry in plugin.options.keys().items():
             declaring = next(base for base in plugin.options.__mro__ if entry.name in get_annotations(base))
             if declaring.__module__.startswith("paring.") or "Literal" in str(entry.type):
@@ -59,6 +75,8 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
         return [_without_text(inner, key, share, private=private) for inner in value]
     if not isinstance(value, dict):
         return REDACTED if private and isinstance(value, str) and value else value
+    # A dict's values go to the user's code if its `_target_` is no library's. In a config group without a `_target_`
+    # they may too. Either way, the keys that Paring itself reads are exempt.
     if "_target_" in value:
         private = private or not _LIBRARY.match(str(value["_target_"]))
     elif key in CHOICES:
@@ -92,11 +110,13 @@ def _may_be_private(key: str, value: str) -> bool:
     The chosen options are then unknown, so a key counts as Paring's own if any option of its group has it.
     """
     group, *rest = key.split(".")
+    # The value is a dict in which some `_target_` names the user's code, as in `{_target_: my.Net}`.
     if any(not _LIBRARY.match(name) for name in re.findall(r"_target_['\"]?\s*:\s*['\"]?(\S+)", value)):
         return True
+    # The key is a top-level one, or a `_target_`. Then only a group's whole dict, as in `data={...}`, may hold text.
     if not rest or rest[-1] == "_target_":
         return group in CHOICES and value.startswith("{")
-    if group in CHOICES:
+    if group in CHOICES:  # `transforms` is Paring's own key, but what lies below it goes to the transforms' classes
         return rest[0] not in _own_keys(group) or (rest[0] == "transforms" and len(rest) > 1)
     return group == "callbacks" or (group == "scheduler" and rest[0] not in _SCHEDULER_KEYS)
 
@@ -122,6 +142,7 @@ def redacted_overrides(overrides: Overrides, config: PlainData | None = None) ->
     def is_private(key: str, value: str) -> bool:
         if config is None:
             return _may_be_private(key, value) and not any(f"{key}.".startswith(f"{name}.") for name in shared_keys)
+        # An override such as `data=folder` only chooses an option, so it is shown even if that group holds text.
         return _deepest_value(with_text, key) != _deepest_value(without_text, key) and (
             "." in key or value.startswith("{")
         )
@@ -141,7 +162,7 @@ def redacted_dump(dump: PlainData) -> PlainData:
         # A swept value is not in the config, so the overrides are judged both with the config and without.
         overrides = redacted_overrides(dump["hydra"]["overrides"]["task"], dump)
         redacted["hydra"]["overrides"]["task"] = redacted_overrides(overrides)
-        redacted["hydra"]["job"].pop("override_dirname", None)
+        redacted["hydra"]["job"].pop("override_dirname", None)  # this repeats the overrides, joined into one string
     return redacted
 
 
@@ -168,6 +189,7 @@ def keep_private(config: PlainData, overrides: Overrides, name: str) -> None:
 
 
 def _kept_if_redacted(shown: Any, kept: Any) -> Any:
+    """Return the value `kept` in the private file if the stored value `shown` is redacted, and otherwise `shown`."""
     return kept if isinstance(shown, str) and shown.endswith(REDACTED) else shown
 
 

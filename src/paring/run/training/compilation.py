@@ -18,15 +18,15 @@ Step = Callable[[Inputs, Any], Losses]
 def compiled_step(step: Step, *, in_cuda_graph: bool) -> Step:
     """Compile `step`. With `in_cuda_graph`, its forward and backward passes are each replayed from a CUDA graph.
 
-    Compression methods still work on a compiled step. They change masks, ranges and weights in place, so the compiled
-    code reads the new values. When they change a flag, as when batch norms freeze, the compiler makes new code. For
-    that reason the CUDA graphs are left to the compiler too: a graph recorded by hand would go on replaying the old
-    code.
+    Compression methods still work on a compiled step. They change masks, quantization ranges and weights in place, so
+    the compiled code reads the new values. When they change a flag, as when batch norms freeze, the compiler makes new
+    code. That is why the compiler also records the CUDA graphs: a graph that Paring recorded by hand would go on
+    replaying the old code.
     """
     torch.compiler.reset()  # the jobs of a sweep would otherwise use up the compiler's limit of recompilations
     options: Keywords = {
         "triton.cudagraphs": in_cuda_graph,
-        "fallback_random": True,  # so that dropout draws what it does in an eager run
+        "fallback_random": True,  # so that dropout draws the same random numbers as in an uncompiled run
     }
     compiled = torch.compile(step, options=options)
     if not in_cuda_graph:
@@ -34,7 +34,7 @@ def compiled_step(step: Step, *, in_cuda_graph: bool) -> Step:
 
     def replayed(inputs: Inputs, target: Any) -> Losses:
         torch.compiler.cudagraph_mark_step_begin()
-        # The next replay overwrites these results, and a callback may keep them.
+        # The results are copied, because the next replay overwrites them while a callback may still hold them.
         copies: Losses = map_tensors(lambda _, result: result.clone(), compiled(inputs, target))
         return copies
 

@@ -23,10 +23,11 @@ def _shapes(summary: Summary, samples: int, choose: Callable[[int, int], int]) -
         if not shape:  # a scalar has no shape to give
             continue
         sizes = list(shape)
+        # "axes" has the largest size of each dynamic axis, or 0 if that is not known. Its keys are strings, as in JSON.
         for axis, largest in file.get("axes", {}).get(name, {}).items():
             usual = shape[int(axis)]
             sizes[int(axis)] = choose(usual, largest or usual)
-        if sizes[0] == 1:
+        if sizes[0] == 1:  # the shapes are those of one sample, so this is taken for the batch axis
             sizes[0] = samples
         described.append(f"{name}:{'x'.join(map(str, sizes))}")
     return shlex.quote(",".join(described))
@@ -52,10 +53,11 @@ register(
         file_name="model.onnx",
         requires="TensorRT 10",
         packages=("onnxruntime",),
-        script=(load,),
+        script=(load,),  # the functions that are copied into a run's predict.py
         other_files=("model.packed.onnx",),
-        fuses=True,
-        zero_points=False,
+        fuses=True,  # a conv adds its shortcut and applies its activation before it rounds
+        zero_points=False,  # every tensor is signed int8 around zero
+        # These are the needs of tasks and methods that the target meets; see `plugins.target`.
         supports=("graph", "suppression", "whole model", "other sizes", "scan"),
         usage=_usage,
         notes=lambda summary: [

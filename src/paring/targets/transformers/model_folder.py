@@ -1,4 +1,8 @@
-"""A language model as a folder that `transformers` loads: quantized layers are in the compressed-tensors format."""
+"""A language model as a folder that `transformers` loads: quantized layers are in the compressed-tensors format.
+
+A layer is "packed" if it is stored in that format, as codes and scales, and not as rounded floats. A `form` is a number
+format. If it `rounds_inputs`, the runtime also rounds the layer's inputs to 8 bits. A mixture is a mixture of experts.
+"""
 
 import copy
 import shutil
@@ -35,9 +39,12 @@ def packing() -> Any:
 def packs(layer: nn.Module, form: IntegerFormat) -> bool:
     """Return whether transformers can load this layer packed.
 
-    transformers gives a packed `Conv1D` random weights, fails on a packed embedding or subclass of `nn.Linear`, and
-    drops the zero points of a mixture's expert, whose layers are marked `routed`. A layer is marked `unpackable` if the
-    model's initialisation reads its `weight`, which a packed layer lacks.
+    It cannot in these cases:
+    - It gives a packed `Conv1D` random weights, and fails on a packed embedding or subclass of `nn.Linear`.
+    - It drops the zero points of a mixture's expert, whose layers Paring marks with the attribute `routed`. An expert
+      with rounded inputs is not packed either.
+    - The model's initialisation reads the layer's `weight`, which a packed layer lacks. Paring marks such a layer with
+      the attribute `unpackable`.
     """
     if hasattr(layer, "routed"):
         return form.symmetric and not form.rounds_inputs
@@ -52,10 +59,11 @@ def _packed_tensors(weight: Coded, form: IntegerFormat, dtype: torch.dtype) -> N
         return tensors
 
     def signed(codes: Tensor) -> Tensor:
+        """Shift Paring's codes, which count from 0, so that they lie around 0."""
         return (codes.short() - form.middle).to(torch.int8)
 
     codes = signed(weight.codes)
-    if form.rounds_inputs:
+    if form.rounds_inputs:  # this format keeps a byte for each code
         tensors["weight"] = codes
     else:
         tensors["weight_packed"] = packing()(codes, form.bits)
@@ -80,11 +88,11 @@ def _config_group(form: IntegerFormat, targets: list[str]) -> PlainData:
 
 def _install(partial: Path, folder: Path) -> None:
     """Replace the files that Paring wrote in `folder` by those in the folder `partial`. `config.json` is moved last."""
-    manifest = Manifest(folder.parent)
+    manifest = Manifest(folder.parent)  # the list of the files that Paring has written there
     files = {
         f"{folder.name}/{file.relative_to(partial).as_posix()}": file for file in partial.rglob("*") if file.is_file()
     }
-    manifest.require_free(files)
+    manifest.require_free(files)  # refuses to overwrite a file of the user's
     manifest.remove(name for name in manifest.digests if name.startswith(f"{folder.name}/"))
     for name, file in sorted(files.items(), key=lambda item: item[1].name == "config.json"):
         manifest.install(file, name)
@@ -136,7 +144,9 @@ class ModelFolder(Writer):
 
         groups = {}
         for index, ((form, is_expert), names) in enumerate(self.formats.items()):
+            # The targets are the layers' names, except that one pattern stands for all the experts.
             groups[f"group_{index}"] = _config_group(form, [r"re:.*\.experts\.\d+\..*"] if is_expert else names)
+        # These are the layers that still have a plain matrix as their weight.
         layers = (
             key.removesuffix(".weight")
             for key, tensor in self.tensors.items()
@@ -162,7 +172,7 @@ class ModelFolder(Writer):
         """
         from transformers.core_model_loading import revert_weight_conversion
 
-        keys = list(self.digests)
+        keys = list(self.digests)  # the keys of all the tensors that were added, as the unpacked model has them
         numbered = stacked_again({key: torch.tensor([[number]]) for number, key in enumerate(keys)})
         return {
             keys[int(number)]: original_key
@@ -182,8 +192,9 @@ class ModelFolder(Writer):
         renamed = {}
         for key, tensor in self.tensors.items():
             # A packed weight's tensors, such as `weight_scale`, are renamed as its `weight` would be.
-            layer, weight, _ = key.rpartition(".weight")
-            stem = layer + weight if weight else key
+            # The stem of "a.weight_scale" is "a.weight". A key without ".weight" is its own stem.
+            layer, separator, _ = key.rpartition(".weight")
+            stem = layer + separator if separator else key
             renamed[original_keys.get(stem, stem) + key.removeprefix(stem)] = tensor
         return renamed
 
@@ -207,7 +218,7 @@ class ModelFolder(Writer):
         for part in (config, self.language.tokenizer, self.language.generation):
             if part is not None:
                 part.save_pretrained(partial)
-        if any(map(EXPERT.match, self.digests)):
+        if any(map(EXPERT.match, self.digests)):  # some key is an expert's
             self.tensors = self._mixture_tensors()
         save_torch_state_dict(self.tensors, partial)
         self.tensors = {}

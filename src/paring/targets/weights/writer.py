@@ -27,11 +27,14 @@ def _digest(tensor: Tensor) -> str:
 
 @dataclass
 class Writer(ABC):
-    """Gathers the tensors of a model that has this `config`, and writes them. A weight is [outputs, inputs]."""
+    """Gathers a model's tensors, and writes them to a file. A subclass does so for one file format.
 
-    stack: Stack
-    language: LanguageParts
-    config: Any
+    A weight is [outputs, inputs]. It is either a plain tensor, or `Coded`: quantized codes with their scales.
+    """
+
+    stack: Stack  # the dense model, taken apart into its blocks
+    language: LanguageParts  # the tokenizer, and the settings for generation
+    config: Any  # transformers' configuration of the model to write
     rows: list[LayerRow] = field(default_factory=list)
     """The summary's row for each layer."""
     digests: dict[str, str] = field(default_factory=dict)
@@ -46,8 +49,8 @@ class Writer(ABC):
         """Add the weight of the layer `name`, which is given as values or as codes. This must also call `expect`."""
 
     def add_empty(self, prefix: str, block: nn.Module) -> None:
-        """Add a block that passes its input on, in as few bytes as the format allows."""
-        raise NotImplementedError
+        """Add a block that passes its input on unchanged, in as few bytes as the format allows."""
+        raise NotImplementedError  # only some formats have such blocks
 
     @abstractmethod
     def write(self, path: Path) -> None:
@@ -87,16 +90,16 @@ class Writer(ABC):
                 weights=weight.numel(),
                 shape=list(weight.shape),
                 sparsity=sparsity,
-                masked=sparsity if name in outcome.patterns else None,
+                masked=sparsity if name in outcome.patterns else None,  # only a pruned layer is in `patterns`
                 pattern=None,
                 weight_bits=32,
                 activation_bits=32,
             )
-            if pattern := outcome.patterns.get(name):
+            if pattern := outcome.patterns.get(name):  # N:M, and not unstructured
                 if not check_sparsity(weight, **pattern):
                     raise WrongFileError(f"the weights lack the pruning pattern of {old}{name}")
                 row["pattern"] = f"{pattern['n']}:{pattern['m']}"
-            if isinstance(result, Coded):
+            if isinstance(result, Coded):  # its `form` is its number format
                 row["weight_bits"] = result.form.bits
                 row["format"] = result.form.title
                 if getattr(result.form, "rounds_inputs", False):

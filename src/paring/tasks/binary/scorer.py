@@ -23,18 +23,19 @@ _LAST_EDGE = math.asinh(1e3)  # the bins cover the logits from -1,000 to 1,000
 class BinaryScorer(SigmoidScorer):
     """Scores a yes or no. A target has a 0 or a 1 for each of the output's values, or -1 for one that is not scored."""
 
-    most_blocks = 200
+    most_blocks = 200  # for the score's error bar, the samples are divided into at most this many blocks
+    # The user is told of these if the dense model scores poorly.
     likely_causes = ("the labels 0 and 1 mean the opposite of what they did in training",)
     require_fit = staticmethod(require_floats)
 
     def _labelled(self, output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits and their labels, both flat."""
-        return flat_pair(self.logits(output), target, ". For a score for each class, see task=classification")
+        return flat_pair(self.logits(output), target, advice=". For a score for each class, see task=classification")
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits, labels = self._labelled(output, target)
         known = (labels >= 0).to(logits)
-        total = F.binary_cross_entropy_with_logits(logits, labels.clamp_min(0), known, reduction="sum")
+        total = F.binary_cross_entropy_with_logits(logits, labels.clamp_min(0), weight=known, reduction="sum")
         return total / known.sum().clamp_min(1)
 
     @torch.no_grad()
@@ -43,6 +44,7 @@ class BinaryScorer(SigmoidScorer):
         logits, labels = self._labelled(output, target)
         logits, labels = logits[labels >= 0], labels[labels >= 0]
         loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        # Count the bins from the threshold. Rounding up puts a logit of exactly 0 in the last bin that predicts no.
         from_threshold = (logits.nan_to_num().asinh() * (_BINS / 2 / _LAST_EDGE)).ceil()
         bins = (from_threshold + _BINS // 2 - 1).clamp(0, _BINS - 1).long()
         # The positives are counted in a second histogram, which follows that of the negatives.
@@ -55,10 +57,11 @@ class BinaryScorer(SigmoidScorer):
         # In each of the two histograms, the first half of the bins predicts no and the second half predicts yes.
         true_negatives, false_positives, false_negatives, true_positives = counts.reshape(4, -1).sum(1).tolist()
         count = float(counts.sum())
-        averaged = mean_loss(as_statistics(statistics[0], count))
+        loss_and_count = mean_loss(as_statistics(statistics[0], count))
         scores = {
             "accuracy": (true_negatives + true_positives) / count,
-            **averaged,
+            **loss_and_count,
+            # The IoU's denominator is the union of the true and the predicted foreground: all but the true negatives.
             "iou": true_positives / (count - true_negatives) if count > true_negatives else 1.0,
         }
         # AUC is the share of the (negative, positive) pairs in which the positive has the higher logit. A pair within
@@ -70,7 +73,10 @@ class BinaryScorer(SigmoidScorer):
         return scores
 
     def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
-        """Return twice the ROC AUC, minus one. If only one class occurs, there is no AUC, and the result is 1."""
+        """Return the ROC AUC, rescaled so that chance gives 0 and a perfect ranking gives 1.
+
+        If only one class occurs, there is no AUC, and the result is 1.
+        """
         # A scorer whose metric is "auc" would refuse data in which only one class occurs.
         by_accuracy = replace(self, metric_name="accuracy")
         return 2 * evaluate(by_accuracy, outputs, targets).get("auc", 1.0) - 1

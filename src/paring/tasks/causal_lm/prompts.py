@@ -1,4 +1,4 @@
-"""Letting a shipped language model continue a prompt."""
+"""Letting an exported language model continue a prompt."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from paring.system.files import PlainData
 def _tokens_of(prompt: str, tokenizer: Any) -> Any:
     """Return the prompt's tokens, as [1, length]. For a chat model, the prompt is a user's message."""
     encoded = tokenizer(prompt, return_tensors="pt", return_special_tokens_mask=True, verbose=False)
-    text_places = (encoded["special_tokens_mask"][0] == 0).nonzero()
+    text_places = (encoded["special_tokens_mask"][0] == 0).nonzero()  # where the tokens are not special ones
     if not len(text_places):
         raise ParingError("the prompt is empty")
     if not tokenizer.chat_template:
@@ -30,7 +30,7 @@ def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> PlainData
     """
     prompt_ids = _tokens_of(prompt, tokenizer)
     length = prompt_ids.shape[1]
-    positions = positions_in(model.config)
+    positions = positions_in(model.config)  # the most tokens that the model takes, if it has such a limit
     room = positions - length if positions else tokens
     if room < 1:
         raise ParingError(f"the prompt has {length:,} tokens, which leaves the model no position to go on in")
@@ -42,12 +42,13 @@ def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> PlainData
         output_logits=True,
         **GREEDY,
     )
-    log_chances = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
+    # The logits are [new tokens, vocabulary]. From each row, pick the log probability of the token that was chosen.
+    log_probs = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
     prompt_text, whole_text = (
         tokenizer.decode(ids[0], skip_special_tokens=True) for ids in (prompt_ids, output.sequences)
     )
     return {
         "input": prompt,
         "label": whole_text[len(prompt_text) :],
-        "probability": float(log_chances.double().sum().exp()),
+        "probability": float(log_probs.double().sum().exp()),
     }

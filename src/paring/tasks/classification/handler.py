@@ -22,7 +22,10 @@ class ClassificationHandler(TaskHandler):
         return MeasuredClassScorer(classes, label_smoothing, settings.metric, multi_label=multi_label)
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        """Load the data, and note if the model keeps a pretrained head that has a sigmoid for each class."""
+        """Load the data, and note in it whether the model is a multi-label one, with a sigmoid for each class.
+
+        That is noted only if each sample has one class, and the model keeps its pretrained head.
+        """
         data = super().load(config, progress, started)
         has_sigmoids = config.model.kind == "hf" and hugging_face.is_multi_label(config.model)
         if has_sigmoids and data.labels == "class" and keeps_head(config, data.classes):
@@ -30,4 +33,4 @@ class ClassificationHandler(TaskHandler):
         return data
 
     def purpose(self, data: Data) -> str:
-        return ""  # the line about the data does not name this task
+        return ""  # other tasks end the terminal's line about the data with words such as ", for regression"

@@ -31,8 +31,8 @@ register(
         metrics=("map", "map50"),
         options=DetectionOptions,
         labels="boxes",
-        usual=True,
-        needs=("graph", "suppression"),
+        usual=True,  # `task=auto` chooses this task for labels that are boxes
+        needs=("graph", "suppression"),  # the target's file must hold a graph, and be able to run NMS in it
         defaults=_defaults,
     )
 )

@@ -1,4 +1,8 @@
-"""Detectors."""
+"""The detection task: recognising a detector, preparing its data, and checking its boxes against its own library's.
+
+Each detector gets a `box_decoder`, which turns its raw output into candidate boxes with class scores. Non-maximum
+suppression (NMS) reduces those to a `Found` for each image: its `boxes`, with their `scores` and `labels`.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -40,6 +44,7 @@ _MOST_BOXES = 100  # the most boxes that NMS leaves for an image
 
 
 def _detections(data: Data, output: Any) -> list[Found]:
+    """Return each image's boxes after NMS. The scorer is made only for that, so its metric does not matter."""
     return BoxScorer(data.classes, "map", data.task["suppression"]).detections(output)
 
 
@@ -57,7 +62,10 @@ def _has_best_box(ours: Found, theirs: Found) -> bool:
 
 
 def _as_truth(found: Found, floor: float) -> Found:
-    """Return the boxes that score at least `floor`, in the form that true boxes have."""
+    """Return the boxes that score at least `floor`, in the form that true boxes have.
+
+    Their kind is `PLAIN`, which means that none is marked as a crowd or as difficult.
+    """
     sure = found["scores"] >= floor
     labels = found["labels"][sure]
     return {"boxes": found["boxes"][sure], "labels": labels, "kinds": torch.full_like(labels, PLAIN)}
@@ -66,24 +74,26 @@ def _as_truth(found: Found, floor: float) -> Found:
 class _WithDenseBoxes(DenseOutputs):
     """Data whose targets also hold the dense model's output, which training imitates.
 
-    Data without labels has a `floor`. The dense model's boxes that score at least that are then the true boxes.
+    If the data has no labels, `floor` is set to a score. The dense model's boxes that score at least that much then
+    count as the true boxes.
     """
 
     floor: float | None = None
     has_classes = True
 
     def target_for(self, output: Any, batch: Batch) -> Targets:
-        truths = batch[1].value["truths"]
+        truths = batch[1].value["truths"]  # a batch is (images, targets)
         if self.floor is not None:
             pairs = zip(truths, _detections(self, output), strict=True)
             truths = [truth | _as_truth(found, self.floor) for truth, found in pairs]
         needed = {"boxes": output["boxes"], "scores": output["scores"]}
-        if output["boxes"].dim() == 4:  # a detector of two stages imitates the first stage's raw outputs
+        if output["boxes"].dim() == 4:  # this marks a detector of two stages, which imitates its first stage's output
             needed["raw"] = output["raw"]
         return Targets({"truths": truths, "dense": needed}, len(batch[1]))
 
     def floor_for(self, wanted: float) -> float:
         """Return the `wanted` floor, or the median of the images' best scores if that is lower."""
+        # Boxes come by falling score, so `[:1]` is an image's best score, or nothing if it has no box.
         best = torch.cat([found["scores"][:1] for _, output in self.sample() for found in _detections(self, output)])
         if not len(best):
             raise ParingError("the dense model finds no box in these images, so there is nothing to compare with")
@@ -91,13 +101,19 @@ class _WithDenseBoxes(DenseOutputs):
 
 
 class DetectionHandler(TaskHandler):
-    script = (answer,)
+    script = (answer,)  # the functions that are copied into a run's predict.py
     reads_own_files = True
     load = staticmethod(load_annotated)
     build_model = staticmethod(build_detector)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        return BoxScorer(classes, settings.metric, settings.suppression, settings.criterion, bool(settings.distils))
+        return BoxScorer(
+            classes,
+            settings.metric,
+            settings.suppression,
+            settings.criterion,
+            imitates_evaluation=bool(settings.distils),
+        )
 
     def recognises(self, config: Config) -> bool:
         if is_torchvision_detector(config.model) or hugging_face.is_for(config.model, f"For{HEAD}"):
@@ -132,13 +148,15 @@ class DetectionHandler(TaskHandler):
             "iou": decoder.iou if settings.iou is None else settings.iou,
             "size": list(data.shape[1:]),
             "least_score": decoder.least_score,
-            "best_only": decoder.best_only,
+            "best_only": decoder.best_only,  # whether a candidate counts only for its best class
             "candidates": _MOST_CANDIDATES,
             "most": _MOST_BOXES,
         }
-        has_no_loss = isinstance(decoder, OwnDecoder) and decoder.functions[1] is None  # of (decode, loss)
+        # An `OwnDecoder` holds the user's own functions, as (decode, loss).
+        has_no_loss = isinstance(decoder, OwnDecoder) and decoder.functions[1] is None
         distils = bool(settings.unlabelled) or has_no_loss
         data.task = {**data.task, "suppression": suppression, "distils": distils}
+        # `live` has the settings that are Python objects, and so cannot be stored as those in `task` are.
         data.live = {"criterion": None if has_no_loss else partial(decoder.loss, model)}
         if not distils:
             return data
@@ -151,7 +169,7 @@ class DetectionHandler(TaskHandler):
         """Refuse a detector if the best box that its own library finds in an image is not among Paring's boxes."""
         images = data.typical[:_COMPARED]
         with evaluating(dense):
-            theirs = dense.box_decoder.own_answers(dense, placed(dense, images).args[0])
+            theirs = dense.box_decoder.own_answers(dense, placed(dense, images).args[0])  # on the model's device
             ours = _detections(data, call(dense, images))
         if not all(map(_has_best_box, ours, theirs)):
             raise ParingError(

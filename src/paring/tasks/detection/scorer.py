@@ -1,4 +1,11 @@
-"""Scoring, training and comparing detectors. A model gives candidates, and its file gives what NMS leaves of them."""
+"""Scoring, training and comparing detectors.
+
+A model in PyTorch gives many candidate boxes, as `boxes` [batch, candidates, 4] and `scores` [batch, candidates,
+classes]. A detector of two stages, such as Faster R-CNN, has a box for each class too, so its `boxes` have four axes.
+An exported file gives only the boxes that non-maximum suppression (NMS) leaves, with their `labels`.
+
+A box is its corners (x1, y1, x2, y2), which are shares of the image's sides unless they are said to be pixels.
+"""
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -43,6 +50,7 @@ def _difference(ours: Found, theirs: Found) -> tuple[float, float]:
     # The gap between two boxes is the difference of their scores if they coincide, and the higher score if they do not
     # overlap. In between it is a blend of the two.
     gaps = (1 - overlaps) * torch.maximum(their_scores, our_scores) + overlaps * (their_scores - our_scores).abs()
+    # `gaps` is [their boxes, our boxes]. The sum has one term for their boxes, and one for ours.
     distance = sum(
         float(torch.cat([to_others, scores], 1).amin(1).square().sum())
         for to_others, scores in ((gaps, their_scores), (gaps.T, our_scores[:, None]))
@@ -72,10 +80,10 @@ class BoxScorer(Scorer):
     classes: Sequence[str]
     metric_name: str
     suppression: PlainData
-    """What NMS does, in the file and here. See `targets.onnx.suppression`."""
+    """The settings of NMS, which are the same in the exported file and here. See `targets.onnx.suppression`."""
     criterion: Callable[[Any, Truths], Tensor] | None = None
-    imitates_evaluation: bool = False
-    most_blocks = 10
+    imitates_evaluation: bool = False  # if set, the model trains in evaluation mode, as the imitated one ran
+    most_blocks = 10  # for the score's error bar, the images are divided into at most this many blocks
     likely_causes = ("the classes are in another order than in training (data.classes sets it)",)
 
     def require_fit(self, output: Any) -> None:
@@ -87,10 +95,11 @@ class BoxScorer(Scorer):
 
     @staticmethod
     def gist(output: Candidates) -> Tensor:
-        """Summarise an output, for measuring damage: for each image and class, a weighted sum of the boxes' corners.
+        """Return a summary of the output, on which to measure how much compression has changed it.
 
-        The weights are the squared scores. Rounding may reorder the candidates, or move those that hold no object.
-        Neither changes the detections, and neither changes this summary.
+        For each image and class, it is the sum of the boxes' corners, weighted by the squared scores. Rounding may
+        reorder the candidates, or move those that hold no object. Neither changes the detections, and neither changes
+        this summary.
         """
         boxes, weights = output["boxes"], output["scores"].square()
         # The axes are b: image, n: candidate, c: class, k: corner. With two stages, each class has its own box.
@@ -102,11 +111,11 @@ class BoxScorer(Scorer):
         `scores` is [candidates, classes]. `boxes` is [candidates, 4], or [candidates, classes, 4] with two stages.
         """
         settings = self.suppression
-        if settings["best_only"]:
+        if settings["best_only"]:  # a candidate counts only for its best class
             scores, labels = scores.max(1, keepdim=True)
         else:
             labels = torch.arange(scores.shape[1]).expand_as(scores)
-        # Each score now has a label beside it, and gets a box too.
+        # `labels` now has the shape of `scores`. Expand the boxes likewise, so that each score has its own box.
         boxes = (boxes if boxes.dim() == 3 else boxes[:, None]).expand(*scores.shape, 4)
         scores, places = scores.flatten().topk(min(settings["candidates"], scores.numel()))
         best = torch.unravel_index(places, labels.shape)
@@ -141,10 +150,13 @@ class BoxScorer(Scorer):
             pairs = ((output["raw"][key].float(), teacher["raw"][key]) for key in ("objectness", "deltas"))
             return torch.stack([(x - y).square().mean() / y.var() for x, y in pairs]).mean()
         ours, theirs = (side["scores"].float().clamp(_MARGIN, 1 - _MARGIN) for side in (output, teacher))
+        # This is the KL divergence between two Bernoulli distributions, for each candidate and class.
         divergence = theirs * (theirs / ours).log() + (1 - theirs) * ((1 - theirs) / (1 - ours)).log()
         weights = theirs.amax(2).square()
+        # The sizes are (width, height, width, height), to match the corners.
         sizes = (teacher["boxes"][..., 2:] - teacher["boxes"][..., :2]).repeat(1, 1, 2)
         errors = ((output["boxes"] - teacher["boxes"]).abs() / (sizes + _ADDED_SIZE)).sum(2)
+        # Divide by roughly the number of objects. Adding 1 for each image keeps the divisor above zero.
         return (divergence.sum() + (weights * errors).sum()) / (weights.sum() + len(ours))  # type: ignore[no-any-return]
 
     @contextmanager
@@ -171,18 +183,19 @@ class BoxScorer(Scorer):
 
         The loss that is reported is the share of the true boxes that have no match at an IoU of 0.5.
         """
-        # An ignored target has a length of zero, so the slice drops all its images.
+        # A rank that has run out of batches gets a target of length zero. The slice then drops all its images.
         images = [*map(coco.matches_of, self.detections(output), target.value["truths"])][: len(target)]
-        # Size range 0 holds the boxes of every size. Row 0 of `dtMatches` and `dtIgnore` is for an IoU of 0.5.
+        # An image has an entry of COCO's evaluation for each (class, size range). Size range 0 holds the boxes of every
+        # size. "gt" means true boxes and "dt" detections. Row 0 of `dtMatches` and `dtIgnore` is for an IoU of 0.5.
         of_any_size = [entry for image in images for (_, size), entry in image.items() if size == 0]
-        true = sum((entry["gtIgnore"] == 0).sum() for entry in of_any_size)
+        true_boxes = sum((entry["gtIgnore"] == 0).sum() for entry in of_any_size)
         found = sum(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum() for entry in of_any_size)
-        sums = torch.tensor([true - found, true, len(images)], dtype=torch.float64)
-        return Kept(sums, images)
+        sums = torch.tensor([true_boxes - found, true_boxes, len(images)], dtype=torch.float64)
+        return Kept(sums, pairs=images)  # mAP cannot be summed over batches, so the matches are kept
 
     def scores(self, statistics: Any) -> Figures:
-        missed, true, images = statistics.sums.tolist()
-        if true < 0.5:
+        missed, true_boxes, images = statistics.sums.tolist()
+        if true_boxes < 0.5:
             raise NothingScoredError("a split has no true box to score by; give it more images")
         _, precisions = coco.precisions(statistics.pairs)
         # The axes are [IoU thresholds, classes, size ranges]. Threshold 0 is an IoU of 0.5, and range 0 is all sizes.
@@ -194,7 +207,7 @@ class BoxScorer(Scorer):
             "map_large": precisions[..., 3],
         }
         scores = {name: float(np.nanmean(part)) for name, part in parts.items() if not np.isnan(part).all()}
-        return scores | {"loss": missed / true, "count": images}
+        return scores | {"loss": missed / true_boxes, "count": images}
 
     def class_scores(self, outputs: Outputs, targets: Iterable[Any]) -> ByClass:
         """Return the average precision of each class that has a true box."""
@@ -204,7 +217,10 @@ class BoxScorer(Scorer):
         return {label: float(mean) for label, mean in zip(labels, means, strict=True) if not np.isnan(mean)}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
-        """Compare the detections. An image agrees by the share of the reference's confident boxes that it has too."""
+        """Return the summed agreement with the reference's detections, the summed distance, and the number of images.
+
+        An image's agreement is the share of the reference's confident boxes that `output` has too.
+        """
         shares, distances = zip(*map(_difference, self.detections(output), self.detections(reference)), strict=True)
         return torch.tensor([sum(shares), sum(distances), len(shares)])
 
@@ -213,6 +229,7 @@ class BoxScorer(Scorer):
     ) -> Image.Image:
         """Return a sheet of the images on which the shipped boxes are furthest from the dense ones."""
         batches = zip(images, map(self.detections, dense), map(self.detections, shipped), strict=True)
+        # A column of the sheet is (image, dense boxes, shipped boxes).
         # An image is cloned so that it does not keep its whole batch in memory.
         columns = ((x.clone(), theirs, ours) for batch in batches for x, theirs, ours in zip(*batch, strict=True))
 

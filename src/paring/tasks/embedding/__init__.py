@@ -9,7 +9,7 @@ register(
         f"{__name__}.handler.EmbeddingHandler",
         metrics=("neighbours", "cosine", "rank"),
         labels="none",
-        imitates=True,
-        supports=("other sizes", "scan"),
+        imitates=True,  # the dense model's outputs take the place of labels
+        supports=("other sizes", "scan"),  # methods may change the layers' sizes, and run a sensitivity scan
     )
 )

@@ -1,4 +1,11 @@
-"""Models of sentence-transformers, and any other model that gives a vector or one score for each sample."""
+"""Models of sentence-transformers, and any other model that gives a vector or one score for each sample.
+
+A model of sentence-transformers has JSON files beside its weights: `MODULES`, `ENCODER_SETTINGS` and `MODEL_SETTINGS`
+are their names. `settings_in` reads one, and gives an empty dict if the model lacks it.
+
+A model that gives vectors is scored by the metric "neighbours": how many of each text's nearest neighbours it keeps. A
+model that gives one score is scored by "rank": the rank correlation of its scores with the dense model's.
+"""
 
 import importlib.util
 from pathlib import Path
@@ -38,7 +45,10 @@ from paring.tasks.imitation.handler import ImitationHandler
 
 
 def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder:
-    """Return the tokenizer with the length, the letter case and the prompt that the model's own settings give it."""
+    """Return the tokenizer with the length, the letter case and the prompt that the model's own settings give it.
+
+    `started` is what the run recorded of its input, if it has started before. The run then keeps that length.
+    """
     settings, model = config.data, config.model
     encoder_settings = settings_in(model, ENCODER_SETTINGS)
     model_settings = settings_in(model, MODEL_SETTINGS)
@@ -47,6 +57,7 @@ def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder
     else:
         usual_length = started["preprocessing"]["max_length"]
     config_with_length = config.changed(data=settings.changed(max_length=settings.max_length or usual_length))
+    # In sentence-transformers, a text may be as long as the model has positions for.
     encoder = encoder_for(config_with_length, rows, whole_length=bool(settings_in(model, MODULES)))
     if encoder_settings.get("do_lower_case"):
         from tokenizers import normalizers
@@ -81,13 +92,14 @@ class EmbeddingHandler(ImitationHandler):
         settings = config.data
         if settings.kind != "table":
             raise ParingError("task=embedding takes its texts from data=table")
-        rows = read_rows(Path(settings.root), settings.text, None)
+        rows = read_rows(Path(settings.root), settings.text, label=None)
         scores_pairs = is_cross_encoder(config.model)
         columns_needed = 2 if scores_pairs else 1
         if len(rows.columns) != columns_needed:
             raise ParingError("a cross-encoder takes two columns in data.text, and an embedding takes one")
         encoder = _encoder(config, rows, started)
         classes = ["score"] if scores_pairs else []
+        # The second argument is the targets, of which there are none.
         data = TextData(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
         data.labels = "none"
         data.model_is_trained = True
@@ -98,6 +110,7 @@ class EmbeddingHandler(ImitationHandler):
         return data
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        """Return the data among the `objects` that were passed to `paring.compress`, and choose the metric."""
         data = super().take(objects, config, progress)
         if objects.has_texts:
             gives_one_score = are_pairs(objects.data) and len(data.classes) == 1
@@ -132,7 +145,7 @@ class EmbeddingHandler(ImitationHandler):
         original.prompts = {"own": encoder.prompt}
         original.default_prompt_name = "own"
         library = LibraryModel(original, dense, encoder.tokenizer, original.max_seq_length or 0, encoder.prompt)
-        if texts := whole_texts(data):
+        if texts := whole_texts(data):  # a few texts that are short enough not to be cut
             library.require_same_answers(encoder, texts)
 
     def save_beside(self, config: Config, data: Data, dense: nn.Module, model: nn.Module, folder: Path) -> None:
@@ -140,6 +153,6 @@ class EmbeddingHandler(ImitationHandler):
         if not isinstance(dense, Embedder) or not isinstance(data, TextData):
             return
         state = plain_state(model)
-        before, after = ({key: tensor.shape for key, tensor in side.items()} for side in (dense.state_dict(), state))
-        if before == after:
+        dense_shapes, shapes = ({key: x.shape for key, x in tensors.items()} for tensors in (dense.state_dict(), state))
+        if dense_shapes == shapes:
             save_folder(config.model, dense, state, data.encoder.tokenizer, folder / FOLDER)

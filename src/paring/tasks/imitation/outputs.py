@@ -1,4 +1,9 @@
-"""Looking at a model's outputs to choose a metric for them, and to divide them into parts of different scales."""
+"""Looking at a model's outputs to choose a metric for them, and to divide them into parts of different scales.
+
+This serves a model without labels, which is compared with the dense model's outputs. For example, one output may hold
+4 channels of box corners in pixels, followed by 80 channels of scores from 0 to 1. The errors of the corners would
+swamp those of the scores, so the two become separate parts. A channel's spread is its standard deviation.
+"""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +27,7 @@ _MOST_PARTS = 16  # the most parts into which one output is divided
 _MOST_CHANNELS = 4096  # an output with more channels is not divided
 _NARROWEST_EMBEDDING = 16  # the fewest channels for an output to be guessed to be an embedding
 _UNIT_TOLERANCE = 1e-3  # how far from 1 the length of a normalised vector may be
-_ALWAYS = 0.95  # a channel counts as always the largest if it is so in at least this share of the samples
+_NEARLY_ALWAYS = 0.95  # a channel counts as always the largest if it is so in at least this share of the samples
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,7 @@ def _edges(channels: Tensor) -> list[int]:
     channels = channels.nan_to_num(0, 0, 0)
     spreads = channels.std(1).clamp_min(1e-12)
     bounded = ((channels >= 0) & (channels <= 1)).all(1)
+    # A new run starts wherever `bounded` changes from one channel to the next.
     run_edges = [0, *(bounded.diff().nonzero()[:, 0] + 1).tolist(), len(channels)]
     if len(run_edges) > _MOST_PARTS:
         run_edges = [0, len(channels)]
@@ -120,9 +126,9 @@ def _channel_axes(batches: Sequence[Tensor], *, by_token: bool) -> list[int]:
         return []
     if by_token or last == 1:  # with `by_token`, axis 1 holds the tokens of all the texts
         axes = [last]
-    elif last == 2:
+    elif last == 2:  # more likely [batch, length, channels] than [batch, channels, length]
         axes = [last, 1]
-    else:
+    else:  # more likely [batch, channels, height, width] than channels last
         axes = [1, last]
     return [axis for axis in axes if all(y.shape[axis] == first.shape[axis] for y in batches)]
 
@@ -150,7 +156,7 @@ def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str, *, by_token: bool
     """Divide each of the model's outputs into parts. `outputs` has the list of outputs for each of several batches.
 
     The first output stays whole if the `metric` takes it for class scores or an embedding, since the channels of those
-    belong together.
+    belong together. The metric "signal" takes it for plain values. `by_token` says that the inputs are texts.
     """
     if any(len(batch) != len(outputs[0]) for batch in outputs):
         raise ParingError("without labels, the model must give the same floating-point outputs for every batch")
@@ -186,7 +192,7 @@ def suitable_metric(model: nn.Module, inputs: Inputs, output: Any, firsts: Seque
     are_normalised = width > 1 and ((rows.norm(dim=1) - 1).abs() < _UNIT_TOLERANCE).all()
     if _EMBEDDING.search(names[0]) or are_normalised:
         return "cosine"
-    # A classifier has at least two scores, and any further outputs that it has are embeddings.
+    # Rule out a classifier: it would have at least two scores, and any further outputs would be embeddings.
     if width < 2 or not all(map(_EMBEDDING.search, names[1:])):
         return "signal"
     if "logits" in names[0] or width == classes or are_probabilities(rows):
@@ -196,5 +202,5 @@ def suitable_metric(model: nn.Module, inputs: Inputs, output: Any, firsts: Seque
         return "cosine" if width >= _NARROWEST_EMBEDDING else "signal"
     # The output is more likely plain values than class scores if one channel is always the largest, or if the channels
     # have several scales. Two edges mean a single part, and so a single scale.
-    varied = float(rows.argmax(1).bincount().max()) < _ALWAYS * len(rows)
-    return "top_class" if first.dim() == 2 and varied and len(_edges(rows.T)) == 2 else "signal"
+    top_channel_varies = float(rows.argmax(1).bincount().max()) < _NEARLY_ALWAYS * len(rows)
+    return "top_class" if first.dim() == 2 and top_channel_varies and len(_edges(rows.T)) == 2 else "signal"

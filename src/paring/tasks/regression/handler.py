@@ -19,7 +19,8 @@ class RegressionHandler(TaskHandler):
         return RegressionScorer(settings.metric, settings.peak)
 
     def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
-        values = logits_of(output).float()
+        """Turn the exported file's output for a batch into a prediction for each sample."""
+        values = logits_of(output).float()  # the output's main tensor, which here holds the predicted values
         if not values.isfinite().all():
             raise ParingError("the model's output is not finite")
         # A sample's output with three axes is taken for an image of [channels, height, width].

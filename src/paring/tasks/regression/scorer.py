@@ -41,10 +41,12 @@ class RegressionScorer(Scorer):
 
     @cached_property
     def metric(self) -> Metric:
+        # `points=1.0` counts a drop in the metric's own units, and not in percentage points.
         return Metric(self.metric_name, higher_is_better=self.metric_name == "psnr", points=1.0)
 
     @cached_property
     def measure(self) -> Measure:
+        """Return the torchmetrics metric, wrapped so that its statistics can be summed over batches."""
         if self.metric_name == "psnr":
             return Measure(PeakSignalNoiseRatio(data_range=self.peak), "psnr")
         if self.metric_name == "mae":
@@ -54,7 +56,7 @@ class RegressionScorer(Scorer):
     def loss(self, output: Any, target: Tensor) -> Tensor:
         values, target = _paired(output, target)
         if not len(target):
-            return 0 * values.sum()  # a zero that has a gradient
+            return 0 * values.sum()  # a loss of zero on which `backward` can still be called
         return F.l1_loss(values, target) if self.metric_name == "mae" else F.mse_loss(values, target)
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
@@ -74,14 +76,16 @@ class RegressionScorer(Scorer):
         return closeness(logits_of(output), logits_of(reference))
 
     def ignored(self, target: Tensor) -> Tensor:
+        """Return a target of the same shape in which no position is scored."""
         return torch.full_like(target, torch.nan)
 
     def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return the share of the targets' variance that is explained."""
+        # The four sums are named where they are unpacked, below.
         sums = torch.zeros(4, dtype=torch.float64)
         for values, target in map(_paired, outputs, targets):
             values, target = values.cpu().double(), target.cpu().double()
             sums += torch.stack([(values - target).square(), target, target.square(), torch.ones_like(target)]).sum(1)
         squared_error, target_sum, target_squares, count = sums.tolist()
-        spread = target_squares - target_sum**2 / max(count, 1)
+        spread = target_squares - target_sum**2 / max(count, 1)  # the sum of squares about the mean
         return 1 - squared_error / spread if spread > 0 else 1.0
