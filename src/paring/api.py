@@ -190,7 +190,7 @@ def compress(
         out_folder = Path(out or "").expanduser()
         # This is empty unless an earlier release began the folder, and identified the model by a digest of its code.
         # That release also split a list of batches without taking any batch apart, so `whole_batches` does the same.
-        old_digest = {} if out is None else migrations.code_mark_in(out_folder)
+        old_digest = {} if out is None else migrations.model_code_digest_in(out_folder)
         scorer = None if isinstance(task, str) else task
         objects = Objects(
             own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, whole_batches=bool(old_digest)

@@ -294,7 +294,7 @@ def adopt_best(best: Path, trials: Sequence[Path]) -> None:
 # Folders of `paring.compress` that identify the model by a digest of its code, which cannot be computed any more
 
 
-def code_mark_in(folder: Path) -> dict[str, str]:
+def model_code_digest_in(folder: Path) -> dict[str, str]:
     """Return {"model": digest} if the folder's records identify the model by a digest of its code, and else {}."""
     for file in (folder / "search.json", folder / "steps" / "1" / "run.json", folder / "run.json"):
         if file.is_file():

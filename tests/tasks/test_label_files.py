@@ -7,8 +7,8 @@ import pytest
 
 from paring.errors import ParingError
 from paring.tasks.causal_lm.text_windows import read_texts
-from paring.tasks.multilabel.tables import _are_flags, _names_in
-from paring.tasks.token_classification.sentences import _conll
+from paring.tasks.multilabel.source import _are_flags, _names_in
+from paring.tasks.token_classification.source import _conll
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from paring.inference.file import ShippedFile
 from paring.plugins.registry import TASKS
 from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars, say, warn
-from paring.run.inference import ToScore, as_the_run_did, open_file, own_test_split
+from paring.run.inference import ToScore, load_as_the_run_did, open_file, own_test_split
 from paring.tasks.choice import load_data, scorer_for, settings_of
 from paring.tasks.task import TaskHandler
 
@@ -73,7 +73,7 @@ def eval_command(source: Path, overrides: Overrides, *, as_json: bool) -> None:
     elif file.task.kind not in TASKS:
         raise ParingError(f"to score the task {file.task.kind!r}, name the module that registers it: plugins=[MODULE]")
     elif handler.needs_run_folder(file, data_overrides):
-        scorer, batches = as_the_run_did(file, data_overrides, plugins)
+        scorer, batches = load_as_the_run_did(file, data_overrides, plugins)
     else:
         scorer, batches = _labelled_files(file, handler, data_overrides)
     scores = file.score(scorer, batches)

@@ -145,7 +145,7 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
     return None
 
 
-def as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequence[str]) -> ToScore:
+def load_as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequence[str]) -> ToScore:
     """Load data with the settings that the file's run has stored, changed by the `overrides`.
 
     Return the scorer and the test batches. If the data is not the run's and has no test split of its own, all of its

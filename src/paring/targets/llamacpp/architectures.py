@@ -107,7 +107,7 @@ def _sliding(config: Any) -> list[bool]:
     return [kind == "sliding_attention" and "full_attention" in config.layer_types for kind in config.layer_types]
 
 
-def other_attention(config: Any) -> str | None:
+def attention_mismatch(config: Any) -> str | None:
     """Return how llama.cpp would compute this Gemma's attention differently from the model, or None if it would not.
 
     llama.cpp infers the query scale from the model's sizes, and expects full attention in every n-th block.
@@ -155,7 +155,7 @@ def row_order(config: Any, key: str, rows: int) -> Tensor:
     return order
 
 
-def added_to(config: Any, key: str) -> float:
+def constant_added_to(config: Any, key: str) -> float:
     """Return the constant that is added to a tensor in the file. It is 1 for a Gemma's norms, which use 1 + weight."""
     return 1.0 if config.model_type.startswith("gemma") and key.endswith("norm.weight") else 0.0
 
@@ -188,7 +188,7 @@ def _describe_rope(file: Any, config: Any) -> None:
 
 def _describe_gemma(file: Any, config: Any, name: str) -> None:
     """Add a Gemma's sliding window and soft caps to a `gguf.GGUFWriter`."""
-    if cause := other_attention(config):
+    if cause := attention_mismatch(config):
         raise ParingError(f"{cause}; use target=cpu")
     slides = _sliding(config)
     if any(slides):

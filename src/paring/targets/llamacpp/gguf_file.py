@@ -22,7 +22,7 @@ from paring.formats.ggml import GGML_TYPES, GgmlType, packed_rows
 from paring.graph.experts import EXPERT, separate_experts
 from paring.graph.weights import as_linear_layers, transposed_if_needed
 from paring.system.files import replacing
-from paring.targets.llamacpp.architectures import added_to, architecture_of, describe_model, row_order
+from paring.targets.llamacpp.architectures import architecture_of, constant_added_to, describe_model, row_order
 from paring.targets.llamacpp.vocabulary import Vocabulary
 from paring.targets.weights.writer import Writer
 
@@ -91,8 +91,8 @@ class GgufWriter(Writer):
         parts.append(rows.cpu()[row_order(self.config, key, len(rows))])
 
     def add(self, key: str, tensor: Tensor) -> None:
-        # `added_to` is 0, except for Gemma's norms, which the file holds as 1 + weight.
-        self._keep(key, "F32", tensor.detach().float() + added_to(self.config, key))
+        # `constant_added_to` is 0, except for Gemma's norms, which the file holds as 1 + weight.
+        self._keep(key, "F32", tensor.detach().float() + constant_added_to(self.config, key))
 
     def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
         # A `Coded` weight is one that was rounded, and is held as integer codes with their scales.
@@ -173,7 +173,7 @@ def read_model(path: Path) -> nn.Module:
         stored = tensors[name]
         data = stored.data if expert is None else stored.data[expert]
         # Undo what the writer did: the constant that it added, and its order of the rows.
-        values = torch.tensor(gguf.dequantize(data, stored.tensor_type)) - added_to(config, key)
+        values = torch.tensor(gguf.dequantize(data, stored.tensor_type)) - constant_added_to(config, key)
         values = values[row_order(config, key, len(values)).argsort()]
         layer = model.get_submodule(key.rpartition(".")[0])
         parameter.copy_(transposed_if_needed(layer, values) if values.dim() == 2 else values)

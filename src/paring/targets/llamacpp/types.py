@@ -19,7 +19,7 @@ from paring.formats.coded import Format
 from paring.formats.ggml import BLOCK, GGML_TYPES, K_BLOCK
 from paring.graph.experts import EXPERT
 from paring.layers.recipe import note_fallback, note_skipped
-from paring.targets.llamacpp.architectures import other_attention
+from paring.targets.llamacpp.architectures import attention_mismatch
 from paring.targets.llamacpp.gguf_file import GgufWriter, empty_bytes
 from paring.targets.weights.backend import WeightsBackend
 
@@ -66,7 +66,7 @@ class GgufTypes(WeightsBackend):
         self.head_block = BLOCK if added > _MOST_ADDED_DIVERGENCE else K_BLOCK
 
     def needs_every_block(self, removed: Collection[int]) -> str | None:
-        return other_attention(self.stack.config_without(removed))
+        return attention_mismatch(self.stack.config_without(removed))
 
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
         """Return the types that a layer can take, from the narrowest up.

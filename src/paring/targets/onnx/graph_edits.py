@@ -130,7 +130,7 @@ def _swapped(tensor: TensorProto, name: str) -> TensorProto:
     return from_array(to_array(tensor).swapaxes(0, 1), name)
 
 
-def store_as_transposed_convs_read(graph: GraphProto) -> None:
+def store_conv_transpose_weights_swapped(graph: GraphProto) -> None:
     """Store each ConvTranspose's weight in the layout that the operator reads, and remove the Transpose before it.
 
     The chain `stored -> DequantizeLinear -> Transpose -> ConvTranspose` loses its Transpose, and the first two axes of

@@ -37,7 +37,7 @@ from paring.targets.graphs import ExportOptions, Graph, Sizes
 from paring.targets.onnx.deployable import deployable
 from paring.targets.onnx.engines import Engine, engine_of
 from paring.targets.onnx.float_operators import fewest_needed, fusable_operators, known_to_be_wrong, leave_in_float
-from paring.targets.onnx.graph_edits import store_as_transposed_convs_read
+from paring.targets.onnx.graph_edits import store_conv_transpose_weights_swapped
 from paring.targets.onnx.operators import OPSET
 from paring.targets.onnx.simplification import simplify, tidy, use_global_pooling
 from paring.targets.onnx.stored_zeros import nonzeros_in
@@ -171,7 +171,7 @@ def _finish(graph: GraphProto, runtime: str) -> None:
     """Bring an exporter's graph into the form that is shipped for this runtime, in place."""
     use_global_pooling(graph)
     tidy(graph)
-    store_as_transposed_convs_read(graph)
+    store_conv_transpose_weights_swapped(graph)
     if runtime == "cpu":
         leave_in_float(graph, known_to_be_wrong(graph))
     engine_of(runtime).finish(graph)

@@ -65,7 +65,7 @@ class LanguageArtifact(Artifact):
     def size_figures(self) -> Figures:
         return {"bytes": self.size}
 
-    def ask(self) -> None:
+    def answer_sample_prompts(self) -> None:
         """Generate and keep the model's answers to a few prompts. Call this before `stack` takes the model apart."""
         self.answers = greedy_answers(self.model, self.tokenizer, positions_in(self.model.config))
 

@@ -173,7 +173,7 @@ class WeightsBackend(Backend, ABC):
         assert graph.options.language is not None
         self.language = graph.options.language
         dense = self.artifact_of(Path("the dense model"), graph.model, self.language.tokenizer)
-        dense.ask()  # keeps its answers to a few sample prompts, which must be done before it is taken apart
+        dense.answer_sample_prompts()  # before the model is taken apart
         self.prepare(graph.model)
         self.stack = dense.stack
         if self.language.dtype is not None:  # the model is held in float32, at 4 bytes a value, but ships in this type
@@ -193,7 +193,7 @@ class WeightsBackend(Backend, ABC):
         artifact = self.open({"model": path})
         artifact.rows = writer.rows  # one row for each layer, for the run's summary
         artifact.written.figures["sparsity"] = zero_share(writer.rows)
-        artifact.ask()  # keeps the file's answers to the same sample prompts as the dense model's
+        artifact.answer_sample_prompts()
         if differing := writer.differences(artifact.stack.model):
             raise ParingError(f"{path} gives back other values than were written, for {name_some(differing, 3)}")
         return artifact

@@ -6,8 +6,8 @@ from paring.config.schema import Config, PluginConfig
 from paring.inference.file import Prediction
 from paring.scoring.scorer import Scorer
 from paring.tasks.multilabel.scorer import MultiLabelScorer
+from paring.tasks.multilabel.source import load_tagged_rows
 from paring.tasks.multilabel.standalone import answer
-from paring.tasks.multilabel.tables import load_tagged_rows
 from paring.tasks.task import SigmoidHandler
 
 

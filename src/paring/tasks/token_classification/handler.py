@@ -19,7 +19,7 @@ from paring.system.progress import Progress
 from paring.tasks.imitation.targets import DenseOutputs
 from paring.tasks.task import Builder, DenseLoader, TaskHandler
 from paring.tasks.token_classification.scorer import TagScorer
-from paring.tasks.token_classification.sentences import HEAD, TaggedTexts, load_sentences
+from paring.tasks.token_classification.source import HEAD, TaggedTexts, load_sentences
 from paring.tasks.token_classification.standalone import answer, entities
 
 
