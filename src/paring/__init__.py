@@ -10,12 +10,12 @@ from paring.plugins.registry import METHODS, register_folders
 
 __version__ = "0.1.0"
 
-migrations.register_pickled_modules()
+migrations.register_pickled_modules()  # so that pickles which name a module by an earlier path still load
 # Importing the folders in these packages registers the built-in methods, tasks and targets.
 for _package in ("methods", "tasks", "targets"):
     register_folders(f"paring.{_package}")
 
-_HOMES = {  # the public names, by the module that defines them
+_NAMES_BY_MODULE = {  # the public names, by the module that defines them
     "api": ("compress", "Result"),
     "errors": ("ParingError", "ParingWarning"),
     "graph.trees": ("Call",),
@@ -59,26 +59,27 @@ _HOMES = {  # the public names, by the module that defines them
 
 
 @cache
-def _homes() -> dict[str, str]:
-    """Return the module of each public name: those in `_HOMES`, and the callbacks and exports of Paring's methods."""
-    homes = {name: f"paring.{home}" for home, names in _HOMES.items() for name in names}
-    for group in METHODS.values():
+def _module_by_name() -> dict[str, str]:
+    """Return the module of each public name: those listed above, and the callbacks and exports of Paring's methods."""
+    modules = {name: f"paring.{module}" for module, names in _NAMES_BY_MODULE.items() for name in names}
+    for group in METHODS.values():  # a group is the methods of one config section, such as `prune`
         for method in group.values():
             for path in (method.callback, *method.exports):
                 if isinstance(path, str) and path.startswith("paring."):
-                    home, _, name = path.rpartition(".")
-                    homes[name] = home
-    return homes
+                    module, _, name = path.rpartition(".")
+                    modules[name] = module
+    return modules
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name from its module. Python calls this for any name that the package does not have."""
     if name == "__all__":
-        return sorted(_homes())
+        return sorted(_module_by_name())
     # The name of a submodule is refused here, so that `from paring import name` goes on to import that submodule.
-    if name.startswith("_") or importlib.util.find_spec(f"paring.{name}") or name not in _homes():
+    if name.startswith("_") or importlib.util.find_spec(f"paring.{name}") or name not in _module_by_name():
         raise AttributeError(f"module 'paring' has no attribute {name!r}")
-    return getattr(importlib.import_module(_homes()[name]), name)
+    return getattr(importlib.import_module(_module_by_name()[name]), name)
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_homes()]
+    return [*globals(), *_module_by_name()]

@@ -1,4 +1,8 @@
-"""`paring.compress`: a run or a search as on the command line, but for a model and data that are Python objects."""
+"""`paring.compress`: a run or a search as on the command line, but for a model and data that are Python objects.
+
+A run compresses the model in one way, and keeps its results in a folder. A search compares many runs. Either is set up
+by a recipe, which is a list of Hydra overrides such as "quant=ptq".
+"""
 
 import os
 import shlex
@@ -59,7 +63,7 @@ class Result:
 
     folder: Path
     summary: Summary
-    _build: Builder = field(compare=False)
+    _build: Builder = field(compare=False)  # builds the uncompressed model, into which the checkpoint is loaded
 
     @property
     def path(self) -> Path:
@@ -72,12 +76,13 @@ class Result:
             if checkpoint.exists():
                 return compressed_model(self._build, read_checkpoint(checkpoint)).eval()
             # A model that was compressed block by block has no checkpoint, and is loaded from its exported file.
-            backend = backend_of(target_in(self.summary))
+            backend = backend_of(target_in(self.summary))  # the code for the runtime that the file was made for
             if not isinstance(backend, WeightsBackend):
                 raise ParingError(f"{checkpoint} has been deleted, so only the file in {self.folder} is left")
             return backend.load(self.path)
 
     def _verdict(self) -> str:
+        """Return a sentence that says to ship the file, or gives the run's reasons against that."""
         objections = "; ".join(self.summary.get("objections", ()))
         return f"Not worth shipping: {objections}. It is in {self.path}" if objections else f"Ship {self.path}"
 
@@ -96,26 +101,26 @@ def _as_a_command() -> Iterator[None]:
     That includes torch's number of threads, and the environment, which Paring, Lightning or W&B change.
     """
     threads = torch.get_num_threads()
-    variables = dict(os.environ)
+    environment = dict(os.environ)
     try:
         with (
-            SIGNALS.installed(),
+            SIGNALS.installed(),  # a signal then raises `Interrupted`
             quiet_libraries(),
-            kept_generators(),
-            torch.inference_mode(False),
+            kept_generators(),  # restores the random generators afterwards
+            torch.inference_mode(False),  # the caller may have switched gradients off, but training needs them
             torch.enable_grad(),
         ):
             quiet_telemetry()
             yield
     except Interrupted as stop:
-        if stop.status == 128 + signal.SIGINT:
+        if stop.status == 128 + signal.SIGINT:  # as in a shell, the status is 128 plus the signal's number
             raise KeyboardInterrupt from None
         raise SystemExit(stop.status) from None
     finally:
         torch.set_num_threads(threads)
-        for name in os.environ.keys() - variables:
+        for name in os.environ.keys() - environment:
             del os.environ[name]
-        os.environ.update(variables)
+        os.environ.update(environment)
 
 
 def _overrides_of(
@@ -127,6 +132,7 @@ def _overrides_of(
         overrides.insert(0, f"task={task}")
     keys = [key_of(override) for override in overrides]
     for key in keys:
+        # A key such as `model.name` is refused as `model` is.
         if advice := _NOT_IN_A_RECIPE.get("model" if key.startswith("model.") else key):
             raise ParingError(f"the recipe cannot set {key}; {advice}")
     if max_drop is not None:
@@ -140,12 +146,13 @@ def _overrides_of(
     return ["model=given", "data=given", *overrides]  # "given" stands for the caller's Python objects
 
 
-def _run(request: Request) -> Path:
+def _execute(request: Request) -> Path:
     """Do what the request asks for, and return the folder of the run whose file is to ship."""
     if request.command == "search":
         return run_search(request, request.source) / "best"
     if "steps" in request.typed:  # the recipe asks for a chain of runs
         return run_steps(request)
+    # For a single run, compose its config from the overrides, and make the record of it from which the run starts.
     with hydra_for(request) as hydra:
         composed = compose(hydra, request)
         record = record_of(request, composed, composed.hydra)
@@ -188,13 +195,15 @@ def compress(
         overrides.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
         out_folder = Path(out or "").expanduser()
-        # This is empty unless an earlier release began the folder, and identified the model by a digest of its code.
-        # That release also split a list of batches without taking any batch apart, so `whole_batches` does the same.
+        # To resume a folder that an earlier release began, the model and the data must be treated as it treated them.
+        # That release identified the model by a digest of its code, and split a list of batches only between batches
+        # (`whole_batches`). For any other folder, `old_digest` is empty.
         old_digest = {} if out is None else migrations.model_code_digest_in(out_folder)
         scorer = None if isinstance(task, str) else task
         objects = Objects(
             own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, whole_batches=bool(old_digest)
         )
-        source = GivenSource(objects, out_folder, old_digest)
-        folder = _run(Request("train" if max_drop is None else "search", overrides, source=source))
+        source = GivenSource(objects, out_folder, old_digest)  # gives the run its model and its data
+        # The command "train" makes a run, even one without training.
+        folder = _execute(Request("train" if max_drop is None else "search", overrides, source=source))
     return Result(folder, RunFolder(folder).read_summary(), source.build)

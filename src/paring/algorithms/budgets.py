@@ -28,20 +28,21 @@ Ratios = dict[str, float]
 Widths = dict[str, int]
 """Each layer's bits for a weight."""
 METRICS = ("accuracy", "divergence")
-_LOSS_BISECTIONS = 60
-_SPARSITY_BISECTIONS = 9
+_LOSS_BISECTIONS = 60  # these steps only read the curves, so they can go on to the precision of a float
+_SPARSITY_BISECTIONS = 9  # each of these evaluates the model; nine find the sparsity to within 0.002
 _MOST_SPARSITY = 0.999  # `extended` continues a curve up to this sparsity
 
 
 def curves_of(table: Table, metric: str, divisors: Mapping[str, float]) -> dict[str, Curve]:
     """Return the loss curve of each layer in `divisors`, from a scan's `table`, divided by that layer's divisor.
 
-    The metric `accuracy` stands for whichever score the table has. Its loss is the share of the baseline's score that
-    is lost. A sparsity curve starts at (0, 0).
+    The table has the model's scores with one layer at a time compressed to each level. The metric `accuracy` stands
+    for whichever score the table has, and its loss is the share of the baseline's score that is lost. `divergence` is
+    the distance from the uncompressed model's outputs. A sparsity curve starts at (0, 0).
     """
     require_choice("metric", metric, METRICS)
     axis = axis_of(table)  # "sparsity" or "bits"
-    score = metric_in(table)
+    score = metric_in(table)  # describes the task's own score, such as accuracy or perplexity
     key = score.name if metric == "accuracy" else metric
     if metric == "accuracy" and table["baseline"] <= 0:
         raise ParingError(
@@ -49,6 +50,7 @@ def curves_of(table: Table, metric: str, divisors: Mapping[str, float]) -> dict[
         )
     curves = {}
     for name, divisor in divisors.items():
+        # The mildest level comes first, which is the lowest sparsity or the most bits.
         points = sorted(table["layers"][name], key=lambda point: point[axis], reverse=axis == "bits")
         if any(key not in point for point in points):
             raise ParingError(f"the sensitivity table has no {key} for {name}; use metric=accuracy")
@@ -57,7 +59,9 @@ def curves_of(table: Table, metric: str, divisors: Mapping[str, float]) -> dict[
         if metric == "accuracy":  # `score.sign` is -1 for a score where lower is better
             losses = [score.sign * (1 - value / table["baseline"]) for value in losses]
         if axis == "sparsity":
-            levels, losses = [0.0, *levels], [0.0, *losses]
+            levels = [0.0, *levels]
+            losses = [0.0, *losses]
+        # Noise can make a measured loss negative, or lower than a milder level's. The running maximum removes both.
         curves[name] = np.array(levels), np.maximum.accumulate(np.maximum(losses, 0.0)) / divisor
     return curves
 
@@ -92,7 +96,10 @@ def _turning_point(high: float, halvings: int, reached: Callable[[float], bool])
 
 
 def bisect(curves: Curves, plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
-    """Return the plan at the lowest common loss at which `enough(plan)` holds, or else the harshest plan."""
+    """Return the mildest plan for which `enough(plan)` holds, or else the harshest plan.
+
+    `plan_at(loss)` gives the plan in which no layer loses more than `loss`.
+    """
     _, loss = _turning_point(_most_loss(curves), _LOSS_BISECTIONS, lambda loss: enough(plan_at(loss)))
     return plan_at(loss)
 
@@ -104,7 +111,8 @@ def overall(ratios: Mapping[str, float], sizes: Sizes) -> float:
 
 def extended(curves: Curves) -> Curves:
     """Continue each curve past its last measured level, with a loss that grows as 1 / (1 - sparsity)^2."""
-    least = _most_loss(curves) * 1e-3 or 1e-12  # so that a curve with no loss grows too
+    # A curve grows from at least this loss, so that one with no loss grows too. 1e-12 is for when no curve has any.
+    least = _most_loss(curves) * 1e-3 or 1e-12
     result = {}
     for name, (levels, losses) in curves.items():
         beyond = 1 - (1 - levels[-1]) * 0.5 ** np.arange(1, 11)  # each new level halves the density
@@ -131,6 +139,7 @@ def sparsest_within(curves: Curves, sizes: Sizes, acceptable: Callable[[Ratios],
     `acceptable` evaluates the whole plan, since the curves of single layers do not bound the loss of all together.
     """
     plan_at = partial(ratios_for_sparsity, curves, sizes)
+    # Search the sparsities up to 0.99, and take the one just before the plan stops being acceptable.
     sparsity, _ = _turning_point(0.99, _SPARSITY_BISECTIONS, lambda sparsity: not acceptable(plan_at(sparsity)))
     return plan_at(sparsity)
 
@@ -144,6 +153,7 @@ def bits_for_size(curves: Curves, sizes: Sizes, budget: float, densities: Mappin
     densities = densities or {}
 
     def share(plan: Widths) -> float:
+        """Return the weights' size as a share of their size in float32, with each layer stored in its smaller form."""
         stored = {name: min(bits, 1 + bits * densities.get(name, 1)) for name, bits in plan.items()}
         return overall(stored, sizes) / 32
 
@@ -151,6 +161,7 @@ def bits_for_size(curves: Curves, sizes: Sizes, budget: float, densities: Mappin
         return share(plan) <= budget + 1e-9
 
     def plan_at(loss: float) -> Widths:
+        """Give each layer the fewest bits that lose at most `loss`, or its most bits if even those lose more."""
         return {name: int(bits[max(bisect_right(losses, loss) - 1, 0)]) for name, (bits, losses) in curves.items()}
 
     plan = bisect(curves, plan_at, fits)
@@ -172,17 +183,17 @@ def least_loss_within(options: Sequence[Sequence[tuple[float, float]]], budget: 
     saves most loss for its added cost and still fits.
     """
     chosen = [alternatives.index(min(alternatives)) for alternatives in options]
-    left = budget - sum(cost for cost, _ in map(min, options))
+    budget_left = budget - sum(cost for cost, _ in map(min, options))
     while True:
-        steps = []  # the changes that fit; each starts with the loss saved for its cost, so that `max` takes the best
-        for unit, alternatives in enumerate(options):
-            cost_now, loss_now = alternatives[chosen[unit]]
+        changes = []  # those that fit; each starts with the loss saved for its cost, so that `max` takes the best
+        for list_index, alternatives in enumerate(options):
+            cost_now, loss_now = alternatives[chosen[list_index]]
             for index, (cost, loss) in enumerate(alternatives):
-                added = cost - cost_now
-                if loss < loss_now and 0 <= added <= left:
-                    steps.append(((loss_now - loss) / (added + 1e-9), unit, index, added))
-        if not steps:
+                added_cost = cost - cost_now
+                if loss < loss_now and 0 <= added_cost <= budget_left:
+                    changes.append(((loss_now - loss) / (added_cost + 1e-9), list_index, index, added_cost))
+        if not changes:
             return chosen
-        _, unit, index, added = max(steps)
-        left -= added
-        chosen[unit] = index
+        _, list_index, index, added_cost = max(changes)
+        budget_left -= added_cost
+        chosen[list_index] = index

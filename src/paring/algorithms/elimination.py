@@ -22,11 +22,13 @@ class Elimination:
     def __init__(
         self, weight: Tensor, weighted: Tensor, hessian: Tensor, columns: Tensor, damping: float = 0.01
     ) -> None:
+        # Each input is rescaled to about unit energy, and `refitted` scales back. `steady_energy` adds a little to
+        # each energy, so that none is zero.
         self.input_norms = steady_energy(hessian).sqrt()
         hessian = hessian / self.input_norms / self.input_norms[:, None]
         hessian.diagonal().add_(damping)
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian)).contiguous()
-        self.both = (torch.cat([weight, weighted]) * self.input_norms).T.contiguous()
+        self.weight_and_weighted = (torch.cat([weight, weighted]) * self.input_norms).T.contiguous()
         """W' and (F W)' side by side, as [D, 2 O], for the normalised inputs."""
         largest_unit = max(int((columns >= 0).sum(1).max()), 1)
         # Sorting moves the padding to the end of each row, where the columns that are all padding are dropped.
@@ -36,29 +38,32 @@ class Elimination:
         """Return the cost of removing each unit next. A unit that is gone, or has no input in this layer, costs 0."""
         present = self.columns[:, 0] >= 0  # the units that still have an input
         columns = self.columns[present]
-        valid = (columns >= 0).to(self.both)
+        valid = (columns >= 0).to(self.weight_and_weighted)
         # This is [H^-1]_SS for the inputs S of each unit, with zeros at the padding.
         blocks = self.inverse[columns[:, :, None], columns[:, None]] * valid[:, :, None] * valid[:, None]
-        weights, weighted = (self.both[columns] * valid[..., None]).chunk(2, -1)
+        weights, weighted = (self.weight_and_weighted[columns] * valid[..., None]).chunk(2, -1)
         # Ones on the diagonal at the padding keep each block invertible.
         solved = torch.linalg.solve(blocks + (1 - valid).diag_embed(), weights @ weighted.mT)
-        return self.both.new_zeros(len(present)).masked_scatter(present, solved.diagonal(dim1=1, dim2=2).sum(1))
+        traces = solved.diagonal(dim1=1, dim2=2).sum(1)  # the trace in the module's formula, with F in it
+        return self.weight_and_weighted.new_zeros(len(present)).masked_scatter(present, traces)
 
     def remove(self, units: Tensor) -> float:
         """Remove these units, refit the other inputs, and return the error that is added."""
         gone = self.columns[units].flatten()
         gone = gone[gone >= 0]
-        self.columns[units] = -1
-        rows = self.inverse[gone]
-        lost = self.both[gone]
-        block_inverse = torch.linalg.inv(rows[:, gone])
-        weights, weighted = lost.chunk(2, -1)
+        self.columns[units] = -1  # a unit that is gone has only padding
+        inverse_rows = self.inverse[gone]
+        removed_weights = self.weight_and_weighted[gone]
+        block_inverse = torch.linalg.inv(inverse_rows[:, gone])
+        weights, weighted = removed_weights.chunk(2, -1)
         # This is [D, removed inputs]: how much of each removed input's weight every input takes over.
-        moved = rows.T @ block_inverse
-        self.both.addmm_(moved, lost, alpha=-1).index_fill_(0, gone, 0)
-        self.inverse.addmm_(moved, rows, alpha=-1)
+        takeover = inverse_rows.T @ block_inverse
+        # Apply the Optimal Brain Surgeon's update, first to the weights and then to the inverse Hessian.
+        self.weight_and_weighted.addmm_(takeover, removed_weights, alpha=-1).index_fill_(0, gone, 0)
+        self.inverse.addmm_(takeover, inverse_rows, alpha=-1)
+        # This is the same trace as in `costs`. Rounding errors could make it negative.
         return max(float((block_inverse @ weights * weighted).sum()), 0.0)
 
     def refitted(self) -> Tensor:
         """Return the weight [O, D], with the removed inputs at zero and the others making up for them."""
-        return self.both.chunk(2, -1)[0].T / self.input_norms
+        return self.weight_and_weighted.chunk(2, -1)[0].T / self.input_norms

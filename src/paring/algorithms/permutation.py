@@ -7,7 +7,7 @@ example, a 2:4 mask keeps a total of 20 from the row [9, 9, 9, 9, 1, 1, 1, 1], b
 import torch
 from torch import Tensor
 
-_SAMPLED_ROWS = 2048
+_SAMPLED_ROWS = 2048  # the search looks at no more than this many rows of the scores
 _WINDOW_GROUPS = 16  # columns are swapped among this many groups at a time
 
 
@@ -25,7 +25,8 @@ def _swap_gains(rows: Tensor, n: int, m: int) -> Tensor:
     """
     groups = rows.reshape(len(rows), -1, m)
     top = groups.topk(n + 1).values
-    nth, runner_up = top[..., n - 1 : n], top[..., n:]
+    nth = top[..., n - 1 : n]
+    runner_up = top[..., n:]
     # Without a value that is among the n largest, the runner-up moves up to be the n-th largest.
     bar = torch.where(groups >= nth, runner_up, nth).flatten(1).T.contiguous()
     columns = rows.T.contiguous()
@@ -42,14 +43,15 @@ def _improve(rows: Tensor, n: int, m: int, rounds: int) -> Tensor:
     """
     order = torch.arange(rows.shape[1])
     group = order // m
-    least_gain = 1e-5 * float(rows.sum()) / len(order)
+    least_gain = 1e-5 * float(rows.sum()) / len(order)  # a gain below this share of a column's sum counts as none
     for _ in range(rounds):
+        # A swap within one group changes nothing, and the formula for the gains does not hold there.
         gain = _swap_gains(rows[:, order], n, m).masked_fill(group[:, None] == group, 0)
-        best, partner = gain.max(1)
+        best_gain, partner = gain.max(1)
         swapped_groups: set[int] = set()
-        for i in best.argsort(descending=True, stable=True).tolist():
+        for i in best_gain.argsort(descending=True, stable=True).tolist():
             j = int(partner[i])
-            if best[i] > least_gain and not swapped_groups & {i // m, j // m}:
+            if best_gain[i] > least_gain and not swapped_groups & {i // m, j // m}:
                 swapped_groups |= {i // m, j // m}
                 order[[i, j]] = order[[j, i]]
         if not swapped_groups:
@@ -72,7 +74,8 @@ def search_permutation(scores: Tensor, n: int, m: int) -> Tensor | None:
     # A wide layer gets only three rounds, since the first rounds bring most of the gain.
     rounds = 4 * m if width <= 2 * _WINDOW_GROUPS * m else 3
     for groups in torch.randperm(width // m, generator=generator).split(_WINDOW_GROUPS):
-        places = (groups[:, None] * m + torch.arange(m)).flatten()
+        places = (groups[:, None] * m + torch.arange(m)).flatten()  # the columns of these groups
         order[places] = places[_improve(rows[:, places], n, m, rounds)]
+    # The search may have seen only a sample of the rows, so its result is checked on all of them.
     better = kept_score(scores[:, order[:width]], n, m) > kept_score(scores[:, :width], n, m)
     return order if better else None

@@ -1,8 +1,9 @@
-"""Choosing the clipping range of a tensor from a sample of its values.
+"""Choosing the clipping range of a tensor from some of its values.
 
 A narrow range clips the large values, and a wide one rounds all values coarsely. `minmax` takes the largest magnitude,
 which is called the peak. `percentile` clips a fixed share of the values. `mse` tries several ranges, and takes the one
-with the least squared error. `relative` does so too, but measures each error against the size of its sample.
+with the least squared error. `relative` does so too, but measures each error against the magnitude of the
+batch item, such as the image, that the value is from. A grid is the integer levels to which values are rounded.
 """
 
 import torch
@@ -16,7 +17,7 @@ Interval = tuple[float, float]
 """The two ends of a range, below and above zero."""
 # Clipping counts as this many times as harmful as rounding, whose errors have both signs and partly cancel.
 _CLIPPING_WEIGHT = 4
-# A value weighs at most this many times the median one, so that a nearly blank sample does not decide the range.
+# A value weighs at most this many times the median one, so that a nearly blank image does not decide the range.
 _MOST_WEIGHT = 10
 _ENDS = 60  # the number of candidates for each end of a relative range
 _DECADES = 2  # those candidates fall from the peak by this many powers of ten
@@ -29,7 +30,10 @@ def _clipping_shares(device: torch.device) -> Tensor:
 
 
 def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 99.99) -> Tensor:
-    """Return one range for each row of `values` [rows, samples], for a grid whose highest level is `high`."""
+    """Return one range for each row of `values` [rows, values], for a grid whose highest level is `high`.
+
+    A range is the magnitude that this level stands for. Any `method` but `minmax` and `percentile` is taken as `mse`.
+    """
     magnitude = values.detach().abs().float()
     peak = magnitude.amax(1)
     if method == "minmax":
@@ -37,17 +41,18 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
     if method == "percentile":
         rank = max(1, round(magnitude.shape[1] * percentile / 100))
         at_percentile = magnitude.kthvalue(rank, dim=1).values
-        return torch.where(at_percentile > 0, at_percentile, peak)
+        return torch.where(at_percentile > 0, at_percentile, peak)  # a row of mostly zeros keeps its peak
     candidates = peak * _clipping_shares(peak.device)[:, None]  # [candidates, rows]
 
-    def errors(part: Tensor, ranges: Tensor) -> Tensor:
-        """Return the squared error of rounding the rows `part` with each of their `ranges`, as [candidates, rows]."""
+    def errors(rows: Tensor, ranges: Tensor) -> Tensor:
+        """Return the squared error of rounding these `rows` with each of their `ranges`, as [candidates, rows]."""
         scales = (ranges / high).clamp_min(MIN_SCALE)[..., None]
-        return torch.stack([(part / s).round_().clamp_(max=high).mul_(s).sub_(part).square_().sum(1) for s in scales])
+        return torch.stack([(rows / s).round_().clamp_(max=high).mul_(s).sub_(rows).square_().sum(1) for s in scales])
 
     rows_at_once = max(_VALUES_AT_ONCE // magnitude.shape[1], 2)
-    all_errors = torch.cat([*map(errors, magnitude.split(rows_at_once), candidates.split(rows_at_once, 1))], 1)
-    return candidates.gather(0, all_errors.argmin(0, keepdim=True))[0]
+    chunk_errors = map(errors, magnitude.split(rows_at_once), candidates.split(rows_at_once, 1))
+    # For each row, take the candidate with the least error.
+    return candidates.gather(0, torch.cat(list(chunk_errors), 1).argmin(0, keepdim=True))[0]
 
 
 def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int) -> Interval:
@@ -60,6 +65,7 @@ def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int
     # The errors form a table, with a row for each lower end and a column for each upper end. Rounding a value adds
     # scale^2 / 12 on average.
     rounding = count * ((below[:, None] + above) / top).square() / 12
+    # `argmin` gives an index into the flattened table.
     row, column = divmod(int((clipping[0, :, None] + clipping[1] + rounding).argmin()), len(above))
     return -float(below[row]), float(above[column])
 
@@ -75,9 +81,12 @@ def choose_interval(values: Tensor, top: int, method: str, percentile: float) ->
     sides = [F.pad(side[side > 0], (0, 1)) for side in (-values, values)]
     if method == "percentile":
         beyond = round(values.numel() * (1 - percentile / 100) / 2)  # how many values each end may clip
-        # The smallest value of a side is the added zero. So the rank is at least 2, unless the side has nothing else.
-        below, above = (float(side.kthvalue(min(max(len(side) - beyond, 2), len(side))).values) for side in sides)
-        return -below, above
+
+        def end_of(side: Tensor) -> float:
+            rank = max(len(side) - beyond, 2)  # rank 1 is the added zero, which is taken only if there is nothing else
+            return float(side.kthvalue(min(rank, len(side))).values)
+
+        return -end_of(sides[0]), end_of(sides[1])
     ends = torch.stack([side.max() * _clipping_shares(side.device) for side in sides])
     clipping = [
         torch.stack([(side - end).clamp_(min=0).square_().sum() for end in candidates])
@@ -87,13 +96,14 @@ def choose_interval(values: Tensor, top: int, method: str, percentile: float) ->
 
 
 def relative_interval(values: Tensor, energies: Tensor, top: int) -> Interval:
-    """Choose a range as `choose_interval` does, but weigh each value's squared error by the size of its sample.
+    """Choose a range as `choose_interval` does, but measure each value's error relative to its batch item.
 
-    The error is divided by the value's entry in `energies`, which is the mean square of the sample that it came from.
-    Otherwise a few samples with huge values set a scale so coarse that the ordinary ones round to zero.
+    The squared error is divided by the value's entry in `energies`, which is the mean square of the item that it is
+    from. Otherwise a few items with huge values set a scale so coarse that the ordinary ones round to zero.
     """
-    nonzero = values != 0
-    values, energies = values[nonzero], energies[nonzero]
+    nonzero = values != 0  # zero lies on every grid, and so has no error
+    values = values[nonzero]
+    energies = energies[nonzero]
     weights = (energies.median() / energies.clamp_min(1e-30)).clamp_max(_MOST_WEIGHT)
     peaks = torch.stack([-values.min(), values.max()]).clamp_min(0)
     ends = peaks[:, None] * torch.logspace(0, -_DECADES, _ENDS, device=values.device)
@@ -110,15 +120,18 @@ def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     steps_below_peak = (torch.where(positive, ends[1, 0], ends[0, 0]) / sizes).log10_().mul_((_ENDS - 1) / _DECADES)
     # Each side of zero has a bin for each end, and a last one for the values that no end clips.
     bins = (steps_below_peak.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * positive).cpu()
-    sizes, weights, cpu_ends = (part.cpu().double() for part in (sizes, weights, ends))
-    # For each end, sum three terms over the values beyond it. The ends fall, so the bins up to an end's own hold just
-    # those values, and a running sum adds them up.
-    count, total, squares = (
-        bins.bincount(term, 2 * _ENDS + 2).reshape(2, -1)[:, :-1].cumsum(1)
-        for term in (weights, weights * sizes, weights * sizes * sizes)
-    )
+    sizes = sizes.cpu().double()
+    weights = weights.cpu().double()
+    cpu_ends = ends.cpu().double()
+
+    def sum_beyond(terms: Tensor) -> Tensor:
+        """Sum the `terms` of the values beyond each end. The ends fall, so those are in the bins up to its own."""
+        return bins.bincount(terms, 2 * _ENDS + 2).reshape(2, -1)[:, :-1].cumsum(1)
+
+    total = sum_beyond(weights * sizes)
+    squares = sum_beyond(weights * sizes * sizes)
     # This is the sum of weight x (size - end)^2, multiplied out.
-    return (squares - 2 * cpu_ends * total + cpu_ends.square() * count).to(ends)
+    return (squares - 2 * cpu_ends * total + cpu_ends.square() * sum_beyond(weights)).to(ends)
 
 
 def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:
@@ -127,10 +140,11 @@ def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:
     Zero always lies between the ends. The method `mse` shrinks both ends by the same factor.
     """
     rows = rows.detach().float()
-    low, high = rows.amin(1).clamp_max(0), rows.amax(1).clamp_min(0)
+    low = rows.amin(1).clamp_max(0)
+    high = rows.amax(1).clamp_min(0)
     if method != "mse":
         return low, high
-    shares = torch.linspace(1, 0.4, 25, device=rows.device)
+    shares = torch.linspace(1, 0.4, 25, device=rows.device)  # the factors that are tried
     full_scale = ((high - low) / top).clamp_min(MIN_SCALE)[:, None]
     zero = (-low[:, None] / full_scale).round()  # the zero point, which stays the same when both ends shrink alike
     errors = [

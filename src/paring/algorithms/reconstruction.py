@@ -4,8 +4,8 @@ This is the layer-wise problem of Optimal Brain Compression and SparseGPT. It is
 growing penalty, as in ALPS (Meng et al., 2024), which takes any pattern as a projection and needs memory
 for a few D x D matrices only. Shapes: G conv groups, O outputs per group, D inputs per output.
 
-X holds the layer's inputs, and Y the outputs that it should give. The solver needs only X'X, called `hessian`, and Y'X,
-called `cross`.
+X holds the layer's inputs, Y the outputs that it should give, and ' is the transpose. The solver needs only X'X, called
+`hessian`, and Y'X, called `cross`.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 Projection = Callable[[Tensor], Tensor]
-"""Gives the mask of a sparsity pattern for non-negative scores."""
+"""A function that takes non-negative scores, and returns the mask that keeps the highest that its pattern allows."""
 
 
 def steady_energy(hessian: Tensor) -> Tensor:
@@ -31,15 +31,15 @@ def _refit(weight: Tensor, mask: Tensor, hessian: Tensor, cross: Tensor, iterati
     """Fit the kept weights by least squares, with conjugate gradients on all rows at once."""
     residual = (cross - weight @ hessian) * mask
     direction = residual
-    residual_energy = residual.square().sum(-1, keepdim=True)
+    squared_norm = residual.square().sum(-1, keepdim=True)
     for _ in range(iterations):
         hessian_direction = (direction @ hessian) * mask
-        step = residual_energy / (direction * hessian_direction).sum(-1, keepdim=True).clamp_min(1e-30)
+        step = squared_norm / (direction * hessian_direction).sum(-1, keepdim=True).clamp_min(1e-30)
         weight = weight + step * direction
         residual = residual - step * hessian_direction
-        previous_energy = residual_energy
-        residual_energy = residual.square().sum(-1, keepdim=True)
-        direction = residual + residual_energy / previous_energy.clamp_min(1e-30) * direction
+        previous_squared_norm = squared_norm
+        squared_norm = residual.square().sum(-1, keepdim=True)
+        direction = residual + squared_norm / previous_squared_norm.clamp_min(1e-30) * direction
     return weight
 
 
@@ -59,25 +59,27 @@ class Reconstruction:
         # Each input is rescaled to unit energy. `solve` works in those units, and converts its result back.
         self.input_norms = energy.sqrt()[:, None]
         self.damping = damping
-        self.hessian = hessian = hessian / self.input_norms / self.input_norms.mT
+        hessian = hessian / self.input_norms / self.input_norms.mT
         hessian.diagonal(dim1=1, dim2=2).add_(damping)
-        values, vectors = torch.linalg.eigh(hessian.cpu() if hessian.is_mps else hessian)
+        self.hessian = hessian
+        values, vectors = torch.linalg.eigh(hessian.cpu() if hessian.is_mps else hessian)  # MPS has no `eigh`
         self.values = values.to(hessian).clamp_min(damping)[:, None]  # the eigenvalues, as [G, 1, D]
         self.vectors = vectors.to(hessian)
 
     def solve(self, weight: Tensor, cross: Tensor, project: Projection, iterations: int = 100) -> tuple[Tensor, Tensor]:
-        """Return the sparse weight and its mask. `cross` is Y'X [G, O, D]."""
+        """Return the sparse weight and its mask, starting from the dense `weight`. That and `cross` are [G, O, D]."""
         weight = weight * self.input_norms
         cross = cross / self.input_norms + self.damping * weight
         mask = project(weight.abs())
         sparse = weight * mask
         dual = torch.zeros_like(weight)
-        for penalty in torch.logspace(-2, 1, iterations).tolist():
+        for penalty in torch.logspace(-2, 1, iterations).tolist():  # it grows from 0.01 to 10
             # One step of ADMM: fit without the mask, project onto the pattern, and add the gap to the dual variable.
             # The fit multiplies by the inverse of (hessian + penalty * I), which the eigenvectors give for any penalty.
-            free = ((cross + penalty * sparse - dual) @ self.vectors / (self.values + penalty)) @ self.vectors.mT
-            proposal = free + dual / penalty
+            unmasked = ((cross + penalty * sparse - dual) @ self.vectors / (self.values + penalty)) @ self.vectors.mT
+            proposal = unmasked + dual / penalty
             mask = project(proposal.abs())
             sparse = proposal * mask
-            dual += penalty * (free - sparse)
+            dual += penalty * (unmasked - sparse)
+        # With the mask settled, fit the kept weights once more, without the penalty.
         return _refit(sparse, mask, self.hessian, cross, max(iterations // 4, 10)) / self.input_norms, mask

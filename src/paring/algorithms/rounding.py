@@ -5,6 +5,7 @@ which is its sum of squares. Shapes: G conv groups, O outputs per group, D input
 """
 
 from collections.abc import Callable
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -15,21 +16,21 @@ _BLOCK = 128  # the errors of this many columns are passed on to the later colum
 _POLISHING_PASSES = 2
 
 
-def _polish(work: Tensor, weight: Tensor, hessian: Tensor, nearest: Callable[[Tensor, int], Tensor]) -> None:
-    """Lower the output error of the rounded weight `work` in place, by coordinate descent.
+def _polish(result: Tensor, weight: Tensor, hessian: Tensor, nearest: Callable[[Tensor, int], Tensor]) -> None:
+    """Lower the output error of `result`, which is the rounded weight, in place, by coordinate descent.
 
     The pass in `compensated_round` moves some error onto masked weights, which cannot take it up. This wins that part
-    back. `work` and the unrounded `weight` are [G, D, O], and `nearest(values, i)` rounds to the grid of input i.
+    back. `result` and the unrounded `weight` are [G, D, O], and `nearest(values, i)` rounds to the grid of input i.
     """
-    for start in [*range(0, work.shape[1], _BLOCK)] * _POLISHING_PASSES:
+    for _, start in product(range(_POLISHING_PASSES), range(0, result.shape[1], _BLOCK)):
         block = slice(start, start + _BLOCK)
         # This is the gradient of the error for the block's inputs, up to a factor. It is updated after each change.
-        slope = hessian[:, block] @ (work - weight)
-        for offset, i in enumerate(range(work.shape[1])[block]):
+        gradient = hessian[:, block] @ (result - weight)
+        for offset, i in enumerate(range(result.shape[1])[block]):
             # The Newton step gives the best value for this input while all the others stay as they are.
-            rounded = nearest(work[:, i] - slope[:, offset] / hessian[:, i, i, None], i)
-            slope.baddbmm_(hessian[:, block, i, None], (rounded - work[:, i])[:, None])
-            work[:, i] = rounded
+            rounded = nearest(result[:, i] - gradient[:, offset] / hessian[:, i, i, None], i)
+            gradient.baddbmm_(hessian[:, block, i, None], (rounded - result[:, i])[:, None])
+            result[:, i] = rounded
 
 
 def trusted(share: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     squares.diagonal(dim1=1, dim2=2).zero_()
     live_inputs = (energy > 0).sum(1)
     observed = squares.sum((1, 2))
-    # This is the variance above, multiplied out and summed over all pairs.
+    # This is the variance above, multiplied out and summed over all pairs of inputs that are not always zero.
     chance = (live_inputs * (live_inputs - 1) * (1 + 2 / rows) - 2 * observed + squares.square_().sum((1, 2))) / rows
     real_share = 1 - chance / observed.clamp_min(1e-12)
     # Scale the whole matrix, and then put its diagonal back.
@@ -76,7 +77,8 @@ def compensated_round(
 
     `weight` and `mask` are [G, O, D] and `hessian` is X'X [G, D, D], for G conv groups. `scale` is [G, O] or [G, O, D].
     A rounded weight is `scale` times a level, and the levels run from `low` (by default -`high`) to `high`. Columns
-    with the most energy go first. Masked weights end at exactly zero.
+    with the most energy go first. Masked weights end at exactly zero. `damping` times the mean energy is added to the
+    Hessian's diagonal. `rounding` maps a value to its nearest level, and `polish` adds the passes of `_polish`.
 
     With X'X = U D U' for a unit upper triangle U, column i becomes Q(w_i + sum over j < i of (w_j - q_j) U_ji). Here w
     is a column of the weight, q is that column once rounded, and Q rounds to the grid. That gives GPTQ's result from
@@ -91,29 +93,36 @@ def compensated_round(
     lower, failed = torch.linalg.cholesky_ex(hessian)
     if failed.any():  # this can happen with little damping, so try again in float64
         lower = torch.linalg.cholesky(hessian.cpu().double()).float().to(hessian.device)
+    # Dividing each column by its diagonal entry makes the triangle a unit one.
     feedback = lower.div_(lower.diagonal(dim1=1, dim2=2)[:, None].clone()).flip(1, 2)
     if scale.dim() != 3:
         scale = scale[..., None]
-    # From here on, tensors are [G, D, O] with the columns in `order`. A masked weight's only level is zero.
-    parts = weight, scale, (-high if low is None else low) * mask, high * mask
-    weight, scale, lowest, highest = (part.expand_as(mask).mT[:, order].to(weight.dtype).contiguous() for part in parts)
+
+    def by_column(tensor: Tensor) -> Tensor:
+        """Lay a tensor out as [G, D, O], with the columns in `order`. All tensors below have this layout."""
+        return tensor.expand_as(mask).mT[:, order].to(weight.dtype).contiguous()
+
+    weight = by_column(weight)
+    scale = by_column(scale)
+    lowest = by_column((-high if low is None else low) * mask)  # a masked weight's only level is zero
+    highest = by_column(high * mask)
 
     def nearest(values: Tensor, column: int) -> Tensor:
         """Round `values` to the grid of this column."""
         step = scale[:, column]
         return rounding((values / step).clamp_(lowest[:, column], highest[:, column])).mul_(step)
 
-    work = weight.clone()
-    errors = torch.empty_like(weight)
+    result = weight.clone()  # its columns are rounded one by one
+    errors = torch.empty_like(weight)  # w - q for each column that has been rounded
     for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
         # Add the errors of all earlier blocks at once. Those from within this block are added column by column.
-        work[:, block] += feedback[:, :start, block].mT @ errors[:, :start]
+        result[:, block] += feedback[:, :start, block].mT @ errors[:, :start]
         feedback_in_block = feedback[:, block, block].mT.contiguous()
         for offset, i in enumerate(range(len(order))[block]):
-            aim = torch.baddbmm(work[:, i, None], feedback_in_block[:, offset, None, :offset], errors[:, start:i])[:, 0]
-            work[:, i] = nearest(aim, i)
-            torch.sub(weight[:, i], work[:, i], out=errors[:, i])
+            aim = torch.baddbmm(result[:, i, None], feedback_in_block[:, offset, None, :offset], errors[:, start:i])
+            result[:, i] = nearest(aim[:, 0], i)
+            torch.sub(weight[:, i], result[:, i], out=errors[:, i])
     if polish:
-        _polish(work, weight, hessian.flip(1, 2), nearest)
-    return work[:, order.argsort()].mT  # back to [G, O, D], in the original order
+        _polish(result, weight, hessian.flip(1, 2), nearest)  # the flip puts the Hessian into `order`
+    return result[:, order.argsort()].mT  # back to [G, O, D], in the original order

@@ -33,6 +33,7 @@ def lamp(weight: Tensor) -> Tensor:
     """
     squares, order = weight.flatten().double().square().sort(descending=True, stable=True)
     scores = squares / squares.cumsum(0).clamp_min(1e-300)
+    # Put the scores back into the weights' own order.
     return torch.empty_like(scores).scatter_(0, order, scores).reshape(weight.shape).float()
 
 
@@ -74,8 +75,8 @@ SCORES: dict[str, Callable[..., Tensor]] = {
 def erk_sparsities(shapes: Sequence[Sequence[int]], sparsity: float) -> list[float]:
     """Return a sparsity for each weight's shape, so that together they have this `sparsity` (Evci et al., 2020).
 
-    The number of weights that a layer keeps is proportional to the sum of its dimensions. A layer that would get more
-    weights than it has stays dense, and the rest is divided again among the others.
+    This is the Erdős-Rényi-Kernel rule: the number of weights that a layer keeps is proportional to the sum of its
+    dimensions. A layer that would get more weights than it has stays dense, and the rest is divided among the others.
     """
     weight_counts, dim_sums = torch.tensor([[math.prod(shape), sum(shape)] for shape in shapes], dtype=torch.float64).T
     is_dense = torch.zeros(len(shapes), dtype=torch.bool)

@@ -17,7 +17,8 @@ def sparsegpt(
     """Return the sparse weight and its mask.
 
     `weight` is [outputs, inputs], and `hessian` is X'X for the layer's inputs X. `project` turns scores into a mask, in
-    which True means kept. It gets `m` columns at a time, for an N:M pattern, or 128 if `m` is None.
+    which True means kept. It gets `m` columns at a time, for an N:M pattern, or 128 if `m` is None. `damping` times the
+    mean of the Hessian's diagonal is added to that diagonal.
     """
     weight = weight.T.contiguous().clone()  # from here on, `weight[i]` is the i-th column
     hessian = hessian.clone()
@@ -33,8 +34,9 @@ def sparsegpt(
         errors = torch.empty_like(weight[start:stop])
         for i in range(start, stop):
             if i % group_size == 0:  # a group's mask is chosen only now, from weights that have had all earlier changes
-                part = slice(i, i + group_size)
-                mask[part] = project((weight[part].abs() / factor.diagonal()[part, None]).T).T
+                group = slice(i, i + group_size)
+                # A weight's score is the square root of the error that pruning it adds.
+                mask[group] = project((weight[group].abs() / factor.diagonal()[group, None]).T).T
             # Zero this column's pruned weights, and let the rest of the block make up for them.
             errors[i - start] = weight[i] * ~mask[i] / factor[i, i]
             weight[i:stop].addr_(factor[i, i:stop], errors[i - start], alpha=-1)

@@ -1,4 +1,4 @@
-"""Buying back accuracy with time: which layers to leave in float, and which channel factors to pay for.
+"""Trading a quantized model's speed for accuracy, by leaving layers in float and by rescaling channels.
 
 "Damage" is how far rounding moves a quantized model's outputs from the float model's. The damages of the single
 tensors and weights are taken to add up. There are two ways to lower the sum, and both may cost time:
@@ -46,8 +46,9 @@ class Network:
     members: Flags
     """[G, T]: the tensor belongs to the group."""
     integer_time: Values
+    """[L]: each layer's time on integers."""
     float_time: Values
-    """[L]: each layer's time in float, as `integer_time` is its time on integers."""
+    """[L]: each layer's time in float."""
     conversion_time: Values
     """[T]: the time to convert the tensor between integers and float."""
     factor_time: Values
@@ -78,8 +79,8 @@ class Network:
         damage, time = self.predict(in_float[None], with_factors[None])
         return Choice(in_float, with_factors, float(damage[0]), float(time[0]))
 
-    def steps_from(self, now: Choice) -> tuple[Flags, Flags]:
-        """Return the choices that are one step wider than `now`, as `in_float` [choices, L] and `with_factors`.
+    def steps_from(self, current: Choice) -> tuple[Flags, Flags]:
+        """Return the choices that are one step wider than `current`, as `in_float` [choices, L] and `with_factors`.
 
         A step does one of three things:
 
@@ -87,12 +88,15 @@ class Network:
         - It moves all the layers up to some place to float, which adds just one conversion.
         - It gives one group its factors.
         """
-        layers = len(now.in_float)
+        layers = len(current.in_float)
         # `rounds.T` has a row for each step of the first kind, and the triangle has one for each of the second.
-        more_in_float = np.unique(np.concatenate([self.rounds.T, np.tri(layers, dtype=bool)]) | now.in_float, axis=0)
-        # Each row of `steps` has the flags of the layers, and then those of the groups.
-        flags = np.append(now.in_float, now.with_factors)
-        steps = block_diag(more_in_float, np.eye(len(now.with_factors), dtype=bool)) | flags
+        more_in_float = np.unique(
+            np.concatenate([self.rounds.T, np.tri(layers, dtype=bool)]) | current.in_float, axis=0
+        )
+        # Each row of `steps` has the flags of the layers, and then those of the groups. `block_diag` pads the rows
+        # that move layers with False for the groups, and the rows that add one group with False for the layers.
+        flags = np.append(current.in_float, current.with_factors)
+        steps = block_diag(more_in_float, np.eye(len(current.with_factors), dtype=bool)) | flags
         steps = steps[(steps != flags).any(1)]  # drop the steps that change nothing
         return steps[:, :layers], steps[:, layers:]
 
@@ -104,20 +108,22 @@ def fastest_within(network: Network, start: Choice, most_damage: float) -> Choic
     each layer that it moves. After that, it takes the step that removes the most damage for the time that it adds. Such
     a step may remove far more damage than is needed, so the fastest step that would be enough is tried too.
     """
-    now = start
+    current = start
     tried = [start]
-    while not now.in_float.all():
-        in_float, with_factors = network.steps_from(now)
+    while not current.in_float.all():
+        in_float, with_factors = network.steps_from(current)
         damage, time = network.predict(in_float, with_factors)
-        added_time = time - now.time
+        added_time = time - current.time
         if added_time.min() < 0:
-            best = int((added_time / np.maximum(in_float.sum(1) - now.in_float.sum(), 1)).argmin())
+            layers_moved = in_float.sum(1) - current.in_float.sum()  # 0 for a step that only adds factors
+            best = int((added_time / np.maximum(layers_moved, 1)).argmin())
         else:
             # The tiny terms keep the ratio defined for a step that changes neither the damage nor the time.
-            best = int(((now.damage - damage + 1e-12) / (added_time + 1e-9 * now.time + 1e-30)).argmax())
+            best = int(((current.damage - damage + 1e-12) / (added_time + 1e-9 * current.time + 1e-30)).argmax())
+        # If no step is accurate enough, this is simply the first step, which the check after the loop rejects.
         enough = int(np.where(damage <= most_damage, time, np.inf).argmin())
         for index in (enough, best):  # `best` comes last, so the search goes on from it
-            now = Choice(in_float[index], with_factors[index], float(damage[index]), float(time[index]))
-            tried.append(now)
+            current = Choice(in_float[index], with_factors[index], float(damage[index]), float(time[index]))
+            tried.append(current)
     accurate_enough = (choice for choice in tried if choice.damage <= most_damage)
-    return min(accurate_enough, key=lambda choice: choice.time, default=now)
+    return min(accurate_enough, key=lambda choice: choice.time, default=current)

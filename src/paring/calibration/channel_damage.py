@@ -1,7 +1,8 @@
 """Ranking a group's channels by the damage of removing them, given that the layers that read them are refitted.
 
 A group is a set of channels that several layers share, and a reader is a layer that takes them as inputs. The damage is
-the relative squared error of the model's output.
+the relative squared error of the model's output. The groups of a grouped conv are always called "conv groups" here. A
+pass is one call of the model, and a tap is one position of a conv's kernel.
 
 The error in a reader's output is weighted by how much the model's output changes with it. That is found by sending
 random values backwards through the model. This estimate assumes that errors at different positions are unrelated, so
@@ -36,12 +37,12 @@ from paring.system.progress import Progress, counted
 _STEPS = 32  # a group's channels are removed in at most this many steps
 _POSITIONS_FOR_EACH_INPUT = 4  # a layer's Hessian is taken from this many positions (pixels or tokens) for each input,
 _FEWEST_POSITIONS = 16384  # but from at least this many in all
-_PASS_VALUES = 1 << 20  # the most input values in one pass, which is one call of the model
+_PASS_VALUES = 1 << 20  # the most input values in one pass
 _PASS_SAMPLES = 128  # the most samples in one pass
 _PASSES_FOR_EACH_GRADIENT = 3  # only one pass in this many is followed by a backward pass
 _MEASURED_SAMPLES = 256  # a group's damage is measured on this many samples,
 _MEASURED_PASSES = 3  # or on this many passes if those hold fewer
-_MOST_INPUTS = 2400  # in a layer with more inputs, the kernel's positions (its taps) are treated as unrelated
+_MOST_INPUTS = 2400  # in a layer with more inputs, the kernel's taps are treated as unrelated
 _MOST_OUTPUTS = 4096  # in a layer with more outputs, the outputs' errors are treated as unrelated
 
 
@@ -66,6 +67,7 @@ class _Reader:
     """
 
     def __init__(self, layer: CompressedLayer, passes: int) -> None:
+        """Prepare to sample the layer over this number of `passes`. `Moments` sums X'X for the rows X that it gets."""
         self.layer = layer
         fan_in = layer.raw_weight[0].numel()
         self.taps = layer.raw_weight[0, 0].numel() if fan_in > _MOST_INPUTS else 1  # 1 if the taps are not taken apart
@@ -80,7 +82,11 @@ class _Reader:
         """
 
     def _blocks(self, rows: Tensor) -> Tensor:
-        """Rearrange [groups, rows, inputs] into blocks, each of which is solved as a separate problem."""
+        """Rearrange [conv groups, rows, inputs] into blocks, each of which is solved as a separate problem.
+
+        If the taps are taken apart, each becomes a row of its own. Otherwise `in_parts` splits a very wide layer's
+        inputs among several blocks, and leaves any other layer as it is.
+        """
         if self.taps == 1:
             return in_parts(self.layer, rows)
         return rows.reshape(len(rows), -1, rows.shape[2] // self.taps)
@@ -92,10 +98,12 @@ class _Reader:
         return blocks.reshape(len(blocks), -1, self.taps * blocks.shape[2])
 
     def add_input(self, x: Tensor) -> None:
+        """Add a sample of the patches of `x`. A patch is the inputs from which one output position is computed."""
         self.inputs.add(self._blocks(patches(self.layer, x.detach(), limit=math.ceil(self.limit / self.taps))))
 
     def add_gradient(self, gradient: Tensor) -> None:
-        rows = output_rows(self.layer, gradient, limit=4 * self.limit)
+        """Add the gradient at a sample of the layer's output positions to `sensitivity`."""
+        rows = output_rows(self.layer, gradient, limit=4 * self.limit)  # [conv groups, positions, outputs]
         rows = rows * (gradient.numel() / rows.numel()) ** 0.5  # the sample stands for all positions
         if rows.shape[2] <= _MOST_OUTPUTS:
             self.gradients.add(rows)
@@ -110,22 +118,25 @@ class _Reader:
         belong to each channel of the group.
         """
         layer = self.layer
-        rows = as_rows(layer, layer.masked_weight()).float()
+        rows = as_rows(layer, layer.masked_weight()).float()  # [conv groups, outputs, inputs]
         # The sensitivity is a matrix for each conv group, or only the diagonals of those.
         weighted = self.sensitivity @ rows if self.sensitivity.dim() == 3 else self.sensitivity[..., None] * rows
-        weights, weighted = self._blocks(rows), self._blocks(weighted)
+        weights = self._blocks(rows)
+        weighted = self._blocks(weighted)
 
         # `columns` gets a row for each channel. It lists the channel's columns, numbered as if all the blocks were laid
         # end to end, and is padded with -1.
-        inputs = layer.raw_weight.shape[1]
+        inputs = layer.raw_weight.shape[1]  # the input channels of one conv group
         block_width = weights.shape[2]
         channels = member.channels[..., None]
         # A channel's first column is the start of its conv group's blocks, plus its place within that conv group.
-        starts = channels // inputs * (len(weights) // groups_of(layer)) * block_width + channels % inputs
-        tap_offsets = torch.arange(0, rows.shape[2] // self.taps, inputs)
+        columns_per_conv_group = len(weights) // groups_of(layer) * block_width
+        starts = channels // inputs * columns_per_conv_group + channels % inputs
+        tap_offsets = torch.arange(0, rows.shape[2] // self.taps, inputs)  # a channel recurs once for each tap
         columns = torch.where(channels >= 0, starts + tap_offsets, -1).flatten(1)
 
         eliminations = []
+        # The inputs are centred, since `refit` makes up for their mean with an intercept.
         for index, covariance in enumerate(self.inputs.covariance(floor=1e-4)):
             block_columns = torch.where(columns // block_width == index, columns % block_width, -1)
             eliminations.append(Elimination(weights[index], weighted[index], covariance, block_columns))
@@ -138,7 +149,7 @@ class _Reader:
         mean = self._rows(self.inputs.mean.repeat(1, self.taps, 1))
         # The intercept gives back the mean output that the new weight has lost.
         shift = (as_rows(layer, layer.masked_weight()) - rows) @ mean.mT
-        stack.callback(layer.write, layer.raw_weight.clone())
+        stack.callback(layer.write, layer.raw_weight.clone())  # puts the present weight back
         layer.write(from_rows(layer, rows))
         stack.enter_context(layer.register_forward_hook(lambda _, args, output: output + per_channel(shift, layer)))
 
@@ -162,15 +173,18 @@ class _Ranker:
         measured = _MEASURED_PASSES  # the number of passes on which the real damage is measured
         if isinstance(first, Tensor):
             measured = min(measured, math.ceil(_MEASURED_SAMPLES / len(first)))
-        self.passes = sum(1 for _ in _passes(batches))
+        self.pass_count = sum(1 for _ in _passes(batches))
         """How many passes the statistics are taken from."""
         self.measured_passes = deque(_passes(batches), maxlen=measured)  # the last ones
-        if self.passes >= 4 * measured:  # with fewer passes, the measured ones are needed for the statistics too
-            self.passes -= measured
+        # Keep the measured passes out of the statistics, unless there are so few passes that those need them too.
+        if self.pass_count >= 4 * measured:
+            self.pass_count -= measured
 
         layers = {name: model.get_submodule(name) for group in groups for name in group.readers}
         self.readers = {
-            name: _Reader(layer, self.passes) for name, layer in layers.items() if isinstance(layer, CompressedLayer)
+            name: _Reader(layer, self.pass_count)
+            for name, layer in layers.items()
+            if isinstance(layer, CompressedLayer)
         }
         with Ranking() as ranking:  # this notices calls such as `topk` and `sort`
             gives_floats = any(y.is_floating_point() and y.numel() for y in tensor_list(call(model, first)))
@@ -207,7 +221,7 @@ class _Ranker:
 
         generator = torch.Generator().manual_seed(0)
         with hooked({reader.layer: partial(watch, reader) for reader in self.readers.values()}):
-            indices = counted(range(self.passes), "Scoring channels", progress)
+            indices = counted(range(self.pass_count), "Scoring channels", progress)
             for index, inputs in zip(indices, _passes(self.batches), strict=False):
                 with torch.set_grad_enabled(index % _PASSES_FOR_EACH_GRADIENT == 0):
                     output = self._output(inputs)
@@ -222,42 +236,44 @@ class _Ranker:
         joined = torch.cat([self._output(inputs) for inputs in self.measured_passes])
         return joined.nan_to_num(nan=0, posinf=0, neginf=0)
 
-    def _real_damage(self, group: ChannelGroup, gone: Tensor, problems: Mapping[str, Sequence[Elimination]]) -> float:
+    def _real_damage(self, group: ChannelGroup, gone: Tensor, by_reader: Mapping[str, Sequence[Elimination]]) -> float:
         """Return the output's relative squared error with the channels in `gone` removed and their readers refitted."""
         cuts = cuts_for([group], {group.root: gone})
-        # Cuts on a layer's "in" side are left out here, since the refitted weights already ignore those inputs.
+        # `cuts` has the channels that each module loses, by its side, such as "in" or "out". `masked` acts as if they
+        # were gone. Cuts on an "in" side are left out, since the refitted weights already ignore those inputs.
         with masked(self.model, {name: sides for name, sides in cuts.items() if "in" not in sides}) as stack:
-            for name, eliminations in problems.items():
+            for name, eliminations in by_reader.items():
                 self.readers[name].refit(eliminations, stack)
             outputs = self.outputs()
         if outputs.shape != self.dense.shape:
-            return 1.0
+            return 1.0  # outputs that cannot be compared count as wholly wrong
         return float((outputs - self.dense).square().sum() / self.dense.square().sum().clamp_min(1e-30))
 
     def order(self, group: ChannelGroup) -> Order:
         """Remove the group's cheapest channels step by step, and scale the costs to the damage measured half-way."""
-        problems = {
+        by_reader = {
             name: self.readers[name].eliminations(member)
             for name, member in group.readers.items()
             if name in self.readers
         }
-        eliminations = list(chain(*problems.values()))
-        run = group.run
-        step = math.ceil(run / _STEPS)
+        eliminations = list(chain(*by_reader.values()))
+        run = group.run  # the channels in each of the group's runs; see `Order`
+        step = math.ceil(run / _STEPS)  # how many channels each run loses at a time
         gone = torch.zeros(group.parts, run, dtype=torch.bool)
         order = []
         costs: list[float] = []
-        scale = None
+        scale = None  # measured damage / estimated damage, once half of the channels are gone
         for done in range(0, run, step):
             count = min(step, run - done)
             channel_costs = torch.stack([elimination.costs() for elimination in eliminations]).sum(0).cpu()
+            # Pick the `count` cheapest channels of each run that are not gone yet.
             picks = channel_costs.reshape(gone.shape).masked_fill(gone, torch.inf).argsort(stable=True)[:, :count]
             order.append(picks)
             gone.scatter_(1, picks, True)
             cost = sum(elimination.remove(group.channels_at(picks)) for elimination in eliminations)
             costs += [cost / count] * count
             if scale is None and 2 * len(costs) >= run and sum(costs) > 0:
-                scale = self._real_damage(group, gone.flatten().nonzero()[:, 0], problems) / sum(costs)
+                scale = self._real_damage(group, gone.flatten().nonzero()[:, 0], by_reader) / sum(costs)
         return Order(torch.cat(order, 1), torch.tensor(costs, dtype=torch.float64) * (scale or 0.0))
 
 
@@ -269,6 +285,7 @@ def order_by_damage(
     A group is left out if none of its readers can be refitted.
     """
     model = widened(copy_of(model)).requires_grad_(False)  # widened from half precision to float32
+    # `opened_attention` makes each attention call its inner layers, so that hooks see them.
     with evaluating(model), opened_attention(model):
         ranker = _Ranker(model, groups, batches)
         ranker.observe(progress)

@@ -72,7 +72,7 @@ class Divergence:
 
 
 class ClassDivergence(Divergence):
-    """KL(reference || output), as the mean over the samples and their tokens or pixels."""
+    """Measures KL(reference || output) between class probabilities, as the mean over samples, tokens or pixels."""
 
     name = "KL"
 
@@ -83,7 +83,8 @@ class ClassDivergence(Divergence):
         return log_probabilities(as_rows(scores, usual_class_axis(scores)))
 
     def between(self, output: Any, reference: Any) -> float:
-        log_output, log_reference = self._rows(output), self._rows(reference)
+        log_output = self._rows(output)
+        log_reference = self._rows(reference)
         return float((log_reference.exp() * (log_reference - log_output)).sum(1).mean())
 
     def projection(self, output: Any, generator: torch.Generator) -> Tensor:
@@ -92,6 +93,7 @@ class ClassDivergence(Divergence):
         For small changes d of the log probabilities, the KL is the sum of p d^2 / 2.
         """
         rows = self._rows(output)
+        # Each log probability is weighted by the square root of p, which is exp(log p / 2).
         return (rows * (rows.detach() / 2).exp() * _signs(rows, generator)).sum() / math.sqrt(2 * len(rows))
 
 
@@ -109,13 +111,13 @@ Their sum is roughly the whole model's divergence.
 
 def _rounding_errors(layer: CompressedLayer, unrounded: Deployed) -> Deployed:
     """Return how far quantization has moved the layer's weight and its bias."""
-    weight, bias, *_ = layer.deployed()
+    weight, bias, *_ = layer.deployed()  # what the layer computes with; the rest are scales
     bias_error = None if bias is None or unrounded.bias is None else bias - unrounded.bias
     return Deployed(weight - unrounded.weight, bias_error)
 
 
 class HeldOut:
-    """Inputs that calibration has not seen, and the float model's outputs for them."""
+    """Compares a quantized model with its float self, on inputs that calibration has not seen."""
 
     def __init__(self, model: nn.Module, batches: Sequence[Inputs], divergence: Divergence) -> None:
         """Record the outputs and weights of `model`, which must still compute in float.
@@ -148,6 +150,8 @@ class HeldOut:
         zeros = []  # for the present batch, each z with the module whose error it multiplies
 
         def with_error(module: nn.Module, output: Tensor, error: Tensor) -> Tensor:
+            """Return output + z e, which has the output's values, and note z for the backward pass."""
+            # The shape is [samples, 1, ..., 1].
             zero = output.new_zeros(*output.shape[:1], *[1] * (output.dim() - 1), requires_grad=True)
             zeros.append((module, zero))
             return torch.addcmul(output, zero, error)
@@ -161,7 +165,7 @@ class HeldOut:
             return with_error(quantizer, output, error)
 
         def on_layer(errors: Deployed, layer: CompressedLayer, args: Any, output: Tensor) -> Tensor:
-            if not args:
+            if not args:  # the input was passed by keyword, and this hook does not get it
                 return output
             with torch.no_grad():
                 # The layer is linear in its weight and bias, so applying it with their errors gives the output's error.
@@ -173,6 +177,7 @@ class HeldOut:
                 layer: partial(on_layer, _rounding_errors(layer, unrounded))
                 for layer, unrounded in self.unrounded.items()
             }
+        # The placement is the model's record of where activations are rounded. It lists the quantizers by path.
         quantizers = map(self.model.get_submodule, placement_of(self.model)["quantizers"])
         generator = torch.Generator().manual_seed(0)
         with (
@@ -185,7 +190,7 @@ class HeldOut:
             for inputs in self.batches:
                 zeros.clear()
                 projection = self.divergence.projection(call(self.model, inputs), generator)
-                if not projection.requires_grad:
+                if not projection.requires_grad:  # no rounded tensor reaches the output with a gradient
                     continue
                 moves = torch.autograd.grad(projection, [zero for _, zero in zeros], materialize_grads=True)
                 for (module, _), move in zip(zeros, moves, strict=True):
@@ -195,6 +200,7 @@ class HeldOut:
 
 def divergence_for(task: Scorer) -> Divergence:
     """Return the KL for a task that gives one class for each sample or position, or else the relative squared error."""
+    # "top_class" is the metric of a model without labels whose outputs are class scores.
     gives_class_scores = isinstance(task, ClassScorer) or task.metric.name == "top_class"
     if gives_class_scores and not getattr(task, "multi_label", False):
         return ClassDivergence()
@@ -212,6 +218,7 @@ def set_aside(batches: Sequence[Inputs]) -> tuple[Sequence[Inputs], Sequence[Inp
             return batches, batches
         count = min(len(first) // 4, _HELD_OUT_SAMPLES)
         return [first[:-count]], [first[-count:]]
+    # Here whole batches are counted, and at least one is held out.
     count = max(min(len(batches) // 4, math.ceil(_HELD_OUT_SAMPLES / len(first_tensor(first)))), 1)
     return batches[:-count], batches[-count:]
 

@@ -2,7 +2,8 @@
 
 A tensor's channels share one grid, so a channel that peaks at 1 gets few levels beside one that peaks at 16. Dividing
 the first by the factor 1/4 gives it four times as many. The layers that read the tensor undo that by multiplying their
-weights by the factors. A group is the tensors that share one set of factors.
+weights by the factors. A group is the tensors that share one set of factors, and those layers are its readers. A
+candidate is one choice of factors. The model's "placement" is its record of its quantizers and its groups.
 """
 
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ Statistics = dict[ActivationQuantizer, ChannelStatistics]
 """What calibration saw of the tensor that each quantizer rounds."""
 
 
-def _candidates(seen: Statistics) -> Tensor:
+def _candidates(group_statistics: Statistics) -> Tensor:
     """Return a row of factors for each candidate. The first row is all ones, and no factor is larger than one.
 
     The other rows are powers of each channel's peak. That peak is the largest in any of the group's tensors, or the one
@@ -49,8 +50,9 @@ def _candidates(seen: Statistics) -> Tensor:
     A tensor has one zero point. So where channels reach less far below zero than above it, as before a SiLU, counting
     their negative peaks several times leaves more levels above zero.
     """
-    peaks = torch.stack([statistics.peaks / statistics.peaks.max().clamp_min(1e-20) for statistics in seen.values()])
-    rows = [torch.ones_like(peaks[0, 0])]  # `peaks` is [tensors, 2, channels]
+    # This is [tensors, 2, channels], with each tensor's peaks as shares of its largest.
+    peaks = torch.stack([tensor.peaks / tensor.peaks.max().clamp_min(1e-20) for tensor in group_statistics.values()])
+    rows = [torch.ones_like(peaks[0, 0])]
     profiles = [peaks.amax(0)]
     if len(peaks) > 1:
         profiles += [peaks[0], (peaks[0] * peaks[-1]).sqrt()]
@@ -67,6 +69,7 @@ def _rounding_noise(quantizer: ActivationQuantizer, peaks: Tensor, candidates: T
     """Return the variance that rounding adds to each channel, [candidates, channels]. It is step^2 / 12."""
     # For each candidate, how far the divided tensor reaches below and above zero.
     below, above = (peaks / candidates[:, None]).amax(2).unbind(1)
+    # A grid without a zero point reaches equally far on both sides, unless nothing is negative.
     width = below + above if quantizer.asymmetric or not below.any() else 2 * torch.maximum(below, above)
     steps: Tensor = width[:, None] / (2**quantizer.bits - 1) * candidates
     return steps.square() / 12
@@ -82,18 +85,21 @@ def _noise_in_channels(noise: Tensor, squares: Tensor) -> Tensor:
 def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, candidates: Tensor) -> Tensor:
     """Return each candidate's noise in the layer's output, as a share of the signal.
 
-    The noise comes both from the input, as `noise` gives it, and from rounding the layer's weight.
+    The noise comes both from the input, as `noise` [candidates, channels] gives it, and from rounding the layer's
+    weight. `squares` has the mean square of each input channel.
     """
     assert layer.weight_quantizer is not None
-    weight = layer.deployed().weight.float()
+    weight = layer.deployed().weight.float()  # with any batch norm folded in
     if weight.shape[1] == 1:  # a depthwise conv's scales take the factors, and its integers stay as they are
         return _noise_in_channels(noise, squares)
-    groups = groups_of(layer)
-    # These are the conv's own groups: [groups, outputs of one group, inputs of one group, kernel positions].
-    by_group = weight.reshape(groups, -1, weight.shape[1], weight[0, 0].numel())
-    energy = by_group.square().sum((1, 3)).flatten()  # the sum of the squared weights that read each input channel
+    conv_groups = groups_of(layer)
+    # This is [conv groups, outputs of one, inputs of one, kernel positions].
+    by_conv_group = weight.reshape(conv_groups, -1, weight.shape[1], weight[0, 0].numel())
+    energy = by_conv_group.square().sum((1, 3)).flatten()  # the sum of the squared weights that read each input channel
     highest_level = layer.weight_quantizer.bounds[1]
-    parts = zip(by_group, squares.chunk(groups), candidates.chunk(groups, 1), strict=True)
+    parts = zip(by_conv_group, squares.chunk(conv_groups), candidates.chunk(conv_groups, 1), strict=True)
+    # `weight_noise` takes one weight for each output and input. So it gets the largest of each kernel, which sets the
+    # step, and its result is multiplied by the number of kernel positions.
     from_weights = sum(
         weight_noise(part.abs().amax(2), part_squares, part_factors, highest_level) * part.shape[2]
         for part, part_squares, part_factors in parts
@@ -101,32 +107,33 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
     return (noise @ energy + from_weights) / (squares @ energy + 1e-20)
 
 
-def _best_factors(model: nn.Module, group: FactorGroup, everything_seen: Statistics) -> tuple[Tensor, float]:
+def _best_factors(model: nn.Module, group: FactorGroup, all_statistics: Statistics) -> tuple[Tensor, float]:
     """Return the candidate that adds the least noise to the group's readers, and its gain.
 
     The gain is the noise without factors, divided by the noise with them. A group gets factors of one if its tensors
     were not all seen and finite, or if it is "declined", which means that its factors are not worth their time.
     """
     quantizers = _quantizers_in(model, group)
-    is_known = all(q in everything_seen and everything_seen[q].peaks.isfinite().all() for q in quantizers)
+    is_known = all(q in all_statistics and all_statistics[q].peaks.isfinite().all() for q in quantizers)
     if group.get("declined") or not is_known:
         return torch.ones(group["channels"]), 1.0
-    seen = {quantizer: everything_seen[quantizer] for quantizer in quantizers}
-    candidates = _candidates(seen)
+    group_statistics = {quantizer: all_statistics[quantizer] for quantizer in quantizers}
+    candidates = _candidates(group_statistics)
     noises = {
-        quantizer: _rounding_noise(quantizer, statistics.peaks, candidates) for quantizer, statistics in seen.items()
+        quantizer: _rounding_noise(quantizer, statistics.peaks, candidates)
+        for quantizer, statistics in group_statistics.items()
     }
     readers = [layer_at(model, name) for name in group["readers"]]
     input_quantizers = {layer.input_quantizer for layer in readers}
     # Every reader gets the noise of the quantizers that are no reader's input. The sum starts from zeros.
     upstream = sum((noise for quantizer, noise in noises.items() if quantizer not in input_quantizers), 0 * candidates)
-    last = list(seen.values())[-1]
+    last = list(group_statistics.values())[-1]
     # Each candidate's total starts at zero. If no layer reads the group, the noise in its last tensor counts instead.
     totals = 0 * candidates[:, 0] if readers else _noise_in_channels(upstream, last.squares)
     for layer in readers:
         source: Any = layer.input_quantizer  # it need not be one of the group's quantizers
         noise = upstream + noises.get(source, 0)
-        totals = totals + _noise_in_output(layer, noise, seen.get(source, last).squares, candidates)
+        totals = totals + _noise_in_output(layer, noise, group_statistics.get(source, last).squares, candidates)
     best = int(totals.nan_to_num(torch.inf).argmin())
     return candidates[best], float(totals[0] / totals[best])  # candidate 0 is all ones
 
@@ -138,20 +145,21 @@ def _quantizers_in(model: nn.Module, group: FactorGroup) -> list[ActivationQuant
 def costs_time(model: nn.Module, group: FactorGroup) -> bool:
     """Return whether the group's factors need a multiplication of their own in the exported file."""
     quantizers = _quantizers_in(model, group)
-    # These two list the quantizers that must themselves divide by the factors, or multiply by them again.
+    # "dividing" and "restoring" list the quantizers that must themselves divide by the factors, or multiply by them
+    # again. A quantizer's `function` is an activation, such as a SiLU, that it computes.
     multiplies = group["dividing"] or group["restoring"] or any(quantizer.function for quantizer in quantizers)
     return bool(multiplies) and quantizers[0].has_factors
 
 
 def equalise(model: nn.Module, statistics: Statistics) -> None:
-    """Set the factors of every group, from what calibration saw of the float model. Every quantizer is bypassed.
+    """Set the factors of every group, from what calibration saw of the float model. The quantizers must be off.
 
     If no group would gain a whole bit, all factors stay one. Such a network's channels are even enough, and on rare
     samples factors would cost it more than they gain.
     """
     groups = placement_of(model).get("factor_groups", ())
     best = [_best_factors(model, group, statistics) for group in groups]
-    # A group is declined only after it has had factors, so that shows an uneven network too.
+    # A declined group's gain reads 1. But only a group that had factors is declined, so the network was found uneven.
     is_uneven = any(group.get("declined") for group in groups) or any(gain >= _ONE_BIT for _, gain in best)
     for group, (factors, gain) in zip(groups, best, strict=True):
         if not (is_uneven and gain > _LEAST_GAIN):
@@ -160,5 +168,5 @@ def equalise(model: nn.Module, statistics: Statistics) -> None:
         for quantizer in _quantizers_in(model, group):
             quantizer.set_factors(factors)
             quantizer.factor_gain = gain
-        for name in group["readers"]:
+        for name in group["readers"]:  # a layer multiplies its weight by its buffer "smoothing"
             model.get_submodule(name).get_buffer("smoothing").copy_(factors)

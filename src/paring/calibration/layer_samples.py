@@ -45,7 +45,7 @@ class _Branch(TorchFunctionMode):
         self.input = first_tensor(filled([args, kwargs])).clone()
         self.output = output.clone()
 
-    def on_end(self, _: nn.Module, args: Any, output: Tensor) -> None:
+    def on_branch_end(self, _: nn.Module, args: Any, output: Tensor) -> None:
         self.value = output
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,7 +53,7 @@ class _Branch(TorchFunctionMode):
         reads_value = self.value is not None and len(others) < len(args)
         if reads_value and func.__name__ in ("add", "add_"):
             self.shortcut = filled(others[0])
-            raise Stop
+            raise Stop  # the `Walker` catches this, and ends the pass
         result = func(*args, **(kwargs or {}))
         if reads_value and isinstance(result, Tensor):  # dropout and the like, which do nothing in evaluation
             self.value = result
@@ -68,6 +68,8 @@ class Sampler:
     ) -> None:
         """Prepare both walks. By default, `dense` is a copy of `model` as it is now.
 
+        `memory_mb` limits the activations that the two walkers hold together.
+
         A `dense` is passed in if whole layers have been removed from `model`, so that the shortcuts of the two do not
         correspond. The graph then stays empty, so that no layer makes up for its shortcut.
         """
@@ -80,10 +82,9 @@ class Sampler:
             dense = copy_of(model)
             with suppress(UntraceableError):
                 self.graph = trace(model, batches[0], hooks="skip")
-        self.walkers = [
-            Walker(walked, batches, make_compressible(walked).values(), memory_mb=memory_mb / 2)
-            for walked in (model, dense)
-        ]
+        # `make_compressible` returns a model's conv and linear layers by name. The walkers can stop at those.
+        self.pruned_walker = Walker(model, batches, make_compressible(model).values(), memory_mb=memory_mb / 2)
+        self.dense_walker = Walker(dense, batches, make_compressible(dense).values(), memory_mb=memory_mb / 2)
 
     def _shortcut_factor(self, name: str) -> Tensor | None:
         """Return the factor for each channel that turns a change after the layer's norm into a change before it.
@@ -91,22 +92,23 @@ class Sampler:
         Return None unless the layer's output goes into a residual add and nowhere else.
         """
         nodes = self.graph.find_nodes(op="call_module", target=name)
-        if len(nodes) != 1:
+        if len(nodes) != 1:  # the layer is called several times, or the graph is empty
             return None
         factor = torch.ones(())
-        user = sole_consumer(nodes[0])
+        consumer = sole_consumer(nodes[0])
         norm = self.norms.get(name)
-        if user is not None and norm is not None:
+        if consumer is not None and norm is not None:
             if has_tail(norm):  # the norm ends in further steps, such as an activation
                 return None
-            scale = norm_scale(norm)
+            scale = norm_scale(norm)  # what the norm multiplies each channel by
             # This is about 1 / scale. It falls to zero for a channel that the norm nearly switches off, since such a
             # channel cannot make up for anything.
             factor = scale / (scale.square() + (0.1 * scale.abs().median()).square() + 1e-20)
-            user = sole_consumer(user)
-        while user is not None and kind_of(self.model, user) == "identity":
-            user = sole_consumer(user)
-        if user is None or kind_of(self.model, user) != "add" or len(user.all_input_nodes) != 2:
+            consumer = sole_consumer(consumer)
+        # Pass over the steps that do nothing in evaluation, such as dropout.
+        while consumer is not None and kind_of(self.model, consumer) == "identity":
+            consumer = sole_consumer(consumer)
+        if consumer is None or kind_of(self.model, consumer) != "add" or len(consumer.all_input_nodes) != 2:
             return None
         return factor
 
@@ -115,12 +117,12 @@ class Sampler:
         layer = walker.model.get_submodule(name)
         end = walker.model.get_submodule(self.pairs.get(name, name))
         walker.advance(layer)  # so that each pass starts just before this layer
-        with walker.resumed() as run:
+        with walker.resumed() as run_batch:
             for batch in range(len(self.batches)):
                 branch = _Branch()
                 on_layer = layer.register_forward_hook(branch.on_layer, with_kwargs=True)
-                with on_layer, end.register_forward_hook(branch.on_end), branch:
-                    run(batch)
+                with on_layer, end.register_forward_hook(branch.on_branch_end), branch:
+                    run_batch(batch)
                 yield branch
 
     def samples(self, name: str) -> Iterator[Sample]:
@@ -130,16 +132,18 @@ class Sampler:
         """
         factor = self._shortcut_factor(name)
         if factor is None:
-            dense_layer = self.walkers[1].model.get_submodule(name)
-            calls = (walker.calls(walker.model.get_submodule(name)) for walker in self.walkers)
-            for pruned, dense in zip_longest(*calls):
+            dense_layer = self.dense_walker.model.get_submodule(name)
+            pruned_calls = self.pruned_walker.calls(self.model.get_submodule(name))
+            for pruned, dense in zip_longest(pruned_calls, self.dense_walker.calls(dense_layer)):
                 # A call is left out if only one of the models makes it, or if its input has another shape in the other.
                 if pruned and dense and first_tensor(pruned).shape == first_tensor(dense).shape:
                     yield first_tensor(pruned), dense_layer(*dense.args, **dense.kwargs)
             return
-        for pruned_branch, dense_branch in zip(*(self._branches(walker, name) for walker in self.walkers), strict=True):
+        branches = zip(self._branches(self.pruned_walker, name), self._branches(self.dense_walker, name), strict=True)
+        for pruned_branch, dense_branch in branches:
             target = dense_branch.output
+            # A shortcut that is a number, or is broadcast, is not made up for.
             if getattr(dense_branch.shortcut, "shape", None) == target.shape:
                 drift = dense_branch.shortcut - pruned_branch.shortcut
-                target = target + drift * per_row(factor.to(drift.device), drift[0])
+                target = target + drift * per_row(factor.to(drift.device), drift[0])  # one factor for each channel
             yield pruned_branch.input, target

@@ -17,8 +17,8 @@ class Moments:
 
     squares: Tensor
     total: Tensor
-    products: Tensor | float = 0.0
-    count = 0
+    products: Tensor | float = 0.0  # a plain zero until outputs are added
+    count = 0  # the number of rows so far
 
     def add(self, rows: Tensor, outputs: Tensor | None = None) -> None:
         """Add `rows` to the sums, along with any `outputs`, which are [groups, rows, outputs].

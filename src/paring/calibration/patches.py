@@ -33,10 +33,13 @@ def is_wide(layer: CompressedLayer) -> bool:
 
 
 def in_parts(layer: CompressedLayer, rows: Tensor) -> Tensor:
-    """Split a wide layer's [G, R, D] into [G x parts, R, 512], padded with zeros. Each part is then a group."""
+    """Split a wide layer's [G, R, D] into [G x parts, R, 512], padded with zeros. Each part then acts as a group.
+
+    The rows of any other layer are returned as they are.
+    """
     if not is_wide(layer):
         return rows
-    padded = F.pad(rows, (0, -rows.shape[2] % _PART))
+    padded = F.pad(rows, (0, -rows.shape[2] % _PART))  # up to the next multiple of `_PART`
     return torch.unflatten(padded, 2, (-1, _PART)).transpose(1, 2).flatten(0, 1)
 
 
@@ -81,6 +84,7 @@ def _padded(layer: _ConvNd, x: Tensor) -> Tensor:
     A transposed conv is a plain one, with its kernel reversed, over its input spread out with zeros.
     """
     if not layer.transposed:
+        # This private attribute is the conv's padding in the form that `F.pad` takes.
         if not any(layer._reversed_padding_repeated_twice):
             return x
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
@@ -89,6 +93,7 @@ def _padded(layer: _ConvNd, x: Tensor) -> Tensor:
     spread = x.new_zeros(*x.shape[:2], *sizes)
     # Along each spatial axis, the input goes to every `stride`-th place.
     spread[tuple(slice(None, None, stride) for stride in (1, 1, *layer.stride))] = x
+    # `F.pad` takes the last axis first, with a number for each of its two ends.
     return F.pad(spread, [side for margin in reversed(_margins(layer)) for side in (margin, margin)])
 
 
@@ -101,13 +106,14 @@ def _margins(layer: Any) -> list[int]:
 
 
 def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
-    """Return what the layer multiplies its rows by, at up to `limit` output positions, as [G, P, D]."""
+    """Return the patches of the layer's input `x`, at up to `limit` output positions, as [G, P, D]."""
     if not isinstance(layer, _ConvNd):
         return _sample(layer, x.reshape(-1, x.shape[-1]), leading=1, limit=limit)[None]
     view = _padded(layer, x).movedim(1, -1).contiguous()  # [batch, *sizes, channels]
     spatial = len(layer.kernel_size)  # the number of spatial axes
     # Slide the kernel along each spatial axis. This leaves [batch, *output positions, channels, *kernel].
     for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+        # Take windows as long as the dilated kernel. `_padded` has already applied a transposed conv's stride.
         view = view.unfold(axis + 1, dilation * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::dilation]
     rows = _sample(layer, view.movedim(spatial + 1, -1), leading=spatial + 1, limit=limit)  # [P, *kernel, channels]
     if layer.transposed:

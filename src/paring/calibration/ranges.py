@@ -2,6 +2,7 @@
 
 A range is the magnitude that a quantizer's highest level stands for, so its scale is the range divided by that level.
 Some tensors also get "factors", one for each channel, by which they are divided to even out their channels' ranges.
+A quantizer's grid is the set of values that it rounds to. Until it is "started" with a range, it passes values through.
 """
 
 import math
@@ -54,7 +55,7 @@ class _Record:
     quantizer's `clamped` limits it to the interval that matters to the activation function that reads it.
     """
 
-    held = 0  # the number of rows in `samples`
+    rows_held = 0  # the number of rows in `samples`
     stride = 1
     """Keep 1 in `stride` values of each new sample, as was done for the earlier ones."""
 
@@ -69,7 +70,7 @@ class _Record:
         if not isinstance(x, Tensor) or not x.numel():  # a plain number may be added to a tensor
             return
         self.extremes.append(quantizer.clamped(self._extremes_of(x).float()))
-        if self.method != "minmax" or self.by_channel:
+        if self.method != "minmax" or self.by_channel:  # plain `minmax` needs only the extremes
             self._add_sample(quantizer, torch.atleast_2d(x))
 
     def _add_sample(self, quantizer: ActivationQuantizer, x: Tensor) -> None:
@@ -87,18 +88,20 @@ class _Record:
             norms = torch.linalg.vector_norm(x, dim=tuple(range(1, x.dim())), dtype=torch.float32)
             energies = (norms.square() / x[0].numel())[index[0]]
         self.samples.append(self._thinned(torch.stack([values, energies, index[1].float()], 1), self.stride))
-        self.held += len(self.samples[-1])
-        if self.held > _MOST_SAMPLES:
-            self.samples = [self._thinned(torch.cat(self.samples), 2)]
-            self.held = len(self.samples[0])
+        self.rows_held += len(self.samples[-1])
+        if self.rows_held > _MOST_SAMPLES:
+            self.samples = [self._thinned(torch.cat(self.samples), stride=2)]
+            self.rows_held = len(self.samples[0])
             self.stride *= 2
 
     def _extremes_of(self, x: Tensor) -> Tensor:
         """Return the least and the greatest value: [2], or [2, channels] with `by_channel`."""
         if not self.by_channel:
             return torch.stack([x.amin(), x.amax()])
-        least, most = (over_batch(reduce, x).reshape(x.shape[1], -1) for reduce in (torch.amin, torch.amax))
-        return torch.stack([least.amin(1), most.amax(1)])
+        # Reduce over the batch first, and then over each channel's positions.
+        least = over_batch(torch.amin, x).reshape(x.shape[1], -1).amin(1)
+        most = over_batch(torch.amax, x).reshape(x.shape[1], -1).amax(1)
+        return torch.stack([least, most])
 
     def _thinned(self, values: Tensor, stride: int) -> Tensor:
         """Return one row in `stride`, at random."""
@@ -147,6 +150,7 @@ class _Record:
     def _range_from_sample(self, quantizer: ActivationQuantizer, signed: bool, percentile: float) -> Tensor:
         """Return the one range that the method chooses for all batches, for a grid without a zero point."""
         values, energies, _ = torch.cat(self.samples).unbind(1)
+        # This is the grid's highest level.
         high = FP8_MAX if quantizer.format == "fp8" else levels(quantizer.bits, signed=signed)[1]
         if self.method == "relative":
             _, upper_end = relative_interval(values.abs(), energies, high)
@@ -164,6 +168,7 @@ class _Record:
         extremes = torch.stack(self.extremes)
         least, most = extremes.aminmax()
         never_negative = least >= 0 and most > 0
+        # A `sign` of None leaves it to the data whether the grid has negative levels.
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
         # `relative` works from the sampled values alone. If those are all zero, each batch's peak is used instead.
         has_only_zeros = self.method == "relative" and not torch.cat(self.samples)[:, 0].any()
@@ -173,20 +178,22 @@ class _Record:
             ranges = extremes.abs().amax(1)
         else:
             ranges = self._range_from_sample(quantizer, signed, percentile)
-        if quantizer.has_factors and quantizer.ceiling is not None:  # the ceiling is 6 if it stands for a ReLU6
+        # A quantizer that also does the work of a ReLU6 has a ceiling of 6, which its range must not exceed.
+        if quantizer.has_factors and quantizer.ceiling is not None:
             ranges = ranges.clamp_max(quantizer.ceiling)
         quantizer.start(ranges if averaged else ranges.amax(0).expand_as(ranges), signed=signed)
 
 
 def _start_weights(quantizer: Quantizer, rows: Tensor, method: RangeMethod) -> None:
     """Choose the range of each row of weights, and switch the quantizer on."""
-    high = quantizer.bounds[1]
+    high = quantizer.bounds[1]  # the grid's highest level
     builtin = "mse" if method in ("mse", "relative") else "minmax"  # weights have only these two built-in methods
     ranges = method(rows.detach().float().clone(), high, "weight") if callable(method) else None
-    if isinstance(quantizer, BlockQuantizer) and not quantizer.symmetric:
+    if isinstance(quantizer, BlockQuantizer) and not quantizer.symmetric:  # it has zero points, and needs both ends
         least, most = row_intervals(rows, high, builtin)
-        if ranges is not None:
-            least, most = least.clamp(min=-ranges), most.clamp(max=ranges)
+        if ranges is not None:  # the user's ranges limit both ends
+            least = least.clamp(min=-ranges)
+            most = most.clamp(max=ranges)
         quantizer.start_between(least, most)
         return
     if ranges is None:
@@ -212,17 +219,18 @@ def _start_layers(model: nn.Module, method: RangeMethod) -> None:
             if not layer.exposed:
                 raise ParingError(f"{name} did not run on the calibration data; exclude it from quantization")
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
+            # The layer was not called, so its input quantizer gets a stand-in range of 1.
             layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
         with torch.no_grad():
             # Scales for each channel refer to the weight before a norm is folded in. A single scale refers to it after.
             weight = layer.masked_weight() if quantizer.channels else layer.deployed().weight
-            rows = quantizer.rows(layer.smoothed(weight))
+            rows = quantizer.rows(layer.smoothed(weight))  # times any factors, with a row for each scale
         _start_weights(quantizer, rows, method)
 
 
 def _run_batches(model: nn.Module, batches: Iterable[Inputs]) -> Inputs:
     """Run the model over the batches, and return the first of them."""
-    if isinstance(batches, Sequence):
+    if isinstance(batches, Sequence):  # progress can be shown only if their number is known
         batches = counted(batches, "Calibrating")
     first = None
     for inputs in batches:
@@ -262,7 +270,7 @@ def set_ranges(
     """Do the work of `calibrate`. The context `watch` is entered for the one pass that runs every batch in float."""
     if not callable(method):
         require_choice("calibration", method, RANGE_METHODS)
-    model = uncompiled(model)
+    model = uncompiled(model)  # without the wrapper of `torch.compile`
     if not quantizers_of(model):
         raise ParingError("there is nothing to calibrate; call quantize first")
     if not callable(method) and format_of(model) == "fp8":  # FP8 gets no finer if the range is clipped
@@ -272,9 +280,9 @@ def set_ranges(
         for quantizer in model.modules()
         if isinstance(quantizer, ActivationQuantizer)
     }
-    with in_float(model):
-        batches = model_inputs(model, batches)
-        if smoothed_layers(model):
+    with in_float(model):  # every quantizer is bypassed
+        batches = model_inputs(model, batches)  # without their labels
+        if smoothed_layers(model):  # SmoothQuant needs passes of its own, so the batches are stored
             with evaluating(model):
                 batches = stored_inputs(model, batches)
                 smooth(model, batches)
@@ -300,7 +308,7 @@ def set_ranges(
         for quantizer, record in records.items():
             if math.isfinite(record.peak):
                 record.start(quantizer, percentile, averaged)
-        keep_lossy_adds_in_float(model, peaks, example)
+        keep_lossy_adds_in_float(model, peaks, example)  # makes their quantizers `floating`, so that they do not round
         # Values that are not finite do no harm in a tensor that the call above has left in float, so this comes after.
         for quantizer, record in records.items():
             if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:

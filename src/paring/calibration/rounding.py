@@ -2,7 +2,11 @@
 
 A weight's grid is the set of values that its quantizer can give. A layer's Hessian is X'X, where each row of X holds
 the inputs from which the layer computes one output position, such as a pixel or a token. `in_parts` splits the inputs
-of a wide layer into parts, each with a Hessian of its own.
+of a wide layer into parts, each with a Hessian of its own. `as_rows` reshapes a weight to [conv groups, outputs,
+inputs], and `from_parts` and `from_rows` undo those two.
+
+A layer's `deployed()` gives the weight that it computes with: masked, with any norm folded in, and rounded unless it is
+asked `in_float`.
 """
 
 import math
@@ -52,6 +56,7 @@ def _roundable(model: nn.Module, *, calibrated: bool = True) -> list[CompressedL
     layers = make_compressible(model).values()
     for layer in layers:
         quantizer = layer.weight_quantizer
+        # Under any other rule, the scale follows the weight, and so would move when the weight is rounded.
         if quantizer and (quantizer.rule not in ("fixed", "learned") or (calibrated and not quantizer.calibrated)):
             raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
     refittable = set(refittable_layers(model).values())
@@ -72,24 +77,28 @@ def _round(layer: CompressedLayer, moments: Moments, damping: float, *, polish: 
     """
     quantizer = layer.weight_quantizer
     assert quantizer is not None
-    weight = layer.smoothed(layer.masked_weight().float())
+    weight = layer.smoothed(layer.masked_weight().float())  # times any smoothing factors, as the quantizer gets it
     mask = torch.ones_like(weight) if layer.mask is None else layer.mask
-    rows, mask, scale, low, high = (
-        in_parts(layer, as_rows(layer, tensor.expand_as(weight))) for tensor in (weight, mask, *quantizer.grid(weight))
-    )
+    scale, low, high = quantizer.grid(weight)  # `low` and `high` are the lowest and the highest level
+
+    def for_solver(tensor: Tensor) -> Tensor:
+        """Broadcast a tensor over the weight, and lay it out as [conv groups x parts, outputs, inputs]."""
+        return in_parts(layer, as_rows(layer, tensor.expand_as(weight)))
+
     hessian = moments.squares.clone()
     shrink_correlations(hessian, moments.count)  # takes out the part of the correlations that is due to chance
     if layer.smoothing is not None:  # the layer's inputs are divided by smoothing factors, so their Hessian must be too
+        # Dividing ones by the factors gives their inverses. All the rows of a conv group are alike, so one is taken.
         inverse_factors = in_parts(layer, as_rows(layer, layer.unsmoothed(torch.ones_like(weight)))[:, :1])
         hessian.mul_(inverse_factors).mul_(inverse_factors.mT)
     rounded = compensated_round(
-        rows,
+        for_solver(weight),
         hessian,
-        scale.clamp_min(MIN_SCALE),
-        high,
-        mask,
+        for_solver(scale).clamp_min(MIN_SCALE),
+        for_solver(high),
+        for_solver(mask),
         damping=damping,
-        low=low,
+        low=for_solver(low),
         polish=polish,
         rounding=ROUNDINGS[quantizer.format],
     )
@@ -113,12 +122,14 @@ class _LayerInputs:
         self.add(first_tensor([args, kwargs]))
 
     def add(self, x: Tensor) -> None:
+        """Add the input `x` to the Hessian and to the sums, as far as each is needed."""
         if self.rounding:
             rows = patches(self.layer, x, limit=self.positions)
             self.moments.add(in_parts(self.layer, rows))
         if self.bias_correction:
             # Merge all leading axes into one, so that each token of a linear layer's input counts as a sample.
-            x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
+            sample_dims = self.layer.raw_weight.dim() - 1  # 1 for a linear layer, and 3 for a 2D conv
+            x = x.reshape(-1, *x.shape[-sample_dims:])
             total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
             self.sums[x.shape[1:]] = total + over_batch(torch.sum, x.float())[None], count + len(x)
 
@@ -142,13 +153,13 @@ class _LayerInputs:
         errors = []
         positions = 0
         for total, count in self.sums.values():
-            # The output error for the summed inputs, as [output positions, channels].
+            # The output error for the summed inputs, as [output positions, channels]. None stands for no bias.
             rows = layer.operate(total, weight_error, None).movedim(1, -1).flatten(0, -2)
             errors.append(rows)
             positions += len(rows) * count
         shift = (torch.cat(errors).sum(0) * self._trust_in_mean() / positions).nan_to_num(0, 0, 0)
         if layer.norm is not None:
-            gain = norm_scale(layer.norm)
+            gain = norm_scale(layer.norm)  # the error includes this factor of the norm, but the mean comes before it
             layer.norm.running_mean.sub_(torch.where(gain.abs() > 1e-6, shift / gain, 0))
         elif layer.raw_bias is not None:
             layer.raw_bias.add_(shift)
@@ -161,11 +172,12 @@ class _LayerInputs:
         """
         if not isinstance(self.layer, nn.Linear) or not self.moments.count:
             return 1.0
-        ((total, count),) = self.sums.values()
+        ((total, count),) = self.sums.values()  # a linear layer's samples all have one shape
         if count != self.moments.count:
             return 1.0
         sum_of_squares = self.moments.squares.diagonal(dim1=1, dim2=2).sum()
         # If the inputs were pure noise, the square of their sum would be about the sum of their squares, giving 0.
+        # `trusted` limits the share to the range from 0 to 1.
         return float(trusted(1 - sum_of_squares / total.square().sum()))
 
 
@@ -175,11 +187,12 @@ def rounds_in_one_pass(model: nn.Module) -> bool:
     Every grid must be so fine that the float model's inputs can stand in for the quantized model's, and all the
     Hessians must be small enough to hold at once.
     """
-    values = 0
+    hessian_values = 0
     for layer in _roundable(model, calibrated=False):
+        # Splitting a single row of the weight shows how many Hessians the layer has, and how wide they are.
         parts, _, width = in_parts(layer, as_rows(layer, layer.raw_weight)[:, :1]).shape
-        values += parts * width**2
-    return values <= _HELD_VALUES and all(quantizer.bits >= FINE_BITS for quantizer in quantizers_of(model))
+        hessian_values += parts * width**2
+    return hessian_values <= _HELD_VALUES and all(quantizer.bits >= FINE_BITS for quantizer in quantizers_of(model))
 
 
 @dataclass(eq=False)
@@ -190,24 +203,25 @@ class OnePassRounding:
     collect them again.
     """
 
-    method: RangeMethod
+    method: RangeMethod  # how calibration chooses the ranges
     percentile: float
     bias_correction: bool
-    seen: dict[CompressedLayer, _LayerInputs] = field(default_factory=dict)
+    collectors: dict[CompressedLayer, _LayerInputs] = field(default_factory=dict)
 
     def __call__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
         layers = _roundable(model, calibrated=False)
-        new = {
+        new_collectors = {
             layer: _LayerInputs(layer, _positions_per_batch(layer, len(batches)), self.bias_correction)
             for layer in layers
-            if layer not in self.seen
+            if layer not in self.collectors
         }
-        self.seen |= new
-        watch = hooked(new, before=True, with_kwargs=True)
+        self.collectors |= new_collectors
+        watch = hooked(new_collectors, before=True, with_kwargs=True)
+        # This calibrates the model, and enters `watch` for its pass over the batches.
         set_ranges(model, batches, self.method, self.percentile, averaged=False, watch=watch)
         with evaluating(model):
             for layer in counted(layers, "Rounding weights"):
-                self.seen[layer].settle(damping=0.01, polish=layer.mask is not None)
+                self.collectors[layer].settle(damping=0.01, polish=layer.mask is not None)
 
 
 def round_weights(
@@ -247,7 +261,7 @@ def round_in_turn(
     layers = _roundable(model)
     batches = stored_inputs(model, batches)
     with evaluating(model):
-        walker = Walker(model, batches, layers, scratch)
+        walker = Walker(model, batches, layers, scratch)  # gives each layer's calls, without rerunning all before it
         for layer in counted(layers, "Rounding weights", progress):
             collector = _LayerInputs(layer, _positions_per_batch(layer, len(batches)), bias_correction, rounding)
             for layer_call in walker.calls(layer):

@@ -6,6 +6,10 @@ possible on sampled inputs X. That needs only the means of X'X (`hessian`) and o
 The solvers see a weight as rows: [conv groups, outputs of a group, inputs of an output]. A layer is "wide" if it has
 too many inputs for one Hessian. Its inputs are then split into parts, each of which is solved as if it were a group.
 `as_rows` and `in_parts` convert to those forms, and `from_rows` and `from_parts` convert back.
+
+A `Sampler` gives a layer's inputs in the model as changed so far, with the outputs that the dense model has there. A
+position is one pixel or token of those outputs. A layer is "refittable" unless its weight is shared, computed, or read
+by other code. `make_compressible` returns a model's conv and linear layers by name.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -41,12 +45,12 @@ from paring.layers.recipe import note_fallback, recipe_of
 from paring.layers.selection import LayerTypes
 from paring.system.progress import OccasionalLines, Progress, counted
 
-_FEWEST_POSITIONS_OF_A_BATCH = 256
-_REFIT_MEMORY_MB = 2048
-_REFIT_DAMPING = 0.01
+_FEWEST_POSITIONS_OF_A_BATCH = 256  # this many are sampled from a batch, however many batches there are
+_REFIT_MEMORY_MB = 2048  # for the activations that a refit's `Sampler` holds
+_REFIT_DAMPING = 0.01  # how strongly a refit is drawn to the old weights, as a share of the Hessian's diagonal
 _ITERATED_POSITIONS = 1 << 16  # the number of output positions that an iterative refit samples
 _DIRECT_POSITIONS_FOR_EACH_INPUT = 16  # a direct refit samples this many output positions for each input
-_FEWEST_DIRECT_POSITIONS = 1 << 14
+_FEWEST_DIRECT_POSITIONS = 1 << 14  # but at least this many in all
 
 
 class _Problem:
@@ -57,25 +61,27 @@ class _Problem:
 
         With `columns`, only those inputs are used. The layer must then have one conv group, and must not be wide.
         """
-        self.layer = layer = layer_at(sampler.model, name)
+        layer = layer_at(sampler.model, name)
+        self.layer = layer
         self.start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())  # the weight before the fit
-        self.norm = sampler.norms.get(name)
+        self.norm = sampler.norms.get(name)  # the batch norm after the layer, if it has one
         # This is the tensor that holds the intercept, or None if the layer has neither a norm nor a bias.
-        self.offset: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
+        self.intercept: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
         limit = max(positions // len(sampler.batches), _FEWEST_POSITIONS_OF_A_BATCH)
         moments = Moments()
         output_total = torch.zeros(())
         for x, y in sampler.samples(name):
-            rows = patches(layer, x, limit=limit)
-            targets = output_rows(layer, y, limit=limit)
+            rows = patches(layer, x, limit=limit)  # the inputs of each sampled position
+            targets = output_rows(layer, y, limit=limit)  # the outputs at the same positions
             if columns is not None:
                 rows = rows.index_select(2, columns)
+            # A wide layer's parts are solved separately, so the whole layer's outputs are no target for them.
             moments.add(in_parts(layer, rows), None if is_wide(layer) else targets)
             output_total = output_total + targets.sum(1)[..., None]
         self.mean_x = from_parts(layer, moments.mean)
         self.mean_y = output_total / moments.count
         self.samples_per_input = moments.count / self.mean_x.shape[-1]
-        if self.offset is None:
+        if self.intercept is None:
             self.hessian = moments.hessian
             self.cross = moments.cross
         else:  # the intercept will take care of the means, so the fit is on centred inputs and outputs
@@ -94,17 +100,20 @@ class _Problem:
         layer = self.layer
         # A batch norm scales each output channel, and with it that channel's error, so the scores are scaled likewise.
         gain = 1.0 if self.norm is None else per_row(norm_scale(self.norm).abs() + 1e-12, layer.raw_weight)
-        kept = kept_by(layer)
+        kept = kept_by(layer)  # False for the weights that are pruned for good
 
         def project(score: Tensor) -> Tensor:
+            """Apply `choose` to scores in the solver's layout, and return the mask in that layout."""
             mask = choose(from_rows(layer, from_parts(layer, score)) * gain * kept) & kept
             return in_parts(layer, as_rows(layer, mask))
 
-        solved = Reconstruction(self.hessian, damping, steady=steady).solve(self.start, self.cross, project, iterations)
-        weight, mask = (from_parts(layer, part) for part in solved)
+        weight, mask = Reconstruction(self.hessian, damping, steady=steady).solve(
+            self.start, self.cross, project, iterations
+        )
+        weight = from_parts(layer, weight)
         layer.write(from_rows(layer, weight))
         if layer.mask is not None:
-            set_mask(layer, from_rows(layer, mask))
+            set_mask(layer, from_rows(layer, from_parts(layer, mask)))
         self._move_intercept(weight)
 
     def solve_directly(self, columns: Tensor, damping: float) -> None:
@@ -117,12 +126,12 @@ class _Problem:
 
     def _move_intercept(self, weight: Tensor) -> None:
         """Move the norm's mean, or else the bias, to make up for the mean error that `weight` leaves."""
-        if self.offset is None:
+        if self.intercept is None:
             return
         shift = (self.mean_y - weight @ self.mean_x.mT).flatten()
         if self.layer.raw_bias is not None:
             shift = shift - self.layer.raw_bias
-        self.offset.add_(shift if self.norm is None else -shift)  # a bias is added, but a norm's mean is subtracted
+        self.intercept.add_(shift if self.norm is None else -shift)  # a bias is added, but a norm's mean is subtracted
 
 
 def _has_direct_solution(layer: CompressedLayer) -> bool:
@@ -131,7 +140,7 @@ def _has_direct_solution(layer: CompressedLayer) -> bool:
 
 
 def _refit(sampler: Sampler, name: str, gone: Sequence[int], *, directly: bool) -> None:
-    """Refit one layer so that it does without the input channels in `gone`."""
+    """Refit one layer so that it does without the input channels in `gone`. For `directly`, see `refit_for_cuts`."""
     layer = layer_at(sampler.model, name)
     weight = layer.raw_weight
     kept = weight.new_ones(groups_of(layer) * weight.shape[1], dtype=torch.bool)
@@ -142,6 +151,7 @@ def _refit(sampler: Sampler, name: str, gone: Sequence[int], *, directly: bool) 
         positions = max(_DIRECT_POSITIONS_FOR_EACH_INPUT * len(columns), _FEWEST_DIRECT_POSITIONS)
         _Problem(sampler, name, positions, columns).solve_directly(columns, _REFIT_DAMPING)
     else:
+        # The pruning solver is used with a fixed mask, which keeps all the weights of the kept channels.
         mask = per_input(layer, kept, weight).expand_as(weight)
         problem = _Problem(sampler, name, _ITERATED_POSITIONS)
         problem.solve(lambda _: mask, _REFIT_DAMPING, iterations=20, steady=directly)
@@ -151,6 +161,8 @@ def refit_for_cuts(
     model: nn.Module, batches: Sequence[Inputs], cuts: Cuts, progress: Progress | None = None, *, directly: bool = False
 ) -> None:
     """Refit the layers that are about to lose input channels, and the ones after them.
+
+    `cuts` has the channels that each module will lose, by its side: "in" stands for a layer's inputs.
 
     With `directly`, a layer is solved in one step where that is possible, which is several times faster than iterating.
     It also keeps an input that is nearly always zero from getting a huge weight.
@@ -166,7 +178,7 @@ def refit_for_cuts(
             for name in make_compressible(model)
             if name in refittable or (name in gone and name.endswith("out_proj"))
         ]
-        affected = False
+        affected = False  # becomes True at the first layer that loses inputs
         # This makes each group norm leave the channels that it is about to lose out of its statistics.
         with masked(model, {name: sides for name, sides in cuts.items() if "in" not in sides}):
             for name in counted(names, "Refitting", progress):
@@ -212,7 +224,8 @@ def _measured_ratios(sampler: Sampler, layers: Layers, sparsity: float, position
     errors = []
     for name, layer in counted(layers.items(), "Sharing the sparsity"):
         problem = _Problem(sampler, name, positions)
-        changed = layer.parameter, layer.mask, problem.offset
+        # Each trial overwrites these tensors, so they are put back after it.
+        changed = layer.parameter, layer.mask, problem.intercept
         originals = {tensor: tensor.clone() for tensor in changed if tensor is not None}
         for trial_sparsity in trial_sparsities:
             problem.solve(partial(ratio_mask, sparsity=trial_sparsity), damping, iterations=30)
@@ -250,6 +263,7 @@ def prune_obs(
     `positions` bounds the output positions sampled for each layer. `refit_dense` lets the layers that stay
     dense, such as an excluded classifier, make up for the others too. A layer with fewer than `min_samples`
     positions for each of its inputs, whose fit would follow the noise, is pruned by magnitude.
+    With the `scope` "global", each layer gets a sparsity of its own, and with "uniform" all get the same.
     """
     require_choice("scope", scope, ("global", "uniform"))
     pattern = None
@@ -270,13 +284,14 @@ def prune_obs(
         min_inputs=m if pattern else 1,
         example_input=batches[0],
     )
-    open_masks(model, layers, pattern)
+    open_masks(model, layers, pattern)  # gives the layers masks, and records their pattern
     refittable = refittable_layers(model)
     refitted = {name: layer for name, layer in layers.items() if name in refittable}
     visited = [name for name in make_compressible(model) if name in layers or (refit_dense and name in refittable)]
     ratios = dict.fromkeys(layers, sparsity or 0.0)
     with evaluating(model):
         if sparsity and scope == "global" and len(refitted) > 1:  # each layer gets a sparsity of its own
+            # A quarter of the data serves to share out the sparsity.
             quarter = batches[: max(len(batches) // 4, 1)]
             ratios |= _measured_ratios(Sampler(model, quarter, memory_mb), refitted, sparsity, positions // 4, damping)
         sampler = Sampler(model, batches, memory_mb)
@@ -285,7 +300,7 @@ def prune_obs(
             if pattern is not None and name in layers:
                 choose = partial(nm_mask, n=n, m=m, mask_algo=mask_algo)
             else:
-                choose = partial(ratio_mask, sparsity=ratios.get(name, 0.0))
+                choose = partial(ratio_mask, sparsity=ratios.get(name, 0.0))  # 0 for a layer that is only refitted
             problem = _Problem(sampler, name, positions) if name in refittable else None
             if problem is not None and problem.samples_per_input >= min_samples:
                 problem.solve(choose, damping, iterations)

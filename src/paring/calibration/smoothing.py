@@ -27,18 +27,23 @@ _WEIGHT_HARM = 0.25  # the share of the weights' rounding noise that error compe
 _VALUES_IN_CACHE = 1 << 16  # this many values stay in the processor's cache while every candidate is tried on them
 
 
+def _floored(peaks: Tensor) -> Tensor:
+    return peaks.clamp_min(_FLOOR * peaks.max()).clamp_min(1e-20)
+
+
 def _candidates(peaks: Tensor, weight: Tensor) -> Tensor:
     """Return a row of factors for each candidate. Each row has a geometric mean of 1.
 
     There are three kinds: all ones, SmoothQuant's max|x|^a / max|W|^(1 - a), and factors that shrink only the largest
-    channels.
+    channels. `peaks` is [2, channels]: the input's largest magnitudes below and above zero.
     """
     # The largest magnitude for each input channel: `x` in the input, and `w` in the weight.
-    x, w = (side.clamp_min(_FLOOR * side.max()).clamp_min(1e-20) for side in (peaks.amax(0), weight.abs().amax(0)))
+    x = _floored(peaks.amax(0))
+    w = _floored(weight.abs().amax(0))
     balanced = (x**a / w ** (1 - a) for a in (0.25, 0.5, 0.75, 1))
-    largest = (x.clamp_min(x.quantile(share)) ** a for share in (0.5, 0.9, 0.99) for a in (0.5, 0.75, 1))
-    options = torch.stack([torch.ones_like(x), *balanced, *largest])
-    return options / options.log().mean(1, keepdim=True).exp()
+    shrinking_largest = (x.clamp_min(x.quantile(share)) ** a for share in (0.5, 0.9, 0.99) for a in (0.5, 0.75, 1))
+    candidates = torch.stack([torch.ones_like(x), *balanced, *shrinking_largest])
+    return candidates / candidates.log().mean(1, keepdim=True).exp()
 
 
 def weight_noise(weight: Tensor, squares: Tensor, candidates: Tensor, levels: int) -> Tensor:
@@ -57,30 +62,32 @@ def best_factors(
 
     `peaks` is [2, channels]: the input's largest magnitudes below and above zero. `squares` has each channel's mean
     square. `errors` is [candidates, channels]: the measured mean squared error of rounding the input. If it is not
-    given, that error is taken to be scale^2 / 12.
+    given, that error is taken to be scale^2 / 12. `input_levels` counts the steps of the input's grid from end to end,
+    and `weight_levels` is the weights' highest level.
     """
     candidates = _candidates(peaks, weight)
     if errors is None:
         widths = (peaks / candidates[:, None]).amax(2).sum(1, keepdim=True)  # of each candidate's grid, from end to end
         errors = (widths / input_levels * candidates).square() / 12
     from_weights = _WEIGHT_HARM * weight_noise(weight, squares, candidates, weight_levels)
+    # An input's error reaches the output through the weights that read it.
     return candidates[int((errors @ weight.square().sum(0) + from_weights).argmin())]
 
 
 class _InputCollector:
     """A forward hook for a layer's input quantizer, which collects what `best_factors` needs.
 
-    It keeps each channel's peaks and sum of squares over `count` rows. After `start_trying`, it also sums each
-    candidate's rounding error over `tried` rows.
+    It keeps each channel's peaks and sum of squares over `rows_seen` rows. A row is the input at one position, such as
+    a token. After `start_measuring`, it also sums each candidate's rounding error over `rows_tried` rows.
 
     The constructor resets the layer's factors to 1, so that the quantizer sees the undivided input.
     """
 
     peaks = torch.zeros(())
     squares = torch.zeros(())
-    count = 0
+    rows_seen = 0
     errors = torch.zeros(())
-    tried = 0
+    rows_tried = 0
 
     def __init__(self, layer: CompressedLayer) -> None:
         assert layer.input_quantizer is not None and layer.weight_quantizer is not None and layer.smoothing is not None
@@ -89,13 +96,13 @@ class _InputCollector:
         self.quantizer = layer.input_quantizer
         self.input_levels = 2**self.quantizer.bits - 1
         self.weight_levels = layer.weight_quantizer.bounds[1]
-        self.grids: list[tuple[Tensor, float, float]] = []
+        self.grids: list[tuple[Tensor, float, float]] = []  # empty until `start_measuring`
 
     def weight(self) -> Tensor:
         """Return the layer's weight as [outputs, inputs]."""
         return self.layer.masked_weight().float().flatten(1)
 
-    def start_trying(self) -> None:
+    def start_measuring(self) -> None:
         """Fix each candidate's grid from the peaks so far, as (each channel's scale, lowest level, highest level)."""
         if self.peaks.isfinite().all() and self.peaks.any():
             for factors in _candidates(self.peaks, self.weight()):
@@ -112,11 +119,11 @@ class _InputCollector:
             peaks = peaks.amax(0).expand(2, -1)
         self.peaks = torch.maximum(self.peaks, peaks)
         self.squares = self.squares + rows.square().sum(0)
-        self.count += len(rows)
+        self.rows_seen += len(rows)
         if self.grids:
-            self._try(rows)
+            self._add_errors(rows)
 
-    def _try(self, rows: Tensor) -> None:
+    def _add_errors(self, rows: Tensor) -> None:
         """Add the squared error that each candidate's grid causes in each channel of `rows`."""
         rows_at_once = max(_VALUES_IN_CACHE // rows.shape[1], 1) if rows.is_cpu else len(rows)
         for part in rows.split(rows_at_once):
@@ -125,14 +132,14 @@ class _InputCollector:
                 for scale, *ends in self.grids
             ]
             self.errors = self.errors + torch.stack(errors)
-            self.tried += len(part)
+            self.rows_tried += len(part)
 
     def settle(self) -> None:
         """Give the layer the best factors, unless it did not run or saw values that are not finite."""
-        if self.count and self.peaks.isfinite().all():
-            errors = self.errors / self.tried if self.tried else None
+        if self.rows_seen and self.peaks.isfinite().all():
+            errors = self.errors / self.rows_tried if self.rows_tried else None
             factors = best_factors(
-                self.peaks, self.squares / self.count, self.weight(), self.input_levels, self.weight_levels, errors
+                self.peaks, self.squares / self.rows_seen, self.weight(), self.input_levels, self.weight_levels, errors
             )
             self.factors.copy_(factors)
 
@@ -150,12 +157,13 @@ def smooth(model: nn.Module, batches: Sequence[Inputs]) -> None:
     is only one batch, it is used for both.
     """
     held_out = max(len(batches) // 4, 1)  # the number of batches on which the candidates are judged
+    first_for_grids = held_out if len(batches) > 1 else 0
     collectors = [_InputCollector(layer) for layer in smoothed_layers(model)]
     with hooked({collector.quantizer: collector for collector in collectors}):
-        for index in counted(range(held_out, len(batches)) or range(len(batches)), "Smoothing"):
+        for index in counted(range(first_for_grids, len(batches)), "Smoothing"):
             call(model, batches[index])
         for collector in collectors:
-            collector.start_trying()
+            collector.start_measuring()
         for inputs in islice(batches, held_out):
             call(model, inputs)
     for collector in collectors:

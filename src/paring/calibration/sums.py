@@ -23,14 +23,15 @@ _TOLERATED = 0.02  # the relative error of the model's output that one add may c
 
 def _output_error(model: nn.Module, quantizers: Sequence[ActivationQuantizer], example: Inputs) -> float:
     """Return the relative error of the model's output that these quantizers alone cause."""
+    # `probe` runs the model, and gives its output as one vector.
     expected = probe(model, example).float().nan_to_num(0, 0, 0)
-    with temporarily(quantizers, "bypassed", False):
+    with temporarily(quantizers, "bypassed", False):  # switches just these on
         actual = probe(model, example).nan_to_num(0, 0, 0)
     return float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
 
 
 def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantizer, float], example: Inputs) -> None:
-    """Leave an add in float, with the adds and poolings that follow it, unless both sides survive its grid.
+    """Leave an add in float, with the adds and poolings that follow it, if its grid would round one side away.
 
     `peaks` are the largest magnitudes that calibration saw. Every quantizer is bypassed when this is called.
     """
@@ -42,12 +43,15 @@ def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantize
         narrowest = min((peaks[side] for side in sides if peaks[side] > 0), default=math.inf)
         # These tensors have far larger peaks than the narrowest side. The `not` makes a peak of NaN count too.
         wide = [quantizer for quantizer in quantizers if not peaks[quantizer] <= _DOUBTFUL * narrowest]
+        # A side would round to zero, or there is no finite grid at all.
         lost = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in quantizers)
-        # An operand has been left in float earlier. An average then follows it, and so does an add with no wide tensor.
+        # If a side has been left in float (`floating`), an average follows it, and so does an add with no wide tensor.
         follows_float = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
         is_doubtful = wide and len(sides) > 1  # an average has one side
-        # There are three reasons to stay in float. In a doubtful case, the model's output error decides.
-        if not (lost or follows_float or (is_doubtful and _output_error(model, [*wide, result], example) > _TOLERATED)):
+        stays_float = lost or follows_float
+        if is_doubtful and not stays_float:
+            stays_float = _output_error(model, [*wide, result], example) > _TOLERATED
+        if not stays_float:
             continue
         # A quantizer that a layer reads goes on rounding. The exception is the result of an add that loses precision
         # by itself, and does not merely follow a float operand.
@@ -59,5 +63,6 @@ def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantize
         if result.floating:
             note_skipped(model, f"({key})", "quant", "it stays float: its sides do not survive one grid")
             if result in reader_of:
-                reason = "its input stays float: it is a sum that does not survive a grid"
-                note_skipped(model, reader_of[result], "quant", reason)
+                note_skipped(
+                    model, reader_of[result], "quant", "its input stays float: it is a sum that does not survive a grid"
+                )

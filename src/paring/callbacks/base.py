@@ -37,7 +37,7 @@ SavedState = dict[str, Any]
 _SHARED_KEYWORDS = ("module", "inputs", "data", "samples")
 Settings = dict[str, str]
 """A callback's options or arguments by name, each as text."""
-# Gives a value as JSON, in which a function or a class is written as its name, and any other object as its type's.
+# Writes a value as JSON. A function or a class is written as its name, and any other object as the name of its type.
 _as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
 
 
@@ -109,21 +109,23 @@ class CompressionCallback(Callback, Generic[Declared]):
         samples: int | None = None,
         **keywords: Any,
     ) -> None:
+        # These four hold for all of a trainer's compression callbacks, whichever of them they are given to.
         self.shared: Keywords = {"module": module, "inputs": inputs, "data": data, "samples": samples}
-        given = self._signature().bind(*args, **keywords).arguments
-        self.options = cast(Declared, self.declared.from_keywords(type(self).__name__, given))
+        by_name = self._signature().bind(*args, **keywords).arguments
+        self.options = cast(Declared, self.declared.from_keywords(type(self).__name__, by_name))
         self.prepare()
 
     if not TYPE_CHECKING:  # an option also reads and writes as an attribute, as in `distillation.alpha = 0.5`
 
         def __getattr__(self, name: str) -> Any:
+            # `options` is missing while the callback is being built or unpickled.
             if name not in self.declared.__dataclass_fields__ or "options" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             return getattr(self.options, name)
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name in self.declared.__dataclass_fields__ and "options" in vars(self):
-                super().__setattr__("options", self.options.changed(name, value))
+                super().__setattr__("options", self.options.changed(name, value))  # a copy with the new value
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -150,7 +152,8 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     def attach(self, model: nn.Module, context: Context) -> None:
         """Take the model and the context. This is called in every process, whether the model is fresh or restored."""
-        self.model, self.context = model, context
+        self.model = model
+        self.context = context
 
     def apply(self) -> None:
         """Change the model, once, before training."""
@@ -189,12 +192,14 @@ class CompressionCallback(Callback, Generic[Declared]):
         name = type(self).__name__
         warn(f"{name} does not act: it has acted on this model before, with settings that its file does not hold")
 
-    def _leads(self, trainer: Trainer) -> bool:
+    def _is_first(self, trainer: Trainer) -> bool:
         """Return whether this is the first compression callback, which does the shared work for all of them."""
         return methods_of(trainer)[0] is self
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not self._leads(trainer):
+        # This arranges for all the methods to begin right after the module's own `setup`, which Lightning calls later.
+        # `stage` is Lightning's, such as "fit" or "test", and has nothing to do with `self.stage`.
+        if not self._is_first(trainer):
             return
         require_supported(trainer)
         # The LightningModule of Paring's own runs sets `finishes_with_fit` to False, since there the run itself calls
@@ -202,14 +207,14 @@ class CompressionCallback(Callback, Generic[Declared]):
         if not getattr(pl_module, "finishes_with_fit", True) and hasattr(self, "context"):
             return
         methods = methods_of(trainer)
-        options = shared_options(methods)
+        shared = shared_options(methods)  # `module`, `inputs`, `data` and `samples`
 
         def after_setup(**_: object) -> None:
             """Find the model, which the module's own `setup` may have built, and begin or restore its compression."""
             if is_overridden("configure_model", pl_module):
                 pl_module.configure_model()  # Lightning requires that this can safely be called again
-            model = uncompiled(pl_module.get_submodule(module_name(pl_module, options.get("module"))))
-            context = context_from(trainer, pl_module, model, options)
+            model = uncompiled(pl_module.get_submodule(module_name(pl_module, shared.get("module"))))
+            context = context_from(trainer, pl_module, model, shared)
             if stage == "fit":
                 # A method that has acted on this model with other settings is marked as not applied, and so acts again.
                 forget_changed(methods, model.to(trainer.strategy.root_device), context)
@@ -217,7 +222,7 @@ class CompressionCallback(Callback, Generic[Declared]):
                 # dense again, and rebuilds it from the checkpoint's recipe. A model that came compressed has no `undo`.
                 undo = None if "layers" in recipe_of(model) else snapshot(list(model.modules()))
                 with own_randomness():  # seeded alike on all ranks, and apart from training's random numbers
-                    begin(methods, model, context)
+                    begin(methods, model, context)  # calls each method's `attach`, and its `apply` where that is due
                 after_next(pl_module, "on_load_checkpoint", lambda c: follow(methods, model, _recipe_in(c), undo))
                 return
             for method in methods:  # only `fit` compresses; otherwise a checkpoint gives the structure
@@ -227,50 +232,51 @@ class CompressionCallback(Callback, Generic[Declared]):
         after_next(pl_module, "setup", after_setup)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._leads(trainer) and stage != "fit":
+        if self._is_first(trainer) and stage != "fit":
             vars(pl_module).pop("on_load_checkpoint", None)  # the wrapper from `setup`, if no checkpoint was loaded
             if not recipe_of(self.model).get("applied"):
                 warn(f"{stage} ran on the dense model: it is compressed by fit, with max_epochs=0 if need be")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._leads(trainer):
+        if self._is_first(trainer):
             vars(pl_module).pop("on_load_checkpoint", None)  # the wrapper from `setup`, if no checkpoint was loaded
             share_buffers(self.model, trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         # DDP copies rank 0's buffers only before a forward pass, so the ranks would differ at the end of each step.
-        if self._leads(trainer):
+        if self._is_first(trainer):
             share_buffers(self.model, trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._leads(trainer) and getattr(pl_module, "finishes_with_fit", True):
+        if self._is_first(trainer) and getattr(pl_module, "finishes_with_fit", True):
             with own_randomness():
                 finish(methods_of(trainer))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         path = next(name for name, module in pl_module.named_modules() if module is self.model)
-        checkpoint.setdefault("paring", {}).update(section_for(self.model, child_path(path, "")))  # the keys' prefix
-        example = vars(self.context).get("example")  # only if it has been loaded
+        # Store the recipe. `child_path` gives the prefix of the model's keys in the state dict, such as "model.".
+        checkpoint.setdefault("paring", {}).update(section_for(self.model, child_path(path, "")))
+        example = vars(self.context).get("example")  # reading the cached property itself would load a batch
         if example is not None:  # for `paring export`
             checkpoint["paring"].setdefault("input", _form_of_input(example))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
-        if self._leads(trainer):
+        if self._is_first(trainer):
             require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
         # Of the methods that remove parts of the model, a resumed fit checks whether the options have changed.
         if self.stage in (Stage.RESIZE, Stage.DEPTH, Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
-            # SR-STE's `decay` acts at every step, so a new value does take effect.
+            # The option `decay` of the pruning method SR-STE acts at every step, so a new value does take effect.
             differing = [key for key in self.changed_since(_recipe_in(checkpoint)) if key != "decay"]
             self.resume_despite(differing)
 
     def changed_since(self, recipe: Recipe) -> list[str]:
-        # Gives the names of the options whose values differ from those in the recipe. An option that the recipe lacks
-        # counts as unchanged.
+        # Return the names of the options whose values differ from those in the recipe. An option that the recipe lacks
+        # counts as unchanged. `state_key` is Lightning's name for this callback.
         stored = recipe.get("settings", {}).get(self.state_key, {})
         return [key for key, value in self.settings.items() if stored.get(key, value) != value]
 
     def resume_despite(self, differing: Sequence[str]) -> None:
-        # Decides whether training may resume although these options have changed. By default it may not.
+        # Refuse to resume training if any options have changed. A subclass that can use new values overrides this.
         if differing:
             raise ParingError(
                 f"{type(self).__name__} made the checkpoint with other {', '.join(differing)}, so new values would "
@@ -292,6 +298,7 @@ def _form_of_input(example: Inputs) -> SavedState:
     # Boolean tensors are filled with True, and all others with zeros.
     blank = map_tensors(lambda _, x: torch.full(x.shape, x.dtype == torch.bool, dtype=x.dtype), example)
     leaves, containers = tree_flatten(blank)
+    # A safe load takes neither a named tuple, nor a leaf of any other type than these.
     if "namedtuple" in str(containers) or not all(isinstance(x, Tensor | int | float | str | None) for x in leaves):
         return {}
     return {"shape": list(first_tensor(example).shape[1:]), "example": blank}

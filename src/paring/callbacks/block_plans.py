@@ -1,6 +1,7 @@
 """What the pruning methods do to each layer of a model that is compressed block by block.
 
 Nothing is pruned here. The plan is only written into a `Work`, which is carried out later, one block at a time.
+`backend.stack` is the model taken apart into its transformer blocks. A solver refits the weights that pruning keeps.
 """
 
 from dataclasses import replace
@@ -31,8 +32,10 @@ def full_fit(settings: BlocksConfig) -> FitSettings:
 
 def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
     """Add each chosen layer's pruning to `work`. A score that needs the whole model is refused."""
-    stack, settings = backend.stack, config.prune
+    stack = backend.stack
+    settings = config.prune
     rule = rule_for(settings.get("score", "magnitude"))  # the score's function, or None for plain magnitudes
+    # A score's function asks for data by its parameters' names. These all need a backward pass of the whole model.
     for name in ("gradient", "fisher", "flow", "movement"):
         if rule and rule.takes(name):
             raise ParingError(f"{rule} needs the {name} of the whole model, and not of a block; set trainer.max_epochs")
@@ -41,19 +44,21 @@ def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: C
         """Return positive scores for the weight of the layer `name`. `rms` is each input's root mean square."""
         assert rule is not None
         rms = torch.ones_like(weight[:1]) if rms is None else rms
-        answer = answer_of(
+        answer = answer_of(  # calls the score's function, and checks its result
             rule, weight.clone(), name, stack.model.get_submodule(name), step=0, seed=config.seed, input_rms=rms
         )
-        return positive(answer.float())
+        return positive(answer.float())  # in the same order, but all above zero
 
     # Only `prune=obs` corrects the weights that it keeps, and so only it has a solver.
     solver = config.blocks.solver if settings.kind == "obs" else None
     mask_algo = settings.get("mask_algo", "mask_1d")
     if solver == "sparsegpt" and mask_algo != "mask_1d":
         raise ParingError("blocks.solver=sparsegpt needs prune.mask_algo=mask_1d")
-    n, m = settings.get("n", 2), settings.get("m", 4)  # the N:M pattern, which applies if `sparsity` is None
+    # the N:M pattern, which applies if `sparsity` is None
+    n = settings.get("n", 2)
+    m = settings.get("m", 4)
     pruning = Pruning(settings.sparsity, n, m, mask_algo, solver, settings.get("iterations", 0))
-    names = [
+    names = [  # the layers that are not excluded, and that the target's file can hold pruned
         name
         for name in chosen(stack.model, settings, "prune")
         if backend.prunes_outside_blocks or stack.in_blocks(name)

@@ -1,4 +1,8 @@
-"""Running any method's callback on one block of a language model, as if that block were a model."""
+"""Running any method's callback on one block of a language model, as if that block were a model.
+
+A method is a way to compress, and its `group` is its section of the config, such as "prune" or "quant". `backend`
+writes the compressed model's file. A model's recipe is its record of what was compressed, and of what was skipped.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -55,12 +59,12 @@ def _add_changes(outcome: Outcome, model: nn.Module, before: NamedTensors) -> No
     An outcome lists a layer's weight under the layer's name, and any other tensor under its key in the state.
     """
     layers = compressed_layers(model)
-    for key, tensor in plain_state(model).items():
+    for key, tensor in plain_state(model).items():  # the state dict as the unconverted model would have it
         name = key.removesuffix(".weight")
         if key not in before or name in outcome.results or tensor.equal(before[key].cpu()):
             continue
         if name in layers:
-            outcome.results[name] = layers[name].deployed().weight
+            outcome.results[name] = layers[name].deployed().weight  # the weight that the layer computes with
         else:
             outcome.results[key] = tensor
 
@@ -88,7 +92,7 @@ def _callback_step(config: Config, group: str, backend: WeightsBackend, context:
         model = _OneBlock(prefix.rstrip("."), block).requires_grad_()
         own_context = replace(context, train_batches=lambda: inputs, inputs_of=lambda states: states, trains=False)
         before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-        make_compressible(model, own_context.example)
+        make_compressible(model, own_context.example)  # converts its layers, so that they can take masks and quantizers
         for name in recipe_of(stack.model)["layers"]:
             # The layers of other blocks are noted as skipped by all methods. A glob that names one is then no error.
             if not name.startswith(prefix):
@@ -97,8 +101,9 @@ def _callback_step(config: Config, group: str, backend: WeightsBackend, context:
         with suppress(NothingToDoError), kept_generators(), torch.enable_grad():
             seed_everything(config.seed, "block", index)
             methods = build_methods(config)
-            begin(methods, model, own_context)
+            begin(methods, model, own_context)  # the one-off work before training; none follows here
             finish(methods)
+        # Pass the notes on this block's skipped layers on to the whole model.
         for note in recipe_of(model).get("skipped", []):
             if note["name"].startswith(prefix):
                 note_skipped(stack.model, **note)

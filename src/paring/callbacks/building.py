@@ -1,4 +1,8 @@
-"""From a config to the compression callbacks."""
+"""Building the compression callbacks that a config asks for.
+
+A `Method` is the registered description of one way to compress. Its `group` is its section of the config, such as
+"prune". In that section, `kind` chooses the method, and `_target_` may give the import path of the user's own code.
+"""
 
 import inspect
 from dataclasses import MISSING
@@ -36,11 +40,11 @@ def _users_callback(method: Method, config: Config, callback_type: type) -> Any:
 
 def _callback(method: Method, config: Config, keywords: Keywords) -> Any:
     """Build the method's callback from `keywords`. If they name a callback class of the user's, build that instead."""
-    key = f"{method.group}._target_"
+    key = f"{method.group}._target_"  # the config key that an import error names
     if names_code("target", keywords.get("target")):  # the config's `_target_`, if that is an import path
-        named = import_callable(keywords["target"], key)
-        if isinstance(named, type) and issubclass(named, CompressionCallback):
-            return _users_callback(method, config, named)
+        imported = import_callable(keywords["target"], key)
+        if isinstance(imported, type) and issubclass(imported, CompressionCallback):
+            return _users_callback(method, config, imported)
     if method.group == "prune" and issubclass(method.options, Scored) and "score" in keywords:
         rule_for(keywords["score"])  # refuses a score function that needs an argument which Paring cannot give
     callback_factory = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
@@ -61,7 +65,7 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
         if keywords.get("teacher", "ema") != "ema":
             keywords["teacher"] = "dense" if teacher is None else teacher
         callback = _callback(method, config, keywords)
-        if not hasattr(callback, "stage"):
+        if not hasattr(callback, "stage"):  # its place in the order in which the methods act
             raise ParingError(f"{type(callback).__name__} needs a stage, such as `stage = paring.Stage.PRUNE`")
         built.append(callback)
     return built

@@ -64,14 +64,17 @@ class Context:
     """Holds the data and the services that a method's one-off work may use. Each part is loaded on first use."""
 
     train_batches: Callable[[], Iterable[Any]]
-    """The calibration sample, augmented as in training."""
+    """A function that gives the calibration batches, augmented as in training."""
     validation_batches: Callable[[int], Sequence[Batch]]  # takes the number of samples that are wanted
     inputs_of: Callable[[Any], Inputs] = first_item  # takes a batch, and returns the model's input
     trains: bool = True
     """Whether any training follows."""
     progress: Progress = field(default_factory=OccasionalLines)
     findings: PlainData = field(default_factory=dict)
-    """What methods have reported, by name: sensitivity tables and plans. A scan resumes a table that it finds here."""
+    """What methods have reported, by name: tables of each layer's sensitivity, and plans made from those.
+
+    A sensitivity scan goes on from an unfinished table that it finds here.
+    """
     on_finding: Callable[[str], None] = lambda name: None  # `report` calls this with the finding's name
     task: Scorer = field(default_factory=ClassScorer)  # the task's loss and metric
     scratch: Path | None = None
@@ -87,11 +90,11 @@ class Context:
     """Whether a method gives the model masks."""
     seed: int = 0
     initial_weights: WeightSource | None = None
-    """Gives the weights from which a model was trained. By default the model counts as untrained."""
+    """A function that gives the weights from which a model was trained. If None, the model counts as untrained."""
     new_weights: WeightSource | None = None
-    """Gives untrained weights, drawn with another seed. By default each layer's `reset_parameters` draws them."""
+    """A function that draws untrained weights with another seed. If None, each layer's `reset_parameters` does."""
     test: Callable[[nn.Module], PlainData] | None = None
-    """A function that scores the model as it now is, for a method that reports results on the way, such as IMP."""
+    """A function that scores the model as it now is, for a method that reports a result after each round."""
 
     @cached_property
     def batches(self) -> Sequence[Any]:
@@ -119,19 +122,20 @@ class Context:
 
     @property
     def evidence(self) -> Evidence:
-        """Return the data from which pruning scores are computed."""
+        """Return what pruning scores may be computed from: the inputs, the labelled batches, and the loss function."""
         return Evidence(lambda: self.inputs, self._labelled, partial(batch_loss, self.task), seed=self.seed)
 
     def _labelled(self) -> Iterator[Batch]:
         return ((self.inputs_of(batch), labels_of(batch)) for batch in self.batches)
 
     def report(self, name: str, finding: Any) -> None:
+        """Keep a result under `name` in `findings`, and announce it to `on_finding`."""
         self.findings[name] = finding
         self.on_finding(name)
 
 
 class _Reached(BaseException):
-    """Carries the model's arguments out of the user's step."""
+    """Carries the model's arguments out of the user's step. An `except Exception` in that step cannot catch it."""
 
 
 def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, batch: Any) -> Inputs:
@@ -150,7 +154,8 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
 
     function = getattr(pl_module, step)
     try:
-        arguments = (batch, 0)[: len(inspect.signature(function).parameters)]  # a step need not take `batch_idx`
+        # The 0 is `batch_idx`, which is left off for a step that does not take it.
+        arguments = (batch, 0)[: len(inspect.signature(function).parameters)]
         with model.register_forward_pre_hook(stop, with_kwargs=True), evaluating(pl_module):
             function(*arguments)
         reason = "it never calls that module"
@@ -164,14 +169,15 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
 
 
 def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module, options: Keywords) -> Context:
-    """Return the context for a user's own Trainer. `options` has the callbacks' shared keywords."""
+    """Return the context for a user's own Trainer. `options` may have the keys `inputs`, `data` and `samples`."""
 
     def take(loader: Iterable[Any], samples: int) -> Iterator[Any]:
-        """Yield the first `samples` samples' batches, through the module's transfer hooks."""
+        """Yield batches until they hold `samples` samples, moved to the device by the module's own hooks."""
         for batch in first_batches(map(pl_module._on_before_batch_transfer, loader), samples):
             yield pl_module._apply_batch_transfer_handler(batch, device_of(model))
 
     def loader_of(loop: Any, name: str) -> Any:
+        """Return the data loader of one of Lightning's loops. `name` is what an error calls it."""
         # Lightning has no public way to reach the loaders as early as `setup`, where the model is changed.
         if not loop._data_source.is_defined():
             raise ParingError(f"this method needs a {name} loader")

@@ -1,6 +1,9 @@
 """What the quantization methods share: when quantizers are added and calibrated.
 
-Two words recur. To "widen" a layer is to leave it in float. A kernel "saturates" if its sums of products overflow 16
+A model's "recipe" is its record of how it is compressed, and a "target" is the runtime that it is made for. A layer is
+"pinned" if the user has set its bits. A layer's "bits" are two numbers: those of its weight, and those of its input.
+
+To "widen" a layer is to leave it in float. A kernel "saturates" if its sums of products overflow 16
 bits, which 8-bit weights can cause on some x86 processors.
 """
 
@@ -75,7 +78,7 @@ class Quantization(CompressionCallback[Grid]):
         context.number_format = self._in_number_format  # for the methods that time a model as it will be shipped
 
     def _in_number_format(self, model: nn.Module) -> None:
-        """Fold, quantize and roughly calibrate a copy of the model, so that it can be timed."""
+        """Fold the batch norms of `model`, which is a copy, then quantize and roughly calibrate it for timing."""
         fold_bn(model, example_input=self.context.example)
         self._quantize(model, planned={})
         calibrate(model, [self.context.example])
@@ -83,7 +86,7 @@ class Quantization(CompressionCallback[Grid]):
     def _pinned(self, model: nn.Module, key: str) -> set[str]:
         """Return the layers for which `quant.overrides` sets `key`, which is `weight_bits` or `activation_bits`."""
         overrides = {glob: entry for glob, entry in (self.options.overrides or {}).items() if key in entry}
-        return set(per_layer(model, overrides, "quant.overrides"))
+        return set(per_layer(model, overrides, "quant.overrides"))  # `per_layer` expands the globs to layers' names
 
     def _layers_to_quantize(self, model: nn.Module) -> NamedLayers:
         """Return the layers to quantize, in the order in which they run."""
@@ -91,29 +94,35 @@ class Quantization(CompressionCallback[Grid]):
         return quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
 
     def _first_layers(self, model: nn.Module, count: int | None) -> list[str]:
+        """Return the first `count` of the layers to quantize. None stands for no layers."""
         return list(self._layers_to_quantize(model))[:count] if count else []
 
     def _layer_bits(self, model: nn.Module, in_float: Collection[str], planned: Bits) -> LayerWidths:
         """Return the bits of every layer's weight and input.
 
         They come from the options, except that `planned` sets the bits of some weights, and that the inputs of the
-        layers `in_float` are not rounded. With `mixed`, a 7-bit weight gets 8 bits wherever no kernel can saturate.
+        layers `in_float` are not rounded. With the option `mixed`, which lets the precision vary between layers, a
+        7-bit weight gets 8 bits wherever no kernel can saturate.
         """
         options = self.options
         bits = layer_bits(model, options.weight_bits, options.activation_bits, options.overrides or {})
         for name, width in planned.items():
             bits[name]["weight_bits"] = width
         for name in in_float:
-            bits[name]["activation_bits"] = None
+            bits[name]["activation_bits"] = None  # not rounded
         if options.mixed and options.weight_bits == _SAFE_BITS and options.size_budget is None:
             layers = make_compressible(model)
             for name in bits.keys() - self._pinned(model, "weight_bits"):
+                # A tied layer shares its weight with another, whose kernel may saturate.
                 if name in in_float or (never_saturates(layers[name]) and layers[name].tied_to is None):
                     bits[name]["weight_bits"] = 8
         return bits
 
     def _quantize(self, model: nn.Module, planned: Bits, widened: Sequence[str] = ()) -> None:
-        """Add the quantizers. The first `float_layers` and the layers `widened` stay float, and are noted as such."""
+        """Add the quantizers. The first `float_layers` and the layers `widened` stay float, and are noted as such.
+
+        `planned` has the weight bits that a size budget has chosen, and is empty without a budget.
+        """
         make_compressible(model, self.context.example)
         first = self._first_layers(model, self.options.float_layers)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
@@ -135,11 +144,14 @@ class Quantization(CompressionCallback[Grid]):
             entry["widened"] = list(widened)
 
     def may_widen(self) -> bool:
-        """Return whether the user has left it open which layers compute in float."""
+        """Return whether measurements may choose the layers that compute in float.
+
+        The user must have left that open, and the format must be the usual 8-bit one.
+        """
         options = self.options
-        usual = options.activation_bits == 8 and options.weight_bits in (_SAFE_BITS, 8) and options.symmetric
+        is_8_bit = options.activation_bits == 8 and options.weight_bits in (_SAFE_BITS, 8) and options.symmetric
         is_open = options.mixed and options.float_layers is None and options.size_budget is None
-        return is_open and usual and not options.group_size and options.placement == "auto"
+        return is_open and is_8_bit and not options.group_size and options.placement == "auto"
 
     def choose_precision(
         self, fit: Callable[[], None], held_out: HeldOut | None = None, most: float = math.inf
@@ -161,6 +173,7 @@ class Quantization(CompressionCallback[Grid]):
         fit()
 
         def requantize(widening: Widening) -> None:
+            """Quantize and calibrate again from the float weights, with the exceptions that `widening` lists."""
             remove_quantizers(model)
             blend(unrounded, tensors, decay=0)  # copies the unrounded weights back into the model
             # The warnings are ignored, since the first quantization has given them already.
@@ -168,16 +181,18 @@ class Quantization(CompressionCallback[Grid]):
                 self._quantize(model, planned={}, widened=[*widened_earlier, *widening.in_float])
             # A group's tensors share a scaling factor for each channel. A "declined" group goes without its factors.
             for group in placement_of(model).get("factor_groups", ()):
-                if group["quantizers"][0] in widening.without_factors:
+                if group["quantizers"][0] in widening.without_factors:  # a group is named by its first quantizer
                     group["declined"] = True
             fit()
 
         pinned = self._pinned(model, "activation_bits") | self._pinned(model, "weight_bits")
-        free = self._layers_to_quantize(model).keys() - pinned
+        unpinned = self._layers_to_quantize(model).keys() - pinned
+        # The clock times kernels in the target runtime, on a batch of the size that the user will run.
         clock = backend_of(TARGETS[self.options.runtime]).clock(self.options.latency_threads, self.context.scratch)
         batch = of_size(model, self.context.example, self.options.latency_batch)
+        # `settle` makes the choice, and calls `requantize` to apply it. The random generators are restored afterwards.
         with kept_generators():
-            return Precision(model, batch, free, requantize, clock, held_out, most).settle()
+            return Precision(model, batch, unpinned, requantize, clock, held_out, most).settle()
 
     def _with_8_bit_weights(self, names: Collection[str]) -> nn.Module:
         """Return a quantized and roughly calibrated copy of the model, in which these layers have 8-bit weights."""
@@ -191,13 +206,14 @@ class Quantization(CompressionCallback[Grid]):
         """Return each layer's weight bits, so that `budget` is met.
 
         A budget up to 1 is a share of the float size, and a larger one is a number of bytes. It limits the whole file
-        on disk if the context can work out that size, and otherwise the weights alone.
+        on disk if the context can work out that size, and otherwise the weights alone. `curves` say what each layer
+        loses at each number of bits, and `sizes` has each layer's number of weights.
         """
         float_bytes = 4 * sum(sizes.values())
         if self.context.weight_bytes is not None:
             bytes_left = self.context.weight_bytes(self._with_8_bit_weights(sizes), sizes, budget)
             densities = {}
-            if TARGETS[self.options.runtime].packs_zeros:
+            if TARGETS[self.options.runtime].packs_zeros:  # its files store a pruned weight without the zeros
                 layers = compressed_layers(self.model).items()
                 densities = {name: float(layer.mask.float().mean()) for name, layer in layers if layer.mask is not None}
             try:
@@ -214,7 +230,8 @@ class Quantization(CompressionCallback[Grid]):
 
     def _budgeted_bits(self, budget: float) -> Bits:
         """Scan each layer's sensitivity to its weight bits, and return the bits that meet `budget`."""
-        model, context = self.model, self.context
+        model = self.model
+        context = self.context
         layers = make_compressible(model, context.example)
         to_quantize = self._layers_to_quantize(model)
         bits = self._layer_bits(model, in_float=(), planned={})
@@ -222,14 +239,16 @@ class Quantization(CompressionCallback[Grid]):
         sizes = {name: layer.raw_weight.numel() for name, layer in to_quantize.items() if name in scanner.names}
         most_bits = self.options.weight_bits
         probes = probes_for("bits", [width for width in (*_SCANNED_BITS, most_bits) if width <= most_bits])
+        # Score the model with each layer in turn rounded to each of those bits. No saved table is `given`.
         table = table_for(scanner, probes, context, given=None, names=sizes, suffix="_bits")
         # A layer's curve is two arrays: the bits that it may get, and the divergence per weight that each causes.
         curves = budgets.curves_of(table, "divergence", sizes)
         for name in self._pinned(model, "weight_bits") & curves.keys():  # a curve of one point leaves no choice
             curves[name] = np.array([bits[name]["weight_bits"]], float), np.zeros(1)
         planned = self._bits_within(curves, sizes, budget)
-        plan = {"unit": "weight bits", "layers": planned, "overall": budgets.overall(planned, sizes)}
-        context.report("plan_bits", plan)
+        context.report(
+            "plan_bits", {"unit": "weight bits", "layers": planned, "overall": budgets.overall(planned, sizes)}
+        )
         # Layers that share a weight all get the bits that were planned for it.
         by_parameter = {layers[name].parameter: width for name, width in planned.items()}
         return {
@@ -242,6 +261,7 @@ class Quantization(CompressionCallback[Grid]):
         if self.options.size_budget is None:
             return all(bits[name]["weight_bits"] == width for name, width in widths.items())
         sizes = {name: layer_at(self.model, name).raw_weight.numel() for name in widths}
+        # Compare the mean bits of a weight with the budget's share of a float's 32 bits.
         return budgets.overall(widths, sizes) <= 32 * _as_share(self.options.size_budget, sizes) + 1e-9
 
     def _has_activation_bits(self, bits: LayerWidths, chosen: Collection[str], in_float: Collection[str]) -> bool:
@@ -250,17 +270,19 @@ class Quantization(CompressionCallback[Grid]):
         `chosen` are the layers to quantize. The layers `in_float` are not checked.
         """
         for name, layer in make_compressible(self.model).items():
-            present = None if layer.input_quantizer is None else layer.input_quantizer.bits
+            present_bits = None if layer.input_quantizer is None else layer.input_quantizer.bits
+            # An exposed layer's weight is read without calling it, and a table (an embedding) takes integers.
             could_round = name in chosen and not layer.exposed and not isinstance(layer, TABLES)
-            if name not in in_float and (present or could_round) and bits[name]["activation_bits"] != present:
+            if name not in in_float and (present_bits or could_round) and bits[name]["activation_bits"] != present_bits:
                 return False
         return True
 
     def _differences(self) -> list[str]:
         """Return the settings in which the model's quantizers differ from those that this callback would add."""
-        model, asked = self.model, self.options
+        model = self.model
+        asked = self.options
         recorded = recipe_of(model)["quant"]
-        plan = recorded["plan"]
+        plan = recorded["plan"]  # where the activation quantizers are
         chosen = self._layers_to_quantize(model)
         float_layers = recorded.get("float_layers", 0)
         first = self._first_layers(model, float_layers if asked.float_layers is None else asked.float_layers)
@@ -268,9 +290,10 @@ class Quantization(CompressionCallback[Grid]):
         bits = self._layer_bits(model, first + widened, planned={})
         # The placement is not stored, but only `placement=auto` writes the key "opened".
         placement = "auto" if "opened" in plan else "tensors"
+        # Only a tensor that may be negative shows whether zero points were asked for.
         signed = [spec for spec in plan["quantizers"].values() if spec["sign"] != "unsigned"]
         grids = {"asymmetric" if spec.get("asymmetric") else "symmetric" for spec in signed}
-        same = {
+        agreement = {
             "the layers": chosen.keys() == recorded["weights"].keys() | set(widened),
             "weight_bits": self._has_weight_bits(bits),
             "activation_bits": self._has_activation_bits(bits, chosen, first + widened),
@@ -278,6 +301,7 @@ class Quantization(CompressionCallback[Grid]):
             "weight_quantize_type": asked.weight_quantize_type == recorded["weight_type"],
             "activation_quantize_type": asked.activation_quantize_type == recorded["activation_type"],
             "moving_rate": asked.moving_rate == recorded["moving_rate"],
+            # If only layers' inputs are rounded, the plan has no tensors, and does not show the placement.
             "placement": not plan["tensors"] or asked.placement == placement,
             "runtime": asked.runtime == runtime_of(model),
             "format": asked.format == format_of(model),
@@ -285,7 +309,7 @@ class Quantization(CompressionCallback[Grid]):
             "symmetric": asked.symmetric == recorded.get("symmetric", True),
             "activation_grid": asked.activation_grid == "auto" or grids <= {asked.activation_grid},
         }
-        return [name for name, agrees in same.items() if not agrees]
+        return [name for name, agrees in agreement.items() if not agrees]
 
     def explains_model(self) -> bool:
         return not self._differences()
@@ -316,7 +340,7 @@ class Quantization(CompressionCallback[Grid]):
     def apply(self) -> None:
         came_quantized = "quant" in recipe_of(self.model)
         self.add_quantizers()
-        if came_quantized:
+        if came_quantized:  # its layers' precisions have been chosen already
             self.calibrate()
         else:
             self.choose_precision(self.calibrate)

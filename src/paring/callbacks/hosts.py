@@ -1,4 +1,4 @@
-"""Working inside the user's Trainer and LightningModule."""
+"""Helpers with which the compression callbacks work inside a user's own Trainer and LightningModule."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +12,13 @@ from paring.layers.compressed import COMPRESSED_TYPES
 
 
 def share_buffers(model: nn.Module, trainer: Trainer) -> None:
-    """Copy rank 0's float32 buffers, which hold the statistics and the ranges, to every other rank."""
+    """Copy rank 0's float32 buffers, which hold norms' statistics and quantizers' ranges, to every other rank."""
     if trainer.world_size <= 1:
         return
     buffers = [buffer for buffer in model.buffers() if buffer.dtype == torch.float32]
     if buffers:
         flat = torch.cat([buffer.flatten() for buffer in buffers])
-        torch.distributed.broadcast(flat, 0)
+        torch.distributed.broadcast(flat, src=0)
         for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
             buffer.copy_(part.reshape(buffer.shape))
 
@@ -30,11 +30,16 @@ def module_name(pl_module: LightningModule, given: str | None) -> str:
     """
     if given is not None:
         return given
-    kinds = tuple(COMPRESSED_TYPES)  # the classes of layers that can be compressed
-    owners = [name for name, child in pl_module.named_children() if any(isinstance(m, kinds) for m in child.modules())]
+    layer_types = tuple(COMPRESSED_TYPES)  # the classes of layers that can be compressed
+    with_layers = [
+        name for name, child in pl_module.named_children() if any(isinstance(m, layer_types) for m in child.modules())
+    ]
     # The child does not count as the model if it is a single layer, or a container that cannot be called.
-    if len(owners) == 1 and not isinstance(pl_module.get_submodule(owners[0]), (*kinds, nn.ModuleList, nn.ModuleDict)):
-        return owners[0]
+    if len(with_layers) == 1 and not isinstance(
+        pl_module.get_submodule(with_layers[0]), (*layer_types, nn.ModuleList, nn.ModuleDict)
+    ):
+        return with_layers[0]
+    # The whole module is compressed, so it must be callable.
     if type(pl_module).forward is LightningModule.forward:
         raise ParingError("give the LightningModule a forward, or name the attribute to compress with module=")
     return ""

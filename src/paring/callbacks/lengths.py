@@ -15,6 +15,7 @@ def steps_per_epoch(trainer: Trainer) -> int:
 
 
 def total_steps(trainer: Trainer) -> int:
+    """Return the optimizer steps of the whole training. Lightning gives -1 or infinity if it cannot tell."""
     total = trainer.estimated_stepping_batches
     if not 0 <= total < math.inf:
         raise ParingError("a schedule needs a training of known length; set max_epochs or max_steps")

@@ -1,4 +1,8 @@
-"""What the pruning methods share: when masks are set and moved."""
+"""What the pruning methods share: when masks are set and moved.
+
+These are base classes. A callback's `apply` acts once before training, and `self.keywords(...)` gives the named options
+as a dict. `self.context` has the data. A model's recipe is its record of how it has been compressed.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -29,15 +33,15 @@ from paring.layers.recipe import recipe_of
 from paring.layers.scores import Score, rule_for, scores_of
 
 _DEFAULT_WINDOW = 0.75  # masks are updated in this share of the training, and the rest is left for recovery
-Window = TypeVar("Window", bound=Windowed)
-Groups = TypeVar("Groups", bound=Patterned)
+WindowOptions = TypeVar("WindowOptions", bound=Windowed)
+PatternOptions = TypeVar("PatternOptions", bound=Patterned)
 
 
-class ScheduledPruning(CompressionCallback[Window]):
+class ScheduledPruning(CompressionCallback[WindowOptions]):
     """Calls `update` at regular optimizer steps between `start_epoch` and `end_epoch`, which is called the window."""
 
     stage = Stage.PRUNE
-    updates = range(1)  # the optimizer steps at which the masks are updated
+    updates = range(1)  # the optimizer steps at which the masks are updated; `on_train_start` sets them
     differing: Sequence[str] = ()  # the options that have changed since the checkpoint that training resumes from
 
     @property
@@ -59,7 +63,7 @@ class ScheduledPruning(CompressionCallback[Window]):
         It also prunes now if the window starts with the training, and the method reaches its target `at_once`. So the
         zeros are in place before the batch norms' statistics and the quantizers' ranges are estimated.
         """
-        make_compressible(self.model, self.context.example)
+        make_compressible(self.model, self.context.example)  # converts the layers, so that they can take masks
         open_masks(self.model, self.layers(), regrow=regrow)
         if not self.context.trains or (at_once and self.options.start_epoch == 0):
             self.update(progress=1.0, step=0)
@@ -74,8 +78,10 @@ class ScheduledPruning(CompressionCallback[Window]):
         self.differing = differing
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epoch_steps, total = steps_per_epoch(trainer), total_steps(trainer)
-        start, end = self.options.start_epoch, self.options.end_epoch
+        epoch_steps = steps_per_epoch(trainer)
+        total = total_steps(trainer)
+        start = self.options.start_epoch
+        end = self.options.end_epoch
         first = int(start * epoch_steps)
         if first >= total:
             raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
@@ -117,7 +123,9 @@ class RankedPruning(ScheduledPruning[ByRank]):
         return self.options.initial_sparsity is None and not self.options.regrow and self.options.threshold is None
 
     def layers(self) -> Layers:
-        layers, ratios = super().layers(), self.options.ratios
+        # `ratios` maps globs to sparsities. If it is given, only the layers that it names are pruned.
+        layers = super().layers()
+        ratios = self.options.ratios
         return layers if ratios is None else {name: layers[name] for name in layer_ratios(self.model, layers, ratios)}
 
     def apply(self) -> None:
@@ -125,6 +133,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        # Add this step to `movement`, if that is kept and an update is still to come.
         if trainer.global_step >= self.updates[-1] or not self.movement:
             return
         for name, total in self.movement.items():
@@ -148,7 +157,8 @@ class RankedPruning(ScheduledPruning[ByRank]):
         self.movement = state_dict["movement"]
 
     def update(self, progress: float, step: int) -> None:
-        layers, options = self.layers(), self.options
+        layers = self.layers()
+        options = self.options
 
         def sparsity_now(end: float) -> float:
             """Return the sparsity of this update, on the way to `end`."""
@@ -162,8 +172,8 @@ class RankedPruning(ScheduledPruning[ByRank]):
             }
         elif options.sparsity is not None:
             targets = sparsity_now(options.sparsity)
-        evidence = replace(self.context.evidence, movement=self.movement)
-        scores = scores_of(self.model, layers, options.score, evidence, step)
+        evidence = replace(self.context.evidence, movement=self.movement)  # the data that a score may ask for
+        scores = scores_of(self.model, layers, options.score, evidence, step)  # None stands for the magnitudes
         masks = magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
         for name, mask in masks.items():
             set_mask(layers[name], mask)
@@ -174,7 +184,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
             warn_if_off_target(layers, targets)
 
 
-class PatternedPruning(CompressionCallback[Groups]):
+class PatternedPruning(CompressionCallback[PatternOptions]):
     """Reorders the channels if `permute` asks for that, after which a subclass's `apply` sets the N:M masks."""
 
     stage = Stage.PRUNE
@@ -186,10 +196,12 @@ class PatternedPruning(CompressionCallback[Groups]):
             permute_channels(self.model, self.context.example, progress=self.context.progress, **settings)
 
     def _layers(self) -> Layers:
+        """Return the layers to prune, which must have at least `m` input channels."""
         selection = self.keywords("exclude", "layer_types")
         return prunable_layers(self.model, min_inputs=self.options.m, example_input=self.context.example, **selection)
 
     def explains_model(self) -> bool:
+        # These options could have produced the model if every layer to prune has a mask with their pattern.
         masks = recipe_of(self.model).get("masks", {})
         pattern = nm_pattern(**self.keywords("n", "m", "mask_algo"))
         return all(name in masks and masks[name]["pattern"] == pattern for name in self._layers())
@@ -206,6 +218,7 @@ class PatternedPruning(CompressionCallback[Groups]):
 
     def set_masks(self, layers: Layers, score: Score, step: int = 0) -> None:
         """Keep the `n` weights of highest `score` in each group."""
+        # For plain magnitudes there are no scores, and `set_nm_mask` then ranks the weights themselves.
         scores = scores_of(self.model, layers, score, self.context.evidence, step) or {}
         for name, layer in layers.items():
             set_nm_mask(layer, self.options.n, self.options.m, self.options.mask_algo, scores.get(name))

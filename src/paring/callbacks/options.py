@@ -1,5 +1,8 @@
 """The options that several methods share.
 
+A method is one way to compress a model. Its options are set in a section of a config, or as keywords of its callback in
+Python. A scan measures each layer's sensitivity, by scoring the model with one layer at a time compressed.
+
 In `option(...)`, `doc` is the option's line in the documentation. With `config=False`, the option can be given in
 Python only. `keyword` is the type that it has in Python, if that differs from its type in a config.
 
@@ -52,7 +55,7 @@ def _known_score(name: str) -> str:
 
 ScoreName = Annotated[str, AfterValidator(_known_score)]
 ScanStep = Annotated[float, Field(ge=0.005, lt=1)]
-"""The step between the sparsities that a scan tries. A scan scores the model with one layer pruned at a time."""
+"""The step between the sparsities that a scan tries."""
 Sharing = Literal["global", "uniform", "erk"]  # the values of `scope`: how the sparsity is shared among the layers
 
 
@@ -123,6 +126,7 @@ class ByRank(Windowed, Scored):
         return super().from_keywords(owner, keywords)
 
     def changed(self, name: str, value: Any) -> Self:
+        # This returns a copy with one option changed. `sparsity` and `ratios` exclude each other, so both are set.
         if name != "sparsity":
             return super().changed(name, value)
         if isinstance(value, Mapping):
@@ -164,7 +168,7 @@ class Patterned(Typed):
 
 
 def _weights_have_bits(entry: dict[str, int | None]) -> dict[str, int | None]:
-    if entry.get("weight_bits", 8) is None:
+    if entry.get("weight_bits", 8) is None:  # the key may be absent, but not null
         raise ValueError("weight_bits cannot be null; exclude the layer to leave it float")
     return entry
 
@@ -238,6 +242,7 @@ class Grids(Selecting):
     validation_samples: Count = option(1000, config=False)
 
     def check(self, at: str, epochs: int | None) -> None:
+        # A scheme is the number formats of the weights and activations. Its check refuses what the target cannot run.
         scheme = Scheme(
             self.weight_bits,
             self.activation_bits,
@@ -279,9 +284,9 @@ def ranking_needs(config: Config, group: str = "prune") -> dict[Need, str]:
     """Return what a method that ranks by a `score` needs, each with the setting that causes the need."""
     section = config.choice(group)
     needs: dict[Need, str] = {}
-    if section.score in ("taylor", "snip"):
+    if section.score in ("taylor", "snip"):  # these take the gradient of the loss
         needs["labels"] = f"{group}.score={section.score}"
-    if section.scope == "global" and section.sparsity is not None:
+    if section.scope == "global" and section.sparsity is not None:  # all layers are ranked together
         needs["whole model"] = f"{group}.scope=global"
     return needs
 
@@ -293,6 +298,7 @@ def _has_plain_masks(section: PluginConfig) -> bool:
     blocks: it is the shape of the patches of weights that are pruned together.
     """
     is_special = section.ratios or section.threshold or section.permute or section.refit or section.layer_types
+    # A key that this method does not have reads as None.
     return not is_special and section.block in (None, [1, 1])
 
 

@@ -3,6 +3,9 @@
 In an "aimed" fit, each layer is fitted to give what it gave in the dense model, and so makes up for the errors of the
 layers before it. A block's `Wiring` lists its groups, which are layers that share an input, and its writers, which are
 the layers whose outputs are added to the residual stream. A layer's "stats" are the moments of its inputs.
+
+`Work` says how each layer is pruned and rounded. A layer's "result" is its new weight, which is `Coded` (codes and
+scales) if it is rounded. `States` has the hidden states of each window of text, in a list that can spill to disk.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -40,25 +43,25 @@ def assign(block: Block, results: Mapping[str, Result]) -> None:
 
 
 def _routed_stats(
-    routed: Sequence[Any], number: int, fit: FitSettings, versions: Sequence[Expert] = ()
+    routed: Sequence[Any], number: int, fit: FitSettings, dense_and_current: Sequence[Expert] = ()
 ) -> LayerStats | None:
     """Return the stats of the input of expert `number`, or None if no token is routed to it.
 
     `routed` has the arguments of each call of `Experts`: the tokens' states, the experts chosen for each token, and
-    those experts' shares in its output. `versions` is either empty, or the dense expert and the expert as it is now. In
-    the second case, the stats are those of the input of the expert's last layer, `down_proj`.
+    those experts' shares in its output. If `dense_and_current` has the dense expert and the expert as it is now, the
+    stats are instead those of the input of the expert's last layer, `down_proj`.
     """
     moments = Moments()
     for states, chosen, shares in routed:
-        tokens, slots = (chosen == number).nonzero(as_tuple=True)
+        tokens, slots = (chosen == number).nonzero(as_tuple=True)  # a slot is a place among a token's chosen experts
         x = states[tokens]
         share = shares[tokens, slots, None]
         error = None
-        if versions:
-            dense_x, x = [expert.inner(x) for expert in versions]  # what its first two layers give
+        if dense_and_current:
+            dense_x, x = [expert.inner(x) for expert in dense_and_current]  # what its first two layers give
             if fit.aimed:
                 error = ((dense_x - x) * share)[None]
-        moments.add((x * share)[None], error)
+        moments.add((x * share)[None], error)  # `[None]` adds the axis for conv groups that `Moments` expects
     if not moments.count:
         return None
     return LayerStats.of(moments, max(fit.sample_damping, _LEAST_EXPERT_DAMPING), fit.damping)
@@ -92,25 +95,25 @@ class BlockFit:
         self.compressed_inputs = compressed_inputs
         self.outcome = Outcome()
         self.wiring = wiring_of(block, compressed_inputs[0]) if compressed_inputs else Wiring(groups=[], writers=[])
-        self._aim_at(dense)
+        self._record_targets(dense)
         self.dense_outputs = self.targets  # these stay, whereas `_round` may replace the targets
 
-    def _aim_at(self, inputs: States) -> None:
+    def _record_targets(self, inputs: States) -> None:
         """Run the block as it is now on `inputs`, and record what the later fits aim at.
 
-        `targets` gets the block's outputs. `dense_inputs` gets each group's input and each writer's residual stream.
+        `targets` gets the block's outputs. `target_inputs` gets each group's input and each writer's residual stream.
         """
-        self.dense_inputs: Spool[list[NamedTensors]] = Spool((), inputs.folder)
+        self.target_inputs: Spool[list[NamedTensors]] = Spool((), inputs.folder)  # empty; may spill to that folder
         self.targets: States = Spool((), inputs.folder)
         for states in inputs:
-            seen = watch(self.block, self.wiring, states)
-            self.dense_inputs.append([seen.inputs, seen.streams])
-            self.targets.append(seen.output.cpu())
+            recorded = watch(self.block, self.wiring, states)
+            self.target_inputs.append([recorded.inputs, recorded.streams])
+            self.targets.append(recorded.output.cpu())
 
     def _weight(self, name: str) -> Tensor:
         return weight_of(self.block.inner, name).contiguous()
 
-    def _take(self, results: Mapping[str, Result]) -> None:
+    def _apply_results(self, results: Mapping[str, Result]) -> None:
         """Add the results to the outcome, and put them into the block."""
         self.outcome.results |= results
         assign(self.block, results)
@@ -126,17 +129,18 @@ class BlockFit:
         writes = len(group) == 1 and first in self.wiring.writers
         moments = Moments()
         for window, states in enumerate(self.compressed_inputs):
-            seen = watch(self.block, self.wiring, states, until=first)
-            x = seen.inputs[first]
+            recorded = watch(self.block, self.wiring, states, until=first)
+            x = recorded.inputs[first]
             if not fit.aimed:
                 moments.add(x[None])
                 continue
-            dense_inputs, dense_streams = self.dense_inputs[window]
-            error = dense_inputs[first] - x
+            target_inputs, target_streams = self.target_inputs[window]
+            error = target_inputs[first] - x
             if writes:
-                error = error @ self._weight(first).T + fit.drift * (dense_streams[first] - seen.streams[first])
+                error = error @ self._weight(first).T + fit.drift * (target_streams[first] - recorded.streams[first])
                 emphasis = token_weights(self.targets[window]).reshape(-1, 1).to(x)  # one over each token's size
-                x, error = x * emphasis, error * emphasis
+                x = x * emphasis
+                error = error * emphasis
             moments.add(x[None], error[None])
         return LayerStats.of(moments, fit.sample_damping, fit.damping, of_outputs=writes)
 
@@ -150,7 +154,8 @@ class BlockFit:
             if not isinstance(experts, Experts):
                 continue
             routed: Spool[Any] = Spool((), self.compressed_inputs.folder)
-            with experts.register_forward_pre_hook(lambda _, given, routed=routed: routed.append(list(given))):
+            # Run the block once, to record the arguments of each call of these experts.
+            with experts.register_forward_pre_hook(lambda _, args, routed=routed: routed.append(list(args))):
                 for states in self.compressed_inputs:
                     self.block(states)
             for number, expert in enumerate(experts):
@@ -180,8 +185,9 @@ class BlockFit:
             for name in group:
                 if name in methods:
                     weight = self._weight(name)
+                    # This mask is False at the zeros that an earlier pruning made, and that must stay.
                     kept = work.kept(weight, pruned=name in self.outcome.patterns)
-                    self._take({name: methods[name].apply(weight, kept, stats)})
+                    self._apply_results({name: methods[name].apply(weight, kept, stats)})
 
     def _is_measured(self, name: str) -> bool:
         """Return whether the layer's inputs can be measured: it is in a group of the wiring, or in an expert."""
@@ -204,7 +210,7 @@ class BlockFit:
         if fit.aimed and fit.epochs:
             tunables = {name: _tunable_weight(self._weight(name).clone()) for name in work.prunings}
             self._tune(tunables, fit, _PRUNED_RATE)
-            self._take({name: weight_for(change) for name, (change, weight_for) in tunables.items()})
+            self._apply_results({name: weight_for(change) for name, (change, weight_for) in tunables.items()})
 
     def _round(self, work: Work) -> None:
         """Round the layers one by one, and then tune their scales together."""
@@ -212,21 +218,25 @@ class BlockFit:
         results = self.outcome.results
         if results and fit.aimed:  # there are results if the block has been pruned
             # Aim at the pruned block. Pruning has made up for what error it could, and rounding must not undo that.
-            self._aim_at(self.compressed_inputs)
+            self._record_targets(self.compressed_inputs)
         self._fit(work, work.roundings, fit)
         if fit.aimed and fit.epochs:
             fitted = {name: result for name, result in results.items() if isinstance(result, Coded)}
             tunables = {name: _tunable_scales(result) for name, result in fitted.items()}
             self._tune(tunables, fit, _SCALE_RATE)
-            self._take({name: fitted[name].rescaled(change.exp()) for name, (change, _) in tunables.items()})
+            self._apply_results({name: fitted[name].rescaled(change.exp()) for name, (change, _) in tunables.items()})
 
     def run(self, work: Work, index: int) -> None:
-        """Prune block `index`, and then round it. In each of the two steps, any callback runs before the solver."""
+        """Prune the block, whose number is `index`, and then round it.
+
+        A step may have a callback, which is a general compression method that treats the block as a model. It runs
+        before this class's own layer-by-layer fit.
+        """
         try:
             for step, solve in {"prune": self._prune, "quant": self._round}.items():
                 if step in work.callbacks:
                     callback_outcome = work.callbacks[step](index, self.block, self.compressed_inputs, self.outcome)
-                    self._take(callback_outcome.results)
+                    self._apply_results(callback_outcome.results)
                     self.outcome.patterns |= callback_outcome.patterns
                 solve(work)
         except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]

@@ -5,6 +5,8 @@ The model itself stays dense. Each block's outcome, which is its new weights and
 Throughout, `stack` is the model taken apart into blocks, and `work` is the plan of what to do to each layer. `windows`
 are the calibration texts as [windows, tokens], and `States` has the hidden states of each window. `Spool(())` is an
 empty sequence of states.
+
+The walk calls a block's `compress` unless it `is_stored` from an earlier run, and then always calls `read_back`.
 """
 
 from collections.abc import Iterator
@@ -52,7 +54,9 @@ class _Outside(WalkedBlock):
         outcomes.write(OUTSIDE, compress_outside(outcomes.stack, outcomes.work, self.inputs.dense, self.progress))
 
     def read_back(self) -> None:
-        stack, work, inputs = self.outcomes.stack, self.outcomes.work, self.inputs
+        stack = self.outcomes.stack
+        work = self.outcomes.work
+        inputs = self.inputs
         outcome = self.outcomes.read(OUTSIDE)
         # A compressed embedding gives the first block other inputs, so those are computed again.
         if outcome.results and inputs.compressed:
@@ -67,16 +71,18 @@ class _TransformerBlock(WalkedBlock):
     """A float32 copy of block number `index`. If the next blocks are removed, it is refitted to make up for them."""
 
     def __init__(self, outcomes: BlockOutcomes, inputs: _NextInputs, index: int) -> None:
-        stack, work = outcomes.stack, outcomes.work
+        stack = outcomes.stack
+        work = outcomes.work
         self.outcomes = outcomes
         self.inputs = inputs
         self.index = index
         self.block = stack.block(index)
         self.dense_outputs: States | None = None
         self.refitted = {}  # the new weight that makes up for the removed blocks, by its layer's name
-        # The gap is the run of removed blocks that directly follows this one.
+        # The gap is the unbroken row of removed blocks that directly follows this one.
         gap = list(takewhile(lambda later: later in work.removed, stack.numbers[index + 1 :]))
         if gap and work.refits_gaps:
+            # The fit uses the dense inputs if they are kept, and else the compressed ones.
             self.refitted = absorb(self.block, list(map(stack.block, gap)), inputs.dense or inputs.compressed)
             assign(self.block, self.refitted)
 
@@ -86,6 +92,7 @@ class _TransformerBlock(WalkedBlock):
     def compress(self) -> None:
         outcomes = self.outcomes
         fit = BlockFit(self.block, self.inputs.compressed, self.inputs.dense)
+        # `within` keeps the work on this block's layers, and names them relative to the block.
         fit.run(outcomes.work.within(outcomes.stack.prefix(self.index)), self.index)
         outcomes.write(self.index, Outcome(self.refitted | fit.outcome.results, fit.outcome.patterns))
         self.dense_outputs = fit.dense_outputs
@@ -100,8 +107,12 @@ class _TransformerBlock(WalkedBlock):
 
 
 def blocks_of(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Progress) -> Iterator[WalkedBlock]:
-    """Yield the blocks in turn. Each is copied only when it is asked for, and only the next one's inputs are held."""
-    stack, work = outcomes.stack, outcomes.work
+    """Yield the blocks in turn. Each is copied only when it is asked for, and only the next one's inputs are held.
+
+    `outcomes` has the stack and the work, and stores each outcome. Large states spill to the folder `scratch`.
+    """
+    stack = outcomes.stack
+    work = outcomes.work
     # `first_states` also records the other arguments that each block is called with, such as the mask. If the work
     # needs no data, no block is ever run, so that call can be skipped.
     first = stack.first_states(windows, scratch) if work.needs_data else Spool(())

@@ -1,4 +1,8 @@
-"""Removing whole blocks from a language model."""
+"""Removing whole transformer blocks from a language model: measuring the loss, and making up for it.
+
+`stack` is the model taken apart into its blocks, and `windows` are the calibration texts as [windows, tokens]. `States`
+has each window's hidden states. The divergence is the KL divergence of the next-token probabilities.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -21,12 +25,12 @@ def divergence_without(stack: Stack, windows: Tensor, scratch: Path | None) -> C
     """Return a function that measures the divergence from the dense model when some blocks are left out."""
     # `inputs[i]` are the hidden states that enter block i, and the last item has those that leave the last block.
     inputs = states_between_blocks(stack, windows, stack.numbers, scratch)
-    dense = FinalStates(stack, windows, inputs[-1])
+    dense_model = FinalStates(stack, windows, inputs[-1])
 
     def divergence(skipped: Collection[int]) -> float:
-        first = min(skipped)
+        first = min(skipped)  # the blocks before this one need not run again
         later = [index for index in stack.numbers[first:] if index not in skipped]
-        return dense.scores_of(stack.through(inputs[first], later))["divergence"]
+        return dense_model.scores_of(stack.through(inputs[first], later))["divergence"]
 
     return divergence
 
@@ -40,20 +44,22 @@ def absorb(block: Block, removed: Sequence[Block], inputs: States) -> NamedTenso
     """
     wiring = wiring_of(block, inputs[0])
     # The writers are the layers whose outputs are added to the residual stream, and each group lists the layers that
-    # share one input. There must be a writer, and the last one must be a group by itself.
-    if wiring.writers[-1:] not in wiring.groups:
+    # share one input.
+    if not wiring.writers:
         return {}
     last = wiring.writers[-1]
+    if [last] not in wiring.groups:  # it shares its input with another layer
+        return {}
     weight = weight_of(block.inner, last)
     if (weight == 0).float().mean() > _MOST_ZEROS:
         return {}
     moments = Moments()
     for states in inputs:
-        seen = watch(block, wiring, states)
-        target = nn.Sequential(*removed)(seen.output)
+        recorded = watch(block, wiring, states)  # runs the block, and records its layers' inputs and its output
+        target = nn.Sequential(*removed)(recorded.output)
         emphasis = token_weights(target).reshape(-1, 1)  # a token's error counts relative to that token's size
         # The fit predicts, from the last layer's inputs, what the removed blocks would have added.
-        missing = (target - seen.output).flatten(0, -2)
-        moments.add((seen.inputs[last] * emphasis)[None], (missing * emphasis)[None])
+        missing = (target - recorded.output).flatten(0, -2)
+        moments.add((recorded.inputs[last] * emphasis)[None], (missing * emphasis)[None])
     stats = LayerStats.of(moments, _SAMPLE_DAMPING, of_outputs=True)
-    return {last: stats.corrected(weight)}
+    return {last: stats.corrected(weight)}  # the weight plus the least-squares fit of `missing`

@@ -38,7 +38,7 @@ class LayerStats:
 
     SparseGPT and GPTQ take it as a share of the mean energy instead, as their papers do.
     """
-    tokens: int
+    tokens: int  # how many tokens the means are taken over
     cross: Tensor | None = None
     """The mean of E'X, for an error E that the new weight is to make up for.
 
@@ -76,7 +76,7 @@ class LayerStats:
     def missed(self, weight: Tensor) -> Tensor:
         """Return the mean of (Y - X W')' X, which says how the weight W misses the outputs Y that the fit aims at."""
         assert self.cross is not None
-        return self.cross if self.of_outputs else weight @ self.cross
+        return self.cross if self.of_outputs else weight @ self.cross  # the weight maps input errors to output errors
 
     def corrected(self, weight: Tensor) -> Tensor:
         """Return the weight, changed by least squares to make up for what it misses."""
@@ -84,7 +84,10 @@ class LayerStats:
 
     @cached_property
     def uncompensated(self) -> Tensor:
-        """What an error in each input's weight costs, after the inputs that are rounded later have made up for it."""
+        """Return the cost of an error in each input's weight, once the inputs rounded later have made up for it.
+
+        In GPTQ, those costs are the squared diagonal of the Cholesky factor, with the inputs in reverse order.
+        """
         # The input with the most energy is rounded first, and this is the reverse of that order.
         order = self.damped.diagonal().argsort(descending=True, stable=True).flip(0)
         costs: Tensor = torch.linalg.cholesky(self.damped[order][:, order]).diagonal().square()
@@ -99,7 +102,7 @@ class Pruning:
     """The share of zeros, or None to keep `n` weights in each group of `m`."""
     n: int
     m: int
-    mask_algo: str
+    mask_algo: str  # "mask_1d" for N:M along each row, or a name for N:M along both rows and columns
     solver: Literal["admm", "sparsegpt"] | None
     """What refits the kept weights to make up for the pruned ones. None leaves them as they are."""
     iterations: int  # of ADMM
@@ -108,22 +111,25 @@ class Pruning:
 
     @property
     def pattern(self) -> Pattern | None:
+        """Return the N:M pattern as it is stored, or None for unstructured pruning."""
         dims = 1 if self.mask_algo == "mask_1d" else 2
         return {"n": self.n, "m": self.m, "dims": dims} if self.sparsity is None else None
 
     def mask(self, scores: Tensor) -> Tensor:
+        """Return the mask that keeps the weights with the highest scores."""
         if self.sparsity is None:
             return nm_mask(scores, self.n, self.m, self.mask_algo)
         return ratio_mask(scores, self.sparsity)
 
     def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None) -> Tensor:
-        """Return the pruned weight. It is zero wherever the mask `kept` is false."""
+        """Return the pruned weight. It is zero wherever the mask `kept` is false. `stats` is None without data."""
         if self.solver is None or stats is None:
             rms = None if stats is None else stats.hessian.diagonal().sqrt()[None]
             scores = weight.abs() if self.score is None else self.score(weight, rms)
             return weight * self.mask(scores * kept)
         if self.solver == "sparsegpt":
             group_size = self.m if self.sparsity is None else None
+            # `sparsegpt` returns the weight and its mask, and does not know of `kept`.
             return sparsegpt(weight, stats.hessian, self.mask, group_size, stats.damping)[0] * kept
         cross = weight @ stats.hessian  # the mean of Y'X, for the outputs Y that the solver is to reproduce
         if stats.cross is not None:
@@ -138,32 +144,39 @@ class Pruning:
 class Rounding:
     """How one layer is rounded."""
 
-    form: Format
+    form: Format  # the number format, in which each group of neighbouring inputs has a scale
     rule: Literal["nearest", "gptq", "sequential"]
+    """How levels are chosen. The last two pass each input's rounding error on to the inputs that are rounded later.
+
+    They differ in how they damp the Hessian, and in that "sequential" always polishes its result.
+    """
     searched: bool
     """Whether each group's range is searched for, so that its largest weights are clipped if that loses less."""
 
     def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None) -> Coded:
         """Return the rounded weight. Pruned weights, for which the mask `kept` is false, stay zero."""
         if stats is not None and stats.cross is not None and kept.all():
-            weight = stats.corrected(weight)
+            weight = stats.corrected(weight)  # this would fill in the zeros of a pruned weight
         # `costs` says how much an error counts for each input. `parts` are the format's scales, and any offsets.
         costs = torch.ones_like(weight[0]) if stats is None else stats.hessian.diagonal()
         parts = self.form.fitted(weight, costs if self.searched else None)
         if self.rule == "nearest" or stats is None:
             return self.form.coded(weight, parts)
-        grid = self.form.grid(parts)
+        grid = self.form.grid(parts)  # each group's scale, offset, and lowest and highest level
         shifted = grid.shifted(weight)  # the weight plus any offsets, as [outputs, groups, inputs of one group]
 
-        def spread(part: Tensor | int) -> Tensor:
+        def spread(by_group: Tensor | int) -> Tensor:
             """Repeat each group's value for its inputs, as [1, outputs, inputs]."""
-            return torch.as_tensor(part).to(weight).expand_as(shifted).flatten(1)[None]
+            return torch.as_tensor(by_group).to(weight).expand_as(shifted).flatten(1)[None]
 
         if self.rule == "gptq":
-            hessian, damping = stats.hessian.clone(), stats.damping
-            shrink_correlations(hessian[None], stats.tokens)
+            hessian = stats.hessian.clone()
+            damping = stats.damping
+            shrink_correlations(hessian[None], stats.tokens)  # takes out, in place, the part that is due to chance
         else:
-            hessian, damping = stats.damped, 0.0  # this Hessian has its damping already
+            # this Hessian has its damping already
+            hessian = stats.damped
+            damping = 0.0
         rounded = compensated_round(
             spread(shifted),
             hessian[None],

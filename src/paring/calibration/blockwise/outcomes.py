@@ -39,10 +39,11 @@ class BlockOutcomes:
     def write(self, part: int | str, outcome: Outcome) -> None:
         """Store an outcome. Each tensor's key is `NAME/ROLE`, where the role is `weight`, `codes`, `scales` and so on.
 
-        A weight that is not rounded is stored in the model's dtype. The integer grids and the sparsity patterns go into
-        the file's metadata, as JSON notes.
+        A weight that is not rounded is stored in the model's dtype. The sparsity patterns go into the file's metadata,
+        as JSON notes, and so do the "grids", which are the settings of each weight's integer format.
         """
-        tensors, grids = {}, {}
+        tensors = {}
+        grids = {}
         for name, result in outcome.results.items():
             if isinstance(result, Coded):  # a rounded weight, as its format stores it
                 by_role = {"codes": result.codes, **result.parts}
@@ -59,6 +60,7 @@ class BlockOutcomes:
     def read(self, part: int | str) -> Outcome:
         """Read an outcome. Formats and patterns that the file's notes do not state are taken from `self.work`."""
         path = self.file(part)
+        # A block's file names its layers relative to the block, and `within` names them so in the work too.
         work = self.work.within(self.stack.prefix(part)) if isinstance(part, int) else self.work
         tensors: dict[str, Parts] = defaultdict(dict)
         try:
@@ -76,9 +78,9 @@ class BlockOutcomes:
             if "weight" in by_role:
                 outcome.results[name] = by_role["weight"]
                 continue
-            if name in work.roundings:
+            if name in work.roundings:  # take the planned format, with any settings that the file states
                 form = replace(work.roundings[name].form, **grids.get(name, {}))  # type: ignore[type-var]
-            else:  # a callback has rounded it
+            else:  # a method's callback has rounded it, so only the file knows its format
                 form = IntegerFormat(**grids[name], dtype=self.stack.dtype)
             outcome.results[name] = Coded(form, by_role.pop("codes"), by_role)
         return outcome

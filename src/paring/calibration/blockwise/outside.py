@@ -1,4 +1,8 @@
-"""Compressing the layers outside a language model's blocks: its embedding and its head."""
+"""Compressing the layers outside a language model's blocks: its embedding and its head.
+
+`stack` is the model taken apart into its blocks, and `work` says how each layer is pruned and rounded. An `Outcome` has
+the layers' new weights (`results`) and their N:M patterns. A window is one sequence of calibration tokens.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,7 +35,7 @@ def _head_stats(stack: Stack, states: States) -> LayerStats:
         for window in states:
             with suppress(Reached):
                 stack.logits(window)
-    stats = LayerStats.of(moments, sample_damping=1.0)
+    stats = LayerStats.of(moments, sample_damping=1.0)  # adds inputs / tokens to the damping, against chance patterns
     if stack.is_tied:
         energy = stats.hessian.diagonal()
         energy.add_(_AS_EMBEDDING * energy.mean())
@@ -48,6 +52,7 @@ def compress_outside(stack: Stack, work: Work, states: States, progress: Progres
     for name, pruning in work.prunings.items():
         if not stack.in_blocks(name):
             weight = weight_of(stack.model, name)
+            # `work.kept` gives the mask that keeps the zeros of an earlier pruning.
             outcome.results[name] = pruning.apply(weight, work.kept(weight), stats=None)
             outcome.patterns[name] = pruning.pattern
     for name, rounding in work.roundings.items():
@@ -57,14 +62,14 @@ def compress_outside(stack: Stack, work: Work, states: States, progress: Progres
         # `head_owner` is the head's name, or the embedding's if the two are tied.
         if name == stack.head_owner and states and rounding.form.bits < 8:
             blocks = counted(stack.numbers, "Calibrating the head", progress)
-            stats = _head_stats(stack, stack.through(states, blocks))
+            stats = _head_stats(stack, stack.through(states, blocks))  # `through` runs the states through the blocks
         if name in outcome.results:  # the layer has just been pruned
             weight = dequantized(outcome.results[name])
             outcome.results[name] = rounding.apply(weight, work.kept(weight, pruned=True), stats)
         else:
             weight = weight_of(stack.model, name)
-            parts = weight.split(max(_VALUES_AT_ONCE // weight.shape[1], 1))
-            outcome.results[name] = Coded.joined([rounding.apply(part, work.kept(part), stats) for part in parts])
+            pieces = weight.split(max(_VALUES_AT_ONCE // weight.shape[1], 1))
+            outcome.results[name] = Coded.joined([rounding.apply(piece, work.kept(piece), stats) for piece in pieces])
     return outcome
 
 

@@ -17,11 +17,12 @@ def candidates(model: nn.Module) -> NamedTensors:
     and notes the other weights as skipped by "all" methods.
     """
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)}
-    # A layer would be "exposed" if code outside its own forward read its weight.
+    # The recipe calls a layer "exposed" if code outside its own forward reads its weight. Here none counts as such.
     recipe_of(model)["layers"] = {name: {"exposed": False} for name in layers}
-    # A layer that has the attribute `left_alone` is never a candidate, whatever its value. The value only says whether
-    # the layer is noted as skipped. It is True for a layer outside the blocks. The target llama.cpp sets it to False
-    # for layers that should not be noted, such as a head that shares the embedding's weight.
+    # The attribute `left_alone` has three states:
+    #   absent  The layer is a candidate.
+    #   True    It is no candidate, since it lies outside the transformer blocks, and it is noted as skipped.
+    #   False   It is no candidate, and is not noted. The target llama.cpp sets this, as for a tied head.
     for name, layer in layers.items():
         if getattr(layer, "left_alone", False):
             note_skipped(model, name, "all", OUTSIDE)
@@ -34,16 +35,16 @@ def candidates(model: nn.Module) -> NamedTensors:
 def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> list[str]:
     """Return the names of the candidates that the method's settings do not exclude. Note the others as skipped.
 
-    Raise if no candidate is left.
+    `method` is the config section that the `settings` are from, such as "prune". Raise if no candidate is left.
     """
     weights = candidates(model)
-    excluded = matching(model, settings.exclude, f"{method}.exclude")
-    left = []
+    excluded = matching(model, settings.exclude, f"{method}.exclude")  # the layers that these globs name
+    remaining = []
     for name in weights:
         if name in excluded:
             note_skipped(model, name, method, EXCLUDED)
         else:
-            left.append(name)
-    if not left:
+            remaining.append(name)
+    if not remaining:
         raise nothing_to_do(model, method)
-    return left
+    return remaining

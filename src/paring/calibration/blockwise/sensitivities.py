@@ -40,7 +40,7 @@ _ROWS = 64  # each format is tried on at most this many rows of a weight
 class Sensitivity:
     """How much an error in one layer's weight adds to the divergence."""
 
-    whole: float
+    full_divergence: float
     """The divergence from an error as large as the weight itself."""
     costs: Tensor
     """The cost c[i] of each input."""
@@ -51,7 +51,7 @@ class Sensitivity:
         # `fitted` chooses the format's scales, `coded` rounds to them, and `weight` gives the rounded floats.
         error = form.coded(rows, form.fitted(rows, self.costs)).weight() - rows
         share = (error.square() @ self.costs).sum() / (rows.square() @ self.costs).sum().clamp_min(1e-30)
-        return self.whole * float(share)
+        return self.full_divergence * float(share)
 
 
 Sensitivities = dict[str, Sensitivity]
@@ -59,10 +59,13 @@ Sensitivities = dict[str, Sensitivity]
 
 
 @contextmanager
-def _observed(
+def _measuring(
     layers: Mapping[str, nn.Linear], results: Sensitivities, tokens: int, sample_damping: float
 ) -> Iterator[None]:
-    """Watch the forward and backward passes within this context, and then add each layer's sensitivity to `results`."""
+    """Watch the forward and backward passes within this context, and then add each layer's sensitivity to `results`.
+
+    `tokens` counts the tokens of all those passes. `sample_damping` * inputs / tokens is added to a Hessian's damping.
+    """
     moments: dict[str, Moments] = defaultdict(Moments)
     squared_gradients: dict[str, Any] = defaultdict(float)
 
@@ -76,11 +79,11 @@ def _observed(
 
     with hooked({layer: partial(add_input, name) for name, layer in layers.items()}), torch.enable_grad():
         yield
-    for name, square in squared_gradients.items():
+    for name, gradient_squares in squared_gradients.items():
         costs = LayerStats.of(moments.pop(name), sample_damping).uncompensated  # c[i] in the formula above
         # This is the formula with the weight itself as the error E. Dividing by `tokens` makes the sum of g^2 a mean.
-        whole = square @ (weight_of(layers[name]).square() @ costs) / (2 * tokens)
-        results[name] = Sensitivity(float(whole), costs.cpu())
+        full_divergence = gradient_squares @ (weight_of(layers[name]).square() @ costs) / (2 * tokens)
+        results[name] = Sensitivity(float(full_divergence), costs.cpu())
 
 
 @torch.no_grad()
@@ -90,24 +93,26 @@ def sensitivities_of(
     """Return the sensitivity of each linear layer that runs, and of the embedding.
 
     `stack` is the model, which is run one block at a time, and `windows` are the tokens, as [windows, length].
-    `damping` is used as the `sample_damping` of `LayerStats.of`.
+    `damping` is the `sample_damping` of `_measuring`. Hidden states wait on disk, in the folder `scratch`.
     """
     blocks = stack.numbers
     # For each block, its input for each window. A last entry has the last block's output, which is the head's input.
     inputs = states_between_blocks(stack, windows, counted(blocks, "Measuring sensitivity, forward", progress), scratch)
     results: Sensitivities = {}
-    embedding, head = stack.ends
+    embedding, head = stack.ends  # the names of these two layers
     tokens = windows.numel()
-    draws = generator_for("harms")  # the word is only the seed of this random generator
+    token_generator = generator_for("harms")  # the word is only the seed of this random generator
 
     def head_gradient(states: Tensor) -> Tensor:
         """Sample a next token at each position, and return the gradient of their summed loss at the head's input."""
         states = states.clone().requires_grad_()
         logits = stack.logits(states)[0]
-        drawn = torch.multinomial(logits.detach().softmax(1).cpu(), 1, generator=draws)[:, 0].to(logits.device)
+        drawn = torch.multinomial(logits.detach().softmax(1).cpu(), 1, generator=token_generator)[:, 0].to(
+            logits.device
+        )
         return torch.autograd.grad(F.cross_entropy(logits, drawn, reduction="sum"), states)[0]
 
-    with stack.head_on_device(), _observed({head: stack.head}, results, tokens, damping):
+    with stack.head_on_device(), _measuring({head: stack.head}, results, tokens, damping):
         # A `Spool` is a list that overflows to disk. The head takes `POSITIONS` at a time, since logits are large.
         gradients = Spool(
             (torch.cat([*map(head_gradient, states.split(POSITIONS, 1))], 1) for states in inputs.pop()), scratch
@@ -116,12 +121,13 @@ def sensitivities_of(
         block = stack.block(index)
         at_output = gradients
         gradients = Spool((), scratch)
-        with _observed(linear_layers(block.inner, f"{stack.path}.{index}"), results, tokens, damping):
+        with _measuring(linear_layers(block.inner, f"{stack.path}.{index}"), results, tokens, damping):
             for window, gradient in zip(inputs[index], at_output, strict=True):
                 states = window.clone().requires_grad_()
                 output = block(states)
                 gradients.append(torch.autograd.grad(output, states, gradient.to(output))[0])
-    # The gradients have now reached the first block's inputs, which stand for the embedding's outputs.
+    # The gradients have now reached the first block's inputs, which stand for the embedding's outputs. An embedding's
+    # output is a row of its weight, so an error as large as the weight is an error as large as that output.
     squares = sum(float((gradient * x).square().sum()) for gradient, x in zip(gradients, inputs[0], strict=True))
     width = stack.model.get_input_embeddings().weight.shape[1]
     results[embedding] = Sensitivity(squares / (2 * tokens), torch.ones(width))

@@ -45,12 +45,14 @@ def tune(
     in_bfloat16 = block.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     values = [value.requires_grad_() for value, _ in tunables.values()]
     optimizer = torch.optim.Adam(values, rate, betas=(0.9, 0.99), eps=1e-14, fused=True)
+    # The windows' numbers, shuffled anew for each epoch. `generator_for` makes a generator seeded by its arguments.
     order = torch.cat([torch.randperm(len(inputs), generator=generator_for("block", epoch)) for epoch in range(epochs)])
     with torch.enable_grad():
         for step, window in enumerate(order.tolist()):
             # The learning rate rises over the first few steps, and then falls in a straight line towards zero.
             optimizer.param_groups[0]["lr"] = rate * min((step + 1) / _WARMUP_STEPS, 1 - step / len(order))
-            # `block.inner` is the model's own block. These weights stand in for its own during this one call.
+            # `block.inner` is the module that `block` wraps. These weights stand in for its own during this one call.
+            # Some layers store their weight as [inputs, outputs], and so need it transposed.
             weights = {
                 f"inner.{name}.weight": transposed_if_needed(block.inner.get_submodule(name), weight_for(value))
                 for name, (value, weight_for) in tunables.items()
@@ -58,6 +60,7 @@ def tune(
             target = targets[window].to(block.device)
             with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
                 output = torch.func.functional_call(block, weights, inputs[window])
+            # The loss is the mean squared error, with each token's error relative to its size.
             ((output - target) * token_weights(target)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -1,7 +1,8 @@
 """Scoring language models block by block, with the logits of a few positions at a time.
 
 A window is one sequence of tokens from the text. A `Stack` is a model seen as a row of transformer blocks, and `States`
-are the hidden states of every window at one place between those blocks.
+are the hidden states of every window at one place between those blocks. The divergence of one model from another is the
+KL divergence of their next-token probabilities.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,7 @@ POSITIONS = 128  # the logits of this many positions are held at a time
 
 
 def states_between_blocks(stack: Stack, windows: Tensor, blocks: Iterable[int], scratch: Path | None) -> list[States]:
-    """Return each block's inputs, and then the last one's outputs. All but the first block's lie on disk."""
+    """Return each block's inputs, and then the last one's outputs. All but the first lie on disk, in `scratch`."""
     states = [stack.first_states(windows, scratch)]
     for index in blocks:
         states.append(Spool(stack.block(index).outputs(states[-1]), scratch, in_memory=False))
@@ -30,7 +31,7 @@ def states_between_blocks(stack: Stack, windows: Tensor, blocks: Iterable[int], 
 
 @dataclass
 class FinalStates:
-    """All that scoring needs of a model: its last block's output for each of the `windows`, and its head."""
+    """Holds what scoring needs of a model: its last block's output for each of the `windows`, and its head."""
 
     stack: Stack
     windows: Tensor
@@ -67,10 +68,11 @@ def window_sums(*models: FinalStates) -> list[Tensor]:
             heads_on_device.enter_context(model.stack.head_on_device())
         for index, window in enumerate(reference.windows):
             targets = window[None, reference.first + 1 :].split(POSITIONS, 1)  # each position predicts the next token
-            parts = []
+            piece_sums = []
+            # Go through the window in pieces. `logits` has each model's logits for the piece.
             for target, *logits in zip(targets, *(model.logits(index) for model in models), strict=True):
                 sums = [scorer.statistics(model_logits, target) for model_logits in logits]
                 sums += [scorer.comparison(other, logits[0], target) for other in logits[1:]]
-                parts.append(torch.stack([part.cpu().double() for part in sums]))
-            rows.append(torch.stack(parts).sum(0).tolist())
-    return list(torch.tensor(rows, dtype=torch.float64).unbind(1))
+                piece_sums.append(torch.stack([columns.cpu().double() for columns in sums]))
+            rows.append(torch.stack(piece_sums).sum(0).tolist())
+    return list(torch.tensor(rows, dtype=torch.float64).unbind(1))  # `rows` is [windows, items of the list, 3]

@@ -35,7 +35,7 @@ class Wiring:
 
 
 @dataclass
-class Seen:
+class Recording:
     """What `watch` recorded of one run of a block."""
 
     inputs: NamedTensors
@@ -55,6 +55,7 @@ def _writers(outputs: NamedTensors, states: Tensor, added: Tensor) -> list[str]:
         return []
     terms = torch.stack(list(outputs.values()), 1).cpu().double()
     is_writer = torch.linalg.lstsq(terms, added.double()[:, None], driver="gelsd").solution[:, 0] > 0.5
+    # The fit always has a solution, so check that these layers really do give the block's output.
     if not same_output(states + added, states + terms[:, is_writer].sum(1).float()):
         return []
     return list(compress(outputs, is_writer))
@@ -75,7 +76,8 @@ def wiring_of(block: Block, states: Tensor) -> Wiring:
         added = (block(states) - states.to(block.device)).flatten().cpu()
     groups: dict[int, list[str]] = {}  # by the identity of the tensor that the layers read
     outputs = {}  # those that have the size of the residual stream, and so may be added to it
-    for name, ((x, y), *later_calls) in calls.items():
+    for name, (first_call, *later_calls) in calls.items():
+        x, y = first_call
         if not later_calls and x.shape[:-1].numel() == states.shape[1]:  # it ran once, on all the tokens
             groups.setdefault(id(x), []).append(name)
             if y.numel() == added.numel():
@@ -83,15 +85,15 @@ def wiring_of(block: Block, states: Tensor) -> Wiring:
     return Wiring(list(groups.values()), _writers(outputs, states.flatten(), added))
 
 
-def watch(block: Block, wiring: Wiring, states: Tensor, until: str | None = None) -> Seen:
+def watch(block: Block, wiring: Wiring, states: Tensor, until: str | None = None) -> Recording:
     """Run the block, or only as far as the input of the layer `until`, and record what its layers read."""
-    seen = Seen({}, {})
+    recorded = Recording(inputs={}, streams={})
     stream = states.to(block.device).flatten(0, -2)
 
     def record_input(name: str, _: object, args: tuple[Tensor]) -> None:
-        seen.inputs[name] = args[0].reshape(len(stream), -1)
+        recorded.inputs[name] = args[0].reshape(len(stream), -1)
         if name in wiring.writers:
-            seen.streams[name] = stream
+            recorded.streams[name] = stream
         if name == until:
             raise Reached  # ends the forward pass, and is suppressed below
 
@@ -100,10 +102,10 @@ def watch(block: Block, wiring: Wiring, states: Tensor, until: str | None = None
         stream = stream + output.reshape(stream.shape)
 
     with ExitStack() as hooks, suppress(Reached):
-        for first, *_ in wiring.groups:
+        for first, *_ in wiring.groups:  # the group's other layers read the same input
             layer = block.inner.get_submodule(first)
             hooks.enter_context(layer.register_forward_pre_hook(partial(record_input, first)))
         for name in wiring.writers:
             hooks.enter_context(block.inner.get_submodule(name).register_forward_hook(add_to_stream))
-        seen.output = block(states)
-    return seen
+        recorded.output = block(states)
+    return recorded

@@ -1,4 +1,8 @@
-"""What is to be done to a language model's layers, and what has become of them."""
+"""The plan for compressing a language model's layers (`Work`), and the new weights that come of it (`Outcome`).
+
+The model is compressed one transformer block at a time. To "fit" a layer is to choose its compressed weight so that its
+outputs on calibration text change little. `States` are a block's inputs for that text.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -39,7 +43,7 @@ class FitSettings:
     """
     drift: float = 0.5
     """A layer that adds to the residual stream makes up for this share of the error that is in the stream already."""
-    damping: float = DAMPING
+    damping: float = DAMPING  # what is added to the Hessian's diagonal, as a share of it
     sample_damping: float = 0.0
     """`sample_damping` * the layer's width / the number of calibration tokens is added to the Hessian's `damping`.
 
@@ -78,7 +82,7 @@ class Work:
     refits_gaps: bool = False
     """Whether a block is refitted to make up for the removed blocks that follow it."""
     callbacks: dict[str, BlockStep] = field(default_factory=dict)
-    """Under `prune` or `quant`, the step that runs that method's callback."""
+    """The steps for methods that run as an ordinary callback on each block, under the key "prune" or "quant"."""
 
     @property
     def patterns(self) -> Patterns:
@@ -100,10 +104,11 @@ class Work:
 
     def kept(self, weight: Tensor, *, pruned: bool = False) -> Tensor:
         """Return the mask of the weights that may be non-zero. `pruned` says that this run has pruned the weight."""
+        # `has_pruned_zeros` tells the zeros of an earlier pruning from those that rounding to a grid leaves.
         zeros_stay = pruned or (self.keep_zeros and has_pruned_zeros(weight))
         return weight != 0 if zeros_stay else torch.ones_like(weight, dtype=torch.bool)
 
 
 def dequantized(result: Result) -> Tensor:
-    """Return the values that a result stands for."""
+    """Return the result as a float tensor, decoding it if it is rounded."""
     return result.weight() if isinstance(result, Coded) else result

@@ -1,4 +1,7 @@
-"""The sensitivity scan of a language model, which reruns only the blocks from the damaged one on."""
+"""The sensitivity scan of a language model, which reruns only the blocks from the damaged one on.
+
+A scan damages one layer at a time and scores the model. A `Probe` is one way to do that, by pruning or by rounding.
+"""
 
 import math
 import time
@@ -31,24 +34,26 @@ class BlockScanner(Scanner):
 
     @torch.no_grad()
     def __init__(self, stack: Stack, windows: Tensor, names: Collection[str], scratch: Path | None) -> None:
+        """Set the attributes that the inherited `scan` reads. The base constructor would copy the whole model."""
         began = time.perf_counter()
         self.task = NextTokenScorer()
         self.weights_hash = weights_hash(stack.model)
         self.stack = stack
         self.names = [name for name in stack.layers if name in names]
         self.score_digests = []  # weights are ranked by magnitude here, so there are no scores to hash
-        self.raw = {name: weight_of(stack.model, name) for name in self.names}
+        self.raw = {name: weight_of(stack.model, name) for name in self.names}  # the undamaged weights
         # A text is its own label. A `Spool` is a list that moves to disk when it grows large.
         self.inputs = self.labels = Spool(windows.split(1))
         first_states = stack.first_states(windows, scratch)
         # A scan evaluates one block's layers many times before it goes on, so that block's undamaged inputs are kept.
-        self.inputs_of_block = lru_cache(1)(lambda index: stack.through(first_states, range(index)))
+        self.inputs_of_block = lru_cache(maxsize=1)(lambda index: stack.through(first_states, range(index)))
         self.reference = FinalStates(stack, windows, stack.through(first_states, stack.numbers))
         self.baseline = self.reference.scores_of(self.reference.states)  # the undamaged model's scores
         self.setup_seconds = time.perf_counter() - began
 
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
+        """Return the model's scores, with each layer in `plan` damaged by its probe."""
         stack = self.stack
         # Start at the first block with a damaged layer. `under` gives the part of the plan that lies in a block.
         start = min((index for index in stack.numbers if under(stack.prefix(index), plan)), default=0)
@@ -59,6 +64,7 @@ class BlockScanner(Scanner):
             for name, probe in under(stack.prefix(index), plan).items():
                 weight = weight_of(block.inner, name)
                 intact = weight.contiguous()
+                # The first argument decides what is pruned, and the second is damaged. Here they are the same weight.
                 damaged, _ = probe.damage(intact, Deployed(intact, bias=None))
                 weight.copy_(damaged)
             states = block.outputs(states)

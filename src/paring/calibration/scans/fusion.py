@@ -1,4 +1,8 @@
-"""Merging a conv, a residual add and a ReLU into one call, for fast evaluation on the CPU."""
+"""Merging a conv, a residual add and a ReLU into one call, for fast evaluation on the CPU.
+
+The call goes to oneDNN, which torch names `mkldnn`. A `CompressedLayer` is a conv or linear layer that Paring has taken
+over, and its `raw_weight` is its parameter. `kind_of` names what a graph's node does, such as "add" or "relu".
+"""
 
 import threading
 from functools import partial
@@ -42,13 +46,13 @@ class _FusedConv:
                 self.weight = onednn._reorder_convolution_weight(source, *settings, x.shape)
                 self.source = source
                 self.version = source._version
-        conv = self.weight, layer.raw_bias, *settings
+        conv_arguments = self.weight, layer.raw_bias, *settings
         kernel = onednn._convolution_pointwise
         # The last arguments name the activation, and give its scalars and its algorithm, of which a ReLU has none.
         # The 1.0 is the factor of `other` in the addition.
         if other is None:
-            return kernel.default(x, *conv, "relu" if relu else "none", [], "")  # type: ignore[no-any-return]
-        return kernel.binary(x, other, *conv, "add", 1.0, "relu" if relu else None, [], "")  # type: ignore[no-any-return]
+            return kernel.default(x, *conv_arguments, "relu" if relu else "none", [], "")  # type: ignore[no-any-return]
+        return kernel.binary(x, other, *conv_arguments, "add", 1.0, "relu" if relu else None, [], "")  # type: ignore[no-any-return]
 
 
 def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
@@ -70,6 +74,7 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
             break
         chain.append(user)
     with graph.inserting_before(chain[-1]):
+        # These are the arguments of `_FusedConv.run`, which will be the conv's forward.
         fused = graph.call_module(str(node.target), (node.all_input_nodes[0], residual, relu))
     chain[-1].replace_all_uses_with(fused)
     for old in reversed(chain):
@@ -81,6 +86,7 @@ def _run_graph(model: nn.Module, graph: fx.Graph, x: Tensor) -> Any:
 
 
 def _is_plain_conv(layer: nn.Module) -> bool:
+    """Return whether oneDNN's kernel can run the layer: a 2D conv with its class's forward and plain zero padding."""
     is_conv = isinstance(layer, CompressedConv2d) and "forward" not in vars(layer)
     return is_conv and layer.padding_mode == "zeros" and layer.padding != "same"
 
@@ -91,10 +97,12 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
     The convs must already hold their folded weights. Returns whether the forward was replaced. Several threads can
     then run the model at once: the model's own forward may keep values between calls, but a traced graph does not.
     """
-    hooks = [hook for m in model.modules() for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
-    # A hook may keep state, which threads would mix up. Paring's hook that resizes the images keeps none.
-    if any(hook is not resize_of(model) for hook in hooks):
-        return False
+    for child in model.modules():
+        for hook in (*child._forward_hooks.values(), *child._forward_pre_hooks.values()):
+            # A hook may keep state, which threads would mix up. Paring's hook that resizes the images keeps none.
+            if hook is not resize_of(model):
+                return False
+    # A "forward" among the model's own attributes means that other code has replaced it already.
     if "forward" in vars(model) or not next(model.parameters()).is_cpu or not torch.backends.mkldnn.is_available():
         return False
     try:
@@ -117,7 +125,7 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
     forwards[model] = partial(_run_graph, model, graph)
     expected = probe(model, example)  # the model's output before any forward is replaced
     try:
-        with with_forwards(forwards):
+        with with_forwards(forwards):  # replaces them for this trial only
             is_faithful = same_output(expected, probe(model, example))
     except Exception:  # oneDNN's calls are private to torch, and the trace may have taken another path than real data
         return False

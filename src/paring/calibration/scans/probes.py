@@ -23,7 +23,8 @@ class Probe:
     """One way to damage a layer.
 
     The meaning of `level` depends on `kind`. For `nm` it is the number of weights kept in each group of `m`, for `bits`
-    it is the number of bits of a weight, and otherwise it is a sparsity.
+    it is the number of bits of a weight, and otherwise it is a sparsity: the share of single weights (`unstructured`)
+    or of whole output channels (`filter`) that are zeroed.
     """
 
     kind: str
@@ -41,7 +42,7 @@ class Probe:
 
     @property
     def point(self) -> Point:
-        """The probe's place on a sensitivity curve."""
+        """Return the probe's level, under the keys that a point of a sensitivity curve has for it."""
         if self.kind == "nm":
             return {"sparsity": 1 - self.level / self.m, "n": self.level, "m": self.m}
         return {"bits" if self.kind == "bits" else "sparsity": self.level}
@@ -58,12 +59,12 @@ class Probe:
         """
         weight, bias, *_ = folded
         if self.kind == "bits":
-            low, high = levels(int(self.level), signed=True)
+            low, high = levels(int(self.level), signed=True)  # the lowest and the highest integer of this many bits
             scale = (weight.abs().flatten(1).amax(1) / high).clamp_min(MIN_SCALE)
             return fake_quantize(weight, per_row(scale, weight), low, high), bias
         if self.kind == "filter":  # a filter's folded bias is zeroed too, as if its channel were removed
             kept = ratio_mask(raw.abs().flatten(1).sum(1), self.level)
-            return weight * per_row(kept, weight), None if bias is None else bias * kept
+            return weight * per_row(kept, weight), (None if bias is None else bias * kept)
         mask = nm_mask(raw, int(self.level), self.m) if self.kind == "nm" else ratio_mask(raw.abs(), self.level)
         return torch.where(mask, weight, 0.0), bias
 
@@ -80,5 +81,5 @@ def multiples_below_one(delta_rate: float) -> list[float]:
     """Return the positive multiples of `delta_rate` that are below one."""
     if not 0 < delta_rate < 1:
         raise ParingError(f"delta_rate={delta_rate} must be above 0 and below 1")
-    multiples = (round(delta_rate * times, 10) for times in count(1))
+    multiples = (round(delta_rate * times, 10) for times in count(1))  # rounded, so that 3 x 0.2 is 0.6
     return list(takewhile(lambda multiple: multiple < 1, multiples))

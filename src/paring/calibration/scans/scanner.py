@@ -1,7 +1,8 @@
-"""The sensitivity scan: damage one layer, evaluate, restore.
+"""The sensitivity scan, which damages one layer at a time, scores the model, and restores the layer.
 
 A `Probe` is one way to damage a layer, such as pruning half of its weights or rounding them to four bits. A layer's
-curve has the model's scores under each of the probes, and a `Table` holds the curves of all the layers.
+curve has the model's scores under each of the probes, and a `Table` holds the curves of all the layers. To "fold"
+a batch norm is to merge it into the layer before it. The divergence is the distance from the undamaged outputs.
 """
 
 import hashlib
@@ -49,6 +50,7 @@ _SMALLEST_BATCH = 4  # samples, however many values each has
 
 def _regrouped(batches: Batches, size: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the same samples in batches of `size`. Samples of different shapes are never put in one batch."""
+    # Each batch is (inputs, labels). Neighbouring batches are alike if their samples have the same shapes in both.
     for _, alike in groupby(batches, lambda batch: (batch[0].shape[1:], batch[1].shape[1:])):
         samples = (sample for batch in alike for sample in zip(*batch, strict=True))
         while group := list(islice(samples, size)):
@@ -60,7 +62,7 @@ def _digest(tensor: Tensor) -> str:
     return hashlib.sha256(tensor.cpu().numpy().tobytes()).hexdigest()
 
 
-def _bake(layer: CompressedLayer) -> Deployed:
+def _make_folded_permanent(layer: CompressedLayer) -> Deployed:
     """Make the folded weight and bias the layer's own parameters, and return a copy of them."""
     weight, bias, *_ = layer.deployed()
     weight = weight.clone()
@@ -70,6 +72,7 @@ def _bake(layer: CompressedLayer) -> Deployed:
     layer.link("norm", None)
     layer.link("tied_to", None)
     layer.mask = None
+    # The holder is the module that has the parameters, which is usually the layer itself.
     layer.holder._parameters[layer.weight_name] = nn.Parameter(
         transposed_if_needed(layer, weight).clone(), requires_grad=False
     )
@@ -88,7 +91,7 @@ def _starting_points(model: nn.Module, layers: NamedLayers, example: Inputs) -> 
     order, read_elsewhere = order_of_use(model, dict(layers), example)
     # A layer that this example does not use may be used anywhere by another batch.
     starts: dict[str, nn.Module | None] = {name: None for name in layers if name not in order}
-    latest = None
+    latest = None  # the last layer so far whose weight no other code reads
     for name in order:
         if name not in read_elsewhere:
             latest = layers[name]
@@ -106,7 +109,7 @@ class Scanner:
 
     It works on a copy, with the batch norms folded. A probe prunes the weights of least magnitude, or else those with
     the lowest `scores`, if these are given. Without a `task`, the model is scored as a classifier of samples, tokens or
-    pixels.
+    pixels. `batches` are pairs of inputs and labels, and `memory_mb` limits the activations that are held.
     """
 
     @torch.inference_mode(False)  # inference tensors have no version counter, so writes to them would go unnoticed
@@ -125,19 +128,19 @@ class Scanner:
             raise ParingError("a sensitivity scan needs validation data")
         began = time.perf_counter()
         model = uncompiled(model)
-        if "quant" in recipe_of(model):
+        if "quant" in recipe_of(model):  # the recipe is the model's record of how it has been compressed
             raise ParingError("scan the model before quantizing it")
         self.weights_hash = weights_hash(model)
         self.task = task or ClassScorer()
 
         first, labels, *_ = batches[0]
         example = few(first)  # two samples, if the batch can be divided
-        source = widened(copy_of(model))  # in float32, if the model is in 16 bits
-        self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
-        self.model = folded_copy(source, example)
+        float_copy = widened(copy_of(model))  # in float32, if the model is in 16 bits
+        self.names = list(prunable_layers(float_copy, exclude=exclude, example_input=example))
+        self.model = folded_copy(float_copy, example)
 
         are_tensors = isinstance(first, Tensor) and isinstance(labels, Tensor) and len(first) == len(labels)
-        if are_tensors:
+        if are_tensors:  # such data can be put into the batches and the memory format that run fastest
             layout = faster_layout(self.model, example)
             on_cpu = device_of(self.model).type == "cpu"
             size = max(_VALUES_PER_BATCH // first[0].numel(), _SMALLEST_BATCH) if on_cpu else len(first)
@@ -166,15 +169,15 @@ class Scanner:
         self.layers = make_compressible(self.model)
         self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
         # These are the layers that compute with each layer's weight: that layer itself, and any that are tied to it.
-        self.users = {
-            name: [user for user, other in self.layers.items() if self.layers[name] in (other, other.tied_to)]
+        self.sharers = {
+            name: [sharer for sharer, other in self.layers.items() if self.layers[name] in (other, other.tied_to)]
             for name in self.names
         }
         self.score_digests = [_digest(score) for score in scores.values()]
         for name, score in scores.items():
             # Positive scores rank by magnitude as they do by value. A weight that is pruned already stays at zero.
-            self.raw |= dict.fromkeys(self.users[name], positive(score) * (self.raw[name] != 0))
-        self.folded = {name: _bake(layer) for name, layer in self.layers.items()}
+            self.raw |= dict.fromkeys(self.sharers[name], positive(score) * (self.raw[name] != 0))
+        self.folded = {name: _make_folded_permanent(layer) for name, layer in self.layers.items()}
 
     def _assign(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
         """Overwrite the named layer's weight and bias."""
@@ -188,7 +191,8 @@ class Scanner:
 
         `plan` has the probe for each layer to damage. Only the part of the model from the first such layer runs again.
         """
-        damaged = {user: probe for name, probe in plan.items() for user in self.users[name]}
+        damaged = {sharer: probe for name, probe in plan.items() for sharer in self.sharers[name]}
+        # Move to the earliest starting point of any damaged layer, or to the model's start if nothing is damaged.
         self.walker.advance(next((start for name, start in self.starts.items() if name in damaged), None))
         try:
             for name, probe in damaged.items():
@@ -200,6 +204,7 @@ class Scanner:
                 self._assign(name, self.folded[name].weight, self.folded[name].bias)
 
     def _score(self, outputs: Iterable[Any]) -> Figures:
+        """Return the task's metric, the loss and the divergence of these outputs, all as finite numbers."""
         metric = self.task.metric
         # The metric's sign is positive if higher is better.
         worst = {metric.name: -metric.sign * _WORST_LOSS, "loss": _WORST_LOSS, "divergence": _WORST_LOSS}
@@ -208,7 +213,7 @@ class Scanner:
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> Figures:
         """Return the task's metric and loss, and the divergence from the dense outputs, with all of `plan` applied."""
-        with closing(self._outputs(plan)) as outputs:
+        with closing(self._outputs(plan)) as outputs:  # closing restores the weights, even if scoring fails
             return self._score(outputs)
 
     def scan(
@@ -224,6 +229,7 @@ class Scanner:
         After each layer, `on_layer` gets the table so far, the number of layers done and their total. To resume a scan,
         pass that table as `earlier`.
         """
+        # The probes differ only in their level, so the first stands for all.
         names = [name for name in self.names if probes[0].fits(self.raw[name])]
         if not names:
             raise ParingError(f"no layer has the m={probes[0].m} input channels that an N:M scan needs")
@@ -242,7 +248,7 @@ class Scanner:
 
     def _empty_table(self, probes: Sequence[Probe], names: list[str]) -> Table:
         """Return a table without curves. Its hash covers the weights, the probes, the layers, the data and scores."""
-        labels: list[object] = []
+        labels: list[object] = []  # a label for each sample is listed as it is, and larger labels by their digest
         for target in self.labels:
             for part in tensor_list(target):
                 labels += part.tolist() if part.dim() == 1 else [_digest(part)]

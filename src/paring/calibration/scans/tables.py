@@ -31,8 +31,9 @@ def require_match(table: Table, kind: str, weights: str, names: Collection[str])
     if table_kind != kind:
         raise ParingError(f"the sensitivity table is of kind {table_kind}, not {kind}")
     if "weights_hash" not in table:
-        message = "the sensitivity table has no weights_hash, so nothing shows that it belongs to these weights"
-        warn(message, stacklevel=2)
+        warn(
+            "the sensitivity table has no weights_hash, so nothing shows that it belongs to these weights", stacklevel=2
+        )
     elif table["weights_hash"] != weights:
         raise ParingError("the sensitivity table was measured on other weights; scan these, or leave it out")
     if missing := [name for name in names if name not in table["layers"]]:

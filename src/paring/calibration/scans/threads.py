@@ -1,4 +1,4 @@
-"""Giving each of torch's threads whole batches, rather than a slice of every operator."""
+"""Running batches in parallel on the CPU, one in each thread, instead of letting torch split every operator."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
