@@ -45,15 +45,15 @@ class NarrowAttention:
         module = self.module
         project = getattr(module, "project", self._project)  # the ONNX export gives the module a projection of its own
         width = module.num_heads * module.head_dim
-        if query is key and key is value:
-            parts = list(project(query, slice(None)).chunk(3, -1))
+        if query is key and key is value:  # self-attention, for which one product gives all three
+            projected = list(project(query, slice(None)).chunk(3, -1))
         else:
-            parts = [project(x, slice(i * width, (i + 1) * width)) for i, x in enumerate((query, key, value))]
+            projected = [project(x, slice(i * width, (i + 1) * width)) for i, x in enumerate((query, key, value))]
         if query.dim() != 3:  # there is no batch axis
-            parts = [x[None] for x in parts]
+            projected = [x[None] for x in projected]
         elif not module.batch_first:
-            parts = [x.transpose(0, 1) for x in parts]
-        return [torch.unflatten(x, -1, (module.num_heads, module.head_dim)).transpose(1, 2) for x in parts]
+            projected = [x.transpose(0, 1) for x in projected]
+        return [torch.unflatten(x, -1, (module.num_heads, module.head_dim)).transpose(1, 2) for x in projected]
 
     def __call__(
         self,
@@ -66,13 +66,14 @@ class NarrowAttention:
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        """Return the output and any attention weights. The arguments are those of `MultiheadAttention.forward`."""
         module = self.module
         q, k, v = self._heads(query, key, value)
         mask = None if attn_mask is None else _additive(attn_mask, q)
-        if mask is not None and mask.dim() == 3:
+        if mask is not None and mask.dim() == 3:  # [batch x heads, queries, keys]
             mask = torch.unflatten(mask, 0, (q.shape[0], module.num_heads))
         if key_padding_mask is not None:
-            padding = _additive(key_padding_mask, q)[..., None, None, :]
+            padding = _additive(key_padding_mask, q)[..., None, None, :]  # the same for all heads and queries
             mask = padding if mask is None else mask + padding
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal is a hint, and needs attn_mask")
@@ -89,7 +90,7 @@ class NarrowAttention:
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout_rate)
         output = module.out_proj(mixed.transpose(1, 2).flatten(2))
-        if query.dim() != 3:
+        if query.dim() != 3:  # remove the batch axis that `_heads` added
             return output[0], None if weights is None else weights[0]
         return output if module.batch_first else output.transpose(0, 1), weights
 

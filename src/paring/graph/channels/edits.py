@@ -5,7 +5,7 @@ A "side" is a string that says which part of a module an edit changes. Its words
     in, out                 the input or the output channels of a layer or a norm
     tensor NAME AXIS        one axis of a parameter or a buffer that the forward uses directly
     number NAME             an attribute that the forward uses as a size, such as `num_heads`
-    size CALL PLACE WIDTH   a size that the forward passes to a call such as `view`; see `sizes`
+    size CALL PLACE WIDTH   a size that the forward passes to a call such as `view`; see `sizes.py`
     unflattened PLACE       one of the sizes of an `nn.Unflatten`
     input HEIGHT WIDTH      the size to which the whole model scales its images
     bypassed LENGTH         a whole block, which then returns its input, in a tuple of that length unless it is 0
@@ -54,7 +54,7 @@ def width_of(module: nn.Module, side: str) -> int | None:
             return int(width)
     if isinstance(module, WEIGHTED) and "weight" not in module._parameters:
         return None  # the weight is computed, as under weight_norm
-    if has_plain_heads(module) and side == "out":
+    if has_plain_heads(module) and side == "out":  # torch's own `MultiheadAttention`
         return int(3 * module.num_heads * module.head_dim)  # queries, keys and values
     match module:
         case _ConvNd():
@@ -89,7 +89,7 @@ def _by_group(index: Tensor, width: int, groups: int) -> Tensor:
 
 
 def _gather_tensors(module: nn.Module, side: str, index: Tensor, width: int) -> None:
-    """Keep the channels in `index` in each of a layer's or a norm's parameters and buffers."""
+    """Keep the channels in `index`, of `width` in all, in each of a layer's or a norm's parameters and buffers."""
     depthwise = is_depthwise(module)
     by_group = None if depthwise else _by_group(index, width, groups_of(module))
     # A transposed conv and a `TurnedLinear` store their weight with the inputs first. It is cut with the outputs first.
@@ -100,8 +100,8 @@ def _gather_tensors(module: nn.Module, side: str, index: Tensor, width: int) -> 
         if side == "out":
             values = values[index.to(tensor.device)]
         elif tensor.dim() > 1 and by_group is not None:  # only a weight has inputs, and each group keeps its own
-            parts = zip(values.chunk(len(by_group)), by_group.to(tensor.device), strict=True)
-            values = torch.cat([part[:, kept] for part, kept in parts])
+            groups = zip(values.chunk(len(by_group)), by_group.to(tensor.device), strict=True)
+            values = torch.cat([filters[:, kept] for filters, kept in groups])
         tensor.data = transposed_if_needed(module, values).contiguous() if is_transposed_weight else values
         tensor.grad = None
 
@@ -130,7 +130,7 @@ def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
             index = index.to(tensor.device)
             tensor.data = tensor.data.index_select(int(axis), index)
             tensor.grad = None
-            if isinstance(module, nn.Embedding):
+            if isinstance(module, nn.Embedding):  # only its columns are ever cut, as for a bias for each head
                 module.embedding_dim = count
                 mask = module._buffers.get("mask")
                 if mask is not None:
@@ -159,7 +159,7 @@ def kept_channels(width: int, removed: Sequence[int]) -> Tensor:
 
 
 class Bypassed(nn.Module):
-    """What a removed block becomes. It keeps the block's plain attributes, which its parent may read."""
+    """Returns its input, in place of a removed block. It keeps the plain attributes, which the parent may read."""
 
     length: int
     """The number of items in the tuple that it returns, or 0 for a bare tensor."""
@@ -171,7 +171,7 @@ class Bypassed(nn.Module):
 
 def remove_channels(model: nn.Module, cuts: Cuts) -> None:
     """Make the cuts in place."""
-    as_linear_layers(model)
+    as_linear_layers(model)  # transformers' `Conv1D` layers become subclasses of `nn.Linear`
     for name, sides in cuts.items():
         module = model.get_submodule(name)
         # Numbers change last, because `width_of` works out an attention's width from its old number of heads.

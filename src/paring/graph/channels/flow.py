@@ -2,7 +2,15 @@
 
 Each channel of each side of a module, such as its inputs or its outputs, gets a number as its label, and the labels
 travel with the tensors. Two labels are "tied" if their channels must be removed together, as after a residual add. A
-label is "pinned" if its channel must stay. `ties.py` describes the labels, and `edits.py` the names of the sides.
+label is "pinned" if its channel must stay. The labels of a tensor have as many axes as it has, with a size of 1 except
+on their "varying axes": those of a conv's output are [1, channels, 1, 1]. A tensor without labels has "sources": the
+parameters and buffers that it was computed from, which must shrink with any channels that it meets later.
+
+A string tells the sides of one module apart. Besides "in" and "out", these sides count channels:
+
+    number NAME             an attribute, such as `num_heads`
+    size CALL PLACE WIDTH   the size at position PLACE in the module's CALL-th view or split, which was WIDTH
+    unflattened PLACE       one of the sizes of an `nn.Unflatten`
 """
 
 import re
@@ -21,10 +29,10 @@ from paring.graph.branches import other_paths
 from paring.graph.calls import placed, training_without_statistics
 from paring.graph.channels.attention import has_plain_heads
 from paring.graph.channels.edits import is_depthwise, width_of
-from paring.graph.channels.operators import FIXED, OperatorTies
+from paring.graph.channels.operators import FIXED, OperatorTies, Source
 from paring.graph.channels.read_weights import reads_as_calls
 from paring.graph.channels.sizes import sizes_in
-from paring.graph.channels.ties import Side, Ties, along, varying
+from paring.graph.channels.ties import NO_CHANNEL, Side, Ties, along, varying_axes
 from paring.graph.inputs import Inputs
 from paring.graph.modes import TorchFunction, Watcher, function_name
 from paring.graph.trees import Call, tensor_list
@@ -82,7 +90,7 @@ class _Flow(TorchDispatchMode):
         """Make the module's own tensors and whole numbers recognisable wherever the forward uses them."""
         for key, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
-                source = Side(name, key)
+                source = Source(name, key)
                 self.ties.sources[tensor] = {source}
                 self.ties.shapes[source] = tensor.shape
         for key, value in vars(module).items():
@@ -126,18 +134,18 @@ class _Flow(TorchDispatchMode):
             return
 
         read, written = (ties.labels_of(name, side, width or 0) for side, width in zip(sides, widths, strict=True))
-        if labels is not None and axis % labels.dim() == varying(labels)[0] == 1:
+        if labels is not None and axis % labels.dim() == 1 and varying_axes(labels)[0] == 1:
             # The module's channels are on axis 1, but the labels may vary along later axes too, as when a linear
             # layer's output is viewed as a feature map. All the labels within one channel of that map are then tied.
-            labels = ties.collapse(labels, varying(labels)[1:])
-        if labels is not None and varying(labels) != [axis % labels.dim()]:
+            labels = ties.collapse(labels, varying_axes(labels)[1:])
+        if labels is not None and varying_axes(labels) != [axis % labels.dim()]:
             ties.pin(labels, f"{name} works along another axis than its channels")
             labels = None
-        ties.tie(read, torch.tensor(0) if labels is None else labels.flatten())  # a tie to the label 0 pins a channel
+        ties.tie(read, torch.tensor(NO_CHANNEL) if labels is None else labels.flatten())  # `NO_CHANNEL` pins them
         # The groups of a grouped conv or a group norm must stay equal in size, unless each is one channel by itself.
         groups = module.num_groups if isinstance(module, nn.GroupNorm) else groups_of(module)
         if groups > 1 and (mixes_channels or groups != len(read)):
-            ties.parts += [list(read.chunk(groups)), list(written.chunk(groups))]
+            ties.balanced += [list(read.chunk(groups)), list(written.chunk(groups))]
         ties.mark(y, along(written, axis, y.dim()) if len(written) > 1 else None)
 
     def _through_fixed_module(self, name: str, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -146,10 +154,10 @@ class _Flow(TorchDispatchMode):
         for x in inputs:
             ties.pin(ties.labels.get(x), f"its channels pass through {name}, which cannot be resized")
         for y in outputs:
-            ties.mark(y, None)
+            ties.mark(y, None)  # no labels, so its width counts as fixed
         if isinstance(module, nn.Embedding) and "weight" in module._parameters:
             # An embedding's output is traced back to its weight, which may be a bias for each head, as in T5.
-            table = Side(name, "weight")
+            table = Source(name, "weight")
             ties.tables.add(table)
             ties.shapes[table] = module.weight.shape
             ties.sources[outputs[0]] = {table}
@@ -161,7 +169,7 @@ class _Flow(TorchDispatchMode):
         ties = self.ties
         heads = ties.labels_of(name, "number num_heads", module.num_heads)
         width = module.num_heads * module.head_dim
-        projected = ties.labels_of(name, "out", 3 * width)
+        projected = ties.labels_of(name, "out", 3 * width)  # queries, keys and values
         out_proj_inputs = ties.labels_of(f"{name}.out_proj".lstrip("."), "in", width)
         for labels in (projected, out_proj_inputs):
             ties.tie(labels.reshape(-1, len(heads), module.head_dim), heads[:, None])
@@ -184,7 +192,7 @@ class _Flow(TorchDispatchMode):
 
     def _after_call(self, func: TorchFunction, args: Any, output: Any) -> None:
         """After a view, a split or an unflatten, record which sizes and attributes of the forward count channels."""
-        sizes = sizes_in(func, args)
+        sizes = sizes_in(func, args)  # None unless the call is a view, a reshape or a split
         if self.busy or not self.running or (sizes is None and function_name(func) != "unflatten"):
             return
         name, module = self.running[-1]
@@ -201,7 +209,7 @@ class _Flow(TorchDispatchMode):
             if isinstance(size, _Attribute) and size.origin.name in dict(self.running):
                 sides.append(size.origin)
             # If the channels were split into several axes, one that is not the last may count heads.
-            if len(varying(labels)) > 1 and axis != labels.dim() - 1:
+            if len(varying_axes(labels)) > 1 and axis != labels.dim() - 1:
                 head_counts = [key for key, value in vars(module).items() if _HEADS.fullmatch(key) and value == width]
                 sides += [Side(name, f"number {key}") for key in head_counts]
             self.ties.sizes += [(side, labels, axis) for side in sides]
@@ -217,7 +225,7 @@ class _Flow(TorchDispatchMode):
         if not isinstance(output, Tensor):  # the parts of a split
             for place, part in enumerate(output[: len(sizes)]):
                 if part in labels_of:
-                    for axis in varying(labels_of[part]):
+                    for axis in varying_axes(labels_of[part]):
                         if part.shape[axis] != args[0].shape[axis]:
                             yield place, labels_of[part], axis
         elif output in labels_of:
@@ -225,7 +233,7 @@ class _Flow(TorchDispatchMode):
             grids = self.ties.grids
             if grids and grids[-1].labels.shape == labels.shape and -1 in sizes:
                 grids[-1].free = sizes.index(-1)
-            for axis in varying(labels):
+            for axis in varying_axes(labels):
                 yield axis, labels, axis  # a view has one size for each axis, so the position is the axis
 
     def run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
@@ -236,18 +244,19 @@ class _Flow(TorchDispatchMode):
         self.running = []
         self.sized_calls = []
         self.busy = 0
-        given = placed(self.model, example)
-        for tensor in tensor_list(given):
+        arguments = placed(self.model, example)  # copies, on the model's device
+        for tensor in tensor_list(arguments):
             self.ties.sources[tensor] = {FIXED}  # nothing can change the width of the model's inputs
-        watcher = Watcher(self._after_call, keywords=False)  # a `ResizedForward` replaces only positional sizes
-        with torch.no_grad(), path(given), watcher, self, reads_as_calls(self.model):
-            output = self.model(*given.args, **given.kwargs)
+        watcher = Watcher(self._after_call, keywords=False)  # only positional sizes can be overridden after a cut
+        # `reads_as_calls` turns `F.linear(x, layer.weight)` into a call of the layer, so that its hooks run.
+        with torch.no_grad(), path(arguments), watcher, self, reads_as_calls(self.model):
+            output = self.model(*arguments.args, **arguments.kwargs)
         for tensor in tensor_list(output):
             if tensor in self.ties.labels:  # put first, since a group reports only its first reason
                 self.ties.pinned.insert(0, (self.ties.labels[tensor], "its channels are the model's output"))
 
     def try_to_run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
-        """Run the other side of a condition, or the training forward. Either may fail on this input.
+        """Run the other branch of a condition, or the training forward. Either may fail on this input.
 
         If it fails, the layers that it did not finish count as idle, and `pin_neighbours` later keeps the channels that
         they may need.
@@ -258,7 +267,7 @@ class _Flow(TorchDispatchMode):
         except NEVER_THE_MODELS:
             raise
         except Exception as error:  # the forward is the user's code
-            self.ran -= {module for _, module in self.running} - finished
+            self.ran -= {module for _, module in self.running} - finished  # the error has left these unfinished
             self.failure = f", which ended in {type(error).__name__}: {str(error)[:100]}"
 
     def idle_layers(self) -> dict[str, nn.Module]:
@@ -284,7 +293,7 @@ class _Flow(TorchDispatchMode):
 def follow_channels(model: nn.Module, example: Inputs) -> Ties:
     """Return the ties between the channels of `model`, which must be a copy in evaluation mode.
 
-    Both sides of each condition on the input's values are followed. If some layers still have not run, such as an
+    Both branches of each condition on the input's values are followed. If some layers still have not run, such as an
     auxiliary head, the training forward is followed too.
     """
     paths = other_paths(model, example)
@@ -293,6 +302,7 @@ def follow_channels(model: nn.Module, example: Inputs) -> Ties:
     for path in paths:
         flow.try_to_run(example, path)
     if flow.idle_layers():
+        # Dropout draws random numbers in training, so the generators are restored afterwards.
         with kept_generators(), training_without_statistics(model):
             flow.try_to_run(example)
         for name, idle in flow.idle_layers().items():

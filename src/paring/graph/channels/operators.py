@@ -9,18 +9,26 @@ For example, if `a` has the labels [1, 2] and `b` has [3, 4], then `a + b` ties 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from paring.graph.channels.ties import FIXED_WIDTH, Grid, Side, Ties, along, squeezed, varying
+from paring.graph.channels.ties import FIXED_WIDTH, NO_CHANNEL, Grid, Ties, along, varying_axes, without_repeats
 from paring.graph.modes import TorchFunction
 from paring.graph.trees import tensor_list
 
-FIXED = Side("", "fixed")
+
+class Source(NamedTuple):
+    """A parameter or a buffer that a tensor was computed from, by its module's name and its own name there."""
+
+    module: str
+    tensor: str
+
+
+FIXED = Source("", "fixed")
 """The source of a tensor whose width nothing can change, such as the model's input."""
 _VIEWS = ("view", "_unsafe_view", "_reshape_alias")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split")
@@ -44,17 +52,17 @@ class OperatorTies(Ties):
 
     def __init__(self) -> None:
         super().__init__()
-        self.labels: Any = WeakIdKeyDictionary()
-        self.sources: Any = WeakIdKeyDictionary()
-        self.shapes: dict[Side, torch.Size] = {}
-        """The shape of each source. In a source's `Side`, the field `side` is the tensor's name in its module."""
-        self.tables: set[Side] = set()
+        self.labels: Any = WeakIdKeyDictionary()  # for each tensor that has channels, their labels
+        self.sources: Any = WeakIdKeyDictionary()  # for each other tensor, a set of `Source`
+        self.shapes: dict[Source, torch.Size] = {}
+        """The shape of each source."""
+        self.tables: set[Source] = set()
         """The sources that are embeddings. An embedding may shrink only if it holds a bias for each head, as in T5."""
 
     def mark(self, tensor: Tensor, labels: Tensor | None) -> None:
         """Give a tensor its labels. If there are none, or only one for all its values, its width counts as fixed."""
         if labels is not None:
-            labels = squeezed(labels)
+            labels = without_repeats(labels)
             if labels.numel() > 1:
                 self.labels[tensor] = labels
                 return
@@ -62,13 +70,14 @@ class OperatorTies(Ties):
         self.labels.pop(tensor, None)
         self.sources[tensor] = {FIXED}
 
-    def meet(self, labels: Tensor, axis: int, other: Tensor) -> None:
+    def _tie_sources(self, labels: Tensor, axis: int, other: Tensor) -> None:
         """Tie the sources of `other` to `labels` along `axis`, or pin the labels if a source cannot shrink.
 
         `other` is an operand that has no labels, but as many values along that axis as there are labels.
         """
         size = labels.shape[axis]
-        varies_on_head_axis = labels.dim() == 4 and varying(labels) == [axis] == [1]
+        # Attention scores are [batch, heads, queries, keys].
+        varies_on_head_axis = labels.dim() == 4 and axis == 1 and varying_axes(labels) == [1]
         # `products` has the labels and the MACs of each matrix product outside a layer, such as an attention's.
         labels_are_heads = varies_on_head_axis and any(torch.isin(labels, heads).all() for heads, _ in self.products)
         for source in sorted(self.sources.get(other, ())):  # a set's order would vary from one process to the next
@@ -76,8 +85,8 @@ class OperatorTies(Ties):
             if source == FIXED or (source in self.tables and not (labels_are_heads and self.shapes[source][1] == size)):
                 self.pin(labels, FIXED_WIDTH)
             elif axes := [index for index, length in enumerate(self.shapes[source]) if length == size]:
-                # The last axis of that size is taken for the channels. Its side is named as in "tensor bias 0".
-                source_labels = self.labels_of(source.name, f"tensor {source.side} {axes[-1]}", size)
+                # The last axis of that size is taken for the channels. Its labels go by a name like "tensor bias 0".
+                source_labels = self.labels_of(source.module, f"tensor {source.tensor} {axes[-1]}", size)
                 self.tie(labels, along(source_labels, axis, labels.dim()))
 
     def aligned(self, name: str, operands: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
@@ -91,8 +100,8 @@ class OperatorTies(Ties):
             if x not in self.labels:
                 continue
             added_axes = len(shape) - x.dim()  # broadcasting adds them in front
-            labels = self.labels[x][(None,) * added_axes]
-            if added_axes < 0 or any(labels.shape[axis] != shape[axis] for axis in varying(labels)):
+            labels = self.labels[x][(None,) * added_axes]  # each None adds an axis of size 1
+            if added_axes < 0 or any(labels.shape[axis] != shape[axis] for axis in varying_axes(labels)):
                 self.pin(labels, f"its channels pass through {name}, which cannot be followed")
             else:
                 result = labels if result is None else self.tie(result, labels)
@@ -101,11 +110,11 @@ class OperatorTies(Ties):
         for x in operands:
             if x in self.labels:
                 continue
-            for axis in varying(result):
+            for axis in varying_axes(result):
                 # A norm's vectors lie along the channels, wherever those are. Other operands broadcast from the end.
                 place = 0 if x.dim() == 1 and "norm" in name else axis - len(shape) + x.dim()
                 if place >= 0 and x.shape[place] == shape[axis]:
-                    self.meet(result, axis, x)
+                    self._tie_sources(result, axis, x)
         return result
 
     def mix(self, labels: Tensor, axes: Sequence[int]) -> Tensor | None:
@@ -115,8 +124,8 @@ class OperatorTies(Ties):
         Otherwise None is returned, and all the channels are recorded as mixed: they can be reordered, but removing one
         would change the others.
         """
-        summed = [axis for axis in varying(labels) if axis in {axis % labels.dim() for axis in axes}]
-        if summed != varying(labels):
+        summed = [axis for axis in varying_axes(labels) if axis in {asked % labels.dim() for asked in axes}]
+        if summed != varying_axes(labels):
             return self.collapse(labels, summed)
         self.mixed.append(labels)
         return None
@@ -161,27 +170,29 @@ class OperatorTies(Ties):
         self.products.append((first, macs))
         for mask in masks:
             if mask.dim() > 2 and mask.shape[-3] == head_count > 1:  # the mask has a slice for each head
-                self.meet(first, first.dim() - 3, mask)
+                self._tie_sources(first, first.dim() - 3, mask)
         return first
 
     def _concatenated(self, parts: Sequence[Tensor], axis: int, result: Tensor) -> Tensor | None:
-        """Return the labels of a concatenation. Along the channels, a part without labels gets zeros."""
+        """Return the labels of a concatenation. Along the channels, a part without labels gets `NO_CHANNEL`."""
         axis %= result.dim()
-        parts = [x for x in parts if x.dim() == result.dim()]
+        parts = [x for x in parts if x.dim() == result.dim()]  # `cat` also accepts an empty vector, and skips it
         known = [self.labels[x] for x in parts if x in self.labels]
         # If the parts are joined along another axis than their channels, those are tied as they are in an addition.
         if not any(labels.shape[axis] > 1 for labels in known):
             return self.aligned("cat", parts, [1 if index == axis else n for index, n in enumerate(result.shape)])
         shape = torch.broadcast_shapes(*(labels.narrow(axis, 0, 1).shape for labels in known))
+        # Each part's labels get that common shape, but with the part's own length along `axis`.
         spread = [
-            self.labels.get(x, torch.tensor(0)).expand(*shape[:axis], x.shape[axis], *shape[axis + 1 :]) for x in parts
+            self.labels.get(x, torch.tensor(NO_CHANNEL)).expand(*shape[:axis], x.shape[axis], *shape[axis + 1 :])
+            for x in parts
         ]
         return torch.cat(spread, axis)
 
     def _shuffled(self, name: str, labels: Tensor, factor: int) -> Tensor | None:
         """Return the labels after a shuffle. Channels that trade places with each other, or with pixels, are tied."""
-        axis = 1 if name == "channel_shuffle" else labels.dim() - 3
-        if varying(labels) != [axis]:
+        axis = 1 if name == "channel_shuffle" else labels.dim() - 3  # the others take [..., channels, height, width]
+        if varying_axes(labels) != [axis]:
             self.pin(labels, f"its channels pass through {name} along another axis")
             return None
         if name == "pixel_unshuffle":
@@ -196,17 +207,17 @@ class OperatorTies(Ties):
         """Return the labels after an operator that only moves or selects values, by applying it to the labels too.
 
         If the operator splits the channels, each part must later lose the same share of its channels, which is recorded
-        in `self.parts`. If it takes a slice of the channels, the same holds for the slice and the whole tensor.
+        in `self.balanced`. If it takes a slice of the channels, the same holds for the slice and the whole tensor.
         """
         labels = self.labels[args[0]]
         parts = tensor_list(func(labels.expand_as(args[0]), *args[1:], **kwargs))
-        moved = list(map(squeezed, parts))
+        moved = list(map(without_repeats, parts))
         if name in _SPLITS and labels.shape[_axis_argument(args, 2)] > 1:
-            self.parts.append(moved)
+            self.balanced.append(moved)
         elif name == "slice":
             axis = _axis_argument(args, 1)
-            if labels.shape[axis] > max(parts[0].shape[axis], 1):
-                self.parts.append([labels, *moved])
+            if labels.shape[axis] > max(parts[0].shape[axis], 1):  # the slice leaves some channels out
+                self.balanced.append([labels, *moved])
         return moved
 
     def _reduced(self, labels: Tensor, options: Any, result: Tensor) -> Tensor | None:
@@ -230,38 +241,38 @@ class OperatorTies(Ties):
             labels = self.aligned(name, x, x[0].shape)
             return [None if labels is None else labels.unsqueeze(_axis_argument(args, 1))]
         if name in ("mm", "bmm", "addmm", "baddbmm"):
-            return [self._product(operands[-2], operands[-1], result)]
+            return [self._product(operands[-2], operands[-1], result)]  # any added term comes first
         if name.startswith("_scaled_dot_product"):
             return [self._attention(*operands)]
         if name.startswith("new_"):  # such as `new_zeros`, which takes no values from its operand
             self.sources[result] = set()
             return []
         if isinstance(x, Tensor) and x in self.labels:
-            own = self.labels[x]
+            x_labels = self.labels[x]
             if name in _VIEWS and result.dtype == x.dtype:
-                viewed = squeezed(own.expand_as(x).reshape(result.shape))
-                if len(varying(viewed)) > 1:  # the channels now span several axes, such as heads and their width
+                viewed = without_repeats(x_labels.expand_as(x).reshape(result.shape))
+                if len(varying_axes(viewed)) > 1:  # the channels now span several axes, such as heads and their width
                     self.grids.append(Grid(viewed))
                 return [viewed]
             if name in (*_SPLITS, *_MOVES, "slice"):
                 return self._moved(func, name, args, kwargs)
             if name in ("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"):
-                return [self._shuffled(name, own, args[1])]
+                return [self._shuffled(name, x_labels, args[1])]
             if name == "glu":
-                values, gates = own.expand_as(x).chunk(2, _axis_argument(args, 1, default=-1))
+                values, gates = x_labels.expand_as(x).chunk(2, _axis_argument(args, 1, default=-1))
                 return [self.tie(values, gates)]
             if name in _REDUCTIONS and len(operands) == 1:
-                return [self._reduced(own, args[1:], result)] * len(results)
+                return [self._reduced(x_labels, args[1:], result)] * len(results)
             if name == "linalg_vector_norm":  # its arguments are the tensor, the norm's order, and then the axes
-                return [self._reduced(own, args[2:], result)]
+                return [self._reduced(x_labels, args[2:], result)]
             if name in _SOFTMAXES or "layer_norm" in name or "rms_norm" in name:
                 # The second argument is a softmax's axis, or the shape of the last axes that a norm works on.
-                self.mix(own, [args[1]] if name in _SOFTMAXES else range(-len(args[1]), 0))
-                within_heads = len(varying(own)) > 1  # all heads then share the norm's weight
-                # The name is left out, so that `aligned` broadcasts the norm's vectors from the last axis.
+                self.mix(x_labels, [args[1]] if name in _SOFTMAXES else range(-len(args[1]), 0))
+                within_heads = len(varying_axes(x_labels)) > 1  # all heads then share the norm's weight
+                # The operator's name is left out, so that `aligned` broadcasts the norm's vectors from the last axis.
                 return [self.aligned("", [x] if within_heads else operands, result.shape)]
             if "convolution" in name:
-                self.pin(own, "its channels enter a conv that is not a layer")
+                self.pin(x_labels, "its channels enter a conv that is not a layer")
                 return [None]
         return [self.aligned(name, operands, result.shape)]
 
@@ -276,7 +287,7 @@ class OperatorTies(Ties):
             if len(sources) != 1 or x.dim() != 1 or self.shapes.get(*sources) != x.shape:
                 return None
             vectors += sources
-        return torch.cat([self.labels_of(v.name, f"tensor {v.side} 0", self.shapes[v][0]) for v in vectors])
+        return torch.cat([self.labels_of(v.module, f"tensor {v.tensor} 0", self.shapes[v][0]) for v in vectors])
 
     def apply(self, func: TorchFunction, args: Any, kwargs: Any, output: Any) -> None:
         """Give labels or sources to the results of one operator."""
@@ -292,7 +303,7 @@ class OperatorTies(Ties):
             if labels is not None:
                 self.mark(results[0], labels)
                 return
-        sources: set[Side] = set()
+        sources: set[Source] = set()
         for x in operands:
             # An operand has labels here only if the operator gives no tensor, or an empty one.
             self.pin(self.labels.get(x), f"its channels end in {name}")

@@ -18,10 +18,10 @@ class _Redirecting(NestingMode):
     """Calls one of `layers` wherever `F.linear` is given its weight outside the layer itself."""
 
     def __init__(self, layers: Collection[nn.Module]) -> None:
-        self.layers = {id(layer._parameters.get("weight")): layer for layer in layers}
+        self.layer_by_weight_id = {id(layer._parameters.get("weight")): layer for layer in layers}
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        layer = self.layers.get(id(weight))
+        layer = self.layer_by_weight_id.get(id(weight))
         if self.depth or layer is None:  # `depth` is above 0 while one of the layers is itself running
             return F.linear(input, weight, bias)
         output: Tensor = layer(input)
@@ -36,7 +36,10 @@ class _Redirecting(NestingMode):
 
 
 def read_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the `exposed` linear layers, whose weight other code reads, except for those in torch's own attention."""
+    """Return the `exposed` linear layers, whose weight other code reads, except for those in torch's own attention.
+
+    Paring sets the attribute `exposed` when it prepares a layer for compression.
+    """
     return {
         name: layer
         for name, layer in model.named_modules()
@@ -53,4 +56,5 @@ def reads_as_calls(model: nn.Module) -> Patch:
     `F.linear` then gets a new tensor and not the layer's parameter.
     """
     layers = read_layers(model).values()
+    # `around` enters the mode, and keeps count of which of the layers are running.
     return _Redirecting(layers).around(layers) if layers else nullcontext()

@@ -29,7 +29,7 @@ def sizes_in(func: TorchFunction, args: tuple[Any, ...]) -> list[Any] | None:
         return None
     if isinstance(args[1], list | tuple):
         return list(args[1])
-    return [args[1]] if name == "split" else list(args[1:])
+    return [args[1]] if name == "split" else list(args[1:])  # a split's next argument is its axis
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class ResizedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _, *inner = self.module.modules()  # the first is the module itself
-        with _Overriding(self.sizes).around(inner):
+        with _Overriding(self.sizes).around(inner):  # enters the mode, and has it track the inner modules
             return type(self.module).forward(self.module, *args, **kwargs)
 
 

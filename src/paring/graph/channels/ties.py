@@ -17,14 +17,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+NO_CHANNEL = 0
+"""The label of values that belong to no channel. It is never tied, so it is also a class of its own."""
 FIXED_WIDTH = "its channels are tied to a tensor of a fixed width"
 
 
 class Side(NamedTuple):
-    """One side, such as "in" or "out", of the module of this name. The docstring of `edits.py` lists all the kinds."""
+    """Something in one module that has channels or counts them, such as its inputs or its outputs."""
 
-    name: str
-    side: str
+    name: str  # the module's name in the model
+    spec: str  # which of its sides: "in", "out", "number num_heads", or another of those that `edits.py` lists
 
 
 SideLabels = dict[Side, Tensor]
@@ -43,7 +45,7 @@ class Grid:
     """The axis that the forward left to be inferred, with -1."""
 
 
-def varying(labels: Tensor) -> list[int]:
+def varying_axes(labels: Tensor) -> list[int]:
     """Return the axes along which the labels may vary: those longer than 1."""
     return [axis for axis, size in enumerate(labels.shape) if size > 1]
 
@@ -55,9 +57,9 @@ def along(labels: Tensor, axis: int, rank: int) -> Tensor:
     return labels.reshape(shape)
 
 
-def squeezed(labels: Tensor) -> Tensor:
+def without_repeats(labels: Tensor) -> Tensor:
     """Return the labels with a size of 1 on each axis along which they are all the same."""
-    for axis in varying(labels):
+    for axis in varying_axes(labels):
         # A stride of 0 means that the axis was broadcast, so its labels need no comparing.
         if not labels.stride(axis) or (labels == labels.narrow(axis, 0, 1)).all():
             labels = labels.narrow(axis, 0, 1)
@@ -77,8 +79,8 @@ class Ties:
         """The labels of channels that can be neither removed nor reordered, and the reason."""
         self.mixed: list[Tensor] = []
         """The labels of channels that can be reordered, but whose removal would change the others."""
-        self.parts: list[list[Tensor]] = []
-        """Each entry lists the labels of several parts, such as a conv's groups, which must all lose the same share."""
+        self.balanced: list[list[Tensor]] = []
+        """Each entry has the labels of several chunks of channels, such as a conv's groups, that must shrink alike."""
         self.grids: list[Grid] = []
         self.sizes: list[tuple[Side, Tensor, int]] = []
         """The sizes in the forward that count channels, such as the `num_heads` that it passes to `view`.
@@ -86,15 +88,15 @@ class Ties:
         Each entry is the side that stands for the size, a tensor's labels, and the axis whose length the size gives.
         """
         self.products: list[tuple[Tensor, int]] = []
-        """For each matrix product that belongs to no layer, the labels that it shrinks with, and its MACs."""
+        """For each matrix product that belongs to no layer, the labels that it shrinks with, and its multiply-adds."""
 
-    def labels_of(self, name: str, side: str, width: int) -> Tensor:
+    def labels_of(self, name: str, spec: str, width: int) -> Tensor:
         """Return the labels of one side of a module. The first call makes them."""
-        key = Side(name, side)
-        if key not in self.sides:
-            self.sides[key] = torch.arange(self.count, self.count + width)
+        side = Side(name, spec)
+        if side not in self.sides:
+            self.sides[side] = torch.arange(self.count, self.count + width)
             self.count += width
-        return self.sides[key]
+        return self.sides[side]
 
     def pin(self, labels: Tensor | None, reason: str) -> None:
         """Record that these channels can be neither removed nor reordered."""
@@ -102,16 +104,17 @@ class Ties:
             self.pinned.append((labels, reason))
 
     def tie(self, first: Tensor, second: Tensor) -> Tensor:
-        """Tie each label in `first` to the label at the same place in `second`. A label that meets a 0 is pinned.
+        """Tie each label in `first` to the label at the same place in `second`.
 
-        The two are broadcast against each other. Return `first` in that common shape.
+        A label that meets `NO_CHANNEL` is pinned instead. The two tensors are broadcast against each other. Return
+        `first` in that common shape.
         """
         pair = torch.stack(torch.broadcast_tensors(first, second))
         flat = pair.flatten(1)
-        both = (flat > 0).all(0)
-        self.pairs.append(flat[:, both])
-        if not both.all():
-            self.pin(flat[:, ~both], FIXED_WIDTH)
+        both_are_channels = (flat != NO_CHANNEL).all(0)
+        self.pairs.append(flat[:, both_are_channels])
+        if not both_are_channels.all():
+            self.pin(flat[:, ~both_are_channels], FIXED_WIDTH)
         return pair[0]
 
     def collapse(self, labels: Tensor, axes: list[int]) -> Tensor:
@@ -142,7 +145,7 @@ class Ties:
         """
         classes = self._classes()
         for grid in self.grids:
-            axes = varying(squeezed(classes[grid.labels]))
+            axes = varying_axes(without_repeats(classes[grid.labels]))
             if len(axes) > 1:
                 shrinking = grid.free if grid.free in axes else max(axes, key=lambda axis: grid.labels.shape[axis])
                 self.collapse(grid.labels, [axis for axis in axes if axis != shrinking])

@@ -1,6 +1,9 @@
 """Checking that channels can safely be cut out of a model, by trying it on a copy with random weights.
 
 The copy runs once with those channels masked, and once with them really removed. Both must give the same results.
+
+A "group" is a set of channels, across several modules, that must be removed together. Its `members` each name a module
+and a "side" of it, such as "in" or "out". "Cuts" are {module: {side: the channels to remove}}.
 """
 
 from collections.abc import Iterator, Sequence
@@ -49,7 +52,7 @@ def _normalised_without(gone: Sequence[int], norm: Any, args: tuple[Tensor, ...]
 def masked(model: nn.Module, cuts: Cuts) -> ExitStack:
     """Return a context in which no layer reads the channels in `cuts`, and no group norm counts them."""
     stack = ExitStack()
-    stack.enter_context(opened_attention(model))
+    stack.enter_context(opened_attention(model))  # makes attentions call their inner layers, so that hooks run
     for name, sides in cuts.items():
         module = model.get_submodule(name)
         if "in" in sides:
@@ -76,14 +79,14 @@ def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
         for name, layer in model.named_modules():
             if isinstance(layer, WEIGHTED):
                 stack.enter_context(layer.register_forward_hook(partial(note, name)))
-        output = probe(model, example)
+        output = probe(model, example)  # in evaluation, and flattened to one vector
     return results if ranking.seen else [*results, output]
 
 
 def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
     """Return whether the model computes the same with the `cuts` made as with their channels masked.
 
-    `trial` is a copy of the model from `groups.scrambled`. It is left as it was.
+    `trial` is a copy of the model with random weights, from `groups.scrambled`. It is left as it was.
     """
     expected = _results(trial, example, cuts)
     with undone(trial, list(cuts)):
@@ -97,6 +100,7 @@ def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
 
 def _some_of(group: ChannelGroup) -> Tensor:
     """Return a random quarter of the group's channels, at the same positions in each of its equal parts."""
+    # `group.run` is the number of channels in one part.
     places = torch.randperm(group.run, generator=torch.Generator().manual_seed(0))
     return group.channels_at(places[: max(group.run // 4, 1)])
 
@@ -123,7 +127,7 @@ def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) 
         group.sizes = []
         yield from verdicts(trial, groups, example)
     # The first word of a side is its kind, as in "number num_heads".
-    elif {"size", "number"} <= {member.side.split()[0] for member in group.members}:
+    elif {"size", "number"} <= {member.side.split()[0] for member in group.members}:  # it has both kinds
         group.members = [member for member in group.members if not member.side.startswith("number")]
         yield from verdicts(trial, groups, example)
     else:
