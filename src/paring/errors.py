@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class ParingError(ValueError):
-    """Something the user can put right. Commands show the message without a traceback."""
+    """An error that the user can put right. Commands show the message without a traceback."""
 
 
 class HopelessError(ParingError):
@@ -53,6 +53,7 @@ def first_line(error: BaseException) -> str:
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Raise if `value`, which was given for the setting `name`, is not among the `choices`."""
     if value not in choices:
         raise ParingError(f"{name}={value!r} is not one of: {', '.join(map(str, choices))}")
 

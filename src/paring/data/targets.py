@@ -8,6 +8,8 @@ A "form" says what one sample's label is:
     flags    a yes or a no for each of several classes
     values   numbers to predict
     none     nothing, since the task uses no labels
+
+A task may also name a form that is not listed here. Its labels are then passed on unchecked.
 """
 
 from typing import Any
@@ -34,7 +36,7 @@ _EXPECTED_LABELS = {
 
 def are_distributions(labels: Tensor) -> bool:
     """Return whether the labels are one-hot or smoothed along their second axis."""
-    if labels.dim() not in (2, 4) or labels.shape[1] < 2:
+    if labels.dim() not in (2, 4) or labels.shape[1] < 2:  # [batch, classes], or that with height and width
         return False
     return bool((labels >= 0).all() and ((labels.float().sum(1) - 1).abs() < 1e-3).all())
 
@@ -51,7 +53,7 @@ def form_of(labels: Any, loader: str) -> LabelForm:
     """
     if not tensors_in(labels):
         return "none"
-    if not isinstance(labels, Tensor):
+    if not isinstance(labels, Tensor):  # a list or a dict of tensors shows no form
         return "class"
     if not labels.is_floating_point():
         return "mask" if labels.dim() > 2 else "class"
@@ -82,7 +84,7 @@ def _yes_or_no(labels: Tensor) -> Tensor | None:
 
 
 def _in_form(labels: Tensor, form: LabelForm) -> Tensor | None:
-    """Return the labels in this form, or None if they cannot have it."""
+    """Return the labels in this form, or None if they cannot have it. In a mask, -1 marks a pixel to ignore."""
     if form in ("values", "flags"):
         return labels.float()
     if form == "flag":

@@ -2,6 +2,7 @@
 
 The inputs of each row are divided into groups. Within a group, a weight is `level * scale - offset`. For example, with
 levels from -8 to 7, a scale of 0.1 and no offset, the weight -0.3 has the level -3, which is stored as the code 5.
+A "grid" is the set of values that a group's weights can take.
 """
 
 from abc import ABC, abstractmethod
@@ -88,16 +89,16 @@ class Format(ABC):
         return self.nearest((shifted / nonzero_scale(grid.scale)).clamp_(grid.low, grid.high))  # type: ignore[arg-type]
 
     def coded(self, weight: Tensor, parts: Parts) -> "Coded":
-        """Round each weight to the nearest value of this grid."""
+        """Round each weight to the nearest value of the grid that `parts` describe."""
         grid = self.grid(parts)
         levels = self._levels(grid.shifted(weight), grid)
         return Coded(self, self.encode(levels, grid).flatten(1), parts)
 
     def best_of(self, candidates: Sequence[Parts], weight: Tensor, costs: Tensor | None, **fixed: Tensor) -> Parts:
-        """Choose for each group the candidate that rounds it with the least error, and return the parts so mixed.
+        """Choose for each group the candidate that rounds it with the least error, and return the chosen parts.
 
-        Each candidate's parts are [outputs, groups]. `fixed` has the parts that all candidates share, and is part of
-        the result. Without `costs`, the first candidate is taken for every group.
+        Each candidate's parts are [outputs, groups]. `fixed` has the parts that all candidates share, which are added
+        to the result. Without `costs`, the first candidate is taken for every group.
         """
         if costs is None:
             return fixed | candidates[0]
@@ -107,7 +108,7 @@ class Format(ABC):
             shifted = grid.shifted(weight)
             error = self._levels(shifted, grid).mul_(grid.scale).sub_(shifted)
             errors.append(error.square_().mul_(costs.reshape(shifted.shape[1:])).sum(2))
-        best = torch.stack(errors).argmin(0, keepdim=True)
+        best = torch.stack(errors).argmin(0, keepdim=True)  # each group's best candidate, as [1, outputs, groups]
         return fixed | {
             key: torch.stack([parts[key] for parts in candidates]).gather(0, best)[0] for key in candidates[0]
         }
@@ -115,7 +116,7 @@ class Format(ABC):
     def fitted(self, weight: Tensor, costs: Tensor | None) -> Parts:
         """Return what `fit` returns. On a CPU, ranges are tried on a few rows at a time, which stay in the cache."""
         rows = max(_CACHED_WEIGHTS // weight.shape[1], 1) if weight.is_cpu and costs is not None else len(weight)
-        return _joined([self.fit(part, costs) for part in weight.split(rows)])
+        return _joined([self.fit(piece, costs) for piece in weight.split(rows)])
 
 
 @dataclass(frozen=True)

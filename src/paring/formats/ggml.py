@@ -5,8 +5,8 @@ scale and is divided into groups, each of which multiplies that scale by a small
 subtract an offset, which is stored in the same way.
 
 So in Q4_K, a weight is `scales * scales_times * level - offsets * offsets_times`, where its level is a whole number
-from 0 to 15. Those four names are the keys of the weight's `Parts`: `scales` and `offsets` hold each block's float16
-values, and `scales_times` and `offsets_times` hold each group's multipliers.
+from 0 to 15. Those four names are the keys of `Parts`, the dict of tensors that are stored beside the levels: `scales`
+and `offsets` hold each block's float16 values, and `scales_times` and `offsets_times` hold each group's multipliers.
 """
 
 from dataclasses import dataclass
@@ -71,11 +71,12 @@ class GgmlType(Format):
 
     @property
     def block(self) -> int:
+        """Return the number of weights in a block."""
         return K_BLOCK if self.scale_bits else BLOCK
 
     @property
     def has_offsets(self) -> bool:
-        return self.low == 0
+        return self.low == 0  # without negative levels, only an offset can give negative weights
 
     @property
     def has_zero(self) -> bool:  # type: ignore[override]
@@ -110,7 +111,7 @@ class GgmlType(Format):
             if costs is None:
                 return {"scales": span / self.high, "offsets": floor}
             candidates = []
-            # `low_share` is the share of the reach that lies at the low end of the range.
+            # The reaches from -0.5 up are tried. `low_share` is the share of the reach that lies at the low end.
             for reach, low_share in product(_REACHES[2:], (0.0, 0.5, 1.0)):
                 scale = span / (self.high + reach)
                 candidates.append({"scales": scale, "offsets": (floor - low_share * reach * scale).clamp_min(0)})
@@ -118,7 +119,8 @@ class GgmlType(Format):
             peak = _extreme(groups)
             if costs is None:
                 return {"scales": peak / self.low}
-            # A wide type tries only every other reach. A narrow one also tries its largest weight at the high end.
+            # The largest weight goes near the lowest level. Above 6 bits, only every other reach is tried. Below
+            # 6 bits, that weight is also tried near the highest level, with the reaches from -0.5 up.
             reaches = _REACHES[::2] if self.bits > 6 else _REACHES
             peak_levels = [self.low - self.level_step * reach for reach in reaches]
             if self.bits < 6:
@@ -142,7 +144,8 @@ class GgmlType(Format):
         units = {}  # each block's float16 scale, and any offset
         candidates: list[Parts] = [{}]  # grows to every combination of the tried multipliers of scales and offsets
         for key, values in wanted.items():
-            # A block's value of the largest magnitude gets the multiplier of the largest magnitude.
+            # A block's value of the largest magnitude gets the multiplier of the largest magnitude. That is `least`,
+            # or `most` if the multipliers are unsigned and `least` is 0.
             units[key] = self.stored(_extreme(values.reshape(len(weight), -1, groups_per_block)) / (least or most))
             unit = units[key].repeat_interleave(groups_per_block, 1)
             nearest = (values / unit.where(unit != 0, 1)).round()
@@ -158,7 +161,7 @@ class UnevenType(GgmlType):
     level_step = 16
 
     def nearest(self, values: Tensor) -> Tensor:
-        return _nearest_uneven(values.device)[(2 * values - 2 * self.low).int()]
+        return _nearest_uneven(values.device)[(2 * values - 2 * self.low).int()]  # the table has steps of 0.5
 
     def encode(self, levels: Tensor, grid: Grid) -> Tensor:
         return torch.bucketize(levels.contiguous(), levels.new_tensor(_UNEVEN_LEVELS)).to(torch.uint8)
@@ -168,8 +171,8 @@ class UnevenType(GgmlType):
 
 
 GGML_TYPES = {
-    kind.title.lower(): kind
-    for kind in (
+    ggml_type.title.lower(): ggml_type
+    for ggml_type in (
         # The arguments are: title, bits, low, high, block_bytes, and for a K type also group and scale_bits.
         GgmlType("Q2_K", 2, 0, 3, 84, 16, 4),
         GgmlType("Q3_K", 3, -4, 3, 110, 16, 6),
@@ -187,15 +190,16 @@ GGML_TYPES = {
 
 def packed_rows(weight: Coded) -> Tensor:
     """Return the bytes of each row, as a GGUF file holds them."""
-    kind = weight.form
-    assert isinstance(kind, GgmlType)
-    codes = weight.codes.cpu().reshape(-1, kind.block)
+    ggml_type = weight.form
+    assert isinstance(ggml_type, GgmlType)
+    codes = weight.codes.cpu().reshape(-1, ggml_type.block)
     parts = {key: part.cpu().reshape(len(codes), -1) for key, part in weight.parts.items()}
-    # `d` and `d_min` are GGML's names. A part that the type lacks gets a stand-in, which is not written.
+    # `d` and `d_min` are GGML's names for a block's scale and offset. `times` and `mins` are the groups' multipliers of
+    # those two. A part that the type lacks gets a stand-in, which is not written.
     d, d_min = (parts.get(key, parts["scales"]).half().view(torch.uint8) for key in ("scales", "offsets"))
     times, mins = (parts.get(f"{key}_times", d).to(torch.int8).view(torch.uint8) for key in ("scales", "offsets"))
     # A code is a level counted from the lowest one. `pieces` are the fields of GGML's struct for a block, in order.
-    match kind.title:
+    match ggml_type.title:
         case "Q8_0":
             pieces = [d, codes - 127]  # the signed level itself
         case "Q5_0":
@@ -207,10 +211,10 @@ def packed_rows(weight: Coded) -> Tensor:
         case "Q5_K" | "Q4_K":
             # There are eight multipliers of six bits. Each of the first four has a byte, whose two spare bits hold the
             # high bits of one of the last four. The low bits of the last four follow, for scales and offsets in pairs.
-            first_four = [side[:, :4] | (side[:, 4:] >> 4 << 6) for side in (times, mins)]
+            first_four = [eight[:, :4] | (eight[:, 4:] >> 4 << 6) for eight in (times, mins)]
             last_four = (times[:, 4:] & 15) | (mins[:, 4:] << 4)
             pieces = [d, d_min, *first_four, last_four]
-            if kind.bits == 5:
+            if ggml_type.bits == 5:
                 pieces.append(_fields(codes >> 4, 1, 32))
             pieces.append(_fields(codes, 4, 32))
         case "Q3_K":

@@ -1,7 +1,8 @@
 """The weight formats of the library compressed-tensors: integers with a scale and a zero point for each group, and FP8.
 
 A code is the integer that the file stores. It stands for the weight `(code - zero point) * scale`. `Parts` are the
-tensors that are stored beside the codes, here "scales" and "zeros", which has the zero points.
+tensors that are stored beside the codes, here "scales" and "zeros", which has the zero points. A "level" is a code
+minus its zero point, and a `Grid` has each group's scale and its lowest and highest level.
 """
 
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ class IntegerFormat(Format):
         return Grid(parts["scales"][..., None], low=-zeros, high=self.top - zeros)
 
     def fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
+        """Return each group's scale and zero point: of the candidates, the pair that rounds it with the least error."""
         groups = self.groups(weight)
         low, high = groups.amin(2).clamp_max(0), groups.amax(2).clamp_min(0)
         span = 2 * torch.maximum(-low, high) if self.symmetric else high - low

@@ -21,14 +21,15 @@ def require_bits(bits: object, name: str = "bits") -> None:
 
 
 def levels(bits: int, *, signed: bool) -> tuple[int, int]:
-    """Return the lowest and the highest level. Zero is always one of the levels."""
+    """Return the lowest and the highest level. A signed grid is symmetric, so 8 bits give -127 and 127."""
     return (1 - 2 ** (bits - 1), 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1)
 
 
 class _FakeQuantize(torch.autograd.Function):
     """Rounds with a straight-through gradient.
 
-    It saves the clamped levels, from which one fused kernel gives the gradient, so no mask is built.
+    It saves `x / scale`, clamped to the range of the levels. The backward kernel of `hardtanh` gives the gradient from
+    that, so no mask of the clipped values is built.
     """
 
     @staticmethod
@@ -49,7 +50,7 @@ class _FakeQuantize(torch.autograd.Function):
             grad = torch.empty_like(clamped).copy_(grad)
         grad_x = torch.ops.aten.hardtanh_backward(grad, clamped, *ctx.bounds)  # zero where `x` is clipped
         grad_scale = None
-        if ctx.needs_input_grad[1]:
+        if ctx.needs_input_grad[1]:  # the scale is learned
             # LSQ: grad x (the level - x / scale) inside the range, and grad x the level where `x` is clipped.
             terms = ctx.rounding(clamped).mul_(grad).addcmul_(grad_x, clamped, value=-1)
             grad_scale = terms.sum_to_size(ctx.scale_shape)
@@ -75,4 +76,4 @@ def fake_quantize(
 
 def round_through(x: Tensor, scale: Tensor) -> Tensor:
     """Round to a multiple of `scale` without clipping; the gradient is the identity."""
-    return (x.detach() / scale).round() * scale + (x - x.detach())
+    return (x.detach() / scale).round() * scale + (x - x.detach())  # the last term is 0, but has a gradient

@@ -18,7 +18,7 @@ from torch import Tensor
 from paring.errors import ParingError, require_choice
 
 MASK_ALGORITHMS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
-_TILES_AT_ONCE = 1 << 15
+_TILES_AT_ONCE = 1 << 15  # bounds the memory that the 2D algorithms take
 
 
 class Pattern(TypedDict):
@@ -30,6 +30,7 @@ class Pattern(TypedDict):
 
 
 def require_pattern(n: int, m: int, mask_algo: str = "mask_1d") -> None:
+    """Raise unless `mask_algo` can make masks that keep `n` of every `m` weights."""
     require_choice("mask_algo", mask_algo, MASK_ALGORITHMS)
     if not 1 <= n < m:
         raise ParingError(f"n={n}, m={m}: n is the number kept, so it must be at least 1 and below m")
@@ -109,7 +110,7 @@ def nm_mask(weight: Tensor, n: int = 2, m: int = 4, mask_algo: str = "mask_1d") 
         return _untile(_largest_in_rows(_tiles(magnitude, 1, m), n), weight.shape)
     choose = _greedy if mask_algo == "mask_2d_greedy" else _best
     tiles = _tiles(magnitude, m, m)
-    keep = torch.cat([choose(part, n) for part in tiles.reshape(-1, m, m).split(_TILES_AT_ONCE)])
+    keep = torch.cat([choose(batch, n) for batch in tiles.reshape(-1, m, m).split(_TILES_AT_ONCE)])
     return _untile(keep.reshape(tiles.shape), weight.shape)
 
 
@@ -120,8 +121,9 @@ def check_sparsity(weight: Tensor, n: int = 2, m: int = 4, *, dims: int = 1) -> 
     """
     require_pattern(n, m)
     require_choice("dims", dims, (1, 2))
-    used = _tiles((weight != 0).float(), m if dims == 2 else 1, m)
-    return bool((used.sum(-1) <= n).all() and (used.sum(-2) <= n).all())
+    # With `dims=1`, a tile is a single row, so the check of its columns always passes.
+    nonzero = _tiles((weight != 0).float(), m if dims == 2 else 1, m)
+    return bool((nonzero.sum(-1) <= n).all() and (nonzero.sum(-2) <= n).all())
 
 
 def find_pattern(weight: Tensor) -> Pattern | None:
@@ -136,7 +138,7 @@ def find_pattern(weight: Tensor) -> Pattern | None:
         if m > inputs:
             continue
         whole_groups = weight[:, : inputs // m * m]
-        counts = _tiles((whole_groups != 0).float(), 1, m).sum(-1)
+        counts = _tiles((whole_groups != 0).float(), 1, m).sum(-1)  # the non-zeros in each group
         n = int(counts.max())
         if 0 < n < m and counts.mean() > n - 0.5 and check_sparsity(weight, n, m):
             patterns.append(Pattern(n=n, m=m, dims=1))

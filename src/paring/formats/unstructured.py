@@ -44,7 +44,7 @@ def _split_as(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(map(Tensor.view_as, parts, tensors))
 
 
-def _ranked(scores: Sequence[Tensor]) -> Tensor:
+def _flat_scores(scores: Sequence[Tensor]) -> Tensor:
     """Return all scores as one vector. The highest score of each tensor becomes infinite, so that it is always kept."""
     flat = torch.cat([score.detach().flatten().float() for score in scores])
     if flat.isnan().any():
@@ -61,9 +61,9 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     first.
     """
     require_sparsity(sparsity)
-    flat = _ranked(scores)
-    count = min(round(sparsity * len(flat)), len(flat) - len(scores))
-    threshold = flat.kthvalue(max(count, 1)).values
+    flat = _flat_scores(scores)
+    count = min(round(sparsity * len(flat)), len(flat) - len(scores))  # each tensor keeps at least one
+    threshold = flat.kthvalue(max(count, 1)).values  # `kthvalue` counts from 1
     below = flat < threshold
     tied = flat == threshold
     # Of the scores at the threshold, only the first few are removed, as many as bring the total up to `count`.
@@ -72,12 +72,15 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
 
 
 def ratio_mask(score: Tensor, sparsity: float) -> Tensor:
-    """Remove the share `sparsity` of one tensor's scores, from the lowest up."""
+    """Return a mask that removes the share `sparsity` of one tensor's scores, from the lowest up."""
     return global_masks([score], sparsity)[0]
 
 
 def _block_totals(tensor: Tensor, block: Sequence[int]) -> Tensor:
-    """Sum [O, I, *kernel] into [ceil(O / rows), ceil(I / columns), *kernel]. Edge blocks may be smaller."""
+    """Return the sum of each block of (rows, columns) in a weight with O outputs and I inputs.
+
+    [O, I, *kernel] becomes [ceil(O / rows), ceil(I / columns), *kernel]. Blocks at the edges may be smaller.
+    """
     planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
     # Each kernel position is now a plane of [O, I]. An average pool with a divisor of 1 sums its blocks.
     totals = F.avg_pool2d(planes, tuple(block), ceil_mode=True, divisor_override=1)
@@ -90,7 +93,7 @@ def _expand(mask: Tensor, block: Sequence[int], like: Tensor) -> Tensor:
 
 
 def threshold_mask(score: Tensor, threshold: float, block: Sequence[int] = (1, 1)) -> Tensor:
-    """Remove the blocks whose mean score is below `threshold`, but never the best one."""
+    """Return a mask that removes the blocks whose mean score is below `threshold`, but never the best one."""
     means = _block_totals(score, block) / _block_totals(torch.ones_like(score), block)
     keep = (means >= threshold).flatten()
     keep[means.argmax()] = True
@@ -106,7 +109,7 @@ def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int])
         return global_masks(scores, sparsity)
     sizes = [_block_totals(torch.ones_like(score), block) for score in scores]
     means = [_block_totals(score, block) / size for score, size in zip(scores, sizes, strict=True)]
-    flat = _ranked(means)
+    flat = _flat_scores(means)
     counts = torch.cat([size.flatten() for size in sizes]).long()  # the number of weights in each block
     order = flat.argsort(stable=True)[: -len(scores)]  # without the best block of each tensor, which always stays
     keep = torch.ones_like(flat, dtype=torch.bool)

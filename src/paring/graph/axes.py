@@ -112,6 +112,7 @@ def _try_batch_axes(model: nn.Module, example: Call, batch_axis: int) -> tuple[A
     for tensor in tensor_list(example):
         fitting = [axis for axis in (batch_axis, 1 - batch_axis) if axis < tensor.dim() and tensor.shape[axis] == size]
         options.append([*fitting, None])
+    # The choices grow exponentially with the number of tensors, so only the first few thousand are even sorted.
     candidates = itertools.islice(itertools.product(*options), _MOST_TRIALS**2)
     for choice in sorted(candidates, key=lambda choice: choice.count(None))[:_MOST_TRIALS]:
         axes = Axes(example, [{} if axis is None else {axis: BATCH} for axis in choice])
@@ -128,7 +129,8 @@ def batch_axes(model: nn.Module, example: Call) -> Axes:
     therefore taken to come first only if a layer has `batch_first=False` and the trial agrees.
     """
     batch_first, output_grows = _try_batch_axes(model, example, batch_axis=0)
-    batch_first = batch_first or Axes(example, [{} for _ in tensors_in(example)])  # or else no axis is dynamic
+    if batch_first is None:  # no axis is dynamic
+        batch_first = Axes(example, [{} for _ in tensors_in(example)])
     layers_take_time_first = any(getattr(module, "batch_first", True) is False for module in model.modules())
     if first_tensor(example).dim() != 3 or not layers_take_time_first:
         return batch_first
@@ -151,6 +153,7 @@ def add_axes(axes: Axes, wanted: DynamicAxes, *namings: Sequence[str]) -> None:
     Each of `namings` is a list with a name for each input tensor, and `wanted` may use the names of any of them. If a
     name is in several lists, the earliest list decides.
     """
+    # The lists are taken in reverse, so that an earlier one overwrites a later one.
     positions = {name: position for names in reversed(namings) for position, name in enumerate(names)}
     tensors = tensor_list(axes.example)
     for name, wanted_axes in wanted.items():
@@ -162,16 +165,16 @@ def add_axes(axes: Axes, wanted: DynamicAxes, *namings: Sequence[str]) -> None:
             if not -len(shape) <= axis < len(shape):
                 raise ParingError(f"dynamic_axes: {name} has {len(shape)} axes, so it has no axis {axis}")
             from_start = axis % len(shape)
-            label = wanted_axes[axis] if isinstance(wanted_axes, Mapping) else f"{name}_{from_start}"
-            if axes.sizes().get(label, shape[axis]) != shape[axis]:
-                raise ParingError(f"dynamic_axes: the axes named {label} differ in size in the example")
+            axis_name = wanted_axes[axis] if isinstance(wanted_axes, Mapping) else f"{name}_{from_start}"
+            if axes.sizes().get(axis_name, shape[axis]) != shape[axis]:
+                raise ParingError(f"dynamic_axes: the axes named {axis_name} differ in size in the example")
             # A name that the user gives replaces one that the axis has already. A made-up name does not.
             if isinstance(wanted_axes, Mapping) or from_start not in named:
-                named[from_start] = label
+                named[from_start] = axis_name
 
 
 def of_size(model: nn.Module, inputs: Inputs, size: int) -> Inputs:
-    """Return a batch of `size` samples, made from `inputs`."""
+    """Return a batch of `size` samples, made by repeating or dropping samples of `inputs`."""
     if isinstance(inputs, Tensor):
         return inputs[:1].expand(size, *inputs.shape[1:])
     return batch_axes(model, placed(model, inputs)).resized({BATCH: size})

@@ -75,6 +75,7 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
 
 
 def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Linear]:
+    """Return the linear layers within `module` by their names, which start with `prefix`."""
     return {name: layer for name, layer in module.named_modules(prefix=prefix) if isinstance(layer, nn.Linear)}
 
 
@@ -85,7 +86,7 @@ def weight_of(module: nn.Module, name: str = "") -> Tensor:
 
 
 def macs_of(module: nn.Module) -> int:
-    """Return the linear layers' MACs for one token. Every expert counts."""
+    """Return the linear layers' multiply-adds for one token. Every expert counts."""
     return sum(layer.weight.numel() for layer in linear_layers(module).values())
 
 
@@ -120,11 +121,11 @@ class Stack:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model = cast(Any, model.eval())
         self.device = device
-        self.path, self.blocks = find_blocks(model)
-        self.numbers = range(len(self.blocks))
+        self.path, self.blocks = find_blocks(model)  # `path` is the list's name, such as "model.layers"
+        self.numbers = range(len(self.blocks))  # the blocks' indices
         self.arguments: dict[int, Call] = {}
         """The arguments that each block gets besides its hidden states, such as the mask. See `first_states`."""
-        # Two different windows of [1, tokens]. The first is run here, to see whether a block returns a tuple.
+        # Two windows of [1, tokens], with the ids 1 to 8. The first is run here, to see if a block returns a tuple.
         trial_windows = torch.arange(2 * _TRIAL_TOKENS).reshape(2, 1, -1) + 1
         outputs: list[Any] = []
         with self.blocks[0].register_forward_hook(lambda _, args, output: outputs.append(output)):
@@ -151,7 +152,7 @@ class Stack:
         """The layer under whose name the head's weight is compressed."""
         tensors = (*self.outside.values(), *self.blocks.state_dict().values())
         self.bytes = self.dense_bytes = sum(tensor.nbytes for tensor in tensors)
-        if hasattr(self.head, "untied"):
+        if hasattr(self.head, "untied"):  # set by `sparing_the_outside`
             self.dense_bytes -= self.outside[f"{self.head_name}.weight"].nbytes
         self._require_faithful(*trial_windows)
 
@@ -172,12 +173,12 @@ class Stack:
 
         With an empty list the model has no blocks, so whatever is done to it meanwhile affects only the rest.
         """
-        held = self.blocks._modules
-        self.blocks._modules = dict(zip(held, others, strict=False))
+        original = self.blocks._modules
+        self.blocks._modules = dict(zip(original, others, strict=False))
         try:
             yield
         finally:
-            self.blocks._modules = held
+            self.blocks._modules = original
 
     def _forward(self, tokens: Tensor, in_place_of_block: Callable[[int, Tensor, Call], Tensor]) -> Tensor:
         """Return the model's logits, with `in_place_of_block(index, states, arguments)` called for each block."""
@@ -201,7 +202,7 @@ class Stack:
         """
         blocks = list(self.blocks)
 
-        def run(index: int, states: Tensor, arguments: Call) -> Tensor:
+        def run_twice(index: int, states: Tensor, arguments: Call) -> Tensor:
             """Run the block twice: on the replayed states with the recorded arguments, and as the model calls it."""
             with_recorded = Block(blocks[index], self.arguments[index], states.device)
             replayed_states.append(with_recorded(replayed_states[-1]))
@@ -213,7 +214,7 @@ class Stack:
         with suppress(TypeError, ValueError, IndexError, KeyError, AttributeError):
             replayed_states = self.first_states(second)
             self.first_states(first)  # called last, so that the recorded arguments are those of `first`
-            expected = self._forward(second, run)
+            expected = self._forward(second, run_twice)
             if not expected.isfinite().all():
                 cause = "the model gives NaN or infinite outputs"
             elif same_output(expected, self.logits(replayed_states[-1])):
@@ -266,7 +267,7 @@ class Stack:
         """Return the logits for `states`, which are the last block's output, or any slice of its positions."""
         # Every block is replaced by a function that returns `states`, so the tokens do not matter.
         any_tokens = states.new_zeros(states.shape[:2], dtype=torch.long)
-        return self._forward(any_tokens, lambda index, given, arguments: states.to(given))
+        return self._forward(any_tokens, lambda index, block_input, arguments: states.to(block_input))
 
     @contextmanager
     def head_on_device(self) -> Iterator[None]:

@@ -82,16 +82,19 @@ class _ValueReads(TorchFunctionMode):
 
 
 def _watched(model: nn.Module, example: Inputs, flipped: int | None = None) -> _ValueReads:
-    """Run the model, and return the record of how it read values that depend on its input."""
-    given = placed(model, example)
-    reads = _ValueReads(given, flipped)
+    """Run the model, and return the record of how it read values that depend on its input.
+
+    The condition with the number `flipped`, if there is one, gets the opposite answer.
+    """
+    arguments = placed(model, example)  # copies, on the model's device
+    reads = _ValueReads(arguments, flipped)
     with evaluating(model), reads:
-        model(*given.args, **given.kwargs)
+        model(*arguments.args, **arguments.kwargs)
     return reads
 
 
 def _only_raises(model: nn.Module, example: Inputs, condition: int) -> bool:
-    """Return whether the other side of this condition only raises an error, as a check of the input does."""
+    """Return whether the other branch of this condition only raises an error, as a check of the input does."""
     try:
         _watched(model, example, flipped=condition)
     except Exception as error:  # the other path is the user's code, and need not fit this input
@@ -109,6 +112,7 @@ def branch_on_values(model: nn.Module, example: Inputs, *, by_sizes: bool) -> st
     reads = _watched(model, example)
     if reads.read_by is not None:
         return f"it turns a tensor into a Python value, by {reads.read_by}"
+    # With too many conditions to try, some are assumed to be real branches.
     if reads.conditions > _MOST_CONDITIONS or not all(_only_raises(model, example, n) for n in range(reads.conditions)):
         return "it has a condition on a tensor's values"
     if by_sizes and reads.counts_selected and not reads.calls_nms:
@@ -119,8 +123,8 @@ def branch_on_values(model: nn.Module, example: Inputs, *, by_sizes: bool) -> st
 def other_paths(model: nn.Module, example: Inputs) -> list[Callable[[Call], TorchFunctionMode]]:
     """Return a function for each condition on the input's values.
 
-    Each function takes the forward's arguments, and returns a context in which the forward takes the other side of that
-    condition.
+    Each function takes the forward's arguments, and returns a context in which the forward takes the other branch of
+    that condition.
     """
     conditions = min(_watched(model, example).conditions, _MOST_CONDITIONS)
     return [partial(_ValueReads, flipped=condition) for condition in range(conditions)]

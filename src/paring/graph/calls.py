@@ -1,4 +1,8 @@
-"""Running a model on sample inputs without leaving a trace on it."""
+"""Running a model on sample inputs without changing it.
+
+`Inputs` are a tensor, a tuple, a dict or a `Call`, which holds `args` and `kwargs`. A `Patch` is a context manager that
+undoes its change when it ends.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +26,7 @@ _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}  # for `same_output`, 
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Return the device of the first parameter or, in a model that has none, of the first buffer."""
+    """Return the device of the first parameter or, in a model that has none, of the first buffer, or the CPU."""
     return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
@@ -51,7 +55,7 @@ def placed(model: nn.Module, inputs: Inputs) -> Call:
 def arguments(model: nn.Module, inputs: Inputs) -> tuple[Any, ...]:
     """Return one value for each of the forward's parameters, as the model's traced graph takes them.
 
-    If the model has a `Resize` hook, the images are resized here, since the graph does not run that hook.
+    If the model has a pre-hook that scales its images down, that is done here, since the graph does not run the hook.
     """
     moved = placed(model, inputs)
     if resize := resize_of(model):
@@ -61,8 +65,8 @@ def arguments(model: nn.Module, inputs: Inputs) -> tuple[Any, ...]:
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
     """Call the model on a copy of `inputs` that is on its device."""
-    given = placed(model, inputs)
-    return model(*given.args, **given.kwargs)
+    moved = placed(model, inputs)
+    return model(*moved.args, **moved.kwargs)
 
 
 def copy_of(model: Module) -> Module:

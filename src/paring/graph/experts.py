@@ -18,7 +18,7 @@ EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 
 def _linear(weight: Tensor) -> nn.Linear:
     """Return a linear layer around `weight`. Its attribute `routed` says that it sees only its expert's tokens."""
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")  # so that no weight is allocated
     layer.weight = nn.Parameter(weight)
     vars(layer)["routed"] = True
     return layer
@@ -29,7 +29,8 @@ class Expert(nn.Module):
 
     def __init__(self, gate_up: Tensor, down: Tensor, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = map(_linear, (*gate_up.chunk(2), down))
+        self.gate_proj, self.up_proj = map(_linear, gate_up.chunk(2))
+        self.down_proj = _linear(down)
         self.activation = activation
 
     def inner(self, x: Tensor) -> Tensor:
@@ -51,8 +52,8 @@ class Experts(nn.ModuleList):
         """
         total = torch.zeros_like(states)
         for number in chosen.unique().tolist():
-            tokens, slots = (chosen == number).nonzero(as_tuple=True)
-            weighted = self[number](states[tokens]) * shares[tokens, slots, None]
+            tokens, columns = (chosen == number).nonzero(as_tuple=True)
+            weighted = self[number](states[tokens]) * shares[tokens, columns, None]
             total = total.index_add(0, tokens, weighted.to(total))
         return total
 

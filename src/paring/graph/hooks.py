@@ -25,8 +25,8 @@ def run_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
 def run_hooks(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
     """Return a call's output as the module's forward hooks leave it."""
     for key, hook in list(module._forward_hooks.items()):
-        given = (args, dict(kwargs), output) if key in module._forward_hooks_with_kwargs else (args, output)
-        result = hook(module, *given)
+        hook_arguments = (args, dict(kwargs), output) if key in module._forward_hooks_with_kwargs else (args, output)
+        result = hook(module, *hook_arguments)
         if result is not None:
             output = result
     return output

@@ -1,4 +1,4 @@
-"""How a model is called."""
+"""Turning the forms in which a model's inputs may come into the arguments of its forward."""
 
 import inspect
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any] | Call
 A `Call` holds both positional and keyword arguments.
 """
 Batch = tuple[Any, Any]
-"""What the model is called with, and the target: a tensor, or `Targets`."""
+"""What the model is called with, and the labels: a tensor, or a `Targets` that wraps any other structure."""
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:
@@ -42,7 +42,7 @@ def as_call(model: nn.Module, inputs: Inputs) -> Call:
     if type(inputs) is tuple:
         return Call(*inputs)
     if isinstance(inputs, Mapping | tuple) and not takes_one_argument(model):
-        if isinstance(inputs, tuple):
+        if isinstance(inputs, tuple):  # a named tuple
             return Call(*inputs)
         with suppress(TypeError):
             signature_of(model).bind(**inputs)  # raises TypeError if the forward does not take these keywords
@@ -52,17 +52,17 @@ def as_call(model: nn.Module, inputs: Inputs) -> Call:
 
 def by_name(model: nn.Module, inputs: Inputs) -> dict[str, Any]:
     """Return the arguments that are given, under the names and in the order of the forward's parameters."""
-    given = as_call(model, inputs)
+    call = as_call(model, inputs)
     try:
-        return signature_of(model).bind(*given.args, **given.kwargs).arguments
+        return signature_of(model).bind(*call.args, **call.kwargs).arguments
     except TypeError as error:
         raise ParingError(f"the input does not fit {type(model).__name__}.forward: {error}") from error
 
 
 def in_order(model: nn.Module, inputs: Inputs) -> tuple[Any, ...]:
     """Return one value for each of the forward's parameters. Those that are not given have their defaults."""
-    given = by_name(model, inputs)
-    return tuple(given.get(name, parameter.default) for name, parameter in signature_of(model).parameters.items())
+    passed = by_name(model, inputs)
+    return tuple(passed.get(name, parameter.default) for name, parameter in signature_of(model).parameters.items())
 
 
 def few(inputs: Inputs) -> Inputs:

@@ -53,8 +53,8 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
             uses_strides |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
 
     trial = copy_of(model)
-    with Watcher(note, keywords=False):
-        expected = probe(trial, example)
+    with Watcher(note, keywords=False):  # calls `note` after each torch function
+        expected = probe(trial, example)  # the output in evaluation, as one vector
         if uses_strides or not same_output(expected, probe(trial.to(memory_format=torch.channels_last), example)):
             return False
         with training_without_statistics(trial), torch.no_grad():
@@ -63,7 +63,8 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
 
 
 def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
-    """Move the model to channels-last if it is sure to run that way, and say which layout it has."""
+    """Move the model to channels-last if it is sure to run that way, and return the layout that it then has."""
+    # Channels-last is for images of four axes, and `to` fails on a weight of five, such as a 3D conv's.
     if (
         not isinstance(example, Tensor)
         or example.dim() != 4
@@ -73,7 +74,7 @@ def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
     # One layer that needs the plain layout rules out channels-last, unless it is a compressed layer, which switches to
     # the plain layout by itself. Such a layer is recognised by its method `operate`.
     safe = not any(needs_plain_layout(layer) and not hasattr(layer, "operate") for layer in model.modules())
-    with kept_generators():
+    with kept_generators():  # restores the random generators, from which the training forward may draw
         try:
             safe = safe and _runs_channels_last(model, example.contiguous(memory_format=torch.channels_last))
         except Exception:  # the forward is the user's code, and may need more arguments in training

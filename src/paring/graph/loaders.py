@@ -32,7 +32,7 @@ def read_leading(count: int, batch: Sequence[Any]) -> Batch:
     labels = batch[count] if len(batch) > count else None
     if count > 1:
         return tuple(batch[:count]), labels
-    return tuple(batch[0]) if isinstance(batch[0], list) else batch[0], labels
+    return (tuple(batch[0]) if isinstance(batch[0], list) else batch[0]), labels
 
 
 def label_key_in(batch: Mapping[str, Any]) -> str | None:
@@ -106,7 +106,7 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
         if fitting:
             return fitting[0]
     shapes = name_some([tuple(tensor.shape) for tensor in tensor_list(batch)]) or "none"
-    causes = "; ".join(dict.fromkeys(errors))
+    causes = "; ".join(dict.fromkeys(errors))  # each once, in order
     raise ParingError(f"{type(model).__name__} does not run on a batch whose tensors are {shapes}: {causes}. {advice}")
 
 
@@ -143,4 +143,4 @@ def model_inputs(model: nn.Module, batches: Iterable[Any]) -> Iterable[Inputs]:
 def stored_inputs(model: nn.Module, batches: Iterable[Any]) -> Sequence[Inputs]:
     """Return each batch's inputs, as a sequence that can be iterated many times."""
     inputs = model_inputs(model, batches)
-    return inputs if isinstance(inputs, Sequence) else Spool(inputs)
+    return inputs if isinstance(inputs, Sequence) else Spool(inputs)  # a list that overflows to disk

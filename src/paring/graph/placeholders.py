@@ -1,4 +1,7 @@
-"""Tensors that have a shape and no values, for the parts of a forward pass whose results are not needed."""
+"""Tensors that have a shape and no values, for the parts of a forward pass whose results are not needed.
+
+A "tree" is a tensor, or any nesting of containers that hold tensors. A `Call` is a tree of `args` and `kwargs`.
+"""
 
 from typing import Any
 
@@ -30,15 +33,16 @@ class Absent(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = filled(Call(*args, **(kwargs or {})))
-        placeholders = placeholders_in(given)
+        """Run `func` on the meta device and return placeholders, unless all the placeholders have values by now."""
+        call = filled(Call(*args, **(kwargs or {})))
+        placeholders = placeholders_in(call)
         if not placeholders:
-            return func(*given.args, **given.kwargs)
+            return func(*call.args, **call.kwargs)
         home = placeholders[0].home
         if getattr(func, "__self__", None) is Tensor.device:  # the getter of `x.device`
             return home
-        sources = sources_of(given)
-        blanks = map_tensors(lambda _, tensor: _blank(tensor), given)
+        sources = sources_of(call)
+        blanks = map_tensors(lambda _, tensor: _blank(tensor), call)
         result = func(*map(_on_meta, blanks.args), **{key: _on_meta(value) for key, value in blanks.kwargs.items()})
         in_place = function_name(func) == "__setitem__" or (args and result is blanks.args[0])
         if in_place:  # the first argument now depends on all the operands, and any value that it had is out of date
@@ -62,11 +66,12 @@ def _on_meta(argument: Any) -> Any:
 
 def _blank(tensor: Tensor) -> Tensor:
     """Return a plain tensor of the same shape, strides and type on the meta device."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch._C.DisableTorchFunctionSubclass():  # or reading a placeholder's shape would come back here
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _placeholder(tensor: Tensor, sources: Keys, home: torch.device | None = None) -> Tensor:
+    """Return a placeholder in the shape of `tensor`. It reports the device `home`, or else that of `tensor`."""
     blank = _blank(tensor).as_subclass(Absent)
     blank.sources = sources
     blank.home = home or (tensor.home if isinstance(tensor, Absent) else tensor.device)

@@ -32,7 +32,7 @@ def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], recomputing: bool)
     key = x.shape, float(x.detach().float().sum())  # a fingerprint of the input, to tell a module's calls apart
     present = {module: dict(module._buffers) for module in modules}
     for module, buffers in present.items():
-        calls = vars(module).setdefault("_checkpointed_calls", {})
+        calls = vars(module).setdefault("_checkpointed_calls", {})  # the buffers before each call, by its key
         if recomputing:
             # If this call was not recorded, take the latest record, or else the present buffers.
             before = calls.get(key) or next(reversed(calls.values()), buffers)
@@ -58,7 +58,8 @@ def repeatable(x: Tensor, *modules: nn.Module | None) -> AbstractContextManager[
     if not training or torch.compiler.is_compiling():
         return nullcontext()
     recomputing = torch._C._current_graph_task_id() != -1  # a backward pass is under way
-    # A first run must be recorded too. Under a reentrant checkpoint it has gradients off, and otherwise a region.
+    # A first run must be recorded too. A reentrant checkpoint makes it with gradients off, and `checkpoint_region`
+    # detects a non-reentrant one.
     if recomputing or not torch.is_grad_enabled() or checkpoint_region() is not None:
         return _as_in_the_first_run(x, training, recomputing)
     return nullcontext()

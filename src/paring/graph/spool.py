@@ -1,4 +1,4 @@
-"""Batches that are gone through many times, in memory that does not grow with their number."""
+"""A list of batches that overflows to disk, so that its memory does not grow with their number."""
 
 import copy
 import os
@@ -43,7 +43,7 @@ class Spool(Sequence[Item]):
         self.folder = folder
         self.lock = threading.Lock()
         self.file: IO[bytes] | None = None
-        self.items: list[Any] = []
+        self.items: list[Any] = []  # each is an item itself, or the `_Stored` record of one
         # This counts the bytes of all the tensors so far. Starting it at the limit sends every tensor to the file.
         self.size = 0 if in_memory else MEMORY_BYTES
         for item in items:
@@ -68,12 +68,13 @@ class Spool(Sequence[Item]):
         outline = map_tensors(lambda _, tensor: tensor.new_empty(0), item)
         stored = _Stored(outline, self.file.seek(0, os.SEEK_END), [])
         for tensor in tensor_list(item):
-            on_cpu = tensor.detach().to("cpu", copy=True)
+            on_cpu = tensor.detach().to("cpu", copy=True)  # a copy has no gaps in memory
             stored.layouts.append((on_cpu.shape, on_cpu.stride()))
             self.file.write(_bytes_of(on_cpu))
         return stored
 
     def _read(self, stored: _Stored) -> Any:
+        """Rebuild an item from the file."""
         limit_freed_memory()
         file: Any = self.file
         layouts = iter(stored.layouts)
@@ -103,10 +104,10 @@ class Spool(Sequence[Item]):
 
     def picked(self, indices: Iterable[int]) -> "Spool[Item]":
         """Return the items at these indices, without copying any."""
-        part = copy.copy(self)
-        part.items = [self.items[index] for index in indices]
-        vars(part)["whole"] = self  # never read: it keeps this spool alive, since freeing it would close the file
-        return part
+        subset = copy.copy(self)
+        subset.items = [self.items[index] for index in indices]
+        vars(subset)["whole"] = self  # never read: it keeps this spool alive, since freeing it would close the file
+        return subset
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Spool[Item]":
         return self  # nothing changes the items, so copies can share them

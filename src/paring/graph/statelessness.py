@@ -22,11 +22,11 @@ def _held_tensors(model: nn.Module) -> NamedTensors:
 
 
 def require_stateless(model: nn.Module, inputs: Inputs) -> None:
-    """Refuse a model whose output depends on the call before. A cache, which changes no output, is fine."""
+    """Refuse a model whose output depends on its previous call. A cache, which changes no output, is fine."""
     other_inputs = map_floats(lambda x: x + 1, inputs)
     model = copy_of(model)
     before = _held_tensors(model)
-    probe(model, other_inputs)
+    probe(model, other_inputs)  # runs the model in evaluation
     changed = [
         name for name, after in _held_tensors(model).items() if name not in before or not after.equal(before[name])
     ]

@@ -31,6 +31,7 @@ _KINDS = {
     "hardswish": ("Hardswish", "hardswish"),
     "hardsigmoid": ("Hardsigmoid", "hardsigmoid"),
     "sigmoid": ("Sigmoid", "sigmoid"),
+    # The other activation functions.
     "smooth": ("GELU", "gelu", "LeakyReLU", "leaky_relu", "Mish", "mish", "ELU", "elu", "Tanh", "tanh"),
     "mul": ("mul", "mul_", "imul"),
     "add": ("add", "add_", "iadd"),
@@ -69,6 +70,7 @@ def _autocasting() -> list[bool]:
 
 
 def _random_state() -> object:
+    """Return the states of the generators of torch, Python and NumPy, in a form that `==` can compare."""
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
@@ -97,7 +99,7 @@ class _Tracer(fx.Tracer):
         super().__init__()
         self.leaves = leaves
         self.hooks = hooks
-        self.seen: Counter[str] = Counter()
+        self.label_counts: Counter[str] = Counter()
         self.autocasting = _autocasting()
         self.outer_region = checkpoint_region()  # the activation checkpoint that the trace itself runs under, if any
 
@@ -131,12 +133,13 @@ class _Tracer(fx.Tracer):
         return output
 
     def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Add a node, with its key and any activation checkpoint that it runs under in its `meta`."""
         if not torch.is_grad_enabled() or _autocasting() != self.autocasting:
             raise UntraceableError("its forward switches gradients or autocast, which a graph would forget")
         node = super().create_node(kind, target, *args, **kwargs)
         label = f"{self.scope.module_path}/{function_name(target)}"
-        node.meta["key"] = f"{label}#{self.seen[label]}"
-        self.seen[label] += 1
+        node.meta["key"] = f"{label}#{self.label_counts[label]}"
+        self.label_counts[label] += 1
         region = checkpoint_region()
         if region is not self.outer_region:  # the forward runs this node under `torch.utils.checkpoint`
             node.meta["checkpoint"] = region
@@ -151,8 +154,8 @@ def optional_arguments(model: nn.Module) -> dict[str, Any]:
 
 def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     """Return the optional arguments that a call does not leave at their defaults."""
-    given = by_name(model, Call(*args, **kwargs))
-    return [name for name, default in optional_arguments(model).items() if given.get(name, default) is not default]
+    passed = by_name(model, Call(*args, **kwargs))
+    return [name for name, default in optional_arguments(model).items() if passed.get(name, default) is not default]
 
 
 def trace(
@@ -240,7 +243,7 @@ def sole_consumer(node: fx.Node) -> fx.Node | None:
 
 
 def kind_of(model: nn.Module, node: fx.Node) -> str | None:
-    """Return what the node does, as a key of `_KINDS`, or None if it is of no such kind."""
+    """Return what the node does, as a key of `_KINDS` such as "relu" or "add", or None if it is of no such kind."""
     module = module_of(model, node)
     if module is not None:
         return _KIND_OF.get(type(module).__name__)
@@ -249,6 +252,7 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
     if node.op != "call_method" and not is_torchs:
         return None
     name = function_name(node.target)
+    # The arguments of `pad` are (input, pad, mode, value).
     if name == "pad" and (node.kwargs.get("value") or any(node.args[3:])):  # it pads with another value than zero
         return None
     if name.startswith("dropout") and node.kwargs.get("training") and not model.training:  # it drops in evaluation too
@@ -257,6 +261,6 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
         return None
     kind = _KIND_OF.get(name)
     of_two_tensors = len(node.args) == 2 and not node.kwargs and all(isinstance(arg, fx.Node) for arg in node.args)
-    if kind in ("add", "mul") and not of_two_tensors:
+    if kind in ("add", "mul") and not of_two_tensors:  # such as `x + 1`
         return None
     return kind

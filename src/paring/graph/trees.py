@@ -41,8 +41,8 @@ class Targets:
         return self.count
 
 
-def _parts(tree: Any) -> Iterable[tuple[Any, Any]]:
-    """Return the key and the value of each part of a container. Anything else has no parts."""
+def _children(tree: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the key and the value of each item in a container. Anything else has no children."""
     match tree:
         case Call():
             return [*enumerate(tree.args), *tree.kwargs.items()]
@@ -57,27 +57,30 @@ def _parts(tree: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: TreePath = ()) -> Any:
-    """Return a copy of `tree` with each tensor changed, through lists, tuples, mappings, dataclasses and calls."""
+    """Return a copy of `tree` with each tensor replaced by `change(its path, the tensor)`.
+
+    It looks into lists, tuples, mappings, dataclasses and calls. `path` is that of `tree` itself, for the recursion.
+    """
     if isinstance(tree, Tensor):
         return change(path, tree)
     if isinstance(tree, Call):
         return Call(*map_tensors(change, tree.args, path), **map_tensors(change, tree.kwargs, path))
-    parts = {key: map_tensors(change, part, (*path, key)) for key, part in _parts(tree)}
+    children = {key: map_tensors(change, child, (*path, key)) for key, child in _children(tree)}
     if isinstance(tree, list | tuple):
         # A named tuple is built from separate arguments, and any other sequence from one list.
-        return type(tree)(*parts.values()) if hasattr(tree, "_fields") else type(tree)([*parts.values()])
+        return type(tree)(*children.values()) if hasattr(tree, "_fields") else type(tree)([*children.values()])
     if isinstance(tree, Mapping):
         # A mapping keeps its class by being copied and then filled. These become plain dicts instead: torch.compile
         # cannot follow `copy.copy` of a plain dict, and a traced graph's `immutable_dict` refuses to be changed.
         if not isinstance(tree, MutableMapping) or type(tree).__name__ in ("dict", "immutable_dict"):
-            return parts
+            return children
         tree = copy.copy(tree)
-        for key, part in parts.items():
-            tree[key] = part
-    elif parts:  # the fields of a dataclass
+        for key, child in children.items():
+            tree[key] = child
+    elif children:  # the fields of a dataclass
         tree = copy.copy(tree)
-        for key, part in parts.items():
-            object.__setattr__(tree, key, part)  # the dataclass may be frozen
+        for key, child in children.items():
+            object.__setattr__(tree, key, child)  # the dataclass may be frozen
     return tree
 
 
@@ -90,7 +93,10 @@ def tensors_in(tree: Any, path: TreePath = ()) -> dict[TreePath, Tensor]:
     """Return each tensor in `tree` under its path, in the order in which `map_tensors` meets them."""
     if isinstance(tree, Tensor):
         return {path: tree}
-    return {inner: tensor for key, part in _parts(tree) for inner, tensor in tensors_in(part, (*path, key)).items()}
+    found = {}
+    for key, child in _children(tree):
+        found.update(tensors_in(child, (*path, key)))
+    return found
 
 
 def tensor_list(tree: Any) -> list[Tensor]:

@@ -43,8 +43,8 @@ _HANDLER: ContextVar[_Handler | None] = ContextVar("handler", default=None)
 """The handler of the pass that this thread is in."""
 
 
-def _warn_of_slowness(layers: int, cause: str) -> None:
-    if layers >= _MANY_LAYERS:
+def _warn_of_slowness(layer_count: int, cause: str) -> None:
+    if layer_count >= _MANY_LAYERS:
         warn(f"calibration runs the model from its start for each layer, which is exact but slow ({cause[:200]})")
 
 
@@ -108,9 +108,10 @@ class Walker:
         """For each call, the number of the first call that begins after it has returned."""
         self.needed: dict[int, Keys] = {}
         """For each cut at which the walk can stop, the keys that `_State.held` must have there."""
-        self.first: dict[nn.Module, int] = {}
+        self.first_call: dict[nn.Module, int] = {}
         """The number of each module's first call."""
-        self.last: dict[nn.Module, int] = {}  # and that of its last call
+        self.last_call: dict[nn.Module, int] = {}
+        """The number of each module's last call."""
         with self._intercepted():
             self._plan(batches, layers)
         self.memory_mb = memory_mb
@@ -174,9 +175,9 @@ class Walker:
     def _plan(self, batches: Sequence[Inputs], layers: Collection[nn.Module]) -> None:
         """Find the places at which the walk can be cut, and keep them if a trial gives the model's own output."""
         example = batches[0]
-        last: Any = batches[-1]
+        last_batch: Any = batches[-1]
         # The trial takes the very first and the very last sample, or two whole batches if they are not plain tensors.
-        trial_inputs = [example[:1], last[-1:]] if isinstance(example, Tensor) else [example, last]
+        trial_inputs = [example[:1], last_batch[-1:]] if isinstance(example, Tensor) else [example, last_batch]
         # This is the cause that the warning gives if the trial runs, but its output is wrong.
         cause = "its modules pass values to each other outside their arguments"
         try:
@@ -196,8 +197,8 @@ class Walker:
 
         def record(module: nn.Module, run: _Run, _: Call) -> Any:
             index = len(self.called)
-            self.first.setdefault(module, index)
-            self.last[module] = index
+            self.first_call.setdefault(module, index)
+            self.last_call[module] = index
             self.called.append(module)
             output = run()
             self.ends[index] = len(self.called)
@@ -205,7 +206,7 @@ class Walker:
             return output
 
         output = flat_output(self._call(example, record))
-        for cut in sorted(self.first[layer] for layer in layers if layer in self.first):
+        for cut in sorted(self.first_call[layer] for layer in layers if layer in self.first_call):
             try:
                 self.needed[cut] = self._needed_at(cut, example, outlines)
             except NEVER_THE_MODELS:
@@ -219,8 +220,8 @@ class Walker:
         self._rewind(batches)
         for cut in self.needed:
             for _ in self._walk(self.called[cut], first=cut, cut=cut, strict=True):
-                pass
-        return flat_output(self._finish(0, self.states[0] or _State()))
+                pass  # the walk moves on only as the generator is consumed
+        return flat_output(self._finish(0, self.states[0] or _State()))  # as one vector
 
     def _needed_at(self, cut: int, example: Inputs, outlines: _Outlines) -> Keys:
         """Return the keys of the values from before `cut` that reach a later call or the model's output.
@@ -256,12 +257,12 @@ class Walker:
         next_state = _State(cut, {key: value for key, value in state.held.items() if key in needed})
 
         def visit(index: int, run: _Run, arguments: Call) -> Any:
-            if self.ends[index] <= state.cut:
+            if self.ends[index] <= state.cut:  # this call has finished, so it is skipped
                 return state.recall(index, arguments, outlines[index])
             if self.called[index] is layer:
                 # `filled` puts in the values that placeholders have been given. Only if the pass goes on, and so may
                 # change the arguments in place, do they need a copy.
-                if index == self.last[layer]:
+                if index == self.last_call[layer]:
                     calls.append(filled(arguments))
                     raise Stop
                 calls.append(cloned(filled(arguments)))
@@ -296,6 +297,7 @@ class Walker:
         return output
 
     def _output(self, batch: int) -> Any:
+        """Return the model's output for a batch: from its cut on if it can be replayed, and else from the start."""
         state = self.states[batch]
         if state and state.cut:
             # A changed layer may send the model down another path, which makes the replay fail. If the fault lies in
@@ -323,9 +325,11 @@ class Walker:
         `first` is the number of the layer's first call. A batch that cannot be replayed gets a whole pass from the
         start. With `strict`, its error is raised instead.
         """
+        # The batches' states at `cut`. A `Spool` is a list that overflows to disk.
         states: Any = Spool((), self.scratch) if self.memory_mb == math.inf else []
         for batch, state in enumerate(self.states):
             calls = None
+            # A batch can be replayed if it has a state, the walk has cuts, and the layer has not been passed yet.
             if state and self.needed and first >= state.cut:
                 try:
                     # The trial replays twice. If a pass changes the held values, only the second one goes wrong.
@@ -350,7 +354,8 @@ class Walker:
 
     def calls(self, layer: nn.Module) -> Iterator[Call]:
         """Yield the arguments of each call of `layer`, in every batch. An earlier layer starts the walk anew."""
-        first = self.first.get(layer, -1)
+        # A layer that did not run in the trial gets -1, which lies before every cut, so `_walk` gives it whole passes.
+        first = self.first_call.get(layer, -1)
         if 0 <= first < self.cut:
             self._rewind(self.batches)
         cut = first if first in self.needed else self.cut
@@ -359,7 +364,7 @@ class Walker:
 
     def advance(self, layer: nn.Module | None) -> None:
         """Move to the first call of `layer`, or as near before it as the walk can. None stands for the start."""
-        first = self.first.get(layer, 0) if layer else 0
+        first = self.first_call.get(layer, 0) if layer else 0
         if first < self.cut:
             self._rewind(self.batches)
         cut = max((cut for cut in self.needed if cut <= first), default=0)

@@ -1,4 +1,4 @@
-"""One layout for every layer's weight: [outputs, inputs of one group, *kernel]."""
+"""Viewing every layer's weight in one common layout: [outputs, inputs of one group, *kernel]."""
 
 from typing import Any
 

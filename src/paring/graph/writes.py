@@ -33,7 +33,7 @@ def _is_view(model: nn.Module, node: fx.Node) -> bool:
 
 def _aliases(model: nn.Module, node: fx.Node) -> set[fx.Node]:
     """Return the other tensors that may share memory with `node`."""
-    root = node
+    root = node  # becomes the tensor that owns the memory
     while _is_view(model, root):
         root = root.all_input_nodes[0]
     aliases = [root]
@@ -57,6 +57,7 @@ def follow_writes(model: nn.Module, graph: fx.Graph, *, strict: bool = True) -> 
                 user.replace_input_with(target, node)
         if not strict:
             continue
+        # A view that was made before the write and is read after it would still stand for the old values.
         earlier = [alias for alias in _aliases(model, target) if alias < node]
         if any(user > node for alias in earlier for user in consumers(alias)):
             raise UntraceableError(f"{operator_name(model, node)} writes to a tensor that is also read through a view")

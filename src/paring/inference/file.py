@@ -30,6 +30,8 @@ class ShippedFile:
     `steps` is the metadata's description of how to prepare an input. From it, a file for images gets a `preprocessing`
     and a file for texts gets an `encoder`. Both are None if the file takes prepared arrays.
 
+    The `target` is the runtime that the file was exported for, and `backend` opens and runs files in that runtime.
+
     `problems` gathers each image that could not be read, with the reason. `notes` gathers anything else that the user
     should be told.
     """
@@ -55,6 +57,7 @@ class ShippedFile:
 
     @cached_property
     def artifact(self) -> Artifact:
+        """Return the file as the runtime has loaded it."""
         return self.backend.open_file(self.path)
 
     def _guarded_answer(self, runners: Mapping[str, Runner], inputs: Any) -> Any:
@@ -62,7 +65,7 @@ class ShippedFile:
 
         Inputs that come by name are first put in the order in which the file takes them.
         """
-        names = next(iter(runners.values())).names
+        names = next(iter(runners.values())).names  # there is a runner for each graph; these are the first one's inputs
         if isinstance(inputs, dict) and inputs.keys() == set(names):
             inputs = {name: inputs[name] for name in names}
         try:
@@ -82,9 +85,10 @@ class ShippedFile:
     def score(self, scorer: Scorer, batches: Iterable[Batch]) -> Figures:
         """Return the scores on these batches, and the number of `samples`. Only one batch is held at a time."""
         to_run, to_score = tee(batches)  # the file takes its inputs from one copy, and the loop below reads the targets
+        # A `Split` is the samples for a backend to run. These can be read only once, and their outputs are not cached.
         split = Split("test", lambda: to_run, keeps_outputs=False, divisible=False)
         (outputs,) = self.backend.outputs(split, self.artifact)  # an iterable that runs each batch when it is reached
-        total: Any = 0.0
+        total: Any = 0.0  # the sum of the batches' statistics, from which the scorer computes its metrics
         samples = 0
         for output, (_, target) in zip(outputs, to_score, strict=True):
             total += scorer.statistics(output, target).cpu().double()

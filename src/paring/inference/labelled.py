@@ -47,10 +47,12 @@ def labelled_texts(file: ShippedFile, encoder: Encoder, settings: DataConfig, *,
             )
         targets = torch.tensor([indices[name] for name in rows.labels])
     by_length = sorted(range(len(targets)), key=lambda index: sum(map(len, rows.texts[index])))
-    return ((encoder([rows.texts[index] for index in part]), targets[part]) for part in chunks(by_length, BATCH_SIZE))
+    return (
+        (encoder([rows.texts[index] for index in batch]), targets[batch]) for batch in chunks(by_length, BATCH_SIZE)
+    )
 
 
-def paired_images(file: ShippedFile, steps: Preprocessing, root: Path) -> Iterator[Batch]:
+def paired_images(file: ShippedFile, preprocessing: Preprocessing, root: Path) -> Iterator[Batch]:
     """Yield the batches of a folder in which each image comes with a mask or with a target image.
 
     If the folder has several splits, only its test split is read, or else its validation split.
@@ -58,9 +60,9 @@ def paired_images(file: ShippedFile, steps: Preprocessing, root: Path) -> Iterat
     pairs = list_pairs(root, any_split=True)
     file.notes += pairs.notes
     if file.task.masks is None:  # the targets are images, and the file has one class for each of their channels
-        reader = PairReader(steps, code=None, channels=len(file.classes), target_bits=file.task.target_bits)
-    else:
-        reader = PairReader(steps, MaskCode.described(file.task.masks))
+        reader = PairReader(preprocessing, code=None, channels=len(file.classes), target_bits=file.task.target_bits)
+    else:  # the targets are masks, and a `MaskCode` says which stored value stands for which class
+        reader = PairReader(preprocessing, MaskCode.described(file.task.masks))
     for indices in chunks(held_out(pairs.splits), BATCH_SIZE):
         stored = [reader.read(pairs.images[index], pairs.targets[index]) for index in indices]
         yield reader.batch(torch.from_numpy(np.stack(stored)))
@@ -86,12 +88,14 @@ def _labels_by_name(classes: Sequence[str], images: Mapping[str, Sequence[str]])
     return {path: candidates[name][0] for name, paths in images.items() for path in paths}
 
 
-def images_by_class(file: ShippedFile, steps: Preprocessing, settings: DataConfig) -> Iterator[Batch]:
+def images_by_class(file: ShippedFile, preprocessing: Preprocessing, settings: DataConfig) -> Iterator[Batch]:
     """Yield the batches of a folder that has a folder for each class."""
     labels = _labels_by_name(file.classes, labelled_images(Path(settings.root), file.notes))
+    # This reads only the files' headers. It raises if one is unreadable, unless such files are to be skipped.
     _, bad_headers = require_readable(list(labels), skip=settings.skip_unreadable)
     file.problems |= bad_headers
-    for paths, inputs in batches_of(list(labels), steps, file.problems, size=BATCH_SIZE, workers=READERS):
+    # `batches_of` leaves out an image that it cannot decode, and adds it to `file.problems`.
+    for paths, inputs in batches_of(list(labels), preprocessing, file.problems, size=BATCH_SIZE, workers=READERS):
         yield inputs, torch.tensor([labels[path] for path in paths])
     if len(file.problems) == len(labels):
         raise unreadable(file.problems, advice="")  # no image can be read, so the advice to skip some would not help

@@ -1,4 +1,7 @@
-"""How a run's `predict.py` makes the model's inputs from an argument, and how the run's README describes that."""
+"""How a run's `predict.py` makes the model's inputs from an argument, and how the run's README describes that.
+
+A run is one compression job. Its folder gets a script, `predict.py`, which uses the exported file without Paring.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

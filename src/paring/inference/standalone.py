@@ -1,7 +1,8 @@
 """The functions of a run's `predict.py`. The script gets a copy of those it needs, and imports nothing from Paring.
 
-`given` is an argument from the command line, or the name of a sample. `about` is the exported file's metadata, with the
-names of its `inputs` and the path of the `file`.
+`argument` is one argument from the command line. `about` is the exported file's metadata, with the names of its
+`inputs` and the path of the `file`. Its entry "preprocessing", here called `steps`, says how to prepare an input. All
+the functions that give an answer take the same parameters, whether they use them or not.
 
 The script never evaluates annotations, so they may name types that it does not define.
 """
@@ -26,13 +27,14 @@ NamedArrays = dict[str, Any]
 """A model's outputs as NumPy arrays, by their names."""
 
 
-def images(given: str, about: PlainData) -> Samples:
+def images(argument: str, about: PlainData) -> Samples:
     """Yield the name and the model's input for an image, or for each image in a folder."""
     steps = about["preprocessing"]
     endings = Image.registered_extensions()
-    in_folder = (path for path in sorted(Path(given).rglob("[!.]*")) if path.suffix.lower() in endings)  # not hidden
-    for path in in_folder if Path(given).is_dir() else [Path(given)]:
+    in_folder = (path for path in sorted(Path(argument).rglob("[!.]*")) if path.suffix.lower() in endings)  # not hidden
+    for path in in_folder if Path(argument).is_dir() else [Path(argument)]:
         with path.open("rb") as stream:
+            # `exif_transpose` turns a photo upright.
             pixels = resized(eight_bits(ImageOps.exif_transpose(Image.open(stream)), steps.get("bit_depth")), steps)
         height, width = steps["center_crop"]
         top, left = crop_start(pixels.shape[0] - height, steps), crop_start(pixels.shape[1] - width, steps)
@@ -40,10 +42,10 @@ def images(given: str, about: PlainData) -> Samples:
         if steps["color"] == "BGR":
             pixels = pixels[..., ::-1]
         values = (pixels.astype(np.float32) / 255 - np.float32(steps["mean"])) / np.float32(steps["std"])
-        yield str(path), [np.ascontiguousarray(values.transpose(2, 0, 1)[None])]
+        yield str(path), [np.ascontiguousarray(values.transpose(2, 0, 1)[None])]  # [1, channels, height, width]
 
 
-def texts(given: str, about: PlainData) -> Samples:
+def texts(argument: str, about: PlainData) -> Samples:
     """Yield the name and the model's inputs for a text, or for each line of a .txt file. A tab divides a pair."""
     from tokenizers import Tokenizer
 
@@ -51,33 +53,38 @@ def texts(given: str, about: PlainData) -> Samples:
     tokenizer.no_padding()
     steps = about["preprocessing"]
     tokenizer.enable_truncation(steps["max_length"])
-    lines = Path(given).read_text(encoding="utf-8-sig").split("\n") if given.lower().endswith(".txt") else [given]
-    for line in filter(None, map(str.strip, lines)):
+    if argument.lower().endswith(".txt"):
+        lines = Path(argument).read_text(encoding="utf-8-sig").split("\n")
+    else:
+        lines = [argument]
+    for line in map(str.strip, lines):
+        if not line:
+            continue
         # `steps["text"]` names the columns that the model reads: one, or two for a pair of texts.
-        sides = line.split("\t", len(steps["text"]) - 1)
-        encoded = tokenizer.encode(*(steps.get("prompt", "") + side.strip() for side in sides))
-        parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)
-        yield line, [np.array([part], np.int64) for part in parts[: len(about["inputs"])]]
+        columns = line.split("\t", len(steps["text"]) - 1)
+        encoded = tokenizer.encode(*(steps.get("prompt", "") + text.strip() for text in columns))
+        fields = (encoded.ids, encoded.attention_mask, encoded.type_ids)  # a model may take only the first one or two
+        yield line, [np.array([field], np.int64) for field in fields[: len(about["inputs"])]]
 
 
-def arrays(given: str, about: PlainData) -> Samples:
+def arrays(argument: str, about: PlainData) -> Samples:
     """Yield the name and the model's inputs for one sample: an .npy file, or an .npz with an array for each input."""
-    loaded = np.load(given)
-    parts = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in about["inputs"]]
-    yield given, [(part.astype(np.float32) if part.dtype.kind == "f" else part)[None] for part in parts]
+    loaded = np.load(argument)
+    inputs = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in about["inputs"]]
+    yield argument, [(x.astype(np.float32) if x.dtype.kind == "f" else x)[None] for x in inputs]  # with a batch axis
 
 
-def plain_answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
+def plain_answer(sample_name: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     """Return the outputs of one sample as lists, without their batch axis. A lone output is not put under its name."""
     values = {name: (y[0] if y.shape[:1] == (1,) else y).tolist() for name, y in outputs.items()}
     return {"value": values if len(values) > 1 else next(iter(values.values()))}
 
 
-def class_answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
+def class_answer(sample_name: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     """Return the likeliest class of one sample, with its probability."""
     scores = outputs.get("logits", next(iter(outputs.values())))
     if scores.ndim != 2:
-        return plain_answer(given, outputs, about)
+        return plain_answer(sample_name, outputs, about)
     scores = scores[0].astype(np.float64)
     best = int(scores.argmax())
     if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3:  # the model ends in a softmax
@@ -99,7 +106,7 @@ def outputs_of(
     for _, alike in itertools.groupby(samples, lambda sample: [x.shape for x in sample[1]]):  # by input shapes
         while batch := list(itertools.islice(alike, batch_size)):
             names, inputs = zip(*batch, strict=True)
-            outputs = run([np.concatenate(parts) for parts in zip(*inputs, strict=True)])
+            outputs = run([np.concatenate(rows) for rows in zip(*inputs, strict=True)])
             for row, name in enumerate(names):
                 yield name, {key: values[row : row + 1] for key, values in outputs.items()}
 
@@ -109,20 +116,20 @@ def main(
 ) -> None:
     """Print the answer for each argument of the command line.
 
-    `load` opens the file, `prepare` turns an argument into samples, and `answer` turns a sample's outputs into a dict.
-    If `prepare` is None, an argument is a prompt for a language model to continue.
+    `load` opens the file, and returns a function that runs it. `prepare` turns an argument into samples, and `answer`
+    turns a sample's outputs into a dict. If `prepare` is None, an argument is a prompt for a language model.
     """
     parser = argparse.ArgumentParser(description=f"Run {about['file'].name}; see README.md.")
     parser.add_argument("inputs", nargs="+")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each input")
     args = parser.parse_args()
     run = load(about["file"], **about.get("loading", {}))
-    given = args.inputs[0]  # the argument that is being read, which an error message names
+    argument = args.inputs[0]  # the argument that is being read, which an error message names
 
     def samples() -> Iterator[tuple[str, Any]]:
-        nonlocal given
-        for given in args.inputs:
-            yield from prepare(given, about) if prepare else [(given, given)]
+        nonlocal argument
+        for argument in args.inputs:
+            yield from prepare(argument, about) if prepare else [(argument, argument)]
 
     try:
         for name, outputs in outputs_of(samples(), run, about.get("batch_size", 1)):
@@ -134,4 +141,4 @@ def main(
             else:
                 print(f"{name}: {next(iter(result.values()))}")
     except (OSError, ValueError, KeyError) as error:
-        parser.exit(1, f"Error: cannot run on {given}: {error}\n")
+        parser.exit(1, f"Error: cannot run on {argument}: {error}\n")

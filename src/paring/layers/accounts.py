@@ -1,4 +1,7 @@
-"""What a compressed model holds, counted on the weights that it computes with."""
+"""What a compressed model holds, counted on the weights that it computes with.
+
+A model's "recipe" is the record of what was done to it. A layer's mask is True for each weight that is kept.
+"""
 
 from copy import deepcopy
 from functools import partial
@@ -22,14 +25,14 @@ from paring.records.summaries import LayerRow, Note
 def describe_layers(model: nn.Module) -> list[LayerRow]:
     """Return one row for each weight. `sparsity` counts all zeros, and `masked` counts only the masked ones.
 
-    A row has a `pattern` only if the weight really has the pattern that its mask promises.
+    A row has a `pattern` such as "2:4" only if the weight really has the pattern that its mask promises.
     """
     model = uncompiled(model)
     recipe = recipe_of(model)
     layers = compressed_layers(model)
     masks = recipe.get("masks", {})
     rows = []
-    for name in recipe.get("layers", layers):
+    for name in recipe.get("layers", layers):  # the recipe has the names in the order in which the layers run
         layer = layers[name]
         if layer.tied_to is not None:  # it shares the weight of another layer, which gets the row
             continue
@@ -51,6 +54,7 @@ def describe_layers(model: nn.Module) -> list[LayerRow]:
 
 
 def _bits_of(quantizer: Quantizer | None) -> int:
+    """Return the bits that a quantizer rounds to, or 32 if there is none or it is not calibrated yet."""
     return quantizer.bits if quantizer is not None and quantizer.calibrated else 32
 
 
@@ -64,7 +68,9 @@ def zero_share(rows: list[LayerRow]) -> float:
 def masked_share(model: nn.Module) -> float:
     """Return the share of masked weights in the layers that have a mask. It is cheap enough to log while training."""
     masks = [layer.mask for layer in masked_layers(model).values() if layer.mask is not None]
-    return 1 - int(sum(mask.sum() for mask in masks)) / sum(mask.numel() for mask in masks) if masks else 0.0
+    if not masks:
+        return 0.0
+    return 1 - int(sum(mask.sum() for mask in masks)) / sum(mask.numel() for mask in masks)
 
 
 def skipped_layers(model: nn.Module) -> list[Note]:
@@ -119,6 +125,6 @@ def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
         for name, module in model.named_modules()
         if isinstance(module, ActivationQuantizer) and module.active
     }
-    with hooked(hooks):
+    with hooked(hooks):  # registers them as forward hooks
         probe(model, inputs)  # the hooks fill `shares`
     return shares

@@ -2,7 +2,8 @@
 
 A layer's "slots" are the places for a mask, a folded batch norm and quantizers, which the methods fill later. A layer
 gets them by a change of its class to a `CompressedLayer`. The model's "recipe" records which layers have them, and why
-any others were skipped. A layer is "exposed" if code outside its own forward reads its weight.
+any others were skipped. A layer is "exposed" if code outside its own forward reads its weight. A note that the
+method "all" has skipped a layer means that no method can use it.
 """
 
 from collections import defaultdict
@@ -58,7 +59,7 @@ def weight_of(layer: nn.Module) -> nn.Parameter | None:
     """
     if isinstance(layer, CompressedMatrix):  # one weight matrix of a recurrent layer
         return layer.parameter
-    if source_of(layer) is not None:
+    if source_of(layer) is not None:  # a parametrization or a hook computes the weight
         return next(iter(originals_of(layer).values()), None)
     return None if is_parametrized(layer) else layer._parameters.get(COMPRESSED_TYPES[plain_type(layer)].weight_name)
 
@@ -76,7 +77,7 @@ def _is_plain_linear(layer: Any) -> bool:
         if isinstance(result, Tensor) and not is_cast:
             calls.append((func, [id(argument) for argument in arguments if argument is not None], id(result)))
 
-    # Try both modes, and inputs with one, two and three leading axes.
+    # Try both modes, and inputs with one, two and three leading axes. `Watcher` calls `note` after each torch function.
     for training, shape in product((False, True), ((2,), (2, 3), (2, 3, 4))):
         x = weight.new_zeros(*shape, layer.in_features)
         calls.clear()
@@ -153,7 +154,7 @@ def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tupl
     return list(dict.fromkeys(used)), exposed
 
 
-def _read_without_example(model: nn.Module, layers: _Candidates) -> set[str]:
+def _exposed_in_trace(model: nn.Module, layers: _Candidates) -> set[str]:
     """Return the layers whose weights other code reads, as far as a trace shows it."""
     try:
         with in_mode(model, training=False):
@@ -188,14 +189,14 @@ def _compressed_type(original: Any, plain: Any) -> type:
 
 def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
     """Change the class of each layer in place, so that its parameters, hooks and references all stay."""
-    as_linear_layers(model)
+    as_linear_layers(model)  # transformers' `Conv1D` layers become subclasses of `nn.Linear`
     layers = []
     for name, entry in entries.items():
-        path, _, last = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)
         # A recurrent layer's weight matrices are not modules, so a module is made for each.
-        if name and isinstance(owner, RECURRENT) and last not in owner._modules:
-            layer: nn.Module = install_matrix(owner, last)
+        if name and isinstance(owner, RECURRENT) and attribute not in owner._modules:
+            layer: nn.Module = install_matrix(owner, attribute)
         else:
             layer = model.get_submodule(name)
             layer.__class__ = _compressed_type(type_before_parametrizations(layer), plain_type(layer))  # type: ignore[arg-type]
@@ -211,11 +212,11 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
         holder = first_holder.setdefault(layer.parameter, layer)
         if holder is not layer:
             layer.link("tied_to", holder)
-    avoid_fused_encoders(model)
+    avoid_fused_encoders(model)  # torch's fused encoder kernels read raw weights, and would bypass the slots
     recipe_of(model)["layers"] = entries
 
 
-def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
+def _note_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
     """Note as skipped every weight that belongs to none of `layers` and has no note yet, whatever module holds it."""
     taken = {weight for layer in layers for weight in (weight_of(layer), *originals_of(layer).values())}
     listed = list(recipe_of(model).get("skipped", []))
@@ -223,6 +224,7 @@ def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
         if weight not in taken and not any(owns(entry["name"], name) for entry in listed):
             path = owner_of(name)
             owner = model.get_submodule(path)
+            # The note names the whole module if it holds no supported layer, and otherwise only the parameter.
             if path and not any(isinstance(module, _SUPPORTED) for module in owner.modules()):
                 note_skipped(model, path, "all", f"{type(owner).__name__} is not a supported layer type")
             else:
@@ -253,18 +255,18 @@ def _layer_entries(model: nn.Module, example: Inputs | None) -> dict[str, LayerE
     """Return the recipe's entry for each layer that is to have slots, and note all weights that are left out."""
     layers = _candidates(model)
     if example is None:
-        order, exposed = list(layers), _read_without_example(model, layers)
+        order, exposed = list(layers), _exposed_in_trace(model, layers)
     else:
         order, exposed = order_of_use(model, layers, example)
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             exposed |= {name, child_path(name, "out_proj")}  # torch's attention reads these weights directly
     for name, layer in layers.items():
-        if isinstance(layer, CompressedMatrix):
+        if isinstance(layer, CompressedMatrix):  # its recurrent layer reads it
             exposed.add(name)
         if name not in order:
             note_skipped(model, name, "all", UNUSED)
-    _list_other_weights(model, [layers[name] for name in order])
+    _note_other_weights(model, [layers[name] for name in order])
     return {name: {"exposed": name in exposed} for name in order}
 
 

@@ -28,8 +28,8 @@ from paring.layers.recipe import Recipe, recipe_of
 from paring.layers.sync import require_same_layout
 from paring.system.files import replacing, require_format
 
-FORMAT = 1
-_ZIP_SIGNATURE = b"PK\x03\x04"
+FORMAT = 1  # the version of the checkpoint's layout
+_ZIP_SIGNATURE = b"PK\x03\x04"  # `torch.save` writes a zip archive
 _STRUCTURE = ("layers", "channels", "masks", "fold", "quant")  # the keys of a recipe that describe the structure
 
 
@@ -37,7 +37,7 @@ class PackedModel(TypedDict):
     """Holds a plain model inside a run's checkpoint, so that the checkpoint needs no other file."""
 
     state: NamedTensors
-    channels: list[Cuts]
+    channels: list[Cuts]  # the channels that were removed from it, in each round of removal
     config: NotRequired[Mapping[str, Any]]
     """The config that builds it, for a model that is not the run's own."""
 
@@ -51,7 +51,7 @@ class InputRecord(TypedDict, total=False):
     classes: list[str]
     preprocessing: Mapping[str, Any]
     task: Mapping[str, Any]
-    fingerprint: str
+    fingerprint: str  # a digest of the data, by which a resumed run recognises it
 
 
 class ParingSection(TypedDict, total=False):
@@ -66,10 +66,10 @@ class ParingSection(TypedDict, total=False):
     input: InputRecord
     run: Mapping[str, Any]
     """The stored `Record` of a command's run. Like the fields below it, only a run's checkpoint has it."""
-    dense: PackedModel
-    teacher: PackedModel
-    trained: bool
-    finished: bool
+    dense: PackedModel  # the model before compression
+    teacher: PackedModel  # the teacher of a distillation, if that is another model
+    trained: bool  # whether no training is left to do
+    finished: bool  # whether the weights to export have been chosen and stored too
     seconds: float
     """The time that the methods' one-off work took."""
 
@@ -86,7 +86,7 @@ class Checkpoint(TypedDict, total=False):
 
 def other_structure(present: Recipe, stored: Recipe) -> list[str]:
     """Return the keys under which two recipes describe different structures."""
-    return [part for part in _STRUCTURE if present.get(part) != stored.get(part)]
+    return [key for key in _STRUCTURE if present.get(key) != stored.get(key)]
 
 
 def require_same_structure(present: Recipe, stored: Recipe) -> None:
@@ -104,6 +104,7 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
     if "layers" in present:  # the model has been compressed already, so it is only checked
         require_same_structure(present, recipe)
     else:
+        # A recipe that names modules or channels which this model lacks fails with one of the errors caught below.
         try:
             for cuts in recipe.get("channels", []):
                 remove_channels(model, cuts)
@@ -132,7 +133,7 @@ def packed(model: nn.Module) -> PackedModel:
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    with replacing(path) as stream:
+    with replacing(path) as stream:  # atomic, so a failure leaves the old file whole
         torch.save(checkpoint, stream)
 
 

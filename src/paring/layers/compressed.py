@@ -5,7 +5,8 @@ weight -> mask -> BN scale -> weight quantizer -> conv or linear -> BN correctio
 A slot is an attribute that is None until a method fills it. Pruning fills `mask`, folding a batch norm (BN) into the
 layer fills `norm`, and quantization fills `weight_quantizer` and `input_quantizer`. A quantizer rounds a tensor to a
 grid, whose values are whole "levels" times a scale. Its `rule` says where that scale comes from: "abs_max" takes it
-from the tensor at hand, while "fixed" and "learned" store one that calibration has set.
+from the tensor at hand, while "fixed" and "learned" store one that calibration has set. It rounds only
+while it is `active`. Its `channels` is its number of scales if each output has its own, and otherwise None.
 """
 
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class Deployed(NamedTuple):
 def per_input(layer: nn.Module, values: Tensor, weight: Tensor) -> Tensor:
     """Shape one value per input channel of `layer` to broadcast over its weight."""
     rows = values.reshape(groups_of(layer), -1)
-    if len(rows) > 1:
+    if len(rows) > 1:  # in a grouped conv, each output gets the values of its own group's inputs
         rows = rows.repeat_interleave(len(weight) // len(rows), 0)
     return rows.reshape(*rows.shape, *[1] * (weight.dim() - 2))
 
@@ -52,7 +53,7 @@ class CompressedLayer(nn.Module):
     Weights, masks and scales here are [outputs, inputs of one group, *kernel], also for a transposed conv.
     """
 
-    has_slots = True
+    has_slots = True  # lets code that cannot import this class recognise it
     weight_name, bias_name = "weight", "bias"
     mask: Tensor | None
     weight_quantizer: Quantizer | None
@@ -60,11 +61,11 @@ class CompressedLayer(nn.Module):
     """A factor for each input channel. Before rounding, the input is divided by it and the weight is multiplied."""
     activations: nn.ModuleDict
     straight_through = False
-    """Pruned weights get gradients too, so that they can come back."""
+    """Whether pruned weights get gradients too, so that they can come back."""
     float_bias = False
-    """The target adds the bias in float, after the integer product."""
+    """Whether the runtime adds the bias in float, after the integer product."""
     exposed = False
-    """Other code reads `.weight`, which therefore gives the compressed weight instead of the parameter."""
+    """Whether other code reads `.weight`, which then gives the compressed weight instead of the parameter."""
 
     # These modules are registered elsewhere in the model, so they are set with `link`.
     norm: FoldedBatchNorm | None = None
@@ -97,7 +98,7 @@ class CompressedLayer(nn.Module):
 
     @property
     def can_be_refitted(self) -> bool:
-        """Return whether a solver can see the layer's inputs, and give it another weight."""
+        """Return whether a method such as GPTQ can record the layer's inputs, and write a better weight to it."""
         return isinstance(self, WEIGHTED) and not (self.exposed or self.computed or self.tied_to)
 
     @property
@@ -196,10 +197,12 @@ class CompressedLayer(nn.Module):
 
     def _input_scale(self) -> Tensor | None:
         """Return the input's scale if an integer runtime would hold this layer's bias in int32, and else None."""
-        source, quantizer = self.input_quantizer, self.weight_quantizer
-        if source is None or quantizer is None or self.float_bias or source.rule == "abs_max" or not source.active:
+        input_quantizer, weight_quantizer = self.input_quantizer, self.weight_quantizer
+        if input_quantizer is None or weight_quantizer is None or self.float_bias:
             return None
-        return source.scale().detach() if max(source.bits, quantizer.bits) <= 8 else None
+        if input_quantizer.rule == "abs_max" or not input_quantizer.active:  # the input has no fixed scale
+            return None
+        return input_quantizer.scale().detach() if max(input_quantizer.bits, weight_quantizer.bits) <= 8 else None
 
     def deployed(self, *, observe: bool = False) -> Deployed:
         """Return the weight and bias that evaluation, reports and the export all use.
@@ -222,6 +225,7 @@ class CompressedLayer(nn.Module):
         if isinstance(quantizer, BlockQuantizer):
             weight = self.masked_weight()
             factor = weight.new_ones(()) if gain is None else per_row(gain, weight)
+            # `blocks` gives the pair (scales, zero points).
             scales = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_SCALE)
             return Deployed(quantizer.rounded(weight) * factor, bias, scales)
 
@@ -256,7 +260,7 @@ class CompressedLayer(nn.Module):
             return self.unsmoothed(quantizer.rounded(self.smoothed(weight)))
         gain = per_row(norm_scale(norm).detach(), weight)
         folded = weight * gain
-        usable = gain.abs() > 1e-12
+        usable = gain.abs() > 1e-12  # a gain of zero cannot be divided out again, so its row stays unrounded
         quantizer.observe(folded)
         return torch.where(usable, quantizer.rounded(folded) / torch.where(usable, gain, 1.0), weight)
 
@@ -288,6 +292,11 @@ class CompressedLayer(nn.Module):
             return self._run(x)
 
     def _run(self, x: Tensor) -> Tensor:
+        """Run the layer on a quantized input, in one of three ways that differ in how they treat a folded norm.
+
+        A norm that uses its running statistics is simply part of the weight and bias. One that uses the batch's
+        statistics either corrects the output of the folded weight (`exact`), or normalises that of the unfolded one.
+        """
         norm = self.norm
         if norm is None or norm.frozen or not norm.training:
             deployed = self.deployed(observe=True)
@@ -390,12 +399,21 @@ class _Table(_Called):
 
     def _run(self, x: Tensor) -> Tensor:
         """Look the rows up. If each row has its own scale, round only the rows looked up, not the whole table."""
-        grid = self.weight_quantizer
-        if self.tied_to is not None or type(grid) is not Quantizer or not grid.channels or not grid.active:
+        quantizer = self.weight_quantizer
+        # The exact type rules out subclasses such as `BlockQuantizer`, whose scales are laid out otherwise.
+        if (
+            self.tied_to is not None
+            or type(quantizer) is not Quantizer
+            or not quantizer.channels
+            or not quantizer.active
+        ):
             return super()._run(x)
         rows = self.operate(x.flatten(), self.masked_weight(), None)
-        scale = grid.scale(rows) if grid.rule == "abs_max" else F.embedding(x.flatten(), grid.scale()[:, None])[:, 0]
-        rounded = fake_quantize(rows, scale[:, None], *grid.bounds)
+        if quantizer.rule == "abs_max":
+            scale = quantizer.scale(rows)
+        else:  # look the rows' stored scales up too
+            scale = F.embedding(x.flatten(), quantizer.scale()[:, None])[:, 0]
+        rounded = fake_quantize(rows, scale[:, None], *quantizer.bounds)
         return rounded.to(self.parameter.dtype).reshape(*x.shape, self.embedding_dim)
 
     def deployed(self, *, observe: bool = False) -> Deployed:
@@ -422,8 +440,9 @@ class CompressedEmbeddingBag(_Table, nn.EmbeddingBag):
             rows = rows * per_sample_weights[..., None]
 
         def pooled(values: Tensor, mode: str) -> Tensor:
-            if offsets is None:
+            if offsets is None:  # the input is [bags, indices in each]
                 return values.amax(1) if mode == "max" else values.sum(1)
+            # `values` serves as a table of which each row is looked up once, so that only the pooling is left.
             places = torch.arange(values.shape[0], device=values.device)
             return F.embedding_bag(places, values, offsets, mode=mode, include_last_offset=self.include_last_offset)
 
@@ -433,7 +452,7 @@ class CompressedEmbeddingBag(_Table, nn.EmbeddingBag):
         if self.mode == "mean":
             return pooled(rows * counted, "sum") / counts.clamp_min(1)
         largest = pooled(rows.masked_fill(counted == 0, torch.finfo(rows.dtype).min), "max")
-        return largest.masked_fill(counts == 0, 0)
+        return largest.masked_fill(counts == 0, 0)  # an empty bag gives zeros
 
 
 class CompressedMatrix(CompressedLayer):
@@ -459,7 +478,7 @@ class CompressedAttention(CompressedLayer, nn.MultiheadAttention):
     in_proj_weight = property(CompressedLayer.visible_weight)
 
     def project(self, x: Tensor, rows: slice) -> Tensor:
-        """Apply these `rows` of the packed projection to `x`, for `NarrowAttention`."""
+        """Apply these `rows` of the packed projection to `x`. The replacement forward `NarrowAttention` calls this."""
         x = self.quantized_input(x)
         with repeatable(x, self.weight_quantizer):
             # One attention may project in several slices. Only the first of them updates the weight's range.

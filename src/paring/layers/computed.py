@@ -31,6 +31,7 @@ def source_of(module: nn.Module) -> Any:
 
 def originals_of(module: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters from which the weight is computed, the largest first."""
+    # These are the names that torch gives them: under pruning or a spectral norm, a weight norm, and `parametrize`.
     prefixes = ("weight_orig", "weight_v", "weight_g", "parametrizations.")
     originals = [(name, parameter) for name, parameter in module.named_parameters() if name.startswith(prefixes)]
     return dict(sorted(originals, key=lambda entry: -entry[1].numel()))

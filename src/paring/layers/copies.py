@@ -1,4 +1,4 @@
-"""Paring's own copy of a model that a caller passes."""
+"""Copying the model that a caller passes, so that compression leaves the caller's own untouched."""
 
 import torch
 from torch import fx, nn

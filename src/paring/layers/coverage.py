@@ -62,6 +62,7 @@ def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLay
 
 def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: WantedSparsity) -> None:
     """Warn if the masks hold far more or far fewer zeros than `wanted`. If that is None, warn if they hold none."""
+    # A mask is True for each weight that is kept.
     masks = {name: layer.mask for name, layer in layers.items() if layer.mask is not None}
     total = sum(mask.numel() for mask in masks.values())
     sparsity = 1 - sum(int(mask.sum()) for mask in masks.values()) / total
@@ -71,5 +72,6 @@ def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: WantedSpar
         warn("no weight is below the threshold, so nothing was pruned", stacklevel=3)
     elif wanted is not None and abs(sparsity - wanted) > _SPARSITY_TOLERANCE:
         cause = "earlier zeros are kept" if sparsity > wanted else "no layer is emptied"
+        # Pruning by blocks removes only whole blocks of weights, which is the other cause that the message names.
         message = f"the sparsity is {sparsity:.1%} instead of {wanted:.1%}, since {cause} and blocks go whole"
         warn(message, stacklevel=3)

@@ -10,7 +10,12 @@ comes from a float operator or goes to one.
 
 For example, in `conv1 -> relu -> conv2` the outputs of conv1 and of the ReLU form a group. conv1 is its "writer", and
 divides its weights by the factors. conv2 is its "reader", and multiplies its weights by them. Both are said to absorb
-the factors. `plan` says which quantizer rounds each tensor; see `layers.placement`.
+the factors.
+
+`plan` says where activations are quantized. Its "tensors" map a node's key to the path of the quantizer that rounds the
+node's result, and its "quantizers" map that path to the quantizer's settings. A setting "function" names an activation
+that the quantizer computes itself. A node's "kind" is a word such as "relu" or "add", and the kinds in `MOVES` pass
+values on unchanged.
 """
 
 from collections import Counter
@@ -60,10 +65,11 @@ class _Finder(fx.Interpreter):
         """The layers whose weights may take factors. Each runs once, and shares its weight with no other."""
         self.shapes: dict[fx.Node, torch.Size] = {}
         """The shape of each float tensor that has channels, in the graph's order."""
-        self.commuting = Tensors()
+        self.commuting = Tensors()  # a set of nodes
         """The operators that let a factor for each channel through."""
 
     def run_node(self, node: fx.Node) -> Any:
+        """Run the node, and record its shape and whether factors pass through it."""
         kind = kind_of(self.module, node)
         may_commute = kind in (*MOVES, "average", "relu") or _name_of(self.module, node) == "leakyrelu"
         if may_commute and first_input(node) in self.shapes and self._commutes(node):
@@ -82,16 +88,17 @@ class _Finder(fx.Interpreter):
         x = torch.randn(original.shape, generator=generator).to(original)
         factors = torch.linspace(0.5, 2, x.shape[1]).to(x)
         results = []
-        for given in (x * along_channels(factors, x), x):
-            self.env[source] = given
+        for operand in (x * along_channels(factors, x), x):
+            self.env[source] = operand
             results.append(super().run_node(node))
         self.env[source] = original
         scaled, plain = results
-        if not isinstance(plain, Tensor) or plain.shape[1:2] != x.shape[1:2]:
+        if not isinstance(plain, Tensor) or plain.shape[1:2] != x.shape[1:2]:  # the channels are not kept
             return False
         return same_output(scaled, plain * along_channels(factors, plain))
 
     def quantizer_of(self, node: fx.Node) -> str | None:
+        """Return the path of the quantizer that rounds the node's result, if there is one."""
         return self.plan["tensors"].get(node.meta["key"])
 
     def can_absorb(self, node: fx.Node) -> bool:
@@ -104,7 +111,7 @@ class _Finder(fx.Interpreter):
             return not layer.transposed and len(self.shapes[node]) == len(layer.kernel_size) + 2
         return len(self.shapes[node]) == 2
 
-    def takes_factors(self, node: fx.Node) -> bool:
+    def can_undo_factors(self, node: fx.Node) -> bool:
         """Return whether the node is a layer that can undo its input's factors.
 
         A layer that rounds its input a second time cannot. So the graph must round its input for it, which the plan
@@ -176,10 +183,10 @@ class _Finder(fx.Interpreter):
         name = _name_of(self.module, node)
         return "layernorm" in name or "groupnorm" in name or name in ("gelu", "mish", "elu")
 
-    def described(self, members: _Members) -> FactorGroup | None:
+    def entry_for(self, members: _Members) -> FactorGroup | None:
         """Return the group's entry in the plan, or None if factors gain nothing or a reader cannot undo them."""
         tensors = [node for node in self.shapes if node in members]
-        quantizers = list(filter(None, map(self.quantizer_of, tensors)))
+        quantizers = [path for path in map(self.quantizer_of, tensors) if path]
         channels = self.shapes[tensors[0]][1]
         if not quantizers or channels < 2:
             return None
@@ -193,7 +200,7 @@ class _Finder(fx.Interpreter):
                 group["dividing"].append(self.plan["tensors"][node.meta["key"]])
         # These nodes read a tensor of the group, and do not pass its factors on.
         users = [user for node in tensors for user in consumers(node) if node not in members.get(user, ())]
-        if all(map(self.takes_factors, users)):
+        if all(map(self.can_undo_factors, users)):
             group["readers"] = [str(user.target) for user in users]
             return group
         # Otherwise the quantizer can undo the factors, if it is the only one, comes last, and feeds float operators.
@@ -214,6 +221,6 @@ def factor_groups(
     if not absorbing or any(has_hooks(module) for module in model.modules() if module is not model):
         return []
     finder = _Finder(model, graph, plan, absorbing)
-    with evaluating(model):
+    with evaluating(model):  # `arguments` gives one value for each of the graph's inputs
         finder.run(*arguments(model, example), enable_io_processing=False)
-    return list(filter(None, map(finder.described, finder.connected())))
+    return [entry for entry in map(finder.entry_for, finder.connected()) if entry is not None]
