@@ -49,7 +49,7 @@ LATER_DEFAULTS: dict[str, dict[str, Any]] = {
     "quant": {"smoothing": False, "rounding": "sequential", "mixed": False, "max_divergence": None},
     "data": {"flip": True, "start_token": False},
 }
-"""The former defaults of the releases after the first. Their configs can be told by having a `target` key."""
+"""The former defaults of the releases after the first. Unlike the first's, their configs have a `target` key."""
 
 _PICKLED_MODULES = {
     "callbacks.distillation": "paring",
@@ -85,7 +85,7 @@ def register_pickled_modules() -> None:
     """Let a pickle of an earlier release find its classes, in modules that no longer exist."""
     for name, home in _PICKLED_MODULES.items():
         module = sys.modules[f"paring.{name}"] = ModuleType(f"paring.{name}")
-        vars(module)["__getattr__"] = partial(_moved_class, home)
+        vars(module)["__getattr__"] = partial(_moved_class, home)  # Python calls this for a name that a module lacks
 
 
 def pickled_options(state: Mapping[str, Any], declared: Any, owner: str) -> Any:
@@ -93,8 +93,9 @@ def pickled_options(state: Mapping[str, Any], declared: Any, owner: str) -> Any:
 
     That release kept them in the callback's `state`, as attributes or in dicts. `owner` is the callback's class name.
     """
-    parts = [state, *(state.get(name, {}) for name in ("selection", "solver", "options"))]
-    known = {_PICKLED_OPTIONS.get(key, key): value for part in parts for key, value in part.items()}
+    sources = [state, *(state.get(name, {}) for name in ("selection", "solver", "options"))]
+    known = {_PICKLED_OPTIONS.get(key, key): value for source in sources for key, value in source.items()}
+    # The two epochs were one attribute, the pair `window`, which only some callbacks had.
     known |= dict(zip(("start_epoch", "end_epoch"), state.get("window", ()), strict=False))
     known |= {"teacher": state.get("source"), "acc_loss_threshold": state.get("threshold")}
     return declared.from_keywords(owner, {f.name: known[f.name] for f in fields(declared) if f.name in known})
@@ -114,7 +115,7 @@ HOOKS_INLINE = "inline"
 
 
 def role_in_outcome(role: str) -> str:
-    """Return today's name for a tensor's role in the file of a block's outcome."""
+    """Return the present name of a tensor in a compressed block's saved file, where the scales were named "steps"."""
     return "scales" if role == "steps" else role
 
 
@@ -124,7 +125,7 @@ def formats_in_plan(plan: Mapping[str, Any]) -> Any:
 
 
 def has_start_token(summary: Mapping[str, Any], path: Path) -> bool:
-    """Return whether a run's windows began with the start token. `path` is the run's exported model.
+    """Return whether a run's windows of text began with the start token. `path` is the run's exported model.
 
     Before `data.start_token` existed, they did if the model was a single file, and not if it was a folder.
     """
@@ -132,7 +133,10 @@ def has_start_token(summary: Mapping[str, Any], path: Path) -> bool:
 
 
 def add_cause_of_stop(trial: dict[str, Any]) -> None:
-    """Add `stopped` to a stopped trial that lacks it, as in a search of format 1, judging by its other fields."""
+    """Add the key `stopped`, which says why a search's trial was stopped, to a trial of format 1 that lacks it.
+
+    The cause is told from the other fields: it trained too slowly, scored hopelessly low, or ran out of time ("late").
+    """
     if trial["status"] != "stopped" or "stopped" in trial:
         return
     if "steps" in trial:  # only a trial that stopped itself for being too slow has noted its steps
@@ -162,11 +166,15 @@ _TASK_DEPENDENT_KEYS = {
 
 
 def _former_defaults(*, first: bool) -> dict[str, dict[str, Any]]:
+    """Return the former defaults by config section: those of the `first` release, or else of the later ones."""
     return (LATER_DEFAULTS | FIRST_DEFAULTS) if first else LATER_DEFAULTS
 
 
 def upgrade_record(record: "Record") -> None:
-    """Add to a stored record, in place, the keys that its release lacked, with the values that it behaved by."""
+    """Add to a run's stored record, in place, the config keys that its release lacked.
+
+    Each gets the value that matches how that release behaved.
+    """
     from paring.config.defaults import CONF, defaults_of
     from paring.config.words import key_of
 
@@ -174,7 +182,7 @@ def upgrade_record(record: "Record") -> None:
     is_first = "target" not in config
     record.first_defaults |= is_first
     task = config.get("task", "auto")
-    if isinstance(task, str):
+    if isinstance(task, str):  # the task was a plain name before it became a section
         config["task"] = {"kind": task, "metric": None}
         record.choices = {"task": task, **record.choices}
     logger = config.get("logger", {})
@@ -183,10 +191,11 @@ def upgrade_record(record: "Record") -> None:
         logger["log_model"] = "logger.log_model" in map(key_of, record.overrides)
     for group, values in _former_defaults(first=is_first).items():
         section = config.get(group)
+        # A section's `kind` is the method that was chosen for it, and has a file of defaults in `CONF` if it is known.
         if isinstance(section, dict) and (CONF / group / f"{section.get('kind')}.yaml").is_file():
             today = defaults_of(f"{group}/{section['kind']}")
             config[group] = {key: value for key, value in values.items() if key in today} | section
-    record.config = type(record.config)(config)
+    record.config = type(record.config)(config)  # back from a plain dict to the config's own class
 
 
 def keep_former_defaults(config: "Config", stored: "Config", *, first: bool) -> None:
@@ -198,13 +207,14 @@ def keep_former_defaults(config: "Config", stored: "Config", *, first: bool) -> 
     from paring.config.defaults import defaults_of
 
     for group, former in _former_defaults(first=first).items():
-        section, stored_section = config[group], stored.get(group, {})
+        section = config[group]
+        stored_section = stored.get(group, {})
         if section["kind"] == stored_section.get("kind") and former.keys() & stored_section.keys():
             today = defaults_of(f"{group}/{section['kind']}")
             for key, old in former.items():
                 if key in today and stored_section.get(key) == old and section[key] == today[key]:
                     section[key] = old
-    if stored.task.kind == "auto":
+    if stored.task.kind == "auto":  # such a run keeps its stored values for the keys whose defaults depend on the task
         for group, keys in _TASK_DEPENDENT_KEYS.items():
             config[group] |= {key: stored[group][key] for key in keys if key in config[group] and key in stored[group]}
 
@@ -242,6 +252,7 @@ _BESIDE_THE_MODEL = {  # for each kind of data, globs of the further files that 
 
 
 def _has_begun_to_export(folder: Path) -> bool:
+    """Return whether the folder has a `model.safetensors` that Paring wrote, as its metadata shows."""
     try:
         with safe_open(folder / "model.safetensors", "numpy") as weights:
             return "paring" in (weights.metadata() or {})
@@ -266,21 +277,21 @@ def written_by_run(folder: Path, config: "Config") -> list[str]:
 
 
 def adopt_sweep(folder: Path) -> None:
-    """Count what a sweep has written as Paring's, if its folder has no manifest."""
+    """List the files that a sweep of several runs has written in a manifest, if its folder has none."""
     manifest = Manifest(folder)
     if not manifest.path.exists() and (folder / "multirun.yaml").exists() and any(folder.glob("*/run.json")):
         manifest.adopt(("multirun.yaml", *_REPORTS))
 
 
 def adopt_search(folder: Path, search: Mapping[str, Any]) -> None:
-    """Count the reports of a search as Paring's, if its folder has no manifest."""
+    """List the reports of a search in a manifest, if its folder has none."""
     manifest = Manifest(folder)
     if not manifest.path.exists() and search["test_scorings"]:  # the reports are written once a winner has been scored
         manifest.adopt(_REPORTS)
 
 
 def adopt_best(best: Path, trials: Sequence[Path]) -> None:
-    """Count the copies of a trial's files in a search's `best/` as Paring's, if that has no manifest."""
+    """List the files in a search's `best/` that are copies of a trial's in a manifest, if that folder has none."""
     from paring.run.storage.folder import RunFolder
 
     if Manifest(best).path.exists() or not best.exists():
@@ -299,6 +310,7 @@ def model_code_digest_in(folder: Path) -> dict[str, str]:
     for file in (folder / "search.json", folder / "steps" / "1" / "run.json", folder / "run.json"):
         if file.is_file():
             stored = read_mapping(file)
+            # A search's file has the record under a key, while a run's file is the record itself.
             files = stored.get("record", stored).get("files", {})
             return {"model": files["model"]} if "model" in files else {}
     return {}
@@ -325,14 +337,14 @@ def _is_run_of_model(path: Path, workload: "Workload") -> bool:
     build = workload.build
     data: Any = workload.data
     summary = read_mapping(folder.summary) if folder.summary.exists() else {}
-    if summary and workload.handler.task.by_blocks:
+    if summary and workload.handler.task.by_blocks:  # a finished run of a language model
         model = build(pretrained=True)
         answers = greedy_answers(model, data.tokenizer, positions_in(model.config))
         return bool(answers) and answers == {entry["prompt"]: entry["dense"] for entry in summary.get("answers", ())}
     if not folder.checkpoint.exists():
         return not summary  # a finished run without its checkpoint cannot be compared
     checkpoint = read_checkpoint(folder.checkpoint)
-    ours = packed(build(pretrained=True).float())["state"]
+    ours = packed(build(pretrained=True).float())["state"]  # the state dict, as a checkpoint stores it
     stored = checkpoint["paring"]["dense"]["state"]
     if ours.keys() != stored.keys() or not all(ours[key].equal(stored[key]) for key in ours):
         return False
@@ -341,7 +353,9 @@ def _is_run_of_model(path: Path, workload: "Workload") -> bool:
     model = compressed_model(build, checkpoint).eval()
     target = TARGETS[summary["file"]["target"]]
     file = backend_of(target).open_graph(path / target.file_name)
+    # `typical` is a batch of inputs. Some files take only one sample at a time.
     sample = of_size(model, data.typical, 1) if file.one_at_a_time else data.typical
+    # `rounding_error` is the most that rounding explains. A `products_only` target computes in half precision.
     error, rounding_error = export_error(model, file, [sample], half=target.products_only)
     return error <= rounding_error
 

@@ -1,4 +1,8 @@
-"""Finding conv and batch-norm pairs by data flow, folding them, and freezing or re-estimating statistics."""
+"""Finding conv and batch-norm pairs by data flow, folding them, and freezing or re-estimating statistics.
+
+To fold a norm is to have the layer before it apply the norm's scale and shift. A "conv" in this file may also be a
+linear layer; `WEIGHTED` has the classes of both. The model's recipe is its record of how it has been compressed.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -42,19 +46,20 @@ def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> NormPairs:
     If either module is called several times, this must hold at every call.
     """
     nodes = graph.find_nodes(op="call_module")
-    calls = Counter(node.target for node in nodes)
+    call_counts = Counter(node.target for node in nodes)
     links = []  # one (layer, norm) for each call in which the layer feeds only the norm
     for node in nodes:
         user = sole_consumer(node)
         if user is not None and _can_pair(module_of(model, node), module_of(model, user)):
             links.append((node.target, str(user.target)))
-    return {conv: norm for conv, norm in links if links.count((conv, norm)) == calls[conv] == calls[norm]}
+    return {conv: norm for conv, norm in links if links.count((conv, norm)) == call_counts[conv] == call_counts[norm]}
 
 
 def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> NormPairs:
-    """Return the pairs that hold in both training and evaluation. `frozen` norms are not traced into.
+    """Return the pairs that hold in both training and evaluation.
 
-    If `module` cannot be traced, its children are searched instead.
+    `frozen` are norms such as torchvision's `FrozenBatchNorm2d`. Each must stay one node, so they are not traced into.
+    If `module` can be traced only in evaluation, that decides. If not even then, its children are searched instead.
     """
     by_mode = []  # the pairs in evaluation, and then those in training if that can be traced too
     with suppress(UntraceableError):
@@ -102,19 +107,22 @@ def fold_bn(
 ) -> None:
     """Fold each batch norm into the conv or linear layer before it, in place; both go on training.
 
-    `pairs` adds {conv: norm} names to those found. With `example_input`, the result is checked.
+    In training, `mode="fast"` runs one conv and lets the norm normalise its output. "exact" takes the batch's
+    statistics from a second, unquantized conv. `pairs` adds {conv: norm} names to those found. With `example_input`,
+    folding is refused if it would change the model's output.
     """
     require_choice("fold mode", mode, ("fast", "exact"))
     model = uncompiled(model)
     recipe = recipe_of(model)
     if "fold" in recipe or "quant" in recipe:
         raise ParingError("call fold_bn once, and before quantize: the ranges depend on the folded weights")
-    layers = make_compressible(model, example_input)
+    layers = make_compressible(model, example_input)  # lets each layer hold a norm, and returns the layers by name
     modules = dict(model.named_modules())
     for conv, norm in (pairs or {}).items():
         if not _can_pair(layers.get(conv), modules.get(norm)):
             raise ParingError(f"fold.pairs: {conv!r} and {norm!r} are not a conv and a batch norm of its width")
     all_pairs = {**find_pairs(model, example_input), **(pairs or {})}
+    # Note each norm that stays unfolded. A frozen norm is no `_BatchNorm`, and is recognised by its buffer.
     for name, module in modules.items():
         if (isinstance(module, _BatchNorm) or "running_var" in module._buffers) and name not in all_pairs.values():
             reason = "it is not known to be the only consumer of a layer, over that layer's outputs"
@@ -127,6 +135,7 @@ def fold_bn(
     if example_input is not None:
         trial = copy_of(model)
         install_folds(trial, entry)
+        # `probe` runs a model in evaluation mode, and returns all of its outputs as one vector.
         if not same_output(probe(model, example_input), probe(trial, example_input)):
             raise ParingError("folding would change the model's output; check fold.pairs, or use fold=none")
     install_folds(model, entry)
@@ -158,7 +167,7 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
     norms: list[Any] = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.num_batches_tracked is not None]
     if not norms:
         return
-    seen = 0
+    samples_so_far = 0
     with (
         evaluating(model),
         temporarily(norms, "training", True),
@@ -170,9 +179,9 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
             size = len(first_tensor(inputs))
             if size < 2:  # one sample has no variance
                 continue
-            seen += size
+            samples_so_far += size
             for norm in norms:
-                norm.momentum = size / seen  # this makes the running average a plain mean
+                norm.momentum = size / samples_so_far  # this makes the running average a plain mean
             call(model, inputs)
-    if not seen:
+    if not samples_so_far:
         raise ParingError("re-estimating batch norms needs a batch of at least two samples")

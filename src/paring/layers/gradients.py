@@ -24,15 +24,16 @@ def _cross_entropy(model: nn.Module, inputs: Inputs, target: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Holds the data that scores are computed from. Each part is read only if the score needs it."""
+    """Holds the data that scores are computed from. The batches are functions, so that they load only if needed."""
 
     inputs: Callable[[], Iterable[Inputs]]
+    """Gives the model's input for each calibration batch."""
     labelled: Callable[[], Iterable[Batch]]
-    """The same batches, each with its target."""
+    """Gives the same batches, each as (inputs, target)."""
     loss: Callable[[nn.Module, Inputs, Any], Tensor] = _cross_entropy
     """Gives a model's mean loss on a batch's inputs and target."""
     movement: NamedTensors | None = None  # each weight's movement score, which gradual pruning sums over its steps
-    seed: int = 0
+    seed: int = 0  # for a score that draws random numbers
 
 
 def _float_copy(model: nn.Module, layers: Layers) -> tuple[nn.Module, NamedLayers]:
@@ -47,7 +48,7 @@ def _float_copy(model: nn.Module, layers: Layers) -> tuple[nn.Module, NamedLayer
         quantizer.bypassed = True
     copied_layers = compressed_layers(copy)
     for layer in copied_layers.values():
-        layer.straight_through = True
+        layer.straight_through = True  # the gradient passes through the mask
     for name in layers:
         copied_layers[name].parameter.requires_grad_()
     return copy, {name: copied_layers[name] for name in layers}
@@ -67,6 +68,7 @@ def _one_by_one(batches: Iterable[Batch]) -> Iterator[Batch]:
     for inputs, target in batches:
         if isinstance(target, Tensor) and has_rows(inputs, len(target)):
             for row in range(len(target)):
+                # The lambda gets each tensor's path, which it ignores, and the tensor.
                 yield map_tensors(lambda _, x, row=row: x[row : row + 1], (inputs, target))  # type: ignore[misc]
         else:
             yield inputs, target
@@ -81,17 +83,17 @@ def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squar
     """
     copy, copied_layers = _float_copy(model, layers)
     totals = {name: torch.zeros_like(layer.raw_weight) for name, layer in copied_layers.items()}
-    count = 0
+    sample_count = 0
     batches = _one_by_one(evidence.labelled()) if squared else evidence.labelled()
     for inputs, target in batches:
-        copy.train(not squared and len(target) > 1)
+        copy.train(not squared and len(target) > 1)  # a batch of one has no batch statistics either
         loss = evidence.loss(copy, inputs, on_device(target, device_of(copy)))
         for name, gradient in _gradients(loss, copied_layers).items():
             totals[name] += len(target) * (gradient.square() if squared else gradient)
-        count += len(target)
+        sample_count += len(target)
     if not any(total.any() for total in totals.values()):
         raise ParingError("a score that takes gradient or fisher needs batches with labels, and a loss above zero")
-    return {name: total / count for name, total in totals.items()}
+    return {name: total / sample_count for name, total in totals.items()}
 
 
 @torch.enable_grad()

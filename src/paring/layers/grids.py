@@ -2,7 +2,10 @@
 
 A grid is the set of values that a quantizer rounds to. A plan, or `Placement`, says which activations get a quantizer.
 The model's recipe is its record of what was done to it. A layer is `exposed` if other code, such as its parent, reads
-its `weight` directly. `TABLES` are the classes of embeddings.
+its `weight` directly. `TABLES` are the classes of embeddings, and `WEIGHTED` those of convs and linear layers.
+
+To smooth a tensor is to divide each of its channels by a factor before rounding, so that their ranges are more alike.
+The layers that read the tensor multiply their weights by the same factors.
 """
 
 from collections import Counter, defaultdict
@@ -47,7 +50,7 @@ from paring.plugins.target import Target
 LayerWidths = dict[str, dict[str, Any]]
 """For each layer's name, a dict of its `weight_bits` and `activation_bits`."""
 WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
-_PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")
+_PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")  # the weight types with a scale for each output channel
 
 
 def quantizers_of(model: nn.Module) -> list[Quantizer]:
@@ -55,7 +58,7 @@ def quantizers_of(model: nn.Module) -> list[Quantizer]:
 
 
 def in_float(model: nn.Module) -> Patch:
-    """Run with every quantizer switched off."""
+    """Return a context in which every quantizer is switched off."""
     return temporarily(quantizers_of(model), "bypassed", True)
 
 
@@ -79,34 +82,36 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     """Add the quantizers that `entry` describes, with no ranges yet, and record it in the recipe."""
     device = device_of(model)
     plan = entry["plan"]
+    # A part is a module that was traced as one graph: the whole model, or else some of its submodules.
     for name, part_plan in traced_parts(plan).items():
         part = model.get_submodule(name)
         part.forward = RewiredForward(part, part_plan)  # the traced graph, with calls of the quantizers put in
     for name, bits in entry["weights"].items():
         layer = layer_at(model, name)
         layer.weight_quantizer = _weight_quantizer(entry, bits, layer.raw_weight.shape).to(device)
+        # A runtime that has no zero points also keeps its biases in float.
         layer.float_bias = not TARGETS[entry.get("runtime", "cpu")].zero_points
-        layer.activations = nn.ModuleDict()
+        layer.activations = nn.ModuleDict()  # the paths of the activation quantizers below lead into these
     for path, spec in plan["quantizers"].items():
         quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=entry["moving_rate"], **spec)
         model.set_submodule(path, quantizer.to(device))
     for name, path in plan["inputs"].items():
         layer = layer_at(model, name)
-        layer.link("input_quantizer", model.get_submodule(path))
+        layer.link("input_quantizer", model.get_submodule(path))  # a plain reference, which registers no child
         if isinstance(layer, nn.MultiheadAttention):  # torch's forward would quantize neither projection's input
-            vars(layer)["forward"] = NarrowAttention(layer)
+            vars(layer)["forward"] = NarrowAttention(layer)  # Paring's own forward, which calls `out_proj` as a module
             vars(layer.out_proj)["exposed"] = False
         if name in entry.get("smoothed", ()):
             layer.smoothing = torch.ones(layer.raw_weight.shape[1], device=device)
-    # A factor group is tensors whose channels are divided by the same factors before rounding. The layers that read
-    # them multiply their weights by those factors, which they keep in `smoothing`.
+    # A factor group is a set of tensors that are smoothed by the same factors. The layers that read them keep those
+    # factors in `smoothing`. All start at one, and calibration sets them.
     for group in plan.get("factor_groups", ()):
         for path in group["quantizers"]:
             model.get_submodule(path).open_factors(group["channels"])  # type: ignore[operator]
         for name in group["readers"]:
             model.get_submodule(name).smoothing = torch.ones(group["channels"], device=device)
-    for added in quantizers_of(model):
-        added.format = entry.get("format", "int")
+    for any_quantizer in quantizers_of(model):
+        any_quantizer.format = entry.get("format", "int")
     for name in entry["weights"]:
         layer = layer_at(model, name)
         layer.train(layer.training)  # this gives the new quantizers their layer's mode
@@ -141,7 +146,7 @@ def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
     # The block starts with the forward of the model's class, and at its end undoes the assignment to `model.forward`.
     with with_forwards({model: partial(type(model).forward, model)}):
         traced = RewiredForward(model, empty_plan())
-        expected = probe(model, example)
+        expected = probe(model, example)  # all the outputs in evaluation mode, as one vector
         model.forward = traced
         return bool(expected.isnan().any()) or same_output(expected, probe(model, example))
 
@@ -179,7 +184,7 @@ class _Tracing:
         except UntraceableError as error:
             reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
         plan = self.by_parts(model, bits, example) if self.runtime and example is not None else empty_plan()
-        if "parts" in plan:
+        if "parts" in plan:  # some submodules could be traced
             note_skipped(model, f"(activations outside {name_some(plan['parts'], 2)})", "quant", reason)
         elif not quiet:
             note_skipped(model, "(other activations)", "quant", reason)
@@ -189,6 +194,7 @@ class _Tracing:
     def whole(self, model: nn.Module, bits: Bits, example: Inputs | None) -> Placement:
         """Plan from the model's graph. Raise `UntraceableError` if the graph cannot stand in for its forward."""
         with in_mode(model, training=False):
+            # `follow_writes` makes the users of `y` read the result of an in-place call such as `y.add_(x)`.
             graph = follow_writes(model, trace(model, example, hooks="skip"))
         if self.runtime is not None:
             open_tails(model, graph)  # so that an activation inside a folded norm becomes a node of its own
@@ -212,13 +218,15 @@ class _Tracing:
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         plan = empty_plan()
         for name, module in list(model.named_modules())[1:]:  # the first is the model itself
-            part_bits = entries_within(name, {layer: bits[layer] for layer in bits if layer not in plan["inputs"]})
+            unplanned = {layer: bits[layer] for layer in bits if layer not in plan["inputs"]}
+            part_bits = entries_within(name, unplanned)  # those inside the module, by their names relative to it
             layers = [module.get_submodule(inner) for inner in part_bits]
             used_once = len(calls[module]) == 1 and all(uses[layer] == 1 for layer in layers)
+            # A module whose `forward` has been replaced already is left alone.
             if used_once and "forward" not in vars(module) and any(isinstance(layer, _ConvNd) for layer in layers):
                 with suppress(UntraceableError):
                     part_plan = self.whole(module, part_bits, calls[module][0])
-                    if part_plan["tensors"]:
+                    if part_plan["tensors"]:  # otherwise its graph would round nothing
                         plan = with_part(plan, name, part_plan)
         return plan
 
@@ -231,7 +239,7 @@ def layer_bits(
     for entry in (defaults, *overrides.values()):
         for key, bits in entry.items():
             require_choice("a key in quant.overrides", key, defaults)
-            if (key, bits) != ("activation_bits", None):
+            if key == "weight_bits" or bits is not None:  # only `activation_bits` may be None
                 require_bits(bits, key)
     result = {name: dict(defaults) for name in recipe_of(model)["layers"]}
     for key in defaults:
@@ -246,7 +254,7 @@ def is_product(layer: nn.Module) -> bool:
     if isinstance(layer, _ConvNd) and not layer.transposed:
         unpadded = isinstance(layer.padding, str) or not any(layer.padding)
         return layer.groups == 1 and set(layer.kernel_size) == {1} and unpadded
-    return isinstance(layer, nn.Linear) or has_plain_heads(layer)
+    return isinstance(layer, nn.Linear) or has_plain_heads(layer)  # an attention counts for its input projection
 
 
 def never_saturates(layer: nn.Module) -> bool:
@@ -291,7 +299,7 @@ def quantizable_layers(
     A tied embedding is not among them, since it uses the rounded weight of the layer that it is tied to.
     """
     chosen = select(model, "quant", exclude, layer_types)
-    if TARGETS[runtime].products_only:
+    if TARGETS[runtime].products_only:  # the runtime has low-precision kernels for matrix products alone
         chosen = _matrix_products(model, chosen)
     tied_to_float_embedding = {
         layer.tied_to
@@ -354,7 +362,8 @@ def _choose_grids(plan: Placement, activation_grid: str, runtime: Target) -> Non
     """
     for spec in plan["quantizers"].values():
         if not runtime.zero_points:
-            spec["sign"], spec["ceiling"] = "signed", None
+            spec["sign"] = "signed"
+            spec["ceiling"] = None  # a signed grid cannot do the clipping of a ReLU before it
         elif activation_grid != "symmetric" and spec["sign"] != "unsigned":
             spec["asymmetric"] = True
 
@@ -395,6 +404,7 @@ def quantize(
     require_choice("placement", placement, ("tensors", "inputs", "auto"))
     require_choice("activation_grid", activation_grid, ("symmetric", "asymmetric", "auto"))
     scheme = Scheme(weight_bits, activation_bits, overrides or {}, activation_grid, group_size, symmetric, format)
+    # This refuses settings that cannot go together. The "" is the prefix of their names in a message.
     scheme.check("", runtime, weight_quantize_type, activation_quantize_type)
     if not 0 <= moving_rate <= 1:
         raise ParingError(f"moving_rate={moving_rate} must be from 0 to 1")
@@ -407,9 +417,9 @@ def quantize(
     layers = quantizable_layers(model, exclude, quantizable_layer_type, runtime)
     if not layers:
         raise nothing_to_do(model, "quant")
-    warn_if_missed(model, "quant", layers.values())
+    warn_if_missed(model, "quant", layers.values())  # warns if `layers` leave out many of the model's weights
 
-    target = TARGETS[runtime]
+    target = TARGETS[runtime]  # describes what the runtime supports
     with_input_bits = {name: layer for name, layer in layers.items() if bits[name]["activation_bits"] is not None}
     input_layers = _with_rounded_inputs(model, with_input_bits, example_input)
     may_smooth = smoothing and format == "int" and group_size is None and symmetric
@@ -421,12 +431,12 @@ def quantize(
     graph_bits = {name: bits[name]["activation_bits"] for name in input_layers if name not in own_bits}
 
     plan = empty_plan()
-    followed_runtime = target if placement == "auto" else None
+    followed_runtime = target if placement == "auto" else None  # the runtime whose operators the plan imitates
     # In a transformer the linear layers are smoothed, which may leave only one conv, such as the patch embedding. That
     # conv has no neighbour to share a grid with.
     has_lone_conv = len(graph_bits) == 1 and bool(smoothed)
     if graph_bits and placement != "inputs" and not target.products_only and not (has_lone_conv and followed_runtime):
-        absorbing = set()
+        absorbing = set()  # the layers that may take the smoothing factors of the graph's tensors into their weights
         if (
             may_smooth
             and followed_runtime

@@ -1,4 +1,4 @@
-"""Counting multiply-accumulates, with torch's own operator counter."""
+"""Counting multiply-accumulates (MACs): each layer's by a hook, and the whole model's by torch's operator counter."""
 
 from collections import Counter
 from functools import partial
@@ -22,18 +22,18 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
     Zeros count like any other weight: only removed channels lower these figures.
     """
     copy = copy_of(model).requires_grad_()  # without gradients, attention may take an uncounted fused path
-    counts: Counter[str] = Counter()
+    macs_by_layer: Counter[str] = Counter()
 
-    def count(name: str, layer: CompressedLayer, args: tuple[Tensor, ...], output: Tensor) -> None:
+    def add_macs_of_call(name: str, layer: CompressedLayer, args: tuple[Tensor, ...], output: Tensor) -> None:
         # In a transposed conv, each input value is multiplied by all the weights of its channel. In a conv or a linear
         # layer, each output value takes one row of the weight.
         if isinstance(layer, _ConvTransposeNd):
-            counts[name] += args[0].numel() * layer.raw_weight.numel() // layer.in_channels
+            macs_by_layer[name] += args[0].numel() * layer.raw_weight.numel() // layer.in_channels
         elif isinstance(layer, WEIGHTED):
-            counts[name] += output.numel() * layer.raw_weight[0].numel()
+            macs_by_layer[name] += output.numel() * layer.raw_weight[0].numel()
 
     for name, layer in compressed_layers(copy).items():
-        layer.register_forward_hook(partial(count, name))
+        layer.register_forward_hook(partial(add_macs_of_call, name))
     counter = FlopCounterMode(display=False)
     with (
         in_mode(copy, training=False),
@@ -43,4 +43,4 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
         counter,
     ):
         call(copy, example_input)
-    return dict(counts), counter.get_total_flops() // 2  # a multiply-accumulate is two operations
+    return dict(macs_by_layer), counter.get_total_flops() // 2  # a multiply-accumulate is two operations

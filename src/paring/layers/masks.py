@@ -39,7 +39,7 @@ def install_masks(model: nn.Module, entries: Entries) -> None:
         elif "earlier_mask" not in layer._buffers:
             layer.register_buffer("earlier_mask", layer.mask.clone())
         for module in compressed_layers(model).values():
-            # The setting applies to the layer itself, and to each layer that is tied to it.
+            # The setting applies to the layer itself, and to each layer that shares its weight.
             if layer in (module, module.tied_to):
                 module.straight_through = entry["straight_through"]
     recipe_of(model).setdefault("masks", {}).update(entries)
@@ -58,26 +58,30 @@ def open_masks(
     With `straight_through` or `regrow`, pruned weights can come back. The layer then keeps a copy of its present mask
     as `earlier_mask`, and the weights which that copy prunes never come back.
     """
-    keep_zeros(model)
+    keep_zeros(model)  # if the weights come pruned already, this masks their zeros
     present = recipe_of(model).get("masks", {})
     entries: dict[str, MaskEntry] = {}
     for name, layer in layers.items():
-        earlier = present.get(name, MaskEntry(pattern=None, straight_through=False))
-        entries[name] = {"pattern": pattern or earlier.get("pattern"), "straight_through": straight_through}
+        old_entry = present.get(name, MaskEntry(pattern=None, straight_through=False))
+        entries[name] = {"pattern": pattern or old_entry.get("pattern"), "straight_through": straight_through}
         if straight_through and layer.straight_through:  # the layer goes on as before, with any earlier mask
-            held = earlier.get("held")
+            held = old_entry.get("held")
         else:
+            # Any old copy is dropped. `install_masks` makes a new one if there are zeros that could come back.
             layer._buffers.pop("earlier_mask", None)
             held = (straight_through or regrow) and not kept_by(layer).all()
         if held:
             entries[name]["held"] = True
     if any(entry != present.get(name) for name, entry in entries.items()):  # a repeated call does not warn again
-        warn_if_missed(model, "prune", layers.values())
+        warn_if_missed(model, "prune", layers.values())  # warns if `layers` leave out many of the model's weights
     install_masks(model, entries)
 
 
 def kept_by(layer: CompressedLayer) -> Tensor:
-    """Return a mask of the weights that the layer's next mask may keep."""
+    """Return a mask of the weights that the layer's next mask may keep.
+
+    That is its present mask. If its pruned weights go on training, only the zeros of `earlier_mask` are ruled out.
+    """
     mask = layer._buffers.get("earlier_mask") if layer.straight_through else layer.mask
     return torch.ones_like(layer.raw_weight, dtype=torch.bool) if mask is None else mask
 
@@ -95,6 +99,7 @@ def set_mask(layer: CompressedLayer, mask: Tensor) -> None:
     if earlier is not None:
         layer.mask &= earlier
     if not layer.straight_through and not layer.computed:
+        # A mask has the outputs on its first axis, while a parameter such as a transposed conv's has the inputs there.
         layer.parameter.masked_fill_(~transposed_if_needed(layer, layer.mask), 0)
 
 
@@ -118,16 +123,16 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
             pruned[name] = layer
     if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):
         return
-    kinds = set()
+    pattern_names = set()
     for name, layer in pruned.items():
-        pattern = find_pattern(layer.raw_weight)
+        pattern = find_pattern(layer.raw_weight)  # the N:M pattern that the zeros follow, or None
         install_masks(model, {name: {"pattern": pattern, "straight_through": False, "inherited": True}})
         set_mask(layer, layer.raw_weight != 0)
-        kind = f"{pattern['n']}:{pattern['m']}" if pattern else "unstructured"
-        kinds.add(kind)
-        note_fallback(model, name, f"the {kind} zeros of its starting weights are kept")
+        pattern_name = f"{pattern['n']}:{pattern['m']}" if pattern else "unstructured"
+        pattern_names.add(pattern_name)
+        note_fallback(model, name, f"the {pattern_name} zeros of its starting weights are kept")
     message = (
-        f"the starting weights of {len(pruned)} layers are pruned already ({name_some(sorted(kinds))}), "
+        f"the starting weights of {len(pruned)} layers are pruned already ({name_some(sorted(pattern_names))}), "
         "and their zeros are kept; see keep_zeros to let them grow back"
     )
     warn(message, stacklevel=2)
@@ -140,6 +145,7 @@ def follow_stored_masks(model: nn.Module, stored: Entries) -> None:
     """
 
     def not_inherited(entries: Entries) -> dict[str, object]:
+        """Return the settings of the masks that a pruning method has made."""
         return {name: (e["pattern"], e["straight_through"]) for name, e in entries.items() if not e.get("inherited")}
 
     present = recipe_of(model).get("masks", {})

@@ -22,6 +22,7 @@ def is_frozen_norm(module: nn.Module) -> bool:
     if isinstance(module, _BatchNorm) or module._buffers.keys() != {"weight", "bias", "running_mean", "running_var"}:
         return False
     norm: Any = module
+    # The test input has the shape [2, channels, 2, 2], and so 8 values for each channel.
     x = torch.linspace(-3, 3, 8 * len(norm.weight)).to(norm.weight).reshape(2, -1, 2, 2)
     expected = F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=_eps(module))
     try:
@@ -33,6 +34,7 @@ def is_frozen_norm(module: nn.Module) -> bool:
 
 
 def _eps(norm: nn.Module) -> float:
+    """Return the norm's epsilon, or torch's default for a frozen norm that has no such attribute."""
     return float(getattr(norm, "eps", 1e-5))
 
 
@@ -75,13 +77,13 @@ class FoldedBatchNorm(_BatchNorm):
     num_batches_tracked: Tensor
     frozen_flag: Tensor
     frozen: bool  # whether the running statistics stay fixed in training; `frozen_flag` is its copy for checkpoints
-    exact: bool  # whether training corrects the folded output to the batch's statistics, by `CompressedLayer._exact`
+    exact: bool  # whether, in training, the layer before corrects its folded output to the batch's statistics
     alone = False
     """Whether the norm normalises by itself after all, because it works on another axis than its layer's outputs."""
 
     @classmethod
     def take_over(cls, norm: Any, *, exact: bool) -> "FoldedBatchNorm":
-        """Swap the class of `norm` in place. A frozen norm first gets the attributes of a batch norm."""
+        """Turn `norm` into this class in place. A frozen norm first gets the attributes of a batch norm."""
         came_frozen = not isinstance(norm, _BatchNorm)
         if came_frozen:
             settings = {"num_features": len(norm.running_var), "eps": _eps(norm), "momentum": 0.0, "affine": True}
@@ -94,6 +96,7 @@ class FoldedBatchNorm(_BatchNorm):
         return norm
 
     def freeze(self, frozen: bool = True) -> None:
+        """Stop updating the running statistics and train with them, or with `frozen=False` undo that."""
         self.frozen = frozen or not self.track_running_stats  # one that came frozen stays so
         self.frozen_flag.fill_(self.frozen)
 
@@ -106,11 +109,12 @@ class FoldedBatchNorm(_BatchNorm):
 
     def observe(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Update the running statistics, and return the batch's mean and variance with their gradients."""
-        count = x.numel() // x.shape[1]
+        count = x.numel() // x.shape[1]  # the number of values in each channel
         if count < 2:
             raise ValueError("batch norm needs more than one value per channel in training")
         variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())], correction=0)
         self.num_batches_tracked.add_(1)
+        # As in torch, a momentum of None means a plain mean over all batches, and the running variance is unbiased.
         momentum = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
         self.running_mean.lerp_(mean.detach().to(self.running_mean), momentum)
         self.running_var.lerp_((variance.detach() * count / (count - 1)).to(self.running_var), momentum)
@@ -121,7 +125,7 @@ class FoldedBatchNorm(_BatchNorm):
             input = self.normalise(input)
         elif self.alone:
             input = F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
-        for child in self.children():
+        for child in self.children():  # the tail
             input = child(input)
         return input
 

@@ -44,7 +44,8 @@ from paring.plugins.target import Target
 Tensors = set[fx.Node]
 """Some of the tensors of a traced graph, each as the node that makes it."""
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}  # the value at which each kind of ReLU clips from above
-_BLANKS = ("new_", "zeros_like", "ones_like", "full_like")  # operators whose result holds none of their input's values
+# The starts of the names of operators whose result holds none of their input's values, such as `new_zeros`.
+_VALUELESS_OPERATORS = ("new_", "zeros_like", "ones_like", "full_like")
 MOVES = ("identity", "move")  # the kinds of operator that pass values on unchanged
 
 
@@ -137,6 +138,7 @@ class Planner:
             return "signed"  # a small calibration sample cannot show that inputs are never negative
         if module is not None and node.target in self.norm_after.values() and has_tail(module):
             return None  # the norm ends in an activation of its own
+        # What another module or an add gives is taken to be signed. Of other functions, nothing is known.
         return "signed" if module is not None or kind == "add" else None
 
     @cached_property
@@ -145,7 +147,9 @@ class Planner:
         varying = Tensors(self.graph.find_nodes(op="placeholder"))
         for node in self.nodes:
             if node in varying:
-                varying.update(user for user in consumers(node) if not function_name(user.target).startswith(_BLANKS))
+                for user in consumers(node):
+                    if not function_name(user.target).startswith(_VALUELESS_OPERATORS):
+                        varying.add(user)
         return varying
 
     @cached_property
@@ -161,7 +165,7 @@ class Planner:
         """Return the outputs of integer operators, and the inputs of residual adds."""
         held = Tensors()
         unary = {"average"}  # the operators of one operand that run on integers if that operand is held
-        if self.runtime:
+        if self.runtime:  # a SiLU or the like is such an operator, unless the runtime fuses it into the conv
             unary |= WINDOWS.keys() - self.fused_kinds
         for node, kind in self.kinds.items():
             operands = node.all_input_nodes
@@ -195,18 +199,19 @@ class Planner:
         for node in self.nodes:
             if self.kinds[node] != "add":
                 continue
-            for side in node.all_input_nodes:
-                source = self.source(side)
+            for summand in node.all_input_nodes:
+                source = self.source(summand)
                 # A kind of None means the conv or its norm. Any other kind is an activation.
                 if source in outputs and self.kinds[source] is None and self.next_step(source) is node:
-                    fused |= {side, source}
+                    fused |= {summand, source}
                     break
         return fused
 
     def quantizer_for(self, plan: Placement, owner: str, node: fx.Node, held: Tensors) -> str:
         """Add the quantizer of the tensor `node` to `plan`, and return its path.
 
-        If `node` is an activation, the quantizer may compute that activation in its place.
+        `owner` is the layer under which the quantizer is registered. If `node` is an activation, the quantizer may
+        compute that activation in its place.
         """
         kind = self.kinds[node] or ""
         bits = max(self.bits_wanted(node), default=self.other_bits)
@@ -221,7 +226,7 @@ class Planner:
         # of one, the quantizer computes that function too.
         if kind in FUNCTIONS and node.all_input_nodes[0] in held and replaceable and bits <= 8:
             spec["function"] = kind
-            spec["ceiling"] = 1.0 if kind == "hardsigmoid" else None
+            spec["ceiling"] = 1.0 if kind == "hardsigmoid" else None  # a hard sigmoid never exceeds 1
         user = self.next_step(node)
         # If this tensor is the input of one, its grid need only cover the inputs that matter to the function.
         following = None if user is None else self.kinds[user]
@@ -240,10 +245,11 @@ class Planner:
     def plan(self) -> Placement:
         """Return the plan. Each quantizer belongs to the last layer that runs before it, or else to the first layer."""
         held = self.integer_tensors()
+        # These tensors must be on a grid: the held ones, and the input of each quantized layer.
         wanted = held | {node.all_input_nodes[0] for node in self.nodes if self.is_layer(node)}
         plan = empty_plan()
         paths: dict[fx.Node, str] = {}  # the quantizer of each tensor that is on a grid
-        owner = next(iter(self.call_counts), "")
+        owner = next(iter(self.call_counts), "")  # the first quantized layer to run
         for node in self.nodes:
             if self.is_layer(node):
                 owner = str(node.target)
@@ -296,7 +302,8 @@ def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
     renamed: Any = {"quantizers": {rename(path): spec for path, spec in plan["quantizers"].items() if rename(path)}}
     for entry in ("inputs", "tensors", "restated"):
         renamed[entry] = {rename(key): rename(path) for key, path in plan[entry].items() if rename(key)}
-    renamed["fed"] = list(filter(None, map(rename, plan["fed"])))
+    renamed["fed"] = [rename(name) for name in plan["fed"] if rename(name)]
+    # A factor group describes tensors whose channels share scaling factors. It is kept or dropped as a whole.
     for group in plan.get("factor_groups", ()):
         if rename(group["quantizers"][0]):
             # Each list in a factor group holds names of layers or of quantizers.
@@ -309,7 +316,7 @@ def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
 
 def with_part(plan: Placement, name: str, part_plan: Placement) -> Placement:
     """Return `plan` joined with `part_plan`, which is the plan of the separately traced module `name`."""
-    merged: Any = _renamed(part_plan, partial(child_path, name))
+    merged: Any = _renamed(part_plan, partial(child_path, name))  # puts "NAME." before each name in it
     for key, earlier in plan.items():
         if isinstance(earlier, dict):
             merged[key] = earlier | merged[key]
@@ -357,10 +364,10 @@ def integer_operators(model: nn.Module) -> Iterator[tuple[str, list[ActivationQu
                 tensors = [node.all_input_nodes[0], node]
             else:
                 continue
-            paths = [on_grid.get(tensor.meta["key"], "") for tensor in tensors]
+            paths = [on_grid.get(tensor.meta["key"], "") for tensor in tensors]  # "" for a tensor that stays float
             if all(paths):
-                *sides, result = map(planner.model.get_submodule, paths)
-                yield node.meta["key"], sides, result  # type: ignore[misc]
+                *operand_quantizers, result = map(planner.model.get_submodule, paths)
+                yield node.meta["key"], operand_quantizers, result  # type: ignore[misc]
 
 
 def quantizers_needed(model: nn.Module) -> dict[str, set[str]]:

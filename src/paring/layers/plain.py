@@ -1,4 +1,7 @@
-"""Turning a compressed model back into torch's own layers."""
+"""Making a compressed model simpler to use: a state dict for torch's own layers, or a copy with its norms folded.
+
+A batch norm is folded if the layer before it applies its scale and shift. The model's recipe records such changes.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +43,7 @@ def _plain_weight(layer: CompressedLayer) -> Tensor:
     deployed = layer.deployed()  # what the layer computes with in evaluation, with any batch norm folded in
     if deployed.weight_scale is not None:  # it is quantized, so take the rounded weight and divide the norm out again
         gain = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
+        # A row whose norm has a scale of zero cannot be divided, and keeps its unrounded values.
         weight = torch.where(gain != 0, deployed.weight / gain, weight)
     return transposed_if_needed(layer, weight).to(layer.parameter.dtype) + 0.0  # turns -0.0 into 0.0, which zips better
 
@@ -81,7 +85,7 @@ def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
         if name not in already_folded and (layer.weight_quantizer is None or layer.weight_quantizer.channels)
     }
     pairs = {conv: norm for conv, norm in find_pairs(copy, example).items() if conv in foldable}
-    with in_float(copy):
-        expected = probe(copy, example)
+    with in_float(copy):  # the outputs are compared with the quantizers switched off
+        expected = probe(copy, example)  # all the outputs in evaluation mode, as one vector
         install_folds(copy, {"exact": False, "pairs": pairs})
         return copy if same_output(expected, probe(copy, example)) else copy_of(model).eval()

@@ -1,4 +1,8 @@
-"""Pruning a model by magnitude: unstructured, in blocks, or N:M."""
+"""Pruning a model by magnitude or by another score: unstructured, in blocks, or N:M (keeping N of every M weights).
+
+A mask is true where a weight is kept. `open_masks` gives layers their masks, `set_mask` changes one, and `kept_by`
+returns the weights that earlier pruning has left. A layer's `raw_weight` is its weight before any mask or rounding.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -35,11 +39,14 @@ def prunable_layers(
     min_inputs: int = 1,
     example_input: Inputs | None = None,
 ) -> NamedLayers:
-    """Return the layers to prune, with a shared weight listed once. The others are noted as skipped."""
+    """Return the layers to prune, with a shared weight listed once. The others are noted as skipped.
+
+    A layer needs at least `min_inputs` input channels in each conv group. For N:M pruning, that is M.
+    """
     layers = make_compressible(model, example_input)
     chosen = select(model, "prune", exclude, layer_types)
     for name, layer in list(chosen.items()):
-        if isinstance(layer, TABLES) and layer_types is None:
+        if isinstance(layer, TABLES) and layer_types is None:  # `TABLES` are the classes of embeddings
             note_skipped(model, name, "prune", "an embedding is pruned only if layer_types names it")
             del chosen[name]
     spared_by_weight = {layer.parameter: layer for name, layer in layers.items() if name not in chosen}
@@ -50,9 +57,9 @@ def prunable_layers(
         if input_width < min_inputs:
             note_skipped(model, name, "prune", f"input channels per group: {input_width}, fewer than m={min_inputs}")
         elif spared is not None:
-            kind = "embedding" if isinstance(spared, TABLES) else "excluded layer"
-            note_skipped(model, name, "prune", f"it shares its weight with an {kind}")
-        elif layer.tied_to is None:
+            sharer = "embedding" if isinstance(spared, TABLES) else "excluded layer"
+            note_skipped(model, name, "prune", f"it shares its weight with an {sharer}")
+        elif layer.tied_to is None:  # a tied layer is pruned through the layer whose weight it shares
             result[name] = layer
     if not result:
         raise nothing_to_do(model, "prune")
@@ -62,6 +69,7 @@ def prunable_layers(
 def nm_pattern(n: int, m: int, mask_algo: str) -> Pattern:
     """Return the N:M pattern that these options describe, and refuse invalid options."""
     require_pattern(n, m, mask_algo)
+    # With `dims` 2, the pattern holds along the outputs as well as along the inputs.
     return {"n": n, "m": m, "dims": 1 if mask_algo == "mask_1d" else 2}
 
 
@@ -94,7 +102,9 @@ def magnitude_masks(
     """Return masks by `scores`, or else by magnitude. Weights that are masked already rank lowest, and stay masked.
 
     With `scope="global"`, the weights of all layers are ranked together. With "uniform" each layer gets the same
-    sparsity, and with "erk" (Erdos-Renyi-Kernel) each gets one that follows from its shape.
+    sparsity, and with "erk" (Erdos-Renyi-Kernel) each gets one that follows from its shape. `sparsity` may also be a
+    map from layer names to sparsities. With `threshold`, the scores below that are pruned instead. `block` is the
+    (outputs, inputs) of the patches of weights that are pruned together.
     """
     kept = {name: kept_by(layer) for name, layer in layers.items()}
     floor = _BELOW_ZERO  # the score of a masked weight, which lies below all others
@@ -105,13 +115,14 @@ def magnitude_masks(
         torch.where(kept[name], layer.raw_weight.abs() if scores is None else scores[name], floor)
         for name, layer in layers.items()
     ]
-    wanted = sparsity or 0.0
+    wanted = sparsity or 0.0  # `sparsity` is None where a threshold is given
     if scope != "global" and not isinstance(wanted, Mapping):
         ratios = erk_sparsities([x.shape for x in importances], wanted) if scope == "erk" else [wanted] * len(layers)
         wanted = dict(zip(layers, ratios, strict=True))
     if threshold is not None:
         masks = [unstructured.threshold_mask(importance, threshold, block) for importance in importances]
     elif isinstance(wanted, Mapping):
+        # `block_masks` ranks a list of tensors together, so each layer gets a call of its own.
         by_name = zip(layers, importances, strict=True)
         masks = [unstructured.block_masks([importance], wanted[name], block)[0] for name, importance in by_name]
     else:
@@ -123,11 +134,11 @@ def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
     """Return a caller's batches as the data for a score. Batches without a target are not used for gradients."""
 
     def labelled() -> Iterator[Batch]:
-        reading = None
+        split_batch = None
         for batch in batches:
             # The first batch shows how to split a batch into inputs and target.
-            reading = reading or reading_of(model, batch)
-            inputs, target = reading(batch)
+            split_batch = split_batch or reading_of(model, batch)
+            inputs, target = split_batch(batch)
             if target is not None:
                 yield inputs, target
 
@@ -201,7 +212,7 @@ def prune_nm(
     model = uncompiled(model)
     layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     open_masks(model, layers, pattern, straight_through=straight_through)
-    scores = scores_of(model, layers, score, _evidence_in(model, batches)) or {}
+    scores = scores_of(model, layers, score, _evidence_in(model, batches)) or {}  # there are none for "magnitude"
     for name, layer in layers.items():
         set_nm_mask(layer, n, m, mask_algo, scores.get(name))
 

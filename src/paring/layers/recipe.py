@@ -1,4 +1,8 @@
-"""The recipe: plain data, kept on the model, from which its compressed structure can be built again."""
+"""The recipe: plain data, kept on the model, from which its compressed structure can be built again.
+
+It records which channels were removed, which layers have masks, which batch norms are folded into the layers before
+them, and where the quantizers are. Every checkpoint stores it.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -50,7 +54,7 @@ class QuantizerEntry(TypedDict):
     bits: int
     sign: str | None  # "signed" or "unsigned" if the graph proves it, and None if calibration decides
     ceiling: float | None  # set if the quantizer also computes the ReLU (infinity) or the ReLU6 (6) before it
-    asymmetric: NotRequired[bool]
+    asymmetric: NotRequired[bool]  # whether a signed tensor gets a zero point
     function: NotRequired[str]  # another activation that the quantizer computes, such as a SiLU
     window: NotRequired[list[float]]  # values outside this interval do not widen the range
 
@@ -58,11 +62,11 @@ class QuantizerEntry(TypedDict):
 class FactorGroup(TypedDict):
     """Lists tensors that share a factor for each channel. In the exported file they are divided by those factors.
 
-    See `layers.factor_groups`.
+    Dividing makes the channels' ranges more alike, so that one scale suits them all.
     """
 
     channels: int
-    quantizers: list[str]
+    quantizers: list[str]  # the paths of the tensors' quantizers
     writers: list[str]
     """The layers that divide their outputs by the factors."""
     readers: list[str]
@@ -76,7 +80,10 @@ class FactorGroup(TypedDict):
 
 
 class Placement(TypedDict):
-    """Says where activations are quantized. A quantizer is named by its path, and a tensor by its node's key."""
+    """Says where activations are quantized.
+
+    A quantizer is named by its path in the model, and a tensor by the key of its node in the model's traced graph.
+    """
 
     quantizers: dict[str, QuantizerEntry]
     inputs: dict[str, str]
@@ -97,16 +104,17 @@ class QuantEntry(TypedDict):
     """Records all that `install_quantizers` needs."""
 
     weights: Bits
+    # These two name the rule that gives a quantizer its range, such as "abs_max".
     weight_type: str
     activation_type: str
-    moving_rate: float
+    moving_rate: float  # the decay, if that rule is a moving average
     plan: Placement
     runtime: NotRequired[str]
     format: NotRequired[str]
     group_size: NotRequired[int]
     symmetric: NotRequired[bool]
     smoothed: NotRequired[list[str]]
-    """The layers that have smoothing factors."""
+    """The layers that divide each input channel by a factor before rounding, and multiply their weights by it."""
     float_layers: NotRequired[int]
     """How many of the first layers were left to compute in float."""
     widened: NotRequired[list[str]]
@@ -144,9 +152,9 @@ def child_path(parent: str, name: str) -> str:
     return f"{parent}.{name}".lstrip(".")
 
 
-def entries_within(part: str, entries: Mapping[str, Any]) -> PlainData:
-    """Return the entries whose names lie in the module `part`, under their names relative to it."""
-    return {name.removeprefix(f"{part}."): entry for name, entry in entries.items() if name.startswith(f"{part}.")}
+def entries_within(path: str, entries: Mapping[str, Any]) -> PlainData:
+    """Return the entries whose names lie in the module at `path`, under their names relative to it."""
+    return {name.removeprefix(f"{path}."): entry for name, entry in entries.items() if name.startswith(f"{path}.")}
 
 
 def only_rounded(recipe: Recipe) -> list[str]:
@@ -155,7 +163,7 @@ def only_rounded(recipe: Recipe) -> list[str]:
 
 
 def runtime_of(model: nn.Module) -> str:
-    """Return the target that the model is quantized for."""
+    """Return the name of the runtime that the model is quantized for."""
     return recipe_of(model).get("quant", {}).get("runtime", "cpu")
 
 
@@ -164,8 +172,8 @@ def format_of(model: nn.Module) -> str:
     return recipe_of(model).get("quant", {}).get("format", "int")
 
 
-def _note(model: nn.Module, part: Literal["skipped", "remarks"], note: Note) -> None:
-    notes = recipe_of(model).setdefault(part, [])
+def _note(model: nn.Module, key: Literal["skipped", "remarks"], note: Note) -> None:
+    notes = recipe_of(model).setdefault(key, [])
     if note not in notes:
         notes.append(note)
 
@@ -188,13 +196,13 @@ def note_fallback(model: nn.Module, name: str, reason: str, *, method: str = "pr
 def submodel(model: nn.Module, path: str) -> nn.Module:
     """Return a submodule as a model of its own, so that it can be exported. It shares its layers with `model`."""
     whole = recipe_of(model)
-    part = copy.copy(model.get_submodule(path))
+    part = copy.copy(model.get_submodule(path))  # a shallow copy, so that the original gets no recipe of its own
     recipe = vars(part)["_paring_recipe"] = Recipe()
     if "layers" in whole:
-        recipe.update(
-            {"layers": entries_within(path, whole["layers"]), "masks": entries_within(path, whole.get("masks", {}))}
-        )
+        recipe["layers"] = entries_within(path, whole["layers"])
+        recipe["masks"] = entries_within(path, whole.get("masks", {}))
     if "quant" in whole:
+        # `entries_within` takes a mapping, so the list of names goes through it as a dict's keys.
         smoothed = list(entries_within(path, dict.fromkeys(whole["quant"].get("smoothed", ()))))
         recipe["quant"] = whole["quant"] | {
             "weights": entries_within(path, whole["quant"]["weights"]),

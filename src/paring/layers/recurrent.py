@@ -30,6 +30,7 @@ class RecurrentForward:
         module = self.module
         original_parameters = dict(module._parameters)
         layers = [child for child in module.children() if isinstance(child, CompressedMatrix)]
+        # `visible_weight` is the matrix after its mask and its quantizer.
         module._parameters.update({layer.weight_name: layer.visible_weight() for layer in layers})
         try:
             return type(module).forward(module, *args, **kwargs)

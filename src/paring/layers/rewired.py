@@ -42,6 +42,7 @@ def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
     The model's own forward ran these nodes under a checkpoint, which tracing does not keep. The function has no access
     to the model, so its modules and attributes are fetched outside it, and passed in as arguments.
     """
+    # Turn each call of a module into a fetch of the module, which stays outside, and a call of its `__call__`.
     for node in nodes:
         if node.op == "call_module":
             node.args = (_fetch_before(node, str(node.target)), *node.args)
@@ -105,7 +106,7 @@ def _planned_graph(model: nn.Module, plan: Placement) -> tuple[fx.Graph, dict[st
 
     If some keys are missing, the plan may be of an older format, so the model is traced again as it was then.
     """
-    # `hooks` says how the trace treats the modules' hooks: first as it does now, and then as the older format did.
+    # `hooks` says how the trace treats the modules' hooks: it calls them, or as in the older format traces into them.
     for hooks in ("call", migrations.HOOKS_INLINE):
         # After an in-place statement such as `y.add_(x)`, `follow_writes` makes the later users of `y` read its node.
         graph = follow_writes(model, trace(model, hooks=hooks), strict=False)
@@ -129,7 +130,7 @@ def _rewired(model: nn.Module, plan: Placement) -> Forward:
         quantized = _insert_after(node, "call_module", path, node)
         spec = plan["quantizers"][path]
         if spec["ceiling"] is not None or "function" in spec:  # the quantizer computes the activation itself
-            quantized.args = (first_input(node),)
+            quantized.args = (first_input(node),)  # so it reads the activation's input, and the activation is erased
             if node.op == "call_module" and has_hooks(model.get_submodule(str(node.target))):
                 _keep_hooks(str(node.target), quantized)
             graph.erase_node(node)
@@ -147,25 +148,26 @@ def _rewired(model: nn.Module, plan: Placement) -> Forward:
 class RewiredForward:
     """Stands in as `model.forward`, so that the model keeps its class, attributes and parameter names.
 
-    A trace fixes which modules are training, and which blocks and activations have hooks. So a graph is traced for each
-    such combination that is used.
+    A trace fixes which containers are training, and which containers and activations have hooks. So a graph is traced
+    for each such combination that is used. A container is a module that the trace goes into, and so is not a leaf.
     """
 
     activations: Sequence[nn.Module] = ()
 
     def __init__(self, model: nn.Module, plan: Placement) -> None:
-        self.model, self.plan = model, plan
+        self.model = model
+        self.plan = plan
         self.containers = [module for module in model.modules() if not is_leaf(module)]
         # These are all the modules from torch.nn.modules.activation.
         self.activations = [m for m in model.modules() if type(m).__module__ == nn.ReLU.__module__]
-        # This is the number of arguments that the traced graphs take.
+        # This is the number of the forward's arguments that are not optional.
         self.required = len(signature_of(model).parameters) - len(optional_arguments(model))
         self.graphs: dict[object, Forward] = {}
         for training in (True, False):
             with in_mode(model, training=training):
-                self._current()  # called for its effect: it traces the graph for this mode now
+                self._current_graph()  # called for its effect: it traces the graph for this mode now
 
-    def _current(self) -> Forward:
+    def _current_graph(self) -> Forward:
         """Return the graph for the present modes and hooks, which is traced on first use."""
         training = [module.training for module in self.containers]
         # The first container is the model itself, whose hooks run outside its forward.
@@ -176,6 +178,7 @@ class RewiredForward:
         return self.graphs[modes]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A graph is traced with the optional arguments at their defaults, so a call may not give them other values.
         if kwargs or len(args) != self.required:
             if unusual := unusual_arguments(self.model, args, kwargs):
                 raise ParingError(
@@ -183,7 +186,7 @@ class RewiredForward:
                     "give quantize an example_input that has it, or placement='inputs'"
                 )
             args = in_order(self.model, Call(*args, **kwargs))
-        return self._current()(self.model, *args)
+        return self._current_graph()(self.model, *args)
 
     @property
     def __code__(self) -> CodeType:

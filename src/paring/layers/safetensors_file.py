@@ -20,6 +20,7 @@ def export_safetensors(model: nn.Module, path: str | Path) -> None:
     The file's metadata gets a note, which lists the channels that were removed from the model.
     """
     model = uncompiled(model)
+    # `FORMAT` is the version of Paring's files. The recipe is the model's record of how it has been compressed.
     note = {"format": FORMAT, "channels": recipe_of(model).get("channels", [])}
     # Note which zeros come from rounding, so that a model that starts from this file does not take them as pruned.
     if "quant" in recipe_of(model) and not masked_layers(model):

@@ -36,14 +36,14 @@ def _input_rms(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTen
     """Return the root mean square of each layer's input channels, shaped to broadcast over the layer's weight."""
     sums: dict[nn.Module, Any] = {}  # for each layer, the sum of squares of each input channel, and the number of rows
 
-    def add(layer: nn.Module, args: tuple[Tensor], output: object) -> None:
-        rows = args[0].movedim(channel_axis(layer), -1).flatten(0, -2).float()
+    def add_squares(layer: nn.Module, args: tuple[Tensor], output: object) -> None:
+        rows = args[0].movedim(channel_axis(layer), -1).flatten(0, -2).float()  # [samples x positions, channels]
         total, count = sums.get(layer, (0.0, 0))
         sums[layer] = total + rows.square().sum(0), count + len(rows)
 
-    hooks = {layer: add for layer in layers.values() if isinstance(layer, WEIGHTED)}
+    hooks = {layer: add_squares for layer in layers.values() if isinstance(layer, WEIGHTED)}  # convs and linears
     batches = evidence.inputs()  # this may try the model on a batch, which the hooks must not count
-    with hooked(hooks), evaluating(model), in_float(model):
+    with hooked(hooks), evaluating(model), in_float(model):  # `in_float` switches the quantizers off
         # The model is called so that the hooks fill `sums`. Its outputs are only counted.
         batch_count = sum(call(model, inputs) is not None for inputs in batches)
     if not batch_count:
@@ -53,6 +53,7 @@ def _input_rms(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTen
         weight = layer.raw_weight
         if layer not in sums:
             note_fallback(model, name, "its input_rms is 1: the parent uses the weight directly")
+        # A layer that was never called gets a sum of one for each input channel, over one row.
         total, count = sums.get(layer, (weight.new_ones(groups_of(layer) * weight.shape[1]), 1))
         result[name] = per_input(layer, (total / count).sqrt(), weight)
     return result
@@ -82,7 +83,11 @@ def rule_for(score: Score) -> Rule | None:
 def answer_of(
     rule: Rule, weight: Tensor, name: str, layer: nn.Module, step: int, seed: int = 0, **offered: Any
 ) -> Tensor:
-    """Call `rule` on one weight with seeded generators, and refuse an answer that is not finite or not of its shape."""
+    """Call `rule` on one weight, and refuse an answer that is not finite or not of the weight's shape.
+
+    The rule gets those of `name`, `layer` and `offered` that it has parameters for. The training `step` and `seed` only
+    seed the random numbers that it may draw.
+    """
     if seed:  # the default seed, 0, is left out of what the generators are seeded from
         seed_everything("rule", step, name, seed)
     else:
@@ -97,7 +102,7 @@ def answer_of(
 
 
 @torch.no_grad()
-def asked_of(
+def rule_results(
     rule: Rule,
     model: nn.Module,
     layers: Layers,
@@ -108,12 +113,13 @@ def asked_of(
 ) -> NamedTensors:
     """Call `rule` on each layer's weight, or on the layer's entry in `values`, and return the results by name.
 
+    The weight has zeros where it is pruned. `offered` are further keywords, which the rule gets if it names them.
     The rule's random numbers follow from the seed, `step` and the layer, so every rank and every resume draws the same.
     """
     if rule.takes("movement") and evidence.movement is None:
         raise ParingError(f"{rule} needs the steps of a training before it; use it with prune=gradual")
     answers = {}
-    with kept_generators():
+    with kept_generators():  # restores the random generators' states afterwards
         seed_everything("sample")  # so the statistics are the same whatever was drawn before
         statistics = {key: find(model, layers, evidence) for key, find in _STATISTICS.items() if rule.takes(key)}
         for name, layer in layers.items():
@@ -128,12 +134,12 @@ def scores_of(model: nn.Module, layers: Layers, score: Score, evidence: Evidence
     rule = rule_for(score)
     if rule is None:
         return None
-    return {name: s.float() for name, s in asked_of(rule, model, layers, evidence, step).items()}
+    return {name: s.float() for name, s in rule_results(rule, model, layers, evidence, step).items()}
 
 
 def positive(scores: Tensor) -> Tensor:
     """Return scores that rank the same as `scores` and are all above zero, for code that ranks by magnitude."""
     if scores.min() > 0:
         return scores
-    ranks = scores.flatten().argsort(stable=True).argsort()
+    ranks = scores.flatten().argsort(stable=True).argsort()  # sorting twice gives each score's rank, from 0
     return (ranks + 1).reshape(scores.shape).float()

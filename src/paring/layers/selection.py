@@ -1,4 +1,4 @@
-"""Choosing layers by type and by whole-name glob."""
+"""Choosing the layers that a method acts on: by their types, and by globs that match their whole names."""
 
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -16,8 +16,8 @@ from paring.layers.recipe import note_skipped, recipe_of, skipped_by
 Value = TypeVar("Value")
 LayerTypes = Sequence[str | type[nn.Module]]
 _SELECTABLE_TYPES = (*COMPRESSED_TYPES, nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell)
-_PADDLE_NAMES = {"Conv1D": nn.Conv1d, "Conv2D": nn.Conv2d}
-_TYPE_NAMES = {kind.__name__: kind for kind in _SELECTABLE_TYPES} | _PADDLE_NAMES
+_PADDLE_NAMES = {"Conv1D": nn.Conv1d, "Conv2D": nn.Conv2d}  # PaddlePaddle's spellings, which are accepted too
+_TYPE_NAMES = {layer_type.__name__: layer_type for layer_type in _SELECTABLE_TYPES} | _PADDLE_NAMES
 
 
 def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
@@ -38,6 +38,7 @@ def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
         globs = [globs]
     matched: set[str] = set()
     for glob in globs:
+        # Any other glob is tried on each layer's name, and for a recurrent matrix on its module's name too.
         hits = ends.get(glob) or [
             name for name in known if fnmatchcase(name, str(glob)) or fnmatchcase(owners.get(name, name), str(glob))
         ]
@@ -51,7 +52,7 @@ def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
 
 
 def per_layer(model: nn.Module, values: Mapping[str, Value], option: str) -> dict[str, Value]:
-    """Expand a map from globs to values. An exact name wins, then the first glob that matches, then `*`."""
+    """Turn {glob: value} into {layer's name: value}. An exact name wins, then the first glob that matches, then `*`."""
     names = recipe_of(model)["layers"]
     result: dict[str, Value] = {}
     # False sorts first, so the exact names come first and `*` last. A layer keeps the first value that it gets.
@@ -64,12 +65,12 @@ def per_layer(model: nn.Module, values: Mapping[str, Value], option: str) -> dic
 def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
     """Return the classes that these names or classes select. An unknown one is refused."""
     classes = []
-    for kind in layer_types:
-        if isinstance(kind, str):
-            require_choice("layer type", kind, _TYPE_NAMES)
-            kind = _TYPE_NAMES[kind]
-        require_choice("layer type", kind, _SELECTABLE_TYPES)
-        classes.append(kind)
+    for layer_type in layer_types:
+        if isinstance(layer_type, str):
+            require_choice("layer type", layer_type, _TYPE_NAMES)
+            layer_type = _TYPE_NAMES[layer_type]
+        require_choice("layer type", layer_type, _SELECTABLE_TYPES)
+        classes.append(layer_type)
     if "Conv1D" in layer_types:  # transformers uses this name for a linear layer with a transposed weight
         classes.append(TurnedLinear)
     if nn.Linear in classes:  # an attention's projections count as linear layers
@@ -78,7 +79,10 @@ def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
 
 
 def select(model: nn.Module, method: str, exclude: Collection[str], layer_types: LayerTypes | None) -> NamedLayers:
-    """Return the layers that `method` should act on. The others are noted as skipped."""
+    """Return the layers that `method`, such as "prune", should act on. The others are noted as skipped.
+
+    `exclude` has globs of names. With `layer_types` None, every type is selected.
+    """
     classes = _classes_of(layer_types or ())
     excluded = matching(model, exclude, f"{method}.exclude")
     chosen = {}

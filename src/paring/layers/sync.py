@@ -40,7 +40,7 @@ def require_same_layout(source: NamedTensors, target: NamedTensors, what: str) -
 @torch.no_grad()
 def blend(source: NamedTensors, target: NamedTensors, decay: float) -> None:
     """Set each tensor of `target` to decay x target + (1 - decay) x source, matching them by name."""
-    if not target:
+    if not target:  # torch's `_foreach` functions refuse an empty list
         return
     targets = list(target.values())
     sources = [source[name].to(tensor) for name, tensor in target.items()]
@@ -59,7 +59,8 @@ def sync_weights_to(source: nn.Module, target: nn.Module, decay: float = 0.0) ->
         raise ParingError(f"decay={decay} must be from 0 to 1")
     state = source.state_dict(keep_vars=True)
     require_same_layout(state, target.state_dict(), "the source has another architecture than the target")
-    source_tensors, target_tensors = averaged_tensors(source), averaged_tensors(target)
+    source_tensors = averaged_tensors(source)
+    target_tensors = averaged_tensors(target)
     require_same_layout(source_tensors, target_tensors, "the source shares other tensors than the target")
     blend(source_tensors, target_tensors, decay)
     # The blended tensors are recognised by their memory, since the state dict lists a shared tensor under each name.

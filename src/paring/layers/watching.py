@@ -27,10 +27,10 @@ def output_shapes(model: nn.Module, example: Inputs, modules: Iterable[nn.Module
     """Run `example`, and return (module, output shape) for each call of one of `modules` that returns a tensor."""
     shapes = []
 
-    def note(module: nn.Module, args: object, output: object) -> None:
+    def record_shape(module: nn.Module, args: object, output: object) -> None:
         if isinstance(output, Tensor):
             shapes.append((module, output.shape))
 
-    with hooked(dict.fromkeys(modules, note)), evaluating(model):
+    with hooked(dict.fromkeys(modules, record_shape)), evaluating(model):
         call(model, example)
     return shapes

@@ -1,4 +1,8 @@
-"""Building a model from its settings, and telling what input it expects."""
+"""Building a model from its settings, and telling what input it expects.
+
+The settings are the config's `model` section. Their `kind` says where the model comes from: "torchvision", "timm", "hf"
+for Hugging Face, "custom" for a function of the user's, or the name of a built-in model.
+"""
 
 import re
 from collections.abc import Callable
@@ -34,7 +38,7 @@ _BUILT_IN_MODELS: dict[str, Callable[[int, int], nn.Module]] = {
 }
 
 
-def _unknown(name: str, library: str, known: list[str]) -> ParingError:
+def _unknown_model_error(name: str, library: str, known: list[str]) -> ParingError:
     """Return the error for a name that the library lacks, with the nearest names that it has."""
     close = get_close_matches(name, known, 5) or known[:5]
     return ParingError(f"model.name={name} is not a {library} model; the nearest are {', '.join(close)}")
@@ -52,7 +56,7 @@ def _timm_config(settings: ModelConfig) -> Any:
         raise ParingError("model=timm needs the timm extra: pip install '.[timm]' in Paring's folder") from error
     name = _timm_name(settings)
     if not timm.is_model(name):
-        raise _unknown(name, "timm", timm.list_models())
+        raise _unknown_model_error(name, "timm", timm.list_models())
     try:
         return timm.get_pretrained_cfg(name)
     except RuntimeError as error:
@@ -73,7 +77,7 @@ def _torchvision_weights(name: str) -> Any:
     from torchvision import models
 
     if name not in models.list_models():
-        raise _unknown(name, "torchvision", models.list_models())
+        raise _unknown_model_error(name, "torchvision", models.list_models())
     # The classifiers are the models that the top-level module itself offers.
     if name not in models.list_models(models) + models.list_models(models.segmentation):
         family = models.get_model_builder(name).__module__.split(".")[2]  # as in torchvision.models.FAMILY
@@ -111,7 +115,7 @@ def own_namings(settings: ModelConfig) -> Namings:
         return _timm_namings(_timm_config(settings))
     if settings.kind == "torchvision" and not is_segmenter(settings):
         return _imagenet_namings()
-    names = hugging_face.label_names(settings)
+    names = hugging_face.label_names(settings)  # empty unless this is a Hugging Face model with a trained head
     if len(names) == _IMAGENET_CLASSES and names[0] == "tench, Tinca tinca":  # ImageNet's first class
         return [*_imagenet_namings(), names]
     return [names] if names else []
@@ -148,7 +152,7 @@ def expected_input(settings: ModelConfig) -> PlainData:
 
 
 def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretrained: bool) -> nn.Module:
-    """Build one of torchvision's models.
+    """Build one of torchvision's models. `size` is the side of an image in pixels, which only a ViT needs.
 
     If its pretrained head has another number of outputs than `classes`, the head keeps its random weights.
     """
@@ -197,7 +201,7 @@ def _timm_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], pre
 
 
 def build_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], *, download: bool = True) -> nn.Module:
-    """Build a model with `classes` outputs, for inputs of `shape`.
+    """Build a model with `classes` outputs, for inputs of `shape`, which for images is (channels, height, width).
 
     If `classes` is 0, the model keeps the head that it comes with, or has none. Without `download`, its weights are
     random.

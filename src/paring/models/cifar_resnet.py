@@ -23,8 +23,14 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         branch = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)), inplace=True)))
         if self.padding:
+            # `F.pad` takes a pair for each axis from the last: the width, the height, and then the channels.
             x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding))
         return F.relu(branch + x, inplace=True)
+
+
+def _stage(blocks: int, in_width: int, width: int) -> nn.Sequential:
+    """Return a stage of `blocks` blocks, of which only the first may change the width."""
+    return nn.Sequential(Block(in_width, width), *(Block(width, width) for _ in range(blocks - 1)))
 
 
 class CifarResNet(nn.Module):
@@ -34,10 +40,9 @@ class CifarResNet(nn.Module):
         super().__init__()
         self.conv1 = nn.Conv2d(in_channels, 16, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(16)
-        self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(Block(in_width, width), *(Block(width, width) for _ in range(blocks - 1)))
-            for in_width, width in ((16, 16), (16, 32), (32, 64))
-        )
+        self.layer1 = _stage(blocks, 16, 16)
+        self.layer2 = _stage(blocks, 16, 32)
+        self.layer3 = _stage(blocks, 32, 64)
         self.linear = nn.Linear(64, num_classes)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):

@@ -9,14 +9,16 @@ from paring.system.files import PlainData
 from paring.system.progress import Progress, counted
 from paring.system.seeding import generator_for
 
+# A chat model is asked the questions, and any other model continues the openings.
 _QUESTIONS = (
     "What is the capital of Australia?",
     "Write a Python function that reverses a string.",
     "Why does ice float on water?",
 )
 _OPENINGS = ("The capital of Australia is", "def reverse(text):", "Ice floats on water because")
-_ANSWER_TOKENS = 24
-_WINDOWS_AT_ONCE = 32
+_ANSWER_TOKENS = 24  # the most tokens in an answer
+_WINDOWS_AT_ONCE = 32  # the batch size for sampling; a window is one stretch of calibration text
+# With these keywords, `generate` takes the likeliest token at each step, whatever the model's own settings say.
 GREEDY: PlainData = {
     "do_sample": False,
     "num_beams": 1,
@@ -62,7 +64,7 @@ def sampled_windows(model: Any, start: int, count: int, length: int, progress: P
     Each window begins with the token `start`.
     """
     windows = []
-    generator = generator_for("own text")
+    generator = generator_for("own text")  # a random generator that is seeded from this label
     for window_numbers in torch.arange(count).split(_WINDOWS_AT_ONCE):
         tokens = [torch.full((len(window_numbers), 1), start)]
         cache = None

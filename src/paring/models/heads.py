@@ -1,4 +1,8 @@
-"""Telling whether the data name a pretrained classifier's own classes, so that it keeps its head."""
+"""Telling whether the data name a pretrained classifier's own classes, so that it keeps its head.
+
+The head is the model's last layer, with one output for each class. `plain_name` removes the differences of case,
+underscores and the encoding of accents, so that two spellings of a class compare equal.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +43,6 @@ def own_classes(config: Config, folders: Sequence[str]) -> list[str] | None:
     A class that has a folder is spelled as that folder is. If there are no folders, the classes are named in words
     rather than by their ids.
     """
-    # `plain_name` drops what differs between a folder's and a model's spelling of a class.
     spellings = {plain_name(name): name for name in folders}
     namings = _namings(config)
     if len(spellings) != len(folders):  # two folders name the same class
@@ -51,7 +54,10 @@ def own_classes(config: Config, folders: Sequence[str]) -> list[str] | None:
 
 
 def keeps_head(config: Config, classes: Sequence[str]) -> bool:
-    """Return whether `classes` stand for the outputs of the head that the model comes with."""
+    """Return whether the data's `classes` stand for the outputs of the head that the model comes with.
+
+    A list in `data.classes` that looks like a mistake is refused, and so is a `model.head=keep` that cannot be met.
+    """
     namings = [list(map(plain_name, naming)) for naming in _namings(config)]
     data_classes = list(map(plain_name, classes))
     are_listed = config.data.classes is not None  # whether the user has named the classes
@@ -61,7 +67,7 @@ def keeps_head(config: Config, classes: Sequence[str]) -> bool:
             "model.head=new to train a head for this order"
         )
     for model_classes in map(set, namings):
-        if are_listed and model_classes < set(data_classes):
+        if are_listed and model_classes < set(data_classes):  # the list has all the model's classes, and more
             extra = [name for name in classes if plain_name(name) not in model_classes]
             raise ParingError(
                 f"data.classes has the model's own classes and also {name_some(extra, 3)}; remove what is no class, "

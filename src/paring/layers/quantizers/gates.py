@@ -1,6 +1,7 @@
 """SiLU, hard-swish and the hard sigmoid as integer operators compute them.
 
 SiLU and hard-swish multiply their input by a gate, which is its sigmoid or hard sigmoid. Here the gate has 8 bits.
+A grid is the set of values that a tensor is rounded to. Each of them is a whole number, its level, times a scale.
 """
 
 import math
@@ -15,6 +16,7 @@ from paring.formats.integers import fake_quantize
 GATE_LEVELS = 255
 """A gate is a whole number of 255ths, from 0 to 1."""
 GATES = ("sigmoid", "hardsigmoid")
+# The float form of each function that a quantizer may compute in an activation's place.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "hardswish": F.hardswish,
@@ -45,7 +47,10 @@ def along_channels(values: Tensor, x: Tensor) -> Tensor:
 
 
 def gated(function: str, x: Tensor, *, has_factors: bool = False) -> Tensor:
-    """Compute `function` as an integer runtime does: SiLU and hard-swish are `x` times a gate of 8 bits."""
+    """Compute `function` as an integer runtime does: SiLU and hard-swish are `x` times a gate of 8 bits.
+
+    `has_factors` says that the tensor's channels have factors, so that the gate's input is rounded too (`GATE_STEPS`).
+    """
     if function == "hardsigmoid":
         return F.hardsigmoid(x)
     gate_input = x

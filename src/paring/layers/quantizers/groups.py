@@ -1,4 +1,7 @@
-"""Weight grids with a scale for each group of inputs, with zero points, or with both."""
+"""Quantizing a weight with a scale for each group of inputs, with zero points, or with both.
+
+A grid is the set of values that a weight is rounded to. Each is (level - zero point) x scale, for a whole-number level.
+"""
 
 import math
 
@@ -45,6 +48,7 @@ class BlockQuantizer(Quantizer):
 
     @property
     def bounds(self) -> tuple[int, int]:
+        """Return the lowest and the highest level."""
         return levels(self.bits, signed=self.symmetric)
 
     def rows(self, weight: Tensor) -> Tensor:
@@ -57,6 +61,7 @@ class BlockQuantizer(Quantizer):
         return torch.unflatten(padded, -1, (-1, self.size)).movedim(-2, 1).reshape(-1, self.size)
 
     def peak(self, x: Tensor) -> Tensor:
+        """Return the largest magnitude in each group."""
         return self.rows(x.detach()).abs().amax(1).float()
 
     def _scale_and_zero_point(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +81,7 @@ class BlockQuantizer(Quantizer):
         if self.symmetric:
             scale = self.scale(weight)
             zero = torch.zeros_like(scale)
-        elif self.rule == "abs_max":
+        elif self.rule == "abs_max":  # the grid runs from each group's lowest value to its highest
             scale, zero = self._scale_and_zero_point(*row_intervals(self.rows(weight), self.bounds[1], "minmax"))
         else:
             scale, zero = self.scale(), self.zero_point.float()
@@ -84,7 +89,9 @@ class BlockQuantizer(Quantizer):
 
     def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each weight's scale, and its lowest and highest level as counted from the zero point."""
-        scale, zero = (spread(part, self.size, weight.shape[1]) for part in self.blocks(weight))
+        group_scale, group_zero = self.blocks(weight)
+        scale = spread(group_scale, self.size, weight.shape[1])
+        zero = spread(group_zero, self.size, weight.shape[1])
         return scale, self.bounds[0] - zero, self.bounds[1] - zero
 
     def rounded(self, weight: Tensor) -> Tensor:

@@ -119,6 +119,7 @@ class Quantizer(nn.Module):
         self.calibrated = started or self.floating
 
     def _observe(self, peak: Tensor) -> None:
+        """Add one batch's range to the moving average."""
         self.accum.mul_(self.moving_rate).add_(peak)
         self.state.mul_(self.moving_rate).add_(1)
 
@@ -144,7 +145,7 @@ class Quantizer(nn.Module):
 
     def rounded(self, weight: Tensor) -> Tensor:
         """Round `weight` to the quantizer's own grid."""
-        return self.rounded_with(weight, self.grid(weight)[0])
+        return self.rounded_with(weight, scale=self.grid(weight)[0])
 
     def rounded_with(self, x: Tensor, scale: Tensor, *, rectify: bool = False) -> Tensor:
         """Round `x` to the quantizer's levels at this `scale`. With `rectify`, the clipping also stands for a ReLU."""
@@ -219,7 +220,7 @@ class ActivationQuantizer(Quantizer):
         self.window = window
         if asymmetric:
             self.register_buffer("zero_point", torch.zeros((), dtype=torch.int32))
-            self.place_zero(-1.0, 1.0)
+            self.place_zero(-1.0, 1.0)  # in the middle, until calibration moves it
 
     def place_zero(self, low: float, high: float) -> None:
         """Set the zero point for values from `low` to `high`, with at least one level on each side of it."""
@@ -245,13 +246,14 @@ class ActivationQuantizer(Quantizer):
 
     @property
     def bounds(self) -> tuple[int, int]:
+        """Return the lowest and the highest level, as counted from the zero point."""
         if self.asymmetric and self.signed:
             return -self.zero, 2**self.bits - 1 - self.zero
         if self.format == "fp8":  # repeated from the base class, since torch.compile cannot follow `super().bounds`
             return -FP8_MAX, FP8_MAX
         low, high = levels(self.bits, signed=self.signed)
         if self.signed and self.bits in (8, 16):
-            low -= 1  # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator
+            low -= 1  # ONNX's QuantizeLinear saturates at -128, and clipping that one level away would cost an operator
         return low, high
 
     def clamped(self, x: Tensor) -> Tensor:
@@ -259,6 +261,7 @@ class ActivationQuantizer(Quantizer):
         return x if self.window is None else x.clamp(*self.window)
 
     def peak(self, x: Tensor) -> Tensor:
+        """Return the range that holds all of `x`, once it is clamped to the window and divided by any factors."""
         x = x.detach()
         # With factors, each channel (axis 1) keeps its own extremes, so that they can be divided by its factor.
         axes = [axis for axis in range(x.dim()) if axis != 1 or not self.has_factors]
@@ -308,7 +311,7 @@ class ActivationQuantizer(Quantizer):
         if self.has_factors:
             scale = scale * along_channels(self.factors, x)
         rounded = self.rounded_with(x, scale, rectify=self.ceiling is not None)
-        # `rounded` is float32, so a model in another precision needs it cast back.
+        # `rounded` is float32, so a model in another float type needs it cast back, unless autocast sees to that.
         skip_cast = x.dtype == torch.float32 or not x.is_floating_point() or torch.is_autocast_enabled(x.device.type)
         return rounded if skip_cast else rounded.to(x.dtype)
 

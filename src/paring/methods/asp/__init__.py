@@ -6,6 +6,7 @@ from paring.plugins.options import option
 from paring.plugins.registry import register
 
 
+# `Patterned` has the options of the N:M pattern, and `Scored` the `score` that ranks the weights.
 class AspOptions(Patterned, Scored):
     refit: bool = option(False, doc="Choose the masks, and correct the kept weights, with a short `prune=obs`")
 

@@ -1,4 +1,4 @@
-"""Automatic N:M sparsity."""
+"""The callback of `prune=asp`, which keeps N of every M weights under masks that are chosen once."""
 
 from paring.callbacks.masks import PatternedPruning
 from paring.graph.trees import first_tensor
@@ -17,16 +17,17 @@ class ASP(PatternedPruning[AspOptions]):
     weights. Otherwise the score chooses the masks, and a refit only corrects the weights.
     """
 
-    declared = AspOptions
+    declared = AspOptions  # the class of `self.options`
 
     def apply(self) -> None:
-        super().apply()
+        super().apply()  # reorders the channels to suit the pattern, if the option `permute` asks for that
         if not self.options.refit or self.options.score != "magnitude":
+            # `open_masks` gives the layers masks, and returns those layers.
             self.set_masks(self.open_masks(), self.options.score)
         if self.options.refit:
             batches = self.context.inputs
-            first = first_tensor(batches[0])
-            batch_count = max(_REFIT_VALUES // first.numel(), _REFIT_SAMPLES // len(first), 1)
+            first_batch = first_tensor(batches[0])
+            batch_count = max(_REFIT_VALUES // first_batch.numel(), _REFIT_SAMPLES // len(first_batch), 1)
             # This is a quick run of the second-order solver. It samples `positions` output positions of each layer, and
             # does not fit a layer that has fewer than `min_samples` of them for each of its inputs.
             self.fit(batches[:batch_count], iterations=20, positions=1 << 15, min_samples=1)

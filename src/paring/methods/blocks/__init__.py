@@ -7,10 +7,12 @@ from paring.plugins.registry import register
 from paring.plugins.values import Count, Share
 
 
+# `Selecting` adds the option `exclude`. MACs are multiply-accumulates.
 class BlockOptions(Selecting):
     macs: Share | None = option(None, doc="The share of the MACs to keep; 0.8 unless `count` is given")
     count: Count | None = option(None, doc="In place of `macs`: how many blocks to remove")
     refit: bool = option(True, doc="Fit the layers beside each gap by least squares")
+    # A config gives one of these keys to say how much to remove. If it gives none, `macs` is `usual_goal`.
     goals = ("macs", "count")
     usual_goal = 0.8
 
@@ -21,7 +23,9 @@ register(
         "blocks",
         BlockOptions,
         f"{__name__}.callback.BlockPruning",
-        exports=(f"{__name__}.callback.prune_blocks",),
+        exports=(f"{__name__}.callback.prune_blocks",),  # offered as `paring.prune_blocks`
+        # A language model that is compressed block by block is by default not trained, and for such a model the solver
+        # takes the callback's place.
         one_shot=True,
         solver=BlockSolver(f"{__name__}.blockwise.plan_removal"),
     )

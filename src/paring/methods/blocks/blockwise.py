@@ -1,4 +1,7 @@
-"""Choosing the blocks to remove from a model that is compressed block by block."""
+"""Choosing the transformer blocks to remove from a language model that is compressed block by block.
+
+A `Stack` is such a model, taken apart into its blocks and the rest. A window is a stretch of text, as token ids.
+"""
 
 import fnmatch
 
@@ -28,25 +31,31 @@ def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, contex
         if not excluded:
             raise ParingError(f"shrink.exclude: {glob!r} matches no block. The blocks are: {name_some(names)}")
         staying += excluded
-    total = macs_of(stack.model)
+    total_macs = macs_of(stack.model)
     # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
     savings = {
-        index: 1.0 if settings.count else macs_of(block) / total
+        index: 1.0 if settings.count else macs_of(block) / total_macs
         for index, block in enumerate(stack.blocks)
         if names[index] not in staying
     }
     wanted = settings.count or 1 - settings.macs  # `macs` is the share that should remain
     if wanted > sum(savings.values()):
         raise ParingError(f"shrink=blocks cannot remove so much: only {len(savings)} of the blocks may go")
+    # This greedily picks blocks until their savings reach `wanted`. `divergence_without` returns the function that
+    # measures the harm of leaving some blocks out.
     chosen = least_harmful(savings, divergence_without(stack, windows, context.scratch), wanted)
     return {names[index]: divergence for index, divergence in chosen.items()}
 
 
 def plan_removal(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
-    """Add the blocks that are left out to `work`. A plan that the run has made already is kept."""
+    """Note the numbers of the blocks to leave out in `work`, which lists what is to be done to the model.
+
+    The choice is reported, which stores it in `context.findings`. If the run has made it already, it is used again.
+    """
     if "plan_blocks" not in context.findings:
         windows = backend.language.windows["val"][: config.sensitivity.samples]
         chosen = _choose_blocks(config.shrink, backend.stack, windows, context)
         context.report("plan_blocks", {"unit": "divergence", "layers": chosen})
+    # A block's number is the end of its name.
     work.removed = sorted(int(name.rpartition(".")[2]) for name in context.findings["plan_blocks"]["layers"])
     work.refits_gaps = config.shrink.refit  # whether a block is refitted to make up for the removed ones after it

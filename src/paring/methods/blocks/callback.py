@@ -1,4 +1,9 @@
-"""Finding a model's residual blocks, and removing those that it misses least."""
+"""Finding a model's residual blocks, and removing those whose removal changes its output least.
+
+A removed block stays in the model, but only returns its input. Paring treats that as one more edit of the model's
+structure, like a cut of channels. So `remove_channels` applies it, and the model's recipe, which is the record from
+which a checkpoint rebuilds it, lists it under "channels".
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -32,7 +37,7 @@ _JUDGED_SAMPLES = 128  # how much a removal changes the output is measured on th
 _LEAST_CORRELATION = 0.2  # a module counts as residual only if its input and output correlate by more than this
 
 
-def _bypass(x: Tensor | None, output: Any) -> str | None:
+def _bypass_edit(x: Tensor | None, output: Any) -> str | None:
     """Return the edit that bypasses a module, given its input `x` and its `output`, or None if these are not alike.
 
     The edit is "bypassed LENGTH", where LENGTH is that of the tuple that the module returns, or 0 for a plain tensor.
@@ -51,28 +56,29 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
     resembles its input. Where blocks are nested, only the innermost count.
     """
     inputs: dict[str, Tensor | None] = {}
-    calls: dict[str, list[str | None]] = {}  # for each module, what `_bypass` has returned at each of its calls
+    calls: dict[str, list[str | None]] = {}  # for each module, what `_bypass_edit` has returned at each of its calls
 
-    def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def record_input(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         x = next(iter((*args, *kwargs.values())), None)
         inputs[name] = x.clone() if isinstance(x, Tensor) else None  # the block may work in place
 
-    def after(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        calls.setdefault(name, []).append(_bypass(inputs.pop(name), output))
+    def record_edit(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        calls.setdefault(name, []).append(_bypass_edit(inputs.pop(name), output))
 
     with ExitStack() as hooks, evaluating(model):
         for name, module in model.named_modules():
+            # The model itself has an empty name, and no parent. `make_compressible` returns all its layers by name.
             in_list = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
             if in_list and sum(layer.startswith(f"{name}.") for layer in make_compressible(model)) > 1:
-                hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(partial(after, name)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(record_input, name), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(partial(record_edit, name)))
         call(model, example)
     blocks = {name: edits[0] for name, edits in calls.items() if len(edits) == 1 and edits[0]}
     return {name: edit for name, edit in blocks.items() if not any(other.startswith(f"{name}.") for other in blocks)}
 
 
-def _forget(model: nn.Module, blocks: Collection[str]) -> None:
-    """Take the layers of the removed blocks out of the recipe, the model's record of how it is compressed."""
+def _drop_from_recipe(model: nn.Module, blocks: Collection[str]) -> None:
+    """Take the layers of the removed blocks out of the model's recipe, with the notes about them."""
     recipe = recipe_of(model)
     gone = tuple(f"{name}." for name in blocks)
     for entries in (recipe["layers"], recipe.get("masks", {})):
@@ -114,7 +120,7 @@ def prune_blocks(
         if not matches:
             raise ParingError(f"shrink.exclude: {glob!r} matches no residual block. The blocks are: {name_some(edits)}")
         excluded += matches
-    expected = torch.cat([probe(model, batch) for batch in test_batches])
+    expected = torch.cat([probe(model, batch) for batch in test_batches])  # `probe` gives the outputs as one vector
     dense_energy = expected.nan_to_num(0, 0, 0).square().sum()  # NaN and both infinities count as 0
     macs_by_layer, total_macs = layer_macs(model, example)
 
@@ -144,11 +150,11 @@ def prune_blocks(
     if wanted > sum(savings.values()):
         most = f"{len(savings)} blocks" if count else f"{sum(savings.values()):.0%} of the MACs"
         raise ParingError(f"only {most} can go, in the residual blocks {name_some(savings) or '(none was found)'}")
-    chosen = least_harmful(savings, damage, wanted)
+    chosen = least_harmful(savings, damage, wanted)  # a greedy choice, whose savings add up to `wanted`
     dense = copy_of(model)
     remove_channels(model, cuts_for(chosen))
     recipe_of(model).setdefault("channels", []).append(cuts_for(chosen))
-    _forget(model, chosen)
+    _drop_from_recipe(model, chosen)
     if refit:
         # Only the layers after the first removed one get other inputs, so only they are refitted. `layers` still lists
         # all the layers in the order in which they ran, while `make_compressible` now returns those that are left.
@@ -162,10 +168,11 @@ def prune_blocks(
 class BlockPruning(CompressionCallback[BlockOptions]):
     """Calls `prune_blocks` before training, and before any channels are removed."""
 
-    stage = Stage.DEPTH
-    declared = BlockOptions
+    stage = Stage.DEPTH  # its place in the order in which the methods act
+    declared = BlockOptions  # the class of `self.options`
 
     def apply(self) -> None:
         options = self.keywords("macs", "count", "exclude", "refit")
         removed = prune_blocks(self.model, self.context.inputs, progress=self.context.progress, **options)
+        # The plan is stored with the run's results, for its report.
         self.context.report("plan_blocks", {"unit": "divergence", "layers": removed})

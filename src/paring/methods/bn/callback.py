@@ -13,13 +13,13 @@ class BNReestimation(CompressionCallback[BnOptions]):
     `at_end`, it does so when training has ended, after any post-training quantization.
     """
 
-    stage = Stage.REESTIMATE
-    declared = BnOptions
+    stage = Stage.REESTIMATE  # its place in the order in which the methods act
+    declared = BnOptions  # the class of `self.options`
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         if self.options.after_pruning:
             reestimate_bn(self.model, self.context.inputs)
 
-    def finish(self) -> None:
+    def finish(self) -> None:  # called once, after training
         if self.options.at_end:
             reestimate_bn(self.model, self.context.inputs)

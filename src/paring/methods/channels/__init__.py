@@ -41,13 +41,15 @@ class ChannelOptions(Scanning):
     latency_threads: Count = option(1, config=False)
 
     def check(self, at: str, epochs: int | None) -> None:
+        # `at` is the prefix of the keys in a message, such as "shrink.". `sensitivities` is the file of a saved scan.
         super().check(at, epochs)
         if self.macs is None and (self.sensitivities is not None or self.allocation == "sensitivity"):
             raise ParingError(f"a sensitivity plan needs a target in {at}macs")
 
 
 # In both methods, `needs` maps what the task and the target must support to the setting that causes the need.
-# "other sizes" means that they can take a model whose layers have changed their sizes.
+# "other sizes" means that they can take a model whose layers have changed their sizes. `keywords` gives the callback
+# the settings that come from other sections of the config, such as the runtime in which the file is timed.
 _CALLBACK = f"{__name__}.callback.ChannelPruning"
 register(
     Method(

@@ -25,7 +25,7 @@ class _Step(NamedTuple):
 
 
 def allocate(
-    options: Mapping[str, Sequence[int]],
+    choices: Mapping[str, Sequence[int]],
     damage: Callable[[str, int], float],
     left: Left,
     target: float,
@@ -35,29 +35,29 @@ def allocate(
 ) -> Counts | None:
     """Cut one step at a time until `left` is at most `target`, and return the counts, or None if it never is.
 
-    `options` has the counts that each group may lose, rising from 0. One step may advance by up to `reach` of these
+    `choices` has the counts that each group may lose, rising from 0. One step may advance by up to `reach` of these
     counts, to get past widths at which nothing is saved. `damage(root, count)` estimates the harm of removing `count`
     channels from a group.
 
     `thorough` does two more things. Each step is evaluated again just before it is taken, since other cuts have changed
     what it saves. And if the last step overshoots the target, channels are given back where that undoes most damage.
     """
-    counts = dict.fromkeys(options, 0)
+    counts = dict.fromkeys(choices, 0)
 
     def best_step(root: str) -> _Step:
         """Return the group's step with the least damage for what it saves. That is infinite if none saves anything."""
-        now = left(counts)
-        further = [count for count in options[root] if count > counts[root]]
+        left_now = left(counts)
+        further = [count for count in choices[root] if count > counts[root]]
         candidates = []
         for count in further[:reach]:
-            saved = now - left({**counts, root: count})
+            saved = left_now - left({**counts, root: count})
             if saved > 0:
                 # With the tiny constant, steps that do no damage still rank by how much they save.
                 added_damage = damage(root, count) - damage(root, counts[root]) + 1e-15
                 candidates.append(_Step(added_damage / saved, count))
         return min(candidates, default=_Step(math.inf, counts[root]))
 
-    steps = {root: best_step(root) for root in options}
+    steps = {root: best_step(root) for root in choices}
 
     def best_group() -> str:
         return min(steps, key=lambda root: steps[root].damage_per_saving)
@@ -72,16 +72,17 @@ def allocate(
             counts[root] = steps[root].new_count
             steps[root] = best_step(root)
 
+    if not thorough:
+        return counts
     # Give channels back, one step at a time, for as long as the target is still met.
-    while thorough:
+    while True:
         reversals = []  # for each step that can be undone: the damage that this undoes, the group, and its new count
         for root, count in counts.items():
             if count:
-                fewer = options[root][options[root].index(count) - 1]
+                fewer = choices[root][choices[root].index(count) - 1]  # the choice just before this one
                 if left({**counts, root: fewer}) <= target:
                     reversals.append((damage(root, count) - damage(root, fewer), root, fewer))
         if not reversals:
-            break
+            return counts
         _, root, fewer = max(reversals)
         counts[root] = fewer
-    return counts

@@ -47,12 +47,15 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
     If the Trainer also has a quantization callback, the file is quantized as that callback would do it.
     """
 
-    stage = Stage.SHRINK
-    declared = ChannelOptions
+    stage = Stage.SHRINK  # its place in the order in which the methods act
+    declared = ChannelOptions  # the class of `self.options`
 
     @property
     def _suffix(self) -> str:
-        """Return the suffix that keeps a `shrink` step's plan and scan apart from those of a later `prune` step."""
+        """Return the suffix that keeps a `shrink` step's plan and scan apart from those of a later `prune` step.
+
+        The option `group` is no group of channels, but the section of the config in which this method was chosen.
+        """
         return "_channels" if self.options.group == "shrink" else ""
 
     def _by_sensitivity(self, planner: ChannelPlanner, left: Left, share: float) -> Counts:
@@ -65,9 +68,12 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         scanner = Scanner(
             self.model, self.context.validation_batches(self.options.validation_samples), task=self.context.task
         )
+        # The scan scores the model with one layer at a time losing each of these shares of its filters. `table_for`
+        # runs it, or reads its table from the file `sensitivities`.
         probes = probes_for("filter", multiples_below_one(self.options.delta_rate))
         table = table_for(scanner, probes, self.context, self.options.sensitivities, names, self._suffix)
         # A layer's curve gives the loss of score at each sparsity. All are divided by 1, so the layers count equally.
+        # `extended` continues the curves beyond the highest sparsity that was scanned.
         curves = budgets.extended(budgets.curves_of(table, budgets.best_metric(table), dict.fromkeys(names, 1)))
 
         def counts_at(loss: float) -> Counts:
@@ -77,21 +83,27 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
                 {group.root: min(ratios[name] for name in group.producers) for group in planner.groups}
             )
 
+        # This searches for the lowest loss whose cut is deep enough, and returns that cut.
         return budgets.bisect(curves, counts_at, lambda counts: left(counts) <= share)
 
     def _planned(self, planner: ChannelPlanner) -> tuple[Counts, Figures]:
         """Return the cut that meets the goal, and the figures that were measured on the way."""
-        options, context = self.options, self.context
+        options = self.options
         allocation: Allocation | None = None  # how the cut is shared among the groups; None leaves that to the planner
         if options.allocation == "sensitivity" or options.sensitivities is not None:
             allocation = partial(self._by_sensitivity, planner)
         elif options.allocation == "uniform":
             allocation = planner.uniformly
         if options.latency is None:
+            # Exactly one goal is set.
             goal = next(goal for goal in ("sparsity", "weights", "macs") if getattr(options, goal) is not None)
             return planner.for_share(goal, getattr(options, goal), allocation), {}
         deployment = Deployment(
-            options.runtime, options.latency_batch, options.latency_threads, context.number_format, context.scratch
+            options.runtime,
+            options.latency_batch,
+            options.latency_threads,
+            self.context.number_format,
+            self.context.scratch,
         )
         cut = _on_one_rank(partial(cut_for_latency, planner, options.latency, deployment, allocation))
         return cut.counts, {"latency": cut.measured}
@@ -102,7 +114,8 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         return True
 
     def apply(self) -> None:
-        options, context = self.options, self.context
+        options = self.options
+        context = self.context
         # The recipe records what was done to the model. So options differ from it only if an earlier fit has cut this
         # model. Cutting it again needs a new goal, which is one of `macs`, `weights`, `latency` and `sparsity`.
         if changed := self.changed_since(recipe_of(self.model)):
@@ -111,6 +124,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
             warn("this model has been cut before, and the new target is a share of what was left")
         batches: Sequence[Any] = context.batches if options.score == "taylor" else []
         if batches and options.loss is None:
+            # The task's loss takes (inputs, labels). A `Spool` is a sequence that overflows to a file in `scratch`.
             batches = Spool(zip(context.inputs, map(labels_of, batches), strict=True), context.scratch)
         planner = ChannelPlanner(
             self.model,
@@ -125,9 +139,9 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         counts, figures = self._planned(planner)
         ratios = {group.root: counts[group.root] / group.width for group in planner.groups}
         plan = {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)}
-        context.report(f"plan{self._suffix}", plan | figures)
+        context.report(f"plan{self._suffix}", plan | figures)  # stores the plan with the run's results
         planner.warn_if_off_target(counts, options.macs, options.sparsity)
         # Refitting makes the weights larger, which would mislead a later pruning that ranks them across layers.
-        # `rescale` moves that growth into the batch norms.
+        # `rescale` moves that growth into the batch norms. `context.prunes` says that such a pruning follows.
         rescale = options.refit and options.score == "obs" and context.prunes
         planner.cut(counts, context.inputs if options.refit else (), rescale=rescale)

@@ -31,8 +31,9 @@ from paring.system.seeding import kept_generators
 from paring.targets.backend import backend_of
 from paring.targets.kernels import Kernel, kernels_of
 
-_WIDTHS = 16  # the most widths that are timed for one side of a layer, which is its inputs or its outputs
+_MOST_WIDTHS = 16  # the most widths that are timed for one side of a layer, which is its inputs or its outputs
 _MOST_EXPORTS = 6  # the most cut models that are exported and timed for one target
+_MOST_NUDGES = 8  # the most aims that are tried in looking for a cut that has not been timed yet
 _TIMING_SECONDS = 2.0  # how long a cut file is timed beside the uncut one
 _CLOSE_ENOUGH = 0.015  # the search ends when the measured share of the time is this close to the target
 _TOLERATED_MISS = 0.05  # a larger miss of the target brings a warning or an error
@@ -45,20 +46,21 @@ A curve has some counts of removed channels, and the share of the call's time th
 
 @dataclass(frozen=True)
 class Deployment:
-    """How the file will be made and run."""
+    """Says how the exported file will be made and run, so that it can be timed in the same way."""
 
     runtime: str = "cpu"
     batch: int = 1
     threads: int = 1
     number_format: Callable[[nn.Module], None] | None = None
     """Quantizes a copy of the model in place, as the final one will be."""
-    cache: Path | None = None
+    cache: Path | None = None  # the folder in which timings are kept; by default Paring's own cache
 
 
 class Stopwatch:
     """Estimates a cut's time from the times of single layers, and measures it on the exported file."""
 
     def __init__(self, planner: RankedGroups, deployment: Deployment) -> None:
+        # The runtime's clock times single kernels and whole files. Only a runtime for CPUs has one.
         clock = backend_of(TARGETS[deployment.runtime]).clock(deployment.threads, deployment.cache)
         if clock is None:
             raise ParingError(
@@ -67,17 +69,19 @@ class Stopwatch:
         self.planner = planner
         self.number_format = deployment.number_format
         self.clock = clock
-        self.example = of_size(planner.model, planner.example, deployment.batch)
-        self.choices = planner.choices(_WIDTHS)  # for each group, the counts that it may lose, rising from 0
+        self.example = of_size(planner.model, planner.example, deployment.batch)  # with that many samples
+        self.choices = planner.choices(_MOST_WIDTHS)  # for each group, the counts that it may lose, rising from 0
         self.uncut = dict.fromkeys(self.choices, 0)
+        # A kernel describes one call of a layer, by its shapes and its number type.
         self.kernels = kernels_of(self._cut_copy(self.uncut), self.example)
         # A layer is timed at the widths that it has as all groups are cut deeper step by step.
         ever_deeper = []
-        for step in range(_WIDTHS):
+        for step in range(_MOST_WIDTHS):
             counts = {root: choices[min(step, len(choices) - 1)] for root, choices in self.choices.items()}
             ever_deeper.append(planner.channels_gone(counts))
         self.calls: list[_TimedCall] = []
         for name, kernels in counted(self.kernels.items(), "Timing layers", planner.progress):
+            # A depthwise conv's inputs narrow together with its outputs, so it has only one side.
             sides = ("out",) if is_depthwise(planner.model.get_submodule(name)) else ("in", "out")
             gone = {(name, side): sorted({cut[name, side] for cut in ever_deeper}) for side in sides}
             self.calls += [self._timed(kernel, gone) for kernel in kernels]
@@ -85,7 +89,7 @@ class Stopwatch:
         layers_macs = sum(planner.macs.values())
         # Operators outside the layers are not timed. Their MACs are taken to cost as much as the layers' do on average.
         self.ms_for_a_mac = layers_ms / max(layers_macs, 1)
-        self.total = layers_ms + self.ms_for_a_mac * (planner.total_macs - layers_macs)
+        self.total_ms = layers_ms + self.ms_for_a_mac * (planner.total_macs - layers_macs)
 
     def _cut_copy(self, counts: Counts) -> nn.Module:
         """Return a copy of the model with this cut, in the number format that it will be shipped in."""
@@ -107,10 +111,12 @@ class Stopwatch:
         measure = partial(self.clock.kernel_times, [kernel, *narrower])
         # `timings` is a cache. It calls `measure` only if it has nothing stored under this key.
         whole_ms, *narrower_ms = self.clock.timings.of([kernel, narrower], measure)
-        times = iter(narrower_ms)
-        return whole_ms, {
-            side: (counts, [1.0, *(next(times) / whole_ms for _ in counts[1:])]) for side, counts in gone.items()
-        }
+        times = iter(narrower_ms)  # in the order of `narrower`, so each side takes the next few
+        curves = {}
+        for layer_side, counts in gone.items():
+            shares = [next(times) / whole_ms for _ in counts[1:]]
+            curves[layer_side] = counts, [1.0, *shares]
+        return whole_ms, curves
 
     def left(self, counts: Counts) -> float:
         """Return the share of the time that the cut leaves, as estimated from the times of single layers.
@@ -122,7 +128,7 @@ class Stopwatch:
         for ms, curves in self.calls:
             shares = (np.interp(gone[side], *curves[side]) for side in curves if gone[side])
             saved += ms * (1 - math.prod(shares))
-        return float(1 - saved / self.total)
+        return float(1 - saved / self.total_ms)
 
     @cached_property
     def uncut_file(self) -> bytes:
@@ -170,21 +176,24 @@ def cut_for_latency(
     The default `allocation` cuts step by step, wherever the channels' importance is least for the time that is saved.
     A slightly narrower layer is often no faster, so one step may jump to any of a group's widths.
     """
-    # The warnings are ignored, since cutting and quantizing the real model will give the same ones.
+    # The warnings are ignored, since cutting and quantizing the real model will give the same ones. `kept_generators`
+    # restores the random generators' states afterwards.
     with kept_generators(), warnings.catch_warnings(action="ignore", category=ParingWarning):
-        watch = Stopwatch(planner, deployment)
-        allocation = allocation or partial(allocate, watch.choices, planner.damage, reach=_WIDTHS)
-        deepest = {root: choices[-1] for root, choices in watch.choices.items()}
-        tried = [TimedCut(1.0, 1.0, watch.uncut)]
+        stopwatch = Stopwatch(planner, deployment)
+        allocation = allocation or partial(allocate, stopwatch.choices, planner.damage, reach=_MOST_WIDTHS)
+        deepest = {root: choices[-1] for root, choices in stopwatch.choices.items()}
+        tried = [TimedCut(1.0, 1.0, stopwatch.uncut)]
         aim = share  # the estimated share to plan for, which is corrected until the measured one is near `share`
         for _ in counted(range(_MOST_EXPORTS), "Timing cuts", planner.progress):
             # If the plan for `aim` has been timed already, move the aim towards the target until a new plan results.
             nudge = 0.01 if tried[-1].measured < share else -0.01
-            plans = (allocation(watch.left, aim + step * nudge) or deepest for step in range(8))
-            counts = next((new for new in plans if all(new != cut.counts for cut in tried)), None)
-            if counts is None:
+            for step in range(_MOST_NUDGES):
+                counts = allocation(stopwatch.left, aim + step * nudge) or deepest  # None means that it is out of reach
+                if all(counts != cut.counts for cut in tried):
+                    break
+            else:  # no new plan results, so the search ends
                 break
-            tried.append(TimedCut(watch.measured(counts), watch.left(counts), counts))
+            tried.append(TimedCut(stopwatch.measured(counts), stopwatch.left(counts), counts))
             if abs(tried[-1].measured - share) <= _CLOSE_ENOUGH:
                 break
             aim = _next_aim(tried, share)

@@ -2,7 +2,8 @@
 
 A "group" is a set of layers that must lose the same channels, such as two convs whose outputs are added. Its
 `producers` are the layers that write those channels, and its `root` names it. A plan, `Counts`, says how many channels
-each group loses. The model's recipe records the cuts, so that a checkpoint can make them again.
+each group loses. The model's recipe records the cuts, so that a checkpoint can make them again. MACs are
+multiply-accumulates.
 """
 
 from collections.abc import Iterable, Sequence
@@ -55,15 +56,15 @@ def _restore_magnitudes(model: nn.Module, example: Inputs, earlier_rms: Figures)
     The norm is adjusted to match, so the model computes the same as before.
     """
     layers = refittable_layers(model)
-    for name, path in find_pairs(model, example).items():
-        norm: Any = model.get_submodule(path)
+    for name, norm_name in find_pairs(model, example).items():
+        norm: Any = model.get_submodule(norm_name)
         if name not in layers or norm.weight is None:
             continue
         layer = layers[name]
         rms = _root_mean_square(layer)
         if rms > earlier_rms[name]:
             factor = earlier_rms[name] / rms
-            scale_before = norm_scale(norm)
+            scale_before = norm_scale(norm)  # the norm's weight / sqrt(running variance + epsilon)
             # The variance is listed twice, since it goes with the square of the factor.
             for tensor in (layer.parameter, layer.raw_bias, norm.running_mean, norm.running_var, norm.running_var):
                 if tensor is not None:
@@ -73,7 +74,11 @@ def _restore_magnitudes(model: nn.Module, example: Inputs, earlier_rms: Figures)
 
 
 class ChannelPlanner(RankedGroups):
-    """Ranks each group's channels, plans a cut and makes it."""
+    """Plans a cut and makes it. The base class finds the groups, ranks their channels, and works out what a cut saves.
+
+    Its `rounded` turns a ratio for each group into the nearest allowed counts. Those leave widths that are multiples of
+    `round_to`, and take at most `max_ratio` of a group. Its `method` is the config's section that messages name.
+    """
 
     def for_share(self, goal: str, share: float, allocation: Allocation | None = None) -> Counts:
         """Plan a cut that meets `share`. The `goal` says of what: "macs", "weights" or "sparsity".
@@ -82,18 +87,20 @@ class ChannelPlanner(RankedGroups):
         """
         if goal == "sparsity":  # every group loses the same share, and `order` has an entry for each group
             return self.rounded(dict.fromkeys(self.order, share))
-        left, what = (self.macs_left, "MACs") if goal == "macs" else (self.weights_left, goal)
+        # `left(counts)` is the share of that cost that a cut leaves.
+        left, cost = (self.macs_left, "MACs") if goal == "macs" else (self.weights_left, goal)
         counts = (allocation or self.by_score)(left, share)
         if counts is None or left(counts) > share:
-            least = left(self.rounded(dict.fromkeys(self.order, 1)))  # with every group cut as far as it may be
+            least = left(self.rounded(dict.fromkeys(self.order, 1)))  # a ratio of 1 gives the deepest allowed cut
             raise ParingError(
-                f"{self.method}.{goal}={share} is out of reach: safe cuts leave at least {least:.3f} of the {what} "
+                f"{self.method}.{goal}={share} is out of reach: safe cuts leave at least {least:.3f} of the {cost} "
                 f"with round_to={self.round_to} and max_ratio={self.max_ratio}"
             )
         return counts
 
     def warn_if_off_target(self, counts: Counts, macs: float | None, sparsity: float | None) -> None:
         """Warn if the plan is far from the goal, which `round_to` or groups that must stay whole can cause."""
+        # This is a separate warning, for a model in which many weights belong to no layer that Paring can compress.
         warn_if_missed(self.model, self.method, self.layers.values())
         # `total` and `gone` count output channels. Skipped layers count towards the total, unless the user excluded
         # them or they give the model's output.
@@ -110,6 +117,7 @@ class ChannelPlanner(RankedGroups):
             gone += producers * counts[group.root]
         removed = gone / total
         left = self.macs_left(counts)
+        # "Far" means under 70% of the goal, or for `sparsity` also more than 15 points above it.
         if sparsity is not None and not 0.7 * sparsity <= removed <= sparsity + 0.15:
             warn(
                 f"{removed:.0%} of the channels go instead of {sparsity:.0%}; see round_to and the skipped layers",
@@ -128,7 +136,7 @@ class ChannelPlanner(RankedGroups):
         makes weights larger, which would mislead a later pruning that ranks weights across layers. `rescale` therefore
         moves the growth into the batch norms.
         """
-        cuts = self.cuts(counts)
+        cuts = self.cuts(counts)  # the indices of the channels to remove from each module
         if not cuts:
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         # On a copy with random weights, removing the channels must give the same output as masking them.
@@ -136,6 +144,7 @@ class ChannelPlanner(RankedGroups):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
         rms_before = {name: _root_mean_square(layer) for name, layer in self.layers.items()}
         if refit_on:
+            # `directly` solves each layer in one step where that is possible, and does not iterate.
             refit_for_cuts(self.model, refit_on, cuts, self.progress, directly=self.score == "obs")
         remove_channels(self.model, cuts)
         recipe_of(self.model).setdefault("channels", []).append(cuts)
@@ -166,15 +175,16 @@ def prune_channels(
     timed. The other `options` are those of `ChannelPlanner`. Create the optimizer after this call.
     """
     goals = {"macs": macs, "sparsity": sparsity, "latency": latency, "weights": weights}
-    given = {goal: share for goal, share in goals.items() if share is not None}
-    if len(given) != 1 or not 0 < max(given.values()) < 1:
+    set_goals = {goal: share for goal, share in goals.items() if share is not None}
+    if len(set_goals) != 1 or not 0 < max(set_goals.values()) < 1:
         raise ParingError("give either macs or sparsity or latency or weights, as a share above 0 and below 1")
     model = uncompiled(model)
     refit_on = stored_inputs(model, refit_on)
+    # The score "obs" needs `inputs`. They are the batches of `refit_on`, unless `options` has others.
     planner = ChannelPlanner(model, example_input, **{"inputs": refit_on, **options})
     if latency is not None:
         counts = cut_for_latency(planner, latency, deployment or Deployment()).counts
     else:
-        counts = planner.for_share(*given.popitem())  # the only goal's name, and its share
+        counts = planner.for_share(*set_goals.popitem())  # the only goal's name, and its share
     planner.warn_if_off_target(counts, macs, sparsity)
     planner.cut(counts, refit_on)

@@ -46,8 +46,8 @@ class RankedGroups:
     model: nn.Module
     example: Inputs
     score: str = "l1"
-    round_to: int = 8
-    max_ratio: float = 0.9
+    round_to: int = 8  # widths stay multiples of this
+    max_ratio: float = 0.9  # the largest share of its channels that a group may lose
     exclude: Collection[str] = ()
     batches: Sequence[Any] = ()
     """The labelled data on which the Taylor score takes its `loss`."""
@@ -69,6 +69,7 @@ class RankedGroups:
         self.layers = make_compressible(self.model, self.example)
         self.groups = self._cuttable_groups()
         self.macs, self.total_macs = layer_macs(self.model, self.example)
+        # `layer_macs` has no count for an attention module. Each gets an entry, so that its sides are listed below.
         self.macs |= {name: 0 for name, layer in self.layers.items() if isinstance(layer, nn.MultiheadAttention)}
         self.sizes = {name: layer.raw_weight.numel() for name, layer in self.layers.items()}
         self.order = self._rank()
@@ -82,6 +83,7 @@ class RankedGroups:
             for member in group.members
             if member.name in self.macs and member.side in ("in", "out")
         ]
+        # The number of channels on each of those sides. `width_of` gives None for a module that it cannot edit.
         self._widths = {
             (name, side): width_of(self.model.get_submodule(name), side) or 1 for _, (name, side), _ in self._sides
         }
@@ -123,6 +125,7 @@ class RankedGroups:
             else:
                 skip(group.producers, "a trial cut changed what the other channels compute, or did not run")
         in_some_group = {name for group in all_groups for name in group.producers}
+        # Note the layers that produce no group at all. Embeddings (`TABLES`) and output projections get no such note.
         for name, layer in self.layers.items():
             if name not in in_some_group and not isinstance(layer, TABLES) and not name.endswith("out_proj"):
                 plain = width_of(layer, "out") is not None and not layer.exposed  # "exposed": others read its weight
@@ -144,7 +147,7 @@ class RankedGroups:
             # Each part is sorted by itself. One step removes the lowest channel of every part, and costs their sum.
             ranked = scores[group.root].cpu().reshape(group.parts, -1).sort(stable=True)
             orders[group.root] = Order(ranked.indices, ranked.values.sum(0).double())
-        if self.score == "obs":
+        if self.score == "obs":  # the orders above are then by L1, and stay only where OBS gives none
             obs_orders = order_by_damage(model, self.groups, self.inputs, self.progress)
             for root in orders.keys() - obs_orders.keys():
                 note_fallback(model, root, "scored by L1: no layer that reads its channels can be refitted")
@@ -205,11 +208,12 @@ class RankedGroups:
         return 1 - (self._saved(self.macs, counts) + self.other_macs_gone(counts)) / self.total_macs
 
     def weights_left(self, counts: Counts) -> float:
+        """Return the share of the layers' weights that remains."""
         return 1 - self._saved(self.sizes, counts) / sum(self.sizes.values())
 
     def damage(self, root: str, count: int) -> float:
         """Return the score that is lost if `count` of the group's channels are removed."""
-        parts = len(self.order[root].channels)
+        parts = len(self.order[root].channels)  # `channels` has a row for each part
         return self._damage[root][count // parts]
 
     def by_score(self, left: Left, target: float) -> Counts | None:
@@ -225,6 +229,7 @@ class RankedGroups:
         """Return the channels to remove from each module, which are the lowest-ranked ones of each group."""
         removed = {}
         for group in self.groups:
+            # `places` is [parts, channels that each part loses], counted from the start of each part.
             places = self.order[group.root].channels[:, : counts[group.root] // group.parts]
             removed[group.root] = group.channels_at(places)
         return cuts_for(self.groups, removed)

@@ -1,4 +1,4 @@
-"""How much each channel of a group matters.
+"""Scoring how much each channel of a group matters, so that those with the lowest scores can be removed.
 
 A group is a set of channels that several modules share, so that a channel must be removed from all of them at once.
 Those modules are its `members`: the `producers` write the channels, the `readers` take them as input, and there may be
@@ -51,14 +51,14 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
     for member in (*group.producers.values(), *group.readers.values()):
         module = model.get_submodule(member.name)
         weight = module.get_parameter("in_proj_weight" if isinstance(module, nn.MultiheadAttention) else "weight")
-        magnitude = transposed_if_needed(module, weight).abs().float()
+        magnitude = transposed_if_needed(module, weight).abs().float()  # with the outputs on the first axis
         if member.side == "out":  # a producer, whose weight has a row for each channel
-            norms = member.totals(magnitude.flatten(1).sum(1))
+            l1_norms = member.totals(magnitude.flatten(1).sum(1))
         else:
             # The axes are [conv groups, outputs of a group, inputs of a group, kernel positions].
             by_conv_group = magnitude.reshape(groups_of(module), -1, magnitude.shape[1], magnitude[0, 0].numel())
-            norms = member.totals(by_conv_group.sum((1, 3)).flatten())
-        shares.append(norms / norms.sum().clamp_min(1e-30))
+            l1_norms = member.totals(by_conv_group.sum((1, 3)).flatten())
+        shares.append(l1_norms / l1_norms.sum().clamp_min(1e-30))
     return torch.stack(shares).mean(0)
 
 
@@ -91,10 +91,11 @@ def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Ite
             grads = torch.autograd.grad(batch_total, list(gates.values()), materialize_grads=True)
             change = {name: grad.flatten(1).float() for name, grad in zip(gates, grads, strict=True)}
             for group in groups:
-                parts = [member.totals(change[name]) for name, member in group.readers.items() if name in change]
-                # Each part is [samples, channels]. If their lengths differ, all are cut to the shortest.
-                rows = min(map(len, parts))
-                scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
+                by_reader = [member.totals(change[name]) for name, member in group.readers.items() if name in change]
+                # Each is [samples, channels]. If their lengths differ, all are cut to the shortest.
+                rows = min(map(len, by_reader))
+                change_by_sample = torch.stack([values[:rows] for values in by_reader]).sum(0)
+                scores[group.root] += change_by_sample.square().sum(0)
     return scores
 
 

@@ -8,7 +8,9 @@ from paring.plugins.options import option
 from paring.plugins.registry import register
 
 
+# `Windowed` has the options that say when in the training the masks are updated.
 class CustomPruneOptions(Windowed):
+    # The config gives an import path. With `keyword=Any`, a caller in Python may pass the object itself.
     target: str = option(doc="A function that gives a weight's mask, or a `CompressionCallback`", keyword=Any)
     arguments: Keywords | None = option(None, config=False)  # further keywords that are passed to `target`
 
@@ -20,7 +22,7 @@ register(
         CustomPruneOptions,
         f"{__name__}.callback.CustomPruning",
         rehearsal={},  # before a long run, the method is tried on one batch, with no option changed
-        needs=ranking_needs,
+        needs=ranking_needs,  # says what the task and the target must support
         one_shot=True,  # by default, a model that is compressed block by block is not trained
     )
 )

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from paring.callbacks.masks import ScheduledPruning
 from paring.errors import ParingError, warn
 from paring.layers.masks import set_mask
-from paring.layers.scores import asked_of
+from paring.layers.scores import rule_results
 from paring.methods.custom_prune import CustomPruneOptions
 from paring.system.user_code import Rule
 
@@ -27,8 +27,8 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
     - If there is no training, it is called once, with a `progress` of 1.
     """
 
-    declared = CustomPruneOptions
-    positional = ("target",)
+    declared = CustomPruneOptions  # the class of `self.options`
+    positional = ("target",)  # the option that may be passed without a keyword
 
     @cached_property
     def rule(self) -> Rule:
@@ -41,6 +41,8 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
         return not self.rule.takes("progress")
 
     def apply(self) -> None:
+        # This gives the layers masks, and prunes now if the masks are due before training. With `regrow`, a later mask
+        # may bring back a weight that an earlier one pruned.
         self.start(regrow=True, at_once=self.steady)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -51,9 +53,10 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
                 self.done = 1  # `apply` has made that one update already
 
     def update(self, progress: float, step: int) -> None:
+        # The base class calls this at each update of the masks.
         layers = self.layers()
         # This calls the user's function on each layer's weight. `evidence` is the data for arguments like `gradient`.
-        masks = asked_of(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
+        masks = rule_results(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
         for name, mask in masks.items():
             if (mask != mask.bool()).any():  # 0 and 1 may stand for False and True
                 raise ParingError(f"{self.rule} must give True or False for each weight, but not so for {name}")

@@ -8,6 +8,7 @@ from paring.plugins.options import option
 from paring.plugins.registry import register
 
 
+# `Grids` has the options that the quantization methods share, such as the numbers of bits.
 class CustomQuantOptions(Grids):
     # A function of `values` is an observer, and a function of `levels` is a rounding rule. Those are the names of their
     # parameters. The config gives an import path, and in Python the object itself may be passed.
@@ -21,8 +22,8 @@ register(
         "custom",
         CustomQuantOptions,
         f"{__name__}.callback.CustomQuantization",
-        training="none",
-        keywords=grid_keywords,
+        training="none",  # the method is no reason for a run to train
+        keywords=grid_keywords,  # the callback's keywords that come from other sections of the config
         rehearsal=GRID_REHEARSAL,  # cheap options, with which the method is tried on one batch before a long run
     )
 )

@@ -10,7 +10,7 @@ from paring.callbacks.grids import LateQuantization
 from paring.errors import ParingError
 from paring.layers.adoption import make_compressible
 from paring.layers.recipe import note_skipped
-from paring.layers.scores import asked_of
+from paring.layers.scores import rule_results
 from paring.methods.custom_quant import CustomQuantOptions
 from paring.system.user_code import Rule
 
@@ -28,8 +28,8 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
     may also take `name`, `layer` and `input_rms`.
     """
 
-    declared = CustomQuantOptions
-    positional = ("target",)
+    declared = CustomQuantOptions  # the class of `self.options`
+    positional = ("target",)  # the option that may be passed without a keyword
 
     @cached_property
     def rule(self) -> Rule:
@@ -63,16 +63,17 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
         # has each weight divided by its scale, not yet rounded.
         layers, grids, levels = {}, {}, {}
         for name, layer in make_compressible(self.model).items():
-            if layer.weight_quantizer is None or layer.tied_to is not None:
+            if layer.weight_quantizer is None or layer.tied_to is not None:  # a tied layer uses another's weight
                 continue
-            if layer.computed:
+            if layer.computed:  # by a parametrization such as weight norm, so it cannot be overwritten
                 note_skipped(self.model, name, "quant", "it is rounded to nearest, since its weight is computed")
                 continue
             layers[name] = layer
             grids[name] = layer.weight_quantizer.grid(layer.raw_weight)
             scale, _, _ = grids[name]
             levels[name] = layer.masked_weight() / scale
-        rounded_levels = asked_of(self.rule, self.model, layers, self.context.evidence, step=0, values=levels)
+        # This calls the rule on each layer's `levels`. `evidence` is the data for `input_rms`; `step` is only a seed.
+        rounded_levels = rule_results(self.rule, self.model, layers, self.context.evidence, step=0, values=levels)
         for name, rounded in rounded_levels.items():
             if not rounded.equal(rounded.round()):
                 raise ParingError(f"{self.rule} must give whole numbers, but not so for {name}")

@@ -23,7 +23,7 @@ class EMA(CompressionCallback[EmaOptions]):
     declared = EmaOptions  # the class of `self.options`
     positional = ("decay",)  # the option that may be passed without a keyword
 
-    def prepare(self) -> None:
+    def prepare(self) -> None:  # called at the end of `__init__`
         self.average: NamedTensors = {}
         self.live: NamedTensors = {}  # the weights being trained, which wait here while the average is evaluated
 
@@ -36,10 +36,11 @@ class EMA(CompressionCallback[EmaOptions]):
         self.tensors = averaged_tensors(self.model)  # the model's own tensors that are averaged, and not copies
         average = self.average or deepcopy(self.tensors)  # a resumed training has loaded its average already
         self.average = {name: average[name].to(tensor.device) for name, tensor in self.tensors.items()}
-        self.step = trainer.global_step
+        self.step = trainer.global_step  # the step at which the average was last updated
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step > self.step:  # with gradient accumulation, not every batch ends in a step
+            # `warmed_up` lowers the decay in the first steps, so that the average soon forgets where it started.
             decay = warmed_up(self.options.decay, self.step) if self.options.warmup else self.options.decay
             blend(self.tensors, self.average, decay)  # average = decay * average + (1 - decay) * tensors
             self.step = trainer.global_step
@@ -56,7 +57,7 @@ class EMA(CompressionCallback[EmaOptions]):
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
 
-    def finish(self) -> None:
+    def finish(self) -> None:  # called once, after training
         self._load(self.average)
         self.average = {}
 

@@ -1,4 +1,8 @@
-"""`fold=fast`, `exact` and `auto`: merging batch norms into the layers before them, already during training."""
+"""`fold=fast`, `exact` and `auto`: merging batch norms into the layers before them, already during training.
+
+`fast` runs one conv and lets the norm normalise its output. `exact` takes the batch's statistics from a second,
+unquantized conv. `auto` is `fast` in a run that quantizes, and otherwise does nothing.
+"""
 
 from typing import Annotated, Literal
 
@@ -28,6 +32,7 @@ def _when_quantizing(config: Config) -> Keywords | None:
 
 
 _CALLBACK = f"{__name__}.callback.BNFolding"
+# With `training="none"`, this method is no reason for a run to train.
 register(Method("fold", "auto", FoldOptions, _CALLBACK, training="none", keywords=_when_quantizing))
 # `needs` says that these two need the whole model at once, and names the setting that an error message should blame.
 register(Method("fold", "fast", FoldOptions, _CALLBACK, needs=lambda config: {"whole model": "fold=fast"}))

@@ -1,4 +1,7 @@
-"""When batch norms are folded and frozen."""
+"""The callback that folds batch norms before training, and freezes their statistics late in it.
+
+The model's recipe is its record of how it has been compressed. Its entry "fold" lists the folded pairs.
+"""
 
 from typing import Any
 
@@ -24,9 +27,9 @@ class BNFolding(CompressionCallback[FoldOptions]):
     `unfreeze_bn` work by hand at any time, and the delay does not overrule them afterwards.
     """
 
-    stage = Stage.FOLD
-    declared = FoldOptions
-    positional = ("mode",)
+    stage = Stage.FOLD  # its place in the order in which the methods act
+    declared = FoldOptions  # the class of `self.options`
+    positional = ("mode",)  # the option that may be passed without a keyword
     decided = False
     """Whether the norms have been frozen or unfrozen, by the delay or by hand."""
 
@@ -52,9 +55,11 @@ class BNFolding(CompressionCallback[FoldOptions]):
         self.freeze_bn(frozen=False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning's `sync_batchnorm` replaces every batch norm, and the folded ones too.
         if len(folded_norms(self.model)) != len(recipe_of(self.model)["fold"]["pairs"]):
             raise ParingError("folded batch norms have been replaced; BNFolding cannot work with sync_batchnorm")
         delay = self.options.freeze_bn_delay
+        # This is the step at which the norms freeze, or None for never. Adding 0.5 rounds to the nearest step.
         self.freeze_at = int(total_steps(trainer) * _AUTO_FREEZE + 0.5) if delay == "auto" else delay
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

@@ -1,4 +1,4 @@
-"""`prune=gradual`: a rising sparsity."""
+"""`prune=gradual`: pruning during training, to a sparsity that rises step by step."""
 
 from paring.callbacks.options import ByRank, ranking_needs
 from paring.errors import ParingError
@@ -8,6 +8,7 @@ from paring.plugins.registry import register
 from paring.plugins.values import Sparsity
 
 
+# `ByRank` has the options of the methods that prune the weights of lowest score, such as `sparsity` and `ratios`.
 class GradualOptions(ByRank):
     goals = ("sparsity", "ratios")  # exactly one of these options says how far to prune
     usual_goal = 0.8  # the sparsity if neither is given
@@ -23,4 +24,5 @@ class GradualOptions(ByRank):
             raise ParingError(f"{at}initial_sparsity must not be above {at}sparsity")
 
 
+# `needs` says what the task and the target must support for the chosen score and scope.
 register(Method("prune", "gradual", GradualOptions, f"{__name__}.callback.GradualPruning", needs=ranking_needs))

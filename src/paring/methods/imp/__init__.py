@@ -1,4 +1,4 @@
-"""`prune=imp`: iterative magnitude pruning."""
+"""`prune=imp`: iterative magnitude pruning, in rounds that each prune a little more and then train again."""
 
 from typing import Literal
 
@@ -34,7 +34,7 @@ register(
         "imp",
         ImpOptions,
         f"{__name__}.callback.IterativePruning",
-        training="needed",
-        needs=ranking_needs,
+        training="needed",  # the method acts only in a run that trains
+        needs=ranking_needs,  # says what the task and the target must support for the chosen score and scope
     )
 )

@@ -26,7 +26,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
     restarts it.
     """
 
-    declared = ImpOptions
+    declared = ImpOptions  # the class of `self.options`
 
     def prepare(self) -> None:
         # Checkpoints store this. "rounds" has the test scores of the finished rounds, and "done" counts the prunings so
@@ -40,16 +40,17 @@ class IterativePruning(RestartingPruning[ImpOptions]):
     @property
     def dense_rounds(self) -> int:
         """Return 1 if the training must begin with a dense round, since no baseline has been trained, and else 0."""
+        # The context has `initial_weights` on the command line, and not in a Trainer of the user's own.
         return int(self.context.initial_weights is None)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = total_steps(trainer)
-        self.count = self.cycles(math.ceil(total / steps_per_epoch(trainer)))
-        round_steps = total // (self.count + self.dense_rounds)
+        self.pruned_rounds = self.cycles(math.ceil(total / steps_per_epoch(trainer)))
+        round_steps = total // (self.pruned_rounds + self.dense_rounds)
         if not round_steps:
-            raise ParingError(f"{self.count} rounds need more than {total} steps of training")
+            raise ParingError(f"{self.pruned_rounds} rounds need more than {total} steps of training")
         # These are the optimizer steps at which the pruned rounds begin.
-        self.starts = range(self.dense_rounds * round_steps, total, round_steps)[: self.count]
+        self.starts = range(self.dense_rounds * round_steps, total, round_steps)[: self.pruned_rounds]
         if "rates" not in self.state:  # a resumed run has them from its checkpoint
             self.state["rates"] = [group["lr"] for group in _param_groups(trainer)]
             self.state["schedules"] = [deepcopy(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
@@ -59,7 +60,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         step = trainer.global_step
         done = self.state.get("done", 0)
-        if done < self.count and step >= self.starts[done]:
+        if done < self.pruned_rounds and step >= self.starts[done]:
             self._next_round(trainer, done + 1)
         # Without rewinding, the pruned rounds train at a small fixed rate, which overrules the scheduler at each step.
         if self.options.rewind == "none" and step >= self.starts[0]:
@@ -67,21 +68,24 @@ class IterativePruning(RestartingPruning[ImpOptions]):
                 group["lr"] = self.options.fine_tuning_rate * group.get("initial_lr", rate)
 
     def _next_round(self, trainer: Trainer, number: int) -> None:
-        """Score the round that has ended, prune further, and rewind the optimizer and its schedule."""
+        """Begin the pruned round `number`, counted from 1.
+
+        This scores the round that has ended, prunes further, and rewinds the optimizer and its schedule.
+        """
         step = trainer.global_step
         # A control experiment, which shuffles the last mask or draws new weights for it, scores no earlier round.
         if number > 1 and self.options.control == "none" and self.context.test is not None:
             # "level" is the sparsity that the round aimed at, and "sparsity" is the one that the masks really have.
-            level = self.sparsity_after(number - 1, self.count)
+            level = self.sparsity_after(number - 1, self.pruned_rounds)
             point = {"level": level, "sparsity": masked_share(self.model), "steps": step}
             self.state["rounds"].append(point | self.context.test(self.model))
-        masks = self.masks_at(self.sparsity_after(number, self.count), step)
+        masks = self.masks_at(self.sparsity_after(number, self.pruned_rounds), step)
         self.state["done"] = number
-        if number == self.count:
-            self.set_final_masks(masks, self.state["weights"])
+        if number == self.pruned_rounds:
+            self.set_final_masks(masks, self.state["weights"])  # as below, and also makes any control experiment
         else:
             self.set_masks(masks)
-            self.load(self.state["weights"])
+            self.load(self.state["weights"])  # rewinds the weights, and keeps the masks
         for optimizer in trainer.optimizers:
             optimizer.state.clear()
         for entry, initial_state in zip(trainer.lr_scheduler_configs, self.state["schedules"], strict=True):

@@ -1,4 +1,4 @@
-"""`distill=kd`: learning from a teacher."""
+"""`distill=kd`: knowledge distillation, in which the compressed model, or student, learns to imitate a teacher."""
 
 from typing import Annotated, Any, Literal
 
@@ -14,6 +14,8 @@ Teacher = Annotated[str, AfterValidator(lambda value: value if value in ("dense"
 
 
 class KdOptions(Options):
+    # Each `doc` follows the option's name in the documentation, as in "temperature: Of both softmaxes". A `Unit` is a
+    # number from 0 to 1. With `keyword=Any`, a caller in Python may pass the teacher as a module.
     teacher: Teacher = option("dense", doc="`dense`, `ema`, a file of weights, or a Paring run", keyword=Any)
     alpha: Unit = option(0.9, doc="The teacher's share of the loss")
     temperature: Positive = option(2.0, doc="Of both softmaxes")
@@ -32,8 +34,8 @@ register(
         "kd",
         KdOptions,
         f"{__name__}.callback.Distillation",
-        training="needed",
-        exports=(f"{__name__}.callback.distillation_loss",),
+        training="needed",  # the method acts only in a run that trains
+        exports=(f"{__name__}.callback.distillation_loss",),  # offered as `paring.distillation_loss`
         # It cannot work on one block at a time. The value is the setting that a message names as the cause.
         needs=lambda config: {"whole model": "distill=kd"},
     )

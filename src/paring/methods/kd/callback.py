@@ -1,4 +1,7 @@
-"""Knowledge distillation (Hinton et al., 2015)."""
+"""Knowledge distillation (Hinton et al., 2015): training the model, or student, to imitate a teacher's outputs.
+
+The student may also imitate the teacher's last feature map, which is the tensor that a model pools at its end.
+"""
 
 import math
 from typing import Any
@@ -39,11 +42,12 @@ def distillation_loss(student: Tensor, teacher: Tensor, temperature: float, *, c
     axis = usual_class_axis(student) if class_axis is None else class_axis
     if student.shape[axis] < 2:
         raise ParingError(f"logits of {tuple(student.shape)} have one class on axis {axis}, so any softmax is 1")
-    floor = torch.finfo(torch.float32).min  # for classes that are masked out
-    student_log_p, teacher_log_p = (
-        F.log_softmax(as_rows(x, axis).float() / temperature, 1).clamp_min(floor) for x in (student, teacher)
-    )
-    return F.kl_div(student_log_p, teacher_log_p, log_target=True, reduction="batchmean") * temperature**2
+
+    def log_p(logits: Tensor) -> Tensor:
+        """Return the log-probabilities as [rows, classes]. They are finite even for a class that is masked out."""
+        return F.log_softmax(as_rows(logits, axis).float() / temperature, 1).clamp_min(torch.finfo(torch.float32).min)
+
+    return F.kl_div(log_p(student), log_p(teacher), log_target=True, reduction="batchmean") * temperature**2
 
 
 class Distillation(CompressionCallback[KdOptions]):
@@ -53,13 +57,13 @@ class Distillation(CompressionCallback[KdOptions]):
     the compressed model.
     """
 
-    stage = Stage.TEACHER
-    declared = KdOptions
-    positional = ("teacher",)
+    stage = Stage.TEACHER  # the first in the order in which the methods act
+    declared = KdOptions  # the class of `self.options`
+    positional = ("teacher",)  # the option that may be passed without a keyword
     integer: IntegerTeacher | None = None  # the teacher in int8, if that is used
     pairs: Tensor | None = None
     """The matching channels of the model's and the teacher's last feature maps, found when training begins."""
-    seen: LastMap | None = None
+    map_recorder: LastMap | None = None
     """Records the model's last feature map during a training step."""
 
     def prepare(self) -> None:
@@ -92,10 +96,10 @@ class Distillation(CompressionCallback[KdOptions]):
         self.step = trainer.global_step  # the step at which the moving average was last updated
         if self.source != "ema":
             teacher = copy_of(teacher)
-            make_compressible(teacher, self.context.example)
+            make_compressible(teacher, self.context.example)  # lets its layers take in their norms
             teacher = folded_copy(teacher, self.context.example)
         self.teacher = teacher
-        with kept_generators():
+        with kept_generators():  # so that the work below does not change the training's random numbers
             seed_everything("teacher")
             if self.options.features and self.pairs is None:
                 self.pairs = self._shared_channels(teacher)
@@ -110,7 +114,8 @@ class Distillation(CompressionCallback[KdOptions]):
     def _shared_channels(self, teacher: nn.Module) -> Tensor:
         """Match the channels of the model's last feature map, which it pools at the end, with the teacher's."""
         with evaluating(self.model):
-            ours, theirs = (with_last_map(model, self.context.inputs[0])[1] for model in (self.model, teacher))
+            _, ours = with_last_map(self.model, self.context.inputs[0])
+            _, theirs = with_last_map(teacher, self.context.inputs[0])
         if ours is None or theirs is None:
             raise ParingError("distill.features needs a model and a teacher that end by pooling a feature map")
         pairs = matching_channels(ours, theirs)
@@ -124,10 +129,12 @@ class Distillation(CompressionCallback[KdOptions]):
         With `precision="auto"`, it is also None if the training is too short to repay the time that quantizing takes.
         """
         required = self.options.precision == "int8"
-        inputs, example = self.context.inputs, self.context.example
-        try:
+        inputs = self.context.inputs
+        example = self.context.example
+        try:  # each error's text completes the warning at the end
             if device_of(teacher).type != "cpu":
                 raise ParingError("it does not run on the CPU")
+            # The int8 teacher gives only logits, while a task's own `imitation` loss may need all the outputs.
             if hasattr(self.context.task, "imitation") and len(tensors_in(call(teacher, example))) > 1:
                 raise ParingError("it has several outputs")
             batch_size = len(first_tensor(inputs[0]))
@@ -144,22 +151,23 @@ class Distillation(CompressionCallback[KdOptions]):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.options.features:
-            self.seen = LastMap()
-            self.seen.watch(self.model)
+            self.map_recorder = LastMap()
+            self.map_recorder.watch(self.model)
 
     def _stop_watching(self, *args: Any, **kwargs: Any) -> None:
-        # This also serves as two of Lightning's hooks, whose arguments it ignores.
-        if self.seen is None:  # assigning None again would make a compiled training step recompile
+        """Stop recording the feature map. This also serves as two of Lightning's hooks, whose arguments it ignores."""
+        if self.map_recorder is None:  # assigning None again would make a compiled training step recompile
             return
-        for hook in self.seen.hooks:
+        for hook in self.map_recorder.hooks:
             hook.remove()
-        self.seen = None
+        self.map_recorder = None
 
     on_before_backward = on_exception = _stop_watching
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._stop_watching()
         if self.source == "ema" and trainer.global_step > self.step:
+            # This moves the teacher towards the model. `warmed_up` lowers the decay in the first steps.
             sync_weights_to(self.model, self.kept, warmed_up(self.options.decay, self.step))
             self.step = trainer.global_step
 
@@ -171,7 +179,8 @@ class Distillation(CompressionCallback[KdOptions]):
         """
         assert self.teacher is not None
         options = self.options
-        student_map = None if self.seen is None else self.seen.rows
+        student_map = None if self.map_recorder is None else self.map_recorder.rows
+        # The int8 teacher takes only one tensor, whose samples have the shape that it was exported with.
         if self.integer is not None and isinstance(inputs, Tensor) and inputs.shape[1:] == self.integer.shape:
             output, teacher_map = self.integer(inputs)
         else:
@@ -183,7 +192,7 @@ class Distillation(CompressionCallback[KdOptions]):
             ours, theirs = logits_of(logits), logits_of(output)
             # If a model ends in its own softmax, turn its probabilities back into logits. This is skipped for a
             # sequence, whose scores may cover a whole vocabulary and so are too many for a second pass.
-            if ours.dim() in (2, 4):
+            if ours.dim() in (2, 4):  # [batch, classes] or [batch, classes, height, width]
                 ours, theirs = as_logits(ours), as_logits(theirs)
             teacher_loss = distillation_loss(ours, theirs, options.temperature, class_axis=options.class_axis)
         else:
@@ -197,6 +206,7 @@ class Distillation(CompressionCallback[KdOptions]):
         return {**vars(self), "integer": None}  # an ONNX Runtime session cannot be pickled
 
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
+        # Paring's own training step calls this, as a user's calls `loss`.
         return self.loss(loss, output, inputs)
 
     def state_dict(self) -> SavedState:

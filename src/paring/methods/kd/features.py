@@ -24,7 +24,7 @@ OutputAndMap = tuple[Any, Tensor | None]
 
 
 def _channel_axis(x: Tensor, pooled: Tensor) -> int | None:
-    """Return the channel axis of `x`, which is the only axis besides the batch that survives in `pooled`, or None."""
+    """Return the channel axis of `x`, 1 or -1: the only one besides the batch that survives in `pooled`, or None."""
     sizes = [size for size in pooled.shape[1:] if size != 1]
     for axis in (1, -1) if x.dim() > 3 else (-1, 1):  # images tend to have their channels first, and sequences last
         if sizes == [x.shape[axis]]:
@@ -69,17 +69,15 @@ class LastMap(TorchFunctionMode):
 
 def with_last_map(model: nn.Module, inputs: Inputs) -> OutputAndMap:
     """Return the model's output, and its last feature map if it has one."""
-    with LastMap() as seen:
-        return call(model, inputs), seen.rows
+    with LastMap() as recorder:
+        return call(model, inputs), recorder.rows
 
 
 def _comparable(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Return the two maps, or their means over the positions if they have different numbers of positions."""
-    return (
-        (ours, theirs)
-        if ours.shape[1] == theirs.shape[1]
-        else (ours.mean(1, keepdim=True), theirs.mean(1, keepdim=True))
-    )
+    if ours.shape[1] == theirs.shape[1]:
+        return ours, theirs
+    return ours.mean(1, keepdim=True), theirs.mean(1, keepdim=True)
 
 
 def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -90,6 +88,7 @@ def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:
     """
 
     def standardized(x: Tensor) -> Tensor:
+        """Give each channel a mean of 0 and a length of 1, so that the product of two is their correlation."""
         rows = x.flatten(0, 1).float()
         return F.normalize(rows - rows.mean(0), dim=0)
 

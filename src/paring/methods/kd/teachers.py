@@ -1,4 +1,8 @@
-"""A frozen teacher as an int8 file in ONNX Runtime, which on a CPU takes a third of the float teacher's time."""
+"""Running a distillation's fixed teacher, in float or as an int8 file in ONNX Runtime.
+
+On a CPU the int8 file takes a third of the float teacher's time. A model's last feature map is the tensor that it pools
+at its end.
+"""
 
 import tempfile
 import warnings
@@ -31,7 +35,7 @@ def run_teacher(teacher: nn.Module, inputs: Inputs, *, features: bool) -> Output
     return with_last_map(teacher, inputs) if features else (call(teacher, inputs), None)
 
 
-class _Teaching(nn.Module):
+class _TeacherOutputs(nn.Module):
     """Gives a teacher's logits, and perhaps its last feature map, as a tuple that can be exported."""
 
     def __init__(self, teacher: nn.Module, features: bool) -> None:
@@ -54,10 +58,10 @@ class IntegerTeacher:
         if not isinstance(batches[0], Tensor) or "quant" in recipe_of(teacher):
             raise ParingError("it takes more than one tensor, or is quantized already")
         model = copy_of(teacher)
-        example = batches[0][:2]
-        calibration = batches[:-1] or batches
+        example = batches[0][:2]  # the first two samples
+        calibration = batches[:-1] or batches  # a single batch serves for both
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=ParingWarning):
-            if "fold" not in recipe_of(model):
+            if "fold" not in recipe_of(model):  # the recipe records how a model has been compressed
                 fold_bn(model, example_input=example)
             quantize(
                 model,
@@ -70,7 +74,8 @@ class IntegerTeacher:
             )
             calibrate(model, calibration, method="relative")
             round_in_turn(model, calibration, rounding=False)  # only corrects the biases for the rounding errors
-            graph = Graph(model, example, ExportOptions(around=lambda inner: _Teaching(inner, features)))
+            # `around` wraps the model just before it is exported. The backend writes the file, and opens it again.
+            graph = Graph(model, example, ExportOptions(around=lambda inner: _TeacherOutputs(inner, features)))
             artifact = backend_of(TARGETS["cpu"]).write({"model": graph}, Path(folder))
             self.session = artifact.runners["model"]
         self.shape = example.shape[1:]  # of the samples that the file takes

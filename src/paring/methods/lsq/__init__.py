@@ -8,6 +8,7 @@ from paring.plugins.options import option
 from paring.plugins.registry import register
 
 
+# `Grids` has the options that the quantization methods share, such as the numbers of bits.
 class LsqOptions(Grids):
     calibration: RangeMethod = option("mse", doc="How the first scales are chosen, as in [PTQ](ptq.md)")
     # These two are no keys of the config. In Python they may be passed as keywords, but only as "learned".

@@ -7,6 +7,7 @@ from paring.plugins.registry import register
 from paring.plugins.values import Count, Positive
 
 
+# `ByRank` has the options of the methods that prune the weights of lowest score, such as `sparsity` and `ratios`.
 class MagnitudeOptions(ByRank):
     # A config gives one of these keys to say how far to prune. If it gives none, `sparsity` is `usual_goal`.
     goals = ("sparsity", "ratios", "threshold")
@@ -22,7 +23,7 @@ register(
         "magnitude",
         MagnitudeOptions,
         f"{__name__}.callback.MagnitudePruning",
-        needs=ranking_needs,
+        needs=ranking_needs,  # says what the task and the target must support for the chosen score and scope
         # A language model that is compressed block by block is by default not trained, and the solver prunes it.
         one_shot=True,
         solver=PRUNING_SOLVER,

@@ -12,6 +12,7 @@ from paring.plugins.registry import register
 from paring.plugins.values import Count, NotNegative, Positive, Scope, Sparsity, Whole
 
 
+# `Patterned` has the options of N:M pruning, which keeps `n` of every `m` weights.
 class ObsOptions(Patterned):
     # An option's `keyword` is the wider type that it accepts when it is passed in Python, and not in a config.
     sparsity: Sparsity | None = option(None, doc="The share of zeros; null: `n`:`m`")
@@ -37,7 +38,7 @@ register(
         "obs",
         ObsOptions,
         f"{__name__}.callback.SecondOrderPruning",
-        needs=ranking_needs,
+        needs=ranking_needs,  # says what the task and the target must support for the chosen scope
         one_shot=True,  # a model that is compressed block by block is not trained by default
         solver=PRUNING_SOLVER,  # for such a model, this takes the callback's place
     )

@@ -1,4 +1,4 @@
-"""Second-order pruning before training."""
+"""Pruning before training by the Optimal Brain Surgeon, which refits the kept weights to make up for the others."""
 
 from paring.callbacks.masks import PatternedPruning
 from paring.layers.accounts import masked_share
@@ -8,17 +8,19 @@ from paring.methods.obs import ObsOptions
 class SecondOrderPruning(PatternedPruning[ObsOptions]):
     """Prunes before training as `prune_obs` does: to `sparsity`, or to an N:M pattern if `sparsity` is None."""
 
-    declared = ObsOptions
-    positional = ("sparsity",)
+    declared = ObsOptions  # the class of `self.options`
+    positional = ("sparsity",)  # the option that may be passed without a keyword
 
     def explains_model(self) -> bool:
         """Return whether these options could have produced the masks that the model already has."""
         sparsity = self.options.sparsity
-        return super().explains_model() if sparsity is None else abs(masked_share(self.model) - sparsity) < 0.005
+        if sparsity is None:
+            return super().explains_model()  # which compares the N:M pattern
+        return abs(masked_share(self.model) - sparsity) < 0.005  # to within half a point
 
     def apply(self) -> None:
         # The base class only reorders the channels to suit an N:M pattern. An unstructured mask gains nothing by that.
         if self.options.sparsity is None:
             super().apply()
         solver_options = self.keywords("sparsity", "scope", "damping", "iterations", "positions", "refit_dense")
-        self.fit(self.context.inputs, **solver_options)
+        self.fit(self.context.inputs, **solver_options)  # calls `prune_obs` on the calibration batches

@@ -9,6 +9,7 @@ from paring.plugins.registry import register
 from paring.plugins.values import Positive
 
 
+# `Grids` has the options that the quantization methods share, such as the numbers of bits.
 class PtqOptions(Grids):
     rounding: Literal["auto", "sequential", "gptq", "nearest"] = option(
         "gptq",
@@ -30,8 +31,8 @@ register(
         "ptq",
         PtqOptions,
         f"{__name__}.callback.PTQ",
-        training="none",
-        keywords=grid_keywords,
+        training="none",  # the method is no reason for a run to train
+        keywords=grid_keywords,  # the callback's keywords that come from other sections of the config
         # A large model is compressed block by block. This solver then takes the callback's place, unless the user has
         # limited quantization to some types of layer.
         solver=BlockSolver(

@@ -1,4 +1,8 @@
-"""Each layer's format and rounding, for a model that is compressed block by block."""
+"""Choosing each layer's number format and rounding rule, for a language model that is compressed block by block.
+
+The `backend` writes the exported file, and knows which formats its runtime supports. `work` lists what is to be done
+to the model. `candidates` returns the weight of each layer that may be compressed, by the layer's name.
+"""
 
 from typing import Any
 
@@ -68,7 +72,7 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
             for name in names:
                 note_skipped(model, name, "quant", EXCLUDED if name in excluded else _JOINED)
             continue
-        bits = None
+        bits = None  # the bits that an override sets for these layers, if any does
         if overridden.keys() & names:
             bits = max(overridden.get(name) or settings.weight_bits for name in names)
         # A weight counts as pruned if this run prunes it, or if it has zeros of an earlier pruning that must stay.
@@ -77,7 +81,7 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
         pruned |= "prune" in work.callbacks and stack.in_blocks(names[0])
         for name in names:
             if options := backend.formats_for(name, weights[name].shape[1], bits, pruned=pruned):
-                formats[name] = options if bits is None else options[-1:]
+                formats[name] = options if bits is None else options[-1:]  # an override leaves the budget no choice
     if not formats:
         raise nothing_to_do(model, "quant")
     return formats
@@ -95,9 +99,11 @@ def plan_rounding(config: Config, backend: WeightsBackend, work: Work, context: 
         if "plan_bits" not in context.findings:
             context.report("plan_bits", plan_within_budget(config, backend, formats_by_layer, work, context))
         planned = migrations.formats_in_plan(context.findings["plan_bits"])
-    searches_ranges = quant.calibration in ("mse", "relative")
+    searches_ranges = quant.calibration in ("mse", "relative")  # these two look for the range with the least error
     rule: Any = "sequential" if quant.rounding == "auto" else quant.rounding
     for name, formats in formats_by_layer.items():
+        # A layer gets the format that the budget has planned for it, or else the widest.
         chosen = next((form for form in formats if form.title == planned.get(name)), formats[-1])
         work.roundings[name] = Rounding(chosen, rule, searches_ranges)
+    # Only "sequential" refits the layers as the config's `blocks` section says. The other rules take the defaults.
     work.rounding_fit = full_fit(config.blocks) if rule == "sequential" else FitSettings()

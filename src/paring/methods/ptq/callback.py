@@ -1,4 +1,4 @@
-"""Calibrating and rounding when training ends."""
+"""The callback of `quant=ptq`, which calibrates the quantizers' ranges and rounds the weights when training ends."""
 
 import math
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ class PTQ(LateQuantization[PtqOptions]):
     that within the limit, layers may be "widened", which means left in float, unless the user has fixed their widths.
     """
 
-    declared = PtqOptions
+    declared = PtqOptions  # the class of `self.options`
 
-    def finish(self) -> None:
+    def finish(self) -> None:  # called once, after training
         options = self.options
         limit = options.max_divergence or math.inf
         batches = self.context.inputs
@@ -32,8 +32,9 @@ class PTQ(LateQuantization[PtqOptions]):
             calibration_batches, held_out_batches = set_aside(batches)
             if self.may_widen():  # otherwise the measurement decides nothing, and calibration gets every sample
                 batches = calibration_batches
-            with in_float(self.model):
+            with in_float(self.model):  # with the quantizers switched off, `HeldOut` records the float model's outputs
                 held_out = HeldOut(self.model, held_out_batches, divergence_for(self.context.task))
+        # `_fit` uses this for `rounding=auto`, to calibrate and round in a single pass over the batches.
         one_pass = OnePassRounding(options.calibration, options.percentile, bias_correction=options.bias_correction)
         # This calls `_fit`, and calls it again whenever it changes which layers are in float.
         distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, limit)
@@ -49,7 +50,8 @@ class PTQ(LateQuantization[PtqOptions]):
 
     def _fit(self, batches: Sequence[Inputs], one_pass: OnePassRounding) -> None:
         """Calibrate the ranges and round the weights."""
-        model, context, options = self.model, self.context, self.options
+        model = self.model
+        options = self.options
         if options.rounding == "auto" and rounds_in_one_pass(model):
             one_pass(model, batches)  # which rounds while it calibrates
             return
@@ -61,6 +63,6 @@ class PTQ(LateQuantization[PtqOptions]):
                 batches,
                 rounding=options.rounding != "nearest",
                 bias_correction=options.bias_correction,
-                scratch=context.scratch,
-                progress=context.progress,
+                scratch=self.context.scratch,
+                progress=self.context.progress,
             )

@@ -18,7 +18,7 @@ from paring.graph.trees import first_tensor
 from paring.system.files import PlainData
 from paring.targets.weights.backend import WeightsBackend
 
-_TOKENS = 4096  # the layers' sensitivity is measured on this many tokens
+_SENSITIVITY_TOKENS = 4096  # the layers' sensitivity is measured on this many tokens
 Choices = Mapping[str, Sequence[Format]]
 """The formats that each layer may get, with the widest last."""
 
@@ -44,7 +44,8 @@ def plan_within_budget(
         for names in backend.together(options)
     ]
     allowed = config.quant.size_budget
-    if allowed <= 1:  # a share of the dense file
+    if allowed <= 1:  # a share of the dense file, where a larger value is a number of bytes
+        # `bytes_besides` is the file's size without the weights of some layers, and without some whole blocks.
         allowed *= backend.bytes_besides({}, ())  # with no layers and no blocks left out, this is the whole dense file
     other_bytes = backend.bytes_besides(options, work.removed)
     smallest = other_bytes + sum(min(map(size, group)) for group in groups)
@@ -54,21 +55,23 @@ def plan_within_budget(
         )
 
     windows = torch.cat(list(map(first_tensor, context.inputs)))  # the calibration text, as [windows, tokens]
-    windows = windows[: math.ceil(_TOKENS / windows.shape[1])]
+    windows = windows[: math.ceil(_SENSITIVITY_TOKENS / windows.shape[1])]
     sensitivities = sensitivities_of(stack, windows, config.blocks.damping, context.scratch, context.progress)
 
     def divergence(name: str, form: Format) -> float:
+        """Estimate how far the model's outputs move if the layer `name` alone is rounded to this format."""
         # `ends` names the embedding and the head. If they share one weight, rounding it changes both.
         uses = stack.ends if stack.is_tied and name in stack.ends else [name]
         return sum(sensitivities[use].of(weights[name], form) for use in uses if use in sensitivities)
 
     sizes_and_losses = [[(size(forms), sum(starmap(divergence, forms.items()))) for forms in group] for group in groups]
-    chosen = budgets.least_loss_within(sizes_and_losses, allowed - other_bytes)
+    chosen = budgets.least_loss_within(sizes_and_losses, allowed - other_bytes)  # an alternative's index for each group
     forms = {name: form for group, choice in zip(groups, chosen, strict=True) for name, form in group[choice].items()}
     bits = {name: form.bits for name, form in forms.items()}
     return {
         "unit": "weight bits",
         "layers": bits,
         "formats": {name: form.title for name, form in forms.items()},
+        # The mean number of bits, with each layer counting by its size.
         "overall": budgets.overall(bits, {name: weight.numel() for name, weight in weights.items()}),
     }

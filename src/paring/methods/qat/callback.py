@@ -8,10 +8,10 @@ from paring.methods.qat import QatOptions
 class QAT(Quantization[QatOptions]):
     """Simulates quantization during training, so that the weights adapt to it."""
 
-    declared = QatOptions
+    declared = QatOptions  # the class of `self.options`
 
     def apply(self) -> None:
-        super().apply()
+        super().apply()  # adds the quantizers, and calibrates them
         # If the weights' ranges never change, the weights are first rounded layer by layer. Training then starts from
         # the result that post-training quantization would give.
         if self.options.weight_quantize_type == "fixed":

@@ -7,6 +7,7 @@ from paring.plugins.values import Share
 
 
 class ResizeOptions(Options):
+    # A `Share` is a number between 0 and 1. `doc` is the option's line in the documentation.
     scale: Share = option(0.75, doc="Of the images' height and width")
 
 
@@ -16,7 +17,7 @@ register(
         "input",
         ResizeOptions,
         f"{__name__}.callback.InputResizing",
-        exports=(f"{__name__}.callback.resize_input",),
+        exports=(f"{__name__}.callback.resize_input",),  # offered as `paring.resize_input`
         # The task and the target must allow inputs of other sizes. The value is what a message names as the cause.
         needs=lambda config: {"other sizes": "resize=input"},
     )

@@ -1,4 +1,7 @@
-"""Lowering the resolution before the other steps."""
+"""Making a model cheaper by scaling its input images down, before any other method compresses it.
+
+The model takes images of the same size as before. A forward pre-hook scales them down on their way in.
+"""
 
 from collections.abc import Iterable
 
@@ -16,27 +19,41 @@ from paring.layers.recipe import recipe_of
 from paring.methods.resize import ResizeOptions
 
 
+def _add_resizing_hook(model: nn.Module, height: int, width: int) -> None:
+    """Give the model a hook that scales its images to this size, and record that, so that a checkpoint can add it too.
+
+    No channel is removed here. Paring keeps all edits of a model's structure in one list, which is named "channels"
+    after the commonest edit. Likewise, `remove_channels` is the function that applies any of them.
+    """
+    # An edit has the form {module's name: {instruction: channels to remove}}. "" is torch's name for the whole model.
+    edit: PlainCuts = {"": {f"input {height} {width}": []}}
+    remove_channels(model, edit)  # for the instruction "input", this only registers the hook
+    recipe_of(model).setdefault("channels", []).append(edit)  # the recipe is the record that checkpoints store
+
+
 def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches: Iterable[Inputs] = ()) -> None:
-    """Make the model scale its input images bilinearly by `scale`, and re-estimate its batch norms on `batches`."""
-    model = uncompiled(model)
+    """Make the model scale its input images down bilinearly, to `scale` times the height and width of `example_input`.
+
+    `example_input` is a tensor of [batch, channels, height, width]. Smaller images change the statistics of the
+    activations, so if `batches` of inputs are given, the batch norms' running statistics are measured anew on them.
+    """
+    model = uncompiled(model)  # the module inside any `torch.compile` wrapper
     if not isinstance(example_input, Tensor) or example_input.dim() != 4:
         raise ParingError("resizing needs a model that takes one tensor of images")
     if not 0 < scale < 1:
         raise ParingError(f"resize.scale={scale} must be above 0 and below 1")
-    height, width = (max(round(scale * side), 1) for side in example_input.shape[2:])
-    # The model's recipe, from which a checkpoint rebuilds it, stores a resize among the cuts of channels. So it has
-    # their form, {module name: {edit: channels}}, and `remove_channels` applies it. The name "" is the whole model's.
-    resize: PlainCuts = {"": {f"input {height} {width}": []}}
+    height = max(round(scale * example_input.shape[2]), 1)
+    width = max(round(scale * example_input.shape[3]), 1)
     trial = copy_of(model)  # a copy is resized first, so that a refusal leaves the model as it was
-    remove_channels(trial, resize)
+    _add_resizing_hook(trial, height, width)
     try:
+        # `probe` runs a model in evaluation mode, and returns all of its outputs as one vector.
         keeps_output_shape = probe(trial, example_input).shape == probe(model, example_input).shape
     except Exception:  # the forward is the user's code, which may raise anything
         keeps_output_shape = False
     if not keeps_output_shape:
         raise ParingError(f"the model does not give its usual output at {height} x {width}, so it cannot be resized")
-    remove_channels(model, resize)
-    recipe_of(model).setdefault("channels", []).append(resize)
+    _add_resizing_hook(model, height, width)
     if batches:
         reestimate_bn(model, batches)
 
@@ -44,9 +61,10 @@ def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches:
 class InputResizing(CompressionCallback[ResizeOptions]):
     """Calls `resize_input` before training. A teacher for distillation still gets the images at their full size."""
 
-    stage = Stage.RESIZE
-    declared = ResizeOptions
-    positional = ("scale",)
+    stage = Stage.RESIZE  # its place in the order in which the methods act: just after the teacher has been copied
+    declared = ResizeOptions  # the class of `self.options`
+    positional = ("scale",)  # the option that may be passed without a keyword
 
     def apply(self) -> None:
-        resize_input(self.model, self.context.example, self.options.scale, self.context.inputs)
+        """Resize the model. The run's `context` supplies an example input, and the batches for the batch norms."""
+        resize_input(self.model, self.context.example, self.options.scale, batches=self.context.inputs)

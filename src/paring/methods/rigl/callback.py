@@ -1,4 +1,8 @@
-"""Rigging the lottery (Evci et al., 2020)."""
+"""RigL, or "rigging the lottery" (Evci et al., 2020): training a sparse model whose masks move as it trains.
+
+A connection is a weight that its layer's mask keeps. A mask has the outputs on its first axis, and
+`transposed_if_needed` converts between that layout and the parameter's, which differs in a transposed conv.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,11 +25,13 @@ def _drop_and_grow(layer: CompressedLayer, share: float, allowed: Tensor, optimi
 
     Connections grow only where `allowed` is True. A new one starts with its weight and its optimizer state at zero.
     """
-    gradient, mask = layer.parameter.grad, layer.mask
+    gradient = layer.parameter.grad
+    mask = layer.mask
     if gradient is None or mask is None:
         return
     count = int(share * mask.sum())
     before = mask.clone()
+    # The fill values keep `topk` from picking those places: infinity among the smallest, and -1 among the largest.
     magnitudes = layer.raw_weight.abs().masked_fill(~mask, math.inf).flatten()
     kept = mask.flatten().index_fill(0, magnitudes.topk(count, largest=False).indices, False)
     cannot_grow = kept | ~allowed.flatten()
@@ -45,20 +51,20 @@ class RigL(RestartingPruning[RiglOptions]):
     at zero. The share that moves falls along a cosine.
     """
 
-    declared = RiglOptions
+    declared = RiglOptions  # the class of `self.options`
     moving: Sequence[CompressedLayer] = ()  # the layers whose masks the next optimizer step updates
 
     def apply(self) -> None:
-        super().apply()
+        super().apply()  # gives the layers their masks
         # These masks are "final" in that they have the full sparsity from the start. Their connections still move.
         self.set_final_masks(self.masks_at(self.options.sparsity, step=0), self.initial_weights())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.last = self.options.end * total_steps(trainer)  # from this step on, the masks no longer change
+        self.end_step = self.options.end * total_steps(trainer)  # from this step on, the masks no longer change
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         step = trainer.global_step
-        if self.options.drop and 0 < step < self.last and step % self.options.mini_batch_pruning_frequency == 0:
+        if self.options.drop and 0 < step < self.end_step and step % self.options.mini_batch_pruning_frequency == 0:
             # A `computed` weight comes from a parametrization, such as weight norm, and cannot be written to.
             self.moving = [layer for layer in self.layers().values() if not layer.computed]
             for layer in self.moving:
@@ -72,6 +78,6 @@ class RigL(RestartingPruning[RiglOptions]):
             # the layer's current mask instead once `straight_through` is off.
             allowed = kept_by(layer)
             layer.straight_through = False
-            share = self.options.drop * (1 + math.cos(math.pi * trainer.global_step / self.last)) / 2
+            share = self.options.drop * (1 + math.cos(math.pi * trainer.global_step / self.end_step)) / 2
             _drop_and_grow(layer, share, allowed, optimizer)
         self.moving = ()

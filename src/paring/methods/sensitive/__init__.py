@@ -45,7 +45,7 @@ register(
         "sensitive",
         SensitiveOptions,
         f"{__name__}.callback.SensitivePruning",
-        keywords=scan_size,
+        keywords=scan_size,  # passes the number of samples to scan on, from the config's `sensitivity` section
         # What the task and the target must support, each with the setting that a refusal would name.
         needs=lambda config: {**ranking_needs(config), "scan": "prune=sensitive"},
     )

@@ -32,38 +32,44 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
     dense model if the table has it, since it is less noisy.
     """
 
-    stage = Stage.PRUNE
-    declared = SensitiveOptions
-    positional = ("sparsity",)
+    stage = Stage.PRUNE  # its place in the order in which the methods act
+    declared = SensitiveOptions  # the class of `self.options`
+    positional = ("sparsity",)  # the option that may be passed without a keyword
 
     def explains_model(self) -> bool:
         """Return whether these settings could have produced the model. Only a `sparsity` can be checked."""
         if self.options.sparsity is None:
             self._warn_unchecked()
             return True
-        return abs(masked_share(self.model) - self.options.sparsity) < 0.005
+        return abs(masked_share(self.model) - self.options.sparsity) < 0.005  # to within half a point
 
     def _plan(self, curves: budgets.Curves, sizes: budgets.Sizes, scanner: Scanner) -> budgets.Ratios:
-        """Return each layer's sparsity for the goal."""
+        """Return each layer's sparsity for the goal.
+
+        `curves` has each layer's loss at each sparsity, and `sizes` has its number of weights.
+        """
         options = self.options
         if options.acc_loss_threshold is not None:
             return budgets.ratios_within(curves, options.acc_loss_threshold)
         if options.sparsity is not None:
             return budgets.ratios_for_sparsity(curves, sizes, options.sparsity)
+        # The goal is `max_drop`, so each plan is tried on the whole model.
         metric = scanner.task.metric
 
         def is_within_drop(ratios: budgets.Ratios) -> bool:
             drop = metric.lost(scanner.baseline[metric.name], _score_at(scanner, ratios))
-            return drop <= (options.max_drop or 0) + 1e-10
+            return drop <= (options.max_drop or 0) + 1e-10  # with room for rounding errors
 
         return budgets.sparsest_within(curves, sizes, is_within_drop)
 
     def apply(self) -> None:
-        options, context = self.options, self.context
+        options = self.options
+        context = self.context
         layers = prunable_layers(self.model, exclude=options.exclude, example_input=context.example)
         batches = context.validation_batches(options.validation_samples)
-        scores = scores_of(self.model, layers, options.score, context.evidence)
-        scanner = Scanner(self.model, batches, exclude=options.exclude, scores=scores, task=context.task)
+        weight_scores = scores_of(self.model, layers, options.score, context.evidence)  # None ranks by magnitude
+        scanner = Scanner(self.model, batches, exclude=options.exclude, scores=weight_scores, task=context.task)
+        # A probe is one sparsity to try. `table_for` runs the scan, or reads its table from the file `sensitivities`.
         probes = probes_for("unstructured", multiples_below_one(options.delta_rate))
         table = table_for(scanner, probes, context, options.sensitivities, layers)
         metric = scanner.task.metric
@@ -87,7 +93,7 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
             metric.name: _score_at(scanner, ratios),
             "score": metric.stored(),  # describes the task's metric, in which the two values above are given
         }
-        context.report("plan", plan)
-        open_masks(self.model, layers)
-        for name, mask in magnitude_masks(layers, ratios, scores=scores).items():
+        context.report("plan", plan)  # stores it with the run's results
+        open_masks(self.model, layers)  # gives the layers masks
+        for name, mask in magnitude_masks(layers, ratios, scores=weight_scores).items():
             set_mask(layers[name], mask)

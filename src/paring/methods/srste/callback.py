@@ -13,10 +13,10 @@ from paring.methods.srste import SrsteOptions
 class SRSTE(PatternedPruning[SrsteOptions]):
     """Chooses the N:M masks again at every step. The pruned weights keep training too, so they can come back."""
 
-    declared = SrsteOptions
+    declared = SrsteOptions  # the class of `self.options`
 
     def apply(self) -> None:
-        super().apply()
+        super().apply()  # reorders the channels to suit the pattern, if the option `permute` asks for that
         # `open_masks` gives the layers masks, and returns the layers. With `straight_through`, gradients ignore a mask.
         self.set_masks(self.open_masks(straight_through=True), self.options.score)
 
@@ -27,4 +27,4 @@ class SRSTE(PatternedPruning[SrsteOptions]):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
-        decay_pruned_weights(self.model, self.options.decay)
+        decay_pruned_weights(self.model, self.options.decay)  # adds decay x weight to each pruned weight's gradient
