@@ -1,4 +1,8 @@
-"""Hugging Face's sequence and image classifiers, with their labels and their preprocessing."""
+"""Hugging Face's sequence and image classifiers, with their labels and their preprocessing.
+
+In this file, `settings` is the `model` section of Paring's config. A "configuration", or `config`, is transformers' own
+description of the model, from its `config.json`.
+"""
 
 import copy
 import re
@@ -16,8 +20,8 @@ from paring.plugins.values import listed
 from paring.system.files import PlainData
 
 _KERNEL_SETTING = re.compile(r"(attn|experts)_implementation")
-_BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")  # the kernels that need no download
-_HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
+_BUILT_IN_KERNELS = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")  # which need no download
+_CLASSIFIER_HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 
 
 @contextmanager
@@ -74,7 +78,7 @@ def _refuse_fetched_kernels(values: Any, key: str = "") -> None:
         for name, value in inner.items():
             # A kernel's setting may itself be a dict. Each of its values then names a kernel, so it keeps that key.
             _refuse_fetched_kernels(value, key if names_kernel else str(name))
-    elif names_kernel and isinstance(values, str) and values not in _BUILT_IN:
+    elif names_kernel and isinstance(values, str) and values not in _BUILT_IN_KERNELS:
         raise ParingError(
             f"the model's configuration asks for the kernel {values!r}, which transformers may fetch as code. "
             "If you trust it, set model.trust_remote_code=true"
@@ -89,10 +93,11 @@ def configuration(settings: ModelConfig) -> Any:
     file = Path(settings.name, "config.json")
     if file.parent.is_absolute() and not file.is_file():
         raise ParingError(f"model.name={settings.name} has no config.json; give a folder that save_pretrained wrote")
-    modified_at = file.stat().st_mtime_ns if file.is_file() else 0
+    modified_at = file.stat().st_mtime_ns if file.is_file() else 0  # a model on the hub has no local file
     config = copy.deepcopy(_stored_configuration(settings.name, modified_at, **hub_options(settings)))
     generates = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
-    if generates and {"text_config", "vision_config"} <= vars(config).keys():
+    if generates and vars(config).keys() >= {"text_config", "vision_config"}:  # it has both parts
+        # "is_text_part" is Paring's own mark, which tells the loader to take only the language model's weights.
         config.text_config.update({"architectures": None, "dtype": config.dtype, "is_text_part": True})
         config = config.text_config
     changes = settings.args or {}
@@ -153,6 +158,7 @@ def pad_id(settings: ModelConfig) -> int | None:
         candidates.append(tokenizer.pad_token_id)
     candidates += listed(getattr(config, "eos_token_id", None)) or []
     candidates.append(getattr(config, "bos_token_id", None))
+    # The vocabulary's last token is a candidate only if the tokenizer has loaded, so that it can be checked below.
     if last_tokens:
         candidates.append(config.vocab_size - 1)
     # A token that ends every text would be taken for padding, and the model would read the one before it.
@@ -170,7 +176,7 @@ def label_names(settings: ModelConfig, *heads: str) -> list[str]:
     `heads` are the endings of the class names that count, such as ForObjectDetection. By default they are those of
     classifiers.
     """
-    if not is_for(settings, *(heads or _HEADS)):
+    if not is_for(settings, *(heads or _CLASSIFIER_HEADS)):
         return []
     names = configuration(settings).id2label
     return [str(names[index]) for index in sorted(names)]
@@ -205,7 +211,7 @@ def is_for(settings: ModelConfig, *heads: str) -> bool:
 
 
 def _auto_class(settings: ModelConfig, classes: int, purpose: str | None) -> str:
-    """Return the name of the class of transformers that builds this model."""
+    """Return the name of the class of transformers that builds this model. The arguments are those of `build`."""
     if not classes and is_for(settings, "EncoderModel"):  # such as a T5 without its decoder
         return "AutoModelForTextEncoding"
     if purpose:
@@ -216,7 +222,7 @@ def _auto_class(settings: ModelConfig, classes: int, purpose: str | None) -> str
 
 
 def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str | None = None) -> nn.Module:
-    """Build the model with a head for `purpose`, such as ObjectDetection.
+    """Build the model with a head for `purpose`, such as ObjectDetection. `classes` is the number of classes.
 
     Without a `purpose`, it gets a classifier's head, or no head if `classes` is 0. It computes attention with plain
     operators, which every exporter and tracer can follow.
@@ -231,6 +237,7 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
     if takes_text(settings):
         config.pad_token_id = pad_id(settings)
     options = {"trust_remote_code": settings.trust_remote_code, "attn_implementation": "eager"}
+    # A setting such as `num_local_experts` shows that the model is a mixture of experts.
     if any("experts" in key and isinstance(value, int) for key, value in vars(config).items()):
         # This is the only implementation of experts that has no branches and needs no special kernel.
         options["experts_implementation"] = "batched_mm"

@@ -1,6 +1,9 @@
 """Finding the `Preprocessing` that does what a Hugging Face image processor does, by running it on test images.
 
 Processors differ in what their settings are called and what they mean, so those settings are used only as hints.
+
+A `Preprocessing`, called `steps` here, is Paring's description of how to scale, crop and normalise an image. A `mode`
+is PIL's: "L" for grey, or "RGB".
 """
 
 from collections.abc import Iterator
@@ -41,14 +44,15 @@ def _colours(processor: Any, mode: str) -> Preprocessing:
     """Return the processor's output size, order of channels, mean and std, found by giving it images of one colour."""
 
     def middle(colour: str) -> Tensor:
+        """Return each channel's value at the centre of the processor's result for an image of this colour."""
         pixels = _processed(processor, Image.new(mode, (256, 256), colour))
         return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double()
 
     black = middle("black")
     span = middle("white") - black
     # A value x from 0 to 1 becomes (x - mean) / std, so black is -mean / std and the span is 1 / std.
-    # Adding 0.0 turns -0.0 into 0.0.
-    mean, std = (tuple(round(value, 5) + 0.0 for value in part.tolist()) for part in (-black / span, 1 / span))
+    # Each becomes a tuple with a rounded value for each channel. Adding 0.0 turns -0.0 into 0.0.
+    mean, std = (tuple(round(value, 5) + 0.0 for value in exact.tolist()) for exact in (-black / span, 1 / span))
     channels, height, width = _processed(processor, Image.new(mode, _TEST_SIZES[0], "white")).shape
     bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2  # red comes out last
     return Preprocessing((height, width), channels, mean, std, bgr=bgr)
@@ -77,16 +81,17 @@ def _crops(steps: Preprocessing, processor: Any, mode: str) -> Iterator[Preproce
     assert steps.std
     ramp = Image.linear_gradient("L").convert(mode)
     _, height, width = steps.shape
+    # Take the first channel's middle column. Multiplying by std brings it back to a scale of 1 from black to white.
     column = _processed(processor, ramp)[0, :, width // 2] * steps.std[0]
     upper_row, lower_row = height // 4, 3 * height // 4
     share = float(column[lower_row] - column[upper_row]) * height / (lower_row - upper_row)
     # The "stored" height is the one to which the image is scaled before it is cropped.
-    stored_guess = round(height / min(max(share, 0.25), 1))
-    margin = 2 + height // 100
+    stored_guess = round(height / min(max(share, 0.25), 1))  # the share is taken to be from a quarter to the whole
+    margin = 2 + height // 100  # in pixels, on each side of the guess
     for stored in range(max(stored_guess - margin, height), stored_guess + margin + 1):
         for crop_mode in ("center", "squash"):
             yield replace(steps, crop_share=height / stored, crop_mode=crop_mode)
-    yield replace(steps, crop_mode="black")
+    yield replace(steps, crop_mode="black")  # no crop: the whole image, padded with black
 
 
 def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
@@ -120,9 +125,11 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
                 f"{type(processor).__name__} gives each shape of image another size, and Paring takes images of one. "
                 "Give a DataModule that calls the processor, with data=custom"
             )
+        # The processor's `resample` is PIL's number for an interpolation, in which 0 is nearest-neighbour.
         stated_method = Image.Resampling(int(getattr(processor, "resample", None) or 0)).name.lower()
 
         def nearest(candidates: Iterator[Preprocessing]) -> Preprocessing:
+            """Return the candidate with the least summed distance from the processor's results on the test images."""
             return min(candidates, key=lambda candidate: sum(map(partial(distance, candidate), expected, images)))
 
         # First find the crop. Then find the interpolation, and how the crop's start and the scaled length are rounded.
@@ -140,7 +147,8 @@ def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) ->
     """Refuse steps that do not prepare this image as the processor does."""
     image = image.convert("L" if steps.channels == 1 else "RGB")
     expected = processor(image, return_tensors="pt")["pixel_values"][0].float()
-    if steps.crop_mode == "corner":  # the processor may pad an image only as far as the others in its batch
+    # "corner" pads below and to the right. The processor may pad an image only as far as the others in its batch.
+    if steps.crop_mode == "corner":
         _, height, width = steps.shape
         expected = F.pad(expected, (0, width - expected.shape[2], 0, height - expected.shape[1]))
     off = distance(steps, expected, image, _BLUR)
@@ -161,9 +169,9 @@ def detector_preprocessing(processor: Any, steps: Preprocessing, sample: Path) -
         steps = replace(steps, mean=tuple(processor.image_mean), std=tuple(processor.image_std))
     size = processor.size
     pad_size = getattr(processor, "pad_size", None) if getattr(processor, "do_pad", False) else None
-    if size.get("height"):
+    if size.get("height"):  # every image is resized to one fixed size
         return replace(steps, size=(size["height"], size["width"]))
-    if not pad_size and not size.get("max_height"):
+    if not pad_size and not size.get("max_height"):  # the output's size depends on the image
         usual_side = steps.shape[1]
         side = min(size.get("shortest_edge") or usual_side, usual_side)
         return replace(steps, size=(side, side))

@@ -1,4 +1,8 @@
-"""Hugging Face's causal language models."""
+"""Loading Hugging Face's causal language models, and preparing them for compression.
+
+`settings` is the `model` section of Paring's config. A window is one sequence of tokens that the model is given. A
+"packed" layer stores its quantized weight as compressed-tensors does, with several values in each integer.
+"""
 
 import copy
 import io
@@ -42,7 +46,7 @@ def window_length(most: int | None, asked: int | None) -> int:
     If the user has `asked` for a length, that is used, and it must be within the limit. Otherwise the length is 2048,
     or the limit if that is less.
     """
-    if most and (asked or 0) > most:
+    if most and asked and asked > most:
         raise ParingError(f"data.sequence_length={asked} is beyond the model's {most} positions")
     return asked or min(most or _USUAL_LENGTH, _USUAL_LENGTH)
 
@@ -92,7 +96,8 @@ def folder_settings(folder: Path) -> ModelConfig:
 def as_language_model(model: nn.Module, *, marked: bool = True) -> nn.Module:
     """Prepare a model of transformers in place, so that it keeps no cache of keys and values unless a call asks.
 
-    With `marked`, each layer whose weight must not be stored packed gets the attribute `unpackable`.
+    With `marked`, each layer whose weight must not be stored packed gets the attribute `unpackable`, which means
+    "cannot be packed".
     """
     if marked:
         _mark_unpackable(model)
@@ -111,15 +116,14 @@ def require_as_configured(model: Any) -> None:
 
     The shipped folder is loaded by building a model from that config.
     """
-    configured, actual = (
-        {key: tensor.shape for key, tensor in side.state_dict().items()} for side in (_empty_copy(model), model)
-    )
+    configured = {key: tensor.shape for key, tensor in _empty_copy(model).state_dict().items()}
+    actual = {key: tensor.shape for key, tensor in model.state_dict().items()}
     if adapters := [key for key in actual.keys() - configured.keys() if re.search("(?i)lora|adapter", key)]:
         raise ParingError(
             f"the model has adapters, such as {min(adapters)}. Merge them into its weights first, as PEFT's "
             "merge_and_unload() does"
         )
-    # `^` leaves the tensors that only one side has, and those whose shapes differ.
+    # `^` leaves the tensors that only one of the two has, and those whose shapes differ.
     if differing := sorted({key for key, _ in actual.items() ^ configured.items()}):
         raise ParingError(
             f"the model's config describes other tensors than it has, in {name_some(differing, 3)}, so the result "
@@ -170,12 +174,13 @@ def _unpack(model: nn.Module) -> None:
     from compressed_tensors.compressors import decompress_module
     from compressed_tensors.offload import remove_dispatch
 
+    # Only a quantized layer has a `weight_scale`.
     for layer in [module for module in model.modules() if hasattr(module, "weight_scale")]:
         input_scheme = layer.quantization_scheme.input_activations  # type: ignore[union-attr]
         if input_scheme is not None:
             layer.register_forward_pre_hook(partial(_round_tokens, input_scheme))
         decompress_module(layer)
-        return_freed_memory()
+        return_freed_memory()  # hands the packed weight's memory back to the system
     # compressed-tensors finishes unpacking in a hook on the first call, which then removes itself.
     model(torch.ones(1, 1, dtype=torch.long))
     for module in remove_dispatch(model).modules():

@@ -7,6 +7,7 @@ from torch import nn
 
 
 def lenet(num_classes: int, shape: tuple[int, ...]) -> nn.Sequential:
+    """Build the fully connected network for inputs whose `shape`, without the batch axis, is given."""
     layers = OrderedDict(
         flatten=nn.Flatten(),
         linear1=nn.Linear(math.prod(shape), 300),

@@ -6,6 +6,7 @@ from torch import nn
 
 
 def small_cnn(num_classes: int = 10, in_channels: int = 1) -> nn.Sequential:
+    """Build five stages of conv, batch norm and ReLU, with pooling after the first and third, and a linear head."""
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for index, width in enumerate((16, 32, 32, 64, 96), 1):
         layers[f"conv{index}"] = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)

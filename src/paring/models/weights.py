@@ -19,9 +19,9 @@ from paring.system.files import PlainData
 # The keys under which training scripts save a state dict.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 # Training scripts often save their settings beside the weights, as objects of these kinds.
-_SETTINGS = ("omegaconf.", "pathlib.", "numpy.", "argparse.", "typing.", "datetime.", "collections.defaultdict",
-             "builtins.dict", "builtins.list", "builtins.int", "builtins.long", "builtins.float",
-             "builtins.str")  # fmt: skip
+_SETTINGS_TYPES = ("omegaconf.", "pathlib.", "numpy.", "argparse.", "typing.", "datetime.", "collections.defaultdict",
+                   "builtins.dict", "builtins.list", "builtins.int", "builtins.long", "builtins.float",
+                   "builtins.str")  # fmt: skip
 
 
 class _Ignored(dict[Any, Any]):
@@ -34,27 +34,29 @@ class _Ignored(dict[Any, Any]):
         pass
 
 
+def _stand_in_for(name: str) -> Any:
+    """Return a harmless replacement for the class or function that a file calls `name`."""
+    if name == "collections.defaultdict":
+        return lambda *_: {}  # the safe loader fills only true dicts with items
+    return type("Ignored", (_Ignored,), {})  # each name gets a subclass of its own
+
+
 def _unpickle(path: Path) -> Any:
     """Load a file that `torch.save` wrote.
 
-    Objects of the kinds in `_SETTINGS` are replaced by empty stand-ins. A file that holds any other objects is refused.
+    Objects of the `_SETTINGS_TYPES` are replaced by empty stand-ins. A file that holds any other objects is refused.
     """
     try:
         unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except (ValueError, RuntimeError, OSError):
         unsafe_names = []  # a file in torch's format from before 1.6 cannot be inspected
-    # Each entry is a stand-in, paired with the name that it replaces. The safe loader fills only true dicts with items,
-    # so a defaultdict is replaced by a function that gives a plain dict. Every other name gets a class of its own.
-    stand_ins: list[Any] = [
-        ((lambda *_: {}) if name == "collections.defaultdict" else type("Ignored", (_Ignored,), {}), name)
-        for name in unsafe_names
-        if name.startswith(_SETTINGS)
-    ]
+    # `safe_globals` takes a pair (object, name) to mean that the object is used wherever the file has that name.
+    stand_ins: list[Any] = [(_stand_in_for(name), name) for name in unsafe_names if name.startswith(_SETTINGS_TYPES)]
     try:
         with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        unknown = [name for name in unsafe_names if not name.startswith(_SETTINGS)]
+        unknown = [name for name in unsafe_names if not name.startswith(_SETTINGS_TYPES)]
         if unsafe_names or "GLOBAL" in str(error):  # GLOBAL is pickle's word for a class or function that a file names
             raise ParingError(
                 f"{path} holds pickled objects ({name_some(unknown, 3) or 'not tensors'}), and loading those "
@@ -115,7 +117,7 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
 
     `source` is what an error calls the file that `state` came from.
     """
-    model_state = model.state_dict(keep_vars=True)
+    model_state = model.state_dict(keep_vars=True)  # the tensors themselves, so that `id` shows which are shared
     state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}  # which torch.compile adds
     prefix = _shared_prefix(model_state, state, source)
     to_load = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
@@ -134,7 +136,9 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
             for name, tensor in model_state.items()
             if name in to_load and to_load[name].shape != tensor.shape
         ],
-        "NaN or infinite": [n for n, _ in model.named_parameters() if n in to_load and not to_load[n].isfinite().all()],
+        "NaN or infinite": [
+            name for name, _ in model.named_parameters() if name in to_load and not to_load[name].isfinite().all()
+        ],
     }
     details = "".join(f"\n  {kind}: {name_some(names)}" for kind, names in problems.items() if names)
     if details:

@@ -32,7 +32,7 @@ class BlockSolver:
 class Method:
     """Describes the method that a user chooses with `group=kind`, as in `prune=obs`.
 
-    The fields after `options` are these:
+    `options` is the class that declares the method's keys in the config. The fields after it are these:
     - `callback` is a `CompressionCallback`, or its import path, so that a config can be checked without torch.
     - `training` is "needed" if the method acts in training only, and "helpful" if a run should train by default.
     - `keywords` takes the config, and returns the callback's keywords that follow from other sections. It returns None

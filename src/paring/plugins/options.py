@@ -17,7 +17,7 @@ Schema = type[BaseModel]
 
 
 def option(default: Any = MISSING, *, doc: str = "", config: bool = True, keyword: Any = None) -> Any:
-    """Declare a field of `Options`.
+    """Declare a field of `Options`. Without a `default` it is required, and `doc` is its text in the docs.
 
     With `config=False` the option is a keyword in Python only, and no key of the config. `keyword` is a wider type that
     the option accepts when it is passed in Python.
@@ -86,7 +86,7 @@ class Options:
         """Return the checked options. `owner` is the class or function that messages name."""
         schema = _keyword_schema(cls)  # type: ignore[arg-type]  # mypy takes the instances' hash for the class's
         options = cls(**dict(checked("", schema, keywords, owner)))
-        options.check("", None)
+        options.check("", None)  # keywords have no prefix in messages, and the length of the training is unknown
         return options
 
 
@@ -113,7 +113,7 @@ def _keyword_schema(options: type[Options]) -> Schema:
     """Return the model of the options as Python's keywords, which may be tuples, paths and objects."""
     types = get_type_hints(options, include_extras=True)
     declared: dict[str, Any] = {
-        # Each entry is (type, default), and pydantic takes a default of `...` to mean that the field is required.
+        # Each value is (type, default), and pydantic takes a default of `...` to mean that the field is required.
         f.name: (f.metadata.get("keyword") or types[f.name], ... if f.default is MISSING else f.default)
         for f in fields(options)
     }
@@ -140,7 +140,7 @@ def checked(
     except ValidationError as error:
         problems = error.errors()
     first = problems[0]
-    key = str(first["loc"][0])
+    key = str(first["loc"][0])  # "loc" is the path to the wrong value, which begins with its key
     if first["type"] in ("extra_forbidden", "invalid_key"):
         valid = [*(name for name in schema.model_fields if name != "kind"), *neighbours]
         raise ParingError(not_among(f"{prefix}{key} is not a key of {owner}{hint(key)}", key, valid))

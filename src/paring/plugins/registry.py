@@ -12,7 +12,7 @@ from paring.plugins.target import Target
 from paring.plugins.task import LabelForm, Task
 from paring.records.summaries import Summary
 
-METHODS: dict[str, dict[str, Method]] = {group: {} for group in GROUPS}
+METHODS: dict[str, dict[str, Method]] = {group: {} for group in GROUPS}  # by group and kind, as in `prune=obs`
 TASKS: dict[str, Task] = {}
 TARGETS: dict[str, Target] = {}
 PLUGINS: dict[str, Mapping[str, Method | Task]] = {**METHODS, "task": TASKS}
@@ -25,6 +25,7 @@ def register(plugin: Method | Task | Target) -> None:
     To have the module that calls this imported, list it under the config's key `plugins`.
     """
     # The plug-in is chosen by `key=name`. `reserved` is a name that already has a meaning there, as in `task=auto`.
+    # `registered` is the dict that the plug-in goes into.
     registered: Any
     match plugin:
         case Method():
@@ -62,6 +63,7 @@ def target_named(name: str) -> Target:
 def target_in(summary: Summary) -> Target:
     """Return the target that wrote a finished run's file. That may be the fallback of the target that was chosen."""
     file = summary.get("file", {})
+    # An earlier release's summary names no target.
     target = target_named(file.get("target", migrations.FORMER_DEFAULT_TARGET))
     # `otherwise` names the fallback, which writes the file when the chosen target cannot hold the task's model.
     if target.otherwise and TARGETS[target.otherwise].file_name == file.get("name"):

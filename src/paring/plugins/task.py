@@ -1,4 +1,4 @@
-"""What a task declares about itself."""
+"""What a task declares about itself. A task, such as classification, says how a model is trained and scored."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -19,7 +19,7 @@ from pydantic import (
 from paring.system.files import absolute_path, read_mapping, read_text, require_distinct
 
 
-def _name(value: Any) -> Any:
+def _as_name(value: Any) -> Any:
     """Let a whole number or a path stand for a name. A float is refused, since its spelling has been lost."""
     if isinstance(value, float):
         raise ValueError(f"put the name {value} in quotes, since 1.10 and 1.1 are the same number")
@@ -47,6 +47,7 @@ def mapping_or_file(value: Any) -> Any:
 
 def unquoted(cell: str) -> str:
     """Remove the quotation marks that a spreadsheet puts around a whole cell."""
+    # Inside such a cell, a quotation mark is written twice.
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', cell) else cell
 
 
@@ -67,7 +68,7 @@ _Item = TypeVar("_Item")
 Listed = Annotated[list[_Item], BeforeValidator(listed)]
 """A list, for which a single value may stand."""
 OneOrMore = Annotated[list[_Item], Field(min_length=1), BeforeValidator(listed)]
-Name = Annotated[str, BeforeValidator(_name)]
+Name = Annotated[str, BeforeValidator(_as_name)]
 Names = Listed[Name]
 File = Annotated[Name, Field(min_length=1), AfterValidator(absolute)]
 NameOrFolder = Annotated[Name, Field(min_length=1), AfterValidator(_absolute_if_local)]

@@ -1,7 +1,8 @@
 """From the command line to a config, through Hydra.
 
 An override is a word of the command line, such as `prune=asp` or `optim.lr=0.1`. A key counts as "typed" if the user
-has set it, so that it does not merely have its default value.
+has set it, so that it does not merely have its default value. A `Record` is what a run stores about itself: its
+command, its overrides and its checked config.
 """
 
 import os
@@ -93,6 +94,7 @@ def prepare_config_folder(request: Request) -> Path | None:
 
 def _explained(error: Exception) -> str:
     """Return the part of Hydra's message that a user needs, with advice for the two most common mistakes."""
+    # Cut off Hydra's search path and its link. If no text is left, the error's cause has the message.
     text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip() or str(error.__cause__)
     # This is how Hydra complains of an experiment's or a sweep's file that lacks the header line.
     if re.match(r"In '(experiment|sweeps)/.*Could not override '\w+@", text):
@@ -143,6 +145,7 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
     if not equals:
         raise ParingError(f"{override!r} is not an override; write KEY=VALUE, with no spaces around the =")
     name = key.lstrip("+")
+    # A config group is a folder with a file for each option. A file whose name begins with `_` is no option.
     files = [] if "." in name else hydra.config_loader.get_group_options(name)
     options = [option for option in files if not option.startswith("_")]
     if not options:  # it is a plain key, not a config group
@@ -160,6 +163,7 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
 def prepared(hydra: Hydra, overrides: Overrides) -> list[str]:
     """Return the overrides rewritten for Hydra, preceded by any overrides that the chosen target implies."""
     targets = (target for name, target in TARGETS.items() if f"target={name}" in overrides)
+    # An implied override gives way if the user has set the same key.
     implied = [word for target in targets for word in target.implies if key_of(word) not in map(key_of, overrides)]
     return [_for_hydra(hydra, override) for override in (*implied, *overrides)]
 
@@ -199,12 +203,12 @@ def _resolved(value: Any) -> Any:
 def typed_keys(request: Request, overrides: Overrides) -> set[str]:
     """Return the groups and keys that the user has set: on the command line, in their files or in an experiment."""
     typed = set(map(key_of, overrides))
-    job_overrides = without(overrides, "hydra*")
+    job_overrides = without(overrides, "hydra*")  # leaves out Hydra's own settings
     # An override such as `optim={lr:0.1}` sets each key between its braces.
     whole_sections = [override for override in job_overrides if re.match(r"[^.=]*=\{", override)]
     for override in parsed_overrides(whole_sections):
         typed |= {f"{override.key_or_group}.{key}" for key in cast(PlainData, override.value())}
-    if request.config_dir is not None or typed & {"experiment", "sweeps"}:
+    if request.config_dir is not None or typed & {"experiment", "sweeps"}:  # files may set keys too
         hydra = GlobalHydra.instance().hydra  # it is None in a launcher's worker process
         hydra = hydra or new_hydra(prepare_config_folder(request), own_main=bool(request.config_name))
         typed |= keys_in_own_files(hydra, request.config_name or "config", prepared(hydra, job_overrides))
@@ -218,17 +222,19 @@ def _with_task(request: Request, values: PlainData) -> PlainData:
     request. This must come before the defaults are applied, since some of them depend on the task.
     """
     chosen = values.get("task") or "auto"
-    if (chosen.get("kind") if isinstance(chosen, dict) else chosen) != "auto":
+    if isinstance(chosen, dict):
+        chosen = chosen.get("kind")
+    if chosen != "auto":
         return values
-    config = checked_sections(with_defaults(values, ()))
-    key = repr([config.model, config.data, config.task, config.weights])
-    task = evident_task(config) or request.found_tasks.get(key)
+    config = checked_sections(with_defaults(values, typed=()))
+    cache_key = repr([config.model, config.data, config.task, config.weights])
+    task = evident_task(config) or request.found_tasks.get(cache_key)
     if task is None:
         from paring.tasks.choice import task_for, task_for_objects  # which load torch
 
         require_files(config)
         task = task_for_objects(request.source.objects, config) if request.source else task_for(config)
-        request.found_tasks[key] = task
+        request.found_tasks[cache_key] = task
     section = defaults_of(f"task/{task.name}")
     if config.task.metric is not None:
         section["metric"] = config.task.metric
@@ -245,7 +251,7 @@ def show_config(request: Request, part: str, *, resolve: bool) -> None:
     """Print the `part` of the config that `--cfg` asks for.
 
     For the part "job", that is the config that would run. Saved to a file and used as the config, it gives the same
-    run.
+    run. The other parts, "hydra" and "all", are left to Hydra, which resolves their interpolations if `resolve` is set.
     """
     with hydra_for(request) as hydra:
         if part != "job":
@@ -277,11 +283,13 @@ def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, am
     """
     # Hydra's "task" overrides are all those that are not for Hydra itself. They have nothing to do with `task=`.
     overrides = [override.removeprefix("++") for override in hydra_settings.overrides.task]
+    # The option that is chosen in each config group, without nested groups such as `hydra/launcher`.
     choices = {group: choice for group, choice in hydra_settings.runtime.choices.items() if "/" not in group}
     values = plain_values(composed)
     typed = typed_keys(request, overrides)
     inherited = inherit(values, typed, choices, quiet=among_others)  # the keys that it copies from the run in `start`
     config = validate(with_defaults(_with_task(request, values), typed | inherited))
+    # A scan, a search and a job that a W&B agent has started count as one of several too.
     among_others = among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
     try:
         # Idle keys are typed keys that have no effect on this run. They are refused, unless it is `among_others`.
@@ -295,6 +303,7 @@ def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, am
     # The idle keys are dropped so that the job's recorded command is not refused when it is run alone.
     if request.command == "train":
         overrides = without(overrides, *idle)
+    # Identify each file that the run reads, such as its weights, by 16 hex digits.
     digests = {key: file_digest(path, 16) for key, path in named_paths(config).items() if path.is_file()}
     if request.source:
         digests |= request.source.results(config)  # digests of the objects that were passed to `paring.compress`

@@ -1,4 +1,7 @@
-"""All the code that depends on Hydra's private modules."""
+"""All the code that depends on Hydra's private modules.
+
+Hydra reads configs through "sources", each of which serves the addresses that begin with its `scheme`.
+"""
 
 import re
 from pathlib import Path
@@ -77,9 +80,11 @@ class ShippedFiles(FileConfigSource):
         values = plugin_defaults(config_path.removesuffix(".yaml"))
         if values is None:
             return super().load_config(config_path)
+        # The last argument is the file's header, which is as if it had no `# @package` line.
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), {"package": None})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        """List a group's files and its registered plug-ins. The latter are left out if subgroups are asked for."""
         registered = {} if results_filter == ObjectType.GROUP else PLUGINS.get(config_path, {})
         return sorted({*super().list(config_path, results_filter), *registered})
 
@@ -100,11 +105,14 @@ def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
 
 
 def keys_in_own_files(hydra: Hydra, name: str, overrides: list[str]) -> set[str]:
-    """Return the groups that the user's files or an experiment choose, and the keys that they set."""
+    """Return the groups that the user's files or an experiment choose, and the keys that they set.
+
+    `name` is the name of the main config.
+    """
     loader: Any = hydra.config_loader
     defaults_list = loader.compute_defaults_list(name, overrides, RunMode.RUN)
     keys = {group for group in defaults_list.overrides.override_choices if not group.startswith("hydra")}
-    for entry in defaults_list.defaults:
+    for entry in defaults_list.defaults:  # one for each file that goes into the config
         loaded = loader.repository.load_config(entry.config_path)
         if loaded.path.startswith(TypedFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
             content: Any = OmegaConf.to_container(loaded.config)

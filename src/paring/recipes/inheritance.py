@@ -23,7 +23,8 @@ def inherit(values: PlainData, typed: TypedKeys, choices: PlainData, *, quiet: b
     `choices` has the option of each config group, as in {"model": "small_cnn"}.
 
     A group whose option the user has chosen is not copied, and single keys that the user has set are kept. `choices` is
-    changed in place too: it gets the earlier run's option for each copied group.
+    changed in place too: it gets the earlier run's option for each copied group. Unless `quiet` is set, the user is
+    told what was copied.
     """
     if not isinstance(values.get("start"), str):
         return set()
@@ -47,6 +48,7 @@ def inherit(values: PlainData, typed: TypedKeys, choices: PlainData, *, quiet: b
         # Code and credentials are not inherited, so the user must have set each of them again. `repeats` maps the path
         # of each, such as ("model", "_target_"), to the KEY=VALUE word that would set it.
         repeats = paths_to_repeat({group: earlier.config[group]})
+        # `path[1:]` is the path within the group. A switch such as `trust_remote_code` is missing while it is False.
         require_supplied([word for path, word in repeats.items() if value_at(users_values, path[1:]) in (None, False)])
         values[group] = earlier.config[group] | users_values
         choices[group] = earlier.choices.get(group)

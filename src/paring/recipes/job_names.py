@@ -1,7 +1,7 @@
 """The folder name of a job in a sweep.
 
 The name has a readable part and a digest. For example, the overrides `prune=asp seed=1 optim.lr=0.1` give
-`prune-asp_seed-1_lr-0.1_` and then six hexadecimal digits.
+`prune-asp_seed-1_lr-0.1_` and then six hexadecimal digits. A recipe is all the settings that decide a job's result.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from paring.reports.redaction import redact_override, secret_digest
 from paring.run.storage.records import is_free
 from paring.run.storage.sharing import redacted_overrides
 
-_READABLE_LETTERS = 56
+_READABLE_LETTERS = 56  # the readable part is cut off at this length
 
 
 def _distinguishing(overrides: Overrides) -> list[str]:
@@ -28,7 +28,7 @@ def _digest(overrides: Overrides) -> str:
     recipe = sorted(map(redact_override, overrides))
     secrets = sorted(override for override in overrides if redact_override(override) != override)
     if secrets:
-        recipe.append(secret_digest(secrets))
+        recipe.append(secret_digest(secrets))  # a hash that is too slow to guess them from
     return hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]
 
 
@@ -43,7 +43,7 @@ def job_folder_name(overrides: Overrides, sweep: str | None = None) -> str:
         return earlier[0].parent.name
     # The readable part has the last part of each key with its value, the methods first. Paths are left out.
     shown = _distinguishing(redacted_overrides(overrides))
-    shown.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))
+    shown.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))  # False is first
     words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]  # optim.lr=1 becomes lr=1
     readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
     return f"{readable[:_READABLE_LETTERS]}_{digest}".lstrip("_.")

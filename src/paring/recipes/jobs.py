@@ -20,7 +20,7 @@ from paring.run.storage.sharing import redacted_dump
 from paring.system.files import read_text, write_text
 from paring.system.manifest import Manifest
 
-_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # the exit statuses of a job that these signals have stopped
+_STOP_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # of a job that one of these signals has stopped
 _REQUEUE_SECONDS = 150  # how long a stopped job waits for the scheduler to requeue it
 
 
@@ -35,9 +35,9 @@ def jobs_at_once(launcher: Any) -> int:
 
 def share_of_cores(launcher: Any) -> int:
     """Return how many threads one job may use."""
-    if "n_jobs" in launcher:
+    if "n_jobs" in launcher:  # joblib's launcher, whose jobs share this machine
         return max(cores() // jobs_at_once(launcher), 1)
-    if "cpus_per_task" in launcher:
+    if "cpus_per_task" in launcher:  # submitit's launcher
         return int(launcher.cpus_per_task or 1)
     return int(os.environ.get("OMP_NUM_THREADS") or cores())
 
@@ -53,7 +53,7 @@ def run_apart(record: Record, folder: Path, deadline: float | None = None, **ord
         child = spawn(record, folder, fork=not under_submitit, failure=str(failure), **order)
         try:
             status = child.wait(None if deadline is None else max(deadline - time.time(), 0))
-            if status in _STOPPED and under_submitit:
+            if status in _STOP_STATUSES and under_submitit:
                 # If this returned, submitit would count the job as done. So wait for the scheduler's next signal, which
                 # requeues the job or ends it.
                 time.sleep(_REQUEUE_SECONDS)
@@ -63,9 +63,9 @@ def run_apart(record: Record, folder: Path, deadline: float | None = None, **ord
             child.stdin.close()  # this tells a job that is still running to save its progress and stop
             child.wait()
         cause = read_text(failure) if failure.exists() else None
-    if status in _STOPPED:
+    if status in _STOP_STATUSES:
         raise Interrupted(status - 128)  # the signal's number
-    if status < 0:
+    if status < 0:  # a process that a signal has killed reports minus that signal's number
         return cause or f"it was killed by {signal.Signals(-status).name}"
     if status > 0:
         return cause or f"it exited with status {status}"

@@ -63,7 +63,7 @@ def as_meant(key: str, value: str) -> str:
         refuse_repeated_keys(key, value)
     if _UNPARSED_LETTER.search(value) and not _HYDRA_SYNTAX.search(value):
         return quoted(value)
-    if key in _TEXT_KEYS and not re.search(r"['\"(\[{]", value):
+    if key in _TEXT_KEYS and not re.search(r"['\"(\[{]", value):  # it has no quotes or brackets of its own
         # Commas separate the choices of a sweep, so each choice is quoted by itself.
         return ",".join(map(_as_text, value.split(",")))
     return value

@@ -36,10 +36,10 @@ def _stored_record(source: Path) -> Record:
     checkpoint = checkpoint_in(source)
     if not checkpoint.exists():
         raise ParingError(f"resume={source} is not a run's folder. To continue a sweep, repeat its command.")
-    from paring.layers.checkpoints import read_checkpoint
+    from paring.layers.checkpoints import read_checkpoint  # which loads torch
 
-    section = read_checkpoint(checkpoint)["paring"]
-    if "run" not in section:
+    section = read_checkpoint(checkpoint)["paring"]  # Paring's part of the checkpoint
+    if "run" not in section:  # "run" holds the record
         raise ParingError(f"{checkpoint} was saved by your own Trainer, so resume it there, with ckpt_path=")
     return Record.from_stored(section["run"])
 
@@ -104,10 +104,11 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
             conflicts.append(f"  {key}: {record.choices.get(key)} -> {choice}")
     _refuse_conflicts(conflicts)
 
+    # `paths_to_repeat` finds the keys that name code or credentials. The logger may be a new one by now.
     missing = supply_again(hydra, request, values, paths_to_repeat({**record.config, "logger": values["logger"]}))
     # `validate` imports the plug-ins, so the user must have named them before it is called.
     if values.get("plugins"):
-        require_supplied(missing)
+        require_supplied(missing)  # raises if there are any
     config = validate(values)
     stored = validate({**record.config, "plugins": config.plugins})
     # The movable keys are the data's paths. They may differ, since the data is recognised by its content.
@@ -132,6 +133,7 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
     # This notes the present state of what the config does not show: the user's code, and the values that are redacted.
     # `changed_unseen` then lists what of that differs from the earlier record.
     record.identify()
+    # A training that has saved nothing yet may go on with changed code, since it has no results to mix with.
     has_results = checkpoint.exists() or RunFolder(source).has_progress or record.command != "train"
     changed = record.changed_unseen(earlier) if has_results else []
     if changed:

@@ -33,6 +33,7 @@ _MOST_STEPS = 1000
 def _steps_in(text: str) -> list[list[str]]:
     """Return the overrides of each step, from the value of `steps`."""
     try:
+        # `BaseLoader` keeps every value as a string.
         steps = [shlex.split(step) for step in yaml.load(text, yaml.BaseLoader)] if text.startswith("[") else []
     except (yaml.YAMLError, ValueError, AttributeError):
         steps = []  # this is refused just below
@@ -54,6 +55,7 @@ def step_record(hydra: Hydra, request: Request, steps: Sequence[Overrides], star
     added = [] if start is None else [path_override("start", start), "weights=null"]
     step_request = replace(request, overrides=[*request.overrides, *steps[-1], *added])
     composed = compose(hydra, step_request)
+    # With `among_others`, a shared key that has no effect on this step is not refused.
     record = record_of(step_request, composed, composed.hydra, among_others=True)
     if len(steps) > 1:
         # Store the overrides that would repeat all these steps from the dense model, with private text redacted.
@@ -74,12 +76,12 @@ def run_steps(request: Request) -> Path:
     steps = _steps_in(request.typed["steps"].strip())
     request = replace(request, overrides=without(request.overrides, "steps"))
     with hydra_for(request) as hydra:
-        home = folder_of(compose(hydra, request))
+        run_folder = folder_of(compose(hydra, request))
         # Check every step now, so that a mistake in the last one is reported before the first one runs.
         for step in steps:
-            if task_of(step_record(hydra, request, [step], start=None).config).by_blocks:
+            if task_of(step_record(hydra, request, [step], start=None).config).by_blocks:  # a large language model
                 raise ParingError("a language model's methods act in one run, so it takes no steps")
-    folders = [*(home / "steps" / str(number) for number in range(1, len(steps))), home]
+    folders = [*(run_folder / "steps" / str(number) for number in range(1, len(steps))), run_folder]
     previous = None
     for number, folder in enumerate(folders, 1):
         with hydra_for(request) as hydra:
@@ -89,11 +91,11 @@ def run_steps(request: Request) -> Path:
             # `in_sweep` makes it no error if this step has finished already.
             run_job(record, folder, in_sweep=True, source=request.source)
         except BaseException:
-            again = f"repeat the command with {path_override('hydra.run.dir', home)}"
+            again = f"repeat the command with {path_override('hydra.run.dir', run_folder)}"
             # A request has a `source` if it came from `paring.compress` in Python, and not from the command line.
-            say(f"To go on with all steps, {CALL_AGAIN.format(str(home)) if request.source else again}")
+            say(f"To go on with all steps, {CALL_AGAIN.format(str(run_folder)) if request.source else again}")
             raise
         previous = folder
     if len(steps) > 1:
-        say(f"To compare the steps: {shlex.join(['paring', 'report', str(home), '-o', 'steps.html'])}")
-    return home
+        say(f"To compare the steps: {shlex.join(['paring', 'report', str(run_folder), '-o', 'steps.html'])}")
+    return run_folder

@@ -21,7 +21,7 @@ def _keep_as_typed(node: yaml.Node) -> None:
     """
     if isinstance(node, yaml.MappingNode):
         require_distinct(str(key.value) for key, _ in node.value if key.tag != f"{_TAG}merge")
-        for key, value in node.value:
+        for key, value in node.value:  # both are nodes, and a scalar node's own `value` is its text
             name = key.value
             # A float counts only under `root`, since `weights` can also be a share, as in `shrink.weights: 0.5`.
             is_number = value.tag == f"{_TAG}int" or (value.tag == f"{_TAG}float" and name == "root")

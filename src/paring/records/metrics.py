@@ -39,6 +39,7 @@ class Metric:
 
     @property
     def is_share(self) -> bool:
+        """Tell whether the score is a fraction of 1, such as an accuracy, and so is shown in percent."""
         return self.points == 100
 
     @property
@@ -52,6 +53,7 @@ class Metric:
 
     @property
     def sign(self) -> int:
+        """Return the factor, 1 or -1, that turns a score into one for which higher is better."""
         return 1 if self.higher_is_better else -1
 
     def lost(self, dense: float, other: float) -> float:

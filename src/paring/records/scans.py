@@ -14,7 +14,7 @@ from paring.errors import ParingError
 from paring.records.metrics import metric_in
 from paring.records.reading import read_record
 
-FORMAT = 1
+FORMAT = 1  # the version of the file's layout
 Point = dict[str, float]
 """One measurement: its level (`sparsity` or `bits`, and `n` and `m` for N:M), its score, `loss` and `divergence`."""
 
@@ -73,7 +73,7 @@ def read_table(path: Path) -> Table:
             _require_number(point.get(axis), 0, 16 if axis == "bits" else 1, f"{path}: a level ({axis}) of {name}")
             _require_number(point.get(metric.name), low, high, f"{path}: a score ({metric.name}) of {name}")
             _require_number(point.get("divergence", 0), 0, math.inf, f"{path}: a divergence of {name}")
-            if "n" in point:
+            if "n" in point:  # an N:M pattern, which keeps n of every m weights
                 _require_number(point["n"], 1, 256, f"{path}: an n of {name}")
                 _require_number(point.get("m"), 2, 256, f"{path}: an m of {name}")
     return cast(Table, table)

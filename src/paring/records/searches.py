@@ -13,7 +13,7 @@ from paring.records.reading import read_record
 from paring.records.summaries import Figures
 from paring.system.files import PlainData
 
-FORMAT = 1
+FORMAT = 1  # the version of the file's layout
 NAME = "search.json"
 LATE = "the time ran out"  # the error of a trial that was stopped at its deadline
 COSTS = {"latency": "latency_ms", "size": "bytes"}  # the figure that each goal minimises
@@ -62,9 +62,9 @@ class Search(TypedDict):
     """Records a search's goal, its baseline and its trials."""
 
     format: int
-    goal: str
+    goal: str  # "latency" or "size"
     max_drop: float
-    minutes: float
+    minutes: float  # the time that the search may take
     command: str
     record: Mapping[str, Any]
     status: Literal["running", "interrupted", "finished"]

@@ -1,11 +1,15 @@
-"""What `summary.json` holds. These are plain dicts, as the file has them, with types that mypy checks."""
+"""What `summary.json` holds. These are plain dicts, as the file has them, with types that mypy checks.
+
+A run is measured at three stages: the "dense" model from before compression, the "compressed" model in PyTorch, and the
+"exported" file. A "packed" file is a second exported file, which stores the same weights in fewer bytes.
+"""
 
 from collections.abc import Mapping
 from typing import Literal, NotRequired, TypedDict
 
 from paring.system.files import PlainData
 
-FORMAT = 1
+FORMAT = 1  # the version of the file's layout
 BLOCKS = "test_blocks.json"
 """The file that holds what each block of test samples adds to the score.
 
@@ -43,7 +47,7 @@ class LayerRow(TypedDict):
     shape: list[int]
     sparsity: float
     masked: float | None  # the share of the weights that a mask prunes
-    pattern: str | None
+    pattern: str | None  # such as "2:4"
     weight_bits: int
     activation_bits: int
     format: NotRequired[str]
@@ -97,7 +101,7 @@ class Environment(TypedDict):
 class ShippedFile(TypedDict):
     name: str
     target: str
-    measured_in: str
+    measured_in: str  # the runtime that ran it: the target's own, or one that stood in
     inputs: dict[str, list[int]]
     """The shape of each input, for one sample."""
     types: NotRequired[dict[str, str]]
@@ -148,7 +152,7 @@ class Summary(TypedDict, total=False):
     skipped: list[Note]
     remarks: list[Note]  # the layers that were compressed, but in a simpler way than was asked
     warnings: list[str]
-    identity: dict[str, str]
+    identity: dict[str, str]  # digests of the run's data, code, redacted values and files
     command: str
     overrides: list[str]
     config: PlainData

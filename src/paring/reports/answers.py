@@ -1,7 +1,8 @@
 """Recommending one recipe from a search or from a set of comparable runs. The words for it are in `templates`.
 
 A recipe is a choice of methods and their settings. Its "drop" is the points of score that it loses against the dense
-model, and the "tolerance" is the largest drop that the user accepts.
+model, and the "tolerance" is the largest drop that the user accepts. The "goal" is what to minimise within it:
+"latency" or "size". A sweep is a set of runs that the user has listed, and a search chooses its own, the trials.
 """
 
 import json
@@ -41,7 +42,7 @@ class Frontier:
     """The search, or the first run of the recommended recipe."""
     title: str
     axis: str
-    dense: Figures
+    dense: Figures  # the dense model's score and costs
     points: list[Point]
     limit: float
     """The worst score that the tolerance allows."""
@@ -82,6 +83,7 @@ def _test_figures(summary: Summary, goal: str = "latency") -> Figures:
     independent, which makes it wider.
     """
     dense, exported = summary["dense"], summary["exported"]
+    # If size is the goal, the smallest file counts, which is the packed one if the run has written one.
     size = exported.get("packed_bytes", exported["bytes"]) if goal == "size" else shipped_bytes(summary)
     figures = speeds_in(summary) | {"times_smaller": dense["bytes"] / size, "bytes": size}
     if "drop" in exported or "accuracy" not in exported:
@@ -207,7 +209,7 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
     baselines = [run.summary["dense"] for run in runs]
     dense = means_of(baselines, ("latency_ms", "bytes"))
     dense["score"] = statistics.fmean(baseline[metric.name] for baseline in baselines)
-    if "latency_ms" not in dense:
+    if "latency_ms" not in dense:  # the runs were not timed
         goal = "size"
     if tolerance is None:
         tolerance = metric.usual_tolerance(dense["score"])
@@ -215,7 +217,7 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
 
     points = _sweep_points(runs, dense, goal, validated)
 
-    passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
+    passing = [point for point in points if point["judged"] <= tolerance + 1e-9]  # which allows for rounding errors
     best = _choose(passing, goal) if passing else min(points, key=itemgetter("judged"))
     winner = best["members"][0]
     file = winner.summary.get("file", {"name": FORMER_DEFAULT_FILE})  # an earlier release's summary names no file

@@ -34,9 +34,9 @@ AXES = {
 """Each quantity that can be a curve's x axis, and the config keys that set it."""
 _AXIS_KEYS = set(chain(*AXES.values()))
 _METHODS = ("resize", "shrink", "prune", "quant")
-_IRRELEVANT = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
-            "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
-            "trainer.log_every_n_steps", "search")  # fmt: skip
+_NOT_IN_RECIPE = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency",
+                  "data.workers", "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
+                  "trainer.log_every_n_steps", "search")  # fmt: skip
 """The beginnings of the config keys that are no part of a recipe."""
 _AVERAGED_FIGURES = ("score", "dense_score", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs", "packed_bytes",
                      "times_smaller", "speedup", "steps", "samples_seen", "method_seconds")  # fmt: skip
@@ -66,8 +66,9 @@ def _recipe_of(run: Run) -> _Recipe:
         for key, value in values.items():
             name = section if key == "kind" else f"{section}.{key}"
             flat[name] = value if isinstance(value, str) else json.dumps(value)
+    # The "identity" holds the digests. Their last six digits are enough to tell them apart.
     flat |= {f"identity.{part}": digest[-6:] for part, digest in run.summary.get("identity", {}).items()}
-    return {key: value for key, value in flat.items() if not key.startswith(_IRRELEVANT)}
+    return {key: value for key, value in flat.items() if not key.startswith(_NOT_IN_RECIPE)}
 
 
 def _as_overrides(settings: _Recipe, keys: Iterable[str]) -> str:
@@ -75,6 +76,7 @@ def _as_overrides(settings: _Recipe, keys: Iterable[str]) -> str:
     # False sorts first, so the order is: `prune` itself, then keys such as `prune.n`, and then all the others.
     ordered = sorted(keys, key=lambda key: (key not in _METHODS, not key.startswith(_METHODS), key))
     set_keys = [key for key in ordered if settings.get(key) not in (None, "null", "[]", "{}")]
+    # "none" means off only for a method, as in `prune=none`. For any other key it is a value like the rest.
     return " ".join(f"{key}={settings[key]}" for key in set_keys if key not in _METHODS or settings[key] != "none")
 
 
@@ -135,6 +137,7 @@ def _point(runs: Sequence[Run], keys: set[str]) -> Point:
     settings = _recipe_of(runs[0])
     metric = runs[0].metric.name
     # Runs that repeat a seed count as their mean, so that they neither weigh on the mean nor narrow the spread.
+    # A run that has recorded no seed is a group of its own, under its name.
     repeats = grouped(map(result_row, runs), lambda row: row["run"] if row["seed"] is None else row["seed"])
     rows = [means_of(same_seed, _AVERAGED_FIGURES) for same_seed in repeats.values()]
     means = means_of(rows, _AVERAGED_FIGURES)
@@ -185,6 +188,7 @@ def result_rows(runs: Sequence[Run]) -> list[Row]:
     """Return a row for each finished run, with a column for each key whose value is not the same in all."""
     runs = [run for run in runs if run.summary]
     overrides = list(map(_typed_values, runs))
+    # A key is swept if one run's command line sets it, and another's does not set it to the same value.
     swept = {key for typed in overrides for key in typed if any(other.get(key) != typed[key] for other in overrides)}
     swept |= _varied_keys(list(map(_recipe_of, runs))) - {"run"}  # "run" only stands in for a missing config
     columns = sorted(key for key in swept if not key.startswith("identity."))

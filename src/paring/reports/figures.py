@@ -1,4 +1,8 @@
-"""The report's charts, as Plotly figures in plain data. The look that they share is in `templates/page.html`."""
+"""The report's charts, as Plotly figures in plain data. The look that they share is in `templates/page.html`.
+
+A `Ranking` compares the methods of a sweep at several levels of compression. A scan, or `Table`, has the model's score
+with one layer at a time compressed. The "dense" model is the one from before compression.
+"""
 
 import html
 import math
@@ -26,7 +30,7 @@ _TOP_MARGIN = 16
 _CURVES_HEIGHT = 320  # in pixels, without the margins and the legend
 _COLOURED_LAYERS = 6  # so many of a scan's most sensitive layers get a colour
 _MOST_CLASSES = 12
-_KINDS = {
+_SCAN_TITLES = {
     "unstructured": "unstructured pruning",
     "nm": "N:M pruning",
     "filter": "filter pruning",
@@ -39,7 +43,7 @@ def as_text(name: object) -> str:
     return html.escape(str(name), quote=False).replace("%{", "%&#123;")
 
 
-def _short(name: str) -> str:
+def _shortened_label(name: str) -> str:
     return as_text(name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}")
 
 
@@ -59,23 +63,24 @@ def titled(text: str, **more: Any) -> Axis:
 
 
 def score_axis(metric: Metric, text: str) -> Axis:
+    """Return an axis for the metric's scores with the title `text`, in percent if they are shares."""
     if not metric.higher_is_better:
         text += " (lower is better)"
     axis = titled(as_text(text))
     return axis | _PERCENT if metric.is_share else axis
 
 
-def _by_name(title: str, trace: Trace, x: Axis, names: Sequence[str]) -> Figure:
+def _chart_by_name(title: str, trace: Trace, x: Axis, names: Sequence[str]) -> Figure:
     """Chart a trace with a row for each name. Rows are numbered, since Plotly reads a name like `0` as a number."""
     rows = list(range(len(names)))
     y = {
         "tickvals": rows,
-        "ticktext": list(map(_short, names)),
+        "ticktext": list(map(_shortened_label, names)),
         "range": [len(names) - 0.5, -0.5],  # reversed, so that the first row is on top
         "showgrid": False,
         "tickfont": {"size": 11},
     }
-    return figure(title, [trace | {"y": rows}], x, y, max(17 * len(names) + 80, 180))
+    return figure(title, [trace | {"y": rows}], x, y, height=max(17 * len(names) + 80, 180))  # 17 pixels a row
 
 
 def column(rows: Rows, key: str) -> list[Any]:
@@ -176,10 +181,11 @@ def intervals(names: Sequence[str], scores: Sequence[float], run: Run, title_suf
     if run.binomial_samples:  # the number of test samples if the score is an accuracy, and else None
         title += " with 95% confidence intervals"
     x = score_axis(run.metric, f"test {run.metric.title}")
-    return _by_name(title + title_suffix, trace, x, names)
+    return _chart_by_name(title + title_suffix, trace, x, names)
 
 
 def _layer_sparsity(layers: Rows) -> Figure:
+    """Chart each layer's share of zeros as a bar, which is labelled with the weight's bits too."""
     bar = {
         "type": "bar",
         "orientation": "h",
@@ -187,8 +193,9 @@ def _layer_sparsity(layers: Rows) -> Figure:
         "text": [f"{row['sparsity']:.1%}, {row['weight_bits']} bits" for row in layers],
         "marker": {"color": BLUE},
     }
+    # The axis goes beyond 100%, which leaves room for the bars' labels.
     x = titled("zeros", range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], **_PERCENT)
-    return _by_name("Sparsity by layer", bar, x, column(layers, "name"))
+    return _chart_by_name("Sparsity by layer", bar, x, column(layers, "name"))
 
 
 def classes_that_lost(summary: Summary) -> list[Figure]:
@@ -206,7 +213,7 @@ def classes_that_lost(summary: Summary) -> list[Figure]:
     names = [f"{row['name']} ({row['samples']})" for row in rows]
     unit = "IoU" if metric_in(summary).name == "miou" else "accuracy"
     x = titled(f"points of {unit} lost on the test split", zeroline=True)
-    return [_by_name("The classes that lost most, with their samples", bar, x, names)]
+    return [_chart_by_name("The classes that lost most, with their samples", bar, x, names)]
 
 
 def summary_charts(run: Run, *, with_classes: bool) -> list[Figure]:
@@ -229,7 +236,7 @@ def training(history: Rows, metric: Metric) -> list[Figure]:
         for key, colour in zip(keys, COLOURS, strict=False):
             rows = [row for row in history if key in row]
             lines.append({"name": key, "x": column(rows, "step"), "y": column(rows, key), "line": {"color": colour}})
-        return figure(title, lines, titled("optimizer step"), y, 320, legend={"orientation": "h", "y": 1.12})
+        return figure(title, lines, titled("optimizer step"), y, height=320, legend={"orientation": "h", "y": 1.12})
 
     loss = chart("Loss", {}, "train/loss", "val/loss")
     scores = f"train/{metric.name}", f"val/{metric.name}"
@@ -253,7 +260,7 @@ def _sensitivity_curves(scan: Table) -> list[Trace]:
         return {
             "x": column(points, axis_of(scan)),
             "y": column(points, metric.name),
-            "name": _short(name),
+            "name": _shortened_label(name),
             "showlegend": colour != GREY,
             "mode": "lines" if colour == GREY and len(points) > 1 else "lines+markers",
             "line": {"color": colour, **line},
@@ -272,7 +279,7 @@ def _sensitivity_heat_map(scan: Table, levels: Sequence[float]) -> Trace:
     if metric.is_share:  # the colours count percentage points
         colour_unit = 1.0
         number_format = ".1f"
-    else:  # the colours count percent of the dense score
+    else:  # the colours count percent of the dense score, or plain points if that score is 0
         colour_unit = abs(metric.points * scan["baseline"]) / 100 or 1.0
         number_format = ".2g"
     colours, texts = [], []
@@ -295,7 +302,7 @@ def sensitivity(scan: Table) -> list[Figure]:
     layers = scan["layers"]
     metric = metric_in(scan)
     axis = axis_of(scan)
-    kind_in_words = _KINDS.get(kind, "pruning")
+    kind_in_words = _SCAN_TITLES.get(kind, "pruning")
     # `axis` is the key of a point's level, "sparsity" or "bits". The levels are sorted from the mildest on.
     labels = {point[axis]: level_label(point) for points in layers.values() for point in points}
     levels = sorted(labels, reverse=kind == "bits")
@@ -314,8 +321,8 @@ def sensitivity(scan: Table) -> list[Figure]:
         "y1": scan["baseline"],
         "line": {"width": 1, "dash": "dot"},
     }
-    curves = figure(f"Sensitivity to {kind_in_words}", _sensitivity_curves(scan), x, y, 440, shapes=[dense_line])
-    heat_map = _by_name(
+    curves = figure(f"Sensitivity to {kind_in_words}", _sensitivity_curves(scan), x, y, height=440, shapes=[dense_line])
+    heat_map = _chart_by_name(
         f"Points of {metric.title} lost to {kind_in_words}",
         _sensitivity_heat_map(scan, levels),
         titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top"),

@@ -55,6 +55,7 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
     chosen = frontier.chosen
 
     def trace(title: str, points: list[Point], **marker: Any) -> Trace:
+        """Return a Plotly trace of the points. `marker` holds Plotly's keys for how they look."""
         return {
             "name": title,
             "mode": "markers",
@@ -80,6 +81,7 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
         margin = (chosen.get("drop_high", chosen["drop"]) - chosen["drop"]) / frontier.metric.points
         error_bar = {"error_y": {"array": [margin], "thickness": 1.5, "color": ORANGE}}
         traces.append(trace("chosen", [chosen], color=ORANGE, size=15, symbol="star") | error_bar)
+        # Label evenly spaced points of the front, so that there are at most `_MOST_LABELS`.
         labelled = [point for point in front[:: math.ceil(len(front) / _MOST_LABELS)] if point is not chosen]
         labels = [
             {"x": point[cost] * factor, "y": point["score"], "text": as_text(point["label"]), "chosen": point is chosen}
@@ -102,7 +104,7 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
     y = score_axis(frontier.metric, frontier.axis)
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
     # "labels" is no key of Plotly's. The page's own script places them beside their points.
-    return figure(f"Score against {name}", traces, x, y, 420, legend=legend) | {"labels": labels}
+    return figure(f"Score against {name}", traces, x, y, height=420, legend=legend) | {"labels": labels}
 
 
 def frontier_charts(frontier: Frontier) -> list[list[Figure]]:
@@ -112,7 +114,7 @@ def frontier_charts(frontier: Frontier) -> list[list[Figure]]:
     sweep, the scores of the best recipes.
     """
     run = frontier.run
-    details = classes_that_lost(run.summary)
+    details = classes_that_lost(run.summary)  # a list of one chart, or of none
     if not run.search:
         best = sorted(frontier.points, key=lambda point: -frontier.metric.sign * point["score"])[:_MOST_INTERVALS]
         suffix = f": the best {len(best)}" if len(frontier.points) > len(best) else ""

@@ -1,4 +1,7 @@
-"""A recipe and its gains in a few words, such as "half the MACs + int8" and "2.0x faster"."""
+"""A recipe and its gains in a few words, such as "half the MACs + int8" and "2.0x faster".
+
+A recipe is a choice of compression methods. Each has a `section` of the config, such as `prune`, whose "kind" names it.
+"""
 
 import re
 
@@ -6,11 +9,11 @@ from paring.plugins.registry import TASKS
 from paring.records.summaries import Figures, is_faster
 from paring.system.files import PlainData
 
-_SHARES = {0.5: "half the", 0.25: "a quarter of the"}
+_SHARE_WORDS = {0.5: "half the", 0.25: "a quarter of the"}
 # The keys of a config's section that say what share is left, and the word for each.
 _GOALS = {"macs": "MACs", "weights": "weights", "latency": "time"}
 # The kinds of `prune` that set weights to zero, rather than remove channels.
-_MASKING = ("asp", "srste", "obs", "gradual", "magnitude", "sensitive", "init", "imp", "rigl")
+_MASKING_KINDS = ("asp", "srste", "obs", "gradual", "magnitude", "sensitive", "init", "imp", "rigl")
 
 
 def ratio_in_words(ratio: float, better: str, worse: str, digits: int = 1) -> str:
@@ -32,7 +35,7 @@ def _percent(share: float) -> str:
 
 
 def _share_in_words(share: float) -> str:
-    return _SHARES.get(share, _percent(share))
+    return _SHARE_WORDS.get(share, _percent(share))
 
 
 def _what_is_left(section: PlainData) -> str:
@@ -40,6 +43,7 @@ def _what_is_left(section: PlainData) -> str:
     for key, what in _GOALS.items():
         if section.get(key) is not None:
             return f"{_share_in_words(section[key])} {what}"
+    # "sparsity" is the share of the channels that is removed. The rounding lets what is left match `_SHARE_WORDS`.
     return f"{_share_in_words(round(1 - (section.get('sparsity') or 0), 6))} channels"
 
 
@@ -57,6 +61,7 @@ def _quantization_label(section: PlainData, by_blocks: bool) -> str:
 
 
 def _method_label(group: str, section: PlainData, by_blocks: bool) -> str:
+    """Name what the config's section for one `group`, such as "prune", does to the model."""
     match group, section["kind"]:
         case ("shrink", "channels") | ("prune", "channel"):
             return _what_is_left(section)
@@ -66,7 +71,7 @@ def _method_label(group: str, section: PlainData, by_blocks: bool) -> str:
             return f"blocks for {_what_is_left(section)}"
         case "resize", "input":
             return f"{100 * section.get('scale', 1):.0f}% resolution"
-        case "prune", kind if kind in _MASKING:
+        case "prune", kind if kind in _MASKING_KINDS:
             if section.get("sparsity") is not None:
                 return f"{_percent(section['sparsity'])} sparse"
             return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
@@ -79,6 +84,7 @@ def _method_label(group: str, section: PlainData, by_blocks: bool) -> str:
 def short_label(config: PlainData) -> str:
     """Name the config's methods in a few words each, or return "dense" if it has none."""
     data_kind = (config.get("data") or {}).get("kind")
+    # Data that is meant for a task which goes block by block shows that the model is a language model.
     by_blocks = any(task.by_blocks and task.data_kind == data_kind for task in TASKS.values())
     parts = ["an earlier run"] if config.get("start") else []
     for group in ("resize", "shrink", "prune", "quant"):

@@ -27,6 +27,7 @@ def write_csv(path: Path, rows: Rows) -> None:
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
     stream = io.StringIO()
+    # The keys are gathered in a dict, since a set would lose their order.
     writer = csv.DictWriter(stream, list({key: None for row in rows for key in row}))
     writer.writeheader()
     writer.writerows({key: as_text(value) for key, value in row.items()} for row in rows)

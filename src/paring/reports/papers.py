@@ -66,6 +66,7 @@ def can_draw() -> bool:
 
 
 def _draw_curves(axes: Any, ranking: Ranking) -> None:
+    """Draw each method's score against the level of compression on Matplotlib's `axes`, with the dense score dashed."""
     scale = ranking.metric.points  # 100 for a share, so that it is drawn in percent
     lines = [axes.axhline(scale * ranking.dense, color="black", linestyle="--", linewidth=0.8)]
     for rank, points in enumerate(ranking.curves.values()):
@@ -99,7 +100,7 @@ def drawn(rankings: Sequence[Ranking], kind: str) -> bytes:
     stream = io.BytesIO()
     # With these settings a "$" is plain text, a PDF embeds TrueType fonts (type 42), and an SVG keeps text as text.
     with rc_context({"text.parse_math": False, "pdf.fonttype": 42, "svg.fonttype": "none", "font.size": 9}):
-        figure = Figure((4.8 * len(rankings), 3.4), layout="constrained")
+        figure = Figure((4.8 * len(rankings), 3.4), layout="constrained")  # in inches, with the rankings side by side
         for axes, ranking in zip(figure.subplots(1, len(rankings), squeeze=False)[0], rankings, strict=True):
             _draw_curves(axes, ranking)
         figure.savefig(stream, format=kind)

@@ -90,6 +90,7 @@ def _with_rounds(run: Run) -> list[Run]:
         summary["config"]["prune"]["sparsity"] = float(f"{earlier_round['level']:.6g}")
         summary["exported"][run.metric.name] = earlier_round["score"]
         summary["compressed"]["sparsity"] = earlier_round["sparsity"]
+        # Scale the costs to the share of the steps that had been taken by the end of this round.
         for key in ("steps", "samples_seen", "method_seconds"):
             summary[key] *= earlier_round["steps"] / final["steps"]
         # `blocks` has a list for the final model and then one for each round. The made-up run needs its own list first.
@@ -101,10 +102,12 @@ def _swept_axis(points: Sequence[Point]) -> tuple[str, tuple[str, ...]]:
     """Return the axis that the sweep varies, and the config keys that set it.
 
     That is the first of `AXES` for which some key takes several values within one curve. A curve is a set of points
-    that a chart joins with a line. If the methods all remove channels, their sparsity is shown as MACs.
+    that a chart joins with a line. If the methods all remove channels, their sparsity is shown as MACs. If no key
+    is swept, the axis is the sparsity, and no keys are returned.
     """
 
     def is_swept(key: str) -> bool:
+        # If there are more distinct (curve, value) pairs than curves, some curve has several values.
         pairs = {(point["curve"], point["settings"][key]) for point in points if key in point["settings"]}
         return len(pairs) > len({curve for curve, _ in pairs})
 
@@ -135,7 +138,7 @@ def _assign_positions(points: Sequence[Point]) -> str:
         point["method"] = " ".join(short) or "dense"
         point["level"] = " ".join(level)
         if axis == "bits":
-            point["x"] = float(point["settings"].get("quant.weight_bits", 32))
+            point["x"] = float(point["settings"].get("quant.weight_bits", 32))  # unquantized weights are float32
         else:
             point["x"] = point[axis]
     return axis
@@ -158,7 +161,7 @@ def _by_seed(point: Point) -> _BySeed:
 def _paired(ours: _BySeed, theirs: _BySeed) -> Difference | None:
     """Compare two methods on the seeds that both have. Where a run has not kept its blocks, only the seeds count."""
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-    if len({len(side) for pair in pairs for side in pair}) > 1:  # the runs differ in their numbers of blocks
+    if len({len(scores) for pair in pairs for scores in pair}) > 1:  # the runs differ in their numbers of blocks
         pairs = [(first.mean(keepdims=True), second.mean(keepdims=True)) for first, second in pairs]
     return difference_of(np.array([first - second for first, second in pairs])) if pairs else None
 
@@ -186,7 +189,7 @@ def rank_level(points: list[Point], scores: Sequence[_BySeed], alpha: float) -> 
         difference = differences.get((0, place))  # None for the best itself, or if the two cannot be compared
         if difference is None:
             mean = point["score"] - points[0]["score"]
-            margin = math.inf if place else 0.0
+            margin = math.inf if place else 0.0  # the best, at place 0, does not differ from itself
             point["more_seeds"] = None
         else:
             mean = difference.mean
@@ -225,10 +228,10 @@ def _verdict(levels: Mapping[str, list[Point]]) -> tuple[str, list[str]]:
     return f"Of {len(contests)} levels, {wins or 'no method is clearly the best at any'}.", notes
 
 
-def _ranking(members: Sequence[Run]) -> Ranking:
+def _ranking(runs: Sequence[Run]) -> Ranking:
     """Rank comparable runs at each level, with Bonferroni's correction over all comparisons."""
-    points = aggregate([run for member in members for run in _with_rounds(member)])
-    metric = members[0].metric
+    points = aggregate([result for run in runs for result in _with_rounds(run)])
+    metric = runs[0].metric
     axis = _assign_positions(points)
     levels = grouped(sorted(points, key=itemgetter("x")), itemgetter("level"))
     comparisons = sum(math.comb(len(level), 2) for level in levels.values())
@@ -248,7 +251,7 @@ def _ranking(members: Sequence[Run]) -> Ranking:
         )
         notes.append(f"Differences are paired, over {over}. The 95% {intervals}.")
     dense = statistics.fmean(point["dense_score"] for point in points)
-    return Ranking(job_title(members[0].config), metric, axis, dense, ranked, headline, notes)
+    return Ranking(job_title(runs[0].config), metric, axis, dense, ranked, headline, notes)
 
 
 def rankings_of(runs: Sequence[Run]) -> list[Ranking]:
@@ -278,18 +281,18 @@ def ranking_table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     for level, points in groupby(ranking.points, itemgetter("level")):
         for place, point in enumerate(points):
             score = score_with_spread(point, metric)
-            level_cell = against = ""
+            level_cell = difference_cell = ""
             if place == 0:
                 # Only the first row of a level shows it, and only by its values: "prune.sparsity=0.9" becomes "0.9".
                 level_cell = " ".join(word.rpartition("=")[2] for word in level.split())
             else:
-                against = in_points(point["difference"])
+                difference_cell = in_points(point["difference"])
                 if math.isfinite(point["low"]):
-                    against += f" [{in_points(point['low'])}, {in_points(point['high'])}]"
+                    difference_cell += f" [{in_points(point['low'])}, {in_points(point['high'])}]"
             costs = (
                 f"{point[key]:,.0f}" if key in point else "" for key in ("steps", "samples_seen", "method_seconds")
             )
-            rows.append([level_cell, point["method"], str(point["rank"]), score, against, *costs])
+            rows.append([level_cell, point["method"], str(point["rank"]), score, difference_cell, *costs])
     rows.append(["", "dense", "", metric.shown(ranking.dense), "", "", "", ""])
     headings = ["Method", "Rank", metric.heading, "Against the best", "Steps", "Samples", "Seconds"]
     # The heading of the levels' column is the last part of their keys: "prune.sparsity=0.9" gives "sparsity".

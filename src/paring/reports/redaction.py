@@ -49,6 +49,7 @@ def _is_harmless(value: str) -> bool:
 
 
 def _redact_assignment(assignment: re.Match[str]) -> str:
+    """Return the text of a match of `_ASSIGNMENT`, with its value hidden if that may be a credential."""
     name, value = assignment.groups()
     return assignment[0] if _is_harmless(value) or _MODEL_TOKEN_NAME.search(name) else name + REDACTED
 
@@ -56,7 +57,7 @@ def _redact_assignment(assignment: re.Match[str]) -> str:
 def secret_digest(values: object) -> str:
     """Return a digest that tells redacted values apart, and is too slow to guess them from."""
     text = json.dumps(values, sort_keys=True).encode()
-    return hashlib.pbkdf2_hmac("sha256", text, b"paring", 200_000).hex()[:8]
+    return hashlib.pbkdf2_hmac("sha256", text, b"paring", 200_000).hex()[:8]  # a fixed salt, and 200,000 iterations
 
 
 def redact_text(text: str) -> str:

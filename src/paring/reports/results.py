@@ -70,6 +70,7 @@ class Run:
 
     @property
     def metric(self) -> Metric:
+        """Return the metric of the summary, or else of the search, or else of the first scan."""
         return metric_in(self.summary or self.search or next(iter(self.scans), None))
 
     @property
@@ -78,7 +79,7 @@ class Run:
 
         Only some metrics have a picture. In a run of another metric, a file of the same name is the user's.
         """
-        name, caption = PICTURES.get(self.metric.name, ("", ""))
+        name, caption = PICTURES.get(self.metric.name, ("", ""))  # an empty name gives the folder, which is no file
         if not (self.folder / name).is_file():
             return None
         return self.folder / name, caption
@@ -93,10 +94,11 @@ def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
     """Return the 95% confidence interval of an accuracy measured on `count` samples."""
     if not count:
         return accuracy, accuracy
-    z = 1.96
+    z = 1.96  # the normal quantile for 95%
     shrinkage = 1 + z * z / count
     centre = (accuracy + z * z / (2 * count)) / shrinkage
     half_width = z * math.sqrt(accuracy * (1 - accuracy) / count + (z / (2 * count)) ** 2) / shrinkage
+    # `min` and `max` keep a rounding error from putting the accuracy outside its own interval.
     return min(centre - half_width, accuracy), max(centre + half_width, accuracy)
 
 
@@ -195,7 +197,7 @@ def read_run(folder: Path, name: str) -> Run:
             run.history = json.loads(read_text(folder / "history.json"))
         if (folder / BLOCKS).exists():
             run.blocks = json.loads(read_text(folder / BLOCKS))
-    elif (folder / "run.json").exists():
+    elif (folder / "run.json").exists():  # a scan, or an unfinished run, has a record but no summary
         record = read_record(folder / "run.json", FORMAT, ["command", "flags", "overrides"])
         run.command = shlex.join(["paring", record["command"], *record["flags"], *record["overrides"]])
     return run
@@ -209,6 +211,7 @@ def _folders_with_results(roots: Sequence[Path]) -> list[Path]:
         if not root.is_dir():
             raise ParingError(f"{root} is not a folder")
         for folder, subfolders, files in os.walk(root.resolve()):
+            # Changing the list in place tells `os.walk` which subfolders to enter.
             subfolders[:] = [name for name in subfolders if name != "wandb" and not name.startswith(".")]
             if SEARCH_FILE in files:  # a search counts as one result, so the runs inside it are not listed
                 subfolders[:] = [name for name in subfolders if name not in ("best", "trials")]

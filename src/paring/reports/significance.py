@@ -50,9 +50,8 @@ class Difference:
         least_seed_part = widened(self.residual, (seeds - 1) * (self.blocks - 1))
         # The blocks' mean square includes the residual, so only what exceeds that is due to the samples.
         sample_part = widened(max(self.between_blocks - self.residual, 0), self.blocks - 1) / cells
-        return math.sqrt(
-            max(widened(self.between_seeds, seeds - 1), least_seed_part) / (seeds * self.blocks) + sample_part
-        )
+        seed_part = max(widened(self.between_seeds, seeds - 1), least_seed_part) / (seeds * self.blocks)
+        return math.sqrt(seed_part + sample_part)
 
     def is_real(self, alpha: float, seeds: int | None = None) -> bool:
         """Tell whether the difference is significant at the level `alpha`."""
@@ -64,6 +63,7 @@ class Difference:
         Return None if no number up to `_MOST_SEEDS` would, or if there is only one seed to judge by.
         """
         if self.seeds > 1:
+            # Try 60 numbers of seeds, evenly spaced on a logarithmic scale.
             counts: Iterable[int] = map(math.ceil, np.geomspace(self.seeds + 1, _MOST_SEEDS, 60))
             for count in counts:
                 if self.is_real(alpha, count):
@@ -77,6 +77,7 @@ def difference_of(table: NDArray[np.float64]) -> Difference:
     mean = table.mean()
     seed_effects = table.mean(1, keepdims=True) - mean
     block_effects = table.mean(0) - mean
+    # Each mean square is a sum of squares over its degrees of freedom. With one row or column, `max` avoids 0 / 0.
     return Difference(
         float(mean),
         seeds,

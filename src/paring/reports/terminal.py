@@ -105,6 +105,7 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     show_table(["Plan", plan["unit"]], [(name, template.format(value)) for name, value in values.items()])
     if plan["unit"] == "weight bits":
         say(f"{plan['overall']:.2f} bits for each weight on average.")
+    # A plan that cuts the model to a latency has its time and its MACs as shares of the uncut model's.
     if "latency" in plan:
         say(f"Its file was timed at {plan['latency']:.0%} of the uncut one's, with {plan['macs']:.0%} of the MACs.")
     if "baseline" in plan:  # a plan of sparsities, which has the scores before and after pruning

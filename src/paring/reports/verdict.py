@@ -1,4 +1,8 @@
-"""What a finished run says: its figures against dense, what they mean, and which file to ship."""
+"""What a finished run says: its figures against dense, what they mean, and which file to ship.
+
+The run's table has a column for each stage: the dense model from before compression, the compressed model in PyTorch,
+and the exported file. A stage's "figures" are its measurements by name.
+"""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -16,6 +20,7 @@ from paring.reports.terminal import say, show_table
 
 Cells = tuple[str, ...]
 HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
+# The scores that get a row below the run's own metric if the run has them, with their labels.
 _OTHER_SCORES = {
     "cosine": "Cosine to dense",
     "auc": "ROC AUC",
@@ -86,7 +91,7 @@ def summary_rows(summary: Summary) -> list[Cells]:
     hidden = set()
     if "file" in summary and not was_run(summary):  # the target's own runtime has not run the file here
         hidden.add("latency_ms")
-    if not any(layer["masked"] for layer in summary.get("layers", ())):
+    if not any(layer["masked"] for layer in summary.get("layers", ())):  # no mask has pruned any weight
         hidden.add("sparsity")
     if compressed.get("macs") == dense.get("macs"):
         hidden.add("macs")
@@ -128,5 +133,6 @@ def show_kernels(kernels: Sequence[KernelRow], figures: Figures) -> None:
 
 
 def _show_prose(template: str, **values: object) -> None:
+    """Fill in a template and print its paragraphs. Each template may also use `name_some` and `noise`."""
     for paragraph in paragraphs(template, name_some=name_some, noise=NOISE, **values):
         say(paragraph)

@@ -1,4 +1,8 @@
-"""One W&B run. No failure of W&B ever reaches the job: it becomes a warning, and logging stops."""
+"""Logging a job to Weights & Biases. A failure of W&B never reaches the job: it becomes a warning, and logging stops.
+
+A `Run` is Paring's own finished run, as read from its folder, while `Tracker.run` is W&B's. A `Ranking` compares
+methods with each other, and a `Frontier` holds the results among which a file to ship is chosen.
+"""
 
 import os
 import shlex
@@ -24,7 +28,7 @@ from paring.reports.ranking import AXIS_TITLES, Ranking, ranking_rows
 from paring.reports.results import Rows, Run, scan_rows
 from paring.system.files import PlainData
 
-STEP = "trainer/global_step"
+STEP = "trainer/global_step"  # the key of the optimizer step, which is the x axis of the training curves
 _LAYER_COLUMNS = ("name", "weights", "sparsity", "pattern", "weight_bits", "activation_bits")
 _TRIAL_COLUMNS = ("number", "label", "verdict", "score", "drop", "drop_low", "drop_high", "latency_ms", "bytes",
                   "command")  # fmt: skip
@@ -89,7 +93,7 @@ def server_answers() -> bool:
 class Tracker:
     """Logs a job's curves and results to W&B. It logs only while it is `working`: from `start` until W&B fails."""
 
-    run: Any = None
+    run: Any = None  # what `wandb.init` has returned
     working: bool = False
 
     @contextmanager
@@ -163,6 +167,7 @@ class Tracker:
         return self.wandb.plot.line(self._table(rows, columns), x, y, stroke, title)
 
     def log_scans(self, scans: Sequence[ScanTable]) -> None:
+        """Log a chart for each sensitivity scan, with a line for each layer's score against its compression."""
         if not self.working:
             return
         for scan in scans:
@@ -221,6 +226,7 @@ class Tracker:
 
     def _log_recipes(self, points: Rows) -> None:
         """Log the table of recipes, and each metric's curves against sparsity, size and latency."""
+        # A dict keeps the columns in order. The two that are left out hold objects, which a table's cell cannot show.
         columns = {key: None for point in points for key in point if key not in ("members", "settings")}
         charts = {"sweep/recipes": self._table(points, list(columns))}
         for metric, metric_points in grouped(points, itemgetter("metric")).items():
@@ -265,6 +271,7 @@ class Tracker:
         if not self.working:
             return
         with self._guarded():
+            # The first prefix has no number: "ranking", "ranking1", "ranking2" and so on.
             for index, ranking in enumerate(rankings):
                 self._log_ranking(ranking, f"ranking{index or ''}")
             self._log_recipes(points)

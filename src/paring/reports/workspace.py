@@ -17,13 +17,17 @@ def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
         raise ParingError("paring dashboard needs the dashboard extra: pip install '.[dashboard]'") from error
 
     def chart(key: str, title: str, preset: str, **fields: str) -> Any:
-        """Return a chart of the table logged under `key`. `fields` name its columns; `stroke` tells the lines apart."""
+        """Return a chart of the table logged under `key`.
+
+        `preset` is W&B's name for the type of chart. `fields` name the columns to draw; `stroke` tells the lines apart.
+        """
         query = {"summaryTable": {"tableKey": f"{key}_table"}}
         return panels.CustomChart(
             query=query, chart_name=f"wandb/{preset}/v0", chart_fields=fields, chart_strings={"title": title}
         )
 
     def score_against(key: str, score: str = f"exported/{metric}") -> Any:
+        """Return a scatter plot with a point for each run: the value logged as `score` against that of `key`."""
         x, y = panels.SummaryMetric(key), panels.SummaryMetric(score)
         return panels.ScatterPlot(title=f"{score} against {key}", x=x, y=y)
 

@@ -1,4 +1,9 @@
-"""The dense baseline: the user's weights, or a training that is cached under a hash of all that affects it."""
+"""The dense baseline: the user's weights, or a training that is cached under a hash of all that affects it.
+
+The baseline is the uncompressed model that a run starts from and is compared with. A run "imitates" if it uses that
+model's outputs in place of labels. A model or data of the kind "custom" is named by its import path, and one of the
+kind "given" was passed to `paring.compress` as an object.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -47,7 +52,7 @@ def model_identity(config: Config, model: nn.Module) -> list[object]:
     source_digests = set()
     if config.model.kind in ("custom", "given"):
         for module_class in set(map(type, model.modules())):
-            with suppress(OSError, TypeError):
+            with suppress(OSError, TypeError):  # a class may have no source file
                 source_digests.add(file_digest(Path(inspect.getfile(module_class)), 64))  # all 64 hex digits
     return [
         config.model,
@@ -61,6 +66,7 @@ def model_identity(config: Config, model: nn.Module) -> list[object]:
 
 
 def _default_learning_rate(config: Config, model: nn.Module) -> float:
+    """Return the baseline's learning rate for a config that sets none. A pretrained model gets a lower one."""
     if not config.model.pretrained:
         return 5e-3
     if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
@@ -111,7 +117,9 @@ def _comes_trained(run: RunContext) -> bool:
         return True
     is_head_automatic = config.model.get("head", "auto") == "auto"
     has_no_classes = "train" in data.unlabelled and not data.classes
-    if (has_no_classes and config.model.pretrained) or (data.model_is_trained and is_head_automatic):
+    if has_no_classes and config.model.pretrained:  # there is nothing to train a new head on
+        return True
+    if data.model_is_trained and is_head_automatic:  # the task has found the model trained for these classes
         return True
     # If epochs are set, a baseline is trained, unless `model.head=auto` has found that the pretrained head fits.
     if config.baseline.epochs and not (keeps_own_head and is_head_automatic):
@@ -147,7 +155,8 @@ def _cache_folder(run: RunContext, model: nn.Module) -> Path:
     if config.data.kind in ("custom", "given") or config.data.transforms:
         data_settings = {key: value for key, value in config.data.items() if key not in ("root", "tuning_batch_size")}
         training += [data_settings, code_of(config.data)]
-    if run.task.labels in ("values", "any") or not run.task.is_built_in:  # the settings may choose the loss
+    # For labels that are numbers or of a free form, and for a user's task, the task's settings may choose the loss.
+    if run.task.labels in ("values", "any") or not run.task.is_built_in:
         training += [run.task_settings, code_of({"task": config.task, "plugins": config.plugins})]
     return run.scratch / f"baseline-{cache_key(model_identity(config, model), training, machine)}"
 
@@ -162,7 +171,7 @@ def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None]
         model = model_from_file(run.build, Path(given_weights)) if given_weights else run.build(pretrained=True).float()
         if not imitates:
             _require_outputs_fit_task(run, model)
-            check_given_weights(run, model)
+            check_given_weights(run, model)  # warns if they score no better than chance
         return model.cpu()
     advice = "give weights=, or baseline.epochs=0 if the model comes trained"
     run.data.require_labels("train", "training a baseline", advice)

@@ -1,6 +1,7 @@
 """Compressing a large model in one shot, with one block at a time in float32.
 
 "In one shot" means that the model is not trained as a whole. Each finished block is saved, so a stopped run can go on.
+A block is one of a transformer's repeated layers, and a `Stack` holds the model with its sequence of blocks.
 """
 
 import math
@@ -44,28 +45,28 @@ def _require_same_source(run: RunContext, stack: Stack) -> None:
 
 @torch.no_grad()
 def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compressed:
-    """Compress the blocks that are still to do. A search's trial stops at its `deadline`."""
+    """Compress the blocks that are still to do. A search's trial stops when `time.time()` passes `deadline`."""
 
     def progress(label: str, done: int, total: int) -> None:
         if time.time() > deadline:
-            raise HopelessError(LATE)
+            raise HopelessError(LATE)  # the time ran out, and resuming would be of no use
         run.bars(label, done, total)
 
     model = run.build(pretrained=True)
-    context = context_for(run)
+    context = context_for(run)  # gives the methods their calibration data, and keeps their plans
     backend = run.backend
-    assert isinstance(backend, WeightsBackend)
+    assert isinstance(backend, WeightsBackend)  # it writes weights alone, for a runtime that has the model's code
     # `model` itself stays dense. The compressed blocks are held in `compressed.outcomes`.
     compressed = Compressed(run, model, load_dense=lambda: model)
     with without_tf32():
-        # This comes before the long work, since it refuses a model that the target cannot run.
+        # Export the dense model before the long work, since that refuses a model which the target cannot run.
         compressed.dense_file = dense_artifact(run, model)
         if run.folder.blocks.is_dir():  # the run is being resumed, so it reuses its plans, such as each layer's bits
             context.findings |= {path.stem: read_mapping(path) for path in run.folder.path.glob(PLANS)}
         began = time.perf_counter()
-        work = work_for(run.config, backend, context)
+        work = work_for(run.config, backend, context)  # what the methods are to do to each block
         _require_same_source(run, backend.stack)
-        windows = torch.cat(list(map(first_tensor, context.inputs)))
+        windows = torch.cat(list(map(first_tensor, context.inputs)))  # token ids, as [windows, tokens]
         if work.needs_data:
             say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")
         compressed.outcomes = BlockOutcomes(backend.stack, work, run.folder.blocks)

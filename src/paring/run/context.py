@@ -1,4 +1,8 @@
-"""What every stage of a run works with."""
+"""The `RunContext`, which holds what every stage of a run works with.
+
+A run is one job of compression. Its target is the runtime that it exports for, and the target's backend writes and runs
+the exported files. Its task, such as classification, has a `handler` with the code that is particular to that task.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,7 +43,7 @@ class RunContext(Workload):
 
     record: Record  # the job as it was asked for
     folder: RunFolder
-    bars: Bars
+    bars: Bars  # shows progress
     backend: Backend
 
     @property
@@ -65,6 +69,7 @@ class RunContext(Workload):
 
     @property
     def task_settings(self) -> PluginConfig:
+        """Return the config's section for the task, completed with what the data says about it."""
         return settings_of(self.task, self.config, self.data)
 
     @property
@@ -77,7 +82,10 @@ class RunContext(Workload):
         return replace(self, record=replace(self.record, config=self.config.changed(**values)))
 
     def scorer(self, *, training: bool = False) -> Scorer:
-        """Return the loss and the metric. Label smoothing applies in `training` only."""
+        """Return the loss and the metric. Label smoothing applies in `training` only.
+
+        A scorer that the user has passed in Python, `own_scorer`, takes the place of the task's.
+        """
         smoothing = self.config.optim.label_smoothing if training else 0.0
         return self.own_scorer or scorer_for(self.task_settings, self.data.classes, smoothing)
 

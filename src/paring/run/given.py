@@ -29,21 +29,23 @@ class GivenSource:
     """
 
     objects: Objects
-    folder: Path = Path()
+    folder: Path = Path()  # the run's folder
     old_digest: Digests = field(default_factory=dict)
     """If an earlier release wrote `folder`, the digest by which it identified the model. Otherwise this is empty.
 
     This release cannot compute such a digest, so it passes it on unchanged. To check that the model is still the same,
     it compares the model with the one that the folder holds.
     """
+    # These two cache what `__call__` and `results` return.
     workload: Workload | None = None
     digests: Digests | None = None
 
     def __call__(self, config: Config, progress: Progress, started: object = None) -> Workload:
+        """Return the workload. `started` describes the data of a run that is resumed, and is not needed here."""
         if self.workload is None:
             # If the config does not show which task it is, a look at the model and the data decides.
             handler = handler_of((evident_task(config) or task_for_objects(self.objects, config)).name)
-            data = handler.take(self.objects, config, progress)
+            data = handler.take(self.objects, config, progress)  # wraps the caller's data for this task
             require_labels_for(handler.task, data, config)
             self.workload = Workload(handler, data, self.build, self.objects.scorer)
         return self.workload

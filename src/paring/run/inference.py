@@ -1,4 +1,9 @@
-"""Opening a finished run's file on its own, and finding the samples that `paring eval` scores it on."""
+"""Opening a finished run's file on its own, and finding the samples that `paring eval` scores it on.
+
+A run is one job of compression. Its folder holds its record (with its config), its checkpoint, a summary once it has
+finished, and the exported file that is to be shipped. A target is the runtime for which that file was written. The
+"dense" model is the one from before compression.
+"""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -36,18 +41,19 @@ def file_of(path: Path) -> Path:
     """Return the file that the run in this folder says to ship, or else `path` itself."""
     if not path.is_dir():
         return path
-    run = RunFolder(path)
+    folder = RunFolder(path)
     # The names to look for, in order. Those without a suffix are left out, since they are folders.
     names = [target.file_name for target in TARGETS.values() if Path(target.file_name).suffix]
-    summary = run.read_summary()
+    summary = folder.read_summary()
     if summary:
+        # An earlier release's summary names no file, since the name was always the same.
         names.insert(0, Path(summary.get("file", {}).get("name", migrations.FORMER_DEFAULT_FILE)).name)
     for name in names:
         if (path / name).exists():
             return path / name
     if (path / "config.json").is_file():  # the folder itself is the model, as transformers saves one
         return path
-    if run.record_file.is_file() and not summary:
+    if folder.record_file.is_file() and not summary:
         raise ParingError(f"the run in {path} has not written its file; finish it with paring train resume={path}")
     raise ParingError(f"{path} holds no {names[0]}; give a finished run's folder, or an exported file")
 
@@ -57,7 +63,7 @@ def _reader_of(path: Path) -> Target:
 
     The target of the run around the file is tried first, then the user's own targets, and then Paring's.
     """
-    # A target's `home` is the module that defines it.
+    # A target's `home` is the module that defines it. False sorts first, so Paring's own targets come last.
     candidates = sorted(TARGETS.values(), key=lambda target: target.home.startswith("paring."))
     if summary := RunFolder(path.parent).read_summary():
         candidates.insert(0, target_in(summary))
@@ -66,6 +72,7 @@ def _reader_of(path: Path) -> Target:
         for target in candidates:
             if Path(target.file_name).suffix == suffix:
                 return target
+    # No suffix matches, so fall back on the target that is assumed for files which name none.
     return TARGETS[migrations.FORMER_DEFAULT_TARGET]
 
 
@@ -77,13 +84,17 @@ def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
     path = file_of(run_or_file.expanduser())
     reader = _reader_of(path)
     metadata = backend_of(reader).metadata(path)
-    kind = (metadata.get("task") or migrations.FORMER_DEFAULT_TASK)["kind"]
-    if kind not in TASKS:
-        warn(f"the task {kind!r} is not registered, so the outputs are shown as they are; add plugins=[MODULE]")
-        kind = usual_task("any").name
-    handler = handler_of(kind)
+    # A file from an earlier release may name no task.
+    task_name = (metadata.get("task") or migrations.FORMER_DEFAULT_TASK)["kind"]
+    if task_name not in TASKS:
+        warn(f"the task {task_name!r} is not registered, so the outputs are shown as they are; add plugins=[MODULE]")
+        task_name = usual_task("any").name  # the task that accepts labels of any form
+    handler = handler_of(task_name)
+    # `handler.answer` computes the model's output from the file's graphs.
     file = ShippedFile(path, metadata, target_named(str(metadata.get("target", reader.name))), handler.answer)
     file.backend.require_runtime()
+    # `is_run` is true if the target's own runtime executes the file on this machine. If it is false, the other runtime
+    # that `runs_in` names does so instead.
     if not file.backend.is_run:
         file.notes.append(f"this file's own runtime is not run here; {file.backend.runs_in} stands in for it")
     return file, handler
@@ -102,42 +113,45 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
         return None
     settings = record.config.data
     root = Path(asked.root)
-    moved = Path(settings.root).resolve() != root.resolve()
+    is_other_path = Path(settings.root).resolve() != root.resolve()
     # Under this metric the run was scored against the dense model's answers, and not against labels.
     if summary["metric"]["name"] == "top_class":
         return None
-    if moved and settings.kind == "folder" and len(images_in(str(root))) < summary["test_images"] + 2:
+    if is_other_path and settings.kind == "folder" and len(images_in(str(root))) < summary["test_images"] + 2:
         return None  # too few to be a copy, which would also hold a training and a validation sample
     encoder = file.encoder  # turns the texts of a table into tokens, and is None for a model of images
     # The config needs a model that suits the data, but it is never built.
     if encoder is None:
         model = {"kind": "small_cnn"}
         settings = settings.changed(transforms=None)
-    elif (asked.label, asked.text or encoder.columns) == (encoder.label, encoder.columns):
+    else:
+        # The user must ask for the run's label column, and for its text columns too if they name any.
+        if asked.label != encoder.label:
+            return None
+        if asked.text and asked.text != encoder.columns:
+            return None
         model = {"kind": "custom", "_target_": "unused"}
         settings = settings.changed(tokenizer=str(folder.path.absolute()), max_length=encoder.max_length)
-    else:  # other columns of the table are asked for than the run used
-        return None
     config = {
         "model": model,
         "data": settings.changed(root=str(root)),
         "task": {"kind": file.task.kind},
-        **UNUSED_SECTIONS,
+        **UNUSED_SECTIONS,  # placeholders for the optimizer and the logger, which every config must have
     }
     recorded_input = InputRecord(preprocessing=summary["preprocessing"], classes=summary.get("classes"))  # type: ignore[typeddict-item]
     try:
         data = load_data(validate(config), Bars(enabled=False), recorded_input)
     except ParingError:
-        if moved:  # these are other samples, which need not make a whole data set
+        if is_other_path:  # these are other samples, which need not make a whole data set
             return None
         raise
     if isinstance(data, TextData) and encoder is not None:
         data.encoder = encoder  # the file's encoder pads the texts as the model needs
-    if "test" in data.unlabelled:
+    if "test" in data.unlabelled:  # the names of the splits that have no labels
         return None
     if data.fingerprint == summary["identity"]["data"]:
         return data.evaluation("test")
-    if not moved and "test" in data.derived_splits:  # those that were set aside from the training data
+    if not is_other_path and "test" in data.derived_splits:  # those that were set aside from the training data
         raise ParingError(
             f"{root} has changed since the run set its test samples aside, so they cannot be told from those that it "
             "trained on; give a folder of test samples alone"
@@ -149,7 +163,7 @@ def load_as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequen
     """Load data with the settings that the file's run has stored, changed by the `overrides`.
 
     Return the scorer and the test batches. If the data is not the run's and has no test split of its own, all of its
-    samples are returned.
+    samples are returned. `plugins` are the modules to import, as the user has named them.
     """
     folder = RunFolder(file.path.parent)
     record = folder.record()
@@ -162,27 +176,33 @@ def load_as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequen
         if group not in ("data", "task", "model") or not key:
             raise ParingError(f"for this task, paring eval takes the keys of data, task and model; it got {override}")
         value = value_of(override)
-        stored[group][key] = value if key == "root" else yaml.safe_load(value)
-    # These keys name code or credentials, which a stored config never supplies, and the user has not given them again.
-    # They are refused only where they are needed: here for the data, and below for the dense model.
-    missing = [key for key in map(".".join, paths_to_repeat(stored)) if key not in map(key_of, overrides)]
+        stored[group][key] = value if key == "root" else yaml.safe_load(value)  # a path such as 007 must stay text
+    # A stored config is not trusted to name code to import, and it holds no credentials, so the user must type such
+    # keys again. `paths_to_repeat` finds them, each as a tuple such as ("model", "_target_").
+    keys_to_retype = map(".".join, paths_to_repeat(stored))
+    missing = [key for key in keys_to_retype if key not in map(key_of, overrides)]
+    # `require_supplied` raises if any are missing. It is called only where they are needed: here to load the data, and
+    # below to build the dense model.
     if any(key.startswith("data.") for key in missing):
         require_supplied(missing)
     record.config = validate({**stored, **UNUSED_SECTIONS, "plugins": list(plugins)})
-    section = read_checkpoint(folder.checkpoint)["paring"]  # Paring's part of the checkpoint
+    # In Paring's part of the checkpoint, "input" describes the run's data, and "dense" holds the dense model's weights.
+    section = read_checkpoint(folder.checkpoint)["paring"]
     bars = Bars(enabled=False)
-    workload = from_config(record.config, bars, section["input"])
+    workload = from_config(record.config, bars, section["input"])  # the data, the task and the model's builder
     data = workload.data
     # Without labels, the file is scored against the dense model, so the code that builds that model is needed too.
     if workload.handler.task.imitates or data.task.get("unlabelled"):
         require_supplied(missing)
-        # `opened` gets the workload that is loaded already, and only the dense weights from the checkpoint. If it also
-        # got the section's `input`, it would refuse any data but the run's own.
-        run = opened(record, folder, bars, lambda *_: workload, {"dense": section["dense"]})
+        # `opened` returns the run's context, whose data has the dense model's outputs in place of labels. Its `source`
+        # is a function that loads the workload, and here returns the one that is loaded already. The section's "input"
+        # is withheld, since with it `opened` would refuse any data but the run's own.
+        run = opened(record, folder, bars, source=lambda *_: workload, section={"dense": section["dense"]})
         scorer = run.scorer()
         data = run.data
     else:
         scorer = scorer_for(file.task_with(record.config.task.metric), file.classes)
-    is_new = data.fingerprint != section["input"]["fingerprint"]
-    splits = ("test", "val", "train") if is_new and "test" in data.derived_splits else ("test",)
+    is_new_data = data.fingerprint != section["input"]["fingerprint"]
+    # A "derived" split was set aside from the training data. The model has seen no part of new data, so all is scored.
+    splits = ("test", "val", "train") if is_new_data and "test" in data.derived_splits else ("test",)
     return scorer, (batch for split in splits for batch in data.evaluation(split))

@@ -74,10 +74,11 @@ def run_job(
     if not record.config.resume and not folder.checkpoint.exists():
         require_files(record.config)
     record.run_id = record.run_id or agent_run_id()  # the run's id in Weights & Biases, if a sweep's agent gives one
+    # The first that is set counts: the config's threads, an earlier start's, OMP_NUM_THREADS, or the number of cores.
     record.threads = (
         record.config.threads or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _own_cores(launch))
     )
-    with folder.claimed(record):
+    with folder.claimed(record):  # locks the folder, and writes the record into it
         if folder.summary.exists():  # only a finished run has a summary
             if in_sweep:
                 from paring.run.stages import require_same_data
@@ -89,6 +90,7 @@ def run_job(
             say(f"This run has finished already: see {folder.summary}")
             return
         try:
+            # These load torch, which is slow, so they are imported only once there is work to do.
             from paring.run.scan import scan
             from paring.run.stages import train
 
@@ -120,11 +122,12 @@ def _stop_with_parent(*, at_once: bool) -> None:
             while _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0)):
                 time.sleep(0.2)
     else:
-        while os.read(0, 1):
+        while os.read(0, 1):  # 0 is the standard input, and a read gives nothing once it is closed
             pass
     if at_once:
         os._exit(1)
     if hasattr(signal, "pthread_kill"):
+        # This runs in a thread of its own, and it is the main thread that must be interrupted.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     else:  # on Windows, a signal from outside ends a process without running its handler
         signal.raise_signal(signal.SIGTERM)
@@ -133,7 +136,7 @@ def _stop_with_parent(*, at_once: bool) -> None:
 def cause_of(error: Exception, record: Record) -> str:
     """Return why a job failed, in words that may be stored and shared."""
     cause = str(error) if isinstance(error, ParingError) else f"{type(error).__name__}: {error}"
-    for text in private_texts(record.config):
+    for text in private_texts(record.config):  # the config's values that a shared report hides
         cause = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", REDACTED, cause)
     return redact_text(cause)
 
@@ -155,14 +158,14 @@ def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> 
 def _serve() -> None:
     """Read the job that `spawn` has written to the standard input, as one line of JSON, and run it.
 
-    If that order has a "rank", this process only joins another's training as that rank. Otherwise it runs the whole
-    job, and writes the cause of any error to the file that the order names as "failure".
+    If that line, the `order`, has a "rank", this process only joins another's training as that rank. Otherwise it
+    runs the whole job, and writes the cause of any error to the file that the order names as "failure".
     """
     line = sys.stdin.readline()
-    if not line:
+    if not line:  # the parent closed the pipe without sending a job
         sys.exit(1)
     order = json.loads(line)
-    if "environment" in order:
+    if "environment" in order:  # a forked child has the fork server's environment, so it is sent its own
         os.environ.clear()
         os.environ.update(order["environment"])
     os.chdir(order["cwd"])

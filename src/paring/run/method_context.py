@@ -1,4 +1,8 @@
-"""The context that a run gives its methods. It supplies data, and saves their tables and plans in the run's folder."""
+"""The context that a run gives its methods. It supplies data, and saves their tables and plans in the run's folder.
+
+A method is a way to compress, such as pruning. A sensitivity table says how much the score suffers when each layer is
+compressed, and a plan says how far each layer is to be compressed.
+"""
 
 from operator import itemgetter
 from pathlib import Path
@@ -24,7 +28,7 @@ from paring.system.seeding import derive_seed
 def _state_with_cuts_of(model: nn.Module, fresh: nn.Module) -> NamedTensors:
     """Remove from `fresh` the channels that `model` has lost, and return its tensors.
 
-    A model's recipe lists its removals in order under "channels". `fresh` may have had the first of them already.
+    A model's recipe lists its removals in order under "channels". `fresh` may have had the first few already.
     """
     cuts_made = len(recipe_of(fresh).get("channels", []))
     return with_cuts(fresh, recipe_of(model).get("channels", [])[cuts_made:]).state_dict()
@@ -45,6 +49,7 @@ def context_for(run: RunContext) -> Context:
             show_plan(findings[name])
 
     def validation_batches(samples: int) -> Spool[Batch]:
+        """Return so many validation samples in batches, as a sequence that moves to disk if it grows large."""
         data.require_labels(
             "val", "a sensitivity scan", "give a val folder with a folder for each class, or set task=fidelity"
         )
@@ -66,9 +71,9 @@ def context_for(run: RunContext) -> Context:
 
     def new_weights(model: nn.Module) -> NamedTensors:
         """Return weights that are initialised from another seed, in the shapes of `model`."""
-        other = config.changed(seed=derive_seed("control", config.seed))
+        reseeded = config.changed(seed=derive_seed("control", config.seed))
         # `configured_model` returns a function that builds the model.
-        return _state_with_cuts_of(model, configured_model(other, input_record(run.task, data))(pretrained=False))
+        return _state_with_cuts_of(model, configured_model(reseeded, input_record(run.task, data))(pretrained=False))
 
     def test(model: nn.Module) -> PlainData:
         """Return the model's score on the test split, and how much each block of the samples adds to that score."""
@@ -84,7 +89,7 @@ def context_for(run: RunContext) -> Context:
         findings=findings,
         on_finding=save_finding,
         scratch=run.scratch,
-        inputs_of=itemgetter(0),
+        inputs_of=itemgetter(0),  # a batch is (inputs, target)
         task=run.scorer(),
         seed=config.seed,
         initial_weights=initial_weights,

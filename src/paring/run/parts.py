@@ -1,4 +1,7 @@
-"""Lightning's own callbacks and loggers, as a config names them."""
+"""Building the Lightning callbacks and loggers that a config names, and trying out the user's own classes.
+
+A config names a class or a function of the user's by its import path, under the key `_target_`.
+"""
 
 import importlib.util
 from collections.abc import Iterator, Mapping
@@ -45,7 +48,7 @@ def logger_for(config: Config, folder: Path, tracker: Tracker) -> Logger:
     """
     settings = dict(config.logger)
     kind = settings.pop("kind")
-    if kind in ("none", "wandb"):
+    if kind in ("none", "wandb"):  # with "none", the tracker has no W&B run
         return TrackerLogger(tracker)
     if kind == "csv":
         return CSVLogger(folder, "csv")
@@ -90,8 +93,8 @@ def own_callbacks(config: Config) -> list[Callback]:
 
 def try_parts(config: Config) -> None:
     """Build what the config names by `_target_`, so that a mistake shows before the baseline is trained."""
-    # A model that is compressed block by block may be quantized by the method's own solver. The run then builds no
-    # quantization callback, so none is tried here.
+    # A large model that is compressed one block at a time may be quantized by the method's own solver, with no
+    # callback. `through_callbacks` lists the config's groups that do use theirs, and only those are tried here.
     if goes_by_blocks(config) and "quant" not in through_callbacks(config):
         config = config.changed(quant={"kind": "none"})
     build_methods(config)
@@ -100,4 +103,4 @@ def try_parts(config: Config) -> None:
         # Any parameters and any length of training will do, since the results are thrown away.
         optimizer = optimization.optimizer_for(nn.Linear(2, 2).parameters())
         optimization.schedule_for(optimizer, steps=100, epochs=10)
-    own_callbacks(config)
+    own_callbacks(config)  # called only for the errors that it raises

@@ -8,7 +8,7 @@ from paring.graph.spool import Spool
 from paring.run.context import RunContext
 from paring.scoring.scorer import evaluate
 
-_SAMPLES = 1000
+_SAMPLES = 1000  # how many validation samples the check scores
 AT_CHANCE = 0.15
 """A model counts as no better than chance if its `Scorer.skill` is below this.
 
@@ -23,7 +23,7 @@ def check_given_weights(run: RunContext, model: nn.Module) -> None:
         return
     scorer = run.scorer()
     model = copy_of(model)
-    run.place(model)
+    run.place(model)  # moves it to the run's device
     with evaluating(model):
         # A `Spool` is a sequence that moves its tensors to disk once they take much memory.
         pairs = Spool((call(model, x), target) for x, target in run.data.validation_sample(_SAMPLES))

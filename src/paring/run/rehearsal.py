@@ -38,11 +38,12 @@ def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
     data = run.data
     batches = data.batch_count("train")
     steps = batches * (config.trainer.max_epochs or 0)
-    if config.trainer.max_steps > 0:
+    if config.trainer.max_steps > 0:  # Lightning's -1 means no limit
         steps = min(steps, config.trainer.max_steps)
     if untrained:
         steps += batches * config.baseline.epochs
-    # This is a rough count of forward passes, in which each calibration or training sample counts as three.
+    # This is a rough count of forward passes, in which each calibration or training sample counts as three,
+    # since a backward pass costs about two.
     passes = min(config.calibration.samples, data.size("train")) * 3
     passes += 3 * steps * data.size("train") // batches
     _, macs_per_pass = layer_macs(model, run.sample(model, 1))
@@ -64,9 +65,10 @@ def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
         cheap[method.group] = {"kind": "none"} if method.rehearsal is None else section.changed(**method.rehearsal)
     run = replace(run.with_config(**cheap), bars=Bars(enabled=False))
     context = context_for(run)
-    make_compressible(model, context.example)
+    make_compressible(model, context.example)  # swaps in layers that can be masked and quantized
     context.on_finding = lambda name: None  # a rehearsal's scans and plans are not saved
     methods = build_methods(run.config)
+    # Run what the methods do before and after a training, with no training in between.
     begin(methods, model, context)
     finish(methods)
     return run
@@ -92,6 +94,7 @@ def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> N
     `dense` is the model before compression, and `untrained` says that it has yet to be trained. If it is trained
     already, exporting it here costs next to nothing, since its file is needed later in any case.
     """
+    # `kept_generators` restores the random generators afterwards, so that the rehearsal does not change the run.
     with kept_generators(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         if untrained or run.config.trainer.max_epochs:
             _try_training(run, copy_of(dense))
@@ -102,13 +105,14 @@ def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> N
         run.handler.require_same_as_library(run.config, run.data.as_read, dense)
         with exporting(_ADVICE):  # any failure within becomes an error that ends with this advice
             artifact = dense_artifact(run, copy_of(dense).eval())
-        warnings.simplefilter("ignore", ParingWarning)
+        warnings.simplefilter("ignore", ParingWarning)  # what follows is only a trial, so its warnings would mislead
         if methods_in(run.config) and _is_long(run, dense, untrained):
             model = copy_of(dense)
             quick = _compressed_quickly(replace(run, folder=RunFolder(Path(scratch))), model)
             with exporting(_ADVICE):
                 artifact = write_plain(quick, graphs_of(quick, model.eval()))
         inputs, target = next(run.data.evaluation("val"))
+        # `artifact` is the exported file: the compressed one if that was tried, and else the dense one.
         with exporting(_ADVICE):
             output = artifact.predict(inputs)
         if "val" not in run.data.unlabelled:

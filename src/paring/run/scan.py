@@ -31,13 +31,16 @@ def _scanner(run: RunContext, context: Context) -> Scanner:
     config = run.config
     settings = config.sensitivity
     if not run.task.by_blocks:
+        # `starting_point` returns the model that a run would compress, and then its stored dense baseline.
         model = starting_point(run)[0].to(run.device)
         batches = context.validation_batches(settings.samples)
         return Scanner(model, batches, exclude=settings.exclude, memory_mb=settings.memory_mb, task=context.task)
     # The pretrained model is used directly, unless other weights, an earlier run or a training take its place.
     is_as_published = not (config.weights or config.start or config.baseline.epochs)
+    # A `Stack` holds the model with its sequence of transformer blocks.
     stack = Stack(run.build(pretrained=True) if is_as_published else starting_point(run)[0], run.device)
     windows = torch.cat([inputs["input_ids"] for inputs, _ in run.data.validation_sample(settings.samples)])
+    # `chosen` returns the names of the layers that the settings do not exclude.
     return BlockScanner(stack, windows, chosen(stack.model, settings, "sensitivity"), run.scratch)
 
 
@@ -53,11 +56,13 @@ def _write_tables(run: RunContext) -> None:
 
     levels = {"nm": range(1, settings.m), "bits": settings.bits}  # the other kinds' levels are sparsities
     # Unstructured pruning comes first, then the other kinds of pruning by name, and quantization last.
+    # In the sort key, False comes before True.
     kinds = sorted(set(settings.kinds), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
     for kind in kinds:
         # The first pruning table is `sensitivity.json`. The names of the others include their kind.
         is_first_pruning = kind == kinds[0] and kind != "bits"
         name = "sensitivity" if is_first_pruning else f"sensitivity_{kind}"
+        # A probe compresses a layer to one level. `settings.m` is the M of an N:M pattern.
         probes = probes_for(kind, levels.get(kind, settings.sparsities), settings.m)
         table = scanner.scan(probes, earlier=context.findings.get(name), on_layer=partial(save_table, name))
         context.report(name, table)
@@ -65,9 +70,9 @@ def _write_tables(run: RunContext) -> None:
 
 def scan(record: Record, folder: RunFolder) -> None:
     """Measure each layer's sensitivity, and write the tables and their report into `folder`."""
-    with job_settings(record) as bars:
-        run = opened(record, folder, bars, from_config)
+    with job_settings(record) as bars:  # sets torch up for the job, and yields its progress bars
+        run = opened(record, folder, bars, from_config)  # loads the config's data and task into a `RunContext`
         show_data(run)
-        with tracked(record, folder.path, device_name(run.device)) as tracker:
+        with tracked(record, folder.path, device_name(run.device)) as tracker:  # the W&B run, if there is one
             _write_tables(run)
             close_scan(folder, tracker)

@@ -1,4 +1,7 @@
-"""Fresh processes for a sweep's jobs and for DDP's other ranks."""
+"""Starting fresh processes for a sweep's jobs and for DDP's other ranks.
+
+Importing torch is slow. So on Linux a job can be forked from the "fork server", a process that has done the imports.
+"""
 
 import gc
 import json
@@ -14,7 +17,7 @@ from typing import IO, Any
 
 from paring.run.storage.records import Record
 
-_COMMAND = (sys.executable, "-P", "-m", "paring.run.launch")
+_COMMAND = (sys.executable, "-P", "-m", "paring.run.launch")  # -P keeps the working folder off `sys.path`
 
 
 def _environment(threads: int) -> dict[str, str]:
@@ -41,9 +44,10 @@ def _server(threads: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
 class Forked:
     """A job that the server has forked, with the parts of `Popen` that a sweep uses."""
 
-    status: int | None = None
+    status: int | None = None  # the exit status, once the job has ended
 
     def __init__(self, threads: int, output: IO[bytes] | None) -> None:
+        """Ask the server to fork a job, which prints to `output`, or with None to this process's own streams."""
         connection, server = _server(threads)
         if server.poll() is not None:  # the server has died, so start another
             _server.cache_clear()
@@ -60,7 +64,7 @@ class Forked:
     def wait(self, timeout: float | None = None) -> int:
         """Return the job's exit status, as `Popen.wait` does."""
         if self.status is None:
-            if not select.select([self.status_reader], [], [], timeout)[0]:
+            if not select.select([self.status_reader], [], [], timeout)[0]:  # the pipe had nothing to read in time
                 raise subprocess.TimeoutExpired("job", timeout or 0)
             with os.fdopen(self.status_reader) as stream:
                 self.status = int(stream.read() or 1)  # a pipe that closes without a status counts as a failure
@@ -75,14 +79,15 @@ def fork_for_each_job() -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     gc.freeze()  # the collector then leaves the imported objects alone, so the jobs go on sharing their memory
     requests = socket.socket(fileno=os.dup(0))  # the server's standard input is the socket from `_server`
-    # A request holds the job's three standard streams, and a pipe for its exit status.
+    # A request holds the job's three standard streams, and a pipe for its exit status. `recv_fds` returns these
+    # descriptors as its second item, which is empty once the socket is closed.
     while streams := socket.recv_fds(requests, bufsize=1, maxfds=4)[1]:
         *standard_streams, status_writer = streams
-        if not os.fork():  # a process that waits for the job, and reports how it ended
+        if not os.fork():  # in the new child, which waits for the job and reports how it ended
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            if job := os.fork():
-                status = os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
+            if job_pid := os.fork():  # this is 0 in the job itself
+                status = os.waitstatus_to_exitcode(os.waitpid(job_pid, 0)[1])
                 os.write(status_writer, str(status).encode())
                 os._exit(0)
             # Only the job itself gets here.

@@ -27,7 +27,7 @@ class Launch:
     rank: int
     world: int  # the number of ranks in all
     per_node: int  # the number of ranks on each machine
-    announced: bool = False
+    announced: bool = False  # whether `announce` has been called
 
     @cached_property
     def store(self) -> Any:
@@ -53,7 +53,7 @@ class Launch:
         """
         if not self.announced:
             self.announced = True
-            self.store.set(_RECORD_KEY, json.dumps(record and record.stored()))
+            self.store.set(_RECORD_KEY, json.dumps(record.stored() if record else None))
             deadline = time.monotonic() + _READING_SECONDS
             # Adding 0 reads the counter.
             while self.store.add(_READERS_KEY, 0) < self.world - 1 and time.monotonic() < deadline:
@@ -78,6 +78,7 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
     of tasks. If the config asks for one rank, each task is a run of its own.
     """
     env = os.environ
+    # torchrun sets the variables in this first test, and srun sets those that begin with SLURM.
     if int(env.get("WORLD_SIZE", 1)) > 1 and "RANK" in env:
         return Launch(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_WORLD_SIZE", 1)))
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
@@ -107,13 +108,14 @@ def with_ranks(config: Config, launch: Launch | None) -> Config:
         if trainer.num_nodes > 1:
             raise ParingError(f"trainer.num_nodes={trainer.num_nodes} needs torchrun or srun to start the ranks")
         return config
-    count = world_size(trainer)  # the devices on each machine that the config asks for
+    asked_devices = world_size(trainer)  # on each machine
     nodes = launch.world // launch.per_node
     also_allowed = () if config.resume else (1,)  # in a new run, the default of 1 gives way to the launcher
-    if count not in (launch.per_node, *also_allowed) or trainer.num_nodes not in (nodes, *also_allowed):
+    if asked_devices not in (launch.per_node, *also_allowed) or trainer.num_nodes not in (nodes, *also_allowed):
         raise ParingError(
             f"the run has trainer.num_nodes={trainer.num_nodes} and trainer.devices={trainer.devices}, but the "
             f"launcher has started {launch.per_node} ranks on each of {nodes} machines"
         )
-    devices = trainer.devices if count == launch.per_node else launch.per_node
+    # If the number fits, the config's own value is kept, since it may say which devices to use.
+    devices = trainer.devices if asked_devices == launch.per_node else launch.per_node
     return config.changed(trainer=trainer.changed(devices=devices, num_nodes=nodes))

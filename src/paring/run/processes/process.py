@@ -27,7 +27,10 @@ class Interrupted(BaseException):
 
 
 def cores() -> int:
-    """Return how many cores this job may use. Slurm often does not bind a job to its allocation."""
+    """Return how many cores this job may use.
+
+    Slurm often lets a job see more cores than it has allotted, so its variables are read too.
+    """
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allotted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
     return min(usable, int(allotted)) if allotted.isdigit() else usable
@@ -42,7 +45,7 @@ def quiet_telemetry() -> None:
 def prepare_process() -> None:
     """Set up the environment, allocator, streams and import path. Call it before torch, wandb or onnxruntime loads."""
     quiet_telemetry()
-    keep_freed_memory()
+    keep_freed_memory()  # so that each step need not get its activations' pages from the system again
     # On Windows a pipe uses the locale's encoding, which lacks most of Unicode. Print such characters as escapes.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors in ("strict", "surrogateescape"):
@@ -62,14 +65,14 @@ def quiet_libraries(show_warning: Callable[..., None] | None = None) -> Iterator
     They are shown with `show_warning`, or by default with the current `warnings.showwarning`. PARING_DEBUG=1 shows the
     libraries' warnings and logs too.
     """
-    seen: list[str] = []
+    shown_messages: list[str] = []
     show_warning = show_warning or warnings.showwarning
     debug = bool(os.environ.get("PARING_DEBUG"))
 
-    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-        if (debug or issubclass(category, ParingWarning)) and str(message) not in seen:
-            seen.append(str(message))
-            show_warning(message, category, *place, **more)
+    def show(message: Warning | str, category: type[Warning], *location: Any, **more: Any) -> None:
+        if (debug or issubclass(category, ParingWarning)) and str(message) not in shown_messages:
+            shown_messages.append(str(message))
+            show_warning(message, category, *location, **more)
 
     disabled_before = logging.root.manager.disable  # the level up to which logging is switched off now
     logging.disable(disabled_before if debug else logging.WARNING)
@@ -77,7 +80,7 @@ def quiet_libraries(show_warning: Callable[..., None] | None = None) -> Iterator
         with warnings.catch_warnings():
             warnings.simplefilter("always", ParingWarning)
             warnings.showwarning = show
-            yield seen
+            yield shown_messages
     finally:
         logging.disable(disabled_before)
 
@@ -94,6 +97,7 @@ class Signals:
     """The number of the last signal, or 0."""
 
     def _handle(self, number: int, frame: object) -> None:
+        """Note the signal with this `number`, and raise `Interrupted` unless it is deferred."""
         is_second_ctrl_c = self.pending == number == signal.SIGINT
         self.pending = number
         if is_second_ctrl_c or not self.deferred:

@@ -1,7 +1,8 @@
 """Showing the results of a run, a scan, a search or a sweep: on the terminal, in the report and in W&B.
 
 A scan measures how much compression each layer can take. A `Frontier` holds the results among which a file to ship is
-chosen, and a `Ranking` compares methods with each other.
+chosen, and a `Ranking` compares methods with each other. A sweep is a set of runs that the user has listed, and a
+search chooses its own runs, which are its trials. A `Tracker` logs to W&B, or does nothing until it is started.
 """
 
 import shlex
@@ -38,7 +39,7 @@ def tracked(record: Record, folder: Path, device: str) -> Iterator[Tracker]:
     """
     settings = record.config.logger
     tracker = Tracker()
-    exit_code = 1
+    exit_code = 1  # W&B marks the run as failed, unless the block below ends without an error
     try:
         if settings["kind"] == "wandb":
             tracker.start(
@@ -61,6 +62,7 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     run = Run(folder.path.name, summary["command"], folder.path, summary, history, read_scans(folder.path))
     write_json(folder.path / "history.json", history)
     Report([run]).write(folder.path / "report.html")
+    # Upload the target's usual file, the one to ship, the weights and any tokenizer.
     names = (target_in(summary).file_name, summary["file"]["name"], WEIGHTS)
     files = [*(folder.path / name for name in names), *folder.path.glob(TOKENIZER_FILES)]
     tracker.log_run(run, [path for path in dict.fromkeys(files) if path.exists()])  # two of the names may be the same
@@ -138,7 +140,10 @@ def _show_frontier(frontier: Frontier) -> None:
 
 def _write_rankings(rankings: Sequence[Ranking], page: Path) -> None:
     """Write the rankings beside `page` as CSV, LaTeX and Markdown, with their curves if those can be drawn."""
-    table, latex, markdown = (beside(page, f"ranking.{kind}") for kind in ("csv", "tex", "md"))
+    table = beside(page, "ranking.csv")
+    latex = beside(page, "ranking.tex")
+    markdown = beside(page, "ranking.md")
+    # This maps each picture's path to its format. It is empty if matplotlib is not installed.
     pictures = {beside(page, f"curves.{kind}"): kind for kind in ("pdf", "svg") if can_draw()}
     names = [path.name for path in (latex, markdown, *pictures)]
     RunFolder(page.parent).manifest().claim([table.name, *names])  # refuses to overwrite a file of the user's
@@ -158,6 +163,8 @@ def compare(
 
     If a `goal` or a `max_drop` is given, the terminal shows what to deploy. Otherwise it shows the rankings, and what
     to deploy only for runs that are in no ranking. `failures` gives the reason for each job that has failed.
+
+    The `goal` is "latency" or "size", and `max_drop` is how many points of its score a model may lose.
     """
     rankings = rankings_of(runs)
     frontiers = frontiers_of(runs, goal or "latency", max_drop)
@@ -166,6 +173,7 @@ def compare(
     report = Report(runs, frontiers if has_a_choice else [], rankings, failures, for_a_goal)
     report.write(page)
     shown_rankings = [] if for_a_goal else rankings
+    # A ranking's point is one recipe, and its "members" are that recipe's runs.
     ranked_runs = {run.name for ranking in shown_rankings for point in ranking.points for run in point["members"]}
     for frontier in frontiers:
         if frontier.run.name not in ranked_runs:
@@ -173,7 +181,7 @@ def compare(
     for ranking in shown_rankings:
         say(ranking.title)
         say(table_as_text(*ranking_table(ranking)))
-        say("\n".join(filter(None, [ranking.headline, *ranking.notes])))
+        say("\n".join(line for line in (ranking.headline, *ranking.notes) if line))
     if rankings:
         _write_rankings(rankings, page)
     say(f"Report: {page}")
@@ -190,10 +198,12 @@ def _start_in_group(logger: PlainData, folder: Path, name: str, job_type: str, c
     return tracker
 
 
-def log_trial(record: Record, search: Path, trial: Trial, history: History) -> None:
+def log_trial(record: Record, search_folder: Path, trial: Trial, history: History) -> None:
     """Log a trial as one W&B run, in the search's group."""
     config = {**record.stored()["config"], "trial": {key: trial.get(key) for key in ("number", "origin", "reason")}}
-    tracker = _start_in_group(record.config.logger, search, f"{trial['number']}: {trial['label']}", "trial", config)
+    tracker = _start_in_group(
+        record.config.logger, search_folder, f"{trial['number']}: {trial['label']}", "trial", config
+    )
     for row in history:
         tracker.log_step(row)
     tracker.log_step({f"validation/{key}": value for key, value in trial.get("validation", {}).items()})

@@ -29,7 +29,7 @@ class Compressed:
     model: nn.Module
     load_dense: Callable[[], nn.Module]
     outcomes: BlockOutcomes | None = None
-    steps: int = 0
+    steps: int = 0  # the optimizer steps that the training took
     train_seconds: float = 0.0
     one_off_seconds: float = 0.0
     """The time of the methods' work before and after the training."""
@@ -43,6 +43,7 @@ class Compressed:
 
     @cached_property
     def dense_file(self) -> Artifact:
+        """Return the dense model exported for the run's target, which the compressed file is compared with."""
         return dense_artifact(self.run, self.dense)
 
     @classmethod
@@ -54,6 +55,7 @@ class Compressed:
         return cls(
             run,
             compressed_model(run.build, checkpoint).eval(),
+            # `unpacked` builds the dense model from the weights that the checkpoint holds for it.
             load_dense=partial(unpacked, run.build, checkpoint["paring"]["dense"]),
             steps=checkpoint["global_step"],
             train_seconds=monitor["seconds"],
