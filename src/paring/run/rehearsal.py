@@ -42,8 +42,7 @@ def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
         steps = min(steps, config.trainer.max_steps)
     if untrained:
         steps += batches * config.baseline.epochs
-    # This is a rough count of forward passes, in which each calibration or training sample counts as three,
-    # since a backward pass costs about two.
+    # This is a rough count of forward passes, in which each calibration or training sample counts as three.
     passes = min(config.calibration.samples, data.size("train")) * 3
     passes += 3 * steps * data.size("train") // batches
     _, macs_per_pass = layer_macs(model, run.sample(model, 1))
@@ -105,7 +104,7 @@ def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> N
         run.handler.require_same_as_library(run.config, run.data.as_read, dense)
         with exporting(_ADVICE):  # any failure within becomes an error that ends with this advice
             artifact = dense_artifact(run, copy_of(dense).eval())
-        warnings.simplefilter("ignore", ParingWarning)  # what follows is only a trial, so its warnings would mislead
+        warnings.simplefilter("ignore", ParingWarning)  # until the `with` block ends
         if methods_in(run.config) and _is_long(run, dense, untrained):
             model = copy_of(dense)
             quick = _compressed_quickly(replace(run, folder=RunFolder(Path(scratch))), model)
