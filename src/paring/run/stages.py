@@ -1,4 +1,10 @@
-"""`paring train`: load, compress, export, verify, report."""
+"""The stages of `paring train`: load, compress, export, verify, report.
+
+A `Record` holds a run's config and how it was started. A `Source` is a function that loads its data and model; None
+stands for those that the config names. A `Launch` is given if torchrun or srun has started the processes, and a
+`TrialOrder`, which holds limits such as a deadline, if the run is one of a search's trials. A "block" is a part of a
+language model that is compressed and stored by itself.
+"""
 
 import math
 import shutil
@@ -56,7 +62,7 @@ def _take_over_progress(stopped: Path, folder: RunFolder) -> None:
         shutil.copytree(RunFolder(stopped).blocks, folder.blocks)
 
 
-def _compressed(
+def _compress(
     run: RunContext, logger: Logger, section: ParingSection, launch: Launch | None, trial: TrialOrder | None
 ) -> Compressed:
     """Compress the model, either block by block or as a whole, and return it.
@@ -114,23 +120,25 @@ def train(
     if config.resume and not folder.has_progress:
         _take_over_progress(Path(config.resume), folder)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else {}
+    # `bars` are the progress bars, and `notes` collects Paring's warnings.
     with job_settings(record) as bars, quiet_libraries() as notes:
         backend = backend_for(config)
         backend.require_runtime()
+        # This is a sentence on what this machine cannot measure, if anything. A search says it once for all trials.
         limitation = backend.limitation() if trial is None else None
         if limitation:
             say(limitation)
         try_parts(config)  # this builds the methods, the optimizer and the callbacks, so that a mistake shows early
-        run = opened(record, folder, bars, source or from_config, section)
+        run = opened(record, folder, bars, source or from_config, section)  # loads the data
         show_data(run)
         # Some metrics come with a picture, such as a segmenter's masks. Its file name is reserved before the work.
         if picture := PICTURES.get(run.scorer().metric.name):
             picture_file, _caption = picture
             folder.manifest().claim([picture_file], "move it, or set hydra.run.dir")
-        with tracked(record, folder.path, device_name(run.device)) as tracker:
+        with tracked(record, folder.path, device_name(run.device)) as tracker:  # the W&B run, if there is one
             logger = logger_for(config, folder.path, tracker)
             with logging_to(logger, record.stored()["config"]):
-                compressed = _compressed(run, logger, section, launch, trial)
+                compressed = _compress(run, logger, section, launch, trial)
                 if trial is None:
                     _ship(compressed, logger, tracker, notes)
                 else:
@@ -138,12 +146,15 @@ def train(
 
 
 def train_as_other_rank(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
-    """Join `group` and train on this rank's shard, with no bars, warnings or logs."""
+    """Train as a rank other than 0, with no bars, warnings or logs.
+
+    Entering `group` joins the distributed process group, and gives this rank's `Shard` of the data.
+    """
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
     with group as shard:
         run = opened(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
-        train_stage(run, TrackerLogger(Tracker()), shard)
+        train_stage(run, TrackerLogger(Tracker()), shard)  # a tracker that was never started logs nothing
 
 
 def follow(launch: Launch, record: Record) -> None:

@@ -1,6 +1,8 @@
 """What a run starts from: a dense baseline, or a finished run with its masks and its own baseline.
 
 The config's `start` names such a finished run. A `section` is Paring's own part of a checkpoint, under "paring".
+The dense baseline is the uncompressed model that results are compared with. A model's recipe records how it has been
+compressed.
 """
 
 from collections.abc import Callable
@@ -27,16 +29,16 @@ from paring.run.storage.records import Record, differences
 from paring.run.stored import compressed_model, model_config, read_stored, unpacked, with_cuts
 from paring.run.workload import Source
 
-_SHOWN_CLASSES = 12
+_SHOWN_CLASSES = 12  # the most classes that the line about the data names
 
 
-def require_same_input(where: str, recorded: InputRecord, data: Data) -> None:
+def require_same_input(origin: str, recorded: InputRecord, data: Data) -> None:
     """Refuse an earlier run whose `recorded` classes or preprocessing differ from those of `data`.
 
-    `where` is the override that names that run, for the message.
+    `origin` is the override that names that run, such as "start=RUN", for the message.
     """
     if (recorded["classes"], recorded["preprocessing"]) != (data.classes, data.preprocessing):
-        raise ParingError(f"{where} was trained on other classes, or with other preprocessing")
+        raise ParingError(f"{origin} was trained on other classes, or with other preprocessing")
 
 
 def _had_data(section: ParingSection, data: Data) -> bool:
@@ -46,19 +48,19 @@ def _had_data(section: ParingSection, data: Data) -> bool:
 
 def _require_same_job(config: Config, data: Data, section: ParingSection) -> None:
     """Refuse a `start` that is unfinished, or of another model or input. Warn if it had other data."""
-    where = f"start={config.start}"
+    origin = f"start={config.start}"
     if "run" not in section or not section.get("finished"):
-        raise ParingError(f"{where} is not a finished run. Resume it first, or give its weights as weights=")
-    earlier = model_config(section["run"]["config"])
+        raise ParingError(f"{origin} is not a finished run. Resume it first, or give its weights as weights=")
+    earlier = model_config(section["run"]["config"])  # the earlier run's config, reduced to what builds its model
     # Each line names a config key that differs. Only the model's keys matter, and `model.head` may differ.
     changed = [
         line for line in differences(earlier, config, ignored=("model.head",)) if line.lstrip().startswith("model")
     ]
     if changed and config.model.kind != "given":  # a "given" model is an object passed in Python
-        raise ParingError(f"{where} is a run of another model:\n" + "\n".join(changed))
-    require_same_input(where, section["input"], data)
+        raise ParingError(f"{origin} is a run of another model:\n" + "\n".join(changed))
+    require_same_input(origin, section["input"], data)
     if not _had_data(section, data):
-        warn(f"{where} had other data, splits or augmentation; if it trained on this test split, scores read too high")
+        warn(f"{origin} had other data, splits or augmentation; if it trained on this test split, scores read too high")
 
 
 def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
@@ -76,6 +78,7 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
     # Rounding makes zeros too, so masks must not be guessed from the zeros. The earlier run's masks are used instead.
     keep_zeros(model, keep=False)
     if config.keep_zeros and masks:
+        # First give each layer a mask of its earlier pattern, and then copy the earlier mask's values into it.
         entries = recipe["masks"]
         install_masks(model, {name: {"pattern": entries[name]["pattern"], "straight_through": False} for name in masks})
         for name, layer in masks.items():
@@ -118,8 +121,10 @@ def opened(
 
     def dense() -> nn.Module:
         """Load the dense baseline. Only a task that completes its data with that model's outputs calls this."""
-        entry = section.get("dense") or starting_point(run)[1]
-        return unpacked(run.build, entry).to(run.device)
+        stored_dense = section.get("dense")
+        if not stored_dense:
+            _, stored_dense = starting_point(run)
+        return unpacked(run.build, stored_dense).to(run.device)
 
     return replace(run, data=run.handler.complete(run.task_settings, run.data, dense, run.build))
 
@@ -144,14 +149,14 @@ def show_data(run: RunContext) -> None:
     data = run.data
     sizes = (
         f"{data.size(split):,} {split}{' without labels' if split in data.unlabelled else ''}"
-        for split in data.class_counts
+        for split in data.class_counts  # this has an entry for every split, even in data without classes
     )
     line = f"Data: {', '.join(sizes)}"
     if run.imitates:
         title = run.scorer().metric.title
         line += f". The dense model's outputs are the truth, and the score is the {title} (see task.metric)"
     else:
-        line += run.handler.purpose(data)
+        line += run.handler.purpose(data)  # such as ", for regression"
         if data.has_classes:
             line += f", in {_class_counts(data)}"
     say(line)

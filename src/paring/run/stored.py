@@ -3,6 +3,7 @@
 `build` is a function that makes the model with its original sizes. The checkpoint's recipe, which is the record of how
 the model was compressed, then says what to change. A cut is an entry in it that lists removed channels. The weights
 that "ship" are those that the run exported, which may differ from those that it was training.
+The plain state is the state dict as the uncompressed model would hold it, with masks and rounding applied.
 """
 
 from collections.abc import Mapping
@@ -70,7 +71,7 @@ def model_from_file(build: Builder, path: Path) -> nn.Module:
 
 
 def is_users_own(settings: PlainData) -> bool:
-    """Return whether a stored run's model can only be built by the user's code."""
+    """Return whether the model with these `settings`, a config's `model` section, needs the user's code to be built."""
     return settings["kind"] in ("custom", "given") or bool(code_keys({"model": settings}))
 
 
@@ -91,14 +92,17 @@ def compressed_model(build: Builder, checkpoint: Checkpoint, *, live: bool = Fal
 
 
 def unpacked(build: Builder, entry: PackedModel) -> nn.Module:
-    """Return the uncompressed model in `entry`, in evaluation mode. That is a checkpoint's baseline or its teacher."""
+    """Build the uncompressed model that `entry` stores, a checkpoint's baseline or teacher, in evaluation mode."""
     model = with_cuts(build(pretrained=False).float(), entry["channels"])
     load_strictly(model, entry["state"])
     return model.eval()
 
 
 def stored_teacher(build: Builder, section: ParingSection) -> nn.Module:
-    """Return the run's teacher, which may be of another built-in architecture, or else its dense baseline."""
+    """Return the run's teacher, which may be of another built-in architecture, or else its uncompressed baseline.
+
+    `section` is Paring's own part of the checkpoint.
+    """
     entry = section.get("teacher") or section["dense"]
     if "config" in entry:  # the teacher has an architecture of its own
         if code_keys({"model": entry["config"].get("model")}):
@@ -115,7 +119,7 @@ def read_stored(path: Path) -> Checkpoint:
     checkpoint = checkpoint_in(path)
     if not checkpoint.exists():
         target = target_in(RunFolder(path).read_summary())
-        if target.weights_only:
+        if target.weights_only:  # the runtime that the run exported for is one for language models
             raise ParingError(
                 f"a run in one shot keeps no checkpoint; {target.title} loads its {path / target.file_name}"
             )
@@ -123,10 +127,11 @@ def read_stored(path: Path) -> Checkpoint:
 
 
 def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
-    """The compressed model in a checkpoint or a run's folder, as it evaluates, in evaluation mode.
+    """Load the compressed model from a checkpoint or a run's folder, and return it in evaluation mode.
 
-    A checkpoint never chooses code to run, so a model of your own must be passed in, freshly built; it is
-    compressed in place. For a LightningModule, pass the attribute that was compressed.
+    It has the weights that were evaluated, such as a moving average. A checkpoint never chooses code to run, so a model
+    of your own must be passed in, freshly built; it is compressed in place. For a LightningModule, pass the attribute
+    that was compressed.
     """
     stored = read_stored(Path(checkpoint))
     section = stored["paring"]

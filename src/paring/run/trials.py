@@ -40,12 +40,15 @@ class TrialOrder(TypedDict, total=False):
     seconds: float
     """The training stops near its start if its pace shows that it would take longer than this."""
     deadline: float
-    """The time at which a trial that runs in the search's own process stops."""
+    """The `time.time()` at which a trial stops, if it runs in the search's own process and so cannot be killed."""
 
 
 @dataclass(eq=False)
 class GivingUp(Callback):
-    """Stops a trial whose validation score, midway through its training, is worse than `limit`."""
+    """Stops a trial whose validation score, midway through its training, is worse than `limit`.
+
+    It then writes the reason into the trial's `folder`.
+    """
 
     limit: float
     folder: Path
@@ -88,7 +91,7 @@ class Pacing(Callback):
         steps = trainer.global_step
         first_share, last_share = _EARLY
         is_early = max(_WARM_SECONDS, first_share * self.limit) <= seconds <= last_share * self.limit
-        if not (steps and is_early):
+        if steps == 0 or not is_early:
             return
         needed = seconds / steps * self.monitor.total  # `total` is the number of steps in the whole training
         if needed > self.limit:
@@ -98,10 +101,11 @@ class Pacing(Callback):
 
 def trial_callbacks(trial: TrialOrder, monitor: Monitor, folder: Path, ranks: int) -> Iterator[Callback]:
     """Yield the callbacks that hold a trial to its limits. With several ranks, only the deadline applies."""
-    if "hopeless" in trial and ranks == 1:
-        yield GivingUp(trial["hopeless"], folder)
-    if "seconds" in trial and ranks == 1:
-        yield Pacing(trial["seconds"], monitor, folder)
+    if ranks == 1:
+        if "hopeless" in trial:
+            yield GivingUp(trial["hopeless"], folder)
+        if "seconds" in trial:
+            yield Pacing(trial["seconds"], monitor, folder)
     if "deadline" in trial:
         yield Deadline(trial["deadline"])
 
@@ -109,9 +113,9 @@ def trial_callbacks(trial: TrialOrder, monitor: Monitor, folder: Path, ranks: in
 def ship_trial(compressed: Compressed, notes: list[str]) -> None:
     """Write a trial's files and its result. `notes` are the run's warnings."""
     run = compressed.run
-    # The dense model's file is exported on first use, so it is asked for only in the cases that need it.
+    # The dense (uncompressed) model's file is exported on first use, so it is asked for only in the cases that need it.
     needs_dense = run.config.quant.size_budget is not None or run.target.weights_only
-    with exporting():
+    with exporting():  # turns any exporter's error into a `ParingError`
         files = write_files(run, compressed.model, compressed.dense_file if needs_dense else None, compressed.outcomes)
     result = {
         "file": files.shipped.path.name,

@@ -1,6 +1,11 @@
 """Compressing a model that is held whole: the methods' work before training, the training, and their work after it.
 
 Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
+
+A method is a compression technique, such as pruning, in the form of a Lightning callback. `begin` attaches the methods
+to a model, and has each do its work before training unless the model has had it already. `finish` has them do their
+work after training. The "dense" model is the uncompressed baseline, and `packed` gives a model's stored form. The
+weights that "ship" are those that are exported. A `section` is Paring's own part of a checkpoint.
 """
 
 import time
@@ -75,6 +80,7 @@ def _packed_teacher(run: RunContext, path: Path) -> PackedModel:
     """
     path = checkpoint_in(path)
     _, metadata = read_weights(path)
+    # Plain weights, and a run of the user's own model, are loaded into the student's architecture.
     if "run" not in metadata or is_users_own(metadata["run"]["config"]["model"]):
         return packed(model_from_file(run.build, path))
     require_same_input(f"distill.teacher={path}", metadata["input"], run.data)
@@ -93,7 +99,7 @@ def _require_labels(run: RunContext) -> None:
         raise ParingError(f"{cause} needs labels, but the training samples have none")
 
 
-def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
+def _first_checkpoint(run: RunContext, *, is_trial: bool) -> Checkpoint:
     """Return the run's first checkpoint: the starting model after the work that the methods do before training.
 
     `is_trial` says that the run is one of a search's trials.
@@ -102,7 +108,7 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
     require_files(config)
     _require_labels(run)
     extras: ParingSection = {}  # more entries for the checkpoint's section "paring"
-    if config.distill.get("teacher", "dense") not in ("dense", "ema"):
+    if config.distill.get("teacher", "dense") not in ("dense", "ema"):  # any other teacher is the path of a file
         extras["teacher"] = _packed_teacher(run, Path(config.distill.teacher))
     # A rehearsal sends one batch through every stage, so that a mistake shows early. A trial needs none, since the
     # search's baseline has been through every stage.
@@ -171,7 +177,7 @@ def _selection_callbacks(run: RunContext, metric: Metric, *, from_start: bool) -
 def _training_module(run: RunContext, model: nn.Module, methods: Methods, scorer: Scorer) -> TrainingModule:
     """Wrap `model` for Lightning. The methods may add terms to the loss, and restart the learning rate's schedule."""
 
-    def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
+    def with_methods_terms(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         for method in methods:
             loss = method.adjust_loss(loss, output, inputs)
         return loss
@@ -184,7 +190,7 @@ def _training_module(run: RunContext, model: nn.Module, methods: Methods, scorer
     return TrainingModule(
         model,
         replace(Optimization.of(run.config), cycles=cycles),
-        extra_loss=adjusted if adjusts else None,
+        extra_loss=with_methods_terms if adjusts else None,
         layout=faster_layout(model, run.data.example),
         compiled=run.config.compile and _can_compile(methods),
         fixed_shapes=run.data.has_fixed_shapes,
@@ -219,7 +225,7 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
     # The weights from before the training may be the best ones if the model only learns to give the dense model's
     # outputs, and quantization is its only change.
     from_start = run.imitates and only_rounds(config)
-    # A sanity check over the whole validation split scores the weights from before the training.
+    # A sanity check over the whole validation split, which -1 asks for, scores the weights from before the training.
     settings = config.trainer.changed(num_sanity_val_steps=-1) if from_start else config.trainer
     callbacks += _selection_callbacks(run, scorer.metric, from_start=from_start)
     section["run"] = record.stored()
@@ -235,6 +241,7 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
         callbacks,
         # Each run in a chain of `steps=[...]` gets its own seed, so that it sees other batches.
         seed=derive_seed(config.seed, record.step) if record.step else config.seed,
+        # The run's first checkpoint has no training state, so Lightning cannot resume from it.
         checkpoint=folder.checkpoint if "optimizer_states" in checkpoint else None,
         shard=shard,
         logger=logger,
@@ -297,15 +304,19 @@ class WholeModel(WalkedBlock):
     """Paring's part of `last.ckpt` as the run found it. It is empty if there was no checkpoint."""
 
     def is_stored(self) -> bool:
+        """Return whether `last.ckpt` holds the finished model already."""
         return self.section.get("finished", False)
 
     def compress(self) -> None:
-        run, folder, section = self.run, self.run.folder, self.section
+        """Run the stages that `last.ckpt` has not been through yet."""
+        run = self.run
+        folder = run.folder
+        section = self.section
         if not section:
             if run.task.by_blocks:
                 cause = needs_whole_model(run.config)
                 say(f"The whole model is held in float32, and not block by block, for {cause}.")
-            checkpoint = _start(run, is_trial=bool(self.trial))
+            checkpoint = _first_checkpoint(run, is_trial=bool(self.trial))
             write_checkpoint(checkpoint, folder.checkpoint)
             section = checkpoint["paring"]
         if not section["trained"]:
@@ -318,4 +329,5 @@ class WholeModel(WalkedBlock):
         _finish(run)
 
     def read_back(self) -> None:
+        """Load the finished model from `last.ckpt` into `self.compressed`."""
         self.compressed = Compressed.from_checkpoint(self.run, read_checkpoint(self.run.folder.checkpoint))

@@ -1,4 +1,4 @@
-"""The live objects that a run works on, and how the command line builds them from a config."""
+"""The objects that a run works on (its task, its data and a builder of its model), and how a config gives them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -53,6 +53,7 @@ def _require_takes_input(model: nn.Module, recorded_input: InputRecord) -> None:
 
 def configured_model(config: Config, recorded_input: InputRecord) -> Builder:
     """Return a builder of the model that the config names, for the recorded task and form of input."""
+    # A record from an early release names no task.
     handler = handler_of(recorded_input.get("task", migrations.FORMER_DEFAULT_TASK)["kind"])
 
     def build(pretrained: bool) -> nn.Module:
@@ -79,8 +80,8 @@ def from_config(config: Config, progress: Progress, started: InputRecord | None 
 
     This is the usual `Source`. `started` is what the run recorded of its input, if it has started before.
     """
-    if "given" in (config.model.kind, config.data.kind):
+    if "given" in (config.model.kind, config.data.kind):  # the kind of an object that was passed in Python
         raise ParingError("this run is of objects that were given to paring.compress; call that again with its `out`")
-    task = task_for(config)
+    task = task_for(config)  # for `task=auto`, this works out which task it is
     data = load_data(config.changed(task=config.task.changed(kind=task.name)), progress, started)
     return Workload(handler_of(task.name), data, configured_model(config, input_record(task, data)))

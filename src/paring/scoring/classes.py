@@ -1,14 +1,13 @@
 """Scoring a model that chooses one class for each sample, or for each of its tokens or pixels.
 
 `labelled_rows(output, target)` gives the logits as [positions, classes] and the labels as [positions], for only those
-samples, tokens or pixels that have a label.
+samples, tokens or pixels that have a label. `statistics` are sums over a batch, from whose total `scores` is computed.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -30,13 +29,14 @@ _MOST_SHARE_RIGHT = 0.3  # at most this share of B's own samples is predicted as
 def tally(logits: Tensor, labels: Tensor) -> Tensor:
     """Return [3, classes]: how often each class is predicted rightly, is predicted at all, and is the label."""
     guesses = logits.argmax(1)
-    counts = [part.bincount(minlength=logits.shape[1]) for part in (labels[guesses == labels], guesses, labels)]
+    counts = [ids.bincount(minlength=logits.shape[1]) for ids in (labels[guesses == labels], guesses, labels)]
     return torch.stack(counts).cpu().double()
 
 
 def whole_tally(outputs: Outputs, targets: SplitTargets) -> Tensor:
     """Return the `tally` of all these batches together."""
-    return reduce(torch.add, starmap(tally, map(labelled_rows, outputs, targets)))
+    tallies = (tally(logits, labels) for logits, labels in map(labelled_rows, outputs, targets))
+    return reduce(torch.add, tallies)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class ClassScorer(Scorer):
     metric_name = "accuracy"
 
     def require_fit(self, output: Any) -> None:
-        logits, count = logits_of(output), len(self.classes)
+        """Refuse an output that has no logit for each class, and warn if it has more logits than classes."""
+        logits = logits_of(output)
+        count = len(self.classes)
         if logits.dim() != 2 or logits.shape[1] < count:
             shape = tuple(logits.shape)
             advice = "For a model with one output, set task=binary" if logits[0].numel() == 1 else "Labels count from 0"
@@ -64,7 +66,7 @@ class ClassScorer(Scorer):
             return F.binary_cross_entropy_with_logits(logits, F.one_hot(target, logits.shape[1]).to(logits))
         if logits.dim() == 2:
             logits = as_logits(logits)  # takes the logarithm if the model ends in a softmax
-        else:
+        else:  # there is a class for each token or pixel
             logits, target = labelled_rows(logits, target)
             if not len(target):
                 return 0 * logits.sum()  # a zero that has a gradient
@@ -83,9 +85,10 @@ class ClassScorer(Scorer):
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
         """Return how many top classes are the reference's, the summed KL(reference || output), and the count."""
-        ours, theirs = (labelled_rows(side, target)[0].float() for side in (output, reference))
-        ours = ours.log_softmax(1).nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
-        theirs = theirs.to(ours).log_softmax(1).clamp_min(-1e30)  # at minus infinity, the divergence would be NaN
+        logits, _ = labelled_rows(output, target)
+        reference_logits, _ = labelled_rows(reference, target)
+        ours = logits.float().log_softmax(1).nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
+        theirs = reference_logits.to(ours).log_softmax(1).clamp_min(-1e30)  # minus infinity would make the KL NaN
         return agreement(ours, theirs)
 
     def class_scores(self, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:
@@ -114,7 +117,7 @@ class ClassScorer(Scorer):
         for logits, labels in map(labelled_rows, outputs, targets):
             confusions.update(zip(labels.tolist(), logits.argmax(1).tolist(), strict=True))
         names = list(self.classes)
-        totals = Counter(label for label, _ in confusions.elements())
+        totals = Counter(label for label, _ in confusions.elements())  # the number of samples of each class
         swaps = {}
         for (label, guess), count in confusions.items():
             is_steady = count >= max(_LEAST_SHARE_SWAPPED * totals[label], _FEWEST_SWAPPED)

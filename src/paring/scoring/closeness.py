@@ -14,7 +14,8 @@ def closeness(ours: Tensor, theirs: Tensor) -> Tensor:
 
     This is `Scorer.comparison` for outputs that are plain numbers. `theirs` is the reference.
     """
-    ours, theirs = (side.detach().flatten().cpu().double() for side in (ours, theirs))
+    ours = ours.detach().flatten().cpu().double()
+    theirs = theirs.detach().flatten().cpu().double()
     # A constant reference has no spread, so its magnitude is used instead.
     spread = theirs.std(correction=0) if theirs.unique().numel() > 1 else theirs.abs().mean()
     errors = (ours - theirs).abs()

@@ -38,8 +38,8 @@ def require_logits(output: Any, *sizes: int | str, advice: str = "") -> None:
     `advice` is appended to the message.
     """
     shape = tuple(logits_of(output).shape)
-    fit = (isinstance(size, str) or size == found for size, found in zip(sizes, shape, strict=True))
-    if len(shape) != len(sizes) or not all(fit):
+    axes_fit = (isinstance(size, str) or size == actual for size, actual in zip(sizes, shape, strict=True))
+    if len(shape) != len(sizes) or not all(axes_fit):  # the generator runs only if the two lengths are equal
         raise ParingError(f"the model must give logits of [{name_some(sizes)}], but gives {shape}{advice}")
 
 

@@ -35,6 +35,7 @@ class Kept:
     __radd__ = __add__
 
     def __sub__(self, other: "Kept") -> "Kept":
+        """Return these statistics without those of `other`, which must be one of the terms that were added up."""
         removed_ids = set(map(id, other.pairs))
         return Kept(self.sums - other.sums, [pair for pair in self.pairs if id(pair) not in removed_ids])
 
@@ -60,6 +61,7 @@ class Measure:
         # PSNR lists its `data_range` among its states, but that is a setting, which must not be summed.
         reductions = {state: reduce for state, reduce in metric._reductions.items() if state != "data_range"}
         self.empty_states = {state: getattr(self.metric, state) for state in reductions}
+        # `nested_metrics` includes the metric itself. `dim_zero_sum` is the reduction of a state that is a sum.
         self.adds = len(nested_metrics) == 1 and {*reductions.values()} == {dim_zero_sum}
         """Whether the metric's states are sums of a fixed shape, with no other metric inside. If not, the samples must
         be kept. The method `statistics` sets it to False if a state changes its shape."""
@@ -97,16 +99,16 @@ class Measure:
                 self._update(*pair)
         else:
             # The flattened states follow the summed loss and the count.
-            parts = statistics[2:].split([state.numel() for state in self.empty_states.values()])
-            for (name, state), part in zip(self.empty_states.items(), parts, strict=True):
-                setattr(self.metric, name, part.reshape(state.shape))
+            flat_states = statistics[2:].split([state.numel() for state in self.empty_states.values()])
+            for (name, empty_state), flat_state in zip(self.empty_states.items(), flat_states, strict=True):
+                setattr(self.metric, name, flat_state.reshape(empty_state.shape))
         with warnings.catch_warnings(action="ignore"):  # torchmetrics warns if `update` was never called
             value = self.metric.compute()
         if isinstance(value, dict):
             if self.name not in value:
                 raise ParingError(f"the metric gives {name_some(value, 20)}; choose one of them as name=")
             value = value[self.name]
-        if isinstance(self.metric, torchmetrics.MultioutputWrapper):
+        if isinstance(self.metric, torchmetrics.MultioutputWrapper):  # this gives a value for each output
             value = value.float().mean()
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ParingError(f"{type(self.metric).__name__} must give one number; see its argument `average`")

@@ -26,8 +26,8 @@ class Scored:
     """
 
     statistics: list[float]
-    """Four sums: the loss, the number of tokens predicted rightly, the number of positions, and the divergence from the
-    dense model."""
+    """Four sums: the loss, the number of tokens predicted rightly, the number of positions, and the KL divergence from
+    the reference model, which is the uncompressed one."""
     comparison: list[float] | None
     """Three sums that compare with the reference model: the predictions that agree, the divergence, and the positions.
 
@@ -40,7 +40,8 @@ class Scored:
 def scored_windows(statistics: Tensor, comparisons: Tensor | None, tokens: int) -> list[Scored]:
     """Return a `Scored` for each window, from its row of `statistics` and its row of `comparisons`.
 
-    Both are [windows, 3]. The reference model's own windows have no `comparisons`, and a divergence of zero.
+    Both are [windows, 3]. The reference model's own windows have no `comparisons`, and a divergence of zero. `tokens`
+    is the size of the vocabulary.
     """
     if comparisons is None:
         return [Scored([*window_sums, 0.0], None, tokens) for window_sums in statistics.tolist()]
@@ -80,6 +81,7 @@ class NextTokenScorer(ClassScorer):
         return super().comparison(output, reference, target)
 
     def scores(self, statistics: Tensor) -> Figures:
+        """Return the perplexity, the loss and the count, and the divergence if the statistics have one."""
         scores = super().scores(statistics[:3])
         del scores["accuracy"]
         if len(statistics) > 3:  # `Scored` windows add a fourth sum, the divergence
@@ -89,5 +91,5 @@ class NextTokenScorer(ClassScorer):
     def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return 1 minus the ratio of the model's loss to the loss of guessing every token with equal probability."""
         first = next(iter(outputs))
-        tokens = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]
-        return 1 - evaluate(self, outputs, targets)["loss"] / math.log(tokens)
+        vocabulary_size = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]
+        return 1 - evaluate(self, outputs, targets)["loss"] / math.log(vocabulary_size)

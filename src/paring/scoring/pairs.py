@@ -1,7 +1,9 @@
 """Comparing a model with the dense one on the same samples, which tells far more than two separate scores do.
 
 The uncertainty comes from the jackknife: the samples are divided into blocks, and the score is computed again with each
-block left out in turn.
+block left out in turn. That is cheap, since a scorer's `statistics` are sums, which can be added and subtracted. The
+dense model is the uncompressed one. A drop is counted in points, which for a share such as accuracy are percentage
+points.
 """
 
 import math
@@ -50,7 +52,7 @@ def _jackknife(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> tuple[
     samples_in_last_block = block_size  # as if a block were full, so that the first part starts a new one
     for output, target in _parts(outputs, targets, block_size):
         if samples_in_last_block >= block_size:
-            blocks.append(0)
+            blocks.append(0)  # the start of the new block's sum
             samples_in_last_block = 0
         blocks[-1] += task.statistics(output, target).cpu().double()
         samples_in_last_block += len(target)
@@ -58,7 +60,7 @@ def _jackknife(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> tuple[
     scores = task.scores(total)
     try:
         return scores, [task.scores(total - block)[task.metric.name] for block in blocks]
-    except ParingError:
+    except ParingError:  # no labelled sample is left
         return scores, []
 
 
@@ -104,6 +106,7 @@ def scores_by_block(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> P
     scores, without_each = _jackknife(task, outputs, targets)
     score = scores[task.metric.name]
     contributions = [(len(without_each) - 1) * (score - without_block) for without_block in without_each]
+    # Four significant digits keep the stored list short.
     return {"score": score, "blocks": [float(f"{contribution:.4g}") for contribution in contributions]}
 
 

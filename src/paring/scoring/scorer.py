@@ -1,4 +1,8 @@
-"""The base class of the scorers, through which training, scans and verification get a task's loss and metric."""
+"""The base class of the scorers, through which training, scans and verification get a task's loss and metric.
+
+A scan measures how sensitive each layer is to compression, and verification scores the exported file. The dense model
+is the uncompressed one. An argument called `task` is the task's scorer.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -78,7 +82,7 @@ class Scorer(ABC):
 
         A rank that has run out of batches uses it to keep in step with the other ranks.
         """
-        # The label -1 is never scored.
+        # The label -1 is never scored. Nor is a `Targets`, the wrapper of any other form of target, of no samples.
         return Targets(target.value, count=0) if isinstance(target, Targets) else torch.full_like(target, -1)
 
     def class_scores(self, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:
@@ -108,7 +112,7 @@ def mean_loss(statistics: Tensor) -> Figures:
     The `statistics` start with the summed loss and the count.
     """
     total, count = statistics[:2].tolist()
-    if count < 0.5:
+    if count < 0.5:  # zero, allowing for the rounding of floats
         raise NothingScoredError("the data has no sample or position with a label")
     return {"loss": total / count, "count": count}
 

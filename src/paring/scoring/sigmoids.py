@@ -30,7 +30,7 @@ def gives_probabilities(model: nn.Module, inputs: Inputs) -> bool:
     """
     if not _within_unit(model, inputs):
         return False
-    for factor in (-3, 3):
+    for factor in (-3, 3):  # larger weights, with either sign
         changed = copy_of(model)
         for parameter in changed.parameters():
             parameter.mul_(factor)
@@ -64,12 +64,14 @@ class SigmoidScorer(Scorer):
         return scores.logit(_MARGIN) if self.probabilities else scores
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
+        """Return the loss for distillation: the mean KL divergence from the teacher's output."""
         return _divergence(self.logits(output), self.logits(teacher))
 
     @torch.no_grad()
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        ours, theirs = self.logits(output).cpu(), self.logits(reference).cpu()
+        """Return how many predictions agree with the reference's, the summed KL divergence, and their count."""
+        ours = self.logits(output).cpu()
+        theirs = self.logits(reference).cpu()
         # A prediction agrees with the reference's only if all of its `width` outputs do.
         same = ((ours > 0) == (theirs > 0)).reshape(-1, self.width).all(1)
-        # The three sums are the predictions that agree, the divergence of all the outputs, and the predictions.
         return torch.tensor([int(same.sum()), float(_divergence(ours, theirs)) * ours.numel(), len(same)])

@@ -19,6 +19,7 @@ _STEEPNESS = 8.0  # the divergence is about proportional to size ** -_STEEPNESS,
 _AIM = 0.9  # a trial aims at this share of the tolerance, so that most trials pass
 _CLOSE_ENOUGH = 1.02  # two sizes within this ratio are not worth a trial between them
 _LONGEST_STEP = 0.75  # a predicted size is at least this share of the smallest size that has passed
+_LEAST_BUDGET = 1000  # bytes
 _FAST_FORMAT = "iq4_nl"  # a 4-bit type that has fast kernels on every processor
 
 
@@ -26,6 +27,7 @@ def _next_size(search: Search) -> float | None:
     """Return the size in bytes at which a file should only just stay within the tolerance.
 
     The estimate starts from the smallest file that passed (`good`) and the largest smaller one, which missed (`bad`).
+    It assumes that the divergence is proportional to size ** -steepness, and fits the steepness to those two.
     Return None if no file has passed, or if no size is left that is worth a trial.
     """
     # Recipes that remove blocks from the model are left out.
@@ -36,6 +38,7 @@ def _next_size(search: Search) -> float | None:
     good = min(passed, key=itemgetter("bytes"))
     smaller = [figures for figures in tried if figures["bytes"] < good["bytes"]]
     bad = max(smaller, key=itemgetter("bytes"), default=None)
+    # A recipe without a budget has the size None.
     failed_budgets = [trial["recipe"]["size"] or 0 for trial in search["trials"] if trial["status"] == "failed"]
     # This is the largest size that is known not to work, or 0.
     floor = max([*failed_budgets, 0 if bad is None else bad["bytes"]])
@@ -51,6 +54,7 @@ def _next_size(search: Search) -> float | None:
         steepness = math.log(bad["divergence"] / good["divergence"]) / math.log(good["bytes"] / bad["bytes"])
     size_ratio = (max(good["divergence"], 1e-9) / max(wanted_divergence, 1e-9)) ** (1 / steepness)
     size = good["bytes"] * max(size_ratio, _LONGEST_STEP)
+    # Keep the size far enough from both known sizes to be worth a trial.
     return float(min(max(size, _CLOSE_ENOUGH * floor), good["bytes"] / _CLOSE_ENOUGH))
 
 
@@ -71,7 +75,10 @@ def next_in_one_shot(search: Search, space: Space, seconds_left: float) -> Recip
     if search["goal"] == "latency" and passes(search, last) and not last_recipe.size:
         if last_recipe.format is None:
             return Recipe(format=_FAST_FORMAT)
-        # The number of removed blocks goes 1, 2, 4 and so on.
-        return None if "shrink" in space.fixed else Recipe(format=_FAST_FORMAT, blocks=2 * last_recipe.blocks or 1)
-    size = None if last_recipe.blocks else _next_size(search)
-    return None if size is None else Recipe(size=max(int(size), 1000))
+        if "shrink" in space.fixed:  # that is the config's section for removing blocks
+            return None
+        return Recipe(format=_FAST_FORMAT, blocks=max(2 * last_recipe.blocks, 1))  # 1, 2, 4 and so on
+    if last_recipe.blocks:  # removing that many blocks has not passed, which ends the search
+        return None
+    size = _next_size(search)
+    return None if size is None else Recipe(size=max(int(size), _LEAST_BUDGET))

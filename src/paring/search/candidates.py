@@ -20,6 +20,8 @@ _SAFE_BITS = 7  # the bits of a weight in the first, "safe" trial, which only qu
 
 
 class Candidate(NamedTuple):
+    """Holds a recipe, which is one combination of settings, with the estimates for it."""
+
     recipe: Recipe
     cost: float
     """The latency or the size, as a share of that of the first, "safe" trial."""
@@ -31,6 +33,7 @@ class Candidate(NamedTuple):
 def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]:
     """Return every combination of one point from each curve in the survey's `facts`, from the cheapest up.
 
+    A curve lists the settings that were tried for one kind of change. `goal` is "latency" or "size".
     `bits` is the number of bits for each weight in the recipes that do not lower it, or None for float weights. A point
     of a curve is [setting, share of the cost, damage]. A point of the channels' curve has a fourth value, the share of
     the MACs that is left.
@@ -54,9 +57,10 @@ def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]
             (weight_bits, _, _),
         ) = points
         recipe = Recipe(scale, channels, sparsity, weight_bits, blocks=blocks)
-        stored_bits = weight_bits or 32
+        stored_bits = weight_bits or 32  # None means float32
         # A packed file stores one mask bit for each weight, and the values of only the unpruned weights.
-        bits_share = min(stored_bits, 1 + stored_bits * (1 - sparsity)) / (32 if bits is None else _SAFE_BITS)
+        bits_per_weight = min(stored_bits, 1 + stored_bits * (1 - sparsity))
+        bits_share = bits_per_weight / (32 if bits is None else _SAFE_BITS)
         cost = channels_cost * blocks_cost * (scale_cost if goal == "latency" else bits_share)
         # Item 2 of a point is its damage.
         damage = sum(_LASTING_SHARE[name] * point[2] for name, point in zip(curves, points, strict=True))

@@ -22,7 +22,10 @@ from paring.targets.timing import Timing
 
 
 class Evaluator:
-    """Scores and times files beside the dense model's file. `folder` holds the trial that compressed nothing."""
+    """Scores and times files beside the dense model's file. `folder` holds the trial that compressed nothing.
+
+    `record` holds the search's config, and `source` is the function that loads its data and model.
+    """
 
     def __init__(self, record: Record, folder: RunFolder, source: Source) -> None:
         # This is Paring's part of that trial's checkpoint. Without one, the dense model is the pretrained one.
@@ -30,23 +33,32 @@ class Evaluator:
         self.run = run = opened(record, folder, Bars(enabled=False), source, section)
         # The last two arguments are for the error: who needs the labels, and what the user can do.
         run.data.require_labels("val", "a search", "give a val folder with labels, or set task=fidelity")
-        self.scorer, self.split, self.targets = run.scorer(), split_of(run, "val"), targets_of(run.data, "val")
+        self.scorer = run.scorer()
+        self.split = split_of(run, "val")
+        self.targets = targets_of(run.data, "val")
         self.model = run.build(pretrained=True) if section is None else unpacked(run.build, section["dense"])
         self.batch = run.sample(self.model, run.config.export.latency_batch)
         # `self.dense` is the dense model's exported file.
-        if run.target.weights_only:
+        if run.target.weights_only:  # a language model, whose dense file is exported into the cache
             self.dense = dense_artifact(run, self.model)
         else:  # the dense trial has written the file already
+            # A model may be exported as several graphs, and is opened by the first one's file.
             first_graph = next(iter(graphs_of(run, self.model, samples=0)))
             self.dense = run.backend.open_file(folder.path / run.target.file_for(first_graph))
 
     def _times(self, *others: Artifact) -> list[Timing] | None:
         """Return the timings of the dense file and then of the `others`, or None if nothing can time them."""
         settings = self.run.config.export
-        threads, seconds = settings.latency_threads, settings.latency_seconds
-        return self.run.backend.time([self.dense, *others], self.batch, threads=threads, seconds=seconds, progress=None)
+        return self.run.backend.time(
+            [self.dense, *others],
+            self.batch,
+            threads=settings.latency_threads,
+            seconds=settings.latency_seconds,
+            progress=None,
+        )
 
     def dense_figures(self) -> Figures:
+        """Return the dense file's validation score, the number of samples, its size, and its latency if timed."""
         (outputs,) = self.run.backend.outputs(self.split, self.dense)
         score = evaluate(self.scorer, outputs, self.targets)[self.scorer.metric.name]
         figures = {"score": score, "samples": sum(map(len, self.targets)), "bytes": self.dense.size}

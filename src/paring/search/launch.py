@@ -2,6 +2,8 @@
 
 A search tries several recipes, which are choices of methods and settings. Each try is a "trial": a run of `paring
 train`. The `typed` keys are those that the user has set, and the `fixed` ones are all that the search must not vary.
+A `Request` holds the command line's words, of which the `key=value` ones are overrides. A `Record` holds the validated
+config that they give.
 """
 
 import shlex
@@ -41,8 +43,10 @@ def _data_overrides(config: Config, path: Path, typed: Collection[str]) -> list[
     if (path / NAME).is_file():
         stored = migrations.data_of_search(read_search(path / NAME)["record"]["config"]["data"])
         changed = {key: value for key, value in stored.items() if config.data.get(key, value) != value}
+        # `lower` spells a boolean as an override does.
         return [f"data.{key}={str(value).lower()}" for key, value in changed.items() if f"data.{key}" not in typed]
     trained_elsewhere = config.weights is not None or (config.model.pretrained and config.model.head != "new")
+    # `val_from` names the split from which a missing validation split is taken. Not every kind of data has the key.
     if "data.val_from" in typed or "val_from" not in config.data or not trained_elsewhere:
         return []
     from paring.models.heads import keeps_head  # these load torch
@@ -73,7 +77,8 @@ def _extra_methods(config: Config, fixed: set[str]) -> list[str]:
 
 
 def _require_searchable(config: Config) -> None:
-    cause = needs_whole_model(config)
+    """Refuse a config that a search cannot work with."""
+    cause = needs_whole_model(config)  # the setting that rules out compressing block by block, if any
     if task_of(config).by_blocks and cause:
         raise ParingError(f"a search compresses a language model in one shot, so it cannot take {cause}")
     if config.start is not None:
@@ -81,7 +86,7 @@ def _require_searchable(config: Config) -> None:
     require_files(config)
     from paring.run.context import backend_for  # which loads torch
 
-    limitation = backend_for(config).limitation()
+    limitation = backend_for(config).limitation()  # a sentence on what this machine cannot measure, if anything
     if limitation and config.search.goal == "latency":
         raise ParingError(f"search.goal=latency needs a target that runs here; set search.goal=size. {limitation}")
     if limitation:
@@ -128,8 +133,12 @@ def run_search(request: Request, source: Any = None) -> Path:
         fixed = fixed_keys(plain_values(composed), typed)
         methods = _extra_methods(config, fixed)
         record.threads = config.threads or share_of_cores(launcher_settings)
-        parallel_trials = 1 if source else config.search.parallel or jobs_at_once(launcher_settings)
-        command = CALL_AGAIN.format(str(path)) if source else _command_to_go_on(request, config, path)
+        if source:
+            parallel_trials = 1
+            command = CALL_AGAIN.format(str(path))
+        else:
+            parallel_trials = config.search.parallel or jobs_at_once(launcher_settings)
+            command = _command_to_go_on(request, config, path)
 
         from paring.search.launcher import Launcher  # these load torch
         from paring.search.loop import Loop

@@ -1,4 +1,7 @@
-"""Running a search's trials, through Hydra's launcher or in this process."""
+"""Running a search's trials, through Hydra's launcher or in this process.
+
+A trial is one run of `paring train` with a recipe, which is a choice of compression methods and their settings.
+"""
 
 import time
 from collections.abc import Sequence
@@ -24,13 +27,13 @@ from paring.run.workload import Source
 
 @dataclass
 class Job:
-    """A run for the launcher to make."""
+    """Describes one run that the launcher is to start."""
 
     record: Record  # the run's config, and how it was started
     folder: Path
     limits: TrialOrder | None
     """The limits at which a trial stops itself, or None for an ordinary run, which also scores the test split."""
-    deadline: float | None = None
+    deadline: float | None = None  # the `time.time()` at which the job is stopped
     quiet: bool = True  # whether the job prints into the log file in its folder, and not to the terminal
 
 
@@ -39,7 +42,7 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def _job_apart(jobs: Sequence[Job], dump: Path, _: object) -> Outcome:
+def _run_in_own_process(jobs: Sequence[Job], dump: Path, _: object) -> Outcome:
     """Run, in a process of its own, the one of `jobs` that has the number of Hydra's current job.
 
     `dump` is the copy of the config that Hydra has written, from which any credentials are removed first. The last
@@ -52,7 +55,7 @@ def _job_apart(jobs: Sequence[Job], dump: Path, _: object) -> Outcome:
     return Outcome(run_apart(job.record, job.folder, job.deadline, trial=job.limits, log=log), time.time() - began)
 
 
-def _job_here(job: Job, source: Source) -> Outcome:
+def _run_in_this_process(job: Job, source: Source) -> Outcome:
     """Run a job in this process. No parent process can stop it, so it is told to stop itself at its deadline."""
     began = time.time()
     if job.limits is not None and job.deadline is not None:
@@ -66,7 +69,7 @@ def _job_here(job: Job, source: Source) -> Outcome:
         try:
             run_job(job.record, job.folder, in_sweep=True, trial=job.limits, source=source)
         except Exception as error:  # one trial's failure is not the search's
-            cause = cause_of(error, job.record)
+            cause = cause_of(error, job.record)  # the text that tells the user what went wrong
     return Outcome(cause, time.time() - began)
 
 
@@ -98,7 +101,7 @@ class Launcher:
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Run the jobs, in this process or as one Hydra multirun, and return their outcomes when all have ended."""
         if self.source:
-            return [_job_here(job, self.source) for job in jobs]
+            return [_run_in_this_process(job, self.source) for job in jobs]
         kept_overrides = without(self.request.overrides, "hydra.run*", "hydra.sweep.*", "search.*")
         scratch = self.folder / ".launcher"
         dump = scratch / "multirun.yaml"
@@ -106,15 +109,16 @@ class Launcher:
         job_numbers = ",".join(str(number + 1) for number in range(len(jobs)))
         sweep = [f"++search.trials={job_numbers}", f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.sweep.subdir=."]
         try:
+            # `prepared` rewrites Paring's overrides in the form that Hydra takes.
             overrides = [*prepared(self.hydra, kept_overrides), *sweep]
             batches = self.hydra.multirun(
                 self.request.config_name or "config",
-                partial(_job_apart, jobs, dump),
+                partial(_run_in_own_process, jobs, dump),
                 overrides,
                 with_log_configuration=False,
             )
         except Exception as error:
-            failure = launcher_failure(error)
+            failure = launcher_failure(error)  # a message if the launcher itself has failed, and otherwise None
             if failure is None:
                 raise
             return [Outcome(failure, 0.0)] * len(jobs)

@@ -1,7 +1,10 @@
-"""A search from its dense baseline to its report.
+"""Running a search, from its dense (uncompressed) baseline to its report.
 
 A search runs trials, each of which compresses the model by one recipe. It looks for the fastest or smallest file whose
 score drops by no more than the tolerance, `max_drop`, which is counted in points of the metric.
+
+The first trial only quantizes. A "survey" then measures, without training, what each method saves and costs, and the
+later trials are planned from it. `self.search` is the content of `search.json`, and `log.left` the seconds that remain.
 """
 
 import time
@@ -67,26 +70,30 @@ class Loop:
 
     @cached_property
     def evaluator(self) -> Evaluator:
+        """The scorer and timer of the trials' files. It is built on first use, since it needs the baseline's files."""
         torch.set_num_threads(self.record.threads)
         return Evaluator(self.record, self.log.dense, self.launcher.source or from_config)
 
     def _run_baseline(self) -> None:
         """Run the trial that compresses nothing, unless it has run already. Measure it, and settle the tolerance."""
-        dense, began = self.log.dense, time.time()
+        dense = self.log.dense  # the baseline's folder
+        began = time.time()
         is_fresh = not (dense.path / RESULT).exists()
         if is_fresh:
             switched_off = {group: {"kind": "none"} for group in (*GROUPS, "logger")}
+            # The baseline trial does not train. To Lightning, -1 steps means that only the epochs set the length.
             dense_config = self.config.changed(
                 **switched_off, trainer=self.config.trainer.changed(max_epochs=0, max_steps=-1)
             )
             # The baseline is a chain of one step, which has no overrides.
             record = replace(self.launcher.record_for(steps=[[]], start=None), config=dense_config)
-            record.identify()
+            record.identify()  # computes the record's digests again, for the changed config
             (outcome,) = self.launcher.run([Job(record, dense.path, limits={}, quiet=False)])
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
         self.search.setdefault("metric", asdict(self.evaluator.scorer.metric))
-        self._measure_dense(began if is_fresh else time.time())  # opening the data again is not the search's time
+        # In a continued search, the time that was just spent on loading the data again does not count.
+        self._measure_dense(began if is_fresh else time.time())
         if self.config.search.max_drop is None and not self.search["max_drop"]:
             self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
         self.log.save()
@@ -97,14 +104,13 @@ class Loop:
         This also starts the search's clock: when the dense model's checkpoint was written, but no earlier than `began`.
         """
         checkpoint = self.log.dense.checkpoint
-        # The log counts the search's time from its `mark` on.
-        self.log.mark = max(checkpoint.stat().st_mtime, began) if checkpoint.exists() else began
+        self.log.counted_until = max(checkpoint.stat().st_mtime, began) if checkpoint.exists() else began
         if "dense" in self.search:
             return
         figures = self.evaluator.dense_figures()
         if self.search["goal"] == "latency" and "latency_ms" not in figures:
             raise ParingError("nothing here can time this target, so set search.goal=size")
-        self.search["dense"] = figures | {"seconds": time.time() - self.log.mark}
+        self.search["dense"] = figures | {"seconds": time.time() - self.log.counted_until}
         run = self.evaluator.run
         was_given = self.config.weights is not None or self.config.model.kind == "given"
         # A validation split that was set aside from the training data may be among what the given weights learned.
@@ -118,19 +124,22 @@ class Loop:
 
         Some time is kept for the winner's final run, which exports and scores it and the dense model.
         """
-        dense_seconds, data = self.search["dense"]["seconds"], self.evaluator.run.data
-        if "survey" not in self.search:
+        dense_seconds = self.search["dense"]["seconds"]  # how long exporting and measuring the dense model took
+        data = self.evaluator.run.data
+        if "survey" not in self.search:  # no forward pass has been timed, so make a rough guess
             return self.log.left - 3 * dense_seconds
-        # An estimate of the final run's work, counted in forward passes of one batch.
+        # An estimate of the final run's work, counted in forward passes of one batch. Ten seconds are a margin.
         batches = 3 * data.batch_count("test") + 1.5 * data.batch_count("val")
         return self.log.left - float(dense_seconds + 10 + self.search["survey"]["forward_seconds"] * batches)
 
     def _record_of(self, trial: Trial) -> Record:
+        """Return the config and the overrides with which to run this trial."""
         ancestry = lineage(self.search, trial)  # the trials that this one continues, and then itself
         start = self.log.folder(ancestry[-2]).path if len(ancestry) > 1 else None  # the folder of the trial's parent
         return self.launcher.record_for([step["overrides"] for step in ancestry], start)
 
     def _overrides(self, recipe: Recipe) -> list[str]:
+        """Return the overrides that take the recipe's parent, or else the dense model, to this recipe."""
         # `parent` is the number of the trial that the recipe continues. Trials are numbered from 1, and 0 means none.
         earlier = recipe_in(self.trials[recipe.parent - 1]) if recipe.parent else Recipe()
         return self.space.overrides(recipe, earlier)
@@ -175,7 +184,8 @@ class Loop:
 
     def _score(self, trial: Trial, folder: Path) -> History:
         """Score and time the file of a trial that has ended well. Return its training's history."""
-        began, result = time.time(), read_mapping(folder / RESULT)
+        began = time.time()
+        result = read_mapping(folder / RESULT)
         figures = self.evaluator.figures(folder / result["file"], self.search["dense"].get("latency_ms"))
         # The judged drop is the measured one corrected for luck. It is what the tolerance is compared with.
         figures["judged_drop"] = judged_drop(figures, [other["validation"] for other in measured(self.search)])
@@ -205,7 +215,7 @@ class Loop:
             history = self._score(trial, job.folder)
         except Exception as error:  # a runtime that refuses the file may raise an error of any class
             SIGNALS.check()  # if a signal has come, this raises `Interrupted`, and the trial does not count as failed
-            if outcome.error == LATE:
+            if outcome.error == LATE:  # the error of a job that was stopped at its deadline
                 trial["stopped"] = "late"
             elif outcome.error is not None and (job.folder / STOP).exists():  # the trial stopped itself, and wrote why
                 trial.update(cast(Trial, read_mapping(job.folder / STOP)))
@@ -216,6 +226,7 @@ class Loop:
         log_trial(job.record, self.log.path, trial, history)
 
     def _run_open_trials(self) -> None:
+        """Run the trials that have been added and have not ended, and record their outcomes."""
         trials = [trial for trial in self.trials if trial["status"] == "running"]
         self.log.save()
         if not trials:
@@ -234,6 +245,7 @@ class Loop:
             self._record_outcome(trial, job, outcome)
 
     def _progress_prefix(self) -> str:
+        """Return the start of a line of progress, with the time that is left and the best trial that passes."""
         minutes, seconds = divmod(max(round(self.log.left), 0), 60)
         best = answer_of(self.search)
         answer = "no answer yet" if best is None else f"best so far: {best['label']}, {gains(best['validation'])}"
@@ -245,7 +257,7 @@ class Loop:
         if self.in_one_shot:
             recipe = next_in_one_shot(self.search, self.space, left)
             if recipe is not None:
-                self._add(recipe, origin="ladder")
+                self._add(recipe, origin="ladder")  # the name for trials that close in on the tolerance
             return recipe is not None
         if "survey" not in self.search:
             return False
@@ -262,7 +274,8 @@ class Loop:
 
     def _propose(self) -> bool:
         """Add as many new trials as can run at once, and return whether any was added."""
-        if sum(trial["status"] == "failed" for trial in self.trials[-_MOST_FAILURES:]) == _MOST_FAILURES:
+        latest_statuses = [trial["status"] for trial in self.trials[-_MOST_FAILURES:]]
+        if latest_statuses.count("failed") == _MOST_FAILURES:
             return False
         before = len(self.trials)
         for _ in range(min(self.launcher.slots, self.config.search.trials - before)):
@@ -292,7 +305,7 @@ class Loop:
     def _finish(self) -> None:
         """Score the winner on the test split, and write the report."""
         self.log.keep_best()
-        best = best_of(self.search)
+        best = best_of(self.search)  # the cheapest trial that passes, or else the nearest to passing
         if best is not None and not self.log.best.summary.exists():
             say(f"Scoring {best['label']} on the test split")
             (outcome,) = self.launcher.run([Job(self._record_of(best), self.log.best.path, limits=None)])
@@ -308,6 +321,7 @@ class Loop:
         close_search(self.record, self.log.path)
 
     def run(self) -> None:
+        """Run the whole search. After Ctrl-C, still score the best trial so far on the test split."""
         self.search["status"] = "running"
         self.log.save()
         try:
@@ -321,7 +335,8 @@ class Loop:
             try:
                 if stop.status == _CTRL_C and measured(self.search) and not self.log.best.summary.exists():
                     say("Keeping the best so far. Press Ctrl-C again to leave without its test score.")
-                    SIGNALS.pending, SIGNALS.deferred = 0, False  # forget this Ctrl-C, and let the next one interrupt
+                    SIGNALS.pending = 0  # forget this Ctrl-C
+                    SIGNALS.deferred = False  # let the next one interrupt at once
                     self._finish()
             finally:
                 kept = f" The best file so far is in {self.log.best.path}." if measured(self.search) else ""

@@ -57,7 +57,10 @@ _SHALLOW_DAMAGE = 0.06  # up to this damage the survey's rate is used; a deeper 
 class Proposer:
     """Chooses the next recipe from the survey and from the trials so far.
 
-    `space` says which settings may vary. Creating a proposer also sets `space.careful`, which turns on
+    `space` says which settings may vary, and each of `methods`, as `group=kind`, gets one extra trial. `self.facts` is
+    what the survey has measured, and `self.bits` the bits of a weight in recipes that do not lower it (None for float).
+
+    Creating a proposer also sets `space.careful`, which turns on
     quantization-aware training, if quantization alone has lost accuracy in the first trial.
     """
 
@@ -72,8 +75,9 @@ class Proposer:
         # A trial that was stopped for being slow may be proposed again, with fewer steps.
         self.tried = [trial for trial in self.trials if trial.get("stopped") != "slow"]
         self.most_steps = space.config.search.max_epochs * self.facts["steps_per_epoch"]
-        self.rate = self.facts["lr"]
+        self.base_lr = self.facts["lr"]
         self.bits = recipe_in(safe).bits
+        # The usual tolerance is 0 if the dense score is, and 1 then takes its place, since it is divided by.
         self.usual_tolerance = metric_in(search).usual_tolerance(search["dense"].get("score", 1.0)) or 1.0
         """The loss, in the metric's own points, that is as bad as losing one point of accuracy."""
         self.rounding_drop = 0.0
@@ -85,7 +89,7 @@ class Proposer:
             rounding_pays = safe["validation"].get("speedup", 1.0) >= 1
         if chooses_rounding and not rounding_pays:
             self.bits = None
-            self.facts = self.facts | {"bits": []}
+            self.facts = self.facts | {"bits": []}  # offer no lower bit widths either
         # `drop_low` is the lower end of the drop's 95% interval. If it is above 0, the loss is more than chance.
         elif self.facts.get("imitates") and passes(search, safe) and safe["validation"]["drop_low"] > 0:
             self.rounding_drop = safe["validation"]["drop"]
@@ -121,8 +125,9 @@ class Proposer:
         steps_per_epoch = self.facts["steps_per_epoch"]
         if steps >= 3 * steps_per_epoch:  # so long a training is given in whole epochs
             steps -= steps % steps_per_epoch
-        rate = self.rate * min(max(candidate.damage / _SHALLOW_DAMAGE, 1), 4) ** 0.5  # 1 to 2 times the survey's
-        recipe = replace(candidate.recipe, **{"steps": steps, "lr": rate, **changes})
+        lr = self.base_lr * min(max(candidate.damage / _SHALLOW_DAMAGE, 1), 4) ** 0.5  # 1 to 2 times the survey's
+        recipe = replace(candidate.recipe, **{"steps": steps, "lr": lr, **changes})
+        # The latest trial comes first, so that it wins a tie.
         parents = [trial["number"] for trial in reversed(self.parents) if recipe.can_follow(recipe_in(trial))]
         if recipe.can_follow(Recipe()):  # the default recipe is the dense model, which as a parent has the number 0
             parents.append(0)
@@ -154,7 +159,7 @@ class Proposer:
         else:
             return None
         # The result is at least a quarter of what quantization loses, or a share of the tolerance if that is zero.
-        least = self.rounding_drop / 4 or _LEAST_DROP_SHARE * self.tolerance
+        least = self.rounding_drop / 4 if self.rounding_drop else _LEAST_DROP_SHARE * self.tolerance
         return math.sqrt(max(max(drop, 0) ** 2 - self.rounding_drop**2, least**2))
 
     def _expected_drop(self, candidate: Candidate, steps: float) -> float:
@@ -163,19 +168,21 @@ class Proposer:
         Each trial's drop is scaled to this length of training, and by the square root of the ratio of the damages. A
         trial weighs more if it trained for longer, and if its cost is nearer to the candidate's.
         """
-        total = weights = 0.0
+        total = weight_sum = 0.0
         for trial in self.trials:
             drop = self._drop_beyond_rounding(trial)
             if drop is not None:
                 other = self.candidate_of(trial)
                 other_steps = self._effective_steps(recipe_in(trial)) + _HEAD_START_STEPS
+                # The 0.1 keeps the weight finite for a trial of the same cost.
                 weight = other_steps / (0.1 + math.log(candidate.cost / other.cost) ** 2)
                 training_factor = (other_steps / (steps + _HEAD_START_STEPS)) ** _LEARNING_POWER
                 total += weight * drop * training_factor * (candidate.damage / other.damage) ** 0.5
-                weights += weight
-        if not weights:
+                weight_sum += weight
+        if not weight_sum:
             return self._first_guess(candidate, steps)
-        return math.hypot(total / weights, self.rounding_drop)
+        # Add the loss by quantization back, as the root of a sum of squares.
+        return math.hypot(total / weight_sum, self.rounding_drop)
 
     def _first_guess(self, candidate: Candidate, steps: float) -> float:
         """Predict the drop before any cut has been trained.
@@ -200,12 +207,13 @@ class Proposer:
         """Return whether the ladder's trials so far make a trial of this candidate pointless.
 
         It is pointless if the candidate has passed, has failed or is running. It is also pointless if a recipe with no
-        more damage has missed the tolerance after about as many training `steps`.
+        more damage has missed the tolerance after at least three quarters as many training `steps`.
         """
         for trial in self.tried:
             if trial["origin"] != "ladder":
                 continue
-            other, passed = self.candidate_of(trial), passes(self.search, trial)
+            other = self.candidate_of(trial)
+            passed = passes(self.search, trial)
             if other == candidate and (passed or trial["status"] in ("running", "failed")):
                 return True
             missed = trial["status"] in ("finished", "stopped") and not passed
@@ -220,7 +228,7 @@ class Proposer:
         """
         if len(self.trials) > 1 or "untrained" not in self.facts or not self.space.may_skip_training:
             return None
-        scored_damage, scored_drop = self.facts["untrained"]
+        scored_damage, scored_drop = self.facts["untrained"]  # of the one cut that the survey has made and scored
         scored_drop = max(scored_drop, _LEAST_UNTRAINED_DROP * self.usual_tolerance)
         # A trial that calibrates on more samples than the survey did is expected to lose less.
         scored_drop *= (SAMPLES / self.space.samples) ** 0.5
@@ -229,7 +237,7 @@ class Proposer:
             # The drop is taken to be in proportion to the damage. Both sides are multiplied by `scored_damage`.
             should_pass = scored_drop * damage <= _USUAL_AIM * self.tolerance * scored_damage
             if cuts_channels_only and should_pass and cost <= _MOST_COST_UNTRAINED:
-                return replace(recipe, lr=self.rate)
+                return replace(recipe, lr=self.base_lr)
         return None
 
     def _on_the_ladder(self, seconds: float, *, last: bool) -> Recipe | None:
@@ -238,7 +246,8 @@ class Proposer:
         If none is expected to pass, return the one with the least expected drop. `last` says that there is no time for
         another trial after this one.
         """
-        costs, drops = {}, {}
+        costs = {}
+        drops = {}
         for candidate in self._cheaper_than_best():
             recipe = self._planned(candidate, seconds)
             if recipe and not self._is_settled(candidate, self._effective_steps(recipe)):
@@ -248,18 +257,20 @@ class Proposer:
         # skipped if it is far cheaper than any cut so far, but even then it still rules out the costlier ones.
         least_so_far = dict(zip(drops, accumulate(drops.values(), min), strict=True))
         least_cost = min((self.candidate_of(trial).cost for trial in self.tried[1:]), default=0.0) / _LONGEST_JUMP
+        # The rungs are the recipes that are left to choose from.
         rungs = [recipe for recipe in drops if costs[recipe] >= least_cost and drops[recipe] == least_so_far[recipe]]
         # A short trial loses more than a longer one would. So as long as there is time for a further trial, do not
         # retreat to a recipe that costs far more than the trials which passed or nearly passed.
         near_trials = [
             trial
-            for trial in measured(self.search)[1:]
+            for trial in measured(self.search)[1:]  # all but the first, which only quantizes
             if trial["validation"]["judged_drop"] < _NEAR_MISS * self.tolerance
         ]
         if near_trials and not last:
             most_cost = _LONGEST_JUMP * max(self.candidate_of(trial).cost for trial in near_trials)
-            rungs = [recipe for recipe in rungs if costs[recipe] <= most_cost] or rungs
+            rungs = [recipe for recipe in rungs if costs[recipe] <= most_cost] or rungs  # unless that leaves none
         share = _AIM_OF_ONLY_TRIAL if last and len(self.tried) == 1 else _USUAL_AIM
+        # The aim lies that share of the way from what quantization alone loses to the tolerance.
         aim = share * self.tolerance + (1 - share) * self.rounding_drop
         # If no recipe meets the aim, the cost is infinite, so all count as cheap and the least expected drop wins.
         cheapest = next((costs[recipe] for recipe in rungs if drops[recipe] <= aim), math.inf)
@@ -292,19 +303,21 @@ class Proposer:
         if not beyond or (self.space.sets_length and not self.clock.steps(seconds, beyond[0].effort, self.most_steps)):
             return None
         distributions: dict[str, Any] = {
-            "lr": optuna.distributions.FloatDistribution(self.rate / 4, self.rate * 4, log=True),
+            "lr": optuna.distributions.FloatDistribution(self.base_lr / 4, self.base_lr * 4, log=True),
             "mix": optuna.distributions.IntDistribution(0, _SAMPLED_MIXES - 1),
         }
         seed = (self.space.config.seed + len(self.trials)) % 2**32
         study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=3, seed=seed))
-        drop_unit = max(self.tolerance, 0.1 * self.usual_tolerance)
+        drop_unit = max(self.tolerance, 0.1 * self.usual_tolerance)  # so that a tiny tolerance cannot drown the cost
         for trial in measured(self.search):
             if trial["origin"] in ("ladder", "sampler"):
-                figures, recipe = trial["validation"], recipe_in(trial)
+                figures = trial["validation"]
+                recipe = recipe_in(trial)
                 value = math.log(figures[COSTS[self.space.goal]]) + figures["judged_drop"] / drop_unit
                 parameters = {"lr": recipe.lr, "mix": recipe.mix}
                 study.add_trial(optuna.trial.create_trial(params=parameters, distributions=distributions, value=value))
         suggested = study.ask(distributions).params
+        # There may be fewer recipes than mixes, so the index wraps around.
         return self._planned(beyond[suggested["mix"] % len(beyond)], seconds, **suggested)
 
     def next(self, left: float) -> tuple[Recipe, str] | None:
@@ -314,6 +327,7 @@ class Proposer:
         seconds = self.clock.share(left)
         if recipe := self._with_a_method(seconds):
             return recipe, "method"
+        # A trial that gets nearly all the time that is left is the last one.
         if recipe := self._untrained() or self._on_the_ladder(seconds, last=seconds > 0.9 * left):
             return recipe, "ladder"
         if recipe := self._sampled(seconds):

@@ -52,13 +52,13 @@ Overrides = dict[str, object]
 
 @dataclass(frozen=True)
 class Recipe:
-    """One point of the search. Its defaults stand for the dense model."""
+    """Holds the settings that one trial tries. Its defaults stand for the dense (uncompressed) model."""
 
     scale: float = 1.0  # the share of the images' height and width that is left
     channels: float = 1.0
     """What removing channels leaves: a share of the MACs if the goal is latency, and of the weights if it is size."""
     sparsity: float = 0.0
-    bits: int | None = None
+    bits: int | None = None  # of each weight; None means float32
     steps: int = 0  # of training
     lr: float | None = None
     method: str | None = None
@@ -101,11 +101,11 @@ def fixed_keys(values: PlainData, typed: Collection[str]) -> set[str]:
     `values` is the composed config, before validation fills anything in.
     """
     fixed = set(map(key_of, typed))
-    usual_kinds = {"fold": "auto", "bn": "auto", "optim": "adamw"}
+    default_kinds = {"fold": "auto", "bn": "auto", "optim": "adamw"}  # every other group's is "none"
     section_defaults = {"trainer": defaults_of("trainer/default"), "calibration": defaults_of("config")["calibration"]}
     for group in (*GROUPS, "optim"):
         kind = values[group].get("kind", "custom")
-        if kind != usual_kinds.get(group, "none"):
+        if kind != default_kinds.get(group, "none"):
             fixed.add(group)
         section_defaults[group] = defaults_of(f"{group}/{kind}")
     for name, defaults in section_defaults.items():
@@ -116,6 +116,7 @@ def fixed_keys(values: PlainData, typed: Collection[str]) -> set[str]:
 def users_methods() -> list[str]:
     """Return the methods that the user has registered, each as `group=kind`."""
     methods = (method for group in METHODS.values() for method in group.values())
+    # A method's `home` is the module that defines it.
     return [f"{method.group}={method.kind}" for method in methods if not method.home.startswith("paring.")]
 
 
@@ -126,7 +127,7 @@ class Space:
     `fixed` holds the groups and keys that the user has set, which do not vary.
     """
 
-    goal: str
+    goal: str  # "latency" or "size"
     config: Config
     fixed: set[str]
     facts: PlainData = field(default_factory=dict)
@@ -168,16 +169,17 @@ class Space:
 
     def label(self, recipe: Recipe, config: Config) -> str:
         """Name all that a trial and its ancestors have done to the dense model. `config` is that of the trial's run."""
-        parts: list[Any] = []
+        partial_configs: list[Any] = []
         if recipe.scale < 1:
-            parts.append({"resize": {"kind": "input", "scale": recipe.scale}})
+            partial_configs.append({"resize": {"kind": "input", "scale": recipe.scale}})
         if recipe.blocks:
-            parts.append({"shrink": {"kind": "blocks", "count": recipe.blocks}})
+            partial_configs.append({"shrink": {"kind": "blocks", "count": recipe.blocks}})
         if recipe.channels < 1:
-            parts.append({"shrink": {"kind": "channels", SHRINK_KEYS[self.goal]: recipe.channels}})
-        # The run's own sections name the pruning, the quantization, and the extra method if there is one.
-        parts.append(config.picked("prune", "quant", key_of(recipe.method or "quant")))
-        return " + ".join(label for label in map(short_label, parts) if label != "dense") or "dense"
+            partial_configs.append({"shrink": {"kind": "channels", SHRINK_KEYS[self.goal]: recipe.channels}})
+        # The run's own sections name the pruning, the quantization, and the extra method if there is one. Without
+        # one, "quant" is merely picked twice.
+        partial_configs.append(config.picked("prune", "quant", key_of(recipe.method or "quant")))
+        return " + ".join(label for label in map(short_label, partial_configs) if label != "dense") or "dense"
 
     def _compression(self, recipe: Recipe, earlier: Recipe, trains: bool) -> dict[str, Overrides]:
         """Return the overrides that compress the result of `earlier` further into `recipe`, by their config group."""
@@ -204,6 +206,7 @@ class Space:
         return groups
 
     def _quantization(self, recipe: Recipe, trains: bool) -> Overrides:
+        """Return the overrides that quantize as the recipe says. `trains` says whether the trial has any training."""
         if recipe.size:
             return {"quant": "ptq", "quant.size_budget": recipe.size}
         if recipe.format:
@@ -217,6 +220,7 @@ class Space:
         return {"quant": "lsq" if trains else "ptq", "quant.weight_bits": recipe.bits, "quant.overrides": ends}
 
     def _distillation(self) -> Overrides:
+        """Return the overrides that distil from the dense model: its outputs, and its last feature map if suitable."""
         if not self.facts["features"]:  # the survey has found no feature map that the student should match
             return {"distill": "kd"}
         # SGD's steps grow with the loss, so a large weight on the feature maps would make it diverge.
@@ -239,6 +243,7 @@ class Space:
         """
         trains = recipe.steps > 0 if self.sets_length else bool(self.config.trainer.max_epochs)
         groups = self._compression(recipe, earlier, trains)
+        # `facts` is empty for the first trial, which runs before the survey, and for a language model, which has none.
         if self.facts and (trains or self.sets_length):
             groups["calibration"] = {"calibration.samples": self.samples}
         # A task that "imitates" learns from the dense model's outputs in place of labels, so it distils already.
@@ -252,6 +257,7 @@ class Space:
             groups[group] = {group: kind, **kept}
         overrides: Overrides = {}
         for group, values in groups.items():
+            # In a group whose method the user has chosen, the search may still set the depth.
             if group not in self.fixed or (group in _SEARCHABLE_KINDS and self.varies(group)):
                 overrides |= values
         if trains and recipe.lr is not None and "optim" not in self.fixed:

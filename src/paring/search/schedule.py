@@ -1,7 +1,7 @@
 """How long a trial will take, and how much of the time that is left the next one gets.
 
 A search begins with a "survey", which takes a few quick measurements of the model. Its first trial, the "safe" one,
-only quantizes. The later trials cut the model, and most of them then train it.
+only quantizes. The later trials, the "cuts", compress further, and most of them then train the model.
 """
 
 import statistics
@@ -36,19 +36,21 @@ class Clock:
     """
 
     def __init__(self, search: Search, effort: Callable[[Trial], float]) -> None:
-        survey, finished = search["survey"], measured(search)
+        survey = search["survey"]
+        finished = measured(search)
         cuts = [trial for trial in finished if trial["origin"] != "safe"]
         self.trained = [trial for trial in cuts if trial["steps"]]
         slow = [trial for trial in search["trials"] if trial.get("stopped") == "slow"]
         timed = [trial for trial in search["trials"] if trial in self.trained or trial in slow]
-        self.dense_step = (
-            _step_seconds(timed[-1]) / effort(timed[-1]) if timed else survey["step_seconds"] * _STEP_OVERHEAD
-        )
+        if timed:  # go by the latest trial whose steps were timed
+            self.dense_step = _step_seconds(timed[-1]) / effort(timed[-1])
+        else:
+            self.dense_step = survey["step_seconds"] * _STEP_OVERHEAD
         # If a trial was too slow, much of a step does not shrink with the model, as an embedding's update does not. No
         # step is then expected to be faster than the fastest so far.
         self.least_step = min(map(_step_seconds, timed)) if slow else 0.0
         if cuts:
-            self.overhead = statistics.median(map(_overhead_seconds, cuts[-3:]))
+            self.overhead = statistics.median(map(_overhead_seconds, cuts[-3:]))  # of the latest three
         else:
             # No cut has been timed yet, so its work is guessed to take half as long as the survey did.
             without_cut = _overhead_seconds(finished[0]) if finished else search["dense"]["seconds"]
@@ -57,8 +59,8 @@ class Clock:
     def share(self, left: float) -> float:
         """Return how many of the seconds `left` the next trial gets. If no other would fit after it, it gets most."""
         shortest = _FEWEST_OVERHEADS * self.overhead
-        share = _SHARES[len(self.trained)] if len(self.trained) < len(_SHARES) else 1
-        wanted = max(left * share, shortest)
+        fraction = _SHARES[len(self.trained)] if len(self.trained) < len(_SHARES) else 1
+        wanted = max(left * fraction, shortest)
         return wanted if left - wanted > shortest else _LAST_SHARE * left
 
     def allowed(self, left: float) -> float:
@@ -66,6 +68,9 @@ class Clock:
         return _OVERRUN * self.share(left)
 
     def steps(self, seconds: float, effort: float, most: int) -> int:
-        """Return how many training steps, up to `most`, fit into a trial of so many `seconds`, or 0 if too few do."""
+        """Return how many training steps, up to `most`, fit into a trial of so many `seconds`, or 0 if too few do.
+
+        `effort` is the time of its step, as a multiple of the dense model's.
+        """
         steps = min(int((seconds - self.overhead) / max(self.dense_step * effort, self.least_step)), most)
         return steps if steps >= min(_FEWEST_STEPS, most) else 0

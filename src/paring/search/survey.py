@@ -75,7 +75,7 @@ def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
     """
     if goal == "size":
         return sum(parameter.numel() for parameter in model.parameters())
-    with opened_attention(model):
+    with opened_attention(model):  # makes attention call its inner layers, so that hooks see their outputs
         layers = [layer for layer in compressed_layers(model).values() if isinstance(layer, WEIGHTED)]
         calls: list[tuple[Any, torch.Size]] = output_shapes(model, example, layers)
     # Each output value takes one MAC for each weight of its channel.
@@ -83,7 +83,7 @@ def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
         shape.numel() * (layer.raw_weight[0].numel() + _MACS_FOR_AN_OUTPUT) + _MACS_FOR_A_LAYER
         for layer, shape in calls
     )
-    return sum(costs) or 1
+    return sum(costs) or 1  # never 0, since other costs are divided by it
 
 
 def _points_lost(run: RunContext, dense: nn.Module, model: nn.Module) -> float:
@@ -117,7 +117,8 @@ def _calibration_samples(config: Config, batches: list[Inputs]) -> int:
 
 def _step_seconds(model: nn.Module, inputs: Inputs, *, in_bfloat16: bool) -> float:
     """Return the seconds of a forward and a backward pass, in bfloat16 if asked. The best of three counts."""
-    times, device = [], device_of(model)
+    times = []
+    device = device_of(model)
     for _ in range(3):
         began = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
@@ -138,11 +139,12 @@ def _training_settings(run: RunContext, dense: nn.Module, space: Space) -> Plain
     config = run.config
     on_cpu = device_of(dense).type == "cpu"
     may_set_batch_size = not space.fixed & {"data.batch_size", "data.tuning_batch_size"}
-    batch_size = _CPU_BATCH if on_cpu and may_set_batch_size and (run.data.batch_size or 0) > _CPU_BATCH else None
+    batch_size = None  # which leaves it as the config has it
+    if on_cpu and may_set_batch_size and (run.data.batch_size or 0) > _CPU_BATCH:
+        batch_size = _CPU_BATCH
     data = run.data.in_batches_of(batch_size or config.data.tuning_batch_size)
-    first_batches = sorted(
-        (x for x, _ in islice(data.training(config.seed, 0), 9)), key=lambda x: first_tensor(x).numel()
-    )
+    first_batches = [x for x, _ in islice(data.training(config.seed, 0), 9)]  # the first nine of epoch 0
+    first_batches.sort(key=lambda x: first_tensor(x).numel())
     inputs = first_batches[len(first_batches) // 2]  # the one of median size, since texts differ in length
     model = copy_of(dense).train()
     with kept_generators():
@@ -151,7 +153,7 @@ def _training_settings(run: RunContext, dense: nn.Module, space: Space) -> Plain
         if on_cpu and "trainer.precision" not in space.fixed and _has_bfloat16_kernels():
             with suppress(RuntimeError):  # an operator that has no such kernel
                 bfloat16_seconds = _step_seconds(model, inputs, in_bfloat16=True)
-    in_bfloat16 = bfloat16_seconds < 0.75 * float_seconds
+    in_bfloat16 = bfloat16_seconds < 0.75 * float_seconds  # only if it is clearly faster
     return {
         "batch_size": batch_size,
         "precision": "bf16-mixed" if in_bfloat16 else None,
@@ -161,7 +163,7 @@ def _training_settings(run: RunContext, dense: nn.Module, space: Space) -> Plain
 
 
 def _learning_rate(config: Config, dense: nn.Module) -> float:
-    """Return the learning rate with which the trials start."""
+    """Return the trials' base learning rate: high for a model with batch norms, else lowest if it is pretrained."""
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in dense.modules()):
         return 2e-3
     return 1e-4 if config.model.pretrained else 5e-4
@@ -172,26 +174,30 @@ def _round_to(dense: nn.Module, goal: str) -> int:
     channel_counts = sorted(len(layer.raw_weight) for layer in make_compressible(dense).values())
     if goal == "latency" and channel_counts[len(channel_counts) // 2] >= 64:  # the median layer is wide
         return 16
-    return 8 if channel_counts[-1] > 32 else 4
+    return 8 if max(channel_counts) > 32 else 4
 
 
 class _Survey:
     """Tries each kind of change on copies of the `dense` model."""
 
     def __init__(self, run: RunContext, dense: nn.Module, space: Space) -> None:
-        self.run, self.dense, self.space = run, dense, space
-        config, data = run.config, run.data
+        self.run = run
+        self.dense = dense
+        self.space = space
+        config = run.config
+        data = run.data
         faster_layout(dense.to(run.device).eval(), data.example)  # changes the model's memory format in place
         self.batches = [inputs for inputs, _ in data.calibration(config.seed, min(SAMPLES, config.calibration.samples))]
-        self.judged_batches = self.batches[: math.ceil(_JUDGED_SAMPLES / len(first_tensor(self.batches[0])))]
         first_batch = self.batches[0]
-        self.example = first_batch[:2] if isinstance(first_batch, Tensor) else first_batch
+        self.judged_batches = self.batches[: math.ceil(_JUDGED_SAMPLES / len(first_tensor(first_batch)))]
+        self.example = first_batch[:2] if isinstance(first_batch, Tensor) else first_batch  # a small input to trace
         make_compressible(dense, self.example)
         self.timed_batch = run.sample(dense, config.export.latency_batch)
         self.dense_cost = _cost(dense, self.timed_batch, space.goal)
         self.dense_outputs = self._outputs(dense)
 
     def _outputs(self, model: nn.Module) -> Tensor:
+        """Return the model's outputs on the batches that measure damage, as one tensor."""
         return torch.cat([probe(model, inputs) for inputs in self.judged_batches])
 
     def _cost_share(self, model: nn.Module) -> float:
@@ -206,13 +212,12 @@ class _Survey:
         """Return a point for each setting that the model allows. `change(model, setting)` alters a copy in place."""
         curve = []
         for setting in settings:
-            with suppress(ParingError):
+            with suppress(ParingError):  # the model does not allow this setting
                 model = copy_of(self.dense)
                 change(model, setting)
-                damage = float(
-                    (self._outputs(model) - self.dense_outputs).square().sum() / self.dense_outputs.square().sum()
-                )
-                curve.append([setting, self._cost_share(model), min(damage, 10.0)])
+                error = self._outputs(model) - self.dense_outputs
+                damage = float(error.square().sum() / self.dense_outputs.square().sum())
+                curve.append([setting, self._cost_share(model), min(damage, 10.0)])  # capped for a ruined model
         return curve
 
     def _resize(self, model: nn.Module, scale: float) -> None:
@@ -222,7 +227,7 @@ class _Survey:
         prune_magnitude(model, sparsity, exclude=ENDS)
         reestimate_bn(model, self.judged_batches)
 
-    def _round(self, model: nn.Module, bits: int) -> None:
+    def _quantize(self, model: nn.Module, bits: int) -> None:
         # `ENDS` are the first and the last layer, which a search neither prunes nor rounds to under 7 bits.
         ends = {end: {"weight_bits": 7} for end in ENDS}
         quantize(model, weight_bits=bits, activation_bits=None, weight_quantize_type="fixed", overrides=ends)
@@ -239,12 +244,13 @@ class _Survey:
         curve: Curve = []
         for step in range(1, 25):
             share = float(f"{_CHANNELS_STEP**step:.2g}")  # two significant digits: 0.8, 0.64, 0.51 and so on
+            # This is how many channels to remove from each group of layers that share their channels.
             cut_counts = planner.by_score(share_left, share)
-            if cut_counts is None:
+            if cut_counts is None:  # no cut leaves so little
                 break
             cut_cost = self._cost_after(planner.cuts(cut_counts))
             if not curve or cut_cost < curve[-1][1]:  # it is cheaper than the point before
-                damage = sum(planner.damage(root, count) for root, count in cut_counts.items())
+                damage = sum(planner.damage(group, count) for group, count in cut_counts.items())
                 curve.append([share, cut_cost, damage, planner.macs_left(cut_counts)])
         return curve
 
@@ -266,6 +272,7 @@ class _Survey:
         facts["channels"] = curve = self._channels(planner)
         if curve and not self.run.imitates:
             share, _, damage, _ = min(curve, key=lambda point: abs(point[0] - _TRIED_SHARE))
+            # This cuts `planner.model` in place, and refits its remaining weights on the batches.
             planner.cut(planner.for_share(SHRINK_KEYS[self.space.goal], share), self.batches)
             facts["untrained"] = [damage, _points_lost(self.run, self.dense, planner.model)]
 
@@ -277,14 +284,17 @@ class _Survey:
         damages = prune_blocks(copy_of(self.dense), batches, count=count, refit=False) if count else {}
         # `damages` has the output's error after each removal, in their order. The point for `number` blocks has the
         # cost without the first `number` of them, and the largest error up to there.
-        return [
-            [number, self._cost_after({name: {edits[name]: []} for name in list(damages)[:number]}), damage]
-            for number, damage in enumerate(accumulate(damages.values(), max), 1)
-        ]
+        curve: Curve = []
+        for number, damage in enumerate(accumulate(damages.values(), max), 1):
+            # An edit comes with a list of channels, which is empty where a whole block goes.
+            cost = self._cost_after({name: {edits[name]: []} for name in list(damages)[:number]})
+            curve.append([number, cost, damage])
+        return curve
 
     def add_curves(self, facts: PlainData) -> None:
         """Add a curve for each kind of change that serves the goal, and that the user has left to the search."""
-        space, example = self.space, self.example
+        space = self.space
+        example = self.example
         if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
             facts["scale"] = self._curve(self._resize, _scales(min(example.shape[2:])))
         # Zeros and narrow weights are tried only for a smaller file, and not on a target such as CUDA, where only
@@ -293,13 +303,14 @@ class _Survey:
         if stores_fewer_bytes and space.varies("prune"):
             facts["sparsity"] = self._curve(self._prune, (0.5, 0.7, 0.85))
         if stores_fewer_bytes and space.varies("quant"):
-            facts["bits"] = self._curve(self._round, (5, 4, 3, 2))
+            facts["bits"] = self._curve(self._quantize, (5, 4, 3, 2))
         if space.varies("shrink"):
             with suppress(ParingError):  # the model has no channels to cut
                 self._add_channels(facts)
-        if space.varies("shrink") and "shrink" not in space.fixed:
-            with suppress(ParingError):  # it has no blocks to remove
-                facts["blocks"] = self._blocks()
+            # A user who has chosen `shrink=channels` leaves its depth to the search, but rules out removing blocks.
+            if "shrink" not in space.fixed:
+                with suppress(ParingError):  # the model has no blocks to remove
+                    facts["blocks"] = self._blocks()
 
 
 def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:

@@ -1,4 +1,8 @@
-"""A search's folder: `search.json`, a folder for each trial, and `best/`."""
+"""Keeping a search's folder: `search.json`, a folder for each trial, and in `best/` a copy of the best trial's files.
+
+A trial is one of the runs that a search tries. `trials/dense` is the one that compresses nothing. A folder's `Manifest`
+lists the files that Paring has written. Claiming a name in it fails if a file of the user's has that name.
+"""
 
 import shutil
 import time
@@ -17,7 +21,8 @@ from paring.system.manifest import Manifest
 class TrialLog:
     """Keeps a search's folder, and its clock. If `path` holds the same search already, that one is continued.
 
-    `search` is the content of `search.json`, and `mark` is the time up to which its seconds have been counted.
+    `search` is the content of `search.json`, whose seconds have been counted up to the time `counted_until`.
+    `command` is what the user types to continue the search.
 
     `record` holds the search's settings. When a search is continued, `record` is changed in place: it gets the number
     of threads that the search began with, and the name of its private file. That file holds the settings which are
@@ -25,8 +30,10 @@ class TrialLog:
     """
 
     def __init__(self, record: Record, path: Path, command: str) -> None:
-        self.path, self.mark = path, time.time()
-        self.dense, self.best = RunFolder(path / "trials" / "dense"), RunFolder(path / "best")
+        self.path = path
+        self.counted_until = time.time()
+        self.dense = RunFolder(path / "trials" / "dense")
+        self.best = RunFolder(path / "best")
         settings = record.config.search
         self.search = self._earlier(record) or Search(
             format=FORMAT,
@@ -40,11 +47,9 @@ class TrialLog:
             trials=[],
             test_scorings=0,
         )
-        # These three may change when a search is continued.
+        # These three may change when a search is continued. A `max_drop` of 0 stands in until the default is known.
         self.search.update({"max_drop": settings.max_drop or 0, "minutes": settings.minutes, "command": command})
-        # A manifest lists the files that are Paring's, so that none of the user's is overwritten. A folder of an
-        # earlier release may have none yet.
-        migrations.adopt_search(path, self.search)
+        migrations.adopt_search(path, self.search)  # gives a manifest to a folder of an earlier release
         Manifest(path).claim(REPORT_FILES, advice="set hydra.run.dir")
         record.private = self.search["record"].get("private") or record.private
         record.keep_private()
@@ -58,7 +63,9 @@ class TrialLog:
                     raise ParingError(f"{self.path} has a {name}, which a search would overwrite; set hydra.run.dir")
             return None
         search = read_search(self.path / NAME)
-        earlier, goal = Record.from_stored(search["record"]), record.config.search.goal
+        earlier = Record.from_stored(search["record"])
+        goal = record.config.search.goal
+        # `config_beside` fills in the stored config with today's defaults, so that the two can be compared.
         changed = differences(earlier.config_beside(record), record.config) + record.changed_files(earlier)
         changed += record.changed_unseen(earlier)  # the user's code, and values that are stored only as digests
         if search["goal"] != goal:
@@ -80,14 +87,14 @@ class TrialLog:
     @property
     def left(self) -> float:
         """The seconds that the search still has."""
-        return 60 * self.search["minutes"] - self.search["seconds"] - (time.time() - self.mark)
+        return 60 * self.search["minutes"] - self.search["seconds"] - (time.time() - self.counted_until)
 
     def save(self) -> None:
         """Add the time since the last save to the search's seconds, and write `search.json`."""
         now = time.time()
         if "dense" in self.search:  # the time counts from when the dense model is ready
-            self.search["seconds"] += now - self.mark
-        self.mark = now
+            self.search["seconds"] += now - self.counted_until
+        self.counted_until = now
         write_json(self.path / NAME, self.search)
 
     def _clear_best(self, manifest: Manifest) -> None:
@@ -101,17 +108,20 @@ class TrialLog:
             path.exists() and cmp(path, self.best.best, shallow=False) for path in trial_checkpoints
         ):
             self.best.best.unlink()
-        for state in (self.best.summary, self.best.checkpoint):
-            state.unlink(missing_ok=True)
+        self.best.summary.unlink(missing_ok=True)
+        self.best.checkpoint.unlink(missing_ok=True)
         self.best.remove_blocks()
         manifest.remove(manifest.digests)  # all the files that the manifest lists as Paring's
 
     def _copy_to_best(self, trial: RunFolder) -> None:
-        manifest, names = Manifest(self.best.path), trial.manifest().owned()
+        """Replace Paring's files in `best/` with copies of those in this trial's folder."""
+        manifest = Manifest(self.best.path)
+        names = trial.manifest().owned()
         manifest.claim(names, advice="move it, and go on with the search")
         self._clear_best(manifest)
-        states = [path for path in (trial.record_file, trial.best, trial.checkpoint) if path.exists()]
-        for path in (*(trial.path / name for name in names), *states, *trial.blocks.glob("*")):
+        # The record, the checkpoints and a language model's saved blocks are not in the manifest.
+        unlisted = [path for path in (trial.record_file, trial.best, trial.checkpoint) if path.exists()]
+        for path in (*(trial.path / name for name in names), *unlisted, *trial.blocks.glob("*")):
             with path.open("rb") as source, replacing(self.best.path / path.relative_to(trial.path)) as stream:
                 shutil.copyfileobj(source, stream)
         Manifest(self.best.path).adopt(names)  # the copies count as Paring's from now on
@@ -121,6 +131,7 @@ class TrialLog:
         best = best_of(self.search)
         if best is None:
             return
+        # A `best/` from an earlier release has no manifest. Its files count as Paring's if they equal some trial's.
         migrations.adopt_best(self.best.path, [self.folder(trial).path for trial in measured(self.search)])
         if self.search.get("best") != best["number"] or not (self.best.has_progress or self.best.summary.exists()):
             self._copy_to_best(self.folder(best))

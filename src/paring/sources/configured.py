@@ -1,4 +1,7 @@
-"""The data that a config names, for the tasks that have no file layouts of their own."""
+"""Loading the data that a config names, for the tasks that have no file layouts of their own.
+
+A `LabelForm` is a word for what a sample's label is, such as "class", "mask", "values" or "none".
+"""
 
 from typing import Any
 
@@ -17,6 +20,7 @@ from paring.system.user_code import call_target
 
 
 def _data_module(settings: DataConfig) -> Any:
+    """Build the user's DataModule, by calling `data._target_` with the config's arguments."""
     return call_target(settings["_target_"], "data._target_", given=settings.arguments, offered={})
 
 
@@ -26,9 +30,9 @@ def label_form(config: Config) -> LabelForm:
         return form_of_folder(config)
     if config.data.kind == "table":
         return form_of_table(config)
-    with kept_generators():
+    with kept_generators():  # `set_up` seeds the random generators, which this look at the data must not change
         module = _data_module(config.data)
-        set_up(module)
+        set_up(module)  # calls its `prepare_data` and `setup`
         batch = next(iter(module.test_dataloader()), None) if has_loader(module, "test") else None
     if batch is None:  # loading the data will raise an error that says why
         return "class"

@@ -27,7 +27,7 @@ def marks_of(output: Any) -> list[float]:
     marks = []
     for tensor in tensor_list(output):
         values = tensor.detach().flatten().double().nan_to_num(0, 0, 0)  # NaN and both infinities count as 0
-        weights = 1.5 + torch.arange(len(values), dtype=torch.float64).sin()
+        weights = 1.5 + torch.arange(len(values), dtype=torch.float64).sin()  # from 0.5 to 2.5, and never repeating
         marks += [float(values.clamp_min(0) @ weights), float(values.clamp_max(0) @ weights)]
     return marks
 

@@ -1,4 +1,4 @@
-"""The tokenizer that a config's texts go through."""
+"""Choosing the tokenizer for a config's texts, and the length at which they are cut."""
 
 from paring.config.schema import Config
 from paring.data.tables.text_rows import Rows
@@ -15,16 +15,17 @@ def encoder_for(config: Config, rows: Rows, *, whole_length: bool = False) -> En
     Unless `data.max_length` is set, texts are cut at `USUAL_LENGTH` tokens at the latest. With `whole_length`, they may
     be as long as the model has positions for, as in sentence-transformers.
     """
-    data_settings, model = config.data, config.model
+    data_settings = config.data
+    model = config.model  # the model's settings
     positions = None  # the most tokens that the model takes, if it is known to have a limit
-    if model.kind == "hf":
+    if model.kind == "hf":  # a Hugging Face model
         modality = hugging_face.modality(model)
         if modality != "text":
             raise ParingError(f"data=table holds texts, but model.name={model.name} takes {modality}")
         tokenizer = load_tokenizer(
             data_settings.tokenizer or model.name,
             trust_remote_code=model.trust_remote_code,
-            revision=None if data_settings.tokenizer else model.revision,
+            revision=None if data_settings.tokenizer else model.revision,  # it applies only to the model's repository
             pad_id=hugging_face.pad_id(model),
             side=hugging_face.padding_side(model),
         )

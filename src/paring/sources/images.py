@@ -1,4 +1,8 @@
-"""The images that a config names: a built-in data set, a folder of classes, or images beside masks or targets."""
+"""Loading the images that a config names: a built-in data set, a folder of classes, or images beside masks or targets.
+
+A `LabelForm` is a word for what a sample's label is, such as "class", "mask", "values" or "none". An argument `started`
+is what a resumed run has recorded of its input, and None for a new run. `steps` are the steps of preprocessing.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,7 +37,7 @@ from paring.system.user_code import instantiate
 def _real_image(settings: DataConfig) -> Image.Image:
     """Return the first readable image of the config's folder, or else a photograph from Paring's built-in data."""
     if settings.kind == "folder":
-        for path in images_in(settings.root)[:10]:
+        for path in images_in(settings.root)[:10]:  # give up after ten
             with suppress(Exception):  # the folder's own check names a damaged file
                 return decode(path)
     with np.load(FASHION_MINI) as stored:
@@ -70,8 +74,9 @@ def _preprocessing(config: Config, started: InputRecord | None) -> Preprocessing
         return replace(recorded, bit_depth=recorded.bit_depth or 16) if settings.kind == "folder" else recorded
     steps = replace(_models_own_preprocessing(config), bit_depth=settings.bit_depth)
     if settings.image_size is not None:
-        steps = replace(steps, size=(settings.image_size,) * 2)
+        steps = replace(steps, size=(settings.image_size,) * 2)  # a square
     if settings.channels not in (None, steps.channels):
+        # The model's own mean, std and channel order do not fit another number of channels.
         steps = replace(steps, channels=settings.channels, mean=None, std=None, bgr=False)
     if settings.mean:
         steps = replace(steps, mean=tuple(settings.mean))
@@ -127,10 +132,13 @@ def _read_class_folders(
     settings = config.data
 
     def known_classes(folders: Sequence[str]) -> list[str] | None:
+        """Return the classes for subfolders of these names, or None if no run or model knows them."""
         if started is not None:
             return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
+        if classes := own_classes(config, folders):  # those of the model's pretrained head
+            return classes
         needs_no_classes = not folders and (config.model.kind in ("custom", "hf") or keeps_own_weights(config))
-        return own_classes(config, folders) or ([] if needs_no_classes else None)
+        return [] if needs_no_classes else None
 
     return read_folder(
         Path(settings.root),
@@ -164,7 +172,7 @@ def load_images(config: Config, progress: Progress, started: InputRecord | None,
         collection = _read_class_folders(config, steps, progress, started, labels)
     if any(value > 1 for value in settings.mean or ()) or any(value > 10 for value in settings.std or ()):
         collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
-    collection.complete_splits(**shares_in(settings))
+    collection.complete_splits(**shares_in(settings))  # sets images aside for a missing validation or test split
     specs = settings.transforms or []
     transforms = instantiate(list(specs.values()) if isinstance(specs, dict) else specs, "data.transforms")
     if not all(map(callable, transforms)):

@@ -1,4 +1,8 @@
-"""Working out the form of a caller's labels, by comparing them with their model's output for the same batch."""
+"""Working out the form of a caller's labels, by comparing them with their model's output for the same batch.
+
+A `LabelForm` is a word for what a sample's label is: a "class", "token classes", a "mask", "values" to regress, a
+yes-or-no "flag", several "flags", or "none". The `scores` are the model's main output, such as its logits.
+"""
 
 from typing import Any
 
@@ -29,7 +33,7 @@ def _form_with_the_scores_shape(model: nn.Module, inputs: Inputs, labels: Tensor
         are_shares = not are_whole(labels) and len(distinct) > 2
         if not (are_shares and are_probabilities(scores.movedim(1, -1))):
             return _BY_AXES[labels.dim()]
-    if not {0, 1, IGNORED}.issuperset(distinct):
+    if not {0, 1, IGNORED}.issuperset(distinct):  # these are no flags; `IGNORED` marks a missing label
         if scores[0].numel() == 1 and not labels.is_floating_point() and len(distinct) == 2:
             raise ParingError(
                 f"the labels are {name_some(distinct)}, for a model with one output. Make them 0 and 1 "
@@ -60,7 +64,7 @@ def form_for(model: nn.Module, inputs: Inputs, labels: Any, output: Any) -> Labe
         # Class indices are whole numbers, and there is one of them for each set of `classes` scores.
         if scores.dim() in _BY_AXES and labels.numel() * classes == scores.numel() and are_whole(labels):
             return _BY_AXES[scores.dim()]
-    shapes = name_some([tuple(part.shape) for part in tensor_list(labels)])
+    shapes = name_some([tuple(tensor.shape) for tensor in tensor_list(labels)])
     raise ParingError(
         f"labels of {shapes} are no classes, masks or values for an output of {tuple(scores.shape)}. To score by them, "
         "pass task=paring.CustomTask(...); to compare with the model's own outputs, pass task='fidelity'"

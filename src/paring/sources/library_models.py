@@ -1,4 +1,4 @@
-"""Objects of sentence-transformers as plain modules, which are checked against that library's own answers."""
+"""Wrapping the models of sentence-transformers as plain modules, and checking those against that library's answers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,7 @@ def _without_prompt(mask: Tensor, length: int) -> Tensor:
 
 
 class _FromObject(nn.Module):
-    """A `SentenceTransformer`, called with tensors.
+    """Wraps a `SentenceTransformer` so that it is called with tensors.
 
     The first `prompt_length` tokens of each text are the prompt, which the model's pooling may leave out.
     """
@@ -40,13 +40,13 @@ class _FromObject(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> NamedTensors:
         features = self.model({"input_ids": input_ids, "attention_mask": attention_mask, **self._prompt})
-        width = getattr(self.model, "truncate_dim", None)
+        width = getattr(self.model, "truncate_dim", None)  # the library's `encode` cuts embeddings to this width
         embedding = features["sentence_embedding"]
         return {"embedding": embedding if width is None else embedding[:, :width]}
 
 
 class _FromCrossEncoder(nn.Module):
-    """A `CrossEncoder`, called with tensors. It applies the same final activation as the library's `predict`."""
+    """Wraps a `CrossEncoder` so that it is called with tensors. It applies the final activation of its `predict`."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -86,12 +86,14 @@ class LibraryModel:
         """
         if self.is_cross_encoder != (len(rows[0]) == 2):
             raise ParingError("a CrossEncoder takes a list of pairs of texts, and a SentenceTransformer one of texts")
-        rows = [*rows[:_CHECKED_TEXTS], max(rows, key=lambda row: sum(map(len, row)))]
+        longest = max(rows, key=lambda row: sum(map(len, row)))
+        rows = [*rows[:_CHECKED_TEXTS], longest]
         if encoder.max_length < self.max_length:  # Paring cuts texts shorter than the library, so compare uncut ones
             rows = encoder.uncut(rows)
         if not rows:
             return
-        method, library_inputs = ("predict", rows) if self.is_cross_encoder else ("encode", [text for (text,) in rows])
+        method = "predict" if self.is_cross_encoder else "encode"
+        library_inputs = rows if self.is_cross_encoder else [text for (text,) in rows]
         with evaluating(self.module):
             ours = logits_of(call(self.module, encoder(rows))).cpu()
             theirs = getattr(self.original, method)(

@@ -49,7 +49,7 @@ class FirstBatch:
 
 @dataclass
 class Objects:
-    """What a caller passes. The fields up to `decode` are the arguments of `paring.compress`.
+    """Holds what a caller passes. The fields up to `decode` are the arguments of `paring.compress`.
 
     `model` is Paring's own copy. A model of sentence-transformers is wrapped in a plain module, and `library` then
     describes the original. For any other model, `library` is None.
@@ -78,8 +78,8 @@ class Objects:
     @property
     def splits(self) -> dict[str, Any]:
         """The data that was given, by its split."""
-        given = {"train": self.data, "val": self.val, "test": self.test}
-        return {split: part for split, part in given.items() if part is not None}
+        by_split = {"train": self.data, "val": self.val, "test": self.test}
+        return {split: data for split, data in by_split.items() if data is not None}
 
     @property
     def has_texts(self) -> bool:
@@ -108,7 +108,8 @@ class Objects:
 
         It uses the caller's functions `inputs` and `labels` where they are given. The rest is worked out from `batch`.
         """
-        get_inputs, get_labels = self.inputs, self.labels
+        get_inputs = self.inputs
+        get_labels = self.labels
         reading = (lambda batch: (get_inputs(batch), None)) if get_inputs else reading_of(self.model, batch)
         if get_labels is None:
             return reading
@@ -146,7 +147,7 @@ class Objects:
         if self.has_texts:
             return "none"
         first = self.first_batch(settings)
-        if self.inputs and not self.labels and first.has_unread_parts:
+        if self.inputs and not self.labels and first.has_unread_parts:  # labels must never be dropped unnoticed
             raise ParingError(
                 "`inputs` is given without `labels`, and the batches hold more than the inputs. Add labels=lambda "
                 "batch: ... to score by them, or task='fidelity' to compare with the model's own outputs"

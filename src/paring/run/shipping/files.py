@@ -2,6 +2,7 @@
 
 The packed copy computes the same as the plain file, but stores its weights in fewer bytes and expands them while it
 loads. An `Artifact` is an exported model that can be run, and to ship a file is to name it as the run's result.
+The dense model is the uncompressed one. The target is the runtime that the files are for, and its backend writes them.
 """
 
 import math
@@ -78,24 +79,24 @@ def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:
     """Export the dense model into the cache, unless it is there."""
     graphs = graphs_of(run, dense)
 
-    def identity() -> list[object]:
+    def cache_identity() -> list[object]:
         """Return all that affects the file, for its name in the cache."""
         graph = next(iter(graphs.values()))
-        statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
+        checksums = [float(buffer.double().sum()) for buffer in dense.buffers()]
         # A model that is given as an object may be of a class in a notebook, which has no source file to take a digest
-        # of. An edit to that class shows only in the model's outputs.
+        # of. An edit to that class shows only in the model's outputs, so the first 1000 of their values are added.
         if run.config.model.kind == "given":
-            statistics += probe(graph.model, graph.example).flatten()[:1000].tolist()
+            checksums += probe(graph.model, graph.example).flatten()[:1000].tolist()
         shapes = [list(tensor.shape) for tensor in tensor_list(graph.example)]
-        form = [run.metadata(), graph.options.dynamic_axes, graph.options.largest, graph.options.input_names]
-        code = code_of({"plugins": run.config.plugins})
-        return [model_identity(run.config, dense), statistics, shapes, form, run.data.fingerprint, code]
+        interface = [run.metadata(), graph.options.dynamic_axes, graph.options.largest, graph.options.input_names]
+        code = code_of({"plugins": run.config.plugins})  # digests of the plug-ins' source files
+        return [model_identity(run.config, dense), checksums, shapes, interface, run.data.fingerprint, code]
 
-    return run.backend.write_dense(graphs, run.scratch, identity)
+    return run.backend.write_dense(graphs, run.scratch, cache_identity)
 
 
 def _budget_bytes(budget: float, dense: Artifact) -> float:
-    """Return a size budget in bytes. Up to 1, it is a share of the dense file's size."""
+    """Return a size budget in bytes. A `budget` of at most 1 is a share of the dense file's size."""
     return budget if budget > 1 else budget * dense.size
 
 
@@ -155,6 +156,7 @@ def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outco
             _remove_files(run, graphs)
             raise WrongFileError(f"the smallest one has {excess}")
         warn(f"the smallest file has {excess}")
+    # These figures, such as the memory that loading takes, are empty where they are not measured.
     costs = backend.load_cost(plain.path) if len(graphs) == 1 else {}
     if smallest is plain:
         return Files(plain, plain, plain, costs)
@@ -165,20 +167,21 @@ def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outco
 
 
 def bytes_for_weights(
-    run: RunContext, dense: PackedModel, trial: nn.Module, layers: Collection[str], budget: float
+    run: RunContext, dense: PackedModel, one_byte_model: nn.Module, layers: Collection[str], budget: float
 ) -> float:
     """Return how many bytes a size `budget` leaves for the weights of `layers`, after all else in the file.
 
-    `trial` is a version of the model in which each of those weights takes one byte. It is exported to find the size of
-    the rest.
+    `one_byte_model` is a version of the model in which each of those weights takes one byte. It is exported to find the
+    size of the rest. `dense` is the dense model as a checkpoint stores it, which has nothing to do with a packed file.
     """
     with kept_generators():  # building the dense model must not change the random numbers that are drawn next
         original = unpacked(run.build, dense)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the final export will give the same warnings
-        size = run.backend.write(graphs_of(run, trial, samples=0), Path(folder)).size
-        other_bytes = size - sum(make_compressible(trial)[name].raw_weight.numel() for name in layers)
+        size = run.backend.write(graphs_of(run, one_byte_model, samples=0), Path(folder)).size
+        other_bytes = size - sum(make_compressible(one_byte_model)[name].raw_weight.numel() for name in layers)
         most_bytes = _budget_bytes(budget, dense_artifact(run, original))
+    # Unpacking adds bytes for each layer and for each bit width in use, of which there is at most one for each layer.
     return most_bytes - other_bytes - run.backend.packing_overhead(len(layers), min(len(layers), _BUDGET_WIDTHS))
 
 

@@ -1,4 +1,8 @@
-"""What a colleague needs beside the file: a README, and a `predict.py` that needs only the runtime."""
+"""Writing what a colleague needs beside the exported model file: a README, and a `predict.py`.
+
+That script needs only the target, which is the runtime that the file is for. A `ShippedFile` is the summary's
+description of the model file. A `Preparation` holds the functions that turn a raw sample into the model's inputs.
+"""
 
 import inspect
 import json
@@ -16,7 +20,7 @@ from paring.run.context import RunContext
 from paring.system.files import PlainData, write_text
 
 
-def _graph_settings(file: ShippedFile) -> PlainData:
+def _cuda_graph_settings(file: ShippedFile) -> PlainData:
     """Return the settings with which `predict.py` replays the timed batch from a CUDA graph, if the file has one.
 
     A CUDA graph takes only the shapes that it was recorded with, which are the file's `graph_shapes`. If every input
@@ -25,6 +29,7 @@ def _graph_settings(file: ShippedFile) -> PlainData:
     if "graph_shapes" not in file:
         return {}
     settings: PlainData = {"loading": {"timed_shapes": file["graph_shapes"]}}
+    # These shapes were taken on a batch of one sample, so a batch axis has the length 1 in them.
     one_sample_shapes = [*file["inputs"].values(), *file["outputs"].values()]
     batch_sizes = {shape[0] for shape in file["graph_shapes"] if shape}
     if all(shape[:1] == [1] for shape in one_sample_shapes) and len(batch_sizes) == 1:
@@ -39,7 +44,8 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
     the preparation's last function and the task's last function. The earlier ones are their helpers.
     """
     answer_functions = run.handler.script_for(run.task_settings)
-    about = {**run.metadata(), "inputs": list(file["inputs"]), **_graph_settings(file)}
+    # The script holds this dict as a literal.
+    about = {**run.metadata(), "inputs": list(file["inputs"]), **_cuda_graph_settings(file)}
     functions: Any = (
         *run.target.script,
         *preparation.functions,
@@ -62,6 +68,7 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
 def write_handover(run: RunContext, summary: Summary) -> None:
     """Write `predict.py`, the README and the target's documents, except where the user has a file of that name."""
     if run.target.weights_only:  # a language model, whose script takes prompts
+        # The arguments are what the script's usage calls its input, and how to prepare that input by hand.
         preparation = Preparation("PROMPT", "The model's own tokenizer is part of it.")
     else:
         preparation = run.handler.preparation(run.data.preprocessing)
@@ -86,6 +93,7 @@ def write_handover(run: RunContext, summary: Summary) -> None:
         files[name] = [*files.get(name, ()), *blocks]
     for name, blocks in files.items():
         try:
+            # This raises an error, which ends in the advice, if a file of the user's has that name.
             run.folder.manifest().claim([name], "move it, and export the run again")
             write_text(run.folder.path / name, "\n\n".join(blocks).rstrip() + "\n")
         except ParingError as error:

@@ -2,6 +2,7 @@
 
 An export gives `files.plain`, and perhaps a packed copy of it. `files.smallest` is that copy, or else the plain file.
 `files.shipped` is whichever of the two the user is told to deploy. An `Artifact` is one such exported model.
+The dense model is the uncompressed one. `Compressed` holds the compressed model, the dense one, and the run's context.
 """
 
 from collections.abc import Collection
@@ -74,6 +75,7 @@ def _time_files(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -
 
     dense_timing, plain_timing, *_ = timings
     low, high = timings[artifacts.index(files.shipped)].speedup_range(dense_timing)
+    # The last timing is that of `files.smallest`.
     others = {"packed_latency_ms": timings[-1].ms, "speedup_low": low, "speedup_high": high}
     return figures(dense_timing), figures(plain_timing) | others
 
@@ -94,9 +96,9 @@ def _dynamic_sizes(run: RunContext, names: Collection[str]) -> dict[str, dict[st
 
 def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
     """Return what the summary says of the file to ship."""
-    graphs = graphs_of(run, model, samples=0)
+    graphs = graphs_of(run, model, samples=0)  # nothing is exported here, so no samples are needed to check a file
     # If the model is exported as several graphs, the file is the first one's, and so takes that graph's example.
-    example = run.sample(model, 1) if len(graphs) == 1 else next(iter(graphs.values())).example
+    example = run.sample(model, size=1) if len(graphs) == 1 else next(iter(graphs.values())).example
     description = files.plain.description(example)
     entry = {
         "name": files.shipped.path.name,
@@ -153,7 +155,7 @@ def export_and_measure(compressed: Compressed) -> Summary:
     settings = run.config.export
     data = run.data
     backend = run.backend
-    example = run.sample(model, 1)
+    example = run.sample(model, size=1)
     progress = partial(run.bars, "Verifying")
     progress(0, 4)  # 0 of 4 stages are done
     if not run.target.weights_only:  # otherwise the runtime's own file is a file of weights already
@@ -177,8 +179,11 @@ def export_and_measure(compressed: Compressed) -> Summary:
     validation = validation_scores(run, dense_file, files.plain)
     simulated = test.of_model(model, files.plain)  # the scores in PyTorch, and the agreement with the file
     if settings.min_agreement is not None:  # the exports were checked when written, but on fewer samples
-        checked = {files.plain.path.name: simulated, "the dense export": test.of_model(compressed.dense, dense_file)}
-        for name, scores in checked.items():
+        scores_by_file = {
+            files.plain.path.name: simulated,
+            "the dense export": test.of_model(compressed.dense, dense_file),
+        }
+        for name, scores in scores_by_file.items():
             if scores["agreement"] < settings.min_agreement:
                 warn(
                     f"{name} agrees with PyTorch on only {scores['agreement']:.2%} of the test samples, below "
@@ -230,5 +235,6 @@ def export_and_measure(compressed: Compressed) -> Summary:
             {"prompt": prompt, "dense": text, "exported": file_answers.get(prompt, "")}
             for prompt, text in answers.items()
         ]
+    # `skills` says how far above chance both files score. A run that `imitates` has the dense outputs as its labels.
     summary["objections"] = reasons_not_to_ship(summary, test.skills(), has_labels=not run.imitates)
     return summary

@@ -1,4 +1,8 @@
-"""The reasons for which an exported model file is not worth shipping, even though it computes what it should."""
+"""The reasons for which an exported model file is not worth shipping, even though it computes what it should.
+
+A run's summary has the uncompressed model's figures under "dense", and the file's under "exported". A loss of score is
+counted in points, which are percentage points if the metric is a share such as accuracy.
+"""
 
 from paring.errors import warn
 from paring.records.metrics import metric_in
@@ -53,6 +57,7 @@ def _fault_of_int8(summary: Summary, has_labels: bool) -> str | None:
     has_fewer_bits = any(row["weight_bits"] < 7 or row["activation_bits"] < 7 for row in summary["layers"])
     if quant["kind"] != "ptq" or has_other_changes or has_fewer_bits:
         return None
+    # If Paring chose the layers to keep in float already, it is no use advising that.
     if quant.get("mixed") and quant["float_layers"] is None:
         advice = "try quant=qat, or a lower quant.max_divergence"
     else:
@@ -66,7 +71,7 @@ def _fault_in_score(summary: Summary, skills: Skills, has_labels: bool) -> str |
     dense = summary["dense"]
     exported = summary["exported"]
     dense_skill, file_skill = skills
-    if dense_skill < AT_CHANCE:
+    if dense_skill < AT_CHANCE:  # a skill below this is taken for guessing
         # The dense model never diverges from itself, so that score would show nothing.
         score = "" if metric.name == "divergence" else f" ({metric.title} {metric.shown(dense['score'])})"
         return f"the dense baseline scores no better than chance{score}"
@@ -89,6 +94,7 @@ def reasons_not_to_ship(summary: Summary, skills: Skills, *, has_labels: bool = 
     fault = _fault_in_score(summary, skills, has_labels)
     reasons = [fault] if fault else []
     dense = summary["dense"]
+    # The model has changed if some layer is compressed, or if it needs another number of multiply-accumulates.
     changed = summary["coverage"]["compressed"] or summary["compressed"]["macs"] != dense["macs"]
     no_smaller = shipped_bytes(summary) > _SMALLER_SHARE * dense["bytes"]
     if changed and no_smaller and is_faster(summary["exported"]) is False:  # None: the timing cannot tell

@@ -1,4 +1,8 @@
-"""Scoring a run's file beside the dense one, on the test and the validation split."""
+"""Scoring a run's exported file beside the dense (uncompressed) model's file, on the test and the validation split.
+
+An `Artifact` is an exported model that can be run. `run.target` is the runtime that it is for, whereas a batch's target
+is its labels.
+"""
 
 import json
 from collections.abc import Sequence
@@ -27,8 +31,8 @@ _ALSO_KEPT = ("accuracy", "auc", "snr", "cosine", "perplexity", "map50", "map_sm
 def split_of(run: RunContext, name: str) -> Split:
     """Return the split `name` in the form that artifacts run on.
 
-    An artifact is an exported model that can be run, and it may divide a batch into smaller ones. With the quantizer
-    `abs_max` it must not, since the activations' ranges are then measured on each batch.
+    An artifact may divide a batch into smaller ones. With the quantizer `abs_max` it must not, since the activations'
+    ranges are then measured on each batch. It keeps its outputs for reuse, unless the task is a language model's.
     """
     divisible = run.config.quant.activation_quantize_type != "abs_max"
     batches = partial(run.data.evaluation, name)
@@ -52,8 +56,8 @@ def validation_scores(run: RunContext, dense: Artifact, file: Artifact) -> Figur
         return {}
     scorer = run.scorer()
     targets = targets_of(run.data, "val")
-    sides = zip(("dense", "exported"), run.backend.outputs(split_of(run, "val"), dense, file), strict=True)
-    return {stage: evaluate(scorer, outputs, targets)[scorer.metric.name] for stage, outputs in sides}
+    named_outputs = zip(("dense", "exported"), run.backend.outputs(split_of(run, "val"), dense, file), strict=True)
+    return {name: evaluate(scorer, outputs, targets)[scorer.metric.name] for name, outputs in named_outputs}
 
 
 class HeldOutScores:
@@ -81,6 +85,7 @@ class HeldOutScores:
         if not self.run.target.weights_only:
             self.run.place(model.eval())
         with torch.no_grad(), without_tf32():
+            # `outputs` are the model's in PyTorch, and `references` are the file's on the same batches.
             outputs, references = self.run.backend.simulated_outputs(self.split, model, file)
             scores = evaluate(self.scorer, outputs, self.targets, references)
         if not self.run.target.weights_only:
@@ -88,6 +93,7 @@ class HeldOutScores:
         return scores
 
     def dense_figures(self) -> Figures:
+        """Return the dense file's scores."""
         return self.reported(evaluate(self.scorer, self.dense_outputs, self.targets))
 
     def exported_figures(self) -> Figures:
@@ -117,7 +123,7 @@ class HeldOutScores:
                 drop=self.scorer.metric.lost(score, after[label]),
             )
             for label, score in before.items()
-            if label < len(data.classes)
+            if label < len(data.classes)  # the model may have more outputs than the data has classes
         ]
 
     def skills(self) -> Skills:

@@ -27,16 +27,16 @@ _LIBRARIES = {
 _LONGEST_FOLDER = 200  # a string of this many characters or more is not taken for a folder's name
 
 
-def _files_of(name: str, added: list[str]) -> Iterator[tuple[str, Path]]:
+def _files_of(name: str, added_folders: list[str]) -> Iterator[tuple[str, Path]]:
     """Yield the name and the file of each module that importing `name` would run: its packages, then itself.
 
-    `added` are folders that the user's code may put on `sys.path`.
+    `added_folders` are folders that the user's code may put on `sys.path`.
     """
     module, *parts = name.split(".")
     if module in _LIBRARIES or module in sys.stdlib_module_names:
         return
     try:
-        spec = importlib.util.find_spec(module) or PathFinder.find_spec(module, added)
+        spec = importlib.util.find_spec(module) or PathFinder.find_spec(module, added_folders)
     except (ImportError, ValueError):
         return
     if spec is None:
@@ -73,13 +73,16 @@ def _digest_and_imports(source: bytes, package: str) -> tuple[str, list[str], li
             case ast.ImportFrom():
                 # `level` is the number of leading dots. In the package a.b, `from ..c import d` gives "a.c.d".
                 relative_to = package.rsplit(".", node.level - 1)[0] if node.level else ""
-                names += [".".join(filter(None, (relative_to, node.module, alias.name))) for alias in node.names]
+                # An absolute import has no `relative_to`, and `from . import d` has no `module`.
+                prefix = [part for part in (relative_to, node.module) if part]
+                names += [".".join([*prefix, alias.name]) for alias in node.names]
             case ast.Constant(value=str(text)):
                 if b"sys.path" in source and len(text) < _LONGEST_FOLDER and text.isprintable():
                     folders.append(text)
             case ast.Call(args=[ast.Constant(value=str(name)), *_]):  # a call whose first argument is a string
                 if ast.unparse(node.func).endswith(("import_module", "__import__")):
                     names.append(name)
+    # Unparsing gives the source without its comments and layout.
     return hashlib.sha256(ast.unparse(tree).encode(errors="backslashreplace")).hexdigest()[:16], names, folders
 
 
@@ -91,15 +94,16 @@ def code_of(values: PlainData) -> Digests:
     # `code_keys` gives the code that each key of the config names, as "module.name" or "module:name".
     pending = [target.replace(":", ".") for names in code_keys(values).values() for target in names]
     named_packages = {name.partition(".")[0] for name in pending}
-    seen = set()
+    looked_up = set()
     digests = {}
     added_folders: list[str] = []
     while pending:
-        wanted = pending.pop()
-        if wanted in seen or not wanted.partition(".")[0]:  # an empty or relative name cannot be looked up
+        import_name = pending.pop()
+        # An empty or relative name has no first part, and cannot be looked up.
+        if import_name in looked_up or not import_name.partition(".")[0]:
             continue
-        seen.add(wanted)
-        for name, path in _files_of(wanted, added_folders):
+        looked_up.add(import_name)
+        for name, path in _files_of(import_name, added_folders):
             is_package = path.name == "__init__.py"
             is_installed = {"site-packages", "dist-packages"}.intersection(path.parts)
             key = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")

@@ -1,4 +1,4 @@
-"""The command lines that a run prints for its user to type."""
+"""The command lines that a run prints for its user to type. An override is a `key=value` word on such a line."""
 
 import os
 import shlex
@@ -23,6 +23,7 @@ def paths_to_repeat(config: PlainData) -> Repeats:
     Those are the names of code to import, which a file must never supply, and credentials, which are not stored. The
     override shows `...` for a credential, and for code that is named inside a list.
     """
+    # `code_keys` maps the path of each key that names code to the list of those names.
     shown = {
         # The value is the one name itself, or True for `model.trust_remote_code`. Otherwise it is a list.
         path: names[0] if value_at(config, path) in (names[0], True) else "..."
@@ -49,9 +50,9 @@ def resume_command(record: Record, folder: Path) -> str:
     repeats = list(paths_to_repeat(redact(record.config)).values())
     trainer = record.config.trainer
     if trainer.num_nodes > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:  # Slurm's `srun` sets this variable
-        repeats += [
-            f"trainer.{key}={trainer[key]}".replace(" ", "") for key in ("num_nodes", "devices") if trainer[key] != 1
-        ]
+        for key in ("num_nodes", "devices"):
+            if trainer[key] != 1:
+                repeats.append(f"trainer.{key}={trainer[key]}".replace(" ", ""))  # a list prints with spaces
     # The user's code may be in the folder of their configs, so keep the flag `--config-dir` and its value.
     flags = record.flags[:2] if repeats and record.flags[:1] == ["--config-dir"] else []
     return shlex.join(["paring", record.command, *flags, path_override("resume", folder), *repeats])

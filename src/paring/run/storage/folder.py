@@ -1,4 +1,9 @@
-"""A run's folder: its files, and the rules that keep one run from spoiling another."""
+"""A run's folder: its files, and the rules that keep one run from spoiling another.
+
+A `Record` holds a run's config and how it was started, and is stored as `run.json`. A target is a runtime that a model
+is exported for. The manifest lists the files that Paring has written, and to claim a name in it fails if a file of the
+user's has that name.
+"""
 
 import re
 import secrets
@@ -27,15 +32,15 @@ WEIGHTS = "model.safetensors"
 REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")
 LOG = "output.txt"
 """What a sweep's job or a search's trial has printed."""
-_NOTES = ("config.yaml", "failure.txt")
+_TEXT_FILES = ("config.yaml", "failure.txt")
 PLANS = "plan_*s.json"
 """The plans that choose each layer's bits, and the blocks to remove."""
-_FINDINGS = ("sensitivity*.json", "plan.json", PLANS)
+_FINDINGS = ("sensitivity*.json", "plan.json", PLANS)  # the sensitivity tables and the plans that methods work out
 _RESULTS_AND_CHECKPOINTS = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
 TOKENIZER_FILES = "tokenizer*.json"
 # Matches what a language model's run saves in `checkpoints/blocks`, such as `3.safetensors` for its block 3.
 _BLOCK_FILE = r"(\d+|outside)\.safetensors|source\.json"
-LOCK_SECONDS = 20  # a pre-empted job may still be saving
+LOCK_SECONDS = 20  # how long to wait for a folder's lock, since a pre-empted job may still be saving
 
 
 def _remove_leftovers(folder: Path) -> None:
@@ -57,7 +62,7 @@ def folder_around(path: Path) -> Path:
 
 
 def model_files(targets: Iterable[Target]) -> list[str]:
-    """Return the names of the single files that these targets write, and that of the weights for PyTorch."""
+    """Return the name of the weights for PyTorch, and the names that these targets write, without folders and globs."""
     names = (name for target in targets for name in (target.file_name, *target.other_files))
     single_files = (name for name in names if Path(name).suffix and "*" not in name)
     return list(dict.fromkeys([WEIGHTS, *single_files]))
@@ -95,7 +100,8 @@ def changes(earlier: Record, record: Record) -> list[str]:
     movable = movable_keys(record.config) if record.config.resume else ()
     if record.step and earlier.step:  # both are later steps of a chain of runs, so `start` names the step before
         movable += ("start",)
-    changed = differences(earlier.config_beside(record), record.config, movable)
+    # `config_beside` fills in the stored config with today's defaults, so that the two can be compared.
+    changed = differences(earlier.config_beside(record), record.config, ignored=movable)
     if earlier.command != record.command:
         changed.append(f"  command: {earlier.command} -> {record.command}")
     if not record.config.resume:
@@ -118,6 +124,7 @@ class RunFolder:
 
     @property
     def has_progress(self) -> bool:
+        """Whether the folder holds work that a run can resume from."""
         return self.checkpoint.exists() or self.blocks.exists()
 
     def remove_blocks(self) -> None:
@@ -125,7 +132,7 @@ class RunFolder:
         for path in self.blocks.glob("*"):
             if re.fullmatch(_BLOCK_FILE, path.name):
                 path.unlink()
-        with suppress(OSError):
+        with suppress(OSError):  # the folder is missing, or is not empty
             self.blocks.rmdir()
 
     def record(self) -> Record | None:
@@ -150,7 +157,9 @@ class RunFolder:
         manifest = Manifest(self.path)
         record = None if manifest.path.exists() else self.record()
         if record:
-            manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *migrations.written_by_run(self.path, record.config))))
+            manifest.adopt(
+                self._matching((*_TEXT_FILES, *_FINDINGS, *migrations.written_by_run(self.path, record.config)))
+            )
         return manifest
 
     def _claim_names(self, record: Record) -> None:
@@ -162,7 +171,7 @@ class RunFolder:
         if not (self.path / target.file_name).is_dir():
             patterns.append(target.file_name)
         results = [*model_files([target]), *REPORT_FILES, "history.json", BLOCKS]
-        self.manifest().claim([*results, *_NOTES, *self._matching(patterns)], "move it, or set hydra.run.dir")
+        self.manifest().claim([*results, *_TEXT_FILES, *self._matching(patterns)], "move it, or set hydra.run.dir")
 
     def _continue(self, record: Record) -> None:
         """If the folder holds the same run, copy its id, group, private file and threads into `record`.
@@ -175,7 +184,7 @@ class RunFolder:
             if names := self._matching(_RESULTS_AND_CHECKPOINTS):
                 raise ParingError(f"{self.path} has a {names[0]}, which a run would overwrite; set hydra.run.dir")
             return
-        record.follow_defaults_of(earlier)
+        record.follow_defaults_of(earlier)  # a default that has changed between releases is no difference
         changed = changes(earlier, record)
         if not changed:
             record.run_id = earlier.run_id
@@ -201,7 +210,7 @@ class RunFolder:
             if not self.summary.exists():
                 self._claim_names(record)
                 record.run_id = record.run_id or f"{time.strftime('%m%d')}{secrets.token_hex(4)}"
-                record.keep_private()
+                record.keep_private()  # saves, outside this folder, the text that `stored` redacts
                 stored = record.stored()
                 write_json(self.record_file, stored)
                 write_text(self.path / "config.yaml", yaml.safe_dump(stored["config"], allow_unicode=True))

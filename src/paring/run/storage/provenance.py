@@ -1,4 +1,4 @@
-"""The code and the libraries that a run used."""
+"""Recording the git commit, the libraries' versions and the machine that a run used."""
 
 import platform
 import subprocess
@@ -30,6 +30,7 @@ def environment(threads: int, device: str) -> Environment:
     `git_commit` is the commit of the working folder. If that is in no repository, it is the commit of Paring's
     checkout.
     """
+    # A target is a runtime that Paring exports for. These are the packages that write and run its files.
     target_packages = (name for target in TARGETS.values() for name in (*target.written_with, *target.packages))
     versions = {"paring": __version__, "python": platform.python_version()}
     for name in (*_LIBRARIES, *target_packages):

@@ -1,4 +1,9 @@
-"""What identifies a run, and how two runs differ."""
+"""The record that identifies a run, and the comparison of two runs.
+
+A run's "recipe" is the part of its config that decides the result. The other keys are "free": they may change when the
+run is resumed. An override is a `key=value` word of the command line. To redact a value is to replace it with the mark
+`REDACTED`, since it may be secret.
+"""
 
 import copy
 import json
@@ -20,7 +25,7 @@ from paring.run.storage.sharing import keep_private, recalled, redacted_config, 
 from paring.system.digests import Digests
 from paring.system.files import PlainData
 
-FORMAT = 1
+FORMAT = 1  # the version of the stored files' layout
 _FREE_KEYS = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps",
               "export", "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra",
               "sweeps", "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes", "search",
@@ -52,18 +57,21 @@ def _hidden_alike(new: Any, old: Any) -> Any:
 
 
 def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
-    """Return one line for each part of the recipe that differs."""
+    """Return one line for each key of the recipe that differs, except for the dotted keys in `ignored`."""
     redacted = redact(old)
     before = flatten(redacted)
-    after = flatten(combined(redact(new), redacted, _hidden_alike))
+    after = flatten(combined(redact(new), redacted, _hidden_alike))  # `combined` calls that on each pair of values
     changed = [key for key in before | after if before.get(key) != after.get(key)]
     # If a group's `kind` has changed, only that is listed, and not the group's other keys.
     swapped_groups = tuple(key.removesuffix("kind") for key in changed if key.endswith(".kind"))
-    return [
-        f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
-        for key in changed
-        if not is_free(key) and key not in ignored and (key.endswith(".kind") or not key.startswith(swapped_groups))
-    ]
+    lines = []
+    for key in changed:
+        follows_from_swap = key.startswith(swapped_groups) and not key.endswith(".kind")
+        if not (is_free(key) or key in ignored or follows_from_swap):
+            lines.append(
+                f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
+            )
+    return lines
 
 
 # How a message names a changed digest of a model that was passed to `paring.compress`, by the first word of its key.
@@ -75,9 +83,9 @@ _CHANGES = {
 
 @dataclass
 class Record:
-    """A job as it was asked for. It is stored, without credentials, in `run.json` and in each checkpoint."""
+    """Describes a run as it was asked for. It is stored, without credentials, in `run.json` and in each checkpoint."""
 
-    command: str
+    command: str  # the subcommand, such as "train"
     config: Config
     overrides: list[str]
     flags: list[str] = field(default_factory=list)  # Hydra's flags, such as `--config-dir`, with their values
@@ -121,10 +129,12 @@ class Record:
         """
         return {key: digest for key, digest in self.hidden if not key.startswith("data.")}
 
+    def _recipe_overrides(self) -> list[str]:
+        return sorted(word for word in self.overrides if not is_free(key_of(word)))
+
     def follow_defaults_of(self, earlier: "Record") -> None:
         """Change this config to the defaults that `earlier` began with, if this repeats or resumes that run."""
-        ours, theirs = (sorted(word for word in run.overrides if not is_free(key_of(word))) for run in (self, earlier))
-        if ours != theirs and not self.config.resume:
+        if self._recipe_overrides() != earlier._recipe_overrides() and not self.config.resume:
             return
         self.first_defaults = earlier.first_defaults
         migrations.keep_former_defaults(self.config, earlier.config, first=self.first_defaults)
@@ -132,6 +142,7 @@ class Record:
     def identify(self) -> None:
         """Fill in the fields that identify what the stored config does not show: code and redacted values."""
         self.code = code_of(self.config)
+        # `descendants` yields each value that is nested in the config, with its path of keys.
         dicts = ((path, node) for path, node in descendants(self.config) if isinstance(node, dict))
         self.number_keys = [[*path, str(key)] for path, node in dicts for key in node if isinstance(key, int)]
         redacted = redacted_config(self.config)
@@ -193,7 +204,7 @@ class Record:
         Redacted text is restored from the private file, if this machine has that file.
         """
         record = cls(**{name: value for name, value in recalled(stored).items() if name in cls.__dataclass_fields__})
-        if isinstance(record.config, dict):
+        if isinstance(record.config, dict):  # nothing has checked the stored value's type
             record.config = Config(copy.deepcopy(record.config))
             record._restore_number_keys()
             migrations.upgrade_record(record)

@@ -49,17 +49,17 @@ def _own_keys(group: str, kind: str | None = None) -> set[str]:
     """Return the keys of a config group that Paring itself reads: for the option `kind`, or for any option."""
     keys = {"kind", "_target_"}
     for name in kinds_in(group):
-        if kind not in (None, name):
+        if kind not in (None, name):  # another option was asked for
             continue
         plugin = PLUGINS.get(group, {}).get(name)
-        if plugin is None:
+        if plugin is None:  # an option with a built-in schema, all of whose keys are Paring's
             keys.update(option_schema(group, name).model_fields)
             continue
-        # An option that a user's class declares may hold a secret, unless it has a fixed set of choices.
+        # A key that a user's class declares may hold a secret, unless it has a fixed set of choices.
         # `keys()` maps each config key to its dataclass field.
         for key, entry in plugin.options.keys().items():
-            declaring = next(base for base in plugin.options.__mro__ if entry.name in get_annotations(base))
-            if declaring.__module__.startswith("paring.") or "Literal" in str(entry.type):
+            declaring_class = next(base for base in plugin.options.__mro__ if entry.name in get_annotations(base))
+            if declaring_class.__module__.startswith("paring.") or "Literal" in str(entry.type):
                 keys.add(key)
     return keys
 
@@ -99,7 +99,7 @@ def redacted_config(config: PlainData) -> PlainData:
 
 def private_texts(config: PlainData) -> list[str]:
     """Return the texts that `redacted_config` hides, longest first, to keep them out of a report's error messages."""
-    shown = dict(descendants(redacted_config(config)))
+    shown = dict(descendants(redacted_config(config)))  # every nested value, by its path of keys
     texts = {text for path, text in descendants(config) if isinstance(text, str) and shown.get(path, text) != text}
     return sorted(texts, key=len, reverse=True)
 
@@ -135,7 +135,7 @@ def redacted_overrides(overrides: Overrides, config: PlainData | None = None) ->
     If the `config` that they lead to is given, an override is redacted exactly when its value is redacted in that
     config. Otherwise each override is judged by itself.
     """
-    shared_keys = names_in("share", overrides)
+    shared_keys = names_in("share", overrides)  # the keys in an override such as `share=[model.url]`
     with_text = redact(config or {})
     without_text = redacted_config(config or {})
 
@@ -143,9 +143,9 @@ def redacted_overrides(overrides: Overrides, config: PlainData | None = None) ->
         if config is None:
             return _may_be_private(key, value) and not any(f"{key}.".startswith(f"{name}.") for name in shared_keys)
         # An override such as `data=folder` only chooses an option, so it is shown even if that group holds text.
-        return _deepest_value(with_text, key) != _deepest_value(without_text, key) and (
-            "." in key or value.startswith("{")
-        )
+        if "." not in key and not value.startswith("{"):
+            return False
+        return bool(_deepest_value(with_text, key) != _deepest_value(without_text, key))
 
     redacted = []
     for override in overrides:
@@ -158,7 +158,7 @@ def redacted_overrides(overrides: Overrides, config: PlainData | None = None) ->
 def redacted_dump(dump: PlainData) -> PlainData:
     """Return what may be shared of Hydra's copy of a multirun's config, which also lists the overrides."""
     redacted = redacted_config(dump)
-    with suppress(KeyError, TypeError):
+    with suppress(KeyError, TypeError):  # the dump may lack these parts of Hydra's section
         # A swept value is not in the config, so the overrides are judged both with the config and without.
         overrides = redacted_overrides(dump["hydra"]["overrides"]["task"], dump)
         redacted["hydra"]["overrides"]["task"] = redacted_overrides(overrides)
@@ -168,7 +168,7 @@ def redacted_dump(dump: PlainData) -> PlainData:
 
 def _private_file(config: object, name: str) -> Path | None:
     """Return the path of a run's private file, or None if its name or the cache's folder is not valid."""
-    cache = children(config).get("cache_dir")
+    cache = children(config).get("cache_dir")  # unlike `config.get`, this allows a stored config that is no dict
     if re.fullmatch(r"[0-9a-f]+", name) and isinstance(cache, str):
         return Path(cache, "private", f"{name}.json")
     return None

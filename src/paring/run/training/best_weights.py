@@ -1,4 +1,4 @@
-"""Keeping the best-validated weights inside the run's checkpoint, so that they still ship after a resume."""
+"""Keeping the best-validated weights inside the run's checkpoint, so that they can be exported after a resume."""
 
 from dataclasses import dataclass, field
 
@@ -27,11 +27,12 @@ class BestWeights(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Copy the weights that were just validated. Their score is read in `on_validation_end`."""
-        self.validated = packed(pl_module.get_submodule("model"))["state"]
+        self.validated_state = packed(pl_module.get_submodule("model"))["state"]  # a copy of its state dict
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state = self.validated
-        self.validated = {}
+        """Keep the copied weights if they are a candidate, and score no worse than the best so far."""
+        state = self.validated_state
+        self.validated_state = {}
         # A method has "settled" once the model is as compressed as that method will make it.
         is_candidate = self.from_start or (
             not trainer.sanity_checking and all(method.settled(trainer) for method in methods_of(trainer))

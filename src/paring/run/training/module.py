@@ -1,4 +1,8 @@
-"""The LightningModule of a run. It knows no compression method, and its task knows the loss and the metric."""
+"""The LightningModule with which a run trains its model.
+
+Compression methods act from outside, as callbacks. The loss and the metric come from `task`, a `Scorer`. Its
+`statistics` are sums over a batch, which add up over batches and ranks, and its `scores` turns them into the metric.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -60,7 +64,11 @@ def set_training_mode(model: nn.Module, task: Scorer) -> None:
 
 
 class TrainingModule(LightningModule):
-    """Trains `model` on its task's loss, with any `extra_loss` of the methods, and logs its validation scores."""
+    """Trains `model` on its task's loss, with any `extra_loss` of the methods, and logs its validation scores.
+
+    `layout` is the memory format that the inputs are given. With `compiled`, the step goes through `torch.compile`.
+    `fixed_shapes` says that the inputs' shapes do not vary, so that it can be replayed from a CUDA graph too.
+    """
 
     finishes_with_fit = False
     """Tells the compression callbacks not to do their final work when the fit ends.
@@ -88,10 +96,10 @@ class TrainingModule(LightningModule):
         self.fixed_shapes = fixed_shapes
         self.task = task or ClassScorer(label_smoothing=optimization.label_smoothing)
         self._loss_sum: Tensor | float = 0.0
-        self._losses: Step = self._losses_of
+        self._losses: Step = self._losses_of  # `on_train_start` may replace this with its compiled version
 
     def forward(self, inputs: Inputs) -> Any:
-        call = as_call(self.model, inputs)
+        call = as_call(self.model, inputs)  # sorts the inputs into positional and keyword arguments
         return self.model(*call.args, **call.kwargs)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Batch:
@@ -100,7 +108,7 @@ class TrainingModule(LightningModule):
         must_copy = self.layout == torch.contiguous_format
         return map_tensors(lambda _, x: x.to(memory_format=self.layout, copy=must_copy), batch[0]), batch[1]
 
-    def _diverged(self, name: str, loss: float) -> HopelessError:
+    def _divergence_error(self, name: str, loss: float) -> HopelessError:
         return HopelessError(
             f"training has diverged: the {name} is {loss} at step {self.global_step}. "
             "Start again with a lower learning rate."
@@ -115,7 +123,7 @@ class TrainingModule(LightningModule):
         total = float(self._loss_sum)
         self._loss_sum = 0.0
         if not math.isfinite(total):
-            raise self._diverged("loss", total)
+            raise self._divergence_error("loss", total)
 
     def on_save_checkpoint(self, checkpoint: SavedState) -> None:
         self._require_finite()
@@ -162,8 +170,8 @@ class TrainingModule(LightningModule):
         scores = {"loss": loss, "task_loss": task_loss}
         statistics = self._over_ranks(self.task.statistics(outputs["output"], batch[1]))
         metric = self.task.metric.name
-        if metric != "loss":
-            with suppress(NothingScoredError):
+        if metric != "loss":  # that key is taken already
+            with suppress(NothingScoredError):  # no sample or position in this batch has a label
                 scores[metric] = self.task.scores(statistics)[metric]
         return scores
 
@@ -173,9 +181,9 @@ class TrainingModule(LightningModule):
             return statistics
         if isinstance(statistics, Tensor) and statistics.device == self.device:
             return self.trainer.strategy.reduce(statistics, reduce_op="sum")
-        parts: list[Any] = [None] * self.trainer.world_size
-        torch.distributed.all_gather_object(parts, statistics)
-        return sum(parts)
+        of_each_rank: list[Any] = [None] * self.trainer.world_size
+        torch.distributed.all_gather_object(of_each_rank, statistics)
+        return sum(of_each_rank)
 
     def on_validation_epoch_start(self) -> None:
         self._totals: Any = 0.0
@@ -186,7 +194,7 @@ class TrainingModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         scores = self.task.scores(self._over_ranks(self._totals))
         if not math.isfinite(scores["loss"]):
-            raise self._diverged("validation loss", scores["loss"])
+            raise self._divergence_error("validation loss", scores["loss"])
         scores["images"] = scores.pop("count")  # the history has this name for the count, whatever the samples are
         logged = {f"val/{name}": value for name, value in scores.items()}
         self.log_dict(logged, logger=False)
@@ -217,6 +225,7 @@ class TrainingModule(LightningModule):
         precision = self.trainer.precision
         if precision == "16-mixed" or (precision == "bf16-mixed" and self.trainer.gradient_clip_val):
             return False
+        # An embedding with `sparse=True` has sparse gradients.
         if any(getattr(module, "sparse", False) is True for module in self.model.modules()):
             return False
         if not all(weight.is_floating_point() for weight in self.model.parameters()):

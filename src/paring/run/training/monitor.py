@@ -18,6 +18,7 @@ from paring.system.files import PlainData
 class Monitor(Callback):
     """Logs the scores at intervals of `every` steps and after each validation, and keeps them in `history`.
 
+    `label` names the training, such as "Compression", on its progress bar and in the lines that it prints.
     `seconds` is the time spent on training steps and on loading their batches. It leaves out validation and saving.
     """
 
@@ -28,8 +29,8 @@ class Monitor(Callback):
     seconds: float = 0.0
 
     def restart_clock(self) -> None:
-        """Set `mark`, the moment from which the next batch's time is counted."""
-        self.mark = time.perf_counter()
+        """Count the next batch's time from this moment on."""
+        self.counted_until = time.perf_counter()
 
     def _record(self, trainer: Trainer, values: Figures) -> None:
         """Add these values to the history at the current step, and log them."""
@@ -39,25 +40,31 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.total = int(trainer.estimated_stepping_batches)
-        self.step = trainer.global_step
+        self.last_step = trainer.global_step
         self.restart_clock()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         # The learning rate is read now, since the scheduler may have changed it by the time the batch ends.
-        self.rate = trainer.optimizers[0].param_groups[0]["lr"]
+        self.learning_rate = trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        """Log the scores if they are due, advance the progress bar, and add the batch's time to `seconds`."""
         step = trainer.global_step
-        if step > self.step:  # the optimizer has stepped, and has not only accumulated a batch
-            self.step = step
+        if step > self.last_step:  # the optimizer has stepped, and has not only accumulated a batch
+            self.last_step = step
             if step % self.every == 0 or step in (1, self.total):
-                values = {**pl_module.step_scores(outputs, batch), "sparsity": masked_share(pl_module), "lr": self.rate}
+                values = {
+                    **pl_module.step_scores(outputs, batch),
+                    "sparsity": masked_share(pl_module),
+                    "lr": self.learning_rate,
+                }
                 self._record(trainer, {f"train/{key}": value for key, value in values.items()})
             self.bars(self.label, step, self.total)
-        self.seconds += time.perf_counter() - self.mark
+        self.seconds += time.perf_counter() - self.counted_until
         self.restart_clock()
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        """Log and print the validation scores, except after Lightning's sanity check."""
         if not trainer.sanity_checking:
             values = {key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val/")}
             epoch = trainer.current_epoch + 1

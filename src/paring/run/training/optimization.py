@@ -34,10 +34,10 @@ class Optimization:
 
     kind: str = "sgd"
     lr: float = 0.01
-    momentum: float = 0.9
+    momentum: float = 0.9  # for AdamW, this is beta 1
     weight_decay: float = 0.0
     schedule: str = "cosine"
-    warmup: float = 0.0
+    warmup: float = 0.0  # a share of the steps
     label_smoothing: float = 0.0
     optimizer: PlainData | None = None
     """A `_target_` and its arguments, in place of `kind`."""
@@ -55,7 +55,7 @@ class Optimization:
         field_names = {field.name for field in fields(cls)}
         if config.optim.kind == "custom":  # `momentum` is then an argument of the user's optimizer
             field_names.remove("momentum")
-        others = dict(config.optim)
+        others = dict(config.optim)  # the next line takes the fields out of it
         known = {name: others.pop(name) for name in field_names if name in others}
         return cls(**known, optimizer=others or None, scheduler=config.scheduler)
 
@@ -83,6 +83,7 @@ class Optimization:
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
         ]
         if self.optimizer is not None:
+            # This calls the `_target_` with `groups` as its first argument. "optim" is the config key, for messages.
             optimizer = instantiate({**self.optimizer, "lr": self.lr}, "optim", groups)
             if not isinstance(optimizer, Optimizer) or (self.weight_decay and "weight_decay" not in optimizer.defaults):
                 raise ParingError(
@@ -98,7 +99,7 @@ class Optimization:
         return sgd
 
     def schedule_for(self, optimizer: Optimizer, steps: int, epochs: int) -> Keywords:
-        """Return the schedule of one cycle, in the form that Lightning takes.
+        """Return one cycle's schedule in Lightning's form, given the whole training's `steps` and `epochs`.
 
         If the user's scheduler has a parameter `total_steps`, `T_max` or `total_iters`, it is passed the cycle's
         length.
@@ -118,5 +119,6 @@ class Optimization:
         if not isinstance(scheduler, LRScheduler):
             raise ParingError(f"scheduler._target_ gave a {type(scheduler).__name__}, not a learning-rate scheduler")
         if isinstance(scheduler, ReduceLROnPlateau):
+            # Not strict, since the training module steps this scheduler after each validation, and checks `monitor`.
             return {"scheduler": scheduler, "interval": "epoch", "monitor": monitor, "strict": False}
         return {"scheduler": scheduler, "interval": interval}

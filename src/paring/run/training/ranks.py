@@ -31,7 +31,7 @@ _GRACE_SECONDS = 60  # how long rank 0 may go on after another rank has failed, 
 
 
 @contextmanager
-def _group(record: Record, shard: Shard, threads: int, **rendezvous: Any) -> Iterator[Shard]:
+def _process_group(record: Record, shard: Shard, threads: int, **rendezvous: Any) -> Iterator[Shard]:
     """Join torch's process group on this rank's device, and leave it when the block ends.
 
     `rendezvous` holds the keyword of `init_process_group` that says how the ranks find each other.
@@ -40,8 +40,8 @@ def _group(record: Record, shard: Shard, threads: int, **rendezvous: Any) -> Ite
     threads_before = torch.get_num_threads()
     backend = "nccl" if main_device(settings).type == "cuda" else "gloo"
     if backend == "nccl":
-        local = shard.rank % shard.per_node
-        torch.cuda.set_device(settings.devices[local] if isinstance(settings.devices, list) else local)
+        local_rank = shard.rank % shard.per_node
+        torch.cuda.set_device(settings.devices[local_rank] if isinstance(settings.devices, list) else local_rank)
     torch.distributed.init_process_group(backend, rank=shard.rank, world_size=shard.world, **rendezvous)
     torch.set_num_threads(threads)
     try:
@@ -57,7 +57,7 @@ def _group(record: Record, shard: Shard, threads: int, **rendezvous: Any) -> Ite
 
 
 def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[Shard]:
-    """Join the other ranks that Paring has started on this machine.
+    """Return a context that joins the other ranks which Paring has started on this machine.
 
     They meet through a file in the folder `meeting`, so parallel jobs cannot clash over a port.
     """
@@ -66,7 +66,7 @@ def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[S
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the ranks talk over the loopback interface
     (meeting / f"ready{rank}").touch()  # `ranks` waits for this file from each rank that it has started
     address = (meeting / "store").as_uri()
-    return _group(record, Shard(rank, world), max(record.threads // world, 1), init_method=address)
+    return _process_group(record, Shard(rank, world), max(record.threads // world, 1), init_method=address)
 
 
 @contextmanager
@@ -79,13 +79,14 @@ def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard
         launch.announce(record)  # sends the record to the other ranks
     shard = Shard(launch.rank, launch.world, nodes=launch.world // launch.per_node)
     try:
-        with _group(record, shard, record.threads, store=launch.store):
+        with _process_group(record, shard, record.threads, store=launch.store):
             content = [checkpoint.read_bytes() if shard.rank == 0 else b""]
             torch.distributed.broadcast_object_list(content)
-            if shard.rank:
+            if shard.rank != 0:
                 write_bytes(checkpoint, content.pop())
             yield shard
     except RuntimeError as error:
+        # Gloo reports a lost connection as a plain `RuntimeError`.
         if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
             raise
         raise ParingError("another rank stopped; any message of its own is in its output") from error
@@ -99,6 +100,7 @@ def _watch(children: Sequence[subprocess.Popen[str]], training_ended: threading.
     while not training_ended.wait(0.5):
         # `poll` gives None while a child runs, and then its exit code. So it is true only for a child that has failed.
         if any(child.poll() for child in children) and not training_ended.wait(_GRACE_SECONDS):
+            # `fail` only prints. `sys.exit` would end no more than this thread.
             fail("another rank stopped, and this one is stuck waiting for it. The last checkpoint is whole.")
             os._exit(1)
 
@@ -108,7 +110,7 @@ def ranks(record: Record, folder: Path) -> Iterator[Shard]:
     """Start the other ranks for one fit, yield rank 0's shard, and kill those ranks afterwards."""
     world = world_size(record.config.trainer)
     if world == 1:
-        yield WHOLE
+        yield WHOLE  # the shard of a process that trains alone
         return
     with tempfile.TemporaryDirectory() as meeting:
         children = [spawn(record, folder, rank=rank, meeting=meeting) for rank in range(1, world)]

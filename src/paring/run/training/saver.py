@@ -57,9 +57,9 @@ class Saver(Checkpoint):
     def __init__(self, path: Path, extras: ParingSection, monitor: Monitor, settings: CheckpointConfig) -> None:
         self.path = path
         self.extras = extras
-        self.clock = monitor
-        self.seconds = settings.every_seconds or float("inf")
-        self.steps = settings.every_steps or 0
+        self.training_clock = monitor
+        self.every_seconds = settings.every_seconds or float("inf")
+        self.every_steps = settings.every_steps or 0  # 0 means that steps never make a save due
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at = time.monotonic()
@@ -68,8 +68,8 @@ class Saver(Checkpoint):
 
     def _save_if_due(self, trainer: Trainer, due: bool) -> None:
         """Save if a save is due on any rank, or any rank has had a signal. After a signal, stop every rank."""
-        signal = SIGNALS.pending
-        due = due or time.monotonic() - self.saved_at > self.seconds
+        signal = SIGNALS.pending  # the number of a signal such as SIGTERM that has come, or 0
+        due = due or time.monotonic() - self.saved_at > self.every_seconds
         if trainer.world_size > 1:
             shared = torch.tensor([signal, int(due)], device=trainer.strategy.root_device)
             torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
@@ -77,7 +77,7 @@ class Saver(Checkpoint):
         if signal or due:
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved_at = time.monotonic()
-            self.clock.restart_clock()  # the time of saving does not count as training
+            self.training_clock.restart_clock()  # the time of saving does not count as training
         if signal:
             raise Interrupted(signal)
 
@@ -87,7 +87,7 @@ class Saver(Checkpoint):
         optimizer_has_stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
         is_last_batch = batch_idx + 1 >= trainer.num_training_batches or trainer.global_step == trainer.max_steps
         if optimizer_has_stepped and not is_last_batch:  # the last batch is saved at the epoch's end, after validation
-            self._save_if_due(trainer, due=bool(self.steps) and trainer.global_step % self.steps == 0)
+            self._save_if_due(trainer, due=self.every_steps != 0 and trainer.global_step % self.every_steps == 0)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save_if_due(trainer, due=True)
@@ -100,5 +100,6 @@ class Saver(Checkpoint):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         section = checkpoint.setdefault("paring", {})
+        # `section_for` gives the recipe, and the prefix that the model's tensors have in the `state_dict`.
         section.update(self.extras, **section_for(pl_module.get_submodule("model"), "model."))
         section["trained"] = trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches

@@ -36,6 +36,7 @@ class _OwnProcesses(LightningEnvironment):
     creates_processes_externally = True
 
     def __init__(self, rank: int, node: int = 0) -> None:
+        """Take the process's `rank` within its machine, and the number of that machine as `node`."""
         super().__init__()
         self.rank = rank
         self.node = node
@@ -55,9 +56,9 @@ def job_settings(record: Record) -> Iterator[Bars]:
     """
     settings = record.config.trainer
     torch.set_num_threads(record.threads)
-    count = world_size(settings) * settings.num_nodes
-    ranks = f", {count} ranks" if count > 1 else ""
-    say(f"Device: {device_name(main_device(settings))}{ranks}; CPU threads: {record.threads}")
+    rank_count = world_size(settings) * settings.num_nodes
+    ranks_text = f", {rank_count} ranks" if rank_count > 1 else ""
+    say(f"Device: {device_name(main_device(settings))}{ranks_text}; CPU threads: {record.threads}")
     cudnn = torch.backends.cudnn
     was_enabled = torch.are_deterministic_algorithms_enabled()
     was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -92,6 +93,7 @@ def fit(
 
     When it goes on from a `checkpoint`, the next batch is worked out from the global step, so no loader state is saved.
     `shard` says which rank this process is, and in `world` how many ranks there are.
+    `root` is the folder for files that Lightning writes by default. Without one, a temporary folder is used.
     """
     arguments = settings.changed(
         accelerator=main_device(settings).type,
@@ -100,15 +102,17 @@ def fit(
         num_nodes=shard.nodes,
     )
 
-    def training() -> Iterator[Batch]:
+    def training_batches() -> Iterator[Batch]:
         """Return the batches that are left of the present epoch. It is only called once `trainer` is built below."""
         epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
-        position = seed, epoch, step * trainer.accumulate_grad_batches, shard
+        position = seed, epoch, step * trainer.accumulate_grad_batches, shard  # the third is the batch to start at
         # Some data runs the dense model to get its targets, and does so in the training's precision.
         data.precision = trainer.precision_plugin.forward_context
         return data.training(*position) if module.device.type == "cpu" else data.training_on(module.device, *position)
 
-    training_loader = Loader(data.batch_count("train", shard.world), training)
+    # A `Loader` takes the number of batches, and a function that gives them anew for each epoch.
+    training_loader = Loader(data.batch_count("train", shard.world), training_batches)
+    # A rank that runs out of validation batches gets padding, whose targets `ignored` makes count for nothing.
     validation_loader = Loader(
         data.batch_count("val", shard.world), lambda: data.sharded_evaluation("val", shard, module.task.ignored)
     )
@@ -134,7 +138,7 @@ def fit(
             raise
         raise ParingError(f"a callback or the scheduler has stopped the training: {error}") from error
     finally:
-        data.stop_feeding()
+        data.stop_feeding()  # releases the worker processes and the device memory that supplied the batches
         scratch.cleanup()
         # During training, signals were deferred until a checkpoint could be saved. Now they act at once again, unless
         # one is still pending. `SIGNALS.check` raises that one.
