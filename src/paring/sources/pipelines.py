@@ -19,9 +19,10 @@ _TOLERANCE = 1e-3  # as a share of the largest score
 
 def whole_texts(data: TextData) -> list[Text]:
     """Return a few validation texts that are not empty, and are not cut short."""
+    # Four times as many as needed are looked at, since some will be dropped.
     texts = [data.texts[index] for index in data.splits["val"][: 4 * _COMPARED_TEXTS].tolist()]
-    # A text is a tuple of one string or a pair, so `all` drops any text that has an empty string.
-    return list(filter(all, data.encoder.uncut(texts)))[:_COMPARED_TEXTS]
+    # A text is a tuple of one string or of two, and `all` is true if none of those is empty.
+    return [text for text in data.encoder.uncut(texts) if all(text)][:_COMPARED_TEXTS]
 
 
 def _pipeline_logits(pipeline: Any, text: Text) -> Tensor:
@@ -50,11 +51,11 @@ def require_same_as_pipeline(model: nn.Module, data: Data) -> None:
         pipeline = transformers.pipeline(task_name, model, tokenizer=data.encoder.tokenizer, device=device_of(model))
         batched = logits_of(call(model, inputs)).cpu()
         tolerance = _TOLERANCE * batched.abs().max().clamp_min(1)
-        for text, ours, mask in zip(texts, batched, inputs["attention_mask"], strict=True):
-            theirs = _pipeline_logits(pipeline, text)
-            if ours.dim() == 2:  # a tagger scores each token, so drop the scores of the padding
-                ours = ours[mask.bool()]
-            if ours.shape != theirs.shape or (ours - theirs).abs().max() > tolerance:
+        for text, from_batch, mask in zip(texts, batched, inputs["attention_mask"], strict=True):
+            from_pipeline = _pipeline_logits(pipeline, text)
+            if from_batch.dim() == 2:  # a tagger scores each token, so drop the scores of the padding
+                from_batch = from_batch[mask.bool()]
+            if from_batch.shape != from_pipeline.shape or (from_batch - from_pipeline).abs().max() > tolerance:
                 raise ParingError(
                     f"{name} gives other scores for a padded batch than its {task_name} pipeline does "
                     "for each text alone, so its file would differ from it. Pass batches of one text to paring.compress"

@@ -1,4 +1,9 @@
-"""The table of texts that a config names, with a class or a number for each."""
+"""Loading the table of texts that a config names, and working out whether its labels are classes or numbers.
+
+`Rows` holds the table's texts, their labels as strings, and the indices of the rows in each split. `own_labels` gives
+the class names that the pretrained model comes with, if any. `label_key` is equal for all spellings of one label, such
+as `1` and `1.0`. The form of the labels is "class", "values" for numbers to predict, or "none".
+"""
 
 from pathlib import Path
 
@@ -40,9 +45,11 @@ def _classes(config: Config, rows: Rows) -> list[str]:
             require_no_heading(listed, set(rows.labels), str(config.data.label))
         return list(listed)
     keys = list(map(label_key, found))
-    if set(keys) <= set(map(label_key, model_classes)) or keys == list(map(str, range(len(model_classes)))):
+    are_names = set(keys) <= set(map(label_key, model_classes))
+    are_indices = keys == list(map(str, range(len(model_classes))))
+    if are_names or are_indices:
         return model_classes
-    require_plain_classes(set(rows.labels))
+    require_plain_classes(set(rows.labels))  # refuses a label that may mark a missing value, or list several classes
     in_train = {label_key(rows.labels[index]) for index in rows.splits["train"]}
     if unseen := [name for name in found if label_key(name) not in in_train]:
         raise ParingError(
@@ -55,6 +62,7 @@ def _classes(config: Config, rows: Rows) -> list[str]:
 
 
 def _rows(settings: DataConfig, *, labelled: bool) -> Rows:
+    """Read the table's texts, and with `labelled` its one column of labels too."""
     if isinstance(settings.label, list):
         raise ParingError("several columns in data.label are for task=multilabel")
     return read_rows(Path(settings.root), settings.text, settings.label if labelled else None)
@@ -81,7 +89,7 @@ def form_of_table(config: Config) -> LabelForm:
     rows = _rows(config.data, labelled=True)
     if not rows.labels:
         return "none"
-    if config.task.metric is not None:
+    if config.task.metric is not None:  # `usual_task` is the task that `task=auto` chooses for such labels
         return "values" if config.task.metric in usual_task("values").metrics else "class"
     return "values" if _are_values(config, rows) else "class"
 
@@ -112,5 +120,6 @@ def load_table(config: Config, started: InputRecord | None, labels: LabelForm) -
             unknown = [name for name in found_classes(rows.labels) if label_key(name) not in map(label_key, classes)]
             raise ParingError(f"data.classes lacks {name_some(unknown)}; labels name the classes, or count them from 0")
         targets = torch.tensor([indices[label] for label in rows.labels])
-    encoder = encoder_for(config, rows)
+    encoder = encoder_for(config, rows)  # it tokenizes and pads the texts
+    # `shares_in` gives the settings by which a missing validation or test split is set aside.
     return TextData(rows, targets, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))

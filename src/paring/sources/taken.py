@@ -1,4 +1,4 @@
-"""The data of a run, from the batches or the texts that a caller passes to `paring.compress`.
+"""Building a run's data from the batches or the texts that a caller passes to `paring.compress`.
 
 `Objects` holds the arguments of that call. If the model comes from sentence-transformers, `objects.library` describes
 it as that library has it. For any other model it is None.
@@ -30,7 +30,7 @@ from paring.system.progress import Progress
 def loader_data(loaders: Loaders, progress: Progress, labels: LabelForm, reading: Reading) -> Data:
     """Return the data of a caller's loaders, whose batches `reading` separates into inputs and labels."""
     data = LoaderData(loaders, progress=progress, labels=labels, reading=reading)
-    data.derived_splits = loaders.derived_splits
+    data.derived_splits = loaders.derived_splits  # the splits that were set aside from the training data
     data.preprocessing = {"defined_by": "the caller"}
     return data
 
@@ -38,8 +38,8 @@ def loader_data(loaders: Loaders, progress: Progress, labels: LabelForm, reading
 def take_batches(objects: Objects, settings: DataConfig, progress: Progress, labels: LabelForm) -> Data:
     """Return the caller's batches, with their labels in the given form."""
     loaders = objects.loaders(settings)
-    first = objects.first_batch(settings)
-    if labels in ("class", "mask", "flags", "token classes"):
+    first = objects.first_batch(settings)  # its inputs, and the model's output for them
+    if labels in ("class", "mask", "flags", "token classes"):  # the forms for which the model scores each class
         logits = logits_of(first.output)
         count = loaders.num_classes = logits.shape[usual_class_axis(logits)]
         # The model's outputs decide the number of classes, so names are used only if there are that many.
@@ -72,7 +72,10 @@ def text_length(objects: Objects, settings: DataConfig) -> int:
 
 
 def tokenizer_of(objects: Objects, *, pads: bool) -> Any:
-    """Return the caller's tokenizer, as a copy or loaded by its name, or else the one saved with the model."""
+    """Return the caller's tokenizer, as a copy or loaded by its name, or else the one saved with the model.
+
+    `pads` says that texts will be padded into batches, so that the tokenizer needs a padding token.
+    """
     tokenizer = objects.tokenizer or getattr(objects.model, "name_or_path", None)
     if not tokenizer:
         raise ParingError("texts need a tokenizer; pass one of transformers' as `tokenizer`")
@@ -89,12 +92,13 @@ def require_texts(objects: Objects) -> None:
 
 def classes_of_texts(objects: Objects) -> list[str]:
     """Return the classes of a text model that has a head, and none for a plain encoder."""
+    # transformers names a class with a head as in `BertForSequenceClassification`.
     has_head = "Classif" in type(objects.model).__name__ or (objects.library and objects.library.is_cross_encoder)
     return objects.output_names if has_head else []
 
 
-def take_texts(objects: Objects, settings: DataConfig, kind: type[TextData] = TextData) -> TextData:
-    """Return the caller's texts or pairs of texts as data of the class `kind`, without labels.
+def take_texts(objects: Objects, settings: DataConfig, data_class: type[TextData] = TextData) -> TextData:
+    """Return the caller's texts or pairs of texts as an instance of `data_class`, without labels.
 
     This also converts `objects.model` to float32, and checks that a wrapped library model answers as its library does.
     """
@@ -104,11 +108,11 @@ def take_texts(objects: Objects, settings: DataConfig, kind: type[TextData] = Te
     rows = Rows(columns=["text", "text_pair"] if paired else ["text"])
     for split, texts in objects.splits.items():
         rows.add(split, (tuple(text) if paired else (text,) for text in texts))
-    prompt = library.prompt if library else ""
+    prompt = library.prompt if library else ""  # the text that the library puts before each input
     encoder = Encoder(
         tokenizer_of(objects, pads=True), text_length(objects, settings), rows.columns, label=None, prompt=prompt
     )
-    data = kind(
+    data = data_class(
         rows,
         targets=None,
         classes=classes_of_texts(objects),

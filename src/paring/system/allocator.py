@@ -1,10 +1,13 @@
-"""Settings of the allocator of glibc 2.33 or later. Only Paring's commands change them."""
+"""Tuning how glibc's `malloc` treats freed memory. Only Paring's command line turns this on.
+
+Every function here does nothing without glibc 2.33 or later.
+"""
 
 import ctypes
 import sys
 from contextlib import suppress
 
-MAX_FREE_BYTES = 256 * 2**20
+MAX_FREE_BYTES = 256 * 2**20  # `limit_freed_memory` acts once the heap has more free space than this
 # The numbers of `mallopt`'s parameters, as in malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -26,7 +29,7 @@ def keep_freed_memory() -> None:
     """
     global _libc
     if sys.platform == "linux":
-        with suppress(OSError, AttributeError):
+        with suppress(OSError, AttributeError):  # the system has no glibc, or one too old to have `mallinfo2`
             libc = ctypes.CDLL("libc.so.6")
             libc.mallinfo2.restype = _Usage
             libc.mallopt(_M_MMAP_MAX, 0)  # large blocks come from the heap too, and not from mappings of their own
@@ -57,4 +60,4 @@ def return_freed_memory() -> None:
     This is for steps that replace a model's tensors with tensors of other sizes.
     """
     if _libc is not None:
-        _libc.malloc_trim(0)
+        _libc.malloc_trim(0)  # 0 is the number of free bytes to keep at the top of the heap

@@ -55,7 +55,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             f"cannot write {path}: {cause.strerror or cause}. Any earlier version of the file is intact."
         ) from error
     finally:
-        with suppress(OSError):
+        with suppress(OSError):  # after a success, the partial file is gone already
             partial.unlink()
 
 
@@ -79,7 +79,7 @@ def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
             # One byte more than the limit shows whether the file is over it. A pipe reports its size as 0.
             raw = stream.read(min(most_bytes, os.fstat(stream.fileno()).st_size or MAX_BYTES) + 1)
         if len(raw) > most_bytes:
-            raise ParingError(f"{path} is over the limit of {most_bytes >> 20} MB for a text file")
+            raise ParingError(f"{path} is over the limit of {most_bytes // 2**20} MB for a text file")
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
@@ -128,25 +128,25 @@ def require_bounded_yaml(text: str, most_values: int) -> None:
     # For each value so far, with the aliases written out: how many collections are open there.
     depths: list[int] = []
     # For each collection that is still open: its anchor, and its place in `depths`.
-    opened: list[tuple[str | None, int]] = []
+    open_collections: list[tuple[str | None, int]] = []
     # For each anchor of a collection: the depths of its values, counted from just outside it.
     anchored: dict[str | None, list[int]] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
         added = [0]  # the relative depths of the values that this event adds: one value, unless it is an alias
         match event:
             case yaml.AliasEvent():
-                if event.anchor in dict(opened):
+                if event.anchor in dict(open_collections):  # the alias lies within the collection that it names
                     raise ParingError(f"the alias *{event.anchor} is circular")
                 added = anchored.get(event.anchor, added)
             case yaml.CollectionStartEvent():
-                opened.append((event.anchor, len(depths)))
+                open_collections.append((event.anchor, len(depths)))
             case yaml.CollectionEndEvent():
-                anchor, start = opened.pop()
-                anchored[anchor] = [depth - len(opened) for depth in depths[start:]]
+                anchor, start = open_collections.pop()
+                anchored[anchor] = [depth - len(open_collections) for depth in depths[start:]]
                 continue
-        if len(opened) + max(added) > MAX_DEPTH:
+        if len(open_collections) + max(added) > MAX_DEPTH:
             raise ParingError(f"it is nested more deeply than the limit of {MAX_DEPTH}")
-        depths += [len(opened) + depth for depth in added]
+        depths += [len(open_collections) + depth for depth in added]
         if len(depths) > most_values:
             raise ParingError(f"with its aliases written out it is over the limit of {most_values:,} values")
 
@@ -170,7 +170,10 @@ def read_mapping(path: Path) -> PlainData:
 
 
 def require_format(found: object, newest: int, source: object) -> None:
-    """Refuse a stored file whose format version this release does not know."""
+    """Refuse a stored file whose format version this release does not know.
+
+    `found` is the version that the file states, and `source` names the file in the message.
+    """
     if isinstance(found, bool) or not isinstance(found, int | float) or found < 1:
         raise ParingError(f"{source} has no valid Paring format version (found {found!r})")
     if found > newest:

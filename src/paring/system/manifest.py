@@ -1,4 +1,4 @@
-"""The list of the files that Paring wrote into a folder. It overwrites and deletes no others."""
+"""Keeping a list of the files that Paring wrote into a folder, so that it overwrites and deletes no others."""
 
 import json
 import os
@@ -51,7 +51,7 @@ class Manifest:
         return [name for name in self.digests if self.owns(name)]
 
     def require_free(self, names: Iterable[str], advice: str = _MOVE_IT) -> None:
-        """Refuse if a file of the user's has one of these names."""
+        """Refuse if a file of the user's has one of these names. The message ends with `advice`."""
         for name in names:
             path = self.folder / name
             if os.path.lexists(path) and not self.owns(name):
@@ -69,7 +69,7 @@ class Manifest:
             self._save()
 
     def adopt(self, names: Iterable[str]) -> None:
-        """Count those of these files that exist as Paring's."""
+        """Record each of these files as Paring's, with its present content. A name without a file is skipped."""
         self.digests |= {name: [file_digest(self.folder / name)] for name in names if (self.folder / name).is_file()}
         self._save()
 

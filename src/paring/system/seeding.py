@@ -1,4 +1,4 @@
-"""Seeds derived from a position, such as (run seed, epoch, batch)."""
+"""Seeding random generators from a position in a run, such as (run seed, epoch, batch), given as `parts`."""
 
 import hashlib
 import random

@@ -13,9 +13,12 @@ UserFunction = Callable[..., Any]
 
 
 def import_callable(path: str, key: str) -> UserFunction:
-    """Import what `module.name` or `module:name` names. `key` is the config's key, for the messages."""
+    """Import the function or class at `path`, which is written as `module.name` or `module:name`.
+
+    `key` is the config's key, for the messages.
+    """
     parts = path.replace(":", ".").split(".")
-    if not all(parts) or "/" in path:
+    if not all(parts) or "/" in path:  # a file's path, such as "./model.py", leaves an empty part or has a slash
         raise ParingError(f"{key}={path} is a path; give module.name, for a module in this folder or on PYTHONPATH")
     # The path does not show where the module's name ends, so the longest name is tried first.
     for module_parts in range(len(parts) - 1, 0, -1):
@@ -94,6 +97,7 @@ class Rule:
 
 
 def _parameters_of(function: UserFunction) -> Mapping[str, inspect.Parameter]:
+    """Return the function's parameters by name, or none if it has no signature."""
     try:
         return inspect.signature(function).parameters
     except ValueError:  # a built-in, such as torch.abs
@@ -101,7 +105,7 @@ def _parameters_of(function: UserFunction) -> Mapping[str, inspect.Parameter]:
 
 
 def _call(function: UserFunction, label: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the user's `function`.
+    """Call the user's `function`, which `label` names in a message.
 
     Arguments that do not fit its signature are reported as the user's mistake. A TypeError that is raised inside the
     function is left as it is.
@@ -118,6 +122,9 @@ def _call(function: UserFunction, label: str, /, *args: Any, **kwargs: Any) -> A
 def instantiate(spec: Any, key: str, /, *args: Any, **offered: Any) -> Any:
     """Build the object that `spec` describes by `_target_`, with `_args_` and `_partial_` as in Hydra.
 
+    `_target_` is the import path of what to call, `_args_` are its positional arguments, and the other entries are its
+    keywords. With `_partial_`, the call is returned as a `functools.partial`, and is not made.
+
     Objects that are nested in `spec` are built too. The outermost one is also passed `args`, and each keyword in
     `offered` for which it has a parameter. `key` is the config's key, for the messages.
     """
@@ -125,14 +132,14 @@ def instantiate(spec: Any, key: str, /, *args: Any, **offered: Any) -> Any:
         return [instantiate(item, key) for item in spec]
     if not isinstance(spec, Mapping):
         return spec
-    given = {name: instantiate(value, f"{key}.{name}") for name, value in spec.items()}
-    if "_target_" not in given:
-        return given
-    path = given.pop("_target_")
+    entries = {name: instantiate(value, f"{key}.{name}") for name, value in spec.items()}
+    if "_target_" not in entries:
+        return entries
+    path = entries.pop("_target_")
     target = import_callable(str(path), f"{key}._target_")
-    args = (*args, *given.pop("_args_", ()))
-    is_partial = given.pop("_partial_", False)
-    keywords = {name: value for name, value in offered.items() if name in _parameters_of(target)} | given
+    args = (*args, *entries.pop("_args_", ()))
+    is_partial = entries.pop("_partial_", False)
+    keywords = {name: value for name, value in offered.items() if name in _parameters_of(target)} | entries
     if is_partial:
         return partial(target, *args, **keywords)
     try:

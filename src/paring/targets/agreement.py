@@ -64,16 +64,17 @@ def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, 
     if len(actual) != len(expected):
         return [math.inf] * len(expected)
     distances = []
-    for ours, theirs in zip(actual, expected, strict=True):
-        if ranked and ours.dim() and theirs.dim():
-            ours, theirs = ours[: len(theirs)], theirs[: len(ours)]
+    for output, reference in zip(actual, expected, strict=True):
+        if ranked and output.dim() and reference.dim():
+            output, reference = output[: len(reference)], reference[: len(output)]
         # A forward that ends in `squeeze()` loses a batch of one, which the file keeps.
-        ours = ours.squeeze().to(theirs.device, torch.float64)
-        theirs = theirs.squeeze().double()
-        if ours.shape != theirs.shape or not ours.isfinite().equal(theirs.isfinite()):
+        output = output.squeeze().to(reference.device, torch.float64)
+        reference = reference.squeeze().double()
+        if output.shape != reference.shape or not output.isfinite().equal(reference.isfinite()):
             distances.append(math.inf)
         else:
-            distances.append(float((ours - theirs).nan_to_num(0, 0, 0).square().sum()))
+            # A place at which neither value is finite counts as no difference.
+            distances.append(float((output - reference).nan_to_num(0, 0, 0).square().sum()))
     return distances
 
 
@@ -99,7 +100,7 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
     quantizers = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
     with Ranking() as ranking:  # sets `seen` if the forward sorts anything, as with `topk` or `nms`
         expected = _outputs(model, inputs)
-    with in_float(quantizers):
+    with in_float(quantizers):  # switches these quantizers off
         unrounded = _outputs(model, inputs) if quantizers else expected
     actual = list(file.predict(inputs).values())
     in_half = _in_bfloat16(model, inputs) if half else expected
@@ -108,7 +109,7 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
     ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
     distances = [_squared_distances(other, expected, ranked=ranked) for other in (actual, unrounded, in_half, zeros)]
     sums = torch.tensor([*distances, [y.numel() for y in expected]], dtype=torch.float64)
-    sums[1:].nan_to_num_(0, 0, 0)  # only the first distance, the file's, may be infinite
+    sums[1:].nan_to_num_(0, 0, 0)  # only the file's distance may be infinite, so any other infinity or NaN becomes 0
     return sums.T
 
 
@@ -169,7 +170,8 @@ def export_error(
     values can exceed that by chance, so if such an output fails, it is measured again on more inputs.
     """
     error, explained, value_count = _worst_output(model, file, batches, half)
-    if explained < error < math.inf and value_count < _ENOUGH_VALUES and (half or quantizers_of(model)):
+    may_fail_by_chance = value_count < _ENOUGH_VALUES and (half or quantizers_of(model))
+    if explained < error < math.inf and may_fail_by_chance:
         variants = [_variant(batches[step % len(batches)], step) for step in range(_VARIANTS)]
         error, explained, _ = _worst_output(model, file, [*batches, *variants], half)
     return error, explained

@@ -1,7 +1,7 @@
-"""The files that a target has written of one model.
+"""Opening and running the exported files of one model, which together are called an artifact.
 
-A model is exported as one graph or as several, each in a file of its own. A `Runner` is one such file, open in its
-runtime.
+A target is the runtime that the files are for. A model is exported as one graph or as several, each in a file of its
+own. A `Runner` is one such file, open in its runtime.
 """
 
 import zlib
@@ -70,7 +70,10 @@ class _Outputs:
 
 
 class Artifact:
-    """A model as a target has written it. `files` has a path for each graph, which `open_graph` opens."""
+    """Runs the exported files of one model.
+
+    `files` has a path for each graph, which `open_graph` opens. `answer` computes the model's output from those graphs.
+    """
 
     def __init__(self, files: Mapping[str, Path], open_graph: Callable[[Path], Runner], answer: Answer) -> None:
         self.files = dict(files)
@@ -121,6 +124,7 @@ class Artifact:
     def _outputs(self, split: Split) -> Any:
         """Return the outputs for each batch: stored, or else computed anew in each pass over them."""
         outputs = _Outputs(split, self._predict_in_pieces if split.divisible else self.predict)
+        # A `Spool` runs through the outputs once, and stores them in memory or on disk for any number of passes.
         return Spool(outputs, split.scratch) if split.keeps_outputs else outputs
 
     def sample_answers(self) -> dict[str, str]:

@@ -2,6 +2,9 @@
 
 A target is a runtime, such as ONNX Runtime on a CPU. A `Graph` is a model with an example input, ready to be exported
 as one file. A `Runner` is one such file, open in the runtime, and an `Artifact` is all the files of one model.
+
+The "dense" model is the uncompressed one, with which the compressed model is compared. A "packed" file is a smaller
+copy of a file, which leaves out zeros and stores each weight in only the bits that it needs.
 """
 
 import tempfile
@@ -42,7 +45,7 @@ class Account:
     layers: list[LayerRow]
     coverage: Any  # the shares of the weights that are pruned, quantized and zero
     skipped: list[Any]  # the layers that a method has left alone
-    remarks: list[Any]
+    remarks: list[Any]  # notes on the layers for which a method has departed from its settings
 
 
 class Backend:
@@ -116,7 +119,8 @@ class Backend:
     def write(self, graphs: Graphs, folder: Path) -> Artifact:
         """Write and check a file for each graph. The artifact keeps the figures of the first graph only."""
         artifact = self.open({name: folder / self.target.file_for(name) for name in graphs})
-        artifact.written, *_ = [self.write_graph(graphs[name], path) for name, path in artifact.files.items()]
+        written = [self.write_graph(graphs[name], path) for name, path in artifact.files.items()]
+        artifact.written = written[0]
         return artifact
 
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> Artifact:
@@ -161,6 +165,7 @@ class Backend:
 
     def open_file(self, path: Path) -> Artifact:
         """Return the artifact whose first graph is in this file. The files of any other graphs lie beside it."""
+        # The metadata lists the graphs' names. Without that list, the file is the only graph, which is called "model".
         first, *others = self.metadata(path).get("graphs", ["model"])
         beside = {name: path.with_name(Path(self.target.file_for(name)).name) for name in others}
         return self.open({first: path} | beside)
@@ -186,7 +191,10 @@ class Backend:
     def time(
         self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
     ) -> list[Timing] | None:
-        """Return a timing for each artifact, or None if this machine cannot take any."""
+        """Time the artifacts on `batch`, alternately, for about `seconds` in all.
+
+        Return a timing for each, or None if this machine cannot time them.
+        """
         calls = []
         for artifact in artifacts:
             runners = {name: self.open_to_time(path, threads) for name, path in artifact.files.items()}
@@ -202,7 +210,10 @@ class Backend:
         return self.open_graph(path, threads=threads)
 
     def clock(self, threads: int, cache: Path | None) -> Clock | None:
-        """Return a clock that times single layers in this runtime, or None if the target has none."""
+        """Return a clock that times single layers in this runtime, or None if the target has none.
+
+        The clock keeps its measurements in the folder `cache`.
+        """
         return None
 
     def load_cost(self, path: Path) -> Figures:

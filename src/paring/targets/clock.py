@@ -54,11 +54,15 @@ class LayerTimes:
 
 
 def _digest(*parts: object) -> str:
+    """Return a short cache key for these values. One that JSON cannot hold counts by its `repr`."""
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:20]
 
 
 class Timings:
-    """A cache on disk of what has been timed. Each machine, version of the runtime and number of threads has a file."""
+    """Caches measured times on disk. Each machine, version of the runtime and number of threads has a file.
+
+    `runtime` is the target's name, and `library` is the Python package that runs its files.
+    """
 
     def __init__(self, runtime: str, library: str, threads: int, folder: Path | None) -> None:
         machine = platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability(), os.cpu_count()
@@ -77,7 +81,7 @@ class Timings:
         key = _digest(what)
         if key not in self.known:
             self.known[key] = measure()
-            write_json(self.path, self._stored() | self.known)
+            write_json(self.path, self._stored() | self.known)  # read again, to keep what other processes have added
         return self.known[key]
 
 
@@ -123,7 +127,8 @@ class Clock(ABC):
             """Return the time of one call of the layer `name`, with its gate."""
             probe = _PROBE if kernel.weight_type == "float32" else _INTEGER_PROBE
             # The gate costs what it adds to the probe's time. `written` is the number of a kernel's output values.
-            gate_ms_per_value = max(ms[replace(probe, gate=gates.get(name, ""))] - ms[probe], 0) / probe.written
+            gated_probe = replace(probe, gate=gates.get(name, ""))
+            gate_ms_per_value = max(ms[gated_probe] - ms[probe], 0) / probe.written  # noise may give a gap below 0
             return float(ms[kernel] + gate_ms_per_value * kernel.written)
 
         on_integers = {name: sum(time_of(name, kernel) for kernel in calls) for name, calls in kernels.items()}

@@ -41,6 +41,7 @@ def _filled(example: Call, value: float, noise: float = 0.0) -> Call:
     """Return the example with `value` in each floating-point tensor, give or take `noise`."""
 
     def fill(x: Tensor) -> Tensor:
+        # The sines of 0, 1, 2 and so on scatter between -1 and 1, without drawing on a random generator.
         return value + noise * torch.arange(x.numel(), device=x.device).sin().reshape(x.shape).to(x.dtype)
 
     return map_floats(fill, example)  # type: ignore[no-any-return]
@@ -78,10 +79,11 @@ class Gate:
 
     def _example_at(self, sizes: Sizes) -> Call:
         """Return the example with these sizes along its named axes, and by default with a small batch."""
-        batch = max(self.axes.sizes().get(BATCH, 2), 2)
+        batch = max(self.axes.sizes().get(BATCH, 2), 2)  # the example's batch size, but at least two samples
         return self.axes.resized({BATCH: min(batch, _LARGEST_USUAL_BATCH), **sizes})
 
     def _runs_at(self, sizes: Sizes) -> bool:
+        """Return whether the model itself, not the file, runs without an error at these sizes."""
         return runs(self.model, self._example_at(sizes))
 
     def _smallest_sizes(self, names: Sequence[str]) -> list[Sizes]:
@@ -106,7 +108,7 @@ class Gate:
             {name: example_sizes[name] * 3 // 2 + 1 for name in names},
             {name: 2 * example_sizes[name] for name in names},
         ]
-        largest = self.options.largest
+        largest = self.options.largest  # the largest size that the file must take, for the axes where that is known
         if declared := {name: largest[name] for name in names if name in largest}:
             wanted = [sizes for sizes in wanted if all(sizes[name] < most for name, most in declared.items())]
             wanted.append({**declared, BATCH: 1})  # the largest size itself is checked with a single sample
@@ -135,8 +137,8 @@ class Gate:
                 )
             yield from trials
         if len(names) > 1:
-            yield from self._smallest_sizes(names) + self._larger_sizes(names)[-1:]
-        batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in example_sizes else []
+            yield from self._smallest_sizes(names) + self._larger_sizes(names)[-1:]  # only the largest, if any
+        batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in example_sizes else []  # either side of the traced size, 2
         yield from filter(self._runs_at, batches + self.candidate.suspect_sizes)
 
     def _fault(self, file: Runner, batches: Sequence[Inputs]) -> str | None:
@@ -145,6 +147,7 @@ class Gate:
         The measured errors are left in `self.error` and `self.explained`, where later steps read them.
         """
         try:
+            # `explained` is the largest error that rounding explains. `around` adds any wrapper that the file has.
             self.error, self.explained = export_error(self.options.around(self.model), file, batches, half=self.half)
         except ParingError:
             raise
@@ -189,10 +192,12 @@ class Gate:
         """
         if not isinstance(batch, Tensor) or len(batch) < 2:
             return
+        # `named[0].get(0)` is the name of the first input's first axis, or None if that axis is static.
         if self.axes.named[0].get(0) != BATCH or not self._runs_at({BATCH: 1}):
             return  # the file or the model cannot take a single sample
         few = batch[:_LONE_SAMPLES]
-        tolerance = self.explained / 4  # `explained` is the error that rounding explained in the last call of `_fault`
+        # `explained` is the error that rounding explained in the last call of `_fault`. This check is stricter.
+        tolerance = self.explained / 4
 
         def is_same_alone(predict: Callable[[Tensor], Any]) -> bool:
             together = first_tensor(predict(few)).flatten().float()
@@ -216,8 +221,9 @@ class Gate:
             blank = _filled(example, value)
             if not runs(model, blank):
                 return
-            expected = probe(model, blank)
+            expected = probe(model, blank)  # all the model's outputs, as one vector
             nearby = probe(model, _filled(example, value, _FLOAT32_NOISE))
+            # No relative error can be measured against an output that is not finite, or is all zeros.
             if not expected.isfinite().all() or not expected.any() or not same_output(expected, nearby):
                 continue
             error, explained = export_error(model, self.candidate.file, [blank], half=self.half)
@@ -235,6 +241,7 @@ class Gate:
         """Make the file and run every check. Return the file that passed and its figures, or raise."""
         self.candidate = self.make_file()
         if BATCH not in self.axes.sizes():
+            # The `stacklevel` of each warning here points at the code that has called the export.
             warn("the file takes only the example's batch size, since the model does not run at another", stacklevel=4)
         self._make_right_at_every_size()
 
@@ -275,6 +282,7 @@ class Gate:
             if name not in (BATCH, SEQUENCE):
                 raise WrongFileError(f"the axis {name} cannot be made dynamic: {cause}")
             warn(f"the file takes only the example's {name} size, since {cause}", stacklevel=5)
+            # An axis becomes static by losing its name.
             self.axes.named = [
                 {axis: label for axis, label in named.items() if label != name} for named in self.axes.named
             ]

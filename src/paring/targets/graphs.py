@@ -23,7 +23,7 @@ Sizes = dict[str, int]
 
 @dataclass(frozen=True)
 class LanguageParts:
-    """What goes with the weights of a language model, and what scoring it needs."""
+    """Holds what a language model's file needs besides the weights, and the text on which the file is scored."""
 
     tokenizer: Any
     generation: Any
@@ -59,7 +59,7 @@ class ExportOptions:
     progress: Progress = field(default_factory=OccasionalLines)
     around: Callable[[nn.Module], nn.Module] = lambda model: model
     """Wraps the model in a module that computes the file's outputs, if those are not the model's own."""
-    language: LanguageParts | None = None
+    language: LanguageParts | None = None  # set for a language model only
 
 
 @dataclass

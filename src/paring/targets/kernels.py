@@ -1,4 +1,4 @@
-"""A layer's call as a runtime sees it: its sizes and its number type."""
+"""Describing each call of a layer by its sizes and its number type, so that a runtime's time for it can be measured."""
 
 import math
 from collections import defaultdict
@@ -42,7 +42,7 @@ class Kernel:
 
     def resized(self, side: str, width: int) -> "Kernel":
         """Return the kernel with `width` channels on its "in" or "out" side, or on both if it is depthwise."""
-        if self.groups == self.inputs == self.outputs > 1:
+        if self.groups == self.inputs == self.outputs > 1:  # depthwise
             return replace(self, inputs=width, outputs=width, groups=width)
         return replace(self, inputs=width) if side == "in" else replace(self, outputs=width)
 
@@ -60,6 +60,7 @@ class Kernel:
 
     @property
     def macs(self) -> int:
+        """The number of multiply-accumulates in the call."""
         return self.written * self.inputs // self.groups * math.prod(self.window)
 
 
@@ -69,7 +70,7 @@ def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
 
     def record(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
         x = args[0]
-        axis = channel_axis(layer) % x.dim()
+        axis = channel_axis(layer) % x.dim()  # counted from the front
         positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
         conv_fields = []  # the fields of `Kernel` from `window` to `transposed`
         if not isinstance(layer, nn.Linear):

@@ -21,6 +21,7 @@ def _holds_every_row(stored: NamedTensors, expected: Tensor) -> bool:
     """
     height = len(expected)
     width = expected.shape[-1]
+    # Each row is held as its bytes, so that a set can look it up.
     rows = {
         row.numpy().tobytes()
         for matrix in stored.values()
@@ -41,7 +42,7 @@ def _stored_nonzeros(stored: NamedTensors, name: str, layer: CompressedLayer) ->
     # Paring and the file order the axes of a transposed layer's weight differently, so its name alone is not enough.
     if key in stored and not getattr(layer, "transposed", False):
         return stored[key]
-    if f"{key}.T" in stored:
+    if f"{key}.T" in stored:  # the name that Paring gives a weight which it has stored transposed
         return stored[f"{key}.T"].T
     expected = (layer.deployed().weight != 0).cpu()  # the deployed weight is the one after pruning and rounding
     layouts = [expected, transposed_if_needed(layer, expected), expected.mT]
@@ -61,6 +62,7 @@ def broken_patterns(model: nn.Module, stored: NamedTensors) -> list[str]:
         assert layer.mask is not None
         nonzero = _stored_nonzeros(stored, name, layer)
         pattern = recipe_of(model)["masks"][name]["pattern"]  # such as {"n": 2, "m": 4}, or None if unstructured
+        # The mask is true for the weights that are kept, so every other weight must be zero in the file.
         if nonzero is None or nonzero[~layer.mask.cpu()].any() or (pattern and not check_sparsity(nonzero, **pattern)):
             broken.append(name)
     return broken

@@ -102,6 +102,7 @@ def _values_at(axes: Axes, sizes: Sizes) -> int:
     An axis that `sizes` does not name keeps the example's size, except that the batch has two samples.
     """
     sizes = {BATCH: 2, **sizes}
+    # A static axis has no label. It is looked up as "", which `sizes` never has.
     return sum(
         math.prod(sizes.get(labels.get(axis, ""), example_size) for axis, example_size in enumerate(x.shape))
         for x, labels in zip(tensor_list(axes.example), axes.named, strict=True)
@@ -116,7 +117,7 @@ def large_sizes(axes: Axes) -> list[Sizes]:
     batch = [BATCH] if BATCH in axes.sizes() else []
     large = []
     for labels in (batch, axes.besides_batch()):
-        for size in _LARGE_SIZES:
+        for size in _LARGE_SIZES:  # take the largest at which the inputs stay well below the limit
             sizes = dict.fromkeys(labels, size)
             if labels and _values_at(axes, sizes) <= _MOST_VALUES / 8:
                 large.append(sizes)
@@ -177,17 +178,17 @@ def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> li
     return suspects + [sizes for sizes in large_sizes(axes) if grown_axes.intersection(sizes)]
 
 
-def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> list[str]:
-    """Return the names of the file's inputs: the `given` names if there are any, and else default ones.
+def _input_names(model: nn.Module, axes: Axes, requested: Sequence[str] | None) -> list[str]:
+    """Return the names of the file's inputs: the `requested` names if there are any, and else default ones.
 
     A model's only tensor is called `input`. Several positional tensors whose only dynamic axis is a leading batch are
     called `input0`, `input1` and so on. Any other inputs are named after the parameters of the forward.
     """
     count = len(axes.named)
-    if given is not None:
-        if not len(given) == len(set(given)) == count:
+    if requested is not None:
+        if not len(requested) == len(set(requested)) == count:
             raise ParingError(f"input_names must hold {count} different names, one for each tensor")
-        return list(given)
+        return list(requested)
     # Plain means that each positional argument is one tensor, and that no tensor is passed by keyword.
     are_plain = list(tensors_in(axes.example)) == [(index,) for index in range(len(axes.example.args))]
     if are_plain and count == 1:
@@ -205,13 +206,13 @@ class Source:
 
     def __init__(self, graph: Graph) -> None:
         self.model = model = copy_of(uncompiled(graph.model)).cpu().float().eval()
-        example = in_float32(placed(model, graph.example))
-        self.axes = batch_axes(model, example)
-        make_compressible(model, self.two_samples())
+        example = in_float32(placed(model, graph.example))  # as the forward's arguments, on the model's device
+        self.axes = batch_axes(model, example)  # so far, only the batch axis is dynamic
+        make_compressible(model, self.two_samples())  # gives a dense model's layers the classes that the writers expect
         # After calibration, a quantizer is either active or "floating", which means that its tensor stays in float.
         if not all(quantizer.active or quantizer.floating for quantizer in quantizers_of(model)):
             raise ParingError("the quantizers are not calibrated yet: call paring.calibrate, or let quant=ptq finish")
-        outputs = probe(model, self.two_samples())
+        outputs = probe(model, self.two_samples())  # all of them, as one vector
         if outputs.isnan().any() or outputs.isposinf().any():  # minus infinity is allowed, as in masked logits
             raise ParingError("the model gives NaN or infinite outputs, so it was not exported")
         self.inputs = _input_names(model, self.axes, graph.options.input_names)

@@ -1,4 +1,4 @@
-"""An exported graph, open in some runtime."""
+"""The interface through which an exported file, which holds one graph, is run in any runtime."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -47,6 +47,7 @@ class Runner(ABC):
     def predict(self, inputs: Any) -> NamedTensors:
         """Return every output by its name, for inputs as the model takes them."""
         if isinstance(inputs, Tensor) and self.one_at_a_time:
+            # Run each sample alone, and then join the samples' results for each output.
             by_sample = map(self.outputs, inputs.split(1))
             outputs = [torch.cat(parts) for parts in zip(*by_sample, strict=True)]
         else:

@@ -19,7 +19,7 @@ class Timing:
 
     rounds: list[float]
     """The milliseconds of one call, in each round."""
-    peak_bytes: int | None = None
+    peak_bytes: int | None = None  # the most memory that a call holds, if the target measures it
     figures: Figures = field(default_factory=dict)
     """What else the target reports of its speed."""
 
@@ -29,7 +29,7 @@ class Timing:
 
     def speedup_range(self, baseline: "Timing") -> tuple[float, float]:
         """Return the lower and upper quartile of the rounds' speed-ups over `baseline`. Their gap shows the noise."""
-        speedups = [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=True)]
+        speedups = [baseline_ms / own_ms for baseline_ms, own_ms in zip(baseline.rounds, self.rounds, strict=True)]
         low, _, high = statistics.quantiles(speedups)
         return low, high
 
@@ -44,7 +44,8 @@ def wall_ms(call: Timed) -> float:
 def in_turns(calls: Sequence[Timed], seconds: float, clock: Callable[[Timed], float] = wall_ms) -> list[Timing]:
     """Time the calls for about `seconds`, and return a timing for each.
 
-    In each round, every call has one turn. So a moment in which the machine is busy slows them all alike.
+    In each round, every call has one turn. So a moment in which the machine is busy slows them all alike. `clock` makes
+    one call, and returns its milliseconds.
     """
     timings = [Timing([]) for _ in calls]
     deadline = time.perf_counter() + seconds

@@ -1,4 +1,4 @@
-"""ONNX Runtime on any x86 or Arm processor."""
+"""Registering `target=cpu`, which is ONNX Runtime on any x86 or Arm processor."""
 
 from paring.plugins.registry import register
 from paring.plugins.target import Target
@@ -7,18 +7,20 @@ from paring.targets.onnx.usage import feed_of, notes_on_kernels
 
 register(
     Target(
-        "cpu",
-        "ONNX Runtime",
-        f"{__name__}.backend.OnnxRuntimeBackend",
+        name="cpu",
+        title="ONNX Runtime",
+        backend=f"{__name__}.backend.OnnxRuntimeBackend",
         file_name="model.onnx",
         requires="ONNX Runtime 1.19",
-        packages=("onnxruntime",),
-        written_with=("onnx",),
-        script=(load,),
+        packages=("onnxruntime",),  # what runs the file
+        written_with=("onnx",),  # what writes it
+        script=(load,),  # the functions that are copied into a run's `predict.py`
         other_files=("model.packed.onnx",),
-        packs_zeros=True,
+        packs_zeros=True,  # pruned weights take fewer bytes, in the packed file
+        # What tasks and methods may need of a target. `paring.plugins.needs` explains each word.
         supports=("graph", "suppression", "whole model", "other sizes", "scan"),
-        otherwise="transformers",
+        otherwise="transformers",  # the target that is used instead, for a task with other needs
+        # The line of Python that a user is shown for running the file.
         usage=lambda summary, path: [f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed_of(summary)})"],
         notes=notes_on_kernels,
     )

@@ -7,4 +7,5 @@ from paring.targets.onnx.runtime import Session
 
 
 class OnnxRuntimeBackend(OnnxBackend):
+    # `Session` opens a file in the runtime, and `finish` makes the last edits to a graph before it is written.
     engine = Engine(Session, "ONNX Runtime", finish=speed_up_float_layers)

@@ -2,6 +2,9 @@
 
 A "product" is a layer's matrix product, for which one of several GPU kernels is chosen. The "gate" is the set of checks
 that a file must pass, against the model that it came from, before it is written.
+
+A `Source` holds a float32 copy of the model, with the names and the dynamic axes of its inputs. A `Deployment` is the
+bfloat16 copy that is exported, in which each product calls a kernel. A `Program` is an open `model.pt2`.
 """
 
 import io
@@ -114,7 +117,7 @@ class CudaBackend(Backend):
             program = captured(_HalfEntry(deployment.model, axes.example), axes)
         except Exception as error:  # the forward is the user's code
             raise ParingError(f"torch.export cannot capture the model in bfloat16: {root_cause(error)}") from error
-        eight_bit_layers = sum(kernel.narrow for kernel in kernels.values())
+        eight_bit_layers = sum(kernel.narrow for kernel in kernels.values())  # `narrow` means int8 or FP8
         # A conv or a linear layer that still has a plain weight was not turned into a product, and runs in float.
         layers_without_kernel = sum(
             isinstance(m, WEIGHTED) and "weight" in m._parameters for m in deployment.model.modules()
@@ -145,16 +148,19 @@ class CudaBackend(Backend):
         options = graph.options
         require_quantized_for(graph.model, self.target.name)
         number_format = format_of(uncompiled(graph.model))
-        if number_format not in ("int", self.format):  # the model's own format decides what the GPU must support
+        # "int" is only the default. A model in another format, such as FP8, needs a backend for that format, since the
+        # format decides what the GPU must support.
+        if number_format not in ("int", self.format):
             return CudaBackend(self.target, number_format).write_graph(graph, path)
         device = gpu.device_for(self.format)
         timed_sizes = {BATCH: options.batch_size, **options.usual}  # `usual` has the usual size of each named axis
-        with kept_generators():
+        with kept_generators():  # exporting must not change the random numbers that the caller draws next
             source = Source(graph)
             source.axes.example = on_device(source.axes.example, device)
             two_samples = source.two_samples()
             batch = source.axes.resized(timed_sizes) if self.is_run else two_samples
             deployment = Deployment(source.model.to(device), two_samples, batch, device)
+            # Without a GPU nothing is timed, and each product gets the dense kernel of its number format.
             times = kernel_times(deployment.products, deployment.rows, options.progress) if self.is_run else {}
             for name, product in deployment.products.items():
                 deployment.use(name, fastest(times[name]) if times else product.dense_kernel())
@@ -174,7 +180,8 @@ class CudaBackend(Backend):
     def metadata(self, path: Path) -> PlainData:
         try:
             with zipfile.ZipFile(path) as archive:
-                (name,) = (name for name in archive.namelist() if name.endswith(f"/extra/{_METADATA}"))
+                # torch puts an extra file at ARCHIVE/extra/NAME. Unless there is exactly one, this raises ValueError.
+                (name,) = [entry for entry in archive.namelist() if entry.endswith(f"/extra/{_METADATA}")]
                 return dict(json.loads(archive.read(name)))
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             raise ParingError(f"{path} is no model.pt2 that Paring wrote, or is damaged") from error
@@ -195,10 +202,11 @@ class CudaBackend(Backend):
         feed = programs[0].feed(*tensor_list(batch))
         for program in counted(programs, "Compiling the files to time them", progress):
             program.compile()
-            program.run(feed)
+            program.run(feed)  # the compiling happens in the first call
         in_graphs = all(program.fits_cuda_graph for program in programs)
         timings = gpu.timed([partial(program.run, feed) for program in programs], seconds, in_graphs=in_graphs)
         for timing, program in zip(timings, programs, strict=True):
+            # The measured peak counts only what a call allocates, so the weights are added.
             timing.peak_bytes = (timing.peak_bytes or 0) + program.weight_bytes
             timing.figures = {"samples_per_second": 1000 * len(first_tensor(batch)) / timing.ms}
         return timings

@@ -1,6 +1,7 @@
 """Choosing each layer's kernel: the fastest of those that give the same result as plain operators.
 
-A `Product` is a layer's weight and bias, which are applied as a matrix product.
+A `Product` is a layer's weight and bias, which are applied as a matrix product. Its `grid` has the scales for computing
+it in 8 bits, and is None if it is not quantized. A `KernelLinear` is a module that runs a product on one `Kernel`.
 
 Only the bare products are timed, without the scaling and rounding around them. That needs no compiler, and in the
 compiled model the scaling and rounding fuse with the neighbouring operators anyway.
@@ -51,7 +52,7 @@ def _checked_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
         with without_tf32():
             expected = product.plain(rows, kernel)
         error = float((layer(rows) - expected).norm() / expected.norm().clamp_min(1e-30))
-        if not error <= tolerated:
+        if not error <= tolerated:  # written so that a NaN fails too
             raise ValueError(f"it is {error:.1%} from the plain operators")
     return layer
 
@@ -70,14 +71,14 @@ def _best_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
     try:
         return _checked_layer(product, _tuned(product, kernel, x), x)
     except (RuntimeError, ValueError) as error:
-        layer = _checked_layer(product, kernel, x)
+        layer = _checked_layer(product, kernel, x)  # this raises before the warning, if the defaults fail too
         warn(f"the {kernel.name} kernel keeps its slower, default settings here: {root_cause(error)}")
         return layer
 
 
 def _multiply_repeatedly(layer: KernelLinear, rows: Tensor) -> None:
     for _ in range(_REPEATS):
-        layer.multiplied(rows)
+        layer.multiplied(rows)  # the bare kernel, on an input that is rounded and padded already
 
 
 @torch.no_grad()
@@ -99,7 +100,10 @@ def _times_of(product: Product, rows: int) -> Times:
 def kernel_times(
     products: Mapping[str, Product], rows: Mapping[str, int], progress: Progress | None = None
 ) -> dict[str, Times]:
-    """Return each product's time on every kernel that runs it correctly. Products of one shape are timed once."""
+    """Return each product's time on every kernel that runs it correctly. Products of one shape are timed once.
+
+    `rows` has the number of input rows that each product multiplies. Both mappings are keyed by the module's path.
+    """
     by_shape = {}
     times = {}
     for path, product in counted(products.items(), "Choosing kernels", progress):
@@ -113,7 +117,7 @@ def kernel_times(
 
 def fastest(times: Times) -> Kernel:
     """Return the fastest kernel, or bfloat16 if no other is clearly faster."""
-    best = min(times, key=times.__getitem__)
+    best = min(times, key=times.__getitem__)  # the kernel with the least time
     if times[Kernel(BF16)] < _LEAST_GAIN * times[best]:
         return Kernel(BF16)
     return best

@@ -1,4 +1,11 @@
-"""A bfloat16 copy of a compressed model in which each matrix product calls a kernel of its own."""
+"""Making a bfloat16 copy of a compressed model, in which each matrix product calls a GPU kernel of its own.
+
+A compressed layer is an instance of a subclass of its torch class, which adds a pruning mask and quantizers. Its
+"deployed" weight is the one after pruning and rounding. A `Product` holds such a weight as [outputs, inputs], with the
+bias. A `KernelLinear` is the module that runs a product on one `Kernel`.
+
+An attribute is set through `vars(layer)` to bypass `nn.Module`'s handling of parameters and submodules.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -25,8 +32,8 @@ from paring.layers.watching import hooked
 from paring.targets.cuda.kernels import BF16, Grid, Kernel, KernelLinear, Product
 from paring.targets.cuda.runner import plain_operators
 
-_LAYERS = tuple(COMPRESSED_TYPES)
-_PARTS = ("query", "key", "value")
+_ORIGINAL_CLASSES = tuple(COMPRESSED_TYPES)
+_THIRDS = ("query", "key", "value")  # of an attention's input projection, in the order of its rows
 
 
 def _product_of(layer: CompressedLayer) -> Product:
@@ -39,8 +46,9 @@ def _product_of(layer: CompressedLayer) -> Product:
     quantizer = layer.input_quantizer
     grid = None
     if scale is not None and quantizer is not None and quantizer.active:
-        scales = per_row(scale, weight).expand(len(weight), 1)
+        scales = per_row(scale, weight).expand(len(weight), 1)  # [outputs, 1], even if all rows share one scale
         input_scale = quantizer.scale()
+        # Smoothing multiplies each of the weight's columns by a factor, so the input must be divided by that factor.
         levels = ROUNDINGS[quantizer.format](layer.smoothed(weight) / scales)
         divisors = input_scale if layer.smoothing is None else input_scale * layer.smoothing
         grid = Grid(quantizer.format, levels, divisors.reciprocal(), quantizer.bounds, scales[:, 0] * input_scale)
@@ -59,7 +67,7 @@ def _products_of(layers: Layers) -> dict[str, Product]:
         if is_product(layer) and (layer.live_mask is not None or layer.weight_quantizer is not None):
             if isinstance(layer, nn.MultiheadAttention):
                 names |= {name, child_path(name, "out_proj")}
-            elif not layer.exposed:
+            elif not layer.exposed:  # "exposed" means that another module reads its weight
                 names.add(name)
     return {name: _product_of(layer) for name, layer in layers.items() if name in names}
 
@@ -72,20 +80,22 @@ def _rows_of(product: Product, rows: slice) -> Product:
     return Product(product.weight[rows], None if product.bias is None else product.bias[rows], grid, product.sparse)
 
 
-def _linear(layer: nn.Module, input: Tensor) -> Any:
-    return layer.get_submodule("product")(input)
+def _linear(layer: Any, input: Tensor) -> Any:
+    return layer.product(input)  # `Deployment._install` gives the layer this child
 
 
 def _pointwise_conv(layer: Any, input: Any) -> Any:
     """Run a 1x1 conv as a linear layer over the channels."""
-    channel_axis = -1 - len(layer.stride)
-    strided = input[(..., *(slice(None, None, step) for step in layer.stride))]
+    channel_axis = -1 - len(layer.stride)  # the axis before the spatial ones, each of which has a stride
+    steps = [slice(None, None, step) for step in layer.stride]
+    strided = input[..., *steps]  # such as `input[..., ::2, ::2]`
     return layer.product(strided.movedim(channel_axis, -1)).movedim(-1, channel_axis)
 
 
 def _projection(layer: nn.Module, x: Tensor, rows: slice) -> Any:
     """Apply these `rows` of an attention's input projection: all of them, or the query's, key's or value's third."""
-    part = "product" if rows.start is None else _PARTS[rows.start // (rows.stop - rows.start)]
+    # A third's first row, divided by its number of rows, is its index from 0 to 2.
+    part = "product" if rows.start is None else _THIRDS[rows.start // (rows.stop - rows.start)]
     return layer.get_submodule(part)(x)
 
 
@@ -115,12 +125,13 @@ def _restore_class(layer: Any) -> None:
     for key, hook in list(layer._forward_pre_hooks.items()):
         if hook is weight_hook:
             del layer._forward_pre_hooks[key]
-    layer.__class__ = next(
-        kind for kind in type(layer).__mro__ if issubclass(kind, _LAYERS) and not issubclass(kind, CompressedLayer)
-    )
+    for base in type(layer).__mro__:
+        if issubclass(base, _ORIGINAL_CLASSES) and not issubclass(base, CompressedLayer):
+            layer.__class__ = base
+            break
     layer._parameters.clear()
     layer._buffers.clear()
-    for name in layer._modules.keys() - {"out_proj"}:
+    for name in layer._modules.keys() - {"out_proj"}:  # an attention's output projection is a child of the original too
         del layer._modules[name]
     for name in ("norm", "input_quantizer", "tied_to"):
         vars(layer).pop(name, None)
@@ -132,21 +143,21 @@ def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
     The layers named in `with_kernels` get only a placeholder, since their kernels will hold the weights.
     """
     deployed = {name: layer.deployed() for name, layer in layers.items()}
-    tied: dict[nn.Module, nn.Parameter] = {}
+    tied: dict[nn.Module, nn.Parameter] = {}  # each new weight, by the layer that owns it and that others are tied to
     for name, layer in layers.items():
         weight = transposed_if_needed(layer, deployed[name].weight).bfloat16()
         bias = deployed[name].bias
+        # These are read first, since the layer loses them with its compressed class.
         weight_name, bias_name = layer.weight_name, layer.bias_name
         owner = layer.tied_to or layer
         _restore_class(layer)
         if name in with_kernels:  # a parent may still look at the weight's shape and type
             vars(layer).update({weight_name: weight.new_zeros(()).expand_as(weight), bias_name: None})
         else:
-            # Tied layers get the same parameter again, if their weight is a matrix.
             parameter = nn.Parameter(weight.contiguous())
-            layer.register_parameter(
-                weight_name, parameter if parameter.dim() > 2 else tied.setdefault(owner, parameter)
-            )
+            if parameter.dim() <= 2:  # tied layers share one parameter again, if their weight is a matrix
+                parameter = tied.setdefault(owner, parameter)
+            layer.register_parameter(weight_name, parameter)
             layer.register_parameter(bias_name, None if bias is None else nn.Parameter(bias.bfloat16()))
 
 
@@ -157,7 +168,7 @@ def _cast_to_bfloat16(model: nn.Module) -> None:
             tensor.data = tensor.data.bfloat16()
     for module in model.modules():
         # A float32 constant in the forward would otherwise reach a layer whose weights are in 16 bits.
-        if list(module.parameters(recurse=False)) and not any(module.children()):
+        if list(module.parameters(recurse=False)) and not any(module.children()):  # a leaf with weights
             module.register_forward_pre_hook(_in_bfloat16)
 
 
@@ -170,7 +181,8 @@ class Deployment:
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, example: Inputs, batch: Inputs, device: torch.device) -> None:
-        self.model = folded_copy(model, example).to(device)
+        self.model = folded_copy(model, example).to(device)  # with batch norms folded into their convs
+        # A `CompressedMatrix` is no layer, but stands for one weight of a module that has several, such as an LSTM.
         layers = {
             name: layer
             for name, layer in compressed_layers(self.model).items()
@@ -179,7 +191,8 @@ class Deployment:
         products = _products_of(layers)
         _make_plain(layers, products)
         _cast_to_bfloat16(self.model)
-        _use_fused_attention(self.model.requires_grad_(False))
+        self.model.requires_grad_(False)
+        _use_fused_attention(self.model)
         self.products: dict[str, Product] = {}
         self.kernels: dict[str, Kernel] = {}
         """The kernel that has been chosen for each product."""
@@ -196,7 +209,8 @@ class Deployment:
         parts = {"product": product}
         if isinstance(layer, nn.MultiheadAttention):
             width = len(product.weight) // 3
-            parts |= {part: _rows_of(product, slice(i * width, (i + 1) * width)) for i, part in enumerate(_PARTS)}
+            parts |= {part: _rows_of(product, slice(i * width, (i + 1) * width)) for i, part in enumerate(_THIRDS)}
+            # Unlike torch's forward, `NarrowAttention` calls `project` and `out_proj`, and does not read the weights.
             vars(layer).update(forward=NarrowAttention(layer), project=partial(_projection, layer))
         else:
             vars(layer)["forward"] = partial(_linear if isinstance(layer, nn.Linear) else _pointwise_conv, layer)
@@ -214,7 +228,7 @@ class Deployment:
         hooks = {self.model.get_submodule(path): partial(count, path) for path in self.products}
         # `plain_operators` lets the products run without a GPU.
         with hooked(hooks), plain_operators():  # type: ignore[no-untyped-call]
-            call(self.model, _in_bfloat16(self.model, batch))
+            call(self.model, map_floats(Tensor.bfloat16, batch))
         return rows
 
     def use(self, path: str, kernel: Kernel) -> None:
@@ -223,11 +237,11 @@ class Deployment:
         self.model.set_submodule(path, KernelLinear(self.products[path], kernel))
 
     def nonzeros(self) -> NamedTensors:
-        """Return where each stored weight is not zero."""
-        found = {name: (tensor != 0).cpu() for name, tensor in self.model.named_parameters() if tensor.dim() > 1}
+        """Return where each stored weight is not zero. A 1x1 conv's result has the shape of the conv's weight."""
+        masks = {name: (tensor != 0).cpu() for name, tensor in self.model.named_parameters() if tensor.dim() > 1}
         for path in self.products:
             layer = self.model.get_submodule(path.rpartition(".")[0])
-            kernel = self.model.get_submodule(path)
-            assert isinstance(kernel, KernelLinear)
-            found[path] = kernel.nonzeros().reshape(kernel.outputs, kernel.inputs, *getattr(layer, "kernel_size", ()))
-        return found
+            linear = self.model.get_submodule(path)
+            assert isinstance(linear, KernelLinear)
+            masks[path] = linear.nonzeros().reshape(linear.outputs, linear.inputs, *getattr(layer, "kernel_size", ()))
+        return masks

@@ -17,7 +17,7 @@ def why_no_gpu(format: str) -> str | None:
         return "there is no CUDA GPU"
     found = torch.cuda.get_device_capability()
     least = _LEAST_CAPABILITY[format]
-    if found < least:
+    if found < least:  # both are versions, as (major, minor)
         return f"this GPU has compute capability {found[0]}.{found[1]}, and {format} kernels need {least[0]}.{least[1]}"
     return None
 
@@ -34,7 +34,8 @@ def compiled(module: nn.Module) -> nn.Module:
 
 def event_ms(call: Timed) -> float:
     """Return the milliseconds that the GPU takes for one call, from CUDA events."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     start.record()
     call()
     end.record()

@@ -1,4 +1,4 @@
-"""One matrix product on one of torch's kernels: in bfloat16, int8 or FP8, and dense or 2:4.
+"""Running one matrix product on one of torch's GPU kernels: in bfloat16, int8 or FP8, and dense or 2:4.
 
 A weight is 2:4 if at least two of every four consecutive values are zero. A product in 8 bits is called narrow.
 """
@@ -67,7 +67,7 @@ class Product:
     """At most two of every four consecutive inputs have a weight."""
 
     def dense_kernel(self) -> Kernel:
-        """Return the dense kernel for the number format that the recipe asks for."""
+        """Return the dense kernel for the number format to which the product was quantized, or for bfloat16."""
         return Kernel(BF16 if self.grid is None else _KERNEL_OF_FORMAT[self.grid.format])
 
     def kernels(self) -> list[Kernel]:
@@ -90,7 +90,7 @@ class Product:
 def _in_tiles(x: Tensor, value: float | None = None) -> Tensor:
     """Pad each axis of `x` to a whole number of tiles, with zeros or with `value`. Its sizes may be symbolic."""
     padding: list[int] = []
-    for size in reversed(x.shape):
+    for size in reversed(x.shape):  # `F.pad` takes (before, after) for each axis, from the last axis to the first
         padding += [0, (size + _TILE - 1) // _TILE * _TILE - size]
     return F.pad(x, padding, value=value)
 
@@ -140,6 +140,7 @@ class KernelLinear(nn.Module):
             self._hold_bias(product.bias)
 
     def _hold_scales(self, scales: Tensor) -> None:
+        """Store the outputs' scales as inner or as outer ones, following the table above."""
         if self.kernel.name == FP8 and (scales == scales[0]).all():
             self.inner_scales = scales[0].clone()  # cuBLASLt is fastest with one scale
         elif self.kernel.name in (FP8, INT8 + SPARSE):
@@ -148,6 +149,7 @@ class KernelLinear(nn.Module):
             self.outer_scales = scales.clone()
 
     def _hold_bias(self, bias: Tensor) -> None:
+        """Store the bias as the inner or the outer one, following the table above."""
         if self.kernel.name == BF16:
             self.inner_bias = bias.bfloat16()
         elif self.kernel.name == FP8:
@@ -202,9 +204,11 @@ class KernelLinear(nn.Module):
         """
         assert self.inner_scales is not None
         if self.inner_scales.dim() == 0:
-            ones, scales = self.inner_scales.new_ones(()), self.inner_scales
+            ones = self.inner_scales.new_ones(())
+            scales = self.inner_scales
         else:
-            ones, scales = self.inner_scales.new_ones(rows.shape[0], 1), self.inner_scales[None]
+            ones = self.inner_scales.new_ones(rows.shape[0], 1)
+            scales = self.inner_scales[None]
         return torch._scaled_mm(
             rows,
             self.weight.t(),
@@ -226,7 +230,7 @@ class KernelLinear(nn.Module):
         if self.kernel.name == BF16:
             return F.linear(x.bfloat16(), self.weight, self.inner_bias)
         row_count = x.numel() // self.inputs
-        y = self.multiplied(self.kernel_input(x))[:row_count, : self.outputs]
+        y = self.multiplied(self.kernel_input(x))[:row_count, : self.outputs]  # without the padding
         if self.outer_scales is not None:
             y = y.float() * self.outer_scales
         if self.outer_bias is not None:

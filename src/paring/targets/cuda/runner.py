@@ -42,13 +42,13 @@ class plain_operators(TorchDispatchMode):
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kind = func.overloadpacket
+        operator = func.overloadpacket  # such as `aten.mm` for `aten.mm.default`
         kwargs = kwargs or {}
-        if kind is _aten._int_mm:
+        if operator is _aten._int_mm:
             return (args[0].float() @ args[1].float()).int()
-        if kind is _aten._scaled_mm:
-            return _scaled_product(*args[:5])
-        if kind in _SUMMED_IN_FLOAT32 and args[0].is_cpu and args[0].dtype == torch.bfloat16:
+        if operator is _aten._scaled_mm:
+            return _scaled_product(*args[:5])  # the two matrices, their scales and any bias
+        if operator in _SUMMED_IN_FLOAT32 and args[0].is_cpu and args[0].dtype == torch.bfloat16:
             result = func(*in_float32(args), **in_float32(kwargs))
             # The attention returns a tuple, of which only the first tensor is its output.
             return result.bfloat16() if isinstance(result, Tensor) else (result[0].bfloat16(), *result[1:])
@@ -60,6 +60,7 @@ def fits_cuda_graph(program: torch.export.ExportedProgram) -> bool:
 
     It cannot if any size depends on a tensor's values, since the CPU must then read that size from the GPU.
     """
+    # "val" is a node's traced result. torch calls a size "unbacked" if it depends on a tensor's values.
     values = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
     return not free_unbacked_symbols([value for value in values if isinstance(value, Tensor | torch.SymInt)])
 
@@ -72,7 +73,9 @@ class Program(Runner):
 
     def __init__(self, file: Path | BinaryIO, metadata: PlainData, format: str) -> None:
         self.metadata = metadata
-        if format == "int":  # this is the default, but the file may be in a format that needs a newer GPU, such as FP8
+        # `format` is the run's number format. "int" is only the default, so the file's own format then counts: FP8
+        # needs a newer GPU.
+        if format == "int":
             format = metadata["format"]
         # The key "gpu" names the GPU on which the file was written, and is None if it was written without one.
         if metadata["gpu"] and gpu.why_no_gpu(format):
@@ -95,6 +98,7 @@ class Program(Runner):
 
     @property
     def weight_bytes(self) -> int:
+        # The set counts a tensor only once if several layers share it.
         return sum(tensor.nbytes for tensor in {*self.module.parameters(), *self.module.buffers()})
 
     def feed(self, *inputs: Tensor) -> Feed:

@@ -41,6 +41,7 @@ def load(path: Path, timed_shapes: list[list[int]] | None = None) -> Callable[[l
     replay = None
 
     def replayed(tensors: list[Any]) -> Any:
+        # The first call records the graph. Every call copies its inputs into the tensors that the graph reads.
         nonlocal replay
         if replay is None:
             recorded_inputs.extend(x.clone() for x in tensors)

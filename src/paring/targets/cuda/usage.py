@@ -14,13 +14,17 @@ def cuda_call(summary: Summary, name: str) -> list[str]:
 
 
 def notes_on_timing(summary: Summary) -> list[str]:
+    """Return the terminal's note on how the file was timed, or on why it was not."""
     if was_run(summary):  # in the GPU's own runtime, and not in one that stands in for it
         return ["The dense model is in bfloat16, and was compiled and timed in the same way."]
     return [f"Nothing was timed. The scores are from {summary['file']['measured_in']}."]
 
 
 def full_speed_section(summary: Summary) -> dict[str, list[str]]:
-    """Return the README's section on running the file as it was timed, if a CUDA graph can record it."""
+    """Return the README's section on running the file as it was timed, if a CUDA graph can record it.
+
+    The result maps the README's file name to the section's paragraphs.
+    """
     if "graph_shapes" not in summary["file"]:  # the shapes of the inputs with which a CUDA graph was recorded
         return {}
     lines = "\n".join(f"    {line}" for line in cuda_call(summary, summary["file"]["name"]))

@@ -1,4 +1,8 @@
-"""llama.cpp and Ollama, which run one GGUF file."""
+"""Registering `target=llamacpp`, whose one GGUF file runs in llama.cpp and in Ollama.
+
+A GGML type, such as q4_k, is one of the formats in which such a file stores quantized weights. A `Summary` is the
+record of a finished run.
+"""
 
 import shlex
 from pathlib import Path
@@ -41,11 +45,13 @@ def _unused(config: Config) -> IdleKeys:
 
 
 def _usage(summary: Summary, path: Path) -> list[str]:
+    """Return the shell commands that run the file, in llama.cpp and in Ollama."""
     modelfile = shlex.quote(str(path.with_name("Modelfile")))
     return [f"llama-cli -m {shlex.quote(str(path))}", f"ollama create paring -f {modelfile} && ollama run paring"]
 
 
 def _notes(summary: Summary) -> list[str]:
+    """Return the terminal's notes on how the file was scored and timed."""
     # A window is one of the stretches of tokens into which the text is cut. llama.cpp scores only its second half.
     source = "llama.cpp" if was_run(summary) else "the file's dequantized weights"
     timed = "Latency is for one generated token." if "latency_ms" in summary["exported"] else "The file was not timed."
@@ -69,12 +75,12 @@ register(
         file_name="model.gguf",
         requires="a llama.cpp of 2026",
         packages=(),
-        script=(load,),
+        script=(load,),  # the functions that are copied into a run's `predict.py`
         other_files=("tokenizer*.json",),
         formats=("int", *_GGML_TYPES),
         supports=("language model",),
-        weights_only=True,
-        implies=("data=text",),
+        weights_only=True,  # the file holds no graph, since the runtime has its own code for the model
+        implies=("data=text",),  # the settings that come with this target, unless the user sets them
         check=_check,
         unused=_unused,
         usage=_usage,

@@ -1,7 +1,7 @@
 """The families of models that llama.cpp runs, and how a GGUF file describes each.
 
 Every `config` here is a model's config from transformers. "Rope" is the rotary position embedding, and YaRN is one way
-to stretch it to longer texts.
+to stretch it to longer texts. A "block" is one transformer layer, and a tensor's `key` is its name in transformers.
 """
 
 from typing import Any
@@ -48,10 +48,10 @@ _FAMILY_ROPE_TYPES = {"llama": ("llama3",), "phi3": ("longrope",)}  # and these 
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
-def _rope(config: Any, kind: str = "full_attention") -> PlainData:
-    """Return the parameters of the rotary embedding. If they differ by the kind of block, return those for `kind`."""
+def _rope(config: Any, layer_type: str = "full_attention") -> PlainData:
+    """Return the parameters of the rotary embedding. If they differ between blocks, return those of `layer_type`."""
     parameters = getattr(config, "rope_parameters", None) or {}
-    return dict(parameters.get(kind, parameters))
+    return dict(parameters.get(layer_type, parameters))
 
 
 def head_size(config: Any) -> int:
@@ -64,17 +64,22 @@ def context_length(config: Any) -> int:
     llama.cpp has sliding-window attention only for a Gemma that also has blocks of full attention. Any other model with
     a sliding window is right only up to the window's length.
     """
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    # If the config does not list its blocks' types, any window that it has applies to every block.
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None)
-    llamacpp_slides = config.model_type.startswith("gemma") and "full_attention" in kinds
-    if window and "sliding_attention" in kinds and not llamacpp_slides:
+    llamacpp_slides = config.model_type.startswith("gemma") and "full_attention" in layer_types
+    if window and "sliding_attention" in layer_types and not llamacpp_slides:
         return int(min(config.max_position_embeddings, window))
     return int(config.max_position_embeddings)
 
 
-def _other_than(assumed: PlainData, given: PlainData) -> list[str]:
-    """Return `key=value` for each setting that is given, and is not as assumed."""
-    return [f"{key}={given[key]}" for key, usual in assumed.items() if given.get(key) not in (None, usual)]
+def _other_than(assumed: PlainData, settings: PlainData) -> list[str]:
+    """Return `key=value` for each of the `settings` that is not None, and differs from what is `assumed`."""
+    return [
+        f"{key}={settings[key]}"
+        for key, assumed_value in assumed.items()
+        if settings.get(key) not in (None, assumed_value)
+    ]
 
 
 def architecture_of(config: Any) -> str:
@@ -87,6 +92,7 @@ def architecture_of(config: Any) -> str:
     unsupported = _other_than(_ASSUMED.get(name, _USUAL), vars(config))
     rope = _rope(config)
     rope_type = rope.get("rope_type", "default")
+    # With "attention_factor" or "mscale", the config sets a scale of its own for the attention.
     if rope_type not in _ROPE_TYPES + _FAMILY_ROPE_TYPES.get(name, ()) or rope.keys() & {"attention_factor", "mscale"}:
         unsupported.append(f"rope_parameters={rope}")
     if rope_type == "yarn":
@@ -103,7 +109,10 @@ def _assumed_query_scalar(config: Any) -> int:
 
 
 def _sliding(config: Any) -> list[bool]:
-    """Return whether llama.cpp is to slide a window in each block of a Gemma."""
+    """Return whether llama.cpp is to slide a window in each block of a Gemma.
+
+    It slides in none if the model has no block of full attention, and `context_length` then ends at the window.
+    """
     return [kind == "sliding_attention" and "full_attention" in config.layer_types for kind in config.layer_types]
 
 
@@ -151,6 +160,7 @@ def row_order(config: Any, key: str, rows: int) -> Tensor:
     """
     order = torch.arange(rows)
     if ARCHITECTURES[config.model_type] == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
+        # For a head of 6 rows, this gives 0, 3, 1, 4, 2, 5.
         return order.reshape(-1, 2, head_size(config) // 2).mT.flatten()
     return order
 
@@ -167,21 +177,21 @@ def _describe_rope(file: Any, config: Any) -> None:
 
     layer_types = getattr(config, "layer_types", None) or ["full_attention"]
     rope = _rope(config, min(layer_types))  # "full_attention" sorts before "sliding_attention"
-    kind = rope.get("rope_type")
-    size = int(head_size(config) * rope.get("partial_rotary_factor", 1))
-    file.add_rope_dimension_count(size)
+    rope_type = rope.get("rope_type")
+    rotated_size = int(head_size(config) * rope.get("partial_rotary_factor", 1))
+    file.add_rope_dimension_count(rotated_size)
     file.add_rope_freq_base(rope["rope_theta"])
-    if kind in ("linear", "yarn"):
-        file.add_rope_scaling_type(RopeScalingType(kind))
+    if rope_type in ("linear", "yarn"):
+        file.add_rope_scaling_type(RopeScalingType(rope_type))
         file.add_rope_scaling_factor(rope["factor"])
-    if kind in ("yarn", "longrope"):
+    if rope_type in ("yarn", "longrope"):
         file.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     # Each of the `ROPE_INIT_FUNCTIONS` returns a pair: the scaled frequencies, and a factor for the attention.
-    if kind == "llama3":  # the file holds the factor by which each plain frequency is divided
-        plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-        file.add_tensor("rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).numpy())
-    if kind == "longrope":
-        file.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](config)[1])
+    if rope_type == "llama3":  # the file holds the factor by which each plain frequency is divided
+        plain = rope["rope_theta"] ** -(torch.arange(0, rotated_size, 2) / rotated_size)
+        file.add_tensor("rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS[rope_type](config)[0]).numpy())
+    if rope_type == "longrope":
+        file.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[rope_type](config)[1])
         for length in ("long", "short"):
             file.add_tensor(f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"]).float().numpy())
 

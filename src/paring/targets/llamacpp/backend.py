@@ -1,4 +1,11 @@
-"""Writing a GGUF file, and checking, scoring and timing it in llama.cpp beside the dense model's 16-bit file."""
+"""Writing a GGUF file, and checking, scoring and timing it in llama.cpp beside the dense model's 16-bit file.
+
+The "dense" model is the uncompressed one. A "window" is one of the equal stretches of tokens into which the text is
+cut. "Divergence" is the KL divergence of a model's next-token probabilities from the dense model's.
+
+`write_dense` runs first. It sets `self.language`, with the tokenizer and the windows, and `self.stack`, which is the
+dense model taken apart into its transformer blocks. The base class `GgufTypes` chooses each tensor's number format.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -36,7 +43,7 @@ class LlamaCppBackend(GgufTypes):
     """Scores a file with llama.cpp's programs, or by its dequantized weights where they are not installed."""
 
     writer_class = GgufWriter
-    prunes_outside_blocks = False
+    prunes_outside_blocks = False  # the embedding and the head are not pruned
 
     @cached_property
     def programs(self) -> LlamaCpp | None:
@@ -52,6 +59,8 @@ class LlamaCppBackend(GgufTypes):
         return f"llama.cpp is not here, so the file's dequantized weights will be scored, and not timed. {HOW_TO_GET}"
 
     def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
+        """Return the file as a model of transformers. `trusted` is ignored, since a GGUF file brings no code."""
+        # `marked=False` skips marking the layers that cannot be stored packed, since this model is only scored.
         return as_language_model(read_model(path), marked=False)
 
     def prepare(self, model: Any) -> None:
@@ -67,6 +76,7 @@ class LlamaCppBackend(GgufTypes):
                 layer.left_alone = False
 
     def artifact_of(self, path: Path, model: nn.Module, tokenizer: Any) -> LanguageArtifact:
+        """Return the model's artifact, set up to be scored in the way that llama-perplexity scores."""
         artifact = super().artifact_of(path, model, tokenizer)
         artifact.start_token = Vocabulary(tokenizer).start
         artifact.unscored_share = 0.5  # llama-perplexity scores only the second half of a window
@@ -86,6 +96,7 @@ class LlamaCppBackend(GgufTypes):
                 f"llama.cpp does not slide this model's window, so set data.sequence_length to at most {longest}"
             )
         tokenizer = language.tokenizer
+        # All of this goes into the file besides the weights, and so belongs in its cache key.
         described = [config.to_dict(), Vocabulary(tokenizer).spec, tokenizer.chat_template, str(language.generation)]
         path = cache / f"dense-{cache_key(weights_hash(self.stack.model), str(described))}.gguf"
         if not path.exists():
@@ -102,7 +113,7 @@ class LlamaCppBackend(GgufTypes):
     def _require_same_model(self, programs: LlamaCpp, path: Path, dense: FinalStates) -> None:
         """Refuse a model whose 16-bit file gives other outputs or other tokens in llama.cpp."""
         *_, divergence, count = programs.sums([path], dense)[0, 0]  # of the one file and one window
-        if not divergence / count <= _CONVERSION_ERROR:
+        if not divergence / count <= _CONVERSION_ERROR:  # written so that a NaN fails too
             raise HopelessError(
                 "llama.cpp computes other outputs than this model does, even in 16 bits: "
                 f"their divergence is {divergence / count:.3g}"
@@ -123,8 +134,9 @@ class LlamaCppBackend(GgufTypes):
         from_weights = sum(window.statistics[3] for window in simulated)  # statistic 3 is the divergence
         file.divergences += torch.tensor([in_runtime, from_weights, positions])
         found, expected, _ = file.divergences / file.divergences[-1]  # the last total is the number of positions
+        # llama.cpp also rounds the activations, so it gets a wide margin. The test is written so that a NaN fails too.
         if not found <= 2 * expected + 10 * _CONVERSION_ERROR:
-            Manifest(file.path.parent).remove([file.path.name])
+            Manifest(file.path.parent).remove([file.path.name])  # deletes the file only if Paring wrote it
             raise HopelessError(
                 f"in llama.cpp the file's divergence is {found:.3g}, but its weights give {expected:.3g}"
             )
@@ -150,6 +162,7 @@ class LlamaCppBackend(GgufTypes):
         self, artifacts: Sequence[Any], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
     ) -> list[Timing] | None:
         """Return each file's time for one generated token, from llama-bench."""
+        # `lacks` is set if llama.cpp was built without this processor's vector instructions, and so is unduly slow.
         if self.programs is None or self.programs.lacks or not self.programs.has("llama-bench"):
             return None
         most_tokens = context_length(artifacts[0].model.config)

@@ -30,7 +30,7 @@ def require_same_tokens(programs: LlamaCpp, file: Path, language: LanguageParts)
     added = (token for token in tokenizer.added_tokens_decoder.values() if not token.special)
     # llama.cpp ignores these three options of an added token.
     suspects = [token.content for token in added if token.single_word or token.lstrip or token.rstrip]
-    # Each token is tried between spaces, and inside a word.
+    # Each of the first 100 is tried between spaces, and inside a word.
     if suspects and not agrees(" ".join(f"a {word} a{word}a" for word in suspects[:100])):
         message = (
             f"llama.cpp finds the added tokens {name_some(suspects)} in any text, and leaves the spaces beside them. "

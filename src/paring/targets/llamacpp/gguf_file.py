@@ -47,7 +47,7 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 
     def place(key: str) -> tuple[str, int | None]:
         if found := EXPERT.match(key):
-            block = re.findall("[0-9]+", key)[0]
+            block = re.findall("[0-9]+", key)[0]  # the first number in a key is its transformer block's
             _, number, role = found.groups()  # the expert's number, and "gate", "up" or "down"
             return f"blk.{block}.ffn_{role}_exps.weight", int(number)
         name = names.get_name(key, try_suffixes=(".weight", ".bias"))
@@ -60,15 +60,18 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 
 def _narrowest_type(weight: Tensor) -> GgmlType | None:
     """Return the type in which the weight takes the fewest bytes, or None if no type fits its shape."""
-    # `kind.block` is the number of weights that the type packs together, and a row must be a whole number of those.
-    fitting = (kind for kind in GGML_TYPES.values() if weight.dim() == 2 and weight.shape[1] % kind.block == 0)
-    return next(fitting, None)  # the types are listed from the narrowest up
+    for ggml_type in GGML_TYPES.values():  # they are listed from the narrowest up
+        # `block` is the number of weights that the type packs together, and a row must be a whole number of those.
+        if weight.dim() == 2 and weight.shape[1] % ggml_type.block == 0:
+            return ggml_type
+    return None
 
 
 def empty_bytes(parameter: Tensor) -> int:
     """Return the bytes that this parameter takes in the file, if its block is written as an empty one."""
-    kind = _narrowest_type(parameter)
-    return 4 * parameter.numel() if kind is None else int(kind.bytes_for(*parameter.shape))
+    ggml_type = _narrowest_type(parameter)
+    # A parameter that no type fits stays in float32, at 4 bytes for each value.
+    return 4 * parameter.numel() if ggml_type is None else int(ggml_type.bytes_for(*parameter.shape))
 
 
 @dataclass
@@ -84,17 +87,19 @@ class GgufWriter(Writer):
         """Maps a tensor's name in the file to its GGML type and its parts. A tensor of experts has a part for each
         expert, and these are added in order. Any other tensor has one part."""
 
-    def _keep(self, key: str, kind: str, rows: Tensor) -> None:
-        """Hold a tensor of the GGML type `kind`, with its rows in the file's order."""
-        name, _ = self.place(key)
-        _, parts = self.tensors.setdefault(name, (kind, []))
+    def _keep(self, key: str, type_name: str, rows: Tensor) -> None:
+        """Hold a tensor of the GGML type with this name, such as "F16", with its rows in the file's order."""
+        name, _ = self.place(key)  # an expert's number is not needed, since the experts come in order
+        _, parts = self.tensors.setdefault(name, (type_name, []))
         parts.append(rows.cpu()[row_order(self.config, key, len(rows))])
 
     def add(self, key: str, tensor: Tensor) -> None:
+        """Add a tensor that stays in float32, such as a norm's weight or a bias."""
         # `constant_added_to` is 0, except for Gemma's norms, which the file holds as 1 + weight.
         self._keep(key, "F32", tensor.detach().float() + constant_added_to(self.config, key))
 
     def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
+        """Add the weight of the layer `name`: in its GGML type if it was rounded, and else in float16."""
         # A `Coded` weight is one that was rounded, and is held as integer codes with their scales.
         values = weight.weight() if isinstance(weight, Coded) else weight.detach().half()
         key = f"{name}.weight"
@@ -109,31 +114,32 @@ class GgufWriter(Writer):
     def add_empty(self, prefix: str, block: nn.Module) -> None:
         """Add a block of zeros. Bytes of zero are weights of zero in every type, since their scales are zero."""
         for key, parameter in block.named_parameters():
-            kind = _narrowest_type(parameter)
-            if kind is None:
+            ggml_type = _narrowest_type(parameter)
+            if ggml_type is None:
                 self.add(prefix + key, torch.zeros(parameter.shape))
             else:
                 zeros = torch.zeros(empty_bytes(parameter), dtype=torch.uint8)
-                self._keep(prefix + key, kind.title, zeros.reshape(len(parameter), -1))
+                self._keep(prefix + key, ggml_type.title, zeros.reshape(len(parameter), -1))
 
     def _add_tensors(self, file: Any) -> str:
         """Move the tensors into a `gguf.GGUFWriter`, and return the type that takes most of the blocks' bytes."""
-        sizes = Counter[str]()
+        bytes_by_type = Counter[str]()
         for name in list(self.tensors):
-            kind, parts = self.tensors.pop(name)
+            type_name, parts = self.tensors.pop(name)
             rows = torch.stack(parts) if "_exps" in name else parts[0]  # `_places` gives experts such names
-            file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
-            if name.startswith("blk") and kind != "F32":
-                sizes[kind] += rows.nbytes
-        return max(sizes, key=sizes.__getitem__, default="F16")
+            file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[type_name])
+            if name.startswith("blk") and type_name != "F32":
+                bytes_by_type[type_name] += rows.nbytes
+        return max(bytes_by_type, key=bytes_by_type.__getitem__, default="F16")
 
     def write(self, path: Path) -> None:
         architecture = architecture_of(self.config)
         if architecture == "qwen2moe" and self.tensors:  # llama.cpp cannot tie this family's head to its embedding
             self.tensors.setdefault("output.weight", self.tensors["token_embd.weight"])
         settings = json.loads(self.config.to_json_string(use_diff=False))
+        # Leave out private keys, such as the model's local path, and "auto_map", which names code to import.
         settings = {key: value for key, value in settings.items() if key[0] != "_" and key != "auto_map"}
-        with replacing(path) as stream:
+        with replacing(path) as stream:  # a temporary file, which takes the place of `path` once it is complete
             file = gguf.GGUFWriter(Path(stream.name), architecture)
             describe_model(file, self.config)
             Vocabulary(self.language.tokenizer).describe(file, self.config.vocab_size, self.language.generation)
@@ -164,6 +170,7 @@ def read_model(path: Path) -> nn.Module:
     for key, parameter in model.named_parameters():
         if ".experts." in key:
             parameter.fill_(0.01)  # `separate_experts` knows stacked experts by running them, which needs real values
+    # Give the model the layout that it had when it was written, with a linear layer for each projection and expert.
     as_linear_layers(model)
     separate_experts(model)
     tensors = {tensor.name: tensor for tensor in reader.tensors}

@@ -1,4 +1,9 @@
-"""Scoring, tokenizing and timing with llama.cpp's own programs, which are looked for on the PATH."""
+"""Scoring, tokenizing and timing with llama.cpp's own programs, which are looked for on the PATH.
+
+The "dense" model is the uncompressed one. A "window" is one of the equal stretches of tokens into which the text is
+cut. "Divergence" is the KL divergence of a file's next-token probabilities from the dense model's, and a "top token" is
+the likeliest next token. `FinalStates` holds a model's last hidden states for each window, and gives their logits.
+"""
 
 import json
 import math
@@ -40,13 +45,16 @@ def _encoded_logits(logits: Tensor) -> bytes:
     Each position has a float32 scale and least value, and then a 16-bit code for each token, padded to an even number.
     A code stands for the log-probability `least value + code * scale`.
     """
-    values = logits.float().log_softmax(1).cpu()
-    top = values.amax(1, keepdim=True)
-    low = values.amin(1, keepdim=True).maximum(top - _SPAN)
+    log_probabilities = logits.float().log_softmax(1).cpu()
+    top = log_probabilities.amax(1, keepdim=True)
+    low = log_probabilities.amin(1, keepdim=True).maximum(top - _SPAN)
     scale = (top - low).clamp_min(1e-9) / _TOP_CODE
-    codes = ((values - low) / scale).round_().clamp_(0, _TOP_CODE)
-    codes = F.pad(codes, (0, codes.shape[1] % 2)).int().to(torch.int16)
-    header = torch.cat([scale, low], 1).view(torch.int16)
+    codes = ((log_probabilities - low) / scale).round_().clamp_(0, _TOP_CODE)
+    codes = F.pad(codes, (0, codes.shape[1] % 2))
+    # llama.cpp reads the codes as unsigned. Here a code above 32767 wraps to a negative int16, which has the same two
+    # bytes. The cast goes through int32, since the result of casting a float that is out of range is not defined.
+    codes = codes.int().to(torch.int16)
+    header = torch.cat([scale, low], 1).view(torch.int16)  # each float32's bytes as two int16, to join the codes
     return torch.cat([header, codes], 1).numpy().tobytes()
 
 
@@ -87,6 +95,7 @@ class LlamaCpp:
         self.peak_bytes = None
         with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, encoding="utf-8", errors="replace") as child:
             try:
+                # The memory can be read only while the program runs, so it is polled between short waits for the end.
                 while child.returncode is None:
                     with suppress(OSError, IndexError):  # the system has no /proc, or the program has just ended
                         status = Path(f"/proc/{child.pid}/status").read_text("utf-8")
@@ -95,7 +104,7 @@ class LlamaCpp:
                     with suppress(TimeoutExpired):
                         printed, self.log = child.communicate(timeout=0.05)
             finally:
-                child.kill()
+                child.kill()  # stops the program after a Ctrl-C, and does nothing if it has ended
         if child.returncode:
             causes = [line for line in self.log.splitlines() if re.search("error|assert|fail", line, re.IGNORECASE)]
             raise ParingError(f"{program} failed: {' '.join(causes[:3]) or self.log[-400:]}")
@@ -107,7 +116,7 @@ class LlamaCpp:
             file = Path(scratch, "text")
             file.write_bytes(text.encode())
             printed = self._run("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-bos", "--no-escape")
-        return list(json.loads(printed.strip().splitlines()[-1]))
+        return list(json.loads(printed.strip().splitlines()[-1]))  # the last line is a list, such as [15, 204]
 
     @torch.no_grad()
     def sums(self, paths: Sequence[Path], dense: FinalStates) -> Tensor:
@@ -125,30 +134,32 @@ class LlamaCpp:
         positions = length - 1 - dense.first  # how many are scored in each window, from position `dense.first` on
         windows_at_once = max(_MOST_BYTES // (2 * positions * vocab_size), 1)  # a code takes 2 bytes
         means = []
-        for part in torch.arange(len(windows)).split(windows_at_once):
+        for indices in torch.arange(len(windows)).split(windows_at_once):
             with tempfile.TemporaryDirectory(dir=dense.states.folder) as folder:
                 # The file to compare with has a signature, three sizes, the windows' tokens, and then the dense
                 # model's log-probabilities.
-                base = Path(folder, "dense.logits")
-                with base.open("wb") as stream, dense.stack.head_on_device(), without_tf32():
-                    header = torch.cat([torch.tensor([length, vocab_size, len(part)]), windows[part].flatten()])
+                reference_file = Path(folder, "dense.logits")
+                with reference_file.open("wb") as stream, dense.stack.head_on_device(), without_tf32():
+                    header = torch.cat([torch.tensor([length, vocab_size, len(indices)]), windows[indices].flatten()])
                     stream.write(b"_logits_" + header.int().numpy().tobytes())
-                    stream.writelines(
-                        _encoded_logits(logits[0]) for index in part.tolist() for logits in dense.logits(index)
-                    )
-                means.append(torch.stack([self._means(path, base, length, len(part)) for path in paths]))
+                    for index in indices.tolist():
+                        for logits in dense.logits(index):  # a few positions at a time, as [1, positions, vocabulary]
+                            stream.write(_encoded_logits(logits[0]))
+                means.append(torch.stack([self._means(path, reference_file, length, len(indices)) for path in paths]))
         # Multiplying by the positions turns the three means into sums, and an appended 1 into the count.
         return F.pad(torch.cat(means, 1), (0, 1), value=1.0) * positions
 
-    def _means(self, path: Path, base: Path, length: int, count: int) -> Tensor:
+    def _means(self, path: Path, reference_file: Path, length: int, count: int) -> Tensor:
         """Return [windows, 3]: each window's mean loss, share of matching top tokens and divergence.
 
-        `base` is the file that holds the `count` windows of `length` tokens, and the dense model's probabilities for
-        them. This also sets `lacks`, from the program's log.
+        `reference_file` holds the `count` windows of `length` tokens, and the dense model's probabilities for them.
+        This also sets `lacks`, from the program's log.
         """
         sizes = ["-c", length, "-b", length, "-t", self.threads]  # of the context, the batch and the thread pool
         for _ in range(_TRIES):
-            printed = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
+            printed = self._run(
+                "llama-perplexity", "-m", path, "--kl-divergence-base", reference_file, "--kl-divergence", *sizes
+            )
             # A row of the table starts with its number and "perplexity ± error". It has two per cent signs, and is
             # complete only if it ends in the second.
             lines = [line.split() for line in printed.splitlines() if re.match(r"\s*\d+\s+\S+ ±.*%.*%\s*$", line)]
@@ -161,18 +172,21 @@ class LlamaCpp:
         self.lacks = None if wanted is None or f"{wanted} = 1" in self.log + printed else wanted
         # Line n has the means over the first n windows. Times n that is a running total, whose steps are the windows.
         means = torch.tensor([_figures_in(line) for line in lines], dtype=torch.float64)
-        return (means * torch.arange(1, count + 1)[:, None]).diff(dim=0, prepend=means.new_zeros(1, 3))
+        running_totals = means * torch.arange(1, count + 1)[:, None]
+        return running_totals.diff(dim=0, prepend=means.new_zeros(1, 3))
 
     def time(self, paths: Sequence[Path], threads: int, most_tokens: int) -> list[tuple[Timing, Timing]]:
         """Return two timings for each file: the milliseconds for each token of a prompt, and for each generated one.
 
-        The files are timed in turns, for several rounds.
+        The files are timed in turns, for several rounds. `most_tokens` is the longest text that the model takes.
         """
         timings = [(Timing([]), Timing([])) for _ in paths]
         lengths = ["-p", min(_PROMPT_TOKENS, most_tokens), "-n", min(_GENERATED_TOKENS, most_tokens)]
-        for path, prompt_and_generation in list(zip(paths, timings, strict=True)) * _TIMED_ROUNDS:
-            rows = json.loads(self._run("llama-bench", "-m", path, *lengths, "-r", 1, "-t", threads, "-o", "json"))
-            for timing, row in zip(prompt_and_generation, rows, strict=True):
-                timing.rounds.append(1000 / row["avg_ts"])  # "avg_ts" is the number of tokens per second
-                timing.peak_bytes = self.peak_bytes
+        for _ in range(_TIMED_ROUNDS):
+            for path, prompt_and_generation in zip(paths, timings, strict=True):
+                # "-r 1" asks for one repetition. The result has a row for the prompt, and then one for generating.
+                rows = json.loads(self._run("llama-bench", "-m", path, *lengths, "-r", 1, "-t", threads, "-o", "json"))
+                for timing, row in zip(prompt_and_generation, rows, strict=True):
+                    timing.rounds.append(1000 / row["avg_ts"])  # "avg_ts" is the number of tokens per second
+                    timing.peak_bytes = self.peak_bytes
         return timings

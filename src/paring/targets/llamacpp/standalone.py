@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 
 def load(path: Path) -> Callable[[str], str]:
@@ -13,12 +12,19 @@ def load(path: Path) -> Callable[[str], str]:
     """
     import subprocess
 
+    # "--jinja" applies the file's own chat template, and "--no-escape" leaves the prompt's backslashes as they are.
     command = ["llama-completion", "-m", str(path), "-n", "32", "--temp", "0", "--single-turn", "--jinja"]
     command += ["--no-display-prompt", "--no-escape"]
-    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True}
 
     def answer(prompt: str) -> str:
-        done = subprocess.run([*command, "-p", prompt], check=True, encoding="utf-8", errors="replace", **options)
-        return str(done.stdout).rstrip("\n").removesuffix(" [end of text]")
+        done = subprocess.run(
+            [*command, "-p", prompt],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        return done.stdout.rstrip("\n").removesuffix(" [end of text]")
 
     return answer

@@ -1,4 +1,4 @@
-"""Choosing the GGML type of each tensor.
+"""Choosing the GGML type of each tensor, which is the number format in which a GGUF file stores it.
 
 A type has one scale for each block of weights. The blocks of the K types, such as Q4_K, have 256 weights (`K_BLOCK`),
 and those of the other types, such as Q4_0, have 32 (`BLOCK`).
@@ -66,6 +66,7 @@ class GgufTypes(WeightsBackend):
         self.head_block = BLOCK if added > _MOST_ADDED_DIVERGENCE else K_BLOCK
 
     def needs_every_block(self, removed: Collection[int]) -> str | None:
+        """Return why llama.cpp would misread the model without the `removed` blocks, or None if it would not."""
         return attention_mismatch(self.stack.config_without(removed))
 
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
@@ -73,6 +74,7 @@ class GgufTypes(WeightsBackend):
 
         The last is the one that the layer normally gets. The others are chosen only to meet a limit on the file's size.
         `inputs` is the number of the layer's input channels, and `bits` is the width set for this layer alone, if any.
+        A `pruned` layer needs a type that can hold an exact zero.
 
         A layer that cannot take the type that was asked for gets the narrowest one with at least as many bits. The
         head's errors reach the logits directly. So the head gets at least 6 bits, as llama-quantize gives it, or at
@@ -89,22 +91,22 @@ class GgufTypes(WeightsBackend):
                 bits = _HEAD_BITS[self.head_block]
         largest_block = self.head_block if is_head else K_BLOCK
         usable = [
-            kind
-            for kind in GGML_TYPES.values()
-            if kind.block <= largest_block and inputs % kind.block == 0 and (kind.has_zero or not pruned)
+            ggml_type
+            for ggml_type in GGML_TYPES.values()
+            if ggml_type.block <= largest_block and inputs % ggml_type.block == 0 and (ggml_type.has_zero or not pruned)
         ]
         if not usable:
             note_skipped(model, name, "quant", "its inputs are no multiple of 32, so it stays in 16 bits")
             return []
-        widest = asked if asked in usable else next(kind for kind in usable if kind.bits >= bits)
+        widest = asked if asked in usable else next(ggml_type for ggml_type in usable if ggml_type.bits >= bits)
         cause = None  # why the layer gets another type than the user would expect, if it does
         if largest_block < K_BLOCK and bits < 8 and asked is not widest:
             cause = "a K type would round its inputs too coarsely"
-        elif asked not in (None, widest):
+        elif asked not in (None, widest):  # a type was asked for, and the layer gets another
             cause = "its inputs are no multiple of 256" if inputs % asked.block else f"{asked.title} has no exact zero"
         if cause:
             note_fallback(model, name, f"it is {widest.title}, since {cause}", method="quant")
-        narrower = [kind for kind in usable if kind.bytes_for(1, inputs) < widest.bytes_for(1, inputs)]
+        narrower = [ggml_type for ggml_type in usable if ggml_type.bytes_for(1, inputs) < widest.bytes_for(1, inputs)]
         return [*narrower, widest]
 
     def format_group(self, name: str) -> str:

@@ -1,4 +1,8 @@
-"""A tokenizer of transformers as a GGUF file holds it. llama.cpp has its own code for each way of splitting text."""
+"""Writing a tokenizer of transformers into a GGUF file.
+
+The file holds the tokens and the merges, but only a name for the way in which text is split before merging. llama.cpp
+has its own code for each such name, so a tokenizer that splits text in any other way is refused.
+"""
 
 import json
 import re
@@ -41,13 +45,13 @@ AWKWARD = (
 """Texts on which llama.cpp's tokens are compared with the tokenizer's."""
 
 
-def _steps(part: PlainData | None) -> list[PlainData]:
+def _steps(component: PlainData | None) -> list[PlainData]:
     """Return the steps of a pre-tokenizer or a normalizer, with any nested sequences flattened."""
-    if part is None:
+    if component is None:
         return []
-    if part["type"] != "Sequence":
-        return [part]
-    inner = part.get("pretokenizers") or part.get("normalizers") or ()
+    if component["type"] != "Sequence":
+        return [component]
+    inner = component.get("pretokenizers") or component.get("normalizers") or ()
     return [step for child in inner for step in _steps(child)]
 
 
@@ -103,20 +107,20 @@ class Vocabulary:
         from gguf import TokenType
 
         added = {token["id"]: token for token in self.spec["added_tokens"]}
-        known = {index: text for text, index in self.tokenizer.get_vocab().items()}
+        text_by_index = {index: text for text, index in self.tokenizer.get_vocab().items()}
         tokens, types = [], []
         for index in range(size):
-            text = known.get(index, f"[PAD{index}]")
+            text = text_by_index.get(index, f"[PAD{index}]")
             if index in added:
-                kind = TokenType.CONTROL if added[index]["special"] or index in ends else TokenType.USER_DEFINED
+                token_type = TokenType.CONTROL if added[index]["special"] or index in ends else TokenType.USER_DEFINED
                 if self.is_sentencepiece:
                     text = text.replace("▁", " ")  # SentencePiece writes a space as ▁
             elif self.is_sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", text):
-                kind = TokenType.BYTE
+                token_type = TokenType.BYTE
             else:
-                kind = TokenType.NORMAL if index in known else TokenType.UNUSED
+                token_type = TokenType.NORMAL if index in text_by_index else TokenType.UNUSED
             tokens.append(text)
-            types.append(kind)
+            types.append(token_type)
         return tokens, types
 
     def describe(self, file: Any, size: int, generation: Any) -> None:
@@ -128,12 +132,14 @@ class Vocabulary:
         more_ends = getattr(generation, "eos_token_id", None)
         if not isinstance(more_ends, list):
             more_ends = [more_ends]
+        # `dict.fromkeys` drops the repeats and keeps the order.
         ends = [end for end in dict.fromkeys([tokenizer.eos_token_id, *more_ends]) if end is not None and end < size]
         tokens, types = self._tokens(size, ends)
         merges = self.spec["model"]["merges"]
         # llama.cpp drops the spaces after special tokens only in a model that is named "phi3".
         strips_spaces = any(token["rstrip"] for token in self.spec["added_tokens"]) and _PHI_TOKENS.issubset(tokens)
         file.add_name("phi3" if strips_spaces else "model")
+        # These are llama.cpp's names for SentencePiece's BPE and for byte-level BPE, whatever the model is.
         file.add_tokenizer_model("llama" if self.is_sentencepiece else "gpt2")
         file.add_tokenizer_pre(self.splitting)
         file.add_token_list(tokens)

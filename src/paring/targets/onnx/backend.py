@@ -1,4 +1,8 @@
-"""The backend of the targets whose file is ONNX."""
+"""Writing, opening and timing ONNX files, for each target (that is, runtime) which takes them.
+
+The "dense" file is that of the uncompressed model. A "packed" file is a smaller copy of a file, which leaves out zeros
+and stores each weight in only the bits that it needs. The base class `Backend` documents each method.
+"""
 
 import json
 import os
@@ -85,4 +89,5 @@ class OnnxBackend(Backend):
         command = [sys.executable, "-P", load_cost.__file__, self.target.name, str(path)]
         environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
         done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+        # The script prints its figures as JSON, on its last line.
         return {} if done.returncode else json.loads(done.stdout.splitlines()[-1])

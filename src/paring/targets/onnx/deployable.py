@@ -1,4 +1,4 @@
-"""A copy of a compressed model that holds integers, and whose forward pass is the exported graph.
+"""Making a copy of a compressed model that holds integers, and whose forward pass is the exported graph.
 
 A value is stored as a "level", an integer from which it comes back as (level - zero point) * scale. The values that can
 be stored so are the "grid", and a "step" is a fixed scale. The runtime computes an operator on integers if it finds the
@@ -6,6 +6,9 @@ operator between a DequantizeLinear and a QuantizeLinear, so this file writes mu
 
 Some tensors have "factors", one for each channel, which even out the channels' ranges. The graph carries such a tensor
 divided by its factors. Its "true" values are the undivided ones.
+
+A compressed layer's forward calls its methods `deployed`, for the pruned and rounded weight and bias,
+`quantized_input`, for the rounded input, and `operate`, for the conv or product itself. This file replaces them.
 """
 
 from functools import partial
@@ -61,12 +64,12 @@ class StoredActivation(nn.Module):
 
     def __init__(self, quantizer: ActivationQuantizer, *, requantizes: bool, zero_points: bool) -> None:
         super().__init__()
-        low, high = self.bounds = quantizer.bounds
-        self.wide = quantizer.bits > 8
+        low, high = self.bounds = quantizer.bounds  # the grid's ends, in steps from zero
+        self.wide = quantizer.bits > 8  # the levels are stored in 16 bits
         self.dynamic = quantizer.rule == "abs_max"  # the scale is not stored, but computed from each input
-        self.function = quantizer.function
+        self.dynamic_scale = quantizer.scale  # the method that computes it
+        self.function = quantizer.function  # "silu", "hardswish", "hardsigmoid" or None
         self.has_factors = quantizer.has_factors
-        self.dynamic_scale = quantizer.scale  # the method that does so
         byte_type = torch.uint8 if zero_points else torch.int8
         dtype = torch.uint16 if self.wide else byte_type
         zero = -low if zero_points else 0
@@ -81,6 +84,7 @@ class StoredActivation(nn.Module):
         if not self.dynamic:
             buffers["scale"] = quantizer.scale().clone()
         if self.function is not None and not self.dynamic:
+            # A hard sigmoid's gate is its output, and so has the quantizer's own scale.
             step = buffers["scale"].clone() if self.function == "hardsigmoid" else torch.tensor(1 / GATE_LEVELS)
             buffers.update(one=torch.ones((), dtype=dtype), three=torch.tensor(3.0), gate_step=step, sum_step=6 * step)
         if self.function is not None and self.has_factors:
@@ -117,7 +121,7 @@ class StoredActivation(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # A hard sigmoid with a stored scale is in neither branch. It is nothing but its gate, which gives `levels`.
         if self.function is not None and self.dynamic:
-            x = gated(self.function, x)
+            x = gated(self.function, x)  # the whole function, in float
         elif self.function in ("silu", "hardswish"):
             x = x * dequantize_linear(self._gate(x), self.gate_step, self.low)
         scale = self.dynamic_scale(x) if self.dynamic else self.scale
@@ -186,18 +190,21 @@ def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Ten
     found when the file is packed into a smaller one.
     """
     zero_points = quantizer.blocks(layer.masked_weight())[1]  # [0] has the scales
-    mask = layer.live_mask
+    mask = layer.live_mask  # true for the weights that pruning keeps, or None if the layer is not pruned
     if quantizer.symmetric or (mask is not None and quantizer.bits < 16 and mask.float().mean() < _SPARSE_BELOW):
         return torch.zeros_like(zero_points), torch.int8 if quantizer.bounds[1] <= 127 else torch.int16
     if layer.norm is not None:  # folding in a norm whose scale is negative flips the weights' signs, and so the grid
-        zero_points = torch.where(
-            per_row(norm_scale(layer.norm), zero_points) < 0, quantizer.bounds[1] - zero_points, zero_points
-        )
+        is_flipped = per_row(norm_scale(layer.norm), zero_points) < 0
+        zero_points = torch.where(is_flipped, quantizer.bounds[1] - zero_points, zero_points)
     return zero_points, torch.uint8 if quantizer.bits <= 8 else torch.uint16
 
 
 class StoredWeights(nn.Module):
-    """A layer's weight and bias as the file stores them. It takes the place of the layer's `deployed` method."""
+    """A layer's weight and bias as the file stores them. It takes the place of the layer's `deployed` method.
+
+    `dtype` is the integer type of the weight. A `BlockQuantizer`, which may have a scale and a zero point for each
+    group of input channels, chooses its own type instead.
+    """
 
     weight: Tensor
     weight_scale: Tensor | None
@@ -221,7 +228,7 @@ class StoredWeights(nn.Module):
                     scale = scale.flatten()
                     zero_point = zero_point.flatten()
             else:
-                zero_point = torch.full_like(scale, 128 if dtype == torch.uint8 else 0)
+                zero_point = torch.full_like(scale, 128 if dtype == torch.uint8 else 0)  # the middle of the type
             levels = (layer.smoothed(weight) / for_each_entry(scale, weight, self.block)).round()
             weight = (levels + for_each_entry(zero_point, weight, self.block)).to(dtype)
             self.register_buffer("weight_zero_point", zero_point.to(dtype))
@@ -288,14 +295,15 @@ def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | N
 def _look_up(layer: CompressedLayer, x: Tensor) -> Tensor:
     """Look `x` up in an embedding table. Only the rows that are asked for are dequantized."""
     stored: Any = layer.stored
-    if stored.weight_scale is None or stored.block:
+    if stored.weight_scale is None or stored.block:  # a table in float, or with scales for groups, is taken whole
         return F.embedding(x, stored().weight)
     scale = stored.weight_scale
     zero = stored.weight_zero_point
-    if scale.dim():
+    if scale.dim():  # each row has a scale of its own
         scale = scale[x][..., None]
         zero = zero[x][..., None]
     rows = F.embedding(x, stored.weight).float()
+    # Signed weights have zero points of 0, so nothing needs to be subtracted from them.
     return (rows if stored.weight.is_signed() else rows - zero.float()) * scale  # type: ignore[no-any-return]
 
 
@@ -313,13 +321,14 @@ def _store_activations(model: nn.Module, weights: dict[CompressedLayer, Deployed
     This also changes `weights`: where a tensor's channels have factors, the layers that write that tensor get their
     weights divided by the factors.
     """
-    plan = placement_of(model)
+    plan = placement_of(model)  # the record of where the activation quantizers are, by their paths in the model
     zero_points = TARGETS[runtime_of(model)].zero_points
     quantizers: dict[str, Any] = {path: model.get_submodule(path) for path in plan["quantizers"]}
     stored: dict[Any, nn.Module] = {}
     for path, quantizer in quantizers.items():
         if quantizer.active:
-            # "tensors" has the quantizers that round a tensor of the graph. Any other may get a tensor that is rounded.
+            # "tensors" lists the quantizers that round a tensor of the traced graph. If there are any, the input of
+            # every other quantizer may be rounded already.
             requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
             stored[quantizer] = StoredActivation(quantizer, requantizes=requantizes, zero_points=zero_points)
             model.set_submodule(path, stored[quantizer])
@@ -360,11 +369,11 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
     stored_quantizers = _store_activations(model, weights)
     guards_float_layers = stored_quantizers and runtime == "cpu"  # whether they need `_operate_in_float`
 
-    # A tied embedding table reuses the stored weights of the layer that it is tied to, so tied layers come last.
+    # A tied embedding table reuses the stored weights of the layer that it is tied to, so tied layers are sorted last.
     for layer in sorted(weights, key=lambda layer: layer.tied_to is not None):
         # `link` sets an attribute to a module without making that module a child of the layer.
         if isinstance(layer, TABLES):
-            vars(layer)["_run"] = partial(_look_up, layer)
+            vars(layer)["_run"] = partial(_look_up, layer)  # `_run` is the body of a compressed layer's forward
             if layer.tied_to is not None:
                 shared = layer.tied_to.get_submodule("stored")
                 layer.link("stored", shared)

@@ -1,4 +1,4 @@
-"""For each runtime that takes an ONNX file: how the file is finished, what it forbids, and what runs it here."""
+"""Describing what differs between the runtimes that take an ONNX file, such as ONNX Runtime and OpenVINO."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

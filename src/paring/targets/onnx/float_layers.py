@@ -49,7 +49,9 @@ def _expand_while_loading(new: Additions, node: NodeProto, weight: Any, scale: A
 
     def for_each_weight(values: Any) -> str:
         """Add scales or zero points as floats, in a shape that broadcasts over the weight."""
-        name = new.constant(values if block else values.reshape(-1, *[1] * (weight.ndim - 1 - axis)))
+        if not block:  # they run along `axis`, so they get a length of 1 for each later axis
+            values = values.reshape(-1, *[1] * (weight.ndim - 1 - axis))
+        name = new.constant(values)
         if values.dtype != np.float32:
             name = new.node("Cast", name, to=TensorProto.FLOAT)
         if not block:
@@ -72,13 +74,14 @@ def _fits_four_bits(weight: Any, zero: Any) -> bool:
 def _store_transposed(new: Additions, node: NodeProto, weight: Any, scale: Any, zero: Any) -> None:
     """Write the DequantizeLinear `node` with its weight as [inputs, outputs], and in four bits if the levels fit."""
     signed = weight.dtype == np.int8
-    dtype = None
+    dtype = None  # which keeps the arrays' own type
     if _fits_four_bits(weight, zero):
         dtype = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if signed else TensorProto.UINT4)
     inputs = [new.constant(weight.T, dtype, f"{node.input[0]}.T"), new.constant(scale.T)]
-    if not signed:
+    if not signed:  # a signed weight's zero points are 0, which is the default
         inputs.append(new.constant(zero.T, dtype))
     block = attributes_of(node).get("block_size")  # ONNX leaves out an attribute that is None
+    # In the transposed weight, blocks run along the inputs (axis 0), and scales for each output along axis 1.
     new.node("DequantizeLinear", *inputs, output=node.output[0], axis=0 if block else 1, block_size=block)
 
 
@@ -121,7 +124,7 @@ def speed_up_float_layers(graph: GraphProto) -> None:
     _drop_idle_guards(graph)
     constants = initializers_of(graph)
     dequantized = nodes_of(graph, "DequantizeLinear")
-    users = readers_in(graph)
+    users = readers_in(graph)  # the nodes that read each value, by the value's name
 
     def takes_floats(user: NodeProto) -> bool:
         """Return whether this node, which reads a dequantized weight, computes in float."""
@@ -137,11 +140,13 @@ def speed_up_float_layers(graph: GraphProto) -> None:
         dequantizes_constant = (
             node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
         )
+        # A constant with only one axis is a bias, and is left as it is.
         if dequantizes_constant and all(map(takes_floats, readers)) and len(constants[node.input[0]].dims) > 1:
             weight, scale, zero = (to_array(constants[name]) for name in node.input)
             # MatMulNBits needs integers of at most 8 bits, and scales for each output or block, not one for the tensor.
             fusable = weight.itemsize == 1 and scale.ndim and attributes_of(node).get("block_size") in _FUSABLE_BLOCKS
             is_worth_fusing = weight.size >= _LARGE_MATRIX or _fits_four_bits(weight, zero)
+            # Transposing is safe only if linear layers alone use the weight, and no other node reads its integers.
             if fusable and is_worth_fusing and all(map(_is_plain_product, readers)) and len(users[node.input[0]]) == 1:
                 _store_transposed(new, node, weight, scale, zero)
                 transposed.add(node.output[0])

@@ -53,6 +53,7 @@ def leave_in_float(graph: GraphProto, outputs: Collection[str]) -> None:
     Their inputs are still rounded as before.
     """
     quantized = _quantized_activations(graph)
+    # The number of nodes makes the new names differ from those of any earlier call.
     new = Additions(graph, prefix=f"f{len(graph.node)}_")
     for node in graph.node:
         for index, name in enumerate(node.input):

@@ -95,10 +95,11 @@ def metadata_of(model: ModelProto) -> PlainData:
 
 
 def drop_unused_initializers(graph: GraphProto) -> None:
+    """Delete the constants that no node reads, and that are no output of the graph."""
     if has_subgraphs(graph):  # `readers_in` does not see what their nodes read
         return
     used = readers_in(graph).keys() | output_names_of(graph)
-    for index in reversed(range(len(graph.initializer))):
+    for index in reversed(range(len(graph.initializer))):  # backwards, since a deletion shifts the later ones
         if graph.initializer[index].name not in used:
             del graph.initializer[index]
 
@@ -113,8 +114,8 @@ def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
 def rename_values(graph: GraphProto, new_names: dict[str, str]) -> None:
     """Rename values wherever a node reads or writes them."""
     for node in graph.node:
-        for side in (node.input, node.output):
-            side[:] = [new_names.get(name, name) for name in side]
+        for names in (node.input, node.output):
+            names[:] = [new_names.get(name, name) for name in names]
 
 
 def bypass(graph: GraphProto, nodes: list[NodeProto]) -> None:
@@ -156,9 +157,9 @@ def store_conv_transpose_weights_swapped(graph: GraphProto) -> None:
         constants[stored].CopyFrom(_swapped(constants[stored], stored))
         if dequantizer is None:
             continue
-        for index, name in enumerate(grid, 1):
+        for index, name in enumerate(grid, 1):  # they follow the weight among the node's inputs
             if len(constants[name].dims) > 1:  # swap a copy, since other weights may share these scales or zero points
-                dequantizer.input[index] = f"{name}.{len(removed)}"
+                dequantizer.input[index] = f"{name}.{len(removed)}"  # the count makes the name unique
                 graph.initializer.append(_swapped(constants[name], dequantizer.input[index]))
         for attribute in dequantizer.attribute:
             if attribute.name == "axis":

@@ -1,4 +1,8 @@
-"""How long one conv or linear layer takes in a target's own kernel."""
+"""Measuring how long one conv or linear layer takes in a runtime, by timing a small ONNX file made for that purpose.
+
+A `Kernel` describes one call of a layer by its shapes and its weight's type. `Additions` collects a graph's new nodes
+and constants, and gives the name of each one's output.
+"""
 
 import time
 from collections.abc import Sequence
@@ -39,6 +43,7 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
     grid = new.constant(0.05, np.float32), new.constant(0, np.uint8)  # the scale and the zero point of every activation
 
     def quantized(name: str) -> str:
+        """Round an activation to the grid, unless the kernel is a float one."""
         return new.node("DequantizeLinear", new.node("QuantizeLinear", name, *grid), *grid) if integer else name
 
     def quantized_constant(values: Any) -> str:
@@ -50,9 +55,9 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
             factor = quantized_constant(np.full((kernel.outputs, *[1] * len(kernel.window)), 9))
         elif kernel.gate == "silu":
             factor = quantized(new.node("Sigmoid", x))
-        elif kernel.gate == "hardswish" and integer:
+        elif kernel.gate == "hardswish" and integer:  # its gate is x + 3, rounded; the level 60 stands for 3
             factor = quantized(new.node("Add", x, quantized_constant(60)))
-        else:
+        else:  # a hard-swish in float, or nothing at all
             return new.node("HardSwish", x) if kernel.gate else x
         return quantized(new.node("Mul", x, factor))
 
@@ -79,6 +84,7 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
                 dilations=kernel.dilations,
                 pads=pads,
             )
+            # The pool shrinks the output, so that little time goes into handing it back.
             result = quantized(new.node("GlobalAveragePool", after_conv(quantized(result))))
         else:
             result = new.node("Gemm", source, weight, transB=1)

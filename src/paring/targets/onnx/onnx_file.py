@@ -3,6 +3,8 @@
 A `Source` holds a float32 copy of the model, with the names and the dynamic axes of its inputs. `deployable` makes the
 copy that is exported, whose norms are folded and whose weights are stored as the file holds them. The `Gate` then runs
 the file against the model, and the file is written only if the two agree.
+
+`runtime` is the name of a target, of which "cpu" is ONNX Runtime. An `Engine` holds what is particular to one runtime.
 """
 
 import inspect
@@ -71,7 +73,7 @@ def _by_torchscript(entry: nn.Module, example: Inputs, **options: Any) -> ModelP
     """Export with the TorchScript exporter, which records the path that the example takes."""
     stream = io.BytesIO()
     args = tuple(tensor_list(example))
-    with silenced():
+    with silenced():  # 20 is the newest opset that this exporter writes, so its result is converted afterwards
         torch.onnx.export(entry, args, stream, dynamo=False, opset_version=20, **options)  # type: ignore[arg-type]
     return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET)
 
@@ -97,6 +99,7 @@ def _convert(stored: nn.Module, source: Source) -> tuple[ModelProto, list[Sizes]
 
     # torch.export has failed. Tracing records only one path, so first refuse a model that chooses its path by values.
     example = traced_example(axes)
+    # If torch.export has failed on a size that depends on values, as that of `x[x > 0]` does, reading one counts too.
     if branch := branch_on_values(source.model, example, by_sizes="DataDependent" in reason):
         raise WrongFileError(
             f"the model's path depends on its input's values ({branch}), and a file would hold only the example's "
@@ -135,14 +138,14 @@ class _WithEveryInput(Runner):
         return self.session.run({name: feed[name] for name in self.session.names})
 
 
-def _opened(proto: ModelProto, inputs: list[str], engine: Engine, suspect_sizes: list[Sizes]) -> UncheckedFile:
+def _unchecked_file(proto: ModelProto, inputs: list[str], engine: Engine, suspect_sizes: list[Sizes]) -> UncheckedFile:
     """Open the model in the runtime for the gate to check, with a way to mend it by leaving operators in float."""
 
     def with_float(outputs: list[str]) -> UncheckedFile:
         """Return a copy of the file in which the operators that have these outputs compute in float."""
         changed = deepcopy(proto)
         leave_in_float(changed.graph, outputs)
-        return _opened(changed, inputs, engine, suspect_sizes)
+        return _unchecked_file(changed, inputs, engine, suspect_sizes)
 
     def mended(agrees: FileTest) -> UncheckedFile | None:
         """Return a copy of the file that passes the test `agrees` with few operators in float, or None if none does."""
@@ -197,7 +200,7 @@ def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
     require_quantized_for(graph.model, runtime)
     engine = engine_of(runtime)
     metadata = dict(options.metadata)
-    if runtime != "cpu":
+    if runtime != "cpu":  # a file that names no target is read as ONNX Runtime's
         metadata["target"] = runtime
 
     def make_file() -> UncheckedFile:
@@ -205,20 +208,21 @@ def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
         _finish(proto.graph, runtime)
         _name_axes(proto.graph, source)
         onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
-        return _opened(proto, source.inputs, engine, suspect_sizes)
+        return _unchecked_file(proto, source.inputs, engine, suspect_sizes)
 
     with kept_generators():  # exporting must not change the random numbers that the caller draws next
         source = Source(graph)
         example = source.two_samples()
         stored = options.around(deployable(source.model, example, options.weight_storage)).eval()
         if options.samples and len(example.args) == 1 and not example.kwargs:
-            faster_layout(source.model, example.args[0])  # for the check, which runs the model on the samples
+            # The check runs the model on the samples, so switch it to channels-last where that is safe.
+            faster_layout(source.model, example.args[0])
         checked, figures = Gate(source.model, source.axes, options, make_file).passed()
     if options.suppression is not None:  # a detector's non-maximum suppression is appended after the check
         proto = onnx.load_from_string(checked.content)
         outputs = checked.file.predict(source.axes.example)
         add_suppression(proto.graph, options.suppression, [outputs["boxes"].shape, outputs["scores"].shape])
-        checked = _opened(proto, source.inputs, engine, suspect_sizes=[])
+        checked = _unchecked_file(proto, source.inputs, engine, suspect_sizes=[])
     write_bytes(path, checked.content)
     return figures
 

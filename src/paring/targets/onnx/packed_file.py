@@ -24,7 +24,7 @@ def export_packed(path: str | Path, example_input: Inputs, *, least_saving: floa
     model = onnx.load(path)
     # The engine describes the runtime that the file was exported for. `packs` says that it can load packed weights, and
     # `drops_zeros` that leaving out the zeros does not slow its calls.
-    engine = engine_of(metadata_of(model).get("target", "cpu"))
+    engine = engine_of(metadata_of(model).get("target", "cpu"))  # a file that names no target is ONNX Runtime's
     content = packed(model, drops_zeros=engine.drops_zeros).SerializeToString()
     if not engine.packs or len(content) >= (1 - least_saving) * path.stat().st_size:
         return None

@@ -34,7 +34,7 @@ BYTES_PER_STREAM = 1000  # the most bytes that the nodes which expand one stream
 _STREAM_LENGTH = 1 << 16
 
 
-class _Kind(NamedTuple):
+class _Form(NamedTuple):
     """The form in which a weight is packed."""
 
     dtype: Any
@@ -52,8 +52,11 @@ def _differs(array: Array, background: int) -> Array:
     return (array.view(np.int32) if array.dtype == np.float32 else array) != background  # type: ignore[no-any-return]
 
 
-def _kind_of(array: Array, stored_bytes: int, drops_zeros: bool) -> _Kind | None:
-    """Return the smallest form of a weight, or None if that is hardly smaller than the `stored_bytes` it takes now."""
+def _smallest_form(array: Array, stored_bytes: int, drops_zeros: bool) -> _Form | None:
+    """Return the smallest form of a weight, or None if that is hardly smaller than the `stored_bytes` it takes now.
+
+    `drops_zeros` allows a form that leaves out the zeros.
+    """
     bits = 8 * array.itemsize
     lowest = background = 0
     if array.dtype == np.uint8 and (array == 128).sum() > (array == 0).sum():
@@ -61,8 +64,9 @@ def _kind_of(array: Array, stored_bytes: int, drops_zeros: bool) -> _Kind | None
     if array.dtype != np.float32:
         low = int(array.min())
         high = int(array.max())
-        # The bits that hold every value from `low` to `high`, in two's complement if any is negative.
-        needed = max(high, -low - 1).bit_length() + 1 if low < 0 else max(high.bit_length(), 1)
+        needed = max(high.bit_length(), 1)  # the bits that hold every value from `low` to `high`
+        if low < 0:  # in two's complement, n bits and a sign hold -2**n to 2**n - 1
+            needed = max(high, -low - 1).bit_length() + 1
         if needed < bits:
             bits = needed
             lowest = -(2 ** (bits - 1)) if low < 0 else 0
@@ -71,7 +75,7 @@ def _kind_of(array: Array, stored_bytes: int, drops_zeros: bool) -> _Kind | None
     sparse = drops_zeros and sparse_bits < dense_bits
     if stored_bytes - (sparse_bits if sparse else dense_bits) / 8 <= BYTES_PER_WEIGHT:
         return None
-    return _Kind(array.dtype, bits, sparse, background if sparse else 0, lowest)
+    return _Form(array.dtype, bits, sparse, background if sparse else 0, lowest)
 
 
 def _padded(values: Array) -> Array:
@@ -107,6 +111,7 @@ class _Expansion(Additions):
         """
         # The product shifts each of a byte's values to its own bits, with the first value in the lowest ones.
         filled = _padded(values).reshape(-1, 8 // width) @ 2 ** np.arange(0, 8, width)
+        # Eight values fill `width` bytes, so each row has that many: [n] for a width of 1, [n, 2] for 2, and so on.
         shaped = filled.reshape(-1, *[2] * (width.bit_length() - 1))
         return self._cast(self.constant(shaped, np.uint8), np.int32)
 
@@ -135,43 +140,43 @@ class _Expansion(Additions):
             self.known[key] = self._cast(table, dtype)
         return self.known[key]
 
-    def _dense(self, values: Array, kind: _Kind) -> str:
-        """Store every value in `kind.bits` bits, and return a tensor whose first entries are `values`.
+    def _dense(self, values: Array, form: _Form) -> str:
+        """Store every value in `form.bits` bits, and return a tensor whose first entries are `values`.
 
         A narrow value is split into parts of 8, 4, 2 and 1 bits, as 7 bits are into 4 + 2 + 1. One part of all the
         values is stored together, as a plane. The last plane holds the highest bits, and so the sign. Each plane
         expands to [n, 2, 2, 2], and the planes are added up.
         """
-        if kind.bits == 8 * values.itemsize:
+        if form.bits == 8 * values.itemsize:
             return self.constant(values)
-        unsigned = values.astype(np.int32) - kind.lowest
-        total = ""
-        shift = 0
+        unsigned = values.astype(np.int32) - form.lowest
+        total = ""  # the name of the sum of the planes so far
+        shift = 0  # the number of low bits that those planes hold
         for width in (8, 4, 2, 1):
-            if not kind.bits & width:
+            if not form.bits & width:  # the parts are the binary digits of `form.bits`
                 continue
             fields = (unsigned >> shift) % 2**width
             # `lowest` was subtracted from every value above, and the last plane adds it back.
-            offset = kind.lowest if shift + width == kind.bits else 0
+            offset = form.lowest if shift + width == form.bits else 0
             if width == 4 and not shift:  # ONNX has a type for four bits, so this plane needs no table
                 nibbles = _padded(fields + offset).reshape(-1, 2, 2, 2)
                 narrow = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if offset else TensorProto.UINT4)
-                plane = self._cast(self.constant(nibbles, narrow), kind.dtype)
+                plane = self._cast(self.constant(nibbles, narrow), form.dtype)
             else:
-                table = self._table(width, kind.dtype, 2**shift, offset)
+                table = self._table(width, form.dtype, 2**shift, offset)
                 plane = self.node("Gather", table, self._bytes(fields, width))
             total = self.node("Add", total, plane) if shift else plane
             shift += width
         return total
 
-    def _sparse(self, values: Array, kind: _Kind) -> str:
+    def _sparse(self, values: Array, form: _Form) -> str:
         """Store a bit mask and the values that are not zero, and return a tensor whose first entries are `values`."""
-        kept = _differs(values, kind.background)
+        kept = _differs(values, form.background)
         # The background goes first, so that the n-th kept value has the index n.
-        stored = self._dense(np.insert(values[kept], 0, kind.background), kind)
+        stored = self._dense(np.insert(values[kept], 0, form.background), form)
         flat = self._int64(-1)
-        masks = self._bytes(kept, 1)
-        byte_rows = self._int64(256, 8)
+        masks = self._bytes(kept, 1)  # a byte for every eight weights
+        byte_rows = self._int64(256, 8)  # the shape of a table with a row of eight bits for each byte
 
         # A weight's place among the stored values is the number of set bits in the mask, up to and including its own
         # bit. That is the count in all the earlier bytes (`before`), plus the count in its own byte (`within`).
@@ -185,17 +190,20 @@ class _Expansion(Additions):
 
         # Put the background where the mask is clear. Float32 and uint8 use Where for that. The background of the
         # other types is zero, so multiplying by the mask will do.
-        uses_where = kind.dtype in (np.float32, np.uint8)
-        bits = self._table(1, np.bool_ if uses_where else kind.dtype)
+        uses_where = form.dtype in (np.float32, np.uint8)
+        bits = self._table(1, np.bool_ if uses_where else form.dtype)
         present = self.node("Gather", self.node("Reshape", bits, byte_rows), masks)
         if uses_where:
-            return self.node("Where", present, spread, self.constant(kind.background, kind.dtype))
+            return self.node("Where", present, spread, self.constant(form.background, form.dtype))
         return self.node("Mul", spread, present)
 
-    def add_stream(self, weights: Weights, kind: _Kind, types: dict[str, int]) -> None:
-        """Store the weights as one stream, and add the nodes that give each back under its name and of its type."""
+    def add_stream(self, weights: Weights, form: _Form, types: dict[str, int]) -> None:
+        """Store the weights as one stream, and add the nodes that give each back under its name.
+
+        `types` has the ONNX type that each weight must have again, by the weight's name.
+        """
         values = np.concatenate([weight.ravel() for weight in weights.values()])
-        whole = self._sparse(values, kind) if kind.sparse else self._dense(values, kind)
+        whole = self._sparse(values, form) if form.sparse else self._dense(values, form)
         is_sliced = len(weights) > 1 or len(values) % 8  # an expanded stream is padded to a multiple of eight
         if is_sliced:
             whole = self.node("Reshape", whole, self._int64(-1))
@@ -229,20 +237,21 @@ def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
     """Return a copy of the model in which each weight is packed, if that makes the weight smaller."""
     model = deepcopy(model)
     graph = model.graph
-    by_kind = defaultdict[_Kind, Weights](dict)
+    by_form = defaultdict[_Form, Weights](dict)
     types = {}
     # The walk goes backwards, so that deleting a tensor does not move those that are still to come.
     for index, tensor in reversed(list(enumerate(graph.initializer))):
+        # Only a matrix or a conv's kernel is packed, and only if it is not empty.
         if tensor.data_type in (*_WHOLE_BYTE_TYPES, *_FOUR_BIT_TYPES) and len(tensor.dims) > 1 and all(tensor.dims):
             array = to_array(tensor)
             array = array.astype(_FOUR_BIT_TYPES.get(tensor.data_type, array.dtype))
-            if kind := _kind_of(array, len(tensor.raw_data), drops_zeros):
+            if form := _smallest_form(array, len(tensor.raw_data), drops_zeros):
                 types[tensor.name] = tensor.data_type
-                by_kind[kind][tensor.name] = array
+                by_form[form][tensor.name] = array
                 del graph.initializer[index]
     expansion = _Expansion(graph, prefix="p")
-    for kind, weights in by_kind.items():
+    for form, weights in by_form.items():
         for stream in _in_streams(weights):
-            expansion.add_stream(stream, kind, types)
+            expansion.add_stream(stream, form, types)
     set_nodes(graph, [*expansion.nodes, *graph.node])
     return model

@@ -65,11 +65,12 @@ class Session(Runner):
         self.names = [port.name for port in inputs]
         self.output_names = [port.name for port in outputs]
         # An axis of a port's shape is a number if its size is fixed, and a name, such as `BATCH`, if it may vary.
-        self.one_at_a_time = bool(inputs) and inputs[0].shape[:1] == [1]
+        self.one_at_a_time = bool(inputs) and inputs[0].shape[:1] == [1]  # the batch is fixed at one sample
+        # If every input and output starts with the batch axis, a batch may be run in pieces.
         self.keeps_samples_apart = all(port.shape[:1] == [BATCH] for port in inputs + outputs)
 
     def run(self, feed: Feed) -> list[Any]:
-        return list(self.session.run(None, feed))
+        return list(self.session.run(None, feed))  # None asks for every output
 
     def count_layers(self) -> LayerCounts:
         """Count the convs and matrix products that run on integers, and those that run in float.

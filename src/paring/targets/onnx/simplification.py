@@ -59,10 +59,12 @@ def use_global_pooling(graph: GraphProto) -> None:
     constants = constants_of(graph)
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in (*graph.value_info, *graph.input)}
     for position, node in reversed(list(enumerate(graph.node))):  # backwards, since an insertion shifts later nodes
+        # A ReduceMean's second input lists its axes, which must be constant.
         if node.op_type != "ReduceMean" or len(node.input) < 2 or node.input[1] not in constants:
             continue
-        rank = ranks.get(node.input[0], 0)
+        rank = ranks.get(node.input[0], 0)  # 0 if it is not known, so that the node is skipped
         axes = to_array(constants[node.input[1]]).flatten().tolist()
+        # The spatial axes are all those after the batch and the channels.
         if rank < 3 or sorted(axis % rank for axis in axes) != list(range(2, rank)):
             continue
         if attributes_of(node).get("keepdims") == 0:  # the pool always keeps the axes, so they are squeezed after it
@@ -77,7 +79,7 @@ def _shorten_names(graph: GraphProto) -> None:
     """Name the weights by their layers, and number the values between the nodes."""
     # The export's wrappers add these parts to a name: "model.conv1.stored.bias" becomes "conv1.bias".
     names = {name: name.removeprefix("model.").replace("stored.", "") for name in initializers_of(graph)}
-    results = [name for node in graph.node for name in node.output if name]
+    results = [name for node in graph.node for name in node.output if name]  # an omitted output has the name ""
     outputs = output_names_of(graph)
     names |= {name: f"t{index}" for index, name in enumerate(results) if name not in outputs}
     for tensor in graph.initializer:
@@ -95,7 +97,7 @@ def tidy(graph: GraphProto) -> None:
         if re.search(r"(stored|thirds\.\d)\.bias$", node.input[0]):
             del node.input[2:]  # a bias's zero point is zero, which is the default
     drop_unused_initializers(graph)
-    if not has_subgraphs(graph):
+    if not has_subgraphs(graph):  # the nodes of a branch or a loop would go on reading the old names
         _shorten_names(graph)
 
     for node in graph.node:

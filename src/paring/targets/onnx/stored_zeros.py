@@ -34,7 +34,7 @@ def nonzeros_in(graph: GraphProto) -> NamedTensors:
         if node.op_type == "DequantizeLinear" and source in nonzeros:
             (weight,) = ReferenceEvaluator(node).run(None, operands)
             nonzeros[source] = weight != 0
-        elif node.op_type == "Cast":
+        elif node.op_type == "Cast":  # it changes only the type, so the same array stands for its result
             arrays[result] = arrays[source]
             cast_from[result] = source
         elif node.op_type == "Sub" and cast_from.get(source) in nonzeros:

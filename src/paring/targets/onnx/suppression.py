@@ -24,8 +24,8 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
     - `size`: the new boxes are in the pixels of an image of this height and width.
     - `least_score`: a detection that does not score above this gets a score of 0, as the unused places do.
     """
-    boxes_shape, (_, box_count, classes) = shapes
-    has_boxes_for_each_class = len(boxes_shape) == 4
+    boxes_shape, (_, box_count, classes) = shapes  # the scores are [batch, boxes, classes]
+    has_boxes_for_each_class = len(boxes_shape) == 4  # [batch, boxes, classes, 4], and not [batch, boxes, 4]
     rename_values(graph, {"boxes": "all_boxes", "scores": "all_scores"})
 
     def constant(value: Any, dtype: Any = np.int64) -> str:
@@ -33,17 +33,17 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
         graph.initializer.append(from_array(np.array(value, dtype), name))
         return name
 
-    def op(kind: str, *inputs: str, name: str = "", **attributes: Any) -> str:
+    def op(operator: str, *inputs: str, name: str = "", **attributes: Any) -> str:
         """Add a node, and return the name of its output."""
         name = name or f"nms_t{len(graph.node)}"
-        graph.node.append(helper.make_node(kind, inputs, [name], **attributes))
+        graph.node.append(helper.make_node(operator, inputs, [name], **attributes))
         return name
 
     def top(values: str, k: int) -> tuple[str, str]:
         """Return the `k` largest values of each sample, and their indices."""
         largest = op("TopK", values, constant([k]))
         indices = f"{largest}_at"
-        graph.node[-1].output.append(indices)
+        graph.node[-1].output.append(indices)  # TopK has a second output, but `op` gives a node only one
         return largest, indices
 
     def unsqueezed(values: str, axis: int) -> str:
@@ -86,7 +86,7 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
     op("GatherElements", labels, indices, axis=1, name="labels")
 
     batch = graph.input[0].type.tensor_type.shape.dim[0]
-    shape = [batch.dim_param or batch.dim_value, most]
+    shape = [batch.dim_param or batch.dim_value, most]  # a dynamic batch has a name, and a fixed one has a size
     del graph.output[:]
     graph.output.extend(
         [

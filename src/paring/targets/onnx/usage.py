@@ -1,4 +1,4 @@
-"""What the terminal says of an ONNX file. Nothing here loads torch."""
+"""Wording the terminal's notes on an ONNX file, from the `Summary` of a finished run. Nothing here loads torch."""
 
 from paring.plugins.registry import target_in
 from paring.records.summaries import Summary, is_faster, speeds_in
@@ -7,7 +7,8 @@ from paring.reports.templating import render
 
 def feed_of(summary: Summary) -> str:
     """Return the Python source of a dict that feeds a file's inputs, such as `{'input': x, 'mask': x1}`."""
-    return "{" + ", ".join(f"{name!r}: x{index or ''}" for index, name in enumerate(summary["file"]["inputs"])) + "}"
+    entries = ", ".join(f"{name!r}: x{index or ''}" for index, name in enumerate(summary["file"]["inputs"]))
+    return "{" + entries + "}"
 
 
 def _time_advice(summary: Summary) -> str:
@@ -16,7 +17,7 @@ def _time_advice(summary: Summary) -> str:
     exported = summary["exported"]
     quant = summary["config"]["quant"]
     bits = {layer["weight_bits"] for layer in layers} - {32}  # the bit widths of the quantized layers
-    faster = is_faster(speeds_in(summary))  # than the dense file
+    faster = is_faster(speeds_in(summary))  # than the file of the uncompressed, or "dense", model
     useless = []  # the kinds of compression in this file that save no time
     if any(layer["masked"] for layer in layers):
         useless.append("zeros")
@@ -34,13 +35,13 @@ def _time_advice(summary: Summary) -> str:
     elif exported["float_layers"] > exported["integer_layers"]:
         cures.append("integer kernels (quant.activation_bits=8, symmetric weights without groups, folded norms)")
     elif max(bits) == 8 and quant["weight_bits"] == 8 == quant["activation_bits"] and not faster:
-        cures.append("quant.weight_bits=7")
+        cures.append("quant.weight_bits=7")  # the default width, which can be stored signed for the faster kernels
     runtime = summary["file"]["measured_in"]
     return f"Here {' and '.join(useless)} buy no time in {runtime}, only bytes. For speed, use {' or '.join(cures)}."
 
 
 def notes_on_kernels(summary: Summary) -> list[str]:
-    """Return how the runtime runs the file, and what that costs."""
+    """Return the lines that tell the user which kernels run the file, and what would make it faster."""
     notes = render(
         __package__, "notes.txt.jinja", summary=summary, target=target_in(summary), advice=_time_advice(summary)
     )

@@ -1,4 +1,4 @@
-"""OpenVINO on a CPU."""
+"""Registering `target=openvino`, which runs an ONNX file in OpenVINO on a CPU."""
 
 from paring.plugins.registry import register
 from paring.plugins.target import Target

@@ -18,7 +18,7 @@ _LAYER_TYPES = ("Convolution", "GroupConvolution", "FullyConnected", "MatMul", "
 def import_openvino() -> Any:
     """Import OpenVINO without its model converter, whose import reports to Intel."""
     converter = "openvino.tools.ovc"
-    # An entry of None makes Python refuse to import the module.
+    # An entry of None makes Python refuse to import the module. If it has been imported already, it is left as it is.
     blocked = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
     try:
         import openvino
@@ -66,12 +66,13 @@ class OpenVinoSession(Runner):
 
     def count_layers(self) -> LayerCounts:
         """Count the convs and matrix products of the compiled model, by whether they run on integers or in float."""
+        # `get_rt_info` gives what the compiler has decided for a node, and `astype(str)` unwraps one of its entries.
         nodes = [node.get_rt_info() for node in self.compiled.get_runtime_model().get_ops()]
-        types = [
+        precisions = [
             node["runtimePrecision"].astype(str) for node in nodes if node["layerType"].astype(str) in _LAYER_TYPES
         ]
-        integer = sum(name in ("u8", "i8") for name in types)
-        return {"integer_layers": integer, "float_layers": len(types) - integer}
+        integer = sum(name in ("u8", "i8") for name in precisions)
+        return {"integer_layers": integer, "float_layers": len(precisions) - integer}
 
 
 class OpenVinoBackend(OnnxBackend):

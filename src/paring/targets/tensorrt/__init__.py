@@ -1,4 +1,8 @@
-"""TensorRT. Paring does not run it, but checks the file against its rules and scores the file in ONNX Runtime."""
+"""Registering `target=tensorrt`.
+
+Paring does not run TensorRT, but checks the file against its rules and scores the file in ONNX Runtime. A `Summary` is
+the record of a finished run.
+"""
 
 import shlex
 from collections.abc import Callable
@@ -13,7 +17,7 @@ _LARGEST_BATCH = 32  # the engine is built for batches up to this size, or up to
 
 
 def _shapes(summary: Summary, samples: int, choose: Callable[[int, int], int]) -> str:
-    """Return the inputs' shapes for a batch of `samples`, as trtexec reads them.
+    """Return the inputs' shapes for a batch of `samples`, as trtexec reads them, such as `input:8x3x224x224`.
 
     `choose` takes the usual and the largest size of a dynamic axis, and returns the size to use.
     """
@@ -36,6 +40,7 @@ def _shapes(summary: Summary, samples: int, choose: Callable[[int, int], int]) -
 def _usage(summary: Summary, path: Path) -> list[str]:
     """Return the command that builds an engine. A dynamic axis needs its least, usual and largest size."""
     batch = summary["config"]["export"]["latency_batch"]
+    # An axis may shrink to 1 only if it is known to vary, by having a largest size above its usual one.
     least = _shapes(summary, 1, lambda usual, largest: 1 if largest > usual else usual)
     usual = _shapes(summary, batch, lambda usual, largest: usual)
     most = _shapes(summary, max(batch, _LARGEST_BATCH), lambda usual, largest: largest)

@@ -18,7 +18,7 @@ from paring.targets.runner import Runner
 def _violations(graph: GraphProto) -> Iterator[str]:
     """Yield a rule each time that a node breaks it."""
     constants = initializers_of(graph)
-    integer_activations = set(nodes_of(graph, "QuantizeLinear"))
+    integer_activations = set(nodes_of(graph, "QuantizeLinear"))  # the names of those nodes' outputs
     transposed_weights = {node.input[1] for node in nodes_of(graph, "ConvTranspose").values()}
     for node in graph.node:
         if node.op_type not in QUANTIZERS:
@@ -27,7 +27,9 @@ def _violations(graph: GraphProto) -> Iterator[str]:
             continue
         # The node's inputs are a tensor, a scale and an optional zero point. Each is None here unless it is a constant.
         # So `weight` is None if the node quantizes an activation.
-        weight, scale, zero_point = map(constants.get, [*node.input, ""][:3])
+        weight = constants.get(node.input[0])
+        scale = constants.get(node.input[1])
+        zero_point = constants.get(node.input[2]) if len(node.input) > 2 else None
         integer_tensors = [zero_point, weight] if node.op_type == "DequantizeLinear" else [zero_point]
         if {tensor.data_type for tensor in integer_tensors if tensor} != {TensorProto.INT8}:
             yield "every quantized tensor must be int8"
@@ -38,6 +40,7 @@ def _violations(graph: GraphProto) -> Iterator[str]:
         if scale and to_array(scale).size != 1:
             if not weight:
                 yield "an activation must have one scale"
+            # A ConvTranspose's weight is [inputs, outputs, ...], and any other is [outputs, inputs, ...].
             output_axis = 1 if node.output[0] in transposed_weights else 0
             if attributes_of(node) != {"axis": output_axis}:
                 yield "a weight's scales must run along its output channels"
@@ -58,4 +61,4 @@ class TensorRtBackend(OnnxBackend):
         return "TensorRT is not run here. The file will be scored in ONNX Runtime, and not timed for it."
 
     def open_to_time(self, path: Path, threads: int) -> Runner:
-        return Session(path, threads=threads)
+        return Session(path, threads=threads)  # with fused integer kernels, unlike the session that scores
