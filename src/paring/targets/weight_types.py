@@ -12,7 +12,7 @@ _LARGEST_INT16 = 32767
 def stored_weight_type(layer: CompressedLayer, storage: str, runtime: str) -> torch.dtype:
     """Return the type in which the file stores the layer's weights.
 
-    `storage` is the setting `export.weight_storage`.
+    `storage` is the setting `export.weight_storage`, and `runtime` is "cpu" if ONNX Runtime will run the file.
 
     An x86 processor without the VNNI instructions adds each pair of uint8 x int8 products in 16 bits, where the sum can
     saturate. Storing the weights as uint8 avoids that, so "portable" storage does it wherever the sum could be too
@@ -21,11 +21,12 @@ def stored_weight_type(layer: CompressedLayer, storage: str, runtime: str) -> to
     if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
         return torch.int16
     input_quantizer = layer.input_quantizer
-    # Nothing saturates if the input is not quantized, so that there is no integer product. An `exposed` layer's weight
-    # is used by other code, whose input is not known here. A float bias means that the product does not run on x86.
+    # There is no integer product to saturate if the input is not quantized. That is not certain for an `exposed` layer,
+    # whose weight is also used by other code with an unknown input. With a float bias, the product does not run on x86.
     if not (input_quantizer or layer.exposed) or layer.float_bias or never_saturates(layer):
         return torch.int8
     low, high = getattr(input_quantizer, "bounds", (0, 255))  # without a quantizer, assume all of uint8
+    # A quantizer's `bounds` are its lowest and highest integer level.
     largest_pair = 2 * (high - low) * layer.weight_quantizer.bounds[1]
     if largest_pair <= _LARGEST_INT16 or storage != "portable":
         return torch.int8

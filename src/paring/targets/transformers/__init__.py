@@ -1,4 +1,4 @@
-"""A language model as a folder that `transformers` and vLLM load."""
+"""Registers the target that exports a language model as a folder, which `transformers` and vLLM load."""
 
 import shlex
 from pathlib import Path
@@ -20,6 +20,7 @@ def _check(config: Config) -> None:
     """
     if not rounds_inputs(config) and config.quant.format != "fp8":
         return
+    # `widths_in` gives the section `quant` and each of its overrides for single layers. A missing key passes as 8.
     bit_widths = [entry.get(key, 8) for entry in widths_in(config) for key in ("weight_bits", "activation_bits")]
     if not_in_one_shot(config) or has_groups(config) or config.quant.size_budget or set(bit_widths) != {8}:
         raise ParingError(
@@ -36,7 +37,10 @@ def _usage(summary: Summary, path: Path) -> list[str]:
 
 
 def _notes(summary: Summary) -> list[str]:
-    """Return what the terminal says about a finished run. "coverage" tells how much of the model is compressed."""
+    """Return what the terminal says about a finished run.
+
+    The summary's "coverage" has the shares of the weights that are quantized and that are pruned.
+    """
     notes = ["The score is of model/, loaded afresh by transformers."]
     if summary["coverage"]["quantized"]:
         notes.append(
@@ -60,11 +64,11 @@ register(
         formats=("int", "fp8"),
         supports=("language model", "whole model"),
         weights_only=True,  # the runtime has its own code for the model, so the folder holds no graph
-        implies=("data=text",),
+        implies=("data=text",),  # the settings that choosing this target also sets
         defaults=lambda config: {"search.goal": "size"},
         check=_check,
-        unused=unused_keys,
-        usage=_usage,
+        unused=unused_keys,  # lists the config's keys that have no effect here
+        usage=_usage,  # the lines that show the user how to run the folder
         notes=_notes,
     )
 )

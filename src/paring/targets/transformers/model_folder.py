@@ -27,7 +27,7 @@ from paring.system.manifest import Manifest
 from paring.targets.weights.writer import Writer
 
 
-def packing() -> Any:
+def import_packer() -> Any:
     """Return compressed-tensors' function that packs codes into int32."""
     try:
         from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
@@ -36,7 +36,7 @@ def packing() -> Any:
     return pack_to_int32
 
 
-def packs(layer: nn.Module, form: IntegerFormat) -> bool:
+def can_pack(layer: nn.Module, form: IntegerFormat) -> bool:
     """Return whether transformers can load this layer packed.
 
     It cannot in these cases:
@@ -53,6 +53,7 @@ def packs(layer: nn.Module, form: IntegerFormat) -> bool:
 
 def _packed_tensors(weight: Coded, form: IntegerFormat, dtype: torch.dtype) -> NamedTensors:
     """Return the tensors in which compressed-tensors holds a weight, by their names within the layer."""
+    # A `Coded` weight has its `codes`, and in `parts` their scales and any zero points.
     tensors = {"weight_scale": weight.parts["scales"].to(dtype)}
     if isinstance(form, Fp8Format):
         tensors["weight"] = weight.codes.view(torch.float8_e4m3fn)
@@ -66,15 +67,15 @@ def _packed_tensors(weight: Coded, form: IntegerFormat, dtype: torch.dtype) -> N
     if form.rounds_inputs:  # this format keeps a byte for each code
         tensors["weight"] = codes
     else:
-        tensors["weight_packed"] = packing()(codes, form.bits)
+        tensors["weight_packed"] = import_packer()(codes, form.bits)
         tensors["weight_shape"] = torch.tensor(codes.shape)
     if not form.symmetric:
-        tensors["weight_zero_point"] = packing()(signed(weight.parts["zeros"]), form.bits, packed_dim=0)
+        tensors["weight_zero_point"] = import_packer()(signed(weight.parts["zeros"]), form.bits, packed_dim=0)
     return tensors
 
 
 def _config_group(form: IntegerFormat, targets: list[str]) -> PlainData:
-    """Return compressed-tensors' description of the layers that have one format."""
+    """Return compressed-tensors' description of the layers that have one format. `targets` has their names."""
     number_type = "float" if isinstance(form, Fp8Format) else "int"
     numbers = {"num_bits": form.bits, "symmetric": form.symmetric, "type": number_type}
     strategy = {"strategy": "group", "group_size": form.group_size} if form.group_size else {"strategy": "channel"}
@@ -93,7 +94,9 @@ def _install(partial: Path, folder: Path) -> None:
         f"{folder.name}/{file.relative_to(partial).as_posix()}": file for file in partial.rglob("*") if file.is_file()
     }
     manifest.require_free(files)  # refuses to overwrite a file of the user's
+    # Delete the files of any earlier export.
     manifest.remove(name for name in manifest.digests if name.startswith(f"{folder.name}/"))
+    # False sorts first, so `config.json` comes last. Until then, a half-installed folder does not load.
     for name, file in sorted(files.items(), key=lambda item: item[1].name == "config.json"):
         manifest.install(file, name)
     shutil.rmtree(partial)
@@ -101,7 +104,11 @@ def _install(partial: Path, folder: Path) -> None:
 
 @dataclass
 class ModelFolder(Writer):
-    """Gathers the tensors of a model's folder."""
+    """Gathers the tensors of a model's folder, and writes it.
+
+    From the base class come `stack`, the dense model taken apart into its blocks, and `language`, which has the
+    tokenizer. Its method `expect` keeps in `digests` a hash of each tensor that the loaded folder must give back.
+    """
 
     tensors: NamedTensors = field(default_factory=dict)
     formats: dict[tuple[IntegerFormat, bool], list[str]] = field(default_factory=dict)
@@ -114,6 +121,7 @@ class ModelFolder(Writer):
         self.expect(key, tensor)
 
     def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
+        """Add the weight of the layer `name`: packed if it is `Coded` and would load so, and otherwise as floats."""
         # The plain weight is always added, since the loaded folder is compared with it. Packed tensors replace it
         # below. Adding zero turns -0.0, which would zip worse, into 0.0.
         self.add(f"{name}.weight", transposed_if_needed(layer, dequantized(weight)).to(self.stack.dtype) + 0.0)
@@ -121,7 +129,7 @@ class ModelFolder(Writer):
             return
         form = cast(IntegerFormat, weight.form)
         is_expert = hasattr(layer, "routed")
-        is_packed = packs(layer, form)
+        is_packed = can_pack(layer, form)
         if is_expert:
             self.packs_experts &= is_packed
             is_packed = self.packs_experts
@@ -173,6 +181,7 @@ class ModelFolder(Writer):
         from transformers.core_model_loading import revert_weight_conversion
 
         keys = list(self.digests)  # the keys of all the tensors that were added, as the unpacked model has them
+        # `stacked_again` joins the experts' separate weights into the stacked tensors that transformers uses.
         numbered = stacked_again({key: torch.tensor([[number]]) for number, key in enumerate(keys)})
         return {
             keys[int(number)]: original_key
@@ -203,6 +212,7 @@ class ModelFolder(Writer):
         from huggingface_hub import save_torch_state_dict
         from transformers.dynamic_module_utils import custom_object_save
 
+        # The files are written to a hidden folder first, and moved into place once all are there.
         partial = path.with_name(f".{path.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
@@ -213,15 +223,15 @@ class ModelFolder(Writer):
         vars(config).pop("is_text_part", None)  # Paring's own mark on the text part of a larger model
         if self.formats:
             config.quantization_config = self._quantization()
-        if model.is_remote_code():
+        if model.is_remote_code():  # the model brings its own code, which is copied into the folder
             custom_object_save(model, partial, config=config)
-        for part in (config, self.language.tokenizer, self.language.generation):
-            if part is not None:
-                part.save_pretrained(partial)
+        for component in (config, self.language.tokenizer, self.language.generation):
+            if component is not None:
+                component.save_pretrained(partial)
         if any(map(EXPERT.match, self.digests)):  # some key is an expert's
             self.tensors = self._mixture_tensors()
         save_torch_state_dict(self.tensors, partial)
-        self.tensors = {}
+        self.tensors = {}  # frees their memory
         for file in partial.glob("*.safetensors"):  # safetensors makes its files readable only by their owner
             shutil.copymode(partial / "config.json", file)
         _install(partial, path)

@@ -12,7 +12,7 @@ def load(path: Path) -> Callable[[str], str]:
     generate: Any = transformers.pipeline("text-generation", str(path))
 
     def answer(prompt: str) -> str:
-        given = [{"role": "user", "content": prompt}] if generate.tokenizer.chat_template else prompt
-        return str(generate(given, max_new_tokens=32, do_sample=False, return_full_text=False)[0]["generated_text"])
+        request = [{"role": "user", "content": prompt}] if generate.tokenizer.chat_template else prompt
+        return str(generate(request, max_new_tokens=32, do_sample=False, return_full_text=False)[0]["generated_text"])
 
     return answer

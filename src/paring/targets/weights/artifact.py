@@ -1,4 +1,4 @@
-"""A language model's file, which is loaded afresh and run block by block.
+"""Opens a language model's exported file and runs it, one transformer block at a time, so that it can be scored.
 
 A window is a stretch of tokens from the text that is scored. Its logits are too many to keep, so it is reduced to a few
 sums over its positions, such as the loss and the number of tokens predicted rightly. A `Scored` holds those sums.
@@ -40,7 +40,7 @@ class LanguageArtifact(Artifact):
 
     def __init__(self, path: Path, model: Any, tokenizer: Any, device: torch.device) -> None:
         self.files = {"model": path}
-        self.written = Written()
+        self.written = Written()  # what is known from writing the file, such as its sparsity
         self.kept = {}  # the outputs for each split that has been run
         self.model = model
         self.tokenizer = tokenizer
@@ -59,6 +59,7 @@ class LanguageArtifact(Artifact):
 
     @cached_property
     def size(self) -> int:
+        # The size is in bytes. Of a folder, only the weights count.
         files = self.path.glob("*.safetensors") if self.path.is_dir() else [self.path]
         return sum(file.stat().st_size for file in files)
 
@@ -74,13 +75,16 @@ class LanguageArtifact(Artifact):
 
     @torch.no_grad()
     def _outputs(self, split: Split) -> FinalStates:
+        """Run every window of the split through all the blocks, and return the last block's hidden states."""
         windows = torch.cat([inputs["input_ids"] for inputs, _ in split.batches()])
         if self.start_token is not None:
             windows[:, 0] = self.start_token
         stack = self.stack
         with without_tf32():
-            blocks = counted(stack.numbers, f"Scoring {self.path.name}", split.progress)
+            blocks = counted(stack.numbers, f"Scoring {self.path.name}", split.progress)  # shows a progress bar
+            # `first_states` gives the first block's inputs.
             states = stack.through(stack.first_states(windows, split.scratch), blocks)
+        # The last argument is the first position that is scored.
         return FinalStates(stack, windows, states, int(self.unscored_share * windows.shape[1]))
 
     def scored_files(self, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]) -> list[Iterable[Scored]]:
@@ -90,6 +94,7 @@ class LanguageArtifact(Artifact):
         compare each other file with this one, and so has one tensor fewer.
         """
         vocabulary_size = len(self.tokenizer or ()) or self.model.config.vocab_size
+        # The None is for this file, which is not compared with itself.
         pairs = zip(statistics, [None, *comparisons], strict=True)
         return [scored_windows(sums, comparison, vocabulary_size) for sums, comparison in pairs]
 
@@ -97,4 +102,4 @@ class LanguageArtifact(Artifact):
         return {"inputs": {"input_ids": list(first_tensor(example).shape)}}
 
     def count_layers(self) -> dict[str, int]:
-        return {}
+        return {}  # the file holds no graph whose operators could be counted

@@ -46,8 +46,9 @@ class WeightsBackend(Backend, ABC):
     `stack` is the dense model, taken apart into its blocks. A backend that only opens a file, outside a run, has
     neither attribute.
 
-    An artifact is a file that has been opened, so that it can be run and scored. A window is one run of tokens of the
-    text on which it is scored.
+    An artifact is a file that has been opened, so that it can be run and scored. A window is a stretch of tokens of
+    the text on which it is scored. An `Outcome` holds compressed weights in `results`, and the pruning pattern of each
+    pruned layer in `patterns`, both by the layer's name. "Callbacks" are the methods that run as Lightning callbacks.
     """
 
     writer_class: type[Writer]
@@ -101,13 +102,13 @@ class WeightsBackend(Backend, ABC):
 
     def outcome_of(self, model: nn.Module) -> Outcome:
         """Return the weights of the layers that callbacks have acted on."""
-        masks = recipe_of(model).get("masks", {})
+        masks = recipe_of(model).get("masks", {})  # the recipe records what has been done to the model
         outcome = Outcome(patterns={name: entry["pattern"] for name, entry in masks.items()})
         for name, layer in compressed_layers(model).items():
             if layer.weight_quantizer is not None:
                 outcome.results[name] = self.coded(name, layer)
             elif name in masks:
-                outcome.results[name] = layer.deployed().weight
+                outcome.results[name] = layer.deployed().weight  # with its mask applied
         return outcome
 
     def from_blocks(self, outcomes: BlockOutcomes | None) -> Writer:
@@ -122,12 +123,13 @@ class WeightsBackend(Backend, ABC):
         why_kept = self.needs_every_block(removed)
         left_out = [] if why_kept else removed
         writer = self.writer_class(stack, self.language, stack.config_without(left_out))
+        # These are the layers outside the blocks that a method may compress, such as the head.
         outside = {
             name: stack.model.get_submodule(name) for name in candidates(stack.model) if not stack.in_blocks(name)
         }
 
-        def outcome(part: int | str) -> Outcome:  # `part` is a block's number, or OUTSIDE for the other layers
-            return outcomes.read(part) if outcomes else Outcome()
+        def outcome(block_number: int | str) -> Outcome:  # OUTSIDE stands for the layers that are in no block
+            return outcomes.read(block_number) if outcomes else Outcome()
 
         remaining = [index for index in stack.numbers if index not in left_out]
         for new_index, index in enumerate(remaining):
@@ -137,6 +139,7 @@ class WeightsBackend(Backend, ABC):
             if index in removed:
                 writer.add_empty(new_prefix, block)
                 remark = f"it stays in the file as an empty block, which saves bytes but little time, since {why_kept}"
+                # This records the remark for the run's summary.
                 note_fallback(stack.model, old_prefix.removesuffix("."), remark, method="shrink")
                 continue
             writer.add_part(linear_layers(block), block.state_dict(), outcome(index), old_prefix, new_prefix)
@@ -168,10 +171,15 @@ class WeightsBackend(Backend, ABC):
         return LanguageArtifact(path, model, tokenizer, device)
 
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> LanguageArtifact:
-        """Set `language` and `stack` from the dense model. No file is written, since the model is scored in memory."""
+        """Set `language` and `stack` from the dense model, and return that model as an artifact.
+
+        No file is written, since the model is scored in memory. So `cache` and `identity`, with which other backends
+        reuse an earlier file, are not needed.
+        """
         graph = graphs["model"]
         assert graph.options.language is not None
         self.language = graph.options.language
+        # With no file, the path only serves as a name in the progress bar.
         dense = self.artifact_of(Path("the dense model"), graph.model, self.language.tokenizer)
         dense.answer_sample_prompts()  # before the model is taken apart
         self.prepare(graph.model)
@@ -187,6 +195,7 @@ class WeightsBackend(Backend, ABC):
         """Write the file, and refuse it unless it gives back the values that were written."""
         graph = graphs["model"]
         path = folder / self.target.file_name
+        # Only a model that was compressed block by block has `outcomes`.
         writer = self.from_blocks(graph.outcomes) if graph.outcomes else self._from_whole(graph.model)
         writer.write(path)
         return_freed_memory()
@@ -199,6 +208,7 @@ class WeightsBackend(Backend, ABC):
         return artifact
 
     def open(self, files: Mapping[str, Path], *, threads: int | None = None) -> LanguageArtifact:
+        """Load a file with its tokenizer. Outside a run, the tokenizer must be in the folder or beside the file."""
         path = files["model"]
         if hasattr(self, "language"):  # the run has its own tokenizer, and may trust the model's code
             model = self.load(path, trusted=self.language.is_trusted)
@@ -218,12 +228,14 @@ class WeightsBackend(Backend, ABC):
 
     def metadata(self, path: Path) -> PlainData:
         """Return how the model's text is prepared. The file does not say, so this reads the run's summary beside it."""
+        # Find the language models' task by what it needs, since a target does not name tasks.
         task = next(task for task in TASKS.values() if "language model" in task.needs)
         preprocessing = {"sequence_length": None, "start_token": True}
         summary_file = path.with_name("summary.json")
         if summary_file.is_file():
             summary = read_mapping(summary_file)
             preprocessing["sequence_length"] = summary["preprocessing"]["sequence_length"]
+            # This is whether each window begins with the tokenizer's start token.
             preprocessing["start_token"] = migrations.has_start_token(summary, path)
         return {"task": {"kind": task.name}, "target": self.target.name, "classes": [], "preprocessing": preprocessing}
 
@@ -262,12 +274,14 @@ class WeightsBackend(Backend, ABC):
         return of_model, of_file
 
     def account(self, model: nn.Module, shipped: Any) -> Account:
+        """Return the summary's table of layers, and how much of `shipped`, the file's artifact, is compressed."""
         rows = shipped.rows  # the summary's row for each layer; "masked" is None in that of a layer that is not pruned
         recipe = recipe_of(model)
         weights_in_model = sum(weight.numel() for weight in weights_of(shipped.model).values())
         # The rows leave out the weights that no method may compress, so the first count is usually the larger. Taking
         # the larger of the two ensures that no share below exceeds 1.
         total = max(weights_in_model, sum(row["weights"] for row in rows))
+        # A layer that is not quantized has 32 as its `weight_bits`.
         counts = {
             "pruned": sum(row["weights"] for row in rows if row["masked"] is not None),
             "quantized": sum(row["weights"] for row in rows if row["weight_bits"] < 32),
@@ -283,4 +297,4 @@ class WeightsBackend(Backend, ABC):
     def time(
         self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
     ) -> list[Timing] | None:
-        return None
+        return None  # by default, no latency is measured

@@ -68,13 +68,18 @@ class Writer(ABC):
         return [key for key, digest in self.digests.items() if key not in state or _digest(state[key]) != digest]
 
     def add_part(
-        self, layers: Mapping[str, nn.Module], state: NamedTensors, outcome: Outcome, old: str = "", new: str = ""
+        self,
+        layers: Mapping[str, nn.Module],
+        state: NamedTensors,
+        outcome: Outcome,
+        model_prefix: str = "",
+        file_prefix: str = "",
     ) -> None:
-        """Add a block of the model, or all that lies outside the blocks, and a summary row for each of its `layers`.
+        """Add a part of the model: one block, or all that lies outside the blocks. Each layer also gets a summary row.
 
-        A tensor is taken from `outcome` if it was compressed, and otherwise from `state`. The names in all three lack
-        the part's prefix. That prefix is `old` in the model and `new` in the file, and the two differ if earlier blocks
-        were removed.
+        A tensor is taken from `outcome` if it was compressed, and otherwise from `state`, the part's state dict. The
+        names in `layers`, `state` and `outcome` lack the part's prefix, such as "model.layers.3.". The prefix in the
+        file differs from that in the model if earlier blocks were removed.
         """
         for name, layer in layers.items():
             result = (
@@ -82,22 +87,22 @@ class Writer(ABC):
                 if name in outcome.results
                 else transposed_if_needed(layer, state[f"{name}.weight"])
             )
-            self.add_weight(new + name, layer, result)
+            self.add_weight(file_prefix + name, layer, result)
             weight = dequantized(result)
             sparsity = int((weight == 0).sum()) / weight.numel()
             row = LayerRow(
-                name=old + name,
+                name=model_prefix + name,
                 weights=weight.numel(),
                 shape=list(weight.shape),
                 sparsity=sparsity,
                 masked=sparsity if name in outcome.patterns else None,  # only a pruned layer is in `patterns`
                 pattern=None,
-                weight_bits=32,
+                weight_bits=32,  # 32 stands for floats, and is replaced below if the layer is quantized
                 activation_bits=32,
             )
-            if pattern := outcome.patterns.get(name):  # N:M, and not unstructured
+            if pattern := outcome.patterns.get(name):  # only N:M pruning has a pattern, a dict of `n` and `m`
                 if not check_sparsity(weight, **pattern):
-                    raise WrongFileError(f"the weights lack the pruning pattern of {old}{name}")
+                    raise WrongFileError(f"the weights lack the pruning pattern of {model_prefix}{name}")
                 row["pattern"] = f"{pattern['n']}:{pattern['m']}"
             if isinstance(result, Coded):  # its `form` is its number format
                 row["weight_bits"] = result.form.bits
@@ -106,5 +111,5 @@ class Writer(ABC):
                     row["activation_bits"] = 8
             self.rows.append(row)
         for key, tensor in state.items():
-            if new + key not in self.digests:  # the layers' weights have been added above
-                self.add(new + key, dequantized(outcome.results.get(key, tensor)).to(tensor.dtype))
+            if file_prefix + key not in self.digests:  # the layers' weights have been added above
+                self.add(file_prefix + key, dequantized(outcome.results.get(key, tensor)).to(tensor.dtype))
