@@ -1,6 +1,8 @@
 """Choosing the task for a config or for a caller's objects, and getting that task's handler, data and scorer.
 
 A `Task` declares a kind of problem, such as classification, and its handler has the code that loads and scores it.
+Labels have a form, such as "class", "mask" or "boxes". The form "none" means no labels, and "any" accepts every form.
+Each form has a "usual" task, which is chosen if nothing else decides.
 """
 
 from collections.abc import Iterator, Sequence
@@ -82,7 +84,7 @@ def load_data(config: Config, progress: Progress, started: InputRecord | None = 
     task = task_for(config)
     data = handler_of(task.name).load(config, progress, started)
     require_labels_for(task, data, config)
-    trim_cache(Path(config.cache_dir), config.cache_mb)
+    trim_cache(Path(config.cache_dir), config.cache_mb)  # loading may have added to the cache
     return data
 
 
@@ -98,6 +100,7 @@ def scorer_for(settings: PluginConfig, classes: Sequence[str], label_smoothing: 
     handler = handler_of(settings.kind)
     metrics = handler.task.metrics
     if metrics:
+        # A key that the settings lack gets the task's default.
         settings = PluginConfig({**handler.task.options.defaults(), **settings})
         name = settings.metric or metrics[0]
         if name not in metrics:

@@ -1,4 +1,9 @@
-"""The base class of the tasks' handlers: what a task does during a run, and later with the run's exported file."""
+"""The base class of the tasks' handlers: what a task does during a run, and later with the run's exported file.
+
+The dense model is the one before compression. A target is a runtime for which a file is exported, and a `ShippedFile`
+is such a file, opened with its metadata. `predict.py` is the script that a run writes beside it, to run it without
+Paring.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -107,7 +112,7 @@ class TaskHandler:
 
         `objects` holds what the caller has passed: the model, and the batches or texts.
         """
-        objects.refuse_generation()
+        objects.refuse_generation()  # refuses an encoder-decoder model, such as T5
         if objects.has_texts:
             return take_texts(objects, config.data)
         return take_batches(objects, config.data, progress, self.task.labels)
@@ -172,6 +177,7 @@ class TaskHandler:
             return self.script
         # Without labels, the metric `top_class` shows that the outputs are class scores.
         gives_classes = self.task.labels == "class" or settings.metric == "top_class"
+        # The last function gives the answer, and those before it are its helpers.
         return (plain_answer, class_answer) if gives_classes else (plain_answer,)
 
     # `paring eval`
@@ -239,7 +245,7 @@ class TaskHandler:
         # Minus infinity is allowed, since a model may rule a class out with it. NaN fails any comparison.
         if not all((y < np.inf).all() for y in arrays.values()):
             raise ParingError("the model's output is not finite")
-        if len(names) == 1:
+        if len(names) == 1:  # the outputs are passed whole, whatever their first axis is
             return [answer_for(names[0], arrays, about)]
         return [
             answer_for(name, {key: y[row : row + 1] for key, y in arrays.items()}, about)
@@ -251,7 +257,7 @@ class TaskHandler:
 
         This changes `answer`: its `mask` or `image` is removed, and a `shape` is put in its place.
         """
-        values = answer.pop("mask", answer.pop("image", None))
+        values = answer.pop("mask", answer.pop("image", None))  # removes both, and prefers the mask
         if values is None:
             return None
         values = torch.as_tensor(values)
@@ -268,6 +274,7 @@ class TaskHandler:
             return f"{answer['label']} ({answer['probability']:.1%})"
         if "shape" in answer:
             return f"an image of {answer['shape']}"
+        # Show the `value` if there is one, or else everything but the input.
         return json.dumps(answer.get("value", {key: value for key, value in answer.items() if key != "input"}))
 
 

@@ -1,4 +1,8 @@
-"""Classifiers and segmenters with one output."""
+"""The handler of the task `binary`, for classifiers and segmenters with one output.
+
+`data.labels` is the form of the labels: "class" for a class for each sample, "mask" for one for each pixel, and "flag"
+for a yes or a no. `data.task` holds the task's settings that follow from the data.
+"""
 
 from collections.abc import Sequence
 
@@ -23,6 +27,7 @@ class BinaryHandler(SigmoidHandler):
     script = (answer,)  # copied into a run's `predict.py`
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # `settings.probabilities` is set if the model ends in a sigmoid.
         return BinaryScorer(settings.metric, bool(settings.probabilities))
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
@@ -33,15 +38,16 @@ class BinaryHandler(SigmoidHandler):
         if len(data.classes) != 2:
             raise ParingError(f"task=binary needs two classes, but the data has {name_some(data.classes)}")
         if data.labels == "mask":
-            data.task = {**data.task, "metric": "iou"}  # the task's settings that follow from the data
+            data.task = {**data.task, "metric": "iou"}
         data.labels = "flag"  # from here on, a label is a yes or a no
-        # The model counts as trained if it comes with a head of one output.
+        # The model counts as trained if it comes with a head of one output. `own_labels` names the head's outputs.
         data.model_is_trained = len(own_labels(config)) == 1
         return data
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
         """Take the caller's data. A model with several outputs for a sample gives a mask, which IoU scores."""
         data = super().take(objects, config, progress)
+        # `logits_of` picks the scores out of the model's output, and `[0]` takes those of the first sample.
         if data.labels == "flag" and logits_of(objects.first_batch(config.data).output)[0].numel() > 1:
             data.task = {"metric": "iou"}
         return data

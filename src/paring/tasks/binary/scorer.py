@@ -21,15 +21,18 @@ _LAST_EDGE = math.asinh(1e3)  # the bins cover the logits from -1,000 to 1,000
 
 
 class BinaryScorer(SigmoidScorer):
-    """Scores a yes or no. A target has a 0 or a 1 for each of the output's values, or -1 for one that is not scored."""
+    """Scores a yes or no. A target has a 0 or a 1 for each of the output's values, or -1 for one that is not scored.
+
+    `statistics` gives sums for one batch, and `scores` computes the figures from their totals over all batches.
+    """
 
     most_blocks = 200  # for the score's error bar, the samples are divided into at most this many blocks
     # The user is told of these if the dense model scores poorly.
     likely_causes = ("the labels 0 and 1 mean the opposite of what they did in training",)
-    require_fit = staticmethod(require_floats)
+    require_fit = staticmethod(require_floats)  # refuses a model whose output is not floating-point
 
     def _labelled(self, output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the logits and their labels, both flat."""
+        """Return the logits and their labels, both flat. The `advice` ends the error if their sizes differ."""
         return flat_pair(self.logits(output), target, advice=". For a score for each class, see task=classification")
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
@@ -42,7 +45,8 @@ class BinaryScorer(SigmoidScorer):
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         """Return the summed loss, and then how many negatives and how many positives lie in each bin."""
         logits, labels = self._labelled(output, target)
-        logits, labels = logits[labels >= 0], labels[labels >= 0]
+        logits = logits[labels >= 0]
+        labels = labels[labels >= 0]
         loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
         # Count the bins from the threshold. Rounding up puts a logit of exactly 0 in the last bin that predicts no.
         from_threshold = (logits.nan_to_num().asinh() * (_BINS / 2 / _LAST_EDGE)).ceil()
@@ -52,6 +56,7 @@ class BinaryScorer(SigmoidScorer):
         return torch.cat([loss[None], counts])
 
     def scores(self, statistics: Tensor) -> Figures:
+        """Return the accuracy, the loss, the IoU and, if both classes occur, the AUC."""
         counts = statistics[1:].double().reshape(2, _BINS)
         negatives, positives = counts
         # In each of the two histograms, the first half of the bins predicts no and the second half predicts yes.

@@ -1,4 +1,4 @@
-"""Predicting each next token."""
+"""Registers the task of a language model, which predicts each next token."""
 
 from paring.plugins.registry import register
 from paring.plugins.task import Task

@@ -12,9 +12,9 @@ _KEYS = {"from": "role", "value": "content"}
 """These two map ShareGPT's names, for roles and for the keys of a message, to those that chat templates expect."""
 
 
-def _message(given: Mapping[str, Any]) -> PlainData:
+def _message(raw_message: Mapping[str, Any]) -> PlainData:
     """Return a message with the keys and the role that chat templates expect, and its content as one text."""
-    message = {_KEYS.get(key, key): value for key, value in given.items() if value is not None}
+    message = {_KEYS.get(key, key): value for key, value in raw_message.items() if value is not None}
     if "role" not in message or not message.keys() & {"content", "tool_calls"}:
         raise ValueError("each message needs a role and a content")
     if isinstance(message.get("content"), list):  # as in [{"type": "text", "text": "Hello"}]

@@ -1,4 +1,9 @@
-"""The handler of the task `causal_lm`, for language models of the transformers library."""
+"""The handler of the task `causal_lm`, for language models of the transformers library.
+
+The data is text that is cut into "windows", which are rows of tokens of one length. The model is normally compressed
+one transformer block at a time. A `ShippedFile` is the file that a run has exported, which `paring eval` and `paring
+predict` open. `Objects` holds the model and the data that a caller has passed to `paring.compress`.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -36,15 +41,16 @@ from paring.system.files import PlainData
 from paring.system.progress import Progress
 from paring.targets.graphs import ExportOptions, Graphs, LanguageParts
 from paring.targets.weights.artifact import LanguageArtifact
-from paring.tasks.causal_lm.prompts import continued
+from paring.tasks.causal_lm.prompts import continue_prompt
 from paring.tasks.causal_lm.sources import load_windows, take_windows
 from paring.tasks.causal_lm.standalone import answer
 from paring.tasks.causal_lm.text_windows import batch_of, read_texts, windows_of
 from paring.tasks.task import TaskHandler
 
 _DIGEST_TOKENS = 16  # how many tokens the model is run on for its digest
+# The keys of the model's configuration that do not change what it computes.
 _NOT_IN_DIGEST = ("_name_or_path", "transformers_version", "use_cache", "architectures")
-_EVAL_KEYS = ("data.sequence_length", "data.test_windows", "threads")
+_EVAL_KEYS = ("data.sequence_length", "data.test_windows", "threads")  # what `paring eval` takes besides `data.test`
 
 
 def _artifact_of(file: ShippedFile) -> LanguageArtifact:
@@ -63,18 +69,19 @@ class CausalLmHandler(TaskHandler):
 
     def recognises_objects(self, objects: Objects) -> bool:
         """Return whether the model is one of transformers that predicts the next token."""
-        names = [kind.__name__ for kind in type(objects.model).__mro__ if kind.__module__.startswith("transformers")]
+        names = [base.__name__ for base in type(objects.model).__mro__ if base.__module__.startswith("transformers")]
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         data = load_windows(config, progress)
-        data.dtype = stored_dtype(config.model)
+        data.dtype = stored_dtype(config.model)  # the precision of the model's checkpoint
         return data
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        """Return the caller's texts or tokens as windows, and prepare the caller's model in place."""
         data = take_windows(objects, config.data)
         data.dtype = next(objects.model.parameters()).dtype
-        require_as_configured(objects.model)
+        require_as_configured(objects.model)  # refuses tensors that differ from what `model.config` describes
         # Mark the layers outside the transformer's blocks to stay uncompressed, except those that `blocks.also` names.
         sparing_the_outside(as_language_model(objects.model), config.blocks.also)
         return data
@@ -83,27 +90,31 @@ class CausalLmHandler(TaskHandler):
     def digest(self, objects: Objects, batch: Batch) -> str:
         """Return a digest of the logits for a few tokens, in float32, and of the settings that ship with the model."""
         stack = Stack(copy_of(objects.model), torch.device("cpu"))  # this runs the model block by block
-        tokens = batch[0]["input_ids"][:1, :_DIGEST_TOKENS]
-        states = stack.through(stack.first_states(tokens), stack.numbers)  # through all the blocks
+        tokens = batch[0]["input_ids"][:1, :_DIGEST_TOKENS]  # a batch is (inputs, target)
+        states = stack.through(stack.first_states(tokens), stack.numbers)  # embed, and then run all the blocks
         settings = {key: value for key, value in stack.model.config.to_dict().items() if key not in _NOT_IN_DIGEST}
         # The marks are a few weighted sums of the logits. Only three digits of each go into the digest.
         return short_digest([[f"{mark:.3g}" for mark in marks_of(stack.logits(states[0]))], sorted(settings.items())])
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        # As in `take`, the layers outside the blocks are marked to stay uncompressed.
         return sparing_the_outside(load_language_model(config.model, download=pretrained), config.blocks.also).train()
 
     def purpose(self, data: Data) -> str:
+        # These words follow the counts of samples in the terminal's line about the data.
         return f" windows of {data.preprocessing['sequence_length']:,} tokens"
 
     def resized(self, model: nn.Module, inputs: Any, size: int) -> Inputs:
-        """Repeat the first window. The model is not run to find its batch axis, since that may take much memory."""
+        """Return a batch of `size` copies of the first window. The model is not run, since that takes much memory."""
         return {"input_ids": inputs["input_ids"][:1].repeat(size, 1)}
 
     def graphs(self, config: Config, data: Any, model: nn.Module, options: ExportOptions) -> Graphs:
+        """Return the model for export, with what a target needs to write a language model, such as the tokenizer."""
         language = LanguageParts(
             tokenizer=data.tokenizer,
             generation=generation_settings(config.model, model),
             windows=data.windows,
+            # A model that is compressed as a whole is held in float32, and ships in its original precision.
             dtype=None if goes_by_blocks(config) else data.dtype,
             quant=config.quant,
             device=main_device(config.trainer),
@@ -112,7 +123,8 @@ class CausalLmHandler(TaskHandler):
         return super().graphs(config, data, model, replace(options, language=language))
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
-        words = [word.replace("data.root=", "data.test=", 1) for word in words]
+        """Return the config overrides for `paring eval`, from the user's KEY=VALUE `words`."""
+        words = [word.replace("data.root=", "data.test=", 1) for word in words]  # either key may name the text
         unknown = [word for word in words if key_of(word) not in ("data.test", *_EVAL_KEYS)]
         if unknown or "data.test" not in map(key_of, words):
             got = f"; it got {name_some(unknown)}" if unknown else ""
@@ -127,7 +139,7 @@ class CausalLmHandler(TaskHandler):
         artifact = _artifact_of(file)
         settings = config.data
         path = Path(str(settings.test))
-        # `file.steps` is the preprocessing that the file's run used.
+        # `file.steps` is the preprocessing that the file's run used. `positions_in` gives the model's limit of tokens.
         length = window_length(
             positions_in(artifact.model.config), settings.sequence_length or file.steps["sequence_length"]
         )
@@ -141,11 +153,13 @@ class CausalLmHandler(TaskHandler):
         return "windows"
 
     def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[PlainData]:
+        """Continue each of the prompts in `given` by up to `tokens` tokens."""
         if tokens < 1:
             raise ParingError(f"--tokens {tokens} must be at least 1")
         artifact = _artifact_of(file)
-        return (continued(artifact.model, artifact.tokenizer, prompt, tokens) for prompt in given)
+        return (continue_prompt(artifact.model, artifact.tokenizer, prompt, tokens) for prompt in given)
 
     def in_words(self, file: ShippedFile, answer: Mapping[str, Any]) -> str:
+        # The answer's `input` is the prompt, and its `label` is the new text. A chat's reply gets a line of its own.
         separator = "\n" if _artifact_of(file).tokenizer.chat_template else ""
         return f"{answer['input']}{separator}{answer['label']}"

@@ -23,7 +23,7 @@ def _tokens_of(prompt: str, tokenizer: Any) -> Any:
 
 
 @torch.no_grad()
-def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> PlainData:
+def continue_prompt(model: Any, tokenizer: Any, prompt: str, tokens: int) -> PlainData:
     """Continue the prompt by up to `tokens` tokens, taking the likeliest at each step.
 
     In the result, `label` is the new text, and `probability` is the product of the new tokens' probabilities.
@@ -44,9 +44,8 @@ def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> PlainData
     )
     # The logits are [new tokens, vocabulary]. From each row, pick the log probability of the token that was chosen.
     log_probs = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
-    prompt_text, whole_text = (
-        tokenizer.decode(ids[0], skip_special_tokens=True) for ids in (prompt_ids, output.sequences)
-    )
+    prompt_text = tokenizer.decode(prompt_ids[0], skip_special_tokens=True)
+    whole_text = tokenizer.decode(output.sequences[0], skip_special_tokens=True)
     return {
         "input": prompt,
         "label": whole_text[len(prompt_text) :],

@@ -2,6 +2,9 @@
 
 A language model is normally compressed "in one shot": block by block, and without training. `needs_whole_model` and
 `not_in_one_shot` return the setting that rules this out, or None.
+
+A section's `kind` is its choice: `prune=obs` makes `config.prune.kind` "obs". The kind "given" means that the model or
+the data was passed from Python.
 """
 
 from paring.config.effects import SOLVER_KEYS
@@ -65,11 +68,13 @@ def _require_one_shot(config: Config) -> None:
 
 def require_workable(config: Config) -> None:
     """Refuse the settings that a language model cannot follow."""
-    prune, trainer = config.prune, config.trainer
+    prune = config.prune
+    trainer = config.trainer
     if config.data.kind not in ("text", "given"):
         raise ParingError(f"task=causal_lm does not go with data={config.data.kind}; it takes data=text")
     if config.model.kind not in ("hf", "given"):
         raise ParingError("data=text needs a language model: model=hf model.name=...")
+    # `widths_in` gives the section `quant` and each of its overrides for single layers.
     if any(section.get("weight_bits", 8) > 8 for section in widths_in(config)):
         raise ParingError("a language model's weights take from 2 to 8 bits; see quant.weight_bits")
     if prune.kind == "obs" and prune.sparsity is not None and prune.scope == "global":
@@ -91,7 +96,8 @@ def unused_keys(config: Config) -> IdleKeys:
     if config.quant.calibration == "percentile":
         yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
     yield _ACTIVATION_KEYS, "a language model's activations stay float"
-    # `through_callbacks` lists the groups whose usual callback runs on each block. The others use a block solver.
+    # `through_callbacks` lists those of "quant" and "prune" whose method runs its usual Lightning callback on each
+    # block. A method that is not listed uses a solver for single blocks instead, which does not read these keys.
     if "quant" not in through_callbacks(config):
         yield ("quant.bias_correction",), "the run goes block by block"
     if "prune" not in through_callbacks(config):

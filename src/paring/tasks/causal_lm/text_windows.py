@@ -29,7 +29,7 @@ _PIECE = 1 << 16  # characters that are tokenized at once, and tokens that are h
 _MARGIN = 1 << 10  # characters on each side of a piece
 _PASSAGE = 32  # a passage is this many tokens in a row, which two texts hardly ever share by chance
 _MOST_SET_ASIDE = 64  # by default, at most this many training windows are set aside for the test
-_HASH_FACTOR = 0x1E3779B97F4A7C15
+_HASH_FACTOR = 0x1E3779B97F4A7C15  # a large odd multiplier for the polynomial hash, whose int64 sums wrap around
 _USUAL_VAL_WINDOWS = 8
 Text = str | list[str]
 """A plain text, or a list of chats as the model's template writes them."""
@@ -44,6 +44,7 @@ def read_texts(path: Path, tokenizer: Any) -> Text:
         if re.match(r'(\s*\{".*\}\s*\n){2}', text):  # the first two lines each look like a JSON object
             raise ParingError(f"{path} holds JSON Lines; give it the ending .jsonl, so that its column `text` is read")
         return text.replace("\r\n", "\n")
+    # The names help to find the header, and the table need not have them all.
     table = read_table(path, ["text", "prompt", "completion"])
     chats = chats_in(table, tokenizer)
     if chats is not None:
@@ -67,13 +68,13 @@ def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
         yield torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.long)
         return
     for start in range(0, len(text), _PIECE):
-        first = max(start - _MARGIN, 0)
+        margin_start = max(start - _MARGIN, 0)
         end = start + _PIECE
-        piece = text[first : end + _MARGIN]
+        piece = text[margin_start : end + _MARGIN]
         encoded = tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        places = torch.tensor([begin for begin, _ in encoded["offset_mapping"]], dtype=torch.long) + first
+        places = torch.tensor([begin for begin, _ in encoded["offset_mapping"]], dtype=torch.long) + margin_start
         within = places >= start
-        if end < len(text):
+        if end < len(text):  # the last piece keeps all its tokens
             within &= places < end
         yield torch.tensor(encoded["input_ids"], dtype=torch.long)[within]
 
@@ -81,7 +82,8 @@ def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
 def _special_tokens(tokenizer: Any) -> tuple[Tensor, Tensor]:
     """Return the tokens that the tokenizer puts before a text, and those that it puts after it."""
     # Any text would do. Its own tokens are looked for among those that it gets with the special ones added.
-    with_special, plain = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
+    with_special = tokenizer("a", add_special_tokens=True)["input_ids"]
+    plain = tokenizer("a", add_special_tokens=False)["input_ids"]
     text_start = next(
         index for index in range(len(with_special) + 1) if with_special[index : index + len(plain)] == plain
     )
@@ -160,18 +162,20 @@ def batch_of(windows: Tensor) -> Batch:
 
 
 class TextWindows(Data):
-    """A language model's data."""
+    """A language model's data: the windows of the splits "train", "val" and "test", and batches of them.
+
+    In a distributed run, `world` is the number of processes, and a `shard` tells which of them this one is.
+    """
 
     batch_size: int
-    labels = "any"
+    labels = "any"  # the form of the targets, which are passed on as they are
     dtype: torch.dtype
     """The type in which the model came."""
 
-    def __init__(self, windows: Windows, settings: DataConfig, tokenizer: Any, *, chats: bool = False) -> None:
+    def __init__(self, windows: Windows, settings: DataConfig, tokenizer: Any, *, allow_overlap: bool = False) -> None:
         """Take the windows of each split. A split that `windows` lacks is set aside from the end of `train`.
 
-        Training windows that share a passage with the test are left out. That is skipped for `chats`, because all chats
-        share the passages of their template.
+        Training windows that share a passage with the test are left out, unless `allow_overlap` is set.
         """
         self.tokenizer = tokenizer
         self.batch_size = settings.batch_size
@@ -179,13 +183,14 @@ class TextWindows(Data):
         self.classes = []
         self.notes = []
         self.shape = ()
-        self.derived_splits = {"test", "val"} - windows.keys()
+        self.derived_splits = {"test", "val"} - windows.keys()  # those that are set aside from `train` below
         length = windows["train"].shape[1]
         self.preprocessing = {"tokenizer": tokenizer and vocabulary_digest(tokenizer), "sequence_length": length}
         self.dynamic_axes = [{1: "length"}]  # axis 1 of the only input may vary, up to the size in `largest`
         self.largest = {"length": length}
         self._set_aside("test", settings.test_windows or _MOST_SET_ASIDE)
-        if not chats:
+        if not allow_overlap:
+            # `_special_tokens(...)[0]` are the tokens that the tokenizer puts before a text.
             self._drop_test_text(len(_special_tokens(tokenizer)[0]) if tokenizer and settings.start_token else 0)
         self._set_aside("val", settings.get("val_windows", _USUAL_VAL_WINDOWS))
         self.sizes = {split: len(self.windows[split]) for split in ("train", "val", "test")}
@@ -205,12 +210,12 @@ class TextWindows(Data):
         Every window begins with `start_tokens` special tokens, which are not compared.
         """
         train = self.windows["train"]
-        seen = _shares_a_passage(train[:, start_tokens:], self.windows["test"][:, start_tokens:])
-        if seen.all():
+        overlaps = _shares_a_passage(train[:, start_tokens:], self.windows["test"][:, start_tokens:])
+        if overlaps.all():
             raise ParingError("every window of data.train holds text of data.test; give two different texts")
-        if seen.any():
-            self.windows["train"] = train[~seen]
-            self.notes.append(f"{int(seen.sum()):,} windows of data.train hold test text, and were left out.")
+        if overlaps.any():
+            self.windows["train"] = train[~overlaps]
+            self.notes.append(f"{int(overlaps.sum()):,} windows of data.train hold test text, and were left out.")
 
     def _set_aside(self, split: str, most: int | None) -> None:
         """If the split is missing, move the last tenth of the training windows to it, but no more than `most`."""
@@ -225,7 +230,7 @@ class TextWindows(Data):
 
     @property
     def example(self) -> Any:
-        return {"input_ids": torch.ones(2, 2, dtype=torch.long)}
+        return {"input_ids": torch.ones(2, 2, dtype=torch.long)}  # an input of the right form, with no real text
 
     tracing_input = example
 
@@ -235,13 +240,16 @@ class TextWindows(Data):
 
     def batch_count(self, split: str, world: int = 1) -> int:
         count = self.sizes[split]
-        return max(count // (self.batch_size * world), 1) if split == "train" else math.ceil(count / world)
+        if split == "train":  # an incomplete last batch is dropped, unless it is the only one
+            return max(count // (self.batch_size * world), 1)
+        return math.ceil(count / world)  # the other splits have one window in each batch
 
-    def _shuffled(self, *position: object) -> Tensor:
-        """Return the indices of the training windows in a random order, which the values in `position` seed."""
-        return torch.randperm(self.sizes["train"], generator=generator_for(*position))
+    def _shuffled(self, *seeds: object) -> Tensor:
+        """Return the indices of the training windows in a random order, which is fixed by the `seeds`."""
+        return torch.randperm(self.sizes["train"], generator=generator_for(*seeds))
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
+        """Yield this process's batches of one shuffled epoch, from the batch `start` on."""
         steps = self._shuffled(seed, "order", epoch).split(self.batch_size * shard.world)
         for step in steps[start : self.batch_count("train", shard.world)]:
             yield batch_of(self.windows["train"][step[shard.rank :: shard.world]])
@@ -259,15 +267,18 @@ class TextWindows(Data):
 
 def text_windows(texts: Mapping[str, Text], settings: DataConfig, tokenizer: Any, length: int) -> TextWindows:
     """Tokenize the text or the chats of each split. A chat that is also in another split is dropped from `train`."""
-    chats = isinstance(texts["train"], list)
-    if chats:
-        held = {chat for split, part in texts.items() if split != "train" and isinstance(part, list) for chat in part}
-        kept = [chat for chat in texts["train"] if chat not in held]
+    has_chats = isinstance(texts["train"], list)
+    if has_chats:
+        held_out = {
+            chat for split, text in texts.items() if split != "train" and isinstance(text, list) for chat in text
+        }
+        kept = [chat for chat in texts["train"] if chat not in held_out]
         if not kept:
             raise ParingError("every chat of data.train is also in data.test or data.val; give different files")
         texts = {**texts, "train": kept}
-    settings = DataConfig({"start_token": True, **settings})
-    return TextWindows(windows_in(texts, settings, tokenizer, length), settings, tokenizer, chats=chats)
+    settings = DataConfig({"start_token": True, **settings})  # the default, for settings that lack this key
+    # All chats share the passages of their template, so a shared passage is no sign of test text.
+    return TextWindows(windows_in(texts, settings, tokenizer, length), settings, tokenizer, allow_overlap=has_chats)
 
 
 def windows_in(texts: Mapping[str, Text], settings: DataConfig, tokenizer: Any, length: int) -> Windows:

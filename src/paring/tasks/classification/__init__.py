@@ -1,4 +1,4 @@
-"""Choosing one class for each sample."""
+"""Registers the task of choosing one class for each sample."""
 
 from paring.plugins.registry import register
 from paring.plugins.task import Task

@@ -1,4 +1,4 @@
-"""Classifiers."""
+"""The handler of the task `classification`, which chooses one class for each sample."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class ClassificationHandler(TaskHandler):
         data = super().load(config, progress, started)
         has_sigmoids = config.model.kind == "hf" and hugging_face.is_multi_label(config.model)
         if has_sigmoids and data.labels == "class" and keeps_head(config, data.classes):
-            data.task = {"multi_label": True}
+            data.task = {"multi_label": True}  # this becomes `settings.multi_label` in `scorer`
         return data
 
     def purpose(self, data: Data) -> str:

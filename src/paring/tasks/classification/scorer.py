@@ -1,4 +1,4 @@
-"""The classification task, with the metrics other than accuracy."""
+"""Scores a classifier by the metrics other than plain accuracy."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,10 @@ from paring.scoring.scorer import as_statistics, mean_loss
 
 @dataclass(frozen=True)
 class MeasuredClassScorer(TallyScorer):
-    """Scores by `top5`, by macro `f1` or by `balanced_accuracy`, and also reports the plain accuracy."""
+    """Scores by `top5`, by macro `f1` or by `balanced_accuracy`, and also reports the plain accuracy.
+
+    `statistics` gives sums for one batch, and `scores` computes the figures from their totals over all batches.
+    """
 
     metric_name: str = "f1"
 
@@ -31,14 +34,14 @@ class MeasuredClassScorer(TallyScorer):
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         """Return the statistics of `TallyScorer`, and then how many labels are among the five likeliest classes."""
-        logits, labels = labelled_rows(output, target)
+        logits, labels = labelled_rows(output, target)  # without the samples that are not scored
         among_five = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         return torch.cat([super().statistics(output, target), as_statistics(among_five.sum())])
 
     def scores(self, statistics: Tensor) -> Figures:
         # The statistics are the summed loss, the count, the tally, and the top-5 hits. The tally has three rows, which
         # count for each class the right predictions, all the predictions, and the true labels.
-        averaged = mean_loss(statistics)
+        averaged = mean_loss(statistics)  # the `loss` and the `count`
         count = averaged["count"]
         right, predicted, true = statistics[2:-1].chunk(3)
         f1 = 2 * right / (predicted + true)  # NaN for a class that neither occurs nor is predicted
@@ -47,5 +50,4 @@ class MeasuredClassScorer(TallyScorer):
             "f1": (f1 / f1.isfinite().sum()).nan_to_num().sum(),  # the mean over the classes that have an F1
             "balanced_accuracy": (right / true)[true > 0].mean(),
         }
-        name = self.metric_name
-        return averaged | {name: float(metrics[name]), "accuracy": float(right.sum()) / count}
+        return averaged | {self.metric_name: float(metrics[self.metric_name]), "accuracy": float(right.sum()) / count}

@@ -1,4 +1,4 @@
-"""A user's own loss and metric."""
+"""Registers the task that trains and scores a model with the user's own loss and metric."""
 
 from paring.config.schema import Config
 from paring.errors import ParingError
@@ -27,7 +27,7 @@ register(
         "custom",
         f"{__name__}.handler.CustomHandler",
         options=CustomTaskOptions,
-        labels="any",
+        labels="any",  # the labels are passed on as they come
         usual=True,  # `task=auto` chooses this task for labels of that form
         check=_check,
     )

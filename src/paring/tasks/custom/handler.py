@@ -1,4 +1,4 @@
-"""Models that are trained and scored by the user's own code."""
+"""The handler of the task `custom`, whose models are trained and scored by the user's own code."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,9 @@ from paring.tasks.task import TaskHandler
 
 class CustomHandler(TaskHandler):
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        """Call the function that `task._target_` names, with the task's other keys, and return the scorer it gives."""
         spec = {"_target_": settings["_target_"], **settings.arguments}
+        # "task" names the section in errors. The two keywords are passed only if the function takes them.
         scorer = instantiate(spec, "task", classes=list(classes), num_classes=len(classes))
         if not isinstance(scorer, Scorer):
             raise ParingError(f"task._target_ gave a {type(scorer).__name__}; return paring.CustomTask(loss, metric)")

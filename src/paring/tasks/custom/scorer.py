@@ -1,4 +1,8 @@
-"""A user's own loss and metric."""
+"""`CustomTask`, the scorer that wraps a user's own loss and metric.
+
+A scorer's `statistics` gives sums for one batch, and `scores` computes the figures from their totals over all batches.
+A `Measure` does the same for a metric of torchmetrics. `Targets` wraps a batch's targets that are not one tensor.
+"""
 
 import re
 from collections.abc import Callable
@@ -35,7 +39,7 @@ def _flat_form(output: Any) -> Any:
     output comes from the model or from its file.
     """
     named = {".".join(map(str, path)): tensor for path, tensor in tensors_in(output).items()}
-    # The outputs have no names of their own: only positions, or the default names of an exported file.
+    # Check whether the outputs lack names of their own, and have only positions or an exported file's default names.
     if all(re.fullmatch(r"[\d.]*|output\d*", name) for name in named):
         return tuple(named.values()) if len(named) > 1 else next(iter(named.values()))
     return {re.sub(r"^output\.", "", name): tensor for name, tensor in named.items()}
@@ -83,6 +87,7 @@ class CustomTask(Scorer):
             name = name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", metric_class).lower()
             self.measure = Measure(metric, name)
         name = name or "loss"
+        # With a metric, "loss" is taken too, since the loss is reported beside the score.
         is_taken = _TAKEN_NAMES.fullmatch(name) or (name == "loss" and metric is not None)
         if is_taken or not re.fullmatch(r"\w+", name, re.ASCII):
             raise ParingError(f"name={name!r} is taken by another figure, or is not made of letters, digits and _")
@@ -112,7 +117,10 @@ class CustomTask(Scorer):
         return loss.reshape(())
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
-        """Return the mean over the outputs of the squared error, as a share of the teacher's variance."""
+        """Return the mean over the outputs of the squared error, as a share of the teacher's variance.
+
+        Distillation uses this as its loss.
+        """
         pairs = zip(tensor_list(output), tensor_list(teacher), strict=True)
         errors = [(x.float() - y).square().mean() / y.float().var(correction=0).clamp_min(1e-12) for x, y in pairs]
         return torch.stack(errors).mean()
@@ -120,7 +128,8 @@ class CustomTask(Scorer):
     @torch.no_grad()
     def statistics(self, output: Any, target: Any) -> Any:
         output = in_float32(output)
-        loss, count = float(self.loss(output, target)), len(target)
+        loss = float(self.loss(output, target))
+        count = len(target)
         if self.measure is None:
             return as_statistics(loss * count, count)
         return self.measure.statistics(loss, count, self.decode(_flat_form(output)), _as_given(target))
@@ -133,6 +142,7 @@ class CustomTask(Scorer):
         return {"loss": scores["loss"], self.metric.name: scores["loss"], **scores}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
+        # This gives how many values are close to the reference's, their summed squared error, and their number.
         return closeness(flat_output(in_float32(output)), flat_output(in_float32(reference)))
 
     def ignored(self, target: Any) -> Any:

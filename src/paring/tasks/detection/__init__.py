@@ -1,4 +1,4 @@
-"""Finding objects in images, as boxes."""
+"""Registers the task of finding objects in images, as boxes. NMS is non-maximum suppression."""
 
 from paring.config.schema import Config
 from paring.plugins.options import option

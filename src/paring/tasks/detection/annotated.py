@@ -25,7 +25,7 @@ Splits = dict[Path, str]
 
 
 class Box(NamedTuple):
-    name: str
+    name: str  # that of the box's class
     corners: tuple[float, ...]
     """Left, top, right and bottom, as shares of the upright image's width and height."""
     kind: int = PLAIN
@@ -33,8 +33,8 @@ class Box(NamedTuple):
     """The object's area as a share of the box's, by which COCO tells small objects from large."""
 
 
-def filled_lines(path: Path) -> Iterator[str]:
-    return filter(None, map(str.strip, read_lines(path)))
+def nonblank_lines(path: Path) -> Iterator[str]:
+    return (line for line in map(str.strip, read_lines(path)) if line)
 
 
 class Annotations:
@@ -46,7 +46,7 @@ class Annotations:
         self.boxes: dict[Path, list[Box]] = {}
         self.splits: Splits = {}
         self.declared: list[str] = []  # the classes, in the order that the files give them
-        self.notes: list[str] = []
+        self.notes: list[str] = []  # remarks on the data, which the user is shown
 
     def read(self) -> None:
         """Read what the folder holds in this layout. If it is in another one, `boxes` stays empty."""
@@ -58,6 +58,7 @@ class Annotations:
     def files(self, *suffixes: str) -> Iterator[Path]:
         """Yield the files with these endings, sorted. Hidden files and folders, and runs' folders, are skipped."""
         for folder, folders, names in os.walk(self.root, followlinks=True):
+            # Changing the list in place tells `os.walk` which folders to enter. A run's folder has a run.json.
             folders[:] = sorted(
                 name
                 for name in folders
@@ -74,24 +75,28 @@ class Annotations:
 
     def split_in(self, path: Path) -> str | None:
         """Return the split that the path names below the root, as `val` in `images/val/1.jpg`. The deepest one wins."""
-        return next(filter(None, map(split_named_within, reversed(path.relative_to(self.root).parts))), None)
+        for name in reversed(path.relative_to(self.root).parts):
+            if split := split_named_within(name):
+                return split
+        return None
 
     def splits_by_folder(self, images: Iterable[Path]) -> Splits:
         return {image: self.split_in(image.parent) or "train" for image in images}
 
-    def nearest(self, candidates: list[Path], to: Path) -> Path | None:
-        """Return the candidate whose path shares the most folder names with that of the file `to`.
+    def nearest(self, candidates: list[Path], file: Path) -> Path | None:
+        """Return the candidate whose path shares the most folder names with that of `file`.
 
-        Being in the same split as `to` breaks a tie. A tie that remains is an error.
+        Being in the same split as `file` breaks a tie. A tie that remains is an error.
         """
 
         def likeness(path: Path) -> tuple[int, bool]:
-            same_split = self.split_in(path.parent) == self.split_in(to.with_suffix(""))
-            return len(set(path.parent.parts) & set(to.parent.parts)), same_split
+            # The file's own name may give its split, as in val.txt.
+            same_split = self.split_in(path.parent) == self.split_in(file.with_suffix(""))
+            return len(set(path.parent.parts) & set(file.parent.parts)), same_split
 
         ranked = sorted(candidates, key=likeness, reverse=True)
         if len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1]):
-            raise ParingError(f"{to} may be for {ranked[0]} or for {ranked[1]}; give them different names")
+            raise ParingError(f"{file} may be for {ranked[0]} or for {ranked[1]}; give them different names")
         return next(iter(ranked), None)
 
     def images_named(self, name: str) -> list[Path]:
@@ -105,12 +110,13 @@ class Annotations:
         """
         splits: Splits = {}
         for path, split in lists.items():
-            for line in filled_lines(path):
-                given = PureWindowsPath(line)
+            for line in nonblank_lines(path):
+                listed = PureWindowsPath(line)
                 # The line is first taken as a bare stem, which may hold dots, and then as a file name with a suffix.
-                candidates = self.images.get(given.name.lower()) or self.images_named(line)
-                in_same_folder = [image for image in candidates if image.parent.name == given.parent.name]
+                candidates = self.images.get(listed.name.lower()) or self.images_named(line)
+                in_same_folder = [image for image in candidates if image.parent.name == listed.parent.name]
                 image = self.nearest(in_same_folder or candidates, path)
+                # `setdefault` assigns the split, or else returns the one that the image already has.
                 if image and splits.setdefault(image, split) != split:
                     raise ParingError(f"{line} is listed for both {splits[image]} and {split}")
         return splits

@@ -1,4 +1,9 @@
-"""Reading boxes in the COCO, YOLO and VOC layouts, as Roboflow, CVAT and Label Studio write them."""
+"""Reading boxes in the COCO, YOLO and VOC layouts, as Roboflow, CVAT and Label Studio write them.
+
+Each reader's `read` fills in `boxes` and `splits`, both by the image's path, and `declared`, the names of the classes.
+Its `images` has the folder's images by their stem in lower case. Of several images with one stem, `nearest` picks the
+one whose path is most like that of the annotation file. `split_in` gives the split that a path names, such as "val".
+"""
 
 import json
 import math
@@ -16,7 +21,7 @@ from paring.system.files import read_text
 from paring.tasks.detection.annotated import CROWD, DIFFICULT, PLAIN, Annotations, Box, Images, Splits
 from paring.tasks.detection.yolo_layout import YoloAnnotations, is_description
 
-_MOST_BYTES = 2**30
+_MOST_BYTES = 2**30  # the largest annotation file that is read
 _MOST_FILES_SEARCHED = 20  # the most files in which `has_boxes` looks for a box
 _BYTES_SEARCHED = 2**20  # how much of a file's start is searched for boxes in a form that Paring does not read
 _ROUNDING = 1e-4  # the share of a side by which a box may reach beyond its image without a note
@@ -40,9 +45,11 @@ def _corners_as_shares(corners: list[float], image: Path, width: float, height: 
     """
     upright_height, upright_width = image_size(str(image))
     if not (height and width):
-        height, width = upright_height, upright_width
+        height = upright_height
+        width = upright_width
+    # The corners are divided by (width, height, width, height).
     left, top, right, bottom = (value / side for value, side in zip(corners, (width, height) * 2, strict=True))
-    if (height > width) != (upright_height > upright_width):
+    if (height > width) != (upright_height > upright_width):  # one is portrait, and the other is not
         orientation = orientation_of(str(image))
         if orientation >= 5:  # the EXIF orientations 5 to 8 swap width and height
             left, top, right, bottom = top, left, bottom, right
@@ -57,6 +64,7 @@ class CocoAnnotations(Annotations):
     """Reads the JSON files of COCO's layout."""
 
     def read(self) -> None:
+        """Add every JSON file that has COCO's form and names an image of the folder."""
         absent = []  # the files of which no image is in the folder
         for path in self.files(".json"):
             if re.match("person_keypoints|captions|panoptic|stuff", path.name):  # COCO's files for other tasks
@@ -94,7 +102,7 @@ class CocoAnnotations(Annotations):
         # Roboflow also lists the classes' supercategory as a class. It is left out unless a box has it.
         parents = {category.get("supercategory") for category in content["categories"]}
         self.declared += [name for number, name in sorted(names.items()) if number in used or name not in parents]
-        sized_images = {}
+        sized_images = {}  # each image with its stated width and height, by its id
         for entry in content["images"]:
             image = self.nearest(self._candidates(entry["file_name"]), path)
             if image is None:
@@ -118,6 +126,7 @@ class VocAnnotations(Annotations):
     """Reads Pascal VOC's layout, which has an XML file for each image."""
 
     def read(self) -> None:
+        """Read each image's boxes. The splits come from VOC's lists if there are any, or else from folders' names."""
         for path in self.files(".xml"):
             content = ElementTree.fromstring(path.read_bytes().strip())
             if content.tag != "annotation":
@@ -183,6 +192,7 @@ def has_boxes(root: Path) -> bool:
         return True
     if (root / "classes.txt").is_file() and any(root.glob("labels/*.txt")):
         return True
+    # COCO's and Pascal VOC's files are recognised by their content.
     return any(
         _SIGNS_OF_BOXES[path.suffix.lower()] in path.read_bytes()
         for path in shallow_files[:_MOST_FILES_SEARCHED]
@@ -190,13 +200,14 @@ def has_boxes(root: Path) -> bool:
     )
 
 
-def _clip_boxes(found: Annotations) -> None:
-    """Clip the boxes in `found` to their images, drop those with no area, and sort each image's boxes.
+def _clip_boxes(annotations: Annotations) -> None:
+    """Clip the boxes in `annotations` to their images, drop those with no area, and sort each image's boxes.
 
     A note counts the boxes that were clipped or dropped, and names their images.
     """
-    empty, beyond = [], []
-    for image, boxes in found.boxes.items():
+    empty = []
+    beyond = []
+    for image, boxes in annotations.boxes.items():
         kept = []
         for box in boxes:
             clipped = tuple(round(min(max(value, 0.0), 1.0), 6) for value in box.corners)
@@ -204,12 +215,13 @@ def _clip_boxes(found: Annotations) -> None:
             if not all(map(math.isfinite, box.corners)) or right <= left or bottom <= top:
                 empty.append(image)
                 continue
-            if any(abs(given - inside) > _ROUNDING for given, inside in zip(box.corners, clipped, strict=True)):
+            if any(abs(original - inside) > _ROUNDING for original, inside in zip(box.corners, clipped, strict=True)):
                 beyond.append(image)
             kept.append(box._replace(corners=clipped))
         boxes[:] = sorted(kept, key=lambda box: (box.name, [round(value, 4) for value in box.corners]))
-    found.note(empty, "boxes have no area within their image, and were left out: in")
-    found.note(beyond, "boxes reach beyond their image, and were clipped: in")
+    # A note is the count, then these words, and then some of the images' names.
+    annotations.note(empty, "boxes have no area within their image, and were left out: in")
+    annotations.note(beyond, "boxes reach beyond their image, and were clipped: in")
 
 
 def read_annotations(root: Path) -> Annotations:
@@ -227,18 +239,18 @@ def read_annotations(root: Path) -> Annotations:
         "YOLO": YoloAnnotations,
         "other": NoAnnotations,
     }.items():
-        found = layout(root, images)
+        annotations = layout(root, images)
         try:
-            found.read()
-        except ParingError:
+            annotations.read()
+        except ParingError:  # it is a ValueError, which the next clause would reword
             raise
         except (KeyError, TypeError, ValueError, AttributeError, ElementTree.ParseError) as error:
             raise ParingError(
                 f"the {name} annotations in {root} cannot be read: {type(error).__name__}: {error}"
             ) from error
-        if found.boxes:
-            left_out = [image for image in found.all_images() if image not in found.splits]
-            found.note(left_out, "images have no annotation or split, and were left out:")
-            _clip_boxes(found)
+        if annotations.boxes:
+            left_out = [image for image in annotations.all_images() if image not in annotations.splits]
+            annotations.note(left_out, "images have no annotation or split, and were left out:")
+            _clip_boxes(annotations)
             break
-    return found
+    return annotations

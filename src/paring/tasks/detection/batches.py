@@ -1,4 +1,7 @@
-"""A caller's batches of images, with their boxes."""
+"""Reads the batches of images and boxes that a caller passes to `paring.compress`, into the form that Paring scores.
+
+A `Truth` is a dict of one image's true `boxes`, their `labels` and `kinds`, and the image's `size`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -53,21 +56,21 @@ def _as_input(image: Tensor, size: Sequence[int]) -> Tensor:
     return batch if batch.shape[2:] == tuple(size) else F.interpolate(batch, size, mode="bilinear", antialias=True)
 
 
-def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
+def read_batch(images: Any, targets: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
     """Return a caller's images as one tensor, and their true boxes under the key `truths`.
 
-    `given` is the batch's labels, if it has any: for each image, a dict of `boxes` in pixels and their `labels`. Every
-    image is stretched to `size`, or to the size of the first image if `size` is None.
+    `targets` is the batch's labels, if it has any: for each image, a dict of `boxes` in pixels and their `labels`.
+    Every image is stretched to `size`, or to the size of the first image if `size` is None.
     """
     if images is None or not all(map(_is_image, images)):
         raise ParingError("a detector's batch must hold images as [channels, height, width]; see `inputs` and `labels`")
     pixels = torch.cat([_as_input(image, size or images[0].shape[1:]) for image in images])
     sizes = [torch.tensor([image.shape[2], image.shape[1]]) for image in images]  # as (width, height)
-    if isinstance(given, list | tuple) and any(isinstance(target, Mapping) for target in given):
-        truths = [_truth_of(target, image_size) for target, image_size in zip(given, sizes, strict=True)]
-    elif tensors_in(given):
+    if isinstance(targets, list | tuple) and any(isinstance(target, Mapping) for target in targets):
+        truths = [_truth_of(target, image_size) for target, image_size in zip(targets, sizes, strict=True)]
+    elif tensors_in(targets):  # there are labels, but in another form
         raise ParingError(_BAD_TARGET_MESSAGE)
-    else:
+    else:  # there are no labels
         truths = [{"size": image_size} for image_size in sizes]
     return pixels, {"truths": truths}
 
@@ -109,9 +112,11 @@ def take_boxes(objects: Objects, settings: DataConfig, progress: Progress) -> Da
     # A model of Ultralytics has its classes in `names`.
     names = list(model.names.values()) if hasattr(model, "names") else objects.output_names  # type: ignore[operator]
     # This changes the model in place. `first` is the label that a torchvision detector has for the data's class 0.
+    # It is 0 since the caller's labels are the model's own, which count the background.
     as_detector(model, decoder_for(model, size, objects.decode, first=0))
-    data = loader_data(loaders, progress, "boxes", lambda batch: read(batch, size))
+    data = loader_data(loaders, progress, labels="boxes", reading=lambda batch: read(batch, size))
+    # The task's settings say whether there are labels. Without any, a `Truth` has only a `size`.
     data.task = {"unlabelled": "boxes" not in first_target["truths"][0]}
     data.classes = names
-    data.class_counts = {split: [0] * len(names) for split in data.class_counts}
+    data.class_counts = {split: [0] * len(names) for split in data.class_counts}  # the boxes are not counted
     return data

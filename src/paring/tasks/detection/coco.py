@@ -27,10 +27,10 @@ Matches = dict[tuple[int, int], dict[str, Any]]
 """The matches of one image, by (label, index of the range of sizes)."""
 
 
-def _evaluation(*sides: list[PlainData]) -> Any:
-    """Return pycocotools' evaluation of one image, whose two `sides` are its true boxes and its found boxes.
+def _evaluation(*box_lists: list[PlainData]) -> Any:
+    """Return pycocotools' evaluation of one image, given the list of its true boxes and that of its found boxes.
 
-    If no sides are given, the evaluation is empty.
+    If no lists are given, the evaluation is empty.
     """
     try:
         from pycocotools.coco import COCO
@@ -39,11 +39,11 @@ def _evaluation(*sides: list[PlainData]) -> Any:
         raise ParingError(
             "task=detection needs the detection extra: pip install '.[detection]' in Paring's folder"
         ) from error
-    categories = [{"id": box["category_id"]} for side in sides for box in side]  # pycocotools drops the repeats
+    categories = [{"id": box["category_id"]} for boxes in box_lists for box in boxes]  # pycocotools drops the repeats
     indexes = []
-    for side in sides:
+    for boxes in box_lists:
         index = COCO()
-        index.dataset = {"images": [{"id": 0}], "annotations": side, "categories": categories}
+        index.dataset = {"images": [{"id": 0}], "annotations": boxes, "categories": categories}
         index.createIndex()
         indexes.append(index)
     evaluation = COCOeval(*indexes, iouType="bbox")
@@ -51,12 +51,13 @@ def _evaluation(*sides: list[PlainData]) -> Any:
     return evaluation
 
 
-def _as_coco(side: Found | Truth, size: Tensor) -> list[PlainData]:
+def _as_coco(objects: Found | Truth, size: Tensor) -> list[PlainData]:
     """Return one image's boxes as COCO's annotations, in the pixels of an image of this (width, height)."""
-    boxes = box_convert(side["boxes"].cpu() * size.cpu().repeat(2), "xyxy", "xywh").tolist()
+    boxes = box_convert(objects["boxes"].cpu() * size.cpu().repeat(2), "xyxy", "xywh").tolist()
+    # A box is (x, y, width, height). Ids count from 1, since pycocotools takes the id 0 for no match.
     return [
         {"id": number, "image_id": 0, "category_id": label, "bbox": box, "area": box[2] * box[3]}
-        for number, (box, label) in enumerate(zip(boxes, side["labels"].tolist(), strict=True), 1)
+        for number, (box, label) in enumerate(zip(boxes, objects["labels"].tolist(), strict=True), 1)
     ]
 
 
@@ -77,7 +78,7 @@ def matches_of(found: Found, truth: Truth) -> Matches:
     found_boxes = _as_coco(found, truth["size"])
     for box, score in zip(found_boxes, found["scores"].tolist(), strict=True):
         box["score"] = score
-    with redirect_stdout(io.StringIO()):
+    with redirect_stdout(io.StringIO()):  # pycocotools prints its progress
         evaluation = _evaluation(true_boxes, found_boxes)
         evaluation.evaluate()
     return {
@@ -101,7 +102,7 @@ def precisions(images: Sequence[Matches]) -> tuple[list[int], NDArray[np.float64
         evaluation.params.imgIds = list(range(len(images)))
         # Fill in what `evaluate()` would have left, in its order, so that `accumulate()` uses the stored matches.
         evaluation.evalImgs = [
-            image.get((label, size)) for label in labels for size in range(_SIZE_RANGES) for image in images
+            image.get((label, size_range)) for label in labels for size_range in range(_SIZE_RANGES) for image in images
         ]
         evaluation._paramsEval = evaluation.params
         evaluation.accumulate()

@@ -34,11 +34,14 @@ Truths = list[Truth]
 Found = dict[str, Tensor]
 """One image's detections: `boxes` as shares of its sides, with their `scores` and `labels`."""
 _ZOOM = 1.3  # the most that training zooms in or out
-_LEAST_LEFT = 0.3  # the share of a box that must stay in view
+_LEAST_VISIBLE = 0.3  # the share of a box that must stay in view
 
 
 def _truth_of(path: Path, boxes: Sequence[Box], labels: Mapping[str, int], steps: Preprocessing) -> Truth:
-    """Return an image's boxes as tensors. `labels` has the label of each case-folded class name."""
+    """Return an image's boxes as tensors. `labels` has the label of each case-folded class name.
+
+    `steps` says how the image is prepared for the model, and `steps.stored` is its (height, width) after that.
+    """
     corners = torch.tensor([box.corners for box in boxes]).reshape(-1, 4)
     size = torch.tensor(image_size(str(path))[::-1])  # as (width, height)
     if steps.crop_mode == "corner":  # the image is padded below and to the right, and that counts as part of it
@@ -69,20 +72,24 @@ def _split_indices(names: Sequence[str]) -> dict[str, Tensor]:
 
 
 def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
-    """Return an image's boxes after its zoom and shift, without those that have mostly left the view."""
+    """Return an image's boxes after its zoom and shift, without those that have mostly left the view.
+
+    `scale` and `shift` are (x, y). They map a point of the new image to the old one, so the boxes take the inverse.
+    """
     on_grid = 2 * truth["boxes"].reshape(-1, 2, 2) - 1  # `affine_grid` counts from -1 to 1
     # A mirrored image has a negative scale, which swaps left and right. Sorting puts the corners back in order.
     corners = (((on_grid - shift) / scale + 1) / 2).sort(1).values
     clipped = corners.clamp(0, 1)
     # The boxes are [boxes, two corners, x and y], so the difference of the corners is the width and the height.
-    whole_area, seen_area = (boxes.diff(dim=1).prod(2)[:, 0] for boxes in (corners, clipped))
-    kept = seen_area > _LEAST_LEFT * whole_area
+    whole_area = corners.diff(dim=1).prod(2)[:, 0]
+    visible_area = clipped.diff(dim=1).prod(2)[:, 0]
+    kept = visible_area > _LEAST_VISIBLE * whole_area
     moved = truth | {"boxes": clipped.flatten(1)}
     return moved | {key: moved[key][kept] for key in ("boxes", "labels", "kinds", "fills")}
 
 
 def _augmented(pixels: Tensor, truths: Truths, generator: torch.Generator, *, flip: bool) -> tuple[Tensor, Truths]:
-    """Zoom and shift each image at random, and mirror half of them if `flip`."""
+    """Zoom and shift each image at random, and mirror half of them if `flip`. `pixels` is bytes, channels last."""
     # Four uniform numbers for each image: for its zoom, its shifts in x and in y, and whether it is mirrored.
     zoom, *shifts, mirror = torch.rand(4, len(pixels), generator=generator)
     # The scale lies between 1 / _ZOOM and _ZOOM. The shift is at most the margin that the zoom adds or cuts off.
@@ -104,7 +111,7 @@ class BoxData(ImageData):
 
     def __init__(
         self,
-        found: Annotations,
+        annotations: Annotations,
         classes: Sequence[str],
         steps: Preprocessing,
         settings: DataConfig,
@@ -112,10 +119,10 @@ class BoxData(ImageData):
     ) -> None:
         if settings.transforms or settings.skip_unreadable:
             raise ParingError("data.transforms and data.skip_unreadable are not for images with boxes")
-        paths = sorted(found.splits, key=lambda path: (path.stem, path))
+        paths = sorted(annotations.splits, key=lambda path: (path.stem, path))
         require_readable(list(map(str, paths)), skip=False)
         label_of_name = {name.casefold(): label for label, name in enumerate(classes)}
-        self.truths = [_truth_of(path, found.boxes.get(path, []), label_of_name, steps) for path in paths]
+        self.truths = [_truth_of(path, annotations.boxes.get(path, []), label_of_name, steps) for path in paths]
 
         def read(index: int) -> Pixels:
             try:
@@ -123,20 +130,24 @@ class BoxData(ImageData):
             except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
                 raise ParingError(f"cannot use {paths[index]}: {error}") from error
 
+        # Decode the images on several threads, with a progress bar.
         decoded = mapped(
             read, counted(range(len(paths)), "Reading images", progress), reading_threads(settings.workers)
         )
+        # `gather` stacks the images and hashes each. The stack is empty if it would not fit in memory.
         pixels, hashes, _ = gather(decoded, len(paths), steps, settings.memory_mb)
         images = torch.from_numpy(pixels) if len(pixels) else read  # images that do not fit are read on demand
 
-        digest = hashlib.sha256()
+        digest = hashlib.sha256()  # the data's fingerprint, which covers the images and their boxes
         for image_hash, truth in zip(hashes.tolist(), self.truths, strict=True):
             boxes = [truth[key].tolist() for key in ("boxes", "labels", "kinds", "size")]
             digest.update(repr((image_hash, boxes)).encode())
-        splits = _split_indices([found.splits[path] for path in paths])
+        splits = _split_indices([annotations.splits[path] for path in paths])
         strata = torch.zeros(len(paths), dtype=torch.long)  # an image has no single class, so all get the label 0
-        collection = Collection(list(classes), strata, splits, steps, digest.hexdigest(), images, found.notes, hashes)
-        collection.complete_splits(**shares_in(settings))
+        collection = Collection(
+            list(classes), strata, splits, steps, digest.hexdigest(), images, annotations.notes, hashes
+        )
+        collection.complete_splits(**shares_in(settings))  # sets aside any missing validation or test split
 
         super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
         for name, indices in self.splits.items():
@@ -144,16 +155,16 @@ class BoxData(ImageData):
             self.class_counts[name] = labels.bincount(minlength=len(classes)).tolist()
         self.labels = "boxes"
         # These are the task's settings that follow from the data. The exported file carries them.
-        self.task = {"unlabelled": not found.boxes}
+        self.task = {"unlabelled": not annotations.boxes}
         if steps.crop_mode == "corner":
             self.task = {**self.task, "padded": True}
-        self.unlabelled = {} if found.boxes else self.sizes
+        self.unlabelled = {} if annotations.boxes else self.sizes  # the size of each split that has no labels
 
     def _truths_at(self, indices: Tensor) -> Truths:
         return [self.truths[index] for index in indices.tolist()]
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
-        """Return a training batch. Its `position` in the training seeds the augmentation."""
+        """Return a training batch. `position` says where in the training it is, and seeds the augmentation."""
         pixels = self.collection.load(indices)
         truths = self._truths_at(indices)
         if self.pad != 0:  # data.pad=0 turns the augmentation off

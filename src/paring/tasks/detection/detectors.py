@@ -3,6 +3,9 @@
 `as_detector` swaps the model's class in place, so that its parameters keep their names. The model then returns a dict
 of `boxes` [batch, candidates, 4] as shares of the image's sides, `scores` [batch, candidates, classes], and the `raw`
 output that its loss needs. The model's original forward pass stays available as `own_forward`.
+
+`Truths` has a dict of the true `boxes` and `labels` for each image. A `Found` is one image's detections after
+non-maximum suppression (NMS): its `boxes`, `scores` and `labels`.
 """
 
 import inspect
@@ -62,12 +65,12 @@ class Decoder(nn.Module):
             for truth in truths
         ]
 
-    def own_answers(self, model: Any, images: Tensor) -> list[Found]:
+    def library_detections(self, model: Any, images: Tensor) -> list[Found]:
         """Return the boxes that the model's own library finds in each image, or nothing if the library cannot say."""
         return []
 
 
-class OwnDecoder(Decoder):
+class UserDecoder(Decoder):
     """Calls a user's `decode` and `loss` functions, which work in the pixels of the model's input.
 
     `size` is that input's (height, width), here and in the other decoders.
@@ -76,24 +79,25 @@ class OwnDecoder(Decoder):
     def __init__(self, size: Sequence[int], decode: UserFunction | None, loss: UserFunction | None) -> None:
         super().__init__()
         self.sides = [size[1], size[0]] * 2
-        self.functions = decode, loss
+        self.functions = decode, loss  # in a tuple, a function that is an nn.Module does not become a submodule
 
     def forward(self, raw: Any) -> Candidates:
+        """Decode the raw output with the user's function, if any, and refuse a result that is not boxes and scores."""
         decode, _ = self.functions
         decoded = raw if decode is None else decode(raw)
         if isinstance(decoded, dict):
-            parts = [decoded[key] for key in ("boxes", "scores") if key in decoded]
+            tensors = [decoded[key] for key in ("boxes", "scores") if key in decoded]
         else:
-            parts = tensor_list(decoded)
-        if len(parts) == 2:
-            boxes, scores = parts
+            tensors = tensor_list(decoded)
+        if len(tensors) == 2:
+            boxes, scores = tensors
             if boxes.shape[2:] == (4,) and scores.shape[:-1] == boxes.shape[:2]:
                 return {"boxes": (boxes / boxes.new_tensor(self.sides)).clamp(0, 1), "scores": scores, "raw": raw}
         raise ParingError(
             "a detector of your own needs task.decode: a function from its output to boxes of "
             "[batch, candidates, 4], as left, top, right and bottom in pixels, and scores of "
             "[batch, candidates, classes], with no NMS. "
-            f"It gives {[tuple(part.shape) for part in tensor_list(decoded)]}"
+            f"It gives {[tuple(tensor.shape) for tensor in tensor_list(decoded)]}"
         )
 
     def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
@@ -118,14 +122,14 @@ class _MeanDistance(Decoder):
     """
 
     def forward(self, logits: Tensor) -> Tensor:
-        shares = torch.unflatten(logits, 1, (4, -1)).softmax(2)  # [batch, 4 sides, distances, candidates]
-        return (shares * torch.arange(shares.shape[2], device=shares.device)[:, None]).sum(2)
+        probabilities = torch.unflatten(logits, 1, (4, -1)).softmax(2)  # [batch, 4 sides, distances, candidates]
+        return (probabilities * torch.arange(probabilities.shape[2], device=probabilities.device)[:, None]).sum(2)
 
 
-class YoloDecoder(OwnDecoder):
+class YoloDecoder(UserDecoder):
     """Decodes a detector of Ultralytics."""
 
-    iou = 0.7
+    iou = 0.7  # Ultralytics' default
     best_only = True
 
     def run(self, model: Any, images: Tensor) -> Candidates:
@@ -164,19 +168,20 @@ class DetrDecoder(Decoder):
         self.classes = config.num_labels
         self.best_only = config.model_type in ("detr", "yolos", "table-transformer")
 
-    def _own_output(self, model: Any, images: Tensor, **more: Any) -> Any:
+    def _library_output(self, model: Any, images: Tensor, **more: Any) -> Any:
         if self.padded and "pixel_mask" in inspect.signature(model.own_forward).parameters:
             more["pixel_mask"] = _pixel_mask(images)
         return model.own_forward(pixel_values=images, **more)
 
     def run(self, model: Any, images: Tensor) -> Candidates:
+        """Run the model and decode its output. If the true boxes are set, the raw output also has the model's loss."""
         labels_keyword = {}
         if self.truths is not None:
             labels_keyword["labels"] = [
                 {"class_labels": truth["labels"], "boxes": box_convert(truth["boxes"], "xyxy", "cxcywh")}
                 for truth in self.truths
             ]
-        output = self._own_output(model, images, **labels_keyword)
+        output = self._library_output(model, images, **labels_keyword)
         raw = {"logits": output.logits, "boxes": output.pred_boxes}
         if model.training and hasattr(model.config, "num_queries"):
             # In training, a model may have extra queries, which are dropped here. If they are for denoising, the real
@@ -197,18 +202,18 @@ class DetrDecoder(Decoder):
     def loss(self, model: Any, raw: NamedTensors, truths: Truths) -> Tensor:
         return raw["loss"]
 
-    def own_answers(self, model: Any, images: Tensor) -> list[Found]:
+    def library_detections(self, model: Any, images: Tensor) -> list[Found]:
         from transformers import IMAGE_PROCESSOR_MAPPING
 
         processor_classes = IMAGE_PROCESSOR_MAPPING.get(type(model.config), None)
         if not processor_classes:
             return []
         # There is a class for each implementation of the processor. Build the first one that is available.
-        processor = next(filter(None, processor_classes.values()))()
-        return list(processor.post_process_object_detection(self._own_output(model, images), threshold=0))
+        processor = next(candidate for candidate in processor_classes.values() if candidate)()
+        return list(processor.post_process_object_detection(self._library_output(model, images), threshold=0))
 
 
-def moved(anchors: Tensor, deltas: Tensor, weights: Sequence[float]) -> Tensor:
+def apply_deltas(anchors: Tensor, deltas: Tensor, weights: Sequence[float]) -> Tensor:
     """Return the `anchors` after shifting and resizing them by `deltas`, R-CNN's offsets of centre and log size.
 
     A box is (left, top, right, bottom). The four deltas are each divided by their entry in `weights` first.
@@ -223,7 +228,7 @@ def moved(anchors: Tensor, deltas: Tensor, weights: Sequence[float]) -> Tensor:
 class Prepared(nn.Module):
     """Normalises, resizes and pads images from 0 to 1, as a torchvision detector's own transform does."""
 
-    is_opaque = True
+    is_opaque = True  # which keeps a trace out
 
     def __init__(self, transform: Any, size: Sequence[int]) -> None:
         super().__init__()
@@ -231,14 +236,15 @@ class Prepared(nn.Module):
             # The transform is run once on a blank image, to learn the sizes that it gives.
             images, _ = transform([torch.zeros(3, *size)])
         # An image's (height, width) as it is given, after resizing, and after padding.
-        self.given = tuple(size)
+        self.input_size = tuple(size)
         self.size = tuple(images.image_sizes[0])
         self.padded = tuple(images.tensors.shape[2:])
-        self.mean, self.std = list(transform.image_mean), list(transform.image_std)
+        self.mean = list(transform.image_mean)
+        self.std = list(transform.image_std)
 
     def forward(self, x: Tensor) -> Tensor:
         x = (x - x.new_tensor(self.mean)[:, None, None]) / x.new_tensor(self.std)[:, None, None]
-        if self.size != self.given:
+        if self.size != self.input_size:
             x = F.interpolate(x, self.size, mode="bilinear")
         if self.size != self.padded:
             x = F.pad(x, (0, self.padded[1] - self.size[1], 0, self.padded[0] - self.size[0]))
@@ -268,9 +274,9 @@ class AnchorDecoder(Decoder):
             anchors = first_stage.anchor_generator(ImageList(self.prepared(images), [self.prepared.size]), maps)[0]
         self.register_buffer("anchors", anchors, persistent=False)
         self.cells = [x.shape[2:].numel() for x in maps]  # the number of positions in each feature map
-        self.sides = list(self.prepared.size[::-1] * 2)
+        self.sides = list(self.prepared.size[::-1] * 2)  # from (height, width) to [width, height, width, height]
         self.weights: Any = getattr(first_stage.box_coder, "weights", None)  # the offsets' scales; FCOS has none
-        self.exclusive = isinstance(model, detection.ssd.SSD)  # whether the classes share a softmax
+        self.shares_softmax = isinstance(model, detection.ssd.SSD)  # the others have a sigmoid for each class
         self.iou = last_stage.nms_thresh
         self.least_score = last_stage.score_thresh
 
@@ -282,26 +288,28 @@ class AnchorDecoder(Decoder):
     def run(self, model: Any, images: Tensor) -> Candidates:
         return self(model.head(self.features(model, images)))  # type: ignore[no-any-return]
 
-    def shaped(self, boxes: Tensor, scores: Tensor, raw: Any) -> Candidates:
+    def as_candidates(self, boxes: Tensor, scores: Tensor, raw: Any) -> Candidates:
         """Return the detector's output, from boxes in pixels and scores that start with the background's."""
         # The background's score is dropped, or else replaced by zero, as the class's docstring says.
         scores = scores[..., 1:] if self.first else F.pad(scores[..., 1:], (1, 0))
         return {"boxes": (boxes / boxes.new_tensor(self.sides)).clamp(0, 1), "scores": scores, "raw": raw}
 
     def forward(self, raw: NamedTensors) -> Candidates:
-        logits, deltas = raw["cls_logits"], raw["bbox_regression"]
+        logits = raw["cls_logits"]
+        deltas = raw["bbox_regression"]
         if self.weights is None:  # FCOS gives the distances from a cell's centre to the sides, and its centredness
             sizes = self.anchors[:, 2:] - self.anchors[:, :2]
             centres = (self.anchors[:, 2:] + self.anchors[:, :2]) / 2
             boxes = torch.cat([centres - deltas[..., :2] * sizes, centres + deltas[..., 2:] * sizes], 2)
+            # The score is the geometric mean of the two. The 1e-12 keeps the root's gradient finite.
             scores = (logits.sigmoid() * raw["bbox_ctrness"].sigmoid() + 1e-12).sqrt()
         else:
-            boxes = moved(self.anchors, deltas, self.weights)
-            scores = logits.softmax(2) if self.exclusive else logits.sigmoid()
-        return self.shaped(boxes, scores, dict(raw))
+            boxes = apply_deltas(self.anchors, deltas, self.weights)
+            scores = logits.softmax(2) if self.shares_softmax else logits.sigmoid()
+        return self.as_candidates(boxes, scores, dict(raw))
 
-    def own_answers(self, model: Any, images: Tensor) -> list[Found]:
-        sides = images.new_tensor(self.prepared.given[::-1] * 2)
+    def library_detections(self, model: Any, images: Tensor) -> list[Found]:
+        sides = images.new_tensor(self.prepared.input_size[::-1] * 2)
         answers = []
         for found in model.own_forward(list(images)):
             objects = {key: values[found["labels"] > 0] for key, values in found.items()}  # without the background
@@ -309,13 +317,14 @@ class AnchorDecoder(Decoder):
         return answers
 
     def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
+        """Return the sum of the model's own losses. Its `compute_loss` takes other arguments in each architecture."""
         targets = self.targets(truths)
         anchors = self.anchors.to(raw["cls_logits"])
         arguments = [targets, raw, [anchors] * len(targets)]
         if self.weights is None:  # FCOS
             arguments.append(self.cells)
-        elif self.exclusive:  # SSD's loss also takes the true box that each anchor is matched with
-            unmatched = torch.full_like(anchors[:, 0], -1, dtype=torch.long)
+        elif self.shares_softmax:  # SSD's loss also takes the true box that each anchor is matched with
+            unmatched = torch.full_like(anchors[:, 0], -1, dtype=torch.long)  # -1 marks an anchor with no match
             true_boxes = [target["boxes"] for target in targets]
             arguments.append(
                 [model.proposal_matcher(box_iou(boxes, anchors)) if len(boxes) else unmatched for boxes in true_boxes]
@@ -356,8 +365,8 @@ def _unfreeze_norms(model: nn.Module) -> None:
     for name, frozen in list(model.named_modules()):
         if type(frozen).__name__.endswith("FrozenBatchNorm2d"):
             eps = getattr(frozen, "eps", None)
-            norm = nn.BatchNorm2d(len(frozen.get_buffer("weight")), eps or 1e-5)
-            norm.load_state_dict(frozen.state_dict(), strict=False)
+            norm = nn.BatchNorm2d(len(frozen.get_buffer("weight")), eps or 1e-5)  # or PyTorch's default
+            norm.load_state_dict(frozen.state_dict(), strict=False)  # a frozen norm lacks `num_batches_tracked`
             if eps == 0:
                 make_up_for_eps(norm)
             model.set_submodule(name, norm)

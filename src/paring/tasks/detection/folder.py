@@ -1,4 +1,4 @@
-"""A folder of annotated images, prepared for the config's detector."""
+"""Loads a folder of annotated images, and prepares them as the config's detector expects."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +24,12 @@ def _preprocessing(config: Config, sample: Path) -> Preprocessing:
 
     By default they are not normalised, since torchvision's detectors do that themselves.
     """
-    model, settings = config.model, config.data
+    model = config.model
+    settings = config.data
     side = _USUAL_SIZE
     if is_torchvision_detector(model):
-        side = next((named for named in _NAMED_SIZES if str(named) in model.name), side)
+        side = next((size for size in _NAMED_SIZES if str(size) in model.name), side)
+    # "squash" stretches an image to the size, without keeping its proportions.
     steps = Preprocessing((side, side), channels=3, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0), crop_mode="squash")
     if model.kind == "hf":
         processor = hugging_face.image_processor(model)
@@ -37,6 +39,7 @@ def _preprocessing(config: Config, sample: Path) -> Preprocessing:
         steps = replace(steps, size=(settings.image_size,) * 2)
     mean = settings.mean or steps.mean or ()
     std = settings.std or steps.std or ()
+    # `resolved` fills in what is still missing. The None says that the images have no common size of their own.
     return replace(steps, mean=tuple(mean), std=tuple(std), bit_depth=settings.bit_depth).resolved(None, channels=3)
 
 
@@ -48,15 +51,17 @@ def load_annotated(config: Config, progress: Progress, started: InputRecord | No
     The classes are those that a resumed run began with, or else those in `data.classes`. Failing both, they are the
     pretrained model's if those cover the data's, and otherwise the data's.
     """
-    settings, model = config.data, config.model
+    settings = config.data
+    model = config.model
     if settings.kind != "folder":
         raise ParingError("task=detection takes data=folder; pass a loader of your own to paring.compress")
     annotations = read_annotations(Path(settings.root))
     model_classes = detector_classes(model)
     # The names of the classes that have a box, by their case-folded form.
     used = {box.name.casefold(): box.name for boxes in annotations.boxes.values() for box in boxes}
-    has_head = bool(model_classes) and model.head != "new" and model.pretrained
-    keeps_head = has_head and used.keys() <= set(map(str.casefold, model_classes))
+    has_pretrained_head = bool(model_classes) and model.head != "new" and model.pretrained
+    keeps_head = has_pretrained_head and used.keys() <= set(map(str.casefold, model_classes))
+    # A user's own model counts as trained if it is given weights, or if no epochs are set to train it.
     trained_elsewhere = model.kind == "custom" and (config.weights or not config.baseline.epochs)
     if keeps_head or not annotations.boxes:
         default_classes = model_classes
@@ -65,7 +70,8 @@ def load_annotated(config: Config, progress: Progress, started: InputRecord | No
         default_classes = list(dict.fromkeys(annotations.declared))
     else:
         default_classes = sorted(used.values(), key=str.casefold)
-    classes = (started and started.get("classes")) or settings.classes or default_classes
+    recorded_classes = started.get("classes") if started else None
+    classes = recorded_classes or settings.classes or default_classes
     if lacking := [name for key, name in used.items() if key not in map(str.casefold, classes)]:
         raise ParingError(f"the classes {name_some(classes)} lack {name_some(lacking)}; see data.classes")
     if annotations.boxes and not used:

@@ -27,7 +27,7 @@ from paring.tasks.detection.annotated import PLAIN
 from paring.tasks.detection.annotations import has_boxes
 from paring.tasks.detection.batches import take_boxes
 from paring.tasks.detection.data import Found
-from paring.tasks.detection.detectors import OwnDecoder
+from paring.tasks.detection.detectors import UserDecoder
 from paring.tasks.detection.folder import load_annotated
 from paring.tasks.detection.models import HEAD, build_detector, is_detector, is_torchvision_detector
 from paring.tasks.detection.pictures import drawn_answer
@@ -36,9 +36,9 @@ from paring.tasks.detection.standalone import answer
 from paring.tasks.imitation.targets import DenseOutputs
 from paring.tasks.task import Builder, DenseLoader, TaskHandler
 
-_COMPARED = 2  # the number of images on which Paring's boxes are checked against the model's own library
-_SURE = 0.1  # the library's best box is checked only if it scores at least this
-_SAME = 0.01  # how far that box's score, and its corners as shares of the sides, may be from Paring's
+_COMPARED_IMAGES = 2  # the number of images on which Paring's boxes are checked against the model's own library
+_LEAST_CHECKED_SCORE = 0.1  # the library's best box is checked only if it scores at least this
+_TOLERANCE = 0.01  # how far that box's score, and its corners as shares of the sides, may be from Paring's
 _MOST_CANDIDATES = 1000  # the most candidates that NMS is given for an image
 _MOST_BOXES = 100  # the most boxes that NMS leaves for an image
 
@@ -53,20 +53,20 @@ def _has_best_box(ours: Found, theirs: Found) -> bool:
     boxes = theirs["boxes"].cpu().clamp(0, 1)
     # A box with no area inside the image gets a score of zero.
     scores = theirs["scores"].cpu() * (boxes[:, 2:] > boxes[:, :2]).all(1)
-    if not len(scores) or scores.max() < _SURE:
+    if not len(scores) or scores.max() < _LEAST_CHECKED_SCORE:
         return True
     best = int(scores.argmax())
-    same_score = (ours["scores"] - scores[best]).abs() < _SAME
-    same_box = (ours["boxes"] - boxes[best]).abs().amax(1) < _SAME
+    same_score = (ours["scores"] - scores[best]).abs() < _TOLERANCE
+    same_box = (ours["boxes"] - boxes[best]).abs().amax(1) < _TOLERANCE
     return bool((same_score & same_box & (ours["labels"] == int(theirs["labels"][best]))).any())
 
 
-def _as_truth(found: Found, floor: float) -> Found:
-    """Return the boxes that score at least `floor`, in the form that true boxes have.
+def _as_truth(found: Found, threshold: float) -> Found:
+    """Return the boxes that score at least `threshold`, in the form that true boxes have.
 
     Their kind is `PLAIN`, which means that none is marked as a crowd or as difficult.
     """
-    sure = found["scores"] >= floor
+    sure = found["scores"] >= threshold
     labels = found["labels"][sure]
     return {"boxes": found["boxes"][sure], "labels": labels, "kinds": torch.full_like(labels, PLAIN)}
 
@@ -74,26 +74,28 @@ def _as_truth(found: Found, floor: float) -> Found:
 class _WithDenseBoxes(DenseOutputs):
     """Data whose targets also hold the dense model's output, which training imitates.
 
-    If the data has no labels, `floor` is set to a score. The dense model's boxes that score at least that much then
-    count as the true boxes.
+    If the data has no labels, `threshold` is set to a score. The dense model's boxes that score at least that much
+    then count as the true boxes.
     """
 
-    floor: float | None = None
+    threshold: float | None = None
     has_classes = True
 
     def target_for(self, output: Any, batch: Batch) -> Targets:
+        """Return a batch's target: its true boxes under `truths`, and the dense model's `output` under `dense`."""
         truths = batch[1].value["truths"]  # a batch is (images, targets)
-        if self.floor is not None:
+        if self.threshold is not None:
             pairs = zip(truths, _detections(self, output), strict=True)
-            truths = [truth | _as_truth(found, self.floor) for truth, found in pairs]
+            truths = [truth | _as_truth(found, self.threshold) for truth, found in pairs]
         needed = {"boxes": output["boxes"], "scores": output["scores"]}
         if output["boxes"].dim() == 4:  # this marks a detector of two stages, which imitates its first stage's output
             needed["raw"] = output["raw"]
         return Targets({"truths": truths, "dense": needed}, len(batch[1]))
 
-    def floor_for(self, wanted: float) -> float:
-        """Return the `wanted` floor, or the median of the images' best scores if that is lower."""
+    def threshold_for(self, wanted: float) -> float:
+        """Return the `wanted` threshold, or the median of the images' best scores if that is lower."""
         # Boxes come by falling score, so `[:1]` is an image's best score, or nothing if it has no box.
+        # `sample` gives the inputs of some training batches, each with the dense model's output.
         best = torch.cat([found["scores"][:1] for _, output in self.sample() for found in _detections(self, output)])
         if not len(best):
             raise ParingError("the dense model finds no box in these images, so there is nothing to compare with")
@@ -102,7 +104,7 @@ class _WithDenseBoxes(DenseOutputs):
 
 class DetectionHandler(TaskHandler):
     script = (answer,)  # the functions that are copied into a run's predict.py
-    reads_own_files = True
+    reads_own_files = True  # so `paring eval` loads the data as the run did
     load = staticmethod(load_annotated)
     build_model = staticmethod(build_detector)
 
@@ -110,12 +112,13 @@ class DetectionHandler(TaskHandler):
         return BoxScorer(
             classes,
             settings.metric,
-            settings.suppression,
+            settings.suppression,  # this and the next two are set by `complete`
             settings.criterion,
             imitates_evaluation=bool(settings.distils),
         )
 
     def recognises(self, config: Config) -> bool:
+        """Return whether `task=auto` means this task, as it does for a detector. Refuse boxes for any other model."""
         if is_torchvision_detector(config.model) or hugging_face.is_for(config.model, f"For{HEAD}"):
             return True
         if config.data.kind == "folder" and has_boxes(Path(config.data.root)):
@@ -137,7 +140,7 @@ class DetectionHandler(TaskHandler):
         If the data has no labels or the model has no loss, training distils from the dense model, so the data also gets
         that model's outputs. Data that names no classes gets numbers as their names.
         """
-        model: Any = build(pretrained=False)
+        model: Any = build(pretrained=False)  # the weights do not matter here
         decoder = model.box_decoder
         if not data.classes:
             with evaluating(model):
@@ -152,24 +155,26 @@ class DetectionHandler(TaskHandler):
             "candidates": _MOST_CANDIDATES,
             "most": _MOST_BOXES,
         }
-        # An `OwnDecoder` holds the user's own functions, as (decode, loss).
-        has_no_loss = isinstance(decoder, OwnDecoder) and decoder.functions[1] is None
+        # A `UserDecoder` holds the user's own functions, as (decode, loss).
+        has_no_loss = isinstance(decoder, UserDecoder) and decoder.functions[1] is None
         distils = bool(settings.unlabelled) or has_no_loss
         data.task = {**data.task, "suppression": suppression, "distils": distils}
         # `live` has the settings that are Python objects, and so cannot be stored as those in `task` are.
         data.live = {"criterion": None if has_no_loss else partial(decoder.loss, model)}
         if not distils:
             return data
-        imitated = _WithDenseBoxes(data, dense())
+        imitated = _WithDenseBoxes(data, dense())  # `dense()` loads the trained dense model
         if settings.unlabelled:
-            imitated.floor = imitated.floor_for(settings.get("truth", 0.5))
+            # `task.truth` is the score from which a box of the dense model counts as true.
+            imitated.threshold = imitated.threshold_for(settings.get("truth", 0.5))
         return imitated
 
     def require_same_as_library(self, config: Config, data: Data, dense: Any) -> None:
         """Refuse a detector if the best box that its own library finds in an image is not among Paring's boxes."""
-        images = data.typical[:_COMPARED]
+        images = data.typical[:_COMPARED_IMAGES]  # `typical` is a batch of the data's inputs
         with evaluating(dense):
-            theirs = dense.box_decoder.own_answers(dense, placed(dense, images).args[0])  # on the model's device
+            # `placed` moves the images to the model's device, and returns them as the arguments of a call.
+            theirs = dense.box_decoder.library_detections(dense, placed(dense, images).args[0])
             ours = _detections(data, call(dense, images))
         if not all(map(_has_best_box, ours, theirs)):
             raise ParingError(

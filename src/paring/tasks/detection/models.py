@@ -17,7 +17,7 @@ from paring.tasks.detection.detectors import (
     AnchorDecoder,
     Decoder,
     DetrDecoder,
-    OwnDecoder,
+    UserDecoder,
     as_detector,
     make_up_for_eps,
     yolo_decoder,
@@ -65,12 +65,13 @@ def _torchvision(model: ModelConfig, classes: int, pretrained: bool) -> nn.Modul
                 f"cannot get the weights of {model.name}: {error}. Set model.pretrained=false, or give weights="
             ) from error
         initial = built.state_dict()
+        # A key that the built model lacks passes this test, and `strict=False` then ignores it.
         fitting = {key: tensor for key, tensor in state.items() if initial.get(key, tensor).shape == tensor.shape}
         built.load_state_dict(fitting, strict=False)
         if model.name in _TRAINED_WITHOUT_EPS:
             for module in built.modules():
                 if isinstance(module, nn.BatchNorm2d):
-                    make_up_for_eps(module)
+                    make_up_for_eps(module)  # rescales the weight, so that the norm computes what it was trained to
     return built
 
 
@@ -80,7 +81,7 @@ def decoder_for(model: Any, size: Sequence[int], decode: Any = None, loss: Any =
     `size` is the images' (height, width). `first` is the label that a torchvision detector uses for the data's class 0.
     """
     if decode is not None or not is_detector(model):
-        return OwnDecoder(size, decode, loss)
+        return UserDecoder(size, decode, loss)
     if isinstance(model, detection.FasterRCNN):
         return TwoStageDecoder(model, size, first)
     if isinstance(model, _TORCHVISION):
@@ -108,11 +109,11 @@ def build_detector(config: Config, record: InputRecord, pretrained: bool) -> nn.
             f"not {settings.get('name', settings.kind)}"
         )
     if isinstance(model, _TORCHVISION):
-        model.transform.fixed_size = tuple(size[::-1])  # as (width, height)
+        model.transform.fixed_size = tuple(size[::-1])  # so that it keeps the data's size, given as (width, height)
     functions = {
         key: import_callable(config.task[key], f"task.{key}") for key in ("decode", "loss") if config.task.get(key)
     }
     decoder = decoder_for(model, size, **functions, first=1)  # label 0 is the background
     if isinstance(decoder, DetrDecoder):
         decoder.padded = record["task"].get("padded", False)  # whether the data pads its images to this size
-    return as_detector(model, decoder)
+    return as_detector(model, decoder)  # from here on, the model's forward pass ends in the decoder

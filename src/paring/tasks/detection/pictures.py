@@ -11,7 +11,7 @@ from paring.inference.file import Prediction
 from paring.tasks.detection.data import Found
 
 Column = tuple[Tensor, Found, Found]
-"""An image, with the boxes of the dense model and those of the shipped one."""
+"""An image, with the boxes of the dense model and those of the shipped one, which is the exported file."""
 CONFIDENT = 0.25  # only boxes with at least this score are drawn, or count when two models' boxes are compared
 # The layout of a sheet, in pixels.
 _SIDE = 320  # the width and height of an image
@@ -47,6 +47,7 @@ def side_by_side(columns: Sequence[Column], classes: Sequence[str]) -> Image.Ima
             found = dense_and_shipped[row]
             corners = found["boxes"].double() * _SIDE  # from shares of the image's side to pixels
             boxes = zip(corners.tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True)
+            # `visible` turns the model's input tensor into a picture.
             cell = _with_boxes(visible(image).resize((_SIDE, _SIDE)), boxes, classes)
             sheet.paste(cell, (_MARGIN + column * step, row * step))
     return sheet

@@ -5,6 +5,7 @@ classes]. A detector of two stages, such as Faster R-CNN, has a box for each cla
 An exported file gives only the boxes that non-maximum suppression (NMS) leaves, with their `labels`.
 
 A box is its corners (x1, y1, x2, y2), which are shares of the image's sides unless they are said to be pixels.
+A `Found` is one image's detections after NMS: a dict of `boxes`, `scores` and `labels`.
 """
 
 import heapq
@@ -38,7 +39,7 @@ _MARGIN = 1e-6  # scores are clamped to at least this far from 0 and from 1, so 
 _ADDED_SIZE = 0.02  # added to a box's size before an error is divided by it, so that tiny boxes stay bounded
 
 
-def _difference(ours: Found, theirs: Found) -> tuple[float, float]:
+def _agreement_and_distance(ours: Found, theirs: Found) -> tuple[float, float]:
     """Return the share of the confident boxes of `theirs` that `ours` has too, and the distance between the sets.
 
     If no box of `theirs` is confident, its best box counts as confident. Each box of either set adds to the distance
@@ -46,15 +47,15 @@ def _difference(ours: Found, theirs: Found) -> tuple[float, float]:
     """
     same_class = theirs["labels"][:, None] == ours["labels"]
     overlaps = box_iou(theirs["boxes"], ours["boxes"]).nan_to_num(0) * same_class
-    our_scores, their_scores = ours["scores"], theirs["scores"][:, None]
+    our_scores = ours["scores"]
+    their_scores = theirs["scores"][:, None]
     # The gap between two boxes is the difference of their scores if they coincide, and the higher score if they do not
     # overlap. In between it is a blend of the two.
     gaps = (1 - overlaps) * torch.maximum(their_scores, our_scores) + overlaps * (their_scores - our_scores).abs()
-    # `gaps` is [their boxes, our boxes]. The sum has one term for their boxes, and one for ours.
-    distance = sum(
-        float(torch.cat([to_others, scores], 1).amin(1).square().sum())
-        for to_others, scores in ((gaps, their_scores), (gaps.T, our_scores[:, None]))
-    )
+    # `gaps` is [their boxes, our boxes]. A box's own score is appended to its row, as a bound on its least gap.
+    their_gaps = torch.cat([gaps, their_scores], 1).amin(1)
+    our_gaps = torch.cat([gaps.T, our_scores[:, None]], 1).amin(1)
+    distance = float(their_gaps.square().sum()) + float(our_gaps.square().sum())
     if not len(their_scores):
         return 1.0, distance
     confident = theirs["scores"] >= min(CONFIDENT, float(their_scores.max()))
@@ -62,7 +63,7 @@ def _difference(ours: Found, theirs: Found) -> tuple[float, float]:
     return int(matched.sum()) / len(matched), distance
 
 
-def _learned_from(target: Any, device: torch.device) -> Truths:
+def _training_truths(target: Any, device: torch.device) -> Truths:
     """Return each image's boxes and labels, without the boxes that mark a crowd."""
     truths = on_device(target.value["truths"], device)
     return [{key: truth[key][truth["kinds"] != CROWD] for key in ("boxes", "labels")} for truth in truths]
@@ -101,7 +102,8 @@ class BoxScorer(Scorer):
         reorder the candidates, or move those that hold no object. Neither changes the detections, and neither changes
         this summary.
         """
-        boxes, weights = output["boxes"], output["scores"].square()
+        boxes = output["boxes"]
+        weights = output["scores"].square()
         # The axes are b: image, n: candidate, c: class, k: corner. With two stages, each class has its own box.
         return torch.einsum("bnc,bnk->bck" if boxes.dim() == 3 else "bnc,bnck->bck", weights, boxes)
 
@@ -119,14 +121,16 @@ class BoxScorer(Scorer):
         boxes = (boxes if boxes.dim() == 3 else boxes[:, None]).expand(*scores.shape, 4)
         scores, places = scores.flatten().topk(min(settings["candidates"], scores.numel()))
         best = torch.unravel_index(places, labels.shape)
-        boxes, labels = boxes[best], labels[best]
+        boxes = boxes[best]
+        labels = labels[best]
         kept = batched_nms(boxes, scores, labels, settings["iou"])[: settings["most"]]
         return boxes[kept], scores[kept], labels[kept]
 
     def detections(self, output: Candidates) -> list[Found]:
         """Return each image's boxes after NMS, by falling score."""
         found = []
-        all_boxes, all_scores = (output[key].detach().float().cpu() for key in ("boxes", "scores"))
+        all_boxes = output["boxes"].detach().float().cpu()
+        all_scores = output["scores"].detach().float().cpu()
         for index, (boxes, scores) in enumerate(zip(all_boxes, all_scores, strict=True)):
             if "labels" in output:  # a file has run NMS itself, and gives pixels
                 # The size is (height, width), and the corners need (width, height, width, height).
@@ -134,6 +138,7 @@ class BoxScorer(Scorer):
                 labels = output["labels"][index]
             else:
                 boxes, scores, labels = self._suppressed(boxes, scores)
+            # Drop the boxes that score too low, and those with no area.
             kept = (scores > self.suppression["least_score"]) & (boxes[:, 2:] > boxes[:, :2]).all(1)
             found.append({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]})
         return found
@@ -149,7 +154,8 @@ class BoxScorer(Scorer):
         if output["boxes"].dim() == 4:
             pairs = ((output["raw"][key].float(), teacher["raw"][key]) for key in ("objectness", "deltas"))
             return torch.stack([(x - y).square().mean() / y.var() for x, y in pairs]).mean()
-        ours, theirs = (side["scores"].float().clamp(_MARGIN, 1 - _MARGIN) for side in (output, teacher))
+        ours = output["scores"].float().clamp(_MARGIN, 1 - _MARGIN)
+        theirs = teacher["scores"].float().clamp(_MARGIN, 1 - _MARGIN)
         # This is the KL divergence between two Bernoulli distributions, for each candidate and class.
         divergence = theirs * (theirs / ours).log() + (1 - theirs) * ((1 - theirs) / (1 - ours)).log()
         weights = theirs.amax(2).square()
@@ -163,20 +169,21 @@ class BoxScorer(Scorer):
     def showing(self, model: Any, target: Any) -> Iterator[None]:
         """Give the true boxes to a model that computes its loss in its forward pass."""
         if "dense" not in target.value:
-            model.box_decoder.truths = _learned_from(target, device_of(model))
+            model.box_decoder.truths = _training_truths(target, device_of(model))
         try:
             yield
         finally:
             model.box_decoder.truths = None
 
     def loss(self, output: Any, target: Any) -> Tensor:
+        """Return the imitation loss if the target holds the dense model's output, or else the model's own loss."""
         if "dense" in target.value:
             return self.imitation(output, target.value["dense"])
         if self.criterion is None:
             raise ParingError(
                 "this detector has no loss of its own: give task.loss, or its trained weights as weights="
             )
-        return self.criterion(in_float32(output["raw"]), _learned_from(target, output["scores"].device))
+        return self.criterion(in_float32(output["raw"]), _training_truths(target, output["scores"].device))
 
     def statistics(self, output: Any, target: Any) -> Any:
         """Return each image's matches, with the numbers of missed boxes, of true boxes and of images.
@@ -189,30 +196,32 @@ class BoxScorer(Scorer):
         # size. "gt" means true boxes and "dt" detections. Row 0 of `dtMatches` and `dtIgnore` is for an IoU of 0.5.
         of_any_size = [entry for image in images for (_, size), entry in image.items() if size == 0]
         true_boxes = sum((entry["gtIgnore"] == 0).sum() for entry in of_any_size)
-        found = sum(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum() for entry in of_any_size)
-        sums = torch.tensor([true_boxes - found, true_boxes, len(images)], dtype=torch.float64)
+        matched = sum(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum() for entry in of_any_size)
+        sums = torch.tensor([true_boxes - matched, true_boxes, len(images)], dtype=torch.float64)
         return Kept(sums, pairs=images)  # mAP cannot be summed over batches, so the matches are kept
 
     def scores(self, statistics: Any) -> Figures:
+        """Return the mAPs, the loss and the number of images, from the `statistics` of all batches added together."""
         missed, true_boxes, images = statistics.sums.tolist()
-        if true_boxes < 0.5:
+        if true_boxes < 0.5:  # the count is a float, so this means none
             raise NothingScoredError("a split has no true box to score by; give it more images")
         _, precisions = coco.precisions(statistics.pairs)
         # The axes are [IoU thresholds, classes, size ranges]. Threshold 0 is an IoU of 0.5, and range 0 is all sizes.
-        parts = {
+        by_metric = {
             "map": precisions[..., 0],
             "map50": precisions[0, :, 0],
             "map_small": precisions[..., 1],
             "map_medium": precisions[..., 2],
             "map_large": precisions[..., 3],
         }
-        scores = {name: float(np.nanmean(part)) for name, part in parts.items() if not np.isnan(part).all()}
+        scores = {name: float(np.nanmean(values)) for name, values in by_metric.items() if not np.isnan(values).all()}
         return scores | {"loss": missed / true_boxes, "count": images}
 
     def class_scores(self, outputs: Outputs, targets: Iterable[Any]) -> ByClass:
         """Return the average precision of each class that has a true box."""
         images = [image for batch in map(self.statistics, outputs, targets) for image in batch.pairs]
         labels, precisions = coco.precisions(images)
+        # The axes are as in `scores`.
         means = precisions[0, :, 0] if self.metric_name == "map50" else precisions[..., 0].mean(0)
         return {label: float(mean) for label, mean in zip(labels, means, strict=True) if not np.isnan(mean)}
 
@@ -221,7 +230,8 @@ class BoxScorer(Scorer):
 
         An image's agreement is the share of the reference's confident boxes that `output` has too.
         """
-        shares, distances = zip(*map(_difference, self.detections(output), self.detections(reference)), strict=True)
+        by_image = map(_agreement_and_distance, self.detections(output), self.detections(reference))
+        shares, distances = zip(*by_image, strict=True)
         return torch.tensor([sum(shares), sum(distances), len(shares)])
 
     def picture(
@@ -235,7 +245,7 @@ class BoxScorer(Scorer):
 
         def distance(column: Column) -> float:
             _, theirs, ours = column
-            return _difference(ours, theirs)[1]
+            return _agreement_and_distance(ours, theirs)[1]
 
         return side_by_side(heapq.nlargest(_SHOWN, columns, key=distance), self.classes)
 

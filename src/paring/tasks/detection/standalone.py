@@ -13,7 +13,7 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
     """
     steps = about["preprocessing"]
     scale = np.ones(4)
-    if "center_crop" in steps:
+    if "center_crop" in steps:  # the preprocessing brings the image to this size, so the boxes are scaled back
         with open(given, "rb") as stream:
             size = ImageOps.exif_transpose(Image.open(stream)).size
         # The original's size over the model input's, for each of left, top, right and bottom. `center_crop` is (height,
@@ -21,6 +21,7 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
         scale = np.tile(np.divide(size, steps["center_crop"][::-1]), 2)
         if "resize" not in steps:  # only that step stretches an image, so this one kept its proportions and was padded
             scale[:] = scale.max()
+    # The outputs are for a batch of one image.
     found = zip(outputs["boxes"][0], outputs["scores"][0], outputs["labels"][0], strict=True)
     return {
         "boxes": [

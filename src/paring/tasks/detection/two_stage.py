@@ -1,4 +1,9 @@
-"""Faster R-CNN with tensors of fixed sizes, so that it exports and runs in batches as the other detectors do."""
+"""Faster R-CNN with tensors of fixed sizes, so that it exports and runs in batches as the other detectors do.
+
+The first stage, the region proposal network (`rpn`), gives each anchor box an objectness and four deltas that adjust
+it. The best adjusted boxes are the proposals. The second stage (`roi_heads`) gives each proposal a score and four
+offsets for each class. A level is one feature map of the feature pyramid (FPN). NMS is non-maximum suppression.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +15,7 @@ from torchvision.ops import roi_align
 
 from paring.graph.trees import NamedTensors
 from paring.tasks.detection.data import Truths
-from paring.tasks.detection.detectors import AnchorDecoder, Candidates, moved
+from paring.tasks.detection.detectors import AnchorDecoder, Candidates, apply_deltas
 
 _ROUNDS = 12  # the rounds of suppression; each settles one more link in a chain of boxes that overlap
 
@@ -21,7 +26,7 @@ def _survivors(boxes: Tensor, valid: Tensor, iou: float) -> Tensor:
     `boxes` is [batch, boxes, 4], sorted by falling score. Only the boxes that are `valid` take part.
     """
 
-    def overlap(axis: int) -> Tensor:
+    def overlap(axis: int) -> Tensor:  # the length that each pair of boxes shares, along x (0) or y (1)
         ends = torch.minimum(boxes[:, :, None, axis + 2], boxes[:, None, :, axis + 2])
         starts = torch.maximum(boxes[:, :, None, axis], boxes[:, None, :, axis])
         return (ends - starts).clamp_min(0)
@@ -51,10 +56,11 @@ class Proposals(nn.Module):
 
     def __init__(self, model: Any, decoder: AnchorDecoder) -> None:
         super().__init__()
-        rpn, pool = model.rpn, model.roi_heads.box_roi_pool
+        rpn = model.rpn
+        pool = model.roi_heads.box_roi_pool
         self.register_buffer("anchors", decoder.anchors, persistent=False)
-        # How many boxes are kept of each level before NMS, and of all the levels together after it.
-        self.counts = rpn._pre_nms_top_n["testing"], rpn._post_nms_top_n["testing"]
+        self.count_before_nms = rpn._pre_nms_top_n["testing"]  # how many boxes are kept of each level
+        self.count_after_nms = rpn._post_nms_top_n["testing"]  # how many are kept of all the levels together
         self.iou = rpn.nms_thresh
         self.least_score = rpn.score_thresh
         self.least_side = rpn.min_size
@@ -62,7 +68,8 @@ class Proposals(nn.Module):
         self.levels = len(pool.featmap_names)
         self.size = pool.output_size
         self.samples = pool.sampling_ratio
-        self.canonical = pool.canonical_scale, pool.canonical_level
+        self.canonical_side = pool.canonical_scale
+        self.canonical_power = pool.canonical_level
 
     def _pooled(self, maps: Sequence[Tensor], boxes: Tensor) -> Tensor:
         """Pool each box's features from the feature map whose level suits the box's size.
@@ -76,38 +83,44 @@ class Proposals(nn.Module):
         strides = [(self.sides[1] + x.shape[2] - 1) // x.shape[2] for x in maps[: self.levels]]
         powers = [(int(stride) - 1).bit_length() for stride in strides]  # log2 of each stride, rounded up
         side = ((regions[:, 3] - regions[:, 1]) * (regions[:, 4] - regions[:, 2])).sqrt()
-        canonical_side, canonical_power = self.canonical
         # The rule of FPN: a box of the canonical side uses the canonical level, and one twice as large the next level.
-        suitable_power = (canonical_power + (side / canonical_side).log2() + 1e-6).floor()
+        # The 1e-6 guards against rounding, as in torchvision.
+        suitable_power = (self.canonical_power + (side / self.canonical_side).log2() + 1e-6).floor()
         level = suitable_power.clamp(powers[0], powers[-1]) - powers[0]
-        parts = (
+        by_level = (
             roi_align(x, regions, self.size, 2.0**-power, self.samples) for x, power in zip(maps, powers, strict=False)
         )
-        pooled = next(parts)
-        for index, part in enumerate(parts, 1):
-            pooled = torch.where((level == index)[:, None, None, None], part, pooled)
+        pooled = next(by_level)
+        for index, features in enumerate(by_level, 1):
+            pooled = torch.where((level == index)[:, None, None, None], features, pooled)
         return pooled  # type: ignore[no-any-return]
 
     def forward(
         self, maps: Sequence[Tensor], logits: Sequence[Tensor], deltas: Sequence[Tensor]
     ) -> tuple[Tensor, NamedTensors]:
+        """Return the pooled features of every proposal, and a dict of the first stage's outputs.
+
+        Each argument has a tensor for each level: `logits` [batch, anchors, height, width], and `deltas` with four
+        channels for each anchor. In the dict, `kept` is 1 for a real proposal, and 0 for one that only fills a place.
+        """
         logits = [x.permute(0, 2, 3, 1).flatten(1) for x in logits]
         # The raw outputs are kept for the loss. They have a row for each anchor of every level.
         raw = {
             "objectness": torch.cat(logits, 1),
             "deltas": torch.cat([x.permute(0, 2, 3, 1).reshape(x.shape[0], -1, 4) for x in deltas], 1),
         }
-        boxes = moved(self.anchors, raw["deltas"].detach().float(), weights=(1, 1, 1, 1)).clamp_min(0)
+        # Adjust the anchors, and clip the resulting boxes to the image.
+        boxes = apply_deltas(self.anchors, raw["deltas"].detach().float(), weights=(1, 1, 1, 1)).clamp_min(0)
         boxes_by_level = boxes.minimum(boxes.new_tensor(self.sides)).split([x.shape[1] for x in logits], 1)
-        before_nms, after_nms = self.counts
-        all_boxes, all_scores = [], []
+        all_boxes = []
+        all_scores = []
         for level_boxes, objectness in zip(boxes_by_level, logits, strict=True):
-            boxes, scores = _best(level_boxes, objectness.detach().float().sigmoid(), before_nms)
+            boxes, scores = _best(level_boxes, objectness.detach().float().sigmoid(), self.count_before_nms)
             valid = ((boxes[..., 2:] - boxes[..., :2]).amin(2) >= self.least_side) & (scores >= self.least_score)
             all_boxes.append(boxes)
             # A suppressed box keeps its place, so that the sizes stay fixed, and gets a score of -1.
             all_scores.append(torch.where(_survivors(boxes, valid, self.iou), scores, -1))
-        boxes, scores = _best(torch.cat(all_boxes, 1), torch.cat(all_scores, 1), after_nms)
+        boxes, scores = _best(torch.cat(all_boxes, 1), torch.cat(all_scores, 1), self.count_after_nms)
         return self._pooled(maps, boxes), raw | {"proposals": boxes, "kept": (scores >= 0).to(boxes.dtype)}
 
 
@@ -144,15 +157,18 @@ class TwoStageDecoder(AnchorDecoder):
 
     def run(self, model: Any, images: Tensor) -> Candidates:
         maps = self.features(model, images)
-        found = self.proposals(maps, *model.rpn.head(maps))  # the pooled features, and the first stage's raw outputs
+        found = self.proposals(maps, *model.rpn.head(maps))
+        # `found` is (pooled features, the first stage's outputs). The predictor gives the logits and the offsets.
         return self(found[1], *model.roi_heads.box_predictor(model.roi_heads.box_head(found[0])))  # type: ignore[no-any-return]
 
     def forward(self, raw: NamedTensors, logits: Tensor, offsets: Tensor) -> Candidates:  # type: ignore[override]
+        """Return the boxes and scores. `logits` and `offsets` come with a row for each proposal of every image."""
         shape = (-1, raw["kept"].shape[1], logits.shape[1])
-        logits, offsets = logits.reshape(shape), offsets.reshape(*shape, 4)
-        boxes = moved(raw["proposals"][:, :, None], offsets, self.weights)[:, :, self.first :]
+        logits = logits.reshape(shape)
+        offsets = offsets.reshape(*shape, 4)
+        boxes = apply_deltas(raw["proposals"][:, :, None], offsets, self.weights)[:, :, self.first :]
         scores = logits.softmax(2) * raw["kept"][..., None]
-        return self.shaped(boxes, scores, raw | {"logits": logits, "offsets": offsets})
+        return self.as_candidates(boxes, scores, raw | {"logits": logits, "offsets": offsets})
 
     def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
         """Return the model's own loss, except that the true boxes are not added to the proposals."""

@@ -14,7 +14,7 @@ from pathlib import Path, PureWindowsPath
 from paring.data.images.folders import split_named_within
 from paring.errors import ParingError, name_some
 from paring.system.files import PlainData, read_mapping, read_text
-from paring.tasks.detection.annotated import Annotations, Box, Splits, filled_lines
+from paring.tasks.detection.annotated import Annotations, Box, Splits, nonblank_lines
 
 _NAME_FILES = ("obj.names", "classes.txt", "_darknet.labels")
 _USUAL_DESCRIPTIONS = ("data.yaml", "data.yml", "dataset.yaml")
@@ -48,13 +48,17 @@ class YoloAnnotations(Annotations):
     """The content of the description, which is empty for a plain list of names."""
 
     def read(self) -> None:
+        """Fill in each image's `boxes` and `splits`. Both stay empty if the folder has no YOLO labels."""
         # `self.images` lists the folder's images under their stem in lower case. Saved results are dropped from it.
         inputs = {stem: list(filter(self._is_in_data_set, paths)) for stem, paths in self.images.items()}
         self.images = {stem: paths for stem, paths in inputs.items() if paths}
-        texts = [text for text in self.files(".txt") if text.stem.lower() in self.images and self._is_in_data_set(text)]
+        # A text file that has the stem of an image may hold its labels.
+        text_files = [
+            text for text in self.files(".txt") if text.stem.lower() in self.images and self._is_in_data_set(text)
+        ]
         path = self._description()
         if path is None:
-            if texts:
+            if text_files:
                 raise ParingError(
                     f"{self.root} has YOLO labels, but no data.yaml, nor any of {name_some(_NAME_FILES)}, to name "
                     "their classes"
@@ -62,21 +66,21 @@ class YoloAnnotations(Annotations):
             return
         self.path = path
         self.described = {} if _is_name_file(path) else read_mapping(path)
-        labels = self._label_files([text for text in texts if text != path])
-        if not labels:
+        label_files = self._label_files([text for text in text_files if text != path])
+        if not label_files:
             return
         splits = self._declared_splits() or self._splits_by_name()
-        labelled = {split for image, split in splits.items() if image in labels}
-        if not labelled:
+        labelled_splits = {split for image, split in splits.items() if image in label_files}
+        if not labelled_splits:
             raise ParingError(
                 f"none of the images that {path} names has a label file, though others in {self.root} have"
             )
         names = self._names()
         self.declared = [names[number] for number in sorted(names)]  # the names of the classes, in order
         for image, split in splits.items():
-            if split in labelled:
+            if split in labelled_splits:
                 self.splits[image] = split
-                self.boxes[image] = list(self._boxes_in(labels[image], names)) if image in labels else []
+                self.boxes[image] = list(self._boxes_in(label_files[image], names)) if image in label_files else []
 
     def _is_in_data_set(self, path: Path) -> bool:
         """Return whether a file is part of the data set, and not one of the results that Ultralytics has saved."""
@@ -89,7 +93,7 @@ class YoloAnnotations(Annotations):
         name over any other.
         """
 
-        def rank(path: Path) -> tuple[int, bool, bool]:
+        def rank(path: Path) -> tuple[int, bool, bool]:  # the lowest wins, and False sorts before True
             return len(path.parts), _is_name_file(path), path.name.lower() not in _USUAL_DESCRIPTIONS
 
         files = filter(self._is_in_data_set, self.files(".yaml", ".yml", *_NAME_FILES))
@@ -103,7 +107,7 @@ class YoloAnnotations(Annotations):
     def _names(self) -> dict[int, str]:
         """Return each class's name by its number."""
         if _is_name_file(self.path):
-            return dict(enumerate(filled_lines(self.path)))
+            return dict(enumerate(nonblank_lines(self.path)))
         if names := self.described.get("names"):
             numbered = names.items() if isinstance(names, dict) else enumerate(names)
             return {int(number): str(name) for number, name in numbered}
@@ -130,13 +134,14 @@ class YoloAnnotations(Annotations):
                 # A bare `images` folder may hold every split. So if `place` names a split, the candidate must too.
                 if candidate.exists() and (self.split_in(candidate) or not place_names_a_split):
                     return candidate
-        return None if parts else self.path.parent
+        return None if parts else self.path.parent  # a place such as "." means the description's own folder
 
     def _declared_splits(self) -> Splits:
         """Return the split of each image that the description names, or nothing if it gives no place for any split.
 
         An image that is named for several splits goes only to the first of train, val and test.
         """
+        # A split's key, such as `val` or `valid`, gives one place or a list: folders, or files that list images.
         places = [
             (split, place)
             for split in ("train", "val", "test")
@@ -154,8 +159,9 @@ class YoloAnnotations(Annotations):
                 members = list(self.listed_splits({located: split}))
             else:
                 members = [image for image in self.all_images() if image.is_relative_to(located)]
-            # This both assigns the images that have no split yet, and counts those that are in an earlier split.
-            if shared := sum(splits.setdefault(image, split) != split for image in members):
+            for image in members:
+                splits.setdefault(image, split)
+            if shared := sum(splits[image] != split for image in members):
                 self.notes.append(
                     f"{shared:,} images that {self.path.name} gives for {split} stay in an earlier split alone."
                 )
@@ -192,13 +198,14 @@ class YoloAnnotations(Annotations):
             return labels
         for text in by_place.values():
             owner = self.nearest(self.images[text.stem.lower()], text)
+            # `setdefault` assigns the file, or else returns the one that the image already has.
             if owner and labels.setdefault(owner, text) != text:
                 raise ParingError(f"both {labels[owner]} and {text} may be the labels of {owner}; remove one")
         return labels
 
     def _boxes_in(self, file: Path, names: dict[int, str]) -> Iterator[Box]:
         """Yield the box, or the polygon's bounds, on each line of a label file."""
-        for line in filled_lines(file):
+        for line in nonblank_lines(file):
             # Commas separate the values in "3,0.5,0.5" and in "3, 0.5, 0.5", but are decimal commas in "3 0,5 0,5".
             separated_by_commas = " " not in line or ", " in line
             number, *values = map(float, line.replace(",", " " if separated_by_commas else ".").split())
@@ -207,7 +214,8 @@ class YoloAnnotations(Annotations):
                     f"{file} has the line {line[:60]!r}; one needs a class of {self.path.name}, and shares from 0 to 1"
                 )
             if len(values) > 5 and "kpt_shape" not in self.described:  # a polygon, and not a box with keypoints
-                xs, ys = values[::2], values[1::2]
+                xs = values[::2]
+                ys = values[1::2]
                 corners = min(xs), min(ys), max(xs), max(ys)
             else:
                 x, y, width, height = values[:4]

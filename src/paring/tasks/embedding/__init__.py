@@ -1,4 +1,4 @@
-"""Sentence embeddings and cross-encoders, which are scored against the dense model and need no labels."""
+"""Registers the task of sentence embeddings and cross-encoders, which are scored against the dense model."""
 
 from paring.plugins.registry import register
 from paring.plugins.task import Task

@@ -26,8 +26,12 @@ FOLDER = "sentence-transformers"
 
 
 def save_folder(model: ModelConfig, dense: Embedder, state: NamedTensors, tokenizer: Any, folder: Path) -> None:
-    """Write a sentence-transformers folder: a copy of the original's settings files, with the weights in `state`."""
+    """Write a sentence-transformers folder: a copy of the original's settings files, with the weights in `state`.
+
+    `model` is the config's section that names the original, and `dense` is that model before compression.
+    """
     settings_files = [MODULES, ENCODER_SETTINGS, MODEL_SETTINGS]
+    # `modules.json` lists the modules with their folders. The encoder's path is empty, and its config is written last.
     settings_files += [f"{module['path']}/config.json" for module in settings_in(model, MODULES) if module["path"]]
     files = {}
     for name in settings_files:

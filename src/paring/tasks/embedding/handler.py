@@ -1,10 +1,12 @@
-"""Models of sentence-transformers, and any other model that gives a vector or one score for each sample.
+"""The handler of the task `embedding`, for models that give a vector or one score for each sample.
 
-A model of sentence-transformers has JSON files beside its weights: `MODULES`, `ENCODER_SETTINGS` and `MODEL_SETTINGS`
-are their names. `settings_in` reads one, and gives an empty dict if the model lacks it.
+Most are models of sentence-transformers. A cross-encoder is one that gives a score for a pair of texts. Such a model
+has JSON files beside its weights, whose names are `MODULES`, `ENCODER_SETTINGS` and `MODEL_SETTINGS`. `settings_in`
+reads one, and gives an empty dict if the model lacks it. So having `MODULES` marks a model of sentence-transformers.
 
-A model that gives vectors is scored by the metric "neighbours": how many of each text's nearest neighbours it keeps. A
-model that gives one score is scored by "rank": the rank correlation of its scores with the dense model's.
+The task needs no labels, since the compressed model is compared with the dense (uncompressed) one. A model that gives
+vectors is scored by the metric "neighbours": how many of each text's nearest neighbours it keeps. A model that gives
+one score is scored by "rank": the rank correlation of its scores with the dense model's.
 """
 
 import importlib.util
@@ -44,27 +46,31 @@ from paring.tasks.embedding.scorer import EmbeddingScorer
 from paring.tasks.imitation.handler import ImitationHandler
 
 
-def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder:
-    """Return the tokenizer with the length, the letter case and the prompt that the model's own settings give it.
+def _text_encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder:
+    """Return the `Encoder` that turns texts into tokens, with the length, letter case and prompt of the model's files.
 
-    `started` is what the run recorded of its input, if it has started before. The run then keeps that length.
+    The prompt is a text that is put before every input. `started` is what a resumed run recorded about its data when it
+    began, and such a run keeps its length. For a new run it is None.
     """
-    settings, model = config.data, config.model
-    encoder_settings = settings_in(model, ENCODER_SETTINGS)
+    data_settings = config.data
+    model = config.model
+    transformer_settings = settings_in(model, ENCODER_SETTINGS)
     model_settings = settings_in(model, MODEL_SETTINGS)
     if started is None:
-        usual_length = stated_length(encoder_settings.get("max_seq_length"))
+        default_length = stated_length(transformer_settings.get("max_seq_length"))  # None if there is no limit
     else:
-        usual_length = started["preprocessing"]["max_length"]
-    config_with_length = config.changed(data=settings.changed(max_length=settings.max_length or usual_length))
-    # In sentence-transformers, a text may be as long as the model has positions for.
-    encoder = encoder_for(config_with_length, rows, whole_length=bool(settings_in(model, MODULES)))
-    if encoder_settings.get("do_lower_case"):
+        default_length = started["preprocessing"]["max_length"]
+    data_settings = data_settings.changed(max_length=data_settings.max_length or default_length)
+    # If there is still no length, `whole_length` lets a text be as long as the model has positions for, as
+    # sentence-transformers does. Any other model gets Paring's usual limit.
+    encoder = encoder_for(config.changed(data=data_settings), rows, whole_length=bool(settings_in(model, MODULES)))
+    if transformer_settings.get("do_lower_case"):
         from tokenizers import normalizers
 
         backend = encoder.tokenizer.backend_tokenizer
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-    prompt_name = settings.prompt or model_settings.get("default_prompt_name")
+        existing = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
+    prompt_name = data_settings.prompt or model_settings.get("default_prompt_name")
     if prompt_name is not None:
         prompts = model_settings.get("prompts") or {}
         if prompt_name not in prompts:
@@ -76,19 +82,22 @@ def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder
 
 
 class EmbeddingHandler(ImitationHandler):
-    reads_own_files = True
+    reads_own_files = True  # so `paring eval` loads the data as the run did
     scorer_class = EmbeddingScorer
 
     def recognises(self, config: Config) -> bool:
+        """Return whether `task=auto` means this task: for a model of sentence-transformers and unlabelled texts."""
         has_no_labels = config.data.kind == "table" and config.data.label is None
         return has_no_labels and bool(settings_in(config.model, MODULES))
 
     def recognises_objects(self, objects: Objects) -> bool:
+        """Return whether `task=auto` means this task for the model and data that are passed to `paring.compress`."""
         if are_pairs(objects.data):
-            return len(classes_of_texts(objects)) == 1  # a cross-encoder gives one score for a pair
+            return len(classes_of_texts(objects)) == 1  # the head has one output, as a cross-encoder's does
         return objects.library is not None  # the model is an object of sentence-transformers
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        """Read the texts of the config's table, and choose the metric."""
         settings = config.data
         if settings.kind != "table":
             raise ParingError("task=embedding takes its texts from data=table")
@@ -97,15 +106,16 @@ class EmbeddingHandler(ImitationHandler):
         columns_needed = 2 if scores_pairs else 1
         if len(rows.columns) != columns_needed:
             raise ParingError("a cross-encoder takes two columns in data.text, and an embedding takes one")
-        encoder = _encoder(config, rows, started)
-        classes = ["score"] if scores_pairs else []
-        # The second argument is the targets, of which there are none.
+        encoder = _text_encoder(config, rows, started)
+        classes = ["score"] if scores_pairs else []  # the names of the head's outputs
+        # The None is the targets. `shares_in` says how much of the data to set aside for validation and the test.
         data = TextData(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
         data.labels = "none"
         data.model_is_trained = True
+        # These settings of the task follow from the data. `build_model` reads them back as `record["task"]`.
         data.task = {
             "metric": "rank" if scores_pairs else "neighbours",
-            "prompt_tokens": prompt_tokens(encoder.tokenizer, encoder.prompt),
+            "prompt_tokens": prompt_tokens(encoder.tokenizer, encoder.prompt),  # how many tokens the prompt has
         }
         return data
 
@@ -115,11 +125,16 @@ class EmbeddingHandler(ImitationHandler):
         if objects.has_texts:
             gives_one_score = are_pairs(objects.data) and len(data.classes) == 1
         else:
+            # `logits_of` picks the main tensor out of the model's output, and `[0]` takes the first sample's.
             gives_one_score = logits_of(objects.first_batch(config.data).output)[0].numel() == 1
         data.task = {"metric": "rank" if gives_one_score else "neighbours"}
         return data
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        """Build an `Embedder`, which is a transformer with its pooling, if the model is one of Hugging Face.
+
+        A cross-encoder or a user's own model needs no pooling, and is built as for any other task.
+        """
         model = config.model
         if model.kind != "hf" or is_cross_encoder(model):
             return super().build_model(config, record, pretrained)
@@ -127,8 +142,10 @@ class EmbeddingHandler(ImitationHandler):
 
     def require_same_as_library(self, config: Config, data: Data, dense: nn.Module) -> None:
         """Refuse a model whose vectors differ from those of sentence-transformers, if that is installed."""
-        super().require_same_as_library(config, data, dense)
+        super().require_same_as_library(config, data, dense)  # compares with transformers' pipeline, if one applies
         model = config.model
+        # `model.args` changes the configuration, and `weights` and `start` load other weights. The library would see
+        # neither change, so the two models could not be compared.
         is_as_published = model.pretrained and not (model.args or config.weights or config.start)
         if not isinstance(dense, Embedder) or not isinstance(data, TextData) or not is_as_published:
             return
@@ -136,23 +153,28 @@ class EmbeddingHandler(ImitationHandler):
             return
         from sentence_transformers import SentenceTransformer
 
-        with hugging_face.loading(model):
+        with hugging_face.loading(model):  # turns a failure to load into an error for the user
             original = SentenceTransformer(
                 model.name, device="cpu", model_kwargs={"dtype": torch.float32}, **hugging_face.hub_options(model)
             )
         encoder = data.encoder
-        # Make the library put the same prompt before each text as Paring does.
+        # Make the library put the same prompt before each text as Paring does. Any name would do for it.
         original.prompts = {"own": encoder.prompt}
         original.default_prompt_name = "own"
-        library = LibraryModel(original, dense, encoder.tokenizer, original.max_seq_length or 0, encoder.prompt)
+        # `max_seq_length` is the number of tokens at which the library cuts a text. 0 stands in if it states none.
+        both_models = LibraryModel(original, dense, encoder.tokenizer, original.max_seq_length or 0, encoder.prompt)
         if texts := whole_texts(data):  # a few texts that are short enough not to be cut
-            library.require_same_answers(encoder, texts)
+            both_models.require_same_answers(encoder, texts)
 
     def save_beside(self, config: Config, data: Data, dense: nn.Module, model: nn.Module, folder: Path) -> None:
-        """Write a folder that sentence-transformers loads, unless the model's sizes have changed."""
+        """Write the compressed `model` as a folder that sentence-transformers loads.
+
+        Nothing is written if a tensor's shape differs from the dense model's, since the folder copies its settings.
+        """
         if not isinstance(dense, Embedder) or not isinstance(data, TextData):
             return
-        state = plain_state(model)
-        dense_shapes, shapes = ({key: x.shape for key, x in tensors.items()} for tensors in (dense.state_dict(), state))
+        state = plain_state(model)  # an ordinary state dict, with masks and rounding applied to the weights
+        shapes = {key: tensor.shape for key, tensor in state.items()}
+        dense_shapes = {key: tensor.shape for key, tensor in dense.state_dict().items()}
         if dense_shapes == shapes:
             save_folder(config.model, dense, state, data.encoder.tokenizer, folder / FOLDER)

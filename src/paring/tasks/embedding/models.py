@@ -1,4 +1,9 @@
-"""Models in sentence-transformers' layout, with their own pooling, dense layers, normalisation and prompts."""
+"""Builds a model that is stored in sentence-transformers' layout, as one plain PyTorch module.
+
+The file `modules.json` lists the model's modules in order, each with its type and its folder: a Transformer (the
+encoder), a Pooling, and then any Dense (a linear layer with an activation) and Normalize. An argument `model` is the
+config's section that names the model.
+"""
 
 import json
 from pathlib import Path
@@ -57,7 +62,8 @@ def _pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
         is_last = places == places.amax(1, keepdim=True)
         return (states * is_last).sum(1)
     if mode == "max":
-        return states.masked_fill(mask == 0, -1e9).amax(1)
+        return states.masked_fill(mask == 0, -1e9).amax(1)  # so that a masked token is never the largest
+    # The remaining modes are means. "weightedmean" weighs each token by its position.
     weights = places if mode == "weightedmean" else mask
     total = weights.sum(1).clamp_min(1e-9)
     return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
@@ -104,7 +110,8 @@ class _WithResidual(nn.Module):
         # The layer is named "0", as it is in the nn.Sequential that a Dense module without a residual is built as.
         self.add_module("0", layer)
         self.activation = activation
-        in_width, out_width = layer.in_features, layer.out_features
+        in_width = layer.in_features
+        out_width = layer.out_features
         self.residual = nn.Identity() if in_width == out_width else nn.Linear(in_width, out_width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -123,15 +130,15 @@ def _dense_module(model: ModelConfig, folder: str, pretrained: bool) -> nn.Modul
         raise ParingError(f"the layer in {folder} of {model.name} acts on something else than the pooled vector")
     layer = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
     module_class = _WithResidual if settings.get("use_residual") else nn.Sequential
-    dense = module_class(layer, getattr(nn, name)())
+    module = module_class(layer, getattr(nn, name)())
     if pretrained:
         file = file_of_model(model, f"{folder}/model.safetensors")
         file = file or file_of_model(model, f"{folder}/pytorch_model.bin")
         if file is None:
             raise ParingError(f"{model.name} has no weights in {folder}")
         weights, _ = read_weights(file)
-        dense.load_state_dict({key.replace("linear.", "0."): value for key, value in weights.items()})
-    return dense
+        module.load_state_dict({key.replace("linear.", "0."): value for key, value in weights.items()})
+    return module
 
 
 def is_cross_encoder(model: ModelConfig) -> bool:
@@ -157,17 +164,17 @@ def build_embedder(model: ModelConfig, prompt_tokens: int, *, pretrained: bool) 
     skipped = 0
     after = nn.ModuleDict()
     for module in settings_in(model, MODULES):
-        kind = module["type"].rpartition(".")[2]
+        module_type = module["type"].rpartition(".")[2]
         folder = module["path"]
-        if kind == "Pooling":
+        if module_type == "Pooling":
             pooling = settings_in(model, f"{folder}/config.json")
             modes = _pooling_modes(model, pooling)
             skipped = 0 if pooling.get("include_prompt", True) else prompt_tokens
-        elif kind == "Dense":
+        elif module_type == "Dense":
             after[folder] = _dense_module(model, folder, pretrained)
-        elif kind == "Normalize":
+        elif module_type == "Normalize":
             after[folder] = _Normalized()
-        elif kind != "Transformer" or folder:  # the encoder is built below, and must lie in the model's top folder
+        elif module_type != "Transformer" or folder:  # the encoder is built below, and must lie in the top folder
             raise ParingError(
                 f"task=embedding takes Transformer, Pooling, Dense and Normalize, "
                 f"but {model.name} has {module['type']} in {folder!r}"
@@ -177,4 +184,5 @@ def build_embedder(model: ModelConfig, prompt_tokens: int, *, pretrained: bool) 
         encoder = encoder.get_encoder()
     if getattr(encoder, "pooler", None) is not None:
         encoder.pooler = None  # `Embedder` pools the states itself, and never uses this layer's output
+    # "truncate_dim" is the number of leading values to which the model cuts its vectors, if it does.
     return Embedder(encoder, modes, after, skipped, settings_in(model, MODEL_SETTINGS).get("truncate_dim"))

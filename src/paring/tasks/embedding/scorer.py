@@ -29,11 +29,12 @@ def neighbours_kept(ours: Tensor, dense: Tensor) -> float:
     if pools > 1:
         return sum(neighbours_kept(ours[start::pools], dense[start::pools]) for start in range(pools)) / pools
     count = min(_NEIGHBOURS, len(dense) - 1)
-    if not count:
+    if not count:  # a single text has no neighbour to lose
         return 1.0
     normalised = [F.normalize(embeddings.float(), dim=1) for embeddings in (ours, dense)]
     kept = 0
     for rows in torch.arange(len(dense)).split(_ROWS):
+        # Both are [rows, texts]. Each row's cosine with itself is overwritten.
         our_cosines, dense_cosines = (
             (vectors[rows] @ vectors.T).scatter_(1, rows[:, None], _BELOW_ANY_COSINE) for vectors in normalised
         )
@@ -49,19 +50,22 @@ class EmbeddingScorer(ImitationScorer):
     most_blocks = 10  # a drop's uncertainty is found by scoring again with each block of samples left out in turn
 
     def statistics(self, output: Any, target: Any) -> Any:
-        """Return the sums of `ImitationScorer`, and keep both models' first output, since the metrics need them all."""
+        """Return the sums of `ImitationScorer`, and keep both models' first output for every sample."""
         ours, dense = (tensors[0].detach().cpu() for tensors in self._paired(output, target))
         is_embedding = ours.dim() == 2 and ours.shape[1] != 1
         if is_embedding == (self.metric_name == "rank"):  # `rank` needs single scores, and the others need embeddings
             raise ParingError("task.metric=rank is for one score for each sample, and the others for one embedding")
+        # `Kept` holds the sums and a list of pairs. A target of length 0 marks a batch that must not be scored.
         return Kept(super().statistics(output, target), [(ours, dense)] if len(target) else [])
 
     def scores(self, statistics: Any) -> Figures:
+        """Return the scores, from the `statistics` of all batches added together."""
         # The cosine, the SNR and the loss come from the sums, whichever metric was chosen.
         scores = ImitationScorer("cosine").scores(statistics.sums)
         ours, dense = (torch.cat(batches) for batches in zip(*statistics.pairs, strict=True))
         if self.metric_name == "rank":
             del scores["cosine"]
+            # The correlation may be undefined in these cases, which count as perfect.
             same = ours.equal(dense) or len(dense) < 2
             scores["rank"] = 1.0 if same else float(spearman_corrcoef(ours.flatten(), dense.flatten()))
         elif self.metric_name == "neighbours":

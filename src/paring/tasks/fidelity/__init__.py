@@ -1,4 +1,4 @@
-"""Compressing without labels: the dense model's outputs are the truth."""
+"""Registers the task for data without labels, in which the dense model's outputs are the truth."""
 
 from paring.plugins.registry import register
 from paring.plugins.task import Task

@@ -14,12 +14,13 @@ class FidelityHandler(ImitationHandler):
         """Return whether the file must be compared with the dense model, which only the run's folder holds.
 
         The exception is a file that gives class scores, as its metric `top_class` shows. Labels can score that file,
-        unless the user says with `data.label=null` that the data has none.
+        unless the user says with `data.label=null` that the data has none. `words` are the KEY=VALUE arguments of
+        `paring eval`.
         """
         return file.task.metric != "top_class" or "data.label=null" in words
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
-        """Return the overrides, and change `file.task` to classification, so that the labels score the file."""
+        """Return the config overrides for `paring eval`, and make `file.task` classification, which labels score."""
         overrides = super().eval_overrides(file, words)
         if not file.classes:
             raise ParingError(

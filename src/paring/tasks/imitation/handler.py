@@ -22,13 +22,13 @@ class ImitationHandler(TaskHandler):
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         """Return the data with the dense model's outputs as its targets, and with the settings of their scorer."""
-        imitated = DenseOutputs(data, dense())
+        imitated = DenseOutputs(data, dense())  # `dense()` loads the trained model from before compression
         sample = imitated.sample()  # a few batches, each as its inputs and the dense model's output
         # For each batch of the sample, the list of the model's floating-point outputs.
         outputs = [without_padding(float_outputs(output), token_mask(inputs)) for inputs, output in sample]
         if not outputs[0]:
             raise ParingError("without labels, the model must give floating-point outputs to compare")
-        inputs, output = sample[-1]
+        inputs, output = sample[-1]  # any one batch shows the outputs' names, and whether the inputs are texts
         first_outputs = [batch[0] for batch in outputs]
         metric = settings.metric or suitable_metric(imitated.dense, inputs, output, first_outputs, len(data.classes))
         imitated.task = {**data.task, "metric": metric}

@@ -62,7 +62,9 @@ def token_mask(inputs: Inputs) -> Tensor | None:
 
 def without_padding(outputs: Sequence[Tensor], mask: Tensor | None) -> list[Tensor]:
     """Return the outputs without their padding. An output with a vector per token becomes [1, real tokens, ...]."""
-    return [y[mask][None] if mask is not None and y.dim() > 2 and y.shape[:2] == mask.shape else y for y in outputs]
+    if mask is None:
+        return list(outputs)
+    return [y[mask][None] if y.dim() > 2 and y.shape[:2] == mask.shape else y for y in outputs]
 
 
 def _variance(channels: Tensor) -> float:
@@ -72,7 +74,7 @@ def _variance(channels: Tensor) -> float:
     """
     values = channels.double().where(channels.isfinite(), torch.nan)
     if values.isnan().all():
-        return 1.0
+        return 1.0  # which leaves the error unscaled
     variance = (values - values.nanmean(1, keepdim=True)).square().nanmean()
     return max(float(variance), 1e-6 * float(values.square().nanmean()), 1e-12)
 
@@ -86,9 +88,12 @@ def _cuts(spreads: Tensor) -> list[int]:
     if len(spreads) < 2:
         return []
     # For each place between two channels, find the least and the greatest spread on either side of it.
-    left, right = spreads[:-1], spreads[1:].flip(0)
-    left_least, left_most = left.cummin(0).values, left.cummax(0).values
-    right_least, right_most = right.cummin(0).values.flip(0), right.cummax(0).values.flip(0)
+    left = spreads[:-1]
+    right = spreads[1:].flip(0)
+    left_least = left.cummin(0).values
+    left_most = left.cummax(0).values
+    right_least = right.cummin(0).values.flip(0)
+    right_most = right.cummax(0).values.flip(0)
     gap, place = torch.maximum(left_least / right_most, right_least / left_most).max(0)
     if gap < _SPREAD_RATIO:
         return []
@@ -102,7 +107,7 @@ def _edges(channels: Tensor) -> list[int]:
     First the channels whose values all lie from 0 to 1, as scores do, are separated from the others. Then each run of
     channels is divided by its spreads. Either step is dropped if it gives too many parts.
     """
-    channels = channels.nan_to_num(0, 0, 0)
+    channels = channels.nan_to_num(0, 0, 0)  # NaN and both infinities become 0
     spreads = channels.std(1).clamp_min(1e-12)
     bounded = ((channels >= 0) & (channels <= 1)).all(1)
     # A new run starts wherever `bounded` changes from one channel to the next.
@@ -141,7 +146,7 @@ def _parts_of(index: int, batches: Sequence[Tensor], axes: Sequence[int]) -> lis
     variance = None
     for axis in axes:
         channels = torch.cat([y.movedim(axis, 0).flatten(1) for y in batches], 1)
-        if channels.shape[1] < 2:
+        if channels.shape[1] < 2:  # a channel with a single value has no spread
             continue
         edges = _edges(channels) if len(channels) <= _MOST_CHANNELS else []
         if len(edges) > 2:  # more than one part
@@ -149,6 +154,7 @@ def _parts_of(index: int, batches: Sequence[Tensor], axes: Sequence[int]) -> lis
                 Part(index, _variance(channels[start:end]), axis, start, end - start) for start, end in pairwise(edges)
             ]
         variance = variance or _variance(channels)  # if the output stays whole, the likeliest axis decides
+    # If no axis has given a variance, all the values count as one channel.
     return [Part(index, variance or _variance(torch.cat([y.flatten() for y in batches])[None]))]
 
 
@@ -171,24 +177,27 @@ def _ends_in_a_linear_layer(model: nn.Module, inputs: Inputs) -> bool:
     """Return whether the last layer with weights to run is a linear layer or a conv, rather than, say, a norm."""
     called: list[nn.Module] = []
     weighted = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    # Each of those modules notes itself in `called` when it runs.
     with hooked(dict.fromkeys(weighted, lambda module, *_: called.append(module))), evaluating(model):
         call(model, inputs)
     return bool(called) and isinstance(called[-1], nn.Linear | nn.Conv2d)
 
 
-def suitable_metric(model: nn.Module, inputs: Inputs, output: Any, firsts: Sequence[Tensor], classes: int) -> str:
+def suitable_metric(
+    model: nn.Module, inputs: Inputs, output: Any, first_outputs: Sequence[Tensor], classes: int
+) -> str:
     """Choose `top_class` for class scores, `cosine` for embeddings, and `signal` for all else.
 
-    `output` is the model's output for `inputs`. `firsts` holds the first floating-point output of each of several
-    batches, and `classes` is the number of classes in the data.
+    `output` is the model's output for `inputs`. `first_outputs` holds the first floating-point output of each of
+    several batches, and `classes` is the number of classes in the data.
     """
     names = [".".join(map(str, path)) for path, y in tensors_in(output).items() if y.is_floating_point()]
-    first = firsts[0]
+    first = first_outputs[0]
     # Class scores and embeddings are both vectors of a fixed width, one for each sample or token.
-    if first.dim() not in (2, 3) or any(y.shape[-1] != first.shape[-1] for y in firsts):
+    if first.dim() not in (2, 3) or any(y.shape[-1] != first.shape[-1] for y in first_outputs):
         return "signal"
     width = first.shape[-1]
-    rows = torch.cat([y.flatten(0, -2) for y in firsts])
+    rows = torch.cat([y.flatten(0, -2) for y in first_outputs])
     are_normalised = width > 1 and ((rows.norm(dim=1) - 1).abs() < _UNIT_TOLERANCE).all()
     if _EMBEDDING.search(names[0]) or are_normalised:
         return "cosine"

@@ -39,10 +39,11 @@ class ImitationScorer(Scorer):
     def _paired(output: Any, reference: Any, target: Any = None) -> tuple[list[Tensor], list[Tensor]]:
         """Return the floating-point tensors of `output` and of `reference`, on one device and in the same shapes.
 
-        For texts, the target's last tensor is the mask of the real tokens, and the padding is removed from both sides.
+        For texts, the target's last tensor is the mask of the real tokens, and the padding is removed from both.
         If no `target` is given, `reference` is the target.
         """
-        ours, theirs = float_outputs(output), float_outputs(reference)
+        ours = float_outputs(output)
+        theirs = float_outputs(reference)
         if [y.squeeze().shape for y in ours] != [y.squeeze().shape for y in theirs]:
             raise ParingError(
                 "the outputs have other shapes than the dense model's, as after a threshold or NMS. Compress the part "
@@ -74,7 +75,7 @@ class ImitationScorer(Scorer):
         5. The number of vectors.
         """
         # NaN and infinity become 0, and minus infinity becomes -1e4.
-        ours, theirs = (torch.atleast_1d(side[0]).nan_to_num(0, 0, -1e4) for side in self._paired(output, target))
+        ours, theirs = (torch.atleast_1d(tensors[0]).nan_to_num(0, 0, -1e4) for tensors in self._paired(output, target))
         same = ours.argmax(-1) == theirs.argmax(-1)
         cosines = F.cosine_similarity(ours, theirs, dim=-1, eps=1e-20)
         cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # equal vectors count as 1, even if both are zero
@@ -84,6 +85,7 @@ class ImitationScorer(Scorer):
         return statistics if len(target) else torch.zeros_like(statistics)
 
     def scores(self, statistics: Tensor) -> Figures:
+        """Return the metric, the SNR, the loss and the count, from the totals of the six `statistics`."""
         loss = mean_loss(statistics)["loss"]  # a mean over the values, whereas `count` is of the samples
         count, same, cosines, vectors = statistics[2:].tolist()
         metrics = {"signal": 1 - loss, "top_class": same / vectors, "cosine": cosines / vectors}
@@ -100,10 +102,11 @@ class ImitationScorer(Scorer):
         """
         ours, theirs = self._paired(output, reference, target)
         if self.metric_name != "top_class":
+            # `closeness` gives the number of close values, the summed squared error, and the number of values.
             by_part = torch.stack([closeness(part.of(ours), part.of(theirs)) for part in self.parts])
             close_values, _, all_values = by_part.T
             return len(target) * as_statistics((close_values / all_values).mean(), self.loss(ours, theirs), 1)
-        sides = [ours[0], theirs[0]]  # the class scores are the first output
+        both_scores = [ours[0], theirs[0]]  # the class scores are the first output
         if are_probabilities(theirs[0]):
-            sides = [side.clamp_min(LEAST_PROBABILITY).log() for side in sides]
-        return agreement(*(side.log_softmax(-1).clamp_min(LEAST_LOG_PROBABILITY) for side in sides))
+            both_scores = [scores.clamp_min(LEAST_PROBABILITY).log() for scores in both_scores]
+        return agreement(*(scores.log_softmax(-1).clamp_min(LEAST_LOG_PROBABILITY) for scores in both_scores))

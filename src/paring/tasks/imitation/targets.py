@@ -25,7 +25,7 @@ class DenseOutputs(Data):
     """Wraps the data `inner`, and replaces its labels with the dense model's outputs.
 
     The targets of the validation and test splits are computed once, and stored in `kept`. Those for training are
-    computed anew for each batch.
+    computed anew for each batch. A batch is (inputs, target). Most methods only pass the call on to `inner`.
     """
 
     def __init__(self, inner: Data, dense: nn.Module) -> None:
@@ -56,6 +56,7 @@ class DenseOutputs(Data):
         mask = token_mask(batch[0])
         if mask is not None:
             tensors.append(mask)
+        # `by_sample` says that the tensors may be split into samples along their first axis.
         return Targets(tensors, count=len(batch[1]), by_sample=True)
 
     def _output(self, inputs: Any) -> Any:
@@ -64,17 +65,17 @@ class DenseOutputs(Data):
 
     def _with_targets(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            with self.precision():
+            with self.precision():  # the training's precision, such as autocast
                 output = self._output(batch[0])
             yield batch[0], self.target_for(in_float32(output), batch)
 
     @property
     def as_read(self) -> Data:
-        return self.inner
+        return self.inner  # the data with its original labels
 
     @property
     def has_classes(self) -> bool:
-        return bool(self.classes) and self.task.get("metric") == "top_class"
+        return bool(self.classes) and self.task.get("metric") == "top_class"  # the metric for class scores
 
     @property
     def has_fixed_shapes(self) -> bool:
@@ -95,7 +96,7 @@ class DenseOutputs(Data):
     def in_batches_of(self, size: int | None) -> Self:
         other = copy.copy(self)
         other.inner = self.inner.in_batches_of(size)
-        other.kept = {}
+        other.kept = {}  # the stored targets are for batches of the old size
         return other
 
     def save_beside(self, folder: Path) -> None:

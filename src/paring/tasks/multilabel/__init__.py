@@ -1,4 +1,4 @@
-"""Samples that have any number of labels."""
+"""Registers the task in which a sample has any number of labels."""
 
 from paring.plugins.registry import register
 from paring.plugins.task import Task

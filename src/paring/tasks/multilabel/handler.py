@@ -1,4 +1,4 @@
-"""Classifiers with a sigmoid for each label."""
+"""The handler of the task `multilabel`, for classifiers with a sigmoid for each label."""
 
 from collections.abc import Sequence
 
@@ -13,14 +13,16 @@ from paring.tasks.task import SigmoidHandler
 
 class MultilabelHandler(SigmoidHandler):
     script = (answer,)  # the functions that are copied into a run's `predict.py`
-    reads_own_files = True
+    reads_own_files = True  # so `paring eval` loads the data as the run did
     load = staticmethod(load_tagged_rows)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # `settings.probabilities` is set if the model ends in a sigmoid.
         return MultiLabelScorer(settings.metric, bool(settings.probabilities), width=len(classes))
 
     def recognises(self, config: Config) -> bool:
-        return isinstance(config.data.label, list)  # the labels are in several columns of a table
+        # `task=auto` means this task if the labels are in several columns of a table.
+        return isinstance(config.data.label, list)
 
     def phrase(self, answer: Prediction) -> str:
         return ", ".join(f"{name} ({chance:.1%})" for name, chance in answer["labels"].items()) or "no label"

@@ -1,4 +1,4 @@
-"""A yes or no for each label, with a sigmoid."""
+"""Scores a model that gives a yes or no for each label, with a sigmoid."""
 
 from typing import Any
 
@@ -30,7 +30,8 @@ class MultiLabelScorer(SigmoidScorer):
         logits = self.logits(output).detach()
         target = target.to(logits).reshape_as(logits)
         known = target[:, 0] >= 0  # the row of an ignored sample is all -1
-        logits, target = logits[known], target[known]
+        logits = logits[known]
+        target = target[known]
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / logits.shape[1]
         predicted = logits > 0
         totals = torch.stack([loss, known.sum()])
@@ -38,14 +39,14 @@ class MultiLabelScorer(SigmoidScorer):
         return torch.cat([totals, 2 * (predicted * target).sum(0), (predicted + target).sum(0)])
 
     def scores(self, statistics: Tensor) -> Figures:
-        averaged = mean_loss(statistics)
+        """Return the F1, the loss and the count, from the totals of `statistics` over all batches."""
         numerators, denominators = statistics[2:].chunk(2)
         if self.metric_name == "micro_f1":
             score = numerators.sum() / denominators.sum()
         else:
             score = (numerators / denominators).nanmean()
         # If no label occurs or is predicted, the score is 0 / 0, which counts as perfect.
-        return {self.metric_name: float(score.nan_to_num(1.0)), **averaged}
+        return {self.metric_name: float(score.nan_to_num(1.0)), **mean_loss(statistics)}
 
     def class_scores(self, outputs: Outputs, targets: SplitTargets) -> ByClass:
         """Return each label's F1, which is 1 for a label that neither occurs nor is predicted."""

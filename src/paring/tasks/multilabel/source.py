@@ -76,13 +76,14 @@ def _names_in(cell: Any) -> list[str]:
     if isinstance(cell, dict):
         cell = cell.get("choices")
     if isinstance(cell, list):
+        # True and False become "1" and "0".
         parts = [str(int(part) if isinstance(part, bool) else part) for part in cell]
     elif text.startswith("{"):
         raise ParingError(f"data.label must list each row's labels, but a cell holds {text[:60]}")
     else:
         parts = _split_list(text)
     names = (re.sub(r"^(\d+)\.0*$", r"\1", part.strip(" '\"")) for part in parts)  # 3.0 is the class 3
-    return list(filter(None, names))
+    return [name for name in names if name]
 
 
 def _are_flags(labels: RowLabels) -> bool:
@@ -97,10 +98,11 @@ def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, RowLabels
     rows = Rows(columns=list(settings.text or ()))
     labels: RowLabels = []
     label_columns = listed(label)
-    for split, paths in by_split(Path(settings.root), rows.notes).items():
+    for split, paths in by_split(Path(settings.root), rows.notes).items():  # each split's files
         for path in paths:
             table = read_table(path, [*rows.columns, *label_columns])
             labels += _labels_in(table, label)
+            # Unless `data.text` names the columns of text, they are chosen from the first table.
             rows.columns = rows.columns or text_columns(table, None, label_columns)
             # `labels` already has this table's rows and `rows.texts` does not, so the range is those rows' indices.
             rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(labels)))
@@ -114,9 +116,12 @@ def _default_classes(config: Config, used: list[str]) -> list[str]:
 
     They are the model's classes if the `used` labels are their names or their indices, or else the table's classes.
     """
-    model_classes, table_classes = own_labels(config), found_classes(used)
+    model_classes = own_labels(config)
+    table_classes = found_classes(used)
+    # `label_key` gives the same key to the different spellings of one label.
     are_model_names = set(map(label_key, used)) <= set(map(label_key, model_classes))
-    if model_classes and (are_model_names or table_classes == list(map(str, range(len(model_classes))))):
+    are_model_indices = table_classes == list(map(str, range(len(model_classes))))
+    if model_classes and (are_model_names or are_model_indices):
         return model_classes
     return config.data.label if isinstance(config.data.label, list) else table_classes
 
@@ -134,15 +139,16 @@ def load_tagged_rows(config: Config, progress: Progress, started: InputRecord | 
     if isinstance(settings.label, str) and _are_flags(labels):
         used = list(map(str, range(len(labels[0]))))  # each class is named by its place in the vector
         labels = [[name for name, flag in zip(used, row, strict=True) if flag.lower() in _YES] for row in labels]
-    classes = (started and started.get("classes")) or settings.classes or _default_classes(config, used)
-    indices = indices_in(classes, used)
+    recorded_classes = started.get("classes") if started else None
+    classes = recorded_classes or settings.classes or _default_classes(config, used)
+    indices = indices_in(classes, used)  # each label's class index, or None if some label is no class
     if len(classes) < 2 or indices is None:
         found = name_some(found_classes(used))
         raise ParingError(f"the labels {found} must be among two or more classes; see data.classes")
     targets = torch.zeros(len(labels), len(classes))
     for row, names in enumerate(labels):
         targets[row, [indices[name] for name in names]] = 1
-    encoder = encoder_for(config, rows)
+    encoder = encoder_for(config, rows)  # turns texts into tokens
     data = TextData(rows, targets, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
     data.labels = "flags"  # the form of the labels: a yes or a no for each class
     data.class_counts = {split: targets[members].sum(0).long().tolist() for split, members in data.splits.items()}

@@ -13,7 +13,7 @@ def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     `given` is the user's input, `outputs` are the model's for a batch of that one sample, and `about` is the file's
     metadata.
     """
-    scores = outputs.get("logits", next(iter(outputs.values())))[0].astype(np.float64)
+    scores = outputs.get("logits", next(iter(outputs.values())))[0].astype(np.float64)  # or else the first output
     # "probabilities" is set if the model ends in a sigmoid. Otherwise the sigmoid is applied here, written with tanh.
     chances = scores if about["task"].get("probabilities") else (1 + np.tanh(scores / 2)) / 2
     return {

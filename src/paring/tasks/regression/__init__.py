@@ -1,4 +1,4 @@
-"""Predicting a number or a tensor."""
+"""Registers the task of predicting a number or a tensor."""
 
 from paring.plugins.options import option
 from paring.plugins.registry import register

@@ -1,4 +1,4 @@
-"""Models that predict a number, a tensor or an image."""
+"""The handler of the task `regression`, for models that predict a number, a tensor or an image."""
 
 from collections.abc import Sequence
 from typing import Any

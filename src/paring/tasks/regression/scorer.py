@@ -1,4 +1,8 @@
-"""Predicting a number or a tensor."""
+"""Scores a model that predicts a number or a tensor.
+
+`statistics` gives sums for one batch, and `scores` computes the figures from their totals over all batches. `logits_of`
+picks the main tensor out of a model's output, which here holds the predicted values.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,8 +40,9 @@ class RegressionScorer(Scorer):
 
     metric_name: str
     peak: float
+    # The user is told this if the dense model scores poorly.
     likely_causes = ("the targets are in other units than in training",)
-    require_fit = staticmethod(require_floats)
+    require_fit = staticmethod(require_floats)  # refuses a model whose output is not floating-point
 
     @cached_property
     def metric(self) -> Metric:
@@ -60,7 +65,7 @@ class RegressionScorer(Scorer):
         return F.l1_loss(values, target) if self.metric_name == "mae" else F.mse_loss(values, target)
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
-        return self.loss(output, logits_of(teacher))
+        return self.loss(output, logits_of(teacher))  # for distillation, the teacher's output is the target
 
     def statistics(self, output: Any, target: Tensor) -> Any:
         values, target = _paired(output, target)
@@ -73,6 +78,7 @@ class RegressionScorer(Scorer):
         return scores
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
+        # This gives how many values are close to the reference's, their summed squared error, and their number.
         return closeness(logits_of(output), logits_of(reference))
 
     def ignored(self, target: Tensor) -> Tensor:
@@ -84,7 +90,8 @@ class RegressionScorer(Scorer):
         # The four sums are named where they are unpacked, below.
         sums = torch.zeros(4, dtype=torch.float64)
         for values, target in map(_paired, outputs, targets):
-            values, target = values.cpu().double(), target.cpu().double()
+            values = values.cpu().double()
+            target = target.cpu().double()
             sums += torch.stack([(values - target).square(), target, target.square(), torch.ones_like(target)]).sum(1)
         squared_error, target_sum, target_squares, count = sums.tolist()
         spread = target_squares - target_sum**2 / max(count, 1)  # the sum of squares about the mean

@@ -13,7 +13,7 @@ from paring.tasks.task import TaskHandler
 
 
 class SegmentationHandler(TaskHandler):
-    script = (answer,)  # the function that is copied into the user's script
+    script = (answer,)  # the function that is copied into a run's `predict.py`
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return MaskScorer(classes, label_smoothing)

@@ -1,4 +1,4 @@
-"""Choosing a class for each pixel."""
+"""Scores a model that chooses a class for each pixel."""
 
 import math
 from collections.abc import Iterable
@@ -28,7 +28,8 @@ def _ious(right: Tensor, predicted: Tensor, true: Tensor) -> ByClass:
 class MaskScorer(TallyScorer):
     """Scores by mean IoU, over all pixels and the classes that occur or are predicted.
 
-    A target is [batch, height, width].
+    A target is [batch, height, width], with -1 at a pixel that is not scored. The base class's `statistics` gives sums
+    for one batch, and `scores` computes the figures from their totals over all batches.
     """
 
     metric_name = "miou"
@@ -40,10 +41,12 @@ class MaskScorer(TallyScorer):
         require_logits(output, "batch", len(self.classes), "height", "width", advice=advice)
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
+        """Return the mean cross-entropy over the labelled pixels."""
         logits = logits_of(output)
         if logits.is_cpu:
             return super().loss(logits, target)
         # On an accelerator, selecting the labelled pixels would make the training step wait for the device.
+        # `as_logits` undoes any softmax that the model has applied.
         total = F.cross_entropy(
             as_logits(logits), target, ignore_index=-1, reduction="sum", label_smoothing=self.label_smoothing
         )

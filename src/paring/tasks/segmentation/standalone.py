@@ -10,5 +10,5 @@ def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
 
     Every task's `answer` also takes the sample's name, `given`, and the file's metadata, `about`.
     """
-    scores = outputs.get("logits", next(iter(outputs.values())))
+    scores = outputs.get("logits", next(iter(outputs.values())))  # or else the first output
     return {"mask": scores[0].argmax(0).tolist()}

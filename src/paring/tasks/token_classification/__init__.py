@@ -1,4 +1,4 @@
-"""Tagging each word of a text, as in named-entity recognition."""
+"""Registers the task of tagging each word of a text, as in named-entity recognition."""
 
 from paring.plugins.registry import register
 from paring.plugins.task import Task
@@ -9,6 +9,6 @@ register(
         f"{__name__}.handler.TokenClassificationHandler",
         metrics=("entity_f1",),
         labels="token classes",
-        usual=True,
+        usual=True,  # `task=auto` chooses this task for labels of that form
     )
 )

@@ -33,8 +33,13 @@ class _DenseTags(DenseOutputs):
 
 
 class TokenClassificationHandler(TaskHandler):
-    script = (entities, answer)  # the functions that are copied into the user's script
-    reads_own_files = True
+    """Handles taggers. The two `recognises` methods say whether `task=auto` means this task.
+
+    `HEAD` is how the names of transformers' taggers end, as in BertForTokenClassification.
+    """
+
+    script = (entities, answer)  # the functions that are copied into a run's `predict.py`
+    reads_own_files = True  # so `paring eval` loads the data as the run did
     load = staticmethod(load_sentences)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
@@ -47,7 +52,8 @@ class TokenClassificationHandler(TaskHandler):
         return objects.has_texts and HEAD in type(objects.model).__name__
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
-        if not objects.has_texts:  # `objects` holds the model and the data that the user has passed from Python
+        """Return the data that is passed to `paring.compress`. Plain texts come without tags."""
+        if not objects.has_texts:
             return super().take(objects, config, progress)
         data = take_texts(objects, config.data, TaggedTexts)
         data.labels = "token classes"
@@ -58,7 +64,6 @@ class TokenClassificationHandler(TaskHandler):
         settings = config.model
         if settings.kind != "hf":
             return super().build_model(config, record, pretrained)
-        # `HEAD` is how the names of transformers' taggers end, as in BertForTokenClassification.
         return hugging_face.build(
             settings, len(record["classes"]), pretrained=pretrained and settings.pretrained, purpose=HEAD
         )

@@ -29,16 +29,17 @@ class TagScorer(ClassScorer):
         return {
             (row, entity)
             for row, (row_tags, is_word) in enumerate(zip(tags.cpu(), target.cpu() >= 0, strict=True))
+            # An entity is (type, first word, last word).
             for entity in entities([self.classes[tag] for tag in row_tags[is_word].tolist()])
         }
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
-        """Return the three statistics of `ClassScorer`, and then the numerator and the denominator of F1."""
+        """Return a batch's sums: the three of `ClassScorer`, and then the numerator and the denominator of F1."""
         found = self._entities(logits_of(output).argmax(2), target)
         true = self._entities(target, target)
         sums = super().statistics(output, target)
         return torch.cat([sums, sums.new_tensor([2 * len(found & true), len(found) + len(true)])])
 
     def scores(self, statistics: Tensor) -> Figures:
-        numerator, denominator = statistics[3:].tolist()
+        numerator, denominator = statistics[3:].tolist()  # these are totals over all batches
         return {"entity_f1": numerator / denominator if denominator else 1.0, **super().scores(statistics[:3])}

@@ -64,19 +64,19 @@ def _tag_column(rows: Lines, path: Path) -> int:
 
     It is the last column, unless that has no `O` and an earlier column holds tags such as B-PER.
     """
-    last = {row[-1].strip().upper() for row in rows}  # the values in the last column
+    last_values = {row[-1].strip().upper() for row in rows}
     # The last column is taken if it is the only one besides the words, or has the tag O, or has numbered tags.
-    if max(map(len, rows)) == 2 or "O" in last or all(map(str.isdigit, last)):
+    if max(map(len, rows)) == 2 or "O" in last_values or all(map(str.isdigit, last_values)):
         return -1
     # Go from the last column back to the second. A tag is O, or a letter for the place in a name and then its type.
     for column in range(-1, -min(map(len, rows)), -1):
         if all(re.fullmatch(r"O|[BIESLU][-_].+", row[column].strip().upper()) for row in rows):
             return column
     # These cannot be tags: `_` or `-` for an empty cell, a number, and a feature such as `SpaceAfter=No`.
-    if all(re.fullmatch(r"_|-|[\d.]+|.*=.*", tag) for tag in last):
+    if all(re.fullmatch(r"_|-|[\d.]+|.*=.*", tag) for tag in last_values):
         raise ParingError(
-            f"the last column of {path} holds {name_some(sorted(last))}, which are no tags, and no other column has "
-            "tags such as B-PER. Keep only the words and the tags, in two columns"
+            f"the last column of {path} holds {name_some(sorted(last_values))}, which are no tags, and no other "
+            "column has tags such as B-PER. Keep only the words and the tags, in two columns"
         )
     return -1
 
@@ -104,6 +104,7 @@ def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> Lines:
                 "For plain texts, give a table and data.label=null"
             )
         sentence.append(cells)
+    # Drop a first row that names the columns.
     if sentence and sentence[0][0].lower() in ("token", "word") and sentence[0][-1].lower() in ("tag", "label"):
         return sentence[1:]
     return sentence
@@ -123,7 +124,9 @@ def _conll(path: Path) -> Iterator[Sentence]:
         return
     is_numbered = all(len(cells) > 2 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
     tag_column = _tag_column(rows, path)
-    for sentence in filter(None, sentences):
+    for sentence in sentences:
+        if not sentence:
+            continue
         if is_numbered:  # drop the numbers, and the lines with numbers such as 1-2 and 1.1, which are not words
             sentence = [cells[1:] for cells in sentence if cells[0].isdigit()]
         yield [cells[0] for cells in sentence], [cells[tag_column].strip() for cells in sentence]
@@ -142,7 +145,7 @@ def _first_column(table: Table, names: Sequence[Any], key: str) -> list[Any]:
     raise ParingError(f"{table.path} has no column {names[-2]}, but {name_some(table.names)}; see data.{key}")
 
 
-def _listed(path: Path, settings: DataConfig) -> Iterator[Sentence]:
+def _sentences_in_table(path: Path, settings: DataConfig) -> Iterator[Sentence]:
     """Yield the sentences of a table that has a list of tokens and a list of tags in each row."""
     table = read_table(path, wanted=["tokens"])
     word_lists = _first_column(table, [*(settings.text or ()), "tokens", "words"], key="text")
@@ -164,7 +167,8 @@ class TaggedTexts(TextData):
     tags: Sequence[Sequence[tuple[int, int]]] | None = None
 
     def _batch(self, indices: Tensor) -> Batch:
-        texts = self._texts_at(indices)
+        """Return the tokens of the texts at these indices, and their target as [batch, length]."""
+        texts = self._texts_at(indices)  # each is a tuple of one text
         inputs = self.encoder(texts)
         # The texts are tokenized once more, since only the tokenizer's own result maps characters and words to tokens.
         encoded = self.encoder.tokenizer(
@@ -180,7 +184,7 @@ class TaggedTexts(TextData):
             else:
                 for character, tag in self.tags[index]:
                     token = encoded.char_to_token(row, character)
-                    if token is not None:
+                    if token is not None:  # a word that was cut off has no token
                         target[row, start + token] = tag
         return inputs, target
 
@@ -227,7 +231,7 @@ def _read(settings: DataConfig) -> tuple[Rows, list[Sentence]]:
     for split, paths in by_split(Path(settings.root), rows.notes, _CONLL_SUFFIXES + _LIST_SUFFIXES).items():
         first = len(sentences)
         for path in paths:
-            sentences += _listed(path, settings) if path.suffix.lower() in _LIST_SUFFIXES else _conll(path)
+            sentences += _sentences_in_table(path, settings) if path.suffix.lower() in _LIST_SUFFIXES else _conll(path)
         if len(sentences) == first:
             raise ParingError(f"{paths[0]} holds no sentence")
         rows.splits[split] = list(range(first, len(sentences)))
@@ -238,18 +242,20 @@ def _read(settings: DataConfig) -> tuple[Rows, list[Sentence]]:
 def _placed_tags(sentence: Sentence, numbers: Mapping[str, int]) -> list[tuple[int, int]]:
     """Return the index of each word's first character in the sentence's text, with the number of the word's tag."""
     words, tags = sentence
-    starts = accumulate((len(word) + 1 for word in words), initial=0)
+    starts = accumulate((len(word) + 1 for word in words), initial=0)  # a space follows each word
     return [(start, numbers[tag]) for start, tag in zip(starts, tags, strict=False)]
 
 
 def load_sentences(config: Config, progress: Progress, started: InputRecord | None) -> Data:
     """Load the tagged sentences that the config names, or plain texts if `data.label` is null.
 
-    If the run starts from an earlier one, `started` describes that run's input, and has its classes.
+    If the run continues an earlier one, `started` is what that run recorded about its data, such as its classes.
     """
-    settings, model = config.data, config.model
+    settings = config.data
+    model = config.model
     if settings.kind != "table":
         raise ParingError("task=token_classification takes its sentences from data=table")
+    # A head counts only if it comes with trained weights.
     has_head = model.kind == "hf" and model.head != "new" and bool(model.pretrained or config.weights)
     model_classes = started.get("classes", []) if started else []
     if has_head and not model_classes:
@@ -263,7 +269,7 @@ def load_sentences(config: Config, progress: Progress, started: InputRecord | No
     else:
         rows, sentences = _read(settings)
         classes, numbers = _classes({tag for _, tags in sentences for tag in tags}, model_classes, settings.classes)
-    encoder = encoder_for(config, rows)
+    encoder = encoder_for(config, rows)  # turns texts into tokens
     if not encoder.tokenizer.is_fast:
         raise ParingError(
             "task=token_classification needs a tokenizer with a tokenizer.json, which tells each token's word"
@@ -276,5 +282,6 @@ def load_sentences(config: Config, progress: Progress, started: InputRecord | No
     if sentences:
         data.tags = [_placed_tags(sentence, numbers) for sentence in sentences]
         data.unlabelled = {}  # no split lacks labels after all
+        # The fingerprint identifies the data, so it must cover the tags too.
         data.fingerprint = hashlib.sha256(json.dumps([data.fingerprint, data.tags]).encode()).hexdigest()[:20]
     return data
