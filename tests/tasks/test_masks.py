@@ -142,3 +142,12 @@ def test_torchvisions_segmenters_ship(tmp_path, quick, name):
     assert (
         summary["exported"]["error"] <= summary["exported"]["explained_error"] and summary["exported"]["integer_layers"]
     )
+
+
+def test_a_segmenter_without_masks_is_refused_for_that(tmp_path, capsys):
+    for name in ("cat", "dog"):
+        (tmp_path / "d" / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(tmp_path / "d" / name / "0.png")
+    model = ["model=torchvision", "model.name=lraspp_mobilenet_v3_large", "model.pretrained=false"]
+    assert main(["train", *model, "data=folder", f"data.root={tmp_path / 'd'}", f"hydra.run.dir={tmp_path / 'r'}"]) == 1
+    assert "masks" in capsys.readouterr().err

@@ -4,6 +4,7 @@ The settings are the config's `model` section. Their `kind` says where the model
 for Hugging Face, "custom" for a function of the user's, or the name of a built-in model.
 """
 
+import inspect
 import re
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -63,36 +64,44 @@ def _timm_config(settings: ModelConfig) -> Any:
         raise ParingError(f"model.name={name}: {error}") from error
 
 
-def is_segmenter(settings: ModelConfig) -> bool:
-    """Return whether this is one of torchvision's segmentation models."""
+def _has_backbone(settings: ModelConfig) -> bool:
+    """Return whether this is one of torchvision's models that put a head of their own on a classifier's body."""
     if settings.kind != "torchvision":
         return False
     from torchvision import models
 
-    return settings.name in models.list_models(models.segmentation)
+    if settings.name not in models.list_models():
+        return False
+    return "weights_backbone" in inspect.signature(models.get_model_builder(settings.name)).parameters
 
 
-def _torchvision_weights(name: str) -> Any:
+def _torchvision_weights(settings: ModelConfig) -> Any:
     """Return the default weights of a classifier or a segmenter, and refuse any other name."""
     from torchvision import models
 
+    name = settings.name
     if name not in models.list_models():
         raise _unknown_model_error(name, "torchvision", models.list_models())
-    # The classifiers are the models that the top-level module itself offers.
-    if name not in models.list_models(models) + models.list_models(models.segmentation):
+    weights = models.get_model_weights(name).DEFAULT
+    is_classifier = name in models.list_models(models)  # the top-level module itself offers only those
+    # A detector has a backbone too, but it takes a list of images and normalises them by itself.
+    takes_normalised_batch = _has_backbone(settings) and hasattr(weights.transforms(), "mean")
+    if not (is_classifier or takes_normalised_batch):
         family = models.get_model_builder(name).__module__.split(".")[2]  # as in torchvision.models.FAMILY
         raise ParingError(
             f"model.name={name} is one of torchvision's {family} models, and this run takes its classifiers and "
             "segmenters only; for others see task=detection and task=custom"
         )
-    return models.get_model_weights(name).DEFAULT
+    return weights
 
 
 def _imagenet_namings() -> Namings:
     """Return ImageNet's classes as WordNet ids, and in words."""
+    from torchvision.models import ResNet18_Weights
+
     synsets = resources.files(__package__).joinpath("imagenet_synsets.txt").read_text(encoding="ascii").split()
     # The words are read from the metadata of a model that was trained on ImageNet.
-    return [synsets, _torchvision_weights("resnet18").meta["categories"]]
+    return [synsets, ResNet18_Weights.DEFAULT.meta["categories"]]
 
 
 def _timm_namings(config: Any) -> Namings:
@@ -113,7 +122,7 @@ def own_namings(settings: ModelConfig) -> Namings:
     """Return the names of the outputs of the model's pretrained head, as one list for each usual way to name them."""
     if settings.kind == "timm":
         return _timm_namings(_timm_config(settings))
-    if settings.kind == "torchvision" and not is_segmenter(settings):
+    if settings.kind == "torchvision" and not _has_backbone(settings):
         return _imagenet_namings()
     names = hugging_face.label_names(settings)  # empty unless this is a Hugging Face model with a trained head
     if len(names) == _IMAGENET_CLASSES and names[0] == "tench, Tinca tinca":  # ImageNet's first class
@@ -126,7 +135,7 @@ def expected_input(settings: ModelConfig) -> PlainData:
 
     For a model that has none, the result says only what is known, such as its usual image size.
     """
-    if is_segmenter(settings):
+    if _has_backbone(settings):
         return {"channels": 3}
     if settings.kind == "timm":
         published = _timm_config(settings)
@@ -139,7 +148,7 @@ def expected_input(settings: ModelConfig) -> PlainData:
             "crop_mode": published.crop_mode or "center",
         }
     elif settings.kind == "torchvision":
-        published = _torchvision_weights(settings.name).transforms()
+        published = _torchvision_weights(settings).transforms()
         side = published.crop_size[0]
         resizing = {
             "size": (side, side),
@@ -159,11 +168,11 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
     from torchvision import models
 
     name = settings.name
-    weights = _torchvision_weights(name)
+    weights = _torchvision_weights(settings)
     arguments: PlainData = {}
     if name.startswith("vit_"):
         arguments = {"image_size": size}
-    elif is_segmenter(settings):
+    elif _has_backbone(settings):
         arguments = {"weights_backbone": None}  # torchvision would otherwise download weights for the backbone
     elif name in ("googlenet", "inception_v3"):
         # The auxiliary classifiers are left out. The pretrained weights expect `transform_input` to be on.

@@ -26,7 +26,7 @@ from paring.data.pairs.pair_folders import has_masks
 from paring.data.splits import shares_in
 from paring.errors import ParingError
 from paring.layers.checkpoints import InputRecord
-from paring.models.builders import expected_input, is_segmenter
+from paring.models.builders import expected_input
 from paring.models.heads import own_classes
 from paring.models.image_processors import preprocessing_of, require_same_as
 from paring.plugins.task import LabelForm
@@ -90,10 +90,6 @@ def keeps_own_weights(config: Config) -> bool:
     return bool(config.model.pretrained) and config.weights is None
 
 
-def _has_masks(config: Config) -> bool:
-    return is_segmenter(config.model) or has_masks(Path(config.data.root))
-
-
 def list_any_folder(config: Config) -> Listing | None:
     """List a folder of classes, or of images without labels.
 
@@ -114,7 +110,7 @@ def list_any_folder(config: Config) -> Listing | None:
 
 def form_of_folder(config: Config) -> LabelForm:
     """Return the form of the labels that a folder of images has."""
-    if _has_masks(config):
+    if has_masks(Path(config.data.root)):
         return "mask"
     listing = list_any_folder(config)
     # An image without a label has a negative one in the listing.
@@ -165,7 +161,7 @@ def load_images(config: Config, progress: Progress, started: InputRecord | None,
             download=settings.download,
             memory_mb=settings.memory_mb,
         )
-    elif labels in ("mask", "values") or (labels not in ("class", "none") and _has_masks(config)):
+    elif labels in ("mask", "values") or (labels not in ("class", "none") and has_masks(Path(config.data.root))):
         # Each image is paired with a mask or, for the form "values", with a target of numbers.
         return PairData(settings, steps, progress, masks=labels != "values")
     else:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from paring.config.schema import PluginConfig
+from torchvision import models
+
+from paring.config.schema import Config, PluginConfig
 from paring.inference.file import Prediction, ShippedFile
 from paring.scoring.logits import as_logits, logits_of
 from paring.scoring.scorer import Scorer
@@ -17,6 +19,12 @@ class SegmentationHandler(TaskHandler):
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return MaskScorer(classes, label_smoothing)
+
+    def recognises(self, config: Config) -> bool:
+        """Return whether one of torchvision's segmenters is given a folder, which must then hold masks."""
+        if config.model.kind != "torchvision" or config.data.kind != "folder":
+            return False
+        return config.model.name in models.list_models(models.segmentation)
 
     def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
         """Return each image's `mask`, and the `shares` of its pixels that each class has.
