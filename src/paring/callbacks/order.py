@@ -1,4 +1,4 @@
-"""Methods' one-off work: in which order it is done, and when it is done again.
+"""Running the compression methods' one-off work in a fixed order, and deciding when it must be done again.
 
 A method's one-off work is its `apply`, which changes the model before training, as by cutting channels or adding
 quantizers. The model's recipe is the record of such changes that a checkpoint stores. Under "applied" it lists the
@@ -28,7 +28,10 @@ Methods = Sequence["AnyMethod"]
 
 
 class Stage(IntEnum):
-    """Orders the one-off work, whatever the order in which the callbacks are listed."""
+    """Names the steps in which methods change a model before training, such as pruning and then quantizing.
+
+    A method acts at its `stage`, whatever the order in which the callbacks are listed. Each stage takes one method.
+    """
 
     # The stages come in the order in which they stand here, and not in that of their numbers.
     TEACHER = 0
@@ -51,7 +54,7 @@ def own_randomness() -> Iterator[None]:
 
 
 def shared_options(methods: Methods) -> Keywords:
-    """Return the keywords that all methods share. Two different values for one are refused."""
+    """Merge the options that hold for all methods but may be passed to any one of them. Refuse two that differ."""
     options: Keywords = {}
     for method in methods:
         for key, value in method.shared.items():
@@ -63,20 +66,23 @@ def shared_options(methods: Methods) -> Keywords:
     return options
 
 
-def _in_order(methods: Methods) -> Methods:
+def _sorted_by_stage(methods: Methods) -> Methods:
     return sorted(methods, key=lambda method: list(Stage).index(method.stage))
 
 
 def begin(methods: Methods, model: nn.Module, context: Context) -> None:
-    """Attach the methods, and do the one-off work of those that the model's recipe does not list as applied."""
+    """Attach the methods to the model, and do the one-off work of those that its recipe does not list as applied.
+
+    `context` holds what the methods share, such as the example input and the calibration data.
+    """
     applied = recipe_of(model).setdefault("applied", [])  # the recipe's own list, which grows below
     context.prunes = any(method.stage == Stage.PRUNE for method in methods)
     for method in methods:
-        rivals = [type(other).__name__ for other in methods if other.stage == method.stage]
-        if len(rivals) > 1:
-            raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
+        same_stage = [type(other).__name__ for other in methods if other.stage == method.stage]
+        if len(same_stage) > 1:
+            raise ParingError(f"{' and '.join(same_stage)} would fill the same slot; use one of them")
         method.attach(model, context)
-    for method in _in_order(methods):
+    for method in _sorted_by_stage(methods):
         if method.state_key not in applied:
             method.apply()
             applied.append(method.state_key)
@@ -88,7 +94,7 @@ def finish(methods: Methods) -> None:
 
     So the averaged weights are loaded first, then they are quantized, and then the statistics are re-estimated.
     """
-    for method in reversed(_in_order(methods)):
+    for method in reversed(_sorted_by_stage(methods)):
         method.finish()
 
 
@@ -102,8 +108,10 @@ def follow(methods: Methods, model: nn.Module, stored: Recipe, undo: Callable[[]
     `undo` makes the model dense again. It is None for a model that came compressed, which is not rebuilt.
     """
     present = recipe_of(model)
-    # Which masks a model inherits depends on its starting weights, so the checkpoint decides that in any case.
+    # An inherited mask keeps the zeros that the starting weights came with. Those weights may differ this time, so
+    # such masks are taken from the checkpoint in any case.
     follow_stored_masks(model, stored.get("masks", {}))
+    # Nothing is rebuilt if that is impossible, if the structure is the same, or if other methods were applied.
     if undo is None or not other_structure(present, stored) or present["applied"] != stored.get("applied"):
         return
     if "settings" in stored:
@@ -113,7 +121,7 @@ def follow(methods: Methods, model: nn.Module, stored: Recipe, undo: Callable[[]
         same_settings = bool(skipped_then - {entry["name"] for entry in present.get("skipped", [])})
     if same_settings:
         undo()
-        apply_recipe(model, stored)
+        apply_recipe(model, stored)  # repeats the recorded changes of structure on the dense model
 
 
 def forget_changed(methods: Methods, model: nn.Module, context: Context) -> None:

@@ -10,6 +10,9 @@ Some words that are used throughout:
 - Factors even out a tensor's channels: each channel is divided by its own factor before it is rounded. That lowers the
   damage, but may cost a multiplication. A group is a set of tensors that share their factors.
 - To widen is to move layers from integers to float.
+- The placement is the model's plan of where activations are rounded. Its "quantizers" describes each activation's
+  quantizer, by that module's path, and its "inputs" maps each layer to the path of its input's quantizer.
+- The file is the exported model.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -36,7 +39,7 @@ from paring.targets.kernels import Kernel, kernels_of
 
 _NOISE_MS = 0.02  # a smaller difference in time decides nothing, so that a tiny network's file is always the same
 _LEAST_SAVING = 0.03  # a model that is accurate enough is calibrated again only to save this share of its time
-_CLEAR_GAIN = 0.7  # if single kernels predict less than this share of the float time, no whole file is timed
+_CLEARLY_FASTER = 0.7  # if single kernels predict under this share of the float time, no whole file is timed
 # If in one forward pass the convs write fewer values than the first number, and all layers fewer than the second,
 # then integers cannot be slower by as much as _NOISE_MS, so nothing is timed.
 _FEWEST_CONV_VALUES = 3_000
@@ -77,7 +80,7 @@ class Precision:
     """Measures the divergence from the float model. It is None if training follows, since that mends the damage."""
     most_divergence: float
     """The largest divergence that is allowed."""
-    widening: Widening = Widening()
+    widening: Widening = Widening()  # the choice that the model is quantized with; at first, all is on integers
 
     def settle(self) -> float:
         """Choose the precision, change the model to it, and return its divergence from the float model."""
@@ -88,6 +91,7 @@ class Precision:
         return divergence
 
     def _divergence(self) -> float:
+        """Measure the divergence of the model as it is. Without `held_out` it counts as 0, so only time decides."""
         return 0.0 if self.held_out is None else self.held_out.distance()
 
     @cached_property
@@ -130,26 +134,27 @@ class Precision:
         }
         return self.clock.layers(self.layers, activations)
 
-    def _may_be_slower(self, predicted: float) -> bool:
-        """Return whether the layers are timed, and this `predicted` time is not clearly below the float model's."""
-        return self._is_timed and predicted >= _CLEAR_GAIN * sum(self.times.in_float.values())
+    def _may_be_slower(self, predicted_time: float) -> bool:
+        """Return whether the layers are timed, and `predicted_time` is not clearly below the float model's."""
+        return self._is_timed and predicted_time >= _CLEARLY_FASTER * sum(self.times.in_float.values())
 
     def _widen(self, divergence: float) -> float:
         """Move layers to float until the model is accurate and fast enough, and return the divergence that is left.
 
         The given `divergence` was measured with every layer on integers.
         """
-        groups = [g for g in placement_of(self.model).get("factor_groups", ()) if costs_time(self.model, g)]
+        # Factors that cost no time are always kept, so the search covers only the other groups.
+        groups = [group for group in placement_of(self.model).get("factor_groups", ()) if costs_time(self.model, group)]
         # `Damage(float)` is an empty defaultdict, in which every module's damage is 0.
         damage = Damage(float) if self.held_out is None else self.held_out.damage()
         network = self._network(groups, damage)
         none_in_float = np.zeros(len(self.layers), bool)
-        # `now` is always the choice that the model is quantized with at present.
-        now = network.choice(none_in_float, with_factors=np.ones(len(groups), bool))
+        # `current` is always the choice that the model is quantized with at present.
+        current = network.choice(none_in_float, with_factors=np.ones(len(groups), bool))
         # The search starts without factors and adds those that pay. If damage is not measured, all factors stay.
-        start = (
-            now if self.held_out is None else network.choice(none_in_float, with_factors=np.zeros(len(groups), bool))
-        )
+        start = current
+        if self.held_out is not None:
+            start = network.choice(none_in_float, with_factors=np.zeros(len(groups), bool))
         all_weight_damage = sum(damage[layer] for layer in compressed_layers(self.model).values())
         # No choice removes this part of the damage, which includes the rounding of 8-bit weights.
         unavoidable = all_weight_damage - float(network.weight_damage.sum())
@@ -165,36 +170,45 @@ class Precision:
         for _ in range(_MOST_ROUNDS):
             # Convert the allowed divergence to estimated damage, by the ratio of the two for the present choice.
             # The 1e-30 guards against a damage or a divergence of zero.
-            aim = _AIMED_SHARE * self.most_divergence
-            allowed = aim * (now.damage + unavoidable + 1e-30) / max(divergence, 1e-30) - unavoidable
-            best = fastest_within(network, start, allowed)
-            if divergence <= self.most_divergence and now.time - best.time < max(_LEAST_SAVING * now.time, _NOISE_MS):
+            aimed_divergence = _AIMED_SHARE * self.most_divergence
+            total_damage = current.damage + unavoidable + 1e-30
+            allowed_damage = aimed_divergence * total_damage / max(divergence, 1e-30) - unavoidable
+            best = fastest_within(network, start, allowed_damage)
+            saves_little = current.time - best.time < max(_LEAST_SAVING * current.time, _NOISE_MS)
+            if divergence <= self.most_divergence and saves_little:
                 break
-            now = best
+            current = best
             divergence = apply(best)
-            if divergence <= self.most_divergence or now.in_float.all():
+            if divergence <= self.most_divergence or current.in_float.all():
                 break
-        if not now.in_float.all() and self._may_be_slower(now.time) and self._is_slower():
+        if not current.in_float.all() and self._may_be_slower(current.time) and self._measures_slower():
             divergence = apply(network.choice(~none_in_float, start.with_factors))  # every layer in float
         return divergence
 
     def _network(self, groups: Sequence[FactorGroup], damage: Damage) -> Network:
-        """Return the times and damages of the layers, the tensors and the factor groups, as the solver takes them."""
+        """Return the times and damages of the layers, the tensors and the factor groups, as the solver takes them.
+
+        Each tensor is named by the path of the quantizer that rounds it.
+        """
         model = self.model
         layers = self.layers
         times = self.times
-        plan = placement_of(model)
-        sizes = _sizes(model, self.batch)
-        needed = quantizers_needed(model)
+        placement = placement_of(model)
+        sizes = _values_per_quantizer(model, self.batch)
+        needed = quantizers_needed(model)  # for each layer, the quantizers that it needs to run on integers
         # A tensor stays rounded in any case if a layer that cannot be moved to float needs that.
         always_rounded = {path for name, paths in needed.items() if name not in layers for path in paths}
-        tensors = [path for path in plan["quantizers"] if path not in always_rounded]
+        optional_quantizers = [path for path in placement["quantizers"] if path not in always_rounded]
 
         def touched_by(name: str) -> list[str]:
             """Return the quantizers of the tensors that the layer reads and writes."""
             # Of the quantizers that the layer holds, only those no larger than the layer's output count as written.
-            written = [path for path in tensors if _owner_of(path) == name and sizes[path] <= layers[name][0].written]
-            return [plan["inputs"][name], *written]
+            written = [
+                path
+                for path in optional_quantizers
+                if _owner_of(path) == name and sizes[path] <= layers[name][0].written
+            ]
+            return [placement["inputs"][name], *written]
 
         def multiplied(group: FactorGroup) -> int:
             """Return how many values must be multiplied for the group's factors.
@@ -202,13 +216,13 @@ class Precision:
             Three kinds of quantizer multiply: those that compute an activation function, those that divide their input
             by the factors, and those that restore their result for an operator in float.
             """
-            with_function = [path for path in group["quantizers"] if "function" in plan["quantizers"][path]]
+            with_function = [path for path in group["quantizers"] if "function" in placement["quantizers"][path]]
             return sum(sizes[path] for path in (*with_function, *group["dividing"], *group["restoring"]))
 
         def matrix(rows: Sequence[Collection[str]]) -> np.ndarray:
-            """Return whether each of the `rows` holds each tensor. The shape is right even if there are no rows."""
-            flags = [path in row for row in rows for path in tensors]
-            return np.array(flags, bool).reshape(len(rows), len(tensors))
+            """Return a [rows, optional quantizers] array of whether each of the `rows` lists each quantizer."""
+            flags = [path in row for row in rows for path in optional_quantizers]
+            return np.array(flags, bool).reshape(len(rows), len(optional_quantizers))  # rows may be empty
 
         weight_bits = recipe_of(model)["quant"]["weights"]
         # A weight of fewer than 8 bits gets more bits when its layer computes in float, and so does less damage.
@@ -219,21 +233,21 @@ class Precision:
             members=matrix([group["quantizers"] for group in groups]),
             integer_time=np.array([times.on_integers[name] for name in layers]),
             float_time=np.array([times.in_float[name] for name in layers]),
-            conversion_time=times.conversion * np.array([sizes[path] for path in tensors]),
+            conversion_time=times.conversion * np.array([sizes[path] for path in optional_quantizers]),
             factor_time=times.multiplication * np.array([multiplied(group) for group in groups]),
-            tensor_damage=np.array([damage[model.get_submodule(path)] for path in tensors]),
+            tensor_damage=np.array([damage[model.get_submodule(path)] for path in optional_quantizers]),
             factor_gain=np.array([model.get_submodule(group["quantizers"][0]).factor_gain for group in groups]),
             weight_damage=_EIGHTH_BIT_SHARE * np.array(narrow_damage),
         )
 
-    def _is_slower(self) -> bool:
-        """Return whether the whole file is slower than the float one. The times of single kernels miss some costs."""
+    def _measures_slower(self) -> bool:
+        """Time the whole file, and return whether it is slower than the float one. Kernel times miss some costs."""
         assert self.clock is not None
-        in_float = copy_of(self.model)
-        remove_quantizers(in_float)
-        identity = [repr(in_float), self.kernels, self.widening]  # the key under which the timing is stored
+        float_model = copy_of(self.model)
+        remove_quantizers(float_model)
+        cache_key = [repr(float_model), self.kernels, self.widening]  # the clock stores the timing under it
         try:
-            quantized_ms, float_ms = self.clock.files([self.model, in_float], self.batch, identity)
+            quantized_ms, float_ms = self.clock.files([self.model, float_model], self.batch, cache_key)
         except Exception as error:  # the forward is the user's code, and the real export has another way to trace it
             warn(
                 f"the file may be slower than float, since timing it failed: {first_line(error)}. "
@@ -251,7 +265,7 @@ def _owner_of(path: str) -> str:
     return path.rpartition("activations.")[0].removesuffix(".")
 
 
-def _sizes(model: nn.Module, batch: Inputs) -> dict[str, int]:
+def _values_per_quantizer(model: nn.Module, batch: Inputs) -> dict[str, int]:
     """Return how many values pass through each activation's quantizer in one call."""
     sizes = dict.fromkeys(placement_of(model)["quantizers"], 0)
     paths = {model.get_submodule(path): path for path in sizes}

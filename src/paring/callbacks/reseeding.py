@@ -1,4 +1,4 @@
-"""Randomness that is a function of the position in training, so that a resumed run repeats it."""
+"""Seeding the random generators from the epoch, the batch and the rank, so that a resumed run repeats its draws."""
 
 from typing import Any
 
@@ -14,4 +14,5 @@ class Reseeding(Callback):
         self.seed = seed
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # Unlike Lightning's function of this name, it derives one seed from all its arguments.
         seed_everything(self.seed, "step", trainer.current_epoch, batch_idx, trainer.global_rank)

@@ -1,4 +1,7 @@
-"""What the methods share that train a sparse network from its start."""
+"""The base class of the pruning methods that train a sparse network from its initial weights.
+
+Lottery-ticket pruning is one: it finds masks with the trained weights, loads the initial ones again, and retrains.
+"""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -19,7 +22,7 @@ from paring.layers.pruners import magnitude_masks, prunable_layers
 from paring.layers.scores import scores_of
 from paring.system.seeding import kept_generators, seed_everything
 
-Declared = TypeVar("Declared", bound=Restarting)
+Declared = TypeVar("Declared", bound=Restarting)  # the class of a subclass's options
 
 
 class RestartingPruning(CompressionCallback[Declared]):
@@ -29,9 +32,10 @@ class RestartingPruning(CompressionCallback[Declared]):
     """
 
     stage = Stage.PRUNE
-    positional = ("sparsity",)
+    positional = ("sparsity",)  # the options that the constructor also takes by position
 
     def layers(self) -> Layers:
+        """Return the layers to prune, by name, as the options `exclude` and `layer_types` select them."""
         return prunable_layers(
             self.model, example_input=self.context.example, **self.keywords("exclude", "layer_types")
         )
@@ -49,11 +53,11 @@ class RestartingPruning(CompressionCallback[Declared]):
 
         On the command line, the context has a function that gives them. In a Trainer of your own, it has None.
         """
-        read = self.context.initial_weights
-        if read is None and self.options.initial is not None:
+        read_initial = self.context.initial_weights
+        if read_initial is None and self.options.initial is not None:
             raise ParingError("`initial` is for the command line; in your own Trainer, load those weights before fit")
-        with kept_generators():
-            weights = self.model.state_dict() if read is None else read(self.model)
+        with kept_generators():  # restores the random state afterwards, since `read_initial` may draw the weights anew
+            weights = self.model.state_dict() if read_initial is None else read_initial(self.model)
         return deepcopy(dict(weights))
 
     @torch.no_grad()
@@ -67,8 +71,13 @@ class RestartingPruning(CompressionCallback[Declared]):
             set_mask(layer, kept_by(layer))  # setting the same mask again zeroes the weights that it prunes
 
     def masks_at(self, sparsity: float, step: int) -> NamedTensors:
-        """Return the masks that reach `sparsity`, by the scores of the present weights."""
+        """Return the masks that reach `sparsity`, by pruning the weights that now have the lowest scores.
+
+        The option `score` chooses the scoring rule, and `step` seeds its random draws. A mask is true where a weight is
+        kept.
+        """
         layers = self.layers()
+        # `evidence` is the data that a rule may need. `scores` is None if the weights' magnitudes are the scores.
         scores = scores_of(self.model, layers, self.options.score, self.context.evidence, step)
         return magnitude_masks(layers, sparsity, scope=self.options.scope, scores=scores)
 
@@ -84,11 +93,11 @@ class RestartingPruning(CompressionCallback[Declared]):
         with kept_generators():
             seed_everything("control", self.context.seed)
             if self.options.control == "shuffled":
-                masks = {name: _shuffled(mask, self.model.get_submodule(name)) for name, mask in masks.items()}
+                masks = {name: _shuffled_mask(mask, self.model.get_submodule(name)) for name, mask in masks.items()}
             self.set_masks(masks)
             self.load(weights)
             if self.options.control == "reinitialized":
-                draw = self.context.new_weights or _redrawn
+                draw = self.context.new_weights or _reset_parameters
                 self.load(draw(self.model))
 
 
@@ -102,15 +111,15 @@ def _compression_tensors(model: nn.Module) -> set[Tensor]:
     return compression_tensors
 
 
-def _shuffled(mask: Tensor, layer: nn.Module) -> Tensor:
+def _shuffled_mask(mask: Tensor, layer: nn.Module) -> Tensor:
     """Return `mask` with its zeros moved at random. Zeros that the layer had before this method ran stay in place."""
-    free = getattr(layer, "earlier_mask", torch.ones_like(mask))  # the positions among which the zeros may move
+    movable = getattr(layer, "earlier_mask", torch.ones_like(mask))  # the positions among which the zeros may move
     shuffled = mask.clone()
-    shuffled[free] = mask[free][torch.randperm(int(free.sum()))]
+    shuffled[movable] = mask[movable][torch.randperm(int(movable.sum()))]
     return shuffled
 
 
-def _redrawn(model: nn.Module) -> NamedTensors:
+def _reset_parameters(model: nn.Module) -> NamedTensors:
     """Draw new weights in place, and return an empty dict.
 
     This stands in for `context.new_weights`, whose result the caller loads. Here nothing is left to load.

@@ -24,7 +24,8 @@ def table_for(
     """Return the sensitivity table, and report it as a finding, which is a result that the run keeps.
 
     If `given` names a file, the table is read from it, and must suit the model and cover the layers in `names`.
-    Otherwise a scan is run. `suffix` is added to the name under which the table is reported.
+    Otherwise `scanner` runs the `probes`, which are all of one kind, such as "unstructured" or "bits". `suffix` is
+    added to the name under which the table is reported.
     """
     kind = probes[0].kind
     label = f"sensitivity{suffix}"
@@ -35,6 +36,7 @@ def table_for(
 
     if given is None:
         # The table is reported after each layer, so a scan that was stopped goes on from that `earlier` table.
+        # `whole_model=False` leaves out the scores of each probe on all the layers at once.
         table = scanner.scan(probes, whole_model=False, earlier=context.findings.get(label), on_layer=on_layer)
     else:
         table = read_table(Path(given))

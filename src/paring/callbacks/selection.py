@@ -9,6 +9,7 @@ from paring.callbacks.base import methods_of
 
 
 def _is_fully_compressed(trainer: Trainer) -> bool:
+    # A method is settled once it has reached its goal, such as the final sparsity of a schedule.
     return all(method.settled(trainer) for method in methods_of(trainer))
 
 

@@ -1,1 +1,1 @@
-"""The commands."""
+"""The `paring` command line: `main` parses it, and the other modules carry out its commands."""

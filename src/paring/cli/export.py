@@ -1,6 +1,7 @@
 """`paring export`, which writes a runtime's file and plain PyTorch weights from a checkpoint.
 
 The target is the runtime that the file is for. A `_target_` in a config is something else: the name of code to call.
+Overrides are the KEY=VALUE words of the command line. A record is what a run stores of itself, with its config.
 """
 
 from collections.abc import Mapping
@@ -44,7 +45,7 @@ _USUAL_TOKENS = 128  # the length of a typical text, unless the run's texts all 
 _EXAMPLE_SAMPLES = 8
 
 
-def _model_and_settings(stored: Checkpoint, record: Record | None, overrides: Overrides) -> tuple[nn.Module, Config]:
+def _model_and_config(checkpoint: Checkpoint, record: Record | None, overrides: Overrides) -> tuple[nn.Module, Config]:
     """Build the compressed model in a checkpoint, and return it with the config to export it with.
 
     If the `record` of its run says how the model was built, that part of the stored config is used. Any code that it
@@ -53,6 +54,7 @@ def _model_and_settings(stored: Checkpoint, record: Record | None, overrides: Ov
     """
     if record and record.config.model.kind != "given":  # a "given" model was passed as an object, and not built
         task = record.config.task
+        # A config from an older version of Paring names no target.
         target = record.config.get("target", migrations.FORMER_DEFAULT_TARGET)
         # Dropping the data, the methods and the logger spares the user from naming code that the export would not use.
         record.config = model_config(record.config).changed(target=target)
@@ -60,15 +62,16 @@ def _model_and_settings(stored: Checkpoint, record: Record | None, overrides: Ov
         # of a custom task is no part of the model.
         if code_keys({"task": task}) and "_target_" not in task:
             record.config.task = task
-        request = Request("train", list(overrides))
+        request = Request("train", list(overrides))  # the overrides are those of `paring train`
         with hydra_for(request) as hydra:
             config = with_overrides(hydra, request, record)
-        return compressed_model(configured_model(config, stored["paring"]["input"]), stored), config
+        # Build the dense model, and then give it the checkpoint's compressed structure and weights.
+        return compressed_model(configured_model(config, checkpoint["paring"]["input"]), checkpoint), config
     if "model._target_" not in map(key_of, overrides):
         raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
     config = config_for(Request("train", ["model=custom", *overrides]))
     model = call_target(config.model["_target_"], "model._target_", config.model.arguments, {})
-    restore(model, stored)
+    restore(model, checkpoint)
     return model, config
 
 
@@ -91,7 +94,7 @@ def _random_example(model: nn.Module, shape: list[int], stored_example: Inputs |
         torch.empty(_EXAMPLE_SAMPLES, *shape) if stored_example is None else stored_example,
     )
     try:
-        probe(model, example)
+        probe(model, example)  # one forward pass
     except (RuntimeError, AssertionError) as error:
         raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
     return example
@@ -108,7 +111,7 @@ def _export_options(config: Config, input_record: Mapping[str, Any], target: str
         dynamic_axes=config.export.dynamic_axes,
         weight_storage=config.export.weight_storage,
         batch_size=config.export.latency_batch,
-        suppression=input_record.get("task", {}).get("suppression"),
+        suppression=input_record.get("task", {}).get("suppression"),  # a detector's non-maximum suppression
     )
     preprocessing = input_record.get("preprocessing", {})
     if "tokenizer" not in preprocessing or options.dynamic_axes is not None:
@@ -116,28 +119,31 @@ def _export_options(config: Config, input_record: Mapping[str, Any], target: str
     # Separate texts are cut at `max_length`. Running text comes in windows that all have the `sequence_length`.
     max_length = preprocessing.get("max_length") or preprocessing["sequence_length"]
     usual_length = max_length if "sequence_length" in preprocessing else min(max_length, _USUAL_TOKENS)
-    axes = {name: {1: "length"} for name in input_record["example"]}
+    axes = {name: {1: "length"} for name in input_record["example"]}  # axis 1 of each input counts the tokens
     return replace(options, dynamic_axes=axes, largest={"length": max_length}, usual={"length": usual_length})
 
 
 def export_command(path: Path, overrides: Overrides, out: Path | None, input_shape: str | None) -> None:
-    """Write the target's file and the weights for PyTorch, from a checkpoint or a run's folder."""
-    stored = read_stored(path)
-    section = stored["paring"]  # Paring's part of the checkpoint, beside Lightning's keys
-    input_record = section.get("input", {})
+    """Write the target's file and the weights for PyTorch, from a checkpoint or a run's folder.
+
+    They go into `out`. `input_shape`, such as "3,32,32", replaces the shape of one sample that the checkpoint holds.
+    """
+    checkpoint = read_stored(path)
+    paring_part = checkpoint["paring"]  # the checkpoint's other keys are Lightning's
+    input_record = paring_part.get("input", {})  # the model's input shape, preprocessing, classes and task
     import_plugins(plugins_named(overrides))
     record = None
-    if "run" in section:
-        record = Record.from_stored(section["run"])
+    if "run" in paring_part:
+        record = Record.from_stored(paring_part["run"])
         target = target_of(record.config)
-        if target.weights_only:
+        if target.weights_only:  # its runtime loads only weights, and brings its own code for the model
             raise ParingError(
                 f"this model has no graph to export; its run leaves {target.file_name}, which {target.title} loads"
             )
     shape = input_record.get("shape")
     if input_shape is not None or shape is None:
-        shape = _parse_shape(input_shape or "")
-    model, config = _model_and_settings(stored, record, overrides)
+        shape = _parse_shape(input_shape or "")  # with no shape from either, "" raises the error that asks for one
+    model, config = _model_and_config(checkpoint, record, overrides)
 
     if out is None:
         out = folder_around(path) / "export"
@@ -148,8 +154,8 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     has_tokenizer = "tokenizer" in input_record.get("preprocessing", {})
     tokenizer_file_names = [file.name for file in out.glob(TOKENIZER_FILES)] if has_tokenizer else []
     manifest.require_free(model_file_names + tokenizer_file_names, "choose another --out")
-    if section.get("trained") is False:
-        warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
+    if paring_part.get("trained") is False:  # a checkpoint that lacks the key gets no warning
+        warn(f"this checkpoint is from step {checkpoint['global_step']}, before the end of its training")
 
     example = _random_example(model, shape, input_record.get("example"))
     # A quantized model is exported for the target that it was quantized for.
@@ -158,10 +164,11 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     backend = backend_of(target, format_of(model))
     if limitation := backend.limitation():
         say(limitation)
-    manifest.claim(model_file_names)
+    manifest.claim(model_file_names)  # notes these names as Paring's
     # Files of an earlier export are removed, whichever target they were for.
     manifest.remove(model_file_names)
     artifact = backend.write({"model": Graph(model, example, options)}, out)
+    # This is a smaller copy of the file, or None if the target has none that saves the share `LEAST_SAVING`.
     packed_file = backend.write_packed(artifact.path, example, LEAST_SAVING)
     export_safetensors(model, out / WEIGHTS)
     if has_tokenizer:
@@ -170,7 +177,7 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
         except ParingError:
             warn("the run's folder does not hold its tokenizer, so none is saved beside the file")
 
-    figures = artifact.written.figures
+    figures = artifact.written.figures  # what was measured while the file was written and checked
     show_kernels(artifact.written.kernels, figures)
     paths = [str(file) for file in (artifact.path, packed_file, out / WEIGHTS) if file]
     say(f"Wrote {', '.join(paths)}")

@@ -1,4 +1,8 @@
-"""`paring eval` and `paring predict`."""
+"""`paring eval` and `paring predict`, which run an exported model in its own runtime.
+
+That model is called the file here. Its metadata names its task, classes and preprocessing, and the task's handler knows
+how to read data for it and how to show its answers. Overrides are the KEY=VALUE words of the command line.
+"""
 
 import json
 from collections.abc import Sequence
@@ -22,12 +26,12 @@ from paring.tasks.choice import load_data, scorer_for, settings_of
 from paring.tasks.task import TaskHandler
 
 # These overrides are ignored, since the file itself tells which kind of data it takes.
-_IMPLIED = ("data=folder", "data=table", "data=text")
+_IMPLIED_OVERRIDES = ("data=folder", "data=table", "data=text")
 
 
-def _config(overrides: Overrides) -> Config:
+def _compose_and_set_threads(overrides: Overrides) -> Config:
     """Compose the config from the overrides, and make torch use its number of threads."""
-    config = config_for(Request("train", list(overrides)))
+    config = config_for(Request("train", list(overrides)))  # the keys are those of `paring train`
     if config.threads:
         torch.set_num_threads(config.threads)
     return config
@@ -38,13 +42,13 @@ def _custom_data(file: ShippedFile, overrides: Overrides) -> ToScore:
 
     The task is the one that the file records, unless the overrides choose another.
     """
-    config = _config(overrides)
+    config = _compose_and_set_threads(overrides)
     if config.task.kind == "auto":
         # A task that is not registered, or that takes labels of any form, needs the user's own code.
         if file.task.kind not in TASKS or TASKS[file.task.kind].labels == "any":
             raise ParingError("a file never supplies code to import; add the run's task=custom task._target_=...")
-        config.task = file.task_with(config.task.metric)
-    data = load_data(config, Bars(enabled=False))
+        config.task = file.task_with(config.task.metric)  # the file's task, with the user's metric if there is one
+    data = load_data(config, Bars(enabled=False))  # with no progress bars
     # The file's names of the classes are used, unless the data has more classes than the file names.
     classes = file.classes if len(data.classes) <= len(file.classes) else data.classes
     return scorer_for(settings_of(task_of(config), config, data), classes), data.evaluation("test")
@@ -55,10 +59,11 @@ def _labelled_files(file: ShippedFile, handler: TaskHandler, overrides: Override
 
     If that is the data that the file's run had, only the run's test split is scored.
     """
-    config = _config(handler.eval_overrides(file, overrides))
+    config = _compose_and_set_threads(handler.eval_overrides(file, overrides))
     if config.data.classes is not None:
         file.rename_classes(config.data.classes)
     scorer = scorer_for(file.task_with(config.task.metric), file.classes)
+    # `own_test_split` gives None for data that is not the run's.
     return scorer, own_test_split(file, config.data) or handler.test_batches(file, config)
 
 
@@ -67,12 +72,12 @@ def eval_command(source: Path, overrides: Overrides, *, as_json: bool) -> None:
     plugins = plugins_named(overrides)
     import_plugins(plugins)
     file, handler = open_file(source)
-    data_overrides = [word for word in overrides if word not in _IMPLIED and key_of(word) != "plugins"]
+    data_overrides = [word for word in overrides if word not in _IMPLIED_OVERRIDES and key_of(word) != "plugins"]
     if "data=custom" in data_overrides or "task=custom" in data_overrides:
         scorer, batches = _custom_data(file, overrides)
     elif file.task.kind not in TASKS:
         raise ParingError(f"to score the task {file.task.kind!r}, name the module that registers it: plugins=[MODULE]")
-    elif handler.needs_run_folder(file, data_overrides):
+    elif handler.needs_run_folder(file, data_overrides):  # scoring needs the run's settings, or its dense model
         scorer, batches = load_as_the_run_did(file, data_overrides, plugins)
     else:
         scorer, batches = _labelled_files(file, handler, data_overrides)
@@ -87,7 +92,7 @@ def eval_command(source: Path, overrides: Overrides, *, as_json: bool) -> None:
             "score": scores[metric.name],
             "metric": metric.name,
             "samples": samples,
-            "skipped": len(file.problems),
+            "skipped": len(file.problems),  # the inputs that could not be read
             "file": str(file.path),
             "measured_in": runtime,
         }
@@ -100,15 +105,16 @@ def eval_command(source: Path, overrides: Overrides, *, as_json: bool) -> None:
 def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None, tokens: int) -> None:
     """Print a file's answer for each input. Answers that are pictures are saved in `out`, if it is given.
 
-    `tokens` is the most tokens that a language model generates.
+    `source` is an exported file or a run's folder. `inputs` are paths or texts, among which `plugins=[...]` may name
+    modules to import. `tokens` is the most tokens that a language model generates.
     """
     import_plugins(plugins_named(inputs))
     file, handler = open_file(source)
     for note in file.notes:
         warn(note)
     for answer in handler.predict(file, [word for word in inputs if not word.startswith("plugins=")], tokens):
-        # `draw` is a function, or None if the answer is no picture. If it is one, this call also replaces the pixels in
-        # `answer` by their "shape".
+        # `draw` makes the picture, and is None if the answer is not one. For a picture, this call also takes the pixels
+        # out of `answer`, and puts in their "shape".
         draw = handler.picture_of(file, answer)
         line = handler.in_words(file, answer)
         if draw and out:

@@ -1,4 +1,4 @@
-"""The `paring` command."""
+"""The entry point of the `paring` command, which parses the command line and runs the chosen subcommand."""
 
 import argparse
 import os
@@ -24,7 +24,10 @@ _COMMANDS = {
 
 
 def _config_groups() -> str:
-    """Return the help's list of the config groups, with the choices in each."""
+    """Return the help's list of the config groups, with the choices in each.
+
+    A config group is a folder of alternative YAML files, of which the user chooses one, as in `prune=asp`.
+    """
     lines = ["config groups:"]
     for folder in (*sorted(path for path in CONF.iterdir() if path.is_dir()), ROOT / "sweeps"):
         # The choices are the group's YAML files, except those that start with `_`, and the registered plug-ins.
@@ -134,6 +137,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see paring COMMAND --help")
     parser.add_argument("--version", action="version", version=__version__)
+    # Only the first word is parsed here, and the rest by that command's own parser. No word at all shows the help.
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     args = _parser(command).parse_intermixed_args(arguments[1:])
+    # `exit_status` runs the command, and turns a user's mistake into a message and a status other than 0.
     return exit_status(lambda: _dispatch(command, args))

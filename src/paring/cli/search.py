@@ -1,4 +1,7 @@
-"""`paring search`."""
+"""`paring search`, which starts or resumes a search for the fastest or smallest model within an allowed loss.
+
+Overrides are the KEY=VALUE words of the command line. A search stores them, so that `resume=FOLDER` can repeat them.
+"""
 
 import argparse
 import re
@@ -9,7 +12,8 @@ from paring.config.words import Overrides, key_of, path_override, value_of, with
 from paring.errors import ParingError
 from paring.plugins.registry import METHODS
 from paring.recipes.composition import Request, show_config
-from paring.records.searches import NAME, read_search
+from paring.records.searches import NAME as SEARCH_FILE
+from paring.records.searches import read_search
 from paring.reports.redaction import REDACTED
 from paring.run.storage.records import Record
 from paring.search.launch import run_search
@@ -41,16 +45,17 @@ def _is_untrusted(override: str) -> bool:
     return bool(_UNTRUSTED.search(override) or (sets_score and names_code("score", value)))
 
 
-def _resuming(folder: Path, typed: Overrides) -> list[str]:
+def _overrides_to_resume(folder: Path, typed: Overrides) -> list[str]:
     """Return the overrides that resume the search in `folder`: its stored ones, and those that the user has `typed`.
 
     For a key that is in both, the typed one counts. Stored overrides that name code or held credentials are left out,
     since a stored file must not supply those.
     """
-    if not (folder / NAME).is_file():
+    if not (folder / SEARCH_FILE).is_file():
         raise ParingError(f"resume={folder} is not a search's folder")
-    stored = Record.from_stored(read_search(folder / NAME)["record"]).overrides
+    stored = Record.from_stored(read_search(folder / SEARCH_FILE)["record"]).overrides
     kept = (word for word in map(str, stored) if key_of(word) not in map(key_of, typed) and not _is_untrusted(word))
+    # `hydra.run.dir` is where the search writes, which must be the folder that it resumes.
     return [*kept, *without(typed, "hydra.run.dir"), path_override("hydra.run.dir", folder)]
 
 
@@ -60,10 +65,10 @@ def search_command(args: argparse.Namespace) -> None:
     for key in ("sweeps", "steps"):
         if key in request.typed:
             raise ParingError(f"a search chooses its own trials, so it takes no {key}=")
-    resume = request.typed.get("resume", "null").strip("'\"")
+    resume = request.typed.get("resume", "null").strip("'\"")  # values are still text here, and may be quoted
     request.overrides = without(request.overrides, "resume")
     if resume != "null":
-        request.overrides = _resuming(absolute_path(resume), request.overrides)
+        request.overrides = _overrides_to_resume(absolute_path(resume), request.overrides)
     if args.cfg:  # `--cfg` asks only to see the config
         show_config(request, args.cfg, resolve=args.resolve)
     else:

@@ -1,6 +1,8 @@
-"""Sweeps, which Hydra calls multiruns.
+"""Running a sweep, which Hydra calls a multirun: one job for each combination of the swept values.
 
-Each job gets a process of its own, so that no failure, even a crash, reaches another.
+Each job gets a process of its own, so that no failure, even a crash, reaches another. Overrides are the KEY=VALUE words
+of the command line. A job's record holds its config, and is stored in its folder as `run.json`. Its summary is written
+last, and so marks it as finished. To redact is to hide credentials and other private text.
 """
 
 import math
@@ -63,13 +65,14 @@ def _data_state(config: Config) -> str:
         return "built in"
     if task_of(config).labels in ("mask", "values", "boxes"):  # such labels lie in files of their own
         return ""
-    from paring.sources.images import list_any_folder  # which loads torch
+    from paring.sources.images import list_any_folder  # imported late, since it loads torch
 
     listing = list_any_folder(config)
     # The folder could not be listed as images with classes. It may hold masks. If it is simply invalid, the job itself
     # will say what is wrong.
     if listing is None:
         return ""
+    # `file_states` is a digest of the files' paths, sizes and timestamps.
     return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
 
 
@@ -87,7 +90,8 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
     began = time.monotonic()
     log = folder.path / LOG
     was_finished = folder.summary.exists()
-    # submitit already keeps each job's output in a file of its own, so such a job needs no log.
+    # `run_apart` runs the job in a child process. It returns why the job failed, or None if it succeeded.
+    # submitit, which sends jobs to Slurm, already keeps each job's output in a file, so such a job needs no log.
     if "SUBMITIT_EXECUTOR" in os.environ:
         failure = run_apart(record, folder.path)
     else:
@@ -97,9 +101,8 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
             folder.manifest().claim([] if log.exists() else [LOG])
         except (ParingError, OSError) as error:
             return replace(outcome, error=str(error))
-        with working_on(label):
+        with working_on(label):  # shows on the terminal that the job is running
             failure = run_apart(record, folder.path, log=log)
-    # `failure` says why the job failed, and is None if it succeeded.
     summary = folder.read_summary() if failure is None else {}
     if was_finished and summary:
         say(f"{label} has finished already")
@@ -112,16 +115,24 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
             metric = metric_in(summary)
             result = f"{metric.title} {metric.shown(score)}"
         say(f"{label}: {result}, in {time.monotonic() - began:.0f} s")
+    # A job that has started but not finished keeps the reason in its folder.
     if failure and folder.record_file.exists() and not folder.summary.exists():
         write_text(folder.failure, failure)
     return replace(outcome, error=failure, warnings=summary.get("warnings", []))
 
 
-def _job(request: Request, sweep: Path, swept_keys: list[str], job_count: int | None, composed: DictConfig) -> Outcome:
-    """Run one job of a sweep, unless it has finished already. Hydra's launcher calls this with the job's config."""
+def _sweep_job(
+    request: Request, sweep: Path, swept_keys: list[str], job_count: int | None, composed: DictConfig
+) -> Outcome:
+    """Run one job of a sweep, unless it has finished already.
+
+    Hydra's launcher calls this with the job's config as `composed`. `sweep` is the sweep's folder, and `job_count` is
+    the number of its jobs, or None if that is not known.
+    """
     remove_credentials(sweep / "multirun.yaml")  # Hydra has written the sweep's overrides there, credentials included
     hydra_settings = HydraConfig.get()
     folder = RunFolder(Path(hydra_settings.runtime.output_dir))
+    # Hydra's "task" overrides are all those that are not for Hydra itself.
     outcome = Outcome(redacted_overrides([override.lstrip("+") for override in hydra_settings.overrides.task]))
     swept = (word for word in outcome.overrides if key_of(word) in swept_keys)
     # The job's name is short: `prune=asp optim.lr=0.1` becomes `asp lr=0.1`.
@@ -133,6 +144,7 @@ def _job(request: Request, sweep: Path, swept_keys: list[str], job_count: int | 
         # These calls add the working folder and the folder of --config-dir.
         prepare_process()
         prepare_config_folder(request)
+        # `among_others` tolerates keys that have no effect on this job, since they may be meant for another.
         record = record_of(request, composed, hydra_settings, among_others=True)
         outcome.logger = redact(record.config.logger)
         record.data_state = _data_state(record.config)
@@ -144,12 +156,12 @@ def _job(request: Request, sweep: Path, swept_keys: list[str], job_count: int | 
     except Exception as error:  # resolving task=auto reads a batch from the user's DataModule, which may raise anything
         return replace(outcome, error=f"{type(error).__name__} in the data; run this job alone to see where")
     record.name = name
-    record.group = sweep.name
+    record.group = sweep.name  # the logger shows the sweep's jobs together under this name
     record.threads = share_of_cores(hydra_settings.launcher)
     return _run_in_own_process(record, folder, label, outcome)
 
 
-def _share_swept(overrides: list[str]) -> list[str]:
+def _share_override(overrides: list[str]) -> list[str]:
     """Return a list with the `share=` override that the sweep needs, or an empty list if it needs none.
 
     Text that is passed to the user's own code is redacted in all that Paring stores and shows, except under the keys
@@ -165,7 +177,9 @@ def _share_swept(overrides: list[str]) -> list[str]:
         )
         if parsed.is_sweep_override() and redacted != redact_override(override)
     ]
-    return [f"++share=[{','.join(names_in('share', overrides) + hidden_keys)}]"] if hidden_keys else []
+    if not hidden_keys:
+        return []
+    return [f"++share=[{','.join(names_in('share', overrides) + hidden_keys)}]"]  # `++` adds a key or replaces it
 
 
 def _require_free(sweep: Path) -> None:
@@ -187,8 +201,8 @@ def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str],
         job_count = None  # unknown, if a sweeper plug-in decides it
         if all(override.is_choice_sweep() or override.is_range_sweep() for override in swept):
             job_count = math.prod(len(list(override.sweep_iterator())) for override in swept)
-        job = partial(_job, request, sweep, [override.key_or_group for override in swept], job_count)
-        batches = hydra.multirun(request.config_name or "config", job, overrides, with_log_configuration=False)
+        job = partial(_sweep_job, request, sweep, [override.key_or_group for override in swept], job_count)
+        job_batches = hydra.multirun(request.config_name or "config", job, overrides, with_log_configuration=False)
     except (Interrupted, HydraException):
         # The advice is given if a signal has stopped the sweep, or if some job has started and so has written
         # `run.json`.
@@ -196,7 +210,7 @@ def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str],
             say(f"Stopped. To go on: {resume_command}")
         raise
     except Exception as error:  # each launcher has errors of its own
-        failure = launcher_failure(error)
+        failure = launcher_failure(error)  # a message, or None if the error is not a launcher's
         if failure is None:
             raise
         unfinished = [
@@ -207,7 +221,7 @@ def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str],
         ) from error
     finally:
         remove_credentials(sweep / "multirun.yaml")
-    return [result.return_value for batch in batches for result in batch]
+    return [result.return_value for batch in job_batches for result in batch]
 
 
 def _failures(outcomes: Sequence[Outcome]) -> dict[str, str]:
@@ -229,15 +243,16 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, file_parameters: Mapp
     """
     typed = without(request.overrides, "hydra.sweep.dir")
     from_file = [f"{key}={value}" for key, value in file_parameters.items() if key_of(key) not in map(key_of, typed)]
-    overrides = prepared(hydra, from_file + typed)
-    share_override = _share_swept(overrides)
+    overrides = prepared(hydra, from_file + typed)  # rewritten in the form that Hydra takes
+    share_override = _share_override(overrides)
     if share_override:
         overrides = without(overrides, "share") + share_override
     overrides += [f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
     if file_parameters:
         # They are among the overrides by now, so Hydra must not add them again.
         overrides.append("hydra.sweeper.params=null")
-    # `share_override` is appended only so that the swept values stay readable, and is then cut off again.
+    # The command that resumes the sweep repeats the typed overrides, redacted. `share_override` is appended only so
+    # that the swept values stay readable, and is then cut off again.
     redacted = redacted_overrides(typed + share_override)[: len(typed)]
     resume_command = shlex.join(
         ["paring", request.command, "-m", *request.flags, *redacted, path_override("hydra.sweep.dir", sweep)]
@@ -252,7 +267,7 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, file_parameters: Mapp
         for text, count in Counter(text for outcome in outcomes for text in outcome.warnings).items():
             warn(f"in {count} of {len(outcomes)} jobs: {text}")
         if loggers := [outcome.logger for outcome in outcomes if outcome.logger and outcome.error is None]:
-            # The sweep's own results go to the logger of the first job that succeeded.
+            # Write the report, and send the sweep's results to the logger of the first job that succeeded.
             close_sweep(sweep, loggers[0], failures)
     if failures:
         lines = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())

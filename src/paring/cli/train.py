@@ -1,7 +1,8 @@
 """Starting the job, or the sweep, that a command line asks for.
 
 Under torchrun or srun, several processes run the same command line, and each is called a rank. Rank 0 prepares the job
-and sends its record, which holds the config, to the others.
+and sends its record, which holds the config, to the others. A `Request` is the parsed command line. Its `overrides` are
+the KEY=VALUE words, and its `typed` maps each of their keys to its value, as text.
 """
 
 import argparse
@@ -26,23 +27,24 @@ def _wanted_ranks(request: Request) -> int:
     """Return the number of ranks, over all machines, that the command line asks for."""
     with hydra_for(request) as hydra:
         trainer = compose(hydra, replace(request, overrides=without(request.overrides, "resume"))).trainer
-        return int(trainer.num_nodes * world_size(trainer))
+        return int(trainer.num_nodes * world_size(trainer))  # `world_size` counts one machine's ranks
 
 
-def _follow(request: Request, place: Launch) -> None:
+def _train_as_other_rank(request: Request, place: Launch) -> None:
     """Train as a rank other than 0, with the record that rank 0 sends.
 
     That record holds no code to import and no credentials, so they are filled in from this rank's command line.
     """
-    from paring.run.stages import follow
+    from paring.run.stages import follow  # imported late, since it loads torch
 
     record = place.awaited_record()
     if record is None:  # rank 0 has ended without needing the other ranks
         return
     with hydra_for(request) as hydra:
+        # `paths_to_repeat` finds those keys. `supply_again` sets them in place, and returns the overrides it lacks.
         if missing := supply_again(hydra, request, record.config, paths_to_repeat(record.config)):
             raise ParingError(f"rank 0 sends no code to import and no credentials; give each rank: {' '.join(missing)}")
-    follow(place, record)
+    follow(place, record)  # trains alongside rank 0, in a temporary folder
 
 
 def _require_effect(request: Request) -> None:
@@ -64,27 +66,28 @@ def launch(command: str, args: argparse.Namespace) -> None:
     _require_effect(request)
     keys = request.typed.keys()
     if "steps" in keys:  # a chain of runs, of which each starts from the result of the one before
+        has_other_mode = args.cfg or args.multirun or keys & {"sweeps", "resume"}
         # `find_launch` takes a function that gives the number of ranks wanted, and returns None for a lone process.
-        if command != "train" or args.cfg or args.multirun or keys & {"sweeps", "resume"} or find_launch(lambda: 1):
+        if command != "train" or has_other_mode or find_launch(lambda: 1):
             raise ParingError("steps= is for one run of `paring train`, with no sweep, resume=, --cfg or torchrun")
         run_steps(request)
         return
-    if args.cfg:
+    if args.cfg:  # `--cfg` asks only to see the config
         show_config(request, args.cfg, resolve=args.resolve)
         return
     place = find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
     if place and place.rank:  # this process is one of several, and not rank 0
-        _follow(request, place)
+        _train_as_other_rank(request, place)
         return
     try:
-        _start(request, place, multirun=args.multirun or "sweeps" in keys)
+        _run_job_or_sweep(request, place, multirun=args.multirun or "sweeps" in keys)
     finally:
         if place:
             # This lets the other ranks exit, if the job has not called them to train.
             place.announce(None)
 
 
-def _start(request: Request, place: Launch | None, *, multirun: bool) -> None:
+def _run_job_or_sweep(request: Request, place: Launch | None, *, multirun: bool) -> None:
     """Compose the config, and run the job or the sweep that it describes.
 
     `place` is this process's place among the ranks of torchrun or srun, or None if it runs alone.
@@ -96,7 +99,7 @@ def _start(request: Request, place: Launch | None, *, multirun: bool) -> None:
             word for word in request.overrides if not resuming or key_of(word).startswith(("hydra", "resume"))
         ]
         composed = compose(hydra, replace(request, overrides=to_compose), multirun=multirun)
-        HydraConfig.instance().set_config(composed)
+        HydraConfig.instance().set_config(composed)  # as @hydra.main does, so that ${hydra:...} can be resolved
         if multirun or composed.hydra.mode == RunMode.MULTIRUN:
             if place:
                 raise ParingError("a sweep cannot run under torchrun or srun; send its jobs out with hydra/launcher")
@@ -104,12 +107,12 @@ def _start(request: Request, place: Launch | None, *, multirun: bool) -> None:
                 raise ParingError("resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir.")
             from paring.cli.sweep import run_sweep
 
-            folder = absolute_path(composed.hydra.sweep.dir)
-            run_sweep(hydra, request, folder, dict(composed.hydra.sweeper.get("params") or {}))
+            sweep_folder = absolute_path(composed.hydra.sweep.dir)
+            run_sweep(hydra, request, sweep_folder, dict(composed.hydra.sweeper.get("params") or {}))
             return
-        path = folder_of(composed)
+        run_folder = folder_of(composed)
         if composed.get("resume") is not None:
-            record, path = resumed(hydra, request, absolute_path(composed.resume), path)
+            record, run_folder = resumed(hydra, request, absolute_path(composed.resume), run_folder)
         else:
             record = record_of(request, composed, composed.hydra)
-    run_job(record, path, launch=place)
+    run_job(record, run_folder, launch=place)

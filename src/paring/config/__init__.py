@@ -1,1 +1,1 @@
-"""What a config may hold. Nothing here loads torch."""
+"""The keys that a config may hold, their defaults, and their checks. Nothing here loads torch."""

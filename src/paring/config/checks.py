@@ -1,4 +1,4 @@
-"""The pydantic model that checks each section of a config.
+"""Building the schemas, which are pydantic models, that check the sections of a config.
 
 In `data=folder`, "data" is a config group, and "folder" is one of its options, also called its kind. An option either
 is a YAML file that Paring ships in `conf/`, or is registered as a plug-in with a class of its own options.
@@ -36,11 +36,11 @@ class Scheduler(Section):
 def kinds_in(group: str) -> list[str]:
     """Return the options of a config group: its shipped files, and the plug-ins that are registered so far."""
     files = sorted(path.stem for path in (CONF / group).glob("[!_]*.yaml"))  # not those that start with "_"
-    return list(dict.fromkeys([*files, *PLUGINS.get(group, ())]))
+    return list(dict.fromkeys([*files, *PLUGINS.get(group, ())]))  # a plug-in may have a file too, and is listed once
 
 
 def option_schema(group: str, kind: str) -> Schema:
-    """Return the model of the section that `group=kind` stands for."""
+    """Return the schema of the section that `group=kind` stands for."""
     plugin = PLUGINS.get(group, {}).get(kind)
     if plugin is None:
         return _shipped_schema(group, kind)
@@ -49,20 +49,22 @@ def option_schema(group: str, kind: str) -> Schema:
 
 @cache
 def _shipped_schema(group: str, kind: str) -> Schema:
-    """Return the pydantic model of an option that is no plug-in. It has the keys of the option's file in `conf/`.
+    """Return the schema of an option that is not a plug-in.
 
-    If those keys include `_target_`, it becomes the first field.
+    Its keys are those of the option's file in `conf/`, with `_target_`, the import path of the user's own code, first.
+    Their types are those that the group's class in `SECTIONS` declares.
     """
+    # The first three are keys that the files have but that the classes do not all declare.
     types = {"kind": str, "_target_": str, "metric": str | None, **SECTIONS[group].__annotations__}
-    keys = sorted(defaults_of(f"{group}/{kind}"), key=lambda key: key != "_target_")
+    keys = sorted(defaults_of(f"{group}/{kind}"), key=lambda key: key != "_target_")  # False sorts first
     return strict_schema(kind, {key: _OTHER_TYPES.get(f"{group}/{kind}/{key}", types[key]) for key in keys})
 
 
 @cache
 def section_schema(section: type[Settings]) -> Schema:
-    """Return the pydantic model of a section that is not a config group, such as `trainer`.
+    """Return the schema of a section that is not a config group, such as `trainer`.
 
-    For `Config` itself, the model has only the top-level keys that are not sections.
+    For `Config` itself, the schema has only the top-level keys that are not sections.
     """
-    types = {key: kind for key, kind in section.__annotations__.items() if kind not in SECTIONS.values()}
+    types = {key: declared for key, declared in section.__annotations__.items() if declared not in SECTIONS.values()}
     return strict_schema(section.__name__, types)

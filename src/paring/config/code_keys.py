@@ -1,4 +1,8 @@
-"""The keys of a config that name code to import."""
+"""Finding the keys of a config that name code to import, such as `model._target_`.
+
+A stored config must never choose code to run, so the user has to give these keys again. A key's path is the tuple of
+the nested keys that lead to it, such as ("model", "_target_").
+"""
 
 import re
 from typing import Any
@@ -23,13 +27,15 @@ def _is_code(path: KeyPath, value: str) -> bool:
 def _code_at(path: KeyPath, value: Any) -> list[str]:
     """Return the names of the code that one key's value would import."""
     if path == ("plugins",):
-        return value or []
+        return value or []  # the modules to import
     if path == ("model", "trust_remote_code") and value:
         return ["true"]  # the model's own code has no name here, so the key's value stands for it
-    return [text for place, text in descendants(value, path) if isinstance(text, str) and _is_code(place, text)]
+    # The value may be a list, such as `data.transforms`, with a `_target_` at any depth.
+    return [
+        text for inner_path, text in descendants(value, path) if isinstance(text, str) and _is_code(inner_path, text)
+    ]
 
 
 def code_keys(values: PlainData) -> dict[KeyPath, list[str]]:
     """Return the path of each key that names code to import, with those names. A list counts as one key."""
-    found = ((path, _code_at(path, value)) for path, value in leaves(values))
-    return {path: names for path, names in found if names}
+    return {path: names for path, value in leaves(values) if (names := _code_at(path, value))}

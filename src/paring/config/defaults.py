@@ -1,4 +1,4 @@
-"""Where the shipped configs are, and the default values that they hold."""
+"""Finding the YAML configs that Paring ships, and reading the default values in them without Hydra."""
 
 import copy
 from functools import cache
@@ -27,7 +27,7 @@ def _read_config(name: str) -> PlainData:
     bases = content.pop("defaults", [])
     group, _, option = name.partition("/")
     values: PlainData = {}
-    if option:
+    if option:  # the main config's `defaults` list chooses the groups' options, and is not merged in
         for base in bases:
             values |= _read_config(f"{group}/{base}")
     return values | content
@@ -36,7 +36,8 @@ def _read_config(name: str) -> PlainData:
 def plugin_defaults(name: str) -> PlainData | None:
     """Return the defaults of the plug-in that `group/kind` names, or None if there is no such plug-in.
 
-    They are the defaults of its `Options`, overridden by its file in `conf/` if it has one.
+    A plug-in is a registered method or task. The result has the defaults of its class of options, overridden by its
+    file in `conf/` if it has one.
     """
     group, _, kind = name.partition("/")
     plugin = PLUGINS.get(group, {}).get(kind)
@@ -48,6 +49,7 @@ def plugin_defaults(name: str) -> PlainData | None:
 
 def _resolved(values: PlainData) -> Any:
     """Resolve interpolations in the main config, with `values` added to it."""
+    # The section `hydra` is left out, since its interpolations can be resolved only within a Hydra run.
     main = {key: value for key, value in _read_config("config").items() if key != "hydra"}
     return OmegaConf.to_container(OmegaConf.create(main | values), resolve=True)
 
@@ -62,4 +64,4 @@ def defaults_of(name: str) -> PlainData:
     # "option", resolved there, and taken out again.
     if "${" in repr(_read_config(name)):
         return dict(_resolved({"option": _read_config(name)})["option"])
-    return copy.deepcopy(_read_config(name))
+    return copy.deepcopy(_read_config(name))  # a copy, since `_read_config` caches its result

@@ -1,4 +1,8 @@
-"""Refusing a key that the user has set and that would have no effect. Such a key is called idle."""
+"""Refusing a key that the user has set and that would have no effect. Such a key is called idle.
+
+`typed` always has the keys that the user has set. `IdleKeys` are pairs of some keys, or prefixes of keys, and the
+reason why they are idle. The keys under `blocks` are for compressing a language model one block at a time.
+"""
 
 from paring.config.defaults import defaults_of
 from paring.config.plugins import goes_by_blocks, target_of, task_of
@@ -17,6 +21,7 @@ _TRAINING_KEYS = (
     "trainer.gradient_clip",
     "trainer.accumulate_grad_batches",
 )
+# The keys that are read only where a block's weights are solved for: by ADMM, or by sequential rounding.
 SOLVER_KEYS = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
 
 
@@ -37,7 +42,7 @@ def _always_idle(config: Config) -> IdleKeys:
 
 def _idle_for_these_methods(config: Config, typed: TypedKeys) -> IdleKeys:
     """Yield the keys, or prefixes of keys, that only other methods would use, with the reason."""
-    # `typed` has the keys that the user has set.
+    # The run does not train, and that is by default, since the user has set neither length.
     if not config.trainer.max_epochs and {"trainer.max_epochs", "trainer.max_steps"}.isdisjoint(typed):
         yield _TRAINING_KEYS, "these methods do not train unless you set trainer.max_epochs"
     if config.quant.get("calibration", "percentile") != "percentile":
@@ -46,8 +51,8 @@ def _idle_for_these_methods(config: Config, typed: TypedKeys) -> IdleKeys:
         is_obs = config.prune.kind == "obs"
         if not is_obs:
             yield ("blocks.solver",), "it is for prune=obs"
-        solved = is_obs and config.blocks.solver == "admm"
-        if not solved and config.quant.rounding not in ("auto", "sequential"):
+        prunes_by_admm = is_obs and config.blocks.solver == "admm"
+        if not prunes_by_admm and config.quant.rounding not in ("auto", "sequential"):
             yield SOLVER_KEYS, "it is for prune=obs with blocks.solver=admm, and for quant.rounding=sequential"
 
 
@@ -56,11 +61,12 @@ def _has_default_value(config: Config, key: str) -> bool:
     group, _, name = key.partition(".")
     values = config[group]
     if group in ("scheduler", "callbacks"):
-        return not values
+        return not values  # both are empty by default
     # A group's defaults are in the file of its chosen kind, such as `conf/prune/obs.yaml`. The trainer has no kind, and
     # uses `conf/trainer/default.yaml`. Any other section without a kind has its defaults in `conf/config.yaml`.
     option = values.get("kind", "default" if group == "trainer" else None)
     defaults = defaults_of("config")[group] if option is None else defaults_of(f"{group}/{option}")
+    # `kind` chooses which file's defaults apply, so it never differs from them.
     return bool(name == "kind" or values.get(name) == defaults.get(name))
 
 
@@ -73,7 +79,11 @@ def idle_keys(config: Config, typed: TypedKeys, *, among_others: bool = False) -
     keys are returned instead of refused, so that they can be left out of this job's own command.
     """
     idle = []
-    for is_tolerated, rules in ((False, _always_idle(config)), (among_others, _idle_for_these_methods(config, typed))):
+    # Keys that are always idle are never tolerated. Those that other methods would use are, if `among_others`.
+    for is_tolerated, rules in (
+        (False, _always_idle(config)),
+        (among_others, _idle_for_these_methods(config, typed)),
+    ):
         for prefixes, reason in rules:
             keys = [key for key in sorted(typed) if key.startswith(prefixes) and not _has_default_value(config, key)]
             if keys and not is_tolerated:

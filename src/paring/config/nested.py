@@ -10,6 +10,7 @@ KeyPath = tuple[str, ...]
 
 
 def _members(node: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the (key, value) pairs of a dict, the (index, value) pairs of a list, and none for anything else."""
     match node:
         case list():
             return enumerate(node)

@@ -1,4 +1,8 @@
-"""The task, the target and the methods that a config chooses, and what follows from their needs.
+"""Looking up the task, the target and the methods that a config chooses, and checking that they fit together.
+
+The task is what the model does, such as classification, and the target is the runtime that it is exported for. A need
+is a word such as "labels" or "whole model". Tasks and methods list their `needs`; tasks and targets list in `supports`
+the needs that they can meet.
 
 A large language model is compressed "by blocks", one transformer block at a time and without training, unless something
 needs the whole model at once. A method may bring a "block solver" for that, which takes the place of its callback.
@@ -36,16 +40,16 @@ def task_of(config: Config) -> Task:
 
 def target_of(config: Config) -> Target:
     """Return the target that writes the run's file: the chosen one, or its fallback if it cannot hold the task."""
-    target = target_named(config.get("target", migrations.FORMER_DEFAULT_TARGET))
+    target = target_named(config.get("target", migrations.FORMER_DEFAULT_TARGET))  # an old stored config names none
     if target.otherwise and not set(task_of(config).needs) <= set(target.supports):
-        return TARGETS[target.otherwise]
+        return TARGETS[target.otherwise]  # `otherwise` names the fallback
     return target
 
 
 def methods_in(config: Config) -> list[Method]:
     """Return the chosen methods, in the order of their groups."""
-    chosen = (kinds.get(config.choice(group).kind) for group, kinds in METHODS.items())
-    return list(filter(None, chosen))
+    # `METHODS` has each group's methods by their kind. The kind "none" is not among them.
+    return [method for group, kinds in METHODS.items() if (method := kinds.get(config.choice(group).kind))]
 
 
 def solves_blocks(method: Method, config: Config) -> bool:
@@ -70,7 +74,7 @@ def needs_in(config: Config) -> dict[Need, str]:
         needs["whole model"] = "training"
     for method in methods_in(config):
         needs = {**method.needs(config), **needs}  # a cause that was found earlier wins
-    for key in ("weights", "start"):
+    for key in ("weights", "start"):  # these load a file of weights, or an earlier run, into the model
         if config[key]:
             needs.setdefault("whole model", key)
     # `blocks.also` names layers outside the blocks, which a callback that is run on each block would not reach.
@@ -81,7 +85,7 @@ def needs_in(config: Config) -> dict[Need, str]:
 
 def needs_whole_model(config: Config) -> str | None:
     """Return the setting, if there is one, that keeps a large model from being compressed block by block."""
-    if not target_of(config).weights_only:
+    if not target_of(config).weights_only:  # the target takes a graph, which is traced from the whole model
         return f"target={config.target}"
     return needs_in(config).get("whole model")
 
@@ -99,18 +103,27 @@ def require_compatible(config: Config) -> None:
             raise ParingError(f"data={config.data.kind} goes with task={other.name} only")
     metric = config.task.metric
     # With `task=auto`, any task's metric is accepted. A task that lists no metrics accepts every name.
-    known = task.metrics if config.task.kind in TASKS else [name for one in TASKS.values() for name in one.metrics]
-    if metric is not None and known and metric not in known:
-        raise ParingError(not_among(f"task.metric={metric} is not a metric for {config.task.kind}", metric, known))
+    known_metrics = (
+        task.metrics
+        if config.task.kind in TASKS
+        else [name for each_task in TASKS.values() for name in each_task.metrics]
+    )
+    if metric is not None and known_metrics and metric not in known_metrics:
+        raise ParingError(
+            not_among(f"task.metric={metric} is not a metric for {config.task.kind}", metric, known_metrics)
+        )
     if set(task.needs) <= set(target.supports):
         target.check(config)  # before the general checks below, since its message may give better advice
-    # Three of the needs concern the task. Every need but that for labels concerns the target.
+    # The task must offer labels, other input sizes and a sensitivity scan, where these are needed. The target must meet
+    # every need but that for labels. `NEEDS` spells a need out for the message.
     for need, cause in needs_in(config).items():
         if need in ("labels", "other sizes", "scan") and need not in task.supports:
             raise ParingError(f"{cause} needs {NEEDS[need]}, which task={task.name} does not have")
         if need != "labels" and need not in target.supports:
-            able = ", ".join(name for name, other in TARGETS.items() if need in other.supports)
-            raise ParingError(f"{cause} needs {NEEDS[need]}, which target={config.target} lacks; these have it: {able}")
+            able_targets = ", ".join(name for name, other in TARGETS.items() if need in other.supports)
+            raise ParingError(
+                f"{cause} needs {NEEDS[need]}, which target={config.target} lacks; these have it: {able_targets}"
+            )
     task.check(config)
 
 
@@ -123,12 +136,15 @@ def movable_keys(config: Config) -> tuple[str, ...]:
 
 
 def not_in_one_shot(config: Config) -> str | None:
-    """Return the setting that keeps the block solver from rounding a large model's weights, or None if none does."""
+    """Return the setting that keeps the block solver from rounding a large model's weights, or None if none does.
+
+    "In one shot" means block by block, by that solver, and without training.
+    """
     if "quant" in through_callbacks(config):
         return needs_whole_model(config) or f"quant={config.quant.kind} with these options"
     return needs_whole_model(config)
 
 
 def widths_in(config: Config) -> list[PlainData]:
-    """Return the sections that may set `weight_bits` and `activation_bits`."""
+    """Return the sections that may set bit widths: `quant` itself, and each of its overrides for single layers."""
     return [config.quant, *(config.quant.overrides or {}).values()]

@@ -2,7 +2,9 @@
 
 Most of the imported types are ranges of numbers. A `Count` is a whole number from 1, and a `Whole` one from 0. Three
 run from 0 to 1: a `Unit` includes both ends, a `Share` neither, and a `Sparsity` includes 0 but not 1. That last range
-also suits keys that are no sparsity, such as `momentum`.
+also suits keys that are no sparsity, such as `momentum`. `Listed[X]` and `OneOrMore[X]` are lists of X.
+
+What each key means is written beside its default in `conf/`.
 """
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -32,8 +34,9 @@ from paring.system.files import PlainData
 
 Threads = Annotated[Count, Field(le=1024)]
 Batches = Count | Annotated[Positive, Field(le=1)] | None  # a number of batches, or a share of them
+# A list of distinct names, or the path of a file with one name on each line.
 Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)]
-Samples = Annotated[int, Field(ge=2)]  # a variance needs two
+Samples = Annotated[int, Field(ge=2)]  # at least two, since batch norm and calibration compute variances
 Length = Annotated[int, Field(ge=2, le=2**20)]  # in tokens
 
 
@@ -89,7 +92,7 @@ class PluginConfig(Choice):
         def __setattr__(self, name: str, value: Any) -> None: ...
 
     def _declares(self, name: str) -> bool:
-        return not name.startswith("_")
+        return not name.startswith("_")  # the plug-in's keys are not known here, so any public name may be one
 
 
 class ModelConfig(Choice):
@@ -163,7 +166,7 @@ class LoggerConfig(Choice):
 
 class TrainerConfig(Settings):
     max_epochs: Whole | None
-    max_steps: Annotated[int, Field(ge=-1)]
+    max_steps: Annotated[int, Field(ge=-1)]  # -1 is Lightning's value for no limit
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
     devices: Annotated[Count, Field(le=256)] | Annotated[list[Whole], Field(min_length=1)]
     num_nodes: Count
@@ -199,15 +202,15 @@ class BaselineConfig(Settings):
 
 class CalibrationConfig(Settings):
     samples: Samples
-    views: Annotated[Count, Field(le=256)]
+    views: Annotated[Count, Field(le=256)]  # augmentations of each sample
 
 
 class BlocksConfig(Settings):
     """How a language model is compressed block by block."""
 
-    also: Names
-    aim: Literal["dense", "own"]
-    drift: Unit
+    also: Names  # layers outside the blocks to compress too
+    aim: Literal["dense", "own"]  # whose outputs a layer is fitted to: the dense model's, or its own before compression
+    drift: Unit  # the share of the residual stream's error that a layer makes up for
     epochs: Annotated[Whole, Field(le=1000)]
     damping: NotNegative
     solver: Literal["admm", "sparsegpt"]
@@ -233,7 +236,7 @@ class ExportConfig(Settings):
 class SensitivityConfig(Settings):
     kinds: OneOrMore[Literal["unstructured", "nm", "filter", "bits"]]
     sparsities: OneOrMore[Sparsity]
-    m: Annotated[int, Field(ge=2, le=256)]
+    m: Annotated[int, Field(ge=2, le=256)]  # the M of N:M sparsity
     bits: OneOrMore[Bits]
     samples: Count
     exclude: Names
@@ -255,9 +258,9 @@ class Config(Settings):
 
     seed: int
     plugins: Names
-    share: Names
-    target: str
-    start: File | None
+    share: Names  # keys for the user's own code whose text may be stored and shown
+    target: str  # the runtime to export for
+    start: File | None  # a finished run to compress further
     callbacks: dict[Name, PlainData | None]
     scheduler: PlainData | None
     weights: File | None
@@ -299,13 +302,16 @@ class Config(Settings):
                 self[name] = section(self[name])
 
     def choice(self, group: str) -> PluginConfig:
-        """Return the section of a group of methods."""
+        """Return the section of a group of methods, such as "prune". Unlike `config[group]`, the result has a type."""
         section: PluginConfig = self[group]
         return section
 
 
+# The class of each section, by the section's name.
 SECTIONS: dict[str, type[Settings]] = {
-    name: kind for name, kind in Config.__annotations__.items() if isinstance(kind, type) and issubclass(kind, Settings)
+    name: declared
+    for name, declared in Config.__annotations__.items()
+    if isinstance(declared, type) and issubclass(declared, Settings)
 }
 CHOICES = [name for name, section in SECTIONS.items() if issubclass(section, Choice)]
 """The names of the config groups, which are the sections for which the user chooses an option, as in `prune=nm`."""

@@ -16,11 +16,11 @@ class Scheme:
     """
 
     weight_bits: int
-    activation_bits: int | None
+    activation_bits: int | None  # None leaves the activations in float
     overrides: Mapping[Any, Mapping[Any, int | None]]
     activation_grid: str
-    group_size: int | None
-    symmetric: bool
+    group_size: int | None  # the number of neighbouring weights that share a scale, if they are grouped
+    symmetric: bool  # whether the weights' grids are symmetric around zero
     format: str = "int"
 
     def check(self, at: str, runtime: str, weight_type: str, activation_type: str) -> None:
@@ -47,18 +47,25 @@ class Scheme:
         if not target.zero_points:  # the target's grids are all symmetric around zero
             self._require_symmetric_int8(at, target.title, activation_type)
 
-    def _require_symmetric_int8(self, at: str, title: str, activation_type: str) -> None:
-        entries = [{"weight_bits": self.weight_bits, "activation_bits": self.activation_bits}, *self.overrides.values()]
-        if self.format == "fp8" and any(entry.get("weight_bits", 8) != 8 for entry in entries):
-            raise ParingError(f"{at}format=fp8 has 8 bits, so {at}weight_bits cannot be another number")
+    def _require_symmetric_int8(self, prefix: str, target_title: str, activation_type: str) -> None:
+        """Refuse the settings that a target with only symmetric 8-bit grids cannot run.
+
+        `prefix` is put before each key in a message.
+        """
+        # The bit widths of the whole model, and then those of each layer that has its own.
+        widths = [{"weight_bits": self.weight_bits, "activation_bits": self.activation_bits}, *self.overrides.values()]
+        if self.format == "fp8" and any(entry.get("weight_bits", 8) != 8 for entry in widths):
+            raise ParingError(f"{prefix}format=fp8 has 8 bits, so {prefix}weight_bits cannot be another number")
         unsupported = {
-            "activation_bits other than 8": any(entry.get("activation_bits", 8) != 8 for entry in entries),
-            "weight_bits above 8": any((entry.get("weight_bits") or 8) > 8 for entry in entries),
+            "activation_bits other than 8": any(entry.get("activation_bits", 8) != 8 for entry in widths),
+            "weight_bits above 8": any((entry.get("weight_bits") or 8) > 8 for entry in widths),
             "activation_grid=asymmetric": self.activation_grid == "asymmetric",
             "activation_quantize_type=abs_max": activation_type == "abs_max",
             "group_size": self.group_size is not None,
             "symmetric=false": not self.symmetric,
         }
-        settings = " or ".join(at + setting for setting, is_asked_for in unsupported.items() if is_asked_for)
+        settings = " or ".join(prefix + setting for setting, is_asked_for in unsupported.items() if is_asked_for)
         if settings:
-            raise ParingError(f"{title} takes symmetric 8-bit numbers with fixed scales, so it cannot run {settings}")
+            raise ParingError(
+                f"{target_title} takes symmetric 8-bit numbers with fixed scales, so it cannot run {settings}"
+            )

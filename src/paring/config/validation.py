@@ -1,4 +1,8 @@
-"""Checking a whole config before any work, with a message that names the key and what is valid."""
+"""Checking a whole config before any work, with a message that names the key and what is valid.
+
+A section is one of the config's nested dicts. A group is a section for which the user chooses one option, also called
+its kind, as in `prune=asp`. A schema is the pydantic model that checks a section.
+"""
 
 import importlib
 from itertools import combinations
@@ -17,7 +21,7 @@ from paring.system.files import PlainData
 _DEFAULT_EPOCHS = 3
 
 
-def _section(name: str, values: object) -> PlainData:
+def _require_section(name: str, values: object) -> PlainData:
     if not isinstance(values, dict):
         raise ParingError(f"{name}={values!r}: {name} is a section; set its keys, as in {name}.KEY=VALUE")
     return values
@@ -32,6 +36,7 @@ def _checked(prefix: str, schema: Schema, values: PlainData, owner: str) -> Plai
     """
 
     def hint(key: str) -> str:
+        # This gives the end of the message on an unknown key.
         group = prefix.removesuffix(".")
         kinds = kinds_in(group) if group in CHOICES else []
         # The key `_target_` is the field `target` of a schema.
@@ -48,11 +53,12 @@ def _settle_epochs(config: Config) -> None:
     trainer = config.trainer
     if trainer.max_steps == 0:
         trainer.max_epochs = 0
-    elif trainer.max_epochs is None and trainer.max_steps > 0:
+    elif trainer.max_epochs is None and trainer.max_steps > 0:  # `max_steps` is -1 if it is not set
         trainer.max_epochs = trainer.max_steps  # no limit, since an epoch has at least one step
     elif trainer.max_epochs is None:
         # A method that is `one_shot` does not train by default if the model is compressed block by block.
         by_blocks = task_of(config).by_blocks
+        # A method's `training` is "none" if it gains nothing from training.
         trains = any(method.training != "none" and not (by_blocks and method.one_shot) for method in methods_in(config))
         trainer.max_epochs = _DEFAULT_EPOCHS if trains else 0
 
@@ -62,17 +68,20 @@ def _check_method(config: Config, method: Method) -> None:
 
     If the config gives the method no goal, such as a sparsity, the method's usual goal is first written into it.
     """
-    section, options = config.choice(method.group), method.options  # `options` is a class, which is built below
+    section = config.choice(method.group)
+    options_class = method.options
     if method.training == "needed" and config.trainer.max_epochs == 0:
         raise ParingError(
             f"{method.group}={method.kind} acts in training only, so it needs trainer.max_epochs of at least 1"
         )
-    if options.goals and all(section[goal] is None for goal in options.goals):
-        section[options.goals[0]] = options.usual_goal
-    keywords = options.keywords_from(section)
-    if "runtime" in options.__dataclass_fields__:  # this option is no key of the section, but follows from the target
+    # `goals` are the alternative keys that set the goal. `usual_goal` is a value for the first of them.
+    if options_class.goals and all(section[goal] is None for goal in options_class.goals):
+        section[options_class.goals[0]] = options_class.usual_goal
+    keywords = options_class.keywords_from(section)
+    # This option is not a key of the section, but follows from the target.
+    if "runtime" in options_class.__dataclass_fields__:
         keywords["runtime"] = target_of(config).name
-    options(**keywords).check(f"{method.group}.", config.trainer.max_epochs)
+    options_class(**keywords).check(f"{method.group}.", config.trainer.max_epochs)
 
 
 def validate(raw: PlainData) -> Config:
@@ -81,7 +90,8 @@ def validate(raw: PlainData) -> Config:
     if config.target not in TARGETS:
         raise ParingError(not_among(f"target={config.target} is unknown", config.target, TARGETS))
     _settle_epochs(config)
-    methods, trainer = methods_in(config), config.trainer
+    methods = methods_in(config)
+    trainer = config.trainer
     for method in methods:
         _check_method(config, method)
     for one, other in combinations(methods, 2):
@@ -110,15 +120,15 @@ def import_plugins(names: object) -> None:
             ) from error
 
 
-def validate_group(group: str, given: object) -> PlainData:
+def validate_group(group: str, section: object) -> PlainData:
     """Check the section of a config group, and fill in its defaults. A missing method section means `kind: none`."""
-    if group == "task" and not isinstance(given, dict):  # a file may say just `task: NAME`
-        given = {"kind": given or "auto"}
-    if group in METHODS and given is None:
-        given = {"kind": "none"}
-    values = _section(group, given or {})
+    if group == "task" and not isinstance(section, dict):  # a file may say just `task: NAME`
+        section = {"kind": section or "auto"}
+    if group in METHODS and section is None:
+        section = {"kind": "none"}
+    values = _require_section(group, section or {})
     kinds = kinds_in(group)
-    kind = values.get("kind", "custom" if "_target_" in values else None)
+    kind = values.get("kind", "custom" if "_target_" in values else None)  # `_target_` names the user's own code
     if kind not in kinds:
         raise ParingError(not_among(f"{group}.kind={kind} is unknown", str(kind), kinds))
     return _checked(f"{group}.", option_schema(group, kind), defaults_of(f"{group}/{kind}") | values, f"{group}={kind}")
@@ -140,7 +150,7 @@ def checked_sections(raw: PlainData) -> Config:
     defaults = defaults_of("config") | {"trainer": defaults_of("trainer/default")}
     for name, section in SECTIONS.items():
         if name not in CHOICES:
-            merged = defaults.pop(name) | _section(name, raw.pop(name, {}))
+            merged = defaults.pop(name) | _require_section(name, raw.pop(name, {}))
             config[name] = _checked(f"{name}.", section_schema(section), merged, name)
     config |= _checked("", section_schema(Config), defaults | raw, owner="the config")
     if config["scheduler"] is not None:
@@ -160,9 +170,10 @@ def named_paths(config: Config) -> dict[str, Path]:
     paths = {"weights": config.weights, "start": config.start and checkpoint_in(Path(config.start))}
     if config.data.kind in ("folder", "table", "text"):
         paths |= {f"data.{key}": config.data.get(key) for key in ("root", "train", "val", "test")}
+    # A key that the chosen method does not have reads as None, and is left out at the end.
     paths |= {f"{group}.sensitivities": config.choice(group).sensitivities for group in METHODS}
     paths["prune.initial"] = config.prune.initial
-    if config.distill.teacher not in ("dense", "ema"):
+    if config.distill.teacher not in ("dense", "ema"):  # any other teacher is a file
         paths["distill.teacher"] = config.distill.teacher
     return {key: Path(path) for key, path in paths.items() if path is not None}
 

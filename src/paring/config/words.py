@@ -13,6 +13,7 @@ TypedKeys = Collection[str]
 
 
 def key_of(override: str) -> str:
+    """Return an override's key, without the `+` or `~` by which Hydra adds or removes one."""
     return override.partition("=")[0].lstrip("+~")
 
 

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -49,7 +49,7 @@ class Shard:
         return self.world // self.nodes
 
 
-WHOLE = Shard()
+WHOLE = Shard()  # the shard of a process that trains alone
 
 
 @dataclass
@@ -70,16 +70,20 @@ class Loader:
 
 
 class Data(ABC):
-    """The train, val and test splits of a run, as batches that depend only on a seed and a position."""
+    """Gives the train, val and test splits of a run, as batches that depend only on a seed and a position.
+
+    A batch is a pair of the model's inputs and their target. "The exported file" is the compressed model, as its
+    runtime loads it.
+    """
 
     classes: list[str]
     """The names of the classes, or for regression the names of the outputs."""
     shape: tuple[int, ...]
     """The shape of one sample's input, without the batch axis."""
-    preprocessing: PlainData
+    preprocessing: PlainData  # how a raw sample becomes an input, as the exported file's metadata describes it
     fingerprint: str
     """A digest that changes with the samples, labels, splits or preprocessing, but not with where they are stored."""
-    notes: list[str]
+    notes: list[str]  # warnings for the user
     sizes: Mapping[str, int]
     """The number of samples in each split."""
     class_counts: dict[str, list[int]]
@@ -117,10 +121,10 @@ class Data(ABC):
 
     def in_batches_of(self, size: int | None) -> Self:
         """Return a copy with this batch size. The size stays as it is if the batches come from the user's loaders."""
-        other = copy.copy(self)
+        resized = copy.copy(self)
         if size and self.batch_size:
-            other.batch_size = size
-        return other
+            resized.batch_size = size
+        return resized
 
     def size(self, split: str) -> int:
         """Return the number of samples in a split."""
@@ -147,6 +151,7 @@ class Data(ABC):
 
     def usual_sizes(self) -> dict[str, int]:
         """Return the size of each of the `dynamic_axes` in the `typical` inputs."""
+        # The zip is not strict, since `dynamic_axes` may be empty.
         pairs = zip(tensor_list(self.typical), self.dynamic_axes, strict=False)
         return {name: tensor.shape[axis] for tensor, axes in pairs for axis, name in axes.items()}
 
@@ -154,17 +159,20 @@ class Data(ABC):
         """Write into `folder` whatever a user of the exported file needs to prepare an input, such as a tokenizer."""
 
     def require_labels(self, split: str, work: str, advice: str) -> None:
-        """Refuse to do `work` on a split that has no labels."""
+        """Raise if the split has no labels. The message says that `work` needs them, and ends with `advice`."""
         if split in self.unlabelled:
             raise ParingError(f"{work} needs labels, but the {split} samples have none; {advice}")
 
     @property
     def example(self) -> Any:
-        """An input of the right form that holds no data."""
+        """A batch of two inputs that has the right form but holds none of the user's data."""
         return torch.zeros(2, *self.shape)
 
     def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
-        """Return whether a run that stored this fingerprint and these data settings had the same data."""
+        """Return whether a run that stored this fingerprint and these data settings had the same data.
+
+        `settings` is for a subclass, which needs it to recompute a fingerprint of an older format.
+        """
         return fingerprint == self.fingerprint
 
     @abstractmethod
@@ -245,11 +253,14 @@ class IndexedData(Data):
         """
         self.splits = {name: splits[name] for name in SPLITS}
         self.sizes = {name: len(splits[name]) for name in SPLITS}
-        by_split = {name: labels[splits[name]] for name in SPLITS}
+        labels_by_split = {name: labels[splits[name]] for name in SPLITS}
         self.class_counts = {
-            name: y[y >= 0].bincount(minlength=len(self.classes)).tolist() for name, y in by_split.items()
+            name: split_labels[split_labels >= 0].bincount(minlength=len(self.classes)).tolist()
+            for name, split_labels in labels_by_split.items()
         }
-        self.unlabelled = {name: len(y) for name, y in by_split.items() if (y < 0).any()}
+        self.unlabelled = {
+            name: len(split_labels) for name, split_labels in labels_by_split.items() if (split_labels < 0).any()
+        }
         if hashes is not None:
             self.notes += repeat_notes({name: hashes[splits[name].numpy()] for name in SPLITS})
 
@@ -267,7 +278,8 @@ class ImageData(IndexedData):
     """Batches of a collection's images, which training crops and flips at random.
 
     `pad` is the number of pixels that are added on each side of an image before it is cropped, and `transforms` are the
-    user's own augmentations.
+    user's own augmentations. `workers` is the number of threads or processes that prepare batches, or None to choose
+    it from the number of cores.
     """
 
     augments_on_device = True
@@ -303,7 +315,7 @@ class ImageData(IndexedData):
         self._set_splits(collection.splits, collection.labels, collection.hashes)
         description = collection.digest, self.classes, self.preprocessing, pad, flip
         self.fingerprint = fingerprint_of(description, [collection.labels, *self.splits.values()])
-        if pad is not None and pad > max(*self.shape[1:], 64):
+        if pad is not None and pad > max(*self.shape[1:], 64):  # up to 64 pixels are allowed for any image
             raise ParingError(f"data.pad={pad} is wider than the images, so most crops would be blank")
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
@@ -323,13 +335,14 @@ class ImageData(IndexedData):
         if not self.transforms:
             return stored
         crops, labels = stored
-        with kept_generators():
+        with kept_generators():  # which restores their state afterwards
             seed_everything("transforms", *position)
-            try:  # the crops have their channels last, and transforms take them first
-                images = [
-                    reduce(lambda image, transform: transform(image), self.transforms, crop)  # each in turn
-                    for crop in crops.permute(0, 3, 1, 2)
-                ]
+            images = []
+            try:
+                for image in crops.permute(0, 3, 1, 2):  # the crops have their channels last, and transforms first
+                    for transform in self.transforms:
+                        image = transform(image)
+                    images.append(image)
             except (TypeError, ValueError, RuntimeError) as error:
                 raise ParingError(f"data.transforms must take uint8 tensors, and not normalise: {error}") from error
         for image in images:
@@ -343,11 +356,11 @@ class ImageData(IndexedData):
         return self.collection.preprocessing.normalised(crops), labels
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
-        load = self._loader(seed, epoch, shard)
-        indices = range(start, self.batch_count("train", shard.world))
+        load = self._epoch_loader(seed, epoch, shard)
+        steps = range(start, self.batch_count("train", shard.world))
         # `mapped` is like `map`, but loads a few batches ahead on other threads.
-        for index, stored in zip(indices, mapped(load, indices, self.workers), strict=True):
-            yield self._finished(self._transformed(stored, seed, epoch, index, shard.rank))
+        for step, stored in zip(steps, mapped(load, steps, self.workers), strict=True):
+            yield self._finished(self._transformed(stored, seed, epoch, step, shard.rank))
 
     def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
         """Yield the batches of `training` on the device.
@@ -377,14 +390,14 @@ class ImageData(IndexedData):
             moved.collection = replace(self.collection, images=images.to(device), labels=labels.to(device))
             return moved
         # Making an epoch's loader shuffles all the samples, so the latest one is kept for that epoch's other batches.
-        loader_of_epoch = lru_cache(maxsize=1)(partial(self._loader, seed, shard=shard))
+        loader_of_epoch = lru_cache(maxsize=1)(partial(self._epoch_loader, seed, shard=shard))
 
         def prepare(epoch: int, index: int) -> Batch:
             return self._transformed(loader_of_epoch(epoch)(index), seed, epoch, index, shard.rank)
 
         return Workers(prepare, self.batch_count("train", shard.world), device, self.feeding_workers)
 
-    def _loader(self, seed: int, epoch: int, shard: Shard) -> Callable[[int], Batch]:
+    def _epoch_loader(self, seed: int, epoch: int, shard: Shard) -> Callable[[int], Batch]:
         """Return a function from the index of a step in this epoch to the shard's `_stored_batch`."""
         order = self._shuffled(seed, "order", epoch).to(self.collection.labels.device)
         steps = order.split(self.batch_size * shard.world)  # each step's samples, which the ranks take in turn
@@ -392,11 +405,11 @@ class ImageData(IndexedData):
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         chosen = self._shuffled(seed, "calibration")[:samples]
-        parts = chosen.tensor_split(math.ceil(len(chosen) / self.batch_size))
+        batches = chosen.tensor_split(math.ceil(len(chosen) / self.batch_size))
         for view in range(views):
-            for index, part in enumerate(parts):
+            for index, indices in enumerate(batches):
                 position = seed, "calibration", view, index
-                yield self._finished(self._transformed(self._stored_batch(part, *position), *position))
+                yield self._finished(self._transformed(self._stored_batch(indices, *position), *position))
 
     def _evaluation_batch(self, indices: Tensor) -> Batch:
         """Return these samples without augmentation."""

@@ -1,4 +1,8 @@
-"""Taking a subset of the samples in a user's batches, spread over all the batches."""
+"""Taking a subset of the samples in a user's batches, spread over all the batches.
+
+A batch is tensors in any nesting of tuples, lists and dicts. It can be taken apart if each tensor has one row for each
+sample, which `has_rows` tests. `map_tensors` calls a function with each tensor's path in the nesting, and the tensor.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -39,19 +43,19 @@ def _concatenated(batches: list[Any]) -> Any:
 
 
 def joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
-    """Join neighbouring batches whose samples have the same shapes, up to `most` samples."""
-    parts: list[Any] = []
+    """Yield the batches, with neighbours concatenated if their samples have the same shapes, up to `most` samples."""
+    pending: list[Any] = []
     joined_size = 0
     for batch in batches:
         size = len(first_tensor(batch))
-        if parts and (_sample_shapes(parts[0]) != _sample_shapes(batch) or joined_size + size > most):
-            yield _concatenated(parts)
-            parts = []
+        if pending and (_sample_shapes(pending[0]) != _sample_shapes(batch) or joined_size + size > most):
+            yield _concatenated(pending)
+            pending = []
             joined_size = 0
-        parts.append(batch)
+        pending.append(batch)
         joined_size += size
-    if parts:
-        yield _concatenated(parts)
+    if pending:
+        yield _concatenated(pending)
 
 
 def _whole_batches(batches: Iterable[Batch], share: float) -> Iterator[Batch]:
@@ -75,6 +79,7 @@ def chosen_rows(batches: Iterable[Any], is_chosen: Tensor) -> Iterator[Any]:
         rows = is_chosen[start : start + size].nonzero()[:, 0]
         start += size
         if len(rows):
+            # The lambda is called at once, so it is safe for it to use the loop's variable.
             yield map_tensors(lambda _, x: x[rows], batch) if has_rows(batch, size) else batch  # noqa: B023
 
 

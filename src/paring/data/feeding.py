@@ -18,7 +18,7 @@ _GPU_SHARE_FOR_IMAGES = 0.1  # of a GPU's free memory; the default `data.memory_
 
 
 def reading_threads(workers: int | None) -> int:
-    """Return how many threads read images. `workers` is `data.workers`.
+    """Return how many threads read images: `workers`, or if that is None, torch's number kept from 2 to 8.
 
     The training batches of an accelerator do not use these threads, since `Workers` prepares them.
     """
@@ -43,7 +43,7 @@ def fits_on(device: torch.device, images: Tensor) -> bool:
     return images.nbytes <= _GPU_SHARE_FOR_IMAGES * free_bytes
 
 
-def _leave_signals_to_the_trainer(_: int) -> None:
+def _leave_signals_to_the_trainer(_worker_id: int) -> None:
     """Make a worker process ignore the signals that stop a job.
 
     A scheduler such as Slurm signals every process of a job. The training may still need another batch before it can
@@ -73,14 +73,14 @@ class Workers(Dataset[Any]):
         self.per_epoch = per_epoch
         self.device = device
         if sys.platform != "linux":
-            count = 0
+            count = 0  # the DataLoader then works in the main process
         elif count is None:
-            count = max(torch.get_num_threads() - 1, 1)
+            count = max(torch.get_num_threads() - 1, 1)  # one core is left for the main process
         self.loader: Iterable[Any] = DataLoader(
             self,
-            batch_size=None,
+            batch_size=None,  # each item is a whole batch already
             sampler=self,
-            collate_fn=lambda batch: batch,
+            collate_fn=lambda batch: batch,  # the default would turn tuples into lists
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or the loader would draw from the training's global generator
             num_workers=count,
@@ -91,11 +91,11 @@ class Workers(Dataset[Any]):
         self.next_number = -1  # no batch has been asked for yet
         atexit.register(self.stop)  # the workers ignore SIGTERM, so Python would wait for them for ever at exit
 
-    def __getitem__(self, number: int) -> Any:
+    def __getitem__(self, number: int) -> Any:  # this runs in a worker process
         try:
-            return self.prepare(*divmod(number, self.per_epoch))
+            return self.prepare(*divmod(number, self.per_epoch))  # the epoch, and the index within it
         except ParingError as error:
-            # `epoch` raises it. Raised here, the DataLoader would add a traceback to its message.
+            # The method `epoch` raises it. Raised here, the DataLoader would add a traceback to its message.
             return error
 
     def __iter__(self) -> Iterator[int]:

@@ -1,4 +1,8 @@
-"""Turning the data that is passed to `paring.compress` into three loaders."""
+"""Turning the data that is passed to `paring.compress` into three loaders.
+
+There is one for each split: train, val and test. A split that the user does not pass is set aside from the training
+data. A `Spool` is a list that moves to disk when it grows large.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -43,11 +47,11 @@ class Loaders:
     split_names = _KEYWORDS  # what messages call each split
 
     def __post_init__(self) -> None:
-        for split, name in LOADERS.items():
-            setattr(self, name, lambda split=split: self.loaders[split])
+        for split, method_name in LOADERS.items():
+            setattr(self, method_name, lambda split=split: self.loaders[split])  # the default binds this turn's split
 
 
-def _parts_of(data: Any, *sequence_types: type) -> Any:
+def _members_of(data: Any, *sequence_types: type) -> Any:
     """Return a dict's values, or the items of a sequence that has one of these types, or else `[data]`."""
     if isinstance(data, Mapping):
         return data.values()
@@ -56,10 +60,11 @@ def _parts_of(data: Any, *sequence_types: type) -> Any:
 
 def _as_dataset(data: Any, name: str) -> Any:
     """Turn a tensor or an array, or a tuple or a dict of them, into a data set of their rows. Return all else as is."""
-    parts = _parts_of(data, tuple)
-    if not parts or not all(isinstance(part, Tensor | np.ndarray) for part in parts):
+    columns = _members_of(data, tuple)
+    if not columns or not all(isinstance(column, Tensor | np.ndarray) for column in columns):
         return data
-    tensors: list[Any] = [torch.as_tensor(part).detach() for part in parts]
+    tensors: list[Any] = [torch.as_tensor(column).detach() for column in columns]
+    # Refuse tensors of different lengths, and scalars, which have no rows.
     if len({tensor.shape[:1] for tensor in tensors}) > 1 or not tensors[0].dim():
         raise ParingError(f"the tensors of `{name}` must have one row for each sample; pass batches as a list")
     if isinstance(data, Mapping):
@@ -86,21 +91,23 @@ def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -
             f"`{name}` must be a DataLoader, a Dataset, a DataModule, a tensor or a list of batches, but is a "
             f"{type(data).__name__}. The command line reads folders and files."
         )
-    return data if is_indexed(data) or isinstance(data, list | tuple) else _read_once(data, name)
+    if is_indexed(data) or isinstance(data, list | tuple):  # these can be read again and again
+        return data
+    return _read_once(data, name)
 
 
 def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
     """Store the batches of a stream, which may not give the same ones twice."""
-    seed_everything("given", name)
-    kept: Spool[Any] = Spool(())  # a list that moves to disk when it grows large
+    seed_everything("given", name)  # a seed from these words, so that a stream that shuffles does so alike in each run
+    stored: Spool[Any] = Spool(())
     for batch in batches:
-        kept.append(dict(batch) if isinstance(batch, Mapping) else batch)
-        if len(kept) > _MOST_BATCHES:
+        stored.append(dict(batch) if isinstance(batch, Mapping) else batch)
+        if len(stored) > _MOST_BATCHES:
             raise ParingError(f"`{name}` has over {_MOST_BATCHES:,} batches; take some with itertools.islice")
-    return kept
+    return stored
 
 
-def _divided(count: int, shares: Shares, seed: int, noun: str) -> SplitIndices:
+def _divided_indices(count: int, shares: Shares, seed: int, noun: str) -> SplitIndices:
     """Divide the indices below `count` at random among `train` and the splits of `shares`.
 
     The indices of `test` are sorted. Those of `val` stay shuffled, so that its first samples are a fair sample. `noun`
@@ -109,7 +116,7 @@ def _divided(count: int, shares: Shares, seed: int, noun: str) -> SplitIndices:
     order = torch.randperm(count, generator=generator_for(seed, "given")).tolist()
     splits = {}
     for split, share in shares.items():
-        size = min(max(round(share * count), 1), MOST_HELD_OUT)
+        size = min(max(round(share * count), 1), MOST_HELD_OUT)  # at least one
         splits[split] = order[:size] if split == "val" else sorted(order[:size])
         order = order[size:]
     if not order:
@@ -121,38 +128,43 @@ def _divided_rows(batches: Sequence[Any], shares: Shares, seed: int) -> LoaderOf
     """Set samples aside from every batch, since the batches may be sorted by class."""
     sizes = [len(first_tensor(batch)) for batch in batches]
     splits = {}
-    for split, indices in _divided(sum(sizes), shares, seed, "samples").items():
+    for split, indices in _divided_indices(sum(sizes), shares, seed, "samples").items():
         is_chosen = torch.zeros(sum(sizes), dtype=torch.bool)
         is_chosen[indices] = True
-        parts = chosen_rows(batches, is_chosen)
-        splits[split] = Spool(joined(parts, sizes[0]) if len(batches) >= _FEW_BATCHES else parts)
+        pieces = chosen_rows(batches, is_chosen)
+        splits[split] = Spool(joined(pieces, sizes[0]) if len(batches) >= _FEW_BATCHES else pieces)
     return splits
 
 
-def _has_rows(batch: Any) -> bool:
-    """Return whether every part of a batch is a tensor with one row for each sample."""
-    parts = _parts_of(batch, list, tuple)
+def _can_take_apart(batch: Any) -> bool:
+    """Return whether a batch's tensors all have one row for each sample, and none of its members is a list."""
+    members = _members_of(batch, list, tuple)
     sizes = {tensor.shape[:1] for tensor in tensor_list(batch)}  # a scalar, which has no rows, adds ()
-    return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
+    return len(sizes) == 1 and sizes != {()} and not any(isinstance(member, list) for member in members)
 
 
 def _set_aside(loader: Any, shares: Shares, seed: int, whole_batches: bool) -> LoaderOfSplit:
-    """Divide the training data into `train` and the splits of `shares`: by sample if possible, or else by batch."""
+    """Divide the training data into `train` and the splits of `shares`: by sample if possible, or else by batch.
+
+    `loader` is a DataLoader or a sequence of batches. `whole_batches` is as in `loaders_for`.
+    """
     if visits_each_once(loader):
-        parts = _divided(len(loader.dataset), shares, seed, "samples")
-        return {split: part_of(loader, indices, training=split == "train") for split, indices in parts.items()}
+        indices_by_split = _divided_indices(len(loader.dataset), shares, seed, "samples")
+        return {
+            split: part_of(loader, indices, training=split == "train") for split, indices in indices_by_split.items()
+        }
     if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
         # Use only the samples that the loader's sampler draws. Each is used once, so that none is in two splits.
         seed_everything("sampler")
         drawn = sorted(set(map(int, loader.sampler)))
         return _set_aside(part_of(loader, drawn), shares, seed, whole_batches)
     batches = _read_once(loader, "data") if isinstance(loader, DataLoader) else loader
-    if (len(batches) < _FEW_BATCHES or not whole_batches) and all(map(_has_rows, batches)):
+    if (len(batches) < _FEW_BATCHES or not whole_batches) and all(map(_can_take_apart, batches)):
         return _divided_rows(batches, shares, seed)
-    parts = _divided(len(batches), shares, seed, "batches")
+    indices_by_split = _divided_indices(len(batches), shares, seed, "batches")
     if isinstance(batches, Spool):
-        return {split: batches.picked(indices) for split, indices in parts.items()}
-    return {split: [batches[index] for index in indices] for split, indices in parts.items()}
+        return {split: batches.picked(indices) for split, indices in indices_by_split.items()}
+    return {split: [batches[index] for index in indices] for split, indices in indices_by_split.items()}
 
 
 def loaders_for(data: Any, val: Any, test: Any, settings: DataConfig, *, whole_batches: bool = False) -> Loaders:
@@ -160,19 +172,19 @@ def loaders_for(data: Any, val: Any, test: Any, settings: DataConfig, *, whole_b
 
     With `whole_batches`, a long list of batches is divided without taking any of them apart.
     """
-    given = {"train": data, "val": val, "test": test}
-    for split, part in given.items():
+    sources = {"train": data, "val": val, "test": test}
+    for split, source in sources.items():
         # A DataModule is replaced by its loaders.
-        if any(hasattr(part, name) for name in LOADERS.values()):
-            set_up(part)
+        if any(hasattr(source, name) for name in LOADERS.values()):
+            set_up(source)  # calls its `prepare_data` and `setup`
             wanted = [split]
             if split == "train":  # a DataModule that is passed as `data` also fills in the other splits
-                wanted += [name for name in given if given[name] is None]
-            given |= {name: getattr(part, LOADERS[name])() for name in wanted if has_loader(part, name)}
+                wanted += [name for name in sources if sources[name] is None]
+            sources |= {name: getattr(source, LOADERS[name])() for name in wanted if has_loader(source, name)}
     loaders = {
-        split: as_loader(part, _KEYWORDS[split], settings.batch_size)
-        for split, part in given.items()
-        if part is not None
+        split: as_loader(source, _KEYWORDS[split], settings.batch_size)
+        for split, source in sources.items()
+        if source is not None
     }
     for split in ("train", *loaders):  # "train" is checked even if it is missing
         if not len(loaders.get(split, ())):

@@ -1,4 +1,8 @@
-"""A user's own loaders, made repeatable and resumable."""
+"""Reading batches from a user's own DataModule, in a way that is repeatable and can be resumed.
+
+`seed_everything` seeds all the global random generators from whatever values it is given, so equal values give equal
+draws. `map_tensors` and `tensor_list` reach the tensors in any nesting of tuples, lists and dicts.
+"""
 
 import hashlib
 import math
@@ -46,7 +50,7 @@ def usual_reading(batch: Any) -> Batch:
     """
     if isinstance(batch, Mapping):
         inputs = dict(batch)
-        labels = inputs.pop(label_key_in(batch), None)
+        labels = inputs.pop(label_key_in(batch), None)  # under a key such as "labels"
         return inputs, labels
     if not isinstance(batch, list | tuple):
         return batch, None
@@ -58,6 +62,7 @@ def has_loader(module: Any, split: str) -> bool:
     from lightning.pytorch import LightningDataModule
 
     name = LOADERS[split]
+    # The method is set on the object itself, or else its class has one that is not Lightning's.
     return name in vars(module) or getattr(type(module), name, None) not in (None, getattr(LightningDataModule, name))
 
 
@@ -108,6 +113,8 @@ class LoaderData(Data):
     To make the batches repeatable, every random generator is seeded before each one. A run resumes by loading and
     dropping the batches that it has already seen. The `fingerprint` is a digest of the data, which tells a resumed run
     whether the data has changed.
+
+    `labels` is the form of the targets, such as "class", "mask", "values" or "none".
     """
 
     def __init__(
@@ -121,28 +128,34 @@ class LoaderData(Data):
         self.module = module
         self.reading = reading
         self.labels = labels
-        self.read_as = labels  # a task may later change `self.labels`, but the batches are still read in this form
+        self.label_form_read = labels  # batches are read in this form, even if a task later changes `self.labels`
         self.notes = []
         set_up(module)
         self.batch_counts = {split: len(self._loader(split)) for split in LOADERS}
         self.preprocessing = {"defined_by": type(module).__name__}
         # The stored batches of each held-out split that would differ if it were read again.
-        self.kept: dict[str, Spool[Batch]] = {}
+        self.stored_batches: dict[str, Spool[Batch]] = {}
         label_counts = self._survey(progress)
-        seen = set(chain(*label_counts.values()))  # the labels that occur in any split
-        highest = max(seen, default=0)
+        labels_seen = set(chain(*label_counts.values()))  # the labels that occur in any split
+        highest_label = max(labels_seen, default=0)
         if labels == "none":
             self.unlabelled = self.sizes  # the size of each split that has no labels, which here is all of them
-            self.outputs = 0
+            self.output_count = 0
         are_indices = labels in ("class", "mask")
         # Unless the module gives the number of classes, the highest label does. Failing that, each output is a class.
-        num_classes = getattr(module, "num_classes", None) or (highest + 1 if highest or are_indices else self.outputs)
+        num_classes = getattr(module, "num_classes", None)
+        if not num_classes:
+            num_classes = highest_label + 1 if highest_label or are_indices else self.output_count
         names = getattr(module, "classes", None)
-        self.classes = list(map(str, range(num_classes) if names is None or not len(names) else names))
-        if are_indices and highest >= len(self.classes):
-            hint = "" if 0 in seen else " They count from 1, so subtract 1."
-            raise ParingError(f"a label is {highest}, but labels of {len(self.classes)} classes count from 0.{hint}")
-        if are_indices and 0 not in seen:
+        if names is None or not len(names):  # they may be an array, which has no truth value
+            names = range(num_classes)
+        self.classes = list(map(str, names))
+        if are_indices and highest_label >= len(self.classes):
+            hint = "" if 0 in labels_seen else " They count from 1, so subtract 1."
+            raise ParingError(
+                f"a label is {highest_label}, but labels of {len(self.classes)} classes count from 0.{hint}"
+            )
+        if are_indices and 0 not in labels_seen:
             self.notes.append("No sample has the label 0. If labels count from 1, subtract 1: outputs count from 0.")
         self.class_counts = {
             split: [label_counts[split][label] if are_indices else 0 for label in range(len(self.classes))]
@@ -156,7 +169,7 @@ class LoaderData(Data):
         every other value to 1.
         """
         self.shape = tuple(first_tensor(inputs).shape[1:])
-        self.outputs = target.shape[1] if isinstance(target, Tensor) and target.dim() > 1 else 1
+        self.output_count = target.shape[1] if isinstance(target, Tensor) and target.dim() > 1 else 1
         self.blank_inputs = None
         if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
             self.blank_inputs = map_tensors(lambda _, x: torch.full_like(x, 0 if x.is_floating_point() else 1), inputs)
@@ -166,14 +179,14 @@ class LoaderData(Data):
 
         Return the numbers that represent the target in the fingerprint: its classes, or else a hash of each tensor.
         """
-        if self.read_as == "class":
+        if self.label_form_read == "class":
             classes: list[int] = target.tolist()
             counts.update(classes)
             return classes
         if isinstance(target, Tensor) and not target.is_floating_point():
             for mask in target:
-                counts.update(mask[mask >= 0].unique().tolist())
-        return [sample_hash(part.numpy().tobytes()) for part in tensor_list(target)]
+                counts.update(mask[mask >= 0].unique().tolist())  # a negative label marks what is ignored
+        return [sample_hash(tensor.numpy().tobytes()) for tensor in tensor_list(target)]
 
     def _survey(self, progress: Progress) -> dict[str, Counter[int]]:
         """Read every split once, and return the number of samples with each label in each split.
@@ -195,12 +208,13 @@ class LoaderData(Data):
                 shapes.append([tensor.shape for tensor in tensor_list(inputs)])
                 batch_sizes.append(len(target))
                 target_summary = self._count_labels(target, label_counts[split])
+                # The last hashes of the split are this batch's.
                 digest.update(repr((split, hashes[split][-len(target) :], target_summary)).encode())
                 progress(f"Reading {split}", done, count)
             if split != "train" and not self._reads_alike_twice(split, hashes[split]):
-                self.kept[split] = Spool(self.evaluation(split))
-        for batch in self._whole_training_set():
-            tensor_hashes = [sample_hash(part.float().numpy().tobytes()) for part in tensor_list(batch)]
+                self.stored_batches[split] = Spool(self.evaluation(split))
+        for batch in self._training_set_if_sampled():
+            tensor_hashes = [sample_hash(tensor.float().numpy().tobytes()) for tensor in tensor_list(batch)]
             digest.update(repr(tensor_hashes).encode())
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
         self._find_dynamic_axes(shapes, batch_sizes)
@@ -218,12 +232,13 @@ class LoaderData(Data):
         if len({tuple(map(len, batch)) for batch in shapes}) > 1:
             raise ParingError("the batches differ in the number of their inputs, or of those inputs' axes")
         # For each input and each of its axes, the size in every batch.
-        series = [list(zip(*of_input, strict=True)) for of_input in zip(*shapes, strict=True)]
-        varying = dict.fromkeys(sizes for sizes in chain(*series) if len(set(sizes)) > 1)  # used as an ordered set
+        sizes_by_input = [list(zip(*of_input, strict=True)) for of_input in zip(*shapes, strict=True)]
+        # This dict is used as an ordered set.
+        varying = dict.fromkeys(sizes for sizes in chain(*sizes_by_input) if len(set(sizes)) > 1)
         varying.pop(tuple(batch_sizes), None)  # an axis of these sizes is the batch axis
         names = {sizes: "length" if len(varying) == 1 else f"size{index}" for index, sizes in enumerate(varying)}
         self.dynamic_axes = [
-            {axis: names[sizes] for axis, sizes in enumerate(axes) if sizes in names} for axes in series
+            {axis: names[sizes] for axis, sizes in enumerate(axes) if sizes in names} for axes in sizes_by_input
         ]
         self.largest = {name: max(sizes) for sizes, name in names.items()}
 
@@ -238,7 +253,7 @@ class LoaderData(Data):
         names = getattr(self.module, "split_names", {})
         return f"`{names[split]}`" if split in names else f"the DataModule's {LOADERS[split]}"
 
-    def _whole_training_set(self) -> Iterable[Any]:
+    def _training_set_if_sampled(self) -> Iterable[Any]:
         """Return batches of the whole training set for the fingerprint, or none if one epoch covers that set anyway.
 
         An epoch may miss samples if it draws them with a sampler, or drops its last batch.
@@ -256,6 +271,7 @@ class LoaderData(Data):
     def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
         if fingerprint.startswith(_WHOLE_PASS):
             return fingerprint == self.fingerprint
+        # An older version of Paring stored this fingerprint, so it is computed as that version did.
         first_batches = [next(self.evaluation(split)) for split in LOADERS]
         return fingerprint == migrations.first_loader_fingerprint(settings, self.batch_counts, first_batches)
 
@@ -271,14 +287,15 @@ class LoaderData(Data):
             raise ParingError(f"{self._name_of(split)} has drop_last=True, so some samples would not be scored")
         return loader
 
-    def _batches(self, split: str, *position: object, part: Any = None) -> Iterator[Batch]:
+    def _batches(self, split: str, *position: object, subset: Any = None) -> Iterator[Batch]:
         """Yield a split's inputs and targets, with every random generator seeded from the values in `position`.
 
-        In training, the position is the seed and the epoch. The survey and the evaluation always use 0 and 0. If `part`
-        is given, it is a loader of some of the split's samples, and is read in place of the whole split.
+        In training, the position is the seed and the epoch. The survey and the evaluation always use 0 and 0. If
+        `subset` is given, it is a loader of some of the split's samples, and is read in place of the whole split.
         """
         seed_everything(split, *position)
-        loader = self._loader(split) if part is None else part
+        loader = self._loader(split) if subset is None else subset
+        # A loader or its sampler may have a generator of its own, which the global seed does not reach.
         for owner in (loader, getattr(loader, "sampler", None)):
             generator = getattr(owner, "generator", None)
             if isinstance(generator, torch.Generator):
@@ -298,7 +315,7 @@ class LoaderData(Data):
         inputs, labels = map_tensors(lambda _, x: x.detach().cpu(), (inputs, labels))
         if isinstance(inputs, Tensor) and self.reading is usual_reading and inputs.dtype not in (torch.long, torch.int):
             inputs = inputs.float()  # a lone tensor of bytes is an image
-        return in_float32(inputs), as_target(labels, inputs, self.read_as, self._name_of(split))
+        return in_float32(inputs), as_target(labels, inputs, self.label_form_read, self._name_of(split))
 
     @property
     def example(self) -> Any:
@@ -315,19 +332,22 @@ class LoaderData(Data):
         return islice(batches, start * shard.world + shard.rank, steps * shard.world, shard.world)
 
     def evaluation(self, split: str) -> Iterator[Batch]:
-        return iter(self.kept[split]) if split in self.kept else self._batches(split, 0, 0)
+        return iter(self.stored_batches[split]) if split in self.stored_batches else self._batches(split, 0, 0)
 
     def _drawn(self, split: str, samples: int, *position: object) -> Iterator[Batch]:
-        """Yield about `samples` samples drawn from all over a split, since it may be sorted by class."""
+        """Yield about `samples` samples drawn from all over a split, since it may be sorted by class.
+
+        The values in `position` seed the draw.
+        """
         loader = self._loader(split)
         generator = generator_for("drawn", split, *position)
-        whole = self.evaluation(split) if split != "train" else self._batches(split, *position)
+        all_batches = self.evaluation(split) if split != "train" else self._batches(split, *position)
         if isinstance(getattr(loader, "sampler", None), RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
-            return first_samples(whole, samples)  # the loader shuffles them itself
-        if visits_each_once(loader) and split not in self.kept:
+            return first_samples(all_batches, samples)  # the loader shuffles them itself
+        if visits_each_once(loader) and split not in self.stored_batches:  # only the chosen samples need be loaded
             chosen = torch.randperm(len(loader.dataset), generator=generator)[:samples].tolist()
-            return self._batches(split, *position, part=part_of(loader, chosen))
-        return evenly_drawn(whole, self.sizes[split], samples, generator)
+            return self._batches(split, *position, subset=part_of(loader, chosen))
+        return evenly_drawn(all_batches, self.sizes[split], samples, generator)
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         if views > 1:

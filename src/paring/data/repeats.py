@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 SampleHashes = NDArray[np.int64]
 """The `sample_hash` of each sample. Equal samples have equal hashes."""
-_NOTABLE_SHARE = 0.01  # a split gets a note only if at least this share of its samples are repeats
+_NOTABLE_SHARE = 0.01  # a split gets a warning only if at least this share of its samples are repeats
 
 
 def sample_hash(content: bytes) -> int:
@@ -17,13 +17,13 @@ def sample_hash(content: bytes) -> int:
 
 
 def repeat_notes(hashes: Mapping[str, ArrayLike]) -> list[str]:
-    """Return a note for each split that repeats samples of another. `hashes` has each sample's hash, by split."""
+    """Return a warning for each split that repeats samples of another. `hashes` has each sample's hash, by split."""
     notes = []
     for split, source in (("test", "train"), ("val", "train"), ("test", "val")):
-        repeated = np.isin(hashes[split], hashes[source])
-        if repeated.mean() >= _NOTABLE_SHARE:
+        is_repeated = np.isin(hashes[split], hashes[source])
+        if is_repeated.mean() >= _NOTABLE_SHARE:
             notes.append(
-                f"{repeated.sum():,} of the {len(repeated):,} {split} samples are also in {source}, "
+                f"{is_repeated.sum():,} of the {len(is_repeated):,} {split} samples are also in {source}, "
                 f"so the {split} score will read too high."
             )
     return notes

@@ -33,13 +33,14 @@ def _hold_out(splits: Splits, strata: Tensor, name: str, share: float, seed: int
     train = shuffled(splits["train"], seed, name)
     if name == "val":
         share = min(share, MOST_HELD_OUT / len(train))
+    # Group the samples by class. The sort is stable, so each class stays shuffled.
     classes, order = strata[train].sort(stable=True)
     _, class_sizes = classes.unique_consecutive(return_counts=True)
-    held = []
+    held_out = []
     for members in train[order].split(class_sizes.tolist()):
         count = min(max(round(share * len(members)), 1), len(members) - 1)
-        held.append(members[:count])
-    splits[name] = torch.cat(held).msort()  # `msort` sorts, and returns only the values
+        held_out.append(members[:count])
+    splits[name] = torch.cat(held_out).msort()  # `msort` sorts, and returns only the values
     splits["train"] = train[~torch.isin(train, splits[name])].msort()
 
 
@@ -83,7 +84,7 @@ def shares_in(settings: DataConfig) -> PlainData:
     """Return the keywords of `complete_splits` that a data config sets."""
     return {
         "val_share": settings.val_share,
-        "test_share": settings.get("test_share", 0),
+        "test_share": settings.get("test_share", 0),  # a built-in data set has its own test split, and no such key
         "seed": settings.split_seed,
         "val_from": settings.val_from,
     }

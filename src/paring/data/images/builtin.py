@@ -1,4 +1,7 @@
-"""The data sets that Paring knows by name."""
+"""Loading the image data sets that Paring knows by name: the two MNISTs, the two CIFARs, and `fashion_mini`.
+
+`fashion_mini` is a small part of Fashion-MNIST that ships with Paring.
+"""
 
 import gzip
 import hashlib
@@ -54,7 +57,7 @@ def _read_idx(stem: Path) -> Pixels:
 
 
 def read_idx_split(folder: Path, prefix: str) -> Arrays:
-    """Read the IDX files of the split whose names start with `prefix`."""
+    """Return the images and the labels in the IDX files whose names start with `prefix`, such as "train"."""
     images = _read_idx(folder / f"{prefix}-images-idx3-ubyte")
     labels = _read_idx(folder / f"{prefix}-labels-idx1-ubyte")
     if len(images) != len(labels):
@@ -71,7 +74,7 @@ def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str],
     if root.name == getattr(dataset_class, "base_folder", dataset_class.__name__):
         root = root.parent
     callers_timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)  # torchvision's download takes no timeout of its own
     try:
         splits = [dataset_class(root, train=train, download=download) for train in (True, False)]
     except (RuntimeError, OSError) as error:
@@ -89,26 +92,28 @@ def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str],
 def read_builtin(
     kind: str, root: Path, wanted: Preprocessing, *, download: bool = True, memory_mb: float = 2048
 ) -> Collection:
-    """Return a built-in data set, at the size that the `wanted` preprocessing asks for.
+    """Return the built-in data set named `kind`, at the size that the `wanted` preprocessing asks for.
 
     If the images must be resized, the resized ones are kept in memory only if they fit in `memory_mb`. Otherwise each
     is resized whenever it is read.
     """
     if kind == "fashion_mini":
-        with np.load(FASHION_MINI) as stored:
-            arrays = [(stored[f"{split}_images"], stored[f"{split}_labels"]) for split in ("train", "test")]
+        with np.load(FASHION_MINI) as archive:
+            splits = [(archive[f"{split}_images"], archive[f"{split}_labels"]) for split in ("train", "test")]
         classes = _GARMENTS
     elif kind in _IDX_CLASSES and any(root.glob("train-images-idx3-ubyte*")):
-        arrays = [read_idx_split(root, prefix) for prefix in ("train", "t10k")]  # t10k is the test split
+        splits = [read_idx_split(root, prefix) for prefix in ("train", "t10k")]  # t10k is the test split
         classes = _IDX_CLASSES[kind]
     else:
-        classes, arrays = _from_torchvision(kind, root, download)
-    images, labels = (np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*arrays, strict=True))
+        classes, splits = _from_torchvision(kind, root, download)
+    (train_images, train_labels), (test_images, test_labels) = splits
+    images = np.ascontiguousarray(np.concatenate([train_images, test_images]))
+    labels = np.concatenate([train_labels, test_labels])
     channels = 1 if images.ndim == 3 else 3
     native_size = images.shape[1:3]
-    preprocessing = wanted.resolved(native_size, channels)
+    preprocessing = wanted.resolved(native_size, channels)  # fills in what `wanted` leaves open
     all_indices = torch.arange(len(labels))
-    train, test = all_indices.split([len(part) for part, _ in arrays])
+    train, test = all_indices.tensor_split([len(train_images)])
 
     def read_one(index: int) -> Pixels:
         return preprocessing.fit(Image.fromarray(images[index]))
@@ -119,7 +124,7 @@ def read_builtin(
         {"train": train, "test": test},
         preprocessing,
         hashlib.sha256(images.data).hexdigest(),
-        read_one,
+        read_one,  # replaced below by a tensor of all the images, if that fits in memory
     )
     # `stored` is the height and width to which images are scaled. Images that have that size already are used as is.
     if preprocessing.stored == native_size and preprocessing.channels == channels:

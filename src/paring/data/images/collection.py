@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
     """Yield `work(item)` for each item in order, computed on `workers` threads and only a few items ahead.
 
-    Threads are enough for images, since Pillow releases the GIL.
+    Threads are enough for images, since Pillow releases the GIL. With 0 `workers`, the calling thread does the work.
     """
     if workers < 1:
         yield from map(work, items)
@@ -38,15 +38,16 @@ def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) 
 
 
 def gather(
-    images: Iterable[Pixels], most: int, steps: Preprocessing, memory_mb: float, extra_channels: int = 0
+    images: Iterable[Pixels], most_images: int, preprocessing: Preprocessing, memory_mb: float, extra_channels: int = 0
 ) -> tuple[Pixels, SampleHashes, str]:
     """Return the images as one array, a hash of each image, and a digest of them all.
 
-    There are at most `most` images. If that many would not fit in `memory_mb`, the array is empty. Each image may be
+    There are at most `most_images`. If that many would not fit in `memory_mb`, the array is empty. Each image may be
     followed by `extra_channels`, such as its mask, which count for the digest but not for the image's hash.
     """
-    channels = steps.shape[0]
-    shape = (most, *steps.stored, channels + extra_channels)  # `stored` is the height and width before any crop
+    channels = preprocessing.shape[0]
+    # `stored` is the height and width before any crop.
+    shape = (most_images, *preprocessing.stored, channels + extra_channels)
     fits_in_memory = math.prod(shape) <= memory_mb * 2**20
     array = np.empty(shape if fits_in_memory else (0, *shape[1:]), np.uint8)
     digest = hashlib.sha256()
@@ -64,14 +65,14 @@ class Collection:
     """All the images of a data set."""
 
     classes: list[str]
-    labels: Tensor
-    splits: Splits
+    labels: Tensor  # each image's class, or -1 if it has none
+    splits: Splits  # the indices of each split's images
     preprocessing: Preprocessing
-    digest: str
+    digest: str  # one hash of all the images' pixels
     images: Tensor | Callable[[int], Pixels]
     """All the images as uint8 [N, H, W, C], or a function that reads the image with a given index."""
-    notes: list[str] = field(default_factory=list)
-    hashes: SampleHashes | None = None
+    notes: list[str] = field(default_factory=list)  # warnings for the user
+    hashes: SampleHashes | None = None  # a hash of each image, by which those in two splits are found
     derived_splits: set[str] = field(default_factory=set)
     """The splits that were set aside from `train`."""
 

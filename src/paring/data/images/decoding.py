@@ -47,12 +47,13 @@ def image_size(path: str) -> Size:
     """Return the height and the width as displayed, from the header alone."""
     with _opened(path) as image:
         # The orientations from 5 to 8 swap the width and the height. For a TIFF, Pillow has swapped them already.
+        # The orientation 1 means upright.
         turned = image.format != "TIFF" and "exif" in image.info and image.getexif().get(_ORIENTATION, 1) >= 5
         return image.size if turned else (image.height, image.width)  # Pillow's `size` is (width, height)
 
 
 def orientation_of(path: str) -> int:
-    """Return the EXIF orientation. From 5 to 8, the stored rows are the displayed columns."""
+    """Return the EXIF orientation: 1 if upright, and 5 to 8 if the stored rows are the displayed columns."""
     with _opened(path) as image:
         return int(image.getexif().get(_ORIENTATION, 1))
 
@@ -63,13 +64,15 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def _deep_range(path: str) -> Iterable[int] | None:
-    """Return the darkest, the brightest and the very largest value of a 16-bit image, or None for any other image.
+    """Return the low, the high and the peak value of a 16-bit image, or None for any other image.
 
-    The darkest and the brightest leave out the most extreme 0.1% of the pixels. Pillow does not give the true values of
-    a colour image. Such an image gets the full 16-bit range if it is bright enough, and else a brightest value of 0.
+    The low and the high leave out the most extreme 0.1% of the pixels at each end, and the peak is the very largest.
+
+    Pillow does not give the true values of a 16-bit colour image. So its low is taken as 0 and its peak as 65535. Its
+    high is 65535 too, unless it is so dark that `bit_depth_of` should refuse it, and then it is 0.
     """
     with _opened(path) as image:
-        if image.mode.startswith("I"):
+        if image.mode.startswith("I"):  # greys, as integers of over 8 bits
             return map(int, np.quantile(np.asarray(image), (0.001, 0.999, 1)))
         # Pillow decodes 16-bit colour to 8 bits, so only the raw mode in its tiles, such as RGB;16B, shows the depth.
         if ";16" in str(image.tile) and image.mode.startswith("RGB"):
@@ -92,10 +95,12 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int:
     if not ranges:
         return 16
     lows, highs, peaks = zip(*ranges, strict=True)
-    low, peak = min(lows), max(peaks)
+    low = min(lows)
+    peak = max(peaks)
     usual_high = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
     depth = next((bits for bits in (8, 10, 12, 14) if peak < 2**bits), 16)
     # Scaled to 8 bits, the usual values would fill (usual_high - low) * 256 / 2**depth grey levels.
+    # Images that all have one flat value, where `peak` equals `low`, are let through.
     if strict and depth > 8 and peak > low and (usual_high - low) * 256 < _FEWEST_LEVELS * 2**depth:
         raise ParingError(
             f"the 16-bit images reach {peak:,}, but most of their values lie from {low:,} to "
@@ -114,11 +119,11 @@ def is_lossy(path: str) -> bool:
 
 def upright(path: str) -> Image.Image:
     """Return the decoded image, turned as its EXIF orientation says."""
-    with _opened(path) as opened:
-        opened.load()
-        return ImageOps.exif_transpose(opened)
+    with _opened(path) as image:
+        image.load()  # Pillow decodes lazily, and the file is about to be closed
+        return ImageOps.exif_transpose(image)
 
 
 def decode(path: str, bit_depth: int | None = None) -> Image.Image:
-    """Return the upright image, with 8 bits for each channel."""
+    """Return the upright image with 8 bits for each channel. `bit_depth` is how many bits a 16-bit file uses."""
     return eight_bits(upright(path), bit_depth)

@@ -1,4 +1,8 @@
-"""Reading every image of a folder once before training: to check it, and to keep it if the set is small."""
+"""Reading every image of a folder once before training: to check it, and to keep it if the set is small.
+
+`wanted` is the preprocessing as the user and the model ask for it. What it leaves open, such as the size, is filled in
+from the files. `workers` is the number of threads that read them.
+"""
 
 import hashlib
 import math
@@ -26,7 +30,7 @@ Arrays = dict[str, Any]
 """What `_read_all` finds out about the images of a folder, as the cache stores it."""
 Problems = dict[str, str]
 """Maps the path of each unreadable file to the reason why it cannot be read."""
-_FILES_PER_JOB = 64  # a thread reads this many files in one go
+_FILES_PER_CHUNK = 64  # a thread reads this many files in one go
 _SMALL_PIXELS = 128 * 128  # images no larger are read without threads, which lose more to the GIL than they gain
 
 
@@ -35,7 +39,7 @@ def chunks(items: Iterable[Result], size: int) -> Iterator[list[Result]]:
     return iter(BatchSampler(items, size, drop_last=False))  # type: ignore[arg-type]  # it takes items of any type
 
 
-def _readable(
+def _read_each(
     read: Callable[[str], Result],
     paths: list[str],
     problems: Problems,
@@ -48,10 +52,14 @@ def _readable(
         try:
             return read(path)
         except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
+            # An OSError's `strerror` is its message without the path. Some other errors have no message at all.
             return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
-    jobs = mapped(lambda chunk: list(map(attempt, chunk)), chunks(paths, _FILES_PER_JOB), workers)
-    for path, result in zip(counted(paths, "Reading images", progress), chain.from_iterable(jobs), strict=True):
+    results_by_chunk = mapped(lambda chunk: list(map(attempt, chunk)), chunks(paths, _FILES_PER_CHUNK), workers)
+    # `counted` yields the paths, and reports the progress as it goes.
+    for path, result in zip(
+        counted(paths, "Reading images", progress), chain.from_iterable(results_by_chunk), strict=True
+    ):
         if isinstance(result, str):  # the attempt has failed, and this is the reason
             problems[path] = result
         else:
@@ -72,7 +80,7 @@ def require_readable(paths: list[str], *, skip: bool) -> tuple[set[Size], Proble
     An unreadable file is an error, unless `skip` is true and at least one file can be read.
     """
     problems: Problems = {}
-    sizes = {size for _, size in _readable(image_size, paths, problems)}
+    sizes = {size for _, size in _read_each(image_size, paths, problems)}
     if problems and (not skip or not sizes):
         raise unreadable(problems)
     return sizes, problems
@@ -85,8 +93,9 @@ def batches_of(
 
     A file that cannot be read is added to `problems` instead.
     """
-    for chunk in chunks(_readable(preprocessing.read, paths, problems, workers), size):
+    for chunk in chunks(_read_each(preprocessing.read, paths, problems, workers), size):
         names, images = zip(*chunk, strict=True)
+        # `plain` crops the centre and normalises, with no augmentation.
         yield list(names), preprocessing.plain(torch.from_numpy(np.stack(images)))
 
 
@@ -97,7 +106,7 @@ def _read_all(
 
     `images` is empty if they do not fit in `memory_mb`. `kept` has the indices of the paths that could be read, and
     `marks` the hash of each image, while `digest` is one hash of them all. `native` is the size that all the files
-    have, and is empty if their sizes differ.
+    have, and is empty if their sizes differ. With `skip`, unreadable files are left out instead of refused.
     """
     sizes, _ = require_readable(paths, skip=skip)
     native = next(iter(sizes)) if len(sizes) == 1 else None
@@ -106,8 +115,8 @@ def _read_all(
     if max(map(math.prod, sizes)) <= _SMALL_PIXELS:
         workers = 0
     problems: Problems = {}
-    decoded = (pixels for _, pixels in _readable(preprocessing.read, paths, problems, workers, progress))
-    images, hashes, digest = gather(decoded, len(paths), preprocessing, memory_mb)
+    decoded = (pixels for _, pixels in _read_each(preprocessing.read, paths, problems, workers, progress))
+    images, hashes, digest = gather(decoded, len(paths), preprocessing, memory_mb)  # `problems` is filled as this reads
     kept = [index for index, path in enumerate(paths) if path not in problems]
     if problems and (not skip or not kept):
         raise unreadable(problems)
@@ -127,6 +136,7 @@ def _cached(read: Callable[[], Arrays], cache: Path, name: str, state: str) -> A
     If there are none, call `read` and cache its result, in place of what was cached for any other state.
     """
     path = cache / f"{name}-{state}.npz"
+    # A missing or damaged entry falls through to `read`.
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as archive:
         arrays = dict(archive)
         with suppress(OSError):  # the cache may be read-only
@@ -155,8 +165,9 @@ def read_folder(
 ) -> Collection:
     """List a folder as `list_folder` does, and read its images with the `wanted` preprocessing.
 
-    `classes`, `known` and `labelled` are passed on to `list_folder`. The result is cached until a file's size or time
-    changes.
+    The classes are the names of the subfolders, unless the user's `classes`, or else the model's that `known` returns,
+    replace them. If `labelled` is false, the images get no labels. The result is kept in the folder `cache` until a
+    file's size or time changes. Images that do not all fit in `memory_mb` are read again whenever they are needed.
     """
     root = root.resolve()
     listing = list_folder(root, classes, cache, known, labelled=labelled)
@@ -166,12 +177,12 @@ def read_folder(
 
     kept = arrays["kept"]
     paths = [listing.paths[index] for index in kept]
-    splits = np.array(listing.splits)[kept]
+    split_of_image = np.array(listing.splits)[kept]
     if skipped := sorted(set(listing.paths) - set(paths)):
         listing.notes.append(f"Skipped {len(skipped)} unreadable: {name_some(skipped)}.")
-    if empty := set(listing.splits) - set(splits):
-        raise ParingError(f"no image of the {name_some(empty)} split can be read")
-    native = tuple(arrays["native"].tolist()) or None
+    if empty_splits := set(listing.splits) - set(split_of_image):
+        raise ParingError(f"no image of the {name_some(empty_splits)} split can be read")
+    native = tuple(arrays["native"].tolist()) or None  # the size that all the files have, if they share one
     preprocessing = wanted.for_files(native, int(arrays["bit_depth"]))
     if wanted.size is None and preprocessing.size != native:
         why = "of mixed sizes" if native is None else "large for this model"
@@ -188,7 +199,7 @@ def read_folder(
     return Collection(
         listing.classes,
         torch.tensor(listing.labels)[kept],
-        {split: torch.from_numpy(np.flatnonzero(splits == split)) for split in dict.fromkeys(listing.splits)},
+        {split: torch.from_numpy(np.flatnonzero(split_of_image == split)) for split in dict.fromkeys(listing.splits)},
         preprocessing,
         str(arrays["digest"]),
         torch.from_numpy(arrays["images"]) if len(arrays["images"]) else read_one,

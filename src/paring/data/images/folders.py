@@ -2,7 +2,8 @@
 
 The usual layout is `root/train/cat/1.jpg`, with `val` and `test` beside `train`. The splits may be missing, as in
 `root/cat/1.jpg`, and so may the class folders, if the images have no labels. Functions that take `notes` append their
-warnings for the user to that list.
+warnings for the user to that list. A `cache` is Paring's own folder, which is passed only so that it is not taken for
+data. `name_some(items, n)` lists the first few items for a message.
 """
 
 import hashlib
@@ -64,16 +65,17 @@ def _entries(folder: str | Path) -> list[Entry]:
     """Return what a folder holds, sorted by name, without hidden files and what other programs leave behind."""
     try:
         with os.scandir(folder) as found:
-            entries = sorted((e for e in found if e.name[0] != "." and e.name.lower() not in _CLUTTER), key=_name)
+            entries = [entry for entry in found if entry.name[0] != "." and entry.name.lower() not in _CLUTTER]
     except OSError as error:
         raise ParingError(f"cannot list {folder}: {error.strerror}") from error
+    entries.sort(key=_name)
     for entry in entries:  # a broken link to an image is reported later, with all the other unreadable images
         if entry.is_symlink() and not _is_image(entry.name) and not os.path.exists(entry.path):
             raise ParingError(f"{entry.path} is a link to {os.readlink(entry.path)}, which does not exist")
     return entries
 
 
-def _split_of(entry: Entry) -> str | None:
+def _split_named_exactly(entry: Entry) -> str | None:
     return _SPLITS.get(entry.name.lower())
 
 
@@ -135,11 +137,14 @@ def split_named_within(name: str) -> str | None:
 
 def split_of_folders(folders: Iterable[str]) -> str:
     """Return the first split that one of a path's folders mentions, or else `train`."""
-    return next(filter(None, map(split_named_within, folders)), "train")
+    for folder in folders:
+        if split := split_named_within(folder):
+            return split
+    return "train"
 
 
 def _has_train_and_another(splits: Iterable[str | None]) -> bool:
-    return {"train"} < set(splits) - {None}  # `<` tests for a proper subset
+    return {"train"} < set(splits) - {None}  # `<` tests for a proper subset, and None stands for no split
 
 
 def _confirmed_guesses(named: SplitOfFolder, guessed: SplitOfFolder) -> SplitOfFolder:
@@ -149,12 +154,15 @@ def _confirmed_guesses(named: SplitOfFolder, guessed: SplitOfFolder) -> SplitOfF
     that only mentions a split may be a class, like test_tube. So a guess counts only if the folder shares a class
     folder with the training folder, which is then returned too.
     """
+    # A folder that is named exactly as the training split goes before one that only mentions it.
     train = next((path for splits in (named, guessed) for path in splits if splits[path] == "train"), None)
     if train is None:
         return {}
     classes = _inner_names(train)
     confirmed = [path for path in guessed if guessed[path] not in (None, "train") and _inner_names(path) & classes]
-    return {path: guessed[path] for path in (train, *confirmed)} if confirmed and len(classes) > 1 else {}
+    if confirmed and len(classes) > 1:
+        return {path: guessed[path] for path in (train, *confirmed)}
+    return {}
 
 
 def _split_folders(root: Path, folders: list[Entry], classes_listed: bool, notes: list[str]) -> dict[str, str]:
@@ -162,7 +170,8 @@ def _split_folders(root: Path, folders: list[Entry], classes_listed: bool, notes
 
     `classes_listed` means that the user has listed the classes, so folders that look like splits may be classes.
     """
-    named = {_unwrapped(entry.path): _split_of(entry) for entry in folders}
+    # For each folder, `named` has the split that its name is, and `guessed` also one that its name only mentions.
+    named = {_unwrapped(entry.path): _split_named_exactly(entry) for entry in folders}
     guessed = {path: split or split_named_within(Path(path).name) for path, split in named.items()}
     if not _has_train_and_another(named.values()):
         named |= _confirmed_guesses(named, guessed)
@@ -177,9 +186,9 @@ def _split_folders(root: Path, folders: list[Entry], classes_listed: bool, notes
             if "train" in splits and len(splits) == len(folders):
                 return splits  # every folder is a split, of images without labels
             raise ParingError(f"the splits of {root} need one folder for each class, such as train/cat/")
-        # Refuse folders whose names, with at most one exception, mention splits, if their class folders have not
-        # confirmed that they are splits.
-        if not classes_listed and _has_train_and_another(guessed.values()) and list(guessed.values()).count(None) < 2:
+        # They look like splits if their names, with at most one exception, mention splits.
+        look_like_splits = _has_train_and_another(guessed.values()) and list(guessed.values()).count(None) < 2
+        if look_like_splits and not classes_listed:
             raise ParingError(
                 f"{name_some([entry.name for entry in folders])} in {root} look like splits, but do not hold the same "
                 "class folders. Give each a folder for each class; if they are the classes, list them in data.classes."
@@ -188,7 +197,7 @@ def _split_folders(root: Path, folders: list[Entry], classes_listed: bool, notes
             raise ParingError(f"{root} holds one folder only; did you mean data.root={folders[0].path}?")
         return {"train": str(root)}
     if "train" not in splits:
-        raise ParingError(f"{root} has {name_some([Path(p).name for p in splits.values()])} but no train folder")
+        raise ParingError(f"{root} has {name_some([Path(path).name for path in splits.values()])} but no train folder")
     if others := [Path(path).name for path in named if path not in splits.values()]:
         notes.append(f"Folders that are no split were left out: {name_some(others)}.")
     return splits
@@ -211,7 +220,7 @@ def _refuse_shared_subfolders(parent: str, classes: Sequence[Entry]) -> None:
         )
 
 
-def _annotated(folder: str, table: str) -> ByClass:
+def _by_annotated_class(folder: str, table: str) -> ByClass:
     """Return the images below `folder` by their class, which the text file `table` gives.
 
     Each line of that file starts with an image's name and its class. Tiny-ImageNet's `val` is laid out like this.
@@ -272,8 +281,9 @@ def _find_images(root: Path, cache: Path | None, classes_listed: bool, notes: li
         shares_no_folder = split != "train" and not train_classes & _inner_names(folder)
         tables = [entry.path for entry in entries if entry.name.lower().endswith("_annotations.txt")]
         is_annotated = shares_no_folder and tables
+        # Sharing no folder is suspect only if train has classes at all.
         lacks_train_folders = shares_no_folder and _NO_CLASS not in train_classes
-        images = _annotated(folder, tables[0]) if is_annotated else _by_class(entries, notes)
+        images = _by_annotated_class(folder, tables[0]) if is_annotated else _by_class(entries, notes)
         if not any(images.values()):
             raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
         # A test split with one unknown folder, such as test/images/, has no labels.
@@ -293,11 +303,11 @@ def _find_images(root: Path, cache: Path | None, classes_listed: bool, notes: li
 
 def _all_images(root: Path, cache: Path) -> BySplit:
     """Return the images of each split, at any depth and without their classes."""
-    top = _entries_without_results(root, cache)
-    has_splits = _has_train_and_another(_split_of(entry) for entry in top if entry.is_dir())
+    root_entries = _entries_without_results(root, cache)
+    has_splits = _has_train_and_another(_split_named_exactly(entry) for entry in root_entries if entry.is_dir())
     by_split: BySplit = {split: {_NO_CLASS: []} for split in _SPLITS.values()}
-    for entry in top:
-        split = _split_of(entry) if has_splits else "train"
+    for entry in root_entries:
+        split = _split_named_exactly(entry) if has_splits else "train"
         if split:
             files = _files(entry.path) if entry.is_dir() else [entry.path]
             by_split[split][_NO_CLASS] += filter(_is_image, files)
@@ -317,7 +327,7 @@ def _check_classes(root: Path, classes: list[str], present: list[str], train: By
         raise ParingError(f"data.classes lacks {name_some(unlisted)}, which {root} has")
     if len(classes) < 2 and present:
         raise ParingError(f"{root} has one class only: {classes[0]}")
-    spellings = {name.casefold(): name for name in train}
+    spellings = {name.casefold(): name for name in train}  # to find a class that differs only in letter case
     untrained = [name for name in present if not train.get(name)]
     for name in untrained:
         if name not in train and name.casefold() in spellings:
@@ -356,6 +366,7 @@ def list_folder(
             )
         classes = present
     _check_classes(root, classes, present, train, notes)
+    # Every listed class but the first has a folder, as when a file of class names starts with a heading.
     if listed is not None and set(classes[1:]) == set(present):
         raise ParingError(
             f"data.classes starts with {classes[0]!r}, which has no folder. If that is a heading, remove it, "
@@ -383,12 +394,13 @@ def labelled_images(root: Path, notes: list[str]) -> ByClass:
     """
     require_folder(root)
     subfolders = _subfolders(root)
-    splits = {_split_of(entry) for entry in subfolders if _subfolders(entry.path)} - {None}
-    if "train" in splits or (len(subfolders) > 1 and not splits):
+    # A folder counts as a split only if it holds class folders.
+    splits = {_split_named_exactly(entry) for entry in subfolders if _subfolders(entry.path)} - {None}
+    if "train" in splits or (len(subfolders) > 1 and not splits):  # `root` is laid out as for training
         images = held_out(_find_images(root, cache=None, classes_listed=False, notes=notes))
     else:
         # `root` has held-out splits but no train, or it has at most one class folder.
-        folders = {str(_split_of(entry)): entry.path for entry in subfolders}
+        folders = {str(_split_named_exactly(entry)): entry.path for entry in subfolders}
         images = _by_class(_entries(held_out(folders) if splits else root), notes)
     by_class = {name: paths for name, paths in images.items() if paths}
     if not by_class or _NO_CLASS in by_class:

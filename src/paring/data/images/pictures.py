@@ -1,4 +1,4 @@
-"""Predicted masks and images as pictures."""
+"""Drawing a model's predicted masks and images, as single pictures or as a contact sheet."""
 
 import colorsys
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _MARGIN = 64  # pixels on the left, for the rows' names
 # The red, green and blue of 256 indices, in one flat list. Class 0 is black, and 255, for ignored pixels, is grey.
 PALETTE = [0, 0, 0]
 # Each class's hue is 0.618 of a turn, the golden ratio, further around the colour wheel than the one before.
-PALETTE += [round(255 * part) for index in range(254) for part in colorsys.hsv_to_rgb(0.618 * index % 1, 0.7, 0.95)]
+PALETTE += [round(255 * rgb) for index in range(254) for rgb in colorsys.hsv_to_rgb(0.618 * index % 1, 0.7, 0.95)]
 PALETTE += [200, 200, 200]
 
 
@@ -46,8 +46,10 @@ def picture_of(prediction: Tensor, source: str) -> Image.Image:
         picture = _from_channels((255 * prediction.clamp(0, 1)).round())
     else:
         picture = mask_image(prediction)
+    if source.lower().endswith((".npy", ".npz")):  # an array, and not an image file
+        return picture
     # `image_size` is (height, width), and Pillow takes (width, height).
-    return picture if source.lower().endswith((".npy", ".npz")) else picture.resize(image_size(source)[::-1])
+    return picture.resize(image_size(source)[::-1])
 
 
 def visible(x: Tensor) -> Image.Image:
@@ -60,11 +62,11 @@ def sheet_of(images: Tensor, masks: Sequence[Tensor]) -> Image.Image:
 
     `masks` has three batches: the true masks, the dense model's, and the exported model's.
     """
-    chosen = torch.linspace(0, len(images) - 1, min(_SHOWN, len(images))).long()
+    chosen = torch.linspace(0, len(images) - 1, min(_SHOWN, len(images))).long()  # evenly spaced over the batch
     rows = {"image": map(visible, images[chosen])}
     for name, batch in zip(("true", "dense", "exported"), masks, strict=True):
         rows[name] = map(mask_image, batch[chosen])
-    step = _SIDE + _GAP
+    step = _SIDE + _GAP  # from one picture's edge to the next one's
     sheet = Image.new("RGB", (_MARGIN + step * len(chosen), step * len(rows)), "white")
     for row, (name, pictures) in enumerate(rows.items()):
         ImageDraw.Draw(sheet).text((2, row * step + _SIDE // 2), name, "black", font_size=13)

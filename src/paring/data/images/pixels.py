@@ -1,4 +1,6 @@
-"""From a decoded image to pixels at the model's size. A run's `predict.py` holds a copy, so nothing here uses torch.
+"""Turning a decoded image into 8-bit pixels at the model's size.
+
+These functions are copied into the `predict.py` that a run leaves beside its exported file, so none uses torch.
 
 `steps` is the preprocessing as an exported file's metadata describes it. For example, `{"resize": [256, 256],
 "center_crop": [224, 224], ...}` stretches an image to 256 x 256 pixels, of which the middle 224 x 224 are then used.
@@ -45,12 +47,15 @@ def crop_start(margin: int, steps: Mapping[str, Any]) -> int:
 def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
     """Return the pixels as [height, width, channels], scaled to the size from which the centre is then cropped.
 
-    The key of `steps` that starts with "resize" says how: by stretching the image, by fitting it within that size and
-    padding it, or by scaling it to cover that size.
+    The key of `steps` that starts with "resize" holds that size, and its name says how to reach it:
+    - "resize" stretches the image.
+    - "resize_within_and_pad_..." fits it within that size, and pads it "with_mean" or "with_black".
+    - "resize_to_cover" scales it to cover that size, and cuts off the rest.
     """
     mode = next(key for key in steps if key.startswith("resize"))
-    size, crop = steps[mode][::-1], steps["center_crop"][::-1]  # as (width, height), like Pillow's sizes
-    image = image.convert("L" if steps["color"] == "L" else "RGB")
+    size = steps[mode][::-1]  # as (width, height), like Pillow's sizes
+    crop = steps["center_crop"][::-1]
+    image = image.convert("L" if steps["color"] == "L" else "RGB")  # "L" is Pillow's mode for greys
     method = Image.Resampling[steps["interpolation"].upper()]
     ratios = np.divide(size, image.size).tolist()  # scaled by the least, the image fits; by the greatest, it covers
     pad_colour = tuple(round(255 * value) for value in steps["mean"]) if mode.endswith("mean") else 0
@@ -59,27 +64,28 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
     elif mode.startswith("resize_within"):
         is_centred = "pad_after" not in mode  # otherwise the image goes into the top left corner
         to_pixels = round if is_centred else int
-        fitted = image.resize([max(to_pixels(side * min(ratios)), 1) for side in image.size], method)
+        fitted = image.resize([max(to_pixels(length * min(ratios)), 1) for length in image.size], method)
         corner = []  # where the image goes along each axis, so that it is centred in the later crop
-        for full, cropped, side in zip(size, crop, fitted.size, strict=True):  # lengths of the result, crop and image
+        for result_length, crop_length, length in zip(size, crop, fitted.size, strict=True):
             # This is where the image starts, counted from the crop's edge. It is negative if the image is longer.
-            within_crop = (cropped - side) // 2 if side < cropped else -round((side - cropped) / 2)
-            corner.append(round((full - cropped) / 2) + within_crop if is_centred else 0)
+            within_crop = (crop_length - length) // 2 if length < crop_length else -round((length - crop_length) / 2)
+            corner.append(round((result_length - crop_length) / 2) + within_crop if is_centred else 0)
         left, top = corner
         image = Image.new(image.mode, size, pad_colour)
         image.paste(fitted, (left, top))
     else:
-        # The image is scaled to cover `size`. This equals a resize to whole pixels and then a crop, but does not
-        # compute the part that is cut off. Along an axis, `side` is the original length, `scaled` is the length after
-        # that resize, `full` is the result's, and `cropped` is that of the later crop.
+        # The image is scaled to cover `size`. This equals a resize to `scaled_length` whole pixels and then a cut to
+        # `result_length`, but does not compute the part that is cut off. `length` is the original image's.
         spans = []  # the part of the original image that is kept, along each axis
-        for side, full, cropped in zip(image.size, size, crop, strict=True):
+        for length, result_length, crop_length in zip(image.size, size, crop, strict=True):
             # With `longer_side`, round to the nearest pixel. Otherwise round down, allowing for float error.
-            scaled = max(int(side * max(ratios) + (0.5 if "longer_side" in steps else 1e-6)), full)
-            start = crop_start(scaled - full, steps)
+            scaled_length = max(int(length * max(ratios) + (0.5 if "longer_side" in steps else 1e-6)), result_length)
+            start = crop_start(scaled_length - result_length, steps)
             if "crop_offset" in steps:  # make the later crop start where it would if nothing had been cut off here
-                start = min(crop_start(scaled - cropped, steps) - crop_start(full - cropped, steps), scaled - full)
-            spans.append((start * (side / scaled), min((start + full) * (side / scaled), side)))
+                start = crop_start(scaled_length - crop_length, steps) - crop_start(result_length - crop_length, steps)
+                start = min(start, scaled_length - result_length)
+            to_original = length / scaled_length
+            spans.append((start * to_original, min((start + result_length) * to_original, length)))
         (x_start, x_end), (y_start, y_end) = spans
         image = image.resize(size, method, (x_start, y_start, x_end, y_end))
     return np.asarray(image).reshape(size[1], size[0], -1)

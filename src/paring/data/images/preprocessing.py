@@ -1,4 +1,4 @@
-"""From an image to the model's input: fitting to size, augmenting and normalising."""
+"""Turning an image into the model's input, by fitting it to size, augmenting it and normalising it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ def _repeated(per_channel: tuple[float, ...], width: int, device: torch.device) 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Scale an image to cover `stored`, crop `size` from the centre, divide by 255 and normalise.
+    """Scales an image to cover the `stored` size, crops `size` from the centre, divides by 255 and normalises.
 
     With a `size` of 224 x 224 and a `crop_share` of 0.875, the `stored` size is 256 x 256. Images are held at that size
     as bytes, and are cropped and normalised batch by batch.
@@ -91,6 +91,7 @@ class Preprocessing:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The shape of the model's input, as (channels, height, width). It is known only after `resolved`."""
         assert self.size is not None and self.channels is not None
         return (self.channels, *self.size)
 
@@ -114,7 +115,9 @@ class Preprocessing:
         if self.bgr:
             images = images.flip(3)
         width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
-        mean, std = (_repeated(tuple(part or ()), width, images.device) for part in (self.mean, self.std))
+        mean = _repeated(tuple(self.mean or ()), width, images.device)
+        std = _repeated(tuple(self.std or ()), width, images.device)
+        # `flatten` gives the rows, as [B, H, W * C], and `reshape` undoes that.
         return images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
 
     def plain(self, images: Tensor) -> Tensor:
@@ -136,6 +139,7 @@ class Preprocessing:
         # A view of every possible crop, as [B, top, left, h, w, C].
         crops = F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
         # The random numbers are drawn on the CPU, so that every device gets the same batches.
+        # `corners` is [2, B]: a random top and a random left for each image.
         corners = torch.stack([torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3]])
         top, left = corners.to(images.device, non_blocking=True)
         images = crops[torch.arange(len(images), device=images.device), top, left]
@@ -166,10 +170,10 @@ class Preprocessing:
     def described(cls, description: Mapping[str, Any]) -> "Preprocessing":
         """Return the preprocessing for which `describe` gives this description, and refuse any other."""
         try:
-            (mode,) = (mode for mode, key in _RESIZING.items() if key in description)
+            (mode,) = [mode for mode, key in _RESIZING.items() if key in description]  # a ValueError unless just one
             height, width = description["center_crop"]
             stored_height, stored_width = description[_RESIZING[mode]]
-            steps = cls(
+            preprocessing = cls(
                 size=(height, width),
                 channels=1 if description["color"] == "L" else 3,
                 mean=tuple(description["mean"]),
@@ -182,8 +186,8 @@ class Preprocessing:
                 bgr=description["color"] == "BGR",
                 bit_depth=description.get("bit_depth") and int(description["bit_depth"]),
             )
-            if steps.describe() == description and stored_height * stored_width <= MAX_PIXELS:
-                return steps.resolved(native=None)
+            if preprocessing.describe() == description and stored_height * stored_width <= MAX_PIXELS:
+                return preprocessing.resolved(native=None)  # this checks the lengths of `mean` and `std`
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
-            pass
+            pass  # a malformed description gets the same error as one that does not match
         raise ParingError(f"this is no preprocessing that Paring writes: {description}")

@@ -46,6 +46,7 @@ class PairReader:
 
     @property
     def stored_channels(self) -> int:
+        """The number of bytes that each pixel of a target is stored in."""
         return 2 if self.target_bits else self.channels
 
     def _two_bytes(self, path: str) -> Pixels:
@@ -69,23 +70,23 @@ class PairReader:
             return self._two_bytes(path)
         if self.code is None:
             return replace(self.preprocessing, channels=self.channels).fit(target)
-        # `read` says why 1 is added.
+        # Adding 1 stores an ignored pixel, whose class is -1, as 0, which is also what a crop is padded with.
         mask = Image.fromarray((self.code.decode(target) + 1).astype(np.uint8))
         return np.asarray(mask.resize(self.preprocessing.stored[::-1], Image.Resampling.NEAREST))
 
     def read(self, image: str, target: str) -> Pixels:
         """Return the image's channels followed by the target's, as [H, W, C].
 
-        A mask's classes are stored plus 1, so that the zeros with which a crop is padded become -1, and are ignored.
+        `image` and `target` are the paths of their files. A mask's classes are stored plus 1.
         """
-        path = image  # the file that an error names
+        current_path = image  # the file that an error names
         try:
             picture = decode(image, self.preprocessing.bit_depth)
             pixels = self.preprocessing.fit(picture)
-            path = target
+            current_path = target
             return np.dstack([pixels, self._read_target(target, picture)])
         except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
-            raise ParingError(f"cannot use {path}: {error}") from error
+            raise ParingError(f"cannot use {current_path}: {error}") from error
 
     def batch(self, stored: Tensor) -> Batch:
         """Take a stack of what `read` returns apart, into the model's inputs and their targets."""
@@ -96,7 +97,7 @@ class PairReader:
         elif self.code is None:
             target = targets.permute(0, 3, 1, 2).contiguous() / 255
         else:
-            target = targets[..., 0].long() - 1
+            target = targets[..., 0].long() - 1  # a mask, whose classes were stored plus 1
         return self.preprocessing.normalised(images.contiguous()), target
 
 
@@ -115,19 +116,26 @@ def _code_and_classes(pairs: Pairs, settings: DataConfig) -> Coding:
 
 
 def _channels_and_bits(targets: list[str], bit_depth: int | None) -> tuple[list[str], int | None]:
-    """Return the names of the target images' channels, and their bit depth if they are grey with over 8 bits."""
+    """Return the names of the target images' channels, and their bit depth if they are grey with over 8 bits.
+
+    That is the depth that the files are found to use, or the user's `bit_depth` if it is higher.
+    """
     require_readable(targets, skip=False)
     # Pillow's modes "1" and "L" are greys of up to 8 bits, and those that start with "I" or "F" are greys of more bits.
     # Any other mode counts as colour.
     modes = {upright(path).mode for path in targets} - {"1", "L"}
     if not all(mode.startswith(("I", "F")) for mode in modes):
         return ["red", "green", "blue"], None
-    bits = max(bit_depth_of(targets, strict=False), bit_depth or 0) if modes else None
-    return ["grey"], bits
+    if not modes:  # all are greys of up to 8 bits
+        return ["grey"], None
+    return ["grey"], max(bit_depth_of(targets, strict=False), bit_depth or 0)
 
 
 class PairData(ImageData):
-    """Batches of a folder's images, with their masks if `masks` is true, or else with their target images."""
+    """Batches of a folder's images, with their masks if `masks` is true, or else with their target images.
+
+    `settings` is the config's `data` section, and `wanted` is the preprocessing that the user and the model ask for.
+    """
 
     def __init__(self, settings: DataConfig, wanted: Preprocessing, progress: Progress, *, masks: bool) -> None:
         if settings.transforms or settings.skip_unreadable:
@@ -136,6 +144,7 @@ class PairData(ImageData):
         sizes, _ = require_readable(pairs.images, skip=False)
         native = next(iter(sizes)) if len(sizes) == 1 else None  # the size that all the images share, if any
         usual_size = max(wanted.usual_size, _LEAST_USUAL_SIZE)
+        # Images are stretched to size, with nothing cropped off, so that all of each target is scored.
         stretching = replace(wanted, crop_mode="squash", crop_share=1.0, usual_size=usual_size)
         preprocessing = stretching.for_files(native, wanted.bit_depth or bit_depth_of(pairs.images))
         if masks:
@@ -170,8 +179,8 @@ class PairData(ImageData):
         # If the pairs do not fit in memory, `in_memory` is empty, and each pair is read again whenever it is needed.
         images = torch.from_numpy(in_memory) if len(in_memory) else read
         splits = {name: torch.tensor(indices) for name, indices in pairs.splits.items()}
-        strata = torch.zeros(count, dtype=torch.long)  # a pair has no one class, so all are split as one group
-        collection = Collection(names, strata, splits, preprocessing, digest, images, pairs.notes, hashes)
+        placeholder_labels = torch.zeros(count, dtype=torch.long)  # a pair has no one class
+        collection = Collection(names, placeholder_labels, splits, preprocessing, digest, images, pairs.notes, hashes)
         collection.complete_splits(**shares_in(settings))
         super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
         if masks:
@@ -181,6 +190,7 @@ class PairData(ImageData):
             }
 
     def _finished(self, stored: Batch) -> Batch:
+        """Turn a batch of cropped bytes into inputs and targets. Its labels, `stored[1]`, are only placeholders."""
         return self.reader.batch(stored[0])
 
     def _evaluation_batch(self, indices: Tensor) -> Batch:

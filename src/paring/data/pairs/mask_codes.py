@@ -1,4 +1,4 @@
-"""Working out from a folder of masks what their values mean. If that is ambiguous, the user is asked.
+"""Working out from a folder of masks what their values mean. If that is ambiguous, an error asks the user to say.
 
 The result is a `MaskCode`, which maps each value to a class. Masks with the values 0, 1, 2 and a few pixels of 255, for
 example, give {0: 0, 1: 1, 2: 2, 255: -1}. Here 255 is the "void" value, which marks the pixels to ignore.
@@ -6,6 +6,8 @@ example, give {0: 0, 1: 1, 2: 2, 255: -1}. Here 255 is the "void" value, which m
 A pixel can be read in three ways. Its "colour" is 0xRRGGBB, so a grey has `GREY` (0x010101) times its brightness. Its
 "value" is the number that the file stores: an index into the palette, or a grey. Its "level" is its brightness, which
 differs from the value only in a mask with a palette.
+
+Throughout, `classes` are the names that the user has listed in `data.classes`, if any, and `notes` collects warnings.
 """
 
 from collections import Counter
@@ -22,7 +24,7 @@ from paring.errors import ParingError, name_some
 
 Ignore = int | str | None
 """The value that is not scored, as `data.ignore` gives it: a number, "auto" or None."""
-MAX_CLASSES = 254
+MAX_CLASSES = 254  # the classes and the void value must fit in one byte
 _MOST_COLOURS = 4096  # in one mask
 _VOC_VOID = 0xE0E0C0  # the colour of what Pascal VOC ignores
 _SMALL_NUMBERS = 32  # values below this look like class numbers, and not like greys
@@ -31,6 +33,12 @@ _FEWEST_PIXELS = 8  # a value that forms no flat patch needs this many pixels to
 _BINARY = ["background", "foreground"]
 _LOSSY_TINT = 16  # the most that compression moves a grey pixel's channels apart
 _STRAY = 0.01  # other values count as blemishes if they cover less than this share of a mask's foreground
+
+
+def _tally(values: Values) -> Counter[int]:
+    """Return how often each value occurs."""
+    distinct, counts = np.unique(values, return_counts=True)
+    return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
 
 
 class Counts(NamedTuple):
@@ -44,9 +52,7 @@ class Counts(NamedTuple):
         corner = values[:-1, :-1]
         # A pixel is the top left corner of a flat patch if it equals the pixels below, to the right, and diagonally.
         flat = corner[(corner == values[1:, :-1]) & (corner == values[:-1, 1:]) & (corner == values[1:, 1:])]
-        # The first tally becomes `pixels`, and the second `flat`.
-        tallies = (np.unique(part, return_counts=True) for part in (values, flat))
-        return cls(*(Counter(dict(zip(keys.tolist(), counts.tolist(), strict=True))) for keys, counts in tallies))
+        return cls(_tally(values), _tally(flat))
 
 
 @dataclass
@@ -54,7 +60,7 @@ class _Mask:
     """What one mask holds, counted in each way that it may be read."""
 
     path: str
-    lossy: bool
+    lossy: bool  # whether the file's compression changes its pixels, as JPEG does
     colours: Counts
     values: Counts | None = None
     """The counts of `values_of`, or None for a mask in colours that has no palette."""
@@ -73,8 +79,8 @@ def _count_grey_patches(levels: Values) -> int:
     """Count the patches of 3 x 3 pixels in which none is nearly black or nearly white."""
     from scipy.ndimage import binary_erosion
 
-    middle = (levels >= 40) & (levels < 216)
-    return int(binary_erosion(middle, np.ones((3, 3))).sum())
+    is_middle_grey = (levels >= 40) & (levels < 216)
+    return int(binary_erosion(is_middle_grey, np.ones((3, 3))).sum())
 
 
 def _surveyed(path: str) -> _Mask:
@@ -87,25 +93,28 @@ def _surveyed(path: str) -> _Mask:
     if len(image.getbands()) == 1 and image.mode != "P":  # plain greys; "P" is Pillow's mode for a palette
         values = values_of(image)
         counts = Counts.of(values)
+        # The same two tallies, with each grey written as its colour.
         as_colours = Counts(*(Counter({value * GREY: count for value, count in tally.items()}) for tally in counts))
         return _Mask(path, lossy, as_colours, values=counts, levels=counts, grey_patches=_count_grey_patches(values))
     colours = colours_of(image, alpha=image.mode != "P")
-    by_colour = Counts.of(colours)
-    if len(by_colour.pixels) > _MOST_COLOURS:
+    colour_counts = Counts.of(colours)
+    if len(colour_counts.pixels) > _MOST_COLOURS:
         raise ParingError(f"{path} has over {_MOST_COLOURS:,} colours; save masks as PNG, without smoothing")
     if image.mode == "P":
         values = values_of(image)
         levels = levels_of(image)
-        indices, first = np.unique(values, return_index=True)
-        palette = dict(zip(indices.tolist(), colours.ravel()[first].tolist(), strict=True))
-        return _Mask(path, lossy, by_colour, Counts.of(values), Counts.of(levels), _count_grey_patches(levels), palette)
+        indices, first_pixels = np.unique(values, return_index=True)
+        palette = dict(zip(indices.tolist(), colours.ravel()[first_pixels].tolist(), strict=True))
+        return _Mask(
+            path, lossy, colour_counts, Counts.of(values), Counts.of(levels), _count_grey_patches(levels), palette
+        )
     # An RGB mask may still hold only greys. The tint is the most by which any pixel's three channels differ.
     tint = np.ptp(np.asarray(image.convert("RGB")), axis=2).max()
-    if tint > (_LOSSY_TINT if lossy else 0) or TRANSPARENT in by_colour.pixels:
-        return _Mask(path, lossy, by_colour)
+    if tint > (_LOSSY_TINT if lossy else 0) or TRANSPARENT in colour_counts.pixels:
+        return _Mask(path, lossy, colour_counts)
     levels = colours // GREY
     counts = Counts.of(levels)
-    return _Mask(path, lossy, by_colour, values=counts, levels=counts, grey_patches=_count_grey_patches(levels))
+    return _Mask(path, lossy, colour_counts, values=counts, levels=counts, grey_patches=_count_grey_patches(levels))
 
 
 def _is_two_toned(mask: _Mask) -> bool:
@@ -117,7 +126,7 @@ def _is_two_toned(mask: _Mask) -> bool:
         return True
     bright_pixels = sum(pixels[value] for value in pixels if value > 127)
     greys = set(pixels) - {0, 255}
-    if sum(pixels[value] for value in greys) <= max(_STRAY * bright_pixels, 2):
+    if sum(pixels[value] for value in greys) <= max(_STRAY * bright_pixels, 2):  # two stray pixels are always allowed
         return True
     # Lossy compression and smoothing both leave dark and bright greys along the edges.
     has_soft_edges = mask.lossy or (min(greys) < 128 and max(greys) >= _BRIGHT)
@@ -133,7 +142,8 @@ def _is_two_toned(mask: _Mask) -> bool:
 def _has_third_class(masks: Sequence[_Mask]) -> bool:
     """Return whether one value besides black and white fills flat patches in many masks.
 
-    Blemishes and soft edges do not, so such a value is a class.
+    Blemishes and soft edges do not, so such a value is a class. A mask counts if the value has over 0.4 flat patches
+    for each of its pixels, and "many" is a tenth of the masks, but at least three.
     """
     masks_with_patches = Counter[int]()
     for mask in masks:
@@ -157,10 +167,11 @@ def _binary_code(masks: Sequence[_Mask], notes: list[str]) -> MaskCode | None:
 
 def _require_colours_alike(masks: Sequence[_Mask]) -> None:
     """Refuse a mix of grey masks and coloured masks, or a mix of black backgrounds and transparent ones."""
+    # An all-black mask fits either kind, so it does not count as grey.
     grey = [mask.path for mask in masks if mask.values and not mask.palette and set(mask.colours.pixels) - {0}]
     coloured = [mask for mask in masks if mask.values is None]
-    use_greys_too = any(colour > 0 and colour % GREY == 0 for mask in coloured for colour in mask.colours.pixels)
-    if grey and coloured and not use_greys_too:
+    coloured_have_greys = any(colour > 0 and colour % GREY == 0 for mask in coloured for colour in mask.colours.pixels)
+    if grey and coloured and not coloured_have_greys:
         raise ParingError(
             f"{grey[0]} is in greys, but {coloured[0].path} has colours or transparency; save all masks alike"
         )
@@ -183,18 +194,15 @@ def _require_one_coding(masks: Sequence[_Mask], by_colour: bool) -> None:
     small = {value * GREY if by_colour else value for value in range(_SMALL_NUMBERS)}
     with_numbers, with_greys = [], []
     for mask in masks:
-        used = set(mask.counts(by_colour).pixels) - {0, 255, 255 * GREY}
+        used = set(mask.counts(by_colour).pixels) - {0, 255, 255 * GREY}  # black and white occur in either coding
         if used and used <= small:
             with_numbers.append(mask.path)
         elif used and used.isdisjoint(small):
             with_greys.append(mask.path)
     # Masks that have both small and large values are in neither list, and suggest that there is only one coding. So the
     # two lists together must be at least as long as the list of all masks with more than one colour.
-    if (
-        with_numbers
-        and with_greys
-        and len(with_numbers) + len(with_greys) >= sum(len(mask.colours.pixels) > 1 for mask in masks)
-    ):
+    non_blank_count = sum(len(mask.colours.pixels) > 1 for mask in masks)
+    if with_numbers and with_greys and len(with_numbers) + len(with_greys) >= non_blank_count:
         raise ParingError(
             f"{with_numbers[0]} has class numbers, but {with_greys[0]} has greys or colours; save all masks alike"
         )
@@ -217,14 +225,15 @@ def _class_numbers(values: list[int], classes: ListedClasses, void: Ignore) -> r
     """
     highest = values[-1]
     if not classes:  # the classes then count from 0. If 0 is the void value, class 0 is simply never used
+        # Class numbers are small, or else at least a quarter of the numbers up to the highest are used.
         return range(highest + 1) if highest < max(4 * len(values), _SMALL_NUMBERS) else None
     if void == 0 and highest == len(classes):  # the listed classes count from 1
         return range(1, highest + 1)
     return range(len(classes)) if highest < len(classes) else None
 
 
-class _Values:
-    """The values of all the masks together: indices of a palette, grey levels, or colours.
+class _Survey:
+    """Counts the values of all the masks together: indices of a palette, grey levels, or colours.
 
     `by_colour` says that the masks must be read by their colours, because their palettes differ or some have no palette
     and are not grey. `coloured` says that, besides, not all those colours are greys.
@@ -236,7 +245,7 @@ class _Values:
         palettes_differ = len(palette_entries) > len(dict(palette_entries))  # an index has two colours
         self.by_colour = palettes_differ or any(mask.values is None for mask in masks)
         stored = Counter[int]()  # the pixels of each value, as it is read from the masks
-        self.flat = Counter[int]()
+        self.flat = Counter[int]()  # the flat 2 x 2 patches of each such value
         for mask in masks:
             pixels, flat = mask.counts(self.by_colour)
             stored.update(pixels)
@@ -252,7 +261,7 @@ class _Values:
         """Return the value with which masks of this kind usually mark pixels to ignore."""
         if self.coloured:
             return _VOC_VOID
-        return -1 if -1 in self.pixels else 255
+        return -1 if -1 in self.pixels else 255  # only a file of signed numbers can hold -1
 
     def name_of(self, value: int) -> str:
         if value == TRANSPARENT:
@@ -284,16 +293,16 @@ class _Values:
                 )
 
 
-def _code_of_classes(survey: _Values, classes: ListedClasses, ignore: Ignore, notes: list[str]) -> Coding:
+def _code_of_classes(survey: _Survey, classes: ListedClasses, ignore: Ignore, notes: list[str]) -> Coding:
     """Return the code and the classes' names, for masks in which each value is a class or marks what to ignore."""
     if survey.coloured and ignore == 255:
         raise ParingError("the masks are in colours, where data.ignore=255 is pure blue; white is 16777215")
     void = survey.usual_void() if ignore == "auto" else ignore
     values = sorted(set(survey.pixels) - {void})
     guesses_void = ignore == "auto" and not survey.coloured
-    numbers = (
-        _class_numbers(values, classes, void) if survey.may_be_numbers(values, guesses_void=guesses_void) else None
-    )
+    numbers = None  # the value of each class, if the values are class numbers
+    if survey.may_be_numbers(values, guesses_void=guesses_void):
+        numbers = _class_numbers(values, classes, void)
     if numbers is not None:
         found_names = list(classes or map(str, numbers))
     elif guesses_void and 255 in survey.pixels:
@@ -304,11 +313,11 @@ def _code_of_classes(survey: _Values, classes: ListedClasses, ignore: Ignore, no
             f"the masks have the values {name_some(sorted(survey.pixels), 8)}, so 255 may be a class or mark what to "
             "ignore; set data.ignore=null or data.ignore=255"
         )
-    else:
+    else:  # each distinct grey or colour is a class
         _require_one_coding(survey.masks, survey.by_colour)
         survey.refuse_strays(values)
         found_names = list(map(survey.name_of, values))
-    class_names = _named(found_names, classes)
+    class_names = _class_names(found_names, classes)
     if classes and survey.coloured:
         pairs = name_some([f"{name} is {colour}" for name, colour in zip(classes, found_names, strict=True)], 32)
         notes.append(f"data.classes names the masks' colours in the order of their codes: {pairs}.")
@@ -328,21 +337,22 @@ def find_code(paths: Iterable[str], classes: ListedClasses, ignore: Ignore, note
     masks = list(map(_surveyed, paths))
     code = _binary_code(masks, notes) if ignore in ("auto", None) else None
     if code is not None:
-        return code, _named(_BINARY, classes)
+        return code, _class_names(_BINARY, classes)
     for mask in masks:
         if mask.lossy:
             raise ParingError(
                 f"{mask.path} is a JPEG or another lossy file, which changes the classes' values; save masks as PNG"
             )
-    return _code_of_classes(_Values(masks), classes, ignore, notes)
+    return _code_of_classes(_Survey(masks), classes, ignore, notes)
 
 
-def _named(names: list[str], classes: ListedClasses) -> list[str]:
+def _class_names(names: list[str], classes: ListedClasses) -> list[str]:
     """Return the user's `classes` in place of the `names` that were found, and refuse too many or too few."""
     if len(names) > MAX_CLASSES:
         raise ParingError(f"the masks have {len(names)} classes, over the limit of {MAX_CLASSES}; were they smoothed?")
     if len(names) < 2 or len(classes or names) != len(names):
         wanted = f"data.classes has {len(classes)}" if classes else "segmentation needs two"
-        hint = ". If 0 marks what is unlabelled, set data.ignore=0" if len(classes or ()) == len(names) - 1 > 0 else ""
+        lists_one_fewer = classes and len(classes) == len(names) - 1
+        hint = ". If 0 marks what is unlabelled, set data.ignore=0" if lists_one_fewer else ""
         raise ParingError(f"the masks have {len(names)} classes ({name_some(names)}), but {wanted}{hint}")
     return list(classes or names)

@@ -27,7 +27,7 @@ class Pairs:
     images: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     splits: SplitIndices = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # warnings for the user
     known: Coding | None = None
     """The masks' code and the classes' names, if the layout is that of a data set whose code is known."""
 
@@ -37,13 +37,13 @@ class Pairs:
         self.targets.append(target)
 
 
-def _inside(folder: Path, path: str) -> Path | None:
+def _subfolder(folder: Path, path: str) -> Path | None:
     """Return the folder at this relative path below `folder`, ignoring letter case, or None if there is none."""
     for name in path.casefold().split("/"):
         matches = [inner for inner in folder.glob("*/") if inner.name.casefold() == name]
         if not matches:
             return None
-        folder = min(matches)
+        folder = min(matches)  # of names that differ only in case, always take the same one
     return folder
 
 
@@ -59,30 +59,30 @@ def list_voc(root: Path) -> Pairs | None:
     """
     # The set may be `root` itself, or lie below it as VOC2012/ or VOCdevkit/VOC2012/ does.
     candidates = (root, *sorted(root.glob("VOC*/")), *sorted(root.glob("VOC*/VOC*/")))
-    homes = [folder for folder in candidates if _inside(folder, "SegmentationClass")]
-    if len(homes) > 1:
-        raise ParingError(f"{root} holds several VOC sets; point data.root at one of {name_some(homes)}")
-    if not homes:
+    set_folders = [folder for folder in candidates if _subfolder(folder, "SegmentationClass")]
+    if len(set_folders) > 1:
+        raise ParingError(f"{root} holds several VOC sets; point data.root at one of {name_some(set_folders)}")
+    if not set_folders:
         return None
-    (home,) = homes
-    image_folder = _inside(home, "JPEGImages")
-    mask_folder = _inside(home, "SegmentationClass")
+    (set_folder,) = set_folders
+    image_folder = _subfolder(set_folder, "JPEGImages")
+    mask_folder = _subfolder(set_folder, "SegmentationClass")
     if not image_folder or not mask_folder or any(image_folder.glob("*/")):  # VOC's has no subfolders
         return None
     images = _by_stem(image_folder)
     masks = _by_stem(mask_folder)
-    lists_home = _inside(home, "ImageSets/Segmentation")
-    lists = {path.stem.casefold(): path for path in lists_home.glob("*.txt")} if lists_home else {}
-    listed = {split: read_text(path).split() for split, path in lists.items() if split in SPLITS}  # the images' names
+    lists_folder = _subfolder(set_folder, "ImageSets/Segmentation")
+    list_files = {path.stem.casefold(): path for path in lists_folder.glob("*.txt")} if lists_folder else {}
+    names_by_split = {split: read_text(path).split() for split, path in list_files.items() if split in SPLITS}
     pairs = Pairs()
-    if "test" in listed and masks.keys().isdisjoint(listed["test"]):
-        del listed["test"]
+    if "test" in names_by_split and masks.keys().isdisjoint(names_by_split["test"]):
+        del names_by_split["test"]
         pairs.notes.append("The test images have no masks, and were left out.")
-    if "train" not in listed:  # train on every image that has a mask and is in no other split
-        listed["train"] = sorted(set(masks).difference(*listed.values()))
-    for split, names in listed.items():
+    if "train" not in names_by_split:  # train on every image that has a mask and is in no other split
+        names_by_split["train"] = sorted(set(masks).difference(*names_by_split.values()))
+    for split, names in names_by_split.items():
         if lacking := [name for name in names if name not in images or name not in masks]:
-            raise ParingError(f"{name_some(lacking, 3)} of the {split} split lack an image or a mask in {home}")
+            raise ParingError(f"{name_some(lacking, 3)} of the {split} split lack an image or a mask in {set_folder}")
         for name in names:
             pairs.add(split, images[name], masks[name])
     return pairs
@@ -93,25 +93,26 @@ def list_cityscapes(root: Path) -> Pairs | None:
 
     Its masks have 34 ids, of which only the 19 classes of its benchmark are scored.
     """
-    image_folder = _inside(root, "leftImg8bit")
-    mask_folder = _inside(root, "gtFine")
+    image_folder = _subfolder(root, "leftImg8bit")
+    mask_folder = _subfolder(root, "gtFine")
     if not image_folder or not mask_folder:
         return None
     masks = _by_stem(mask_folder)
     has_raw_ids = any(stem.endswith("_labelIds") for stem in masks)
     # A labelIds mask has the raw ids, and a labelTrainIds mask numbers the scored classes from 0.
-    ids = _CITYSCAPES if has_raw_ids else range(len(_CITYSCAPES))
+    scored = _CITYSCAPES if has_raw_ids else range(len(_CITYSCAPES))
     # Every value is ignored, including 255 for "void", except for the ids of the scored classes.
-    labels = dict.fromkeys([*range(_CITYSCAPES_IDS), 255], -1) | {value: label for label, value in enumerate(ids)}
+    labels = dict.fromkeys([*range(_CITYSCAPES_IDS), 255], -1) | {value: label for label, value in enumerate(scored)}
     pairs = Pairs(known=(MaskCode(labels), list(_CITYSCAPES.values())))
     for stem, image in _by_stem(image_folder).items():
+        # The split is the one that a folder above the image names, as in leftImg8bit/val/CITY/.
         split = split_of_folders(Path(image).relative_to(image_folder).parts[:-1])
         if split == "test":  # the masks of the test split are blank
             continue
-        name = f"{stem.removesuffix('_leftImg8bit')}_gtFine_{'labelIds' if has_raw_ids else 'labelTrainIds'}"
-        if name not in masks:
-            raise ParingError(f"{image} has no mask {name}.png in {mask_folder}")
-        pairs.add(split, image, masks[name])
+        mask_stem = f"{stem.removesuffix('_leftImg8bit')}_gtFine_{'labelIds' if has_raw_ids else 'labelTrainIds'}"
+        if mask_stem not in masks:
+            raise ParingError(f"{image} has no mask {mask_stem}.png in {mask_folder}")
+        pairs.add(split, image, masks[mask_stem])
     return pairs
 
 

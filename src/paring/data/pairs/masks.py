@@ -10,7 +10,7 @@ from PIL import Image
 from paring.errors import ParingError, name_some
 from paring.system.files import PlainData
 
-Values = NDArray[np.int64]
+Values = NDArray[np.int64]  # one number for each pixel, as [height, width]
 GREY = 0x010101
 """A grey level times this is its colour as 0xRRGGBB."""
 TRANSPARENT = -1
@@ -45,7 +45,9 @@ def levels_of(image: Image.Image) -> Values:
         return colours // GREY
     indices = values_of(image)
     # The image has only black and one other colour if it uses only the indices 0 and 1, and its lowest colour is 0.
-    return (colours > 0).astype(np.int64) if indices.max() == 1 and not colours.min() else indices
+    if indices.max() == 1 and colours.min() == 0:
+        return (colours > 0).astype(np.int64)
+    return indices
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,13 @@ class MaskCode:
         """Return each pixel's class, or -1 for one to ignore."""
         if not self.labels:
             levels = levels_of(image)
+            # Cut at middle grey, unless the mask has only 0 and 1.
             return (levels > (127 if levels.max() > 1 else 0)).astype(np.int64)
         values = colours_of(image, alpha=TRANSPARENT in self.labels) if self.by_colour else values_of(image)
         distinct, indices = np.unique(values, return_inverse=True)
         if unknown := [value for value in distinct.tolist() if value not in self.labels]:
             raise ParingError(f"it has the values {name_some(unknown)}, which are no class")
+        # Look up each distinct value once, and spread the classes back over the pixels.
         return np.array([self.labels[value] for value in distinct.tolist()])[indices].reshape(values.shape)
 
     def describe(self) -> PlainData:

@@ -1,4 +1,7 @@
-"""Finding each image's mask, or its target image."""
+"""Pairing each image in a folder with its mask or its target image, by their paths.
+
+A folder's role is what its name says that it holds: "images" or "targets". Masks count as targets.
+"""
 
 import re
 from pathlib import Path
@@ -38,6 +41,7 @@ def _role(folder: str) -> str | None:
 
 def has_masks(root: Path) -> bool:
     """Return whether a folder is laid out as images beside masks, and not by class."""
+    # The folders may lie directly in `root`, within a split's folder, or as deep as in VOCdevkit/VOC2012/.
     names = {path.name.lower() for pattern in ("*/", "*/*/", "VOC*/VOC*/*/") for path in root.glob(pattern)}
     return any(pair <= names for pair in _MASK_FOLDERS)
 
@@ -47,16 +51,17 @@ def _by_sample(root: Path, left_out: list[str]) -> tuple[BySample, BySample]:
     by_role: dict[str, BySample] = {"images": {}, "targets": {}}
     for path in images_in(str(root)):
         *folders, name = Path(path).relative_to(root).parts
-        role = next(filter(None, map(_role, reversed(folders))), None)  # the innermost folder with a role decides
-        if role is None:
+        roles = [role for folder in folders if (role := _role(folder))]
+        if not roles:
             left_out.append(path)
             continue
+        files = by_role[roles[-1]]  # the innermost folder with a role decides
         other_folders = [
             folder.casefold() for folder in folders if not _role(folder) and not split_named_within(folder)
         ]
         key = (split_of_folders(folders), *other_folders, _TARGET_ENDING.sub("", Path(name).stem.casefold()))
-        if by_role[role].setdefault(key, path) != path:
-            raise ParingError(f"{by_role[role][key]} and {path} stand for the same sample; keep one")
+        if files.setdefault(key, path) != path:  # another file has this key already
+            raise ParingError(f"{files[key]} and {path} stand for the same sample; keep one")
     return by_role["images"], by_role["targets"]
 
 
@@ -78,6 +83,7 @@ def list_pairs(root: Path, *, any_split: bool = False) -> Pairs:
     if not any(key[0] == "test" for key in targets) and any(key[0] == "test" for key in images):
         images = {key: path for key, path in images.items() if key[0] != "test"}
         pairs.notes.append("The test images have no masks or targets, and were left out.")
+    # Every image needs a target, and every target an image.
     for files, partners, partner_noun in ((images, targets, "mask or target"), (targets, images, "image")):
         if alone := [path for key, path in files.items() if key not in partners]:
             raise ParingError(f"{len(alone):,} files have no {partner_noun} of the same name: {name_some(alone, 3)}")

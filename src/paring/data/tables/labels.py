@@ -1,6 +1,7 @@
 """Turning a table's labels, as people type them, into class indices or numbers.
 
-A column that could be read in two ways is refused, and the user is asked to choose.
+A column that could be read in two ways is refused, and the user is asked to choose. A `decimal` argument is the
+setting `data.decimal`: "point", "comma", or None to work the decimal mark out from the labels.
 """
 
 import math
@@ -47,6 +48,7 @@ _SAY_WHICH = "say which with task=regression or task=classification"
 
 
 def _normalised(label: str) -> str:
+    """Replace typographic forms, such as full-width digits and the minus sign, by their plain ones."""
     return unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-")
 
 
@@ -69,6 +71,7 @@ def _formatted_number(label: str, mark: str) -> float | None:
     text = _UNITS.sub("", _normalised(label))
     if not _NUMBER_PATTERNS[mark].fullmatch(text):
         return None
+    # Drop the separators for thousands, and make a decimal comma a point.
     value = float(re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", "."))
     return value if math.isfinite(value) else None
 
@@ -82,7 +85,9 @@ def label_key(label: str) -> str:
     if re.fullmatch(r"\d{1,100}", label, re.ASCII):  # a long number would lose digits as a float
         return str(int(label))
     value = number_in(label)
-    return str(int(value)) if value is not None and value.is_integer() else plain_name(_normalised(label))
+    if value is not None and value.is_integer():
+        return str(int(value))
+    return plain_name(_normalised(label))  # in lower case, and with spaces for underscores
 
 
 def _is_padded(label: str) -> bool:
@@ -96,11 +101,11 @@ def _whole_numbers_are_classes(counts: Counter[float]) -> bool:
     Up to ten distinct numbers do if they count up from about 0, or if they repeat. More numbers must both count up and
     nearly all repeat.
     """
-    seen_once = list(counts.values()).count(1)
-    count_up = -1 <= min(counts) <= 1 and max(counts) < 1.25 * len(counts)  # from -1, 0 or 1, with few gaps
+    unrepeated = list(counts.values()).count(1)
+    counts_up = -1 <= min(counts) <= 1 and max(counts) < 1.25 * len(counts)  # from -1, 0 or 1, with few gaps
     if len(counts) <= _FEW_CLASSES // 2:
-        return count_up or counts.total() >= 2 * len(counts)
-    return count_up and seen_once <= len(counts) / 5
+        return counts_up or counts.total() >= 2 * len(counts)  # on average, each occurs at least twice
+    return counts_up and unrepeated <= len(counts) / 5
 
 
 def _may_be_two_classes(label: str) -> bool:
@@ -113,7 +118,7 @@ def _decimals_may_be_codes(labels: Counter[str], values: Collection[float], deci
     """Return whether labels with decimals may be codes or lists of classes. `values` are their distinct numbers."""
     # The pattern finds a label's digits after its mark, or else the empty text at its end.
     decimal_places = max(len(re.findall(r"(?<=[.,])\d+|$", label)[0]) for label in labels)
-    repeats = labels.total() / len(values)
+    repeats = labels.total() / len(values)  # how often a value occurs, on average
     # Measurements would spread over their range. These values repeat often, although they are under 1 in 100 of the
     # numbers that their range and digits allow, as when 250.01, 401.9 and 786.5 come again and again.
     are_scattered = repeats >= 5 and (max(values) - min(values)) * 10**decimal_places > 100 * len(values)
@@ -147,6 +152,7 @@ def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
         )
     if non_numbers:
         return False
+    # The column's name is not known here, so a message says "the column of the labels".
     values = Counter(numbers_of(labels, "of the labels", decimal))
     examples = name_some(sorted(counts), 4)
     if all(map(float.is_integer, values)):
@@ -169,6 +175,7 @@ def numbers_of(labels: Sequence[str], column: str, decimal: str | None = None) -
     if non_numbers := [repr(label) for label in distinct if not _is_number(label)]:
         raise ParingError(f"regression needs numbers, but the column {column} holds {name_some(non_numbers, 3)}")
     marks = [_DECIMAL_MARKS[decimal]] if decimal else _NUMBER_PATTERNS
+    # A reading has each label's number under one mark, or None where the label is no number under that mark.
     readings = [{label: _formatted_number(label, mark) for label in distinct} for mark in marks]
     fitting = [reading for reading in readings if None not in reading.values()]
     if not fitting:
@@ -191,10 +198,11 @@ def numbers_of(labels: Sequence[str], column: str, decimal: str | None = None) -
             f"in the column {column}, the mark in {differing[0]} may be for decimals or thousands; "
             "set data.decimal=point or data.decimal=comma"
         )
-    has_per_cent = {label.endswith("%") for label in distinct if label != "0"}
+    has_per_cent = {label.endswith("%") for label in distinct if label != "0"}  # a bare 0 fits either way
     if len(has_per_cent) > 1:
         raise ParingError(f"in the column {column}, only some numbers have a per cent sign; write them all alike")
-    return [fitting[0][label] or 0.0 for label in labels]  # where both marks fit, the point comes first
+    # Where both marks fit, the point comes first. No value is None here, and `or 0.0` tells the type checker so.
+    return [fitting[0][label] or 0.0 for label in labels]
 
 
 def require_plain_classes(labels: Collection[str]) -> None:
@@ -204,17 +212,19 @@ def require_plain_classes(labels: Collection[str]) -> None:
     """
     advice = "correct those rows, or list every class in data.classes"
     keys = {label: label_key(label) for label in labels}
-    known = set(keys.values())
-    missing = [label for label in labels if _NO_VALUE.fullmatch(keys[label])]
+    distinct_keys = set(keys.values())
+    missing_marks = [label for label in labels if _NO_VALUE.fullmatch(keys[label])]
     negative = [label for label in labels if keys[label].startswith("-") and number_in(label) is not None]
     # A lone negative label such as -1, -100 or -999 often marks a missing value, but not in the pair -1 and 1.
-    if len(negative) == 1 and re.fullmatch(r"-(1|100|99+)", keys[negative[0]]) and known != {"-1", "1"}:
-        missing += negative
-    if missing and known != {"+", "-"}:
-        raise ParingError(f"the labels {name_some(sorted(missing))} may be classes, or mark rows without one; {advice}")
+    if len(negative) == 1 and re.fullmatch(r"-(1|100|99+)", keys[negative[0]]) and distinct_keys != {"-1", "1"}:
+        missing_marks += negative
+    if missing_marks and distinct_keys != {"+", "-"}:  # beside "+" alone, "-" is a class
+        raise ParingError(
+            f"the labels {name_some(sorted(missing_marks))} may be classes, or mark rows without one; {advice}"
+        )
     for label in labels:
         parts = re.split(r"\s*[,;|]\s*", label)
-        if len(parts) > 1 and all(label_key(part) in known for part in parts):
+        if len(parts) > 1 and all(label_key(part) in distinct_keys for part in parts):
             raise ParingError(f"the label {label!r} may be one class, or several, of which a row takes one; {advice}")
     padded = {keys[label]: label for label in filter(_is_padded, labels)}  # such as {"7": "007"}
     for label, key in keys.items():
@@ -235,18 +245,22 @@ def found_classes(labels: Sequence[str]) -> list[str]:
             f"the labels have {len(spellings):,} values, over the limit of {MAX_CLASSES:,}; see data.label"
         )
     if _are_plain_numbers(spellings):
-        ordered = sorted(spellings, key=lambda key: number_in(key) or 0.0)
+        ordered = sorted(spellings, key=lambda key: number_in(key) or 0.0)  # never None, as all are numbers
         return [spellings[key] if _CODE.fullmatch(spellings[key]) else key for key in ordered]
     return [spellings[key] for key in sorted(spellings)]
 
 
 def require_no_heading(classes: Sequence[str], labels: Collection[str], column: str) -> None:
-    """Refuse a list of classes that seems to start with a heading, which would shift every label by one."""
+    """Refuse a list of classes that seems to start with a heading, which would shift every label by one.
+
+    `labels` are the cells of the table's column of labels, and `column` is that column's name.
+    """
     keys = set(map(label_key, labels))
     first, *others = map(label_key, classes)
     # The labels count from 0, and would still all have a class if the first one were not there.
     are_indices = keys.isdisjoint(others) and keys.issubset(map(str, range(len(others))))
     only_first_unused = keys == set(others)
+    # The first class is suspect if no label uses it, and either the labels do without it or it reads like a heading.
     if first not in keys and (
         are_indices or only_first_unused or _HEADINGS.fullmatch(first) or first == plain_name(column)
     ):

@@ -17,7 +17,7 @@ from paring.system.files import read_text
 _JSON_LINES = (".jsonl", ".jsonlines", ".ndjson", ".json")
 SUFFIXES = (".csv", ".tsv", ".tab", *_JSON_LINES, ".parquet")
 MAX_BYTES = 2**30
-_TEXT_TYPE = "large_string"  # the type of Arrow that holds over 2 GB of texts
+_TEXT_TYPE = "large_string"  # Arrow's type for a column that may hold over 2 GB of texts
 _SEPARATORS = "\t,;|"
 _MOST_COLUMNS = 1000  # in a JSON Lines file, where each row may bring new keys
 _TITLE_LINES = 50  # the header is looked for among this many first lines, since a title may stand above it
@@ -36,7 +36,7 @@ class Table:
     names: list[str]
     content: Any
     """An Arrow table, with a column for each name."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # warnings for the user
     unquotes: bool = False
     """Whether the cells still have a spreadsheet's quotation marks, which `column` then takes off."""
     typed: bool = False
@@ -75,22 +75,23 @@ class Table:
         return [*map(unquoted, cells)] if self.unquotes else cells
 
 
-def _header(text: str, wanted: Iterable[str], usual: str) -> tuple[int, int, str]:
+def _find_header(text: str, wanted: Iterable[str], usual_separator: str) -> tuple[int, int, str]:
     """Find the header: the line that has the most of the `wanted` column names, or the first of several such lines.
 
     Return the offset in `text` at which it starts, the number of non-blank lines above it, and the separator that cuts
-    it into the most cells. If separators tie, the `usual` one wins.
+    it into the most cells. If separators tie, `usual_separator` wins.
     """
     keys = set(map(column_key, wanted))
+    # Each is a regex match, whose item 0 is the line's text and whose `start` is its offset.
     lines = islice(re.finditer(r"[^\r\n]+", text), _TITLE_LINES)
-    non_blank = [line for line in lines if line[0].strip(f"{_SEPARATORS} ")]
+    non_blank = [match for match in lines if match[0].strip(f"{_SEPARATORS} ")]
     if not non_blank:
         raise ParingError("it is empty, or has blank rows in place of a header")
     ranks = {}
-    for (lines_above, line), separator in product(enumerate(non_blank), usual + _SEPARATORS):
-        cells = line[0].split(separator)
+    for (lines_above, match), separator in product(enumerate(non_blank), usual_separator + _SEPARATORS):
+        cells = match[0].split(separator)
         found = keys.intersection(map(column_key, cells))
-        candidate = line.start(), lines_above, separator
+        candidate = match.start(), lines_above, separator
         # The most wanted names win, then the highest line, and then the most cells.
         ranks[candidate] = len(found), -lines_above, len(cells)
     return max(ranks, key=ranks.__getitem__)
@@ -101,7 +102,7 @@ def _quoted_width(text: str, separator: str) -> int:
 
     All the text is parsed, to refuse an unclosed quotation, which Arrow would let run on over the following rows.
     """
-    callers_limit = csv.field_size_limit(MAX_BYTES)
+    callers_limit = csv.field_size_limit(MAX_BYTES)  # sets the process's limit on a cell, and returns the old one
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
     try:
         widths = list(map(len, lines))
@@ -134,8 +135,9 @@ def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> An
             ragged.append(row)
         return "skip"
 
-    names = list(map(str, range(width)))
+    names = list(map(str, range(width)))  # given names for the columns, Arrow reads the header as a row
     content = text.encode()
+    # A row must fit in one of Arrow's blocks, so the block is the whole text, as far as a 32-bit size allows.
     table = read_csv(
         BufferReader(content),
         ReadOptions(column_names=names, use_threads=False, block_size=min(len(content) + 1, 2**31 - 1)),
@@ -157,11 +159,11 @@ def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> An
     return table
 
 
-def _cells_with(table: Any, part: str) -> list[str]:
+def _cells_with(table: Any, text: str) -> list[str]:
     """Return the cells of an Arrow table that contain this text."""
     from pyarrow.compute import match_substring
 
-    return [cell for column in table.columns for cell in column.filter(match_substring(column, part)).to_pylist()]
+    return [cell for column in table.columns for cell in column.filter(match_substring(column, text)).to_pylist()]
 
 
 def _has_spreadsheet_quotes(table: Any) -> bool:
@@ -173,7 +175,7 @@ def _has_spreadsheet_quotes(table: Any) -> bool:
     from pyarrow.compute import starts_with
 
     with_quotes = _cells_with(table, '"')
-    if any(unquoted(cell) == cell for cell in with_quotes):
+    if any(unquoted(cell) == cell for cell in with_quotes):  # `unquoted` removes only marks that enclose a whole cell
         return False
     if any('""' in cell[1:-1] for cell in with_quotes) or all("," in cell or ";" in cell for cell in with_quotes):
         return True
@@ -182,13 +184,14 @@ def _has_spreadsheet_quotes(table: Any) -> bool:
     return any(len(flags) > 3 and all(flags) for flags in flags_by_column)
 
 
-def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
+def _read_delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
     """Read a CSV or TSV file.
 
     In a TSV file, a quotation mark is plain text, as in GLUE's files, unless a spreadsheet added all the marks.
+    `wanted` and `blank_cells` are as in `read_table`.
     """
     text = read_text(path, MAX_BYTES)
-    start, lines_above, separator = _header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
+    start, lines_above, separator = _find_header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
     text = text[start:].rstrip("\r\n") + "\n"
     unquotes = False
     quotes = separator != "\t" or text.startswith('"')
@@ -217,7 +220,7 @@ class _Number(str):
     """A JSON number, kept as the text that the file has. Its type tells it from a JSON string."""
 
 
-def _json_lines(path: Path) -> Table:
+def _read_json_lines(path: Path) -> Table:
     """Read a JSON Lines file. Each value becomes the text that the file has, whatever types its column has elsewhere.
 
     A column that holds any list or object is not turned into text. Its cells go to `Table.nested`.
@@ -229,33 +232,34 @@ def _json_lines(path: Path) -> Table:
         raise ParingError("it is one JSON list; write one object on each line")
     columns: dict[str, dict[int, Any]] = {}  # the cells of each column, by the index of their row
     lines = filter(str.strip, (line[0] for line in re.finditer(r"[^\r\n]+", text)))
-    count = 0
-    for count, line in enumerate(lines, 1):
+    row_count = 0
+    for row_count, line in enumerate(lines, 1):
         try:
             cells = json.loads(line, parse_int=_Number, parse_float=_Number, parse_constant=str).items()
         except (ValueError, AttributeError, RecursionError) as error:
-            raise ParingError(f"its row {count:,} is not one JSON object: {line[:60]!r}") from error
+            raise ParingError(f"its row {row_count:,} is not one JSON object: {line[:60]!r}") from error
         for name, cell in cells:
-            columns.setdefault(name, {})[count - 1] = json.dumps(cell) if isinstance(cell, bool) else cell
+            # A boolean becomes the text "true" or "false".
+            columns.setdefault(name, {})[row_count - 1] = json.dumps(cell) if isinstance(cell, bool) else cell
         if len(columns) > _MOST_COLUMNS:
             raise ParingError(f"its rows have more different keys than the limit of {_MOST_COLUMNS:,}")
     arrays, nested, numeric = {}, {}, []
     for name, cells in columns.items():
-        kinds = set(map(type, cells.values()))
-        if str not in kinds:
+        cell_types = set(map(type, cells.values()))
+        if str not in cell_types:  # a number's type is `_Number`
             numeric.append(name)
-        if kinds & {list, dict}:
+        if cell_types & {list, dict}:
             nested[name] = list(cells.values())
             # Arrow gets only placeholders, which show the rows that have a cell.
-            arrays[name] = arrow.array([[] if row in cells else None for row in range(count)])
+            arrays[name] = arrow.array([[] if row in cells else None for row in range(row_count)])
         else:
-            texts = map(cells.get, range(count))
-            # Half of an emoji is valid in JSON but cannot be encoded as UTF-8, so it is replaced.
+            texts = map(cells.get, range(row_count))
+            # Half of an emoji is valid in JSON but cannot be encoded as UTF-8, so it is replaced. None stays None.
             arrays[name] = arrow.array([text and text.encode(errors="replace") for text in texts], _TEXT_TYPE)
     return Table(path, list(arrays), arrow.table(arrays), typed=True, numeric=numeric, nested=nested)
 
 
-def _parquet(path: Path) -> Table:
+def _read_parquet(path: Path) -> Table:
     """Read a Parquet file, unless it would unpack to over `MAX_BYTES`."""
     from pyarrow.parquet import ParquetFile
 
@@ -277,6 +281,7 @@ def _without_headers(content: Any, names: list[str]) -> Any:
     differs = repeat(False, content.num_rows)  # whether each row differs from the header in any column so far
     for name, column in zip(map(str.lower, names), content.columns, strict=True):
         if not re.fullmatch(r"|unnamed: \d+", name):  # skip pandas' index column, named "" or "Unnamed: 0"
+            # A repeated header may start with a byte order mark, \ufeff, where files were joined.
             spelled = compute.utf8_lower(compute.utf8_trim(column, ' "\ufeff'))
             differs = compute.or_(differs, compute.not_equal(spelled, name))
     return content.filter(differs)
@@ -308,11 +313,11 @@ def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) 
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
-            table = _parquet(path)
+            table = _read_parquet(path)
         elif suffix in _JSON_LINES:
-            table = _json_lines(path)
+            table = _read_json_lines(path)
         else:
-            table = _delimited(path, wanted, blank_cells)
+            table = _read_delimited(path, wanted, blank_cells)
     except (ValueError, OSError, ArrowException) as error:
         raise ParingError(str(error) if str(path) in str(error) else f"cannot read {path}: {error}") from error
     if not (blank_cells and (table.typed or len(table.names) == 1)):

@@ -1,4 +1,7 @@
-"""The texts and labels in a folder of tables."""
+"""Reading the texts and labels in a folder of tables, such as train.csv and test.csv, and finding their splits.
+
+A `Text` is a tuple with a string for each column of texts: one, or two for a pair of sentences.
+"""
 
 import re
 from collections import defaultdict
@@ -52,8 +55,12 @@ def tables_in(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
             f"data.root={root} is neither a folder nor a table, whose name ends in {name_some(suffixes, 12)}"
         )
     # Hidden files start with ".", and the lock files of Microsoft Office with "~$".
-    found = [p for p in sorted(root.iterdir()) if p.suffix.lower() in suffixes and not p.name.startswith((".", "~$"))]
-    found = [p for p in found if p.suffix.lower() != ".json" or split_named_within(p.stem)]
+    found = [
+        path
+        for path in sorted(root.iterdir())
+        if path.suffix.lower() in suffixes and not path.name.startswith((".", "~$"))
+    ]
+    found = [path for path in found if path.suffix.lower() != ".json" or split_named_within(path.stem)]
     if not found:
         raise ParingError(f"{root} holds no table, such as train.csv; it may also be TSV, JSON Lines or Parquet")
     return found
@@ -109,7 +116,8 @@ def text_columns(table: Table, label: str | None, others: Sequence[str] = LABEL_
 def _add_table(rows: Rows, split: str, path: Path, label: str | None) -> bool:
     """Read a table, add its rows to this split of `rows`, and return True.
 
-    If it is a test table without labels, add nothing and return False.
+    If it is a test table without labels, add nothing and return False. `label` names the column of labels, if any. The
+    first table also sets `rows.columns`, unless the user has named them.
     """
     # The expected names of columns let `read_table` tell the header from a title above it.
     table = read_table(path, [*rows.columns, label or "text"])
@@ -129,7 +137,7 @@ def _add_table(rows: Rows, split: str, path: Path, label: str | None) -> bool:
             f"{texts[0][first][:60]!r}"
         )
     rows.notes += table.notes
-    rows.typed &= table.is_numeric(label or "")
+    rows.typed &= table.is_numeric(label or "")  # without a column of labels, this flag does not matter
     for name, column in zip(rows.columns, texts, strict=True):
         if not any(column):
             raise ParingError(f"the column {name} of {path} is empty; see data.text")
@@ -147,15 +155,16 @@ def read_rows(root: Path, text: Sequence[str] | None, label: str | None) -> Rows
     """
     rows = Rows(columns=list(text or ()))
     splits = by_split(root, rows.notes)
-    unlabelled = []
+    unlabelled_files = []
     for split, paths in splits.items():
         for path in paths:
             if not _add_table(rows, split, path, label):
-                unlabelled.append(path.name)
-    if unlabelled and "test" in rows.splits:
-        raise ParingError(f"{name_some(unlabelled)} has no labels, though the rest of the test split has")
-    if "test" not in rows.splits and (unlabelled or "val" in splits):
-        why = f"{name_some(unlabelled)} has no labels" if unlabelled else "There is no test table"
+                unlabelled_files.append(path.name)
+    if unlabelled_files and "test" in rows.splits:
+        raise ParingError(f"{name_some(unlabelled_files)} has no labels, though the rest of the test split has")
+    # The test split is made later, from the validation split or else from train. Tell the user which.
+    if "test" not in rows.splits and (unlabelled_files or "val" in splits):
+        why = f"{name_some(unlabelled_files)} has no labels" if unlabelled_files else "There is no test table"
         instead = splits["val"][0].name if "val" in splits else "a part of train"
         rows.notes.append(f"{why}, so the test score is on {instead}.")
     return rows
@@ -169,7 +178,8 @@ def labelled_rows(root: Path, text: Sequence[str], label: str) -> Rows:
     rows = Rows(columns=list(text))
     paths = tables_in(root)
     held_out = [[path for path in paths if split_named_within(path.stem) == split] for split in ("test", "val")]
-    for candidates in held_out if any(held_out) else [paths]:
+    attempts = held_out if any(held_out) else [paths]
+    for candidates in attempts:
         for path in candidates:
             if not _add_table(rows, "test", path, label):
                 rows.notes.append(f"{path.name} has no labels in a column {label}, and was left out.")

@@ -23,8 +23,9 @@ _CHECKED_FOR_MEDIAN = 1000  # the `typical` input is the text of median length a
 
 
 class TextData(IndexedData):
-    """Batches of texts. `targets` has a class index or a value for each text, or is None if they have no labels.
+    """Gives batches of the texts in `rows`, which `encoder` turns into tokens.
 
+    `targets` has a class index or a value for each text, or is None if they have no labels.
     `shares` are keywords for `complete_splits`, which sets aside a validation and a test split if they are missing.
     """
 
@@ -55,6 +56,7 @@ class TextData(IndexedData):
         splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
         self.derived_splits = complete_splits(splits, strata, noun="rows", **shares)
         hashes = torch.tensor([sample_hash(ascii(text).encode()) for text in rows.texts])
+        # This stores `self.splits`, counts their samples and classes, and warns of texts that are in two of them.
         self._set_splits(splits, zeros - 1 if targets is None else strata, hashes.numpy())  # -1 stands for no label
         # The number of letters in each text is a cheap stand-in for its number of tokens.
         self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
@@ -71,15 +73,19 @@ class TextData(IndexedData):
         return [self.texts[index] for index in indices.tolist()]
 
     def _lengths(self, indices: Tensor) -> Tensor:
+        """Return the number of tokens in each of these texts. One that is too long counts as `max_length + 1`."""
         return torch.tensor(self.encoder.lengths(self._texts_at(indices)))
 
     def _batch(self, indices: Tensor) -> Batch:
         return self.encoder(self._texts_at(indices)), self.targets[indices]
 
     def _batches_by_length(self, indices: Tensor, size: int) -> list[Tensor]:
-        """Divide the indices into batches of `size`, so that the texts in a batch have similar numbers of letters."""
+        """Divide the indices into batches of `size`, so that the texts in a batch have similar numbers of letters.
+
+        Only `_SORTED_TOGETHER` batches' worth are sorted at a time, so that shuffled indices stay mostly shuffled.
+        """
         groups = indices.split(size * _SORTED_TOGETHER)
-        return [part for group in groups for part in group[self.letters[group].argsort(stable=True)].split(size)]
+        return [batch for group in groups for batch in group[self.letters[group].argsort(stable=True)].split(size)]
 
     @cached_property
     def example(self) -> Any:
@@ -88,9 +94,10 @@ class TextData(IndexedData):
 
     @property
     def typical(self) -> Any:
+        """The inputs for one test text of median length, on which latency and MACs are measured."""
         sample = self.splits["test"][:_CHECKED_FOR_MEDIAN]
         median = self._lengths(sample).argsort(stable=True)[len(sample) // 2]
-        return self._batch(sample[median][None])[0]  # the inputs of a batch of that one text
+        return self._batch(sample[median][None])[0]  # `[None]` makes a batch of one, and `[0]` takes its inputs
 
     @property
     def tracing_input(self) -> Any:
@@ -111,18 +118,19 @@ class TextData(IndexedData):
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         """Yield batches in which every text is cut to the length of the batch's shortest.
 
-        So there is no padding, which would get into the calibrated ranges and Hessians.
+        So there is no padding, which would get into the calibrated ranges and Hessians. The batches hold `samples`
+        training texts in all. `views`, the number of augmentations of each, must be 1.
         """
         if views > 1:
             raise ParingError("calibration.views is for images, which are augmented")
         chosen = self._shuffled(seed, "calibration")[:samples]
         lengths, order = self._lengths(chosen).sort(stable=True)
-        parts = chosen[order].split(self.batch_size)
-        # Start with the batches of median length, and go outwards from there.
-        for index in sorted(range(len(parts)), key=lambda index: abs(index - len(parts) // 2)):
-            # The lengths are sorted, so a batch's first text is its shortest.
+        batches = chosen[order].split(self.batch_size)
+        # Start with the batches of median length, so that the first ones are typical, and go outwards from there.
+        for index in sorted(range(len(batches)), key=lambda index: abs(index - len(batches) // 2)):
+            # The lengths are sorted, so a batch's first text is its shortest. The encoder has a minimum too.
             length = max(int(lengths[index * self.batch_size]), self.encoder.shortest)
-            yield self.encoder(self._texts_at(parts[index]), length), self.targets[parts[index]]
+            yield self.encoder(self._texts_at(batches[index]), length), self.targets[batches[index]]
 
     def evaluation(self, split: str) -> Iterator[Batch]:
         return map(self._batch, self._batches_by_length(self.splits[split], self.batch_size))

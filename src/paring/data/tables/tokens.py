@@ -1,4 +1,4 @@
-"""From texts to a model's input."""
+"""Loading and saving Hugging Face tokenizers, and turning texts into a model's padded inputs with them."""
 
 import copy
 import hashlib
@@ -65,7 +65,7 @@ def load_tokenizer(
     # For a folder that has no tokenizer, transformers makes up one with hardly more than the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ParingError(f"{name} has no tokenizer; save one there, or name another as data.tokenizer")
-    if not callable(name) and not tokenizer.chat_template:
+    if not callable(name) and not tokenizer.chat_template:  # only a name can lead to a processor's files
         tokenizer.chat_template = _processors_template(name, revision)
     if not pads:
         return tokenizer
@@ -81,11 +81,13 @@ def load_tokenizer(
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
+    """Return a hash of the tokens and their ids, by which a tokenizer is recognised."""
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     """Write a tokenizer's files into a folder, and enter them in its manifest, which lists what Paring wrote."""
+    # The files' names are known only once they are saved, and must be claimed before anything is overwritten.
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         files = [path for path in Path(scratch).iterdir() if path.is_file()]
@@ -105,7 +107,7 @@ class Encoder:
     tokenizer: Any
     max_length: int
     columns: list[str]
-    label: Any
+    label: Any  # a column's name, a list of them for several labels, or None
     prompt: str = ""
 
     def __post_init__(self) -> None:
@@ -164,13 +166,16 @@ class Encoder:
     def save(self, folder: Path) -> None:
         """Set the tokenizer to cut texts at `max_length`, and write its files into the folder."""
         self.tokenizer.model_max_length = self.max_length
-        if hasattr(self.tokenizer, "backend_tokenizer"):
+        if hasattr(self.tokenizer, "backend_tokenizer"):  # so that tokenizer.json cuts too, if it is used by itself
             self.tokenizer.backend_tokenizer.enable_truncation(self.max_length)
         save_tokenizer(self.tokenizer, folder)
 
     @classmethod
     def beside(cls, file: Path, description: PlainData) -> "Encoder":
-        """Return the encoder that `save` left in the file's folder, and refuse one that differs from `description`."""
+        """Return the encoder that `save` left in the file's folder, and refuse one that differs from `description`.
+
+        `file` is an exported model, and `description` is what `describe` gave for its metadata.
+        """
         if not (file.parent / "tokenizer_config.json").is_file():
             raise ParingError(f"{file} takes tokens, so it needs the run's tokenizer files beside it")
         tokenizer = load_tokenizer(str(file.parent), side=description.get("padding", "right"))
