@@ -38,7 +38,7 @@ def trusted(share: Tensor) -> Tensor:
 
     The factor is that share, limited to the range from 0 to 1. Above 0.9 it is 1, so the estimate is kept as it is.
     """
-    return share.nan_to_num(0).clamp(0, 1).masked_fill(share > 0.9, 1)
+    return share.nan_to_num(nan=0).clamp(0, 1).masked_fill(share > 0.9, 1)
 
 
 def shrink_correlations(hessian: Tensor, rows: int) -> None:
@@ -49,7 +49,7 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     variance of a correlation r.
     """
     energy = hessian.diagonal(dim1=1, dim2=2).clone()
-    inverse = energy.reciprocal().nan_to_num(0, 0)  # 0 for an input that is always zero
+    inverse = energy.reciprocal().nan_to_num(nan=0, posinf=0)  # 0 for an input that is always zero
     squares = hessian.square().mul_(inverse[:, None]).mul_(inverse[..., None])  # r² for each pair of inputs
     squares.diagonal(dim1=1, dim2=2).zero_()
     live_inputs = (energy > 0).sum(1)

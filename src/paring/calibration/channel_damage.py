@@ -28,7 +28,7 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup, Member, cuts_for
 from paring.graph.channels.trials import Ranking, masked
 from paring.graph.inputs import Inputs
-from paring.graph.trees import tensor_list
+from paring.graph.trees import finite_or_zero, tensor_list
 from paring.graph.weights import groups_of, per_channel
 from paring.layers.compressed import CompressedLayer
 from paring.layers.watching import hooked
@@ -234,7 +234,7 @@ class _Ranker:
     def outputs(self) -> Tensor:
         """Return the outputs for the measured passes, as one vector."""
         joined = torch.cat([self._output(inputs) for inputs in self.measured_passes])
-        return joined.nan_to_num(nan=0, posinf=0, neginf=0)
+        return finite_or_zero(joined)
 
     def _real_damage(self, group: ChannelGroup, gone: Tensor, by_reader: Mapping[str, Sequence[Elimination]]) -> float:
         """Return the output's relative squared error with the channels in `gone` removed and their readers refitted."""

@@ -2,6 +2,8 @@
 
 The distance between the quantized model's outputs and the float model's is called the divergence. A tensor's damage is
 the divergence that rounding this one tensor would cause.
+
+`Deployed` holds a layer's weight and bias as evaluation computes with them. It is also used here for their errors.
 """
 
 import math
@@ -17,7 +19,7 @@ from torch import Tensor, nn
 
 from paring.graph.calls import call, evaluating, in_mode, without_tf32
 from paring.graph.inputs import Inputs
-from paring.graph.trees import first_tensor, tensor_list
+from paring.graph.trees import finite_or_zero, first_tensor, tensor_list
 from paring.graph.weights import WEIGHTED
 from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers
 from paring.layers.grids import in_float
@@ -43,7 +45,7 @@ class Divergence:
     def _values(self, output: Any) -> list[Tensor]:
         """Return the output's floating-point tensors, with zeros for values that are not finite."""
         output = output if self.gist is None else self.gist(output)
-        return [y.float().nan_to_num(0, 0, 0) for y in tensor_list(output) if y.is_floating_point()]
+        return [finite_or_zero(y.float()) for y in tensor_list(output) if y.is_floating_point()]
 
     @staticmethod
     def _variance(y: Tensor) -> Tensor:
@@ -194,7 +196,7 @@ class HeldOut:
                     continue
                 moves = torch.autograd.grad(projection, [zero for _, zero in zeros], materialize_grads=True)
                 for (module, _), move in zip(zeros, moves, strict=True):
-                    totals[module] += float(move.nan_to_num(0, 0, 0).square().sum()) / len(self.batches)
+                    totals[module] += float(finite_or_zero(move).square().sum()) / len(self.batches)
         return totals
 
 

@@ -134,7 +134,7 @@ def _best_factors(model: nn.Module, group: FactorGroup, all_statistics: Statisti
         source: Any = layer.input_quantizer  # it need not be one of the group's quantizers
         noise = upstream + noises.get(source, 0)
         totals = totals + _noise_in_output(layer, noise, group_statistics.get(source, last).squares, candidates)
-    best = int(totals.nan_to_num(torch.inf).argmin())
+    best = int(totals.nan_to_num(nan=torch.inf).argmin())
     return candidates[best], float(totals[0] / totals[best])  # candidate 0 is all ones
 
 

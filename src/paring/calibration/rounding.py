@@ -29,7 +29,7 @@ from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
-from paring.graph.trees import first_tensor
+from paring.graph.trees import finite_or_zero, first_tensor
 from paring.graph.walker import Walker
 from paring.graph.weights import groups_of
 from paring.layers.adoption import make_compressible, uncompiled
@@ -157,7 +157,7 @@ class _LayerInputs:
             rows = layer.operate(total, weight_error, None).movedim(1, -1).flatten(0, -2)
             errors.append(rows)
             positions += len(rows) * count
-        shift = (torch.cat(errors).sum(0) * self._trust_in_mean() / positions).nan_to_num(0, 0, 0)
+        shift = finite_or_zero(torch.cat(errors).sum(0) * self._trust_in_mean() / positions)
         if layer.norm is not None:
             gain = norm_scale(layer.norm)  # the error includes this factor of the norm, but the mean comes before it
             layer.norm.running_mean.sub_(torch.where(gain.abs() > 1e-6, shift / gain, 0))

@@ -12,6 +12,7 @@ from torch import nn
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.patching import temporarily
+from paring.graph.trees import finite_or_zero
 from paring.layers.placement import integer_operators, placement_of
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import note_skipped
@@ -24,9 +25,9 @@ _TOLERATED = 0.02  # the relative error of the model's output that one add may c
 def _output_error(model: nn.Module, quantizers: Sequence[ActivationQuantizer], example: Inputs) -> float:
     """Return the relative error of the model's output that these quantizers alone cause."""
     # `probe` runs the model, and gives its output as one vector.
-    expected = probe(model, example).float().nan_to_num(0, 0, 0)
+    expected = finite_or_zero(probe(model, example).float())
     with temporarily(quantizers, "bypassed", False):  # switches just these on
-        actual = probe(model, example).nan_to_num(0, 0, 0)
+        actual = finite_or_zero(probe(model, example))
     return float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
 
 

@@ -30,7 +30,7 @@ class WalkedBlock(ABC):
         """Read the stored outcome, and prepare what the work after this block needs."""
 
 
-def walk(blocks: Iterable[WalkedBlock]) -> None:
+def compress_in_turn(blocks: Iterable[WalkedBlock]) -> None:
     """Compress the blocks that are still to do."""
     for block in blocks:
         if not block.is_stored():

@@ -161,7 +161,8 @@ class CompressionCallback(Callback, Generic[Declared]):
     def explains_model(self) -> bool:
         """Return whether this callback's settings could have produced the model as it is.
 
-        This is asked only of a model whose file does not record the settings that it was made with.
+        This is asked when a fit starts, and only if this method has acted on the model before and the model's file does
+        not record with which settings. False makes `apply` run again.
         """
         return True
 
@@ -176,7 +177,10 @@ class CompressionCallback(Callback, Generic[Declared]):
         return loss
 
     def why_not_compiled(self) -> str | None:
-        """Return the reason for which this method's training step cannot go through `torch.compile`, or None."""
+        """Return the reason for which this method's training step cannot go through `torch.compile`, or None.
+
+        A run asks this before it compiles the training step, and leaves the step uncompiled if it gets a reason.
+        """
         return None
 
     def cycles(self, epochs: int) -> int:
@@ -184,7 +188,10 @@ class CompressionCallback(Callback, Generic[Declared]):
         return 1
 
     def settled(self, trainer: Trainer) -> bool:
-        """Return whether the model is as compressed as this method will make it."""
+        """Return whether the model is as compressed as this method will make it.
+
+        This is asked after each validation, since early stopping and the choice of the best weights wait for it.
+        """
         return True
 
     def _warn_unchecked(self) -> None:
@@ -276,7 +283,8 @@ class CompressionCallback(Callback, Generic[Declared]):
         return [key for key, value in self.settings.items() if stored.get(key, value) != value]
 
     def resume_despite(self, differing: Sequence[str]) -> None:
-        # Refuse to resume training if any options have changed. A subclass that can use new values overrides this.
+        # This is called when a fit resumes from a checkpoint, and refuses that if any options have changed. A subclass
+        # that can use new values overrides it.
         if differing:
             raise ParingError(
                 f"{type(self).__name__} made the checkpoint with other {', '.join(differing)}, so new values would "
@@ -298,7 +306,7 @@ def _form_of_input(example: Inputs) -> SavedState:
     # Boolean tensors are filled with True, and all others with zeros.
     blank = map_tensors(lambda _, x: torch.full(x.shape, x.dtype == torch.bool, dtype=x.dtype), example)
     leaves, containers = tree_flatten(blank)
-    # A safe load takes neither a named tuple, nor a leaf of any other type than these.
+    # A safe load would fail on a named tuple, or on a leaf of any other type than these.
     if "namedtuple" in str(containers) or not all(isinstance(x, Tensor | int | float | str | None) for x in leaves):
         return {}
     return {"shape": list(first_tensor(example).shape[1:]), "example": blank}

@@ -34,12 +34,12 @@ def module_name(pl_module: LightningModule, given: str | None) -> str:
     with_layers = [
         name for name, child in pl_module.named_children() if any(isinstance(m, layer_types) for m in child.modules())
     ]
-    # The child does not count as the model if it is a single layer, or a container that cannot be called.
+    # The only child with layers is the model, provided that it is neither a single layer nor an uncallable container.
     if len(with_layers) == 1 and not isinstance(
         pl_module.get_submodule(with_layers[0]), (*layer_types, nn.ModuleList, nn.ModuleDict)
     ):
         return with_layers[0]
-    # The whole module is compressed, so it must be callable.
+    # The whole module is compressed. Without a `forward` of its own it cannot be called, and is refused.
     if type(pl_module).forward is LightningModule.forward:
         raise ParingError("give the LightningModule a forward, or name the attribute to compress with module=")
     return ""
@@ -64,6 +64,6 @@ def require_supported(trainer: Trainer) -> None:
     """Refuse a precision or a strategy under which compression would not work."""
     if trainer.precision.endswith("-true") and trainer.precision != "32-true":
         raise ParingError(f"precision={trainer.precision} is not supported; use 32-true, bf16-mixed or 16-mixed")
-    # Plain DDP starts its processes with "popen". The strategies that are refused spawn or fork them.
+    # Refuse a strategy that spawns or forks its processes. Only plain DDP's start method, "popen", works.
     if getattr(trainer.strategy, "_start_method", "popen") != "popen":
         raise ParingError("ddp_spawn and ddp_notebook would hand back an uncompressed model; use strategy='ddp'")

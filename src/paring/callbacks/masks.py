@@ -22,7 +22,7 @@ from paring.callbacks.options import ByRank, Patterned, Windowed
 from paring.callbacks.order import Stage
 from paring.errors import ParingError, warn
 from paring.graph.inputs import Inputs
-from paring.graph.trees import NamedTensors
+from paring.graph.trees import NamedTensors, finite_or_zero
 from paring.graph.weights import transposed_if_needed
 from paring.layers.adoption import make_compressible
 from paring.layers.compressed import layer_at
@@ -69,12 +69,14 @@ class ScheduledPruning(CompressionCallback[WindowOptions]):
             self.update(progress=1.0, step=0)
 
     def explains_model(self) -> bool:
-        # This says whether these options could have produced a model whose file does not record its settings.
+        # This is asked when a fit starts, of a pruned model whose file does not record its settings. False makes
+        # `apply` run again. If training follows, its updates bring the masks to these options' target, so the layers
+        # only need to have masks. Without training only `apply` can prune to that target, so it has to run again.
         return self.context.trains and all(layer.mask is not None for layer in self.layers().values())
 
     def resume_despite(self, differing: Sequence[str]) -> None:
-        # The base class refuses to resume with changed options. Here they take effect if an update is still to come,
-        # and only `on_train_start` can tell whether one is.
+        # This is called when a fit resumes from a checkpoint. The base class then refuses changed options. Here they
+        # take effect if an update is still to come, and only `on_train_start` can tell whether one is.
         self.differing = differing
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -107,7 +109,10 @@ class ScheduledPruning(CompressionCallback[WindowOptions]):
             warn("training ended before pruning reached its target")
 
     def settled(self, trainer: Trainer) -> bool:
-        """Return whether training has passed the update that reaches the target."""
+        """Return whether training has passed the update that reaches the target.
+
+        This is asked after each validation, since early stopping and the choice of the best weights wait for it.
+        """
         return trainer.global_step > self.updates[0 if self.steady else -1]
 
 
@@ -128,19 +133,20 @@ class RankedPruning(ScheduledPruning[ByRank]):
         ratios = self.options.ratios
         return layers if ratios is None else {name: layers[name] for name in layer_ratios(self.model, layers, ratios)}
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         self.start(regrow=self.options.regrow, at_once=self.options.initial_sparsity is None)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
-        # Add this step to `movement`, if that is kept and an update is still to come.
         if trainer.global_step >= self.updates[-1] or not self.movement:
-            return
+            return  # no update is left to use `movement`, or the score does not ask for it
+        # Add this step to `movement`.
         for name, total in self.movement.items():
             layer = layer_at(self.model, name)
             if layer.parameter.grad is not None:
                 product = layer.parameter.grad * layer.parameter.detach()
-                total -= transposed_if_needed(layer, product).nan_to_num(0, 0, 0)  # changes `self.movement` in place
+                # `movement` has the outputs on its first axis, but a transposed conv's parameter has the inputs there.
+                total -= finite_or_zero(transposed_if_needed(layer, product))  # changes `self.movement` in place
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -157,6 +163,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
         self.movement = state_dict["movement"]
 
     def update(self, progress: float, step: int) -> None:
+        # The base class calls this at each update of the masks.
         layers = self.layers()
         options = self.options
 
@@ -190,7 +197,7 @@ class PatternedPruning(CompressionCallback[PatternOptions]):
     stage = Stage.PRUNE
     positional: ClassVar[tuple[str, ...]] = ("n", "m")
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         if self.options.permute:
             settings = self.keywords("n", "m", "exclude", "layer_types")
             permute_channels(self.model, self.context.example, progress=self.context.progress, **settings)
@@ -201,7 +208,8 @@ class PatternedPruning(CompressionCallback[PatternOptions]):
         return prunable_layers(self.model, min_inputs=self.options.m, example_input=self.context.example, **selection)
 
     def explains_model(self) -> bool:
-        # These options could have produced the model if every layer to prune has a mask with their pattern.
+        # This is asked when a fit starts, of a pruned model whose file does not record its settings. False makes
+        # `apply` run again, which is needless if every layer to prune has a mask with these options' pattern.
         masks = recipe_of(self.model).get("masks", {})
         pattern = nm_pattern(**self.keywords("n", "m", "mask_algo"))
         return all(name in masks and masks[name]["pattern"] == pattern for name in self._layers())

@@ -126,9 +126,10 @@ class ByRank(Windowed, Scored):
         return super().from_keywords(owner, keywords)
 
     def changed(self, name: str, value: Any) -> Self:
-        # This returns a copy with one option changed. `sparsity` and `ratios` exclude each other, so both are set.
+        # This returns a copy with one option changed.
         if name != "sparsity":
             return super().changed(name, value)
+        # `sparsity` and `ratios` exclude each other, so both are set.
         if isinstance(value, Mapping):
             return replace(self, sparsity=None, ratios=dict(value))
         return replace(self, sparsity=value, ratios=None)

@@ -40,7 +40,7 @@ class RestartingPruning(CompressionCallback[Declared]):
             self.model, example_input=self.context.example, **self.keywords("exclude", "layer_types")
         )
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         """Give the layers masks. Weights that this method prunes can come back, but those pruned before it cannot."""
         open_masks(self.model, self.layers(), regrow=True)
 

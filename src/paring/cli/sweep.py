@@ -226,7 +226,8 @@ def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str],
 
 def _failures(outcomes: Sequence[Outcome]) -> dict[str, str]:
     """Map each failed job, named by its number and the overrides that set it apart, to its error."""
-    common = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
+    override_sets = [set(outcome.overrides) for outcome in outcomes]
+    common = set.intersection(*override_sets)  # the overrides that every job has
     failures = {}
     for number, outcome in enumerate(outcomes, 1):
         if outcome.error is not None:

@@ -18,7 +18,7 @@ from paring.errors import ParingError
 from paring.graph.inputs import Inputs, as_call, in_order
 from paring.graph.patching import Patch, temporarily
 from paring.graph.resolution import resize_of
-from paring.graph.trees import Call, map_tensors, tensor_list
+from paring.graph.trees import Call, finite_or_zero, map_tensors, tensor_list
 
 Module = TypeVar("Module", bound=nn.Module)
 HALF = (torch.float16, torch.bfloat16)
@@ -137,5 +137,5 @@ def same_output(first: Tensor, second: Tensor) -> bool:
     if not first.numel():
         return True
     tolerance = _TOLERANCES.get(first.dtype, 1e-4 if first.is_cpu else 1e-3)
-    largest = float(first.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
+    largest = float(finite_or_zero(first).abs().max())
     return torch.allclose(first.float(), second.float(), rtol=0, atol=tolerance * largest)

@@ -69,7 +69,7 @@ def separate_experts(model: nn.Module) -> None:
         if parameters.keys() != {"gate_up_proj", "down_proj"} or not hasattr(stacked, "act_fn"):
             continue
         gate_up, down = parameters["gate_up_proj"].detach(), parameters["down_proj"].detach()
-        # Only one layout is known: `gate_up` as [experts, 2 x inner, channels], `down` as [experts, channels, inner].
+        # Skip any other layout than `gate_up` as [experts, 2 x inner, channels], `down` as [experts, channels, inner].
         if gate_up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
             continue
         experts = Experts(Expert(*pair, stacked.get_submodule("act_fn")) for pair in zip(gate_up, down, strict=True))

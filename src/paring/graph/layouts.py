@@ -64,7 +64,7 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
 
 def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
     """Move the model to channels-last if it is sure to run that way, and return the layout that it then has."""
-    # Channels-last is for images of four axes, and `to` fails on a weight of five, such as a 3D conv's.
+    # Keep the plain layout if the input is no batch of images, or a weight has five axes, on which `to` would fail.
     if (
         not isinstance(example, Tensor)
         or example.dim() != 4

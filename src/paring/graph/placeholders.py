@@ -43,7 +43,9 @@ class Absent(Tensor):
             return home
         sources = sources_of(call)
         blanks = map_tensors(lambda _, tensor: _blank(tensor), call)
-        result = func(*map(_on_meta, blanks.args), **{key: _on_meta(value) for key, value in blanks.kwargs.items()})
+        meta_args = map(_on_meta, blanks.args)
+        meta_kwargs = {key: _on_meta(value) for key, value in blanks.kwargs.items()}
+        result = func(*meta_args, **meta_kwargs)
         in_place = function_name(func) == "__setitem__" or (args and result is blanks.args[0])
         if in_place:  # the first argument now depends on all the operands, and any value that it had is out of date
             if not isinstance(args[0], Absent):
@@ -98,4 +100,4 @@ def filled(tree: Any) -> Any:
 
 def sources_of(tree: Any) -> Keys:
     """Return the sources of all the placeholders in `tree`."""
-    return frozenset().union(*(placeholder.sources for placeholder in placeholders_in(tree)))
+    return frozenset(source for placeholder in placeholders_in(tree) for source in placeholder.sources)

@@ -70,11 +70,11 @@ def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: Tree
         # A named tuple is built from separate arguments, and any other sequence from one list.
         return type(tree)(*children.values()) if hasattr(tree, "_fields") else type(tree)([*children.values()])
     if isinstance(tree, Mapping):
-        # A mapping keeps its class by being copied and then filled. These become plain dicts instead: torch.compile
-        # cannot follow `copy.copy` of a plain dict, and a traced graph's `immutable_dict` refuses to be changed.
+        # These become plain dicts: a read-only mapping and a traced graph's `immutable_dict` refuse to be changed, and
+        # torch.compile cannot follow `copy.copy` of a plain dict.
         if not isinstance(tree, MutableMapping) or type(tree).__name__ in ("dict", "immutable_dict"):
             return children
-        tree = copy.copy(tree)
+        tree = copy.copy(tree)  # any other mapping keeps its class, by being copied and then filled
         for key, child in children.items():
             tree[key] = child
     elif children:  # the fields of a dataclass
@@ -125,6 +125,11 @@ def cloned(tree: Any) -> Any:
 def in_float32(tree: Any) -> Any:
     """Return a copy of `tree` in which every tensor of floats has 32 bits."""
     return map_floats(lambda tensor: tensor.float(), tree)
+
+
+def finite_or_zero(tensor: Tensor) -> Tensor:
+    """Return a copy of `tensor` with zeros in place of NaN and of both infinities."""
+    return tensor.nan_to_num(nan=0, posinf=0, neginf=0)
 
 
 def on_device(tree: Any, device: torch.device | str) -> Any:

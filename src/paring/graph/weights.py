@@ -33,7 +33,11 @@ def groups_of(layer: nn.Module) -> int:
 
 
 def transposed_if_needed(layer: nn.Module, weight: Tensor) -> Tensor:
-    """Convert a weight from the layer's own layout to the common one, or back. Only transposed layers differ."""
+    """Convert a weight between the layout of the layer's parameter and [outputs, inputs of one group, *kernel].
+
+    The same call converts in either direction. Only a transposed conv and a `TurnedLinear` need it, since they store
+    the inputs on the first axis. Any other layer's weight is returned as it is.
+    """
     if isinstance(layer, TurnedLinear):
         return weight.T
     if not isinstance(layer, _ConvTransposeNd):

@@ -88,7 +88,7 @@ def _is_plain_linear(layer: Any) -> bool:
         except (RuntimeError, TypeError, ValueError, AssertionError):  # it takes only some inputs, so it is not plain
             return False
         operands = [id(tensor) for tensor in (x, weight, layer.bias) if tensor is not None]
-        # There must be just one call, of `F.linear` on these very tensors, and its result must be the output.
+        # The layer is not plain if it does anything but call `F.linear` once on these tensors and return the result.
         if calls != [(F.linear, operands, id(output))]:
             return False
     return True

@@ -7,6 +7,9 @@ layer fills `norm`, and quantization fills `weight_quantizer` and `input_quantiz
 grid, whose values are whole "levels" times a scale. Its `rule` says where that scale comes from: "abs_max" takes it
 from the tensor at hand, while "fixed" and "learned" store one that calibration has set. It rounds only
 while it is `active`. Its `channels` is its number of scales if each output has its own, and otherwise None.
+
+The slots see each weight as [outputs, inputs of one group, *kernel]. `transposed_if_needed` converts either way between
+that layout and the parameter's, which has the inputs first in a layer such as a transposed conv.
 """
 
 from typing import Any, NamedTuple
@@ -400,7 +403,8 @@ class _Table(_Called):
     def _run(self, x: Tensor) -> Tensor:
         """Look the rows up. If each row has its own scale, round only the rows looked up, not the whole table."""
         quantizer = self.weight_quantizer
-        # The exact type rules out subclasses such as `BlockQuantizer`, whose scales are laid out otherwise.
+        # Take the usual way if the table is tied, or has no active quantizer with a scale for each row. A subclass such
+        # as `BlockQuantizer` lays its scales out otherwise, hence the test of the exact type.
         if (
             self.tied_to is not None
             or type(quantizer) is not Quantizer

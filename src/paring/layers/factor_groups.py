@@ -150,7 +150,7 @@ class _Finder(fx.Interpreter):
         if kind in ("add", "mul"):
             shape = self.shapes[node]
             shapes = [self.shapes.get(operand, torch.Size()) for operand in operands]
-            # No operand may be broadcast along the channels.
+            # The factors pass through if every operand has the result's channels, so that none is broadcast along them.
             if all(len(operand_shape) == len(shape) and operand_shape[1] == shape[1] for operand_shape in shapes):
                 return operands
         return []

@@ -58,7 +58,7 @@ def _gradients(value: Tensor, layers: Layers) -> NamedTensors:
     """Return the gradient of `value` for each layer's weight, as [outputs, inputs of one group, *kernel]."""
     gradients = torch.autograd.grad(value, [layer.parameter for layer in layers.values()], materialize_grads=True)
     return {
-        name: transposed_if_needed(layer, gradient)
+        name: transposed_if_needed(layer, gradient)  # a parameter such as a transposed conv's has the inputs first
         for (name, layer), gradient in zip(layers.items(), gradients, strict=True)
     }
 

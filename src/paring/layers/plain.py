@@ -45,6 +45,7 @@ def _plain_weight(layer: CompressedLayer) -> Tensor:
         gain = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
         # A row whose norm has a scale of zero cannot be divided, and keeps its unrounded values.
         weight = torch.where(gain != 0, deployed.weight / gain, weight)
+    # So far the outputs are on the first axis. A parameter such as a transposed conv's has the inputs there.
     return transposed_if_needed(layer, weight).to(layer.parameter.dtype) + 0.0  # turns -0.0 into 0.0, which zips better
 
 

@@ -192,7 +192,7 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
             tensor = state.get(key, initial)
             if tensor.shape == initial.shape:
                 fitting[key] = tensor
-            elif len(initial) != classes:  # only the head may differ, and its tensors have a row for each class
+            elif len(initial) != classes:  # it is no tensor of the head, since those have a row for each class
                 raise ParingError(f"model.args make {key} differ in shape from the pretrained weights")
         assign_state(model, fitting)
     return model

@@ -30,7 +30,9 @@ class Block(nn.Module):
 
 def _stage(blocks: int, in_width: int, width: int) -> nn.Sequential:
     """Return a stage of `blocks` blocks, of which only the first may change the width."""
-    return nn.Sequential(Block(in_width, width), *(Block(width, width) for _ in range(blocks - 1)))
+    first = Block(in_width, width)
+    others = [Block(width, width) for _ in range(blocks - 1)]
+    return nn.Sequential(first, *others)
 
 
 class CifarResNet(nn.Module):

@@ -84,8 +84,9 @@ def _method_label(group: str, section: PlainData, by_blocks: bool) -> str:
 def short_label(config: PlainData) -> str:
     """Name the config's methods in a few words each, or return "dense" if it has none."""
     data_kind = (config.get("data") or {}).get("kind")
-    # Data that is meant for a task which goes block by block shows that the model is a language model.
+    # Tell a language model by its data, such as `data=text`. That kind of data belongs to a task with `by_blocks` set.
     by_blocks = any(task.by_blocks and task.data_kind == data_kind for task in TASKS.values())
+    # The key `start` names a finished run whose compressed model this one compresses further.
     parts = ["an earlier run"] if config.get("start") else []
     for group in ("resize", "shrink", "prune", "quant"):
         section = config.get(group)

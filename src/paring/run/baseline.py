@@ -138,11 +138,11 @@ def _baseline_context(run: RunContext) -> RunContext:
     The baseline learns the data's real labels, even if the rest of the run only imitates the dense model's outputs.
     """
     data = run.data.as_read  # with its own labels, and not the dense model's outputs
-    # A run imitates either because its task always does, or because its data is marked as unlabelled. Only in the first
-    # case must the task be replaced too, by the usual one for such labels.
+    # A run imitates either because its task always does, or because its data is marked as unlabelled. In the second
+    # case the task itself can use labels, so it stays.
     if not run.task.imitates:
         return replace(run, data=data) if run.imitates else run
-    task = usual_task(data.labels)
+    task = usual_task(data.labels)  # replaces a task that always imitates
     return replace(run, data=data, handler=handler_of(task.name)).with_config(task={"kind": task.name, "metric": None})
 
 

@@ -2,6 +2,7 @@
 
 "In one shot" means that the model is not trained as a whole. Each finished block is saved, so a stopped run can go on.
 A block is one of a transformer's repeated layers, and a `Stack` holds the model with its sequence of blocks.
+A finding is what a method has worked out and saved on the way, such as its plan of each layer's bits.
 """
 
 import math
@@ -12,7 +13,7 @@ import torch
 from paring.calibration.blockwise.blocks import blocks_of
 from paring.calibration.blockwise.outcomes import BlockOutcomes
 from paring.calibration.scans.tables import weights_hash
-from paring.calibration.walk import walk
+from paring.calibration.walk import compress_in_turn
 from paring.callbacks.blockwise import work_for
 from paring.errors import HopelessError
 from paring.graph.blocks import Stack
@@ -53,7 +54,7 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
         run.bars(label, done, total)
 
     model = run.build(pretrained=True)
-    context = context_for(run)  # gives the methods their calibration data, and keeps their plans
+    context = context_for(run)  # gives the methods their calibration data, and keeps their findings
     backend = run.backend
     assert isinstance(backend, WeightsBackend)  # it writes weights alone, for a runtime that has the model's code
     # `model` itself stays dense. The compressed blocks are held in `compressed.outcomes`.
@@ -61,7 +62,9 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
     with without_tf32():
         # Export the dense model before the long work, since that refuses a model which the target cannot run.
         compressed.dense_file = dense_artifact(run, model)
-        if run.folder.blocks.is_dir():  # the run is being resumed, so it reuses its plans, such as each layer's bits
+        if run.folder.blocks.is_dir():  # the run is being resumed
+            # Read back the findings that chose bits or blocks, so that the remaining blocks follow the same choices.
+            # `PLANS` is the glob of their files.
             context.findings |= {path.stem: read_mapping(path) for path in run.folder.path.glob(PLANS)}
         began = time.perf_counter()
         work = work_for(run.config, backend, context)  # what the methods are to do to each block
@@ -70,7 +73,7 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
         if work.needs_data:
             say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")
         compressed.outcomes = BlockOutcomes(backend.stack, work, run.folder.blocks)
-        # This compresses the blocks one after another, and stores each result in the outcomes.
-        walk(blocks_of(compressed.outcomes, windows, run.scratch, progress))
+        blocks = blocks_of(compressed.outcomes, windows, run.scratch, progress)  # yields one block at a time
+        compress_in_turn(blocks)  # this is the long work, and stores each block's result in `compressed.outcomes`
     compressed.train_seconds = time.perf_counter() - began
     return compressed

@@ -125,7 +125,7 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
         model = {"kind": "small_cnn"}
         settings = settings.changed(transforms=None)
     else:
-        # The user must ask for the run's label column, and for its text columns too if they name any.
+        # It is not the run's data if the user asks for another label column, or names other text columns.
         if asked.label != encoder.label:
             return None
         if asked.text and asked.text != encoder.columns:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import Logger
 
-from paring.calibration.walk import walk
+from paring.calibration.walk import compress_in_turn
 from paring.config.plugins import goes_by_blocks
 from paring.config.validation import import_plugins
 from paring.data.batches import Shard
@@ -72,7 +72,7 @@ def _compress(
     if not section and goes_by_blocks(run.config):
         return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
     whole = WholeModel(run, logger, launch, trial, section)
-    walk([whole])  # with the whole model as the only block: compress it unless that is stored, and read the result back
+    compress_in_turn([whole])  # the whole model is the only block; a result that is stored already is just read back
     return whole.compressed
 
 

@@ -87,7 +87,7 @@ class ClassScorer(Scorer):
         """Return how many top classes are the reference's, the summed KL(reference || output), and the count."""
         logits, _ = labelled_rows(output, target)
         reference_logits, _ = labelled_rows(reference, target)
-        ours = logits.float().log_softmax(1).nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
+        ours = logits.float().log_softmax(1).nan_to_num(nan=LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
         theirs = reference_logits.to(ours).log_softmax(1).clamp_min(-1e30)  # minus infinity would make the KL NaN
         return agreement(ours, theirs)
 

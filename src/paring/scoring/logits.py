@@ -84,7 +84,7 @@ def log_probabilities(rows: Tensor) -> Tensor:
     """Return finite log probabilities, for [positions, classes] of logits or of probabilities."""
     if are_probabilities(rows):
         return rows.clamp_min(LEAST_PROBABILITY).log()
-    return rows.log_softmax(1).nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
+    return rows.log_softmax(1).nan_to_num(nan=LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
 
 
 def _class_axis(logits: Tensor, labels: Tensor) -> int:

@@ -53,7 +53,7 @@ def _data_overrides(config: Config, path: Path, typed: Collection[str]) -> list[
     from paring.tasks.choice import load_data
 
     data = load_data(config, Bars(enabled=config.trainer.enable_progress_bar))
-    # Go on only if the validation split alone would be taken from train, and the model's trained head is in use.
+    # Change nothing if the splits to be set aside are not just the validation split, or if the model gets a new head.
     if data.derived_splits != {"val"} or (config.weights is None and not keeps_head(config, data.classes)):
         return []
     say("The model may have been trained on train, so half of the test split validates, and only the rest is tested.")

@@ -96,7 +96,7 @@ def _points_lost(run: RunContext, dense: nn.Module, model: nn.Module) -> float:
     with evaluating(dense), evaluating(model):
         dense_outputs = [call(dense, x) for x in inputs]
         scores = evaluate(scorer, (call(model, x) for x in inputs), targets, dense_outputs)
-    # A scorer has an `imitation` only if its outputs are not class scores.
+    # A scorer without an `imitation` has class scores. The lost points are then estimated from their divergence.
     if scorer.metric.is_share and not hasattr(scorer, "imitation"):
         return _POINTS_FOR_A_NAT * scores["divergence"]
     return scorer.metric.lost(evaluate(scorer, dense_outputs, targets)[scorer.metric.name], scores[scorer.metric.name])

@@ -10,7 +10,7 @@ from torch import nn
 from paring.calibration.scans.tables import weights_hash
 from paring.graph.calls import call, copy_of
 from paring.graph.inputs import Batch
-from paring.graph.trees import in_float32, map_floats, tensor_list
+from paring.graph.trees import finite_or_zero, in_float32, map_floats, tensor_list
 from paring.scoring.scorer import Scorer, evaluate
 from paring.system.seeding import kept_generators, seed_everything
 
@@ -26,7 +26,7 @@ def marks_of(output: Any) -> list[float]:
     """
     marks = []
     for tensor in tensor_list(output):
-        values = tensor.detach().flatten().double().nan_to_num(0, 0, 0)  # NaN and both infinities count as 0
+        values = finite_or_zero(tensor.detach().flatten().double())
         weights = 1.5 + torch.arange(len(values), dtype=torch.float64).sin()  # from 0.5 to 2.5, and never repeating
         marks += [float(values.clamp_min(0) @ weights), float(values.clamp_max(0) @ weights)]
     return marks

@@ -28,11 +28,10 @@ def import_callable(path: str, key: str) -> UserFunction:
         except SyntaxError as error:
             raise ParingError(f"{key}={path}: line {error.lineno} of {error.filename}: {error.msg}") from error
         except ModuleNotFoundError as error:
-            # If what is missing is `name` itself or a package above it, a shorter name is tried. Otherwise the module
-            # exists, but something that it imports is missing.
+            # If what is missing is neither `name` nor a package above it, the module exists and its own import failed.
             if not f"{name}.".startswith(f"{error.name}."):
                 raise ParingError(f"{key}={path}: importing {name} needs {error.name}") from error
-            continue
+            continue  # there is no such module, so try a shorter name
         for attribute in parts[module_parts:]:
             found = getattr(found, attribute, None)
         if callable(found):

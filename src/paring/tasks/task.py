@@ -85,13 +85,19 @@ class TaskHandler:
         self.task = task
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        """Return the loss and the metric. `settings.metric` is one of the task's metrics."""
+        """Return the loss and the metric. `settings.metric` is one of the task's metrics.
+
+        A run and `paring eval` call this for the loss and the metric.
+        """
         raise NotImplementedError
 
     # Choosing the task
 
     def recognises(self, config: Config) -> bool:
-        """Return whether `task=auto` means this task for the config's model and data, whatever the labels' form."""
+        """Return whether `task=auto` means this task for the config's model and data, whatever the labels' form.
+
+        Under `task=auto`, each task is asked this in turn before the data is loaded.
+        """
         return False
 
     def recognises_objects(self, objects: Objects) -> bool:
@@ -122,13 +128,18 @@ class TaskHandler:
         return results_digest(objects.model, objects.scorer, batch)
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
-        """Build the model that the config names, for the classes and the input that `record` describes."""
+        """Build the model that the config names, for the classes and the input that `record` describes.
+
+        A run calls this whenever it needs a new dense model.
+        """
         return build_model(config.model, len(record["classes"]), tuple(record["shape"]), download=pretrained)
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         """Return the data, completed with whatever the task has to learn from the model.
 
         `dense()` loads the trained dense model. If the weights do not matter, `build` is cheaper.
+
+        A run calls this when it has loaded its data, before it compresses.
         """
         return data
 
@@ -137,24 +148,36 @@ class TaskHandler:
         return f", for {self.task.name}"
 
     def require_same_as_library(self, config: Config, data: Data, dense: nn.Module) -> None:
-        """Refuse a model that answers differently when Paring calls it than when its own library does."""
+        """Refuse a model that answers differently when Paring calls it than when its own library does.
+
+        A run calls this in its checks before the compression.
+        """
         require_same_as_pipeline(dense, data)
 
     # The file
 
     def resized(self, model: nn.Module, inputs: Inputs, size: int) -> Inputs:
-        """Return a batch of `size` samples that is made from the inputs."""
+        """Return a batch of `size` samples that is made from the inputs.
+
+        A run calls this when it needs an example input, such as the one to export with.
+        """
         return of_size(model, inputs, size)
 
     def graphs(self, config: Config, data: Data, model: nn.Module, options: ExportOptions) -> Graphs:
-        """Return the model as named graphs, each with an example input. A target writes a file for each graph."""
+        """Return the model as named graphs, each with an example input. A target writes a file for each graph.
+
+        A run calls this for each export, of the dense model or of the compressed one.
+        """
         return {"model": Graph(model, self.resized(model, data.tracing_input, 1), options)}
 
     answer: Answer = staticmethod(only_graph)
     """A function that takes a runner for each of the `graphs` and a batch, and returns the model's output."""
 
     def save_beside(self, config: Config, data: Data, dense: nn.Module, model: nn.Module, folder: Path) -> None:
-        """Also write the compressed `model` into `folder` in a form that the model's own library loads, if any."""
+        """Also write the compressed `model` into `folder` in a form that the model's own library loads, if any.
+
+        A run calls this when it writes the final weights beside the exported file.
+        """
 
     def described(self, settings: PluginConfig, data: Data) -> PlainData:
         """Return the task's settings as the exported file's metadata holds them.
@@ -190,7 +213,10 @@ class TaskHandler:
         return self.reads_own_files
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
-        """Return the config overrides that describe the data to score, given the user's KEY=VALUE `words`."""
+        """Return the config overrides that describe the data to score, given the user's KEY=VALUE `words`.
+
+        `paring eval` calls this before it loads the data, unless it needs the folder of the file's run.
+        """
         if unexpected := [word for word in words if key_of(word) not in _EVAL_KEYS]:
             raise ParingError(
                 f"paring eval takes {', '.join(_EVAL_KEYS)} as KEY=VALUE, or data=custom with its keys, and the rest "
@@ -198,7 +224,7 @@ class TaskHandler:
             )
         if "data.root" not in map(key_of, words):
             raise ParingError("name what to score: data.root=DIR, laid out as the run's own data was")
-        # A file has an `encoder` if it takes texts, and a `preprocessing` if it takes images.
+        # A file with neither an `encoder` for texts nor a `preprocessing` for images cannot prepare its inputs.
         if (file.encoder is None and file.preprocessing is None) or self.task.labels == "any":
             raise ParingError(
                 f"{file.path} does not say how to prepare an image, or how to score it: one from data=custom or "
@@ -237,12 +263,15 @@ class TaskHandler:
                 yield {"input": name, **answer}
 
     def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
-        """Return the answer for each sample of a batch. By default the function that `predict.py` uses gives it."""
+        """Return the answer for each sample of a batch. By default the function that `predict.py` uses gives it.
+
+        `paring predict` calls this after it has run the file on a batch.
+        """
         answer_for = self.script_for(file.task)[-1]
         # `about` is the metadata in the form that `predict.py` passes to the same function.
         about = {**file.metadata, "file": file.path, "task": file.task}
         arrays = {name: y.numpy() for name, y in output.items()}
-        # Minus infinity is allowed, since a model may rule a class out with it. NaN fails any comparison.
+        # Refuse plus infinity, and NaN, which fails any comparison. A model may rule a class out with minus infinity.
         if not all((y < np.inf).all() for y in arrays.values()):
             raise ParingError("the model's output is not finite")
         if len(names) == 1:  # the outputs are passed whole, whatever their first axis is
@@ -282,7 +311,10 @@ class SigmoidHandler(TaskHandler):
     """The handler of a task whose outputs are each a yes or no."""
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        """Note in the task's settings if the model ends in a sigmoid, so that no second sigmoid is applied."""
+        """Note in the task's settings if the model ends in a sigmoid, so that no second sigmoid is applied.
+
+        A run calls this when it has loaded its data, before it compresses.
+        """
         if gives_probabilities(build(pretrained=False), data.typical):
             data.task = {**data.task, "probabilities": True}
         return data

@@ -80,5 +80,6 @@ def with_weights(stack: Stack, outcome: Outcome) -> Iterator[None]:
         for name, result in outcome.results.items():
             layer = stack.model.get_submodule(name)
             restore.callback(setattr, layer.weight, "data", layer.weight.data)
+            # The result is [outputs, inputs]. A layer that stores its weight as [inputs, outputs] needs it transposed.
             layer.weight.data = transposed_if_needed(layer, dequantized(result)).float()
         yield

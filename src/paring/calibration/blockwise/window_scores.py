@@ -62,17 +62,20 @@ def window_sums(*models: FinalStates) -> list[Tensor]:
     """
     reference = models[0]
     scorer = NextTokenScorer()
-    rows = []
+    by_window = []
     with ExitStack() as heads_on_device:
         for model in models:
             heads_on_device.enter_context(model.stack.head_on_device())
         for index, window in enumerate(reference.windows):
             targets = window[None, reference.first + 1 :].split(POSITIONS, 1)  # each position predicts the next token
-            piece_sums = []
-            # Go through the window in pieces. `logits` has each model's logits for the piece.
-            for target, *logits in zip(targets, *(model.logits(index) for model in models), strict=True):
-                sums = [scorer.statistics(model_logits, target) for model_logits in logits]
-                sums += [scorer.comparison(other, logits[0], target) for other in logits[1:]]
-                piece_sums.append(torch.stack([columns.cpu().double() for columns in sums]))
-            rows.append(torch.stack(piece_sums).sum(0).tolist())
-    return list(torch.tensor(rows, dtype=torch.float64).unbind(1))  # `rows` is [windows, items of the list, 3]
+            pieces_by_model = [model.logits(index) for model in models]  # iterators, which keep step with `targets`
+            by_piece = []
+            for target in targets:
+                logits = [next(pieces) for pieces in pieces_by_model]  # each model's logits for this piece
+                statistics = [scorer.statistics(model_logits, target) for model_logits in logits]
+                comparisons = [scorer.comparison(other, logits[0], target) for other in logits[1:]]
+                by_piece.append(torch.stack([sums.cpu().double() for sums in statistics + comparisons]))
+            window_total = torch.stack(by_piece).sum(0)  # [items of the result, 3], summed over the window's pieces
+            by_window.append(window_total.tolist())
+    table = torch.tensor(by_window, dtype=torch.float64)  # [windows, items of the result, 3]
+    return list(table.unbind(1))  # a tensor of [windows, 3] for each item

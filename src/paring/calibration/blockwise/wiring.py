@@ -55,7 +55,7 @@ def _writers(outputs: NamedTensors, states: Tensor, added: Tensor) -> list[str]:
         return []
     terms = torch.stack(list(outputs.values()), 1).cpu().double()
     is_writer = torch.linalg.lstsq(terms, added.double()[:, None], driver="gelsd").solution[:, 0] > 0.5
-    # The fit always has a solution, so check that these layers really do give the block's output.
+    # The fit always has a solution, so give up if these layers do not really give the block's output.
     if not same_output(states + added, states + terms[:, is_writer].sum(1).float()):
         return []
     return list(compress(outputs, is_writer))

@@ -1,6 +1,7 @@
 """The sensitivity scan of a language model, which reruns only the blocks from the damaged one on.
 
 A scan damages one layer at a time and scores the model. A `Probe` is one way to do that, by pruning or by rounding.
+`Deployed` holds a layer's weight and bias as evaluation computes with them.
 """
 
 import math
@@ -64,8 +65,9 @@ class BlockScanner(Scanner):
             for name, probe in under(stack.prefix(index), plan).items():
                 weight = weight_of(block.inner, name)
                 intact = weight.contiguous()
-                # The first argument decides what is pruned, and the second is damaged. Here they are the same weight.
-                damaged, _ = probe.damage(intact, Deployed(intact, bias=None))
+                # `damage` ranks the weights by `raw`, and returns a pruned or rounded copy of the weight and bias in
+                # `folded`. The two differ only by a folded batch norm, and these layers have none.
+                damaged, _ = probe.damage(raw=intact, folded=Deployed(intact, bias=None))
                 weight.copy_(damaged)
             states = block.outputs(states)
         return finite_scores(self.reference.scores_of(states), _WORST_SCORES)

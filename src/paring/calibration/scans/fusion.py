@@ -113,8 +113,8 @@ def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
         node: module_of(model, node) for node in graph.nodes if isinstance(module_of(model, node), CompressedLayer)
     }
     convs = {node: layer for node, layer in layers.items() if _is_plain_conv(layer)}
-    # Fusing pays only if most layers are convs. A scan skips the part of the model before the layer that it tests, and
-    # its `Walker` does that faster with the model's own blocks than with a graph's nodes.
+    # Fusing does not pay if at most half the layers are convs. A scan skips the part of the model before the layer
+    # that it tests, and its `Walker` does that faster with the model's own blocks than with a graph's nodes.
     if 2 * len(convs) <= len(layers):
         return False
     for node in convs:

@@ -1,4 +1,7 @@
-"""The ways in which a sensitivity scan damages one layer, by pruning or rounding it, to see what the model loses."""
+"""The ways in which a sensitivity scan damages one layer, by pruning or rounding it, to see what the model loses.
+
+`Deployed` holds a layer's weight and bias as evaluation computes with them, followed by their scales, if any.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -3,6 +3,7 @@
 A `Probe` is one way to damage a layer, such as pruning half of its weights or rounding them to four bits. A layer's
 curve has the model's scores under each of the probes, and a `Table` holds the curves of all the layers. To "fold"
 a batch norm is to merge it into the layer before it. The divergence is the distance from the undamaged outputs.
+`Deployed` holds a layer's weight and bias as evaluation computes with them, followed by their scales, if any.
 """
 
 import hashlib
@@ -72,7 +73,8 @@ def _make_folded_permanent(layer: CompressedLayer) -> Deployed:
     layer.link("norm", None)
     layer.link("tied_to", None)
     layer.mask = None
-    # The holder is the module that has the parameters, which is usually the layer itself.
+    # The holder is the module that has the parameters, which is usually the layer itself. `weight` has the outputs on
+    # its first axis, and `transposed_if_needed` puts the inputs there for a layer that stores it so.
     layer.holder._parameters[layer.weight_name] = nn.Parameter(
         transposed_if_needed(layer, weight).clone(), requires_grad=False
     )

@@ -83,6 +83,11 @@ def _count_grey_patches(levels: Values) -> int:
     return int(binary_erosion(is_middle_grey, np.ones((3, 3))).sum())
 
 
+def _by_colour(by_grey: Counter[int]) -> Counter[int]:
+    """Return the same counts, with each grey level written as its colour 0xRRGGBB."""
+    return Counter({level * GREY: count for level, count in by_grey.items()})
+
+
 def _surveyed(path: str) -> _Mask:
     """Read a mask, and count its values and its colours."""
     try:
@@ -93,8 +98,7 @@ def _surveyed(path: str) -> _Mask:
     if len(image.getbands()) == 1 and image.mode != "P":  # plain greys; "P" is Pillow's mode for a palette
         values = values_of(image)
         counts = Counts.of(values)
-        # The same two tallies, with each grey written as its colour.
-        as_colours = Counts(*(Counter({value * GREY: count for value, count in tally.items()}) for tally in counts))
+        as_colours = Counts(_by_colour(counts.pixels), _by_colour(counts.flat))
         return _Mask(path, lossy, as_colours, values=counts, levels=counts, grey_patches=_count_grey_patches(values))
     colours = colours_of(image, alpha=image.mode != "P")
     colour_counts = Counts.of(colours)

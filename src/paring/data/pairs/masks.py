@@ -41,7 +41,8 @@ def levels_of(image: Image.Image) -> Values:
     if image.mode != "P":  # it has no palette
         return values_of(image)
     colours = colours_of(image, alpha=False)
-    if not (colours % GREY).any():  # all the colours are greys
+    is_grey = colours % GREY == 0  # red, green and blue are equal exactly if the colour is a multiple of 0x010101
+    if is_grey.all():
         return colours // GREY
     indices = values_of(image)
     # The image has only black and one other colour if it uses only the indices 0 and 1, and its lowest colour is 0.

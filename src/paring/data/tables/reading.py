@@ -175,7 +175,8 @@ def _has_spreadsheet_quotes(table: Any) -> bool:
     from pyarrow.compute import starts_with
 
     with_quotes = _cells_with(table, '"')
-    if any(unquoted(cell) == cell for cell in with_quotes):  # `unquoted` removes only marks that enclose a whole cell
+    # If `unquoted` leaves a cell as it is, the cell's marks do not enclose the whole of it.
+    if any(unquoted(cell) == cell for cell in with_quotes):
         return False
     if any('""' in cell[1:-1] for cell in with_quotes) or all("," in cell or ";" in cell for cell in with_quotes):
         return True

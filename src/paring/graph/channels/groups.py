@@ -130,7 +130,8 @@ def _member(side: Side, group_channels: list[int], width: int) -> Member:
     for channel, group_channel in enumerate(group_channels):
         if group_channel >= 0:
             rows[group_channel].append(channel)
-    longest = max(1, *map(len, rows))
+    row_lengths = map(len, rows)
+    longest = max(1, *row_lengths)  # at least one column, even if all the rows are empty
     return Member(*side, torch.tensor([row + [-1] * (longest - len(row)) for row in rows]))
 
 
@@ -202,7 +203,8 @@ class _Grouping:
         order = list(chain(*interchangeable.values()))  # interchangeable classes become consecutive channels
         # A part of the group holds only interchangeable classes, and all parts have one length. So 8 classes of one
         # sort and 16 of another give three parts of 8.
-        group = ChannelGroup(root, width=len(order), parts=len(order) // math.gcd(*map(len, interchangeable.values())))
+        class_counts = map(len, interchangeable.values())  # how many classes there are of each sort
+        group = ChannelGroup(root, width=len(order), parts=len(order) // math.gcd(*class_counts))
         channel_of = torch.full((self.ties.count,), -1)  # for each class its channel in this group, or -1
         channel_of[order] = torch.arange(len(order))
         for side, labels in sides.items():

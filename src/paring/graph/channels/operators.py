@@ -181,7 +181,8 @@ class OperatorTies(Ties):
         # If the parts are joined along another axis than their channels, those are tied as they are in an addition.
         if not any(labels.shape[axis] > 1 for labels in known):
             return self.aligned("cat", parts, [1 if index == axis else n for index, n in enumerate(result.shape)])
-        shape = torch.broadcast_shapes(*(labels.narrow(axis, 0, 1).shape for labels in known))
+        shapes = [labels.narrow(axis, 0, 1).shape for labels in known]  # each with a length of 1 along `axis`
+        shape = torch.broadcast_shapes(*shapes)
         # Each part's labels get that common shape, but with the part's own length along `axis`.
         spread = [
             self.labels.get(x, torch.tensor(NO_CHANNEL)).expand(*shape[:axis], x.shape[axis], *shape[axis + 1 :])

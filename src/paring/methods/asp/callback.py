@@ -19,7 +19,7 @@ class ASP(PatternedPruning[AspOptions]):
 
     declared = AspOptions  # the class of `self.options`
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         super().apply()  # reorders the channels to suit the pattern, if the option `permute` asks for that
         if not self.options.refit or self.options.score != "magnitude":
             # `open_masks` gives the layers masks, and returns those layers.

@@ -25,6 +25,7 @@ from paring.graph.calls import call, copy_of, evaluating, probe
 from paring.graph.channels.edits import Cuts, remove_channels, undone
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
+from paring.graph.trees import finite_or_zero
 from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.folds import reestimate_bn
 from paring.layers.macs import layer_macs
@@ -121,7 +122,7 @@ def prune_blocks(
             raise ParingError(f"shrink.exclude: {glob!r} matches no residual block. The blocks are: {name_some(edits)}")
         excluded += matches
     expected = torch.cat([probe(model, batch) for batch in test_batches])  # `probe` gives the outputs as one vector
-    dense_energy = expected.nan_to_num(0, 0, 0).square().sum()  # NaN and both infinities count as 0
+    dense_energy = finite_or_zero(expected).square().sum()
     macs_by_layer, total_macs = layer_macs(model, example)
 
     def cuts_for(names: Collection[str]) -> Cuts:
@@ -132,7 +133,7 @@ def prune_blocks(
         with undone(model, list(names)):  # which puts the blocks back afterwards
             remove_channels(model, cuts_for(names))
             outputs = torch.cat([probe(model, batch) for batch in batches])
-        return float((outputs - expected[: len(outputs)]).nan_to_num(0).square().sum() / dense_energy)
+        return float((outputs - expected[: len(outputs)]).nan_to_num(nan=0).square().sum() / dense_energy)
 
     # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
     savings = {}
@@ -171,7 +172,7 @@ class BlockPruning(CompressionCallback[BlockOptions]):
     stage = Stage.DEPTH  # its place in the order in which the methods act
     declared = BlockOptions  # the class of `self.options`
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         options = self.keywords("macs", "count", "exclude", "refit")
         removed = prune_blocks(self.model, self.context.inputs, progress=self.context.progress, **options)
         # The plan is stored with the run's results, for its report.

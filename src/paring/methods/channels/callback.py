@@ -109,11 +109,12 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         return cut.counts, {"latency": cut.measured}
 
     def explains_model(self) -> bool:
-        # This is asked of a model whose file does not record its settings. It is accepted, with a warning.
+        # This is asked when a fit starts, of a cut model whose file does not record its settings. The model is accepted
+        # with a warning, so `apply` does not cut it again.
         self._warn_unchecked()
         return True
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         options = self.options
         context = self.context
         # The recipe records what was done to the model. So options differ from it only if an earlier fit has cut this

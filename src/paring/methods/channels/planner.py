@@ -70,7 +70,7 @@ def _restore_magnitudes(model: nn.Module, example: Inputs, earlier_rms: Figures)
                 if tensor is not None:
                     tensor.mul_(factor)
             # The norm's epsilon was not scaled with its variance, so its weight makes up for the small difference.
-            norm.weight.mul_((scale_before / (factor * norm_scale(norm))).nan_to_num(1.0))
+            norm.weight.mul_((scale_before / (factor * norm_scale(norm))).nan_to_num(nan=1.0))
 
 
 class ChannelPlanner(RankedGroups):
@@ -139,7 +139,7 @@ class ChannelPlanner(RankedGroups):
         cuts = self.cuts(counts)  # the indices of the channels to remove from each module
         if not cuts:
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
-        # On a copy with random weights, removing the channels must give the same output as masking them.
+        # Refuse the cuts if, on a copy with random weights, removing the channels differs from masking them.
         if not is_exact(scrambled(self.model), cuts, self.example):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
         rms_before = {name: _root_mean_square(layer) for name, layer in self.layers.items()}

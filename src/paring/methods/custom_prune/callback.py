@@ -40,7 +40,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
         # A steady method sets its final masks at the first update, as a function does that does not take `progress`.
         return not self.rule.takes("progress")
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         # This gives the layers masks, and prunes now if the masks are due before training. With `regrow`, a later mask
         # may bring back a weight that an earlier one pruned.
         self.start(regrow=True, at_once=self.steady)

@@ -41,7 +41,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
             raise ParingError(f"{rule} rounds to whole numbers, which are not the levels of quant.format=fp8")
         return rule
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         assert self.rule  # reading it checks the function, so that a bad one is refused before the training
         super().apply()
 
@@ -53,7 +53,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
         return ranges
 
     @torch.no_grad()
-    def finish(self) -> None:
+    def finish(self) -> None:  # called once, after training
         """Calibrate with the user's observer, or else calibrate as usual and round the weights by the user's rule."""
         if self.rule.first == "values":
             calibrate(self.model, self.context.inputs, method=self._ranges)

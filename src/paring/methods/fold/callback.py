@@ -34,14 +34,18 @@ class BNFolding(CompressionCallback[FoldOptions]):
     """Whether the norms have been frozen or unfrozen, by the delay or by hand."""
 
     def explains_model(self) -> bool:
-        """Return whether the model was folded in this mode, and with every pair of layer and norm that is asked for."""
+        """Return whether the model was folded in this mode, and with every pair of layer and norm that is asked for.
+
+        This is asked when a fit starts, if the model's file does not record its settings. False makes `apply` run
+        again.
+        """
         recorded = recipe_of(self.model)["fold"]
         return (
             recorded["exact"] == (self.options.mode == "exact")
             and dict(self.options.pairs or {}).items() <= recorded["pairs"].items()
         )
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         if "fold" not in recipe_of(self.model):
             fold_bn(self.model, self.options.mode, pairs=self.options.pairs, example_input=self.context.example)
         elif not self.explains_model():

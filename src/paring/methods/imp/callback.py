@@ -28,13 +28,16 @@ class IterativePruning(RestartingPruning[ImpOptions]):
 
     declared = ImpOptions  # the class of `self.options`
 
-    def prepare(self) -> None:
+    def prepare(self) -> None:  # called at the end of `__init__`
         # Checkpoints store this. "rounds" has the test scores of the finished rounds, and "done" counts the prunings so
         # far. "rates", "schedules" and "weights" are the starting values to which each round rewinds.
         self.state: SavedState = {"rounds": []}
 
     def cycles(self, epochs: int) -> int:
-        """Return the number of rounds that prune. Unless `rounds` is set, each round lasts one epoch."""
+        """Return the number of rounds that prune. Unless `rounds` is set, each round lasts one epoch.
+
+        A run asks this to build the learning rate's schedule, which it runs through once for each round.
+        """
         return self.options.rounds or max(epochs - self.dense_rounds, 1)
 
     @property
@@ -94,7 +97,10 @@ class IterativePruning(RestartingPruning[ImpOptions]):
             group["lr"] = rate
 
     def settled(self, trainer: Trainer) -> bool:
-        """Return whether the last pruning has been done."""
+        """Return whether the last pruning has been done.
+
+        This is asked after each validation, since early stopping and the choice of the best weights wait for it.
+        """
         return trainer.global_step > self.starts[-1]
 
     def state_dict(self) -> SavedState:

@@ -15,7 +15,7 @@ class PruningAtInit(RestartingPruning[InitOptions]):
 
     declared = InitOptions  # the class of `self.options`
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         is_synflow = self.options.score == "synflow"
         super().apply()  # gives the layers their masks
         weights = self.initial_weights()

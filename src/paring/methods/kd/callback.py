@@ -66,7 +66,7 @@ class Distillation(CompressionCallback[KdOptions]):
     map_recorder: LastMap | None = None
     """Records the model's last feature map during a training step."""
 
-    def prepare(self) -> None:
+    def prepare(self) -> None:  # called at the end of `__init__`
         # `source` is what the teacher is made from. "dense" is replaced by a copy of the model in `apply`, which runs
         # before any compression, and not at all if the model is compressed already.
         self.source: nn.Module | str = self.options.teacher
@@ -78,7 +78,7 @@ class Distillation(CompressionCallback[KdOptions]):
         # restarted program may no longer have that model.
         self.keeps_weights = False
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         if self.source == "dense":
             self.source = copy_of(self.model)
             self.keeps_weights = True
@@ -107,6 +107,7 @@ class Distillation(CompressionCallback[KdOptions]):
                 self.integer = self._in_integers(teacher, trainer)
 
     def why_not_compiled(self) -> str | None:
+        # A run asks this before it compiles the training step, and leaves the step uncompiled if it gets a reason.
         if self.options.features:
             return "distill.features watches each operator of the forward pass, which the compiler cannot follow"
         return None

@@ -10,7 +10,7 @@ class QAT(Quantization[QatOptions]):
 
     declared = QatOptions  # the class of `self.options`
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         super().apply()  # adds the quantizers, and calibrates them
         # If the weights' ranges never change, the weights are first rounded layer by layer. Training then starts from
         # the result that post-training quantization would give.

@@ -65,6 +65,6 @@ class InputResizing(CompressionCallback[ResizeOptions]):
     declared = ResizeOptions  # the class of `self.options`
     positional = ("scale",)  # the option that may be passed without a keyword
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         """Resize the model. The run's `context` supplies an example input, and the batches for the batch norms."""
         resize_input(self.model, self.context.example, self.options.scale, batches=self.context.inputs)

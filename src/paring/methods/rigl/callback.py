@@ -35,7 +35,8 @@ def _drop_and_grow(layer: CompressedLayer, share: float, allowed: Tensor, optimi
     magnitudes = layer.raw_weight.abs().masked_fill(~mask, math.inf).flatten()
     kept = mask.flatten().index_fill(0, magnitudes.topk(count, largest=False).indices, False)
     cannot_grow = kept | ~allowed.flatten()
-    growth_scores = transposed_if_needed(layer, gradient).abs().nan_to_num(0).flatten().masked_fill(cannot_grow, -1)
+    gradient_sizes = transposed_if_needed(layer, gradient).abs().nan_to_num(nan=0)  # in the mask's layout
+    growth_scores = gradient_sizes.flatten().masked_fill(cannot_grow, -1)  # -1 ranks below every size
     set_mask(layer, kept.index_fill(0, growth_scores.topk(count).indices, True).reshape(mask.shape))
     # `set_mask` has changed `mask` in place. Only the connections that are in both masks keep their values.
     reset = transposed_if_needed(layer, ~(before & mask))
@@ -54,7 +55,7 @@ class RigL(RestartingPruning[RiglOptions]):
     declared = RiglOptions  # the class of `self.options`
     moving: Sequence[CompressedLayer] = ()  # the layers whose masks the next optimizer step updates
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         super().apply()  # gives the layers their masks
         # These masks are "final" in that they have the full sparsity from the start. Their connections still move.
         self.set_final_masks(self.masks_at(self.options.sparsity, step=0), self.initial_weights())

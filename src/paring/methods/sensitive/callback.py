@@ -37,7 +37,11 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
     positional = ("sparsity",)  # the option that may be passed without a keyword
 
     def explains_model(self) -> bool:
-        """Return whether these settings could have produced the model. Only a `sparsity` can be checked."""
+        """Return whether these settings could have produced the model. Only a `sparsity` can be checked.
+
+        This is asked when a fit starts, if the model's file does not record its settings. False makes `apply` run
+        again.
+        """
         if self.options.sparsity is None:
             self._warn_unchecked()
             return True
@@ -62,7 +66,7 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
 
         return budgets.sparsest_within(curves, sizes, is_within_drop)
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         options = self.options
         context = self.context
         layers = prunable_layers(self.model, exclude=options.exclude, example_input=context.example)

@@ -15,7 +15,7 @@ class SRSTE(PatternedPruning[SrsteOptions]):
 
     declared = SrsteOptions  # the class of `self.options`
 
-    def apply(self) -> None:
+    def apply(self) -> None:  # called once, before training
         super().apply()  # reorders the channels to suit the pattern, if the option `permute` asks for that
         # `open_masks` gives the layers masks, and returns the layers. With `straight_through`, gradients ignore a mask.
         self.set_masks(self.open_masks(straight_through=True), self.options.score)

@@ -27,11 +27,15 @@ class BinaryHandler(SigmoidHandler):
     script = (answer,)  # copied into a run's `predict.py`
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         # `settings.probabilities` is set if the model ends in a sigmoid.
         return BinaryScorer(settings.metric, bool(settings.probabilities))
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        """Load the data. If it has classes, there must be two, and the model's one output scores the second."""
+        """Load the data. If it has classes, there must be two, and the model's one output scores the second.
+
+        A run calls this when it starts or resumes, to load the data that its config names.
+        """
         data = super().load(config, progress, started)
         if data.labels not in ("class", "mask"):
             return data
@@ -45,7 +49,10 @@ class BinaryHandler(SigmoidHandler):
         return data
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
-        """Take the caller's data. A model with several outputs for a sample gives a mask, which IoU scores."""
+        """Take the caller's data. A model with several outputs for a sample gives a mask, which IoU scores.
+
+        `paring.compress` calls this in place of `load`, with the model and the data that it is passed.
+        """
         data = super().take(objects, config, progress)
         # `logits_of` picks the scores out of the model's output, and `[0]` takes those of the first sample.
         if data.labels == "flag" and logits_of(objects.first_batch(config.data).output)[0].numel() > 1:
@@ -53,4 +60,5 @@ class BinaryHandler(SigmoidHandler):
         return data
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        # A run calls this whenever it needs a new dense model.
         return build_model(config.model, classes=1, shape=tuple(record["shape"]), download=pretrained)

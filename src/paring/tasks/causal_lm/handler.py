@@ -64,21 +64,29 @@ class CausalLmHandler(TaskHandler):
     script = (answer,)  # the functions that are copied into a run's `predict.py`
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         metric = DIVERGENCE if settings.metric == DIVERGENCE.name else PERPLEXITY
         return NextTokenScorer((), label_smoothing, metric)  # the empty tuple is the names of the classes
 
     def recognises_objects(self, objects: Objects) -> bool:
-        """Return whether the model is one of transformers that predicts the next token."""
+        """Return whether the model is one of transformers that predicts the next token.
+
+        `paring.compress` asks each task this in turn, to choose the task for what it is passed.
+        """
         names = [base.__name__ for base in type(objects.model).__mro__ if base.__module__.startswith("transformers")]
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        # A run calls this when it starts or resumes, to load the data that its config names.
         data = load_windows(config, progress)
         data.dtype = stored_dtype(config.model)  # the precision of the model's checkpoint
         return data
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
-        """Return the caller's texts or tokens as windows, and prepare the caller's model in place."""
+        """Return the caller's texts or tokens as windows, and prepare the caller's model in place.
+
+        `paring.compress` calls this in place of `load`, with the model and the data that it is passed.
+        """
         data = take_windows(objects, config.data)
         data.dtype = next(objects.model.parameters()).dtype
         require_as_configured(objects.model)  # refuses tensors that differ from what `model.config` describes
@@ -88,7 +96,10 @@ class CausalLmHandler(TaskHandler):
 
     @torch.no_grad()
     def digest(self, objects: Objects, batch: Batch) -> str:
-        """Return a digest of the logits for a few tokens, in float32, and of the settings that ship with the model."""
+        """Return a digest of the logits for a few tokens, in float32, and of the settings that ship with the model.
+
+        `paring.compress` calls this so that a resumed run can tell whether it has the same model.
+        """
         stack = Stack(copy_of(objects.model), torch.device("cpu"))  # this runs the model block by block
         tokens = batch[0]["input_ids"][:1, :_DIGEST_TOKENS]  # a batch is (inputs, target)
         states = stack.through(stack.first_states(tokens), stack.numbers)  # embed, and then run all the blocks
@@ -97,19 +108,26 @@ class CausalLmHandler(TaskHandler):
         return short_digest([[f"{mark:.3g}" for mark in marks_of(stack.logits(states[0]))], sorted(settings.items())])
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        # A run calls this whenever it needs a new dense model.
         # As in `take`, the layers outside the blocks are marked to stay uncompressed.
         return sparing_the_outside(load_language_model(config.model, download=pretrained), config.blocks.also).train()
 
     def purpose(self, data: Data) -> str:
-        # These words follow the counts of samples in the terminal's line about the data.
+        # When a run has loaded its data, it prints the counts of samples, and these words follow them.
         return f" windows of {data.preprocessing['sequence_length']:,} tokens"
 
     def resized(self, model: nn.Module, inputs: Any, size: int) -> Inputs:
-        """Return a batch of `size` copies of the first window. The model is not run, since that takes much memory."""
+        """Return a batch of `size` copies of the first window. The model is not run, since that takes much memory.
+
+        A run calls this when it needs an example input, such as the one to export with.
+        """
         return {"input_ids": inputs["input_ids"][:1].repeat(size, 1)}
 
     def graphs(self, config: Config, data: Any, model: nn.Module, options: ExportOptions) -> Graphs:
-        """Return the model for export, with what a target needs to write a language model, such as the tokenizer."""
+        """Return the model for export, with what a target needs to write a language model, such as the tokenizer.
+
+        A run calls this for each export, of the dense model or of the compressed one.
+        """
         language = LanguageParts(
             tokenizer=data.tokenizer,
             generation=generation_settings(config.model, model),
@@ -123,7 +141,10 @@ class CausalLmHandler(TaskHandler):
         return super().graphs(config, data, model, replace(options, language=language))
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
-        """Return the config overrides for `paring eval`, from the user's KEY=VALUE `words`."""
+        """Return the config overrides for `paring eval`, from the user's KEY=VALUE `words`.
+
+        `paring eval` calls this before it loads the data, unless it needs the folder of the file's run.
+        """
         words = [word.replace("data.root=", "data.test=", 1) for word in words]  # either key may name the text
         unknown = [word for word in words if key_of(word) not in ("data.test", *_EVAL_KEYS)]
         if unknown or "data.test" not in map(key_of, words):
@@ -135,7 +156,10 @@ class CausalLmHandler(TaskHandler):
         return ["model=hf", "model.name=none", "data=text", "data.train=none", *words]
 
     def test_batches(self, file: ShippedFile, config: Config) -> Iterable[Batch]:
-        """Return the text of `data.test` in windows, which by default are as long as those of the file's run."""
+        """Return the text of `data.test` in windows, which by default are as long as those of the file's run.
+
+        `paring eval` calls this for the batches to score, with the config that `eval_overrides` has set.
+        """
         artifact = _artifact_of(file)
         settings = config.data
         path = Path(str(settings.test))
@@ -150,16 +174,21 @@ class CausalLmHandler(TaskHandler):
         return map(batch_of, windows.split(1))
 
     def samples_are(self, file: ShippedFile) -> str:
+        # `paring eval` prints this word after the number of samples that it has scored.
         return "windows"
 
     def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[PlainData]:
-        """Continue each of the prompts in `given` by up to `tokens` tokens."""
+        """Continue each of the prompts in `given` by up to `tokens` tokens.
+
+        `paring predict` calls this with the inputs on its command line.
+        """
         if tokens < 1:
             raise ParingError(f"--tokens {tokens} must be at least 1")
         artifact = _artifact_of(file)
         return (continue_prompt(artifact.model, artifact.tokenizer, prompt, tokens) for prompt in given)
 
     def in_words(self, file: ShippedFile, answer: Mapping[str, Any]) -> str:
+        # `paring predict` calls this for the line that it prints for each answer.
         # The answer's `input` is the prompt, and its `label` is the new text. A chat's reply gets a line of its own.
         separator = "\n" if _artifact_of(file).tokenizer.chat_template else ""
         return f"{answer['input']}{separator}{answer['label']}"

@@ -124,8 +124,9 @@ def take_windows(objects: Objects, settings: DataConfig) -> TextWindows:
     }
     longest = max(len(tokens) for samples in sequences.values() for tokens in samples)
     streams = {split: torch.cat(samples) for split, samples in sequences.items()}
+    shortest_stream = min(map(len, streams.values()))  # every split must fill at least one window
     # `positions_in` gives the most tokens that the model takes, if it has a limit.
-    length = min(longest, positions_in(objects.model_config) or longest, *map(len, streams.values()))
+    length = min(longest, positions_in(objects.model_config) or longest, shortest_stream)
     windows = {split: cut_into_windows(stream, length) for split, stream in streams.items()}
     try:
         tokenizer = tokenizer_of(objects, pads=False)

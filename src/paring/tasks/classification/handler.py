@@ -16,6 +16,7 @@ from paring.tasks.task import TaskHandler
 
 class ClassificationHandler(TaskHandler):
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         multi_label = bool(settings.multi_label)
         if settings.metric == "accuracy":
             return ClassScorer(classes, label_smoothing, multi_label=multi_label)
@@ -25,6 +26,8 @@ class ClassificationHandler(TaskHandler):
         """Load the data, and note in it whether the model is a multi-label one, with a sigmoid for each class.
 
         That is noted only if each sample has one class, and the model keeps its pretrained head.
+
+        A run calls this when it starts or resumes, to load the data that its config names.
         """
         data = super().load(config, progress, started)
         has_sigmoids = config.model.kind == "hf" and hugging_face.is_multi_label(config.model)
@@ -33,4 +36,5 @@ class ClassificationHandler(TaskHandler):
         return data
 
     def purpose(self, data: Data) -> str:
-        return ""  # other tasks end the terminal's line about the data with words such as ", for regression"
+        # A run prints a line about the data that it has loaded, which other tasks end with, say, ", for regression".
+        return ""

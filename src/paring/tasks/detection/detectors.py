@@ -357,7 +357,7 @@ def make_up_for_eps(norm: nn.BatchNorm2d) -> None:
     """
     variance = norm.get_buffer("running_var").double()
     # A channel whose variance is zero would get an infinite factor, so it keeps its weight.
-    norm.weight.mul_(((variance + norm.eps) / variance).sqrt().nan_to_num(1, posinf=1).to(norm.weight))
+    norm.weight.mul_(((variance + norm.eps) / variance).sqrt().nan_to_num(nan=1, posinf=1).to(norm.weight))
 
 
 def _unfreeze_norms(model: nn.Module) -> None:

@@ -109,6 +109,7 @@ class DetectionHandler(TaskHandler):
     build_model = staticmethod(build_detector)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         return BoxScorer(
             classes,
             settings.metric,
@@ -129,9 +130,11 @@ class DetectionHandler(TaskHandler):
         return False
 
     def recognises_objects(self, objects: Objects) -> bool:
+        # `paring.compress` asks each task this in turn, to choose the task for what it is passed.
         return objects.decode is not None or is_detector(objects.model)
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        # `paring.compress` calls this in place of `load`, with the model and the data that it is passed.
         return take_boxes(objects, config.data, progress)
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
@@ -139,6 +142,8 @@ class DetectionHandler(TaskHandler):
 
         If the data has no labels or the model has no loss, training distils from the dense model, so the data also gets
         that model's outputs. Data that names no classes gets numbers as their names.
+
+        A run calls this when it has loaded its data, before it compresses.
         """
         model: Any = build(pretrained=False)  # the weights do not matter here
         decoder = model.box_decoder
@@ -170,7 +175,10 @@ class DetectionHandler(TaskHandler):
         return imitated
 
     def require_same_as_library(self, config: Config, data: Data, dense: Any) -> None:
-        """Refuse a detector if the best box that its own library finds in an image is not among Paring's boxes."""
+        """Refuse a detector if the best box that its own library finds in an image is not among Paring's boxes.
+
+        A run calls this in its checks before the compression.
+        """
         images = data.typical[:_COMPARED_IMAGES]  # `typical` is a batch of the data's inputs
         with evaluating(dense):
             # `placed` moves the images to the model's device, and returns them as the arguments of a call.
@@ -183,7 +191,9 @@ class DetectionHandler(TaskHandler):
             )
 
     def picture_of(self, file: ShippedFile, answer: Prediction) -> Callable[[], Image.Image] | None:
+        # `paring predict` calls this for each answer, and saves the picture if it is given `--out`.
         return partial(drawn_answer, answer, file.classes)
 
     def phrase(self, answer: Prediction) -> str:
+        # `paring predict` prints these words after each input's name.
         return ", ".join(f"{box['label']} ({box['score']:.0%}) at {box['box']}" for box in answer["boxes"]) or "no box"

@@ -46,7 +46,7 @@ def _agreement_and_distance(ours: Found, theirs: Found) -> tuple[float, float]:
     its squared gap to the nearest box of the other set, or its own squared score if that is less.
     """
     same_class = theirs["labels"][:, None] == ours["labels"]
-    overlaps = box_iou(theirs["boxes"], ours["boxes"]).nan_to_num(0) * same_class
+    overlaps = box_iou(theirs["boxes"], ours["boxes"]).nan_to_num(nan=0) * same_class
     our_scores = ours["scores"]
     their_scores = theirs["scores"][:, None]
     # The gap between two boxes is the difference of their scores if they coincide, and the higher score if they do not

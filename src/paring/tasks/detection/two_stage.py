@@ -181,4 +181,4 @@ class TwoStageDecoder(AnchorDecoder):
             labels,
             model.rpn.box_coder.encode(matched, anchors),
         )
-        return torch.stack([*first_stage, *_second_stage_losses(model.roi_heads, raw, targets)]).nan_to_num(0).sum()
+        return torch.stack([*first_stage, *_second_stage_losses(model.roi_heads, raw, targets)]).nan_to_num(nan=0).sum()

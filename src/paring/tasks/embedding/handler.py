@@ -97,7 +97,10 @@ class EmbeddingHandler(ImitationHandler):
         return objects.library is not None  # the model is an object of sentence-transformers
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        """Read the texts of the config's table, and choose the metric."""
+        """Read the texts of the config's table, and choose the metric.
+
+        A run calls this when it starts or resumes, to load the data that its config names.
+        """
         settings = config.data
         if settings.kind != "table":
             raise ParingError("task=embedding takes its texts from data=table")
@@ -134,6 +137,8 @@ class EmbeddingHandler(ImitationHandler):
         """Build an `Embedder`, which is a transformer with its pooling, if the model is one of Hugging Face.
 
         A cross-encoder or a user's own model needs no pooling, and is built as for any other task.
+
+        A run calls this whenever it needs a new dense model.
         """
         model = config.model
         if model.kind != "hf" or is_cross_encoder(model):
@@ -141,7 +146,10 @@ class EmbeddingHandler(ImitationHandler):
         return build_embedder(model, record["task"].get("prompt_tokens", 0), pretrained=pretrained and model.pretrained)
 
     def require_same_as_library(self, config: Config, data: Data, dense: nn.Module) -> None:
-        """Refuse a model whose vectors differ from those of sentence-transformers, if that is installed."""
+        """Refuse a model whose vectors differ from those of sentence-transformers, if that is installed.
+
+        A run calls this in its checks before the compression.
+        """
         super().require_same_as_library(config, data, dense)  # compares with transformers' pipeline, if one applies
         model = config.model
         # `model.args` changes the configuration, and `weights` and `start` load other weights. The library would see
@@ -170,6 +178,8 @@ class EmbeddingHandler(ImitationHandler):
         """Write the compressed `model` as a folder that sentence-transformers loads.
 
         Nothing is written if a tensor's shape differs from the dense model's, since the folder copies its settings.
+
+        A run calls this when it writes the final weights beside the exported file.
         """
         if not isinstance(dense, Embedder) or not isinstance(data, TextData):
             return

@@ -125,7 +125,7 @@ def _dense_module(model: ModelConfig, folder: str, pretrained: bool) -> nn.Modul
     package, _, name = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
     if not package.startswith("torch.nn") or not hasattr(nn, name):
         raise ParingError(f"{model.name} ends in the activation {package}.{name}, which is not one of torch.nn")
-    # The layer's input and output must each be left unnamed, or be "sentence_embedding", which is the pooled vector.
+    # Refuse a layer whose input or output is named as anything but "sentence_embedding", which is the pooled vector.
     if {settings.get(key) for key in ("module_input_name", "module_output_name")} - {None, "sentence_embedding"}:
         raise ParingError(f"the layer in {folder} of {model.name} acts on something else than the pooled vector")
     layer = nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))

@@ -53,7 +53,8 @@ class EmbeddingScorer(ImitationScorer):
         """Return the sums of `ImitationScorer`, and keep both models' first output for every sample."""
         ours, dense = (tensors[0].detach().cpu() for tensors in self._paired(output, target))
         is_embedding = ours.dim() == 2 and ours.shape[1] != 1
-        if is_embedding == (self.metric_name == "rank"):  # `rank` needs single scores, and the others need embeddings
+        needs_embedding = self.metric_name != "rank"  # `rank` takes one score for each sample
+        if is_embedding != needs_embedding:
             raise ParingError("task.metric=rank is for one score for each sample, and the others for one embedding")
         # `Kept` holds the sums and a list of pairs. A target of length 0 marks a batch that must not be scored.
         return Kept(super().statistics(output, target), [(ours, dense)] if len(target) else [])

@@ -15,12 +15,16 @@ class FidelityHandler(ImitationHandler):
 
         The exception is a file that gives class scores, as its metric `top_class` shows. Labels can score that file,
         unless the user says with `data.label=null` that the data has none. `words` are the KEY=VALUE arguments of
-        `paring eval`.
+        `paring eval`, which asks this before it loads any data.
         """
         return file.task.metric != "top_class" or "data.label=null" in words
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
-        """Return the config overrides for `paring eval`, and make `file.task` classification, which labels score."""
+        """Return the config overrides that name the labelled data, and switch `file.task` to classification.
+
+        `paring eval` calls this only if `needs_run_folder` is false, that is, for a file of class scores that is to be
+        scored against labels. It then builds the scorer from `file.task`.
+        """
         overrides = super().eval_overrides(file, words)
         if not file.classes:
             raise ParingError(

@@ -18,10 +18,14 @@ class ImitationHandler(TaskHandler):
     scorer_class = ImitationScorer
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         return self.scorer_class(settings.metric, settings.parts or ())
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        """Return the data with the dense model's outputs as its targets, and with the settings of their scorer."""
+        """Return the data with the dense model's outputs as its targets, and with the settings of their scorer.
+
+        A run calls this when it has loaded its data, before it compresses.
+        """
         imitated = DenseOutputs(data, dense())  # `dense()` loads the trained model from before compression
         sample = imitated.sample()  # a few batches, each as its inputs and the dense model's output
         # For each batch of the sample, the list of the model's floating-point outputs.

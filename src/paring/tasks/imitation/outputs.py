@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
-from paring.graph.trees import tensor_list, tensors_in
+from paring.graph.trees import finite_or_zero, tensor_list, tensors_in
 from paring.layers.watching import hooked
 from paring.scoring.logits import are_probabilities
 
@@ -87,15 +87,19 @@ def _cuts(spreads: Tensor) -> list[int]:
     """
     if len(spreads) < 2:
         return []
-    # For each place between two channels, find the least and the greatest spread on either side of it.
+    # Place i lies between the channels i and i + 1. For each place, find the least and the greatest spread on its left.
     left = spreads[:-1]
-    right = spreads[1:].flip(0)
     left_least = left.cummin(0).values
     left_most = left.cummax(0).values
-    right_least = right.cummin(0).values.flip(0)
-    right_most = right.cummax(0).values.flip(0)
-    gap, place = torch.maximum(left_least / right_most, right_least / left_most).max(0)
-    if gap < _SPREAD_RATIO:
+    # Do the same for its right. `cummin` and `cummax` only run forwards, so the spreads are reversed for them, and
+    # their results are reversed back.
+    right_reversed = spreads[1:].flip(0)
+    right_least = right_reversed.cummin(0).values.flip(0)
+    right_most = right_reversed.cummax(0).values.flip(0)
+    # A place's ratio is the factor by which every spread on one side exceeds every spread on the other.
+    ratios = torch.maximum(left_least / right_most, right_least / left_most)
+    best_ratio, place = ratios.max(0)
+    if best_ratio < _SPREAD_RATIO:
         return []
     cut = int(place) + 1
     return [*_cuts(spreads[:cut]), cut, *(cut + inner for inner in _cuts(spreads[cut:]))]
@@ -107,7 +111,7 @@ def _edges(channels: Tensor) -> list[int]:
     First the channels whose values all lie from 0 to 1, as scores do, are separated from the others. Then each run of
     channels is divided by its spreads. Either step is dropped if it gives too many parts.
     """
-    channels = channels.nan_to_num(0, 0, 0)  # NaN and both infinities become 0
+    channels = finite_or_zero(channels)
     spreads = channels.std(1).clamp_min(1e-12)
     bounded = ((channels >= 0) & (channels <= 1)).all(1)
     # A new run starts wherever `bounded` changes from one channel to the next.
@@ -193,7 +197,7 @@ def suitable_metric(
     """
     names = [".".join(map(str, path)) for path, y in tensors_in(output).items() if y.is_floating_point()]
     first = first_outputs[0]
-    # Class scores and embeddings are both vectors of a fixed width, one for each sample or token.
+    # An output that is no vector of a fixed width for each sample or token is neither class scores nor an embedding.
     if first.dim() not in (2, 3) or any(y.shape[-1] != first.shape[-1] for y in first_outputs):
         return "signal"
     width = first.shape[-1]
@@ -201,7 +205,7 @@ def suitable_metric(
     are_normalised = width > 1 and ((rows.norm(dim=1) - 1).abs() < _UNIT_TOLERANCE).all()
     if _EMBEDDING.search(names[0]) or are_normalised:
         return "cosine"
-    # Rule out a classifier: it would have at least two scores, and any further outputs would be embeddings.
+    # The model is no classifier if it gives a single value, or a further output that is not named as an embedding.
     if width < 2 or not all(map(_EMBEDDING.search, names[1:])):
         return "signal"
     if "logits" in names[0] or width == classes or are_probabilities(rows):
@@ -209,7 +213,9 @@ def suitable_metric(
     # Neither the names nor the values have settled it, so the model's last layer is the next clue.
     if not _ends_in_a_linear_layer(model, inputs):
         return "cosine" if width >= _NARROWEST_EMBEDDING else "signal"
-    # The output is more likely plain values than class scores if one channel is always the largest, or if the channels
-    # have several scales. Two edges mean a single part, and so a single scale.
+    # The output is taken for class scores if it has one vector for each sample, no channel is nearly always the
+    # largest, and all the channels have one scale.
     top_channel_varies = float(rows.argmax(1).bincount().max()) < _NEARLY_ALWAYS * len(rows)
-    return "top_class" if first.dim() == 2 and top_channel_varies and len(_edges(rows.T)) == 2 else "signal"
+    if first.dim() == 2 and top_channel_varies and len(_edges(rows.T)) == 2:  # two edges bound a single part
+        return "top_class"
+    return "signal"

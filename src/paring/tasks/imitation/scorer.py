@@ -74,8 +74,9 @@ class ImitationScorer(Scorer):
         4. The sum of the cosines between the two models' vectors.
         5. The number of vectors.
         """
-        # NaN and infinity become 0, and minus infinity becomes -1e4.
-        ours, theirs = (torch.atleast_1d(tensors[0]).nan_to_num(0, 0, -1e4) for tensors in self._paired(output, target))
+        first_outputs = [torch.atleast_1d(tensors[0]) for tensors in self._paired(output, target)]
+        # A model may rule a class out with minus infinity, so that stays a very low score.
+        ours, theirs = [y.nan_to_num(nan=0, posinf=0, neginf=-1e4) for y in first_outputs]
         same = ours.argmax(-1) == theirs.argmax(-1)
         cosines = F.cosine_similarity(ours, theirs, dim=-1, eps=1e-20)
         cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # equal vectors count as 1, even if both are zero
@@ -109,4 +110,5 @@ class ImitationScorer(Scorer):
         both_scores = [ours[0], theirs[0]]  # the class scores are the first output
         if are_probabilities(theirs[0]):
             both_scores = [scores.clamp_min(LEAST_PROBABILITY).log() for scores in both_scores]
-        return agreement(*(scores.log_softmax(-1).clamp_min(LEAST_LOG_PROBABILITY) for scores in both_scores))
+        log_probabilities = [scores.log_softmax(-1).clamp_min(LEAST_LOG_PROBABILITY) for scores in both_scores]
+        return agreement(*log_probabilities)

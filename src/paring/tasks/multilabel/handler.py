@@ -17,12 +17,14 @@ class MultilabelHandler(SigmoidHandler):
     load = staticmethod(load_tagged_rows)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         # `settings.probabilities` is set if the model ends in a sigmoid.
         return MultiLabelScorer(settings.metric, bool(settings.probabilities), width=len(classes))
 
     def recognises(self, config: Config) -> bool:
-        # `task=auto` means this task if the labels are in several columns of a table.
+        # `task=auto` asks each task this in turn. It means this one if the labels are in several columns of a table.
         return isinstance(config.data.label, list)
 
     def phrase(self, answer: Prediction) -> str:
+        # `paring predict` prints these words after each input's name.
         return ", ".join(f"{name} ({chance:.1%})" for name, chance in answer["labels"].items()) or "no label"

@@ -46,10 +46,10 @@ class MultiLabelScorer(SigmoidScorer):
         else:
             score = (numerators / denominators).nanmean()
         # If no label occurs or is predicted, the score is 0 / 0, which counts as perfect.
-        return {self.metric_name: float(score.nan_to_num(1.0)), **mean_loss(statistics)}
+        return {self.metric_name: float(score.nan_to_num(nan=1.0)), **mean_loss(statistics)}
 
     def class_scores(self, outputs: Outputs, targets: SplitTargets) -> ByClass:
         """Return each label's F1, which is 1 for a label that neither occurs nor is predicted."""
-        statistics = torch.stack([*map(self.statistics, outputs, targets)]).sum(0)
+        statistics = torch.stack(list(map(self.statistics, outputs, targets))).sum(0)
         numerators, denominators = statistics[2:].chunk(2)
-        return dict(enumerate((numerators / denominators).nan_to_num(1.0).tolist()))
+        return dict(enumerate((numerators / denominators).nan_to_num(nan=1.0).tolist()))

@@ -16,10 +16,14 @@ from paring.tasks.task import TaskHandler
 
 class RegressionHandler(TaskHandler):
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         return RegressionScorer(settings.metric, settings.peak)
 
     def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
-        """Turn the exported file's output for a batch into a prediction for each sample."""
+        """Turn the exported file's output for a batch into a prediction for each sample.
+
+        `paring predict` calls this after it has run the file on a batch.
+        """
         values = logits_of(output).float()  # the output's main tensor, which here holds the predicted values
         if not values.isfinite().all():
             raise ParingError("the model's output is not finite")

@@ -18,10 +18,14 @@ class SegmentationHandler(TaskHandler):
     script = (answer,)  # the function that is copied into a run's `predict.py`
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         return MaskScorer(classes, label_smoothing)
 
     def recognises(self, config: Config) -> bool:
-        """Return whether one of torchvision's segmenters is given a folder, which must then hold masks."""
+        """Return whether one of torchvision's segmenters is given a folder, which must then hold masks.
+
+        Under `task=auto`, each task is asked this in turn before the data is loaded.
+        """
         if config.model.kind != "torchvision" or config.data.kind != "folder":
             return False
         return config.model.name in models.list_models(models.segmentation)
@@ -30,6 +34,8 @@ class SegmentationHandler(TaskHandler):
         """Return each image's `mask`, and the `shares` of its pixels that each class has.
 
         The `label` is the class with the most pixels, and `probability` is its mean probability over those pixels.
+
+        `paring predict` calls this after it has run the file on a batch.
         """
         # `logits_of` picks the class scores out of the output, and `as_logits` undoes any softmax that the model has
         # applied. Both results are [images, height, width]: each pixel's highest probability, and the class that has
@@ -50,4 +56,5 @@ class SegmentationHandler(TaskHandler):
         return answers
 
     def phrase(self, answer: Prediction) -> str:
+        # `paring predict` prints these words after each input's name.
         return ", ".join(f"{name} {share:.1%}" for name, share in answer["shares"].items())

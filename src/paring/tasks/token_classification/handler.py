@@ -33,22 +33,22 @@ class _DenseTags(DenseOutputs):
 
 
 class TokenClassificationHandler(TaskHandler):
-    """Handles taggers. The two `recognises` methods say whether `task=auto` means this task.
-
-    `HEAD` is how the names of transformers' taggers end, as in BertForTokenClassification.
-    """
+    """Handles taggers. `HEAD` is how the names of transformers' taggers end, as in BertForTokenClassification."""
 
     script = (entities, answer)  # the functions that are copied into a run's `predict.py`
     reads_own_files = True  # so `paring eval` loads the data as the run did
     load = staticmethod(load_sentences)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        # A run and `paring eval` call this for the loss and the metric.
         return TagScorer(classes, label_smoothing)
 
     def recognises(self, config: Config) -> bool:
+        # Under `task=auto`, each task is asked this in turn before the data is loaded.
         return config.data.kind == "table" and hugging_face.is_for(config.model, f"For{HEAD}")
 
     def recognises_objects(self, objects: Objects) -> bool:
+        # `paring.compress` asks each task this in turn, to choose the task for what it is passed.
         return objects.has_texts and HEAD in type(objects.model).__name__
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
@@ -61,6 +61,7 @@ class TokenClassificationHandler(TaskHandler):
         return data
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        # A run calls this whenever it needs a new dense model.
         settings = config.model
         if settings.kind != "hf":
             return super().build_model(config, record, pretrained)
@@ -69,7 +70,9 @@ class TokenClassificationHandler(TaskHandler):
         )
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
+        # A run calls this when it has loaded its data, before it compresses.
         return _DenseTags(data, dense()) if settings.unlabelled else data
 
     def phrase(self, answer: Prediction) -> str:
+        # `paring predict` prints these words after each input's name.
         return ", ".join(f"{span['text']} ({span['label']})" for span in answer["spans"]) or "no entity"
