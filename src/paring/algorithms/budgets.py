@@ -172,8 +172,8 @@ def bits_for_size(curves: Curves, sizes: Sizes, budget: float, densities: Mappin
 
 def best_metric(table: Table) -> str:
     """Return `divergence` where the table has it, since accuracy on a small sample is noisy."""
-    complete = all("divergence" in point for curve in table["layers"].values() for point in curve)
-    return "divergence" if complete else "accuracy"
+    has_divergence = all("divergence" in point for curve in table["layers"].values() for point in curve)
+    return "divergence" if has_divergence else "accuracy"
 
 
 def least_loss_within(options: Sequence[Sequence[tuple[float, float]]], budget: float) -> list[int]:

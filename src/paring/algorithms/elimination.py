@@ -36,8 +36,8 @@ class Elimination:
 
     def costs(self) -> Tensor:
         """Return the cost of removing each unit next. A unit that is gone, or has no input in this layer, costs 0."""
-        present = self.columns[:, 0] >= 0  # the units that still have an input
-        columns = self.columns[present]
+        is_present = self.columns[:, 0] >= 0  # the units that still have an input
+        columns = self.columns[is_present]
         valid = (columns >= 0).to(self.weight_and_weighted)
         # This is [H^-1]_SS for the inputs S of each unit, with zeros at the padding.
         blocks = self.inverse[columns[:, :, None], columns[:, None]] * valid[:, :, None] * valid[:, None]
@@ -45,7 +45,7 @@ class Elimination:
         # Ones on the diagonal at the padding keep each block invertible.
         solved = torch.linalg.solve(blocks + (1 - valid).diag_embed(), weights @ weighted.mT)
         traces = solved.diagonal(dim1=1, dim2=2).sum(1)  # the trace in the module's formula, with F in it
-        return self.weight_and_weighted.new_zeros(len(present)).masked_scatter(present, traces)
+        return self.weight_and_weighted.new_zeros(len(is_present)).masked_scatter(is_present, traces)
 
     def remove(self, units: Tensor) -> float:
         """Remove these units, refit the other inputs, and return the error that is added."""

@@ -77,5 +77,5 @@ def search_permutation(scores: Tensor, n: int, m: int) -> Tensor | None:
         places = (groups[:, None] * m + torch.arange(m)).flatten()  # the columns of these groups
         order[places] = places[_improve(rows[:, places], n, m, rounds)]
     # The search may have seen only a sample of the rows, so its result is checked on all of them.
-    better = kept_score(scores[:, order[:width]], n, m) > kept_score(scores[:, :width], n, m)
-    return order if better else None
+    is_better = kept_score(scores[:, order[:width]], n, m) > kept_score(scores[:, :width], n, m)
+    return order if is_better else None

@@ -101,9 +101,9 @@ def relative_interval(values: Tensor, energies: Tensor, top: int) -> Interval:
     The squared error is divided by the value's entry in `energies`, which is the mean square of the item that it is
     from. Otherwise a few items with huge values set a scale so coarse that the ordinary ones round to zero.
     """
-    nonzero = values != 0  # zero lies on every grid, and so has no error
-    values = values[nonzero]
-    energies = energies[nonzero]
+    is_nonzero = values != 0  # zero lies on every grid, and so has no error
+    values = values[is_nonzero]
+    energies = energies[is_nonzero]
     weights = (energies.median() / energies.clamp_min(1e-30)).clamp_max(_MOST_WEIGHT)
     peaks = torch.stack([-values.min(), values.max()]).clamp_min(0)
     ends = peaks[:, None] * torch.logspace(0, -_DECADES, _ENDS, device=values.device)
@@ -115,11 +115,11 @@ def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
     `ends` is [2, _ENDS], below and above zero. They fall by a constant ratio, so a logarithm gives a value's bin.
     """
-    positive = values > 0
+    is_positive = values > 0
     sizes = values.abs()
-    steps_below_peak = (torch.where(positive, ends[1, 0], ends[0, 0]) / sizes).log10_().mul_((_ENDS - 1) / _DECADES)
+    steps_below_peak = (torch.where(is_positive, ends[1, 0], ends[0, 0]) / sizes).log10_().mul_((_ENDS - 1) / _DECADES)
     # Each side of zero has a bin for each end, and a last one for the values that no end clips.
-    bins = (steps_below_peak.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * positive).cpu()
+    bins = (steps_below_peak.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * is_positive).cpu()
     sizes = sizes.cpu().double()
     weights = weights.cpu().double()
     cpu_ends = ends.cpu().double()

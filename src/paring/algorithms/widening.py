@@ -64,15 +64,15 @@ class Network:
         """Return the damage and the time of several choices, given as [choices, L] and [choices, G]."""
         # A matrix product of flags counts matches, so `> 0` reads as "any". A tensor is rounded if any layer on
         # integers rounds it, and converted if any float layer touches it as well. Both are [choices, T].
-        rounded = (~in_float).astype(float) @ self.rounds > 0
-        converted = rounded & (in_float.astype(float) @ self.touches > 0)
+        is_rounded = (~in_float).astype(float) @ self.rounds > 0
+        is_converted = is_rounded & (in_float.astype(float) @ self.touches > 0)
         # A tensor's damage is multiplied by its group's gain if the group has no factors, and by 1 otherwise.
         damage_multiple = 1 + (~with_factors * (self.factor_gain - 1)) @ self.members
-        damage = (rounded * damage_multiple) @ self.tensor_damage + ~in_float @ self.weight_damage
+        damage = (is_rounded * damage_multiple) @ self.tensor_damage + ~in_float @ self.weight_damage
         # [choices, G]: a group's factors take time only if any of its tensors is rounded.
-        pays_for_factors = with_factors & (rounded.astype(float) @ self.members.T > 0)
+        pays_for_factors = with_factors & (is_rounded.astype(float) @ self.members.T > 0)
         time = np.where(in_float, self.float_time, self.integer_time).sum(1)
-        return damage, time + converted @ self.conversion_time + pays_for_factors @ self.factor_time
+        return damage, time + is_converted @ self.conversion_time + pays_for_factors @ self.factor_time
 
     def choice(self, in_float: Flags, with_factors: Flags) -> Choice:
         """Return one choice, with its predicted damage and time."""

@@ -144,19 +144,22 @@ class HeldOut:
     def damage(self) -> Damage:
         """Estimate every tensor's damage, from one backward pass for each batch.
 
-        A tensor's rounding error e moves a projection of the output by g . e, where g is the projection's gradient at
-        that tensor. The square of g . e is, on average, the divergence that e causes. To get g . e for each sample,
-        z e is added to the tensor, where z is a zero for each sample. The gradient of z is then g . e.
+        Each tensor x gets a dummy variable z, which is zero and is there only for its gradient. The model runs in float
+        with x + z e in place of x, where e is the error that rounding x would make. So no value changes.
+
+        The output is reduced to one number, its `projection`. If that has the gradient g at x, its gradient at z is
+        g . e, which is how far e would move it. The square of this is, on average, the divergence that e causes.
+        There is one z for each sample, so that the samples' errors do not cancel.
         """
-        totals = Damage(float)
-        zeros = []  # for the present batch, each z with the module whose error it multiplies
+        totals: Damage = defaultdict(float)
+        dummies = []  # for the present batch, each z with the module whose error it multiplies
 
         def with_error(module: nn.Module, output: Tensor, error: Tensor) -> Tensor:
             """Return output + z e, which has the output's values, and note z for the backward pass."""
             # The shape is [samples, 1, ..., 1].
-            zero = output.new_zeros(*output.shape[:1], *[1] * (output.dim() - 1), requires_grad=True)
-            zeros.append((module, zero))
-            return torch.addcmul(output, zero, error)
+            dummy = output.new_zeros(*output.shape[:1], *[1] * (output.dim() - 1), requires_grad=True)
+            dummies.append((module, dummy))
+            return torch.addcmul(output, dummy, error)
 
         def on_activation(quantizer: ActivationQuantizer, args: Any, output: Any) -> Any:
             # A floating quantizer leaves its tensor in float, and so causes no error.
@@ -190,12 +193,12 @@ class HeldOut:
             in_float(self.model),  # otherwise one tensor's clipping could hide the error of another
         ):
             for inputs in self.batches:
-                zeros.clear()
+                dummies.clear()
                 projection = self.divergence.projection(call(self.model, inputs), generator)
                 if not projection.requires_grad:  # no rounded tensor reaches the output with a gradient
                     continue
-                moves = torch.autograd.grad(projection, [zero for _, zero in zeros], materialize_grads=True)
-                for (module, _), move in zip(zeros, moves, strict=True):
+                moves = torch.autograd.grad(projection, [dummy for _, dummy in dummies], materialize_grads=True)
+                for (module, _), move in zip(dummies, moves, strict=True):
                     totals[module] += float(finite_or_zero(move).square().sum()) / len(self.batches)
         return totals
 

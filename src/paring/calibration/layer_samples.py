@@ -145,5 +145,7 @@ class Sampler:
             # A shortcut that is a number, or is broadcast, is not made up for.
             if getattr(dense_branch.shortcut, "shape", None) == target.shape:
                 drift = dense_branch.shortcut - pruned_branch.shortcut
-                target = target + drift * per_row(factor.to(drift.device), drift[0])  # one factor for each channel
+                # `per_row` shapes the factors to broadcast along a tensor's first axis. `drift[0]` only drops the batch
+                # axis, so that the channels come first. Its values are not used.
+                target = target + drift * per_row(factor.to(drift.device), like=drift[0])
             yield pruned_branch.input, target

@@ -115,13 +115,18 @@ def follow(methods: Methods, model: nn.Module, stored: Recipe, undo: Callable[[]
     if undo is None or not other_structure(present, stored) or present["applied"] != stored.get("applied"):
         return
     if "settings" in stored:
-        same_settings = not any(method.changed_since(stored) for method in methods)
-    else:  # without stored settings, the only sign is that the checkpoint skipped a layer that is now compressed
+        if any(method.changed_since(stored) for method in methods):
+            return
+    else:
+        # There are no settings to compare. If the checkpoint skipped a layer that is now compressed, the difference is
+        # put down to a later release, and the model is rebuilt. Otherwise the settings are taken to have changed.
         skipped_then = {entry["name"] for entry in stored.get("skipped", [])}
-        same_settings = bool(skipped_then - {entry["name"] for entry in present.get("skipped", [])})
-    if same_settings:
-        undo()
-        apply_recipe(model, stored)  # repeats the recorded changes of structure on the dense model
+        skipped_now = {entry["name"] for entry in present.get("skipped", [])}
+        newly_compressed = skipped_then - skipped_now
+        if not newly_compressed:
+            return
+    undo()
+    apply_recipe(model, stored)  # repeats the recorded changes of structure on the dense model
 
 
 def forget_changed(methods: Methods, model: nn.Module, context: Context) -> None:

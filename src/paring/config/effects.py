@@ -30,7 +30,7 @@ def _always_idle(config: Config) -> IdleKeys:
 
     These are refused even in one job of a sweep or a search.
     """
-    if not task_of(config).by_blocks:
+    if not task_of(config).by_blocks:  # only a language model can be compressed one block at a time
         yield ("blocks.",), "it is for language models, with data=text"
     yield from task_of(config).unused(config)
     yield from target_of(config).unused(config)

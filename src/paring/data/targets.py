@@ -74,10 +74,10 @@ def _yes_or_no(labels: Tensor) -> Tensor | None:
     Return None if any label is out of that range.
     """
     labels = labels.float()
-    ignored = labels == IGNORED
-    if not (ignored | ((labels >= 0) & (labels <= 1))).all():
+    is_ignored = labels == IGNORED
+    if not (is_ignored | ((labels >= 0) & (labels <= 1))).all():
         return None
-    labels = labels.masked_fill(ignored, -1)
+    labels = labels.masked_fill(is_ignored, -1)
     if labels[0].numel() == 1:  # one label for each sample
         return labels.flatten()
     return labels[:, None] if labels.dim() == 3 else labels  # [batch, height, width] gets an axis of one channel

@@ -63,9 +63,9 @@ def _largest_in_rows(tiles: Tensor, n: int) -> Tensor:
     columns = tiles.movedim(-1, 0).contiguous()
     beaten = torch.zeros_like(columns, dtype=torch.int16)  # how often each value is beaten
     for index in range(len(columns) - 1):
-        wins = columns[index] >= columns[index + 1 :]
-        beaten[index + 1 :] += wins
-        beaten[index] += (~wins).sum(0, dtype=torch.int16)
+        beats_later = columns[index] >= columns[index + 1 :]
+        beaten[index + 1 :] += beats_later
+        beaten[index] += (~beats_later).sum(0, dtype=torch.int16)
     return (beaten < n).movedim(0, -1)
 
 

@@ -20,11 +20,10 @@ def calculate_density(tensor: Tensor) -> float:
 
 
 def has_pruned_zeros(weight: Tensor) -> bool:
-    """Return whether the weight has more zeros than rounding to a grid explains.
+    """Return whether the weight's zeros come from pruning, and not just from rounding to a grid.
 
-    Rounding leaves at least as many values on the grid's two points beside zero as on zero itself. So the weight counts
-    as pruned if its zeros outnumber the values that have their row's smallest magnitude above zero. One such value in
-    each row is not counted, since even a row that was never rounded has one.
+    Rounding sends about as many values to 0 as to +1 step, and as many again to -1 step. Pruning adds only zeros. So
+    the weight counts as pruned if it has more zeros than values that are one step from zero.
 
     A weight of only zeros and ones, such as an identity, does not count as pruned. It was initialised that way, and
     must be free to learn.
@@ -32,10 +31,13 @@ def has_pruned_zeros(weight: Tensor) -> bool:
     if not 0 < calculate_density(weight) < 1:
         return False
     rows = weight.detach().flatten(1).abs()
-    if ((rows == 0) | (rows == 1)).all():
+    is_zero = rows == 0
+    if (is_zero | (rows == 1)).all():
         return False
-    smallest_nonzero = rows == rows.masked_fill(rows == 0, torch.inf).amin(1, keepdim=True)
-    return int((rows == 0).sum()) > int(smallest_nonzero.sum()) - len(rows)
+    steps = rows.masked_fill(is_zero, torch.inf).amin(1, keepdim=True)  # each row's smallest magnitude above zero
+    # Even a row that was never rounded has one smallest value, so one for each row is not counted.
+    count_at_one_step = int((rows == steps).sum()) - len(rows)
+    return int(is_zero.sum()) > count_at_one_step
 
 
 def _split_as(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -64,11 +66,11 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     flat = _flat_scores(scores)
     count = min(round(sparsity * len(flat)), len(flat) - len(scores))  # each tensor keeps at least one
     threshold = flat.kthvalue(max(count, 1)).values  # `kthvalue` counts from 1
-    below = flat < threshold
-    tied = flat == threshold
+    is_below = flat < threshold
+    is_tied = flat == threshold
     # Of the scores at the threshold, only the first few are removed, as many as bring the total up to `count`.
-    removed = below | (tied & (tied.cumsum(0) <= count - below.sum()))
-    return _split_as(~removed, scores)
+    is_removed = is_below | (is_tied & (is_tied.cumsum(0) <= count - is_below.sum()))
+    return _split_as(~is_removed, scores)
 
 
 def ratio_mask(score: Tensor, sparsity: float) -> Tensor:

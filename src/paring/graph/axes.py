@@ -34,13 +34,13 @@ def parameter_names(model: nn.Module, example: Call) -> list[str]:
     left out of the names.
     """
     positional = [p.name for p in signature_of(model).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    lone_dict = len(example.args) == 1 and isinstance(example.args[0], Mapping) and not example.kwargs
+    is_lone_dict = len(example.args) == 1 and isinstance(example.args[0], Mapping) and not example.kwargs
     names = []
     # `tensors_in` gives each tensor's path, which starts with the argument's position or keyword.
     for argument, *keys in tensors_in(example):
         if isinstance(argument, int):
             argument = positional[argument] if argument < len(positional) else f"input{argument}"
-        names.append(_dotted(keys if lone_dict else [argument, *keys]))
+        names.append(_dotted(keys if is_lone_dict else [argument, *keys]))
     return names
 
 

@@ -199,8 +199,10 @@ def trace(
         raise UntraceableError("its forward draws random numbers that do not depend on the input")
     if written:
         # The error names only the first attribute. torch.fx stores a tensor that the forward makes as an attribute too.
-        constant = written[0].startswith("_tensor_constant")
-        raise UntraceableError("its forward makes a constant tensor" if constant else f"its forward sets {written[0]}")
+        is_constant = written[0].startswith("_tensor_constant")
+        raise UntraceableError(
+            "its forward makes a constant tensor" if is_constant else f"its forward sets {written[0]}"
+        )
     return graph
 
 

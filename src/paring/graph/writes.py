@@ -27,8 +27,8 @@ def _written_by(model: nn.Module, node: fx.Node) -> fx.Node | None:
 def _is_view(model: nn.Module, node: fx.Node) -> bool:
     """Return whether the node's result may share memory with its first input."""
     name = operator_name(model, node)
-    moves = kind_of(model, node) in ("identity", "move") and not any(word in name for word in _COPIES)
-    return first_input(node) is not None and (moves or (node.op != "call_module" and name in _VIEWS))
+    only_moves = kind_of(model, node) in ("identity", "move") and not any(word in name for word in _COPIES)
+    return first_input(node) is not None and (only_moves or (node.op != "call_module" and name in _VIEWS))
 
 
 def _aliases(model: nn.Module, node: fx.Node) -> set[fx.Node]:

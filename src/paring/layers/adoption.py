@@ -233,7 +233,7 @@ def _note_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
 
 def _candidates(model: nn.Module) -> _Candidates:
     """Return the layers that can have slots. The other layers of supported types are noted as skipped."""
-    holders = _Holders(list)
+    holders: _Holders = defaultdict(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             holders[parameter].append(module)

@@ -263,9 +263,9 @@ class CompressedLayer(nn.Module):
             return self.unsmoothed(quantizer.rounded(self.smoothed(weight)))
         gain = per_row(norm_scale(norm).detach(), weight)
         folded = weight * gain
-        usable = gain.abs() > 1e-12  # a gain of zero cannot be divided out again, so its row stays unrounded
+        has_gain = gain.abs() > 1e-12  # a gain of zero cannot be divided out again, so its row stays unrounded
         quantizer.observe(folded)
-        return torch.where(usable, quantizer.rounded(folded) / torch.where(usable, gain, 1.0), weight)
+        return torch.where(has_gain, quantizer.rounded(folded) / torch.where(has_gain, gain, 1.0), weight)
 
     def _run_with_exact_fold(self, x: Tensor, norm: FoldedBatchNorm) -> Tensor:
         """Run the folded weight W', and correct its output to the batch's statistics mu_B and sigma_B.

@@ -17,7 +17,7 @@ EXCLUDED = "excluded"
 UNSELECTED = "its type is not selected"
 UNMAPPED = "it is not in the map of ratios"
 UNUSED = "it does not run in evaluation"
-OUTSIDE = "it lies outside the blocks; see blocks.also"
+OUTSIDE = "it lies outside the blocks; see blocks.also"  # a language model's transformer blocks
 
 _MOST_MISSED = 0.2  # the share of the weights that a method may miss without a warning
 _SPARSITY_TOLERANCE = 0.05  # how far the sparsity may be from its target without a warning
@@ -72,6 +72,6 @@ def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: WantedSpar
         warn("no weight is below the threshold, so nothing was pruned", stacklevel=3)
     elif wanted is not None and abs(sparsity - wanted) > _SPARSITY_TOLERANCE:
         cause = "earlier zeros are kept" if sparsity > wanted else "no layer is emptied"
-        # Pruning by blocks removes only whole blocks of weights, which is the other cause that the message names.
+        # The message's "blocks" are patches of weights that are pruned together, and not transformer blocks.
         message = f"the sparsity is {sparsity:.1%} instead of {wanted:.1%}, since {cause} and blocks go whole"
         warn(message, stacklevel=3)

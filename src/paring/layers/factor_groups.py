@@ -32,7 +32,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.traces import consumers, first_input, kind_of, module_of, operator_name
 from paring.layers.compressed import CompressedLayer, refittable_layers
 from paring.layers.norm import FoldedBatchNorm, has_tail
-from paring.layers.placement import MOVES, Tensors
+from paring.layers.placement import MOVES
 from paring.layers.quantizers.gates import GATES, along_channels
 from paring.layers.recipe import FactorGroup, Placement
 
@@ -65,7 +65,7 @@ class _Finder(fx.Interpreter):
         """The layers whose weights may take factors. Each runs once, and shares its weight with no other."""
         self.shapes: dict[fx.Node, torch.Size] = {}
         """The shape of each float tensor that has channels, in the graph's order."""
-        self.commuting = Tensors()  # a set of nodes
+        self.commuting: set[fx.Node] = set()
         """The operators that let a factor for each channel through."""
 
     def run_node(self, node: fx.Node) -> Any:

@@ -144,7 +144,7 @@ class Planner:
     @cached_property
     def varying(self) -> Tensors:
         """Return the tensors that depend on the input's values. The others, such as positions, are constants."""
-        varying = Tensors(self.graph.find_nodes(op="placeholder"))
+        varying = set(self.graph.find_nodes(op="placeholder"))
         for node in self.nodes:
             if node in varying:
                 for user in consumers(node):
@@ -155,7 +155,7 @@ class Planner:
     @cached_property
     def feeding(self) -> Tensors:
         """Return the tensors that lead to a layer with weights. After the last such layer, integers gain nothing."""
-        feeding = Tensors()
+        feeding: Tensors = set()
         for node in reversed(self.nodes):
             if node in feeding or isinstance(module_of(self.model, node), CompressedLayer):
                 feeding.update(node.all_input_nodes)
@@ -163,7 +163,7 @@ class Planner:
 
     def integer_tensors(self) -> Tensors:
         """Return the outputs of integer operators, and the inputs of residual adds."""
-        held = Tensors()
+        held: Tensors = set()
         unary = {"average"}  # the operators of one operand that run on integers if that operand is held
         if self.runtime:  # a SiLU or the like is such an operator, unless the runtime fuses it into the conv
             unary |= WINDOWS.keys() - self.fused_kinds
@@ -195,7 +195,7 @@ class Planner:
         Each add has at most one: the output of a conv that has no activation and no other consumer.
         """
         outputs = held & {self.conv_output(node) for node in self.nodes if self.is_layer(node)}
-        fused = Tensors()
+        fused: Tensors = set()
         for node in self.nodes:
             if self.kinds[node] != "add":
                 continue

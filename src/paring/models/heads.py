@@ -75,10 +75,10 @@ def keeps_head(config: Config, classes: Sequence[str]) -> bool:
             )
     has_one_per_output = len(data_classes) in map(len, namings)
     # With other names, the head is still kept if the user has listed one for each output, or if there is one output.
-    keeps = data_classes in namings or (has_one_per_output and (are_listed or len(data_classes) == 1))
-    if config.model.head == "keep" and config.model.kind != "custom" and not keeps:
+    can_keep = data_classes in namings or (has_one_per_output and (are_listed or len(data_classes) == 1))
+    if config.model.head == "keep" and config.model.kind != "custom" and not can_keep:
         raise ParingError(
             f"model.head=keep needs a pretrained head and its own classes, but the data have {name_some(classes, 3)}. "
             "Name the folders as the model does, or give a name for each of its outputs in data.classes."
         )
-    return keeps
+    return can_keep

@@ -54,8 +54,8 @@ def _colours(processor: Any, mode: str) -> Preprocessing:
     # Each becomes a tuple with a rounded value for each channel. Adding 0.0 turns -0.0 into 0.0.
     mean, std = (tuple(round(value, 5) + 0.0 for value in exact.tolist()) for exact in (-black / span, 1 / span))
     channels, height, width = _processed(processor, Image.new(mode, _TEST_SIZES[0], "white")).shape
-    bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2  # red comes out last
-    return Preprocessing((height, width), channels, mean, std, bgr=bgr)
+    is_bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2  # red comes out last
+    return Preprocessing((height, width), channels, mean, std, bgr=is_bgr)
 
 
 def distance(steps: Preprocessing, expected: Tensor, image: Image.Image, blur: int = 1) -> float:

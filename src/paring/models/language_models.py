@@ -57,8 +57,8 @@ def load_language_model(settings: ModelConfig, *, download: bool = True, quantiz
     A checkpoint with packed, quantized weights is refused unless `quantized` is true, in which case they are unpacked.
     """
     config = configuration(settings)
-    packed = hasattr(config, "quantization_config")
-    if packed and not quantized:
+    is_packed = hasattr(config, "quantization_config")
+    if is_packed and not quantized:
         raise ParingError(f"model.name={settings.name} is quantized already; start from its float weights")
     for architecture in config.architectures or ():
         # A name such as BertForMaskedLM states another task. One without "For", such as GPT2LMHeadModel, is let pass.
@@ -70,7 +70,7 @@ def load_language_model(settings: ModelConfig, *, download: bool = True, quantiz
         auto_class = transformers.AutoModelForCausalLM
         if download and settings.pretrained:
             options = hub_options(settings)
-            if packed:
+            if is_packed:
                 options["disable_mmap"] = True  # or the whole mapped file stays in memory beside the unpacked weights
             if hasattr(config, "is_text_part"):  # `configuration` sets this for a model that also takes images
                 options["key_mapping"] = _LANGUAGE_PART
@@ -83,7 +83,7 @@ def load_language_model(settings: ModelConfig, *, download: bool = True, quantiz
             model = auto_class.from_config(
                 config, dtype=stored_dtype(settings), trust_remote_code=settings.trust_remote_code
             )
-        if packed:
+        if is_packed:
             _unpack(model)
     return as_language_model(model, marked=not quantized)
 

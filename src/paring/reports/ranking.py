@@ -113,8 +113,8 @@ def _swept_axis(points: Sequence[Point]) -> tuple[str, tuple[str, ...]]:
 
     for axis, keys in AXES.items():
         if any(map(is_swept, keys)):
-            only_channels = all(point["settings"].get("prune") == "channel" for point in points)
-            if axis == "sparsity" and only_channels:
+            all_cut_channels = all(point["settings"].get("prune") == "channel" for point in points)
+            if axis == "sparsity" and all_cut_channels:
                 return "macs", keys
             return axis, keys
     return "sparsity", ()
@@ -242,8 +242,8 @@ def _ranking(runs: Sequence[Run]) -> Ranking:
         ranked += level
     headline, notes = _verdict(levels)
     if comparisons:
-        several_seeds = all(point["seeds"] > 1 for point in points)
-        over = "seeds and test samples" if several_seeds else "test samples alone, where there is one seed"
+        have_several_seeds = all(point["seeds"] > 1 for point in points)
+        over = "seeds and test samples" if have_several_seeds else "test samples alone, where there is one seed"
         intervals = (
             f"intervals hold for all {comparisons} comparisons at once"
             if comparisons > 1

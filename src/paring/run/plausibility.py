@@ -18,7 +18,7 @@ The skill is 0 for outputs that ignore the input, and 1 for outputs with no mist
 
 def check_given_weights(run: RunContext, model: nn.Module) -> None:
     """Warn if the weights score at chance on validation data, or make a systematic mistake."""
-    # A task that is `by_blocks` compresses its model one block at a time. Its outputs are too large to hold in memory.
+    # `by_blocks` marks a language model, whose outputs are too large to hold in memory.
     if "val" in run.data.unlabelled or run.task.by_blocks:
         return
     scorer = run.scorer()

@@ -30,7 +30,7 @@ def _scanner(run: RunContext, context: Context) -> Scanner:
     """Return a scanner of the run's starting model. A language model gets one that works block by block."""
     config = run.config
     settings = config.sensitivity
-    if not run.task.by_blocks:
+    if not run.task.by_blocks:  # any model but a language model
         # `starting_point` returns the model that a run would compress, and then its stored dense baseline.
         model = starting_point(run)[0].to(run.device)
         batches = context.validation_batches(settings.samples)

@@ -186,11 +186,11 @@ def _training_module(run: RunContext, model: nn.Module, methods: Methods, scorer
         return max([1, *(method.cycles(epochs) for method in methods)])
 
     # A method adds to the loss if its class overrides `adjust_loss`.
-    adjusts = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
+    adjusts_loss = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
     return TrainingModule(
         model,
         replace(Optimization.of(run.config), cycles=cycles),
-        extra_loss=with_methods_terms if adjusts else None,
+        extra_loss=with_methods_terms if adjusts_loss else None,
         layout=faster_layout(model, run.data.example),
         compiled=run.config.compile and _can_compile(methods),
         fixed_shapes=run.data.has_fixed_shapes,
@@ -313,7 +313,7 @@ class WholeModel(WalkedBlock):
         folder = run.folder
         section = self.section
         if not section:
-            if run.task.by_blocks:
+            if run.task.by_blocks:  # a language model, which would normally be compressed block by block
                 cause = needs_whole_model(run.config)
                 say(f"The whole model is held in float32, and not block by block, for {cause}.")
             checkpoint = _first_checkpoint(run, is_trial=bool(self.trial))

@@ -27,6 +27,6 @@ def agreement(ours: Tensor, theirs: Tensor) -> Tensor:
 
     This is `Scorer.comparison` for log probabilities along the last axis. `theirs` is the reference.
     """
-    same = ours.argmax(-1) == theirs.argmax(-1)
+    agrees = ours.argmax(-1) == theirs.argmax(-1)
     divergence = F.kl_div(ours, theirs, log_target=True, reduction="sum")
-    return torch.stack([same.sum(), divergence, divergence.new_tensor(same.numel())])
+    return torch.stack([agrees.sum(), divergence, divergence.new_tensor(agrees.numel())])

@@ -73,5 +73,5 @@ class SigmoidScorer(Scorer):
         ours = self.logits(output).cpu()
         theirs = self.logits(reference).cpu()
         # A prediction agrees with the reference's only if all of its `width` outputs do.
-        same = ((ours > 0) == (theirs > 0)).reshape(-1, self.width).all(1)
-        return torch.tensor([int(same.sum()), float(_divergence(ours, theirs)) * ours.numel(), len(same)])
+        agrees = ((ours > 0) == (theirs > 0)).reshape(-1, self.width).all(1)
+        return torch.tensor([int(agrees.sum()), float(_divergence(ours, theirs)) * ours.numel(), len(agrees)])

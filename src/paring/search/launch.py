@@ -79,7 +79,7 @@ def _extra_methods(config: Config, fixed: set[str]) -> list[str]:
 def _require_searchable(config: Config) -> None:
     """Refuse a config that a search cannot work with."""
     cause = needs_whole_model(config)  # the setting that rules out compressing block by block, if any
-    if task_of(config).by_blocks and cause:
+    if task_of(config).by_blocks and cause:  # `by_blocks` marks a language model
         raise ParingError(f"a search compresses a language model in one shot, so it cannot take {cause}")
     if config.start is not None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")

@@ -89,9 +89,11 @@ class Recipe:
 
         A run cannot undo any compression, and it can remove either channels or blocks, but not both.
         """
-        smaller = self.scale <= earlier.scale and self.channels <= earlier.channels and self.blocks >= earlier.blocks
-        coarser = self.sparsity >= earlier.sparsity and (self.bits or 32) <= (earlier.bits or 32)
-        return smaller and coarser and (self.channels == earlier.channels or self.blocks == earlier.blocks)
+        is_no_larger = (
+            self.scale <= earlier.scale and self.channels <= earlier.channels and self.blocks >= earlier.blocks
+        )
+        is_no_finer = self.sparsity >= earlier.sparsity and (self.bits or 32) <= (earlier.bits or 32)
+        return is_no_larger and is_no_finer and (self.channels == earlier.channels or self.blocks == earlier.blocks)
 
 
 def fixed_keys(values: PlainData, typed: Collection[str]) -> set[str]:

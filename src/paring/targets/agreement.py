@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.channels.trials import Ranking
 from paring.graph.inputs import Inputs
-from paring.graph.trees import map_floats, map_tensors, tensor_list
+from paring.graph.trees import finite_or_zero, map_floats, map_tensors, tensor_list
 from paring.layers.compressed import compressed_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.quantizers.groups import BlockQuantizer
@@ -74,7 +74,7 @@ def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, 
             distances.append(math.inf)
         else:
             # A place at which neither value is finite counts as no difference.
-            distances.append(float((output - reference).nan_to_num(0, 0, 0).square().sum()))
+            distances.append(float(finite_or_zero(output - reference).square().sum()))
     return distances
 
 
@@ -109,7 +109,7 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
     ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
     distances = [_squared_distances(other, expected, ranked=ranked) for other in (actual, unrounded, in_half, zeros)]
     sums = torch.tensor([*distances, [y.numel() for y in expected]], dtype=torch.float64)
-    sums[1:].nan_to_num_(0, 0, 0)  # only the file's distance may be infinite, so any other infinity or NaN becomes 0
+    sums[1:] = finite_or_zero(sums[1:])  # only the first row, the distances to the file, may be infinite
     return sums.T
 
 

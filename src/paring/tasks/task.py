@@ -137,6 +137,9 @@ class TaskHandler:
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         """Return the data, completed with whatever the task has to learn from the model.
 
+        What is learned goes into `data.task` if it is plain values, or into `data.live` if it is Python objects. Both
+        later become part of the `settings` that `scorer` gets.
+
         `dense()` loads the trained dense model. If the weights do not matter, `build` is cheaper.
 
         A run calls this when it has loaded its data, before it compresses.
@@ -311,7 +314,7 @@ class SigmoidHandler(TaskHandler):
     """The handler of a task whose outputs are each a yes or no."""
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        """Note in the task's settings if the model ends in a sigmoid, so that no second sigmoid is applied.
+        """Set "probabilities" in `data.task` if the model ends in a sigmoid, so that the scorer applies no second one.
 
         A run calls this when it has loaded its data, before it compresses.
         """

@@ -126,7 +126,7 @@ class BlockFit:
         stream. For any other group it is the error of the inputs, which each layer's weight then maps to its outputs.
         """
         first = group[0]
-        writes = len(group) == 1 and first in self.wiring.writers
+        is_lone_writer = len(group) == 1 and first in self.wiring.writers
         moments = Moments()
         for window, states in enumerate(self.compressed_inputs):
             recorded = watch(self.block, self.wiring, states, until=first)
@@ -136,13 +136,13 @@ class BlockFit:
                 continue
             target_inputs, target_streams = self.target_inputs[window]
             error = target_inputs[first] - x
-            if writes:
+            if is_lone_writer:
                 error = error @ self._weight(first).T + fit.drift * (target_streams[first] - recorded.streams[first])
                 emphasis = token_weights(self.targets[window]).reshape(-1, 1).to(x)  # one over each token's size
                 x = x * emphasis
                 error = error * emphasis
             moments.add(x[None], error[None])
-        return LayerStats.of(moments, fit.sample_damping, fit.damping, of_outputs=writes)
+        return LayerStats.of(moments, fit.sample_damping, fit.damping, of_outputs=is_lone_writer)
 
     def _expert_stats(self, fit: FitSettings) -> Iterator[_GroupStats]:
         """Yield the stats of each expert's layers, from the tokens that the router sends it, weighted by their shares.

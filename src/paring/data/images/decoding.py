@@ -48,8 +48,8 @@ def image_size(path: str) -> Size:
     with _opened(path) as image:
         # The orientations from 5 to 8 swap the width and the height. For a TIFF, Pillow has swapped them already.
         # The orientation 1 means upright.
-        turned = image.format != "TIFF" and "exif" in image.info and image.getexif().get(_ORIENTATION, 1) >= 5
-        return image.size if turned else (image.height, image.width)  # Pillow's `size` is (width, height)
+        is_sideways = image.format != "TIFF" and "exif" in image.info and image.getexif().get(_ORIENTATION, 1) >= 5
+        return image.size if is_sideways else (image.height, image.width)  # Pillow's `size` is (width, height)
 
 
 def orientation_of(path: str) -> int:
@@ -113,8 +113,8 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int:
 def is_lossy(path: str) -> bool:
     """Return whether the file's compression changes the values of its pixels."""
     with _opened(path) as image:
-        lossy_webp = image.format == "WEBP" and b"VP8L" not in Path(path).read_bytes()  # VP8L marks a lossless WebP
-        return lossy_webp or image.format in ("JPEG", "MPO", "AVIF")
+        is_lossy_webp = image.format == "WEBP" and b"VP8L" not in Path(path).read_bytes()  # VP8L marks a lossless WebP
+        return is_lossy_webp or image.format in ("JPEG", "MPO", "AVIF")
 
 
 def upright(path: str) -> Image.Image:

@@ -149,7 +149,7 @@ def _has_third_class(masks: Sequence[_Mask]) -> bool:
     Blemishes and soft edges do not, so such a value is a class. A mask counts if the value has over 0.4 flat patches
     for each of its pixels, and "many" is a tenth of the masks, but at least three.
     """
-    masks_with_patches = Counter[int]()
+    masks_with_patches: Counter[int] = Counter()
     for mask in masks:
         if mask.levels and not mask.lossy and max(mask.levels.pixels) > 1:
             pixels, flat = mask.levels
@@ -248,8 +248,8 @@ class _Survey:
         palette_entries = {pair for mask in masks for pair in mask.palette.items()}
         palettes_differ = len(palette_entries) > len(dict(palette_entries))  # an index has two colours
         self.by_colour = palettes_differ or any(mask.values is None for mask in masks)
-        stored = Counter[int]()  # the pixels of each value, as it is read from the masks
-        self.flat = Counter[int]()  # the flat 2 x 2 patches of each such value
+        stored: Counter[int] = Counter()  # the pixels of each value, as it is read from the masks
+        self.flat: Counter[int] = Counter()  # the flat 2 x 2 patches of each such value
         for mask in masks:
             pixels, flat = mask.counts(self.by_colour)
             stored.update(pixels)

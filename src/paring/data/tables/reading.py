@@ -195,10 +195,10 @@ def _read_delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Tab
     start, lines_above, separator = _find_header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
     text = text[start:].rstrip("\r\n") + "\n"
     unquotes = False
-    quotes = separator != "\t" or text.startswith('"')
+    reads_quotes = separator != "\t" or text.startswith('"')
     try:
-        table = _parsed(text, separator, quotes=quotes, blank_cells=blank_cells)
-        unquotes = not quotes and _has_spreadsheet_quotes(table)
+        table = _parsed(text, separator, quotes=reads_quotes, blank_cells=blank_cells)
+        unquotes = not reads_quotes and _has_spreadsheet_quotes(table)
     except ParingError as error:
         # The rows may have seemed uneven because quoted cells hold tabs or line breaks. If the first try already read
         # the quotation marks, or there are none, this one fails in the same way.

@@ -285,8 +285,8 @@ class _Flow(TorchDispatchMode):
         if isinstance(idle, nn.LayerNorm | nn.RMSNorm):  # these may work on several axes, with the channels last
             in_width = out_width = idle.normalized_shape[-1]
         for (other, side), labels in self.ties.sides.items():
-            fits = len(labels) == in_width or (side == "in" and len(labels) == out_width)
-            if fits and side in ("in", "out") and isinstance(self.model.get_submodule(other), WEIGHTED):
+            has_same_width = len(labels) == in_width or (side == "in" and len(labels) == out_width)
+            if has_same_width and side in ("in", "out") and isinstance(self.model.get_submodule(other), WEIGHTED):
                 self.ties.pin(labels, f"{name} did not run on the example{self.failure}, and may use these channels")
 
 

@@ -32,6 +32,10 @@ from paring.methods.channels.latency import Deployment, cut_for_latency
 from paring.methods.channels.ranking import RankedGroups
 from paring.records.summaries import Figures
 
+# How the reason for skipping a layer ends if nobody expects a cut there: the user has excluded it or a layer tied to
+# it, or its channels are the model's output.
+_EXPECTED_SKIPS = ("excluded", "the model's output")
+
 
 def _drop_broken_patterns(model: nn.Module) -> None:
     """Take the N:M patterns that a cut has broken out of the recipe, with a warning."""
@@ -102,14 +106,14 @@ class ChannelPlanner(RankedGroups):
         """Warn if the plan is far from the goal, which `round_to` or groups that must stay whole can cause."""
         # This is a separate warning, for a model in which many weights belong to no layer that Paring can compress.
         warn_if_missed(self.model, self.method, self.layers.values())
-        # `total` and `gone` count output channels. Skipped layers count towards the total, unless the user excluded
-        # them or they give the model's output.
-        uncut = {
-            note["name"]
-            for note in skipped_by(self.model, self.method)
-            if not note["reason"].endswith(("excluded", "the model's output"))
-        }
-        total = sum(len(self.layers[name].raw_weight) for name in uncut & self.layers.keys())
+        # Find the layers that the user would expect to be cut, but that were skipped. They count towards the total.
+        unexpectedly_skipped = set()
+        for note in skipped_by(self.model, self.method):
+            if note["reason"].endswith(_EXPECTED_SKIPS):
+                continue
+            unexpectedly_skipped.add(note["name"])
+        # `total` and `gone` count output channels.
+        total = sum(len(self.layers[name].raw_weight) for name in unexpectedly_skipped & self.layers.keys())
         gone = 0
         for group in self.groups:
             producers = len(group.producers)

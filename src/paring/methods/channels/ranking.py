@@ -127,9 +127,10 @@ class RankedGroups:
         in_some_group = {name for group in all_groups for name in group.producers}
         # Note the layers that produce no group at all. Embeddings (`TABLES`) and output projections get no such note.
         for name, layer in self.layers.items():
-            if name not in in_some_group and not isinstance(layer, TABLES) and not name.endswith("out_proj"):
-                plain = width_of(layer, "out") is not None and not layer.exposed  # "exposed": others read its weight
-                skip([name], FIXED_WIDTH if plain else "its weight is recurrent, computed, or read by its parent")
+            if name in in_some_group or isinstance(layer, TABLES) or name.endswith("out_proj"):
+                continue
+            is_plain = width_of(layer, "out") is not None and not layer.exposed  # "exposed": others read its weight
+            skip([name], FIXED_WIDTH if is_plain else "its weight is recurrent, computed, or read by its parent")
         if not groups:
             raise nothing_to_do(model, self.method)
         return groups

@@ -129,7 +129,7 @@ class Distillation(CompressionCallback[KdOptions]):
 
         With `precision="auto"`, it is also None if the training is too short to repay the time that quantizing takes.
         """
-        required = self.options.precision == "int8"
+        is_required = self.options.precision == "int8"
         inputs = self.context.inputs
         example = self.context.example
         try:  # each error's text completes the warning at the end
@@ -141,12 +141,12 @@ class Distillation(CompressionCallback[KdOptions]):
             batch_size = len(first_tensor(inputs[0]))
             _, total_macs = layer_macs(teacher, example)
             sample_macs = total_macs / len(first_tensor(example))
-            if not required and sample_macs * batch_size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
+            if not is_required and sample_macs * batch_size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
                 return None
             batches = inputs[: math.ceil(_CALIBRATION_SAMPLES / batch_size) + 1]  # and one to check the result on
             return IntegerTeacher(self.kept, batches, features=bool(self.options.features))
         except ParingError as error:
-            if required:
+            if is_required:
                 warn(f"the teacher stays float, since {error}")
             return None
 

@@ -143,7 +143,8 @@ def _what_was_run(compressed: Compressed) -> Summary:
         "train_seconds": compressed.train_seconds,
         "method_seconds": compressed.train_seconds + compressed.one_off_seconds,
         "samples_seen": round(compressed.steps * samples_per_step),
-        # The scores after each round of a method such as IMP. Their "blocks" go to another file, by `write_blocks`.
+        # The scores after each round of a method such as IMP. Their "blocks", which are scores on blocks of test
+        # samples, go to another file.
         "rounds": [{key: value for key, value in point.items() if key != "blocks"} for point in compressed.rounds],
     }
 
@@ -165,7 +166,7 @@ def export_and_measure(compressed: Compressed) -> Summary:
     with exporting(f"\nThe trained model is safe in {checkpoint}" if checkpoint.exists() else ""):
         dense_file = compressed.dense_file
         dense_macs = backend.macs(compressed.dense, example, dense_file)
-        # The dense file keeps its outputs for later. It must run now, since writing may free the dense model's blocks.
+        # The dense file keeps its outputs for later. It must run now, since writing may free the dense model's layers.
         for name in ("test", "val"):
             dense_file.run(split_of(run, name))
         files = write_files(run, model, dense_file, compressed.outcomes)
@@ -195,7 +196,7 @@ def export_and_measure(compressed: Compressed) -> Summary:
     progress(4, 4)
     test.write_picture()
     # Store what each block of test samples adds to the score, so that two runs can be compared in pairs.
-    test.write_blocks([point["blocks"] for point in compressed.rounds if "blocks" in point])
+    test.write_sample_blocks([point["blocks"] for point in compressed.rounds if "blocks" in point])
     account = backend.account(model, files.plain)  # what the methods have done to each layer
     summary: Summary = {
         **_what_was_run(compressed),

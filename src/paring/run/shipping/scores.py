@@ -32,12 +32,14 @@ def split_of(run: RunContext, name: str) -> Split:
     """Return the split `name` in the form that artifacts run on.
 
     An artifact may divide a batch into smaller ones. With the quantizer `abs_max` it must not, since the activations'
-    ranges are then measured on each batch. It keeps its outputs for reuse, unless the task is a language model's.
+    ranges are then measured on each batch. It keeps its outputs for reuse, unless they are too large.
     """
     divisible = run.config.quant.activation_quantize_type != "abs_max"
     batches = partial(run.data.evaluation, name)
+    # `by_blocks` marks a language model, which is compressed a piece at a time. Its logits are too large to keep.
+    keeps_outputs = not run.task.by_blocks
     return Split(
-        name, batches, keeps_outputs=not run.task.by_blocks, divisible=divisible, scratch=run.scratch, progress=run.bars
+        name, batches, keeps_outputs=keeps_outputs, divisible=divisible, scratch=run.scratch, progress=run.bars
     )
 
 
@@ -81,7 +83,7 @@ class HeldOutScores:
 
     def of_model(self, model: nn.Module, file: Artifact) -> Figures:
         """Return the test scores of a model in PyTorch, and its `agreement` with the `file` that it was exported to."""
-        # The model goes to the run's device, except for a target of weights only, which moves it there block by block.
+        # The model goes to the run's device, except for a target of weights only, which moves it there piece by piece.
         if not self.run.target.weights_only:
             self.run.place(model.eval())
         with torch.no_grad(), without_tf32():
@@ -142,7 +144,7 @@ class HeldOutScores:
             file_name, _caption = PICTURES[self.scorer.metric.name]
             write_png(self.run.folder.path / file_name, picture)
 
-    def write_blocks(self, earlier_rounds: Sequence[Any]) -> None:
+    def write_sample_blocks(self, earlier_rounds: Sequence[Any]) -> None:
         """Divide the test samples into blocks, and store how much each block adds to the file's score.
 
         `earlier_rounds` has the same figures for each earlier round of a method that compresses in rounds, and is

@@ -170,7 +170,7 @@ class RunFolder:
             patterns.append(TOKENIZER_FILES)
         if not (self.path / target.file_name).is_dir():
             patterns.append(target.file_name)
-        results = [*model_files([target]), *REPORT_FILES, "history.json", BLOCKS]
+        results = [*model_files([target]), *REPORT_FILES, "history.json", BLOCKS]  # `BLOCKS` holds test scores
         self.manifest().claim([*results, *_TEXT_FILES, *self._matching(patterns)], "move it, or set hydra.run.dir")
 
     def _continue(self, record: Record) -> None:

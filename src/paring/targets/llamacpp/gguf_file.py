@@ -61,7 +61,8 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 def _narrowest_type(weight: Tensor) -> GgmlType | None:
     """Return the type in which the weight takes the fewest bytes, or None if no type fits its shape."""
     for ggml_type in GGML_TYPES.values():  # they are listed from the narrowest up
-        # `block` is the number of weights that the type packs together, and a row must be a whole number of those.
+        # A type's `block` is no transformer block, but the number of weights that it packs together. A row must
+        # hold a whole number of those.
         if weight.dim() == 2 and weight.shape[1] % ggml_type.block == 0:
             return ggml_type
     return None
@@ -122,8 +123,8 @@ class GgufWriter(Writer):
                 self._keep(prefix + key, ggml_type.title, zeros.reshape(len(parameter), -1))
 
     def _add_tensors(self, file: Any) -> str:
-        """Move the tensors into a `gguf.GGUFWriter`, and return the type that takes most of the blocks' bytes."""
-        bytes_by_type = Counter[str]()
+        """Move the tensors into a `gguf.GGUFWriter`, and return the type with the most bytes in transformer blocks."""
+        bytes_by_type: Counter[str] = Counter()
         for name in list(self.tensors):
             type_name, parts = self.tensors.pop(name)
             rows = torch.stack(parts) if "_exps" in name else parts[0]  # `_places` gives experts such names

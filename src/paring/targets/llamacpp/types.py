@@ -40,7 +40,7 @@ class GgufTypes(WeightsBackend):
     """The part of the backend that chooses each tensor's type, and knows the file's size."""
 
     head_block = K_BLOCK
-    """The widest block that the head's type may have."""
+    """The widest block of weights that the head's type may have."""
 
     def try_head(self, states: Tensor) -> None:
         """Set `head_block` so that the head gets no K type, if such a type would round its inputs too coarsely.
@@ -66,7 +66,7 @@ class GgufTypes(WeightsBackend):
         self.head_block = BLOCK if added > _MOST_ADDED_DIVERGENCE else K_BLOCK
 
     def needs_every_block(self, removed: Collection[int]) -> str | None:
-        """Return why llama.cpp would misread the model without the `removed` blocks, or None if it would not."""
+        """Return why llama.cpp would misread the model without the `removed` transformer blocks, or else None."""
         return attention_mismatch(self.stack.config_without(removed))
 
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
@@ -110,7 +110,7 @@ class GgufTypes(WeightsBackend):
         return [*narrower, widest]
 
     def format_group(self, name: str) -> str:
-        """Return one key for the same projection of all a block's experts, since the file has them in one tensor."""
+        """Return one key for the same projection of all a transformer block's experts, which share one tensor."""
         return EXPERT.sub(r"\1.\3", name)  # "mlp.experts.7.up_proj" becomes "mlp.experts.up"
 
     def _unrounded_bytes(self, key: str, parameter: Tensor) -> int:

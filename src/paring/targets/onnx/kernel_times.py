@@ -37,14 +37,14 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
     The file is only timed, so its weights, scales and constants are arbitrary.
     """
     graph = GraphProto(name="kernel")
-    integer = kernel.weight_type != "float32"
+    is_integer = kernel.weight_type != "float32"
     new = Additions(graph, prefix="k")
     random = np.random.default_rng(0)
     grid = new.constant(0.05, np.float32), new.constant(0, np.uint8)  # the scale and the zero point of every activation
 
     def quantized(name: str) -> str:
         """Round an activation to the grid, unless the kernel is a float one."""
-        return new.node("DequantizeLinear", new.node("QuantizeLinear", name, *grid), *grid) if integer else name
+        return new.node("DequantizeLinear", new.node("QuantizeLinear", name, *grid), *grid) if is_integer else name
 
     def quantized_constant(values: Any) -> str:
         return new.node("DequantizeLinear", new.constant(values, np.uint8), *grid)
@@ -55,18 +55,18 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
             factor = quantized_constant(np.full((kernel.outputs, *[1] * len(kernel.window)), 9))
         elif kernel.gate == "silu":
             factor = quantized(new.node("Sigmoid", x))
-        elif kernel.gate == "hardswish" and integer:  # its gate is x + 3, rounded; the level 60 stands for 3
+        elif kernel.gate == "hardswish" and is_integer:  # its gate is x + 3, rounded; the level 60 stands for 3
             factor = quantized(new.node("Add", x, quantized_constant(60)))
         else:  # a hard-swish in float, or nothing at all
             return new.node("HardSwish", x) if kernel.gate else x
         return quantized(new.node("Mul", x, factor))
 
     rows, columns = (kernel.inputs, kernel.outputs) if kernel.transposed else (kernel.outputs, kernel.inputs)
-    source = new.node("DequantizeLinear", "x", *grid) if integer else "x"
+    source = new.node("DequantizeLinear", "x", *grid) if is_integer else "x"
     for _ in range(_COPIES):
         levels = random.integers(1, 60, (rows, columns // kernel.groups, *kernel.window), np.int8)
         weight = new.constant(levels, kernel.weight_type)
-        if integer:
+        if is_integer:
             zero = 128 if kernel.weight_type == "uint8" else 0
             scales = new.constant([1e-3] * rows, np.float32)
             zero_points = new.constant([zero] * rows, kernel.weight_type)
@@ -89,7 +89,7 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
         else:
             result = new.node("Gemm", source, weight, transB=1)
         graph.output.add(name=result)
-    input_type = TensorProto.UINT8 if integer else TensorProto.FLOAT
+    input_type = TensorProto.UINT8 if is_integer else TensorProto.FLOAT
     graph.input.append(helper.make_tensor_value_info("x", input_type, kernel.shape))
     graph.node.extend(new.nodes)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10).SerializeToString()

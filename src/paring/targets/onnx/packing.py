@@ -72,10 +72,10 @@ def _smallest_form(array: Array, stored_bytes: int, drops_zeros: bool) -> _Form 
             lowest = -(2 ** (bits - 1)) if low < 0 else 0
     dense_bits = array.size * bits
     sparse_bits = array.size + int(_differs(array, background).sum()) * bits  # the mask, and the kept values
-    sparse = drops_zeros and sparse_bits < dense_bits
-    if stored_bytes - (sparse_bits if sparse else dense_bits) / 8 <= BYTES_PER_WEIGHT:
+    is_sparse = drops_zeros and sparse_bits < dense_bits
+    if stored_bytes - (sparse_bits if is_sparse else dense_bits) / 8 <= BYTES_PER_WEIGHT:
         return None
-    return _Form(array.dtype, bits, sparse, background if sparse else 0, lowest)
+    return _Form(array.dtype, bits, is_sparse, background if is_sparse else 0, lowest)
 
 
 def _padded(values: Array) -> Array:
@@ -237,7 +237,7 @@ def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
     """Return a copy of the model in which each weight is packed, if that makes the weight smaller."""
     model = deepcopy(model)
     graph = model.graph
-    by_form = defaultdict[_Form, Weights](dict)
+    by_form: dict[_Form, Weights] = defaultdict(dict)
     types = {}
     # The walk goes backwards, so that deleting a tensor does not move those that are still to come.
     for index, tensor in reversed(list(enumerate(graph.initializer))):

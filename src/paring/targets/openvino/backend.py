@@ -19,7 +19,7 @@ def import_openvino() -> Any:
     """Import OpenVINO without its model converter, whose import reports to Intel."""
     converter = "openvino.tools.ovc"
     # An entry of None makes Python refuse to import the module. If it has been imported already, it is left as it is.
-    blocked = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
+    is_blocked = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
     try:
         import openvino
     except ImportError as error:
@@ -27,7 +27,7 @@ def import_openvino() -> Any:
             "target=openvino needs the openvino extra: pip install '.[openvino]' in Paring's folder"
         ) from error
     finally:
-        if blocked:
+        if is_blocked:
             del sys.modules[converter]
     return openvino
 

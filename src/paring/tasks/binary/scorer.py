@@ -49,7 +49,7 @@ class BinaryScorer(SigmoidScorer):
         labels = labels[labels >= 0]
         loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
         # Count the bins from the threshold. Rounding up puts a logit of exactly 0 in the last bin that predicts no.
-        from_threshold = (logits.nan_to_num().asinh() * (_BINS / 2 / _LAST_EDGE)).ceil()
+        from_threshold = (logits.nan_to_num(nan=0).asinh() * (_BINS / 2 / _LAST_EDGE)).ceil()
         bins = (from_threshold + _BINS // 2 - 1).clamp(0, _BINS - 1).long()
         # The positives are counted in a second histogram, which follows that of the negatives.
         counts = (bins + _BINS * (labels > 0.5)).bincount(minlength=2 * _BINS)

@@ -73,10 +73,10 @@ def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
         piece = text[margin_start : end + _MARGIN]
         encoded = tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         places = torch.tensor([begin for begin, _ in encoded["offset_mapping"]], dtype=torch.long) + margin_start
-        within = places >= start
+        is_in_piece = places >= start
         if end < len(text):  # the last piece keeps all its tokens
-            within &= places < end
-        yield torch.tensor(encoded["input_ids"], dtype=torch.long)[within]
+            is_in_piece &= places < end
+        yield torch.tensor(encoded["input_ids"], dtype=torch.long)[is_in_piece]
 
 
 def _special_tokens(tokenizer: Any) -> tuple[Tensor, Tensor]:

@@ -35,8 +35,8 @@ class MeasuredClassScorer(TallyScorer):
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         """Return the statistics of `TallyScorer`, and then how many labels are among the five likeliest classes."""
         logits, labels = labelled_rows(output, target)  # without the samples that are not scored
-        among_five = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-        return torch.cat([super().statistics(output, target), as_statistics(among_five.sum())])
+        is_in_top_five = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+        return torch.cat([super().statistics(output, target), as_statistics(is_in_top_five.sum())])
 
     def scores(self, statistics: Tensor) -> Figures:
         # The statistics are the summed loss, the count, the tally, and the top-5 hits. The tally has three rows, which
@@ -47,7 +47,7 @@ class MeasuredClassScorer(TallyScorer):
         f1 = 2 * right / (predicted + true)  # NaN for a class that neither occurs nor is predicted
         metrics = {
             "top5": statistics[-1] / count,
-            "f1": (f1 / f1.isfinite().sum()).nan_to_num().sum(),  # the mean over the classes that have an F1
+            "f1": (f1 / f1.isfinite().sum()).nan_to_num(nan=0).sum(),  # the mean over the classes that have an F1
             "balanced_accuracy": (right / true)[true > 0].mean(),
         }
         return averaged | {self.metric_name: float(metrics[self.metric_name]), "accuracy": float(right.sum()) / count}

@@ -91,8 +91,8 @@ class Annotations:
 
         def likeness(path: Path) -> tuple[int, bool]:
             # The file's own name may give its split, as in val.txt.
-            same_split = self.split_in(path.parent) == self.split_in(file.with_suffix(""))
-            return len(set(path.parent.parts) & set(file.parent.parts)), same_split
+            is_same_split = self.split_in(path.parent) == self.split_in(file.with_suffix(""))
+            return len(set(path.parent.parts) & set(file.parent.parts)), is_same_split
 
         ranked = sorted(candidates, key=likeness, reverse=True)
         if len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1]):

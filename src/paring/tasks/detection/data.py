@@ -83,9 +83,9 @@ def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
     # The boxes are [boxes, two corners, x and y], so the difference of the corners is the width and the height.
     whole_area = corners.diff(dim=1).prod(2)[:, 0]
     visible_area = clipped.diff(dim=1).prod(2)[:, 0]
-    kept = visible_area > _LEAST_VISIBLE * whole_area
+    is_visible = visible_area > _LEAST_VISIBLE * whole_area
     moved = truth | {"boxes": clipped.flatten(1)}
-    return moved | {key: moved[key][kept] for key in ("boxes", "labels", "kinds", "fills")}
+    return moved | {key: moved[key][is_visible] for key in ("boxes", "labels", "kinds", "fills")}
 
 
 def _augmented(pixels: Tensor, truths: Truths, generator: torch.Generator, *, flip: bool) -> tuple[Tensor, Truths]:

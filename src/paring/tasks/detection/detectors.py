@@ -114,12 +114,14 @@ def _yolo_boxes(raw: Any) -> tuple[Tensor, Tensor]:
     return box_convert(raw[:, :4].mT, "cxcywh", "xyxy"), raw[:, 4:].mT
 
 
-class _MeanDistance(Decoder):
+class _MeanDistance(nn.Module):
     """Gives the distance to each side of a box, as the mean of a distribution over distances (Li et al., 2020).
 
     Ultralytics computes this mean with a conv of fixed weights. This module replaces that conv, which Paring would
     otherwise compress like any other layer.
     """
+
+    is_opaque = True  # which keeps a trace out, so that this stays float
 
     def forward(self, logits: Tensor) -> Tensor:
         probabilities = torch.unflatten(logits, 1, (4, -1)).softmax(2)  # [batch, 4 sides, distances, candidates]

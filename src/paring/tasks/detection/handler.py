@@ -66,9 +66,9 @@ def _as_truth(found: Found, threshold: float) -> Found:
 
     Their kind is `PLAIN`, which means that none is marked as a crowd or as difficult.
     """
-    sure = found["scores"] >= threshold
-    labels = found["labels"][sure]
-    return {"boxes": found["boxes"][sure], "labels": labels, "kinds": torch.full_like(labels, PLAIN)}
+    is_sure = found["scores"] >= threshold
+    labels = found["labels"][is_sure]
+    return {"boxes": found["boxes"][is_sure], "labels": labels, "kinds": torch.full_like(labels, PLAIN)}
 
 
 class _WithDenseBoxes(DenseOutputs):
@@ -138,7 +138,10 @@ class DetectionHandler(TaskHandler):
         return take_boxes(objects, config.data, progress)
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        """Add the model's own loss and its settings for NMS to the task's settings.
+        """Store the model's settings for NMS in `data.task`, and its own loss in `data.live`. Return the data.
+
+        Both later become part of the `settings` that `scorer` gets. `task` is for plain values, which the exported file
+        carries, and `live` is for Python objects, which cannot be stored.
 
         If the data has no labels or the model has no loss, training distils from the dense model, so the data also gets
         that model's outputs. Data that names no classes gets numbers as their names.
@@ -164,7 +167,6 @@ class DetectionHandler(TaskHandler):
         has_no_loss = isinstance(decoder, UserDecoder) and decoder.functions[1] is None
         distils = bool(settings.unlabelled) or has_no_loss
         data.task = {**data.task, "suppression": suppression, "distils": distils}
-        # `live` has the settings that are Python objects, and so cannot be stored as those in `task` are.
         data.live = {"criterion": None if has_no_loss else partial(decoder.loss, model)}
         if not distils:
             return data

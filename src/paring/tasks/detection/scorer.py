@@ -58,9 +58,9 @@ def _agreement_and_distance(ours: Found, theirs: Found) -> tuple[float, float]:
     distance = float(their_gaps.square().sum()) + float(our_gaps.square().sum())
     if not len(their_scores):
         return 1.0, distance
-    confident = theirs["scores"] >= min(CONFIDENT, float(their_scores.max()))
-    matched = (overlaps[confident] > _SAME_BOX).any(1)
-    return int(matched.sum()) / len(matched), distance
+    is_confident = theirs["scores"] >= min(CONFIDENT, float(their_scores.max()))
+    is_matched = (overlaps[is_confident] > _SAME_BOX).any(1)
+    return int(is_matched.sum()) / len(is_matched), distance
 
 
 def _training_truths(target: Any, device: torch.device) -> Truths:
@@ -139,8 +139,8 @@ class BoxScorer(Scorer):
             else:
                 boxes, scores, labels = self._suppressed(boxes, scores)
             # Drop the boxes that score too low, and those with no area.
-            kept = (scores > self.suppression["least_score"]) & (boxes[:, 2:] > boxes[:, :2]).all(1)
-            found.append({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]})
+            is_kept = (scores > self.suppression["least_score"]) & (boxes[:, 2:] > boxes[:, :2]).all(1)
+            found.append({"boxes": boxes[is_kept], "scores": scores[is_kept], "labels": labels[is_kept]})
         return found
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:

@@ -116,10 +116,10 @@ class Proposals(nn.Module):
         all_scores = []
         for level_boxes, objectness in zip(boxes_by_level, logits, strict=True):
             boxes, scores = _best(level_boxes, objectness.detach().float().sigmoid(), self.count_before_nms)
-            valid = ((boxes[..., 2:] - boxes[..., :2]).amin(2) >= self.least_side) & (scores >= self.least_score)
+            is_valid = ((boxes[..., 2:] - boxes[..., :2]).amin(2) >= self.least_side) & (scores >= self.least_score)
             all_boxes.append(boxes)
             # A suppressed box keeps its place, so that the sizes stay fixed, and gets a score of -1.
-            all_scores.append(torch.where(_survivors(boxes, valid, self.iou), scores, -1))
+            all_scores.append(torch.where(_survivors(boxes, is_valid, self.iou), scores, -1))
         boxes, scores = _best(torch.cat(all_boxes, 1), torch.cat(all_scores, 1), self.count_after_nms)
         return self._pooled(maps, boxes), raw | {"proposals": boxes, "kept": (scores >= 0).to(boxes.dtype)}
 

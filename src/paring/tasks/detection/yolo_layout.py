@@ -31,7 +31,9 @@ def is_description(path: Path) -> bool:
     if path.suffix.lower() not in (".yaml", ".yml"):
         return False
     keys = set(re.findall(r"^(\w+)\s*:", read_text(path), re.MULTILINE))
-    return path.name.lower() in _USUAL_DESCRIPTIONS or bool(keys & {"names", "nc"} and keys & {"train", "val"})
+    has_classes = "names" in keys or "nc" in keys
+    has_splits = "train" in keys or "val" in keys
+    return path.name.lower() in _USUAL_DESCRIPTIONS or (has_classes and has_splits)
 
 
 def _is_name_file(path: Path) -> bool:

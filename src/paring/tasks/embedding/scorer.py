@@ -67,8 +67,8 @@ class EmbeddingScorer(ImitationScorer):
         if self.metric_name == "rank":
             del scores["cosine"]
             # The correlation may be undefined in these cases, which count as perfect.
-            same = ours.equal(dense) or len(dense) < 2
-            scores["rank"] = 1.0 if same else float(spearman_corrcoef(ours.flatten(), dense.flatten()))
+            is_perfect = ours.equal(dense) or len(dense) < 2
+            scores["rank"] = 1.0 if is_perfect else float(spearman_corrcoef(ours.flatten(), dense.flatten()))
         elif self.metric_name == "neighbours":
             scores["neighbours"] = neighbours_kept(ours, dense)
         return scores

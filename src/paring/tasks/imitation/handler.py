@@ -22,7 +22,10 @@ class ImitationHandler(TaskHandler):
         return self.scorer_class(settings.metric, settings.parts or ())
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        """Return the data with the dense model's outputs as its targets, and with the settings of their scorer.
+        """Return the data with the dense model's outputs as its targets.
+
+        The data also gets the metric in its `task`, and the outputs' parts in its `live`. Both later become part of the
+        `settings` that `scorer` gets. `task` is for plain values, and `live` for Python objects that cannot be stored.
 
         A run calls this when it has loaded its data, before it compresses.
         """
@@ -36,7 +39,6 @@ class ImitationHandler(TaskHandler):
         first_outputs = [batch[0] for batch in outputs]
         metric = settings.metric or suitable_metric(imitated.dense, inputs, output, first_outputs, len(data.classes))
         imitated.task = {**data.task, "metric": metric}
-        # `live` is for the settings that are Python objects, and so cannot be stored like those in `task`. A part is
-        # one output, or a run of its channels, whose error is measured against its own variance.
+        # A part is one output, or a run of its channels, whose error is measured against its own variance.
         imitated.live = {"parts": parts_of(outputs, metric, by_token=token_mask(inputs) is not None)}
         return imitated

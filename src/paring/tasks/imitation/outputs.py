@@ -113,9 +113,9 @@ def _edges(channels: Tensor) -> list[int]:
     """
     channels = finite_or_zero(channels)
     spreads = channels.std(1).clamp_min(1e-12)
-    bounded = ((channels >= 0) & (channels <= 1)).all(1)
-    # A new run starts wherever `bounded` changes from one channel to the next.
-    run_edges = [0, *(bounded.diff().nonzero()[:, 0] + 1).tolist(), len(channels)]
+    is_bounded = ((channels >= 0) & (channels <= 1)).all(1)
+    # A new run starts wherever `is_bounded` changes from one channel to the next.
+    run_edges = [0, *(is_bounded.diff().nonzero()[:, 0] + 1).tolist(), len(channels)]
     if len(run_edges) > _MOST_PARTS:
         run_edges = [0, len(channels)]
     cuts = [start + cut for start, end in pairwise(run_edges) for cut in _cuts(spreads[start:end])]

@@ -77,11 +77,11 @@ class ImitationScorer(Scorer):
         first_outputs = [torch.atleast_1d(tensors[0]) for tensors in self._paired(output, target)]
         # A model may rule a class out with minus infinity, so that stays a very low score.
         ours, theirs = [y.nan_to_num(nan=0, posinf=0, neginf=-1e4) for y in first_outputs]
-        same = ours.argmax(-1) == theirs.argmax(-1)
+        agrees = ours.argmax(-1) == theirs.argmax(-1)
         cosines = F.cosine_similarity(ours, theirs, dim=-1, eps=1e-20)
         cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # equal vectors count as 1, even if both are zero
         loss = float(self.loss(output, target)) * ours.numel()
-        statistics = as_statistics(loss, ours.numel(), len(target), same.sum(), cosines.sum(), same.numel())
+        statistics = as_statistics(loss, ours.numel(), len(target), agrees.sum(), cosines.sum(), agrees.numel())
         # A target of length 0 marks a batch that must not be scored, which a rank runs only to keep in step.
         return statistics if len(target) else torch.zeros_like(statistics)
 

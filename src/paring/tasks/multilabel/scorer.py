@@ -29,14 +29,14 @@ class MultiLabelScorer(SigmoidScorer):
         """Return the summed loss, the number of samples, each label's numerator of F1, and each label's denominator."""
         logits = self.logits(output).detach()
         target = target.to(logits).reshape_as(logits)
-        known = target[:, 0] >= 0  # the row of an ignored sample is all -1
-        logits = logits[known]
-        target = target[known]
+        is_labelled = target[:, 0] >= 0  # the row of an ignored sample is all -1
+        logits = logits[is_labelled]
+        target = target[is_labelled]
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / logits.shape[1]
-        predicted = logits > 0
-        totals = torch.stack([loss, known.sum()])
+        says_yes = logits > 0
+        totals = torch.stack([loss, is_labelled.sum()])
         # F1 is twice the true positives, divided by the predicted positives plus the actual ones.
-        return torch.cat([totals, 2 * (predicted * target).sum(0), (predicted + target).sum(0)])
+        return torch.cat([totals, 2 * (says_yes * target).sum(0), (says_yes + target).sum(0)])
 
     def scores(self, statistics: Tensor) -> Figures:
         """Return the F1, the loss and the count, from the totals of `statistics` over all batches."""

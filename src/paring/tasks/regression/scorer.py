@@ -27,8 +27,8 @@ _BEST_PSNR = 200.0  # replaces the infinite PSNR of an exact match, which JSON c
 def _paired(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
     """Return the predicted values and their targets, both flat, leaving out the positions whose target is NaN."""
     values, target = flat_pair(logits_of(output), target)
-    known = ~target.isnan()
-    return (values, target) if known.all() else (values[known], target[known])
+    is_known = ~target.isnan()
+    return (values, target) if is_known.all() else (values[is_known], target[is_known])
 
 
 @dataclass(frozen=True)

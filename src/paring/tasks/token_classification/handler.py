@@ -70,7 +70,10 @@ class TokenClassificationHandler(TaskHandler):
         )
 
     def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
-        # A run calls this when it has loaded its data, before it compresses.
+        """Return the data. If it has no labels, the dense model's predicted tags become its targets.
+
+        A run calls this when it has loaded its data, before it compresses.
+        """
         return _DenseTags(data, dense()) if settings.unlabelled else data
 
     def phrase(self, answer: Prediction) -> str:
