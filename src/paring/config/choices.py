@@ -62,7 +62,7 @@ def with_defaults(values: PlainData, typed: TypedKeys) -> Config:
     config = Config(values)
     if not all(isinstance(config.get(name), dict) for name in SECTIONS):
         return config
-    # `baseline.epochs=null` counts as not set, even if the user has typed it. The 0 only keeps a missing key out.
+    # `baseline.epochs=null` counts as not set, even if the user has typed it. A missing key is left missing.
     if config.baseline.get("epochs", 0) is None:
         config.baseline.epochs = defaults_of("config")["baseline"]["epochs"]
         typed = set(typed) - {"baseline.epochs"}

@@ -98,7 +98,7 @@ def goes_by_blocks(config: Config) -> bool:
 def require_compatible(config: Config) -> None:
     """Refuse a task, a target and methods that cannot go together."""
     task, target = task_of(config), target_of(config)
-    for other in TASKS.values():
+    for other in TASKS.values():  # a task's `data_kind` is a kind of data that no other task may use
         if other.data_kind == config.data.kind and other is not task:
             raise ParingError(f"data={config.data.kind} goes with task={other.name} only")
     metric = config.task.metric

@@ -167,6 +167,7 @@ def checkpoint_in(path: Path) -> Path:
 
 def named_paths(config: Config) -> dict[str, Path]:
     """Return the files and folders that the run reads, by their keys."""
+    # `start` names an earlier run, by its folder or by one of its checkpoints.
     paths = {"weights": config.weights, "start": config.start and checkpoint_in(Path(config.start))}
     if config.data.kind in ("folder", "table", "text"):
         paths |= {f"data.{key}": config.data.get(key) for key in ("root", "train", "val", "test")}

@@ -305,6 +305,7 @@ class ImageData(IndexedData):
         self.flip = flip
         self.transforms = transforms
         # `feeding_workers` counts the processes that feed an accelerator, and `workers` the threads that read files.
+        # If the images are a tensor, they are all in memory, and there are no files to read.
         self.feeding_workers = workers
         self.workers = 0 if isinstance(collection.images, Tensor) else reading_threads(workers)
         self.classes = collection.classes
@@ -405,7 +406,7 @@ class ImageData(IndexedData):
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         chosen = self._shuffled(seed, "calibration")[:samples]
-        batches = chosen.tensor_split(math.ceil(len(chosen) / self.batch_size))
+        batches = chosen.tensor_split(math.ceil(len(chosen) / self.batch_size))  # of nearly equal sizes
         for view in range(views):
             for index, indices in enumerate(batches):
                 position = seed, "calibration", view, index

@@ -96,6 +96,6 @@ def evenly_drawn(batches: Iterator[Batch], count: int, samples: int, generator: 
         yield from batches
     elif isinstance(target, Tensor) and has_rows(first, len(target)):
         is_chosen = torch.randperm(count, generator=generator) < samples  # true in that many random places
-        yield from joined(chosen_rows(batches, is_chosen), len(target))
+        yield from joined(chosen_rows(batches, is_chosen), most=len(target))
     else:
         yield from _whole_batches(batches, samples / count)

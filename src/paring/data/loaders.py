@@ -142,7 +142,8 @@ class LoaderData(Data):
             self.unlabelled = self.sizes  # the size of each split that has no labels, which here is all of them
             self.output_count = 0
         are_indices = labels in ("class", "mask")
-        # Unless the module gives the number of classes, the highest label does. Failing that, each output is a class.
+        # Unless the module gives the number of classes, the highest label does. If the labels are not class indices
+        # and no label above 0 was counted, as with values to predict, each output counts as a class.
         num_classes = getattr(module, "num_classes", None)
         if not num_classes:
             num_classes = highest_label + 1 if highest_label or are_indices else self.output_count

@@ -102,7 +102,7 @@ class Format(ABC):
         """
         if costs is None:
             return fixed | candidates[0]
-        errors = []
+        errors = []  # for each candidate, each group's sum of squared errors times costs, as [outputs, groups]
         for parts in candidates:
             grid = self.grid(fixed | parts)
             shifted = grid.shifted(weight)

@@ -43,7 +43,7 @@ def _extreme(values: Tensor) -> Tensor:
     return values.gather(-1, values.abs().argmax(-1, keepdim=True))[..., 0]
 
 
-def _fields(values: Tensor, bits: int, width: int) -> Tensor:
+def _pack_bits(values: Tensor, bits: int, width: int) -> Tensor:
     """Pack the lowest `bits` bits of each value in [blocks, n] into bytes, as GGML does.
 
     A run of `width` bytes is filled at a time. The first `width` values go into the lowest bits of those bytes, the
@@ -94,6 +94,7 @@ class GgmlType(Format):
         def for_groups(key: str) -> Tensor:
             if f"{key}_times" not in parts:
                 return parts[key][..., None]
+            # Each block's value is repeated for its groups, and multiplied by each group's own whole number.
             return (parts[key].repeat_interleave(self.block // self.group, 1) * parts[f"{key}_times"])[..., None]
 
         return Grid(for_groups("scales"), self.low, self.high, for_groups("offsets") if self.has_offsets else None)
@@ -199,15 +200,16 @@ def packed_rows(weight: Coded) -> Tensor:
     d, d_min = (parts.get(key, parts["scales"]).half().view(torch.uint8) for key in ("scales", "offsets"))
     times, mins = (parts.get(f"{key}_times", d).to(torch.int8).view(torch.uint8) for key in ("scales", "offsets"))
     # A code is a level counted from the lowest one. `pieces` are the fields of GGML's struct for a block, in order.
+    # `_pack_bits(codes >> 4, 2, 32)`, for example, packs the 2 bits above each code's lowest 4, into runs of 32 bytes.
     match ggml_type.title:
         case "Q8_0":
             pieces = [d, codes - 127]  # the signed level itself
         case "Q5_0":
-            pieces = [d, _fields(codes >> 4, 1, 1), _fields(codes, 4, 16)]
+            pieces = [d, _pack_bits(codes >> 4, 1, 1), _pack_bits(codes, 4, 16)]
         case "Q4_0" | "IQ4_NL":
-            pieces = [d, _fields(codes, 4, 16)]
+            pieces = [d, _pack_bits(codes, 4, 16)]
         case "Q6_K":
-            pieces = [_fields(codes, 4, 64), _fields(codes >> 4, 2, 32), times, d]
+            pieces = [_pack_bits(codes, 4, 64), _pack_bits(codes >> 4, 2, 32), times, d]
         case "Q5_K" | "Q4_K":
             # There are eight multipliers of six bits. Each of the first four has a byte, whose two spare bits hold the
             # high bits of one of the last four. The low bits of the last four follow, for scales and offsets in pairs.
@@ -215,17 +217,17 @@ def packed_rows(weight: Coded) -> Tensor:
             last_four = (times[:, 4:] & 15) | (mins[:, 4:] << 4)
             pieces = [d, d_min, *first_four, last_four]
             if ggml_type.bits == 5:
-                pieces.append(_fields(codes >> 4, 1, 32))
-            pieces.append(_fields(codes, 4, 32))
+                pieces.append(_pack_bits(codes >> 4, 1, 32))
+            pieces.append(_pack_bits(codes, 4, 32))
         case "Q3_K":
             times = times + 32  # the signed multipliers of six bits are stored counted from -32
             pieces = [
-                _fields(codes >> 2, 1, 32),
-                _fields(codes, 2, 32),
-                _fields(times, 4, 8),
-                _fields(times >> 4, 2, 4),
+                _pack_bits(codes >> 2, 1, 32),
+                _pack_bits(codes, 2, 32),
+                _pack_bits(times, 4, 8),
+                _pack_bits(times >> 4, 2, 4),
                 d,
             ]
         case _:  # Q2_K
-            pieces = [times | (mins << 4), _fields(codes, 2, 32), d, d_min]
+            pieces = [times | (mins << 4), _pack_bits(codes, 2, 32), d, d_min]
     return torch.cat(pieces, 1).reshape(len(weight.codes), -1)

@@ -43,14 +43,14 @@ def _tiles(tensor: Tensor, rows: int, m: int) -> Tensor:
 
     The padding comes last, and of equal values a mask keeps the earlier one. So the padding never displaces a weight.
     """
-    planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
+    planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)  # [kernel positions, O, I]
     planes = F.pad(planes, (0, -planes.shape[2] % m, 0, -planes.shape[1] % rows))
     return planes.reshape(len(planes), -1, rows, planes.shape[2] // m, m).transpose(2, 3)
 
 
 def _untile(tiles: Tensor, shape: torch.Size) -> Tensor:
     """Undo `_tiles`, for a tensor of this shape."""
-    planes = tiles.transpose(2, 3).flatten(3).flatten(1, 2)
+    planes = tiles.transpose(2, 3).flatten(3).flatten(1, 2)  # [kernel positions, O, I], still with the padding
     return planes[:, : shape[0], : shape[1]].permute(1, 2, 0).reshape(shape).contiguous()
 
 
@@ -92,14 +92,15 @@ def _valid_tiles(n: int, m: int) -> Tensor:
     """Return every m x m mask with `n` kept in each row and column, as [masks, m x m]."""
     rows = [row for row in itertools.product((0, 1), repeat=m) if sum(row) == n]
     tiles = torch.tensor(list(itertools.product(rows, repeat=m)))
-    return tiles[(tiles.sum(1) == n).all(1)].flatten(1).bool()
+    return tiles[(tiles.sum(1) == n).all(1)].flatten(1).bool()  # the rows are right already, so check the columns
 
 
 def _best(tiles: Tensor, n: int) -> Tensor:
     """Return for each tile the valid mask that keeps the largest sum."""
     scores = tiles.cpu() if tiles.is_mps else tiles  # MPS has no float64
     valid = _valid_tiles(n, tiles.shape[-1]).to(scores.device)
-    return valid[(scores.flatten(1).double() @ valid.double().T).argmax(1)].to(tiles.device)
+    kept_sums = scores.flatten(1).double() @ valid.double().T  # [tiles, masks]
+    return valid[kept_sums.argmax(1)].to(tiles.device)
 
 
 def nm_mask(weight: Tensor, n: int = 2, m: int = 4, mask_algo: str = "mask_1d") -> Tensor:

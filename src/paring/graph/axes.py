@@ -117,7 +117,7 @@ def _try_batch_axes(model: nn.Module, example: Call, batch_axis: int) -> tuple[A
     for choice in sorted(candidates, key=lambda choice: choice.count(None))[:_MOST_TRIALS]:
         axes = Axes(example, [{} if axis is None else {axis: BATCH} for axis in choice])
         shapes = [_output_shapes(model, axes.resized({BATCH: count})) for count in (2, 3)]
-        if any(axes.named) and None not in shapes:
+        if any(axes.named) and None not in shapes:  # some tensor has a batch axis, and both sizes ran
             return axes, shapes[0] != shapes[1]
     return None, False
 
@@ -128,23 +128,24 @@ def batch_axes(model: nn.Module, example: Call) -> Axes:
     A model also runs when its time axis changes in size, so a trial alone cannot tell time from the batch. Time is
     therefore taken to come first only if a layer has `batch_first=False` and the trial agrees.
     """
-    batch_first, output_grows = _try_batch_axes(model, example, batch_axis=0)
-    if batch_first is None:  # no axis is dynamic
-        batch_first = Axes(example, [{} for _ in tensors_in(example)])
+    # Each trial also tells whether the model's output grows with the axis that it takes for the batch.
+    batch_first_trial, grows_on_axis_0 = _try_batch_axes(model, example, batch_axis=0)
+    if batch_first_trial is None:  # no axis is dynamic
+        batch_first_trial = Axes(example, [{} for _ in tensors_in(example)])
     layers_take_time_first = any(getattr(module, "batch_first", True) is False for module in model.modules())
     if first_tensor(example).dim() != 3 or not layers_take_time_first:
-        return batch_first
-    time_first, output_grows_too = _try_batch_axes(model, example, batch_axis=1)
+        return batch_first_trial
+    time_first_trial, grows_on_axis_1 = _try_batch_axes(model, example, batch_axis=1)
     # The first trial stands if it gave a batch axis to at least as many tensors as there are sequences (of three axes).
     sequences = sum(tensor.dim() == 3 for tensor in tensor_list(example))
-    covers_all_sequences = output_grows and sum(map(bool, batch_first.named)) >= sequences
-    if time_first is None or not output_grows_too or covers_all_sequences:
-        return batch_first
+    covers_all_sequences = grows_on_axis_0 and sum(map(bool, batch_first_trial.named)) >= sequences
+    if time_first_trial is None or not grows_on_axis_1 or covers_all_sequences:
+        return batch_first_trial
     # Time comes first. Where the first trial could change a tensor's axis 0, that axis is time, and stays dynamic too.
-    for time_first_axes, batch_first_axes in zip(time_first.named, batch_first.named, strict=True):
+    for time_first_axes, batch_first_axes in zip(time_first_trial.named, batch_first_trial.named, strict=True):
         if 0 in batch_first_axes:
             time_first_axes.setdefault(0, SEQUENCE)
-    return time_first
+    return time_first_trial
 
 
 def add_axes(axes: Axes, wanted: DynamicAxes, *namings: Sequence[str]) -> None:

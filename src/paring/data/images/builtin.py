@@ -109,7 +109,7 @@ def read_builtin(
     (train_images, train_labels), (test_images, test_labels) = splits
     images = np.ascontiguousarray(np.concatenate([train_images, test_images]))
     labels = np.concatenate([train_labels, test_labels])
-    channels = 1 if images.ndim == 3 else 3
+    channels = 1 if images.ndim == 3 else 3  # grey images are [N, H, W], with no axis for channels
     native_size = images.shape[1:3]
     preprocessing = wanted.resolved(native_size, channels)  # fills in what `wanted` leaves open
     all_indices = torch.arange(len(labels))
@@ -124,7 +124,7 @@ def read_builtin(
         {"train": train, "test": test},
         preprocessing,
         hashlib.sha256(images.data).hexdigest(),
-        read_one,  # replaced below by a tensor of all the images, if that fits in memory
+        images=read_one,  # replaced below by a tensor of all the images, if that fits in memory
     )
     # `stored` is the height and width to which images are scaled. Images that have that size already are used as is.
     if preprocessing.stored == native_size and preprocessing.channels == channels:

@@ -77,7 +77,7 @@ def _deep_range(path: str) -> Iterable[int] | None:
         # Pillow decodes 16-bit colour to 8 bits, so only the raw mode in its tiles, such as RGB;16B, shows the depth.
         if ";16" in str(image.tile) and image.mode.startswith("RGB"):
             is_bright = np.asarray(image)[..., :3].max() >= _FEWEST_LEVELS  # Pillow keeps the high byte
-            return 0, 65535 if is_bright else 0, 65535
+            return 0, (65535 if is_bright else 0), 65535
     return None
 
 
@@ -98,7 +98,7 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int:
     low = min(lows)
     peak = max(peaks)
     usual_high = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
-    depth = next((bits for bits in (8, 10, 12, 14) if peak < 2**bits), 16)
+    depth = next((bits for bits in (8, 10, 12, 14) if peak < 2**bits), 16)  # the fewest bits that hold the peak
     # Scaled to 8 bits, the usual values would fill (usual_high - low) * 256 / 2**depth grey levels.
     # Images that all have one flat value, where `peak` equals `low`, are let through.
     if strict and depth > 8 and peak > low and (usual_high - low) * 256 < _FEWEST_LEVELS * 2**depth:

@@ -112,7 +112,7 @@ def _read_all(
     native = next(iter(sizes)) if len(sizes) == 1 else None
     bit_depth = wanted.bit_depth or bit_depth_of(paths)
     preprocessing = wanted.for_files(native, bit_depth)
-    if max(map(math.prod, sizes)) <= _SMALL_PIXELS:
+    if max(map(math.prod, sizes)) <= _SMALL_PIXELS:  # even the largest image has few pixels
         workers = 0
     problems: Problems = {}
     decoded = (pixels for _, pixels in _read_each(preprocessing.read, paths, problems, workers, progress))
@@ -202,6 +202,7 @@ def read_folder(
         {split: torch.from_numpy(np.flatnonzero(split_of_image == split)) for split in dict.fromkeys(listing.splits)},
         preprocessing,
         str(arrays["digest"]),
+        # The array is empty if the images do not fit in memory.
         torch.from_numpy(arrays["images"]) if len(arrays["images"]) else read_one,
         listing.notes,
         hashes=arrays["marks"],

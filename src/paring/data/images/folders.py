@@ -152,7 +152,7 @@ def _confirmed_guesses(named: SplitOfFolder, guessed: SplitOfFolder) -> SplitOfF
 
     `named` has the split that each folder's name is exactly, and `guessed` the split that the name mentions. A name
     that only mentions a split may be a class, like test_tube. So a guess counts only if the folder shares a class
-    folder with the training folder, which is then returned too.
+    folder with the training folder, which must have at least two and is then returned too.
     """
     # A folder that is named exactly as the training split goes before one that only mentions it.
     train = next((path for splits in (named, guessed) for path in splits if splits[path] == "train"), None)
@@ -212,6 +212,7 @@ def _refuse_shared_subfolders(parent: str, classes: Sequence[Entry]) -> None:
     with_several = {name: names for name, names in subfolders.items() if len(names) > 1}
     counts = Counter(chain(*with_several.values()))
     shared = [name for name in counts if counts[name] > 1]
+    # Several names recur, and over half of the class folders have several subfolders.
     if len(shared) > 1 and 2 * len(with_several) > len(classes):
         raise ParingError(
             f"the folders {name_some(with_several, 3)} of {parent} each hold {name_some(sorted(shared), 3)}, so it is "
@@ -399,7 +400,8 @@ def labelled_images(root: Path, notes: list[str]) -> ByClass:
     if "train" in splits or (len(subfolders) > 1 and not splits):  # `root` is laid out as for training
         images = held_out(_find_images(root, cache=None, classes_listed=False, notes=notes))
     else:
-        # `root` has held-out splits but no train, or it has at most one class folder.
+        # `root` has held-out splits but no train, or it has at most one class folder. A folder that is no split gets
+        # the key "None", and is never chosen.
         folders = {str(_split_named_exactly(entry)): entry.path for entry in subfolders}
         images = _by_class(_entries(held_out(folders) if splits else root), notes)
     by_class = {name: paths for name, paths in images.items() if paths}

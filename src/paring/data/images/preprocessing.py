@@ -117,8 +117,8 @@ class Preprocessing:
         width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
         mean = _repeated(tuple(self.mean or ()), width, images.device)
         std = _repeated(tuple(self.std or ()), width, images.device)
-        # `flatten` gives the rows, as [B, H, W * C], and `reshape` undoes that.
-        return images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
+        rows = images.flatten(2).float().div_(255)  # [B, H, W * C], from 0 to 1
+        return rows.sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
 
     def plain(self, images: Tensor) -> Tensor:
         """Crop the centre and normalise it, with no augmentation, from uint8 [B, H, W, C] to float [B, C, h, w]."""
@@ -136,8 +136,9 @@ class Preprocessing:
         _, height, width = self.shape
         if pad is None:
             pad = min(height, width) // 8 if self.stored == (height, width) else 0
+        padded = F.pad(images, (0, 0, pad, pad, pad, pad))  # along W and H, but not along C
         # A view of every possible crop, as [B, top, left, h, w, C].
-        crops = F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
+        crops = padded.unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
         # The random numbers are drawn on the CPU, so that every device gets the same batches.
         # `corners` is [2, B]: a random top and a random left for each image.
         corners = torch.stack([torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3]])

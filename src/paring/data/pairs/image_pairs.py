@@ -68,29 +68,26 @@ class PairReader:
             )
         if self.target_bits:
             return self._two_bytes(path)
-        if self.code is None:
+        if self.code is None:  # the target is an image of 8 bits, and not a mask
             return replace(self.preprocessing, channels=self.channels).fit(target)
         # Adding 1 stores an ignored pixel, whose class is -1, as 0, which is also what a crop is padded with.
         mask = Image.fromarray((self.code.decode(target) + 1).astype(np.uint8))
         return np.asarray(mask.resize(self.preprocessing.stored[::-1], Image.Resampling.NEAREST))
 
-    def read(self, image: str, target: str) -> Pixels:
-        """Return the image's channels followed by the target's, as [H, W, C].
-
-        `image` and `target` are the paths of their files. A mask's classes are stored plus 1.
-        """
-        current_path = image  # the file that an error names
+    def read(self, image_path: str, target_path: str) -> Pixels:
+        """Return the image's channels followed by the target's, as [H, W, C]. A mask's classes are stored plus 1."""
+        current_path = image_path  # the file that an error names
         try:
-            picture = decode(image, self.preprocessing.bit_depth)
-            pixels = self.preprocessing.fit(picture)
-            current_path = target
-            return np.dstack([pixels, self._read_target(target, picture)])
+            image = decode(image_path, self.preprocessing.bit_depth)
+            pixels = self.preprocessing.fit(image)
+            current_path = target_path
+            return np.dstack([pixels, self._read_target(target_path, image)])
         except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
             raise ParingError(f"cannot use {current_path}: {error}") from error
 
     def batch(self, stored: Tensor) -> Batch:
         """Take a stack of what `read` returns apart, into the model's inputs and their targets."""
-        images, targets = stored.split([self.preprocessing.shape[0], self.stored_channels], 3)
+        images, targets = stored.split([self.preprocessing.shape[0], self.stored_channels], dim=3)
         if self.target_bits:
             # Join each value's high and low byte, and give the result one channel.
             target = (256 * targets[:, None, ..., 0].float() + targets[:, None, ..., 1]) / 65535
@@ -154,7 +151,7 @@ class PairData(ImageData):
             self.task = {"masks": code.describe()}
         else:
             names, bits = _channels_and_bits(pairs.targets, wanted.bit_depth)
-            self.reader = PairReader(preprocessing, None, len(names), bits)
+            self.reader = PairReader(preprocessing, code=None, channels=len(names), target_bits=bits)
             self.labels = "values"
             self.task = {"metric": "psnr", "target_bits": bits} if bits else {"metric": "psnr"}
         if preprocessing.size != native:

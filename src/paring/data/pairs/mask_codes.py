@@ -83,12 +83,12 @@ def _count_grey_patches(levels: Values) -> int:
     return int(binary_erosion(is_middle_grey, np.ones((3, 3))).sum())
 
 
-def _by_colour(by_grey: Counter[int]) -> Counter[int]:
+def _keyed_by_colour(by_grey: Counter[int]) -> Counter[int]:
     """Return the same counts, with each grey level written as its colour 0xRRGGBB."""
     return Counter({level * GREY: count for level, count in by_grey.items()})
 
 
-def _surveyed(path: str) -> _Mask:
+def _read_mask(path: str) -> _Mask:
     """Read a mask, and count its values and its colours."""
     try:
         image = upright(path)
@@ -98,7 +98,7 @@ def _surveyed(path: str) -> _Mask:
     if len(image.getbands()) == 1 and image.mode != "P":  # plain greys; "P" is Pillow's mode for a palette
         values = values_of(image)
         counts = Counts.of(values)
-        as_colours = Counts(_by_colour(counts.pixels), _by_colour(counts.flat))
+        as_colours = Counts(_keyed_by_colour(counts.pixels), _keyed_by_colour(counts.flat))
         return _Mask(path, lossy, as_colours, values=counts, levels=counts, grey_patches=_count_grey_patches(values))
     colours = colours_of(image, alpha=image.mode != "P")
     colour_counts = Counts.of(colours)
@@ -110,7 +110,13 @@ def _surveyed(path: str) -> _Mask:
         indices, first_pixels = np.unique(values, return_index=True)
         palette = dict(zip(indices.tolist(), colours.ravel()[first_pixels].tolist(), strict=True))
         return _Mask(
-            path, lossy, colour_counts, Counts.of(values), Counts.of(levels), _count_grey_patches(levels), palette
+            path,
+            lossy,
+            colour_counts,
+            values=Counts.of(values),
+            levels=Counts.of(levels),
+            grey_patches=_count_grey_patches(levels),
+            palette=palette,
         )
     # An RGB mask may still hold only greys. The tint is the most by which any pixel's three channels differ.
     tint = np.ptp(np.asarray(image.convert("RGB")), axis=2).max()
@@ -123,7 +129,7 @@ def _surveyed(path: str) -> _Mask:
 
 def _is_two_toned(mask: _Mask) -> bool:
     """Return whether a mask has only 0 and 1, or is black and white apart from blemishes and soft edges."""
-    if mask.levels is None or max(mask.levels.pixels) > 255:
+    if mask.levels is None or max(mask.levels.pixels) > 255:  # it is in colours, or has more than 8 bits
         return False
     pixels = mask.levels.pixels
     if max(pixels) <= 1:
@@ -135,6 +141,8 @@ def _is_two_toned(mask: _Mask) -> bool:
     # Lossy compression and smoothing both leave dark and bright greys along the edges.
     has_soft_edges = mask.lossy or (min(greys) < 128 and max(greys) >= _BRIGHT)
     nearly_black_or_white = sum(pixels[value] for value in pixels if not 8 <= value < 248)
+    # Such a mask still counts if it reaches a bright level, has hardly any areas of middle grey, and over half of its
+    # pixels are nearly black or white.
     return (
         has_soft_edges
         and max(pixels) >= _BRIGHT
@@ -173,7 +181,7 @@ def _require_colours_alike(masks: Sequence[_Mask]) -> None:
     """Refuse a mix of grey masks and coloured masks, or a mix of black backgrounds and transparent ones."""
     # An all-black mask fits either kind, so it does not count as grey.
     grey = [mask.path for mask in masks if mask.values and not mask.palette and set(mask.colours.pixels) - {0}]
-    coloured = [mask for mask in masks if mask.values is None]
+    coloured = [mask for mask in masks if mask.values is None]  # those in colours, without a palette
     coloured_have_greys = any(colour > 0 and colour % GREY == 0 for mask in coloured for colour in mask.colours.pixels)
     if grey and coloured and not coloured_have_greys:
         raise ParingError(
@@ -276,7 +284,8 @@ class _Survey:
         """Return whether the sorted `values`, which leave out the void value, may be class numbers.
 
         `guesses_void` means that the user has not said which value is void. If 255 then covers more pixels than all the
-        other values above 0, it may be a class itself, so the answer needs more evidence.
+        other values above 0, it may be a class itself, so the answer needs more evidence: either there are over 8
+        values, which use at least half of the numbers up to the highest, or 255 looks like the void value in the masks.
         """
         if guesses_void and self.pixels[255] > sum(self.pixels[value] for value in values if value):
             are_many_and_dense = len(values) > 8 and values[-1] < 2 * len(values)
@@ -285,7 +294,7 @@ class _Survey:
 
     def refuse_strays(self, values: list[int]) -> None:
         """Refuse a value that only a few scattered pixels have, in masks that are mostly flat regions."""
-        if 2 * self.flat.total() <= self.pixels.total():
+        if 2 * self.flat.total() <= self.pixels.total():  # the masks are not mostly flat regions
             return
         for value in values:
             stored = value * self.unit
@@ -338,7 +347,7 @@ def find_code(paths: Iterable[str], classes: ListedClasses, ignore: Ignore, note
 
     With `ignore="auto"`, the value 255 is ignored if it is too rare to be a class.
     """
-    masks = list(map(_surveyed, paths))
+    masks = list(map(_read_mask, paths))
     code = _binary_code(masks, notes) if ignore in ("auto", None) else None
     if code is not None:
         return code, _class_names(_BINARY, classes)

@@ -125,7 +125,7 @@ def _decimals_may_be_codes(labels: Counter[str], values: Collection[float], deci
     are_few = repeats >= 2 and len(values) <= _FEW_CLASSES
     with_commas = [label for label in labels if "," in label]
     are_lists = decimal is None and bool(with_commas) and all(map(_may_be_two_classes, with_commas))
-    fractions = [label for label in labels if re.fullmatch(r"\d+\.\d*[1-9]0*", label)]
+    fractions = [label for label in labels if re.fullmatch(r"\d+\.\d*[1-9]0*", label)]  # such as 2.10, but not 2.00
     # Labels such as 2.1 and 2.10 are equal as numbers, so having both suggests numbered sections.
     are_sections = len({label.rstrip("0") for label in fractions}) < len(fractions)
     return are_few or are_scattered or are_sections or are_lists or any(map(_is_padded, labels))

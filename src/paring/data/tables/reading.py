@@ -232,7 +232,7 @@ def _read_json_lines(path: Path) -> Table:
     if text.lstrip().startswith("["):
         raise ParingError("it is one JSON list; write one object on each line")
     columns: dict[str, dict[int, Any]] = {}  # the cells of each column, by the index of their row
-    lines = filter(str.strip, (line[0] for line in re.finditer(r"[^\r\n]+", text)))
+    lines = filter(str.strip, (line[0] for line in re.finditer(r"[^\r\n]+", text)))  # those that are not blank
     row_count = 0
     for row_count, line in enumerate(lines, 1):
         try:
@@ -256,7 +256,7 @@ def _read_json_lines(path: Path) -> Table:
         else:
             texts = map(cells.get, range(row_count))
             # Half of an emoji is valid in JSON but cannot be encoded as UTF-8, so it is replaced. None stays None.
-            arrays[name] = arrow.array([text and text.encode(errors="replace") for text in texts], _TEXT_TYPE)
+            arrays[name] = arrow.array([cell and cell.encode(errors="replace") for cell in texts], _TEXT_TYPE)
     return Table(path, list(arrays), arrow.table(arrays), typed=True, numeric=numeric, nested=nested)
 
 
@@ -321,6 +321,7 @@ def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) 
             table = _read_delimited(path, wanted, blank_cells)
     except (ValueError, OSError, ArrowException) as error:
         raise ParingError(str(error) if str(path) in str(error) else f"cannot read {path}: {error}") from error
+    # Blank rows are dropped, unless `blank_cells` asks for them and the table is not a CSV or TSV of several columns.
     if not (blank_cells and (table.typed or len(table.names) == 1)):
         table.content = _without_blank_rows(table.content)
     if not table.content.num_rows:

@@ -111,6 +111,7 @@ class TextData(IndexedData):
         # shuffled once more. A resumed epoch skips the first `start` of them.
         size = self.batch_size * shard.world
         count = self.batch_count("train", shard.world)
+        # The slice drops the texts that would make a short last step.
         steps = self._batches_by_length(self._shuffled(seed, "order", epoch)[: size * count], size)
         for index in torch.randperm(count, generator=generator_for(seed, "steps", epoch))[start:].tolist():
             yield self._batch(steps[index][shard.rank :: shard.world])

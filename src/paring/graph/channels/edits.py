@@ -110,7 +110,7 @@ def _set_width(module: nn.Module, side: str, width: int) -> None:
     """Set the attributes that state the number of channels on one side of a layer or a norm."""
     if isinstance(module, nn.LayerNorm):
         module.normalized_shape = (width,)
-    elif isinstance(module, nn.GroupNorm) and module.num_groups == module.num_channels:
+    elif isinstance(module, nn.GroupNorm) and module.num_groups == module.num_channels:  # a group for each channel
         module.num_groups = width
     if is_depthwise(module):
         names = ["in_channels", "out_channels", "groups"]
@@ -132,7 +132,7 @@ def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
             tensor.grad = None
             if isinstance(module, nn.Embedding):  # only its columns are ever cut, as for a bias for each head
                 module.embedding_dim = count
-                mask = module._buffers.get("mask")
+                mask = module._buffers.get("mask")  # a pruned weight's mask must lose the same columns
                 if mask is not None:
                     mask.data = mask.data.index_select(1, index)
         case ["unflattened", place]:

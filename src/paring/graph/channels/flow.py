@@ -146,6 +146,7 @@ class _Flow(TorchDispatchMode):
         groups = module.num_groups if isinstance(module, nn.GroupNorm) else groups_of(module)
         if groups > 1 and (mixes_channels or groups != len(read)):
             ties.balanced += [list(read.chunk(groups)), list(written.chunk(groups))]
+        # A single channel has no varying axis, so such an output gets no labels.
         ties.mark(y, along(written, axis, y.dim()) if len(written) > 1 else None)
 
     def _through_fixed_module(self, name: str, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -172,6 +173,7 @@ class _Flow(TorchDispatchMode):
         projected = ties.labels_of(name, "out", 3 * width)  # queries, keys and values
         out_proj_inputs = ties.labels_of(f"{name}.out_proj".lstrip("."), "in", width)
         for labels in (projected, out_proj_inputs):
+            # The labels become [3 or 1, heads, channels of one head], and each head's are tied to that head's label.
             ties.tie(labels.reshape(-1, len(heads), module.head_dim), heads[:, None])
         query_count = query.shape[:-1].numel()
         key_count = key.shape[:-1].numel()
@@ -206,6 +208,7 @@ class _Flow(TorchDispatchMode):
                 # These are the (axis, size) of each axis that the module makes.
                 new_axes = enumerate(module.unflattened_size, start=int(module.dim) % args[0].dim())
                 sides += [Side(name, f"unflattened {i}") for i, entry in enumerate(new_axes) if entry == (axis, width)]
+            # The size is an attribute of this module, or of one whose forward has led here.
             if isinstance(size, _Attribute) and size.origin.name in dict(self.running):
                 sides.append(size.origin)
             # If the channels were split into several axes, one that is not the last may count heads.
@@ -219,7 +222,8 @@ class _Flow(TorchDispatchMode):
     def _channel_axes(self, args: Any, output: Any, sizes: list[Any]) -> Iterator[tuple[int, Tensor, int]]:
         """Yield each size of a view or a split that counts channels, as (position in `sizes`, labels, their axis).
 
-        If a view has just split the channels into a `Grid`, this also sets that grid's `free` axis.
+        A `Grid` records that a view has split the channels into several axes, such as heads and their width. If this
+        view has just made one, its `free` axis is set to the one whose size the forward gave as -1.
         """
         labels_of = self.ties.labels
         if not isinstance(output, Tensor):  # the parts of a split
