@@ -97,6 +97,7 @@ def pickled_options(state: Mapping[str, Any], declared: Any, owner: str) -> Any:
     known = {_PICKLED_OPTIONS.get(key, key): value for source in sources for key, value in source.items()}
     # The two epochs were one attribute, the pair `window`, which only some callbacks had.
     known |= dict(zip(("start_epoch", "end_epoch"), state.get("window", ()), strict=False))
+    # These two options were stored under other names.
     known |= {"teacher": state.get("source"), "acc_loss_threshold": state.get("threshold")}
     return declared.from_keywords(owner, {f.name: known[f.name] for f in fields(declared) if f.name in known})
 
@@ -179,8 +180,8 @@ def upgrade_record(record: "Record") -> None:
     from paring.config.words import key_of
 
     config = dict(record.config)
-    is_first = "target" not in config
-    record.first_defaults |= is_first
+    is_of_first_release = "target" not in config
+    record.first_defaults |= is_of_first_release
     task = config.get("task", "auto")
     if isinstance(task, str):  # the task was a plain name before it became a section
         config["task"] = {"kind": task, "metric": None}
@@ -189,11 +190,12 @@ def upgrade_record(record: "Record") -> None:
     # Before `log_samples` existed, `log_model` was true by default. It stays true only if the user asked for it.
     if logger.get("log_model") and "log_samples" not in logger:
         logger["log_model"] = "logger.log_model" in map(key_of, record.overrides)
-    for group, values in _former_defaults(first=is_first).items():
+    for group, values in _former_defaults(first=is_of_first_release).items():
         section = config.get(group)
         # A section's `kind` is the method that was chosen for it, and has a file of defaults in `CONF` if it is known.
         if isinstance(section, dict) and (CONF / group / f"{section.get('kind')}.yaml").is_file():
             today = defaults_of(f"{group}/{section['kind']}")
+            # Add the former default of each key that the method still has. The section's stored values win.
             config[group] = {key: value for key, value in values.items() if key in today} | section
     record.config = type(record.config)(config)  # back from a plain dict to the config's own class
 
@@ -349,7 +351,7 @@ def _is_run_of_model(path: Path, workload: "Workload") -> bool:
     if ours.keys() != stored.keys() or not all(ours[key].equal(stored[key]) for key in ours):
         return False
     if not summary or "suppression" in checkpoint["paring"]["input"].get("task", {}):
-        return True
+        return True  # the run has not finished, or its file holds a detector's non-maximum suppression (NMS)
     model = compressed_model(build, checkpoint).eval()
     target = TARGETS[summary["file"]["target"]]
     file = backend_of(target).open_graph(path / target.file_name)
@@ -362,7 +364,8 @@ def _is_run_of_model(path: Path, workload: "Workload") -> bool:
 
 def require_same_model(folder: Path, workload: "Workload") -> None:
     """Refuse to continue with another model in a folder that identifies its model by a digest of its code."""
-    for name in ("", "best", "steps/1", "trials/dense"):  # a run, a search's winner, a chain's start, a baseline
+    # The run may be in the folder itself, or be a search's winner, the first of several steps, or a search's baseline.
+    for name in ("", "best", "steps/1", "trials/dense"):
         if not _is_run_of_model(folder / name, workload):
             raise ParingError(
                 f"{folder} holds a run of a model that computes otherwise, or one that can no longer be "

@@ -83,7 +83,7 @@ def _torchvision_weights(settings: ModelConfig) -> Any:
     if name not in models.list_models():
         raise _unknown_model_error(name, "torchvision", models.list_models())
     weights = models.get_model_weights(name).DEFAULT
-    is_classifier = name in models.list_models(models)  # the top-level module itself offers only those
+    is_classifier = name in models.list_models(module=models)  # the top-level module has only the classifiers
     # A detector has a backbone too, but it takes a list of images and normalises them by itself.
     takes_normalised_batch = _has_backbone(settings) and hasattr(weights.transforms(), "mean")
     if not (is_classifier or takes_normalised_batch):
@@ -187,14 +187,14 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
             # The position embeddings are resized to fit the image size.
             patch_size = int(name.rpartition("_")[2])  # 16 for vit_b_16
             state = models.vision_transformer.interpolate_embeddings(arguments["image_size"], patch_size, state)
-        fitting = {}
+        matching_state = {}  # the tensors whose shapes match the model's
         for key, initial in model.state_dict().items():
             tensor = state.get(key, initial)
             if tensor.shape == initial.shape:
-                fitting[key] = tensor
+                matching_state[key] = tensor
             elif len(initial) != classes:  # it is no tensor of the head, since those have a row for each class
                 raise ParingError(f"model.args make {key} differ in shape from the pretrained weights")
-        assign_state(model, fitting)
+        assign_state(model, matching_state)
     return model
 
 

@@ -48,10 +48,10 @@ def greedy_answers(model: Any, tokenizer: Any, most_tokens: int | None) -> dict[
         # A chat template has already added the special tokens.
         encoded = tokenizer(text, add_special_tokens=not is_chat_model, return_tensors="pt")
         prompt_ids = encoded["input_ids"].to(model.device)
-        room = min(_ANSWER_TOKENS, most_tokens - prompt_ids.shape[1]) if most_tokens else _ANSWER_TOKENS
-        if prompt_ids.numel() and room > 0:
+        tokens_left = min(_ANSWER_TOKENS, most_tokens - prompt_ids.shape[1]) if most_tokens else _ANSWER_TOKENS
+        if prompt_ids.numel() and tokens_left > 0:
             output = model.eval().generate(
-                prompt_ids, attention_mask=torch.ones_like(prompt_ids), max_new_tokens=room, **GREEDY
+                prompt_ids, attention_mask=torch.ones_like(prompt_ids), max_new_tokens=tokens_left, **GREEDY
             )
             answers[prompt] = tokenizer.decode(output[0, prompt_ids.shape[1] :], skip_special_tokens=True)
     return answers

@@ -150,7 +150,8 @@ def pad_id(settings: ModelConfig) -> int | None:
     configured = getattr(config, "pad_token_id", None)
     if is_token(configured):
         return configured
-    # `last_tokens` gets the one token that ends a tokenized text. It stays empty if the tokenizer cannot be loaded.
+    # `last_tokens` gets the last token of the tokenized text "a". That is the token which ends every text, if the
+    # tokenizer appends one. It stays empty if the tokenizer cannot be loaded.
     candidates, last_tokens = [], []
     with suppress(ParingError), loading(settings) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
@@ -256,9 +257,10 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
         )
     # An entry of "mismatched_keys" is a weight's name followed by its two shapes.
     lacking = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    # The pooler is the layer that sums a text up in one vector. It may be missing unless the file's own head is used.
     if len(pretrained_classes) != classes:  # the head is a new one, so only the body must be in the file
         lacking = [key for key in lacking if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]
-    elif not classes:  # there is no head, and only the pooler, which sums a text up in one vector, may be missing
+    elif not classes:  # the model has no head
         lacking = [key for key in lacking if "pooler" not in key]
     if lacking:
         raise ParingError(f"the weights of {settings.name} lack {name_some(lacking, 4)}, or have other shapes there")

@@ -9,7 +9,6 @@ is PIL's: "L" for grey, or "RGB".
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from paring.data.images.preprocessing import Preprocessing
 from paring.errors import ParingError, name_some
 from paring.models import hugging_face
 
-_TOLERATED = 0.02  # the mean difference that is allowed, as a share of the range from black to white
+_TOLERATED_DIFFERENCE = 0.02  # the limit of the mean, as a share of the range from black to white
 _BLUR = 4  # differences are averaged over squares of this many pixels, since libraries resample a little differently
 _TEST_SIZES = ((300, 451), (449, 300), (333, 250), (250, 337))  # the (width, height) of each test image
 
@@ -40,7 +39,7 @@ def _processed(processor: Any, image: Image.Image) -> Tensor:
     return pixels[0].float()
 
 
-def _colours(processor: Any, mode: str) -> Preprocessing:
+def _size_and_normalisation(processor: Any, mode: str) -> Preprocessing:
     """Return the processor's output size, order of channels, mean and std, found by giving it images of one colour."""
 
     def middle(colour: str) -> Tensor:
@@ -51,7 +50,7 @@ def _colours(processor: Any, mode: str) -> Preprocessing:
     black = middle("black")
     span = middle("white") - black
     # A value x from 0 to 1 becomes (x - mean) / std, so black is -mean / std and the span is 1 / std.
-    # Each becomes a tuple with a rounded value for each channel. Adding 0.0 turns -0.0 into 0.0.
+    # `mean` and `std` are tuples with a rounded value for each channel. Adding 0.0 turns -0.0 into 0.0.
     mean, std = (tuple(round(value, 5) + 0.0 for value in exact.tolist()) for exact in (-black / span, 1 / span))
     channels, height, width = _processed(processor, Image.new(mode, _TEST_SIZES[0], "white")).shape
     is_bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2  # red comes out last
@@ -84,6 +83,7 @@ def _crops(steps: Preprocessing, processor: Any, mode: str) -> Iterator[Preproce
     # Take the first channel's middle column. Multiplying by std brings it back to a scale of 1 from black to white.
     column = _processed(processor, ramp)[0, :, width // 2] * steps.std[0]
     upper_row, lower_row = height // 4, 3 * height // 4
+    # Without a crop, the column would rise by 1 over the whole height. So its rise is the share that is kept.
     share = float(column[lower_row] - column[upper_row]) * height / (lower_row - upper_row)
     # The "stored" height is the one to which the image is scaled before it is cropped.
     stored_guess = round(height / min(max(share, 0.25), 1))  # the share is taken to be from a quarter to the whole
@@ -115,7 +115,7 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
         return Preprocessing(tuple(size) if size else None), None
     mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
     with hugging_face.loading(settings):
-        steps = _colours(processor, mode)
+        steps = _size_and_normalisation(processor, mode)
         random = np.random.default_rng(0)
         patches = Image.fromarray(random.integers(0, 256, (24, 24, 3), np.uint8)).convert(mode)
         images = [patches.resize(shape, Image.Resampling.NEAREST) for shape in _TEST_SIZES]
@@ -135,10 +135,10 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
         # First find the crop. Then find the interpolation, and how the crop's start and the scaled length are rounded.
         steps = nearest(_crops(steps, processor, mode))
         variants = (
-            replace(steps, interpolation=interpolation, rounds_down=down, rounds_length=length)
-            for interpolation, down, length in product(
-                (stated_method, "bilinear", "bicubic"), (False, True), (False, True)
-            )
+            replace(steps, interpolation=interpolation, rounds_down=rounds_down, rounds_length=rounds_length)
+            for interpolation in (stated_method, "bilinear", "bicubic")
+            for rounds_down in (False, True)
+            for rounds_length in (False, True)
         )
         return nearest(variants), processor
 
@@ -151,8 +151,8 @@ def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) ->
     if steps.crop_mode == "corner":
         _, height, width = steps.shape
         expected = F.pad(expected, (0, width - expected.shape[2], 0, height - expected.shape[1]))
-    off = distance(steps, expected, image, _BLUR)
-    if off > _TOLERATED:
+    off = distance(steps, expected, image, blur=_BLUR)
+    if off > _TOLERATED_DIFFERENCE:
         raise ParingError(
             f"Paring cannot prepare an image as {type(processor).__name__} does: on one of yours it is {off:.1%} off. "
             "Give a DataModule that calls the processor, with data=custom"

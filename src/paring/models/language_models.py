@@ -40,15 +40,15 @@ def generation_settings(settings: ModelConfig, model: Any) -> Any:
     return model.generation_config
 
 
-def window_length(most: int | None, asked: int | None) -> int:
-    """Return the number of tokens in a window. `most` is the model's number of positions, if it has a limit.
+def window_length(positions: int | None, asked: int | None) -> int:
+    """Return the number of tokens in a window. `positions` is the most that the model takes, if it has a limit.
 
     If the user has `asked` for a length, that is used, and it must be within the limit. Otherwise the length is 2048,
     or the limit if that is less.
     """
-    if most and asked and asked > most:
-        raise ParingError(f"data.sequence_length={asked} is beyond the model's {most} positions")
-    return asked or min(most or _USUAL_LENGTH, _USUAL_LENGTH)
+    if positions and asked and asked > positions:
+        raise ParingError(f"data.sequence_length={asked} is beyond the model's {positions} positions")
+    return asked or min(positions or _USUAL_LENGTH, _USUAL_LENGTH)
 
 
 def load_language_model(settings: ModelConfig, *, download: bool = True, quantized: bool = False) -> nn.Module:

@@ -118,7 +118,8 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     `source` is what an error calls the file that `state` came from.
     """
     model_state = model.state_dict(keep_vars=True)  # the tensors themselves, so that `id` shows which are shared
-    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}  # which torch.compile adds
+    # `torch.compile` puts "_orig_mod." into the keys of the module that it wraps.
+    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
     prefix = _shared_prefix(model_state, state, source)
     to_load = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 

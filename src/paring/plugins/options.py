@@ -85,8 +85,9 @@ class Options:
     def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
         """Return the checked options. `owner` is the class or function that messages name."""
         schema = _keyword_schema(cls)  # type: ignore[arg-type]  # mypy takes the instances' hash for the class's
+        # Keywords have no prefix in messages, and the length of the training is unknown.
         options = cls(**dict(checked("", schema, keywords, owner)))
-        options.check("", None)  # keywords have no prefix in messages, and the length of the training is unknown
+        options.check("", None)
         return options
 
 

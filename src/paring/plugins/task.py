@@ -54,5 +54,5 @@ class Task:
 
     @property
     def home(self) -> str:
-        """The module that defines the task."""
+        """Where the task is defined: its handler's import path, or the module of a handler that is given as a class."""
         return self.handler if isinstance(self.handler, str) else self.handler.__module__

@@ -86,6 +86,7 @@ def prepare_config_folder(request: Request) -> Path | None:
     folder = absolute_path(request.config_dir)
     if not folder.is_dir():
         raise ParingError(f"--config-dir {folder} is not a folder")
+    # The glob matches both `.yaml` and `.yml`.
     for candidate in (folder, *sorted(path.parent for path in folder.glob("*/*.y*ml"))):
         if str(candidate) not in sys.path and any(candidate.glob("*.py")):
             sys.path.append(str(candidate))
@@ -255,7 +256,13 @@ def show_config(request: Request, part: str, *, resolve: bool) -> None:
     """
     with hydra_for(request) as hydra:
         if part != "job":
-            hydra.show_cfg(request.config_name or "config", prepared(hydra, request.overrides), part, None, resolve)
+            hydra.show_cfg(
+                request.config_name or "config",
+                prepared(hydra, request.overrides),
+                cfg_type=part,
+                package=None,
+                resolve=resolve,
+            )
             return
         composed = compose(hydra, request)
         typed = typed_keys(request, request.overrides)
@@ -270,7 +277,8 @@ def show_config(request: Request, part: str, *, resolve: bool) -> None:
             values = validate(values)
         values = plain_data(values)
         if values["model"].get("head") == "auto" and not asked_for_baseline and values["baseline"]["epochs"]:
-            # Read back from a file, a number here would ask for a baseline, which gives the model a new head.
+            # This number is only a default. If the printed config were read back from a file, the number would count
+            # as typed and so ask for a baseline, which gives the model a new head.
             values["baseline"]["epochs"] = None
         print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
 
@@ -304,7 +312,7 @@ def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, am
     if request.command == "train":
         overrides = without(overrides, *idle)
     # Identify each file that the run reads, such as its weights, by 16 hex digits.
-    digests = {key: file_digest(path, 16) for key, path in named_paths(config).items() if path.is_file()}
+    digests = {key: file_digest(path, digits=16) for key, path in named_paths(config).items() if path.is_file()}
     if request.source:
         digests |= request.source.results(config)  # digests of the objects that were passed to `paring.compress`
     record = Record(request.command, config, overrides, request.flags, choices, files=digests)

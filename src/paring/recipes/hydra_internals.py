@@ -80,8 +80,8 @@ class ShippedFiles(FileConfigSource):
         values = plugin_defaults(config_path.removesuffix(".yaml"))
         if values is None:
             return super().load_config(config_path)
-        # The last argument is the file's header, which is as if it had no `# @package` line.
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), {"package": None})
+        # The header is that of a file with no `# @package` line.
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), header={"package": None})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         """List a group's files and its registered plug-ins. The latter are left out if subgroups are asked for."""
@@ -132,9 +132,9 @@ def refuse_repeated_keys(key: str, value: str) -> None:
     # Hydra's parsed value would have lost the repeated key, so this walks the syntax tree of its grammar instead.
     lexer = OverrideLexer(InputStream(f"key={value}"))
     parser = OverrideParser(CommonTokenStream(lexer))
-    for part in (lexer, parser):
-        part.removeErrorListeners()  # which would print each syntax error
-    pending = [parser.override()]
+    for recognizer in (lexer, parser):
+        recognizer.removeErrorListeners()  # which would print each syntax error
+    pending = [parser.override()]  # the nodes that are still to be visited, starting with the root
     while pending:
         children = getattr(pending.pop(), "children", None) or []
         pairs = [child for child in children if isinstance(child, OverrideParser.DictKeyValuePairContext)]

@@ -40,6 +40,7 @@ def inherit(values: PlainData, typed: TypedKeys, choices: PlainData, *, quiet: b
     ]
     for group in inherited_groups:
         defaults = defaults_of(f"{group}/{choices[group]}")
+        # These are the values that the user has typed, or that differ from the defaults. They are kept.
         users_values = {
             key: value
             for key, value in values[group].items()

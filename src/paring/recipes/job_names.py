@@ -41,9 +41,10 @@ def job_folder_name(overrides: Overrides, sweep: str | None = None) -> str:
     earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))
     if earlier:
         return earlier[0].parent.name
-    # The readable part has the last part of each key with its value, the methods first. Paths are left out.
+    # The readable part has the last part of each key with its value. The keys of `prune`, `quant` and `seed` come
+    # first, since False sorts before True. Paths are left out.
     shown = _distinguishing(redacted_overrides(overrides))
-    shown.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))  # False is first
+    shown.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))
     words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]  # optim.lr=1 becomes lr=1
     readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
     return f"{readable[:_READABLE_LETTERS]}_{digest}".lstrip("_.")

@@ -20,7 +20,8 @@ from paring.run.storage.sharing import redacted_dump
 from paring.system.files import read_text, write_text
 from paring.system.manifest import Manifest
 
-_STOP_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # of a job that one of these signals has stopped
+# A job that one of these signals has stopped exits with 128 plus the signal's number, as is usual in a shell.
+_STOP_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _REQUEUE_SECONDS = 150  # how long a stopped job waits for the scheduler to requeue it
 
 
@@ -42,15 +43,15 @@ def share_of_cores(launcher: Any) -> int:
     return int(os.environ.get("OMP_NUM_THREADS") or cores())
 
 
-def run_apart(record: Record, folder: Path, deadline: float | None = None, **order: Any) -> str | None:
+def run_apart(record: Record, folder: Path, deadline: float | None = None, **extra: Any) -> str | None:
     """Run a job in a process of its own. Return why it failed, or None if it succeeded.
 
-    The job is stopped when `time.time()` reaches `deadline`. `spawn` passes the keywords in `order` on to the job.
+    The job is stopped when `time.time()` reaches `deadline`. `spawn` passes the `extra` keywords on to the job.
     """
     under_submitit = "SUBMITIT_EXECUTOR" in os.environ
     with tempfile.TemporaryDirectory() as scratch:
         failure = Path(scratch, "failure.txt")  # if the job fails, it writes the reason here
-        child = spawn(record, folder, fork=not under_submitit, failure=str(failure), **order)
+        child = spawn(record, folder, fork=not under_submitit, failure=str(failure), **extra)
         try:
             status = child.wait(None if deadline is None else max(deadline - time.time(), 0))
             if status in _STOP_STATUSES and under_submitit:

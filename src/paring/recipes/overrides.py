@@ -36,11 +36,11 @@ _HYDRA_SYNTAX = re.compile(
     """,
     re.VERBOSE,
 )
-_UNPARSED_LETTER = re.compile(r"[^\w./:*@+\- ]", re.ASCII)  # a character that Hydra may refuse outside quotes
+_SPECIAL_CHARACTER = re.compile(r"[^\w./:*@+\- ]", re.ASCII)  # Hydra may refuse one of these outside quotes
 # Matches `${..a.b}` unless a backslash escapes it. The two groups are the leading dots and the key.
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 _BRACKETS = {"[": 1, "{": 1, "(": 1, "]": -1, "}": -1, ")": -1}  # how each changes the depth of nesting
-_MAX_LOOKUPS = 10_000
+_MAX_LOOKUPS = 10_000  # the most interpolations that may have to be followed to resolve the config
 
 
 def _as_text(choice: str) -> str:
@@ -61,7 +61,7 @@ def as_meant(key: str, value: str) -> str:
         raise ParingError(f"{key} is nested more deeply than the limit of {MAX_DEPTH}")
     if "{" in value:
         refuse_repeated_keys(key, value)
-    if _UNPARSED_LETTER.search(value) and not _HYDRA_SYNTAX.search(value):
+    if _SPECIAL_CHARACTER.search(value) and not _HYDRA_SYNTAX.search(value):
         return quoted(value)
     if key in _TEXT_KEYS and not re.search(r"['\"(\[{]", value):  # it has no quotes or brackets of its own
         # Commas separate the choices of a sweep, so each choice is quoted by itself.

@@ -91,9 +91,9 @@ def run_steps(request: Request) -> Path:
             # `in_sweep` makes it no error if this step has finished already.
             run_job(record, folder, in_sweep=True, source=request.source)
         except BaseException:
-            again = f"repeat the command with {path_override('hydra.run.dir', run_folder)}"
+            repeat_command = f"repeat the command with {path_override('hydra.run.dir', run_folder)}"
             # A request has a `source` if it came from `paring.compress` in Python, and not from the command line.
-            say(f"To go on with all steps, {CALL_AGAIN.format(str(run_folder)) if request.source else again}")
+            say(f"To go on with all steps, {CALL_AGAIN.format(str(run_folder)) if request.source else repeat_command}")
             raise
         previous = folder
     if len(steps) > 1:

@@ -70,6 +70,7 @@ def read_table(path: Path) -> Table:
         if not isinstance(curve, list) or not curve or not all(isinstance(point, dict) for point in curve):
             raise ParingError(f"{path}: layer {name} must have a list of points")
         for point in curve:
+            # A level is at most 16 bits, or a sparsity of at most 1.
             _require_number(point.get(axis), 0, 16 if axis == "bits" else 1, f"{path}: a level ({axis}) of {name}")
             _require_number(point.get(metric.name), low, high, f"{path}: a score ({metric.name}) of {name}")
             _require_number(point.get("divergence", 0), 0, math.inf, f"{path}: a divergence of {name}")

@@ -88,9 +88,9 @@ def _test_figures(summary: Summary, goal: str = "latency") -> Figures:
     figures = speeds_in(summary) | {"times_smaller": dense["bytes"] / size, "bytes": size}
     if "drop" in exported or "accuracy" not in exported:
         return figures
-    figures["drop"] = drop = 100 * (dense["accuracy"] - exported["accuracy"])
-    if count := summary.get("test_images"):
-        variance = sum(stage["accuracy"] * (1 - stage["accuracy"]) for stage in (dense, exported)) / count
+    figures["drop"] = drop = 100 * (dense["accuracy"] - exported["accuracy"])  # in percentage points
+    if samples := summary.get("test_images"):
+        variance = sum(stage["accuracy"] * (1 - stage["accuracy"]) for stage in (dense, exported)) / samples
         margin = 196 * math.sqrt(variance)  # 1.96 standard errors, in points
         figures.update(drop_low=drop - margin, drop_high=drop + margin)
     return figures
@@ -119,7 +119,8 @@ def _search_frontier(run: Run, search: Search) -> Frontier:
     best = best_of(search)
     if best is None:
         return frontier
-    alternatives = {  # the files that some other tolerance would choose
+    # These are the files that some other tolerance would choose. `run.folder` is `best/`, which lies beside `trials/`.
+    alternatives = {
         run.folder.with_name("trials") / f"{trial['number']:03}" / trial["file"]: trial
         for trial in frontier_of(search)
         if trial is not best
@@ -217,7 +218,7 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
 
     points = _sweep_points(runs, dense, goal, validated)
 
-    passing = [point for point in points if point["judged"] <= tolerance + 1e-9]  # which allows for rounding errors
+    passing = [point for point in points if point["judged"] <= tolerance + 1e-9]  # with room for rounding errors
     best = _choose(passing, goal) if passing else min(points, key=itemgetter("judged"))
     winner = best["members"][0]
     file = winner.summary.get("file", {"name": FORMER_DEFAULT_FILE})  # an earlier release's summary names no file

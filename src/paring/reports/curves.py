@@ -99,7 +99,7 @@ def _tell_apart(points: Sequence[Point]) -> None:
     for words in recipes:
         # Shorten `prune.sparsity=0.5` to `sparsity=0.5`, and `prune=asp` to `asp`.
         distinctive = [re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in words if word not in common]
-        suffixes.append(" ".join(distinctive[:2])[:32])
+        suffixes.append(" ".join(distinctive[:2])[:32])  # at most 32 characters
     for number, (point, suffix) in enumerate(zip(points, suffixes, strict=True), 1):
         if suffixes.count(suffix) > 1:
             suffix = f"{suffix} #{number}".strip()
@@ -125,10 +125,13 @@ def _naming_keys(recipes: Sequence[_Recipe]) -> set[str]:
     """Return the keys by which these recipes are named."""
     keys = _varied_keys(recipes)
     # Code, data and files are named only where nothing else tells two recipes apart.
-    visible = {tuple(item for item in settings.items() if not item[0].startswith("identity.")) for settings in recipes}
-    if len(visible) == len(set(map(json.dumps, recipes))):  # as many distinct recipes without the digests as with them
+    distinct_without_digests = {
+        tuple(item for item in settings.items() if not item[0].startswith("identity.")) for settings in recipes
+    }
+    distinct_with_digests = set(map(json.dumps, recipes))
+    if len(distinct_without_digests) == len(distinct_with_digests):
         keys = {key for key in keys if not key.startswith("identity.")}
-    # The size budget is always named, since with one `weight_bits` is only a maximum, and would mislead by itself.
+    # The size budget is always named. Under a budget, `weight_bits` is only a maximum, and would mislead by itself.
     return {*keys, *_METHODS, "quant.size_budget"}
 
 

@@ -29,7 +29,7 @@ _PERCENT = {"tickformat": ".1~%"}
 _TOP_MARGIN = 16
 _CURVES_HEIGHT = 320  # in pixels, without the margins and the legend
 _COLOURED_LAYERS = 6  # so many of a scan's most sensitive layers get a colour
-_MOST_CLASSES = 12
+_MOST_CLASSES = 12  # the chart of the classes that lost most shows at most so many
 _SCAN_TITLES = {
     "unstructured": "unstructured pruning",
     "nm": "N:M pruning",
@@ -44,6 +44,7 @@ def as_text(name: object) -> str:
 
 
 def _shortened_label(name: str) -> str:
+    """Escape a name for a label, and leave out its middle if it is longer than 48 characters."""
     return as_text(name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}")
 
 
@@ -303,7 +304,7 @@ def sensitivity(scan: Table) -> list[Figure]:
     metric = metric_in(scan)
     axis = axis_of(scan)
     kind_in_words = _SCAN_TITLES.get(kind, "pruning")
-    # `axis` is the key of a point's level, "sparsity" or "bits". The levels are sorted from the mildest on.
+    # `axis` is the key of a point's level, "sparsity" or "bits". The mildest level comes first, so bits descend.
     labels = {point[axis]: level_label(point) for points in layers.values() for point in points}
     levels = sorted(labels, reverse=kind == "bits")
     ticks = [labels[level] for level in levels]

@@ -23,7 +23,8 @@ from paring.system.files import write_text
 def write_csv(path: Path, rows: Rows) -> None:
     """Write the rows, with a column for each key that any of them has."""
 
-    def as_text(value: Any) -> Any:  # the ' keeps a spreadsheet from running a name as a formula
+    def as_text(value: Any) -> Any:
+        """Put an apostrophe before a text that a spreadsheet would otherwise run as a formula."""
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
     stream = io.StringIO()

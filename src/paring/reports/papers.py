@@ -48,9 +48,10 @@ def as_latex(rankings: Sequence[Ranking]) -> str:
 
 
 def as_markdown(rankings: Sequence[Ranking]) -> str:
-    """Return a table for each ranking, with its verdict below."""
+    """Return a table for each ranking. Below it are the ranking's title, its headline and its notes."""
 
     def escaped(text: str) -> str:
+        """Put a backslash before each character that has a meaning in Markdown, and keep the text on one line."""
         return re.sub(r"([\\`*_<>|\[\]&])", r"\\\1", text).replace("\n", " ")
 
     lines = []

@@ -152,10 +152,11 @@ def _by_seed(point: Point) -> _BySeed:
     scores_by_seed: dict[object, list[Any]] = {}
     for run in point["members"]:
         # The first list in `blocks` is that of the file that was shipped.
-        block_shares = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
+        block_scores = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
         score = run.summary["exported"][run.metric.name]
-        scores_by_seed.setdefault(run.summary.get("seed"), []).append(score + block_shares - block_shares.mean())
-    return {seed: np.mean(np.broadcast_arrays(*repeats), 0) for seed, repeats in scores_by_seed.items()}
+        scores_by_seed.setdefault(run.summary.get("seed"), []).append(score + block_scores - block_scores.mean())
+    # Broadcasting lets a run with only one value be averaged with runs that have one for each block.
+    return {seed: np.mean(np.broadcast_arrays(*repeats), axis=0) for seed, repeats in scores_by_seed.items()}
 
 
 def _paired(ours: _BySeed, theirs: _BySeed) -> Difference | None:
@@ -199,7 +200,7 @@ def rank_level(points: list[Point], scores: Sequence[_BySeed], alpha: float) -> 
 
 
 def _advice_on_seeds(rival: Point) -> str:
-    """Return the words that say whether more seeds would separate `rival` from the best method."""
+    """Say whether more seeds would separate `rival` from the best. The words follow "... are not separated; "."""
     if rival["seeds"] == 1:
         return "run several seeds"
     if rival["more_seeds"]:
@@ -234,12 +235,12 @@ def _ranking(runs: Sequence[Run]) -> Ranking:
     metric = runs[0].metric
     axis = _assign_positions(points)
     levels = grouped(sorted(points, key=itemgetter("x")), itemgetter("level"))
-    comparisons = sum(math.comb(len(level), 2) for level in levels.values())
+    comparisons = sum(math.comb(len(contenders), 2) for contenders in levels.values())
     ranked = []
-    for level in levels.values():
-        level.sort(key=lambda point: -metric.sign * point["score"])
-        rank_level(level, list(map(_by_seed, level)), _ALPHA / max(comparisons, 1))
-        ranked += level
+    for contenders in levels.values():
+        contenders.sort(key=lambda point: -metric.sign * point["score"])  # the best first
+        rank_level(contenders, list(map(_by_seed, contenders)), _ALPHA / max(comparisons, 1))
+        ranked += contenders
     headline, notes = _verdict(levels)
     if comparisons:
         have_several_seeds = all(point["seeds"] > 1 for point in points)

@@ -23,7 +23,7 @@ from paring.records.searches import Search, read_search
 from paring.records.summaries import BLOCKS, FORMAT, PICTURES, STAGES, History, Summary, shipped_bytes, speeds_in
 from paring.system.files import PlainData, read_text
 
-_SCANS = "sensitivity*.json"
+_SCAN_GLOB = "sensitivity*.json"
 # The numbers that the reports need from each stage of a summary.
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),
@@ -161,7 +161,7 @@ def scan_rows(table: Table) -> list[Row]:
 
 
 def read_scans(folder: Path) -> list[Table]:
-    return [read_table(path) for path in sorted(folder.glob(_SCANS))]
+    return [read_table(path) for path in sorted(folder.glob(_SCAN_GLOB))]
 
 
 def _read_summary(path: Path) -> Summary:
@@ -215,7 +215,7 @@ def _folders_with_results(roots: Sequence[Path]) -> list[Path]:
             subfolders[:] = [name for name in subfolders if name != "wandb" and not name.startswith(".")]
             if SEARCH_FILE in files:  # a search counts as one result, so the runs inside it are not listed
                 subfolders[:] = [name for name in subfolders if name not in ("best", "trials")]
-            if SEARCH_FILE in files or "summary.json" in files or fnmatch.filter(files, _SCANS):
+            if SEARCH_FILE in files or "summary.json" in files or fnmatch.filter(files, _SCAN_GLOB):
                 folders.add(Path(folder))
             elif "run.json" in files:
                 unfinished.append(Path(folder).name)

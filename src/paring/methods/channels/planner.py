@@ -32,8 +32,8 @@ from paring.methods.channels.latency import Deployment, cut_for_latency
 from paring.methods.channels.ranking import RankedGroups
 from paring.records.summaries import Figures
 
-# How the reason for skipping a layer ends if nobody expects a cut there: the user has excluded it or a layer tied to
-# it, or its channels are the model's output.
+# Each skipped layer is noted with a reason. A reason with one of these endings is no surprise to the user: they have
+# excluded the layer or one that is tied to it, or its channels are the model's output.
 _EXPECTED_SKIPS = ("excluded", "the model's output")
 
 
@@ -107,11 +107,9 @@ class ChannelPlanner(RankedGroups):
         # This is a separate warning, for a model in which many weights belong to no layer that Paring can compress.
         warn_if_missed(self.model, self.method, self.layers.values())
         # Find the layers that the user would expect to be cut, but that were skipped. They count towards the total.
-        unexpectedly_skipped = set()
-        for note in skipped_by(self.model, self.method):
-            if note["reason"].endswith(_EXPECTED_SKIPS):
-                continue
-            unexpectedly_skipped.add(note["name"])
+        unexpectedly_skipped = {
+            note["name"] for note in skipped_by(self.model, self.method) if not note["reason"].endswith(_EXPECTED_SKIPS)
+        }
         # `total` and `gone` count output channels.
         total = sum(len(self.layers[name].raw_weight) for name in unexpectedly_skipped & self.layers.keys())
         gone = 0
@@ -119,17 +117,17 @@ class ChannelPlanner(RankedGroups):
             producers = len(group.producers)
             total += producers * group.width
             gone += producers * counts[group.root]
-        removed = gone / total
-        left = self.macs_left(counts)
+        share_gone = gone / total
+        macs_left = self.macs_left(counts)
         # "Far" means under 70% of the goal, or for `sparsity` also more than 15 points above it.
-        if sparsity is not None and not 0.7 * sparsity <= removed <= sparsity + 0.15:
+        if sparsity is not None and not 0.7 * sparsity <= share_gone <= sparsity + 0.15:
             warn(
-                f"{removed:.0%} of the channels go instead of {sparsity:.0%}; see round_to and the skipped layers",
+                f"{share_gone:.0%} of the channels go instead of {sparsity:.0%}; see round_to and the skipped layers",
                 stacklevel=3,
             )
-        elif macs is not None and left < 0.7 * macs:
+        elif macs is not None and macs_left < 0.7 * macs:
             warn(
-                f"{left:.0%} of the MACs are left instead of {macs:.0%}; a lower round_to gives finer steps",
+                f"{macs_left:.0%} of the MACs are left instead of {macs:.0%}; a lower round_to gives finer steps",
                 stacklevel=3,
             )
 
@@ -189,6 +187,7 @@ def prune_channels(
     if latency is not None:
         counts = cut_for_latency(planner, latency, deployment or Deployment()).counts
     else:
-        counts = planner.for_share(*set_goals.popitem())  # the only goal's name, and its share
+        goal, share = set_goals.popitem()
+        counts = planner.for_share(goal, share)
     planner.warn_if_off_target(counts, macs, sparsity)
     planner.cut(counts, refit_on)

@@ -75,8 +75,9 @@ class RankedGroups:
         self.order = self._rank()
         # For each group, entry k is the total damage of removing k channels from each of its parts.
         self._damage = {root: [0.0, *order.costs.cumsum(0).tolist()] for root, order in self.order.items()}
-        # For each side of a layer in a group, this has the group's root, that side, and how many channels the side
-        # loses for each channel that the group loses. `member.channels` is padded with -1.
+        # A group's `members` are the modules that share its channels. For each member that is a layer's input or
+        # output, this has (the group's root, the `LayerSide`, the channels that it loses for each one that the group
+        # loses). `member.channels` lists the member's own channels for each of the group's, and is padded with -1.
         self._sides = [
             (group.root, (member.name, member.side), int((member.channels >= 0).sum()) / group.width)
             for group in self.groups
@@ -112,7 +113,7 @@ class RankedGroups:
                 skip(group.producers, "its parent reads a weight that is masked already")
             elif reason := group.obstacle or group.mixed:  # either one says why no channel can be removed
                 skip(group.producers, reason)
-            elif group.run < 2 or group.root not in self.layers:
+            elif group.run < 2 or group.root not in self.layers:  # each part must keep at least one channel
                 skip(group.producers, "it has no channel to spare")
             else:
                 candidates.append(group)
@@ -155,11 +156,11 @@ class RankedGroups:
             orders |= obs_orders
         return orders
 
-    def choices(self, most: float = math.inf) -> dict[str, list[int]]:
+    def choices(self, most_widths: float = math.inf) -> dict[str, list[int]]:
         """Return the numbers of channels that each group may lose, rising from 0.
 
         Each leaves a width that is a multiple of `round_to`. The step between a group's widths is doubled until there
-        are no more than `most` of them.
+        are no more than `most_widths` of them.
         """
         choices = {}
         for group in self.groups:
@@ -168,7 +169,7 @@ class RankedGroups:
             # The step is the fewest channels of the group that make a multiple of `round_to` in the layers, and that
             # divide evenly among the parts.
             step = math.lcm(self.round_to // math.gcd(self.round_to, bundle), group.parts)
-            while group.width > most * step:
+            while group.width > most_widths * step:
                 step *= 2
             counts = range(group.width - step, 0, -step)  # these leave widths of step, 2 * step, and so on
             choices[group.root] = [0, *sorted(count for count in counts if count <= self.max_ratio * group.width)]
@@ -186,8 +187,8 @@ class RankedGroups:
     def channels_gone(self, counts: Counts) -> Counter[LayerSide]:
         """Return how many channels each side of each layer loses."""
         gone: Counter[LayerSide] = Counter()
-        for root, side, per_group_channel in self._sides:
-            gone[side] += round(counts[root] * per_group_channel)
+        for root, layer_side, per_group_channel in self._sides:
+            gone[layer_side] += round(counts[root] * per_group_channel)
         return gone
 
     def other_macs_gone(self, counts: Counts) -> float:

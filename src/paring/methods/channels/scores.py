@@ -54,7 +54,7 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
         magnitude = transposed_if_needed(module, weight).abs().float()  # with the outputs on the first axis
         if member.side == "out":  # a producer, whose weight has a row for each channel
             l1_norms = member.totals(magnitude.flatten(1).sum(1))
-        else:
+        else:  # a reader, whose weight has a column for each channel
             # The axes are [conv groups, outputs of a group, inputs of a group, kernel positions].
             by_conv_group = magnitude.reshape(groups_of(module), -1, magnitude.shape[1], magnitude[0, 0].numel())
             l1_norms = member.totals(by_conv_group.sum((1, 3)).flatten())
@@ -91,6 +91,7 @@ def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Ite
             grads = torch.autograd.grad(batch_total, list(gates.values()), materialize_grads=True)
             change = {name: grad.flatten(1).float() for name, grad in zip(gates, grads, strict=True)}
             for group in groups:
+                # A reader that did not run on this batch has no gate.
                 by_reader = [member.totals(change[name]) for name, member in group.readers.items() if name in change]
                 # Each is [samples, channels]. If their lengths differ, all are cut to the shortest.
                 rows = min(map(len, by_reader))

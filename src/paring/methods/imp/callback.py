@@ -56,7 +56,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         self.starts = range(self.dense_rounds * round_steps, total, round_steps)[: self.pruned_rounds]
         if "rates" not in self.state:  # a resumed run has them from its checkpoint
             self.state["rates"] = [group["lr"] for group in _param_groups(trainer)]
-            self.state["schedules"] = [deepcopy(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
+            self.state["schedules"] = [deepcopy(entry.scheduler.state_dict()) for entry in trainer.lr_scheduler_configs]
             # With no weights stored, each round loads nothing, and so goes on from the trained ones.
             self.state["weights"] = self.initial_weights() if self.options.rewind == "weights" else {}
 
@@ -85,7 +85,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
         masks = self.masks_at(self.sparsity_after(number, self.pruned_rounds), step)
         self.state["done"] = number
         if number == self.pruned_rounds:
-            self.set_final_masks(masks, self.state["weights"])  # as below, and also makes any control experiment
+            self.set_final_masks(masks, self.state["weights"])  # this also makes any control experiment
         else:
             self.set_masks(masks)
             self.load(self.state["weights"])  # rewinds the weights, and keeps the masks

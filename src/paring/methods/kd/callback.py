@@ -28,7 +28,7 @@ from paring.methods.kd.teachers import IntegerTeacher, run_teacher
 from paring.scoring.logits import as_logits, as_rows, logits_of, usual_class_axis
 from paring.system.seeding import kept_generators, seed_everything
 
-_WORTH_QUANTIZING = 1.5e12  # the teacher's MACs over the whole training; this many take half a minute on one core
+_MIN_MACS_FOR_INT8 = 1.5e12  # the teacher's MACs over the whole training; this many take half a minute on one core
 _CALIBRATION_SAMPLES = 128  # for an int8 teacher
 
 
@@ -104,7 +104,7 @@ class Distillation(CompressionCallback[KdOptions]):
             if self.options.features and self.pairs is None:
                 self.pairs = self._shared_channels(teacher)
             if self.source != "ema" and self.options.precision != "float":
-                self.integer = self._in_integers(teacher, trainer)
+                self.integer = self._int8_teacher(teacher, trainer)
 
     def why_not_compiled(self) -> str | None:
         # A run asks this before it compiles the training step, and leaves the step uncompiled if it gets a reason.
@@ -115,16 +115,16 @@ class Distillation(CompressionCallback[KdOptions]):
     def _shared_channels(self, teacher: nn.Module) -> Tensor:
         """Match the channels of the model's last feature map, which it pools at the end, with the teacher's."""
         with evaluating(self.model):
-            _, ours = with_last_map(self.model, self.context.inputs[0])
-            _, theirs = with_last_map(teacher, self.context.inputs[0])
-        if ours is None or theirs is None:
+            _, student_map = with_last_map(self.model, self.context.inputs[0])
+            _, teacher_map = with_last_map(teacher, self.context.inputs[0])
+        if student_map is None or teacher_map is None:
             raise ParingError("distill.features needs a model and a teacher that end by pooling a feature map")
-        pairs = matching_channels(ours, theirs)
+        pairs = matching_channels(student_map, teacher_map)
         if not pairs.numel():
             raise ParingError("distill.features needs a model that was made from its teacher: they share no channel")
         return pairs
 
-    def _in_integers(self, teacher: nn.Module, trainer: Trainer) -> IntegerTeacher | None:
+    def _int8_teacher(self, teacher: nn.Module, trainer: Trainer) -> IntegerTeacher | None:
         """Return the teacher in int8, or None if that is not possible.
 
         With `precision="auto"`, it is also None if the training is too short to repay the time that quantizing takes.
@@ -141,9 +141,10 @@ class Distillation(CompressionCallback[KdOptions]):
             batch_size = len(first_tensor(inputs[0]))
             _, total_macs = layer_macs(teacher, example)
             sample_macs = total_macs / len(first_tensor(example))
-            if not is_required and sample_macs * batch_size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
+            if not is_required and sample_macs * batch_size * trainer.estimated_stepping_batches < _MIN_MACS_FOR_INT8:
                 return None
-            batches = inputs[: math.ceil(_CALIBRATION_SAMPLES / batch_size) + 1]  # and one to check the result on
+            # Take the batches that calibration needs, and one more on which to check the result.
+            batches = inputs[: math.ceil(_CALIBRATION_SAMPLES / batch_size) + 1]
             return IntegerTeacher(self.kept, batches, features=bool(self.options.features))
         except ParingError as error:
             if is_required:
@@ -207,7 +208,7 @@ class Distillation(CompressionCallback[KdOptions]):
         return {**vars(self), "integer": None}  # an ONNX Runtime session cannot be pickled
 
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
-        # Paring's own training step calls this, as a user's calls `loss`.
+        # Paring's own training step calls this. A training step that a user has written calls `loss` directly.
         return self.loss(loss, output, inputs)
 
     def state_dict(self) -> SavedState:

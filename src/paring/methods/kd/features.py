@@ -48,9 +48,12 @@ class LastMap(TorchFunctionMode):
             x = args[0]
             if x.dim() > 2 and x.is_floating_point() and not isinstance(x, nn.Parameter):
                 axis = _channel_axis(x, result)
-                # A map with only one position counts if a function such as `avg_pool2d` reads it, but not a mean or an
-                # index.
-                if axis and (x.shape[1:].numel() > x.shape[axis] or "pool" in func.__name__):
+                if axis is None:
+                    return result
+                has_several_positions = x.shape[1:].numel() > x.shape[axis]
+                # A map with only one position counts if a function such as `avg_pool2d` reads it, but not if a mean or
+                # an index does.
+                if has_several_positions or "pool" in func.__name__:
                     self.rows = x.movedim(axis, -1).flatten(1, -2)
         return result
 

@@ -82,6 +82,7 @@ class IntegerTeacher:
         with torch.no_grad():
             expected = logits_of(call(teacher, batches[-1])).float()
         logits, _ = self(batches[-1])
+        # The error is relative to how far the float logits are from their mean over the samples.
         error = float((logits - expected).norm() / (expected - expected.mean(0)).norm().clamp_min(1e-30))
         if not error <= _TOLERATED_ERROR:  # written with `not`, so that NaN is refused too
             raise ParingError(f"its logits would be {error:.0%} off")

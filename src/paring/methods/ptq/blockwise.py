@@ -21,7 +21,7 @@ from paring.layers.selection import matching, nothing_to_do, per_layer
 from paring.methods.ptq.widths import Choices, plan_within_budget
 from paring.targets.weights.backend import WeightsBackend
 
-_JOINED = "the runtime joins it with a layer that is excluded"
+_JOINED_WITH_EXCLUDED = "the runtime joins it with a layer that is excluded"
 
 
 def _overridden_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
@@ -70,7 +70,7 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
     for names in backend.together(to_round):
         if excluded.intersection(names):
             for name in names:
-                note_skipped(model, name, "quant", EXCLUDED if name in excluded else _JOINED)
+                note_skipped(model, name, "quant", EXCLUDED if name in excluded else _JOINED_WITH_EXCLUDED)
             continue
         bits = None  # the bits that an override sets for these layers, if any does
         if overridden.keys() & names:
@@ -80,8 +80,8 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
         # If a callback prunes, it does so later, in each block. Its zeros do not show yet, so they are assumed.
         pruned |= "prune" in work.callbacks and stack.in_blocks(names[0])
         for name in names:
-            if options := backend.formats_for(name, weights[name].shape[1], bits, pruned=pruned):
-                formats[name] = options if bits is None else options[-1:]  # an override leaves the budget no choice
+            if supported := backend.formats_for(name, weights[name].shape[1], bits, pruned=pruned):
+                formats[name] = supported if bits is None else supported[-1:]  # an override leaves the budget no choice
     if not formats:
         raise nothing_to_do(model, "quant")
     return formats

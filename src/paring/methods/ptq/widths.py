@@ -24,9 +24,9 @@ Choices = Mapping[str, Sequence[Format]]
 
 
 def plan_within_budget(
-    config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context
+    config: Config, backend: WeightsBackend, formats_by_layer: Choices, work: Work, context: Context
 ) -> PlainData:
-    """Choose one of each layer's `options`, so that the file fits `quant.size_budget`, and return that plan.
+    """Choose one of each layer's formats, so that the file fits `quant.size_budget`, and return that plan.
 
     Of the choices that fit, it takes the one with the least divergence from the dense model's outputs. That divergence
     is estimated from each layer's measured sensitivity. `work.removed` are the blocks that the file will leave out.
@@ -37,17 +37,17 @@ def plan_within_budget(
     def size(forms: dict[str, Format]) -> float:
         return sum(form.bytes_for(*weights[name].shape) for name, form in forms.items())
 
-    # A group is a set of layers that the runtime needs in one format. Each is listed here as its alternatives: in the
-    # first, every layer has its first format, and so on.
+    # A group is a set of layers that the runtime needs in one format. Each is listed here as its alternatives, which
+    # are dicts of {layer's name: format}. In the first alternative every layer has its first format, and so on.
     groups = [
-        [{name: options[name][choice] for name in names} for choice in range(len(options[names[0]]))]
-        for names in backend.together(options)
+        [{name: formats_by_layer[name][choice] for name in names} for choice in range(len(formats_by_layer[names[0]]))]
+        for names in backend.together(formats_by_layer)
     ]
     allowed = config.quant.size_budget
     if allowed <= 1:  # a share of the dense file, where a larger value is a number of bytes
         # `bytes_besides` is the file's size without the weights of some layers, and without some whole blocks.
         allowed *= backend.bytes_besides({}, ())  # with no layers and no blocks left out, this is the whole dense file
-    other_bytes = backend.bytes_besides(options, work.removed)
+    other_bytes = backend.bytes_besides(formats_by_layer, work.removed)
     smallest = other_bytes + sum(min(map(size, group)) for group in groups)
     if smallest > allowed:
         raise ParingError(
@@ -66,12 +66,14 @@ def plan_within_budget(
 
     sizes_and_losses = [[(size(forms), sum(starmap(divergence, forms.items()))) for forms in group] for group in groups]
     chosen = budgets.least_loss_within(sizes_and_losses, allowed - other_bytes)  # an alternative's index for each group
-    forms = {name: form for group, choice in zip(groups, chosen, strict=True) for name, form in group[choice].items()}
-    bits = {name: form.bits for name, form in forms.items()}
+    chosen_formats = {
+        name: form for group, choice in zip(groups, chosen, strict=True) for name, form in group[choice].items()
+    }
+    bits = {name: form.bits for name, form in chosen_formats.items()}
     return {
         "unit": "weight bits",
         "layers": bits,
-        "formats": {name: form.title for name, form in forms.items()},
+        "formats": {name: form.title for name, form in chosen_formats.items()},
         # The mean number of bits, with each layer counting by its size.
         "overall": budgets.overall(bits, {name: weight.numel() for name, weight in weights.items()}),
     }

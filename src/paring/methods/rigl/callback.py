@@ -30,8 +30,8 @@ def _drop_and_grow(layer: CompressedLayer, share: float, allowed: Tensor, optimi
     if gradient is None or mask is None:
         return
     count = int(share * mask.sum())
-    before = mask.clone()
-    # The fill values keep `topk` from picking those places: infinity among the smallest, and -1 among the largest.
+    old_mask = mask.clone()
+    # Weights that are pruned already get an infinite magnitude, so that they are not among the smallest.
     magnitudes = layer.raw_weight.abs().masked_fill(~mask, math.inf).flatten()
     kept = mask.flatten().index_fill(0, magnitudes.topk(count, largest=False).indices, False)
     cannot_grow = kept | ~allowed.flatten()
@@ -39,7 +39,7 @@ def _drop_and_grow(layer: CompressedLayer, share: float, allowed: Tensor, optimi
     growth_scores = gradient_sizes.flatten().masked_fill(cannot_grow, -1)  # -1 ranks below every size
     set_mask(layer, kept.index_fill(0, growth_scores.topk(count).indices, True).reshape(mask.shape))
     # `set_mask` has changed `mask` in place. Only the connections that are in both masks keep their values.
-    reset = transposed_if_needed(layer, ~(before & mask))
+    reset = transposed_if_needed(layer, ~(old_mask & mask))
     for tensor in (layer.parameter, gradient, *optimizer.state.get(layer.parameter, {}).values()):
         if isinstance(tensor, Tensor) and tensor.shape == reset.shape:
             tensor.masked_fill_(reset, 0)

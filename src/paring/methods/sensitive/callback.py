@@ -85,7 +85,8 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
         # With `per_weight`, a layer's loss is divided by its number of weights, so that large layers are pruned more.
         divisors = sizes if options.per_weight and not by_threshold else dict.fromkeys(sizes, 1)
         ratios = self._plan(budgets.curves_of(table, loss_name, divisors), sizes, scanner)
-        ratios = {name: min(ratio, 1 - 1 / sizes[name]) for name, ratio in ratios.items()}  # one weight stays
+        # Each layer keeps at least one weight.
+        ratios = {name: min(ratio, 1 - 1 / sizes[name]) for name, ratio in ratios.items()}
         if not any(round(ratio * sizes[name]) for name, ratio in ratios.items()):
             raise ParingError("the plan prunes nothing: every layer loses more than is allowed")
         plan = {
