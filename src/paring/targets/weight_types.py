@@ -27,8 +27,8 @@ def stored_weight_type(layer: CompressedLayer, storage: str, runtime: str) -> to
         return torch.int8
     low, high = getattr(input_quantizer, "bounds", (0, 255))  # without a quantizer, assume all of uint8
     # A quantizer's `bounds` are its lowest and highest integer level.
-    largest_pair = 2 * (high - low) * layer.weight_quantizer.bounds[1]
-    if largest_pair <= _LARGEST_INT16 or storage != "portable":
+    largest_pair_sum = 2 * (high - low) * layer.weight_quantizer.bounds[1]
+    if largest_pair_sum <= _LARGEST_INT16 or storage != "portable":
         return torch.int8
     # For a transposed conv, ONNX Runtime (the runtime "cpu") has no integer kernel, and OpenVINO misreads uint8.
     if getattr(layer, "transposed", False):

@@ -46,7 +46,7 @@ def format_for(name: str, inputs: int, bits: int, settings: PluginConfig, dtype:
                 f"quant.group_size={group_size} does not divide the {inputs:,} inputs of {name}; try {fitting}"
             )
     format_class = Fp8Format if settings.format == "fp8" else IntegerFormat
-    return format_class(bits, group_size, settings.symmetric, dtype, bool(settings.activation_bits))
+    return format_class(bits, group_size, settings.symmetric, dtype, rounds_inputs=bool(settings.activation_bits))
 
 
 class FolderBackend(WeightsBackend):

@@ -93,6 +93,7 @@ class LanguageArtifact(Artifact):
         `statistics` has a tensor for each file, with a row of sums for each window. `comparisons` has the sums that
         compare each other file with this one, and so has one tensor fewer.
         """
+        # A run on data that is already tokens may have no tokenizer. The model's configuration then gives the size.
         vocabulary_size = len(self.tokenizer or ()) or self.model.config.vocab_size
         # The None is for this file, which is not compared with itself.
         pairs = zip(statistics, [None, *comparisons], strict=True)

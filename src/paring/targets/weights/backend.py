@@ -54,7 +54,7 @@ class WeightsBackend(Backend, ABC):
     writer_class: type[Writer]
     stack: Stack
     language: LanguageParts
-    prunes_outside_blocks = True
+    prunes_outside_blocks = True  # whether the file can hold pruned layers outside the blocks, such as the head
 
     @abstractmethod
     def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
@@ -267,9 +267,11 @@ class WeightsBackend(Backend, ABC):
         PyTorch has computed from those weights stand for both.
         """
         if model is self.stack.model:  # the model was compressed block by block
+            # The stored comparison is with the dense model, so it is dropped.
             same = [replace(window, comparison=None) for window in file.simulated[split.name]]
             return same, same
         trained = self.artifact_of(Path("the trained model"), model, self.language.tokenizer)
+        # Here the file takes the dense model's place, as the reference with which the trained model is compared.
         of_file, of_model = self.outputs(split, file, trained)
         return of_model, of_file
 

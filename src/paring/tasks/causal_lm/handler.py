@@ -73,6 +73,7 @@ class CausalLmHandler(TaskHandler):
 
         `paring.compress` asks each task this in turn, to choose the task for what it is passed.
         """
+        # These are the names of the model's class and of its base classes, as far as they belong to transformers.
         names = [base.__name__ for base in type(objects.model).__mro__ if base.__module__.startswith("transformers")]
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
 

@@ -43,11 +43,12 @@ def continue_prompt(model: Any, tokenizer: Any, prompt: str, tokens: int) -> Pla
         **GREEDY,
     )
     # The logits are [new tokens, vocabulary]. From each row, pick the log probability of the token that was chosen.
-    log_probs = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
+    all_log_probs = torch.cat(output.logits).float().log_softmax(1)
+    chosen_log_probs = all_log_probs.gather(1, output.sequences[0, length:, None])
     prompt_text = tokenizer.decode(prompt_ids[0], skip_special_tokens=True)
     whole_text = tokenizer.decode(output.sequences[0], skip_special_tokens=True)
     return {
         "input": prompt,
         "label": whole_text[len(prompt_text) :],
-        "probability": float(log_probs.double().sum().exp()),
+        "probability": float(chosen_log_probs.double().sum().exp()),
     }

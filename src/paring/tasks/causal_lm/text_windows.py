@@ -26,11 +26,11 @@ from paring.tasks.causal_lm.chats import chats_in
 
 _MOST_BYTES = 2**29  # the largest text file that is read
 _PIECE = 1 << 16  # characters that are tokenized at once, and tokens that are hashed at once
-_MARGIN = 1 << 10  # characters on each side of a piece
+_MARGIN = 1 << 10  # characters of context that are tokenized on each side of a piece
 _PASSAGE = 32  # a passage is this many tokens in a row, which two texts hardly ever share by chance
 _MOST_SET_ASIDE = 64  # by default, at most this many training windows are set aside for the test
 _HASH_FACTOR = 0x1E3779B97F4A7C15  # a large odd multiplier for the polynomial hash, whose int64 sums wrap around
-_USUAL_VAL_WINDOWS = 8
+_USUAL_VAL_WINDOWS = 8  # the most that are set aside for validation, if the settings lack `val_windows`
 Text = str | list[str]
 """A plain text, or a list of chats as the model's template writes them."""
 Windows = dict[str, Tensor]
@@ -72,6 +72,7 @@ def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
         end = start + _PIECE
         piece = text[margin_start : end + _MARGIN]
         encoded = tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        # The index in the whole text of each token's first character.
         places = torch.tensor([begin for begin, _ in encoded["offset_mapping"]], dtype=torch.long) + margin_start
         is_in_piece = places >= start
         if end < len(text):  # the last piece keeps all its tokens
@@ -111,8 +112,8 @@ def windows_of(
     the tokenizer puts before a text. Otherwise only the first window does. `name` stands for the text in errors.
     """
     before, after = _special_tokens(tokenizer)
-    start = before if start_token else before[:0]  # the tokens with which every window begins, which may be none
-    room = length - len(start)  # how many tokens of the text fit in a window
+    prefix = before if start_token else before[:0]  # the tokens with which every window begins, which may be none
+    room = length - len(prefix)  # how many tokens of the text fit in a window
     if room < 1:
         raise ParingError(f"data.sequence_length={length} leaves no room beside the start tokens")
     pieces = [] if start_token else [before]
@@ -126,7 +127,7 @@ def windows_of(
     if len(tokens) < room:
         raise ParingError(f"{name} has {len(tokens):,} tokens, fewer than data.sequence_length={length}")
     windows = cut_into_windows(tokens, room)[:most]
-    return torch.cat([start.expand(len(windows), -1), windows], 1)
+    return torch.cat([prefix.expand(len(windows), -1), windows], 1)
 
 
 def _passages(tokens: Tensor) -> Tensor:
@@ -199,6 +200,7 @@ class TextWindows(Data):
             split: [hashlib.sha256(row.tobytes()).digest() for row in self.windows[split].numpy()]
             for split in self.sizes
         }
+        # The fingerprint identifies the data. It covers every window's tokens, the vocabulary and the length.
         self.fingerprint = hashlib.sha256(ascii((hashes, self.preprocessing)).encode()).hexdigest()[:20]
         wanted = settings.test_windows or 0
         if wanted > self.sizes["test"]:
@@ -252,6 +254,7 @@ class TextWindows(Data):
         """Yield this process's batches of one shuffled epoch, from the batch `start` on."""
         steps = self._shuffled(seed, "order", epoch).split(self.batch_size * shard.world)
         for step in steps[start : self.batch_count("train", shard.world)]:
+            # A step has the indices of the windows for all the processes, which take them in turn.
             yield batch_of(self.windows["train"][step[shard.rank :: shard.world]])
 
     def calibration_windows(self, seed: int, samples: int) -> Tensor:
@@ -286,10 +289,10 @@ def windows_in(texts: Mapping[str, Text], settings: DataConfig, tokenizer: Any, 
     return {
         split: windows_of(
             text,
-            settings.get(split) or split,
+            settings.get(split) or split,  # errors name the split's file, if it has one
             tokenizer,
             length,
-            settings.get(f"{split}_windows"),
+            most=settings.get(f"{split}_windows"),
             start_token=settings.start_token,
         )
         for split, text in texts.items()

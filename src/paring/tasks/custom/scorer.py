@@ -38,6 +38,7 @@ def _flat_form(output: Any) -> Any:
     An exported file knows its outputs only as a list of names. This gives the user's code the same form whether the
     output comes from the model or from its file.
     """
+    # A nested tensor is named by its path of keys and positions, such as "boxes.0".
     named = {".".join(map(str, path)): tensor for path, tensor in tensors_in(output).items()}
     # Check whether the outputs lack names of their own, and have only positions or an exported file's default names.
     if all(re.fullmatch(r"[\d.]*|output\d*", name) for name in named):
@@ -122,6 +123,7 @@ class CustomTask(Scorer):
         Distillation uses this as its loss.
         """
         pairs = zip(tensor_list(output), tensor_list(teacher), strict=True)
+        # The lower limit on the variance keeps a constant output of the teacher from causing a division by zero.
         errors = [(x.float() - y).square().mean() / y.float().var(correction=0).clamp_min(1e-12) for x, y in pairs]
         return torch.stack(errors).mean()
 

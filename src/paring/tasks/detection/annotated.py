@@ -59,6 +59,7 @@ class Annotations:
         """Yield the files with these endings, sorted. Hidden files and folders, and runs' folders, are skipped."""
         for folder, folders, names in os.walk(self.root, followlinks=True):
             # Changing the list in place tells `os.walk` which folders to enter. A run's folder has a run.json.
+            # macOS adds the folder __MACOSX to zip files, for its own metadata.
             folders[:] = sorted(
                 name
                 for name in folders

@@ -24,10 +24,10 @@ from paring.tasks.detection.yolo_layout import YoloAnnotations, is_description
 _MOST_BYTES = 2**30  # the largest annotation file that is read
 _MOST_FILES_SEARCHED = 20  # the most files in which `has_boxes` looks for a box
 _BYTES_SEARCHED = 2**20  # how much of a file's start is searched for boxes in a form that Paring does not read
-_ROUNDING = 1e-4  # the share of a side by which a box may reach beyond its image without a note
+_NOTED_OVERHANG = 1e-4  # a box gets a note if it reaches beyond its image by more than this share of a side
 _SIGNS_OF_BOXES = {".json": b'"bbox"', ".xml": b"<bndbox>"}
 """For each ending, the bytes that occur in a COCO or Pascal VOC file if it has a box."""
-_MASK_FOLDERS = {"segmentationclass", "segmentationobject", "segmentationclassaug"}  # where Pascal VOC keeps masks
+_MASK_FOLDERS = {"segmentationclass", "segmentationobject", "segmentationclassaug"}  # of Pascal VOC's pixel labels
 _UNSUPPORTED_FORMS = {
     ".xml": ("CVAT's XML", rb"<box\s[^>]*\bxtl="),
     ".jsonl": ("a metadata.jsonl", rb'"bbox(es)?"'),
@@ -70,6 +70,7 @@ class CocoAnnotations(Annotations):
             if re.match("person_keypoints|captions|panoptic|stuff", path.name):  # COCO's files for other tasks
                 continue
             text = read_text(path, _MOST_BYTES)
+            # A file with one of the usual names is parsed whatever it holds, so damage to it is reported.
             has_usual_name = re.match(r"_annotations\.coco|instances_", path.name)
             if not (has_usual_name or ('"categories"' in text and '"annotations"' in text)):
                 continue
@@ -138,7 +139,7 @@ class VocAnnotations(Annotations):
             size = [float(content.findtext(f"size/{side}") or 0) for side in ("width", "height")]
             self.boxes[image] = []
             for entry in content.findall("object"):
-                corners = [
+                corners = [  # a number may have a decimal comma
                     float(entry.findtext(f"bndbox/{key}", "").replace(",", "."))
                     for key in ("xmin", "ymin", "xmax", "ymax")
                 ]
@@ -158,6 +159,7 @@ class VocAnnotations(Annotations):
             split = split_named_within(name)
             if split and "_" not in name:  # a name such as cat_train is that of one class's list
                 lists[path] = split
+        # The list `trainval` joins those two splits. It is used for training if neither has a list of its own.
         if "trainval" in files and not {"train", "val"} & files.keys():
             lists[files["trainval"]] = "train"
         return lists
@@ -204,20 +206,25 @@ def _clip_boxes(annotations: Annotations) -> None:
     """Clip the boxes in `annotations` to their images, drop those with no area, and sort each image's boxes.
 
     A note counts the boxes that were clipped or dropped, and names their images.
+
+    The data's fingerprint covers the boxes in order. Rounding and sorting them lets the same boxes have the same
+    fingerprint in any layout, although the files' order and the corners' last digits may differ.
     """
     empty = []
     beyond = []
     for image, boxes in annotations.boxes.items():
         kept = []
         for box in boxes:
+            # Six decimals keep a corner to within a millionth of the image's side.
             clipped = tuple(round(min(max(value, 0.0), 1.0), 6) for value in box.corners)
             left, top, right, bottom = clipped
             if not all(map(math.isfinite, box.corners)) or right <= left or bottom <= top:
                 empty.append(image)
                 continue
-            if any(abs(original - inside) > _ROUNDING for original, inside in zip(box.corners, clipped, strict=True)):
+            if any(abs(given - inside) > _NOTED_OVERHANG for given, inside in zip(box.corners, clipped, strict=True)):
                 beyond.append(image)
             kept.append(box._replace(corners=clipped))
+        # The sort compares only four decimals, so a difference in the last digits seldom changes the order.
         boxes[:] = sorted(kept, key=lambda box: (box.name, [round(value, 4) for value in box.corners]))
     # A note is the count, then these words, and then some of the images' names.
     annotations.note(empty, "boxes have no area within their image, and were left out: in")
@@ -229,8 +236,9 @@ def read_annotations(root: Path) -> Annotations:
 
     For a folder with no annotations, the result has each image in `splits`, and `boxes` is empty.
     """
-    images: Images = {}  # the images by their file's stem, without those in a run's folder and without masks
+    images: Images = {}  # the images by their file's stem
     for path in map(Path, images_in(str(root))):
+        # Skip the pictures in a run's folder, which has a run.json, and Pascal VOC's segmentation masks.
         if not (path.parent / "run.json").exists() and path.parent.name.lower() not in _MASK_FOLDERS:
             images.setdefault(path.stem.lower(), []).append(path)
     for name, layout in {

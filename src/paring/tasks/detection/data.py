@@ -46,6 +46,7 @@ def _truth_of(path: Path, boxes: Sequence[Box], labels: Mapping[str, int], steps
     size = torch.tensor(image_size(str(path))[::-1])  # as (width, height)
     if steps.crop_mode == "corner":  # the image is padded below and to the right, and that counts as part of it
         input_size = torch.tensor(steps.stored[::-1])
+        # In the original's pixels, this is the smallest size that holds the image and has the input's proportions.
         padded_size = input_size * (size / input_size).max()
         corners *= (size / padded_size).repeat(2)
         size = padded_size
@@ -77,6 +78,7 @@ def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
     `scale` and `shift` are (x, y). They map a point of the new image to the old one, so the boxes take the inverse.
     """
     on_grid = 2 * truth["boxes"].reshape(-1, 2, 2) - 1  # `affine_grid` counts from -1 to 1
+    # Undo the shift and the scale, and go back to shares from 0 to 1.
     # A mirrored image has a negative scale, which swaps left and right. Sorting puts the corners back in order.
     corners = (((on_grid - shift) / scale + 1) / 2).sort(1).values
     clipped = corners.clamp(0, 1)
@@ -98,8 +100,10 @@ def _augmented(pixels: Tensor, truths: Truths, generator: torch.Generator, *, fl
     if flip:
         scale[mirror < 0.5, 0] *= -1
     images = pixels.permute(0, 3, 1, 2).float()
-    grid = F.affine_grid(torch.cat([scale.diag_embed(), shift[..., None]], 2), list(images.shape), align_corners=False)
+    affine_matrices = torch.cat([scale.diag_embed(), shift[..., None]], 2)  # [images, 2, 3]
+    grid = F.affine_grid(affine_matrices, list(images.shape), align_corners=False)
     pixels = F.grid_sample(images, grid, align_corners=False)
+    # The images go back to bytes with their channels last, and their boxes get the same zoom and shift.
     return pixels.round().byte().permute(0, 2, 3, 1).contiguous(), list(map(_moved, truths, scale, shift))
 
 

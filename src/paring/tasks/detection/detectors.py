@@ -147,8 +147,9 @@ class YoloDecoder(UserDecoder):
 
 def _pixel_mask(images: Tensor) -> Tensor:
     """Return [batch, height, width], which is 1 in each image and 0 in the blank padding below and to its right."""
-    is_filled = images.abs().amax(1) > _BLANK
+    is_filled = images.abs().amax(1) > _BLANK  # [batch, height, width]
     rows, columns = (torch.arange(size, device=images.device) for size in is_filled.shape[1:])
+    # Multiplying by the indices zeroes those of the blank rows or columns, so the maximum is the last filled one.
     last_row = (is_filled.any(2) * rows).amax(1, keepdim=True)
     last_column = (is_filled.any(1) * columns).amax(1, keepdim=True)
     return ((rows <= last_row)[:, :, None] & (columns <= last_column)[:, None]).long()
@@ -168,6 +169,7 @@ class DetrDecoder(Decoder):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.classes = config.num_labels
+        # These architectures have a softmax over the classes, and their library keeps only each query's best class.
         self.best_only = config.model_type in ("detr", "yolos", "table-transformer")
 
     def _library_output(self, model: Any, images: Tensor, **more: Any) -> Any:
@@ -389,7 +391,8 @@ def yolo_decoder(model: Any, size: Sequence[int]) -> Decoder:
         raise ParingError(
             "of Ultralytics' models, Paring takes the detectors that end in NMS, such as YOLOv8 and YOLO11"
         )
-    # Otherwise the head compares each batch's shape with the last batch's, to decide whether to reuse its anchors.
+    # A dynamic head computes its anchors for every batch. Any other would compare each batch's shape with the last
+    # batch's, to decide whether to reuse them.
     head.dynamic = True
     if head.reg_max > 1:  # the head gives a distribution over distances for each side
         head.dfl = _MeanDistance()

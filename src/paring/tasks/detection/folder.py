@@ -15,7 +15,7 @@ from paring.tasks.detection.annotations import read_annotations
 from paring.tasks.detection.data import BoxData
 from paring.tasks.detection.models import detector_classes, is_torchvision_detector
 
-_USUAL_SIZE = 640
+_USUAL_SIZE = 640  # the side of the model's input in pixels, if neither the model nor the config gives one
 _NAMED_SIZES = (300, 320)  # the image sizes that a torchvision detector's name may state, as in ssd300_vgg16
 
 

@@ -49,7 +49,10 @@ def _detections(data: Data, output: Any) -> list[Found]:
 
 
 def _has_best_box(ours: Found, theirs: Found) -> bool:
-    """Return whether `ours` has the best box of `theirs`. It is true as well if that box scores too low to count."""
+    """Return whether Paring's boxes for an image, `ours`, include the best of the library's boxes, `theirs`.
+
+    The result is true as well if that box scores too low to count.
+    """
     boxes = theirs["boxes"].cpu().clamp(0, 1)
     # A box with no area inside the image gets a score of zero.
     scores = theirs["scores"].cpu() * (boxes[:, 2:] > boxes[:, :2]).all(1)

@@ -42,6 +42,8 @@ _ADDED_SIZE = 0.02  # added to a box's size before an error is divided by it, so
 def _agreement_and_distance(ours: Found, theirs: Found) -> tuple[float, float]:
     """Return the share of the confident boxes of `theirs` that `ours` has too, and the distance between the sets.
 
+    `theirs` is the reference, and a box is confident if it scores at least `CONFIDENT`.
+
     If no box of `theirs` is confident, its best box counts as confident. Each box of either set adds to the distance
     its squared gap to the nearest box of the other set, or its own squared score if that is less.
     """
@@ -119,6 +121,7 @@ class BoxScorer(Scorer):
             labels = torch.arange(scores.shape[1]).expand_as(scores)
         # `labels` now has the shape of `scores`. Expand the boxes likewise, so that each score has its own box.
         boxes = (boxes if boxes.dim() == 3 else boxes[:, None]).expand(*scores.shape, 4)
+        # Only the best pairs of a candidate and a class go into NMS. `best` holds their rows and their columns.
         scores, places = scores.flatten().topk(min(settings["candidates"], scores.numel()))
         best = torch.unravel_index(places, labels.shape)
         boxes = boxes[best]
@@ -153,12 +156,13 @@ class BoxScorer(Scorer):
         # paired. Only the raw outputs of the first stage are compared.
         if output["boxes"].dim() == 4:
             pairs = ((output["raw"][key].float(), teacher["raw"][key]) for key in ("objectness", "deltas"))
+            # Each output's mean squared error is taken as a share of the teacher's variance.
             return torch.stack([(x - y).square().mean() / y.var() for x, y in pairs]).mean()
         ours = output["scores"].float().clamp(_MARGIN, 1 - _MARGIN)
         theirs = teacher["scores"].float().clamp(_MARGIN, 1 - _MARGIN)
         # This is the KL divergence between two Bernoulli distributions, for each candidate and class.
         divergence = theirs * (theirs / ours).log() + (1 - theirs) * ((1 - theirs) / (1 - ours)).log()
-        weights = theirs.amax(2).square()
+        weights = theirs.amax(2).square()  # for each candidate, the square of the teacher's best score
         # The sizes are (width, height, width, height), to match the corners.
         sizes = (teacher["boxes"][..., 2:] - teacher["boxes"][..., :2]).repeat(1, 1, 2)
         errors = ((output["boxes"] - teacher["boxes"]).abs() / (sizes + _ADDED_SIZE)).sum(2)
@@ -194,16 +198,16 @@ class BoxScorer(Scorer):
         images = [*map(coco.matches_of, self.detections(output), target.value["truths"])][: len(target)]
         # An image has an entry of COCO's evaluation for each (class, size range). Size range 0 holds the boxes of every
         # size. "gt" means true boxes and "dt" detections. Row 0 of `dtMatches` and `dtIgnore` is for an IoU of 0.5.
-        of_any_size = [entry for image in images for (_, size), entry in image.items() if size == 0]
-        true_boxes = sum((entry["gtIgnore"] == 0).sum() for entry in of_any_size)
+        of_any_size = [entry for image in images for (_, size_range), entry in image.items() if size_range == 0]
+        true_count = sum((entry["gtIgnore"] == 0).sum() for entry in of_any_size)
         matched = sum(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum() for entry in of_any_size)
-        sums = torch.tensor([true_boxes - matched, true_boxes, len(images)], dtype=torch.float64)
+        sums = torch.tensor([true_count - matched, true_count, len(images)], dtype=torch.float64)
         return Kept(sums, pairs=images)  # mAP cannot be summed over batches, so the matches are kept
 
     def scores(self, statistics: Any) -> Figures:
         """Return the mAPs, the loss and the number of images, from the `statistics` of all batches added together."""
-        missed, true_boxes, images = statistics.sums.tolist()
-        if true_boxes < 0.5:  # the count is a float, so this means none
+        missed, true_count, image_count = statistics.sums.tolist()
+        if true_count < 0.5:  # the count is a float, so this means none
             raise NothingScoredError("a split has no true box to score by; give it more images")
         _, precisions = coco.precisions(statistics.pairs)
         # The axes are [IoU thresholds, classes, size ranges]. Threshold 0 is an IoU of 0.5, and range 0 is all sizes.
@@ -215,7 +219,7 @@ class BoxScorer(Scorer):
             "map_large": precisions[..., 3],
         }
         scores = {name: float(np.nanmean(values)) for name, values in by_metric.items() if not np.isnan(values).all()}
-        return scores | {"loss": missed / true_boxes, "count": images}
+        return scores | {"loss": missed / true_count, "count": image_count}
 
     def class_scores(self, outputs: Outputs, targets: Iterable[Any]) -> ByClass:
         """Return the average precision of each class that has a true box."""

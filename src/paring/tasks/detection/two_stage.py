@@ -31,13 +31,14 @@ def _survivors(boxes: Tensor, valid: Tensor, iou: float) -> Tensor:
         starts = torch.maximum(boxes[:, :, None, axis], boxes[:, None, :, axis])
         return (ends - starts).clamp_min(0)
 
-    shared = overlap(0) * overlap(1)
+    intersections = overlap(0) * overlap(1)
     areas = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    unions = areas[:, :, None] + areas[:, None] - intersections
     # The entry [image, i, j] is 1 if box i scores higher than box j, and overlaps it by more than `iou`.
-    suppresses = (shared > iou * (areas[:, :, None] + areas[:, None] - shared)).to(boxes.dtype).triu(1)
+    suppresses = (intersections > iou * unions).to(boxes.dtype).triu(1)
     kept = valid
     for _ in range(_ROUNDS):
-        # Keep the boxes that are suppressed by none of those that the last round kept.
+        # For each box, the product counts the boxes that the last round kept and that suppress it. There must be none.
         kept = valid & ((kept[:, None].to(boxes.dtype) @ suppresses)[:, 0] == 0)
     return kept
 
@@ -65,9 +66,10 @@ class Proposals(nn.Module):
         self.least_score = rpn.score_thresh
         self.least_side = rpn.min_size
         self.sides = decoder.sides  # the image's (width, height, width, height), in the order of a box's corners
-        self.levels = len(pool.featmap_names)
-        self.size = pool.output_size
-        self.samples = pool.sampling_ratio
+        self.levels = len(pool.featmap_names)  # how many of the feature maps are pooled from
+        self.size = pool.output_size  # the (height, width) to which each proposal's features are pooled
+        self.samples = pool.sampling_ratio  # the points along each side of a pooled cell that are averaged
+        # A box with the canonical side is pooled from the map whose stride is 2 to the canonical power.
         self.canonical_side = pool.canonical_scale
         self.canonical_power = pool.canonical_level
 
@@ -82,6 +84,7 @@ class Proposals(nn.Module):
         # A map's stride is the image's height over the map's height, rounded up.
         strides = [(self.sides[1] + x.shape[2] - 1) // x.shape[2] for x in maps[: self.levels]]
         powers = [(int(stride) - 1).bit_length() for stride in strides]  # log2 of each stride, rounded up
+        # A box's side is that of a square with the same area.
         side = ((regions[:, 3] - regions[:, 1]) * (regions[:, 4] - regions[:, 2])).sqrt()
         # The rule of FPN: a box of the canonical side uses the canonical level, and one twice as large the next level.
         # The 1e-6 guards against rounding, as in torchvision.
@@ -103,7 +106,7 @@ class Proposals(nn.Module):
         Each argument has a tensor for each level: `logits` [batch, anchors, height, width], and `deltas` with four
         channels for each anchor. In the dict, `kept` is 1 for a real proposal, and 0 for one that only fills a place.
         """
-        logits = [x.permute(0, 2, 3, 1).flatten(1) for x in logits]
+        logits = [x.permute(0, 2, 3, 1).flatten(1) for x in logits]  # each becomes [batch, all the level's anchors]
         # The raw outputs are kept for the loss. They have a row for each anchor of every level.
         raw = {
             "objectness": torch.cat(logits, 1),
@@ -157,17 +160,17 @@ class TwoStageDecoder(AnchorDecoder):
 
     def run(self, model: Any, images: Tensor) -> Candidates:
         maps = self.features(model, images)
-        found = self.proposals(maps, *model.rpn.head(maps))
-        # `found` is (pooled features, the first stage's outputs). The predictor gives the logits and the offsets.
-        return self(found[1], *model.roi_heads.box_predictor(model.roi_heads.box_head(found[0])))  # type: ignore[no-any-return]
+        pooled, first_stage = self.proposals(maps, *model.rpn.head(maps))
+        # The predictor gives the logits and the offsets.
+        return self(first_stage, *model.roi_heads.box_predictor(model.roi_heads.box_head(pooled)))  # type: ignore[no-any-return]
 
     def forward(self, raw: NamedTensors, logits: Tensor, offsets: Tensor) -> Candidates:  # type: ignore[override]
         """Return the boxes and scores. `logits` and `offsets` come with a row for each proposal of every image."""
-        shape = (-1, raw["kept"].shape[1], logits.shape[1])
+        shape = (-1, raw["kept"].shape[1], logits.shape[1])  # [batch, proposals, classes with the background]
         logits = logits.reshape(shape)
         offsets = offsets.reshape(*shape, 4)
         boxes = apply_deltas(raw["proposals"][:, :, None], offsets, self.weights)[:, :, self.first :]
-        scores = logits.softmax(2) * raw["kept"][..., None]
+        scores = logits.softmax(2) * raw["kept"][..., None]  # a proposal that only fills a place scores zero
         return self.as_candidates(boxes, scores, raw | {"logits": logits, "offsets": offsets})
 
     def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:

@@ -52,8 +52,8 @@ class YoloAnnotations(Annotations):
     def read(self) -> None:
         """Fill in each image's `boxes` and `splits`. Both stay empty if the folder has no YOLO labels."""
         # `self.images` lists the folder's images under their stem in lower case. Saved results are dropped from it.
-        inputs = {stem: list(filter(self._is_in_data_set, paths)) for stem, paths in self.images.items()}
-        self.images = {stem: paths for stem, paths in inputs.items() if paths}
+        in_data_set = {stem: list(filter(self._is_in_data_set, paths)) for stem, paths in self.images.items()}
+        self.images = {stem: paths for stem, paths in in_data_set.items() if paths}
         # A text file that has the stem of an image may hold its labels.
         text_files = [
             text for text in self.files(".txt") if text.stem.lower() in self.images and self._is_in_data_set(text)
@@ -102,6 +102,7 @@ class YoloAnnotations(Annotations):
         ranked = sorted((path for path in files if _is_name_file(path) or is_description(path)), key=rank)
         if len(ranked) > 1:
             best, second = ranked[:2]
+            # A tie is an error only between YAML files with unusual names. Otherwise the first file found wins.
             if rank(best) == rank(second) and best.name.lower() not in _NAME_FILES + _USUAL_DESCRIPTIONS:
                 raise ParingError(f"both {best} and {second} describe a data set; name the one to use data.yaml")
         return next(iter(ranked), None)
@@ -215,7 +216,9 @@ class YoloAnnotations(Annotations):
                 raise ParingError(
                     f"{file} has the line {line[:60]!r}; one needs a class of {self.path.name}, and shares from 0 to 1"
                 )
-            if len(values) > 5 and "kpt_shape" not in self.described:  # a polygon, and not a box with keypoints
+            # A polygon has at least three points, which is six values. A box with keypoints is as long, but then the
+            # description has the key `kpt_shape`.
+            if len(values) > 5 and "kpt_shape" not in self.described:
                 xs = values[::2]
                 ys = values[1::2]
                 corners = min(xs), min(ys), max(xs), max(ys)

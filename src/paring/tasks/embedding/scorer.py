@@ -40,7 +40,8 @@ def neighbours_kept(ours: Tensor, dense: Tensor) -> float:
         )
         # A text that ties with the dense model's tenth neighbour, as a duplicate text does, counts as a neighbour too.
         tenth = dense_cosines.topk(count).values[:, -1:]
-        kept += int((dense_cosines.gather(1, our_cosines.topk(count).indices) >= tenth - _TIE).sum())
+        our_neighbours = our_cosines.topk(count).indices
+        kept += int((dense_cosines.gather(1, our_neighbours) >= tenth - _TIE).sum())
     return kept / (count * len(dense))
 
 

@@ -70,7 +70,8 @@ def without_padding(outputs: Sequence[Tensor], mask: Tensor | None) -> list[Tens
 def _variance(channels: Tensor) -> float:
     """Return the variance of the finite values of [channels, values], each about its own channel's mean.
 
-    A constant part has no variance, so the result is at least a small share of the values' mean square.
+    A constant part has no variance, so the result is at least a small share of the values' mean square. It is also
+    above zero if all the values are zero, since errors are divided by it.
     """
     values = channels.double().where(channels.isfinite(), torch.nan)
     if values.isnan().all():

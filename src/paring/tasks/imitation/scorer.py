@@ -80,16 +80,16 @@ class ImitationScorer(Scorer):
         agrees = ours.argmax(-1) == theirs.argmax(-1)
         cosines = F.cosine_similarity(ours, theirs, dim=-1, eps=1e-20)
         cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # equal vectors count as 1, even if both are zero
-        loss = float(self.loss(output, target)) * ours.numel()
-        statistics = as_statistics(loss, ours.numel(), len(target), agrees.sum(), cosines.sum(), agrees.numel())
+        loss_sum = float(self.loss(output, target)) * ours.numel()
+        statistics = as_statistics(loss_sum, ours.numel(), len(target), agrees.sum(), cosines.sum(), agrees.numel())
         # A target of length 0 marks a batch that must not be scored, which a rank runs only to keep in step.
         return statistics if len(target) else torch.zeros_like(statistics)
 
     def scores(self, statistics: Tensor) -> Figures:
         """Return the metric, the SNR, the loss and the count, from the totals of the six `statistics`."""
         loss = mean_loss(statistics)["loss"]  # a mean over the values, whereas `count` is of the samples
-        count, same, cosines, vectors = statistics[2:].tolist()
-        metrics = {"signal": 1 - loss, "top_class": same / vectors, "cosine": cosines / vectors}
+        count, agreeing, cosine_sum, vectors = statistics[2:].tolist()
+        metrics = {"signal": 1 - loss, "top_class": agreeing / vectors, "cosine": cosine_sum / vectors}
         snr = -10 * math.log10(max(loss, _LEAST_NOISE))
         return {self.metric_name: metrics[self.metric_name], "snr": snr, "loss": loss, "count": count}
 

@@ -123,7 +123,8 @@ class DenseOutputs(Data):
         return self.inner.calibration(seed, samples, views)
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
-        # The default sample is the start of the validation split, so the stored targets of that split can be used.
+        # Unless the inner data overrides this method, the sample is the start of the validation split. The stored
+        # targets of that split can then be used. Any other sample needs its targets computed.
         if type(self.inner).validation_sample is Data.validation_sample:
             return super().validation_sample(samples)
         return ((x, self.target_for(self._output(x), (x, y))) for x, y in self.inner.validation_sample(samples))

@@ -103,7 +103,7 @@ def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, RowLabels
             table = read_table(path, [*rows.columns, *label_columns])
             labels += _labels_in(table, label)
             # Unless `data.text` names the columns of text, they are chosen from the first table.
-            rows.columns = rows.columns or text_columns(table, None, label_columns)
+            rows.columns = rows.columns or text_columns(table, label=None, others=label_columns)
             # `labels` already has this table's rows and `rows.texts` does not, so the range is those rows' indices.
             rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(labels)))
             columns = [map(str.strip, table.column(name, "data.text")) for name in rows.columns]

@@ -122,6 +122,7 @@ def _conll(path: Path) -> Iterator[Sentence]:
     rows = list(chain(*sentences))
     if not rows:
         return
+    # In a numbered file, every line has a number such as 3, 1-2 or 1.1, and then at least a word and a tag.
     is_numbered = all(len(cells) > 2 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
     tag_column = _tag_column(rows, path)
     for sentence in sentences:
@@ -132,24 +133,23 @@ def _conll(path: Path) -> Iterator[Sentence]:
         yield [cells[0] for cells in sentence], [cells[tag_column].strip() for cells in sentence]
 
 
-def _first_column(table: Table, names: Sequence[Any], key: str) -> list[Any]:
+def _first_column(table: Table, names: Sequence[Any], usual_name: str, key: str) -> list[Any]:
     """Return the lists in the first of these columns that the table has.
 
-    `names` has the user's choice first, and then the common names, of which the last but one is "tokens" or "tags". If
-    the table has none of them, the error gives that name. It also points to the setting `data.KEY`, with which the
-    user can name the column.
+    `names` has the user's choice first, and then the common names. If the table has none of them, the error asks for
+    `usual_name`. It also points to the setting `data.KEY`, with which the user can name the column.
     """
     for name in names:
         if table.has(name):
             return table.lists(name)
-    raise ParingError(f"{table.path} has no column {names[-2]}, but {name_some(table.names)}; see data.{key}")
+    raise ParingError(f"{table.path} has no column {usual_name}, but {name_some(table.names)}; see data.{key}")
 
 
 def _sentences_in_table(path: Path, settings: DataConfig) -> Iterator[Sentence]:
     """Yield the sentences of a table that has a list of tokens and a list of tags in each row."""
     table = read_table(path, wanted=["tokens"])
-    word_lists = _first_column(table, [*(settings.text or ()), "tokens", "words"], key="text")
-    tag_lists = _first_column(table, [settings.label, "ner_tags", "tags", "labels"], key="label")
+    word_lists = _first_column(table, [*(settings.text or ()), "tokens", "words"], usual_name="tokens", key="text")
+    tag_lists = _first_column(table, [settings.label, "ner_tags", "tags", "labels"], usual_name="tags", key="label")
     for row, (words, tags) in enumerate(zip(word_lists, tag_lists, strict=False), 1):
         if not (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)):
             raise ParingError(f"row {row:,} of {path} needs a list of tokens, and a list with a tag for each")
@@ -180,7 +180,7 @@ class TaggedTexts(TextData):
             if self.tags is None:
                 words = encoded.word_ids(row)  # the word of each token, or None for a special token
                 for word in set(words) - {None}:
-                    target[row, start + words.index(word)] = 0
+                    target[row, start + words.index(word)] = 0  # `index` finds the word's first token
             else:
                 for character, tag in self.tags[index]:
                     token = encoded.char_to_token(row, character)
@@ -262,7 +262,7 @@ def load_sentences(config: Config, progress: Progress, started: InputRecord | No
         model_classes = hugging_face.label_names(model, f"For{HEAD}")
     sentences: list[Sentence] = []
     if settings.label is None:
-        rows = read_rows(Path(settings.root), settings.text, None)
+        rows = read_rows(Path(settings.root), settings.text, label=None)
         classes = settings.classes or model_classes
         if not classes:
             raise ParingError("without labels, the model must come with its tags, or data.classes must name them")
