@@ -77,6 +77,7 @@ def difference_of(table: NDArray[np.float64]) -> Difference:
     mean = table.mean()
     seed_effects = table.mean(1, keepdims=True) - mean
     block_effects = table.mean(0) - mean
+    residuals = table - mean - seed_effects - block_effects
     # Each mean square is a sum of squares over its degrees of freedom. With one row or column, `max` avoids 0 / 0.
     return Difference(
         float(mean),
@@ -84,5 +85,5 @@ def difference_of(table: NDArray[np.float64]) -> Difference:
         blocks,
         between_seeds=float(blocks * (seed_effects**2).sum() / max(seeds - 1, 1)),
         between_blocks=float(seeds * (block_effects**2).sum() / max(blocks - 1, 1)),
-        residual=float(((table - mean - seed_effects - block_effects) ** 2).sum() / max((seeds - 1) * (blocks - 1), 1)),
+        residual=float((residuals**2).sum() / max((seeds - 1) * (blocks - 1), 1)),
     )

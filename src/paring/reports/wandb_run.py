@@ -131,7 +131,6 @@ class Tracker:
                 config = {"paring": config}
             # Metadata and console capture would record the command line, which may hold credentials.
             quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False)
-            # With no mode given, W&B also honours the settings file that `wandb offline` writes.
             self.run = wandb.init(
                 project=settings["project"],
                 entity=settings["entity"],
@@ -141,6 +140,7 @@ class Tracker:
                 job_type=job_type,
                 id=run_id,
                 resume="allow" if run_id else None,
+                # If `auto` has chosen online, no mode is passed, so W&B still honours an earlier `wandb offline`.
                 mode=None if mode == "online" and settings["mode"] == "auto" else mode,  # type: ignore[arg-type]
                 dir=folder,
                 config=config,

@@ -28,8 +28,9 @@ def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
 
     def score_against(key: str, score: str = f"exported/{metric}") -> Any:
         """Return a scatter plot with a point for each run: the value logged as `score` against that of `key`."""
-        x, y = panels.SummaryMetric(key), panels.SummaryMetric(score)
-        return panels.ScatterPlot(title=f"{score} against {key}", x=x, y=y)
+        return panels.ScatterPlot(
+            title=f"{score} against {key}", x=panels.SummaryMetric(key), y=panels.SummaryMetric(score)
+        )
 
     curves = ("train/loss", f"train/{metric}", "train/sparsity", "train/lr", "val/loss", f"val/{metric}")
     sections = {

@@ -53,7 +53,7 @@ def model_identity(config: Config, model: nn.Module) -> list[object]:
     if config.model.kind in ("custom", "given"):
         for module_class in set(map(type, model.modules())):
             with suppress(OSError, TypeError):  # a class may have no source file
-                source_digests.add(file_digest(Path(inspect.getfile(module_class)), 64))  # all 64 hex digits
+                source_digests.add(file_digest(Path(inspect.getfile(module_class)), digits=64))  # the whole SHA-256
     return [
         config.model,
         code_of(config.model),
@@ -188,6 +188,7 @@ def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None]
             if not imitates:
                 before_training(model)
             _train(run, model, checkpoint)
+            # safetensors refuses tensors that are not contiguous, or that share their memory as tied weights do.
             state = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
             write_bytes(weights, safetensors.torch.save(state))
             checkpoint.unlink(missing_ok=True)

@@ -47,6 +47,7 @@ def file_of(path: Path) -> Path:
     summary = folder.read_summary()
     if summary:
         # An earlier release's summary names no file, since the name was always the same.
+        # Only the last part of a stored name is used, so that it cannot point into another folder.
         names.insert(0, Path(summary.get("file", {}).get("name", migrations.FORMER_DEFAULT_FILE)).name)
     for name in names:
         if (path / name).exists():

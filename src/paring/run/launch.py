@@ -158,31 +158,31 @@ def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> 
 def _serve() -> None:
     """Read the job that `spawn` has written to the standard input, as one line of JSON, and run it.
 
-    If that line, the `order`, has a "rank", this process only joins another's training as that rank. Otherwise it
-    runs the whole job, and writes the cause of any error to the file that the order names as "failure".
+    If these instructions have a "rank", this process only joins another's training as that rank. Otherwise it runs
+    the whole job, and writes the cause of any error to the file that they name as "failure".
     """
     line = sys.stdin.readline()
     if not line:  # the parent closed the pipe without sending a job
         sys.exit(1)
-    order = json.loads(line)
-    if "environment" in order:  # a forked child has the fork server's environment, so it is sent its own
+    instructions = json.loads(line)
+    if "environment" in instructions:  # a forked child has the fork server's environment, so it is sent its own
         os.environ.clear()
-        os.environ.update(order["environment"])
-    os.chdir(order["cwd"])
-    record = Record.from_stored(order["record"])
-    folder = Path(order["folder"])
-    sys.path[:] = order["path"]
+        os.environ.update(instructions["environment"])
+    os.chdir(instructions["cwd"])
+    record = Record.from_stored(instructions["record"])
+    folder = Path(instructions["folder"])
+    sys.path[:] = instructions["path"]
     import_plugins(record.config.plugins)
-    threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
+    threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in instructions}, daemon=True).start()
     if hasattr(signal, "SIGUSR2"):
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning signal is for the parent to handle
-    if "rank" in order:
-        _assist_and_exit(record, folder, order["rank"], Path(order["meeting"]))
+    if "rank" in instructions:
+        _assist_and_exit(record, folder, instructions["rank"], Path(instructions["meeting"]))
     try:
-        run_job(record, folder, in_sweep=True, trial=order.get("trial"))
+        run_job(record, folder, in_sweep=True, trial=instructions.get("trial"))
     except Exception as error:  # the parent reports any failure, and it is raised again
         with suppress(ParingError):
-            write_text(Path(order["failure"]), cause_of(error, record))
+            write_text(Path(instructions["failure"]), cause_of(error, record))
         raise
 
 

@@ -170,7 +170,11 @@ def _selection_callbacks(run: RunContext, metric: Metric, *, from_start: bool) -
         yield BestWeights(metric, from_start=from_start)
     if settings.best:
         yield CompressedCheckpoint(
-            run.folder.best.parent, "best", **watched, save_on_train_epoch_end=True, enable_version_counter=False
+            dirpath=run.folder.best.parent,
+            filename="best",
+            **watched,
+            save_on_train_epoch_end=True,
+            enable_version_counter=False,
         )
 
 
@@ -204,7 +208,6 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
     `shard` says which part of each batch this process takes. `trial` is given if the run is one of a search's trials.
     """
     config = run.config
-    record = run.record
     folder = run.folder
     checkpoint = read_checkpoint(folder.checkpoint)
     section = checkpoint["paring"]
@@ -228,7 +231,7 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
     # A sanity check over the whole validation split, which -1 asks for, scores the weights from before the training.
     settings = config.trainer.changed(num_sanity_val_steps=-1) if from_start else config.trainer
     callbacks += _selection_callbacks(run, scorer.metric, from_start=from_start)
-    section["run"] = record.stored()
+    section["run"] = run.record.stored()
     # "evaluated" holds the tensors that ship with other values than training has, such as a moving average. A method
     # that has such tensors stores its current ones at each save.
     section.pop("evaluated", None)
@@ -240,7 +243,7 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
         settings,
         callbacks,
         # Each run in a chain of `steps=[...]` gets its own seed, so that it sees other batches.
-        seed=derive_seed(config.seed, record.step) if record.step else config.seed,
+        seed=derive_seed(config.seed, run.record.step) if run.record.step else config.seed,
         # The run's first checkpoint has no training state, so Lightning cannot resume from it.
         checkpoint=folder.checkpoint if "optimizer_states" in checkpoint else None,
         shard=shard,
@@ -277,12 +280,13 @@ def _finish(run: RunContext) -> None:
     live = {}
     evaluated = {}
     for name, final in packed(model)["state"].items():
-        # A method may have given the model other quantizers, which have no earlier values.
-        earlier = checkpoint["state_dict"].get(f"model.{name}", final)
-        if earlier.shape != final.shape:
-            earlier = final
-        live[f"model.{name}"] = earlier
-        if not final.equal(earlier):
+        # A method may have given the model other quantizers. Training left no values of their shapes, so the final
+        # values count as the live ones too.
+        trained = checkpoint["state_dict"].get(f"model.{name}", final)
+        if trained.shape != final.shape:
+            trained = final
+        live[f"model.{name}"] = trained
+        if not final.equal(trained):
             evaluated[name] = final
     checkpoint["state_dict"] = live
     section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})

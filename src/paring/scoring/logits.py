@@ -119,7 +119,8 @@ def labelled_rows(output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
     if logits.dim() > 2 and classes <= _VOID:
         is_labelled &= labels != _VOID
     if not is_labelled.all():
-        rows, labels = rows[is_labelled], labels[is_labelled]
+        rows = rows[is_labelled]
+        labels = labels[is_labelled]
     if (labels >= classes).any():
         raise ParingError(f"a label is {int(labels.max())}, but the model has {classes} classes, which count from 0")
     return rows, labels

@@ -3,7 +3,7 @@
 The uncertainty comes from the jackknife: the samples are divided into blocks, and the score is computed again with each
 block left out in turn. That is cheap, since a scorer's `statistics` are sums, which can be added and subtracted. The
 dense model is the uncompressed one. A drop is counted in points, which for a share such as accuracy are percentage
-points.
+points. An argument called `task` is the task's scorer.
 """
 
 import math

@@ -15,7 +15,7 @@ from paring.scoring.scorer import Scorer
 _MARGIN = 1e-7  # probabilities are clamped to at least this far from 0 and from 1, so that their logits are finite
 
 
-def _within_unit(model: nn.Module, inputs: Inputs) -> bool:
+def _outputs_lie_in_0_to_1(model: nn.Module, inputs: Inputs) -> bool:
     """Return whether all of the model's outputs for these inputs lie from 0 to 1."""
     with evaluating(model):
         scores = logits_of(call(model, inputs))
@@ -28,13 +28,13 @@ def gives_probabilities(model: nn.Module, inputs: Inputs) -> bool:
 
     With one set of weights, logits may lie in that range by chance. So copies with scaled weights are tried too.
     """
-    if not _within_unit(model, inputs):
+    if not _outputs_lie_in_0_to_1(model, inputs):
         return False
     for factor in (-3, 3):  # larger weights, with either sign
         changed = copy_of(model)
         for parameter in changed.parameters():
             parameter.mul_(factor)
-        if not _within_unit(changed, inputs):
+        if not _outputs_lie_in_0_to_1(changed, inputs):
             return False
     return True
 

@@ -18,7 +18,7 @@ _FIRST_SHARE = 0.65  # the first budget is this share of the 8-bit file's size, 
 _STEEPNESS = 8.0  # the divergence is about proportional to size ** -_STEEPNESS, until trials show otherwise
 _AIM = 0.9  # a trial aims at this share of the tolerance, so that most trials pass
 _CLOSE_ENOUGH = 1.02  # two sizes within this ratio are not worth a trial between them
-_LONGEST_STEP = 0.75  # a predicted size is at least this share of the smallest size that has passed
+_LEAST_SIZE_RATIO = 0.75  # a predicted size is at least this share of the smallest size that has passed
 _LEAST_BUDGET = 1000  # bytes
 _FAST_FORMAT = "iq4_nl"  # a 4-bit type that has fast kernels on every processor
 
@@ -40,22 +40,24 @@ def _next_size(search: Search) -> float | None:
     bad = max(smaller, key=itemgetter("bytes"), default=None)
     # A recipe without a budget has the size None.
     failed_budgets = [trial["recipe"]["size"] or 0 for trial in search["trials"] if trial["status"] == "failed"]
-    # This is the largest size that is known not to work, or 0.
-    floor = max([*failed_budgets, 0 if bad is None else bad["bytes"]])
-    if good["bytes"] < _CLOSE_ENOUGH**2 * floor:  # every size in between would be too close to one of the two
+    # This is the largest size that is known not to work. It is 0 if there is none.
+    too_small = max([*failed_budgets, 0 if bad is None else bad["bytes"]])
+    if good["bytes"] < _CLOSE_ENOUGH**2 * too_small:  # every size in between would be too close to one of the two
         return None
-    if len(tried) == 1:  # only the 8-bit file is measured; the root is halfway to the floor, on a log scale
-        return max(_FIRST_SHARE * good["bytes"], math.sqrt(floor * good["bytes"]))
+    if len(tried) == 1:  # only the first trial's 8-bit file has been measured
+        # Go no lower than the geometric mean of that file's size and the size that is too small.
+        return max(_FIRST_SHARE * good["bytes"], math.sqrt(too_small * good["bytes"]))
     # The divergence is far steadier than the drop and roughly proportional to it, so aim at a divergence instead.
+    # The ratio of the two is read from the trial that diverges most. Each 1e-9 below keeps its value above zero.
     worst = max(tried, key=itemgetter("divergence"))
     wanted_divergence = _AIM * search["max_drop"] * worst["divergence"] / max(worst["judged_drop"], 1e-9)
     steepness = _STEEPNESS
     if bad is not None and bad["divergence"] > good["divergence"] > 0:
         steepness = math.log(bad["divergence"] / good["divergence"]) / math.log(good["bytes"] / bad["bytes"])
     size_ratio = (max(good["divergence"], 1e-9) / max(wanted_divergence, 1e-9)) ** (1 / steepness)
-    size = good["bytes"] * max(size_ratio, _LONGEST_STEP)
+    size = good["bytes"] * max(size_ratio, _LEAST_SIZE_RATIO)
     # Keep the size far enough from both known sizes to be worth a trial.
-    return float(min(max(size, _CLOSE_ENOUGH * floor), good["bytes"] / _CLOSE_ENOUGH))
+    return float(min(max(size, _CLOSE_ENOUGH * too_small), good["bytes"] / _CLOSE_ENOUGH))
 
 
 def next_in_one_shot(search: Search, space: Space, seconds_left: float) -> Recipe | None:

@@ -60,6 +60,7 @@ def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]
         stored_bits = weight_bits or 32  # None means float32
         # A packed file stores one mask bit for each weight, and the values of only the unpruned weights.
         bits_per_weight = min(stored_bits, 1 + stored_bits * (1 - sparsity))
+        # The size is measured against weights of `_SAFE_BITS`, or against float32 if the recipes do not quantize.
         bits_share = bits_per_weight / (32 if bits is None else _SAFE_BITS)
         cost = channels_cost * blocks_cost * (scale_cost if goal == "latency" else bits_share)
         # Item 2 of a point is its damage.

@@ -31,8 +31,7 @@ class Evaluator:
         # This is Paring's part of that trial's checkpoint. Without one, the dense model is the pretrained one.
         section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
         self.run = run = opened(record, folder, Bars(enabled=False), source, section)
-        # The last two arguments are for the error: who needs the labels, and what the user can do.
-        run.data.require_labels("val", "a search", "give a val folder with labels, or set task=fidelity")
+        run.data.require_labels("val", work="a search", advice="give a val folder with labels, or set task=fidelity")
         self.scorer = run.scorer()
         self.split = split_of(run, "val")
         self.targets = targets_of(run.data, "val")

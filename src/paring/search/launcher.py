@@ -52,7 +52,8 @@ def _run_in_own_process(jobs: Sequence[Job], dump: Path, _: object) -> Outcome:
     job = jobs[int(HydraConfig.get().job.num)]
     began = time.time()
     log = job.folder / LOG if job.quiet else None
-    return Outcome(run_apart(job.record, job.folder, job.deadline, trial=job.limits, log=log), time.time() - began)
+    cause = run_apart(job.record, job.folder, job.deadline, trial=job.limits, log=log)  # None unless the job fails
+    return Outcome(cause, time.time() - began)
 
 
 def _run_in_this_process(job: Job, source: Source) -> Outcome:

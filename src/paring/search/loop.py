@@ -94,6 +94,7 @@ class Loop:
         self.search.setdefault("metric", asdict(self.evaluator.scorer.metric))
         # In a continued search, the time that was just spent on loading the data again does not count.
         self._measure_dense(began if is_fresh else time.time())
+        # If the user has set no tolerance, the search's is 0 until it is worked out here from the dense score.
         if self.config.search.max_drop is None and not self.search["max_drop"]:
             self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
         self.log.save()
@@ -259,7 +260,7 @@ class Loop:
             if recipe is not None:
                 self._add(recipe, origin="ladder")  # the name for trials that close in on the tolerance
             return recipe is not None
-        if "survey" not in self.search:
+        if "survey" not in self.search:  # it was skipped, and without it no recipe can be planned
             return False
         proposer = Proposer(self.search, self.space, self.methods)
         proposal = proposer.next(left)
@@ -277,11 +278,11 @@ class Loop:
         latest_statuses = [trial["status"] for trial in self.trials[-_MOST_FAILURES:]]
         if latest_statuses.count("failed") == _MOST_FAILURES:
             return False
-        before = len(self.trials)
-        for _ in range(min(self.launcher.slots, self.config.search.trials - before)):
+        count_before = len(self.trials)
+        for _ in range(min(self.launcher.slots, self.config.search.trials - count_before)):
             if not self._add_next():
                 break
-        return len(self.trials) > before
+        return len(self.trials) > count_before
 
     def _survey(self) -> None:
         """Measure what each method saves and costs, if there is time for a trial after that."""

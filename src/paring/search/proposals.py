@@ -60,8 +60,11 @@ class Proposer:
     `space` says which settings may vary, and each of `methods`, as `group=kind`, gets one extra trial. `self.facts` is
     what the survey has measured, and `self.bits` the bits of a weight in recipes that do not lower it (None for float).
 
-    Creating a proposer also sets `space.careful`, which turns on
-    quantization-aware training, if quantization alone has lost accuracy in the first trial.
+    `space.sets_length` says that the search, and not the user, chooses how long a trial trains. `space.carries` says
+    that a trial may continue an earlier one.
+
+    If quantization alone has lost accuracy in the first trial, creating a proposer also sets `space.careful`, which
+    turns on quantization-aware training.
     """
 
     def __init__(self, search: Search, space: Space, methods: list[str]) -> None:
@@ -77,7 +80,7 @@ class Proposer:
         self.most_steps = space.config.search.max_epochs * self.facts["steps_per_epoch"]
         self.base_lr = self.facts["lr"]
         self.bits = recipe_in(safe).bits
-        # The usual tolerance is 0 if the dense score is, and 1 then takes its place, since it is divided by.
+        # A dense score of 0 may give a usual tolerance of 0. Then 1 takes its place, to avoid a division by zero.
         self.usual_tolerance = metric_in(search).usual_tolerance(search["dense"].get("score", 1.0)) or 1.0
         """The loss, in the metric's own points, that is as bad as losing one point of accuracy."""
         self.rounding_drop = 0.0
@@ -195,11 +198,15 @@ class Proposer:
             # `_RECOVERY`, adds to that divergence, and the drop is taken to grow with the square root of the sum.
             equivalent_damage = max(_RECOVERY * self.trials[0]["validation"]["divergence"], 1e-12)
             return self.rounding_drop * math.sqrt(1 + candidate.damage / equivalent_damage)
+        # This is the damage that a full training is expected to make up for. It grows with the tolerance, which counts
+        # as at least a quarter of the usual one.
         tolerable_damage = min(_DAMAGE_FOR_A_POINT * max(self.tolerance / self.usual_tolerance, 0.25), _MOST_DAMAGE)
         if self.space.sets_length:
+            # A training that is shorter than a full one makes up for less.
             tolerable_damage *= min((steps + _HEAD_START_STEPS) / _FULL_TRAINING_STEPS, 1) ** (2 * _LEARNING_POWER)
         # If the survey has scored no cut, the drop of 0 leaves only the first estimate.
         scored_damage, scored_drop = self.facts.get("untrained", (1.0, 0.0))
+        # Scale that cut's drop down for the training, and by the ratio of the damages to the power of 1.5.
         from_survey = scored_drop / _RECOVERY * (candidate.damage / max(scored_damage, 1e-12)) ** 1.5
         return float(max(self.tolerance * _USUAL_AIM * candidate.damage / tolerable_damage, from_survey))
 

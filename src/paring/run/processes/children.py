@@ -71,8 +71,26 @@ class Forked:
         return self.status
 
 
+def _fork_watched_job(status_writer: int) -> None:
+    """Fork the job's process, and return only in that process.
+
+    The calling process stays behind as the job's watcher. It waits for the job to end, writes the job's exit status to
+    the pipe `status_writer`, and exits.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while this signal is ignored, a child's exit status is thrown away
+    job_pid = os.fork()
+    if job_pid == 0:
+        return
+    status = os.waitstatus_to_exitcode(os.waitpid(job_pid, 0)[1])
+    os.write(status_writer, str(status).encode())
+    os._exit(0)
+
+
 def fork_for_each_job() -> None:
-    """Run the fork server's loop. This returns only in a forked job, whose standard streams are then in place."""
+    """Run the fork server's loop. This returns only in a forked job, whose standard streams are then in place.
+
+    For each request the server forks a watcher, which forks the job. So the server itself never waits for a job.
+    """
     # Signals to the process group are meant for the jobs. Ignoring SIGCHLD lets the system clear away ended children.
     for name in ("SIGINT", "SIGTERM", "SIGUSR2", "SIGCHLD"):
         if hasattr(signal, name):
@@ -83,20 +101,15 @@ def fork_for_each_job() -> None:
     # descriptors as its second item, which is empty once the socket is closed.
     while streams := socket.recv_fds(requests, bufsize=1, maxfds=4)[1]:
         *standard_streams, status_writer = streams
-        if not os.fork():  # in the new child, which waits for the job and reports how it ended
+        if os.fork() == 0:  # this is the watcher
             requests.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            if job_pid := os.fork():  # this is 0 in the job itself
-                status = os.waitstatus_to_exitcode(os.waitpid(job_pid, 0)[1])
-                os.write(status_writer, str(status).encode())
-                os._exit(0)
-            # Only the job itself gets here.
+            _fork_watched_job(status_writer)  # only the job returns from this
             for descriptor, stream in enumerate(standard_streams):
                 os.dup2(stream, descriptor)
             for stream in streams:
                 os.close(stream)
             return
-        for stream in streams:
+        for stream in streams:  # the server closes its own copies, and waits for the next request
             os.close(stream)
     os._exit(0)
 

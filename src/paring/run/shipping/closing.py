@@ -109,7 +109,8 @@ def _show_trials(search: Search, frontier: Frontier) -> None:
 
 def _show_points(frontier: Frontier) -> None:
     """Print a row for the baseline, and one for each recipe of a sweep."""
-    metric, dense = frontier.metric, frontier.dense
+    metric = frontier.metric
+    dense = frontier.dense
     is_timed = "latency_ms" in frontier.costs
     headings = [frontier.title, "Seeds", metric.heading, "Bytes", "Smaller"]
     baseline = ["(baseline)", "", metric.shown(dense["score"]), f"{dense['bytes']:,.0f}", ""]
@@ -221,6 +222,7 @@ def _summary_run(logger: PlainData, folder: Path, config: PlainData, inner: str)
     if line := tracker.finish(exit_code=0):
         root = shlex.quote(str(folder))
         places = f"{root}/wandb/offline-run-* {root}/{inner}/wandb/offline-run-*"
+        # The tracker's line either gives the run's address, or says "W&B ran offline" and how to upload this one run.
         say(f"W&B ran offline. To upload: wandb sync {places}" if "offline" in line else line)
 
 

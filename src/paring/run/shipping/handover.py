@@ -68,8 +68,7 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
 def write_handover(run: RunContext, summary: Summary) -> None:
     """Write `predict.py`, the README and the target's documents, except where the user has a file of that name."""
     if run.target.weights_only:  # a language model, whose script takes prompts
-        # The arguments are what the script's usage calls its input, and how to prepare that input by hand.
-        preparation = Preparation("PROMPT", "The model's own tokenizer is part of it.")
+        preparation = Preparation(argument="PROMPT", description="The model's own tokenizer is part of it.")
     else:
         preparation = run.handler.preparation(run.data.preprocessing)
     file = summary["file"]

@@ -29,7 +29,8 @@ def _lost_most(summary: Summary, skills: Skills) -> bool:
     if metric.higher_is_better and dense > 0 and exported < dense / 2:
         return True
     if skills == UNKNOWN_SKILLS:
-        # The sign is -1 if lower is better, so an error such as the MAE stays positive here, and an accuracy does not.
+        # This test is for an error such as the MAE, where lower is better and `metric.sign` is -1. For a score such as
+        # accuracy, `dense_error` comes out negative, and the test is false.
         dense_error = -metric.sign * dense
         return dense_error > 0 and -metric.sign * exported > _ERROR_GROWTH * dense_error
     dense_skill, file_skill = skills

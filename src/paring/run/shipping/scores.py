@@ -34,12 +34,15 @@ def split_of(run: RunContext, name: str) -> Split:
     An artifact may divide a batch into smaller ones. With the quantizer `abs_max` it must not, since the activations'
     ranges are then measured on each batch. It keeps its outputs for reuse, unless they are too large.
     """
-    divisible = run.config.quant.activation_quantize_type != "abs_max"
     batches = partial(run.data.evaluation, name)
-    # `by_blocks` marks a language model, which is compressed a piece at a time. Its logits are too large to keep.
-    keeps_outputs = not run.task.by_blocks
     return Split(
-        name, batches, keeps_outputs=keeps_outputs, divisible=divisible, scratch=run.scratch, progress=run.bars
+        name,
+        batches,
+        # `by_blocks` marks a language model, which is compressed a piece at a time. Its logits are too large to keep.
+        keeps_outputs=not run.task.by_blocks,
+        divisible=run.config.quant.activation_quantize_type != "abs_max",
+        scratch=run.scratch,
+        progress=run.bars,
     )
 
 

@@ -23,12 +23,12 @@ def paths_to_repeat(config: PlainData) -> Repeats:
     Those are the names of code to import, which a file must never supply, and credentials, which are not stored. The
     override shows `...` for a credential, and for code that is named inside a list.
     """
-    # `code_keys` maps the path of each key that names code to the list of those names.
-    shown = {
-        # The value is the one name itself, or True for `model.trust_remote_code`. Otherwise it is a list.
-        path: names[0] if value_at(config, path) in (names[0], True) else "..."
-        for path, names in code_keys(config).items()
-    }
+    shown = {}
+    # `code_keys` maps the path of each key that names code to those names, as in ("model", "_target_"): ["my.Net"].
+    # The flag `model.trust_remote_code` counts as such a key if it is True. Its only "name" is the text "true".
+    for path, (first_name, *_) in code_keys(config).items():
+        is_name_or_flag = value_at(config, path) in (first_name, True)  # any other value is a list with code inside
+        shown[path] = first_name if is_name_or_flag else "..."
     if config.get("plugins"):
         shown[("plugins",)] = f"[{','.join(config['plugins'])}]"
     shown |= {path: "..." for path, value in leaves(config) if REDACTED in repr(value)}

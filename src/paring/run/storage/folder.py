@@ -62,7 +62,10 @@ def folder_around(path: Path) -> Path:
 
 
 def model_files(targets: Iterable[Target]) -> list[str]:
-    """Return the name of the weights for PyTorch, and the names that these targets write, without folders and globs."""
+    """Return the file names that a model may be saved under: `WEIGHTS` for PyTorch, and those of these targets.
+
+    A target's name for a folder, which has no suffix, is left out. So is a name with a wildcard.
+    """
     names = (name for target in targets for name in (target.file_name, *target.other_files))
     single_files = (name for name in names if Path(name).suffix and "*" not in name)
     return list(dict.fromkeys([WEIGHTS, *single_files]))
@@ -193,10 +196,10 @@ class RunFolder:
             record.threads = record.config.threads or earlier.threads  # the number of threads affects rounding
         elif self.summary.exists() or self.has_progress or any(self.path.glob("sensitivity*.json")):
             lines = "\n".join(changed)
-            key = "`out`" if record.config.model.kind == "given" else "hydra.run.dir or hydra.sweep.dir"
+            folder_setting = "`out`" if record.config.model.kind == "given" else "hydra.run.dir or hydra.sweep.dir"
             raise ParingError(
                 f"{self.path} holds a run with other settings, which will not be overwritten:\n"
-                f"{lines}\nChoose another {key}."
+                f"{lines}\nChoose another {folder_setting}."
             )
 
     @contextmanager

@@ -75,7 +75,7 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list
 
 
 # How a message names a changed digest of a model that was passed to `paring.compress`, by the first word of its key.
-_CHANGES = {
+_GIVEN_MODEL_MESSAGES = {
     "tensors": "  model: its weights have changed",
     "results": "  model: what it or its task computes has changed",
 }
@@ -173,6 +173,7 @@ class Record:
         """
         before = earlier.code | dict(earlier.hidden)
         now = self.code | self.hidden_values
+        # A name that `earlier` has no digest for counts as unchanged.
         changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
         if changed and self.config.accept_changes:
             warn("going on, as accept_changes asks, although:\n" + "\n".join(changed))
@@ -181,8 +182,9 @@ class Record:
 
     def changed_files(self, earlier: "Record") -> list[str]:
         """Return a line for each file, or model passed to `paring.compress`, that has changed since `earlier`."""
+        # A key that `earlier` has no digest for counts as unchanged.
         changed = (key for key, digest in self.files.items() if earlier.files.get(key, digest) != digest)
-        return [_CHANGES.get(key.split()[0], f"  {key}: the file has changed") for key in changed]
+        return [_GIVEN_MODEL_MESSAGES.get(key.split()[0], f"  {key}: the file has changed") for key in changed]
 
     def stored(self) -> PlainData:
         """Return the record as files hold it, without credentials or private text."""

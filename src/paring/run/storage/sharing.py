@@ -141,6 +141,7 @@ def redacted_overrides(overrides: Overrides, config: PlainData | None = None) ->
 
     def is_private(key: str, value: str) -> bool:
         if config is None:
+            # Sharing a key also shares the keys below it. The added dots keep `model.url` from matching `model.url2`.
             return _may_be_private(key, value) and not any(f"{key}.".startswith(f"{name}.") for name in shared_keys)
         # An override such as `data=folder` only chooses an option, so it is shown even if that group holds text.
         if "." not in key and not value.startswith("{"):

@@ -92,7 +92,7 @@ class Optimization:
             return optimizer
         kernels: Keywords = {"fused": True} if fused else {"foreach": True}
         if self.kind != "sgd":
-            return torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), **kernels)
+            return torch.optim.AdamW(groups, lr=self.lr, betas=(self.momentum, 0.999), **kernels)
         sgd = torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, **kernels)
         if fused and self.momentum > 0:
             sgd.register_step_pre_hook(_start_momentum)

@@ -66,7 +66,7 @@ def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[S
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the ranks talk over the loopback interface
     (meeting / f"ready{rank}").touch()  # `ranks` waits for this file from each rank that it has started
     address = (meeting / "store").as_uri()
-    return _process_group(record, Shard(rank, world), max(record.threads // world, 1), init_method=address)
+    return _process_group(record, Shard(rank, world), threads=max(record.threads // world, 1), init_method=address)
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def ranks(record: Record, folder: Path) -> Iterator[Shard]:
         except RuntimeError as error:
             # If another rank's failure caused this error, that rank may need a moment to exit.
             with suppress(subprocess.TimeoutExpired):
-                children[0].wait(2)
+                children[0].wait(timeout=2)
             if any(child.poll() for child in children):
                 raise ParingError("another rank stopped; any message of its own is above") from error
             raise

@@ -127,13 +127,15 @@ def fit(
             enable_model_summary=False,
             use_distributed_sampler=False,
         )
-        set_training_mode(module.train().model, module.task)
+        module.train()
+        set_training_mode(module.model, module.task)
         trainer.fit(module, training_loader, validation_loader, ckpt_path=checkpoint)
     except MisconfigurationException as error:
         raise ParingError(f"trainer: {error}") from error
     except (RuntimeError, ValueError) as error:
         # An error raised in Lightning's callbacks or connectors, or in a scheduler, is shown without a traceback.
         origin = traceback.extract_tb(error.__traceback__)[-1].filename
+        # In the pattern, each dot stands for the separator in a path, which is a slash or a backslash.
         if not re.search(r"lightning.pytorch.(callbacks|trainer.connectors)|optim.lr_scheduler", origin):
             raise
         raise ParingError(f"a callback or the scheduler has stopped the training: {error}") from error
