@@ -133,7 +133,10 @@ class Space:
     config: Config
     fixed: set[str]
     facts: PlainData = field(default_factory=dict)
-    """What `survey` has measured. It is empty before the survey."""
+    """What the survey has measured, and the settings that it has chosen for all trials, such as their batch size.
+
+    It is empty before the survey.
+    """
     careful: bool = False
     """Whether trials use quantization-aware training, because quantizing without it has lowered the score too much."""
 
@@ -193,7 +196,7 @@ class Space:
             channel_limits = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
             groups["shrink"] = {"shrink": "channels", f"shrink.{SHRINK_KEYS[self.goal]}": share, **channel_limits}
             is_augmented = self.config.data.kind not in ("table", "custom", "given")
-            if is_augmented and not trains and not self.sets_length:
+            if is_augmented and not trains and not self.sets_length:  # the user, not the search, has ruled out training
                 groups["shrink"]["calibration.views"] = 2  # calibrate on two augmented views of each image
         if recipe.sparsity:
             groups["prune"] = {
@@ -215,7 +218,7 @@ class Space:
             return {"quant": "ptq", "quant.format": recipe.format}
         if recipe.bits is None:
             return {}
-        if recipe.bits >= 7:
+        if recipe.bits >= 7:  # the width is left at its default, which is 7 bits
             return {"quant": "qat" if trains and self.careful else "ptq"}
         # Below 7 bits, the first and the last layer keep 7; see `ENDS`.
         ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
@@ -230,7 +233,11 @@ class Space:
         return {"distill": "kd", "distill.features": weight}
 
     def _length(self, steps: int) -> Overrides:
-        """Return the overrides for a training of so many steps. A long one is validated only after each half."""
+        """Return the overrides for a training of so many steps.
+
+        One of under 3 epochs is set in steps, and a longer one is rounded down to whole epochs. One of 4 epochs or more
+        is validated only after each half, unless the best checkpoint or early stopping needs every epoch's score.
+        """
         epochs = steps // self.facts["steps_per_epoch"]
         if steps and epochs < 3:
             return {"trainer.max_steps": steps}
@@ -251,7 +258,8 @@ class Space:
         # A task that "imitates" learns from the dense model's outputs in place of labels, so it distils already.
         if self.facts and trains and not self.facts.get("imitates"):
             groups["distill"] = self._distillation()
-        # The extra method replaces the one chosen above for its group. It takes over those settings that it has too.
+        # The extra method replaces the one chosen above for its group. Of that one's overrides, it keeps those for
+        # which it has an option too, such as "prune.sparsity" if it has the option "sparsity".
         if recipe.method is not None:
             group, kind = recipe.method.split("=")
             method_keys = METHODS[group][kind].options.keys()

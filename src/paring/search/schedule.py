@@ -14,7 +14,7 @@ from paring.records.searches import Search, Trial, measured
 _SHARES = (0.13, 0.18, 0.28, 0.45)
 _LAST_SHARE = 0.93  # the last trial gets this share of the remaining time, which leaves a margin if it runs over
 _FEWEST_OVERHEADS = 3  # a trial lasts at least so many times its overhead, so that most of it is training
-_FEWEST_STEPS = 10
+_FEWEST_STEPS = 10  # a trial in which fewer training steps would fit gets none
 _STEP_OVERHEAD = 1.9  # the teacher, the optimizer and the data make a step so many times as slow as the survey's
 _OVERRUN = 1.25  # a training is stopped if it would take more than so many times its planned seconds
 
@@ -52,7 +52,8 @@ class Clock:
         if cuts:
             self.overhead = statistics.median(map(_overhead_seconds, cuts[-3:]))  # of the latest three
         else:
-            # No cut has been timed yet, so its work is guessed to take half as long as the survey did.
+            # No cut has been timed yet. It is guessed to take half of the survey's time on top of a run without a cut,
+            # which is the safe trial if that has finished, and else the dense model's run.
             without_cut = _overhead_seconds(finished[0]) if finished else search["dense"]["seconds"]
             self.overhead = without_cut + survey["seconds"] / 2
 

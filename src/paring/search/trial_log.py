@@ -113,16 +113,16 @@ class TrialLog:
         self.best.remove_blocks()
         manifest.remove(manifest.digests)  # all the files that the manifest lists as Paring's
 
-    def _copy_to_best(self, trial: RunFolder) -> None:
-        """Replace Paring's files in `best/` with copies of those in this trial's folder."""
+    def _copy_to_best(self, winner: RunFolder) -> None:
+        """Replace Paring's files in `best/` with copies of those in the winning trial's folder."""
         manifest = Manifest(self.best.path)
-        names = trial.manifest().owned()
+        names = winner.manifest().owned()
         manifest.claim(names, advice="move it, and go on with the search")
         self._clear_best(manifest)
         # The record, the checkpoints and a language model's saved blocks are not in the manifest.
-        unlisted = [path for path in (trial.record_file, trial.best, trial.checkpoint) if path.exists()]
-        for path in (*(trial.path / name for name in names), *unlisted, *trial.blocks.glob("*")):
-            with path.open("rb") as source, replacing(self.best.path / path.relative_to(trial.path)) as stream:
+        unlisted = [path for path in (winner.record_file, winner.best, winner.checkpoint) if path.exists()]
+        for path in (*(winner.path / name for name in names), *unlisted, *winner.blocks.glob("*")):
+            with path.open("rb") as source, replacing(self.best.path / path.relative_to(winner.path)) as stream:
                 shutil.copyfileobj(source, stream)
         Manifest(self.best.path).adopt(names)  # the copies count as Paring's from now on
 
@@ -133,6 +133,7 @@ class TrialLog:
             return
         # A `best/` from an earlier release has no manifest. Its files count as Paring's if they equal some trial's.
         migrations.adopt_best(self.best.path, [self.folder(trial).path for trial in measured(self.search)])
+        # Copy if another trial is the best now, or if `best/` holds neither a checkpoint, saved blocks nor a summary.
         if self.search.get("best") != best["number"] or not (self.best.has_progress or self.best.summary.exists()):
             self._copy_to_best(self.folder(best))
         self.search.update({"best": best["number"], "met": passes(self.search, best)})

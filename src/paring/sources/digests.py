@@ -44,8 +44,8 @@ def _rounded_results(model: nn.Module, task: Scorer | None, batch: Batch, dtype:
     return [f"{mark:.{_DIGITS}g}" for mark in marks]
 
 
-def short_digest(marks: object) -> str:
-    return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+def short_digest(content: object) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
 
 def tensors_digest(model: nn.Module) -> str:
@@ -67,6 +67,6 @@ def results_digest(model: nn.Module, task: Scorer | None, batch: Batch) -> str:
     for dtype in (torch.float64, torch.float32):
         # The user's code may fail in any way, as when it works only in float32.
         with suppress(Exception), kept_generators():
-            seed_everything("results")
+            seed_everything("results")  # a fixed seed, so that a model which draws random numbers gives one digest
             return short_digest(_rounded_results(model, task, batch, dtype))
     return ""

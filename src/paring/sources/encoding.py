@@ -16,26 +16,27 @@ def encoder_for(config: Config, rows: Rows, *, whole_length: bool = False) -> En
     be as long as the model has positions for, as in sentence-transformers.
     """
     data_settings = config.data
-    model = config.model  # the model's settings
+    model_settings = config.model
     positions = None  # the most tokens that the model takes, if it is known to have a limit
-    if model.kind == "hf":  # a Hugging Face model
-        modality = hugging_face.modality(model)
+    if model_settings.kind == "hf":  # a Hugging Face model
+        modality = hugging_face.modality(model_settings)
         if modality != "text":
-            raise ParingError(f"data=table holds texts, but model.name={model.name} takes {modality}")
+            raise ParingError(f"data=table holds texts, but model.name={model_settings.name} takes {modality}")
         tokenizer = load_tokenizer(
-            data_settings.tokenizer or model.name,
-            trust_remote_code=model.trust_remote_code,
-            revision=None if data_settings.tokenizer else model.revision,  # it applies only to the model's repository
-            pad_id=hugging_face.pad_id(model),
-            side=hugging_face.padding_side(model),
+            data_settings.tokenizer or model_settings.name,
+            trust_remote_code=model_settings.trust_remote_code,
+            # The revision applies only to the model's own repository.
+            revision=None if data_settings.tokenizer else model_settings.revision,
+            pad_id=hugging_face.pad_id(model_settings),
+            side=hugging_face.padding_side(model_settings),
         )
-        positions = hugging_face.most_tokens(model)
+        positions = hugging_face.most_tokens(model_settings)
         if positions and (data_settings.max_length or 0) > positions:
             raise ParingError(f"data.max_length={data_settings.max_length} is beyond the model's {positions} positions")
-        vocab_size = hugging_face.configuration(model).vocab_size
+        vocab_size = hugging_face.configuration(model_settings).vocab_size
         if len(tokenizer) > vocab_size:
             raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {vocab_size:,}")
-    elif model.kind != "custom":
+    elif model_settings.kind != "custom":
         raise ParingError("data=table holds texts, so it needs a text model: model=hf model.name=..., or model=custom")
     elif data_settings.tokenizer:
         tokenizer = load_tokenizer(data_settings.tokenizer)

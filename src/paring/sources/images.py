@@ -133,6 +133,7 @@ def _read_class_folders(
             return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
         if classes := own_classes(config, folders):  # those of the model's pretrained head
             return classes
+        # Without class folders the images have no labels. That suits a model that can be built without the classes.
         needs_no_classes = not folders and (config.model.kind in ("custom", "hf") or keeps_own_weights(config))
         return [] if needs_no_classes else None
 
@@ -162,10 +163,12 @@ def load_images(config: Config, progress: Progress, started: InputRecord | None,
             memory_mb=settings.memory_mb,
         )
     elif labels in ("mask", "values") or (labels not in ("class", "none") and has_masks(Path(config.data.root))):
-        # Each image is paired with a mask or, for the form "values", with a target of numbers.
+        # Each image is paired with a mask or, for the form "values", with a target of numbers. A form that names
+        # neither these nor classes, such as "any", gets masks if the folder has them.
         return PairData(settings, steps, progress, masks=labels != "values")
     else:
         collection = _read_class_folders(config, steps, progress, started, labels)
+    # Pixels from 0 to 1 have no mean above 1, and their standard deviation is far below 10.
     if any(value > 1 for value in settings.mean or ()) or any(value > 10 for value in settings.std or ()):
         collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
     collection.complete_splits(**shares_in(settings))  # sets images aside for a missing validation or test split

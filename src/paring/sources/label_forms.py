@@ -17,7 +17,7 @@ from paring.plugins.task import LabelForm
 from paring.scoring.logits import are_probabilities, logits_of, usual_class_axis
 from paring.scoring.sigmoids import gives_probabilities
 
-_BY_AXES: dict[int, LabelForm] = {2: "class", 3: "token classes", 4: "mask"}
+_FORM_BY_AXIS_COUNT: dict[int, LabelForm] = {2: "class", 3: "token classes", 4: "mask"}
 """The form of labels that are classes, by the number of axes of the model's scores.
 
 There is one class for each sample, for each token, or for each pixel.
@@ -32,8 +32,9 @@ def _form_with_the_scores_shape(model: nn.Module, inputs: Inputs, labels: Tensor
         # outputs such shares too. Then they are values to predict.
         are_shares = not are_whole(labels) and len(distinct) > 2
         if not (are_shares and are_probabilities(scores.movedim(1, -1))):
-            return _BY_AXES[labels.dim()]
+            return _FORM_BY_AXIS_COUNT[labels.dim()]
     if not {0, 1, IGNORED}.issuperset(distinct):  # these are no flags; `IGNORED` marks a missing label
+        # Two different integers for a model with one output may be two classes as well as two values.
         if scores[0].numel() == 1 and not labels.is_floating_point() and len(distinct) == 2:
             raise ParingError(
                 f"the labels are {name_some(distinct)}, for a model with one output. Make them 0 and 1 "
@@ -57,13 +58,14 @@ def form_for(model: nn.Module, inputs: Inputs, labels: Any, output: Any) -> Labe
     if not tensors_in(labels):
         return "none"
     scores = logits_of(output)
+    # Only one tensor of labels and float scores can fit a form, and neither may be a scalar.
     if isinstance(labels, Tensor) and labels.dim() and scores.dim() and scores.is_floating_point():
         if scores.squeeze().shape == labels.squeeze().shape:
             return _form_with_the_scores_shape(model, inputs, labels, scores)
         classes = scores.shape[usual_class_axis(scores)]
         # Class indices are whole numbers, and there is one of them for each set of `classes` scores.
-        if scores.dim() in _BY_AXES and labels.numel() * classes == scores.numel() and are_whole(labels):
-            return _BY_AXES[scores.dim()]
+        if scores.dim() in _FORM_BY_AXIS_COUNT and labels.numel() * classes == scores.numel() and are_whole(labels):
+            return _FORM_BY_AXIS_COUNT[scores.dim()]
     shapes = name_some([tuple(tensor.shape) for tensor in tensor_list(labels)])
     raise ParingError(
         f"labels of {shapes} are no classes, masks or values for an output of {tuple(scores.shape)}. To score by them, "

@@ -84,7 +84,7 @@ class LibraryModel:
 
         Each of the `rows` is a tuple of one text or of a pair of texts, and `encoder` turns rows into tokens.
         """
-        if self.is_cross_encoder != (len(rows[0]) == 2):
+        if self.is_cross_encoder != (len(rows[0]) == 2):  # a row of two texts is a pair
             raise ParingError("a CrossEncoder takes a list of pairs of texts, and a SentenceTransformer one of texts")
         longest = max(rows, key=lambda row: sum(map(len, row)))
         rows = [*rows[:_CHECKED_TEXTS], longest]
@@ -100,6 +100,7 @@ class LibraryModel:
                 library_inputs, convert_to_tensor=True, show_progress_bar=False, device="cpu"
             )
         theirs = torch.as_tensor(theirs).reshape(len(rows), -1)
+        # Each row is compared relative to its own norm. The 1e-6 is the error that a row of zeros may have.
         if ours.shape != theirs.shape or ((ours - theirs).norm(dim=1) > _TOLERANCE * theirs.norm(dim=1) + 1e-6).any():
             raise ParingError(
                 f"the model's {method}() gives other results than its modules do on the tokenizer's output, so the "

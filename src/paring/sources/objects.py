@@ -110,6 +110,7 @@ class Objects:
         """
         get_inputs = self.inputs
         get_labels = self.labels
+        # A reading returns (inputs, labels). With the caller's `inputs`, labels come only from `labels`.
         reading = (lambda batch: (get_inputs(batch), None)) if get_inputs else reading_of(self.model, batch)
         if get_labels is None:
             return reading

@@ -85,6 +85,7 @@ class Rule:
 
     def require_among(self, offered: Collection[str]) -> None:
         """Refuse a function that requires a keyword which is neither `offered` nor among the fixed `arguments`."""
+        # The first parameter is skipped, since it takes the call's value.
         for name, parameter in list(_parameters_of(self.function).items())[1:]:
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if parameter.default is parameter.empty and not is_variadic and name not in (*offered, *self.arguments):

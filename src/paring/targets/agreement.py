@@ -44,7 +44,7 @@ def _outputs(model: nn.Module, inputs: Inputs) -> list[Tensor]:
         return tensor_list(call(model, inputs))
 
 
-def _in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+def _outputs_in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     """Return the outputs as they would be if every module rounded its result to 16 bits."""
 
     def rounded(_: nn.Module, args: Any, output: Any) -> Any:
@@ -103,8 +103,8 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
     with in_float(quantizers):  # switches these quantizers off
         unrounded = _outputs(model, inputs) if quantizers else expected
     actual = list(file.predict(inputs).values())
-    in_half = _in_bfloat16(model, inputs) if half else expected
-    # Values that are not finite stay in place, since the distance would otherwise be infinite.
+    in_half = _outputs_in_bfloat16(model, inputs) if half else expected
+    # The distance to zeros is an output's size. Values that are not finite stay, or that distance would be infinite.
     zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]
     ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
     distances = [_squared_distances(other, expected, ranked=ranked) for other in (actual, unrounded, in_half, zeros)]

@@ -30,7 +30,7 @@ FileTest = Callable[[Runner], bool]
 _LARGEST_USUAL_BATCH = 8  # the most samples in a check that is not about the batch size
 _LONE_SAMPLES = 4  # this many real samples are also run one at a time
 _SMALL_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # tried for a dynamic axis, in this order
-# A blank is an input that holds one value everywhere. The constant 0.3 lies on no usual grid.
+# A blank is an input that holds one value everywhere. The constant 0.3 is a level of no usual quantizer.
 _BLANKS = {"zeros": 0.0, "one constant": 0.3}
 _FLOAT32_NOISE = 1e-7  # about the rounding of float32
 # A blank may have this many times the usual error. All its values round the same way, so their errors do not cancel.
@@ -101,7 +101,8 @@ class Gate:
     def _larger_sizes(self, names: Sequence[str]) -> list[Sizes]:
         """Return sizes of these axes above the example's at which the model runs, up to the declared largest size.
 
-        A model may need a length that its strides divide, so both an irregular size and twice the example's are tried.
+        An irregular size is tried, which is 1.5 times the example's plus one. Twice the example's is tried too, since a
+        model may need a length that its strides divide.
         """
         example_sizes = self.axes.sizes()
         wanted = [
@@ -222,7 +223,7 @@ class Gate:
             if not runs(model, blank):
                 return
             expected = probe(model, blank)  # all the model's outputs, as one vector
-            nearby = probe(model, _filled(example, value, _FLOAT32_NOISE))
+            nearby = probe(model, _filled(example, value, noise=_FLOAT32_NOISE))
             # No relative error can be measured against an output that is not finite, or is all zeros.
             if not expected.isfinite().all() or not expected.any() or not same_output(expected, nearby):
                 continue
@@ -269,6 +270,7 @@ class Gate:
             trials: Iterable[Sizes] = self._other_sizes()
         elif BATCH in example_sizes and self._fault(self.candidate.file, [self._example_at({BATCH: 2})]) is None:
             # The file is right at the batch size at which it was traced, which is 2, so the batch axis is at fault.
+            # The loop below meets that fault again, and makes the axis static.
             trials = [{BATCH: example_sizes[BATCH]}]
         else:
             raise WrongFileError(f"on the example, the file {fault}")
@@ -277,14 +279,15 @@ class Gate:
             fault = self._fault_after_mending([self._example_at(sizes)])
             if fault is None:
                 continue
-            name = next((name for name in sizes if name != BATCH), BATCH)  # the axis that gets the blame
-            cause = f"at a size of {sizes[name]} it {fault}"
-            if name not in (BATCH, SEQUENCE):
-                raise WrongFileError(f"the axis {name} cannot be made dynamic: {cause}")
-            warn(f"the file takes only the example's {name} size, since {cause}", stacklevel=5)
+            # The batch axis gets the blame only if this trial has changed no other axis.
+            blamed = next((name for name in sizes if name != BATCH), BATCH)
+            cause = f"at a size of {sizes[blamed]} it {fault}"
+            if blamed not in (BATCH, SEQUENCE):
+                raise WrongFileError(f"the axis {blamed} cannot be made dynamic: {cause}")
+            warn(f"the file takes only the example's {blamed} size, since {cause}", stacklevel=5)
             # An axis becomes static by losing its name.
             self.axes.named = [
-                {axis: label for axis, label in named.items() if label != name} for named in self.axes.named
+                {axis: label for axis, label in named.items() if label != blamed} for named in self.axes.named
             ]
             self.candidate = self.make_file()
             self._make_right_at_every_size()

@@ -84,6 +84,7 @@ def _traced_sizes(axes: Axes) -> Sizes:
 
 
 def traced_example(axes: Axes) -> Call:
+    """Return the example at the sizes at which the forward is traced."""
     return axes.resized(_traced_sizes(axes))
 
 
@@ -146,7 +147,7 @@ def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> li
     """
     guards, symbols = _guards_of(program, axes)
     traced = _traced_sizes(axes)
-    # The numbers that the guards mention, and their multiples, are tried as well as the usual sizes.
+    # Besides the usual sizes, each number in a guard is tried, times 1, 2, 4 and so on up to 32, and also with 1 added.
     numbers = {abs(int(atom)) for guard in guards for atom in guard.atoms() if atom.is_Integer}
     multiples = {number * 2**power + extra for number in numbers for power in range(6) for extra in (0, 1)}
 

@@ -83,7 +83,7 @@ def _serialised(program: torch.export.ExportedProgram, metadata: PlainData) -> b
 
 def _kernel_row(path: str, kernel: Kernel, times: Times) -> KernelRow:
     """Return the summary's row for one product: its kernel, and its time on each that was tried."""
-    milliseconds = {timed.name: ms for timed, ms in times.items()}
+    milliseconds = {tried.name: ms for tried, ms in times.items()}
     row = KernelRow(name=path.removesuffix(".product"), kernel=kernel.name, ms=milliseconds)
     if kernel.sparse:
         row["algorithm"] = list(kernel.algorithm)
@@ -175,7 +175,7 @@ class CudaBackend(Backend):
         assert isinstance(checked.file, Program)
         shapes = [list(x.shape) for x in tensor_list(source.axes.resized(timed_sizes))]
         # The inputs' shapes are reported only if a CUDA graph can record the file.
-        return Written(figures, rows, shapes if checked.file.fits_cuda_graph else None)
+        return Written(figures, kernels=rows, graph_shapes=shapes if checked.file.fits_cuda_graph else None)
 
     def metadata(self, path: Path) -> PlainData:
         try:

@@ -48,10 +48,10 @@ def _checked_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
     """
     layer = KernelLinear(product, kernel)
     tolerated = _MOST_ERROR_FROM_FAST_SUMS if kernel.fast_accumulation else _MOST_ERROR
-    for rows in (x, x[:1]):
+    for inputs in (x, x[:1]):
         with without_tf32():
-            expected = product.plain(rows, kernel)
-        error = float((layer(rows) - expected).norm() / expected.norm().clamp_min(1e-30))
+            expected = product.plain(inputs, kernel)
+        error = float((layer(inputs) - expected).norm() / expected.norm().clamp_min(1e-30))
         if not error <= tolerated:  # written so that a NaN fails too
             raise ValueError(f"it is {error:.1%} from the plain operators")
     return layer
@@ -76,9 +76,9 @@ def _best_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
         return layer
 
 
-def _multiply_repeatedly(layer: KernelLinear, rows: Tensor) -> None:
+def _multiply_repeatedly(layer: KernelLinear, kernel_input: Tensor) -> None:
     for _ in range(_REPEATS):
-        layer.multiplied(rows)  # the bare kernel, on an input that is rounded and padded already
+        layer.multiplied(kernel_input)  # the bare kernel, on an input that is rounded and padded already
 
 
 @torch.no_grad()

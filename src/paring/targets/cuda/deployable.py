@@ -48,11 +48,18 @@ def _product_of(layer: CompressedLayer) -> Product:
     if scale is not None and quantizer is not None and quantizer.active:
         scales = per_row(scale, weight).expand(len(weight), 1)  # [outputs, 1], even if all rows share one scale
         input_scale = quantizer.scale()
-        # Smoothing multiplies each of the weight's columns by a factor, so the input must be divided by that factor.
         levels = ROUNDINGS[quantizer.format](layer.smoothed(weight) / scales)
+        # Smoothing multiplies each of the weight's columns by a factor, so the input must be divided by that factor.
         divisors = input_scale if layer.smoothing is None else input_scale * layer.smoothing
-        grid = Grid(quantizer.format, levels, divisors.reciprocal(), quantizer.bounds, scales[:, 0] * input_scale)
-    sparse = layer.live_mask is not None and check_sparsity(weight, 2, 4)  # whether it has the 2:4 pattern
+        grid = Grid(
+            quantizer.format,
+            levels,
+            input_factors=divisors.reciprocal(),
+            input_bounds=quantizer.bounds,
+            output_scales=scales[:, 0] * input_scale,
+        )
+    # `live_mask` is the layer's pruning mask, or that of the layer whose weight it shares.
+    sparse = layer.live_mask is not None and check_sparsity(weight, n=2, m=4)
     return Product(weight, None if bias is None else bias.detach(), grid, sparse)
 
 
@@ -72,12 +79,17 @@ def _products_of(layers: Layers) -> dict[str, Product]:
     return {name: _product_of(layer) for name, layer in layers.items() if name in names}
 
 
-def _rows_of(product: Product, rows: slice) -> Product:
+def _with_outputs(product: Product, outputs: slice) -> Product:
     """Return the product that gives only these outputs."""
     grid = product.grid
     if grid is not None:
-        grid = replace(grid, levels=grid.levels[rows], output_scales=grid.output_scales[rows])
-    return Product(product.weight[rows], None if product.bias is None else product.bias[rows], grid, product.sparse)
+        grid = replace(grid, levels=grid.levels[outputs], output_scales=grid.output_scales[outputs])
+    return Product(
+        product.weight[outputs],
+        bias=None if product.bias is None else product.bias[outputs],
+        grid=grid,
+        sparse=product.sparse,
+    )
 
 
 def _linear(layer: Any, input: Tensor) -> Any:
@@ -110,8 +122,9 @@ def _use_fused_attention(model: nn.Module) -> None:
     timm's and transformers' models are built with plain attention, for tracing.
     """
     for module in model.modules():
-        if isinstance(getattr(module, "fused_attn", None), bool):
+        if isinstance(getattr(module, "fused_attn", None), bool):  # this attribute is timm's
             vars(module)["fused_attn"] = True
+        # transformers calls torch's fused kernel "sdpa".
         if getattr(module, "_supports_sdpa", False) and hasattr(module, "set_attn_implementation"):
             module.set_attn_implementation("sdpa")  # type: ignore[operator]
 
@@ -125,6 +138,7 @@ def _restore_class(layer: Any) -> None:
     for key, hook in list(layer._forward_pre_hooks.items()):
         if hook is weight_hook:
             del layer._forward_pre_hooks[key]
+    # The original class is the nearest base that is a kind of torch layer, and is not itself compressed.
     for base in type(layer).__mro__:
         if issubclass(base, _ORIGINAL_CLASSES) and not issubclass(base, CompressedLayer):
             layer.__class__ = base
@@ -143,7 +157,8 @@ def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
     The layers named in `with_kernels` get only a placeholder, since their kernels will hold the weights.
     """
     deployed = {name: layer.deployed() for name, layer in layers.items()}
-    tied: dict[nn.Module, nn.Parameter] = {}  # each new weight, by the layer that owns it and that others are tied to
+    # Tied layers share one weight, which one of them owns. This has each new weight by its owner.
+    tied: dict[nn.Module, nn.Parameter] = {}
     for name, layer in layers.items():
         weight = transposed_if_needed(layer, deployed[name].weight).bfloat16()
         bias = deployed[name].bias
@@ -151,7 +166,8 @@ def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
         weight_name, bias_name = layer.weight_name, layer.bias_name
         owner = layer.tied_to or layer
         _restore_class(layer)
-        if name in with_kernels:  # a parent may still look at the weight's shape and type
+        if name in with_kernels:
+            # A parent may still look at the weight's shape and type. One zero, expanded, has both and takes no memory.
             vars(layer).update({weight_name: weight.new_zeros(()).expand_as(weight), bias_name: None})
         else:
             parameter = nn.Parameter(weight.contiguous())
@@ -209,7 +225,7 @@ class Deployment:
         parts = {"product": product}
         if isinstance(layer, nn.MultiheadAttention):
             width = len(product.weight) // 3
-            parts |= {part: _rows_of(product, slice(i * width, (i + 1) * width)) for i, part in enumerate(_THIRDS)}
+            parts |= {part: _with_outputs(product, slice(i * width, (i + 1) * width)) for i, part in enumerate(_THIRDS)}
             # Unlike torch's forward, `NarrowAttention` calls `project` and `out_proj`, and does not read the weights.
             vars(layer).update(forward=NarrowAttention(layer), project=partial(_projection, layer))
         else:

@@ -160,9 +160,9 @@ class KernelLinear(nn.Module):
     def kernel_input(self, x: Tensor) -> Tensor:
         """Return `x` as the kernel takes it: in rows, rounded to the weight's type, and padded to whole tiles."""
         rows = x.reshape(-1, self.inputs)
-        if self.bounds is not None:
+        if self.bounds is not None:  # only a narrow kernel has bounds for its input
             rows = (rows.float() * self.input_factors).clamp(*self.bounds)
-        if self.weight.dtype == torch.int8:
+        if self.weight.dtype == torch.int8:  # a cast to int8 would truncate, while one to FP8 rounds by itself
             rows = rows.round()
         if self.kernel.name != BF16:
             rows = _in_tiles(rows)

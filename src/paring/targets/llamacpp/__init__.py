@@ -69,9 +69,9 @@ def _for_ollama(summary: Summary) -> dict[str, list[str]]:
 
 register(
     Target(
-        "llamacpp",
-        "llama.cpp",
-        f"{__name__}.backend.LlamaCppBackend",
+        name="llamacpp",
+        title="llama.cpp",
+        backend=f"{__name__}.backend.LlamaCppBackend",
         file_name="model.gguf",
         requires="a llama.cpp of 2026",
         packages=(),

@@ -26,6 +26,7 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
 }
 """llama.cpp's name for each of transformers' model types."""
+# These three sets of settings are the parts of `_ASSUMED`. A mixture is a mixture of experts.
 _USUAL = {"hidden_act": "silu", "attention_bias": False}
 _MIXTURE = {**_USUAL, "mlp_only_layers": [], "decoder_sparse_step": 1}
 _GEMMA = {"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False, "use_bidirectional_attention": False}
@@ -139,6 +140,7 @@ def fold_query_scale(model: Any) -> None:
     if config.model_type not in _LARGEST_GEMMAS:  # it is no Gemma
         return
     assumed = _assumed_query_scalar(config)
+    # The attention divides its scores by the square root of this scalar, so the queries make up for the change.
     factor = (assumed / config.query_pre_attn_scalar) ** 0.5
     config.query_pre_attn_scalar = assumed
     if factor == 1:
@@ -148,7 +150,7 @@ def fold_query_scale(model: Any) -> None:
         attention.scaling = assumed**-0.5
         if config.model_type == "gemma2":
             attention.q_proj.weight.mul_(factor)
-        else:  # the norm multiplies by one more than its weight
+        else:  # Gemma 3 normalises its queries and multiplies them by 1 + weight, so that sum gets the factor
             attention.q_norm.weight.mul_(factor).add_(factor - 1)
 
 

@@ -69,8 +69,9 @@ class LlamaCppBackend(GgufTypes):
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         vars(embedding).pop("left_alone", None)
         vars(head).pop("left_alone", None)
-        # A layer with any `left_alone` mark is not compressed, but only a true mark lists it as skipped. A tied head
-        # is compressed with the embedding, and a table of positions always stays in float, so neither is listed.
+        # A layer that has the attribute `left_alone` is not compressed. If it is True, the summary also lists the layer
+        # as skipped. It is set to False for the layers that should not be listed: a tied head, which is compressed with
+        # the embedding, and a table of positions, which always stays in float.
         for layer in model.modules():
             if getattr(layer, "left_alone", False) or (layer is head and head.weight is embedding.weight):
                 layer.left_alone = False
@@ -110,9 +111,9 @@ class LlamaCppBackend(GgufTypes):
             self._require_same_model(self.programs, path, last_block_outputs)
         return dense
 
-    def _require_same_model(self, programs: LlamaCpp, path: Path, dense: FinalStates) -> None:
+    def _require_same_model(self, programs: LlamaCpp, path: Path, dense_states: FinalStates) -> None:
         """Refuse a model whose 16-bit file gives other outputs or other tokens in llama.cpp."""
-        *_, divergence, count = programs.sums([path], dense)[0, 0]  # of the one file and one window
+        *_, divergence, count = programs.sums([path], dense_states)[0, 0]  # of the one file and one window
         if not divergence / count <= _CONVERSION_ERROR:  # written so that a NaN fails too
             raise HopelessError(
                 "llama.cpp computes other outputs than this model does, even in 16 bits: "

@@ -27,6 +27,7 @@ from paring.targets.timing import Timing
 
 HOW_TO_GET = "Put a release of llama.cpp on the PATH, or build it with CMake; see docs/llamacpp.md."
 _MOST_BYTES = 1 << 30  # the most that the dense model's probabilities may take on disk at a time
+# A file is timed on reading a prompt of so many tokens, and on generating so many.
 _PROMPT_TOKENS = 128
 _GENERATED_TOKENS = 32
 _TIMED_ROUNDS = 3

@@ -55,13 +55,13 @@ class GgufTypes(WeightsBackend):
         states = states[:, -_TRIED_POSITIONS:]
 
         def divergence(block: int) -> Tensor:
-            """Return how far the output diverges from `dense`, if the head's inputs are rounded in such blocks."""
+            """Return how far the output diverges from `exact`, if the head's inputs are rounded in such blocks."""
             with stack.head.register_forward_pre_hook(lambda _, args: _rounded_to_8_bits(args[0], block)):
                 rounded = stack.logits(states)[0].log_softmax(1)
-            return F.kl_div(rounded, dense, reduction="batchmean", log_target=True)
+            return F.kl_div(rounded, exact, reduction="batchmean", log_target=True)
 
         with stack.head_on_device():
-            dense = stack.logits(states)[0].log_softmax(1)
+            exact = stack.logits(states)[0].log_softmax(1)
             added = divergence(K_BLOCK) - divergence(BLOCK)
         self.head_block = BLOCK if added > _MOST_ADDED_DIVERGENCE else K_BLOCK
 
@@ -98,16 +98,18 @@ class GgufTypes(WeightsBackend):
         if not usable:
             note_skipped(model, name, "quant", "its inputs are no multiple of 32, so it stays in 16 bits")
             return []
-        widest = asked if asked in usable else next(ggml_type for ggml_type in usable if ggml_type.bits >= bits)
+        chosen = asked if asked in usable else next(ggml_type for ggml_type in usable if ggml_type.bits >= bits)
         cause = None  # why the layer gets another type than the user would expect, if it does
-        if largest_block < K_BLOCK and bits < 8 and asked is not widest:
+        # The largest block is below `K_BLOCK` only for a head for which `try_head` has ruled out the K types.
+        if largest_block < K_BLOCK and bits < 8 and asked is not chosen:
             cause = "a K type would round its inputs too coarsely"
-        elif asked not in (None, widest):  # a type was asked for, and the layer gets another
+        elif asked not in (None, chosen):  # a type was asked for, and the layer gets another
             cause = "its inputs are no multiple of 256" if inputs % asked.block else f"{asked.title} has no exact zero"
         if cause:
-            note_fallback(model, name, f"it is {widest.title}, since {cause}", method="quant")
-        narrower = [ggml_type for ggml_type in usable if ggml_type.bytes_for(1, inputs) < widest.bytes_for(1, inputs)]
-        return [*narrower, widest]
+            note_fallback(model, name, f"it is {chosen.title}, since {cause}", method="quant")
+        # The types are compared by the bytes of one row of weights.
+        narrower = [ggml_type for ggml_type in usable if ggml_type.bytes_for(1, inputs) < chosen.bytes_for(1, inputs)]
+        return [*narrower, chosen]
 
     def format_group(self, name: str) -> str:
         """Return one key for the same projection of all a transformer block's experts, which share one tensor."""

@@ -137,6 +137,7 @@ def speed_up_float_layers(graph: GraphProto) -> None:
     transposed = set()
     for node in graph.node:
         readers = users[node.output[0]]
+        # A DequantizeLinear's three inputs are the integers, the scales and the zero points.
         dequantizes_constant = (
             node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
         )

@@ -73,6 +73,7 @@ def initializers_of(graph: GraphProto) -> dict[str, TensorProto]:
 
 def constants_of(graph: GraphProto) -> dict[str, TensorProto]:
     """Return the initializers and the values of the Constant nodes, by name."""
+    # A Constant's only attribute is its value, and ONNX keeps an attribute's tensor in the field `t`.
     return initializers_of(graph) | {name: node.attribute[0].t for name, node in nodes_of(graph, "Constant").items()}
 
 
@@ -82,6 +83,7 @@ def output_names_of(graph: GraphProto) -> set[str]:
 
 def has_subgraphs(graph: GraphProto) -> bool:
     """Return whether the graph has branches or loops, whose nodes may read any of its values by name."""
+    # ONNX keeps an attribute's subgraph in the field `g`.
     return any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
 
 

@@ -61,19 +61,20 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
             return new.node("HardSwish", x) if kernel.gate else x
         return quantized(new.node("Mul", x, factor))
 
+    # A weight is [outputs, inputs, ...], except that a transposed conv has its inputs first.
     rows, columns = (kernel.inputs, kernel.outputs) if kernel.transposed else (kernel.outputs, kernel.inputs)
     source = new.node("DequantizeLinear", "x", *grid) if is_integer else "x"
     for _ in range(_COPIES):
         levels = random.integers(1, 60, (rows, columns // kernel.groups, *kernel.window), np.int8)
         weight = new.constant(levels, kernel.weight_type)
         if is_integer:
-            zero = 128 if kernel.weight_type == "uint8" else 0
+            zero = 128 if kernel.weight_type == "uint8" else 0  # the middle of the type, as in an exported file
             scales = new.constant([1e-3] * rows, np.float32)
             zero_points = new.constant([zero] * rows, kernel.weight_type)
             weight = new.node("DequantizeLinear", weight, scales, zero_points, axis=0)
         if kernel.window:  # the size of a conv's window, which is empty for a linear layer
             # ONNX lists the padding at the start of each axis, and then that at the end of each.
-            pads = [gap * (size // 2) for size, gap in zip(kernel.window, kernel.dilations, strict=True)] * 2
+            pads = [dilation * (size // 2) for size, dilation in zip(kernel.window, kernel.dilations, strict=True)] * 2
             operator = "ConvTranspose" if kernel.transposed else "Conv"
             result = new.node(
                 operator,

@@ -99,7 +99,8 @@ def _convert(stored: nn.Module, source: Source) -> tuple[ModelProto, list[Sizes]
 
     # torch.export has failed. Tracing records only one path, so first refuse a model that chooses its path by values.
     example = traced_example(axes)
-    # If torch.export has failed on a size that depends on values, as that of `x[x > 0]` does, reading one counts too.
+    # "DataDependent" means that torch.export has failed on a size that depends on values, such as that of `x[x > 0]`.
+    # With `by_sizes`, a forward that reads such a size is refused too.
     if branch := branch_on_values(source.model, example, by_sizes="DataDependent" in reason):
         raise WrongFileError(
             f"the model's path depends on its input's values ({branch}), and a file would hold only the example's "
@@ -204,6 +205,7 @@ def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
         metadata["target"] = runtime
 
     def make_file() -> UncheckedFile:
+        # `source` and `stored` are set below, before the gate calls this.
         proto, suspect_sizes = _convert(stored, source)
         _finish(proto.graph, runtime)
         _name_axes(proto.graph, source)

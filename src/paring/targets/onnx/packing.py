@@ -59,6 +59,7 @@ def _smallest_form(array: Array, stored_bytes: int, drops_zeros: bool) -> _Form 
     """
     bits = 8 * array.itemsize
     lowest = background = 0
+    # A uint8 weight's zero point is usually 128 or 0, so the commoner of these two values is taken to mean zero.
     if array.dtype == np.uint8 and (array == 128).sum() > (array == 0).sum():
         background = 128
     if array.dtype != np.float32:
@@ -124,8 +125,9 @@ class _Expansion(Additions):
             rank = 4 - width.bit_length()  # a byte has 2**rank fields, which lie along `rank` axes of size 2
             every_byte = self.node("Range", self._int32(0), self._int32(256), self._int32(1))
             every_byte = self.node("Reshape", every_byte, self._int64(256, *[1] * rank))
-            places = self._int32((2 ** np.arange(0, 8, width)).reshape([2] * rank))
-            self.known[width] = self.node("Mod", self.node("Div", every_byte, places), self._int32(2**width))
+            # A byte's field is (byte // place value) % 2**width.
+            place_values = self._int32((2 ** np.arange(0, 8, width)).reshape([2] * rank))
+            self.known[width] = self.node("Mod", self.node("Div", every_byte, place_values), self._int32(2**width))
         return self.known[width]
 
     def _table(self, width: int, dtype: Any, factor: int = 1, offset: int = 0) -> str:
@@ -147,7 +149,7 @@ class _Expansion(Additions):
         values is stored together, as a plane. The last plane holds the highest bits, and so the sign. Each plane
         expands to [n, 2, 2, 2], and the planes are added up.
         """
-        if form.bits == 8 * values.itemsize:
+        if form.bits == 8 * values.itemsize:  # the values need every bit of their type, so they are stored as they are
             return self.constant(values)
         unsigned = values.astype(np.int32) - form.lowest
         total = ""  # the name of the sum of the planes so far
@@ -158,12 +160,13 @@ class _Expansion(Additions):
             fields = (unsigned >> shift) % 2**width
             # `lowest` was subtracted from every value above, and the last plane adds it back.
             offset = form.lowest if shift + width == form.bits else 0
-            if width == 4 and not shift:  # ONNX has a type for four bits, so this plane needs no table
+            # ONNX has a type for four bits. A plane of the lowest four needs no shifting either, and so no table.
+            if width == 4 and not shift:
                 nibbles = _padded(fields + offset).reshape(-1, 2, 2, 2)
                 narrow = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if offset else TensorProto.UINT4)
                 plane = self._cast(self.constant(nibbles, narrow), form.dtype)
             else:
-                table = self._table(width, form.dtype, 2**shift, offset)
+                table = self._table(width, form.dtype, factor=2**shift, offset=offset)
                 plane = self.node("Gather", table, self._bytes(fields, width))
             total = self.node("Add", total, plane) if shift else plane
             shift += width
@@ -175,15 +178,16 @@ class _Expansion(Additions):
         # The background goes first, so that the n-th kept value has the index n.
         stored = self._dense(np.insert(values[kept], 0, form.background), form)
         flat = self._int64(-1)
-        masks = self._bytes(kept, 1)  # a byte for every eight weights
+        masks = self._bytes(kept, width=1)  # a byte for every eight weights
         byte_rows = self._int64(256, 8)  # the shape of a table with a row of eight bits for each byte
 
         # A weight's place among the stored values is the number of set bits in the mask, up to and including its own
         # bit. That is the count in all the earlier bytes (`before`), plus the count in its own byte (`within`).
-        set_bits = self.node("ReduceSum", self._fields(1), self._int64(1, 2, 3))
+        # The table of one-bit fields is [256, 2, 2, 2], so its sum over the axes 1 to 3 counts each byte's set bits.
+        set_bits = self.node("ReduceSum", self._fields(width=1), self._int64(1, 2, 3))
         counts = self.node("Flatten", self.node("Gather", set_bits, masks))
         before = self.node("CumSum", counts, self._int32(0), exclusive=1)
-        within = self.node("CumSum", self.node("Reshape", self._fields(1), byte_rows), self._int32(1))
+        within = self.node("CumSum", self.node("Reshape", self._fields(width=1), byte_rows), self._int32(1))
         stored = self.node("Reshape", stored, flat)
         places = self.node("Add", before, self.node("Gather", within, masks))
         spread = self.node("Gather", stored, places)
@@ -191,8 +195,8 @@ class _Expansion(Additions):
         # Put the background where the mask is clear. Float32 and uint8 use Where for that. The background of the
         # other types is zero, so multiplying by the mask will do.
         uses_where = form.dtype in (np.float32, np.uint8)
-        bits = self._table(1, np.bool_ if uses_where else form.dtype)
-        present = self.node("Gather", self.node("Reshape", bits, byte_rows), masks)
+        bit_table = self._table(width=1, dtype=np.bool_ if uses_where else form.dtype)
+        present = self.node("Gather", self.node("Reshape", bit_table, byte_rows), masks)
         if uses_where:
             return self.node("Where", present, spread, self.constant(form.background, form.dtype))
         return self.node("Mul", spread, present)

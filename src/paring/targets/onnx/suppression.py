@@ -58,6 +58,7 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
     most = min(settings["most"], candidates)
     boxes = op("Reshape", "all_boxes", constant([0, -1, 4]))
     if settings["best_only"]:
+        # A box's score is that of its best class, and its label is that class.
         scores, indices = top(op("ReduceMax", "all_scores", constant([2]), keepdims=0), candidates)
         labels = op("GatherElements", op("ArgMax", "all_scores", axis=2, keepdims=0), indices, axis=1)
     else:
@@ -68,7 +69,8 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
             indices = op("Div", indices, constant(classes))
     boxes = boxes_at(boxes, indices)
 
-    # Suppress. Each box is shifted by its class's number, which moves the classes apart, so that one pass serves all.
+    # Suppress. A box lies between 0 and 1, so shifting it by its class's number keeps it from overlapping the boxes of
+    # other classes. One pass then serves all the classes.
     shifted_boxes = op("Add", boxes, unsqueezed(op("Cast", labels, to=TensorProto.FLOAT), 2))
     # These are the most boxes to keep, the largest overlap, and a least score that excludes no candidate.
     limits = constant([most]), constant([settings["iou"]], np.float32), constant([-1], np.float32)
@@ -79,11 +81,11 @@ def add_suppression(graph: GraphProto, settings: PlainData, shapes: Sequence[Seq
     places = op("Gather", chosen, constant([0, 2]), axis=1)
     zero = constant(0, np.float32)
     surviving = op("ScatterND", op("Mul", scores, zero), places, op("GatherND", scores, places))
-    best, indices = top(surviving, most)
+    best, best_indices = top(surviving, most)
     height, width = settings["size"]
-    op("Mul", boxes_at(boxes, indices), constant([width, height, width, height], np.float32), name="boxes")
+    op("Mul", boxes_at(boxes, best_indices), constant([width, height, width, height], np.float32), name="boxes")
     op("Where", op("Greater", best, constant(settings["least_score"], np.float32)), best, zero, name="scores")
-    op("GatherElements", labels, indices, axis=1, name="labels")
+    op("GatherElements", labels, best_indices, axis=1, name="labels")
 
     batch = graph.input[0].type.tensor_type.shape.dim[0]
     shape = [batch.dim_param or batch.dim_value, most]  # a dynamic batch has a name, and a fixed one has a size
