@@ -115,10 +115,11 @@ def extended(curves: Curves) -> Curves:
     least = _most_loss(curves) * 1e-3 or 1e-12
     result = {}
     for name, (levels, losses) in curves.items():
-        beyond = 1 - (1 - levels[-1]) * 0.5 ** np.arange(1, 11)  # each new level halves the density
-        beyond = beyond[beyond <= _MOST_SPARSITY]
-        growth = ((1 - levels[-1]) / (1 - beyond)) ** 2
-        result[name] = np.append(levels, beyond), np.append(losses, max(losses[-1], least) * growth)
+        # Each new level halves the density. Ten halvings take any curve past `_MOST_SPARSITY`.
+        new_levels = 1 - (1 - levels[-1]) * 0.5 ** np.arange(1, 11)
+        new_levels = new_levels[new_levels <= _MOST_SPARSITY]
+        growth = ((1 - levels[-1]) / (1 - new_levels)) ** 2
+        result[name] = np.append(levels, new_levels), np.append(losses, max(losses[-1], least) * growth)
     return result
 
 

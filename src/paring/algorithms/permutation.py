@@ -51,8 +51,9 @@ def _improve(rows: Tensor, n: int, m: int, rounds: int) -> Tensor:
         swapped_groups: set[int] = set()
         for i in best_gain.argsort(descending=True, stable=True).tolist():
             j = int(partner[i])
-            if best_gain[i] > least_gain and not swapped_groups & {i // m, j // m}:
-                swapped_groups |= {i // m, j // m}
+            their_groups = {i // m, j // m}
+            if best_gain[i] > least_gain and swapped_groups.isdisjoint(their_groups):
+                swapped_groups |= their_groups
                 order[[i, j]] = order[[j, i]]
         if not swapped_groups:
             break

@@ -6,6 +6,8 @@ with the least squared error. `relative` does so too, but measures each error ag
 batch item, such as the image, that the value is from. A grid is the integer levels to which values are rounded.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,6 +31,15 @@ def _clipping_shares(device: torch.device) -> Tensor:
     return torch.logspace(0, -1.3, 40, device=device)
 
 
+def squared_rounding_errors(values: Tensor, scale: Tensor, low: Any, high: Any) -> Tensor:
+    """Return each value's squared error on the grid with this `scale`, whose levels run from `low` to `high`.
+
+    The two bounds are both numbers or both tensors. A `low` of None sets no lower bound.
+    """
+    rounded = (values / scale).round_().clamp_(low, high).mul_(scale)
+    return rounded.sub_(values).square_()
+
+
 def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 99.99) -> Tensor:
     """Return one range for each row of `values` [rows, values], for a grid whose highest level is `high`.
 
@@ -47,7 +58,7 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
     def errors(rows: Tensor, ranges: Tensor) -> Tensor:
         """Return the squared error of rounding these `rows` with each of their `ranges`, as [candidates, rows]."""
         scales = (ranges / high).clamp_min(MIN_SCALE)[..., None]
-        return torch.stack([(rows / s).round_().clamp_(max=high).mul_(s).sub_(rows).square_().sum(1) for s in scales])
+        return torch.stack([squared_rounding_errors(rows, scale, low=None, high=high).sum(1) for scale in scales])
 
     rows_at_once = max(_VALUES_AT_ONCE // magnitude.shape[1], 2)
     chunk_errors = map(errors, magnitude.split(rows_at_once), candidates.split(rows_at_once, 1))
@@ -117,16 +128,20 @@ def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """
     is_positive = values > 0
     sizes = values.abs()
+    # `where` picks the peak on each value's own side of zero. A power of ten is `(_ENDS - 1) / _DECADES` steps.
     steps_below_peak = (torch.where(is_positive, ends[1, 0], ends[0, 0]) / sizes).log10_().mul_((_ENDS - 1) / _DECADES)
-    # Each side of zero has a bin for each end, and a last one for the values that no end clips.
-    bins = (steps_below_peak.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * is_positive).cpu()
+    # End k lies k steps below the peak. So the first end to clip a value is the next whole step, or `_ENDS` for none.
+    first_clipping_end = steps_below_peak.add_(1).clamp_(0, _ENDS).long()
+    # That gives each side of zero `_ENDS + 1` bins. Those of the positive side come second.
+    bins = (first_clipping_end + (_ENDS + 1) * is_positive).cpu()
     sizes = sizes.cpu().double()
     weights = weights.cpu().double()
     cpu_ends = ends.cpu().double()
 
     def sum_beyond(terms: Tensor) -> Tensor:
         """Sum the `terms` of the values beyond each end. The ends fall, so those are in the bins up to its own."""
-        return bins.bincount(terms, 2 * _ENDS + 2).reshape(2, -1)[:, :-1].cumsum(1)
+        by_bin = bins.bincount(weights=terms, minlength=2 * (_ENDS + 1)).reshape(2, -1)  # a row for each side
+        return by_bin[:, :-1].cumsum(1)  # the last bin is left out, since no end clips its values
 
     total = sum_beyond(weights * sizes)
     squares = sum_beyond(weights * sizes * sizes)
@@ -148,8 +163,7 @@ def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:
     full_scale = ((high - low) / top).clamp_min(MIN_SCALE)[:, None]
     zero = (-low[:, None] / full_scale).round()  # the zero point, which stays the same when both ends shrink alike
     errors = [
-        ((rows / scale).round_().clamp_(-zero, top - zero).mul_(scale) - rows).square_().sum(1)
-        for scale in full_scale * shares[:, None, None]
+        squared_rounding_errors(rows, scale, -zero, top - zero).sum(1) for scale in full_scale * shares[:, None, None]
     ]
     best = shares[torch.stack(errors).argmin(0)]
     return low * best, high * best

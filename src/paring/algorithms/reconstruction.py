@@ -55,6 +55,7 @@ class Reconstruction:
             energy = steady_energy(hessian)
         else:
             energy = hessian.diagonal(dim1=1, dim2=2)
+            # The floor avoids a division by zero for an input that is always zero.
             energy = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20)
         # Each input is rescaled to unit energy. `solve` works in those units, and converts its result back.
         self.input_norms = energy.sqrt()[:, None]

@@ -36,7 +36,8 @@ def _polish(result: Tensor, weight: Tensor, hessian: Tensor, nearest: Callable[[
 def trusted(share: Tensor) -> Tensor:
     """Return the factor by which to scale an estimate, given the `share` of it that is signal and not noise.
 
-    The factor is that share, limited to the range from 0 to 1. Above 0.9 it is 1, so the estimate is kept as it is.
+    The factor is that share, limited to the range from 0 to 1, except that up to a tenth of noise is tolerated. So an
+    estimate is either kept exactly as it is, or shrunk by at least a tenth.
     """
     return share.nan_to_num(nan=0).clamp(0, 1).masked_fill(share > 0.9, 1)
 
@@ -53,10 +54,13 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     squares = hessian.square().mul_(inverse[:, None]).mul_(inverse[..., None])  # r² for each pair of inputs
     squares.diagonal(dim1=1, dim2=2).zero_()
     live_inputs = (energy > 0).sum(1)
-    observed = squares.sum((1, 2))
-    # This is the variance above, multiplied out and summed over all pairs of inputs that are not always zero.
-    chance = (live_inputs * (live_inputs - 1) * (1 + 2 / rows) - 2 * observed + squares.square_().sum((1, 2))) / rows
-    real_share = 1 - chance / observed.clamp_min(1e-12)
+    pairs = live_inputs * (live_inputs - 1)  # the pairs of different inputs, neither of which is always zero
+    sum_of_r2 = squares.sum((1, 2))
+    sum_of_r4 = squares.square_().sum((1, 2))
+    # Multiplied out, the variance is ((1 + 2 / rows) - 2 r² + r⁴) / rows. Its sum over the pairs is the part of
+    # `sum_of_r2` that chance alone would give.
+    chance = (pairs * (1 + 2 / rows) - 2 * sum_of_r2 + sum_of_r4) / rows
+    real_share = 1 - chance / sum_of_r2.clamp_min(1e-12)
     # Scale the whole matrix, and then put its diagonal back.
     hessian.mul_(trusted(real_share)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
 
@@ -120,7 +124,9 @@ def compensated_round(
         result[:, block] += feedback[:, :start, block].mT @ errors[:, :start]
         feedback_in_block = feedback[:, block, block].mT.contiguous()
         for offset, i in enumerate(range(len(order))[block]):
-            aim = torch.baddbmm(result[:, i, None], feedback_in_block[:, offset, None, :offset], errors[:, start:i])
+            coefficients = feedback_in_block[:, offset, None, :offset]  # U_ji for the block's j < i, as [G, 1, offset]
+            # This is column i + coefficients @ errors, as [G, 1, O]. It is the argument of Q in the formula above.
+            aim = result[:, i, None].baddbmm(coefficients, errors[:, start:i])
             result[:, i] = nearest(aim[:, 0], i)
             torch.sub(weight[:, i], result[:, i], out=errors[:, i])
     if polish:

@@ -35,7 +35,8 @@ def sparsegpt(
         for i in range(start, stop):
             if i % group_size == 0:  # a group's mask is chosen only now, from weights that have had all earlier changes
                 group = slice(i, i + group_size)
-                # A weight's score is the square root of the error that pruning it adds.
+                # A weight's score is the square root of the error that pruning it adds. The transposes are there
+                # because `project` works on [outputs, inputs].
                 mask[group] = project((weight[group].abs() / factor.diagonal()[group, None]).T).T
             # Zero this column's pruned weights, and let the rest of the block make up for them.
             errors[i - start] = weight[i] * ~mask[i] / factor[i, i]

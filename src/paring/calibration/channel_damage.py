@@ -103,6 +103,7 @@ class _Reader:
 
     def add_gradient(self, gradient: Tensor) -> None:
         """Add the gradient at a sample of the layer's output positions to `sensitivity`."""
+        # Only some passes give a gradient, and each of those gives up to four times the usual number of positions.
         rows = output_rows(self.layer, gradient, limit=4 * self.limit)  # [conv groups, positions, outputs]
         rows = rows * (gradient.numel() / rows.numel()) ** 0.5  # the sample stands for all positions
         if rows.shape[2] <= _MOST_OUTPUTS:
@@ -126,13 +127,13 @@ class _Reader:
 
         # `columns` gets a row for each channel. It lists the channel's columns, numbered as if all the blocks were laid
         # end to end, and is padded with -1.
-        inputs = layer.raw_weight.shape[1]  # the input channels of one conv group
+        conv_group_size = layer.raw_weight.shape[1]  # in input channels
         block_width = weights.shape[2]
         channels = member.channels[..., None]
         # A channel's first column is the start of its conv group's blocks, plus its place within that conv group.
         columns_per_conv_group = len(weights) // groups_of(layer) * block_width
-        starts = channels // inputs * columns_per_conv_group + channels % inputs
-        tap_offsets = torch.arange(0, rows.shape[2] // self.taps, inputs)  # a channel recurs once for each tap
+        starts = channels // conv_group_size * columns_per_conv_group + channels % conv_group_size
+        tap_offsets = torch.arange(0, rows.shape[2] // self.taps, conv_group_size)  # a channel recurs for each tap
         columns = torch.where(channels >= 0, starts + tap_offsets, -1).flatten(1)
 
         eliminations = []
@@ -142,16 +143,16 @@ class _Reader:
             eliminations.append(Elimination(weights[index], weighted[index], covariance, block_columns))
         return eliminations
 
-    def refit(self, eliminations: Sequence[Elimination], stack: ExitStack) -> None:
-        """Give the layer its refitted weight and intercept, until `stack` closes."""
+    def refit(self, eliminations: Sequence[Elimination], undo: ExitStack) -> None:
+        """Give the layer its refitted weight and intercept, until `undo` closes."""
         layer = self.layer
         rows = self._rows(torch.stack([elimination.refitted() for elimination in eliminations]))
         mean = self._rows(self.inputs.mean.repeat(1, self.taps, 1))
         # The intercept gives back the mean output that the new weight has lost.
         shift = (as_rows(layer, layer.masked_weight()) - rows) @ mean.mT
-        stack.callback(layer.write, layer.raw_weight.clone())  # puts the present weight back
+        undo.callback(layer.write, layer.raw_weight.clone())  # puts the present weight back
         layer.write(from_rows(layer, rows))
-        stack.enter_context(layer.register_forward_hook(lambda _, args, output: output + per_channel(shift, layer)))
+        undo.enter_context(layer.register_forward_hook(lambda _, args, output: output + per_channel(shift, layer)))
 
 
 def _passes(batches: Sequence[Inputs]) -> Iterator[Inputs]:
@@ -226,10 +227,11 @@ class _Ranker:
                 with torch.set_grad_enabled(index % _PASSES_FOR_EACH_GRADIENT == 0):
                     output = self._output(inputs)
                 if output.requires_grad:
+                    # These are the random values that are sent backwards. An output that is not finite gets a zero.
                     noise = torch.randn(output.shape, generator=generator).to(output) * output.isfinite()
                     torch.autograd.grad(output, zero, noise, allow_unused=True)  # called only to fire the hooks
         self.readers = {name: reader for name, reader in self.readers.items() if torch.is_tensor(reader.sensitivity)}
-        self.dense = self.outputs()
+        self.dense_outputs = self.outputs()
 
     def outputs(self) -> Tensor:
         """Return the outputs for the measured passes, as one vector."""
@@ -241,13 +243,13 @@ class _Ranker:
         cuts = cuts_for([group], {group.root: gone})
         # `cuts` has the channels that each module loses, by its side, such as "in" or "out". `masked` acts as if they
         # were gone. Cuts on an "in" side are left out, since the refitted weights already ignore those inputs.
-        with masked(self.model, {name: sides for name, sides in cuts.items() if "in" not in sides}) as stack:
+        with masked(self.model, {name: sides for name, sides in cuts.items() if "in" not in sides}) as undo:
             for name, eliminations in by_reader.items():
-                self.readers[name].refit(eliminations, stack)
+                self.readers[name].refit(eliminations, undo)
             outputs = self.outputs()
-        if outputs.shape != self.dense.shape:
+        if outputs.shape != self.dense_outputs.shape:
             return 1.0  # outputs that cannot be compared count as wholly wrong
-        return float((outputs - self.dense).square().sum() / self.dense.square().sum().clamp_min(1e-30))
+        return float((outputs - self.dense_outputs).square().sum() / self.dense_outputs.square().sum().clamp_min(1e-30))
 
     def order(self, group: ChannelGroup) -> Order:
         """Remove the group's cheapest channels step by step, and scale the costs to the damage measured half-way."""
@@ -260,21 +262,22 @@ class _Ranker:
         run = group.run  # the channels in each of the group's runs; see `Order`
         step = math.ceil(run / _STEPS)  # how many channels each run loses at a time
         gone = torch.zeros(group.parts, run, dtype=torch.bool)
-        order = []
-        costs: list[float] = []
-        scale = None  # measured damage / estimated damage, once half of the channels are gone
+        picks_by_step = []
+        costs: list[float] = []  # one for each channel that a run has lost
+        scale = None  # measured damage / estimated damage
         for done in range(0, run, step):
             count = min(step, run - done)
             channel_costs = torch.stack([elimination.costs() for elimination in eliminations]).sum(0).cpu()
             # Pick the `count` cheapest channels of each run that are not gone yet.
             picks = channel_costs.reshape(gone.shape).masked_fill(gone, torch.inf).argsort(stable=True)[:, :count]
-            order.append(picks)
+            picks_by_step.append(picks)
             gone.scatter_(1, picks, True)
             cost = sum(elimination.remove(group.channels_at(picks)) for elimination in eliminations)
             costs += [cost / count] * count
+            # Measure once, as soon as half of each run is gone and there is an estimate to compare with.
             if scale is None and 2 * len(costs) >= run and sum(costs) > 0:
                 scale = self._real_damage(group, gone.flatten().nonzero()[:, 0], by_reader) / sum(costs)
-        return Order(torch.cat(order, 1), torch.tensor(costs, dtype=torch.float64) * (scale or 0.0))
+        return Order(torch.cat(picks_by_step, 1), torch.tensor(costs, dtype=torch.float64) * (scale or 0.0))
 
 
 def order_by_damage(

@@ -46,6 +46,7 @@ def _energies(group: ChannelGroup, to_prune: Layers, m: int) -> list[Tensor]:
         if name in to_prune and first % m == 0 and channels.flatten().equal(torch.arange(group.width) + first):
             energy = to_prune[name].raw_weight.detach().float().square()
             energy = energy / energy.sum().clamp_min(1e-30)
+            # Take the group's input channels as the columns, with a row for each output and position of the kernel.
             energies.append(energy[:, first : first + group.width].movedim(1, -1).flatten(0, -2))
     return energies
 

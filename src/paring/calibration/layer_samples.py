@@ -101,8 +101,8 @@ class Sampler:
             if has_tail(norm):  # the norm ends in further steps, such as an activation
                 return None
             scale = norm_scale(norm)  # what the norm multiplies each channel by
-            # This is about 1 / scale. It falls to zero for a channel that the norm nearly switches off, since such a
-            # channel cannot make up for anything.
+            # This is about 1 / scale. It falls towards zero where the scale is below a tenth of the median one, since a
+            # channel that the norm nearly switches off cannot make up for anything.
             factor = scale / (scale.square() + (0.1 * scale.abs().median()).square() + 1e-20)
             consumer = sole_consumer(consumer)
         # Pass over the steps that do nothing in evaluation, such as dropout.

@@ -65,8 +65,9 @@ def from_rows(layer: CompressedLayer, rows: Tensor) -> Tensor:
 def _sample(layer: CompressedLayer, view: Tensor, leading: int, limit: int) -> Tensor:
     """Flatten the first `leading` axes of `view` into one axis of positions, and keep at most `limit` positions.
 
-    Fewer are kept if the layer's patches would hold too many values. The positions are drawn with a fixed seed, so
-    tensors with the same leading shape keep the same ones.
+    Fewer are kept if the layer's patches would hold more than `_MOST_VALUES`, or more than a quarter of that in a layer
+    with over `_WIDEST` inputs. The positions are drawn with a fixed seed, so tensors with the same leading shape keep
+    the same ones.
     """
     inputs = layer.raw_weight[0].numel()
     most_values = _MOST_VALUES // 4 if inputs > _WIDEST else _MOST_VALUES
@@ -118,6 +119,7 @@ def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
     rows = _sample(layer, view.movedim(spatial + 1, -1), leading=spatial + 1, limit=limit)  # [P, *kernel, channels]
     if layer.transposed:
         rows = rows.flip(list(range(1, spatial + 1)))  # which does the same as reversing the kernel
+    # Split the channels by conv group, put the groups first, and merge the kernel and a group's channels into D.
     return torch.unflatten(rows, -1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
 
 
@@ -129,5 +131,5 @@ def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
         for axis, (stride, margin, pad) in enumerate(zip(layer.stride, _margins(layer), layer.padding, strict=True), 2):
             y = y.narrow(axis, 0, y.shape[axis] - (y.shape[axis] - 1 - margin + pad) % stride)
     view = y.movedim(1, -1) if isinstance(layer, _ConvNd) else y.reshape(-1, y.shape[-1])
-    rows = _sample(layer, view, view.dim() - 1, limit)
+    rows = _sample(layer, view, leading=view.dim() - 1, limit=limit)  # [P, O]
     return torch.unflatten(rows, -1, (groups_of(layer), -1)).movedim(1, 0)

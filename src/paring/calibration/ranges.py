@@ -300,7 +300,7 @@ def set_ranges(
         statistics = {
             quantizer: record.channel_statistics()
             for quantizer, record in records.items()
-            if record.by_channel and record.extremes
+            if record.by_channel and record.extremes  # a quantizer that did not run has no extremes
         }
         equalise(model, statistics)  # sets these quantizers' `factors`
         for quantizer in statistics:

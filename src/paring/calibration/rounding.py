@@ -73,7 +73,8 @@ def _positions_per_batch(layer: CompressedLayer, batches: int) -> int:
 def _round(layer: CompressedLayer, moments: Moments, damping: float, *, polish: bool) -> None:
     """Put the layer's weight on its grid by error-compensating rounding, for inputs with these `moments`.
 
-    With `polish`, the rounded weights are gone over once more, to lower the error further.
+    With `polish`, the rounded weights are gone over once more, to lower the error further. That matters most for a
+    layer with a mask, since rounding moves some error onto the masked weights, which cannot take it up.
     """
     quantizer = layer.weight_quantizer
     assert quantizer is not None
@@ -138,9 +139,9 @@ class _LayerInputs:
         layer = self.layer
         with in_float(layer):
             unrounded = layer.deployed().weight.float().clone()
-        if self.moments.count:
+        if self.moments.count:  # `rounding` is set, and the layer has run
             _round(layer, self.moments, damping, polish=polish)
-        if self.sums:
+        if self.sums:  # the same for `bias_correction`
             self._correct_bias(unrounded - layer.deployed().weight.float())
 
     def _correct_bias(self, weight_error: Tensor) -> None:
@@ -160,6 +161,7 @@ class _LayerInputs:
         shift = finite_or_zero(torch.cat(errors).sum(0) * self._trust_in_mean() / positions)
         if layer.norm is not None:
             gain = norm_scale(layer.norm)  # the error includes this factor of the norm, but the mean comes before it
+            # A channel whose gain is next to zero cannot be moved by its mean, and is left as it is.
             layer.norm.running_mean.sub_(torch.where(gain.abs() > 1e-6, shift / gain, 0))
         elif layer.raw_bias is not None:
             layer.raw_bias.add_(shift)

@@ -286,7 +286,8 @@ def prune_obs(
     )
     open_masks(model, layers, pattern)  # gives the layers masks, and records their pattern
     refittable = refittable_layers(model)
-    refitted = {name: layer for name, layer in layers.items() if name in refittable}
+    refitted = {name: layer for name, layer in layers.items() if name in refittable}  # both pruned and refitted
+    # The loop below visits the layers to prune, and with `refit_dense` also those that are only refitted.
     visited = [name for name in make_compressible(model) if name in layers or (refit_dense and name in refittable)]
     ratios = dict.fromkeys(layers, sparsity or 0.0)
     with evaluating(model):

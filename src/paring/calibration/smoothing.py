@@ -14,6 +14,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from paring.algorithms.ranges import squared_rounding_errors
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 from paring.graph.weights import channel_axis
@@ -52,6 +53,7 @@ def weight_noise(weight: Tensor, squares: Tensor, candidates: Tensor, levels: in
     `squares` has the mean square of each input channel, and `levels` is the weights' highest level.
     """
     steps = torch.stack([(weight * factors).abs().amax(1) / levels for factors in candidates])
+    # `steps` is [candidates, outputs]. Each weight's noise is multiplied by the mean square of its divided input.
     return steps.square().sum(1) / 12 * (squares / candidates**2).sum(1)
 
 
@@ -115,22 +117,20 @@ class _InputCollector:
             return
         rows = x.float().movedim(channel_axis(self.layer), -1).reshape(-1, len(self.factors))
         peaks = torch.stack([-rows.amin(0), rows.amax(0)]).clamp_min(0)
-        if not self.quantizer.asymmetric and peaks[0].any():  # a signed grid reaches as far on both sides
+        # Without a zero point, a grid that has to cover negative values reaches equally far on both sides.
+        if not self.quantizer.asymmetric and peaks[0].any():
             peaks = peaks.amax(0).expand(2, -1)
         self.peaks = torch.maximum(self.peaks, peaks)
         self.squares = self.squares + rows.square().sum(0)
         self.rows_seen += len(rows)
-        if self.grids:
+        if self.grids:  # `start_measuring` has fixed them
             self._add_errors(rows)
 
     def _add_errors(self, rows: Tensor) -> None:
         """Add the squared error that each candidate's grid causes in each channel of `rows`."""
         rows_at_once = max(_VALUES_IN_CACHE // rows.shape[1], 1) if rows.is_cpu else len(rows)
         for part in rows.split(rows_at_once):
-            errors = [
-                (part / scale).round_().clamp_(*ends).mul_(scale).sub_(part).square_().sum(0)
-                for scale, *ends in self.grids
-            ]
+            errors = [squared_rounding_errors(part, *grid).sum(0) for grid in self.grids]
             self.errors = self.errors + torch.stack(errors)
             self.rows_tried += len(part)
 

@@ -46,9 +46,11 @@ def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantize
         wide = [quantizer for quantizer in quantizers if not peaks[quantizer] <= _DOUBTFUL * narrowest]
         # A side would round to zero, or there is no finite grid at all.
         is_lossy = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in quantizers)
-        # If a side has been left in float (`floating`), an average follows it, and so does an add with no wide tensor.
-        follows_float = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
-        is_doubtful = wide and len(sides) > 1  # an average has one side
+        has_one_side = len(sides) == 1  # as an average has
+        # If a side has been left in float (`floating`), the operator stays in float too. An add with a wide tensor is
+        # the exception, and is judged by its own error.
+        follows_float = any(side.floating for side in sides) and (has_one_side or not wide)
+        is_doubtful = wide and not has_one_side
         stays_float = is_lossy or follows_float
         if is_doubtful and not stays_float:
             stays_float = _output_error(model, [*wide, result], example) > _TOLERATED

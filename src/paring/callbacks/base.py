@@ -230,11 +230,13 @@ class CompressionCallback(Callback, Generic[Declared]):
                 undo = None if "layers" in recipe_of(model) else snapshot(list(model.modules()))
                 with own_randomness():  # seeded alike on all ranks, and apart from training's random numbers
                     begin(methods, model, context)  # calls each method's `attach`, and its `apply` where that is due
-                after_next(pl_module, "on_load_checkpoint", lambda c: follow(methods, model, _recipe_in(c), undo))
+                after_next(
+                    pl_module, "on_load_checkpoint", lambda saved: follow(methods, model, _recipe_in(saved), undo)
+                )
                 return
             for method in methods:  # only `fit` compresses; otherwise a checkpoint gives the structure
                 method.attach(model, context)
-            after_next(pl_module, "on_load_checkpoint", lambda c: apply_recipe(model, _recipe_in(c)))
+            after_next(pl_module, "on_load_checkpoint", lambda saved: apply_recipe(model, _recipe_in(saved)))
 
         after_next(pl_module, "setup", after_setup)
 

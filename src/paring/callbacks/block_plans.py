@@ -36,9 +36,9 @@ def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: C
     settings = config.prune
     rule = rule_for(settings.get("score", "magnitude"))  # the score's function, or None for plain magnitudes
     # A score's function asks for data by its parameters' names. These all need a backward pass of the whole model.
-    for name in ("gradient", "fisher", "flow", "movement"):
-        if rule and rule.takes(name):
-            raise ParingError(f"{rule} needs the {name} of the whole model, and not of a block; set trainer.max_epochs")
+    for need in ("gradient", "fisher", "flow", "movement"):
+        if rule and rule.takes(need):
+            raise ParingError(f"{rule} needs the {need} of the whole model, and not of a block; set trainer.max_epochs")
 
     def score(name: str, weight: Tensor, rms: Tensor | None) -> Tensor:
         """Return positive scores for the weight of the layer `name`. `rms` is each input's root mean square."""
@@ -54,7 +54,7 @@ def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: C
     mask_algo = settings.get("mask_algo", "mask_1d")
     if solver == "sparsegpt" and mask_algo != "mask_1d":
         raise ParingError("blocks.solver=sparsegpt needs prune.mask_algo=mask_1d")
-    # the N:M pattern, which applies if `sparsity` is None
+    # This N:M pattern applies only if `sparsity` is None.
     n = settings.get("n", 2)
     m = settings.get("m", 4)
     pruning = Pruning(settings.sparsity, n, m, mask_algo, solver, settings.get("iterations", 0))

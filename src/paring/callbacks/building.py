@@ -35,7 +35,7 @@ def _users_callback(method: Method, config: Config, callback_type: type) -> Any:
     }
     path = keywords.pop("_target_")
     del keywords["kind"]  # it only chooses the method, as `_target_` chooses the class
-    return call_target(path, f"{method.group}._target_", keywords, {})
+    return call_target(path, f"{method.group}._target_", keywords, offered={})
 
 
 def _callback(method: Method, config: Config, keywords: Keywords) -> Any:

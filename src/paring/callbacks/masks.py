@@ -82,13 +82,13 @@ class ScheduledPruning(CompressionCallback[WindowOptions]):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch_steps = steps_per_epoch(trainer)
         total = total_steps(trainer)
-        start = self.options.start_epoch
-        end = self.options.end_epoch
-        first = int(start * epoch_steps)
+        start_epoch = self.options.start_epoch
+        end_epoch = self.options.end_epoch
+        first = int(start_epoch * epoch_steps)  # this, `total` and `stop` count optimizer steps
         if first >= total:
-            raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
+            raise ParingError(f"start_epoch={start_epoch} is past the end of training, so nothing would be pruned")
         usual_stop = first + round((total - first) * _DEFAULT_WINDOW)
-        stop = usual_stop if end is None else min(round(end * epoch_steps), total)
+        stop = usual_stop if end_epoch is None else min(round(end_epoch * epoch_steps), total)
         self.updates = range(first, max(stop, first + 1), self.options.mini_batch_pruning_frequency)  # at least one
         self.done = bisect_left(self.updates, trainer.global_step)  # how many updates a resumed run has behind it
         if self.done == len(self.updates):

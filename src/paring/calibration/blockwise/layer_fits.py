@@ -155,8 +155,9 @@ class Rounding:
 
     def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None) -> Coded:
         """Return the rounded weight. Pruned weights, for which the mask `kept` is false, stay zero."""
+        # First make up for the error E, if the stats have one. A pruned weight is left out, as it would lose its zeros.
         if stats is not None and stats.cross is not None and kept.all():
-            weight = stats.corrected(weight)  # this would fill in the zeros of a pruned weight
+            weight = stats.corrected(weight)
         # `costs` says how much an error counts for each input. `parts` are the format's scales, and any offsets.
         costs = torch.ones_like(weight[0]) if stats is None else stats.hessian.diagonal()
         parts = self.form.fitted(weight, costs if self.searched else None)
@@ -174,9 +175,8 @@ class Rounding:
             damping = stats.damping
             shrink_correlations(hessian[None], stats.tokens)  # takes out, in place, the part that is due to chance
         else:
-            # this Hessian has its damping already
             hessian = stats.damped
-            damping = 0.0
+            damping = 0.0  # this Hessian has its damping already
         rounded = compensated_round(
             spread(shifted),
             hessian[None],
@@ -185,7 +185,8 @@ class Rounding:
             kept[None],
             damping=damping,
             low=spread(grid.low),
-            # Polishing is a further pass, which lowers the remaining error by coordinate descent.
+            # Polishing is a further pass, which lowers the remaining error by coordinate descent. A pruned weight
+            # always gets it, to win back the error that was moved onto its zeros.
             polish=self.rule == "sequential" or not kept.all(),
             rounding=self.form.nearest,
         )

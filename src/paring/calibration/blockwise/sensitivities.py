@@ -107,9 +107,8 @@ def sensitivities_of(
         """Sample a next token at each position, and return the gradient of their summed loss at the head's input."""
         states = states.clone().requires_grad_()
         logits = stack.logits(states)[0]
-        drawn = torch.multinomial(logits.detach().softmax(1).cpu(), 1, generator=token_generator)[:, 0].to(
-            logits.device
-        )
+        probabilities = logits.detach().softmax(1).cpu()  # the generator is on the CPU
+        drawn = torch.multinomial(probabilities, 1, generator=token_generator)[:, 0].to(logits.device)
         return torch.autograd.grad(F.cross_entropy(logits, drawn, reduction="sum"), states)[0]
 
     with stack.head_on_device(), _measuring({head: stack.head}, results, tokens, damping):
@@ -119,10 +118,10 @@ def sensitivities_of(
         )
     for index in counted(blocks[::-1], "Measuring sensitivity, backward", progress):
         block = stack.block(index)
-        at_output = gradients
+        output_gradients = gradients
         gradients = Spool((), scratch)
         with _measuring(linear_layers(block.inner, f"{stack.path}.{index}"), results, tokens, damping):
-            for window, gradient in zip(inputs[index], at_output, strict=True):
+            for window, gradient in zip(inputs[index], output_gradients, strict=True):
                 states = window.clone().requires_grad_()
                 output = block(states)
                 gradients.append(torch.autograd.grad(output, states, gradient.to(output))[0])

@@ -77,11 +77,11 @@ def wiring_of(block: Block, states: Tensor) -> Wiring:
     groups: dict[int, list[str]] = {}  # by the identity of the tensor that the layers read
     outputs = {}  # those that have the size of the residual stream, and so may be added to it
     for name, (first_call, *later_calls) in calls.items():
-        x, y = first_call
-        if not later_calls and x.shape[:-1].numel() == states.shape[1]:  # it ran once, on all the tokens
-            groups.setdefault(id(x), []).append(name)
-            if y.numel() == added.numel():
-                outputs[name] = y.flatten()
+        layer_input, layer_output = first_call
+        if not later_calls and layer_input.shape[:-1].numel() == states.shape[1]:  # it ran once, on all the tokens
+            groups.setdefault(id(layer_input), []).append(name)
+            if layer_output.numel() == added.numel():
+                outputs[name] = layer_output.flatten()
     return Wiring(list(groups.values()), _writers(outputs, states.flatten(), added))
 
 

@@ -135,17 +135,19 @@ class Scanner:
         self.weights_hash = weights_hash(model)
         self.task = task or ClassScorer()
 
-        first, labels, *_ = batches[0]
-        example = few(first)  # two samples, if the batch can be divided
+        first_inputs, labels, *_ = batches[0]
+        example = few(first_inputs)  # two samples, if the batch can be divided
         float_copy = widened(copy_of(model))  # in float32, if the model is in 16 bits
         self.names = list(prunable_layers(float_copy, exclude=exclude, example_input=example))
         self.model = folded_copy(float_copy, example)
 
-        are_tensors = isinstance(first, Tensor) and isinstance(labels, Tensor) and len(first) == len(labels)
+        are_tensors = (
+            isinstance(first_inputs, Tensor) and isinstance(labels, Tensor) and len(first_inputs) == len(labels)
+        )
         if are_tensors:  # such data can be put into the batches and the memory format that run fastest
             layout = faster_layout(self.model, example)
             on_cpu = device_of(self.model).type == "cpu"
-            size = max(_VALUES_PER_BATCH // first[0].numel(), _SMALLEST_BATCH) if on_cpu else len(first)
+            size = max(_VALUES_PER_BATCH // first_inputs[0].numel(), _SMALLEST_BATCH) if on_cpu else len(first_inputs)
             batches = Spool((x.to(memory_format=layout), y) for x, y in _regrouped(batches, size))
         # A `Spool` is a sequence that moves its tensors to disk once they take too much memory.
         self.inputs = Spool(batch[0] for batch in batches)
