@@ -47,7 +47,8 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
 
     def note(func: object, args: Any, _: object) -> None:
         nonlocal uses_strides
-        # `x.view(dtype)` is left out, since it changes the type and not the shape.
+        # A tensor with four axes is taken for a feature map. `x.view(dtype)` is left out, since it changes the type and
+        # not the shape.
         if function_name(func) in _STRIDE_DEPENDENT and args[0].dim() == 4 and not isinstance(args[-1], torch.dtype):
             # With a single channel or a single pixel, both layouts are the same in memory.
             uses_strides |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1

@@ -46,13 +46,14 @@ class Absent(Tensor):
         meta_args = map(_on_meta, blanks.args)
         meta_kwargs = {key: _on_meta(value) for key, value in blanks.kwargs.items()}
         result = func(*meta_args, **meta_kwargs)
+        # A function works in place if it assigns to items, or if it returns its own first argument, as `add_` does.
         in_place = function_name(func) == "__setitem__" or (args and result is blanks.args[0])
         if in_place:  # the first argument now depends on all the operands, and any value that it had is out of date
             if not isinstance(args[0], Absent):
                 raise RuntimeError("an absent value would be written to a real tensor")
             args[0].sources = sources
             args[0].value = None
-        if not tensors_in(result):  # such as a shape
+        if not tensors_in(result):  # the result is a plain value, such as a shape
             return result
         return map_tensors(lambda _, tensor: _placeholder(tensor, sources, home), result)
 

@@ -32,16 +32,16 @@ def _as_in_the_first_run(x: Tensor, modules: list[nn.Module], recomputing: bool)
     key = x.shape, float(x.detach().float().sum())  # a fingerprint of the input, to tell a module's calls apart
     present = {module: dict(module._buffers) for module in modules}
     for module, buffers in present.items():
-        calls = vars(module).setdefault("_checkpointed_calls", {})  # the buffers before each call, by its key
+        records = vars(module).setdefault("_checkpointed_calls", {})  # the buffers before each call, by its key
         if recomputing:
             # If this call was not recorded, take the latest record, or else the present buffers.
-            before = calls.get(key) or next(reversed(calls.values()), buffers)
+            before = records.get(key) or next(reversed(records.values()), buffers)
             module._buffers.update(cloned(before))
         else:
-            calls.pop(key, None)  # so that this record goes to the end of the dict, as the latest
-            calls[key] = cloned(buffers)
-            if len(calls) > _CALLS_KEPT:
-                del calls[next(iter(calls))]  # the oldest
+            records.pop(key, None)  # so that this record goes to the end of the dict, as the latest
+            records[key] = cloned(buffers)
+            if len(records) > _CALLS_KEPT:
+                del records[next(iter(records))]  # the oldest
     try:
         yield
     finally:

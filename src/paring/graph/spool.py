@@ -17,7 +17,7 @@ from paring.graph.trees import map_tensors, tensor_list
 from paring.system.allocator import limit_freed_memory
 
 Item = TypeVar("Item")
-MEMORY_BYTES = 256 * 2**20
+MEMORY_BYTES = 256 * 2**20  # the most bytes of tensors that one spool keeps in memory
 
 
 class _Stored(NamedTuple):

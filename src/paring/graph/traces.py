@@ -74,17 +74,18 @@ def _random_state() -> object:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
-def _unpacked_like(outline: Any, whole: Any) -> Any:
-    """Index the single proxy `whole` into a proxy for each part, nested in the same containers as `outline`.
+def _unpacked_like(template: Any, whole: Any) -> Any:
+    """Index the single proxy `whole` into a proxy for each part, nested in the same containers as `template`.
 
-    For the outline `(a, {"k": b})` of two proxies, the result is `(whole[0], {"k": whole[1]["k"]})`.
+    For the template `(a, {"k": b})` of two proxies, the result is `(whole[0], {"k": whole[1]["k"]})`.
     """
-    if isinstance(outline, list | tuple):
-        parts = [_unpacked_like(part, whole[index]) for index, part in enumerate(outline)]
-        return type(outline)(*parts) if hasattr(outline, "_fields") else type(outline)(parts)
-    if isinstance(outline, dict):
-        return type(outline)({key: _unpacked_like(part, whole[key]) for key, part in outline.items()})
-    return whole if isinstance(outline, fx.Proxy) else outline
+    if isinstance(template, list | tuple):
+        parts = [_unpacked_like(part, whole[index]) for index, part in enumerate(template)]
+        # A named tuple, which has `_fields`, is built from separate arguments.
+        return type(template)(*parts) if hasattr(template, "_fields") else type(template)(parts)
+    if isinstance(template, dict):
+        return type(template)({key: _unpacked_like(part, whole[key]) for key, part in template.items()})
+    return whole if isinstance(template, fx.Proxy) else template
 
 
 class _Tracer(fx.Tracer):
@@ -93,7 +94,7 @@ class _Tracer(fx.Tracer):
     A key such as "layer1.0/add#0" consists of the module's path, the operator, and the number of earlier such nodes.
     """
 
-    proxy_buffer_attributes = True
+    proxy_buffer_attributes = True  # torch.fx then traces what is computed from a buffer, as it does for a parameter
 
     def __init__(self, leaves: Collection[nn.Module], hooks: str) -> None:
         super().__init__()
@@ -117,18 +118,18 @@ class _Tracer(fx.Tracer):
 
         By itself, torch.fx inlines the hooks of a module that it looks into: they run only once, on proxies.
         """
-        if self.hooks == "inline" or not has_hooks(m) or self.is_leaf_module(m, ""):
+        if self.hooks == "inline" or not has_hooks(m) or self.is_leaf_module(m, module_qualified_name=""):
             return super().call_module(m, forward, args, kwargs)
         if self.hooks == "skip":
             return super().call_module(m, m.forward, args, kwargs)
         # The graph gets the module itself as a value, and passes it to the functions that run its hooks.
-        block = self.create_proxy("get_attr", self.path_of_module(m), (), {})
+        module_proxy = self.create_proxy("get_attr", self.path_of_module(m), (), {})
         if m._forward_pre_hooks:
-            hooked = self.create_proxy("call_function", run_pre_hooks, (block, args, kwargs), {})
+            hooked = self.create_proxy("call_function", run_pre_hooks, (module_proxy, args, kwargs), {})
             args, kwargs = _unpacked_like((args, kwargs), hooked)
         output = super().call_module(m, m.forward, args, kwargs)
         if m._forward_hooks:
-            hooked = self.create_proxy("call_function", run_hooks, (block, args, kwargs, output), {})
+            hooked = self.create_proxy("call_function", run_hooks, (module_proxy, args, kwargs, output), {})
             output = _unpacked_like(output, hooked)
         return output
 
@@ -176,7 +177,7 @@ def trace(
     if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
         raise UntraceableError("its forward takes *args or **kwargs")
     if example is not None:
-        unusual = unusual_arguments(model, (), by_name(model, example))
+        unusual = unusual_arguments(model, args=(), kwargs=by_name(model, example))
         if unusual:
             raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
     # Each module's live attributes and a saved copy, to notice and undo whatever the forward sets.
@@ -188,6 +189,7 @@ def trace(
     except Exception as error:  # the forward is the user's code, run on proxies: it can raise anything
         raise UntraceableError(first_line(error)[:120] or type(error).__name__) from error
     finally:
+        # These are the attributes that the forward has added or replaced.
         written = [
             name for live, saved in attributes for name in live if name not in saved or live[name] is not saved[name]
         ]
@@ -250,8 +252,8 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
     if module is not None:
         return _KIND_OF.get(type(module).__name__)
     # A name is trusted only for a method, or for a function of torch or of Python's `operator` module.
-    is_torchs = node.op == "call_function" and (node.target.__module__ or "").startswith(("torch", "_operator"))
-    if node.op != "call_method" and not is_torchs:
+    from_torch = node.op == "call_function" and (node.target.__module__ or "").startswith(("torch", "_operator"))
+    if node.op != "call_method" and not from_torch:
         return None
     name = function_name(node.target)
     # The arguments of `pad` are (input, pad, mode, value).

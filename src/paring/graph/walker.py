@@ -158,16 +158,16 @@ class Walker:
 
         `visit` decides whether the module runs. Raise if the calls differ from those that were recorded.
         """
-        position = 0
+        next_index = 0
 
         def handle(module: nn.Module, run: _Run, arguments: Call) -> Any:
-            nonlocal position
-            index = position
+            nonlocal next_index
+            index = next_index
             if index >= len(self.called) or self.called[index] is not module:
                 raise RuntimeError("the model takes another path")
-            position += 1
+            next_index += 1
             output = visit(index, run, arguments)
-            position = self.ends[index]  # past the inner calls, which `visit` may have skipped
+            next_index = self.ends[index]  # past the inner calls, which `visit` may have skipped
             return output
 
         return self._call(inputs, handle)
@@ -219,7 +219,7 @@ class Walker:
         """Walk the batches through every cut, and return the model's output for the first one."""
         self._rewind(batches)
         for cut in self.needed:
-            for _ in self._walk(self.called[cut], first=cut, cut=cut, strict=True):
+            for _ in self._walk(self.called[cut], first_index=cut, cut=cut, strict=True):
                 pass  # the walk moves on only as the generator is consumed
         return flat_output(self._finish(0, self.states[0] or _State()))  # as one vector
 
@@ -246,13 +246,13 @@ class Walker:
 
         return sources_of(self._follow(example, visit)) | needed
 
-    def _replay(self, batch: int, state: _State, cut: int, layer: nn.Module) -> tuple[list[Call], _State]:
+    def _replay(self, batch_index: int, state: _State, cut: int, layer: nn.Module) -> tuple[list[Call], _State]:
         """Run a batch from `state` up to the last call of `layer`.
 
         Return the arguments of each of the layer's calls, and the batch's state at `cut`.
         """
         calls = []
-        outlines = self.outlines[batch]
+        outlines = self.outlines[batch_index]
         needed = self.needed.get(cut, ())
         next_state = _State(cut, {key: value for key, value in state.held.items() if key in needed})
 
@@ -278,76 +278,79 @@ class Walker:
                 next_state.held[index] = cloned(present)
             return output
 
-        self._follow(self.batches[batch], visit)
+        self._follow(self.batches[batch_index], visit)
         if not calls or placeholders_in([calls, next_state.held]):
             raise RuntimeError(_NOT_KEPT)
         return calls, next_state
 
-    def _finish(self, batch: int, state: _State) -> Any:
+    def _finish(self, batch_index: int, state: _State) -> Any:
         """Run a batch from `state` to the end, and return the model's output."""
 
         def visit(index: int, run: _Run, arguments: Call) -> Any:
-            if self.ends[index] <= state.cut:
-                return state.recall(index, arguments, self.outlines[batch][index])
+            if self.ends[index] <= state.cut:  # this call has finished, so it is skipped
+                return state.recall(index, arguments, self.outlines[batch_index][index])
             return run()
 
-        output = filled(self._follow(self.batches[batch], visit))
+        output = filled(self._follow(self.batches[batch_index], visit))
         if placeholders_in(output):
             raise RuntimeError(_NOT_KEPT)
         return output
 
-    def _output(self, batch: int) -> Any:
+    def _output(self, batch_index: int) -> Any:
         """Return the model's output for a batch: from its cut on if it can be replayed, and else from the start."""
-        state = self.states[batch]
-        if state and state.cut:
+        state = self.states[batch_index]
+        if state and state.cut:  # the batch can be replayed, and has moved on from the start
             # A changed layer may send the model down another path, which makes the replay fail. If the fault lies in
             # the model itself, the whole pass below raises it again.
             with suppress(Exception):
-                return self._finish(batch, state)
-        return self._call(self.batches[batch], None)
+                return self._finish(batch_index, state)
+        return self._call(self.batches[batch_index], handle=None)
 
-    def _from_start(self, batch: int, layer: nn.Module) -> list[Call]:
+    def _from_start(self, batch_index: int, layer: nn.Module) -> list[Call]:
         """Return the layer's calls in a whole pass of the model over one batch."""
         calls: list[Call] = []
         with layer.register_forward_pre_hook(
             lambda _, args, kwargs: calls.append(cloned(Call(*args, **kwargs))), with_kwargs=True
         ):
-            call(self.model, self.batches[batch])
+            call(self.model, self.batches[batch_index])
         return calls
 
     def _fits(self, state: _State | None) -> bool:
         """Return whether a state of this size for every batch would fit into `memory_mb`."""
         return sum(x.nbytes for x in tensor_list(state)) * len(self.batches) <= self.memory_mb * 2**20
 
-    def _walk(self, layer: nn.Module, first: int, cut: int, *, strict: bool = False) -> Iterator[Call]:
+    def _walk(self, layer: nn.Module, first_index: int, cut: int, *, strict: bool = False) -> Iterator[Call]:
         """Yield the arguments of the layer's calls in every batch, and move each batch on to `cut`.
 
-        `first` is the number of the layer's first call. A batch that cannot be replayed gets a whole pass from the
-        start. With `strict`, its error is raised instead.
+        `first_index` is the number of the layer's first call. A batch that cannot be replayed gets a whole pass from
+        the start. With `strict`, which the trial in `_plan` uses, its error is raised instead.
+
+        If `cut` is the present cut, `self.cut`, the walk stays where it is and no new states are stored.
         """
-        # The batches' states at `cut`. A `Spool` is a list that overflows to disk.
+        # The batches' states at `cut`. Unless `memory_mb` is given, they go in a `Spool`, which overflows to disk.
         states: Any = Spool((), self.scratch) if self.memory_mb == math.inf else []
-        for batch, state in enumerate(self.states):
+        for batch_index, state in enumerate(self.states):
             calls = None
             # A batch can be replayed if it has a state, the walk has cuts, and the layer has not been passed yet.
-            if state and self.needed and first >= state.cut:
+            if state and self.needed and first_index >= state.cut:
                 try:
                     # The trial replays twice. If a pass changes the held values, only the second one goes wrong.
                     if strict:
-                        self._replay(batch, state, cut, layer)
-                    calls, state = self._replay(batch, state, cut, layer)
+                        self._replay(batch_index, state, cut, layer)
+                    calls, state = self._replay(batch_index, state, cut, layer)
                 except Exception as error:  # if the model itself is at fault, the pass from the start raises again
                     if strict or isinstance(error, NEVER_THE_MODELS):
                         raise
                     _warn_of_slowness(len(self.needed), f"{type(error).__name__}: {error}")
                     state = None
-            if batch == 0 and cut != self.cut and not self._fits(state):
+            # The first batch's state serves to estimate the memory that all the states would take.
+            if batch_index == 0 and cut != self.cut and not self._fits(state):
                 # Too much would have to be held at this cut, so give it up and stay at the present one.
                 del self.needed[cut]
                 cut = self.cut
             if cut != self.cut:
                 states.append(state)
-            yield from self._from_start(batch, layer) if calls is None else calls
+            yield from self._from_start(batch_index, layer) if calls is None else calls
         if cut != self.cut:
             self.states = states
             self.cut = cut
@@ -355,19 +358,19 @@ class Walker:
     def calls(self, layer: nn.Module) -> Iterator[Call]:
         """Yield the arguments of each call of `layer`, in every batch. An earlier layer starts the walk anew."""
         # A layer that did not run in the trial gets -1, which lies before every cut, so `_walk` gives it whole passes.
-        first = self.first_call.get(layer, -1)
-        if 0 <= first < self.cut:
+        first_index = self.first_call.get(layer, -1)
+        if 0 <= first_index < self.cut:
             self._rewind(self.batches)
-        cut = first if first in self.needed else self.cut
+        cut = first_index if first_index in self.needed else self.cut
         with self._intercepted():
-            yield from self._walk(layer, first, cut)
+            yield from self._walk(layer, first_index, cut)
 
     def advance(self, layer: nn.Module | None) -> None:
         """Move to the first call of `layer`, or as near before it as the walk can. None stands for the start."""
-        first = self.first_call.get(layer, 0) if layer else 0
-        if first < self.cut:
+        first_index = self.first_call.get(layer, 0) if layer else 0
+        if first_index < self.cut:
             self._rewind(self.batches)
-        cut = max((cut for cut in self.needed if cut <= first), default=0)
+        cut = max((candidate for candidate in self.needed if candidate <= first_index), default=0)
         if cut > self.cut:
             for _ in self.calls(self.called[cut]):
                 if cut not in self.needed:  # `_walk` has given the cut up, since its values do not fit in memory

@@ -4,10 +4,11 @@ from torch import fx, nn
 
 from paring.graph.traces import UntraceableError, consumers, first_input, kind_of, module_of, operator_name
 
+# These functions and methods give a view of their input. "getattr" stands for attributes such as `x.T`.
 _VIEWS = ("narrow", "select", "expand", "expand_as", "view_as", "chunk", "split", "unbind", "t", "detach", "getattr")
 # Operators of the kind "move", such as `reshape`, pass values on without changing them, and mostly give a view. Those
 # with one of these words in their name give new memory instead.
-_COPIES = ("pool", "pad")
+_COPYING_WORDS = ("pool", "pad")
 _NOT_IN_PLACE = ("and_", "or_", "is_", "not_", "requires_grad_")  # despite their last underscore
 
 
@@ -27,7 +28,7 @@ def _written_by(model: nn.Module, node: fx.Node) -> fx.Node | None:
 def _is_view(model: nn.Module, node: fx.Node) -> bool:
     """Return whether the node's result may share memory with its first input."""
     name = operator_name(model, node)
-    only_moves = kind_of(model, node) in ("identity", "move") and not any(word in name for word in _COPIES)
+    only_moves = kind_of(model, node) in ("identity", "move") and not any(word in name for word in _COPYING_WORDS)
     return first_input(node) is not None and (only_moves or (node.op != "call_module" and name in _VIEWS))
 
 

@@ -50,6 +50,7 @@ class ShippedFile:
         # An older file may record no task, and then gets the one that was the default.
         self.task = PluginConfig(metadata.get("task") or migrations.FORMER_DEFAULT_TASK)
         self.steps: PlainData = metadata["preprocessing"]
+        # The steps for images have the key "center_crop", and those for texts have "max_length".
         self.preprocessing = Preprocessing.described(self.steps) if "center_crop" in self.steps else None
         self.encoder = Encoder.beside(path, self.steps) if "max_length" in self.steps else None
         self.problems: dict[str, str] = {}

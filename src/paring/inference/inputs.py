@@ -42,7 +42,7 @@ def _texts_in(argument: str, columns: Sequence[str]) -> list[Text]:
         return [text for path in files for text in _texts_in(str(path), columns)]
     if not os.path.isfile(argument):
         # The argument is then the text itself, unless it looks like a mistyped path: its folder exists, or it is one
-        # word with an ending such as ".csv".
+        # word with an ending such as ".csv". `rstrip` keeps the root "/" from counting as such a folder.
         has_folder = os.path.isdir(os.path.dirname(argument).rstrip("/"))
         if has_folder or (suffix in _MAY_HOLD_TEXTS and " " not in argument):
             raise ParingError(f"{argument} looks like a file, but there is none")
@@ -88,4 +88,5 @@ def inputs_for(file: ShippedFile, arguments: Sequence[str], size: int) -> NamedB
     if encoder is None:
         return _array_inputs(arguments)
     texts = [text for argument in arguments for text in _texts_in(argument, encoder.columns)]
+    # A sample's name is its text, with a tab between the two texts of a pair.
     return ((["\t".join(text) for text in batch], encoder(batch)) for batch in chunks(texts, size))

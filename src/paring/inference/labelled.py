@@ -30,14 +30,14 @@ def labelled_texts(file: ShippedFile, encoder: Encoder, settings: DataConfig, *,
     classes.
     """
     columns = settings.text or encoder.columns
-    label = str(settings.label)
+    label_column = str(settings.label)
     if len(columns) != len(encoder.columns):
         raise ParingError(f"data.text must name {len(encoder.columns)} columns, as the run's did")
-    rows = labelled_rows(Path(settings.root), columns, label)
+    rows = labelled_rows(Path(settings.root), columns, label_column)
     file.notes += rows.notes
     if numbers:
         # The last argument is the decimal mark. It is a point if the table stores numbers and not text (`rows.typed`).
-        targets = torch.tensor(numbers_of(rows.labels, label, "point" if rows.typed else settings.decimal))
+        targets = torch.tensor(numbers_of(rows.labels, label_column, "point" if rows.typed else settings.decimal))
     else:
         indices = indices_in(file.classes, rows.labels)
         if indices is None:

@@ -45,8 +45,13 @@ def preparation_for(steps: PlainData) -> Preparation:
     description = render("paring.inference", "preparation.md.jinja", steps=steps).strip()
     if "center_crop" in steps:
         helpers = (ParingError, pixels.unit_values, pixels.eight_bits, pixels.crop_start, pixels.resized)
-        imports = "from PIL import Image, ImageOps\n"
-        return Preparation("IMAGE_OR_FOLDER", description, (*helpers, standalone.images), ("pillow",), imports)
+        return Preparation(
+            "IMAGE_OR_FOLDER",
+            description,
+            functions=(*helpers, standalone.images),
+            packages=("pillow",),
+            imports="from PIL import Image, ImageOps\n",
+        )
     if "max_length" in steps:
-        return Preparation("TEXT", description, (standalone.texts,), (_TOKENIZERS,))
-    return Preparation("SAMPLE.npy", description, (standalone.arrays,))
+        return Preparation("TEXT", description, functions=(standalone.texts,), packages=(_TOKENIZERS,))
+    return Preparation("SAMPLE.npy", description, functions=(standalone.arrays,))

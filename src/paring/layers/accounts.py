@@ -115,13 +115,13 @@ def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
     """
     shares: dict[str, float] = {}
 
-    def count(name: str, quantizer: ActivationQuantizer, args: tuple[Tensor], output: object) -> None:
+    def record_share(name: str, quantizer: ActivationQuantizer, args: tuple[Tensor], output: object) -> None:
         x = quantizer.clamped(quantizer.unrounded(args[0]))  # the values as they are just before rounding
         largest_on_grid = max(map(abs, quantizer.bounds)) * quantizer.scale(x)
         shares[name] = float((x.abs() > 2 * largest_on_grid).float().mean())
 
     hooks = {
-        module: partial(count, name)
+        module: partial(record_share, name)
         for name, module in model.named_modules()
         if isinstance(module, ActivationQuantizer) and module.active
     }

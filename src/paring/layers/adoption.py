@@ -2,8 +2,8 @@
 
 A layer's "slots" are the places for a mask, a folded batch norm and quantizers, which the methods fill later. A layer
 gets them by a change of its class to a `CompressedLayer`. The model's "recipe" records which layers have them, and why
-any others were skipped. A layer is "exposed" if code outside its own forward reads its weight. A note that the
-method "all" has skipped a layer means that no method can use it.
+any others were skipped. A layer is "exposed" if code outside its own forward reads its weight. A layer that no method
+can use is noted as skipped under the method name "all".
 """
 
 from collections import defaultdict
@@ -61,6 +61,7 @@ def weight_of(layer: nn.Module) -> nn.Parameter | None:
         return layer.parameter
     if source_of(layer) is not None:  # a parametrization or a hook computes the weight
         return next(iter(originals_of(layer).values()), None)
+    # If the layer is parametrized all the same, the parametrization covers a tensor other than the weight.
     return None if is_parametrized(layer) else layer._parameters.get(COMPRESSED_TYPES[plain_type(layer)].weight_name)
 
 
@@ -101,6 +102,7 @@ def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
     weight = weight_of(layer)
     # A `TurnedLinear` is a linear layer that stores its weight transposed, as GPT-2's layers do.
     base = TurnedLinear if isinstance(layer, TurnedLinear) else plain_type(layer)
+    # A subclass that overrides either of these methods may compute something different from torch's layer.
     overridden = any(getattr(type(layer), f, None) is not getattr(base, f, None) for f in ("forward", "_conv_forward"))
     if overridden and not (base is nn.Linear and _is_plain_linear(layer)):
         return f"{type(layer).__name__} has a forward of its own"
@@ -109,6 +111,7 @@ def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
     if isinstance(layer, TABLES) and layer.max_norm is not None:
         return "it renormalises its rows"
     for holder in holders[weight]:
+        # Under `parametrize`, the layer's own list of parametrizations holds the weight. That is not sharing.
         if not isinstance(holder, _SUPPORTED) and holder is not source_of(layer):
             return f"it shares its weight with a {type(holder).__name__}"
     return None
@@ -218,10 +221,10 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
 
 def _note_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
     """Note as skipped every weight that belongs to none of `layers` and has no note yet, whatever module holds it."""
-    taken = {weight for layer in layers for weight in (weight_of(layer), *originals_of(layer).values())}
-    listed = list(recipe_of(model).get("skipped", []))
+    covered = {weight for layer in layers for weight in (weight_of(layer), *originals_of(layer).values())}
+    earlier_notes = list(recipe_of(model).get("skipped", []))
     for name, weight in weights_of(model).items():
-        if weight not in taken and not any(owns(entry["name"], name) for entry in listed):
+        if weight not in covered and not any(owns(note["name"], name) for note in earlier_notes):
             path = owner_of(name)
             owner = model.get_submodule(path)
             # The note names the whole module if it holds no supported layer, and otherwise only the parameter.

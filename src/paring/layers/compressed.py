@@ -5,8 +5,8 @@ weight -> mask -> BN scale -> weight quantizer -> conv or linear -> BN correctio
 A slot is an attribute that is None until a method fills it. Pruning fills `mask`, folding a batch norm (BN) into the
 layer fills `norm`, and quantization fills `weight_quantizer` and `input_quantizer`. A quantizer rounds a tensor to a
 grid, whose values are whole "levels" times a scale. Its `rule` says where that scale comes from: "abs_max" takes it
-from the tensor at hand, while "fixed" and "learned" store one that calibration has set. It rounds only
-while it is `active`. Its `channels` is its number of scales if each output has its own, and otherwise None.
+from the tensor at hand, while "fixed" and "learned" store one that calibration has set. It rounds only while it is
+`active`. Its `channels` is its number of scales if each output has its own, and otherwise None.
 
 The slots see each weight as [outputs, inputs of one group, *kernel]. `transposed_if_needed` converts either way between
 that layout and the parameter's, which has the inputs first in a layer such as a transposed conv.
@@ -138,6 +138,7 @@ class CompressedLayer(nn.Module):
         """
         if self.computed and not self.exposed:
             return transposed_if_needed(self, self.masked_weight())
+        # A direct call of `__getattr__` finds the parameter, where `getattr` could come back to the weight's property.
         raw: Any = self.parameter if self.computed else self.holder.__getattr__(self.weight_name)
         if not self.exposed or isinstance(raw, fx.Proxy):  # the parameter is a proxy while torch.fx traces
             return raw
@@ -244,6 +245,7 @@ class CompressedLayer(nn.Module):
         if bias is not None and input_scale is not None:
             bias = bias.float()
             least_scale = bias.detach().abs() / (input_scale * _MAX_BIAS_LEVEL)  # at which the bias still fits
+            # A single scale, which has no axes, must be large enough for every output's bias.
             scale = torch.maximum(scale, least_scale if scale.dim() else least_scale.amax())
             bias_scale = scale.detach() * input_scale
             bias = round_through(bias, bias_scale)  # the gradient ignores this rounding
@@ -274,15 +276,17 @@ class CompressedLayer(nn.Module):
         is the norm's running standard deviation, gamma and beta are its weight and bias, and b is the layer's bias.
         """
         sigma = (norm.running_var + norm.eps).sqrt()
-        output = self._operate_rounded(x, self.deployed(observe=True).weight, None)
+        output = self._operate_rounded(x, self.deployed(observe=True).weight, bias=None)
         mean, variance = norm.observe(self.operate(x, self.masked_weight(), self.raw_bias))
-        inverse = (variance + norm.eps).rsqrt()
-        shift = (-mean if self.raw_bias is None else self.raw_bias - mean) * inverse
+        inverse_sigma_b = (variance + norm.eps).rsqrt()
+        # The shift is built up to beta + gamma (b - mu_B) / sigma_B. Any of b, gamma and beta may be missing.
+        shift = (-mean if self.raw_bias is None else self.raw_bias - mean) * inverse_sigma_b
         if norm.weight is not None:
             shift = shift * norm.weight
         if norm.bias is not None:
             shift = shift + norm.bias
-        result = torch.addcmul(along_channels(shift, output), output, along_channels(sigma * inverse, output))
+        # This is shift + output x sigma / sigma_B, for each channel.
+        result = torch.addcmul(along_channels(shift, output), output, along_channels(sigma * inverse_sigma_b, output))
         return result.to(self.parameter.dtype)
 
     def run(self, x: Tensor, quantized: bool) -> Tensor:
@@ -314,7 +318,10 @@ NamedLayers = dict[str, CompressedLayer]
 
 
 class _Called(CompressedLayer):
-    """A layer whose own forward is replaced by `run`. The other layers only supply a weight to other code."""
+    """A layer that the model calls, and whose forward is replaced by `run`.
+
+    By contrast, `CompressedMatrix` and `CompressedAttention` mainly supply a weight for other code to compute with.
+    """
 
     weight = property(CompressedLayer.visible_weight, CompressedLayer.assign_weight)
 
@@ -412,7 +419,7 @@ class _Table(_Called):
             or not quantizer.active
         ):
             return super()._run(x)
-        rows = self.operate(x.flatten(), self.masked_weight(), None)
+        rows = self.operate(x.flatten(), self.masked_weight(), bias=None)
         if quantizer.rule == "abs_max":
             scale = quantizer.scale(rows)
         else:  # look the rows' stored scales up too

@@ -40,14 +40,14 @@ def originals_of(module: nn.Module) -> dict[str, nn.Parameter]:
 def computed_weight(module: nn.Module) -> Tensor:
     """Compute the weight without changing any state. A spectral norm's power iteration is left to `advance`."""
     source = source_of(module)
-    if isinstance(source, nn.Module):
+    if isinstance(source, nn.Module):  # a list of parametrizations, and not a hook
         with in_mode(source, training=False):
             weight: Tensor = source()
     elif isinstance(source, BasePruningMethod):
         weight = source.apply_mask(module)
     elif isinstance(source, SpectralNorm):
         weight = source.compute_weight(module, do_power_iteration=False)
-    else:
+    else:  # the hook of `weight_norm`
         weight = source.compute_weight(module)
     return weight
 
@@ -78,8 +78,8 @@ def state_giving(module: nn.Module, weight: Tensor) -> NamedTensors:
         return {direction: torch.where(norm > 0, weight, 1.0), length: norm}
     if type(step).__name__.endswith("SpectralNorm") and weight.dim() > 1:
         prefix = "weight" if step is source else "parametrizations.weight.0."
-        left = module.get_buffer(f"{prefix}_u")
-        right = module.get_buffer(f"{prefix}_v")
+        u = module.get_buffer(f"{prefix}_u")
+        v = module.get_buffer(f"{prefix}_v")
         # The weight is divided by u' W v, so u is scaled to make that divisor 1.
-        return {names[0]: weight, f"{prefix}_u": left / (left @ weight.movedim(step.dim, 0).flatten(1) @ right)}
+        return {names[0]: weight, f"{prefix}_u": u / (u @ weight.movedim(step.dim, 0).flatten(1) @ v)}
     return {names[0]: weight} if module.get_parameter(names[0]).shape == weight.shape else {}

@@ -55,7 +55,7 @@ def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLay
             if reasons:
                 missed[reasons[0]] += weight.numel()
     if missed.total() > _MOST_MISSED * total:
-        causes = name_some([f"{reason} ({count:,})" for reason, count in missed.most_common()], 3)
+        causes = name_some([f"{reason} ({count:,})" for reason, count in missed.most_common()], limit=3)
         reach = f"{total - missed.total():,} of {total:,} weights ({1 - missed.total() / total:.1%})"
         warn(f"{method} reached only {reach}. Left out: {causes}", stacklevel=4)
 

@@ -58,9 +58,9 @@ class _Finder(fx.Interpreter):
     ) -> None:
         super().__init__(model, graph=graph)
         self.plan = plan
-        calls = Counter(module_of(model, node) for node in graph.nodes)
+        call_counts = Counter(module_of(model, node) for node in graph.nodes)
         self.absorbing = {
-            layer for layer in refittable_layers(model).values() if layer in absorbing and calls[layer] == 1
+            layer for layer in refittable_layers(model).values() if layer in absorbing and call_counts[layer] == 1
         }
         """The layers whose weights may take factors. Each runs once, and shares its weight with no other."""
         self.shapes: dict[fx.Node, torch.Size] = {}
@@ -141,7 +141,7 @@ class _Finder(fx.Interpreter):
         # Here the quantizer does the ReLU6's clipping. Factors are at most 1, so no level stands for more than 6.
         if kind == "relu6" and spec.get("ceiling"):
             return operands
-        if spec.get("function") in _SELF_GATED:
+        if spec.get("function") in _SELF_GATED:  # the quantizer computes x * gate(x), with the gate on the true values
             return operands
         if kind == "mul" and len(operands) == 2:  # factors pass only through the product of a tensor and a gate
             operands = [operand for operand in operands if not self.is_gate(operand)]
@@ -171,6 +171,7 @@ class _Finder(fx.Interpreter):
                     group.update(group_of[operand])
                 group[node] = operands
                 group_of.update(dict.fromkeys(group, group))
+            # Otherwise a new group begins at a layer that can absorb factors, or at a quantizer that only rounds.
             elif self.can_absorb(node) or (path is not None and "function" not in self.plan["quantizers"][path]):
                 group_of[node] = {node: []}
         # Many tensors point to the same group, which is returned once.
@@ -184,7 +185,11 @@ class _Finder(fx.Interpreter):
         return "layernorm" in name or "groupnorm" in name or name in ("gelu", "mish", "elu")
 
     def entry_for(self, members: _Members) -> FactorGroup | None:
-        """Return the group's entry in the plan, or None if factors gain nothing or a reader cannot undo them."""
+        """Return the group's entry in the plan, or None if factors gain nothing or a reader cannot undo them.
+
+        Where no layer can absorb the factors, a quantizer applies them: a "dividing" one divides its input by them, and
+        a "restoring" one multiplies its result by them.
+        """
         tensors = [node for node in self.shapes if node in members]
         quantizers = [path for path in map(self.quantizer_of, tensors) if path]
         channels = self.shapes[tensors[0]][1]

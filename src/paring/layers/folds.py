@@ -164,6 +164,7 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
 
     Give it images augmented as in training: the weights were fitted to those statistics.
     """
+    # A norm without `num_batches_tracked` keeps no running statistics, or has fixed ones.
     norms: list[Any] = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.num_batches_tracked is not None]
     if not norms:
         return

@@ -121,6 +121,7 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
         has_other_zeros = name in recipe.get("rounded", ()) or isinstance(layer, TABLES)
         if not layer.tied_to and not has_other_zeros and has_pruned_zeros(layer.raw_weight):
             pruned[name] = layer
+    # Leave the model alone if no layer is clearly pruned, which includes the case that `pruned` is empty.
     if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):
         return
     pattern_names = set()

@@ -43,7 +43,7 @@ from paring.plugins.target import Target
 
 Tensors = set[fx.Node]
 """Some of the tensors of a traced graph, each as the node that makes it."""
-_CEILINGS = {"relu": math.inf, "relu6": 6.0}  # the value at which each kind of ReLU clips from above
+_CEILINGS = {"relu": math.inf, "relu6": 6.0}  # the kinds of ReLU, and the value at which each clips from above
 # The starts of the names of operators whose result holds none of their input's values, such as `new_zeros`.
 _VALUELESS_OPERATORS = ("new_", "zeros_like", "ones_like", "full_like")
 MOVES = ("identity", "move")  # the kinds of operator that pass values on unchanged
@@ -142,24 +142,24 @@ class Planner:
         return "signed" if module is not None or kind == "add" else None
 
     @cached_property
-    def varying(self) -> Tensors:
+    def nonconstant(self) -> Tensors:
         """Return the tensors that depend on the input's values. The others, such as positions, are constants."""
-        varying = set(self.graph.find_nodes(op="placeholder"))
+        found = set(self.graph.find_nodes(op="placeholder"))
         for node in self.nodes:
-            if node in varying:
+            if node in found:
                 for user in consumers(node):
                     if not function_name(user.target).startswith(_VALUELESS_OPERATORS):
-                        varying.add(user)
-        return varying
+                        found.add(user)
+        return found
 
     @cached_property
-    def feeding(self) -> Tensors:
+    def before_layers(self) -> Tensors:
         """Return the tensors that lead to a layer with weights. After the last such layer, integers gain nothing."""
-        feeding: Tensors = set()
+        found: Tensors = set()
         for node in reversed(self.nodes):
-            if node in feeding or isinstance(module_of(self.model, node), CompressedLayer):
-                feeding.update(node.all_input_nodes)
-        return feeding
+            if node in found or isinstance(module_of(self.model, node), CompressedLayer):
+                found.update(node.all_input_nodes)
+        return found
 
     def integer_tensors(self) -> Tensors:
         """Return the outputs of integer operators, and the inputs of residual adds."""
@@ -170,16 +170,17 @@ class Planner:
         for node, kind in self.kinds.items():
             operands = node.all_input_nodes
             from_integer = any(self.source(operand) in held for operand in operands)
+            # A conv's output is held, but a linear layer's is not.
             if self.is_layer(node) and not isinstance(module_of(self.model, node), nn.Linear):
                 held.add(self.conv_output(node))
             # An add runs on integers only if it leads to a layer with weights, and neither operand is a constant.
-            elif kind == "add" and from_integer and node in self.feeding and self.varying >= set(operands):
+            elif kind == "add" and from_integer and node in self.before_layers and self.nonconstant >= set(operands):
                 held.update([*operands, self.past_activation(node)])
             elif kind in unary and from_integer:
                 held.update([operands[0], node])
             elif self.runtime and kind == "mul" and self.is_gated(operands, held):
                 held.update([*operands, self.past_activation(node)])
-        return held - self.fused_summands(held) if self.fuses else held
+        return (held - self.fused_summands(held)) if self.fuses else held
 
     def is_gated(self, operands: list[fx.Node], held: Tensors) -> bool:
         """Return whether the operands of a product are an integer tensor and a gate.
@@ -222,16 +223,16 @@ class Planner:
             spec["ceiling"] = _CEILINGS.get(kind)
         if self.runtime is None or self.fuses:
             return path
-        # The rest is for a runtime in which a SiLU or the like is an operator of its own. If this tensor is the result
-        # of one, the quantizer computes that function too.
+        # The rest is for a runtime in which an activation such as SiLU is an integer operator of its own. If this
+        # tensor is the result of such an activation, and has at most 8 bits, the quantizer computes the activation too.
         if kind in FUNCTIONS and node.all_input_nodes[0] in held and replaceable and bits <= 8:
             spec["function"] = kind
             spec["ceiling"] = 1.0 if kind == "hardsigmoid" else None  # a hard sigmoid never exceeds 1
+        # If this tensor is the input of such an activation, its grid need only cover the inputs that matter to it.
         user = self.next_step(node)
-        # If this tensor is the input of one, its grid need only cover the inputs that matter to the function.
-        following = None if user is None else self.kinds[user]
-        if following in WINDOWS:
-            spec["window"] = list(WINDOWS[following])
+        user_kind = None if user is None else self.kinds[user]
+        if user_kind in WINDOWS:
+            spec["window"] = list(WINDOWS[user_kind])
         return path
 
     def bits_wanted(self, node: fx.Node) -> Iterator[int]:
@@ -317,6 +318,7 @@ def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
 def with_part(plan: Placement, name: str, part_plan: Placement) -> Placement:
     """Return `plan` joined with `part_plan`, which is the plan of the separately traced module `name`."""
     merged: Any = _renamed(part_plan, partial(child_path, name))  # puts "NAME." before each name in it
+    # Each dict and each list of `plan` is joined with its counterpart, with the entries of `plan` first.
     for key, earlier in plan.items():
         if isinstance(earlier, dict):
             merged[key] = earlier | merged[key]
@@ -331,7 +333,7 @@ def traced_parts(plan: Placement) -> dict[str, Placement]:
 
     The names within each plan are relative to its module. The model itself has the name ''.
     """
-    if "parts" not in plan:
+    if "parts" not in plan:  # the model was traced whole, or not at all
         return {"": plan} if plan["tensors"] else {}
     return {name: _renamed(plan, partial(_name_within, name)) for name in plan["parts"]}
 
@@ -339,7 +341,8 @@ def traced_parts(plan: Placement) -> dict[str, Placement]:
 def _planners(model: nn.Module) -> Iterator[tuple[str, Placement, Planner]]:
     """Yield the name of each traced part, its plan, and a planner on its evaluation graph.
 
-    The keys in the plan name nodes of that graph. The planner has no quantized layers, so it only serves for queries.
+    The keys in the plan name nodes of that graph. The planner has no quantized layers and places no quantizers:
+    it only answers questions about the graph.
     """
     for part, part_plan in traced_parts(placement_of(model)).items():
         module = model.get_submodule(part)

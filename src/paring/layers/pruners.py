@@ -168,7 +168,7 @@ def prune_magnitude(
         raise ParingError("give either a sparsity or a threshold")
     if sparsity is not None and not isinstance(sparsity, Mapping):
         unstructured.require_sparsity(sparsity)
-    if threshold is not None and not threshold > 0:
+    if threshold is not None and not threshold > 0:  # written this way, it refuses NaN too
         raise ParingError(f"threshold={threshold} must be above 0")
     if len(block) != 2 or min(block) < 1:
         raise ParingError(f"block={block} must be two positive sizes: output channels, input channels")
@@ -226,8 +226,9 @@ def decay_pruned_weights(model: nn.Module, decay: float) -> None:
         if trained and layer.mask is not None:
             with torch.enable_grad():
                 weight = layer.raw_weight
-            # The decay is passed back through the weight as a gradient, and so reaches each of those parameters.
-            pulls = torch.autograd.grad(weight, trained, torch.where(layer.mask, 0.0, weight), materialize_grads=True)
-            for parameter, pull in zip(trained, pulls, strict=True):
+            # The pruned values are passed back through the weight as its gradient, and so reach those parameters.
+            pruned_values = torch.where(layer.mask, 0.0, weight)
+            gradients = torch.autograd.grad(weight, trained, pruned_values, materialize_grads=True)
+            for parameter, gradient in zip(trained, gradients, strict=True):
                 assert parameter.grad is not None
-                parameter.grad.add_(pull, alpha=decay)
+                parameter.grad.add_(gradient, alpha=decay)

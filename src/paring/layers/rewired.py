@@ -137,7 +137,8 @@ def _rewired(model: nn.Module, plan: Placement) -> Forward:
     for node in graph.find_nodes(op="call_module"):
         if node.target in plan["fed"]:  # the graph has quantized its input, so the layer need not
             node.update_kwarg("quantized", True)
-    # Neighbouring nodes with the same mark "checkpoint" ran under one checkpoint in the original forward.
+    # Neighbouring nodes with the same mark "checkpoint" ran under one checkpoint in the original forward. Nodes that
+    # only fetch an attribute are left out, since they must stay outside the checkpointed function.
     operators = [node for node in graph.nodes if node.op != "get_attr"]
     for region, members in groupby(operators, lambda node: node.meta.get("checkpoint")):
         if region is not None:
@@ -172,10 +173,10 @@ class RewiredForward:
         training = [module.training for module in self.containers]
         # The first container is the model itself, whose hooks run outside its forward.
         hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]
-        modes = (*training, *hooked, *map(has_hooks, self.activations))
-        if modes not in self.graphs:
-            self.graphs[modes] = _rewired(self.model, self.plan)
-        return self.graphs[modes]
+        key = (*training, *hooked, *map(has_hooks, self.activations))
+        if key not in self.graphs:
+            self.graphs[key] = _rewired(self.model, self.plan)
+        return self.graphs[key]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A graph is traced with the optional arguments at their defaults, so a call may not give them other values.

@@ -121,7 +121,7 @@ def rule_results(
     answers = {}
     with kept_generators():  # restores the random generators' states afterwards
         seed_everything("sample")  # so the statistics are the same whatever was drawn before
-        statistics = {key: find(model, layers, evidence) for key, find in _STATISTICS.items() if rule.takes(key)}
+        statistics = {key: gather(model, layers, evidence) for key, gather in _STATISTICS.items() if rule.takes(key)}
         for name, layer in layers.items():
             weight = (layer.raw_weight * kept_by(layer) if values is None else values[name]).float().contiguous()
             layer_statistics = {key: by_layer[name] for key, by_layer in statistics.items()}

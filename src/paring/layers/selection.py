@@ -33,19 +33,19 @@ def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
     # For each matrix of a recurrent module, this has the name of that module.
     owners = {name: name.rpartition(".")[0] for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
     without_embeddings = [name for name in layers if not isinstance(layers[name], TABLES)]
-    ends = {"@first": without_embeddings[:1], "@last": without_embeddings[-1:]}
+    first_and_last = {"@first": without_embeddings[:1], "@last": without_embeddings[-1:]}
     if isinstance(globs, str):
         globs = [globs]
     matched: set[str] = set()
     for glob in globs:
         # Any other glob is tried on each layer's name, and for a recurrent matrix on its module's name too.
-        hits = ends.get(glob) or [
+        hits = first_and_last.get(glob) or [
             name for name in known if fnmatchcase(name, str(glob)) or fnmatchcase(owners.get(name, name), str(glob))
         ]
         if not hits:
             raise ParingError(
                 f"{option}: {glob!r} matches no layer. A pattern must match a whole name, as 'layer1.*' "
-                f"does. The layers are: {name_some(layers, 12)}"
+                f"does. The layers are: {name_some(layers, limit=12)}"
             )
         matched.update(hits)
     return matched

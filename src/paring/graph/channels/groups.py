@@ -170,6 +170,7 @@ class _Grouping:
 
         It also fills `self.chunks_of_class`, and pins the channels of a balance that cannot shrink.
         """
+        # These are the three sources of balances, in the order in which the docstring of `_Grouping` lists them.
         balances = [[self.classes[labels.flatten()] for labels in entry] for entry in self.ties.balanced]
         balances += [[self.classes[self.ties.sides[side]]] for side in producers]
         balances += self.counted.values()
@@ -201,10 +202,10 @@ class _Grouping:
         for label_class in self.classes[self.group_of == group_id].unique().tolist():
             interchangeable[tuple(self.chunks_of_class[label_class])].append(label_class)
         order = list(chain(*interchangeable.values()))  # interchangeable classes become consecutive channels
-        # A part of the group holds only interchangeable classes, and all parts have one length. So 8 classes of one
-        # sort and 16 of another give three parts of 8.
-        class_counts = map(len, interchangeable.values())  # how many classes there are of each sort
-        group = ChannelGroup(root, width=len(order), parts=len(order) // math.gcd(*class_counts))
+        # A part of the group holds only interchangeable classes, and all parts have one length. So one set of 8
+        # interchangeable classes and another of 16 give three parts of 8.
+        set_sizes = map(len, interchangeable.values())
+        group = ChannelGroup(root, width=len(order), parts=len(order) // math.gcd(*set_sizes))
         channel_of = torch.full((self.ties.count,), -1)  # for each class its channel in this group, or -1
         channel_of[order] = torch.arange(len(order))
         for side, labels in sides.items():
@@ -257,7 +258,8 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
         if getattr(module, "has_slots", False) and (getattr(module, "norm", None) or module.weight_quantizer):
             raise ParingError("edit channels before fold_bn and quantize")
     ties = follow_channels(_unmasked_copy(model), example_input)
-    # A depthwise conv is no producer, since it passes on the channels that it reads.
+    # A depthwise conv is not a producer, since it passes on the channels that it reads. Nor is a layer whose outputs
+    # got no labels, such as one that never ran.
     producers = [
         Side(name, "out")
         for name, module in modules.items()
@@ -268,7 +270,7 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
     for group in groups:
         for member in group.members:
             name, spec, _ = member
-            if spec not in ("in", "out"):
+            if spec not in ("in", "out"):  # the side is something else, such as an attribute that counts channels
                 continue
             if isinstance(modules[name], _LAYERS):
                 layers = group.readers if spec == "in" else group.producers

@@ -112,8 +112,8 @@ class OperatorTies(Ties):
                 continue
             for axis in varying_axes(result):
                 # A norm's vectors lie along the channels, wherever those are. Other operands broadcast from the end.
-                place = 0 if x.dim() == 1 and "norm" in name else axis - len(shape) + x.dim()
-                if place >= 0 and x.shape[place] == shape[axis]:
+                operand_axis = 0 if x.dim() == 1 and "norm" in name else axis - len(shape) + x.dim()
+                if operand_axis >= 0 and x.shape[operand_axis] == shape[axis]:
                     self._tie_sources(result, axis, x)
         return result
 
@@ -132,7 +132,7 @@ class OperatorTies(Ties):
 
     def _product(self, left: Tensor, right: Tensor, result: Tensor) -> Tensor | None:
         """Return the labels of a matrix product. The channels that it sums over are tied together."""
-        remaining = []
+        remaining = []  # each labelled operand's labels, once the summed axis is collapsed
         for x, summed_axis, other in ((left, -1, right), (right, -2, left)):
             labels = self.labels.get(x)
             if labels is None:
@@ -197,10 +197,10 @@ class OperatorTies(Ties):
             self.pin(labels, f"its channels pass through {name} along another axis")
             return None
         if name == "pixel_unshuffle":
-            moved = labels.repeat_interleave(factor**2)
-        elif name == "pixel_shuffle":
+            moved = labels.repeat_interleave(factor**2)  # each channel becomes factor**2 channels
+        elif name == "pixel_shuffle":  # each run of factor**2 channels becomes one channel
             moved = self.collapse(labels.reshape(-1, factor**2), [1])
-        else:
+        else:  # a channel shuffle interleaves `factor` groups, so the channels at the same place in each are tied
             moved = self.collapse(labels.reshape(factor, -1), [0]).repeat_interleave(factor)
         return along(moved, axis, labels.dim())
 
@@ -213,18 +213,23 @@ class OperatorTies(Ties):
         labels = self.labels[args[0]]
         parts = tensor_list(func(labels.expand_as(args[0]), *args[1:], **kwargs))
         moved = list(map(without_repeats, parts))
-        if name in _SPLITS and labels.shape[_axis_argument(args, 2)] > 1:
+        if name in _SPLITS and labels.shape[_axis_argument(args, place=2)] > 1:  # it splits along the channels
             self.balanced.append(moved)
         elif name == "slice":
-            axis = _axis_argument(args, 1)
+            axis = _axis_argument(args, place=1)
             if labels.shape[axis] > max(parts[0].shape[axis], 1):  # the slice leaves some channels out
                 self.balanced.append([labels, *moved])
         return moved
 
-    def _reduced(self, labels: Tensor, options: Any, result: Tensor) -> Tensor | None:
-        """Return the labels after a reduction. `options` starts with its axes. If it has none, all axes are reduced."""
-        axes = [axis for axis in tree_leaves(options[:1]) if type(axis) is int] or list(range(labels.dim()))
+    def _reduced(self, labels: Tensor, later_args: Any, result: Tensor) -> Tensor | None:
+        """Return the labels after a reduction.
+
+        `later_args` are the operator's arguments from its axes on. If they name no axis, all axes are reduced.
+        """
+        # The test of the exact type keeps a flag from being taken for an axis, since a bool is an int too.
+        axes = [axis for axis in tree_leaves(later_args[:1]) if type(axis) is int] or list(range(labels.dim()))
         remaining = self.mix(labels, axes)
+        # Unless the reduction has kept its axes (`keepdim`), the labels lose them too.
         return remaining if remaining is None or result.dim() == labels.dim() else remaining.squeeze(axes)
 
     def _follow(self, func: TorchFunction, name: str, args: Any, kwargs: Any, results: list[Tensor]) -> list[Any]:
@@ -237,10 +242,10 @@ class OperatorTies(Ties):
         result = results[0]
         operands = tensor_list((args, kwargs))
         if name == "cat":
-            return [self._concatenated(x, _axis_argument(args, 1), result)]
+            return [self._concatenated(x, _axis_argument(args, place=1), result)]
         if name == "stack":
             labels = self.aligned(name, x, x[0].shape)
-            return [None if labels is None else labels.unsqueeze(_axis_argument(args, 1))]
+            return [None if labels is None else labels.unsqueeze(_axis_argument(args, place=1))]
         if name in ("mm", "bmm", "addmm", "baddbmm"):
             return [self._product(operands[-2], operands[-1], result)]  # any added term comes first
         if name.startswith("_scaled_dot_product"):
@@ -250,7 +255,7 @@ class OperatorTies(Ties):
             return []
         if isinstance(x, Tensor) and x in self.labels:
             x_labels = self.labels[x]
-            if name in _VIEWS and result.dtype == x.dtype:
+            if name in _VIEWS and result.dtype == x.dtype:  # a change of the shape, and not of the type
                 viewed = without_repeats(x_labels.expand_as(x).reshape(result.shape))
                 if len(varying_axes(viewed)) > 1:  # the channels now span several axes, such as heads and their width
                     self.grids.append(Grid(viewed))
@@ -260,9 +265,9 @@ class OperatorTies(Ties):
             if name in ("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"):
                 return [self._shuffled(name, x_labels, args[1])]
             if name == "glu":
-                values, gates = x_labels.expand_as(x).chunk(2, _axis_argument(args, 1, default=-1))
+                values, gates = x_labels.expand_as(x).chunk(2, _axis_argument(args, place=1, default=-1))
                 return [self.tie(values, gates)]
-            if name in _REDUCTIONS and len(operands) == 1:
+            if name in _REDUCTIONS and len(operands) == 1:  # with two tensors, `max` and `min` are elementwise
                 return [self._reduced(x_labels, args[1:], result)] * len(results)
             if name == "linalg_vector_norm":  # its arguments are the tensor, the norm's order, and then the axes
                 return [self._reduced(x_labels, args[2:], result)]
@@ -284,7 +289,7 @@ class OperatorTies(Ties):
         """
         vectors = []
         for x in parts:
-            sources = self.sources.get(x, ())
+            sources = self.sources.get(x, ())  # if there is just one, `*sources` below unpacks it
             if len(sources) != 1 or x.dim() != 1 or self.shapes.get(*sources) != x.shape:
                 return None
             vectors += sources
@@ -292,7 +297,7 @@ class OperatorTies(Ties):
 
     def apply(self, func: TorchFunction, args: Any, kwargs: Any, output: Any) -> None:
         """Give labels or sources to the results of one operator."""
-        name = func.__name__.partition(".")[0]
+        name = func.__name__.partition(".")[0]  # "add" for the overload "add.Tensor"
         results = tensor_list(output)
         operands = tensor_list((args, kwargs))
         if results and results[0].numel() and any(x in self.labels for x in operands):

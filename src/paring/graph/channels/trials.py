@@ -70,7 +70,7 @@ def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
     """
     results: list[Tensor] = []
 
-    def note(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
+    def record_output(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
         axis = channel_axis(layer)
         kept = kept_channels(output.shape[axis], cuts.get(name, {}).get("out", ()))
         results.append(output.index_select(axis, kept.to(output.device)))
@@ -78,7 +78,7 @@ def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
     with masked(model, cuts) as stack, Ranking() as ranking:
         for name, layer in model.named_modules():
             if isinstance(layer, WEIGHTED):
-                stack.enter_context(layer.register_forward_hook(partial(note, name)))
+                stack.enter_context(layer.register_forward_hook(partial(record_output, name)))
         output = probe(model, example)  # in evaluation, and flattened to one vector
     return results if ranking.seen else [*results, output]
 
@@ -98,7 +98,7 @@ def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
     return len(actual) == len(expected) and all(map(same_output, expected, actual))
 
 
-def _some_of(group: ChannelGroup) -> Tensor:
+def _quarter_of(group: ChannelGroup) -> Tensor:
     """Return a random quarter of the group's channels, at the same positions in each of its equal parts."""
     # `group.run` is the number of channels in one part.
     places = torch.randperm(group.run, generator=torch.Generator().manual_seed(0))
@@ -114,7 +114,7 @@ def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) 
     2. Its "number" members, which are attributes such as `num_heads`, are dropped, so that a cut leaves them alone. The
        forward may use such an attribute for more than a size, for instance to work out a scale.
     """
-    if not groups or is_exact(trial, cuts_for(groups, {group.root: _some_of(group) for group in groups}), example):
+    if not groups or is_exact(trial, cuts_for(groups, {group.root: _quarter_of(group) for group in groups}), example):
         yield from [True] * len(groups)
         return
     group = groups[0]

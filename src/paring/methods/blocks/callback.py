@@ -57,24 +57,25 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
     resembles its input. Where blocks are nested, only the innermost count.
     """
     inputs: dict[str, Tensor | None] = {}
-    calls: dict[str, list[str | None]] = {}  # for each module, what `_bypass_edit` has returned at each of its calls
+    edits_by_call: dict[str, list[str | None]] = {}  # for each module, the result of `_bypass_edit` at each call
 
     def record_input(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         x = next(iter((*args, *kwargs.values())), None)
         inputs[name] = x.clone() if isinstance(x, Tensor) else None  # the block may work in place
 
     def record_edit(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        calls.setdefault(name, []).append(_bypass_edit(inputs.pop(name), output))
+        edits_by_call.setdefault(name, []).append(_bypass_edit(inputs.pop(name), output))
 
     with ExitStack() as hooks, evaluating(model):
         for name, module in model.named_modules():
-            # The model itself has an empty name, and no parent. `make_compressible` returns all its layers by name.
+            # The model itself has an empty name, and no parent.
             in_list = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
+            # Watch the items of a list that hold several layers. `make_compressible` returns all the layers by name.
             if in_list and sum(layer.startswith(f"{name}.") for layer in make_compressible(model)) > 1:
                 hooks.enter_context(module.register_forward_pre_hook(partial(record_input, name), with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(partial(record_edit, name)))
         call(model, example)
-    blocks = {name: edits[0] for name, edits in calls.items() if len(edits) == 1 and edits[0]}
+    blocks = {name: edits[0] for name, edits in edits_by_call.items() if len(edits) == 1 and edits[0]}
     return {name: edit for name, edit in blocks.items() if not any(other.startswith(f"{name}.") for other in blocks)}
 
 
@@ -133,6 +134,7 @@ def prune_blocks(
         with undone(model, list(names)):  # which puts the blocks back afterwards
             remove_channels(model, cuts_for(names))
             outputs = torch.cat([probe(model, batch) for batch in batches])
+        # `batches` may be only the first of `test_batches`, so only the start of `expected` is compared.
         return float((outputs - expected[: len(outputs)]).nan_to_num(nan=0).square().sum() / dense_energy)
 
     # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
@@ -145,7 +147,7 @@ def prune_blocks(
         with suppress(Exception):
             damage([name], test_batches[:1])
             block_macs = sum(n for layer, n in macs_by_layer.items() if layer.startswith(f"{name}."))
-            if count or block_macs:
+            if count or block_macs:  # a block without MACs cannot help to reach the goal `macs`
                 savings[name] = 1.0 if count else block_macs / total_macs
     wanted = count or 1 - (macs or 0)  # the number of blocks, or the share of the MACs, that must go
     if wanted > sum(savings.values()):

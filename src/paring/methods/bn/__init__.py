@@ -11,14 +11,14 @@ from paring.plugins.registry import register
 
 
 class BnOptions(Options):
-    # These are no keys of the config. `_keywords` derives them from it.
+    # A user cannot set these in the config. `_keywords` derives them from the methods that it chooses.
     after_pruning: bool = option(True, config=False)
     at_end: bool = option(False, config=False)
 
 
 def _keywords(config: Config) -> Keywords | None:
     """Return the callback's keywords, which say when the statistics are re-estimated, or None if they never are."""
-    # These are the config's sections that remove channels, blocks or weights, as far as a method is chosen for them.
+    # The sections "shrink" and "prune" remove channels, blocks or weights. Take those in which a method is chosen.
     pruning_steps = [config[group] for group in ("shrink", "prune") if config[group]["kind"] != "none"]
     # With `score=obs` and `refit`, pruning fits the remaining weights so that each output is as near as it can be to
     # the dense one. If no training follows, new statistics would only undo that.

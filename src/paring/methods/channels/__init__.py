@@ -32,8 +32,8 @@ class ChannelOptions(Scanning):
     round_to: Count = option(8, doc="Widths stay multiples of this")
     max_ratio: Share = option(0.9, doc="The most that a layer loses", keyword=float)
     delta_rate: ScanStep = option(0.25, doc="The step of the scan", keyword=float)
-    # The rest are no keys of the config, but keywords of the callback. `loss` is for the score `taylor`, and `group` is
-    # the config's section. The last three say how the file is timed for the goal `latency`.
+    # The rest are only keywords of the callback, and not keys of the config. `loss` is for the score `taylor`, and
+    # `group` is the config's section. The last three say how the file is timed for the goal `latency`.
     loss: Callable[..., Any] | None = option(None, config=False)
     group: Literal["shrink", "prune"] = option("prune", config=False)
     runtime: str = option("cpu", config=False)

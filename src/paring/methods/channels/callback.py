@@ -72,9 +72,9 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         # runs it, or reads its table from the file `sensitivities`.
         probes = probes_for("filter", multiples_below_one(self.options.delta_rate))
         table = table_for(scanner, probes, self.context, self.options.sensitivities, names, self._suffix)
-        # A layer's curve gives the loss of score at each sparsity. All are divided by 1, so the layers count equally.
-        # `extended` continues the curves beyond the highest sparsity that was scanned.
-        curves = budgets.extended(budgets.curves_of(table, budgets.best_metric(table), dict.fromkeys(names, 1)))
+        # A layer's curve gives the loss of score at each sparsity. The same divisor for all makes them count equally.
+        scanned = budgets.curves_of(table, budgets.best_metric(table), divisors=dict.fromkeys(names, 1))
+        curves = budgets.extended(scanned)  # continues them beyond the highest sparsity that was scanned
 
         def counts_at(loss: float) -> Counts:
             """Return the largest cut at which no layer alone loses more than `loss`."""
@@ -117,8 +117,8 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
     def apply(self) -> None:  # called once, before training
         options = self.options
         context = self.context
-        # The recipe records what was done to the model. So options differ from it only if an earlier fit has cut this
-        # model. Cutting it again needs a new goal, which is one of `macs`, `weights`, `latency` and `sparsity`.
+        # If an earlier fit has cut this model, the model's recipe has that fit's options, and `changed` names those
+        # that differ now. Cutting it again needs a new goal: one of `macs`, `weights`, `latency` and `sparsity`.
         if changed := self.changed_since(recipe_of(self.model)):
             if not set(options.goals).intersection(changed):
                 raise ParingError(f"this model has been cut to this target already, with another {', '.join(changed)}")

@@ -75,7 +75,7 @@ class Stopwatch:
         # A kernel describes one call of a layer, by its shapes and its number type.
         self.kernels = kernels_of(self._cut_copy(self.uncut), self.example)
         # A layer is timed at the widths that it has as all groups are cut deeper step by step.
-        ever_deeper = []
+        ever_deeper = []  # for each step, how many channels each side of each layer has lost
         for step in range(_MOST_WIDTHS):
             counts = {root: choices[min(step, len(choices) - 1)] for root, choices in self.choices.items()}
             ever_deeper.append(planner.channels_gone(counts))
@@ -83,8 +83,8 @@ class Stopwatch:
         for name, kernels in counted(self.kernels.items(), "Timing layers", planner.progress):
             # A depthwise conv's inputs narrow together with its outputs, so it has only one side.
             sides = ("out",) if is_depthwise(planner.model.get_submodule(name)) else ("in", "out")
-            gone = {(name, side): sorted({cut[name, side] for cut in ever_deeper}) for side in sides}
-            self.calls += [self._timed(kernel, gone) for kernel in kernels]
+            counts_by_side = {(name, side): sorted({cut[name, side] for cut in ever_deeper}) for side in sides}
+            self.calls += [self._timed(kernel, counts_by_side) for kernel in kernels]
         layers_ms = sum(ms for ms, _ in self.calls)
         layers_macs = sum(planner.macs.values())
         # Operators outside the layers are not timed. Their MACs are taken to cost as much as the layers' do on average.
@@ -99,21 +99,23 @@ class Stopwatch:
             self.number_format(model)
         return model
 
-    def _timed(self, kernel: Kernel, gone: Mapping[LayerSide, list[int]]) -> _TimedCall:
+    def _timed(self, kernel: Kernel, counts_by_side: Mapping[LayerSide, list[int]]) -> _TimedCall:
         """Return the whole kernel's time in ms, and its curves, by timing it with each count of channels removed.
 
-        `gone` has the counts for each side. The first count of each side is zero.
+        The first count of each side is zero, which stands for the whole kernel.
         """
         full = {"in": kernel.inputs, "out": kernel.outputs}
         narrower = [
-            kernel.resized(side, full[side] - count) for (_, side), counts in gone.items() for count in counts[1:]
+            kernel.resized(side, full[side] - count)
+            for (_, side), counts in counts_by_side.items()
+            for count in counts[1:]
         ]
         measure = partial(self.clock.kernel_times, [kernel, *narrower])
         # `timings` is a cache. It calls `measure` only if it has nothing stored under this key.
         whole_ms, *narrower_ms = self.clock.timings.of([kernel, narrower], measure)
         times = iter(narrower_ms)  # in the order of `narrower`, so each side takes the next few
         curves = {}
-        for layer_side, counts in gone.items():
+        for layer_side, counts in counts_by_side.items():
             shares = [next(times) / whole_ms for _ in counts[1:]]
             curves[layer_side] = counts, [1.0, *shares]
         return whole_ms, curves
@@ -164,7 +166,8 @@ def _next_aim(tried: Sequence[TimedCut], share: float) -> float:
     first_slow = sum(cut.measured <= share for cut in tried)  # the index in `ordered` of the first that is too slow
     low, high = ordered[first_slow - 1 : first_slow + 1] if first_slow else (ordered[0], tried[0])
     span = high.estimated - low.estimated
-    # The lower limits on the divisor keep a nearly flat line from sending the aim far away.
+    # The lower limits on the divisor keep a nearly flat line from sending the aim far away: the aim moves at most 20
+    # times as far as the measured share has to, and nothing is divided by zero.
     return low.estimated + (share - low.measured) * span / max(high.measured - low.measured, 0.05 * span, 1e-9)
 
 
