@@ -136,6 +136,7 @@ def expected_input(settings: ModelConfig) -> PlainData:
     For a model that has none, the result says only what is known, such as its usual image size.
     """
     if _has_backbone(settings):
+        _torchvision_weights(settings)  # which refuses a detector
         return {"channels": 3}
     if settings.kind == "timm":
         published = _timm_config(settings)
