@@ -223,7 +223,7 @@ def _summary_run(logger: PlainData, folder: Path, config: PlainData, inner: str)
         root = shlex.quote(str(folder))
         places = f"{root}/wandb/offline-run-* {root}/{inner}/wandb/offline-run-*"
         # The tracker's line either gives the run's address, or says "W&B ran offline" and how to upload this one run.
-        say(f"W&B ran offline. To upload: wandb sync {places}" if "offline" in line else line)
+        say(f"W&B ran offline. To upload: wandb sync {places}" if line.startswith("W&B ran offline") else line)
 
 
 def close_search(record: Record, folder: Path) -> None:
