@@ -396,14 +396,16 @@ def labelled_images(root: Path, notes: list[str]) -> ByClass:
     require_folder(root)
     subfolders = _subfolders(root)
     # A folder counts as a split only if it holds class folders.
-    splits = {_split_named_exactly(entry) for entry in subfolders if _subfolders(entry.path)} - {None}
+    splits = {}
+    for entry in subfolders:
+        name = _split_named_exactly(entry)
+        if name and _subfolders(entry.path):
+            splits[name] = entry.path
     if "train" in splits or (len(subfolders) > 1 and not splits):  # `root` is laid out as for training
         images = held_out(_find_images(root, cache=None, classes_listed=False, notes=notes))
     else:
-        # `root` has held-out splits but no train, or it has at most one class folder. A folder that is no split gets
-        # the key "None", and is never chosen.
-        folders = {str(_split_named_exactly(entry)): entry.path for entry in subfolders}
-        images = _by_class(_entries(held_out(folders) if splits else root), notes)
+        # `root` has held-out splits but no train, or it has at most one class folder.
+        images = _by_class(_entries(held_out(splits) if splits else root), notes)
     by_class = {name: paths for name, paths in images.items() if paths}
     if not by_class or _NO_CLASS in by_class:
         raise ParingError(
