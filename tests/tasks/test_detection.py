@@ -307,3 +307,9 @@ def test_an_image_without_candidates_has_no_boxes(best_only):
     task = build_task({"kind": "detection", "suppression": settings}, "abc")
     (found,) = task.detections({"boxes": torch.zeros(1, 0, 4), "scores": torch.zeros(1, 0, 3)})
     assert found["boxes"].shape == (0, 4)
+
+
+def test_a_loss_that_a_librarys_detector_would_not_use_is_refused():
+    model = detection.ssdlite320_mobilenet_v3_large(weights_backbone=None)
+    with pytest.raises(ParingError, match="applies only with task"):
+        decoder_for(model, (64, 64), loss=lambda output, targets: 0)

@@ -82,6 +82,8 @@ def decoder_for(model: Any, size: Sequence[int], decode: Any = None, loss: Any =
     """
     if decode is not None or not is_detector(model):
         return UserDecoder(size, decode, loss)
+    if loss is not None:
+        raise ParingError("this detector trains by its library's loss; task.loss applies only with task.decode")
     if isinstance(model, detection.FasterRCNN):
         return TwoStageDecoder(model, size, first)
     if isinstance(model, _TORCHVISION):
