@@ -43,7 +43,7 @@ class NarrowAttention:
     def _heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Return the projected queries, keys and values, each as [batch, heads, length, width of a head]."""
         module = self.module
-        project = getattr(module, "project", self._project)  # the ONNX export gives the module a projection of its own
+        project = getattr(module, "project", self._project)  # an export gives the module a projection of its own
         width = module.num_heads * module.head_dim
         if query is key and key is value:  # self-attention, for which one product gives all three
             projected = list(project(query, slice(None)).chunk(3, -1))

@@ -7,8 +7,8 @@ operator between a DequantizeLinear and a QuantizeLinear, so this file writes mu
 Some tensors have "factors", one for each channel, which even out the channels' ranges. The graph carries such a tensor
 divided by its factors. Its "true" values are the undivided ones.
 
-A compressed layer's forward calls its methods `deployed`, for the pruned and rounded weight and bias,
-`quantized_input`, for the rounded input, and `operate`, for the conv or product itself. This file replaces them.
+A compressed layer's forward calls its method `operate` for the conv or product itself, and this file replaces that.
+`targets.stored_model` does the rest, which is the same for other runtimes.
 """
 
 from functools import partial
@@ -19,19 +19,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paring.errors import require_choice
-from paring.graph.calls import copy_of
 from paring.graph.inputs import Inputs
 from paring.graph.weights import TABLES, per_row
 from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers
 from paring.layers.norm import norm_scale
 from paring.layers.placement import placement_of
-from paring.layers.plain import folded_copy
 from paring.layers.quantizers.gates import FACTOR_LEVELS, GATE_LEVELS, GATE_STEPS, GATE_ZERO, along_channels, gated
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer
-from paring.layers.recipe import recipe_of, runtime_of
+from paring.layers.recipe import runtime_of
 from paring.plugins.registry import TARGETS
 from paring.targets.onnx.operators import clip, dequantize_linear, for_each_entry, quantize_linear
+from paring.targets.stored_model import stored_copy
 from paring.targets.weight_types import stored_weight_type
 
 WEIGHT_STORAGE = ("portable", "int8")
@@ -140,49 +139,6 @@ class StoredActivation(nn.Module):
         return dequantize_linear(quantize_linear(x, self.scale, self.zero_point), self.scale, self.zero_point)
 
 
-class Rescaled(nn.Module):
-    """Replaces `quantizer` in a graph whose channels are divided by their factors.
-
-    With `divides`, the module gets undivided values. With `restores`, it must give undivided values. `stored` is the
-    quantizer's stored form, which works on divided values. It is None if calibration has left the quantizer in float,
-    and the quantizer then works on undivided values.
-    """
-
-    before: Tensor | None
-    """Multiplies each channel of the quantizer's input."""
-    after: Tensor | None
-    """Multiplies each channel of its output."""
-
-    def __init__(
-        self, quantizer: ActivationQuantizer, stored: nn.Module | None, *, divides: bool, restores: bool
-    ) -> None:
-        super().__init__()
-        self.quantizer = stored or quantizer
-        factors = quantizer.factors.clone()
-        if stored is None:
-            self.register_buffer("before", None if divides else factors)
-            self.register_buffer("after", None if restores else factors.reciprocal())
-        else:
-            self.register_buffer("before", factors.reciprocal() if divides else None)
-            self.register_buffer("after", factors if restores else None)
-
-    def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.quantizer(x if self.before is None else x * along_channels(self.before, x))
-        return result if self.after is None else result * along_channels(self.after, x)
-
-    def restate(self, x: Tensor) -> Tensor:
-        """Quantize the output again, unless multiplying it by `after` has moved it off the grid."""
-        return x if self.after is not None else self.quantizer.restate(x)  # type: ignore[operator]
-
-
-def _divided(deployed: Deployed, factors: Tensor) -> Deployed:
-    """Divide the layer's output channels by `factors`.
-
-    `deployed` is the weight, the bias and their two scales. All four are divided, so the integers stay as they are.
-    """
-    return Deployed(*(None if part is None else part / per_row(factors, part) for part in deployed))  # type: ignore[arg-type]
-
-
 def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Tensor, torch.dtype]:
     """Return the zero point of each group, and the type of the stored weights.
 
@@ -239,13 +195,6 @@ class StoredWeights(nn.Module):
         for name, tensor in buffers.items():
             self.register_buffer(name, None if tensor is None else tensor.detach().clone().contiguous())
 
-    def third(self, index: int) -> "StoredWeights":
-        """Return the rows of an attention's input projection that give the query (0), the key (1) or the value (2)."""
-        part = copy_of(self)
-        for name, tensor in self.named_buffers():
-            part.register_buffer(name, tensor.chunk(3)[index].clone() if tensor.dim() else tensor)
-        return part
-
     def forward(self, *, observe: bool = False) -> Deployed:
         """Return the weight and the bias as floats. `observe` is ignored, and is there since `deployed` takes it."""
         weight = self.weight
@@ -255,23 +204,6 @@ class StoredWeights(nn.Module):
         if bias is not None and self.bias_scale is not None:
             bias = dequantize_linear(bias, self.bias_scale, self.bias_zero_point)
         return Deployed(weight, bias)
-
-
-def _smoothed_input(layer: CompressedLayer, x: Tensor) -> Tensor:
-    """Divide the input by the smoothing factors, by which the stored weight has been multiplied, and quantize it."""
-    assert layer.input_quantizer is not None
-    return layer.input_quantizer(x * layer.get_buffer("unsmoothing"))  # type: ignore[no-any-return]
-
-
-def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
-    """Apply these `rows` of an attention's input projection: all of them, or the query's, key's or value's third.
-
-    Each third is stored as a weight of its own, since no runtime fuses a product whose weight is sliced in the graph.
-    """
-    # `deployable` gives the layer these submodules. A third's first row divided by its length is its index, 0 to 2.
-    name = "stored" if rows.start is None else f"thirds.{rows.start // (rows.stop - rows.start)}"
-    stored = layer.get_submodule(name)()
-    return layer.operate(layer.quantized_input(x), stored.weight, stored.bias)
 
 
 def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -315,44 +247,6 @@ def _operate_in_float(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: T
     return _operate(layer, torch.maximum(x, torch.full((), torch.finfo(x.dtype).min)), weight, bias)
 
 
-def _store_activations(model: nn.Module, weights: dict[CompressedLayer, Deployed]) -> dict[Any, nn.Module]:
-    """Replace the model's active activation quantizers by their stored forms, and return a map from old to new.
-
-    This also changes `weights`: where a tensor's channels have factors, the layers that write that tensor get their
-    weights divided by the factors.
-    """
-    plan = placement_of(model)  # the record of where the activation quantizers are, by their paths in the model
-    zero_points = TARGETS[runtime_of(model)].zero_points
-    quantizers: dict[str, Any] = {path: model.get_submodule(path) for path in plan["quantizers"]}
-    stored: dict[Any, nn.Module] = {}
-    for path, quantizer in quantizers.items():
-        if quantizer.active:
-            # "tensors" lists the quantizers that round a tensor of the traced graph. If there are any, the input of
-            # every other quantizer may be rounded already.
-            requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
-            stored[quantizer] = StoredActivation(quantizer, requantizes=requantizes, zero_points=zero_points)
-            model.set_submodule(path, stored[quantizer])
-
-    layers = compressed_layers(model)
-    # The quantizers of a group share one set of factors. The "dividing" ones get undivided values, and the "restoring"
-    # ones must give undivided values.
-    for group in plan.get("factor_groups", ()):
-        first = quantizers[group["quantizers"][0]]
-        if first.has_factors:
-            for path in group["quantizers"]:
-                quantizer = quantizers[path]
-                rescaled = Rescaled(
-                    quantizer,
-                    stored.get(quantizer),
-                    divides=path in group["dividing"],
-                    restores=path in group["restoring"],
-                )
-                model.set_submodule(path, rescaled)
-        for name in group["writers"]:
-            weights[layers[name]] = _divided(weights[layers[name]], first.factors)
-    return stored
-
-
 @torch.no_grad()
 def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portable") -> nn.Module:
     """Return a copy of the model with its batch norms folded, its weights as integers and its quantizers as ONNX's.
@@ -361,38 +255,29 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
     functions of this module that read the stored weights.
     """
     require_choice("weight_storage", weight_storage, WEIGHT_STORAGE)
-    model = folded_copy(model, example).to(memory_format=torch.contiguous_format)
     runtime = runtime_of(model)
-    layers = compressed_layers(model)
-    weights = {layer: layer.deployed() for layer in layers.values()}
-    smoothed = [layers[name] for name in recipe_of(model).get("quant", {}).get("smoothed", ())]
-    stored_quantizers = _store_activations(model, weights)
-    guards_float_layers = stored_quantizers and runtime == "cpu"  # whether they need `_operate_in_float`
+    plan = placement_of(model)  # the record of where the activation quantizers are, by their paths in the model
 
-    # A tied embedding table reuses the stored weights of the layer that it is tied to, so tied layers are sorted last.
-    for layer in sorted(weights, key=lambda layer: layer.tied_to is not None):
-        # `link` sets an attribute to a module without making that module a child of the layer.
+    def stored_activation(path: str, quantizer: ActivationQuantizer) -> nn.Module:
+        # "tensors" lists the quantizers that round a tensor of the traced graph. If there are any, the input of every
+        # other quantizer may be rounded already.
+        requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
+        return StoredActivation(quantizer, requantizes=requantizes, zero_points=TARGETS[runtime].zero_points)
+
+    def stored_weights(layer: CompressedLayer, deployed: Deployed) -> nn.Module:
+        return StoredWeights(deployed, stored_weight_type(layer, weight_storage, runtime), layer)
+
+    model = stored_copy(model, example, stored_activation, stored_weights)
+    rounds_activations = any(isinstance(module, StoredActivation) for module in model.modules())
+    guards_float_layers = rounds_activations and runtime == "cpu"  # whether they need `_operate_in_float`
+    for layer in compressed_layers(model).values():
         if isinstance(layer, TABLES):
             vars(layer)["_run"] = partial(_look_up, layer)  # `_run` is the body of a compressed layer's forward
-            if layer.tied_to is not None:
-                shared = layer.tied_to.get_submodule("stored")
-                layer.link("stored", shared)
-                layer.link("deployed", shared)
-                continue
-        input_quantizer = stored_quantizers.get(layer.input_quantizer)
-        layer.link("input_quantizer", input_quantizer)
-        layer.stored = StoredWeights(weights[layer], stored_weight_type(layer, weight_storage, runtime), layer)
-        layer.link("deployed", layer.stored)
-        is_quantized = weights[layer].weight_scale is not None
-        if is_quantized and layer in smoothed:
-            layer.register_buffer("unsmoothing", layer.input_smoothing().reciprocal())
-            vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
-        if isinstance(layer, nn.MultiheadAttention) and input_quantizer is not None:
-            layer.thirds = nn.ModuleList(layer.stored.third(index) for index in range(3))
-            vars(layer)["project"] = partial(_project, layer)
+            continue
+        is_quantized = layer.get_submodule("stored").weight_scale is not None
         has_groups = isinstance(layer.weight_quantizer, BlockQuantizer)
         # A layer is `exposed` if other code reads its weight, rather than calling the layer.
-        on_integers = is_quantized and not has_groups and (layer.exposed or input_quantizer)
+        on_integers = is_quantized and not has_groups and (layer.exposed or layer.input_quantizer)
         operate = _operate_in_float if guards_float_layers and not on_integers else _operate
         vars(layer)["operate"] = partial(operate, layer)
-    return model.eval()
+    return model
