@@ -45,6 +45,7 @@ from paring.layers.grids import (
     remove_quantizers,
 )
 from paring.layers.placement import placement_of
+from paring.layers.quantizers.dynamic import DynamicQuantizer
 from paring.layers.recipe import Bits, format_of, note_skipped, recipe_of, runtime_of
 from paring.layers.selection import per_layer
 from paring.layers.sync import averaged_tensors, blend
@@ -126,11 +127,10 @@ class Quantization(CompressionCallback[Grid]):
         make_compressible(model, self.context.example)
         first = self._first_layers(model, self.options.float_layers)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
-        if TARGETS[self.options.runtime].zero_points:
-            in_float = [*first, *widened]
-        else:  # such a runtime cannot run a float layer with integer weights, so the widened layers are excluded
-            in_float = first
-            keywords["exclude"] = [*self.options.exclude, *widened]
+        in_float = [*first, *widened]
+        if not TARGETS[self.options.runtime].expands_weights:  # its float layers cannot have integer weights
+            keywords["exclude"] = [*self.options.exclude, *in_float]
+            in_float = []
         bits = self._layer_bits(model, in_float, planned)
         quantize(model, example_input=self.context.example, overrides=bits, **keywords)
         entry = recipe_of(model)["quant"]
@@ -270,6 +270,8 @@ class Quantization(CompressionCallback[Grid]):
         `chosen` are the layers to quantize. The layers `in_float` are not checked.
         """
         for name, layer in make_compressible(self.model).items():
+            if bits[name]["activation_bits"] is None and isinstance(layer.input_quantizer, DynamicQuantizer):
+                continue  # the runtime rounds this input, even if the options ask for it to stay float
             present_bits = None if layer.input_quantizer is None else layer.input_quantizer.bits
             # An exposed layer's weight is read without calling it, and a table (an embedding) takes integers.
             could_round = name in chosen and not layer.exposed and not isinstance(layer, TABLES)
@@ -294,7 +296,7 @@ class Quantization(CompressionCallback[Grid]):
         signed = [spec for spec in plan["quantizers"].values() if spec["sign"] != "unsigned"]
         grids = {"asymmetric" if spec.get("asymmetric") else "symmetric" for spec in signed}
         agreement = {
-            "the layers": chosen.keys() == recorded["weights"].keys() | set(widened),
+            "the layers": chosen.keys() == recorded["weights"].keys() | {*first, *widened},
             "weight_bits": self._has_weight_bits(bits),
             "activation_bits": self._has_activation_bits(bits, chosen, first + widened),
             "float_layers": len(first) == float_layers,

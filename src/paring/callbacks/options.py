@@ -254,8 +254,7 @@ class Grids(Selecting):
             self.format,
         )
         scheme.check(at, self.runtime, self.weight_quantize_type, self.activation_quantize_type)
-        # A target that is `products_only` has low-precision kernels for matrix products alone.
-        if self.size_budget is not None and TARGETS[self.runtime].products_only:
+        if self.size_budget is not None and not TARGETS[self.runtime].packs_bits:
             raise ParingError(f"{at}size_budget cannot be met for target={self.runtime}, which stores whole bytes")
 
 

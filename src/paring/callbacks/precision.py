@@ -29,7 +29,7 @@ from paring.calibration.equalisation import costs_time
 from paring.errors import first_line, warn
 from paring.graph.calls import copy_of
 from paring.graph.inputs import Inputs
-from paring.layers.compressed import compressed_layers
+from paring.layers.compressed import compressed_layers, layer_at
 from paring.layers.grids import remove_quantizers
 from paring.layers.placement import placement_of, quantizers_needed
 from paring.layers.recipe import FactorGroup, recipe_of
@@ -47,6 +47,8 @@ _FEWEST_VALUES = 100_000
 _AIMED_SHARE = 0.8  # aim at this share of the allowed divergence, since the damage is estimated from few samples
 _MOST_ROUNDS = 3  # of choosing, calibrating again and measuring
 _EIGHTH_BIT_SHARE = 0.75  # an eighth bit removes this share of a weight's rounding noise
+# A core that does 100 GMAC/s and reads 10 GB/s reads the three further bytes of a float weight in the time of 30 MACs.
+_MACS_PER_WEIGHT = 30
 Kernels = dict[str, list[Kernel]]
 """For each layer's name, the kernel of each of its calls. A `Kernel` has the sizes of one conv or matrix product."""
 
@@ -121,10 +123,15 @@ class Precision:
         """Return each layer's time on integers and in float.
 
         If the layers are not timed, a layer's MACs stand for its time in float, and half of them for that on integers.
+        Without a clock, reading a float weight counts too, so that a large layer with little arithmetic stays small.
         """
         if self.clock is None or not self._is_timed:
             macs = {name: float(sum(kernel.macs for kernel in calls)) for name, calls in self.layers.items()}
-            return LayerTimes({name: count / 2 for name, count in macs.items()}, macs)
+            in_float = dict(macs)
+            if self.clock is None:
+                for name in macs:
+                    in_float[name] += _MACS_PER_WEIGHT * layer_at(self.model, name).raw_weight.numel()
+            return LayerTimes({name: count / 2 for name, count in macs.items()}, in_float)
         specs = placement_of(self.model)["quantizers"]
         # These are the activation functions that follow a layer and add to its time.
         activations = {

@@ -34,10 +34,12 @@ from paring.graph.writes import follow_writes
 from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.compressed import CompressedLayer, NamedLayers, layer_at
 from paring.layers.coverage import warn_if_missed
+from paring.layers.dynamic_inputs import layers_of_rows, plan_dynamic_inputs
 from paring.layers.factor_groups import factor_groups
 from paring.layers.masks import keep_zeros
 from paring.layers.norm import open_tails
 from paring.layers.placement import Planner, empty_plan, plan_inputs, traced_parts, with_part
+from paring.layers.quantizers.dynamic import DynamicQuantizer
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantizer
 from paring.layers.recipe import Bits, Placement, QuantEntry, child_path, entries_within, note_skipped, recipe_of
@@ -62,18 +64,21 @@ def in_float(model: nn.Module) -> Patch:
     return temporarily(quantizers_of(model), "bypassed", True)
 
 
-def _weight_quantizer(entry: QuantEntry, bits: int, shape: torch.Size) -> Quantizer:
+def _weight_quantizer(entry: QuantEntry, target: Target, bits: int, shape: torch.Size) -> Quantizer:
     """Return the quantizer that `entry` describes, for a weight of this shape.
 
-    A group size that covers all the layer's inputs is treated as no group size.
+    A group size that covers all the layer's inputs is treated as no group size. So is one that the target cannot run in
+    this layer.
     """
     rule = entry["weight_type"].removeprefix("channel_wise_")
     symmetric = entry.get("symmetric", True)
     group_size = entry.get("group_size")
-    if group_size is not None and group_size >= shape[1]:
+    if group_size is not None and (group_size >= shape[1] or not target.takes_groups(shape, bits, group_size)):
         group_size = None
     if group_size is not None or not symmetric:
-        return BlockQuantizer(bits, rule, shape, size=group_size, symmetric=symmetric)
+        quantizer = BlockQuantizer(bits, rule, shape, size=group_size, symmetric=symmetric)
+        quantizer.scale_type = getattr(torch, target.group_scales)
+        return quantizer
     channels = shape[0] if entry["weight_type"] in _PER_CHANNEL else None
     return Quantizer(bits, rule, channels=channels, moving_rate=entry["moving_rate"])
 
@@ -82,18 +87,24 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     """Add the quantizers that `entry` describes, with no ranges yet, and record it in the recipe."""
     device = device_of(model)
     plan = entry["plan"]
+    target = TARGETS[entry.get("runtime", "cpu")]
     # A part is a module that was traced as one graph: the whole model, or else some of its submodules.
     for name, part_plan in traced_parts(plan).items():
         part = model.get_submodule(name)
         part.forward = RewiredForward(part, part_plan)  # the traced graph, with calls of the quantizers put in
     for name, bits in entry["weights"].items():
         layer = layer_at(model, name)
-        layer.weight_quantizer = _weight_quantizer(entry, bits, layer.raw_weight.shape).to(device)
+        layer.weight_quantizer = _weight_quantizer(entry, target, bits, layer.raw_weight.shape).to(device)
         # A runtime that has no zero points also keeps its biases in float.
-        layer.float_bias = not TARGETS[entry.get("runtime", "cpu")].zero_points
+        layer.float_bias = not target.zero_points
         layer.activations = nn.ModuleDict()  # the paths of the activation quantizers below lead into these
     for path, spec in plan["quantizers"].items():
-        quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=entry["moving_rate"], **spec)
+        quantizer: ActivationQuantizer
+        if "dynamic_axes" in spec:
+            quantizer = DynamicQuantizer(**spec)
+        else:
+            quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=entry["moving_rate"], **spec)
+        quantizer.float_gate = target.float_gates
         model.set_submodule(path, quantizer.to(device))
     for name, path in plan["inputs"].items():
         layer = layer_at(model, name)
@@ -427,7 +438,10 @@ def quantize(
         _smoothable(model, input_layers, example_input, target) if may_smooth and example_input is not None else []
     )
     # Attention and smoothed layers round their inputs themselves. The others may share quantizers in the graph.
-    own_bits = {name: bits[name]["activation_bits"] for name in _attention_layers(input_layers) + smoothed}
+    self_rounding = _attention_layers(input_layers) + smoothed
+    if target.dynamic_inputs:
+        self_rounding += layers_of_rows(model, input_layers, example_input)
+    own_bits = {name: bits[name]["activation_bits"] for name in self_rounding}
     graph_bits = {name: bits[name]["activation_bits"] for name in input_layers if name not in own_bits}
 
     plan = empty_plan()
@@ -449,6 +463,8 @@ def quantize(
         plan = tracing.plan(model, graph_bits, example_input, quiet=has_lone_conv)
     plan_inputs(plan, graph_bits | own_bits)  # for the layers that have no input quantizer yet
     _choose_grids(plan, activation_grid, target)
+    if target.dynamic_inputs:
+        plan_dynamic_inputs(plan, _with_rounded_inputs(model, layers, example_input))
     entry: QuantEntry = {
         "weights": {name: bits[name]["weight_bits"] for name in layers},
         "weight_type": weight_quantize_type,

@@ -1,6 +1,6 @@
 """What a deployment target declares about itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,15 @@ class Target:
       output. Otherwise only a ReLU comes before that rounding.
     - Without `zero_points`, every tensor is signed int8 around zero, and biases stay float.
     - With `products_only`, only matrix products have low-precision kernels, and all else runs in 16 bits.
+    - With `dynamic_inputs`, a linear layer rounds each row of its input to that row's own range, at run time. So does a
+      conv whose output is not rounded, for each sample.
+    - With `float_gates`, a hard-swish is computed in float from its rounded input. So is a SiLU whose channels have
+      factors. Otherwise their gate, which is the sigmoid or hard sigmoid in them, is rounded too.
+    - Without `expands_weights`, a layer that computes in float cannot store integers, and so is not quantized.
+    - `takes_groups` gets a weight's shape, its bits and a group size, and says whether such groups can each have a
+      scale. If not, the weight has a scale for each output channel. `group_scales` is the type of the groups' scales.
     - `formats` are the values of `quant.format` that the runtime can run.
-    - With `packs_zeros`, pruned weights take fewer bytes.
+    - With `packs_zeros`, pruned weights take fewer bytes. With `packs_bits`, each bit less in a weight saves its share.
 
     These shape the config:
     - `supports` lists the needs of tasks and methods that the target meets; `plugins.needs.NEEDS` spells them out. For
@@ -58,8 +65,14 @@ class Target:
     fuses: bool = False
     zero_points: bool = True
     products_only: bool = False
+    dynamic_inputs: bool = False
+    float_gates: bool = False
+    expands_weights: bool = True
+    takes_groups: Callable[[Sequence[int], int, int], bool] = lambda shape, bits, size: True
+    group_scales: str = "float32"
     formats: tuple[str, ...] = ("int",)
     packs_zeros: bool = False
+    packs_bits: bool = True
     supports: tuple[Need, ...] = ("graph", "whole model", "other sizes", "scan")
     otherwise: str | None = None
     weights_only: bool = False

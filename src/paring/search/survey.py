@@ -297,9 +297,8 @@ class _Survey:
         example = self.example
         if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
             facts["scale"] = self._curve(self._resize, _scales(min(example.shape[2:])))
-        # Zeros and narrow weights are tried only for a smaller file, and not on a target such as CUDA, where only
-        # matrix products have kernels of low precision.
-        stores_fewer_bytes = space.goal == "size" and not self.run.target.products_only
+        # Zeros and narrow weights are tried only for a smaller file, and only if the target stores them in fewer bytes.
+        stores_fewer_bytes = space.goal == "size" and self.run.target.packs_bits
         if stores_fewer_bytes and space.varies("prune"):
             facts["sparsity"] = self._curve(self._prune, (0.5, 0.7, 0.85))
         if stores_fewer_bytes and space.varies("quant"):

@@ -46,13 +46,14 @@ def along_channels(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.dim() - 2))
 
 
-def gated(function: str, x: Tensor, *, has_factors: bool = False) -> Tensor:
+def gated(function: str, x: Tensor, *, has_factors: bool = False, float_gate: bool = False) -> Tensor:
     """Compute `function` as an integer runtime does: SiLU and hard-swish are `x` times a gate of 8 bits.
 
     `has_factors` says that the tensor's channels have factors, so that the gate's input is rounded too (`GATE_STEPS`).
+    With `float_gate`, only a SiLU without factors has a rounded gate, and the others are exact.
     """
-    if function == "hardsigmoid":
-        return F.hardsigmoid(x)
+    if function == "hardsigmoid" or (float_gate and (function == "hardswish" or has_factors)):
+        return FUNCTIONS[function](x)
     gate_input = x
     if has_factors:
         step = torch.full((), GATE_STEPS[function], device=x.device)

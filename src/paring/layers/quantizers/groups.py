@@ -34,6 +34,8 @@ class BlockQuantizer(Quantizer):
     """
 
     zero_point: Tensor
+    scale_type = torch.float32
+    """The type in which the file stores the scales."""
 
     def __init__(self, bits: int, rule: str, shape: torch.Size, *, size: int | None, symmetric: bool) -> None:
         outputs, inputs, *kernel = shape
@@ -50,6 +52,11 @@ class BlockQuantizer(Quantizer):
     def bounds(self) -> tuple[int, int]:
         """Return the lowest and the highest level."""
         return levels(self.bits, signed=self.symmetric)
+
+    def scale(self, x: Tensor | None = None) -> Tensor:
+        """Return each group's scale, rounded as the file will store it. The gradient ignores that rounding."""
+        scale = super().scale(x)
+        return scale + (scale.to(self.scale_type) - scale).detach()
 
     def rows(self, weight: Tensor) -> Tensor:
         """Return the weight with a row for each group. Short groups are padded with zeros."""

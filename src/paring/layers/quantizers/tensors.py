@@ -199,6 +199,8 @@ class ActivationQuantizer(Quantizer):
     asymmetric = False
     function: str | None = None
     window: list[float] | None = None
+    float_gate = False
+    """Whether the target has `float_gates`."""
 
     def __init__(
         self,
@@ -302,7 +304,7 @@ class ActivationQuantizer(Quantizer):
         """Return the values that the integer runtime has in this place, whether or not the quantizer is active."""
         if self.function is not None:
             # `gated` computes the activation function in the way that the integer runtime does.
-            x = gated(self.function, x, has_factors=self.has_factors)
+            x = gated(self.function, x, has_factors=self.has_factors, float_gate=self.float_gate)
         # Activation checkpointing runs this twice, and the moving average must be updated only once. `repeatable` sees
         # to that for the module that it is given. The other rules update nothing, so they give it None.
         with repeatable(x, self if self.rule == "moving_average_abs_max" else None):

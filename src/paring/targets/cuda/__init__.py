@@ -29,6 +29,8 @@ register(
         fuses=True,  # a conv adds its shortcut and applies its activation before its output is rounded
         zero_points=False,  # every quantized tensor is signed, and symmetric around zero
         products_only=True,  # only matrix products have kernels of low precision, and all else runs in 16 bits
+        expands_weights=False,  # a layer that computes in 16 bits has weights of 16 bits
+        packs_bits=False,  # a weight takes a whole byte, however few bits it has
         formats=("int", "fp8"),
         # Tasks and methods state their needs in these words. `paring.plugins.needs` explains each.
         supports=("graph", "language model", "whole model", "other sizes", "scan"),

@@ -61,6 +61,7 @@ register(
         script=(load,),  # the functions that are copied into a run's predict.py
         other_files=("model.packed.onnx",),
         fuses=True,  # a conv adds its shortcut and applies its activation before it rounds
+        expands_weights=False,  # a layer that computes in float has float weights
         zero_points=False,  # every tensor is signed int8 around zero
         # These are the needs of tasks and methods that the target meets; see `plugins.target`.
         supports=("graph", "suppression", "whole model", "other sizes", "scan"),

@@ -1,0 +1,32 @@
+"""Rounding each token or sample to a range of its own, which the runtime finds at each call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.formats.integers import MIN_SCALE, fake_quantize
+from paring.layers.quantizers.tensors import ActivationQuantizer
+
+
+class DynamicQuantizer(ActivationQuantizer):
+    """Rounds a layer's input with a grid that reaches from its least value to its greatest, and always holds zero.
+
+    The last `dynamic_axes` axes share a grid. That is 1 for a linear layer, so that each token has its own grid, and 3
+    for a 2-D conv, so that each image has. A sample's result therefore does not depend on the others of its batch.
+
+    Calibration only switches the quantizer on. It stores no range.
+    """
+
+    def __init__(self, bits: int, dynamic_axes: int, **settings: Any) -> None:
+        super().__init__(bits, "abs_max", **settings)  # under this rule, the scale comes from the tensor at hand
+        self.axes = tuple(range(-dynamic_axes, 0))
+
+    def simulated(self, x: Tensor) -> Tensor:
+        top = 2**self.bits - 1  # the levels run from 0 to `top`
+        with torch.no_grad():
+            least = x.amin(self.axes, keepdim=True).float().clamp_max(0)
+            most = x.amax(self.axes, keepdim=True).float().clamp_min(0)
+            scale = ((most - least) / top).clamp_min(MIN_SCALE)
+            offset = (-least / scale).round() * scale  # the zero point times the scale
+        return (fake_quantize(x + offset, scale, 0, top) - offset).to(x.dtype)
