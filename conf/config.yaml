@@ -64,6 +64,7 @@ export:
   smallest: false  # ship the packed file whatever memory it takes to load
   weight_storage: portable  # or int8, for 8-bit weights: faster with VNNI and on Arm, wrong on other x86 processors
   dynamic_axes: null  # besides the batch, as in {input: [2, 3]}
+  largest: null  # the largest size of each named axis, as in {length: 512}; null: the largest in the data
   min_agreement: null  # warn if the file agrees with PyTorch on fewer predictions
   latency_batch: 1  # unless you set it, data.batch_size for target=cuda
   latency_threads: 1

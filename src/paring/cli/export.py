@@ -109,6 +109,7 @@ def _export_options(config: Config, input_record: Mapping[str, Any], target: str
     options = ExportOptions(
         metadata={**metadata, "target": target},
         dynamic_axes=config.export.dynamic_axes,
+        largest=config.export.largest or {},
         weight_storage=config.export.weight_storage,
         batch_size=config.export.latency_batch,
         suppression=input_record.get("task", {}).get("suppression"),  # a detector's non-maximum suppression
@@ -120,7 +121,8 @@ def _export_options(config: Config, input_record: Mapping[str, Any], target: str
     max_length = preprocessing.get("max_length") or preprocessing["sequence_length"]
     usual_length = max_length if "sequence_length" in preprocessing else min(max_length, _USUAL_TOKENS)
     axes = {name: {1: "length"} for name in input_record["example"]}  # axis 1 of each input counts the tokens
-    return replace(options, dynamic_axes=axes, largest={"length": max_length}, usual={"length": usual_length})
+    largest = {"length": max_length, **options.largest}
+    return replace(options, dynamic_axes=axes, largest=largest, usual={"length": usual_length})
 
 
 def export_command(path: Path, overrides: Overrides, out: Path | None, input_shape: str | None) -> None:

@@ -228,6 +228,7 @@ class ExportConfig(Settings):
     weight_storage: Literal["portable", "int8"]
     min_agreement: Unit | None
     dynamic_axes: dict[Name, list[int] | dict[int, Name]] | None
+    largest: dict[Name, Count] | None
     latency_batch: Annotated[Count, Field(le=65536)]
     latency_threads: Threads
     latency_seconds: NotNegative

@@ -111,6 +111,8 @@ class ShippedFile(TypedDict):
     bytes: NotRequired[int]
     smallest: NotRequired[str]
     """The name of the packed file if there is one, and else that of the plain file."""
+    details: NotRequired[PlainData]
+    """What only the file's own target reads."""
     graph_shapes: NotRequired[list[list[int]]]
     """For a file that is replayed from a CUDA graph, the shape of each input in that graph."""
 

@@ -53,6 +53,8 @@ class Written:
 
     figures: Figures = field(default_factory=dict)
     kernels: list[KernelRow] = field(default_factory=list)
+    details: PlainData = field(default_factory=dict)
+    """Whatever else the target's notes and documents need to know of the file. The summary keeps it."""
     graph_shapes: list[list[int]] | None = None
     """For a file that is replayed from a CUDA graph, the shape of each input in that graph."""
 

@@ -49,6 +49,7 @@ def _export_options(run: RunContext, samples: int) -> ExportOptions:
     options = ExportOptions(
         metadata={**metadata, "target": run.target.name},
         dynamic_axes=settings.dynamic_axes,
+        largest=settings.largest or {},
         input_names=data.input_names,
         suppression=data.task.get("suppression"),
         samples=Spool(inputs for inputs, _ in data.validation_sample(samples)) if samples else (),
@@ -60,7 +61,8 @@ def _export_options(run: RunContext, samples: int) -> ExportOptions:
         return options
     # The user has named no dynamic axes, so those of the data are taken.
     by_position = {str(index): axes for index, axes in enumerate(data.dynamic_axes)}
-    return replace(options, dynamic_axes=by_position, largest=data.largest, usual=data.usual_sizes())
+    largest = {**data.largest, **options.largest}
+    return replace(options, dynamic_axes=by_position, largest=largest, usual=data.usual_sizes())
 
 
 def graphs_of(run: RunContext, model: nn.Module, samples: int = _CHECKED_SAMPLES) -> Graphs:

@@ -87,8 +87,9 @@ def _dynamic_sizes(run: RunContext, names: Collection[str]) -> dict[str, dict[st
     """
     # Each input has either {axis: its name} or a list of axes. The data knows the largest size only by an axis's name.
     by_input: dict[str, Any] = run.config.export.dynamic_axes or dict(zip(names, run.data.dynamic_axes, strict=False))
+    largest = {**run.data.largest, **(run.config.export.largest or {})}
     return {
-        name: {str(axis): run.data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
+        name: {str(axis): largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
         for name, axes in by_input.items()
         if name in names and axes
     }
@@ -109,6 +110,8 @@ def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
         "measured_in": run.backend.runs_in,
         **description,
     }
+    if files.plain.written.details:
+        entry["details"] = files.plain.written.details
     if files.plain.written.graph_shapes is not None:
         entry["graph_shapes"] = files.plain.written.graph_shapes
     return entry
