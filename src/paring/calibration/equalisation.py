@@ -88,7 +88,6 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
     The noise comes both from the input, as `noise` [candidates, channels] gives it, and from rounding the layer's
     weight. `squares` has the mean square of each input channel.
     """
-    assert layer.weight_quantizer is not None
     weight = layer.deployed().weight.float()  # with any batch norm folded in
     if weight.shape[1] == 1:  # a depthwise conv's scales take the factors, and its integers stay as they are
         return _noise_in_channels(noise, squares)
@@ -96,6 +95,8 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
     # This is [conv groups, outputs of one, inputs of one, kernel positions].
     by_conv_group = weight.reshape(conv_groups, -1, weight.shape[1], weight[0, 0].numel())
     energy = by_conv_group.square().sum((1, 3)).flatten()  # the sum of the squared weights that read each input channel
+    if layer.weight_quantizer is None:
+        return noise @ energy / (squares @ energy + 1e-20)
     highest_level = layer.weight_quantizer.bounds[1]
     parts = zip(by_conv_group, squares.chunk(conv_groups), candidates.chunk(conv_groups, 1), strict=True)
     # `weight_noise` takes one weight for each output and input. So it gets the largest of each kernel, which sets the

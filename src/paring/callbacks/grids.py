@@ -133,7 +133,12 @@ class Quantization(CompressionCallback[Grid]):
             in_float = []
         bits = self._layer_bits(model, in_float, planned)
         quantize(model, example_input=self.context.example, overrides=bits, **keywords)
-        entry = recipe_of(model)["quant"]
+        recipe = recipe_of(model)
+        entry = recipe["quant"]
+        # A float layer may have been noted as excluded. It gets its true reason below.
+        for note in list(recipe.get("skipped", ())):
+            if note["method"] == "quant" and note["name"] in (*first, *widened):
+                recipe["skipped"].remove(note)
         for name in first:
             note_skipped(model, name, "quant", f"its input stays float: it is one of quant.float_layers={len(first)}")
         for name in widened:

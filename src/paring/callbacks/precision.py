@@ -15,6 +15,7 @@ Some words that are used throughout:
 - The file is the exported model.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,8 +33,9 @@ from paring.graph.inputs import Inputs
 from paring.layers.compressed import compressed_layers, layer_at
 from paring.layers.grids import remove_quantizers
 from paring.layers.placement import placement_of, quantizers_needed
-from paring.layers.recipe import FactorGroup, recipe_of
+from paring.layers.recipe import FactorGroup, recipe_of, runtime_of
 from paring.layers.watching import output_shapes
+from paring.plugins.registry import TARGETS
 from paring.targets.clock import Clock, LayerTimes
 from paring.targets.kernels import Kernel, kernels_of
 
@@ -96,6 +98,11 @@ class Precision:
         """Measure the divergence of the model as it is. Without `held_out` it counts as 0, so only time decides."""
         return 0.0 if self.held_out is None else self.held_out.distance()
 
+    @property
+    def _expands_weights(self) -> bool:
+        """Return whether a layer that computes in float still stores its weight as integers."""
+        return TARGETS[runtime_of(self.model)].expands_weights
+
     @cached_property
     def kernels(self) -> Kernels:
         return kernels_of(self.model, self.batch)
@@ -152,8 +159,7 @@ class Precision:
         """
         # Factors that cost no time are always kept, so the search covers only the other groups.
         groups = [group for group in placement_of(self.model).get("factor_groups", ()) if costs_time(self.model, group)]
-        # `Damage(float)` is an empty defaultdict, in which every module's damage is 0.
-        damage = Damage(float) if self.held_out is None else self.held_out.damage()
+        damage: Damage = defaultdict(float) if self.held_out is None else self.held_out.damage()
         network = self._network(groups, damage)
         none_in_float = np.zeros(len(self.layers), bool)
         # `current` is always the choice that the model is quantized with at present.
@@ -174,6 +180,7 @@ class Precision:
             self.requantize(self.widening)
             return self._divergence()
 
+        close_enough = None  # the last choice that was measured to be close enough
         for _ in range(_MOST_ROUNDS):
             # Convert the allowed divergence to estimated damage, by the ratio of the two for the present choice.
             # The 1e-30 guards against a damage or a divergence of zero.
@@ -184,10 +191,18 @@ class Precision:
             saves_little = current.time - best.time < max(_LEAST_SAVING * current.time, _NOISE_MS)
             if divergence <= self.most_divergence and saves_little:
                 break
+            if best.in_float.all() and not self._expands_weights:  # that would leave nothing quantized
+                break
             current = best
             divergence = apply(best)
-            if divergence <= self.most_divergence or current.in_float.all():
+            if divergence <= self.most_divergence:
+                close_enough = current
+            # Where float layers cost bytes, further rounds see whether fewer of them would do.
+            if current.in_float.all() or (close_enough is current and self._expands_weights):
                 break
+        if close_enough is not None and divergence > self.most_divergence:
+            current = close_enough
+            divergence = apply(current)
         if not current.in_float.all() and self._may_be_slower(current.time) and self._measures_slower():
             divergence = apply(network.choice(~none_in_float, start.with_factors))  # every layer in float
         return divergence
@@ -233,7 +248,9 @@ class Precision:
 
         weight_bits = recipe_of(model)["quant"]["weights"]
         # A weight of fewer than 8 bits gets more bits when its layer computes in float, and so does less damage.
-        narrow_damage = [damage[model.get_submodule(name)] if weight_bits[name] < 8 else 0.0 for name in layers]
+        removed_share = [_EIGHTH_BIT_SHARE if weight_bits[name] < 8 else 0.0 for name in layers]
+        if not self._expands_weights:  # there, it is not rounded at all
+            removed_share = [1.0] * len(layers)
         return Network(
             rounds=matrix([needed[name] for name in layers]),
             touches=matrix([touched_by(name) for name in layers]),
@@ -244,7 +261,7 @@ class Precision:
             factor_time=times.multiplication * np.array([multiplied(group) for group in groups]),
             tensor_damage=np.array([damage[model.get_submodule(path)] for path in optional_quantizers]),
             factor_gain=np.array([model.get_submodule(group["quantizers"][0]).factor_gain for group in groups]),
-            weight_damage=_EIGHTH_BIT_SHARE * np.array(narrow_damage),
+            weight_damage=np.array([damage[model.get_submodule(name)] for name in layers]) * removed_share,
         )
 
     def _measures_slower(self) -> bool:

@@ -16,13 +16,17 @@ from paring.layers.watching import output_shapes
 _DYNAMIC_BITS = 8  # the only width to which a runtime rounds by itself
 
 
-def _dynamic_axes(layer: nn.Module) -> int | None:
-    """Return how many of the last axes of the layer's input share a range, or None if no kernel can find that range."""
+def _dynamic_axes(layer: nn.Module) -> list[int] | None:
+    """Return the axes of the layer's input along which one range holds, or None if no kernel can find that range."""
     if not isinstance(layer, _ConvNd):
-        return 1
+        return [-1]
     if layer.groups > 1 or len(layer.kernel_size) > 2:
         return None
-    return 1 + len(layer.kernel_size)  # the channels and the positions
+    channels, *positions = range(-1 - len(layer.kernel_size), 0)
+    is_padded = not isinstance(layer.padding, str) and any(layer.padding)
+    if {*layer.kernel_size, *layer.stride} == {1} and not is_padded and not layer.transposed:
+        return [channels]  # such a conv runs as a linear layer, with a row for each position
+    return [channels, *positions]
 
 
 def layers_of_rows(model: nn.Module, layers: NamedLayers, example: Inputs | None) -> list[str]:

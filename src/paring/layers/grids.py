@@ -32,7 +32,7 @@ from paring.graph.trees import Call
 from paring.graph.weights import TABLES, WEIGHTED
 from paring.graph.writes import follow_writes
 from paring.layers.adoption import make_compressible, uncompiled
-from paring.layers.compressed import CompressedLayer, NamedLayers, layer_at
+from paring.layers.compressed import CompressedLayer, NamedLayers, compressed_layers, layer_at
 from paring.layers.coverage import warn_if_missed
 from paring.layers.dynamic_inputs import layers_of_rows, plan_dynamic_inputs
 from paring.layers.factor_groups import factor_groups
@@ -142,10 +142,12 @@ def remove_quantizers(model: nn.Module) -> None:
             # An attention that has lost channels still needs its `NarrowAttention`. Others do not.
             if has_plain_heads(layer) and layer.embed_dim == layer.num_heads * layer.head_dim:
                 del vars(layer)["forward"]
-        layer.weight_quantizer = layer.smoothing = None
+        layer.weight_quantizer = None
         layer.float_bias = False
         layer.link("input_quantizer", None)
         del layer.activations
+    for layer in compressed_layers(model).values():
+        layer.smoothing = None
     recipe["skipped"] = [note for note in recipe.get("skipped", []) if note["method"] != "quant"]
 
 
@@ -439,9 +441,8 @@ def quantize(
     )
     # Attention and smoothed layers round their inputs themselves. The others may share quantizers in the graph.
     self_rounding = _attention_layers(input_layers) + smoothed
-    if target.dynamic_inputs:
-        self_rounding += layers_of_rows(model, input_layers, example_input)
-    own_bits = {name: bits[name]["activation_bits"] for name in self_rounding}
+    at_run_time = layers_of_rows(model, input_layers, example_input) if target.dynamic_inputs else []
+    own_bits = {name: bits[name]["activation_bits"] for name in self_rounding + at_run_time}
     graph_bits = {name: bits[name]["activation_bits"] for name in input_layers if name not in own_bits}
 
     plan = empty_plan()
@@ -457,7 +458,9 @@ def quantize(
             and weight_quantize_type in _PER_CHANNEL
             and activation_quantize_type != "abs_max"
         ):
-            absorbing = {layer for name, layer in layers.items() if name not in own_bits}
+            # Where float layers are not quantized, they must take factors too, or they would break up the groups.
+            candidates = layers if target.expands_weights else make_compressible(model)
+            absorbing = {layer for name, layer in candidates.items() if name not in self_rounding}
         # Adds and other operators get at least 8 bits, however few the layers' inputs have.
         tracing = _Tracing(max(activation_bits or 8, 8), followed_runtime, absorbing)
         plan = tracing.plan(model, graph_bits, example_input, quiet=has_lone_conv)

@@ -51,7 +51,12 @@ class ExportOptions:
     samples: Sequence[Inputs] = ()
     """Real batches on which the file must agree with the model."""
     suppression: PlainData | None = None
-    """For a detector, the settings of the non-maximum suppression that its file ends in."""
+    """For a detector, the settings of the non-maximum suppression (NMS) that its file ends in.
+
+    NMS takes the best `candidates`, removes those that overlap a better one by more than `iou`, and keeps the `most`
+    best that score above `least_score`. With `best_only`, a box counts only for its best class. The boxes come as
+    shares of the input's `size`, which is [height, width], and leave in pixels.
+    """
     weight_storage: str = "portable"  # the config's `export.weight_storage`
     batch_size: int = 1
     usual: Sizes = field(default_factory=dict)

@@ -162,11 +162,13 @@ def stored_copy(
             continue
         input_quantizer = stored_quantizers.get(layer.input_quantizer)
         layer.link("input_quantizer", input_quantizer)
-        layer.stored = weight_form(layer, weights[layer])
+        # The weight is multiplied by the factors by which the layer's input is divided.
+        layer.stored = weight_form(layer, weights[layer]._replace(weight=layer.smoothed(weights[layer].weight)))
         layer.link("deployed", layer.stored)
         if weights[layer].weight_scale is not None and layer in smoothed:
             layer.register_buffer("unsmoothing", layer.input_smoothing().reciprocal())
             vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
+        layer.smoothing = None  # its input comes divided, by the lines above or by the layers before it
         if isinstance(layer, nn.MultiheadAttention) and input_quantizer is not None:
             layer.thirds = nn.ModuleList(_third_of(layer.stored, index) for index in range(3))
             vars(layer)["project"] = partial(_project, layer)

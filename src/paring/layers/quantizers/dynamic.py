@@ -12,15 +12,20 @@ from paring.layers.quantizers.tensors import ActivationQuantizer
 class DynamicQuantizer(ActivationQuantizer):
     """Rounds a layer's input with a grid that reaches from its least value to its greatest, and always holds zero.
 
-    The last `dynamic_axes` axes share a grid. That is 1 for a linear layer, so that each token has its own grid, and 3
-    for a 2-D conv, so that each image has. A sample's result therefore does not depend on the others of its batch.
+    The values along the `dynamic_axes` share a grid. For a linear layer that is [-1], so that each token has its own
+    grid. The batch is never among them, so a sample's result does not depend on the others of its batch.
 
     Calibration only switches the quantizer on. It stores no range.
     """
 
-    def __init__(self, bits: int, dynamic_axes: int, **settings: Any) -> None:
+    def __init__(self, bits: int, dynamic_axes: list[int], **settings: Any) -> None:
         super().__init__(bits, "abs_max", **settings)  # under this rule, the scale comes from the tensor at hand
-        self.axes = tuple(range(-dynamic_axes, 0))
+        self.axes = dynamic_axes
+
+    @property
+    def active(self) -> bool:
+        """Return whether the quantizer rounds. Until calibration it passes values through, as a `fixed` one does."""
+        return self.calibrated and super().active
 
     def simulated(self, x: Tensor) -> Tensor:
         top = 2**self.bits - 1  # the levels run from 0 to `top`

@@ -185,7 +185,7 @@ class StoredWeights(nn.Module):
                     zero_point = zero_point.flatten()
             else:
                 zero_point = torch.full_like(scale, 128 if dtype == torch.uint8 else 0)  # the middle of the type
-            levels = (layer.smoothed(weight) / for_each_entry(scale, weight, self.block)).round()
+            levels = (weight / for_each_entry(scale, weight, self.block)).round()
             weight = (levels + for_each_entry(zero_point, weight, self.block)).to(dtype)
             self.register_buffer("weight_zero_point", zero_point.to(dtype))
         if bias is not None and bias_scale is not None:
