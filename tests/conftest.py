@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import shutil
 import sys
 import tempfile
 
@@ -70,3 +71,19 @@ def tiny(images, tmp_path_factory):
     weights = tmp_path_factory.mktemp("weights") / "dense.safetensors"
     save_file(dense_baseline(job).state_dict(), weights)
     return [*overrides, f"weights={weights}"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if (path := shutil.which("chromium")) is None and not os.environ.get("CI"):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        flags = [
+            "--disable-gpu",
+            "--disable-quic",
+            "--disable-background-networking",
+            "--disable-component-update",
+        ]
+        yield playwright.chromium.launch(executable_path=path, args=flags)

@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 import random
 import shutil
 from itertools import pairwise
@@ -60,22 +59,6 @@ def write_runs(root, count, layers=55):
     (root / "scan" / "sensitivity.json").write_text(
         json.dumps({"format": 1, "baseline": 0.9, "samples": 100, "layers": curves})
     )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if (path := shutil.which("chromium")) is None and not os.environ.get("CI"):
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        flags = [
-            "--disable-gpu",
-            "--disable-quic",
-            "--disable-background-networking",
-            "--disable-component-update",
-        ]
-        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 @pytest.mark.parametrize(("count", "charts"), [(1, 4), (200, 6)])
