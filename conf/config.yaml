@@ -20,7 +20,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-target: cpu  # ONNX Runtime on any x86 or Arm; or openvino, tensorrt, cuda, llamacpp
+target: cpu  # ONNX Runtime on any x86 or Arm; or openvino, tensorrt, cuda, llamacpp, executorch
 plugins: []  # modules of yours that register methods
 share: []  # keys of your own code whose text may be stored, logged and shown
 weights: null  # dense weights to start from, in place of training a baseline

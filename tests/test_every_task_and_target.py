@@ -63,7 +63,14 @@ def assert_answers(python, folder, case, target):
     assert_holds([json.loads(line) for line in printed.splitlines()], case.library(), tolerance)
 
 
-@every_pair
+@pytest.mark.parametrize(
+    ("task", "target"),
+    [
+        *dict.fromkeys(PAIRS),
+        *(pytest.param(task, "executorch", marks=pytest.mark.long) for task in ("segmentation", "detection")),
+        *(pytest.param(task, "executorch", marks=pytest.mark.slow) for task in ("embedding", "token_classification")),
+    ],
+)
 def test_the_script_answers_as_the_models_library_and_the_page_says_what_the_terminal_does(
     tmp_path, capsys, task, target
 ):

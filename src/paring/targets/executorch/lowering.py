@@ -1,0 +1,97 @@
+"""Turning a module into the bytes of a `.pte` file, with as much of it as possible in XNNPACK.
+
+ExecuTorch plans all memory ahead, so each dynamic axis needs a largest size. An operator that XNNPACK does not take
+runs on one of ExecuTorch's "portable" kernels, which are far slower.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+
+from paring.errors import ParingError, name_some
+from paring.graph.axes import Axes
+from paring.graph.trees import NamedTensors, tensor_list
+from paring.system.files import PlainData
+from paring.targets.executorch.integer_layers import choose_kernels
+from paring.targets.executorch.library import import_executorch
+from paring.targets.executorch.replacements import REPLACEMENTS
+from paring.targets.executorch.runner import METADATA_METHOD
+from paring.targets.programs import silenced, traced_example
+
+_BOOKKEEPING = ("executorch_prim::", "aten::sym_")  # the operators that only work out sizes or rename memory
+
+
+@dataclass
+class Lowered:
+    content: bytes
+    portable_operators: dict[str, int]
+    """How often each operator occurs outside XNNPACK, the commonest first."""
+    nonzeros: NamedTensors
+    """For each weight that went into the file, where it is not zero."""
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """Trace in silence, and without the conv libraries whose tests for a batch of 16 would bound the batch at 15."""
+    with silenced(), torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(enabled=False):
+        yield
+
+
+def bounded_capture(entry: nn.Module, axes: Axes, largest: Mapping[str, int]) -> ExportedProgram:
+    """Capture `entry` with torch.export. Each named axis is dynamic, up to its `largest` size."""
+    tensors = tuple(tensor_list(traced_example(axes)))
+    shapes = [{axis: Dim.DYNAMIC(max=largest[name]) for axis, name in named.items()} for named in axes.named]
+    sizes_by_tensor = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        sizes_by_tensor[tensor] = shape
+    with _tracing():
+        return torch.export.export(entry, tensors, dynamic_shapes=sizes_by_tensor, strict=False)
+
+
+def _portable_operators(plan: Any) -> dict[str, int]:
+    """Count the calls of portable kernels in an execution plan. Refuse one that the runtime has no kernel for."""
+    from executorch.exir.schema import KernelCall
+    from executorch.runtime import Runtime
+
+    calls = [step.instr_args for step in plan.chains[0].instructions]
+    operators = [plan.operators[call.op_index] for call in calls if isinstance(call, KernelCall)]
+    known = Runtime.get().operator_registry.operator_names
+    missing = {op.name for op in operators if f"{op.name}.{op.overload}".rstrip(".") not in known}
+    if missing:
+        raise ParingError(f"ExecuTorch has no kernel for {name_some(sorted(missing))}")
+    names = [op.name.partition("::")[2] for op in operators if not op.name.startswith(_BOOKKEEPING)]
+    return dict(Counter(names).most_common())
+
+
+def lower(program: ExportedProgram, axes: Axes, largest: Mapping[str, int], metadata: PlainData) -> Lowered:
+    """Lower a program that `bounded_capture` has made. The file's metadata also gets its counts of `layers`."""
+    import_executorch()
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
+    from paring.targets.executorch.partitioning import prepare_for_partitioner
+
+    with _tracing():
+        module = program.run_decompositions(REPLACEMENTS).module(check_guards=False)
+        layers = choose_kernels(module)
+        # A new module has only the tensors that its graph reads. ExecuTorch would store the others too.
+        program = bounded_capture(fx.GraphModule(module, module.graph), axes, largest)
+        edge = to_edge_transform_and_lower(
+            program,
+            transform_passes=[prepare_for_partitioner],
+            partitioner=[XnnpackPartitioner()],
+            constant_methods={METADATA_METHOD: json.dumps({**metadata, "layers": layers})},
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
+        lowered = edge.to_executorch()
+    (plan,) = [plan for plan in lowered.executorch_program.execution_plan if plan.name == "forward"]
+    constants = {**program.state_dict, **program.constants}
+    nonzeros = {name: x != 0 for name, x in constants.items() if isinstance(x, Tensor) and x.dim() > 1}
+    return Lowered(lowered.buffer, _portable_operators(plan), nonzeros)

@@ -1,0 +1,103 @@
+"""Running `model.pte` in ExecuTorch's runtime."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.errors import ParingError
+from paring.graph.axes import BATCH, Axes
+from paring.graph.trees import Call
+from paring.system.files import PlainData
+from paring.targets.executorch.library import import_executorch, runtime_log_as_error
+from paring.targets.graphs import Sizes
+from paring.targets.runner import Feed, LayerCounts, Runner
+
+METADATA_METHOD = "metadata"
+"""The file's second method, which takes nothing and returns JSON."""
+
+
+def batch_axis(named: dict[int, str]) -> int | None:
+    """Return which of a tensor's named axes is the batch, if any."""
+    return next((axis for axis, name in named.items() if name == BATCH), None)
+
+
+class Program(Runner):
+    """Runs the file's method `forward`. A batch that is larger than the file takes is run in pieces.
+
+    The metadata's `interface` has the names of the `inputs` and of the `outputs`. Its `axes` has the dynamic axes of
+    each input as {axis: name}, and `output_batch_axes` has each output's batch axis, or None.
+    """
+
+    def __init__(self, file: Path | bytes) -> None:
+        import_executorch()
+        from executorch.runtime import Runtime
+
+        with runtime_log_as_error():
+            self.program = Runtime.get().load_program(file)
+            (text,) = self.program.load_method(METADATA_METHOD).execute([])
+        self.metadata: PlainData = json.loads(text)
+        interface = self.metadata["interface"]
+        self.names = interface["inputs"]
+        self.output_names = interface["outputs"]
+        self.one_at_a_time = interface["one_at_a_time"]
+        # JSON has turned the axes' numbers into strings.
+        self.named_axes = [{int(axis): name for axis, name in named.items()} for named in interface["axes"]]
+        self.output_batch_axes = interface["output_batch_axes"]
+
+    @cached_property
+    def method(self) -> Any:
+        """The method `forward`. Loading it packs its weights, so that waits until it is needed."""
+        with runtime_log_as_error():
+            return self.program.load_method("forward")
+
+    def feed(self, *inputs: Tensor) -> Feed:
+        # The runtime reads the layout from the strides, which `contiguous` does not reset along axes of size 1.
+        tensors = [x.detach().cpu().clone(memory_format=torch.contiguous_format) for x in inputs]
+        return dict(zip(self.names, tensors, strict=True))
+
+    def run(self, feed: Feed) -> list[Any]:
+        return list(self.method.execute(list(feed.values())))
+
+    @cached_property
+    def largest(self) -> Sizes:
+        """The largest size that the file takes along each dynamic axis. For a batch that is fixed, it is 1."""
+        signature = self.program.metadata("forward")
+        return {
+            name: signature.input_tensor_meta(index).sizes()[axis]
+            for index, named in enumerate(self.named_axes)
+            for axis, name in named.items()
+        }
+
+    def _outputs_of_piece(self, piece: list[Tensor]) -> list[Tensor]:
+        for name, size in Axes(Call(*piece), self.named_axes).sizes().items():
+            if size > self.largest[name]:
+                raise ParingError(
+                    f"the file takes a {name} of at most {self.largest[name]}, not {size}; export.largest sets that"
+                )
+        with runtime_log_as_error():
+            return super().outputs(*piece)
+
+    def outputs(self, *inputs: Tensor) -> list[Tensor]:
+        if BATCH not in self.largest:  # the model runs at one batch size only
+            return self._outputs_of_piece(list(inputs))
+        batch_axes = [batch_axis(named) for named in self.named_axes]
+        samples = Axes(Call(*inputs), self.named_axes).sizes()[BATCH]
+        by_piece = []
+        for start in range(0, samples, self.largest[BATCH]):
+            count = min(self.largest[BATCH], samples - start)
+            pairs = zip(inputs, batch_axes, strict=True)
+            by_piece.append(
+                self._outputs_of_piece([x if axis is None else x.narrow(axis, start, count) for x, axis in pairs])
+            )
+        by_output = zip(*by_piece, strict=True)
+        return [
+            parts[0] if axis is None else torch.cat(parts, axis)
+            for parts, axis in zip(by_output, self.output_batch_axes, strict=True)
+        ]
+
+    def count_layers(self) -> LayerCounts:
+        return dict(self.metadata["layers"])
