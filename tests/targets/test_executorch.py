@@ -187,6 +187,13 @@ def test_an_axis_without_a_bound_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
+def test_bounds_that_need_more_memory_than_a_phone_has_are_refused_before_the_file_is_loaded(tmp_path):
+    options = {"dynamic_axes": {"input": {1: "length"}}, "largest": {"length": 10**9}}
+    with pytest.raises(ParingError, match="GB at the largest sizes"):
+        written(nn.Sequential(nn.Linear(8, 8)).eval(), tmp_path, torch.randn(2, 6, 8), **options)
+
+
 class Masked(nn.Module):
     def forward(self, x):
         visible = x[:, :, :1] > 0  # hides every key from some of the queries

@@ -38,7 +38,7 @@ class ExecuTorchBackend(Backend):
     def metadata(self, path: Path) -> PlainData:
         try:
             return Program(path).metadata
-        except (RuntimeError, KeyError) as error:
+        except (RuntimeError, KeyError, ValueError) as error:
             raise ParingError(f"{path} is no model.pte that Paring wrote, or is damaged") from error
 
     def time(
@@ -67,7 +67,8 @@ class ExecuTorchBackend(Backend):
         try:
             return list(receiver.recv())
         except EOFError:
-            raise ParingError("the process that times the files has failed") from None
+            process.join()
+            raise ParingError(f"the process that times the files has ended with status {process.exitcode}") from None
         finally:
             process.kill()
             process.join()

@@ -26,6 +26,7 @@ from paring.targets.executorch.runner import METADATA_METHOD
 from paring.targets.programs import silenced, traced_example
 
 _BOOKKEEPING = ("executorch_prim::", "aten::sym_")  # the operators that only work out sizes or rename memory
+_MOST_PLANNED_BYTES = 4 << 30  # more than a phone gives an app
 
 
 @dataclass
@@ -92,6 +93,11 @@ def lower(program: ExportedProgram, axes: Axes, largest: Mapping[str, int], meta
         )
         lowered = edge.to_executorch()
     (plan,) = [plan for plan in lowered.executorch_program.execution_plan if plan.name == "forward"]
+    planned_bytes = sum(plan.non_const_buffer_sizes)  # the runtime allocates all of this when it loads the file
+    if planned_bytes > _MOST_PLANNED_BYTES:
+        raise ParingError(
+            f"its tensors would take {planned_bytes / 2**30:,.0f} GB at the largest sizes; lower export.largest"
+        )
     constants = {**program.state_dict, **program.constants}
     nonzeros = {name: x != 0 for name, x in constants.items() if isinstance(x, Tensor) and x.dim() > 1}
     return Lowered(lowered.buffer, _portable_operators(plan), nonzeros)

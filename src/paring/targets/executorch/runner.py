@@ -93,11 +93,18 @@ class Program(Runner):
             by_piece.append(
                 self._outputs_of_piece([x if axis is None else x.narrow(axis, start, count) for x, axis in pairs])
             )
-        by_output = zip(*by_piece, strict=True)
-        return [
-            parts[0] if axis is None else torch.cat(parts, axis)
-            for parts, axis in zip(by_output, self.output_batch_axes, strict=True)
-        ]
+        joined = []
+        for parts, axis in zip(zip(*by_piece, strict=True), self.output_batch_axes, strict=True):
+            if axis is not None:
+                joined.append(torch.cat(parts, axis))
+            elif all(part.equal(parts[0]) for part in parts):  # a constant, such as a detector's anchors
+                joined.append(parts[0])
+            else:
+                raise ParingError(
+                    f"an output sums up the whole batch, but the file takes at most {self.largest[BATCH]} samples; "
+                    "set export.latency_batch to the batch's size"
+                )
+        return joined
 
     def count_layers(self) -> LayerCounts:
         return dict(self.metadata["layers"])

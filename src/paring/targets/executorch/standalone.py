@@ -17,8 +17,9 @@ def load(path: Path) -> Callable[[list[Any]], dict[str, Any]]:
     output_names = json.loads(metadata)["interface"]["outputs"]
 
     def run(inputs: list[Any]) -> dict[str, Any]:
+        tensors = [torch.tensor(x).clone(memory_format=torch.contiguous_format) for x in inputs]
         try:
-            outputs = program.load_method("forward").execute([torch.tensor(x).contiguous() for x in inputs])
+            outputs = program.load_method("forward").execute(tensors)  # the program keeps a method once it is loaded
         except RuntimeError as error:
             raise ValueError(f"the file does not take an input of this shape and type ({error})") from error
         return {name: y.numpy() for name, y in zip(output_names, outputs, strict=True)}
