@@ -95,7 +95,7 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
     # This is [conv groups, outputs of one, inputs of one, kernel positions].
     by_conv_group = weight.reshape(conv_groups, -1, weight.shape[1], weight[0, 0].numel())
     energy = by_conv_group.square().sum((1, 3)).flatten()  # the sum of the squared weights that read each input channel
-    if layer.weight_quantizer is None:
+    if layer.weight_quantizer is None:  # the weight stays float, so all the noise comes from the input
         return noise @ energy / (squares @ energy + 1e-20)
     highest_level = layer.weight_quantizer.bounds[1]
     parts = zip(by_conv_group, squares.chunk(conv_groups), candidates.chunk(conv_groups, 1), strict=True)

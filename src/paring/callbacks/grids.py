@@ -128,14 +128,16 @@ class Quantization(CompressionCallback[Grid]):
         first = self._first_layers(model, self.options.float_layers)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
         in_float = [*first, *widened]
-        if not TARGETS[self.options.runtime].expands_weights:  # its float layers cannot have integer weights
+        # Usually a layer that computes in float still stores its weight as integers, and only its input is not rounded.
+        # If the target cannot expand such a weight to floats, the layer is excluded from quantization altogether.
+        if not TARGETS[self.options.runtime].expands_weights:
             keywords["exclude"] = [*self.options.exclude, *in_float]
             in_float = []
         bits = self._layer_bits(model, in_float, planned)
         quantize(model, example_input=self.context.example, overrides=bits, **keywords)
         recipe = recipe_of(model)
         entry = recipe["quant"]
-        # A float layer may have been noted as excluded. It gets its true reason below.
+        # `quantize` has noted the float layers as excluded, if they were. Those notes make way for the true reasons.
         for note in list(recipe.get("skipped", ())):
             if note["method"] == "quant" and note["name"] in (*first, *widened):
                 recipe["skipped"].remove(note)

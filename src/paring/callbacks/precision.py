@@ -49,7 +49,8 @@ _FEWEST_VALUES = 100_000
 _AIMED_SHARE = 0.8  # aim at this share of the allowed divergence, since the damage is estimated from few samples
 _MOST_ROUNDS = 3  # of choosing, calibrating again and measuring
 _EIGHTH_BIT_SHARE = 0.75  # an eighth bit removes this share of a weight's rounding noise
-# A core that does 100 GMAC/s and reads 10 GB/s reads the three further bytes of a float weight in the time of 30 MACs.
+# A float weight has three bytes more than an 8-bit one. Reading them takes as long as this many MACs, on a core that
+# reads 10 GB/s and does 100 GMAC/s.
 _MACS_PER_WEIGHT = 30
 Kernels = dict[str, list[Kernel]]
 """For each layer's name, the kernel of each of its calls. A `Kernel` has the sizes of one conv or matrix product."""
@@ -130,7 +131,8 @@ class Precision:
         """Return each layer's time on integers and in float.
 
         If the layers are not timed, a layer's MACs stand for its time in float, and half of them for that on integers.
-        Without a clock, reading a float weight counts too, so that a large layer with little arithmetic stays small.
+        Without a clock, the time to read a float weight counts too. Otherwise a layer with many weights but little
+        arithmetic would be the first to be moved to float.
         """
         if self.clock is None or not self._is_timed:
             macs = {name: float(sum(kernel.macs for kernel in calls)) for name, calls in self.layers.items()}
@@ -180,7 +182,7 @@ class Precision:
             self.requantize(self.widening)
             return self._divergence()
 
-        close_enough = None  # the last choice that was measured to be close enough
+        last_accurate = None  # the last choice whose measured divergence was within the limit
         for _ in range(_MOST_ROUNDS):
             # Convert the allowed divergence to estimated damage, by the ratio of the two for the present choice.
             # The 1e-30 guards against a damage or a divergence of zero.
@@ -196,12 +198,13 @@ class Precision:
             current = best
             divergence = apply(best)
             if divergence <= self.most_divergence:
-                close_enough = current
-            # Where float layers cost bytes, further rounds see whether fewer of them would do.
-            if current.in_float.all() or (close_enough is current and self._expands_weights):
+                last_accurate = current
+            # An accurate choice ends the search, unless float layers have float weights, and so make the file larger.
+            # Further rounds then see whether fewer such layers would do.
+            if current.in_float.all() or (last_accurate is current and self._expands_weights):
                 break
-        if close_enough is not None and divergence > self.most_divergence:
-            current = close_enough
+        if last_accurate is not None and divergence > self.most_divergence:  # a later round has gone too far
+            current = last_accurate
             divergence = apply(current)
         if not current.in_float.all() and self._may_be_slower(current.time) and self._measures_slower():
             divergence = apply(network.choice(~none_in_float, start.with_factors))  # every layer in float
@@ -249,7 +252,7 @@ class Precision:
         weight_bits = recipe_of(model)["quant"]["weights"]
         # A weight of fewer than 8 bits gets more bits when its layer computes in float, and so does less damage.
         removed_share = [_EIGHTH_BIT_SHARE if weight_bits[name] < 8 else 0.0 for name in layers]
-        if not self._expands_weights:  # there, it is not rounded at all
+        if not self._expands_weights:  # a float layer's weight is then not rounded at all, and does no damage
             removed_share = [1.0] * len(layers)
         return Network(
             rounds=matrix([needed[name] for name in layers]),

@@ -109,7 +109,7 @@ def _export_options(config: Config, input_record: Mapping[str, Any], target: str
     options = ExportOptions(
         metadata={**metadata, "target": target},
         dynamic_axes=config.export.dynamic_axes,
-        largest=config.export.largest or {},
+        largest=config.export.largest or {},  # the largest size that the file must take along each dynamic axis
         weight_storage=config.export.weight_storage,
         batch_size=config.export.latency_batch,
         suppression=input_record.get("task", {}).get("suppression"),  # a detector's non-maximum suppression

@@ -2,6 +2,8 @@
 
 Such a runtime has two integer kernels for a layer. One takes and gives integers with fixed scales, so it needs the
 graph to round both the layer's input and its output. The other rounds a float input by itself, and gives floats.
+
+A `plan` is the model's record of where its activations are rounded.
 """
 
 from torch import nn
@@ -17,16 +19,20 @@ _DYNAMIC_BITS = 8  # the only width to which a runtime rounds by itself
 
 
 def _dynamic_axes(layer: nn.Module) -> list[int] | None:
-    """Return the axes of the layer's input along which one range holds, or None if no kernel can find that range."""
+    """Return the axes of the layer's input over which the runtime takes each least and greatest value.
+
+    They are counted from the end. Return None if the runtime has no kernel that rounds this layer's input by itself.
+    """
     if not isinstance(layer, _ConvNd):
-        return [-1]
+        return [-1]  # each row has its own range
     if layer.groups > 1 or len(layer.kernel_size) > 2:
         return None
-    channels, *positions = range(-1 - len(layer.kernel_size), 0)
+    channels, *positions = range(-1 - len(layer.kernel_size), 0)  # for a 2-D conv, these are -3 and [-2, -1]
     is_padded = not isinstance(layer.padding, str) and any(layer.padding)
-    if {*layer.kernel_size, *layer.stride} == {1} and not is_padded and not layer.transposed:
+    is_pointwise = all(size == 1 for size in (*layer.kernel_size, *layer.stride))
+    if is_pointwise and not is_padded and not layer.transposed:
         return [channels]  # such a conv runs as a linear layer, with a row for each position
-    return [channels, *positions]
+    return [channels, *positions]  # each sample has its own range
 
 
 def layers_of_rows(model: nn.Module, layers: NamedLayers, example: Inputs | None) -> list[str]:
@@ -35,19 +41,22 @@ def layers_of_rows(model: nn.Module, layers: NamedLayers, example: Inputs | None
     Such convs follow a global pooling, as in squeeze-excite. For them, finding a range takes next to no time.
     """
     convs = [layer for layer in layers.values() if isinstance(layer, _ConvNd)]
-    with_positions = set(convs)  # without an example, every conv is taken to write several positions
+    spatial_convs = set(convs)  # those that write several positions; without an example, all are taken to do so
     if example is not None:
-        with_positions = {conv for conv, shape in output_shapes(model, example, convs) if shape[2:].numel() > 1}
-    return [name for name, layer in layers.items() if layer not in with_positions and _dynamic_axes(layer)]
+        spatial_convs = {conv for conv, shape in output_shapes(model, example, convs) if shape[2:].numel() > 1}
+    return [name for name, layer in layers.items() if layer not in spatial_convs and _dynamic_axes(layer) is not None]
 
 
 def plan_dynamic_inputs(plan: Placement, layers: NamedLayers) -> None:
     """Make each of the `layers` round its input at run time, unless the graph rounds that input for it.
 
-    This goes also for a layer whose input was to stay float, since the runtime has no other kernel for its weights.
+    That includes a layer whose input the options leave in float, since the runtime has no kernel that multiplies float
+    inputs by integer weights.
     """
     for name, layer in layers.items():
         axes = _dynamic_axes(layer)
-        if axes is not None and name not in plan["fed"]:
-            plan_inputs(plan, {name: _DYNAMIC_BITS})
-            plan["quantizers"][plan["inputs"][name]]["dynamic_axes"] = axes
+        is_rounded_by_graph = name in plan["fed"]
+        if axes is not None and not is_rounded_by_graph:
+            plan_inputs(plan, {name: _DYNAMIC_BITS})  # gives the layer an input quantizer, unless it has one
+            quantizer_path = plan["inputs"][name]
+            plan["quantizers"][quantizer_path]["dynamic_axes"] = axes

@@ -100,7 +100,7 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
         layer.activations = nn.ModuleDict()  # the paths of the activation quantizers below lead into these
     for path, spec in plan["quantizers"].items():
         quantizer: ActivationQuantizer
-        if "dynamic_axes" in spec:
+        if "dynamic_axes" in spec:  # the runtime finds this tensor's ranges at each call
             quantizer = DynamicQuantizer(**spec)
         else:
             quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=entry["moving_rate"], **spec)
@@ -441,8 +441,9 @@ def quantize(
     )
     # Attention and smoothed layers round their inputs themselves. The others may share quantizers in the graph.
     self_rounding = _attention_layers(input_layers) + smoothed
-    at_run_time = layers_of_rows(model, input_layers, example_input) if target.dynamic_inputs else []
-    own_bits = {name: bits[name]["activation_bits"] for name in self_rounding + at_run_time}
+    # If the runtime can find ranges at each call, the layers that multiply rows by a matrix round their own inputs too.
+    dynamic_layers = layers_of_rows(model, input_layers, example_input) if target.dynamic_inputs else []
+    own_bits = {name: bits[name]["activation_bits"] for name in self_rounding + dynamic_layers}
     graph_bits = {name: bits[name]["activation_bits"] for name in input_layers if name not in own_bits}
 
     plan = empty_plan()
@@ -458,7 +459,8 @@ def quantize(
             and weight_quantize_type in _PER_CHANNEL
             and activation_quantize_type != "abs_max"
         ):
-            # Where float layers are not quantized, they must take factors too, or they would break up the groups.
+            # Without `expands_weights`, a layer that computes in float is not among `layers`. It must take factors all
+            # the same, or it would break up a group of tensors that share their factors.
             candidates = layers if target.expands_weights else make_compressible(model)
             absorbing = {layer for name, layer in candidates.items() if name not in self_rounding}
         # Adds and other operators get at least 8 bits, however few the layers' inputs have.

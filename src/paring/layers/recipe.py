@@ -56,7 +56,7 @@ class QuantizerEntry(TypedDict):
     ceiling: float | None  # set if the quantizer also computes the ReLU (infinity) or the ReLU6 (6) before it
     asymmetric: NotRequired[bool]  # whether a signed tensor gets a zero point
     function: NotRequired[str]  # another activation that the quantizer computes, such as a SiLU
-    dynamic_axes: NotRequired[list[int]]  # set for a `DynamicQuantizer`
+    dynamic_axes: NotRequired[list[int]]  # if the range is found at run time, the axes over which it is taken
     window: NotRequired[list[float]]  # values outside this interval do not widen the range
 
 

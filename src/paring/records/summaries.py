@@ -112,7 +112,7 @@ class ShippedFile(TypedDict):
     smallest: NotRequired[str]
     """The name of the packed file if there is one, and else that of the plain file."""
     details: NotRequired[PlainData]
-    """What only the file's own target reads."""
+    """Further facts about the file. Their keys depend on the target, and only that target's code reads them."""
     graph_shapes: NotRequired[list[list[int]]]
     """For a file that is replayed from a CUDA graph, the shape of each input in that graph."""
 

@@ -53,9 +53,10 @@ class ExportOptions:
     suppression: PlainData | None = None
     """For a detector, the settings of the non-maximum suppression (NMS) that its file ends in.
 
-    NMS takes the best `candidates`, removes those that overlap a better one by more than `iou`, and keeps the `most`
-    best that score above `least_score`. With `best_only`, a box counts only for its best class. The boxes come as
-    shares of the input's `size`, which is [height, width], and leave in pixels.
+    NMS starts from the best boxes, whose number is `candidates`. It removes those that overlap a better one by more
+    than `iou`, and keeps up to `most` of those that score above `least_score`. With `best_only`, a box counts only for
+    its best class. The model gives its boxes as shares of the input's `size`, which is [height, width], and the file
+    gives them in pixels.
     """
     weight_storage: str = "portable"  # the config's `export.weight_storage`
     batch_size: int = 1

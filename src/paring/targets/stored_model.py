@@ -149,6 +149,7 @@ def stored_copy(
     model = folded_copy(model, example).to(memory_format=torch.contiguous_format)
     layers = compressed_layers(model)
     weights = {layer: layer.deployed() for layer in layers.values()}
+    # These layers divide their own input by "smoothing" factors, one for each channel, before they round it.
     smoothed = [layers[name] for name in recipe_of(model).get("quant", {}).get("smoothed", ())]
     stored_quantizers = _store_activations(model, weights, activation_form)
 
@@ -163,9 +164,11 @@ def stored_copy(
         input_quantizer = stored_quantizers.get(layer.input_quantizer)
         layer.link("input_quantizer", input_quantizer)
         # The weight is multiplied by the factors by which the layer's input is divided.
-        layer.stored = weight_form(layer, weights[layer]._replace(weight=layer.smoothed(weights[layer].weight)))
+        deployed = weights[layer]
+        layer.stored = weight_form(layer, deployed._replace(weight=layer.smoothed(deployed.weight)))
         layer.link("deployed", layer.stored)
-        if weights[layer].weight_scale is not None and layer in smoothed:
+        is_quantized = deployed.weight_scale is not None
+        if is_quantized and layer in smoothed:
             layer.register_buffer("unsmoothing", layer.input_smoothing().reciprocal())
             vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
         layer.smoothing = None  # its input comes divided, by the lines above or by the layers before it

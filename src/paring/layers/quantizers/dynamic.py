@@ -24,10 +24,11 @@ class DynamicQuantizer(ActivationQuantizer):
 
     @property
     def active(self) -> bool:
-        """Return whether the quantizer rounds. Until calibration it passes values through, as a `fixed` one does."""
+        """Return whether the quantizer rounds. Until it is calibrated, it passes values through."""
         return self.calibrated and super().active
 
     def simulated(self, x: Tensor) -> Tensor:
+        """Return `x` rounded as the runtime will round it."""
         top = 2**self.bits - 1  # the levels run from 0 to `top`
         with torch.no_grad():
             least = x.amin(self.axes, keepdim=True).float().clamp_max(0)

@@ -50,9 +50,10 @@ def gated(function: str, x: Tensor, *, has_factors: bool = False, float_gate: bo
     """Compute `function` as an integer runtime does: SiLU and hard-swish are `x` times a gate of 8 bits.
 
     `has_factors` says that the tensor's channels have factors, so that the gate's input is rounded too (`GATE_STEPS`).
-    With `float_gate`, only a SiLU without factors has a rounded gate, and the others are exact.
+    `float_gate` says that the runtime computes a hard-swish in float, and so too a SiLU whose channels have factors.
     """
-    if function == "hardsigmoid" or (float_gate and (function == "hardswish" or has_factors)):
+    is_in_float = float_gate and (function == "hardswish" or has_factors)
+    if function == "hardsigmoid" or is_in_float:  # a hard sigmoid is its own gate, which the caller rounds
         return FUNCTIONS[function](x)
     gate_input = x
     if has_factors:

@@ -200,7 +200,7 @@ class ActivationQuantizer(Quantizer):
     function: str | None = None
     window: list[float] | None = None
     float_gate = False
-    """Whether the target has `float_gates`."""
+    """Whether the runtime computes a hard-swish, and a SiLU with factors, in float, without rounding their sigmoid."""
 
     def __init__(
         self,

@@ -49,9 +49,9 @@ def _export_options(run: RunContext, samples: int) -> ExportOptions:
     options = ExportOptions(
         metadata={**metadata, "target": run.target.name},
         dynamic_axes=settings.dynamic_axes,
-        largest=settings.largest or {},
+        largest=settings.largest or {},  # the largest size that the file must take along each dynamic axis
         input_names=data.input_names,
-        suppression=data.task.get("suppression"),
+        suppression=data.task.get("suppression"),  # the settings of a detector's non-maximum suppression
         samples=Spool(inputs for inputs, _ in data.validation_sample(samples)) if samples else (),
         weight_storage=settings.weight_storage,
         batch_size=settings.latency_batch,
@@ -61,14 +61,16 @@ def _export_options(run: RunContext, samples: int) -> ExportOptions:
         return options
     # The user has named no dynamic axes, so those of the data are taken.
     by_position = {str(index): axes for index, axes in enumerate(data.dynamic_axes)}
-    largest = {**data.largest, **options.largest}
-    return replace(options, dynamic_axes=by_position, largest=largest, usual=data.usual_sizes())
+    largest_sizes = {**data.largest, **options.largest}  # a size that the user has set replaces the data's
+    # `usual` is a typical size of each dynamic axis, such as a text's length, at which a target may time its kernels.
+    return replace(options, dynamic_axes=by_position, largest=largest_sizes, usual=data.usual_sizes())
 
 
 def graphs_of(run: RunContext, model: nn.Module, samples: int = _CHECKED_SAMPLES) -> Graphs:
-    """Return the graphs as which the task exports a model, to be checked on so many validation `samples`.
+    """Return the model's graphs. A graph is one function of the model, which is exported as a file of its own.
 
-    Usually there is one, called "model". Otherwise, the metadata of each graph's file lists the names of all.
+    The run's task decides which graphs there are. Usually there is one, called "model". Otherwise, the metadata of each
+    file lists the names of all. Each file will be checked on so many validation `samples`.
     """
     graphs = run.handler.graphs(run.config, run.data, model, _export_options(run, samples))
     if list(graphs) != ["model"]:
@@ -97,9 +99,14 @@ def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:
     return run.backend.write_dense(graphs, run.scratch, cache_identity)
 
 
+def _is_in_bytes(budget: float | None) -> bool:
+    """Return whether a size budget is given as a number of bytes. One of at most 1 is a share of the dense file."""
+    return budget is not None and budget > 1
+
+
 def _budget_bytes(budget: float, dense: Artifact) -> float:
-    """Return a size budget in bytes. A `budget` of at most 1 is a share of the dense file's size."""
-    return budget if budget > 1 else budget * dense.size
+    """Return a size budget in bytes, whether it is given so or as a share of the `dense` file's size."""
+    return budget if _is_in_bytes(budget) else budget * dense.size
 
 
 @dataclass
@@ -154,7 +161,7 @@ def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outco
             smallest = backend.open({"model": packed_path})
     if smallest.size > most_bytes:
         excess = f"{smallest.size:,} bytes, over quant.size_budget's {most_bytes:,.0f}"
-        if most_bytes == budget:  # the budget was given in bytes, which makes it a hard limit, unlike a share
+        if _is_in_bytes(budget):  # such a budget is a hard limit, unlike a share
             _remove_files(run, graphs)
             raise WrongFileError(f"the smallest one has {excess}")
         warn(f"the smallest file has {excess}")
@@ -169,22 +176,24 @@ def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outco
 
 
 def bytes_for_weights(
-    run: RunContext, dense: PackedModel, one_byte_model: nn.Module, layers: Collection[str], budget: float
+    run: RunContext, saved_dense: PackedModel, one_byte_model: nn.Module, layers: Collection[str], budget: float
 ) -> float:
     """Return how many bytes a size `budget` leaves for the weights of `layers`, after all else in the file.
 
     `one_byte_model` is a version of the model in which each of those weights takes one byte. It is exported to find the
-    size of the rest. `dense` is the dense model as a checkpoint stores it, which has nothing to do with a packed file.
+    size of the rest. `saved_dense` is the dense model as a checkpoint stores it, and `unpacked` builds the model from
+    that. Despite their names, neither `PackedModel` nor `unpacked` has to do with a packed file.
     """
     with kept_generators():  # building the dense model must not change the random numbers that are drawn next
-        original = unpacked(run.build, dense)
+        dense_model = unpacked(run.build, saved_dense)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the final export will give the same warnings
         size = run.backend.write(graphs_of(run, one_byte_model, samples=0), Path(folder)).size
         other_bytes = size - sum(make_compressible(one_byte_model)[name].raw_weight.numel() for name in layers)
-        most_bytes = _budget_bytes(budget, dense_artifact(run, original))
-    # Unpacking adds bytes for each layer and for each bit width in use, of which there is at most one for each layer.
-    return most_bytes - other_bytes - run.backend.packing_overhead(len(layers), min(len(layers), _BUDGET_WIDTHS))
+        most_bytes = _budget_bytes(budget, dense_artifact(run, dense_model))
+    # To expand its weights, a packed file needs further bytes for each layer and for each bit width in use.
+    most_widths = min(len(layers), _BUDGET_WIDTHS)
+    return most_bytes - other_bytes - run.backend.packing_overhead(len(layers), most_widths)
 
 
 @contextmanager

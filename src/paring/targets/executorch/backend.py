@@ -44,10 +44,10 @@ class ExecuTorchBackend(Backend):
     def time(
         self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
     ) -> list[Timing] | None:
-        """Time the files in a forked process.
+        """Time the files in a forked process, which can have its own number of threads.
 
-        Setting the number of threads frees the runtime's pool, so any file that is open, the user's too, would crash at
-        its next call.
+        Setting that number frees the runtime's pool of threads. If that were done in this process, every file that is
+        open here, including the user's own, would crash at its next call.
         """
         import_executorch()
         from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
@@ -59,7 +59,8 @@ class ExecuTorchBackend(Backend):
             torch.set_num_threads(1)  # torch's own threads do not survive a fork
             with runtime_log_as_error():
                 _unsafe_reset_threadpool(threads)
-            sender.send(Backend.time(self, artifacts, batch, threads=threads, seconds=seconds, progress=None))
+            timings = Backend.time(self, artifacts, batch, threads=threads, seconds=seconds, progress=None)
+            sender.send(timings)
 
         process = context.Process(target=time_and_send, daemon=True)
         process.start()

@@ -1,4 +1,4 @@
-"""Turning a module into the bytes of a `.pte` file, with as much of it as possible in XNNPACK.
+"""Lowering a module, which is to turn it into the bytes of a `.pte` file, with as much as possible in XNNPACK.
 
 ExecuTorch plans all memory ahead, so each dynamic axis needs a largest size. An operator that XNNPACK does not take
 runs on one of ExecuTorch's "portable" kernels, which are far slower.
@@ -25,12 +25,15 @@ from paring.targets.executorch.replacements import REPLACEMENTS
 from paring.targets.executorch.runner import METADATA_METHOD
 from paring.targets.programs import silenced, traced_example
 
-_BOOKKEEPING = ("executorch_prim::", "aten::sym_")  # the operators that only work out sizes or rename memory
-_MOST_PLANNED_BYTES = 4 << 30  # more than a phone gives an app
+# The operators whose names start like this only work out sizes or make views, so they are not counted as slow.
+_BOOKKEEPING = ("executorch_prim::", "aten::sym_")
+_MOST_PLANNED_BYTES = 4 * 2**30  # 4 GB is more than a phone gives an app
 
 
 @dataclass
 class Lowered:
+    """A file's bytes, and what was found out about the file while it was made."""
+
     content: bytes
     portable_operators: dict[str, int]
     """How often each operator occurs outside XNNPACK, the commonest first."""
@@ -40,7 +43,11 @@ class Lowered:
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """Trace in silence, and without the conv libraries whose tests for a batch of 16 would bound the batch at 15."""
+    """Hide what tracing prints, and switch off torch's conv libraries NNPACK and oneDNN.
+
+    To choose among them, torch tests whether a batch has at least 16 samples. A trace would keep the answer as a
+    condition on the dynamic batch, and so limit the batch to 15.
+    """
     with silenced(), torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(enabled=False):
         yield
 
@@ -48,31 +55,39 @@ def _tracing() -> Iterator[None]:
 def bounded_capture(entry: nn.Module, axes: Axes, largest: Mapping[str, int]) -> ExportedProgram:
     """Capture `entry` with torch.export. Each named axis is dynamic, up to its `largest` size."""
     tensors = tuple(tensor_list(traced_example(axes)))
-    shapes = [{axis: Dim.DYNAMIC(max=largest[name]) for axis, name in named.items()} for named in axes.named]
     sizes_by_tensor = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for tensor, shape in zip(tensors, shapes, strict=True):
-        sizes_by_tensor[tensor] = shape
+    for tensor, named in zip(tensors, axes.named, strict=True):  # `named` is {axis: its name} for one tensor
+        sizes_by_tensor[tensor] = {axis: Dim.DYNAMIC(max=largest[name]) for axis, name in named.items()}
     with _tracing():
         return torch.export.export(entry, tensors, dynamic_shapes=sizes_by_tensor, strict=False)
 
 
 def _portable_operators(plan: Any) -> dict[str, int]:
-    """Count the calls of portable kernels in an execution plan. Refuse one that the runtime has no kernel for."""
+    """Count the calls of each portable kernel, and refuse an operator that the runtime has no kernel for.
+
+    `plan` is ExecuTorch's execution plan of one method. Its instructions are in one list, the first of its `chains`.
+    A `KernelCall` among them runs outside XNNPACK.
+    """
     from executorch.exir.schema import KernelCall
     from executorch.runtime import Runtime
 
     calls = [step.instr_args for step in plan.chains[0].instructions]
     operators = [plan.operators[call.op_index] for call in calls if isinstance(call, KernelCall)]
     known = Runtime.get().operator_registry.operator_names
+    # The runtime knows an operator as "aten::add.out", say, or without the dot if its overload has no name.
     missing = {op.name for op in operators if f"{op.name}.{op.overload}".rstrip(".") not in known}
     if missing:
         raise ParingError(f"ExecuTorch has no kernel for {name_some(sorted(missing))}")
-    names = [op.name.partition("::")[2] for op in operators if not op.name.startswith(_BOOKKEEPING)]
-    return dict(Counter(names).most_common())
+    names = [op.name for op in operators if not op.name.startswith(_BOOKKEEPING)]
+    counts = Counter(name.partition("::")[2] for name in names)  # "aten::add" is counted as "add"
+    return dict(counts.most_common())
 
 
 def lower(program: ExportedProgram, axes: Axes, largest: Mapping[str, int], metadata: PlainData) -> Lowered:
-    """Lower a program that `bounded_capture` has made. The file's metadata also gets its counts of `layers`."""
+    """Lower a program that `bounded_capture` has made with these `axes` and `largest` sizes.
+
+    The file stores `metadata`, and adds the key "layers", which says how many run on integers and how many in float.
+    """
     import_executorch()
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -81,14 +96,16 @@ def lower(program: ExportedProgram, axes: Axes, largest: Mapping[str, int], meta
 
     with _tracing():
         module = program.run_decompositions(REPLACEMENTS).module(check_guards=False)
-        layers = choose_kernels(module)
-        # A new module has only the tensors that its graph reads. ExecuTorch would store the others too.
+        layer_counts = choose_kernels(module)
+        # The edited graph no longer reads some of the module's tensors, but ExecuTorch would still store them. A new
+        # `GraphModule` takes only those that its graph reads.
         program = bounded_capture(fx.GraphModule(module, module.graph), axes, largest)
+        # "Edge" is ExecuTorch's own set of operators. The partitioner picks the parts of the graph that XNNPACK runs.
         edge = to_edge_transform_and_lower(
             program,
             transform_passes=[prepare_for_partitioner],
             partitioner=[XnnpackPartitioner()],
-            constant_methods={METADATA_METHOD: json.dumps({**metadata, "layers": layers})},
+            constant_methods={METADATA_METHOD: json.dumps({**metadata, "layers": layer_counts})},
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
         )
         lowered = edge.to_executorch()

@@ -1,4 +1,9 @@
-"""Writing a model as one `.pte` file, once it has passed the gate, which runs the file against the model."""
+"""Writing a model as one `.pte` file, after checking it.
+
+The `Gate` does the check: it runs the file and the model on the same inputs, and compares their outputs. An `Entry` is
+a model wrapped so that it takes and gives plain tensors. `Axes` holds an example input and its dynamic axes, which are
+those whose size may vary, and `Sizes` maps the names of such axes to sizes.
+"""
 
 from pathlib import Path
 
@@ -21,9 +26,10 @@ from paring.targets.gate import Gate, UncheckedFile
 from paring.targets.graphs import Graph, Sizes
 from paring.targets.programs import Entry, Source, root_cause, sizes_beyond_guards
 
-# If XNNPACK runs a whole model, a dynamic batch costs no time, and only the memory of its inputs and outputs.
-_LARGEST_FREE_BATCH = 64
-_BYTES_FOR_BATCH = 8 << 20  # a phone can spare this much for them
+# If XNNPACK runs a whole model, a dynamic batch costs no time. It costs only the memory for the inputs and outputs of
+# the largest batch. So a file that is meant for one sample takes larger batches too, within these two limits.
+_LARGEST_CHEAP_BATCH = 64
+_BYTES_FOR_BATCH = 8 * 2**20  # a phone can spare 8 MB for a batch's inputs and outputs
 # XNNPACK takes these operators at any batch size. Others, such as a slice, it takes only if all sizes are fixed.
 _TAKEN_AT_ANY_BATCH = {
     "conv2d", "linear", "batch_norm", "add", "sub", "mul", "div", "cat", "flatten", "view", "reshape", "dropout",
@@ -33,58 +39,71 @@ _TAKEN_AT_ANY_BATCH = {
 }  # fmt: skip
 
 
-def _free_batch(program: ExportedProgram) -> int:
-    """Return the largest batch that the file could take at next to no cost. `program` is captured for one sample."""
+def _largest_cheap_batch(program: ExportedProgram) -> int:
+    """Return the largest batch that the file could take without getting slower or needing much more memory.
+
+    `program` is captured for one sample.
+    """
     calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
     # An operator's name is like "add_.Tensor": an underscore if it works in place, and then its overload.
     operators = {getattr(call, "__name__", "").partition(".")[0].rstrip("_") for call in calls}
     if not operators <= _TAKEN_AT_ANY_BATCH:
         return 1
-    ends = {*program.graph_signature.user_inputs, *program.graph_signature.user_outputs}
-    sample_bytes = sum(node.meta["val"].nbytes for node in program.graph.nodes if node.name in ends)
-    return max(min(_BYTES_FOR_BATCH // int(sample_bytes), _LARGEST_FREE_BATCH), 1)
+    inputs_and_outputs = {*program.graph_signature.user_inputs, *program.graph_signature.user_outputs}
+    sample_bytes = sum(node.meta["val"].nbytes for node in program.graph.nodes if node.name in inputs_and_outputs)
+    fitting_samples = _BYTES_FOR_BATCH // int(sample_bytes)
+    return max(min(fitting_samples, _LARGEST_CHEAP_BATCH), 1)
 
 
 def _with_single_sample(axes: Axes) -> Axes:
     """Return the axes of a file whose batch is fixed at one sample."""
-    named = [{axis: name for axis, name in named.items() if name != BATCH} for named in axes.named]
-    return Axes(axes.resized({BATCH: 1}), named)
+    without_batch = [{axis: name for axis, name in named.items() if name != BATCH} for named in axes.named]
+    return Axes(axes.resized({BATCH: 1}), without_batch)
 
 
 def _output_batch_axes(entry: nn.Module, axes: Axes) -> tuple[list[int | None], list[int]]:
     """Return the axis of each output that grows with the batch, or None, and each output's number of axes."""
     with evaluating(entry):
-        of_two, of_three = (entry(*tensor_list(axes.resized({BATCH: count}))) for count in (2, 3))
+        outputs_for_two, outputs_for_three = (entry(*tensor_list(axes.resized({BATCH: count}))) for count in (2, 3))
     batch_axes = []
-    for small, large in zip(of_two, of_three, strict=True):
+    for small, large in zip(outputs_for_two, outputs_for_three, strict=True):
         growing = [axis for axis in range(small.dim()) if small.shape[axis] != large.shape[axis]]
         batch_axes.append(growing[0] if growing else None)
-    return batch_axes, [y.dim() for y in of_two]
+    return batch_axes, [y.dim() for y in outputs_for_two]
 
 
 class _KeepingBatchAxes(Entry):
-    """Gives an output its batch axis back if the forward has lost a batch of one, as `squeeze()` does."""
+    """An `Entry` whose outputs keep their batch axes for a single sample too, where a `squeeze()` would drop them."""
 
     def __init__(self, model: nn.Module, axes: Axes) -> None:
         super().__init__(model, axes.example)
         self.batch_axes, self.ranks = _output_batch_axes(Entry(model, axes.example), axes)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = zip(super().forward(*inputs), self.batch_axes, self.ranks, strict=True)
-        return tuple(y.unsqueeze(axis) if axis is not None and y.dim() < rank else y for y, axis, rank in outputs)
+        outputs = []
+        for y, axis, rank in zip(super().forward(*inputs), self.batch_axes, self.ranks, strict=True):
+            has_lost_batch_axis = axis is not None and y.dim() < rank
+            outputs.append(y.unsqueeze(axis) if has_lost_batch_axis else y)
+        return tuple(outputs)
 
 
 class _Writer:
-    """Makes the file of one graph, for the dynamic axes that the gate has left it."""
+    """Makes the file of one graph.
+
+    If a file is wrong at some size of a dynamic axis, the gate may make that axis static in `source.axes`, and then
+    asks for a new file.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.options = graph.options
-        self.source = Source(graph)
-        self.stored = self.options.around(deployable(self.source.model, self.source.two_samples())).eval()
-        self.details: PlainData = {}
+        self.source = Source(graph)  # a float32 copy of the model, with the names and dynamic axes of its inputs
+        with_integers = deployable(self.source.model, self.source.two_samples())
+        # This is the module that goes into the file. `around` adds any wrapper that computes the file's outputs.
+        self.stored = self.options.around(with_integers).eval()
+        self.details: PlainData = {}  # facts about the last file that was made, for the run's summary
 
     def _largest_sizes(self) -> Sizes:
-        """Return the largest size of each dynamic axis. That of the batch is the one at which the file is timed."""
+        """Return the largest size of each dynamic axis. For the batch, that is the size at which the file is timed."""
         axes = self.source.axes
         if unbounded := [name for name in axes.besides_batch() if name not in self.options.largest]:
             raise ParingError(
@@ -98,17 +117,21 @@ class _Writer:
         return largest
 
     def _captured(self, entry: nn.Module) -> tuple[ExportedProgram, Axes, Sizes]:
-        """Return the program, the axes that are dynamic in it, and their largest sizes."""
+        """Capture `entry`, and return the program, the axes that are dynamic in it, and their largest sizes.
+
+        If the file need take only one sample, its batch is fixed at 1, unless a dynamic batch costs next to nothing.
+        """
         axes = self.source.axes
         largest = self._largest_sizes()
-        if largest.get(BATCH) != 1:
+        if largest.get(BATCH) != 1:  # larger batches are needed, or the batch is no dynamic axis at all
             return bounded_capture(entry, axes, largest), axes, largest
         single = _with_single_sample(axes)
         program = bounded_capture(entry, single, largest)
-        free_batch = 1 if axes.besides_batch() else _free_batch(program)
-        if free_batch == 1:
+        cheap_batch = 1 if axes.besides_batch() else _largest_cheap_batch(program)
+        if cheap_batch == 1:
             return program, single, largest
-        return bounded_capture(entry, axes, {BATCH: free_batch}), axes, {BATCH: free_batch}
+        largest = {BATCH: cheap_batch}
+        return bounded_capture(entry, axes, largest), axes, largest
 
     def _lowered(self, entry: nn.Module, outputs: list[str], output_batch_axes: list[int | None]) -> UncheckedFile:
         """Return the file of `entry`, whose `outputs` have these names and batch axes."""
@@ -121,16 +144,19 @@ class _Writer:
             raise ParingError(
                 f"torch.export cannot capture the model, as ExecuTorch needs: {root_cause(error)}"
             ) from error
-        suspect_sizes = []  # those at which the forward may take another path, and which the file takes
+        # At some sizes the forward may leave the traced path. The gate checks those of them that the file takes.
+        suspect_sizes = []
         for sizes in sizes_beyond_guards(program, file_axes):
             if all(size <= largest[name] for name, size in sizes.items()):
                 suspect_sizes.append(sizes)
-        interface = {
+        # A model without a dynamic batch runs only at its example's batch size, which may be 1.
+        one_at_a_time = BATCH not in largest and tensor_list(axes.example)[0].shape[:1] == (1,)
+        interface = {  # `Program` reads this from the file's metadata
             "inputs": self.source.inputs,
             "outputs": outputs,
             "axes": axes.named,
             "output_batch_axes": output_batch_axes,
-            "one_at_a_time": BATCH not in largest and tensor_list(axes.example)[0].shape[:1] == (1,),
+            "one_at_a_time": one_at_a_time,
         }
         try:
             lowered = lower(program, file_axes, largest, {**self.options.metadata, "interface": interface})
@@ -146,10 +172,10 @@ class _Writer:
         return self._lowered(entry, self.source.outputs_of(self.stored), entry.batch_axes)
 
     def make_detector_file(self, suppression: PlainData) -> UncheckedFile:
-        """Return the file that gives what NMS leaves of the model's outputs."""
+        """Return the file that applies non-maximum suppression (NMS), with these settings, to the model's outputs."""
         detector = Entry(self.stored, self.source.axes.example)
         entry = WithSuppression(detector, self.source.outputs_of(self.stored), suppression)
-        return self._lowered(entry, OUTPUTS, [0] * len(OUTPUTS))
+        return self._lowered(entry, OUTPUTS, output_batch_axes=[0] * len(OUTPUTS))
 
 
 def write_pte(graph: Graph, path: Path) -> Written:
@@ -159,8 +185,10 @@ def write_pte(graph: Graph, path: Path) -> Written:
         writer = _Writer(graph)
         source = writer.source
         example = source.two_samples()
-        if options.samples and len(example.args) == 1 and not example.kwargs:
-            faster_layout(source.model, example.args[0])  # for the check, which runs the model on the samples
+        has_one_argument = len(example.args) == 1 and not example.kwargs
+        if options.samples and has_one_argument:
+            # The gate runs the model on all the samples, which may be faster in the channels-last layout.
+            faster_layout(source.model, example.args[0])
         checked, figures = Gate(source.model, source.axes, options, writer.make_file).passed()
         if options.suppression is not None:
             checked = writer.make_detector_file(options.suppression)

@@ -1,6 +1,7 @@
 """Writing some of torch's operators in ways that XNNPACK can take. Each replacement computes the same values.
 
-A replacement that returns `NotImplemented` leaves its operator as it is.
+A replacement that returns `NotImplemented` leaves its operator as it is. An operator that XNNPACK does not take runs
+on one of ExecuTorch's "portable" kernels, which are far slower.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ def _hardsigmoid(x: Tensor) -> Tensor:
 
 
 def _mean(x: Tensor, axes: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """XNNPACK averages an image's positions only if their axes are kept."""
+    """Write a mean over an image's height and width with `keepdim=True`, since XNNPACK takes it only in that form."""
     is_over_positions = x.dim() == 4 and sorted(axis % 4 for axis in axes or ()) == [2, 3]
     if keepdim or dtype is not None or not is_over_positions:
         return NotImplemented
@@ -39,12 +40,14 @@ def _attention(
 ) -> Any:
     """Compute scaled dot-product attention with two products and a softmax.
 
-    torch's own decomposition searches all the scores for rows that are wholly masked, on portable kernels, to give them
-    zeros. Here only the mask is searched.
+    A query whose keys are all masked must get an output of zeros. torch's own decomposition finds such queries by
+    searching all the scores, on portable kernels. Here they are found from the mask alone.
     """
     if is_causal or enable_gqa or dropout_p:
         return NotImplemented
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    scores = (query * scale) @ key.mT
     if attn_mask is None:
         return scores.softmax(-1) @ value
     if attn_mask.is_floating_point():
@@ -53,7 +56,9 @@ def _attention(
     else:
         is_visible = attn_mask.float()
         addend = (1.0 - is_visible) * _MASKED
-    return (scores + addend).softmax(-1) @ value * is_visible.amax(-1, keepdim=True)
+    output = (scores + addend).softmax(-1) @ value
+    sees_any_key = is_visible.amax(-1, keepdim=True)  # 1 or 0, for each query
+    return output * sees_any_key
 
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {

@@ -10,30 +10,39 @@ OUTPUTS = ["boxes", "scores", "labels"]
 
 
 def _greedy_choice(boxes: Tensor, scores: Tensor, iou: float, most: int) -> tuple[Tensor, Tensor]:
-    """Return the scores and the indices of the boxes that NMS keeps, as `most` places with the best first.
+    """Return the scores and the indices of the boxes that NMS keeps, with the best first.
 
-    `boxes` is [candidates, 4]. A place that is left over has a score of 0.
+    `boxes` is [candidates, 4]. A box is dropped if its intersection over union with a better one is above `iou`. Both
+    results always have `most` entries. If fewer boxes are kept, the remaining entries have a score of 0.
     """
-    corners = boxes.T
-    areas = (corners[2:3] - corners[:1]) * (corners[3:] - corners[1:2])
-    table = torch.cat([corners, areas])  # a column for each box: left, top, right, bottom and area
+    corners = boxes.T  # its four rows are left, top, right and bottom
+    widths = corners[2:3] - corners[:1]
+    heights = corners[3:] - corners[1:2]
+    table = torch.cat([corners, widths * heights])  # a column for each box, with its corners and then its area
 
     def take_best(scores_left: Tensor, _: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Take the best box that is left, and set its score to zero, with those of the boxes that it overlaps."""
+        """Take the best box that is left, and set its score and those of the boxes that it overlaps to zero.
+
+        Return the new scores, which `scan` passes to the next step, and the box's score and index, which it collects.
+        """
         score, index = scores_left.max(0, keepdim=True)
         best = table.index_select(1, index)
-        sides = (torch.minimum(table[2:4], best[2:4]) - torch.maximum(table[:2], best[:2])).relu()
-        shared = sides[0] * sides[1]
-        is_overlapped = shared > iou * (table[4] + best[4] - shared)
-        return scores_left.masked_fill(is_overlapped, 0.0).scatter(0, index, 0.0), (score, index)
+        # These are the corners of each box's intersection with the best one, and then its width and its height.
+        right_and_bottom = torch.minimum(table[2:4], best[2:4])
+        left_and_top = torch.maximum(table[:2], best[:2])
+        sides = (right_and_bottom - left_and_top).relu()
+        intersection = sides[0] * sides[1]
+        union = table[4] + best[4] - intersection  # row 4 has the areas
+        without_overlapped = scores_left.masked_fill(intersection > iou * union, 0.0)
+        return without_overlapped.scatter(0, index, 0.0), (score, index)
 
-    # `scan` is a loop in the file. It makes a step for each row of its last argument.
+    # `scan` stays a loop in the file. It makes a step for each row of its last argument, whose values are not used.
     _, (kept_scores, indices) = scan(take_best, scores, torch.zeros(most, 1))
     return kept_scores[:, 0], indices[:, 0]
 
 
 class WithSuppression(nn.Module):
-    """Wraps a detector, so that it gives the `OUTPUTS` that NMS leaves of a single image's candidates.
+    """Wraps a detector, so that it gives the boxes that NMS keeps in a single image, with their scores and labels.
 
     `detector` returns a tuple of tensors, which have these `names`. The `settings` are those that
     `ExportOptions.suppression` describes.
@@ -51,7 +60,8 @@ class WithSuppression(nn.Module):
         boxes = outputs["boxes"][0]  # [boxes, 4], or [boxes, classes, 4] if each class has a box of its own
         scores = outputs["scores"][0]  # [boxes, classes]
         classes = scores.shape[1]
-        if settings["best_only"]:
+        # First the candidates with the highest scores are picked. A candidate is a box with one of the classes.
+        if settings["best_only"]:  # a box is a candidate only with its best class
             scores, labels = scores.max(1)
             scores, indices = scores.topk(min(settings["candidates"], len(scores)))
             labels = labels.index_select(0, indices)
@@ -59,13 +69,14 @@ class WithSuppression(nn.Module):
             # The scores are flattened, so an index is box x classes + class.
             scores, indices = scores.flatten().topk(min(settings["candidates"], scores.numel()))
             labels = indices % classes
-            if boxes.dim() == 2:
+            if boxes.dim() == 2:  # the classes share each box
                 indices = indices // classes
         boxes = boxes.reshape(-1, 4).index_select(0, indices)
-        # Each box is shifted by its class's number, which moves the classes apart, so that one pass serves all.
+        # Boxes of different classes must not suppress each other. Their corners are shares of the image's size, so
+        # adding the class's number moves the classes apart, and one pass serves all of them.
         shifted = boxes + labels[:, None].float()
-        scores, kept = _greedy_choice(shifted, scores, settings["iou"], min(settings["most"], len(scores)))
+        scores, kept = _greedy_choice(shifted, scores, iou=settings["iou"], most=min(settings["most"], len(scores)))
         height, width = settings["size"]
-        pixels = boxes.index_select(0, kept) * boxes.new_tensor([width, height, width, height])
+        boxes_in_pixels = boxes.index_select(0, kept) * boxes.new_tensor([width, height, width, height])
         scores = scores.masked_fill(scores <= settings["least_score"], 0.0)
-        return pixels[None], scores[None], labels.index_select(0, kept)[None]
+        return boxes_in_pixels[None], scores[None], labels.index_select(0, kept)[None]  # as a batch of one image

@@ -1,4 +1,7 @@
-"""What the terminal and the README say of an ExecuTorch file. Nothing here loads torch."""
+"""What the terminal and the README say of an ExecuTorch file.
+
+A `Summary` is the record of a finished run. Nothing here loads torch.
+"""
 
 from pathlib import Path
 
@@ -21,6 +24,7 @@ def _facts(summary: Summary) -> list[str]:
 
 
 def notes_on_kernels(summary: Summary) -> list[str]:
+    """Return the terminal's notes on how the file runs, and on where it was timed."""
     times = "The times are from this machine's processor. A phone's will differ, and README.md says how to take them."
     return [*_facts(summary), times]
 
