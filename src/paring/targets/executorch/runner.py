@@ -110,7 +110,7 @@ class Program(Runner):
         for parts, axis in zip(parts_by_output, self.output_batch_axes, strict=True):
             if axis is not None:
                 joined.append(torch.cat(parts, axis))
-            elif all(part.equal(parts[0]) for part in parts):  # a constant, such as a detector's anchors
+            elif all(part.equal(parts[0]) for part in parts[1:]):  # a constant, such as a detector's anchors
                 joined.append(parts[0])
             else:
                 raise ParingError(
