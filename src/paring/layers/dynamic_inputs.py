@@ -25,7 +25,7 @@ def _dynamic_axes(layer: nn.Module) -> list[int] | None:
     """
     if not isinstance(layer, _ConvNd):
         return [-1]  # each row has its own range
-    if layer.groups > 1 or len(layer.kernel_size) > 2:
+    if layer.groups > 1 or len(layer.kernel_size) != 2:
         return None
     channels, *positions = range(-1 - len(layer.kernel_size), 0)  # for a 2-D conv, these are -3 and [-2, -1]
     is_padded = not isinstance(layer.padding, str) and any(layer.padding)
