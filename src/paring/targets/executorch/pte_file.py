@@ -100,6 +100,7 @@ class _Writer:
         with_integers = deployable(self.source.model, self.source.two_samples())
         # This is the module that goes into the file. `around` adds any wrapper that computes the file's outputs.
         self.stored = self.options.around(with_integers).eval()
+        self.stored.requires_grad_(False)  # or torch would trace the backward pass of NMS's loop too, and fail on it
         self.details: PlainData = {}  # facts about the last file that was made, for the run's summary
 
     def _largest_sizes(self) -> Sizes:
