@@ -40,7 +40,7 @@ def layers_of_rows(model: nn.Module, layers: NamedLayers, example: Inputs | None
 
     Such convs follow a global pooling, as in squeeze-excite. For them, finding a range takes next to no time.
     """
-    convs = [layer for layer in layers.values() if isinstance(layer, _ConvNd)]
+    convs: list[nn.Module] = [layer for layer in layers.values() if isinstance(layer, _ConvNd)]
     spatial_convs = set(convs)  # those that write several positions; without an example, all are taken to do so
     if example is not None:
         spatial_convs = {conv for conv, shape in output_shapes(model, example, convs) if shape[2:].numel() > 1}

@@ -98,6 +98,7 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
         # A runtime that has no zero points also keeps its biases in float.
         layer.float_bias = not target.zero_points
         layer.activations = nn.ModuleDict()  # the paths of the activation quantizers below lead into these
+    spec: Any  # the keywords of one of two classes
     for path, spec in plan["quantizers"].items():
         quantizer: ActivationQuantizer
         if "dynamic_axes" in spec:  # the runtime finds this tensor's ranges at each call

@@ -35,4 +35,5 @@ class DynamicQuantizer(ActivationQuantizer):
             most = x.amax(self.axes, keepdim=True).float().clamp_min(0)
             scale = ((most - least) / top).clamp_min(MIN_SCALE)
             offset = (-least / scale).round() * scale  # the zero point times the scale
-        return (fake_quantize(x + offset, scale, 0, top) - offset).to(x.dtype)
+        rounded: Tensor = fake_quantize(x + offset, scale, 0, top) - offset
+        return rounded.to(x.dtype)

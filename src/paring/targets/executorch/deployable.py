@@ -192,7 +192,7 @@ class StoredTable(nn.Module):
         scales = F.embedding(indices, self.scales).float()
         if self.groups_per_row == 1:
             return rows * scales
-        groups = rows.unflatten(-1, (self.groups_per_row, -1))  # [..., groups, weights of one group]
+        groups: Tensor = rows.unflatten(-1, (self.groups_per_row, -1))  # [..., groups, weights of one group]
         return (groups * scales[..., None]).flatten(-2)
 
 

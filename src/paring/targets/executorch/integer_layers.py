@@ -94,7 +94,7 @@ def _padded_beforehand(conv: Any) -> Any:
     x, weight, *_ = conv.args
     kernel_size = weight.meta["val"].shape[2:]
     dilation = conv.args[_DILATION_POSITION] if len(conv.args) > _DILATION_POSITION else (1, 1)
-    sides = []  # left, right, top and bottom, since torch's padding lists the last axis first
+    sides: list[int] = []  # left, right, top and bottom, since torch's padding lists the last axis first
     for size, step in zip(kernel_size, dilation, strict=True):
         total = step * (size - 1)
         sides = [total // 2, total - total // 2, *sides]

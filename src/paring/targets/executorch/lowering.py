@@ -55,7 +55,7 @@ def _tracing() -> Iterator[None]:
 def bounded_capture(entry: nn.Module, axes: Axes, largest: Mapping[str, int]) -> ExportedProgram:
     """Capture `entry` with torch.export. Each named axis is dynamic, up to its `largest` size."""
     tensors = tuple(tensor_list(traced_example(axes)))
-    sizes_by_tensor = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    sizes_by_tensor = torch.export.ShapesCollection()
     for tensor, named in zip(tensors, axes.named, strict=True):  # `named` is {axis: its name} for one tensor
         sizes_by_tensor[tensor] = {axis: Dim.DYNAMIC(max=largest[name]) for axis, name in named.items()}
     with _tracing():
