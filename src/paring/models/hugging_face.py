@@ -1,4 +1,4 @@
-"""Hugging Face's sequence and image classifiers, with their labels and their preprocessing.
+"""Building a model of Hugging Face's transformers for any task, and reading its labels and its preprocessing.
 
 In this file, `settings` is the `model` section of Paring's config. A "configuration", or `config`, is transformers' own
 description of the model, from its `config.json`.
@@ -117,7 +117,7 @@ def modality(settings: ModelConfig) -> str:
     config = configuration(settings)
     from transformers.models.auto import modeling_auto as auto
 
-    classifies_texts = is_for(settings, "ForSequenceClassification")
+    classifies_texts = has_architecture(settings, "ForSequenceClassification")
     if not classifies_texts and config.model_type in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return "images"
     speech = auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES | auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
@@ -150,20 +150,17 @@ def pad_id(settings: ModelConfig) -> int | None:
     configured = getattr(config, "pad_token_id", None)
     if is_token(configured):
         return configured
-    # `last_tokens` gets the last token of the tokenized text "a". That is the token which ends every text, if the
-    # tokenizer appends one. It stays empty if the tokenizer cannot be loaded.
-    candidates, last_tokens = [], []
+    tokenizer = None
     with suppress(ParingError), loading(settings) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
-        last_tokens = tokenizer("a")["input_ids"][-1:]
-        candidates.append(tokenizer.pad_token_id)
-    candidates += listed(getattr(config, "eos_token_id", None)) or []
-    candidates.append(getattr(config, "bos_token_id", None))
-    # The vocabulary's last token is a candidate only if the tokenizer has loaded, so that it can be checked below.
-    if last_tokens:
-        candidates.append(config.vocab_size - 1)
-    # A token that ends every text would be taken for padding, and the model would read the one before it.
-    return next((token for token in candidates if token not in last_tokens and is_token(token)), None)
+    ends_and_start = [*(listed(getattr(config, "eos_token_id", None)) or []), getattr(config, "bos_token_id", None)]
+    if tokenizer is None:
+        return next(filter(is_token, ends_and_start), None)
+    # A token that the tokenizer appends to every text would be taken for padding, and the model would read the one
+    # before it. The tokens of any text show which that is.
+    closing_tokens = tokenizer("a")["input_ids"][-1:]
+    candidates = [tokenizer.pad_token_id, *ends_and_start, config.vocab_size - 1]
+    return next((token for token in candidates if token not in closing_tokens and is_token(token)), None)
 
 
 def padding_side(settings: ModelConfig) -> str:
@@ -177,7 +174,7 @@ def label_names(settings: ModelConfig, *heads: str) -> list[str]:
     `heads` are the endings of the class names that count, such as ForObjectDetection. By default they are those of
     classifiers.
     """
-    if not is_for(settings, *(heads or _CLASSIFIER_HEADS)):
+    if not has_architecture(settings, *(heads or _CLASSIFIER_HEADS)):
         return []
     names = configuration(settings).id2label
     return [str(names[index]) for index in sorted(names)]
@@ -206,14 +203,14 @@ def image_processor(settings: ModelConfig) -> Any:
         return transformers.AutoImageProcessor.from_pretrained(settings.name, **hub_options(settings))
 
 
-def is_for(settings: ModelConfig, *heads: str) -> bool:
-    """Return whether this is a model of transformers whose class name ends in one of `heads`."""
-    return settings.kind == "hf" and any(name.endswith(heads) for name in configuration(settings).architectures or ())
+def has_architecture(settings: ModelConfig, *endings: str) -> bool:
+    """Return whether this is a model of transformers that was saved from a class with one of these `endings`."""
+    return settings.kind == "hf" and any(name.endswith(endings) for name in configuration(settings).architectures or ())
 
 
 def _auto_class(settings: ModelConfig, classes: int, purpose: str | None) -> str:
     """Return the name of the class of transformers that builds this model. The arguments are those of `build`."""
-    if not classes and is_for(settings, "EncoderModel"):  # such as a T5 without its decoder
+    if not classes and has_architecture(settings, "EncoderModel"):  # such as a T5 without its decoder
         return "AutoModelForTextEncoding"
     if purpose:
         return f"AutoModelFor{purpose}"

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 Need = Literal["labels", "whole model", "other sizes", "scan", "graph", "language model", "suppression"]
 NEEDS: dict[Need, str] = {
     "labels": "labels",
-    "whole model": "the whole model at once",
+    "whole model": "the whole model at once",  # in memory, as for training, and not one transformer block at a time
     "other sizes": "layers or inputs of other sizes",
     "scan": "a scan of the whole model",  # which measures how sensitive each layer is
-    "graph": "a file that holds any model's forward pass",
-    "language model": "a file for a language model",
+    "graph": "a file that holds any model's forward pass",  # as a graph of operators, which ONNX does
+    "language model": "a file for a language model",  # which holds only weights, for a runtime that has the code
     "suppression": "a file that holds its NMS",  # a detector's non-maximum suppression
 }
 """The words for each need, in a message."""

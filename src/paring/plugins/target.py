@@ -28,11 +28,12 @@ class Target:
       output. Otherwise only a ReLU comes before that rounding.
     - Without `zero_points`, every tensor is signed int8 around zero, and biases stay float.
     - With `products_only`, only matrix products have low-precision kernels, and all else runs in 16 bits.
-    - With `dynamic_inputs`, a linear layer rounds each row of its input to that row's own range, at run time. So does a
-      conv whose output is not rounded, for each sample.
-    - With `float_gates`, a hard-swish is computed in float from its rounded input. So is a SiLU whose channels have
-      factors. Otherwise their gate, which is the sigmoid or hard sigmoid in them, is rounded too.
-    - Without `expands_weights`, a layer that computes in float cannot store integers, and so is not quantized.
+    - With `dynamic_inputs`, the runtime can find an input's range at each call. A linear layer then has a range for
+      each row. A conv has one for each sample, unless its input and output both have calibrated ranges.
+    - With `float_gates`, a hard-swish is computed in float from its rounded input. Otherwise the hard sigmoid in it is
+      rounded too. The same goes for the sigmoid in a SiLU, where smoothing has rescaled the input's channels.
+    - With `expands_weights`, the runtime can turn stored integers back into floats for a layer that computes in float.
+      Otherwise such a layer must keep its float weights.
     - `takes_groups` gets a weight's shape, its bits and a group size, and says whether such groups can each have a
       scale. If not, the weight has a scale for each output channel. `group_scales` is the type of the groups' scales.
     - `formats` are the values of `quant.format` that the runtime can run.
@@ -41,8 +42,8 @@ class Target:
     These shape the config:
     - `supports` lists the needs of tasks and methods that the target meets; `plugins.needs.NEEDS` spells them out. For
       a task whose needs it does not meet, the target named in `otherwise` is used instead.
-    - With `weights_only`, the runtime has its own code for a language model. So the file holds no graph, and its input
-      is a prompt.
+    - With `weights_only`, the file holds only a language model's weights and no graph, since the runtime has its own
+      code for that model. Its input is a prompt. This says nothing about whether activations are rounded.
     - `implies` are overrides that come with this target, unless the user sets those keys.
     - `defaults`, `check` and `unused` each take a config. `defaults` returns default values, `check` refuses values
       that cannot work, and `unused` yields the keys that have no effect.
@@ -50,7 +51,7 @@ class Target:
     These take a finished run's summary, and return text:
     - `usage` also takes the file's path, and returns the lines that run the file.
     - `notes` returns what the terminal says about how the file was measured.
-    - `documents` returns further blocks of text for the files beside the model's.
+    - `documents` maps a file's name, such as README.md, to blocks of text that are appended to that file.
     """
 
     name: str
@@ -86,7 +87,7 @@ class Target:
 
     @property
     def home(self) -> str:
-        """The module that defines the target."""
+        """Its backend's import path, or the module of a backend that is given as a class."""
         return self.backend if isinstance(self.backend, str) else self.backend.__module__
 
     def file_for(self, graph: str) -> str:

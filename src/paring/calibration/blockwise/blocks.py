@@ -1,6 +1,7 @@
 """A language model's blocks, in the form in which `calibration.walk` compresses them one after the other.
 
-The model itself stays dense. Each block's outcome, which is its new weights and their patterns, goes to a file.
+The model itself stays dense. Each block's outcome goes to a file. That is its new weights, and for each pruned layer
+its pattern of zeros, such as 2:4.
 
 Throughout, `stack` is the model taken apart into blocks, and `work` is the plan of what to do to each layer. `windows`
 are the calibration texts as [windows, tokens], and `States` has the hidden states of each window. `Spool(())` is an
@@ -100,7 +101,8 @@ class _TransformerBlock(WalkedBlock):
     def read_back(self) -> None:
         inputs = self.inputs
         # This block's outputs become the next one's inputs. The dense outputs are known if `compress` has computed
-        # them. If it has not run, the copy is still dense, and can compute them before it gets the stored weights.
+        # them. If it has not run, the copy is not yet pruned or rounded, and computes them now. A refit for removed
+        # blocks is already in it, so that its outputs stand for those of the last removed block.
         inputs.dense = self.dense_outputs or self.block.outputs(inputs.dense)
         assign(self.block, self.outcomes.read(self.index).results)
         inputs.compressed = self.block.outputs(inputs.compressed)

@@ -26,12 +26,17 @@ class ChannelOptions(Scanning):
         "l1", doc="`obs`: the damage after a refit; `taylor`: the change in the loss; `l1`; `bn_scale`"
     )
     allocation: Literal["score", "uniform", "sensitivity"] = option(
-        "score", doc="Least `score` lost for what is saved, `uniform`, or, of `macs`, by a filter scan (`sensitivity`)"
+        "score",
+        doc="How the cut is shared among the layers. `score`: where it loses the least score for what it saves; "
+        "`uniform`: alike in each; `sensitivity`: by cutting each layer alone and measuring the loss, for `macs` only",
     )
     refit: bool = option(False, doc="Least squares moves the work of the removed channels onto the others")
     round_to: Count = option(8, doc="Widths stay multiples of this")
+    # With `keyword=float`, a caller in Python may pass any float, and not only those that the config takes.
     max_ratio: Share = option(0.9, doc="The most that a layer loses", keyword=float)
-    delta_rate: ScanStep = option(0.25, doc="The step of the scan", keyword=float)
+    delta_rate: ScanStep = option(
+        0.25, doc="The share of a layer's channels by which that measurement cuts deeper each time", keyword=float
+    )
     # The rest are only keywords of the callback, and not keys of the config. `loss` is for the score `taylor`, and
     # `group` is the config's section. The last three say how the file is timed for the goal `latency`.
     loss: Callable[..., Any] | None = option(None, config=False)
@@ -49,7 +54,8 @@ class ChannelOptions(Scanning):
 
 # In both methods, `needs` maps what the task and the target must support to the setting that causes the need.
 # "other sizes" means that they can take a model whose layers have changed their sizes. `keywords` gives the callback
-# the settings that come from other sections of the config, such as the runtime in which the file is timed.
+# the settings that come from other sections of the config. It needs those of quantization, `grid_keywords`, since the
+# goal `latency` times the file as it will ship. `exports` become public names, such as `paring.prune_channels`.
 _CALLBACK = f"{__name__}.callback.ChannelPruning"
 register(
     Method(

@@ -71,8 +71,10 @@ def _digest_and_imports(source: bytes, package: str) -> tuple[str, list[str], li
             case ast.Import():
                 names += [alias.name for alias in node.names]
             case ast.ImportFrom():
-                # `level` is the number of leading dots. In the package a.b, `from ..c import d` gives "a.c.d".
-                relative_to = package.rsplit(".", node.level - 1)[0] if node.level else ""
+                # `level` is the number of leading dots. One dot means `package`, and each further dot its parent.
+                relative_to = package if node.level else ""
+                for _ in range(node.level - 1):
+                    relative_to = relative_to.rpartition(".")[0]
                 # An absolute import has no `relative_to`, and `from . import d` has no `module`.
                 prefix = [part for part in (relative_to, node.module) if part]
                 names += [".".join([*prefix, alias.name]) for alias in node.names]

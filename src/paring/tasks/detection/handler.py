@@ -123,7 +123,7 @@ class DetectionHandler(TaskHandler):
 
     def recognises(self, config: Config) -> bool:
         """Return whether `task=auto` means this task, as it does for a detector. Refuse boxes for any other model."""
-        if is_torchvision_detector(config.model) or hugging_face.is_for(config.model, f"For{HEAD}"):
+        if is_torchvision_detector(config.model) or hugging_face.has_architecture(config.model, f"For{HEAD}"):
             return True
         if config.data.kind == "folder" and has_boxes(Path(config.data.root)):
             raise ParingError(

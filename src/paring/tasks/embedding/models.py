@@ -143,7 +143,7 @@ def _dense_module(model: ModelConfig, folder: str, pretrained: bool) -> nn.Modul
 
 def is_cross_encoder(model: ModelConfig) -> bool:
     """Return whether the model scores a pair of texts with a classifier's head, instead of embedding each text."""
-    return hugging_face.is_for(model, "ForSequenceClassification")
+    return hugging_face.has_architecture(model, "ForSequenceClassification")
 
 
 def _pooling_modes(model: ModelConfig, pooling: PlainData) -> list[str]:

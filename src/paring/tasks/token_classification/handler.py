@@ -45,7 +45,7 @@ class TokenClassificationHandler(TaskHandler):
 
     def recognises(self, config: Config) -> bool:
         # Under `task=auto`, each task is asked this in turn before the data is loaded.
-        return config.data.kind == "table" and hugging_face.is_for(config.model, f"For{HEAD}")
+        return config.data.kind == "table" and hugging_face.has_architecture(config.model, f"For{HEAD}")
 
     def recognises_objects(self, objects: Objects) -> bool:
         # `paring.compress` asks each task this in turn, to choose the task for what it is passed.

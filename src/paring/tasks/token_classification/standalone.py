@@ -36,7 +36,7 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 def answer(given: str, outputs: NamedArrays, about: PlainData) -> Prediction:
     """Return the entities of the text `given`, each with its range of characters.
 
-    A word has the tag of its first token. `about` is the exported file's metadata.
+    A word has the tag of its first token. `about` is the exported file's metadata, with its path under "file".
     """
     from tokenizers import Tokenizer
 
