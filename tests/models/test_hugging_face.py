@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub.utils import are_progress_bars_disabled
-from language import prose, save_language_model, save_text_model, sentences, text_model, tokenizer, write_tables
+from language import SMALL, prose, save_language_model, save_text_model, sentences, text_model, tokenizer, write_tables
 from PIL import Image
 from running import config_of, train
 
@@ -197,3 +197,27 @@ def test_a_head_that_reads_the_last_position_gets_its_padding_first(tmp_path):
     expected = torch.cat([theirs(torch.tensor([tokenizer()(*text)["input_ids"]])).logits for text in texts])
     (logits,) = build_model(config["model"], 2, ()).eval()(**encoder(texts)).values()
     torch.testing.assert_close(logits, expected)
+
+
+def test_a_model_that_was_saved_in_16_bits_is_rebuilt_in_float32(tmp_path):
+    text_model().bfloat16().save_pretrained(tmp_path)
+    model = hugging_face.build(config_of("model=hf", f"model.name={tmp_path}").model, 2, pretrained=False)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def test_a_classifiers_body_must_be_whole_when_it_is_built_without_its_head(tmp_path):
+    text_model().save_pretrained(tmp_path)
+    settings = config_of("model=hf", f"model.name={tmp_path}", "model.args={num_hidden_layers:3}").model
+    with pytest.raises(ParingError, match=r"lack encoder\.layer\.2"):
+        hugging_face.build(settings, 0, pretrained=True)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "luke", "ibert", "data2vec-text"])
+def test_the_stated_limit_is_the_longest_text_that_the_model_takes(family):
+    config = transformers.AutoConfig.for_model(family, vocab_size=9, max_position_embeddings=16, **SMALL)
+    config.entity_vocab_size = 4
+    model = transformers.AutoModel.from_config(config)
+    longest = hugging_face.positions_in(config)
+    model(torch.full((1, longest), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, longest + 1), 5))

@@ -190,7 +190,7 @@ def positions_in(config: Any) -> int | None:
     positions = int(getattr(config, "max_position_embeddings", None) or 0)
     if positions < 1:
         return None
-    if re.search("roberta|mpnet|camembert", config.model_type):
+    if re.search("roberta|mpnet|camembert|longformer|luke|xmod|ibert|data2vec-text", config.model_type):
         return positions - 2  # these models number their positions from 2, after the index of the padding token
     return positions
 
@@ -234,7 +234,7 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
     config.update({key: False for key in ("use_mems_eval", "output_router_logits") if hasattr(config, key)})
     if takes_text(settings):
         config.pad_token_id = pad_id(settings)
-    options = {"trust_remote_code": settings.trust_remote_code, "attn_implementation": "eager"}
+    options = {"trust_remote_code": settings.trust_remote_code, "attn_implementation": "eager", "dtype": "float32"}
     # A setting such as `num_local_experts` shows that the model is a mixture of experts.
     if any("experts" in key and isinstance(value, int) for key, value in vars(config).items()):
         # This is the only implementation of experts that has no branches and needs no special kernel.
@@ -249,16 +249,16 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
             revision=settings.revision,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            dtype="float32",
             **options,
         )
     # An entry of "mismatched_keys" is a weight's name followed by its two shapes.
     lacking = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     # The pooler is the layer that sums a text up in one vector. It may be missing unless the file's own head is used.
-    if len(pretrained_classes) != classes:  # the head is a new one, so only the body must be in the file
-        lacking = [key for key in lacking if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]
-    elif not classes:  # the model has no head
+    has_new_head = len(pretrained_classes) != classes
+    if not classes:  # the model is only a body, or has a head that is no classifier's
         lacking = [key for key in lacking if "pooler" not in key]
+    elif has_new_head:  # so only the body must be in the file
+        lacking = [key for key in lacking if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]
     if lacking:
         raise ParingError(f"the weights of {settings.name} lack {name_some(lacking, 4)}, or have other shapes there")
     return model.train()  # type: ignore[no-any-return]

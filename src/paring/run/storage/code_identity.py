@@ -24,7 +24,7 @@ _LIBRARIES = {
     "timm",
     "transformers",
 }
-_LONGEST_FOLDER = 200  # a string of this many characters or more is not taken for a folder's name
+_LONGEST_FOLDER = 200  # a string of this many bytes or more is not taken for a folder's name
 
 
 def _files_of(name: str, added_folders: list[str]) -> Iterator[tuple[str, Path]]:
@@ -79,7 +79,7 @@ def _digest_and_imports(source: bytes, package: str) -> tuple[str, list[str], li
                 prefix = [part for part in (relative_to, node.module) if part]
                 names += [".".join([*prefix, alias.name]) for alias in node.names]
             case ast.Constant(value=str(text)):
-                if b"sys.path" in source and len(text) < _LONGEST_FOLDER and text.isprintable():
+                if b"sys.path" in source and text.isprintable() and len(text.encode()) < _LONGEST_FOLDER:
                     folders.append(text)
             case ast.Call(args=[ast.Constant(value=str(name)), *_]):  # a call whose first argument is a string
                 if ast.unparse(node.func).endswith(("import_module", "__import__")):
