@@ -26,7 +26,7 @@ from paring.graph.trees import map_tensors
 from paring.layers.checkpoints import Checkpoint, restore
 from paring.layers.recipe import format_of, recipe_of, runtime_of
 from paring.layers.safetensors_file import export_safetensors
-from paring.plugins.registry import TARGETS
+from paring.plugins.registry import TARGETS, TASKS, usual_task
 from paring.recipes.composition import Request, config_for, hydra_for
 from paring.recipes.resumption import with_overrides
 from paring.reports.terminal import say, warn
@@ -39,7 +39,8 @@ from paring.run.workload import configured_model
 from paring.system.manifest import Manifest
 from paring.system.user_code import call_target
 from paring.targets.backend import backend_of
-from paring.targets.graphs import ExportOptions, Graph
+from paring.targets.graphs import ExportOptions, with_names
+from paring.tasks.choice import handler_of
 
 _USUAL_TOKENS = 128  # the length of a typical text, unless the run's texts all have one length
 _EXAMPLE_SAMPLES = 8
@@ -115,10 +116,10 @@ def _export_options(config: Config, input_record: Mapping[str, Any], target: str
         suppression=input_record.get("task", {}).get("suppression"),  # a detector's non-maximum suppression
     )
     preprocessing = input_record.get("preprocessing", {})
-    if "tokenizer" not in preprocessing or options.dynamic_axes is not None:
-        return options
     # Separate texts are cut at `max_length`. Running text comes in windows that all have the `sequence_length`.
-    max_length = preprocessing.get("max_length") or preprocessing["sequence_length"]
+    max_length = preprocessing.get("max_length") or preprocessing.get("sequence_length")
+    if max_length is None or options.dynamic_axes is not None:
+        return options
     usual_length = max_length if "sequence_length" in preprocessing else min(max_length, _USUAL_TOKENS)
     axes = {name: {1: "length"} for name in input_record["example"]}  # axis 1 of each input counts the tokens
     largest = {"length": max_length, **options.largest}
@@ -166,12 +167,17 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     backend = backend_of(target, format_of(model))
     if limitation := backend.limitation():
         say(limitation)
+    # A task that is not registered has the usual one graph.
+    task_name = input_record.get("task", {}).get("kind")
+    handler = handler_of(task_name if task_name in TASKS else usual_task("any").name)
+    graphs = with_names(handler.graphs_of(model, example, options))
+    model_file_names += map(target.file_for, graphs)
     manifest.claim(model_file_names)  # notes these names as Paring's
     # Files of an earlier export are removed, whichever target they were for.
     manifest.remove(model_file_names)
-    artifact = backend.write({"model": Graph(model, example, options)}, out)
+    artifact = backend.write(graphs, out)
     # This is a smaller copy of the file, or None if the target has none that saves the share `LEAST_SAVING`.
-    packed_file = backend.write_packed(artifact.path, example, LEAST_SAVING)
+    packed_file = backend.write_packed(artifact.path, example, LEAST_SAVING) if len(graphs) == 1 else None
     export_safetensors(model, out / WEIGHTS)
     if has_tokenizer:
         try:
@@ -181,6 +187,6 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
 
     figures = artifact.written.figures  # what was measured while the file was written and checked
     show_kernels(artifact.written.kernels, figures)
-    paths = [str(file) for file in (artifact.path, packed_file, out / WEIGHTS) if file]
+    paths = [str(file) for file in (*artifact.files.values(), packed_file, out / WEIGHTS) if file]
     say(f"Wrote {', '.join(paths)}")
     say(f"On random inputs, the output of {backend.runs_in} is {figures['error']:.2%} from PyTorch's.")

@@ -97,6 +97,16 @@ def class_answer(sample_name: str, outputs: NamedArrays, about: PlainData) -> Pr
     return {"label": about["classes"][best] if best < len(about["classes"]) else str(best), "probability": probability}
 
 
+def loader_of_graphs(load: Callable[..., Any], together: Callable[..., Any], about: PlainData) -> Callable[..., Any]:
+    """Return a function like `load` for a model of several graphs, which the function `together` runs on an input."""
+
+    def load_all(first: Path) -> Callable[[list[Any]], NamedArrays]:
+        runs = {name: load(first.with_stem(name)) for name in about["graphs"]}
+        return lambda inputs: together(runs, about, inputs)
+
+    return load_all
+
+
 def outputs_of(
     samples: Samples, run: Callable[[list[Any]], NamedArrays], batch_size: int
 ) -> Iterator[tuple[str, NamedArrays]]:

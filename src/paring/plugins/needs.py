@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from paring.config.schema import Config
 
-Need = Literal["labels", "whole model", "other sizes", "scan", "graph", "language model", "suppression"]
+Need = Literal["labels", "whole model", "other sizes", "scan", "graph", "language model", "suppression", "cache"]
 NEEDS: dict[Need, str] = {
     "labels": "labels",
     "whole model": "the whole model at once",  # in memory, as for training, and not one transformer block at a time
@@ -19,6 +19,7 @@ NEEDS: dict[Need, str] = {
     "graph": "a file that holds any model's forward pass",  # as a graph of operators, which ONNX does
     "language model": "a file for a language model",  # which holds only weights, for a runtime that has the code
     "suppression": "a file that holds its NMS",  # a detector's non-maximum suppression
+    "cache": "a file with a key-value cache",  # a decoder's, which starts empty and grows with each token
 }
 """The words for each need, in a message."""
 

@@ -55,6 +55,7 @@ class LayerRow(TypedDict):
 
 
 class Answer(TypedDict):
+    reference: NotRequired[str]
     """A language model's likeliest words after a prompt."""
 
     prompt: str
@@ -111,6 +112,8 @@ class ShippedFile(TypedDict):
     bytes: NotRequired[int]
     smallest: NotRequired[str]
     """The name of the packed file if there is one, and else that of the plain file."""
+    graphs: NotRequired[dict[str, str]]
+    """For a model of several graphs, the name of each one's file. `name` and the shapes are those of the first."""
     details: NotRequired[PlainData]
     """Further facts about the file. Their keys depend on the target, and only that target's code reads them."""
     graph_shapes: NotRequired[list[list[int]]]

@@ -202,7 +202,7 @@ def load_as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequen
         scorer = run.scorer()
         data = run.data
     else:
-        scorer = scorer_for(file.task_with(record.config.task.metric), file.classes)
+        scorer = scorer_for(file.task_with(record.config.task.metric).changed(**data.live), file.classes)
     is_new_data = data.fingerprint != section["input"]["fingerprint"]
     # A "derived" split was set aside from the training data. The model has seen no part of new data, so all is scored.
     splits = ("test", "val", "train") if is_new_data and "test" in data.derived_splits else ("test",)

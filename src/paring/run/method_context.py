@@ -78,7 +78,8 @@ def context_for(run: RunContext) -> Context:
     def test(model: nn.Module) -> PlainData:
         """Return the model's score on the test split, and how much each block of the samples adds to that score."""
         with evaluating(model):
-            outputs = (on_device(call(model, x), "cpu") for x, _ in data.evaluation("test"))
+            answering = run.handler.answering(model, data)
+            outputs = (on_device(call(answering, x), "cpu") for x, _ in data.evaluation("test"))
             return scores_by_block(run.scorer(), outputs, Spool(target for _, target in data.evaluation("test")))
 
     return Context(

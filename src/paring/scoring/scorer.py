@@ -37,6 +37,7 @@ class Scorer(ABC):
     - `showing(model, target)`: a context manager that hands the target to a model whose forward pass needs it.
     - `gist(output)`: a tensor that sums up an output. Methods that measure how much an edit changes the output then
       compare these tensors. A detector's gist, for example, does not depend on the order of its boxes.
+    - `examples(targets, dense_outputs, outputs)`: the samples to show on the page, if the answers are texts.
     - `most_blocks`: the most blocks of samples that the jackknife may leave out in turn (see `scoring.pairs`).
     - `imitates_evaluation`: true if the training targets are what the dense model outputs in evaluation mode. The model
       is then trained in evaluation mode too.

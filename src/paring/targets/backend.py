@@ -9,7 +9,7 @@ copy of a file, which leaves out zeros and stores each weight in only the bits t
 
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,14 @@ class Account:
     coverage: Any  # the shares of the weights that are pruned, quantized and zero
     skipped: list[Any]  # the layers that a method has left alone
     remarks: list[Any]  # notes on the layers for which a method has departed from its settings
+
+
+def _combined(written: Sequence[Written], graphs: Graphs) -> Written:
+    """Return the figures of several graphs' files: the error of the worst, and the sparsity of all their weights."""
+    worst = max(written, key=lambda one: one.figures["error"] / one.figures["explained_error"])
+    counts = [sum(layer.raw_weight.numel() for layer in graph.layers.values()) for graph in graphs.values()]
+    zeros = sum(one.figures["sparsity"] * count for one, count in zip(written, counts, strict=True))
+    return replace(worst, figures=worst.figures | {"sparsity": zeros / max(sum(counts), 1)})
 
 
 class Backend:
@@ -117,10 +125,10 @@ class Backend:
         )
 
     def write(self, graphs: Graphs, folder: Path) -> Artifact:
-        """Write and check a file for each graph. The artifact keeps the figures of the first graph only."""
+        """Write and check a file for each graph."""
         artifact = self.open({name: folder / self.target.file_for(name) for name in graphs})
         written = [self.write_graph(graphs[name], path) for name, path in artifact.files.items()]
-        artifact.written = written[0]
+        artifact.written = written[0] if len(graphs) == 1 else _combined(written, graphs)
         return artifact
 
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> Artifact:
@@ -161,7 +169,14 @@ class Backend:
 
     def open(self, files: Mapping[str, Path], *, threads: int | None = None) -> Artifact:
         """Return the artifact of these files. Each is opened when it is first run."""
-        return Artifact(files, partial(self.open_graph, threads=threads), self.answer)
+        open_graph = partial(self.open_graph, threads=threads)
+        return Artifact(files, open_graph if len(files) == 1 else partial(self._with_metadata, open_graph), self.answer)
+
+    def _with_metadata(self, open_graph: Callable[[Path], Runner], path: Path) -> Runner:
+        """Open one of several graphs, and give it its metadata, from which the task's `answer` learns how to run it."""
+        runner = open_graph(path)
+        runner.metadata = self.metadata(path)
+        return runner
 
     def open_file(self, path: Path) -> Artifact:
         """Return the artifact whose first graph is in this file. The files of any other graphs lie beside it."""
@@ -196,12 +211,13 @@ class Backend:
         Return a timing for each, or None if this machine cannot time them.
         """
         calls = []
+        open_graph = partial(self.open_to_time, threads=threads)
         for artifact in artifacts:
-            runners = {name: self.open_to_time(path, threads) for name, path in artifact.files.items()}
             if self.answer is only_graph:  # time the runtime alone, without the conversions from and to torch
-                runner = runners["model"]
+                runner = open_graph(artifact.path)
                 calls.append(partial(runner.run, runner.feed(*tensor_list(batch))))
             else:
+                runners = {name: self._with_metadata(open_graph, path) for name, path in artifact.files.items()}
                 calls.append(partial(self.answer, runners, batch))
         return in_turns(calls, seconds)
 

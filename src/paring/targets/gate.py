@@ -253,9 +253,9 @@ class Gate:
         self._require_same_on_blanks()
 
         stored = self.candidate.nonzeros()
-        if broken := broken_patterns(self.model, stored):
+        if broken := broken_patterns(self.model, stored, self.options.unused_layers):
             raise WrongFileError(f"the file lacks the pruning pattern of {name_some(broken)}")
-        sparsity = stored_sparsity(self.model, stored)
+        sparsity = stored_sparsity(self.model, stored, self.options.unused_layers)
         return self.candidate, {"error": self.error, "explained_error": self.explained, "sparsity": sparsity}
 
     def _make_right_at_every_size(self) -> None:

@@ -3,8 +3,8 @@
 A target is the runtime that the file is for. A graph is one function of the model that is exported.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from paring.calibration.blockwise.outcomes import BlockOutcomes
 from paring.config.schema import PluginConfig
 from paring.graph.axes import DynamicAxes
 from paring.graph.inputs import Inputs
+from paring.layers.compressed import NamedLayers, compressed_layers
 from paring.system.files import PlainData
 from paring.system.progress import OccasionalLines, Progress
 
@@ -66,6 +67,8 @@ class ExportOptions:
     around: Callable[[nn.Module], nn.Module] = lambda model: model
     """Wraps the model in a module that computes the file's outputs, if those are not the model's own."""
     language: LanguageParts | None = None  # set for a language model only
+    unused_layers: Collection[str] = ()
+    """The names of the model's layers that only its other graphs run, and that this file therefore lacks."""
 
 
 @dataclass
@@ -78,6 +81,20 @@ class Graph:
     outcomes: BlockOutcomes | None = None
     """Each block's compressed weights, if the model was compressed block by block. `model` is then still dense."""
 
+    @property
+    def layers(self) -> NamedLayers:
+        """The compressed layers that the graph runs."""
+        layers = compressed_layers(self.model)
+        return {name: layer for name, layer in layers.items() if name not in self.options.unused_layers}
+
 
 Graphs = Mapping[str, Graph]
 """A model's graphs by their names. Most models have one, which is called `model`."""
+
+
+def with_names(graphs: Graphs) -> Graphs:
+    """Return the graphs. Unless there is just `model`, each one's metadata now lists the names of all."""
+    if list(graphs) != ["model"]:
+        for graph in graphs.values():
+            graph.options = replace(graph.options, metadata={**graph.options.metadata, "graphs": list(graphs)})
+    return graphs

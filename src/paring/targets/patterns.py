@@ -1,7 +1,10 @@
 """Checking that the weights in an exported file have the zeros that pruning gave them.
 
 Throughout, `stored` has a boolean tensor for each weight in the file, which is true where the weight is not zero.
+`unused` names the model's layers that the file does not run, since they belong to another of the model's graphs.
 """
+
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -55,10 +58,12 @@ def _stored_nonzeros(stored: NamedTensors, name: str, layer: CompressedLayer) ->
     return None
 
 
-def broken_patterns(model: nn.Module, stored: NamedTensors) -> list[str]:
+def broken_patterns(model: nn.Module, stored: NamedTensors, unused: Collection[str] = ()) -> list[str]:
     """Return the pruned layers for which the file holds no weight with the mask's zeros and the promised pattern."""
     broken = []
     for name, layer in masked_layers(model).items():
+        if name in unused:
+            continue
         assert layer.mask is not None
         nonzero = _stored_nonzeros(stored, name, layer)
         pattern = recipe_of(model)["masks"][name]["pattern"]  # such as {"n": 2, "m": 4}, or None if unstructured
@@ -68,12 +73,13 @@ def broken_patterns(model: nn.Module, stored: NamedTensors) -> list[str]:
     return broken
 
 
-def stored_sparsity(model: nn.Module, stored: NamedTensors) -> float:
+def stored_sparsity(model: nn.Module, stored: NamedTensors, unused: Collection[str] = ()) -> float:
     """Return the share of zeros among the file's pruned weights, or among all its weights if no layer has a mask."""
     # A layer that is `tied_to` another shares that one's weight, which must be counted only once.
     layers = masked_layers(model) or {
         name: layer for name, layer in compressed_layers(model).items() if layer.tied_to is None
     }
+    layers = {name: layer for name, layer in layers.items() if name not in unused}
     nonzeros = [_stored_nonzeros(stored, name, layer) for name, layer in layers.items()]
     zeros = sum(int((~nonzero).sum()) for nonzero in nonzeros if nonzero is not None)
     return zeros / max(sum(layer.raw_weight.numel() for layer in layers.values()), 1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from paring.graph.trees import NamedTensors, tensor_list
+from paring.system.files import PlainData
 
 LayerCounts = dict[str, int]
 """How many layers run on integers and how many on floats, as `integer_layers` and `float_layers`."""
@@ -27,6 +28,8 @@ class Runner(ABC):
     """Whether the graph takes a batch of one sample only."""
     keeps_samples_apart = False
     """Whether the first axis of every input and output is the batch, and may have any size."""
+    metadata: PlainData
+    """The metadata that the graph was written with. The backend sets it for a model of several graphs."""
 
     @abstractmethod
     def run(self, feed: Feed) -> list[Any]:

@@ -171,10 +171,24 @@ class TaskHandler:
 
         A run calls this for each export, of the dense model or of the compressed one.
         """
-        return {"model": Graph(model, self.resized(model, data.tracing_input, 1), options)}
+        return self.graphs_of(model, self.resized(model, data.tracing_input, 1), options)
+
+    def graphs_of(self, model: nn.Module, example: Inputs, options: ExportOptions) -> Graphs:
+        """Return the graphs, given only an `example` of the model's inputs. `paring export` has nothing more."""
+        return {"model": Graph(model, example, options)}
 
     answer: Answer = staticmethod(only_graph)
     """A function that takes a runner for each of the `graphs` and a batch, and returns the model's output."""
+    graph_script: Script = ()
+    """For a model of several graphs, the functions that do the work of `answer` in `predict.py`. The last one takes a
+    function that runs each graph, the metadata and a sample's input arrays, and returns the outputs by name."""
+
+    def answering(self, model: nn.Module, data: Data) -> nn.Module:
+        """Return a module that computes in PyTorch what `answer` computes from the files.
+
+        That is the model itself, unless its forward pass is only for training, as with teacher forcing.
+        """
+        return model
 
     def save_beside(self, config: Config, data: Data, dense: nn.Module, model: nn.Module, folder: Path) -> None:
         """Also write the compressed `model` into `folder` in a form that the model's own library loads, if any.

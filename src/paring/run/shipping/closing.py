@@ -63,7 +63,8 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     write_json(folder.path / "history.json", history)
     Report([run]).write(folder.path / "report.html")
     # Upload the target's usual file, the one to ship, the weights and any tokenizer.
-    names = (target_in(summary).file_name, summary["file"]["name"], WEIGHTS)
+    file = summary["file"]
+    names = (target_in(summary).file_name, file["name"], *file.get("graphs", {}).values(), WEIGHTS)
     files = [*(folder.path / name for name in names), *folder.path.glob(TOKENIZER_FILES)]
     tracker.log_run(run, [path for path in dict.fromkeys(files) if path.exists()])  # two of the names may be the same
     write_json(folder.summary, summary)

@@ -30,7 +30,7 @@ from paring.run.stored import unpacked
 from paring.system.manifest import Manifest
 from paring.system.seeding import kept_generators
 from paring.targets.artifact import Artifact
-from paring.targets.graphs import ExportOptions, Graphs
+from paring.targets.graphs import ExportOptions, Graphs, with_names
 
 _BUDGET_WIDTHS = 7  # the number of bit widths that a size budget chooses among
 _CHECKED_SAMPLES = 128  # a file must agree with its model on so many validation samples
@@ -72,11 +72,7 @@ def graphs_of(run: RunContext, model: nn.Module, samples: int = _CHECKED_SAMPLES
     The run's task decides which graphs there are. Usually there is one, called "model". Otherwise, the metadata of each
     file lists the names of all. Each file will be checked on so many validation `samples`.
     """
-    graphs = run.handler.graphs(run.config, run.data, model, _export_options(run, samples))
-    if list(graphs) != ["model"]:
-        for graph in graphs.values():
-            graph.options = replace(graph.options, metadata={**graph.options.metadata, "graphs": list(graphs)})
-    return graphs
+    return with_names(run.handler.graphs(run.config, run.data, model, _export_options(run, samples)))
 
 
 def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:

@@ -46,8 +46,14 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
     answer_functions = run.handler.script_for(run.task_settings)
     # The script holds this dict as a literal.
     about = {**run.metadata(), "inputs": list(file["inputs"]), **_cuda_graph_settings(file)}
+    graph_functions: Any = ()
+    if "graphs" in file:
+        about |= run.backend.metadata(run.folder.path / file["name"])  # the task may have added to it
+        graph_functions = run.handler.graph_script
     functions: Any = (
         *run.target.script,
+        *([standalone.loader_of_graphs] if graph_functions else []),
+        *graph_functions,
         *preparation.functions,
         *answer_functions,
         standalone.outputs_of,
@@ -62,6 +68,7 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
         file=file,
         preparation=preparation,
         answer_functions=answer_functions,
+        graph_functions=graph_functions,
     )
 
 
@@ -87,7 +94,9 @@ def write_handover(run: RunContext, summary: Summary) -> None:
         rows=summary_rows(summary),
     )
     # Each file is a list of blocks of text. The target may add blocks to these two files, or add further files.
-    files = {"predict.py": [_script(run, file, preparation)], "README.md": [readme]}
+    files = {"README.md": [readme]}
+    if "graphs" not in file or run.handler.graph_script:  # a script cannot guess how several graphs work together
+        files["predict.py"] = [_script(run, file, preparation)]
     for name, blocks in run.target.documents(summary).items():
         files[name] = [*files.get(name, ()), *blocks]
     for name, blocks in files.items():

@@ -110,6 +110,8 @@ def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
         "measured_in": run.backend.runs_in,
         **description,
     }
+    if len(graphs) > 1:
+        entry["graphs"] = {name: path.name for name, path in files.shipped.files.items()}
     if files.plain.written.details:
         entry["details"] = files.plain.written.details
     if files.plain.written.graph_shapes is not None:
@@ -239,6 +241,8 @@ def export_and_measure(compressed: Compressed) -> Summary:
             {"prompt": prompt, "dense": text, "exported": file_answers.get(prompt, "")}
             for prompt, text in answers.items()
         ]
+    elif differing := test.answers():
+        summary["answers"] = differing
     # `skills` says how far above chance both files score. A run that `imitates` has the dense outputs as its labels.
     summary["objections"] = reasons_not_to_ship(summary, test.skills(), has_labels=not run.imitates)
     return summary

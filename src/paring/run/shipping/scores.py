@@ -16,7 +16,7 @@ from paring.data.batches import Data
 from paring.data.images.pictures import write_png
 from paring.graph.calls import without_tf32
 from paring.graph.spool import Spool
-from paring.records.summaries import BLOCKS, PICTURES, ClassRow, Figures
+from paring.records.summaries import BLOCKS, PICTURES, Answer, ClassRow, Figures
 from paring.run.context import RunContext
 from paring.run.shipping.objections import UNKNOWN_SKILLS, Skills
 from paring.scoring.pairs import as_reported, class_scores, paired_drop, scores_by_block
@@ -91,7 +91,8 @@ class HeldOutScores:
             self.run.place(model.eval())
         with torch.no_grad(), without_tf32():
             # `outputs` are the model's in PyTorch, and `references` are the file's on the same batches.
-            outputs, references = self.run.backend.simulated_outputs(self.split, model, file)
+            answering = self.run.handler.answering(model, self.run.data)
+            outputs, references = self.run.backend.simulated_outputs(self.split, answering, file)
             scores = evaluate(self.scorer, outputs, self.targets, references)
         if not self.run.target.weights_only:
             model.cpu()
@@ -146,6 +147,12 @@ class HeldOutScores:
         if picture is not None:
             file_name, _caption = PICTURES[self.scorer.metric.name]
             write_png(self.run.folder.path / file_name, picture)
+
+    def answers(self) -> list[Answer]:
+        """Return the samples on which the two files' answers differ most, if the task's answers are texts."""
+        if not hasattr(self.scorer, "examples"):
+            return []
+        return list(self.scorer.examples(self.targets, self.dense_outputs, self.file_outputs))
 
     def write_sample_blocks(self, earlier_rounds: Sequence[Any]) -> None:
         """Divide the test samples into blocks, and store how much each block adds to the file's score.

@@ -18,7 +18,7 @@ register(
         other_files=("model.packed.onnx",),
         packs_zeros=True,  # pruned weights take fewer bytes, in the packed file
         # What tasks and methods may need of a target. `paring.plugins.needs` explains each word.
-        supports=("graph", "suppression", "whole model", "other sizes", "scan"),
+        supports=("graph", "suppression", "cache", "whole model", "other sizes", "scan"),
         otherwise="transformers",  # the target that is used instead, for a task with other needs
         # The line of Python that a user is shown for running the file.
         usage=lambda summary, path: [f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed_of(summary)})"],
