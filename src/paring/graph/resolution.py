@@ -1,4 +1,4 @@
-"""A model that scales its images down before it looks at them."""
+"""Models that look at less of their input: at smaller images, or at a shorter window of audio."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,3 +29,11 @@ def set_resolution(model: nn.Module, height: int, width: int) -> None:
         resize.height, resize.width = height, width
     else:
         model.register_forward_pre_hook(Resize(height, width))
+
+
+class Windowed(nn.Module):
+    """A model that pads a short input to a fixed window, as Whisper does. Resizing it makes that window shorter."""
+
+    window: int
+    """The number of steps, such as audio frames, to which the model pads an input."""
+    full_window: int  # the window before any resizing

@@ -55,12 +55,12 @@ class LayerRow(TypedDict):
 
 
 class Answer(TypedDict):
-    reference: NotRequired[str]
-    """A language model's likeliest words after a prompt."""
+    """The text that a model writes for an input, such as a language model's likeliest words after a prompt."""
 
     prompt: str
     dense: str
     exported: str
+    reference: NotRequired[str]  # the right text, if the data has one
 
 
 class KernelRow(TypedDict):

@@ -24,6 +24,7 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.edits import Cuts, remove_channels
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
+from paring.graph.resolution import Windowed
 from paring.graph.trees import first_tensor
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import make_compressible
@@ -53,6 +54,7 @@ _TRIED_SHARE = 0.5  # one cut is really made and scored: the one that leaves abo
 # A divergence of one nat between class scores counts as so many points lost. On so few samples, the divergence is far
 # steadier than the accuracy.
 _POINTS_FOR_A_NAT = 25
+_WINDOW_SCALES = (0.5, 0.33, 0.2)  # for Whisper, these are windows of 15, 10 and 6 seconds
 Curve = list[list[float]]
 """The points of one kind of change, each as [setting, share of the cost, damage]."""
 
@@ -295,8 +297,11 @@ class _Survey:
         """Add a curve for each kind of change that serves the goal, and that the user has left to the search."""
         space = self.space
         example = self.example
-        if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
-            facts["scale"] = self._curve(self._resize, _scales(min(example.shape[2:])))
+        if space.goal == "latency" and space.varies("resize"):
+            if isinstance(self.dense, Windowed):
+                facts["scale"] = self._curve(self._resize, _WINDOW_SCALES)
+            elif isinstance(example, Tensor) and example.dim() == 4:
+                facts["scale"] = self._curve(self._resize, _scales(min(example.shape[2:])))
         # Zeros and narrow weights are tried only for a smaller file, and only if the target stores them in fewer bytes.
         stores_fewer_bytes = space.goal == "size" and self.run.target.packs_bits
         if stores_fewer_bytes and space.varies("prune"):

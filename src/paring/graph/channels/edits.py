@@ -8,6 +8,7 @@ A "side" is a string that says which part of a module an edit changes. Its words
     size CALL PLACE WIDTH   a size that the forward passes to a call such as `view`; see `sizes.py`
     unflattened PLACE       one of the sizes of an `nn.Unflatten`
     input HEIGHT WIDTH      the size to which the whole model scales its images
+    window STEPS            the length to which the whole model pads a short input; see `resolution.Windowed`
     bypassed LENGTH         a whole block, which then returns its input, in a tuple of that length unless it is 0
 
 For example, the cuts {"conv1": {"out": [0, 3]}, "conv2": {"in": [0, 3]}} remove two channels between two convs. A
@@ -179,6 +180,8 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
             match side.split():
                 case ["input", height, width]:
                     set_resolution(module, int(height), int(width))
+                case ["window", steps]:
+                    vars(module)["window"] = int(steps)
                 case ["bypassed", length]:
                     module.__class__ = Bypassed
                     vars(module).update(length=int(length), _modules={}, _parameters={}, _buffers={})

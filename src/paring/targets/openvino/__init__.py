@@ -17,7 +17,7 @@ register(
         other_files=("model.packed.onnx",),
         fuses=True,  # a conv adds a shortcut and applies any activation before it rounds its output
         # What tasks and methods may need of a target. `paring.plugins.needs` explains each word.
-        supports=("graph", "suppression", "whole model", "other sizes", "scan"),
+        supports=("graph", "suppression", "cache", "whole model", "other sizes", "scan"),
         # The line of Python that a user is shown for running the file.
         usage=lambda summary, path: [
             f"openvino.compile_model({path.name!r}, 'CPU', {{'INFERENCE_PRECISION_HINT': 'f32'}})({feed_of(summary)})"
