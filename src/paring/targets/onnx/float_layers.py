@@ -4,7 +4,8 @@ As exported, such a weight passes through a DequantizeLinear, which ONNX Runtime
 rewrites each of these weights in one of two ways:
 
 - The weight of a linear layer is stored transposed, as [inputs, outputs]. The runtime then fuses the DequantizeLinear
-  and the product into its `MatMulNBits` kernel, which reads the integers directly.
+  and the product into its `MatMulNBits` kernel, which reads the integers directly. A weight that an embedding shares
+  is stored once, as it is, and the runtime transposes it while it loads the file.
 - Any other weight is dequantized by Cast and Mul, which the runtime computes only once, while it loads the file.
 
 A small matrix that needs more than 4 bits also goes the second way. `MatMulNBits` is slower than a float product there,
@@ -71,13 +72,20 @@ def _fits_four_bits(weight: Any, zero: Any) -> bool:
     return bool(min(weight.min(), zero.min()) >= -8 and max(weight.max(), zero.max()) <= highest)
 
 
-def _store_transposed(new: Additions, node: NodeProto, weight: Any, scale: Any, zero: Any) -> None:
-    """Write the DequantizeLinear `node` with its weight as [inputs, outputs], and in four bits if the levels fit."""
+def _write_transposed(new: Additions, node: NodeProto, weight: Any, scale: Any, zero: Any, *, is_shared: bool) -> None:
+    """Write the DequantizeLinear `node` with its weight as [inputs, outputs], and in four bits if the levels fit.
+
+    If the weight `is_shared`, other nodes read its integers too, and so they stay as they are stored.
+    """
     signed = weight.dtype == np.int8
     dtype = None  # which keeps the arrays' own type
-    if _fits_four_bits(weight, zero):
-        dtype = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if signed else TensorProto.UINT4)
-    inputs = [new.constant(weight.T, dtype, f"{node.input[0]}.T"), new.constant(scale.T)]
+    if is_shared:
+        levels = new.node("Transpose", node.input[0])
+    else:
+        if _fits_four_bits(weight, zero):
+            dtype = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if signed else TensorProto.UINT4)
+        levels = new.constant(weight.T, dtype, f"{node.input[0]}.T")
+    inputs = [levels, new.constant(scale.T)]
     if not signed:  # a signed weight's zero points are 0, which is the default
         inputs.append(new.constant(zero.T, dtype))
     block = attributes_of(node).get("block_size")  # ONNX leaves out an attribute that is None
@@ -110,10 +118,12 @@ def _drop_idle_guards(graph: GraphProto) -> None:
     bypass(graph, idle)
 
 
-def _add_matmul(new: Additions, gemm: NodeProto) -> None:
-    """Write a Gemm whose weight has been transposed as a MatMul."""
+def _add_matmul(new: Additions, gemm: NodeProto, readers: list[NodeProto]) -> None:
+    """Write a Gemm whose weight has been transposed as a MatMul. `readers` are the nodes that read its result."""
     x, weight, *bias = gemm.input
-    if bias:  # Sum is used because the runtime would fuse an Add with the product, and then with an activation
+    # The runtime makes no `MatMulNBits` of a product that it can fuse with a bias or a ReLU. So a Sum adds the
+    # bias, and without a bias, a Sum of the product alone keeps it apart from such an activation.
+    if bias or any(reader.op_type in ("Relu", "Clip") for reader in readers):
         new.node("Sum", new.node("MatMul", x, weight), *bias, output=gemm.output[0])
     else:
         new.node("MatMul", x, weight, output=gemm.output[0])
@@ -147,14 +157,14 @@ def speed_up_float_layers(graph: GraphProto) -> None:
             # MatMulNBits needs integers of at most 8 bits, and scales for each output or block, not one for the tensor.
             fusable = weight.itemsize == 1 and scale.ndim and attributes_of(node).get("block_size") in _FUSABLE_BLOCKS
             is_worth_fusing = weight.size >= _LARGE_MATRIX or _fits_four_bits(weight, zero)
-            # Transposing is safe only if linear layers alone use the weight, and no other node reads its integers.
-            if fusable and is_worth_fusing and all(map(_is_plain_product, readers)) and len(users[node.input[0]]) == 1:
-                _store_transposed(new, node, weight, scale, zero)
+            # Transposing is safe only if linear layers alone use the dequantized weight.
+            if fusable and is_worth_fusing and all(map(_is_plain_product, readers)):
+                _write_transposed(new, node, weight, scale, zero, is_shared=len(users[node.input[0]]) > 1)
                 transposed.add(node.output[0])
             else:
                 _expand_while_loading(new, node, weight, scale, zero)
         elif node.op_type == "Gemm" and node.input[1] in transposed:
-            _add_matmul(new, node)
+            _add_matmul(new, node, readers)
         else:
             new.nodes.append(node)
     set_nodes(graph, new.nodes)

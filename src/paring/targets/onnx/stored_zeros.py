@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import GraphProto
 from onnx.numpy_helper import to_array
@@ -25,6 +26,7 @@ def nonzeros_in(graph: GraphProto) -> NamedTensors:
     arrays: dict[str, Any] = {tensor.name: to_array(tensor) for tensor in graph.initializer}
     nonzeros = {name: array != 0 for name, array in arrays.items() if array.ndim > 1}
     cast_from = {}  # the name of each Cast's input, by the name of its output
+    transposed_from = {}  # the same for each Transpose
     for node in graph.node:
         if not node.input or not all(name in arrays for name in node.input):
             continue  # only a node whose inputs are all known constants can be evaluated
@@ -34,6 +36,12 @@ def nonzeros_in(graph: GraphProto) -> NamedTensors:
         if node.op_type == "DequantizeLinear" and source in nonzeros:
             (weight,) = ReferenceEvaluator(node).run(None, operands)
             nonzeros[source] = weight != 0
+        elif node.op_type == "Transpose" and result.startswith(PREFIX):  # of a weight that an embedding shares
+            arrays[result] = arrays[source].T
+            transposed_from[result] = source
+        elif node.op_type == "DequantizeLinear" and source in transposed_from:
+            (weight,) = ReferenceEvaluator(node).run(None, operands)
+            nonzeros[transposed_from[source]] = np.transpose(weight) != 0
         elif node.op_type == "Cast":  # it changes only the type, so the same array stands for its result
             arrays[result] = arrays[source]
             cast_from[result] = source
