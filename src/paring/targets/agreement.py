@@ -33,6 +33,9 @@ _TOLERANCE_FOR_HALF = 0.01
 # On top of that, a file may be off by these multiples of the change that a kind of rounding makes to the output.
 _ACTIVATION_MARGIN = 2  # for quantizing the activations
 _HALF_MARGIN = 4  # for computing in 16 bits
+_WEIGHT_ONLY_MARGIN = 2  # for the rounding within weight-only kernels; it counts only if it exceeds their tolerance
+
+_WEIGHT_ONLY_BLOCK = 32  # ONNX Runtime's weight-only kernel finds a range for each run of so many inputs
 
 _ENOUGH_VALUES = 1024  # an output needs this many values for its measured error to be steady
 _VARIANTS = 12  # the number of further batches on which an output with fewer values is checked
@@ -51,6 +54,29 @@ def _outputs_in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
         return map_floats(lambda y: y.bfloat16().to(y.dtype), output)
 
     with hooked(dict.fromkeys(model.modules(), rounded)):
+        return _outputs(model, inputs)
+
+
+def _weight_only_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the linear layers whose weight is rounded, and whose input is not."""
+    return [
+        layer
+        for layer in compressed_layers(model).values()
+        if isinstance(layer, nn.Linear) and layer.weight_quantizer is not None and layer.input_quantizer is None
+    ]
+
+
+def _outputs_with_weight_only_kernels(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """Return the outputs as they would be if each weight-only layer rounded its input to 8 bits, block by block."""
+
+    def rounded(x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        blocks = nn.functional.pad(x, (0, -width % _WEIGHT_ONLY_BLOCK)).unflatten(-1, (-1, _WEIGHT_ONLY_BLOCK))
+        scales = (blocks.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo(x.dtype).tiny)
+        on_grid: Tensor = (blocks / scales).round() * scales
+        return on_grid.flatten(-2)[..., :width]
+
+    with hooked(dict.fromkeys(_weight_only_layers(model), lambda _, args: map_floats(rounded, args)), before=True):
         return _outputs(model, inputs)
 
 
@@ -92,10 +118,10 @@ def _least_tolerance(model: nn.Module, half: bool) -> float:
 
 
 def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool) -> Tensor:
-    """Return a row for each of the model's outputs on one batch: four squared distances, and its number of values.
+    """Return a row for each of the model's outputs on one batch: five squared distances, and its number of values.
 
     The distances are those to the file's output, to the model's output without rounded activations, to the model's
-    output in 16 bits, and to zero. The last one is the output's own squared size.
+    output in 16 bits, to its output with weight-only kernels, and to zero. The last is the output's own squared size.
     """
     quantizers = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
     with Ranking() as ranking:  # sets `seen` if the forward sorts anything, as with `topk` or `nms`
@@ -104,10 +130,13 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
         unrounded = _outputs(model, inputs) if quantizers else expected
     actual = list(file.predict(inputs).values())
     in_half = _outputs_in_bfloat16(model, inputs) if half else expected
+    has_kernels = not half and _weight_only_layers(model)
+    with_kernels = _outputs_with_weight_only_kernels(model, inputs) if has_kernels else expected
     # The distance to zeros is an output's size. Values that are not finite stay, or that distance would be infinite.
     zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]
     ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
-    distances = [_squared_distances(other, expected, ranked=ranked) for other in (actual, unrounded, in_half, zeros)]
+    others = actual, unrounded, in_half, with_kernels, zeros
+    distances = [_squared_distances(other, expected, ranked=ranked) for other in others]
     sums = torch.tensor([*distances, [y.numel() for y in expected]], dtype=torch.float64)
     sums[1:] = finite_or_zero(sums[1:])  # only the first row, the distances to the file, may be infinite
     return sums.T
@@ -128,8 +157,9 @@ def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], hal
     for sums in totals.values():
         *_, squared_size, count = sums.tolist()
         squared_size = max(squared_size, _LEAST_MEAN_SQUARE * max(count, 1))
-        error, activation_noise, half_noise, *_ = (sums / squared_size).sqrt().tolist()
-        explained = _ACTIVATION_MARGIN * activation_noise + _HALF_MARGIN * half_noise + tolerance
+        error, activation_noise, half_noise, kernel_noise, *_ = (sums / squared_size).sqrt().tolist()
+        arithmetic = max(tolerance, _WEIGHT_ONLY_MARGIN * kernel_noise)
+        explained = _ACTIVATION_MARGIN * activation_noise + _HALF_MARGIN * half_noise + arithmetic
         if error / explained >= worst_error / worst_explained:
             worst_error, worst_explained, worst_count = error, explained, count
     return worst_error, worst_explained, worst_count
