@@ -27,6 +27,7 @@ from paring.scoring.scorer import Scorer, batch_loss
 from paring.system.files import PlainData
 from paring.system.progress import OccasionalLines, Progress
 
+JUDGED_SAMPLES = 128
 _DEFAULT_SAMPLES = 1024  # for calibration, unless a callback gives `samples`
 WeightSource = Callable[[nn.Module], Mapping[str, Tensor]]
 """A function that takes a model, and returns other weights of the same names and shapes."""
@@ -86,8 +87,12 @@ class Context:
     """
     number_format: Callable[[nn.Module], None] | None = None
     """A function that quantizes a copy of the model in place, as the final one will be, well enough to time it."""
+    float_input_layers: Callable[[nn.Module], Collection[str]] = lambda model: ()
+    """A function that names the layers in which rounding the input gains no time, as the task knows."""
     prunes: bool = False
     """Whether a method gives the model masks."""
+    judged_samples: int = JUDGED_SAMPLES
+    """So many samples show what a change does to the model's outputs."""
     seed: int = 0
     initial_weights: WeightSource | None = None
     """A function that gives the weights from which a model was trained. If None, the model counts as untrained."""

@@ -81,8 +81,17 @@ class Quantization(CompressionCallback[Grid]):
     def _in_number_format(self, model: nn.Module) -> None:
         """Fold the batch norms of `model`, which is a copy, then quantize and roughly calibrate it for timing."""
         fold_bn(model, example_input=self.context.example)
-        self._quantize(model, planned={})
+        self._quantize(model, planned={}, widened=self._widened_by_task(model))
         calibrate(model, [self.context.example])
+
+    def _widened_by_task(self, model: nn.Module) -> list[str]:
+        """Return the layers that compute in float from the start, since the task knows that integers gain nothing."""
+        wanted = set(self.context.float_input_layers(model))
+        if not wanted or not self.may_widen():
+            return []
+        make_compressible(model, self.context.example)
+        wanted -= self._pinned(model, "activation_bits") | self._pinned(model, "weight_bits")
+        return [name for name in self._layers_to_quantize(model) if name in wanted]
 
     def _pinned(self, model: nn.Module, key: str) -> set[str]:
         """Return the layers for which `quant.overrides` sets `key`, which is `weight_bits` or `activation_bits`."""
@@ -334,7 +343,7 @@ class Quantization(CompressionCallback[Grid]):
             return
         budget = self.options.size_budget
         planned = {} if budget is None else self._budgeted_bits(budget)
-        self._quantize(self.model, planned)
+        self._quantize(self.model, planned, widened=self._widened_by_task(self.model))
 
     def calibrate(self) -> None:
         """Set every range from the calibration inputs."""

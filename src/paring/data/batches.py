@@ -106,6 +106,8 @@ class Data(ABC):
     """The largest size of each of the `dynamic_axes`."""
     model_is_trained: bool = False
     """Whether the model comes trained for these classes. A task that builds its own models sets this."""
+    judged_samples = 128
+    """So many samples show what a change does to the outputs. Fewer do, if each has many predictions."""
     input_names: Sequence[str] | None = None
     """The names of the exported file's inputs, where they are not the usual ones."""
     precision: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -202,13 +204,17 @@ class Data(ABC):
         """Yield `samples` samples that stand for the whole validation split, the same ones each time."""
         return first_samples(self.evaluation("val"), samples)
 
+    def evaluation_in_training(self, split: str) -> Iterator[Batch]:
+        """Yield the batches on which a training validates its model. Usually they are those of `evaluation`."""
+        return self.evaluation(split)
+
     def sharded_evaluation(self, split: str, shard: Shard, ignored: Transform) -> Iterator[Batch]:
         """Yield this rank's share of a split's batches.
 
         All ranks must take as many steps, so a rank that is one batch short also gets the split's last batch. `ignored`
         changes the target of that batch so that it is not scored twice.
         """
-        for index, (inputs, target) in enumerate(self.evaluation(split)):
+        for index, (inputs, target) in enumerate(self.evaluation_in_training(split)):
             if index % shard.world == shard.rank:
                 yield inputs, target
         if index % shard.world < shard.rank:  # the last batch went to an earlier rank

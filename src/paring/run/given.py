@@ -62,8 +62,8 @@ class GivenSource:
         """
         if self.digests is None:
             workload = self(config, Bars(enabled=config.trainer.enable_progress_bar))
-            batch = next(first_samples(workload.data.evaluation("val"), _DIGEST_SAMPLES))
-            computed = workload.handler.digest(self.objects, batch)
+            batches = first_samples(workload.data.evaluation("val"), _DIGEST_SAMPLES)
+            computed = workload.handler.digest(self.objects, batches)
             if self.old_digest:
                 migrations.require_same_model(self.folder, workload)
             self.digests = self.old_digest | {

@@ -92,6 +92,8 @@ def context_for(run: RunContext) -> Context:
         scratch=run.scratch,
         inputs_of=itemgetter(0),  # a batch is (inputs, target)
         task=run.scorer(),
+        float_input_layers=run.handler.float_input_layers,
+        judged_samples=data.judged_samples,
         seed=config.seed,
         initial_weights=initial_weights,
         new_weights=None if config.model.kind == "given" else new_weights,

@@ -6,7 +6,7 @@ Paring.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -123,9 +123,9 @@ class TaskHandler:
             return take_texts(objects, config.data)
         return take_batches(objects, config.data, progress, self.task.labels)
 
-    def digest(self, objects: Objects, batch: Batch) -> str:
-        """Return a digest of what the caller's model computes on a batch, by which a run recognises the same model."""
-        return results_digest(objects.model, objects.scorer, batch)
+    def digest(self, objects: Objects, batches: Iterator[Batch]) -> str:
+        """Return a digest of what the caller's model computes on the first batch, by which a run knows it again."""
+        return results_digest(objects.model, objects.scorer, next(batches))
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
         """Build the model that the config names, for the classes and the input that `record` describes.
@@ -156,6 +156,13 @@ class TaskHandler:
         A run calls this in its checks before the compression.
         """
         require_same_as_pipeline(dense, data)
+
+    def float_input_layers(self, model: nn.Module) -> Collection[str]:
+        """Return the layers that should round only their weights, where the user leaves the precision to Paring.
+
+        Such are the layers of a decoder that takes one token at a time. Their time goes into reading the weights.
+        """
+        return ()
 
     # The file
 

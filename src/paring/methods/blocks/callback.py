@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from paring.algorithms.greedy import least_harmful
 from paring.calibration.second_order import refit_towards
 from paring.callbacks.base import CompressionCallback
-from paring.callbacks.context import first_batches
+from paring.callbacks.context import JUDGED_SAMPLES, first_batches
 from paring.callbacks.order import Stage
 from paring.errors import ParingError, name_some
 from paring.graph.calls import call, copy_of, evaluating, probe
@@ -34,7 +34,6 @@ from paring.methods.blocks import BlockOptions
 from paring.records.summaries import Figures
 from paring.system.progress import Progress
 
-_JUDGED_SAMPLES = 128  # how much a removal changes the output is measured on this many samples
 _LEAST_CORRELATION = 0.2  # a module counts as residual only if its input and output correlate by more than this
 
 
@@ -98,13 +97,14 @@ def prune_blocks(
     count: int | None = None,
     exclude: Collection[str] = (),
     refit: bool = True,
+    judged_samples: int = JUDGED_SAMPLES,
     progress: Progress | None = None,
 ) -> Figures:
     """Remove residual blocks in place, until the share `macs` of the MACs is left or `count` blocks have gone.
 
-    A block goes first if its removal changes the output on `batches` least, relative to the MACs that it saves. Returns
-    the names of the removed blocks. Each comes with the relative squared error of the output just after its removal,
-    before any refit. Create the optimizer after this call.
+    A block goes first if its removal changes the output least, relative to the MACs that it saves. That is measured on
+    the first `judged_samples` of `batches`. Returns the names of the removed blocks. Each comes with the relative
+    squared error of the output just after its removal, before any refit. Create the optimizer after this call.
     """
     if (macs is None) == (count is None):
         raise ParingError("give either macs or count")
@@ -112,7 +112,7 @@ def prune_blocks(
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("call prune_blocks before fold_bn and quantize")
     inputs = stored_inputs(model, batches)
-    test_batches = list(first_batches(inputs, _JUDGED_SAMPLES))
+    test_batches = list(first_batches(inputs, judged_samples))
     example = inputs[0]
     layers = make_compressible(model, example)
     edits = residual_blocks(model, example)
@@ -176,6 +176,9 @@ class BlockPruning(CompressionCallback[BlockOptions]):
 
     def apply(self) -> None:  # called once, before training
         options = self.keywords("macs", "count", "exclude", "refit")
-        removed = prune_blocks(self.model, self.context.inputs, progress=self.context.progress, **options)
+        context = self.context
+        removed = prune_blocks(
+            self.model, context.inputs, judged_samples=context.judged_samples, progress=context.progress, **options
+        )
         # The plan is stored with the run's results, for its report.
         self.context.report("plan_blocks", {"unit": "divergence", "layers": removed})

@@ -96,13 +96,14 @@ class CausalLmHandler(TaskHandler):
         return data
 
     @torch.no_grad()
-    def digest(self, objects: Objects, batch: Batch) -> str:
+    def digest(self, objects: Objects, batches: Iterator[Batch]) -> str:
         """Return a digest of the logits for a few tokens, in float32, and of the settings that ship with the model.
 
         `paring.compress` calls this so that a resumed run can tell whether it has the same model.
         """
         stack = Stack(copy_of(objects.model), torch.device("cpu"))  # this runs the model block by block
-        tokens = batch[0]["input_ids"][:1, :_DIGEST_TOKENS]  # a batch is (inputs, target)
+        inputs, _ = next(batches)
+        tokens = inputs["input_ids"][:1, :_DIGEST_TOKENS]
         states = stack.through(stack.first_states(tokens), stack.numbers)  # embed, and then run all the blocks
         settings = {key: value for key, value in stack.model.config.to_dict().items() if key not in _NOT_IN_DIGEST}
         # The marks are a few weighted sums of the logits. Only three digits of each go into the digest.
