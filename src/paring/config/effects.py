@@ -32,6 +32,8 @@ def _always_idle(config: Config) -> IdleKeys:
     """
     if not task_of(config).by_blocks:  # only a language model can be compressed one block at a time
         yield ("blocks.",), "it is for language models, with data=text"
+    if not task_of(config).teacher_forced:
+        yield ("data.prefix",), "it is for a model that generates one text from another"
     yield from task_of(config).unused(config)
     yield from target_of(config).unused(config)
     if config.scheduler:

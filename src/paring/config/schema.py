@@ -131,6 +131,7 @@ class DataConfig(Choice):
     text: Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(listed)] | None
     label: Name | list[Name] | None
     prompt: Name | None
+    prefix: str | None
     decimal: Literal["point", "comma"] | None
     tokenizer: NameOrFolder | None
     max_length: Length | None

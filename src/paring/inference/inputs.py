@@ -27,7 +27,7 @@ _READABLE = (*SUFFIXES, ".txt")  # the endings of the files from which Paring ca
 _MAY_HOLD_TEXTS = (*_READABLE, ".xlsx", ".xls", ".ods", ".gz", ".zip")
 
 
-def _texts_in(argument: str, columns: Sequence[str]) -> list[Text]:
+def texts_in(argument: str, columns: Sequence[str]) -> list[Text]:
     """Return the texts that one argument of the command line stands for.
 
     The argument is a folder of files, a table, a .txt file with a text on each line, or the text itself. A sample has
@@ -39,7 +39,7 @@ def _texts_in(argument: str, columns: Sequence[str]) -> list[Text]:
         files = sorted(p for p in Path(argument).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in _MAY_HOLD_TEXTS)
         if not files:
             raise ParingError(f"{argument} is a folder with no file of texts; those end in {name_some(_READABLE, 9)}")
-        return [text for path in files for text in _texts_in(str(path), columns)]
+        return [text for path in files for text in texts_in(str(path), columns)]
     if not os.path.isfile(argument):
         # The argument is then the text itself, unless it looks like a mistyped path: its folder exists, or it is one
         # word with an ending such as ".csv". `rstrip` keeps the root "/" from counting as such a folder.
@@ -87,6 +87,6 @@ def inputs_for(file: ShippedFile, arguments: Sequence[str], size: int) -> NamedB
     encoder = file.encoder  # turns texts into tokens, if the model takes texts
     if encoder is None:
         return _array_inputs(arguments)
-    texts = [text for argument in arguments for text in _texts_in(argument, encoder.columns)]
+    texts = [text for argument in arguments for text in texts_in(argument, encoder.columns)]
     # A sample's name is its text, with a tab between the two texts of a pair.
     return ((["\t".join(text) for text in batch], encoder(batch)) for batch in chunks(texts, size))

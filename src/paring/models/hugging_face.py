@@ -268,6 +268,6 @@ def refuse_generation(config: Any, name: str) -> None:
     """Refuse a model whose configuration says that it generates with both an encoder and a decoder."""
     if config.is_encoder_decoder:
         raise ParingError(
-            f"{name} generates with an encoder and a decoder, as Whisper and T5 do, which Paring does not "
-            "support. Pass its encoder alone to paring.compress"
+            f"{name} generates with an encoder and a decoder. Of such models, Paring takes Whisper with a folder of "
+            "audio, and T5, BART and Marian with a table of texts. Otherwise, pass the encoder alone to paring.compress"
         )

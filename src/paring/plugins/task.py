@@ -25,6 +25,7 @@ class Task:
       form.
     - `data_kind` is a choice of `data=` that is for this task alone, as `data=text` is for a language model.
     - With `imitates`, the dense model's outputs take the place of labels.
+    - With `teacher_forced`, the model generates its answers. Its forward pass only predicts the tokens of a given text.
     - With `by_blocks`, the model is too large to hold in float32, and is compressed block by block unless something
       needs the whole of it.
     - `needs` lists what the task needs of the target. `supports` lists what the task offers, of the things that a
@@ -41,6 +42,7 @@ class Task:
     usual: bool = False
     data_kind: str | None = None
     imitates: bool = False
+    teacher_forced: bool = False
     by_blocks: bool = False
     needs: tuple[Need, ...] = ("graph",)
     supports: tuple[Need, ...] = ("labels", "other sizes", "scan")

@@ -25,6 +25,8 @@ _TITLES = {
     "mae": "MAE",
     "rmse": "RMSE",
     "psnr": "PSNR",
+    "wer": "WER",
+    "chrf": "chrF",
 }
 
 
@@ -48,8 +50,8 @@ class Metric:
 
     @property
     def heading(self) -> str:
-        """Return the title with a capital first letter, unless it begins with "mAP"."""
-        return self.title if self.name.startswith("map") else self.title[:1].upper() + self.title[1:]
+        """Return the title with a capital first letter, unless it begins with "mAP" or "chrF"."""
+        return self.title if self.name.startswith(("map", "chrf")) else self.title[:1].upper() + self.title[1:]
 
     @property
     def sign(self) -> int:

@@ -170,7 +170,7 @@ def load_as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequen
     record = folder.record()
     if record is None or not folder.checkpoint.exists():
         raise ParingError(f"paring eval needs the run's folder around {file.path}, with its checkpoint")
-    stored = record.config.picked("model", "data", "task", "seed", "cache_dir")
+    stored = record.config.picked("model", "data", "task", "baseline", "seed", "cache_dir")
     stored["task"]["kind"] = file.task.kind
     for override in overrides:
         group, _, key = key_of(override).partition(".")

@@ -19,7 +19,8 @@ The skill is 0 for outputs that ignore the input, and 1 for outputs with no mist
 def check_given_weights(run: RunContext, model: nn.Module) -> None:
     """Warn if the weights score at chance on validation data, or make a systematic mistake."""
     # `by_blocks` marks a language model, whose outputs are too large to hold in memory.
-    if "val" in run.data.unlabelled or run.task.by_blocks:
+    # Under teacher forcing, the dense model is given its own texts, which say nothing of its worth.
+    if "val" in run.data.unlabelled or run.task.by_blocks or run.task.teacher_forced:
         return
     scorer = run.scorer()
     model = copy_of(model)

@@ -89,6 +89,12 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
     return model
 
 
+def _checkpoint_to_start_from(run: RunContext) -> Checkpoint:
+    checkpoint = read_stored(Path(str(run.config.start)))
+    _require_same_job(run.config, run.data, checkpoint["paring"])
+    return checkpoint
+
+
 def starting_point(
     run: RunContext, before_training: Callable[[nn.Module], None] = lambda model: None
 ) -> tuple[nn.Module, PackedModel]:
@@ -99,8 +105,7 @@ def starting_point(
     if run.config.start is None:
         model = dense_baseline(run, before_training)
         return model, packed(model)
-    checkpoint = read_stored(Path(run.config.start))
-    _require_same_job(run.config, run.data, checkpoint["paring"])
+    checkpoint = _checkpoint_to_start_from(run)
     return _model_of_earlier_run(run, checkpoint), checkpoint["paring"]["dense"]
 
 
@@ -122,8 +127,10 @@ def opened(
     def dense() -> nn.Module:
         """Load the dense baseline. Only a task that completes its data with that model's outputs calls this."""
         stored_dense = section.get("dense")
-        if not stored_dense:
-            _, stored_dense = starting_point(run)
+        if not stored_dense and run.config.start is not None:
+            stored_dense = _checkpoint_to_start_from(run)["paring"]["dense"]
+        elif not stored_dense:
+            stored_dense = packed(dense_baseline(run))
         return unpacked(run.build, stored_dense).to(run.device)
 
     return replace(run, data=run.handler.complete(run.task_settings, run.data, dense, run.build))

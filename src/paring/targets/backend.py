@@ -179,11 +179,12 @@ class Backend:
         return runner
 
     def open_file(self, path: Path) -> Artifact:
-        """Return the artifact whose first graph is in this file. The files of any other graphs lie beside it."""
+        """Return the artifact that this file belongs to. If it has several graphs, their files lie side by side."""
         # The metadata lists the graphs' names. Without that list, the file is the only graph, which is called "model".
-        first, *others = self.metadata(path).get("graphs", ["model"])
-        beside = {name: path.with_name(Path(self.target.file_for(name)).name) for name in others}
-        return self.open({first: path} | beside)
+        names = self.metadata(path).get("graphs")
+        if names is None:
+            return self.open({"model": path})
+        return self.open({name: path.with_name(Path(self.target.file_for(name)).name) for name in names})
 
     def outputs(self, split: Split, dense: Artifact, *others: Artifact) -> list[Iterable[Any]]:
         """Return each artifact's outputs, in a form that the task can score and compare with those of `dense`."""

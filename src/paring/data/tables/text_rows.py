@@ -113,11 +113,12 @@ def text_columns(table: Table, label: str | None, others: Sequence[str] = LABEL_
     return names
 
 
-def _add_table(rows: Rows, split: str, path: Path, label: str | None) -> bool:
+def _add_table(rows: Rows, split: str, path: Path, label: str | None, *, free_text: bool = False) -> bool:
     """Read a table, add its rows to this split of `rows`, and return True.
 
     If it is a test table without labels, add nothing and return False. `label` names the column of labels, if any. The
-    first table also sets `rows.columns`, unless the user has named them.
+    first table also sets `rows.columns`, unless the user has named them. With `free_text`, a label is a text whose
+    quotation marks are part of it.
     """
     # The expected names of columns let `read_table` tell the header from a title above it.
     table = read_table(path, [*rows.columns, label or "text"])
@@ -127,7 +128,9 @@ def _add_table(rows: Rows, split: str, path: Path, label: str | None) -> bool:
     labels = []
     if label is not None:
         if table.has(label) or split != "test":  # only a test table may lack the column
-            labels = [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
+            labels = [cell.strip() for cell in table.column(label, "data.label")]
+            if not free_text:
+                labels = list(map(unquoted, labels))
         if split == "test" and set(labels) <= _NO_LABEL:
             return False
     if "" in labels:
@@ -148,17 +151,18 @@ def _add_table(rows: Rows, split: str, path: Path, label: str | None) -> bool:
     return True
 
 
-def read_rows(root: Path, text: Sequence[str] | None, label: str | None) -> Rows:
+def read_rows(root: Path, text: Sequence[str] | None, label: str | None, *, free_text: bool = False) -> Rows:
     """Read every split's tables. `text` names the columns of texts, and `label` the column of labels.
 
-    If `text` is None, the column of texts is found automatically. If `label` is None, no labels are read.
+    If `text` is None, the column of texts is found automatically. If `label` is None, no labels are read. With
+    `free_text`, the labels are texts, such as translations.
     """
     rows = Rows(columns=list(text or ()))
     splits = by_split(root, rows.notes)
     unlabelled_files = []
     for split, paths in splits.items():
         for path in paths:
-            if not _add_table(rows, split, path, label):
+            if not _add_table(rows, split, path, label, free_text=free_text):
                 unlabelled_files.append(path.name)
     if unlabelled_files and "test" in rows.splits:
         raise ParingError(f"{name_some(unlabelled_files)} has no labels, though the rest of the test split has")
