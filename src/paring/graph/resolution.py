@@ -32,8 +32,9 @@ def set_resolution(model: nn.Module, height: int, width: int) -> None:
 
 
 class Windowed(nn.Module):
-    """A model that pads a short input to a fixed window, as Whisper does. Resizing it makes that window shorter."""
+    """A model that pads a short input to a fixed window, as Whisper does. Resizing it leaves out some padding."""
 
-    window: int
+    full_window: int
     """The number of steps, such as audio frames, to which the model pads an input."""
-    full_window: int  # the window before any resizing
+    window: int
+    """How many of those steps it computes for an empty input. An input's own steps are never left out."""

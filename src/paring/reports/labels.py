@@ -60,7 +60,7 @@ def _quantization_label(section: PlainData, by_blocks: bool) -> str:
     return "int8" if bits in (7, 8) and not by_blocks else f"{bits}-bit"
 
 
-def _method_label(group: str, section: PlainData, by_blocks: bool) -> str:
+def _method_label(group: str, section: PlainData, *, by_blocks: bool, generates: bool) -> str:
     """Name what the config's section for one `group`, such as "prune", does to the model."""
     match group, section["kind"]:
         case ("shrink", "channels") | ("prune", "channel"):
@@ -70,7 +70,8 @@ def _method_label(group: str, section: PlainData, by_blocks: bool) -> str:
                 return f"{count} {'blocks' if count > 1 else 'block'} fewer"
             return f"blocks for {_what_is_left(section)}"
         case "resize", "input":
-            return f"{100 * section.get('scale', 1):.0f}% resolution"
+            # A model that generates text and can be resized is one of speech.
+            return f"{100 * section.get('scale', 1):.0f}% {'padding' if generates else 'resolution'}"
         case "prune", kind if kind in _MASKING_KINDS:
             if section.get("sparsity") is not None:
                 return f"{_percent(section['sparsity'])} sparse"
@@ -86,12 +87,14 @@ def short_label(config: PlainData) -> str:
     data_kind = (config.get("data") or {}).get("kind")
     # Tell a language model by its data, such as `data=text`. That kind of data belongs to a task with `by_blocks` set.
     by_blocks = any(task.by_blocks and task.data_kind == data_kind for task in TASKS.values())
+    task_name = (config.get("task") or {}).get("kind")
+    generates = task_name in TASKS and TASKS[task_name].teacher_forced
     # The key `start` names a finished run whose compressed model this one compresses further.
     parts = ["an earlier run"] if config.get("start") else []
     for group in ("resize", "shrink", "prune", "quant"):
         section = config.get(group)
         if isinstance(section, dict) and section.get("kind", "none") != "none":
-            parts.append(_method_label(group, section, by_blocks))
+            parts.append(_method_label(group, section, by_blocks=by_blocks, generates=generates))
     return " + ".join(parts) or "dense"
 
 

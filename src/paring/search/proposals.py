@@ -228,6 +228,16 @@ class Proposer:
                 return True
         return False
 
+    def _untrained_window(self) -> Recipe | None:
+        """Return the shortest window of a model of speech that should pass without training, if there is one.
+
+        It is only proposed directly after the first trial.
+        """
+        if len(self.trials) > 1 or not self.space.may_skip_training:
+            return None
+        scales = [scale for scale, drop in self.facts.get("windows", ()) if drop <= _AIM_OF_ONLY_TRIAL * self.tolerance]
+        return Recipe(scale=min(scales), bits=self.bits, lr=self.base_lr) if scales else None
+
     def _untrained(self) -> Recipe | None:
         """Return the deepest cut of channels that should pass without training, if one saves enough.
 
@@ -334,8 +344,10 @@ class Proposer:
         seconds = self.clock.share(left)
         if recipe := self._with_a_method(seconds):
             return recipe, "method"
+        if recipe := self._untrained_window() or self._untrained():
+            return recipe, "ladder"
         # A trial that gets nearly all the time that is left is the last one.
-        if recipe := self._untrained() or self._on_the_ladder(seconds, last=seconds > 0.9 * left):
+        if recipe := self._on_the_ladder(seconds, last=seconds > 0.9 * left):
             return recipe, "ladder"
         if recipe := self._sampled(seconds):
             return recipe, "sampler"

@@ -176,7 +176,7 @@ class Space:
         """Name all that a trial and its ancestors have done to the dense model. `config` is that of the trial's run."""
         partial_configs: list[Any] = []
         if recipe.scale < 1:
-            partial_configs.append({"resize": {"kind": "input", "scale": recipe.scale}})
+            partial_configs.append({"resize": {"kind": "input", "scale": recipe.scale}, "task": config.task})
         if recipe.blocks:
             partial_configs.append({"shrink": {"kind": "blocks", "count": recipe.blocks}})
         if recipe.channels < 1:

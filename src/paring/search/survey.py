@@ -8,7 +8,7 @@ the user has chosen, which the search must leave alone.
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Any
@@ -43,7 +43,6 @@ from paring.search.recipes import ENDS, SAMPLES, SHRINK_KEYS, Space
 from paring.system.files import PlainData
 from paring.system.seeding import kept_generators
 
-_JUDGED_SAMPLES = 128  # each change's damage is measured on so many samples
 _MAX_RATIO = 0.95  # a cut may remove at most this share of a group's channels
 _CALIBRATION_TOKENS = 16384  # refitting a text model's layers needs so many tokens
 _CPU_BATCH = 32  # on a CPU, a larger batch is hardly faster for each sample, and a search has time for few steps
@@ -54,7 +53,7 @@ _TRIED_SHARE = 0.5  # one cut is really made and scored: the one that leaves abo
 # A divergence of one nat between class scores counts as so many points lost. On so few samples, the divergence is far
 # steadier than the accuracy.
 _POINTS_FOR_A_NAT = 25
-_WINDOW_SCALES = (0.5, 0.33, 0.2)  # for Whisper, these are windows of 15, 10 and 6 seconds
+_WINDOW_SCALES = (0.33, 0.2, 0.14, 0.09)  # the shares of its padding that a model of speech may keep
 Curve = list[list[float]]
 """The points of one kind of change, each as [setting, share of the cost, damage]."""
 
@@ -88,20 +87,24 @@ def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
     return sum(costs) or 1  # never 0, since other costs are divided by it
 
 
-def _points_lost(run: RunContext, dense: nn.Module, model: nn.Module) -> float:
-    """Return the points of the score, such as percentage points of accuracy, that `model` loses against `dense`.
+def _points_lost(run: RunContext, dense: nn.Module, models: Iterable[nn.Module]) -> Iterator[float]:
+    """Yield the points of the score, such as percentage points of accuracy, that each model loses against `dense`.
 
     They are measured on validation samples, since a cut does less harm on samples that the model was trained on.
     """
     scorer = run.scorer()
+    metric = scorer.metric
     inputs, targets = zip(*run.data.validation_sample(SAMPLES), strict=True)
-    with evaluating(dense), evaluating(model):
+    with evaluating(dense):
         dense_outputs = [call(dense, x) for x in inputs]
-        scores = evaluate(scorer, (call(model, x) for x in inputs), targets, dense_outputs)
-    # A scorer without an `imitation` has class scores. The lost points are then estimated from their divergence.
-    if scorer.metric.is_share and not hasattr(scorer, "imitation"):
-        return _POINTS_FOR_A_NAT * scores["divergence"]
-    return scorer.metric.lost(evaluate(scorer, dense_outputs, targets)[scorer.metric.name], scores[scorer.metric.name])
+    for model in models:
+        with evaluating(model):
+            scores = evaluate(scorer, (call(model, x) for x in inputs), targets, dense_outputs)
+        # A scorer without an `imitation` has class scores. The lost points are then estimated from their divergence.
+        if metric.is_share and not hasattr(scorer, "imitation"):
+            yield _POINTS_FOR_A_NAT * scores["divergence"]
+        else:
+            yield metric.lost(evaluate(scorer, dense_outputs, targets)[metric.name], scores[metric.name])
 
 
 def _calibration_samples(config: Config, batches: list[Inputs]) -> int:
@@ -189,9 +192,10 @@ class _Survey:
         config = run.config
         data = run.data
         faster_layout(dense.to(run.device).eval(), data.example)  # changes the model's memory format in place
-        self.batches = [inputs for inputs, _ in data.calibration(config.seed, min(SAMPLES, config.calibration.samples))]
+        samples = min(2 * data.judged_samples, config.calibration.samples)  # which is usually `SAMPLES`
+        self.batches = [inputs for inputs, _ in data.calibration(config.seed, samples)]
         first_batch = self.batches[0]
-        self.judged_batches = self.batches[: math.ceil(_JUDGED_SAMPLES / len(first_tensor(first_batch)))]
+        self.judged_batches = self.batches[: math.ceil(data.judged_samples / len(first_tensor(first_batch)))]
         self.example = first_batch[:2] if isinstance(first_batch, Tensor) else first_batch  # a small input to trace
         make_compressible(dense, self.example)
         self.timed_batch = run.sample(dense, config.export.latency_batch)
@@ -276,7 +280,15 @@ class _Survey:
             share, _, damage, _ = min(curve, key=lambda point: abs(point[0] - _TRIED_SHARE))
             # This cuts `planner.model` in place, and refits its remaining weights on the batches.
             planner.cut(planner.for_share(SHRINK_KEYS[self.space.goal], share), self.batches)
-            facts["untrained"] = [damage, _points_lost(self.run, self.dense, planner.model)]
+            facts["untrained"] = [damage, *_points_lost(self.run, self.dense, [planner.model])]
+
+    def _add_windows(self, facts: PlainData) -> None:
+        """Add the curve of a shorter window to `facts`, and under "windows" the points that each loses untrained."""
+        facts["scale"] = self._curve(self._resize, _WINDOW_SCALES)
+        models = [copy_of(self.dense) for _ in _WINDOW_SCALES]
+        for model, scale in zip(models, _WINDOW_SCALES, strict=True):
+            self._resize(model, scale)
+        facts["windows"] = list(zip(_WINDOW_SCALES, _points_lost(self.run, self.dense, models), strict=True))
 
     def _blocks(self) -> Curve:
         """Return the curve of removing up to two thirds of the residual blocks, the least harmful first."""
@@ -299,7 +311,7 @@ class _Survey:
         example = self.example
         if space.goal == "latency" and space.varies("resize"):
             if isinstance(self.dense, Windowed):
-                facts["scale"] = self._curve(self._resize, _WINDOW_SCALES)
+                self._add_windows(facts)
             elif isinstance(example, Tensor) and example.dim() == 4:
                 facts["scale"] = self._curve(self._resize, _scales(min(example.shape[2:])))
         # Zeros and narrow weights are tried only for a smaller file, and only if the target stores them in fewer bytes.

@@ -8,7 +8,7 @@ A "side" is a string that says which part of a module an edit changes. Its words
     size CALL PLACE WIDTH   a size that the forward passes to a call such as `view`; see `sizes.py`
     unflattened PLACE       one of the sizes of an `nn.Unflatten`
     input HEIGHT WIDTH      the size to which the whole model scales its images
-    window STEPS            the length to which the whole model pads a short input; see `resolution.Windowed`
+    window STEPS            how much of its padding the whole model keeps; see `resolution.Windowed`
     bypassed LENGTH         a whole block, which then returns its input, in a tuple of that length unless it is 0
 
 For example, the cuts {"conv1": {"out": [0, 3]}, "conv2": {"in": [0, 3]}} remove two channels between two convs. A

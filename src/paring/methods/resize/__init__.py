@@ -8,7 +8,7 @@ from paring.plugins.values import Share
 
 class ResizeOptions(Options):
     # A `Share` is a number between 0 and 1. `doc` is the option's line in the documentation.
-    scale: Share = option(0.75, doc="Of the images' height and width, or of Whisper's window of 30 seconds")
+    scale: Share = option(0.75, doc="Of the images' height and width, or of the silence with which Whisper pads a clip")
 
 
 register(

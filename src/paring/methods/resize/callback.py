@@ -37,7 +37,7 @@ def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches:
 
     `example_input` is a tensor of [batch, channels, height, width]. Smaller images change the statistics of the
     activations, so if `batches` of inputs are given, the batch norms' running statistics are measured anew on them.
-    For a model of speech, `scale` shortens the window to which it pads a clip.
+    For a model of speech, `scale` is the share that it keeps of the silence with which it pads a clip.
     """
     model = uncompiled(model)  # the module inside any `torch.compile` wrapper
     if not 0 < scale < 1:
