@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import generators
 import numpy as np
 import torch
 from boxes import scenes, write_coco
@@ -163,6 +164,29 @@ def causal_lm(root, shuffled=False, spoiled=False):
         return [{"label": ask([{"role": "user", "content": text}])[0]["generated_text"]} for text in TEXTS]
 
     return Case([*words, f"data.sequence_length={length}", "data.val_windows=2"], TEXTS, library)
+
+
+def seq2seq(root, shuffled=False, spoiled=False):
+    model, own_tokenizer = generators.translator()
+    words = _saved(model, root / "model", own_tokenizer)
+    words += _write_tables(root / "data", lambda text, y: "" if spoiled and y else text[::-1], shuffled)
+
+    def library():
+        return [{"text": generators.translated(model, own_tokenizer, f"very {text}")} for text in TEXTS]
+
+    return Case([*words, "data.prefix='very '"], TEXTS, library)
+
+
+def speech(root, shuffled=False, spoiled=False):
+    model, processor = generators.whisper(layers=1)
+    header = "file_name,speaker" if spoiled else "file_name,transcription"
+    generators.write_clips(root / "data", SIZES, header, order=-1 if shuffled else 1)
+    words = [*_saved(model, root / "model", processor), "data=folder", f"data.root={root / 'data'}"]
+
+    def library():
+        return [{"text": generators.transcribed(model, processor, generators.clip(seed))} for seed in (0, 1)]
+
+    return Case(words, [str(root / "data" / "train" / name) for name in ("00.wav", "01.wav")], library)
 
 
 def per_pixel(num_classes=3):

@@ -1,0 +1,1 @@
+"""What the tasks share whose model generates text with an encoder and a decoder: `speech` and `seq2seq`."""

@@ -1,0 +1,52 @@
+"""Collecting the sources and references that a caller passes to `paring.compress`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from paring.data.splits import SplitIndices
+from paring.errors import ParingError
+from paring.sources.objects import Objects
+
+Sample = tuple[Any, str | None]
+"""A source, and its reference if it has one."""
+
+
+def references_in(batch: Mapping[str, Any], tokenizer: Any, count: int) -> list[str | None]:
+    """Return the texts that a batch's `labels` spell, in which -100 is padding, or else `count` Nones."""
+    if "labels" not in batch:
+        return [None] * count
+    labels = torch.atleast_2d(torch.as_tensor(batch["labels"]))
+    return [tokenizer.decode(row[row >= 0], skip_special_tokens=True).strip() for row in labels]
+
+
+def given_samples(
+    objects: Objects, samples_in: Callable[[Any], Iterator[Sample]]
+) -> tuple[list[Any], list[str] | None, SplitIndices]:
+    """Return all the sources, their references or None, and the indices of each split.
+
+    `samples_in` takes one item of the caller's data, which may be a sample or a batch, and yields its samples.
+    """
+    if objects.inputs or objects.labels or objects.scorer:
+        raise ParingError("a model that generates text takes no `inputs`, `labels` or task of your own")
+    sources: list[Any] = []
+    references: list[Any] = []
+    splits: SplitIndices = {}
+    for split, items in objects.splits.items():
+        if isinstance(items, str | Mapping):
+            raise ParingError(f"the {split} data must be a list of samples or a loader, not a {type(items).__name__}")
+        for item in items:
+            for source, reference in samples_in(item):
+                splits.setdefault(split, []).append(len(sources))
+                sources.append(source)
+                references.append(reference)
+        if split not in splits:
+            raise ParingError(f"the {split} data is empty")
+    # Only the splits that are scored need references. A missing one is set aside from train.
+    scored = [index for split, indices in splits.items() for index in indices if split != "train" or len(splits) < 3]
+    if all(reference is None for reference in references):
+        return sources, None, splits
+    if any(references[index] is None for index in scored):
+        raise ParingError("some samples have a reference and others have none; give one for all, or for none")
+    return sources, [reference or "" for reference in references], splits

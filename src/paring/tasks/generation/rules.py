@@ -1,0 +1,61 @@
+"""The rules of a model's greedy decoding, as plain data that its files carry.
+
+They are those that transformers' `generate` follows with `num_beams=1` and `do_sample=False`. A length counts all the
+decoder's tokens, with the prompt. A None in the prompt stands for the language, which Whisper detects.
+"""
+
+from typing import Any
+
+from paring.errors import ParingError
+from paring.plugins.values import listed
+from paring.system.files import PlainData
+
+_USUAL_NEW_TOKENS = 512
+_LIBRARYS_MAX_LENGTH = 20  # older releases of transformers saved this default with each model; it cuts most texts short
+# These settings would change a greedy text, but are not followed here. Each has the value at which it does nothing.
+_UNFOLLOWED = {
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1.0,
+    "exponential_decay_length_penalty": None,
+    "sequence_bias": None,
+    "guidance_scale": 1.0,
+}
+
+
+def _max_length(generation: Any, asked_tokens: int | None, prompt_length: int) -> int:
+    """Return the length at which a text stops: the user's, or else the model's, or else a generous one."""
+    if new_tokens := asked_tokens or generation.max_new_tokens:
+        return prompt_length + new_tokens
+    if generation.max_length not in (None, _LIBRARYS_MAX_LENGTH):
+        return int(generation.max_length)
+    return prompt_length + _USUAL_NEW_TOKENS
+
+
+def rules_of(generation: Any, prompt: list[int | None], positions: int | None, asked_tokens: int | None) -> PlainData:
+    """Return the rules in a model's `GenerationConfig`, for texts that begin with `prompt`.
+
+    `positions` is the most tokens that the decoder takes, if it has a limit. `asked_tokens` is `task.max_new_tokens`.
+    """
+    for name, idle_value in _UNFOLLOWED.items():
+        if getattr(generation, name, None) not in (None, idle_value):
+            raise ParingError(f"the model's generation config sets {name}, which Paring's decoding does not follow")
+    ends = listed(generation.eos_token_id)
+    if not ends or prompt[0] is None:
+        raise ParingError("the model's generation config must have an eos_token_id and a decoder_start_token_id")
+    max_length = _max_length(generation, asked_tokens, len(prompt))
+    min_length = len(prompt) + generation.min_new_tokens if generation.min_new_tokens else generation.min_length
+    forced_ends = listed(generation.forced_eos_token_id) or []
+    if generation.forced_bos_token_id is not None and len(prompt) == 1:
+        prompt = [*prompt, generation.forced_bos_token_id]
+    return {
+        "prompt": prompt,
+        "ends": ends,
+        "min_length": min_length or 0,
+        "max_length": min(max_length, positions or max_length),
+        "forced_end": min(forced_ends, default=None),  # the last token of a text that reaches `max_length`
+        "suppressed": list(generation.suppress_tokens or ()),
+        "suppressed_at_first": list(generation.begin_suppress_tokens or ()),
+        "forbidden": [words for words in generation.bad_words_ids or () if len(words) > 1 or words[0] not in ends],
+        "no_repeat_ngram_size": generation.no_repeat_ngram_size or 0,
+        "repetition_penalty": generation.repetition_penalty or 1.0,
+    }

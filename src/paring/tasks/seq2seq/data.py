@@ -1,0 +1,135 @@
+"""The sources of a model that turns one text into another: read from tables, or passed to `paring.compress`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paring.config.schema import Config
+from paring.data.repeats import sample_hash
+from paring.data.splits import SplitIndices, shares_in
+from paring.data.tables.text_rows import read_rows
+from paring.errors import ParingError
+from paring.graph.trees import NamedTensors
+from paring.models.hugging_face import positions_in
+from paring.sources.objects import Objects
+from paring.tasks.generation.answering import FORCED, padded
+from paring.tasks.generation.data import SourcesAndTexts
+from paring.tasks.generation.given import Sample, given_samples, references_in
+from paring.tasks.generation.rules import rules_of
+from paring.tasks.generation.vocabulary import Vocabulary
+from paring.tasks.seq2seq.standalone import within_limit
+
+_LONGEST_SOURCE = 4096  # tokens, for a model with no limit of its own; attention's memory grows with their square
+
+
+@dataclass(frozen=True)
+class SourceText:
+    name: str  # the text without its prefix
+    tokens: list[int]
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def digest(self) -> int:
+        return sample_hash(ascii(self.tokens).encode())
+
+
+class TextPairs(SourcesAndTexts):
+    def inputs_of(self, sources: Sequence[SourceText]) -> NamedTensors:
+        tokens = padded([source.tokens for source in sources])
+        return {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
+
+    def calibration_group(self, source: SourceText) -> object:
+        return source.length  # a source cannot be cut to fit, since its last token has activations unlike the others'
+
+    @cached_property
+    def example(self) -> Any:
+        tokens = torch.full((2, 3), self.task["rules"]["ends"][0])
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), FORCED: tokens.clone()}
+
+
+def _pairs(
+    texts: Sequence[str | list[int]],
+    references: Sequence[str] | None,
+    splits: SplitIndices,
+    config: Config,
+    *,
+    tokenizer: Any,
+    configuration: Any,
+    generation: Any,
+    notes: Sequence[str] = (),
+) -> TextPairs:
+    """Return the data of these texts. One that is a list of tokens is taken as it is, with no prefix."""
+    settings = config.data
+    positions = positions_in(configuration)
+    prefix = settings.prefix or ""
+    longest = positions or _LONGEST_SOURCE
+    if (settings.max_length or 0) > longest:
+        raise ParingError(f"data.max_length={settings.max_length} is beyond the model's {longest} positions")
+    steps = {"prefix": prefix, "longest": longest, "cut_at": settings.max_length}
+    sources = []
+    for text in texts:
+        if isinstance(text, str):
+            name, tokens = text, tokenizer(prefix + text, verbose=False)["input_ids"]
+        else:
+            name, tokens = tokenizer.decode(text, skip_special_tokens=True), text
+        try:
+            sources.append(SourceText(name, within_limit(tokens, steps)))
+        except ValueError as error:
+            raise ParingError(f"{error}. It starts with {name[:60]!r}") from error
+    rules = rules_of(generation, [generation.decoder_start_token_id], positions, config.task.max_new_tokens)
+    vocabulary = Vocabulary(tokenizer, text_tokens=max(len(tokenizer), configuration.vocab_size))
+    shares = shares_in(settings)
+    data = TextPairs(
+        sources, references, splits, vocabulary, rules, batch_size=settings.batch_size, notes=notes, **shares
+    )
+    by_sentencepiece = {"sentencepiece": not hasattr(tokenizer, "backend_tokenizer")}  # as Marian's tokenizer works
+    data.preprocessing |= {**steps, "text": list(settings.get("text") or ["text"]), **by_sentencepiece}
+    data.task = {**data.task, **by_sentencepiece}
+    return data
+
+
+def read_pairs(config: Config, **of_model: Any) -> TextPairs:
+    """Read the config's tables. `of_model` has the model's `tokenizer`, `configuration` and `generation` settings."""
+    settings = config.data
+    if settings.kind != "table" or isinstance(settings.label, list):
+        raise ParingError("task=seq2seq takes data=table, with one column as data.text, and one or null as data.label")
+    rows = read_rows(Path(settings.root), settings.text, settings.label, free_text=True)
+    if len(rows.columns) != 1:
+        raise ParingError("task=seq2seq takes one column as data.text; the reference's column is data.label")
+    config = config.changed(data=settings.changed(text=rows.columns))
+    texts = [text for (text,) in rows.texts]
+    return _pairs(texts, rows.labels or None, rows.splits, config, notes=rows.notes, **of_model)
+
+
+def given_pairs(objects: Objects, config: Config, tokenizer: Any) -> TextPairs:
+    """Return the caller's texts, pairs of a text and its reference, or batches of `input_ids` and `labels`."""
+
+    def samples_in(item: Any) -> Iterator[Sample]:
+        if isinstance(item, str):
+            yield item, None
+        elif isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item):
+            yield item[0], item[1]
+        elif isinstance(item, Mapping) and "input_ids" in item:
+            tokens = torch.atleast_2d(torch.as_tensor(item["input_ids"]))
+            is_kept = tokens != tokenizer.pad_token_id
+            if "attention_mask" in item:
+                is_kept = torch.atleast_2d(torch.as_tensor(item["attention_mask"])).bool()
+            references = references_in(item, tokenizer, len(tokens))
+            for row, kept, reference in zip(tokens, is_kept, references, strict=True):
+                yield row[kept].tolist(), reference
+        else:
+            raise ParingError(
+                "task=seq2seq takes texts, pairs of a text and its reference, or batches with input_ids and perhaps "
+                f"labels, but got a {type(item).__name__}"
+            )
+
+    model = objects.model
+    of_model = {"tokenizer": tokenizer, "configuration": model.config, "generation": model.generation_config}
+    return _pairs(*given_samples(objects, samples_in), config, **of_model)
