@@ -46,16 +46,18 @@ class Dice(Callback):
 
     size: float
     total: float = 0.0
+    alpha: float | None = None  # the optimizer's
 
     def on_train_batch_end(self, trainer, module, *_):
         self.total += float(torch.rand(()))
+        self.alpha = trainer.optimizers[0].param_groups[0].get("alpha")
         module.model.fc.bias.data += self.size * self.total
 
     def state_dict(self):
-        return {"total": self.total}
+        return {"total": self.total, "alpha": self.alpha}
 
     def load_state_dict(self, state):
-        self.total = state["total"]
+        self.total, self.alpha = state["total"], state["alpha"]
 
 
 class ShrinkOptions(paring.Options):

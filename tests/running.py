@@ -128,13 +128,11 @@ def checkpoint_of(folder):
 
 
 def assert_same_run(first, second):
-    """The live weights, the weights that ship and the optimizer's state are equal bit for bit."""
+    """The live weights and the weights that ship are equal bit for bit."""
     a, b = checkpoint_of(first), checkpoint_of(second)
     assert a["global_step"] == b["global_step"]
     torch.testing.assert_close(a["state_dict"], b["state_dict"], rtol=0, atol=0)
     torch.testing.assert_close(a["paring"]["evaluated"], b["paring"]["evaluated"], rtol=0, atol=0)
-    states = [[entry["state"] for entry in c.get("optimizer_states", [])] for c in (a, b)]
-    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def assert_resumes(tmp_path, words, stop, capsys):

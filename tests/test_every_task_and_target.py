@@ -57,6 +57,15 @@ def assert_holds(answer, wanted, tolerance):
         assert answer == pytest.approx(wanted, abs=tolerance, rel=tolerance)
 
 
+def unzipped(run):
+    """Return a folder with only what `model.zip` holds."""
+    shutil.unpack_archive(run / "model.zip", folder := run.with_name("sent"))
+    names = {path.name for path in folder.iterdir()}
+    assert names >= {"README.md", "predict.py", "requirements.txt"}
+    assert not names & {"model.safetensors", "checkpoints", "summary.json", "report.html", ".paring-files.json"}
+    return folder
+
+
 def assert_answers(python, folder, case, target):
     printed = subprocess.check_output([python, folder / "predict.py", *case.inputs, "--json"], text=True)
     tolerance = 0.02 if TARGETS[target].products_only else 2e-3  # such a target computes in 16 bits
@@ -76,8 +85,9 @@ def test_the_script_answers_as_the_models_library_and_the_page_says_what_the_ter
 ):
     case = case_of(task, target, tmp_path)
     train(tmp_path / "run", *case.words)
-    assert_answers(sys.executable, tmp_path / "run", case, target)
+    assert_answers(sys.executable, unzipped(tmp_path / "run"), case, target)
     lines = capsys.readouterr().out.splitlines()
+    assert any("model.zip" in line for line in lines[-3:]) or "Not worth shipping" in "".join(lines)
     heading = next(number for number, line in enumerate(lines) if re.search(r"Dense +Compressed +Exported", line))
     score_row = next(line for line in lines[heading + 1 :] if re.search(r"\d", line))
     dense, _, exported = re.findall(r" (-?\d[\d.e-]*%?)", score_row)[-3:]
@@ -158,4 +168,6 @@ def test_the_script_runs_after_its_readmes_install_line_alone(tmp_path, python_a
     case = case_of(task, target, tmp_path)
     train(tmp_path / "run", *case.words)
     (line,) = re.findall(r"pip install .*", (tmp_path / "run" / "README.md").read_text())
-    assert_answers(python_after(line), tmp_path / "run", case, target)
+    sent = unzipped(tmp_path / "run")
+    assert (sent / "requirements.txt").read_text().split() == shlex.split(line)[2:]
+    assert_answers(python_after(line), sent, case, target)

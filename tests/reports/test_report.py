@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from running import train
 
 from paring.cli.main import main
 from paring.records.metrics import ACCURACY
@@ -18,6 +19,11 @@ from paring.reports.results import Run, level_label, wilson_interval
 from paring.reports.wandb_run import choose_mode
 
 HOSTILE = '=<img src=x onerror="window.hit=1"><script>window.hit=1<b>'
+
+
+def layer_row(name, sparsity):
+    widths = {"weight_bits": 8, "activation_bits": 8}
+    return {"name": name, "weights": 100, "sparsity": sparsity, "masked": sparsity, "pattern": None, **widths}
 
 
 def write_runs(root, count, layers=55):
@@ -42,7 +48,7 @@ def write_runs(root, count, layers=55):
             "dense": {**figures, "accuracy": 0.92},
             "compressed": {**figures, "sparsity": sparsity},
             "exported": {**figures, "zipped_bytes": round(10**5 * (1.1 - sparsity))},
-            "layers": [{"name": name, "sparsity": rng.random(), "weight_bits": 8} for name in names],
+            "layers": [layer_row(name, rng.uniform(0.1, 1)) for name in names],
             "command": f"paring train seed={index} {HOSTILE}",
             "config": {
                 "seed": index,
@@ -82,7 +88,9 @@ def test_the_page_draws_offline_sorts_and_keeps_names_as_text(tmp_path, browser,
 
     for descending in (False, True):
         page.get_by_role("columnheader", name="Packed").click()
-        sizes = [int(text.replace(",", "")) for text in page.locator("td:nth-child(10)").all_text_contents()]
+        sizes = [
+            int(text.replace(",", "")) for text in page.locator("tr:has(td.run) td:nth-child(7)").all_text_contents()
+        ]
         assert len(sizes) == count and sizes == sorted(sizes, reverse=descending)
     assert f"'{HOSTILE}" in [row["run"] for row in csv.DictReader((tmp_path / "results.csv").read_text().splitlines())]
 
@@ -272,3 +280,20 @@ def test_a_search_that_misses_on_too_few_test_samples_for_an_interval_is_reporte
     (folder / "best/summary.json").write_text(json.dumps(summary))
     assert main(["report", str(folder), "-o", str(tmp_path / "page.html")]) == 0
     assert "on too few samples to tell how surely" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("width", [1300, 375])
+def test_a_runs_page_leads_with_its_answer_and_has_only_the_charts_that_apply(tmp_path, tiny, browser, width):
+    summary = train(tmp_path, *tiny, "quant=ptq")
+    page = browser.new_page(offline=True, viewport={"width": width, "height": 800})
+    page.goto((tmp_path / "report.html").as_uri())
+    answer = page.locator(".answer").inner_text()
+    assert answer.startswith("int8: ") and f"to {summary['exported']['score']:.2%}" in answer
+    assert all(words in answer for words in ("95% interval", "model.onnx", "model.zip"))
+    table = page.locator(".figures").bounding_box()
+    assert table["x"] + table["width"] <= width and table["y"] + table["height"] < 800
+    assert not any("parsity" in caption for caption in page.locator("figcaption").all_text_contents())
+    page.wait_for_selector("#plot0 .xtick")
+    ticks = page.locator("#plot0 .xtick text").all_text_contents()
+    assert len(set(ticks)) == len(ticks) > 1

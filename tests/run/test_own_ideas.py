@@ -175,10 +175,7 @@ def test_lightnings_and_torchs_own_parts_act_and_resume_exactly(tmp_path, tiny, 
     words = [*tiny, *f"{words} scheduler._target_=torch.optim.lr_scheduler.{scheduler}".split()]
     whole(tmp_path, *words)
     checkpoint = checkpoint_of(tmp_path / "whole")
-    assert (
-        checkpoint["optimizer_states"][0]["param_groups"][0]["alpha"] == 0.5
-        and checkpoint["callbacks"]["Dice"]["total"] > 5
-    )
+    assert checkpoint["callbacks"]["Dice"]["alpha"] == 0.5 and checkpoint["callbacks"]["Dice"]["total"] > 5
     assert logged(tmp_path / "whole", "train/lr")[::7] == pytest.approx(SCHEDULERS[scheduler])
     rows = list(csv.DictReader((tmp_path / "whole/csv/version_0/metrics.csv").read_text().splitlines()))
     assert [float(row["train/loss"]) for row in rows if row["train/loss"]] == logged(tmp_path / "whole", "train/loss")

@@ -19,7 +19,7 @@ from paring.config.schema import Config
 from paring.config.validation import import_plugins
 from paring.config.words import Overrides, key_of, plugins_named
 from paring.data.tables.tokens import load_tokenizer, save_tokenizer
-from paring.errors import ParingError
+from paring.errors import NoPlainWeightsError, ParingError
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.trees import map_tensors
@@ -173,12 +173,16 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     graphs = with_names(handler.graphs_of(model, example, options))
     model_file_names += map(target.file_for, graphs)
     manifest.claim(model_file_names)  # notes these names as Paring's
-    # Files of an earlier export are removed, whichever target they were for.
-    manifest.remove(model_file_names)
     artifact = backend.write(graphs, out)
+    # Now that the new files have passed their check, those of an earlier export go, whichever target they were for.
+    written_names = {file.name for file in artifact.files.values()}
+    Manifest(out).remove(name for name in model_file_names if name not in written_names)
     # This is a smaller copy of the file, or None if the target has none that saves the share `LEAST_SAVING`.
     packed_file = backend.write_packed(artifact.path, example, LEAST_SAVING) if len(graphs) == 1 else None
-    export_safetensors(model, out / WEIGHTS)
+    try:
+        export_safetensors(model, out / WEIGHTS)
+    except NoPlainWeightsError as error:
+        warn(f"{WEIGHTS} was not written, since {error}")
     if has_tokenizer:
         try:
             save_tokenizer(load_tokenizer(str(folder_around(path).absolute()), pads=False), out)
@@ -187,6 +191,6 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
 
     figures = artifact.written.figures  # what was measured while the file was written and checked
     show_kernels(artifact.written.kernels, figures)
-    paths = [str(file) for file in (*artifact.files.values(), packed_file, out / WEIGHTS) if file]
+    paths = [str(file) for file in (*artifact.files.values(), packed_file, out / WEIGHTS) if file and file.exists()]
     say(f"Wrote {', '.join(paths)}")
     say(f"On random inputs, the output of {backend.runs_in} is {figures['error']:.2%} from PyTorch's.")

@@ -15,7 +15,7 @@ from paring.system.files import PlainData
 
 Script = tuple[Callable[..., Any], ...]
 """Functions that are copied into `predict.py`. The script calls the last one, and the others are its helpers."""
-TOKENIZERS = '"tokenizers>=0.20,<1"'  # version 1.0 has another interface for padding and truncation
+TOKENIZERS = "tokenizers>=0.20,<1"  # version 1.0 has another interface for padding and truncation
 
 
 @dataclass
@@ -53,5 +53,7 @@ def preparation_for(steps: PlainData) -> Preparation:
             imports="from PIL import Image, ImageOps\n",
         )
     if "max_length" in steps:
-        return Preparation("TEXT", description, functions=(standalone.texts,), packages=(TOKENIZERS,))
+        # The shells bash and zsh read $'\t' as a tab.
+        argument = "$'FIRST TEXT\\tSECOND TEXT'" if len(steps["text"]) == 2 else "TEXT"
+        return Preparation(argument, description, functions=(standalone.texts,), packages=(TOKENIZERS,))
     return Preparation("SAMPLE.npy", description, functions=(standalone.arrays,))

@@ -62,6 +62,8 @@ def texts(argument: str, about: PlainData) -> Samples:
             continue
         # `steps["text"]` names the columns that the model reads: one, or two for a pair of texts.
         columns = line.split("\t", len(steps["text"]) - 1)
+        if len(columns) != len(steps["text"]):
+            raise ValueError("this model takes a pair of texts in one argument or line, with a tab between them")
         texts = [steps.get("prompt", "") + text.strip() for text in columns]
         encoded = tokenizer.encode(*texts)
         fields = (encoded.ids, encoded.attention_mask, encoded.type_ids)  # a model may take only the first one or two

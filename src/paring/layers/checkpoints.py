@@ -6,6 +6,7 @@ then loads the tensors, whose names and shapes must all fit.
 """
 
 import copy
+import hashlib
 import io
 import pickle
 import zipfile
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.channels.edits import Cuts, remove_channels
 from paring.graph.states import assign_state
-from paring.graph.trees import NamedTensors
+from paring.graph.trees import NamedTensors, map_tensors
 from paring.layers.adoption import install_layers, uncompiled
 from paring.layers.folds import install_folds
 from paring.layers.grids import install_quantizers
@@ -130,6 +131,21 @@ def packed(model: nn.Module) -> PackedModel:
     """Return a copy of a plain model's state and its removed channels, to store inside a checkpoint."""
     state = {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
     return {"state": state, "channels": list(recipe_of(model).get("channels", []))}
+
+
+def without_training_state(checkpoint: Checkpoint) -> Checkpoint:
+    """Return a finished run's checkpoint without its optimizer's state, and with equal tensors stored only once.
+
+    A run that has not trained has the same weights as its dense model, and a teacher is often that model too.
+    """
+    first_of: dict[object, Tensor] = {}
+
+    def shared(_: object, tensor: Tensor) -> Tensor:
+        content = tensor.cpu().flatten().contiguous().view(torch.uint8).numpy()
+        return first_of.setdefault((tensor.dtype, tensor.shape, hashlib.sha256(content.data).digest()), tensor)
+
+    kept = {key: value for key, value in checkpoint.items() if key != "optimizer_states"}
+    return cast(Checkpoint, map_tensors(shared, kept))  # `torch.save` writes a tensor once, however often it occurs
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:

@@ -114,6 +114,8 @@ class ShippedFile(TypedDict):
     """The name of the packed file if there is one, and else that of the plain file."""
     graphs: NotRequired[dict[str, str]]
     """For a model of several graphs, the name of each one's file. `name` and the shapes are those of the first."""
+    bundle: NotRequired[str]
+    """The name of the zip that holds all that is needed to run the file."""
     details: NotRequired[PlainData]
     """Further facts about the file. Their keys depend on the target, and only that target's code reads them."""
     graph_shapes: NotRequired[list[list[int]]]

@@ -25,7 +25,7 @@ RED = "#dc2626"
 GREY = "#c3c9d1"
 INK = "#111827"
 COLOURS = (BLUE, ORANGE, "#16a34a", "#9333ea", RED, "#0891b2", "#a16207", "#db2777")
-_PERCENT = {"tickformat": ".1~%"}
+_PERCENT = {"tickformat": ".4~%"}  # with as many decimals as a tick needs, up to four
 _TOP_MARGIN = 16
 _CURVES_HEIGHT = 320  # in pixels, without the margins and the legend
 _COLOURED_LAYERS = 6  # so many of a scan's most sensitive layers get a colour
@@ -200,8 +200,8 @@ def _layer_sparsity(layers: Rows) -> Figure:
 
 
 def classes_that_lost(summary: Summary) -> list[Figure]:
-    """Return a chart of the classes whose score fell most, or no chart if the summary has no scores by class."""
-    if not summary.get("by_class"):
+    """Return a chart of the classes whose score fell most, or no chart if no class's score has changed."""
+    if not any(row["drop"] for row in summary.get("by_class", ())):
         return []
     rows = sorted(summary["by_class"], key=lambda row: -row["drop"])[:_MOST_CLASSES]
     bar = {
@@ -217,20 +217,30 @@ def classes_that_lost(summary: Summary) -> list[Figure]:
     return [_chart_by_name("The classes that lost most, with their samples", bar, x, names)]
 
 
-def summary_charts(run: Run, *, with_classes: bool) -> list[Figure]:
-    """Chart a finished run's score at each stage, its layers, and the classes that lost most if they are asked for."""
-    summary = run.summary
+def stage_scores(run: Run) -> list[float]:
+    """Return the scores of the dense model, the compressed model and the exported file."""
+    return [run.summary[stage][run.metric.name] for stage in STAGES]
+
+
+def score_charts(run: Run, *, with_classes: bool) -> list[Figure]:
+    """Chart a finished run's score at each stage, and the classes that lost most if they are asked for."""
     charts = []
-    if run.is_scored:
-        charts.append(intervals(STAGES, [summary[stage][run.metric.name] for stage in STAGES], run))
-    charts.append(_layer_sparsity(summary["layers"]))
+    if run.is_scored and run.binomial_samples:  # without intervals, the chart would only repeat three numbers
+        charts.append(intervals(STAGES, stage_scores(run), run))
     if with_classes:
-        charts += classes_that_lost(summary)
+        charts += classes_that_lost(run.summary)
     return charts
 
 
+def layer_charts(summary: Summary) -> list[Figure]:
+    """Return a chart of the pruned layers' sparsity, unless they all have the same or there are none."""
+    pruned = [layer for layer in summary["layers"] if layer["masked"]]
+    sparsities = {round(layer["masked"] or 0, 2) for layer in pruned}
+    return [_layer_sparsity(pruned)] if len(sparsities) > 1 else []
+
+
 def training(history: Rows, metric: Metric) -> list[Figure]:
-    """Chart the loss and the score against the step. If the score is a share, its chart also shows the sparsity."""
+    """Chart the loss and the score against the step. If the score is a share, its chart also shows any sparsity."""
 
     def chart(title: str, y: Axis, *keys: str) -> Figure:
         lines = []
@@ -241,9 +251,9 @@ def training(history: Rows, metric: Metric) -> list[Figure]:
 
     loss = chart("Loss", {}, "train/loss", "val/loss")
     scores = f"train/{metric.name}", f"val/{metric.name}"
-    if metric.is_share:
+    if metric.is_share and any(row.get("train/sparsity") for row in history):
         return [loss, chart(f"{metric.heading} and sparsity", _PERCENT, *scores, "train/sparsity")]
-    return [loss, chart(metric.heading, {}, *scores)]
+    return [loss, chart(metric.heading, _PERCENT if metric.is_share else {}, *scores)]
 
 
 def _sensitivity_curves(scan: Table) -> list[Trace]:

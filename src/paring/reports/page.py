@@ -12,11 +12,13 @@ from plotly.offline import get_plotlyjs
 
 from paring.reports.answers import Frontier, trial_rows
 from paring.reports.curves import result_rows
-from paring.reports.figures import sensitivity, summary_charts, sweep_curves, training
+from paring.reports.figures import layer_charts, score_charts, sensitivity, stage_scores, sweep_curves, training
 from paring.reports.frontiers import frontier_charts
+from paring.reports.labels import job_title
 from paring.reports.ranking import Ranking, ranking_table
 from paring.reports.results import Rows, Run, scan_rows
 from paring.reports.templating import render
+from paring.reports.verdict import HEADINGS, headline_of, layer_kinds, summary_rows
 from paring.system.files import write_text
 
 
@@ -68,6 +70,14 @@ class Report:
     for_a_goal: bool = False
     """Whether the user has given a goal or a tolerance. If so, the page says what to deploy before it ranks methods."""
 
+    def _title(self) -> str:
+        """Name the model and the data if all the runs share them, and say how many runs there are."""
+        jobs = {job_title(run.config) for run in self.runs if "model" in run.config}
+        if len(self.runs) == 1:
+            return jobs.pop() if jobs else self.runs[0].name
+        count = f"{len(self.runs)} runs"
+        return f"{jobs.pop()}, {count}" if len(jobs) == 1 else count
+
     def write(self, page: Path) -> None:
         """Write the page, with Plotly inside it, and beside it CSV files of the runs and sensitivity scans."""
         results = result_rows(self.runs)
@@ -81,14 +91,21 @@ class Report:
             "paring.reports",
             "page.html",
             **vars(self),
+            title=self._title(),
             results=results,
+            headings=HEADINGS,
             plotly=get_plotlyjs(),
             # The rest are functions that the template calls.
             embedded=_embedded,
             ranking_table=ranking_table,
             trial_rows=trial_rows,
             frontier_charts=frontier_charts,
-            summary_charts=summary_charts,
+            headline_of=headline_of,
+            summary_rows=summary_rows,
+            stage_scores=stage_scores,
+            score_charts=score_charts,
+            layer_kinds=layer_kinds,
+            layer_charts=layer_charts,
             sweep_curves=sweep_curves,
             training=training,
             sensitivity=sensitivity,

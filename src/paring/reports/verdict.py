@@ -12,9 +12,9 @@ from pathlib import Path
 from paring.errors import name_some
 from paring.plugins.registry import target_in, was_run
 from paring.records.metrics import metric_in
-from paring.records.summaries import NOISE, STAGES, Figures, KernelRow, Summary, shipped_bytes, speeds_in
+from paring.records.summaries import NOISE, STAGES, Figures, KernelRow, LayerRow, Summary, shipped_bytes, speeds_in
 from paring.reports.curves import grouped
-from paring.reports.labels import ratio_in_words, speed_in_words
+from paring.reports.labels import ratio_in_words, short_label, speed_in_words
 from paring.reports.templating import paragraphs, render
 from paring.reports.terminal import say, show_table
 
@@ -100,6 +100,41 @@ def summary_rows(summary: Summary) -> list[Cells]:
         for key, (label, form) in _ROWS.items()
         if key not in hidden and any(key in stage for stage in stages)
     ]
+
+
+def headline_of(summary: Summary) -> str:
+    """Return a sentence with the run's methods, what its file gains over the dense one, and its score."""
+    dense, exported = summary["dense"], summary["exported"]
+    gains = ratio_in_words(dense["bytes"] / shipped_bytes(summary), "smaller", "larger")
+    if "latency_ms" in dense and ("file" not in summary or was_run(summary)):
+        gains += f" and {speed_in_words(speeds_in(summary))}"
+    opening = f"{short_label(summary.get('config', {}))}: {gains}"
+    metric = metric_in(summary)
+    if metric.name not in exported:  # the test split had no labels
+        return f"{opening}."
+    before, after = metric.shown(dense[metric.name]), metric.shown(exported[metric.name])
+    return f"{opening}. {metric.heading} goes from {before} to {after}."
+
+
+def layer_kinds(layers: Sequence[LayerRow]) -> list[Cells]:
+    """Return a row for each way in which layers are compressed, with the most weights first.
+
+    It has the number of such layers, their share of the weights, the formats of their weights and of their inputs, and
+    how they are pruned.
+    """
+
+    def in_words(bits: int) -> str:
+        return "float" if bits == 32 else f"{bits} bits"
+
+    def kind_of(layer: LayerRow) -> Cells:
+        pruning = (layer["pattern"] or "yes") if layer["masked"] else "no"
+        return layer.get("format") or in_words(layer["weight_bits"]), in_words(layer["activation_bits"]), pruning
+
+    by_kind = grouped(layers, kind_of)
+    weights = {kind: sum(layer["weights"] for layer in members) for kind, members in by_kind.items()}
+    total = max(sum(weights.values()), 1)
+    kinds = sorted(weights, key=weights.__getitem__, reverse=True)
+    return [(str(len(by_kind[kind])), f"{weights[kind] / total:.1%}", *kind) for kind in kinds]
 
 
 def show_summary(summary: Summary, folder: Path | None = None) -> None:

@@ -43,6 +43,7 @@ from paring.layers.checkpoints import (
     packed,
     read_checkpoint,
     section_for,
+    without_training_state,
     write_checkpoint,
 )
 from paring.layers.masks import keep_zeros
@@ -290,7 +291,7 @@ def _finish(run: RunContext) -> None:
             evaluated[name] = final
     checkpoint["state_dict"] = live
     section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
-    write_checkpoint(checkpoint, run.folder.checkpoint)
+    write_checkpoint(without_training_state(checkpoint), run.folder.checkpoint)
 
 
 @dataclass

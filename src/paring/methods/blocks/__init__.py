@@ -4,11 +4,12 @@ from paring.callbacks.options import Selecting
 from paring.plugins.method import BlockSolver, Method
 from paring.plugins.options import option
 from paring.plugins.registry import register
-from paring.plugins.values import Count, Share
+from paring.plugins.values import Count, Names, Share
 
 
-# `Selecting` adds the option `exclude`. MACs are multiply-accumulates.
+# MACs are multiply-accumulates.
 class BlockOptions(Selecting):
+    exclude: Names = option((), doc="Globs of the names of blocks that must stay")
     macs: Share | None = option(None, doc="The share of the MACs to keep; 0.8 unless `count` is given")
     count: Count | None = option(None, doc="In place of `macs`: how many blocks to remove")
     refit: bool = option(True, doc="Fit the layers beside each gap by least squares")

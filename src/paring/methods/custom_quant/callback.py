@@ -38,7 +38,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
         if rule.first not in ("values", "levels"):
             raise ParingError(f"{rule} must call its first parameter `values`, to give ranges, or `levels`, to round")
         if rule.first == "levels" and self.options.format != "int":
-            raise ParingError(f"{rule} rounds to whole numbers, which are not the levels of quant.format=fp8")
+            raise ParingError(f"{rule} rounds to whole numbers, unlike quant.format={self.options.format}")
         return rule
 
     def apply(self) -> None:  # called once, before training

@@ -138,6 +138,8 @@ def _show_frontier(frontier: Frontier) -> None:
         say(line)
     if frontier.file:
         say(f"Ship {frontier.file}")
+        if bundle := frontier.run.summary.get("file", {}).get("bundle"):
+            say(f"To hand it over, send {frontier.run.folder / bundle}, which also holds a README and predict.py.")
 
 
 def _write_rankings(rankings: Sequence[Ranking], page: Path) -> None:

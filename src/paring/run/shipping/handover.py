@@ -1,4 +1,4 @@
-"""Writing what a colleague needs beside the exported model file: a README, and a `predict.py`.
+"""Writing what a colleague needs with the exported model file: a README, a `predict.py`, and a zip of them all.
 
 That script needs only the target, which is the runtime that the file is for. A `ShippedFile` is the summary's
 description of the model file. A `Preparation` holds the functions that turn a raw sample into the model's inputs.
@@ -7,8 +7,13 @@ description of the model file. A `Preparation` holds the functions that turn a r
 import inspect
 import json
 import pprint
+import shlex
+import tempfile
 import textwrap
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from paring.errors import ParingError, warn
 from paring.inference import standalone
@@ -17,7 +22,11 @@ from paring.records.summaries import ShippedFile, Summary
 from paring.reports.templating import render
 from paring.reports.verdict import HEADINGS, summary_rows
 from paring.run.context import RunContext
-from paring.system.files import PlainData, write_text
+from paring.system.files import PlainData, replacing, write_text
+
+BUNDLE = "model.zip"
+_REQUIREMENTS = "requirements.txt"  # it is only in the zip, since a user's project may have its own
+_MOST_DEFLATED_BYTES = 100 * 2**20  # deflating a larger file takes long, and rounded weights hardly shrink
 
 
 def _cuda_graph_settings(file: ShippedFile) -> PlainData:
@@ -72,10 +81,10 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
     )
 
 
-def write_handover(run: RunContext, summary: Summary) -> None:
-    """Write `predict.py`, the README and the target's documents, except where the user has a file of that name."""
+def _texts(run: RunContext, summary: Summary) -> dict[str, str]:
+    """Return the README, `predict.py`, the requirements and the target's documents, by their file names."""
     if run.target.weights_only:  # a language model, whose script takes prompts
-        preparation = Preparation(argument="PROMPT", description="The model's own tokenizer is part of it.")
+        preparation = Preparation(argument="PROMPT", description="")
     else:
         preparation = run.handler.preparation(run.data.preprocessing)
     file = summary["file"]
@@ -83,26 +92,62 @@ def write_handover(run: RunContext, summary: Summary) -> None:
         name: {int(axis) % len(shape) for axis in file.get("axes", {}).get(name, ())}
         for name, shape in file["inputs"].items()
     }
+    packages = [*run.target.packages, "numpy", *preparation.packages]
     readme = render(
         "paring.run.shipping",
         "README.md.jinja",
         target=run.target,
         summary=summary,
         preparation=preparation,
+        install_line=shlex.join(["pip", "install", *packages]),
         free_axes=free_axes,
         headings=HEADINGS,
         rows=summary_rows(summary),
     )
-    # Each file is a list of blocks of text. The target may add blocks to these two files, or add further files.
-    files = {"README.md": [readme]}
+    # Each file is a list of blocks of text. The target may add blocks to these files, or add further files.
+    files = {"README.md": [readme], _REQUIREMENTS: ["\n".join(packages)]}
     if "graphs" not in file or run.handler.graph_script:  # a script cannot guess how several graphs work together
         files["predict.py"] = [_script(run, file, preparation)]
     for name, blocks in run.target.documents(summary).items():
         files[name] = [*files.get(name, ()), *blocks]
-    for name, blocks in files.items():
-        try:
-            # This raises an error, which ends in the advice, if a file of the user's has that name.
-            run.folder.manifest().claim([name], "move it, and export the run again")
-            write_text(run.folder.path / name, "\n\n".join(blocks).rstrip() + "\n")
-        except ParingError as error:
-            warn(str(error))
+    return {name: "\n\n".join(blocks).rstrip() + "\n" for name, blocks in files.items()}
+
+
+def _write_bundle(run: RunContext, file: ShippedFile, texts: Mapping[str, str]) -> None:
+    """Write the zip, with the files to ship, any tokenizer and these `texts` at its top level."""
+    folder = run.folder.path
+    with tempfile.TemporaryDirectory() as scratch:
+        shipped = [folder / name for name in file.get("graphs", {"model": file["name"]}).values()]
+        if shipped[0].is_dir():  # it holds its tokenizer, and may also hold files of the user's
+            names = (name for name in run.folder.manifest().owned() if Path(name).parts[0] == file["name"])
+            members = {name: folder / name for name in names}
+        else:
+            run.data.save_beside(Path(scratch))
+            members = {path.name: path for path in (*shipped, *Path(scratch).glob("[!.]*"))}
+        with replacing(folder / BUNDLE) as stream, ZipFile(stream, "w", ZIP_DEFLATED, compresslevel=1) as bundle:
+            for name, text in texts.items():
+                bundle.writestr(name, text)
+            for name, path in members.items():
+                is_large = path.stat().st_size > _MOST_DEFLATED_BYTES
+                bundle.write(path, name, ZIP_STORED if is_large else ZIP_DEFLATED)
+
+
+def _claimed(run: RunContext, name: str) -> bool:
+    """Reserve a file's name in the run's folder. If a file of the user's has it, warn and return False."""
+    try:
+        run.folder.manifest().claim([name], "move it, and export the run again")
+    except ParingError as error:
+        warn(str(error))
+        return False
+    return True
+
+
+def write_handover(run: RunContext, summary: Summary) -> None:
+    """Write the documents, `predict.py` and the zip, and name the zip in the summary. No user's file is replaced."""
+    texts = _texts(run, summary)
+    for name, text in texts.items():
+        if name != _REQUIREMENTS and _claimed(run, name):
+            write_text(run.folder.path / name, text)
+    if _claimed(run, BUNDLE):
+        _write_bundle(run, summary["file"], texts)
+        summary["file"]["bundle"] = BUNDLE

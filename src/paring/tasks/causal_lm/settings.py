@@ -94,8 +94,8 @@ def unused_keys(config: Config) -> IdleKeys:
         yield (*SOLVER_KEYS, "blocks.solver"), f"it is for a run that goes block by block, which {cause} does not"
         return
     if config.quant.calibration == "percentile":
-        yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
-    yield _ACTIVATION_KEYS, "a language model's activations stay float"
+        yield ("quant.calibration",), "percentile is for activations, and a language model's are not calibrated"
+    yield _ACTIVATION_KEYS, "a language model's activations stay float, or get their ranges at run time"
     # `through_callbacks` lists those of "quant" and "prune" whose method runs its usual Lightning callback on each
     # block. A method that is not listed uses a solver for single blocks instead, which does not read these keys.
     if "quant" not in through_callbacks(config):

@@ -90,12 +90,15 @@ def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
     return moved | {key: moved[key][is_visible] for key in ("boxes", "labels", "kinds", "fills")}
 
 
-def _augmented(pixels: Tensor, truths: Truths, generator: torch.Generator, *, flip: bool) -> tuple[Tensor, Truths]:
-    """Zoom and shift each image at random, and mirror half of them if `flip`. `pixels` is bytes, channels last."""
+def _augmented(
+    pixels: Tensor, truths: Truths, generator: torch.Generator, *, zooms: bool, flip: bool
+) -> tuple[Tensor, Truths]:
+    """Zoom and shift each image at random if `zooms`, and mirror half if `flip`. `pixels` is bytes, channels last."""
     # Four uniform numbers for each image: for its zoom, its shifts in x and in y, and whether it is mirrored.
     zoom, *shifts, mirror = torch.rand(4, len(pixels), generator=generator)
     # The scale lies between 1 / _ZOOM and _ZOOM. The shift is at most the margin that the zoom adds or cuts off.
-    scale = (_ZOOM ** (2 * zoom - 1))[:, None].repeat(1, 2)
+    most_zoom = _ZOOM if zooms else 1.0
+    scale = (most_zoom ** (2 * zoom - 1))[:, None].repeat(1, 2)
     shift = (2 * torch.stack(shifts, 1) - 1) * (1 - scale).abs()
     if flip:
         scale[mirror < 0.5, 0] *= -1
@@ -171,8 +174,9 @@ class BoxData(ImageData):
         """Return a training batch. `position` says where in the training it is, and seeds the augmentation."""
         pixels = self.collection.load(indices)
         truths = self._truths_at(indices)
-        if self.pad != 0:  # data.pad=0 turns the augmentation off
-            pixels, truths = _augmented(pixels, truths, generator_for(*position), flip=self.flip)
+        zooms = self.pad != 0
+        if zooms or self.flip:
+            pixels, truths = _augmented(pixels, truths, generator_for(*position), zooms=zooms, flip=self.flip)
         return pixels, Targets({"truths": truths}, len(truths))
 
     def _evaluation_batch(self, indices: Tensor) -> Batch:
