@@ -85,6 +85,20 @@ def test_a_lucky_trial_is_held_to_its_divergence_and_an_unlucky_one_is_not_forgi
     assert judged_drop(earlier[0], []) == 2 < judged_drop(earlier[0], earlier) < judged_drop(earlier[0], earlier * 5)
 
 
+def test_untrained_windows_are_tried_from_the_shortest_up_until_one_passes():
+    windows = [[0.5, 0.1], [0.25, 0.2], [0.1, 0.3], [0.05, 9.0]]
+    facts = FACTS | {"windows": windows, "scale": [[scale, scale, drop] for scale, drop in windows]}
+    search = {"goal": "latency", "max_drop": 1, "survey": facts, "trials": [SAFE], "dense": {"seconds": 5}}
+    for number, (scale, drop) in enumerate([(0.1, 1.5), (0.25, 0.5)], 2):
+        recipe, origin = Proposer(search, space_of(), []).next(1000)
+        assert (recipe.scale, recipe.channels, recipe.steps) == (scale, 1, 0)
+        validation = {"judged_drop": drop, "latency_ms": scale}
+        search["trials"].append(
+            SAFE | {"number": number, "recipe": asdict(recipe), "origin": origin, "validation": validation}
+        )
+    assert Proposer(search, space_of(), []).next(1000)[0].steps
+
+
 def simulated(harm, slots=1, methods=(), step=0.2, seconds=1200):
     """A search in a world where the drop is `harm` times the damage, and a step takes `step` seconds."""
     search = {"goal": "latency", "max_drop": 2, "survey": FACTS, "trials": [], "dense": {"latency_ms": 4, "seconds": 5}}

@@ -229,14 +229,19 @@ class Proposer:
         return False
 
     def _untrained_window(self) -> Recipe | None:
-        """Return the shortest window of a model of speech that should pass without training, if there is one.
+        """Return the shortest window of a model of speech that should pass without training, and has not been tried.
 
-        It is only proposed directly after the first trial.
+        Such trials are quick, so they follow the first trial directly, and go on until one of them passes.
         """
-        if len(self.trials) > 1 or not self.space.may_skip_training:
+        later_trials = self.trials[1:]
+        if not self.space.may_skip_training or any(passes(self.search, trial) for trial in later_trials):
             return None
-        scales = [scale for scale, drop in self.facts.get("windows", ()) if drop <= _AIM_OF_ONLY_TRIAL * self.tolerance]
-        return Recipe(scale=min(scales), bits=self.bits, lr=self.base_lr) if scales else None
+        tried = [recipe_in(trial) for trial in later_trials]
+        for scale, drop in sorted(self.facts.get("windows", ())):
+            recipe = Recipe(scale=scale, bits=self.bits, lr=self.base_lr)
+            if drop <= _AIM_OF_ONLY_TRIAL * self.tolerance and recipe not in tried:
+                return recipe
+        return None
 
     def _untrained(self) -> Recipe | None:
         """Return the deepest cut of channels that should pass without training, if one saves enough.

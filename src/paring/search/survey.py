@@ -327,6 +327,12 @@ class _Survey:
             if "shrink" not in space.fixed:
                 with suppress(ParingError):  # the model has no blocks to remove
                     facts["blocks"] = self._blocks()
+        if "windows" in facts and "untrained" in facts:
+            # For its damage, a shorter window changes the text far less than a cut does. So that damage is
+            # restated as that of a cut which loses as many points.
+            cut_damage, cut_drop = facts["untrained"]
+            for point, (_, drop) in zip(facts["scale"], facts["windows"], strict=True):
+                point[2] = min(point[2], cut_damage * drop / max(cut_drop, 1e-9))
 
 
 def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
