@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-long test-slow gpu lint docs bench-env
+.PHONY: demo test test-long test-slow gpu lint docs site bench-env
 
 demo: .venv/core
 	$(BIN)/python train.py prune=asp quant=qat
@@ -28,6 +28,10 @@ lint: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/python scripts/write_docs.py
+
+site: .venv/dev
+	$(BIN)/python scripts/gather_site.py
+	$(BIN)/zensical build --clean --strict
 
 bench-env: .venv/bench
 

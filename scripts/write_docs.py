@@ -67,7 +67,7 @@ def entry(name: str, offered: object, level: int = 3) -> str:
 
 def reference() -> str:
     parts = [
-        "# API reference\n\n`make docs` makes this from the docstrings. Callbacks are on [their cards](methods/).\n"
+        "# API reference\n\n`make docs` writes this from docstrings. Callbacks are with [their methods](methods.md).\n"
     ]
     homes = {name: getattr(paring, name).__module__ for name in paring.__all__}
     for topic, modules in TOPICS.items():
