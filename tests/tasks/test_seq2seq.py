@@ -19,6 +19,7 @@ from paring.errors import ParingError
 from paring.targets.onnx.runtime import runtime_operators
 from paring.tasks.choice import handler_of
 from paring.tasks.generation.answering import FORCED
+from paring.tasks.generation.handler import generation_config
 from paring.tasks.generation.rules import rules_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning", "ignore:Recommended")
@@ -211,3 +212,11 @@ def test_a_prefix_is_refused_where_it_would_be_ignored(tmp_path, capsys):
     words = cases.classification(tmp_path).words
     assert main(["train", *words, "data.prefix=very", f"hydra.run.dir={tmp_path / 'run'}"]) == 1
     assert "data.prefix would have no effect" in capsys.readouterr().err
+
+
+def test_an_older_checkpoint_keeps_the_decoding_rules_of_its_main_configuration(tmp_path):
+    translator("bart")[0].save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps(read_json(tmp_path / "config.json") | {"no_repeat_ngram_size": 3}))
+    generation = generation_config(config_of("model=hf", f"model.name={tmp_path}").model)
+    assert generation.no_repeat_ngram_size == 3

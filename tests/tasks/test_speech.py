@@ -17,9 +17,10 @@ from running import train
 import paring
 from paring.cli.main import main
 from paring.errors import ParingError
+from paring.sources.objects import Objects
 from paring.tasks.choice import handler_of
 from paring.tasks.speech import standalone
-from paring.tasks.speech.reading import read_folder
+from paring.tasks.speech.reading import given_clips, read_folder
 from paring.tasks.speech.whisper import whisper_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
@@ -116,6 +117,8 @@ def test_the_score_is_jiwers_of_the_files_texts_and_the_commands_take_them(tmp_p
     assert json.loads(capsys.readouterr().out)["text"] == texts[0]
     assert main(["eval", str(run / "encoder.onnx"), f"data.root={tmp_path / 'data'}", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["score"] == summary["exported"]["score"]
+    assert main(["eval", str(run), f"data.root={tmp_path / 'data'}", "task.language=de"]) == 1
+    assert "task.language is part of the files" in capsys.readouterr().err
     assert main(["export", str(run), "-o", str(tmp_path / "again")]) == 0
 
 
@@ -190,6 +193,7 @@ def test_a_table_as_users_save_it_gives_the_same_transcripts(tmp_path, table):
         ("metadata.csv", "file_name,transcription\n00.wav,one\n", "no metadata table has a transcription for .*01.wav"),
         ("metadata.csv", "file_name,transcription\n07.wav,one\n", "lists .*07.wav, which is no"),
         ("metadata.csv", "file_name,transcription\n00.wav,one\n00.wav,two\n", "a second transcript"),
+        ("metadata.csv", "file_name,transcription\n00.wav,one\n01.wav,\n", "has a transcription for .*01.wav"),
         ("00.txt", "one", "may hold transcripts"),
         ("02.mp3", "no audio", "cannot read .*02.mp3: it is damaged"),
     ],
@@ -199,3 +203,32 @@ def test_transcripts_are_never_dropped_or_guessed(tmp_path, name, content, cause
     (tmp_path / "train" / name).write_text(content)
     with pytest.raises(ParingError, match=cause):
         read_folder(tmp_path)
+
+
+def test_an_mp3_file_whose_end_would_be_lost_is_refused(tmp_path):
+    noise = np.random.default_rng(0).normal(0, 0.3, 44_100)
+    soundfile.write(path := tmp_path / "a.mp3", np.concatenate([noise, 0.01 * clip(0, 20, 44_100)]), 44_100)
+    assert len(standalone.read_audio(path)) == 21 * 16_000
+    content = path.read_bytes()
+    path.write_bytes(content[content.index(b"\xff\xfb", 100) :])  # without the first frame, which states the length
+    with pytest.raises(ValueError, match="its end would be lost"):
+        standalone.read_audio(path)
+
+
+def test_a_callers_rate_is_followed_and_a_batch_of_waveforms_is_not_taken_for_channels():
+    model, processor = whisper(layers=1)
+
+    def clips_of(*samples):
+        return given_clips(Objects(model, list(samples), None, None, None, None, None, None, None), processor)[0]
+
+    assert clips_of({"audio": clip(0, 1, 44_100), "sampling_rate": 44_100})[0].length == 100
+    with pytest.raises(ParingError, match="may be a batch"):
+        clips_of(torch.zeros(2, 16_000))
+
+
+def test_the_models_own_length_limit_is_that_of_generate():
+    original, processor = whisper()
+    original.generation_config.max_length = 5
+    features = processor(clip(0), sampling_rate=16_000, return_tensors="pt").input_features
+    expected = original.generate(features, return_dict_in_generate=True, force_unique_generate_call=True).sequences
+    assert whisper_rules(original.config, original.generation_config, None, None)["max_length"] == expected.shape[1]

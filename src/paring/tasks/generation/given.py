@@ -1,5 +1,6 @@
 """Collecting the sources and references that a caller passes to `paring.compress`."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -34,7 +35,7 @@ def given_samples(
     references: list[Any] = []
     splits: SplitIndices = {}
     for split, items in objects.splits.items():
-        if isinstance(items, str | Mapping):
+        if isinstance(items, str | os.PathLike | Mapping):
             raise ParingError(f"the {split} data must be a list of samples or a loader, not a {type(items).__name__}")
         for item in items:
             for source, reference in samples_in(item):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from paring.calibration.scans.tables import weights_hash
 from paring.config.schema import Config, ModelConfig, PluginConfig
+from paring.config.words import key_of
 from paring.data.batches import Data
 from paring.data.images.folder_images import chunks
 from paring.errors import ParingError
@@ -52,7 +53,9 @@ def generation_config(settings: ModelConfig) -> Any:
     with hugging_face.loading(settings) as transformers:
         with suppress(OSError):
             return transformers.GenerationConfig.from_pretrained(settings.name, revision=settings.revision)
-        return transformers.GenerationConfig.from_model_config(hugging_face.configuration(settings))
+        return transformers.GenerationConfig.from_pretrained(
+            settings.name, config_file_name="config.json", _from_model_config=True, revision=settings.revision
+        )
 
 
 class GenerationHandler(TaskHandler):
@@ -156,7 +159,6 @@ class GenerationHandler(TaskHandler):
         # `take` has checked a caller's model. The library would not see the weights of `weights` or `start`.
         if model.kind == "hf" and model.pretrained and not (config.weights or config.start):
             original = self._original(model, pretrained=True).eval()
-            original.generation_config = generation_config(model)
             self._require_same_texts(original, dense, data)
 
     def _require_same_texts(self, original: Any, model: nn.Module, data: SourcesAndTexts) -> None:
@@ -197,6 +199,11 @@ class GenerationHandler(TaskHandler):
 
         samples = list(map(sample_of, [example, *options.samples[:_CHECKED_SAMPLES]]))
         return two_graphs(model, samples, self.encoder_axes, options)
+
+    def needs_run_folder(self, file: ShippedFile, words: Sequence[str]) -> bool:
+        if fixed := [key for key in map(key_of, words) if key.startswith("task.") and key != "task.metric"]:
+            raise ParingError(f"{fixed[0]} is part of the files, so paring eval cannot change it")
+        return True
 
     def samples_given(self, argument: str, about: PlainData) -> Iterator[tuple[str, list[Any]]]:
         """Yield the name and the source's arrays for each sample that an argument of `paring predict` stands for."""

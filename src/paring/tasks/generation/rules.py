@@ -22,13 +22,16 @@ _UNFOLLOWED = {
 }
 
 
+def own_max_length(generation: Any) -> int | None:
+    """Return the `max_length` in a model's `GenerationConfig`, unless that is only the library's default."""
+    return None if generation.max_length == _LIBRARYS_MAX_LENGTH else generation.max_length  # type: ignore[no-any-return]
+
+
 def _max_length(generation: Any, asked_tokens: int | None, prompt_length: int) -> int:
     """Return the length at which a text stops: the user's, or else the model's, or else a generous one."""
     if new_tokens := asked_tokens or generation.max_new_tokens:
         return prompt_length + new_tokens
-    if generation.max_length not in (None, _LIBRARYS_MAX_LENGTH):
-        return int(generation.max_length)
-    return prompt_length + _USUAL_NEW_TOKENS
+    return own_max_length(generation) or prompt_length + _USUAL_NEW_TOKENS
 
 
 def rules_of(generation: Any, prompt: list[int | None], positions: int | None, asked_tokens: int | None) -> PlainData:

@@ -70,17 +70,21 @@ def greedy_texts(runs: Runs, about: PlainData, memory: list[Any], prompt: list[i
     return texts
 
 
-def text_answer(sample_name: str, outputs: dict[str, Any], about: PlainData) -> PlainData:
-    """Return the text that the output `tokens` of one sample spell, by the tokenizer beside the file."""
+def tidied(text: str, steps: PlainData) -> str:
+    """Strip a decoded text, and take away the spaces before punctuation if the model's tokenizer does."""
     import re
 
+    if steps["joins_punctuation"]:
+        text = re.sub(r" ([.?!,]|n't|'m|'s|'ve|'re)", r"\1", text.replace(" ' ", "'"))
+    return text.strip()
+
+
+def text_answer(sample_name: str, outputs: dict[str, Any], about: PlainData) -> PlainData:
+    """Return the text that the output `tokens` of one sample spell, by the tokenizer beside the file."""
     from tokenizers import Tokenizer
 
     if "tokenizer" not in about:  # it is loaded once
         about["tokenizer"] = Tokenizer.from_file(str(about["file"].with_name("tokenizer.json")))
     steps = about["preprocessing"]
     tokens = [token for token in outputs["tokens"][0].tolist() if 0 <= token < steps["text_tokens"]]
-    text = about["tokenizer"].decode(tokens, skip_special_tokens=True)
-    if steps["joins_punctuation"]:
-        text = re.sub(r" ([.?!,]|n't|'m|'s|'ve|'re)", r"\1", text.replace(" ' ", "'"))
-    return {"text": text.strip()}
+    return {"text": tidied(about["tokenizer"].decode(tokens, skip_special_tokens=True), steps)}

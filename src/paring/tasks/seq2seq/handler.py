@@ -75,7 +75,7 @@ class Seq2SeqHandler(GenerationHandler):
         return Preparation("TEXT", description, functions, ("sentencepiece" if steps["sentencepiece"] else TOKENIZERS,))
 
     def script_for(self, settings: PluginConfig) -> Script:
-        return (standalone.sentencepiece_answer if settings.sentencepiece else decoding.text_answer,)
+        return decoding.tidied, standalone.sentencepiece_answer if settings.sentencepiece else decoding.text_answer
 
     def samples_given(self, argument: str, about: PlainData) -> Iterator[tuple[str, list[Any]]]:
         texts = [text for (text,) in texts_in(argument, about["preprocessing"]["text"])]

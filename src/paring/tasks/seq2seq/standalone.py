@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from paring.system.files import PlainData
-from paring.tasks.generation.standalone import Runs, empty_tensors, greedy_texts
+from paring.tasks.generation.standalone import Runs, empty_tensors, greedy_texts, tidied
 
 
 def translate(runs: Runs, about: PlainData, inputs: list[Any]) -> dict[str, Any]:
@@ -75,7 +75,9 @@ def sentencepiece_answer(sample_name: str, outputs: dict[str, Any], about: Plain
         about["pieces"] = {token: piece for piece, token in vocabulary.items()}
     pieces = [about["pieces"].get(token, "<unk>") for token in outputs["tokens"][0].tolist()]
     text = "".join(piece for piece in pieces if piece not in ("<unk>", "</s>", "<pad>"))
-    return {"text": text.replace("\u2581", " ").strip()}  # that character marks the start of a word
+    return {
+        "text": tidied(text.replace("\u2581", " "), about["preprocessing"])
+    }  # that character marks the start of a word
 
 
 def encoded_texts(texts: list[str], about: PlainData) -> Iterator[tuple[str, list[Any]]]:

@@ -50,7 +50,7 @@ class SpeechHandler(GenerationHandler):
     model_types = ("whisper",)
     purpose_of_model = "SpeechSeq2Seq"
     encoder_axes = {"input_features": {2: "frames"}}  # noqa: RUF012
-    script = (decoding.text_answer,)
+    script = (decoding.tidied, decoding.text_answer)
     graph_script = (
         decoding.empty_tensors,
         decoding.next_token,

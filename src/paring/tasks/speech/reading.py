@@ -98,7 +98,7 @@ def read_folder(root: Path) -> Found:
         return clips, None, splits
     # Training needs no transcripts, unless a split that is scored must be set aside from it.
     scored = itertools.chain(*(indices for name, indices in splits.items() if name != "train" or len(splits) < 3))
-    if lacking := [str(files[index]) for index in scored if files[index] not in transcripts]:
+    if lacking := [str(files[index]) for index in scored if not transcripts.get(files[index])]:
         raise ParingError(f"no metadata table has a transcription for {name_some(lacking, 3)}")
     return clips, [transcripts.get(path, "") for path in files], splits
 
@@ -125,13 +125,19 @@ def given_clips(objects: Objects, tokenizer: Any) -> Found:
     def clips_in(audio: Any) -> list[Clip]:
         if isinstance(audio, str | os.PathLike):
             return [clip_of_file(Path(audio).expanduser(), Path(audio).name)]
-        if isinstance(audio, Mapping) and "array" in audio:
+        # The library `datasets` gives a dict, or from its version 4 on a decoder that has the same two keys.
+        if (isinstance(audio, Mapping) and "array" in audio) or hasattr(audio, "get_all_samples"):
             return [clip_of_array(_audio_of(audio["array"], audio["sampling_rate"]), next(names))]
         if not isinstance(audio, np.ndarray | torch.Tensor):
             raise ParingError(f"task=speech takes audio files, arrays or features, but got a {type(audio).__name__}")
         if audio.shape[-2:-1] == (bands,):  # features, of one clip or of a batch
             features = torch.as_tensor(audio).float().cpu().reshape(-1, *audio.shape[-2:]).numpy()
             return [clip_of_array(without_padding(row), next(names)) for row in features]
+        if audio.squeeze().ndim > 1:
+            raise ParingError(
+                f"audio of the shape {list(audio.shape)} may be a batch or have several channels. Give each clip by "
+                "itself, and one with channels as {'array': ..., 'sampling_rate': ...}"
+            )
         return [clip_of_array(_audio_of(audio, 16_000), next(names))]
 
     def samples_in(item: Any) -> Iterator[Sample]:
@@ -142,6 +148,8 @@ def given_clips(objects: Objects, tokenizer: Any) -> Found:
         audio, reference = item, None
         if isinstance(item, Mapping):
             audio = item.get("audio", item)
+            if "sampling_rate" in item and isinstance(audio, np.ndarray | torch.Tensor):
+                audio = {"array": audio, "sampling_rate": item["sampling_rate"]}
             reference = next((item[column] for column in _TRANSCRIPT_COLUMNS if column in item), None)
         elif isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[1], str):
             audio, reference = item

@@ -34,6 +34,10 @@ def read_audio(path: Path, start: int = 0, stop: int | None = None) -> Any:
                 raise ValueError("it is longer than 3 hours; divide it")
             sound.seek(start)
             samples = sound.read(-1 if stop is None else stop - start, dtype="float32", always_2d=True)
+            # Without a header that states its length, an MP3 file is read only up to an estimate of it.
+            unread_bytes = path.stat().st_size - stream.tell()
+            if sound.format == "MP3" and start + len(samples) == sound.frames and unread_bytes > 4096:
+                raise ValueError("its length is not stated in it, so its end would be lost; convert it to FLAC")
             return at_whispers_rate(samples, sound.samplerate)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"it is damaged, or is no WAV, FLAC, MP3 or Ogg file ({error.error_string})") from error
@@ -92,14 +96,24 @@ def pieces_at_pauses(features: Any, window: int) -> Iterator[Any]:
 
 def transcribe(runs: Runs, about: PlainData, inputs: list[Any]) -> dict[str, Any]:
     """Return the `tokens` of each clip's transcript. `inputs` has the features of the clips."""
+    rules = about["task"]["rules"]
+    window = about["task"]["window"]
+
+    def text_of(piece: Any, prompt: list[Any]) -> list[int]:
+        memory = list(runs["encoder"]([piece[None]]).values())
+        return greedy_texts(runs, about, memory, prompt)[0]
+
     transcripts = []
     for features in inputs[0]:
-        prompt = about["task"]["rules"]["prompt"]
+        prompt = rules["prompt"]
         tokens = []
-        for piece in pieces_at_pauses(features, about["task"]["window"]):
-            memory = list(runs["encoder"]([piece[None]]).values())
-            (text,) = greedy_texts(runs, about, memory, prompt)
+        pieces = list(pieces_at_pauses(features, window))
+        for piece in pieces:
+            text = text_of(piece, prompt)
             prompt = text[: len(prompt)]  # the later pieces keep the language of the first
+            # Some scripts need more tokens than the decoder takes. That would leave a gap within a long clip's text.
+            if len(pieces) > 1 and text[-1] not in rules["ends"]:
+                text = [token for part in pieces_at_pauses(piece, window // 2) for token in text_of(part, prompt)]
             tokens += text
         transcripts.append(tokens)
     longest = max(map(len, transcripts))

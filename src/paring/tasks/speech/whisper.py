@@ -22,7 +22,7 @@ from paring.system.files import PlainData
 from paring.tasks.generation.blocks import Surroundings
 from paring.tasks.generation.conversion import blocks_of, plain_table
 from paring.tasks.generation.network import EncoderDecoder, Half
-from paring.tasks.generation.rules import rules_of
+from paring.tasks.generation.rules import own_max_length, rules_of
 
 _SILENT_FRAMES = 100  # so much silence directly after a clip is kept whole
 
@@ -133,8 +133,11 @@ def whisper_rules(configuration: Any, generation: Any, language: str | None, new
     if language is not None:
         language = language.lower().strip("<|>")
         language = TO_LANGUAGE_CODE.get(language, language)  # which turns a name such as "german" into its code
+    if language == "en" and not getattr(generation, "is_multilingual", True):
+        language = None  # a model for English alone has no token for it
     prompt = _prompt(configuration, generation, language)
     if not (new_tokens or generation.max_new_tokens):
-        new_tokens = configuration.max_target_positions
+        # Unlike other models, Whisper does not count its prompt towards `max_length`.
+        new_tokens = own_max_length(generation) or configuration.max_target_positions
     rules = rules_of(generation, prompt, configuration.max_target_positions, new_tokens)
     return {**rules, "languages": sorted((getattr(generation, "lang_to_id", None) or {}).values())}
