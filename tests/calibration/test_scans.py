@@ -56,7 +56,10 @@ def assert_scan_equals_prune_evaluate_restore(model, memory_mb=100):
 
 
 @pytest.mark.parametrize("memory_mb", [0, 100])
-@pytest.mark.parametrize("make", [Residual, Mobile, PreActivation, Shared, Untraceable, Attending, resnet20])
+@pytest.mark.parametrize(
+    "make",
+    [Residual, Mobile, PreActivation, Shared, Untraceable, Attending, pytest.param(resnet20, marks=pytest.mark.long)],
+)
 def test_the_scan_equals_prune_evaluate_restore_and_leaves_the_model_alone(make, memory_mb):
     torch.set_num_threads(2)
     assert_scan_equals_prune_evaluate_restore(settled(make()), memory_mb)

@@ -53,10 +53,13 @@ def by_script(folder, sources):
 @pytest.mark.parametrize("family", ["t5", "flan", "bart", "marian"])
 def test_the_converted_model_gives_the_originals_logits_for_a_padded_batch(family):
     original, tokenizer = translator(family)
+    for parameter in original.parameters():
+        if parameter.dim() > 1:  # large weights would magnify the noise of float32
+            parameter.data /= 3
     inputs = tokenizer(SOURCES[:9], padding=True, return_tensors="pt", return_token_type_ids=False)
     inputs[FORCED] = torch.randint(16, (9, 12))
     expected = original(**inputs).logits
-    torch.testing.assert_close(handler_of("seq2seq").converted(original)(**inputs), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(handler_of("seq2seq").converted(original)(**inputs), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

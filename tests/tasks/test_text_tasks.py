@@ -5,6 +5,7 @@ import subprocess
 import sys
 from itertools import pairwise
 
+import generators
 import numpy as np
 import onnxruntime
 import pytest
@@ -229,9 +230,9 @@ def test_a_model_with_several_labels_trains_ships_and_names_them(tmp_path, text_
     assert printed(capsys, "eval", run, f"data.root={tmp_path / 'all.csv'}")["score"] == summary["exported"]["score"]
 
 
-def test_generation_with_an_encoder_and_a_decoder_is_refused_by_name(tmp_path):
-    from transformers import T5Config, T5ForConditionalGeneration
+def test_an_encoder_and_a_decoder_of_another_family_are_refused_by_name(tmp_path):
+    from transformers import PegasusConfig, PegasusForConditionalGeneration
 
-    model = T5ForConditionalGeneration(T5Config(vocab_size=50, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2))
+    model = PegasusForConditionalGeneration(PegasusConfig(vocab_size=50, **generators.SIZES))
     with pytest.raises(ParingError, match="encoder and a decoder"):
         paring.compress(model, TEXTS, out=tmp_path)

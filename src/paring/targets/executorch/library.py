@@ -41,7 +41,7 @@ def runtime_log_as_error() -> Iterator[None]:
     """Hide the runtime's log. If the runtime fails, add the log's start to its error, which has only a number."""
     sys.stderr.flush()
     terminal = os.dup(_STANDARD_ERROR)  # a copy of the descriptor, from which it is restored at the end
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
         os.dup2(log.fileno(), _STANDARD_ERROR)
         try:
             yield
