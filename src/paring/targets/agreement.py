@@ -197,10 +197,12 @@ def export_error(
     Even a correct file differs from the model. A value midway between two levels may round either way, and the layers
     after it then round differently too. At worst, the rounding errors of the file and of the model are independent. If
     rounding the activations moves the output by e, the distance between the two is then sqrt(2) * e. An output with few
-    values can exceed that by chance, so if such an output fails, it is measured again on more inputs.
+    values can exceed that by chance, so if such an output fails, it is measured again on more inputs. So is any output
+    of a model with weight-only layers. Such a model may be a decoder, all of whose logits move together for one token.
     """
     error, explained, value_count = _worst_output(model, file, batches, half)
-    may_fail_by_chance = value_count < _ENOUGH_VALUES and (half or quantizers_of(model))
+    has_few_values = value_count < _ENOUGH_VALUES and (half or quantizers_of(model))
+    may_fail_by_chance = has_few_values or _weight_only_layers(model)
     if explained < error < math.inf and may_fail_by_chance:
         variants = [_variant(batches[step % len(batches)], step) for step in range(_VARIANTS)]
         error, explained, _ = _worst_output(model, file, [*batches, *variants], half)
