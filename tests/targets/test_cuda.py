@@ -279,7 +279,7 @@ def test_a_run_with_a_gpu_reports_its_speed_and_says_how_to_get_it(tmp_path, job
 
     out = capsys.readouterr().out
     assert "Choosing kernels" in out and "Compiling" in out
-    printed = textwrap.dedent(out[out.index("  model = torch.compile") : out.index("Results:")])
+    printed = textwrap.dedent(out[out.index("  model = torch.compile") : out.index("To hand it over")])
     assert textwrap.indent(printed, "    ") in (tmp_path / "README.md").read_text()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "compile", lambda module, dynamic: module)

@@ -44,6 +44,14 @@ def saved(root, model, tokenizer):
     return ["model=hf", f"model.name={root / 'model'}", *data, *QUICK]
 
 
+def steadier(model, tokenizer):
+    """Shrink the weights. Large random ones give varied texts, but magnify the noise of any arithmetic."""
+    for parameter in model.parameters():
+        if parameter.dim() > 1:
+            parameter.data /= 3
+    return model, tokenizer
+
+
 def by_script(folder, sources):
     (folder.parent / "sources.txt").write_text("\n".join(sources))
     command = [sys.executable, folder / "predict.py", folder.parent / "sources.txt", "--json"]
@@ -52,10 +60,7 @@ def by_script(folder, sources):
 
 @pytest.mark.parametrize("family", ["t5", "flan", "bart", "marian"])
 def test_the_converted_model_gives_the_originals_logits_for_a_padded_batch(family):
-    original, tokenizer = translator(family)
-    for parameter in original.parameters():
-        if parameter.dim() > 1:  # large weights would magnify the noise of float32
-            parameter.data /= 3
+    original, tokenizer = steadier(*translator(family))
     inputs = tokenizer(SOURCES[:9], padding=True, return_tensors="pt", return_token_type_ids=False)
     inputs[FORCED] = torch.randint(16, (9, 12))
     expected = original(**inputs).logits
@@ -147,7 +152,7 @@ def test_by_default_every_weight_is_read_as_integers_and_none_is_expanded_for_ea
     ],
 )
 def test_methods_ship_files_that_write_what_the_compressed_model_does(tmp_path, recipe):
-    summary = train(tmp_path / "run", *saved(tmp_path, *translator("bart")), *recipe.split())
+    summary = train(tmp_path / "run", *saved(tmp_path, *steadier(*translator("bart"))), *recipe.split())
     assert summary["exported"]["agreement"] >= 0.7
     if "shrink" in recipe:
         assert summary["compressed"]["macs"] < 0.8 * summary["dense"]["macs"]
