@@ -313,3 +313,14 @@ def test_a_loss_that_a_librarys_detector_would_not_use_is_refused():
     model = detection.ssdlite320_mobilenet_v3_large(weights_backbone=None)
     with pytest.raises(ParingError, match="applies only with task"):
         decoder_for(model, (64, 64), loss=lambda output, targets: 0)
+
+
+@pytest.mark.long
+def test_an_untrained_detector_passes_the_check_against_its_library_and_a_shifted_one_does_not(folder):
+    words = ["model=torchvision", "model.name=ssdlite320_mobilenet_v3_large", "model.pretrained=false", "data=folder"]
+    job = job_of(*words, f"data.root={folder}", "data.image_size=160")
+    model = job.build(pretrained=False)  # all its boxes score alike, so NMS may keep any
+    job.handler.require_same_as_library(job.config, job.data, model)
+    model.register_forward_hook(lambda _, inputs, output: {**output, "boxes": output["boxes"] + 2})
+    with pytest.raises(ParingError, match="finds other boxes"):
+        job.handler.require_same_as_library(job.config, job.data, model)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Data
@@ -48,10 +49,12 @@ def _detections(data: Data, output: Any) -> list[Found]:
     return BoxScorer(data.classes, "map", data.task["suppression"]).detections(output)
 
 
-def _has_best_box(ours: Found, theirs: Found) -> bool:
-    """Return whether Paring's boxes for an image, `ours`, include the best of the library's boxes, `theirs`.
+def _has_best_box(ours: Found, theirs: Found, candidate_boxes: Tensor, candidate_scores: Tensor) -> bool:
+    """Return whether Paring finds the best of the library's boxes for an image, `theirs`.
 
-    The result is true as well if that box scores too low to count.
+    That box must be among the image's candidates, and one of the boxes that NMS keeps, `ours`, must have its score. It
+    need not be that very box, since NMS may keep any of many that score alike, as they do in an untrained model. The
+    result is true as well if the box scores too low to count.
     """
     boxes = theirs["boxes"].cpu().clamp(0, 1)
     # A box with no area inside the image gets a score of zero.
@@ -59,9 +62,15 @@ def _has_best_box(ours: Found, theirs: Found) -> bool:
     if not len(scores) or scores.max() < _LEAST_CHECKED_SCORE:
         return True
     best = int(scores.argmax())
-    same_score = (ours["scores"] - scores[best]).abs() < _TOLERANCE
-    same_box = (ours["boxes"] - boxes[best]).abs().amax(1) < _TOLERANCE
-    return bool((same_score & same_box & (ours["labels"] == int(theirs["labels"][best]))).any())
+    label = int(theirs["labels"][best])
+    if label not in range(candidate_scores.shape[1]):
+        return False
+    if candidate_boxes.dim() == 3:  # each class has a box of its own
+        candidate_boxes = candidate_boxes[:, label]
+    same_score = (candidate_scores[:, label].cpu() - scores[best]).abs() < _TOLERANCE
+    same_box = (candidate_boxes.cpu().clamp(0, 1) - boxes[best]).abs().amax(1) < _TOLERANCE
+    keeps_that_score = ((ours["scores"] - scores[best]).abs() < _TOLERANCE).any()
+    return bool((same_score & same_box).any() and keeps_that_score)
 
 
 def _as_truth(found: Found, threshold: float) -> Found:
@@ -188,8 +197,8 @@ class DetectionHandler(TaskHandler):
         with evaluating(dense):
             # `placed` moves the images to the model's device, and returns them as the arguments of a call.
             theirs = dense.box_decoder.library_detections(dense, placed(dense, images).args[0])
-            ours = _detections(data, call(dense, images))
-        if not all(map(_has_best_box, ours, theirs)):
+            output = call(dense, images)
+        if not all(map(_has_best_box, _detections(data, output), theirs, output["boxes"], output["scores"])):
             raise ParingError(
                 f"{type(dense).__name__} finds other boxes in its own library than Paring decodes from its outputs. "
                 "Give a function that decodes them, as task.decode or `decode`"
