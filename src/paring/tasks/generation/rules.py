@@ -24,7 +24,7 @@ _UNFOLLOWED = {
 
 def own_max_length(generation: Any) -> int | None:
     """Return the `max_length` in a model's `GenerationConfig`, unless that is only the library's default."""
-    return None if generation.max_length == _LIBRARYS_MAX_LENGTH else generation.max_length  # type: ignore[no-any-return]
+    return None if generation.max_length == _LIBRARYS_MAX_LENGTH else generation.max_length
 
 
 def _max_length(generation: Any, asked_tokens: int | None, prompt_length: int) -> int:
