@@ -21,7 +21,7 @@ from paring.plugins.registry import TARGETS, TASKS
 QUICK = ["export.latency_seconds=0", "logger=none", "calibration.samples=8"]
 EXAMPLES = {("ordinal", "cpu"): "own_task", ("classification", "torch_cpu"): "own_target"}
 PAIRS = [(task, "cpu") for task in TASKS]
-PAIRS += [("causal_lm" if target.weights_only else "classification", name) for name, target in TARGETS.items()]
+PAIRS += [("classification" if target.holds_graph else "causal_lm", name) for name, target in TARGETS.items()]
 PAIRS += EXAMPLES
 every_pair = pytest.mark.parametrize(("task", "target"), list(dict.fromkeys(PAIRS)))
 

@@ -139,7 +139,7 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     if "run" in paring_part:
         record = Record.from_stored(paring_part["run"])
         target = target_of(record.config)
-        if target.weights_only:  # its runtime loads only weights, and brings its own code for the model
+        if not target.holds_graph:  # its runtime loads only weights, and brings its own code for the model
             raise ParingError(
                 f"this model has no graph to export; its run leaves {target.file_name}, which {target.title} loads"
             )

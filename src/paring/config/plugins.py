@@ -85,7 +85,7 @@ def needs_in(config: Config) -> dict[Need, str]:
 
 def needs_whole_model(config: Config) -> str | None:
     """Return the setting, if there is one, that keeps a large model from being compressed block by block."""
-    if not target_of(config).weights_only:  # the target takes a graph, which is traced from the whole model
+    if target_of(config).holds_graph:  # the target takes a graph, which is traced from the whole model
         return f"target={config.target}"
     return needs_in(config).get("whole model")
 

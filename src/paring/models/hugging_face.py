@@ -264,7 +264,7 @@ def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str
     return model.train()  # type: ignore[no-any-return]
 
 
-def refuse_generation(config: Any, name: str) -> None:
+def refuse_encoder_decoder(config: Any, name: str) -> None:
     """Refuse a model whose configuration says that it generates with both an encoder and a decoder."""
     if config.is_encoder_decoder:
         raise ParingError(

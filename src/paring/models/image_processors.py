@@ -105,7 +105,7 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
     if kind == "text":
         raise ParingError(f"model.name={settings.name} takes text, so it needs data=table")
     if kind == "audio":
-        hugging_face.refuse_generation(config, settings.name)
+        hugging_face.refuse_encoder_decoder(config, settings.name)
         raise ParingError(f"model.name={settings.name} takes audio, which model=hf has no data or task for")
     processor = hugging_face.image_processor(settings)
     if processor is None:

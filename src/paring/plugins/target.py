@@ -42,8 +42,8 @@ class Target:
     These shape the config:
     - `supports` lists the needs of tasks and methods that the target meets; `plugins.needs.NEEDS` spells them out. For
       a task whose needs it does not meet, the target named in `otherwise` is used instead.
-    - With `weights_only`, the file holds only a language model's weights and no graph, since the runtime has its own
-      code for that model. Its input is a prompt. This says nothing about whether activations are rounded.
+    - With `holds_graph`, the file describes the model's computation. Otherwise it holds only a language model's
+      weights, since the runtime has its own code for that model, and its input is a prompt.
     - `implies` are overrides that come with this target, unless the user sets those keys.
     - `defaults`, `check` and `unused` each take a config. `defaults` returns default values, `check` refuses values
       that cannot work, and `unused` yields the keys that have no effect.
@@ -76,7 +76,7 @@ class Target:
     packs_bits: bool = True
     supports: tuple[Need, ...] = ("graph", "whole model", "other sizes", "scan")
     otherwise: str | None = None
-    weights_only: bool = False
+    holds_graph: bool = True
     implies: tuple[str, ...] = ()
     defaults: Defaults = lambda config: {}
     check: Check = lambda config: None

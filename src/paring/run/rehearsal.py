@@ -97,7 +97,7 @@ def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> N
     with kept_generators(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
         if untrained or run.config.trainer.max_epochs:
             _try_training(run, copy_of(dense))
-        if run.target.weights_only:  # the file holds no graph, so there is no export of one to try
+        if not run.target.holds_graph:  # the file holds no graph, so there is no export of one to try
             return
         # These refuse a model whose output depends on the call before, or differs from what its own library gives.
         require_stateless(dense, run.sample(dense, 1))

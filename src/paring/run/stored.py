@@ -119,7 +119,7 @@ def read_stored(path: Path) -> Checkpoint:
     checkpoint = checkpoint_in(path)
     if not checkpoint.exists():
         target = target_in(RunFolder(path).read_summary())
-        if target.weights_only:  # the runtime that the run exported for is one for language models
+        if not target.holds_graph:  # the runtime that the run exported for is one for language models
             raise ParingError(
                 f"a run in one shot keeps no checkpoint; {target.title} loads its {path / target.file_name}"
             )

@@ -114,7 +114,7 @@ def ship_trial(compressed: Compressed, notes: list[str]) -> None:
     """Write a trial's files and its result. `notes` are the run's warnings."""
     run = compressed.run
     # The dense (uncompressed) model's file is exported on first use, so it is asked for only in the cases that need it.
-    needs_dense = run.config.quant.size_budget is not None or run.target.weights_only
+    needs_dense = run.config.quant.size_budget is not None or not run.target.holds_graph
     with exporting():  # turns any exporter's error into a `ParingError`
         files = write_files(run, compressed.model, compressed.dense_file if needs_dense else None, compressed.outcomes)
     result = {

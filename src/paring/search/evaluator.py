@@ -38,7 +38,7 @@ class Evaluator:
         self.model = run.build(pretrained=True) if section is None else unpacked(run.build, section["dense"])
         self.batch = run.sample(self.model, run.config.export.latency_batch)
         # `self.dense` is the dense model's exported file.
-        if run.target.weights_only:  # a language model, whose dense file is exported into the cache
+        if not run.target.holds_graph:  # a language model, whose dense file is exported into the cache
             self.dense = dense_artifact(run, self.model)
         else:  # the dense trial has written the file already
             # A model may be exported as several graphs, and is opened by the first one's file.

@@ -96,7 +96,7 @@ def _require_searchable(config: Config) -> None:
 def _request_for_trials(request: Request, record: Record) -> Request:
     """Turn the request for a search into the request for `paring train` to which each trial adds its recipe."""
     overrides = without(request.overrides, "hydra*", "search.*", "threads*")
-    if record.config.search.goal == "size" and not target_of(record.config).weights_only:
+    if record.config.search.goal == "size" and target_of(record.config).holds_graph:
         overrides.append("export.smallest=true")
     return replace(request, command="train", overrides=[*overrides, f"threads={record.threads}"])
 

@@ -134,17 +134,17 @@ class Objects:
             self._first_batch = FirstBatch(reading, inputs, labels, output, has_unread_parts)
         return self._first_batch
 
-    def refuse_generation(self) -> None:
+    def refuse_encoder_decoder(self) -> None:
         """Refuse a model that needs both an encoder and a decoder to generate, and so has no one forward pass."""
         if type(self.model).__module__.startswith("transformers") and hasattr(self.model, "generate"):
-            hugging_face.refuse_generation(self.model_config, type(self.model).__name__)
+            hugging_face.refuse_encoder_decoder(self.model_config, type(self.model).__name__)
 
     def label_form(self, settings: DataConfig) -> LabelForm:
         """Return what kind of label a sample has, such as "class" or "mask".
 
         It is "any" if the caller has given a scorer, which gets the labels as they come.
         """
-        self.refuse_generation()
+        self.refuse_encoder_decoder()
         if self.has_texts:
             return "none"
         first = self.first_batch(settings)

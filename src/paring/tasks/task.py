@@ -118,7 +118,7 @@ class TaskHandler:
 
         `objects` holds what the caller has passed: the model, and the batches or texts.
         """
-        objects.refuse_generation()  # refuses an encoder-decoder model, such as T5
+        objects.refuse_encoder_decoder()
         if objects.has_texts:
             return take_texts(objects, config.data)
         return take_batches(objects, config.data, progress, self.task.labels)

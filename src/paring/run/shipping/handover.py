@@ -83,7 +83,7 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
 
 def _texts(run: RunContext, summary: Summary) -> dict[str, str]:
     """Return the README, `predict.py`, the requirements and the target's documents, by their file names."""
-    if run.target.weights_only:  # a language model, whose script takes prompts
+    if not run.target.holds_graph:  # a language model, whose script takes prompts
         preparation = Preparation(argument="PROMPT", description="")
     else:
         preparation = run.handler.preparation(run.data.preprocessing)

@@ -164,7 +164,7 @@ def export_and_measure(compressed: Compressed) -> Summary:
     example = run.sample(model, size=1)
     progress = partial(run.bars, "Verifying")
     progress(0, 4)  # 0 of 4 stages are done
-    if not run.target.weights_only:  # otherwise the runtime's own file is a file of weights already
+    if run.target.holds_graph:  # otherwise the runtime's own file is a file of weights already
         _write_weights(compressed)
         _warn_if_clipped(model, data.typical)
     checkpoint = run.folder.checkpoint

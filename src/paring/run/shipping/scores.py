@@ -87,14 +87,14 @@ class HeldOutScores:
     def of_model(self, model: nn.Module, file: Artifact) -> Figures:
         """Return the test scores of a model in PyTorch, and its `agreement` with the `file` that it was exported to."""
         # The model goes to the run's device, except for a target of weights only, which moves it there piece by piece.
-        if not self.run.target.weights_only:
+        if self.run.target.holds_graph:
             self.run.place(model.eval())
         with torch.no_grad(), without_tf32():
             # `outputs` are the model's in PyTorch, and `references` are the file's on the same batches.
             answering = self.run.handler.answering(model, self.run.data)
             outputs, references = self.run.backend.simulated_outputs(self.split, answering, file)
             scores = evaluate(self.scorer, outputs, self.targets, references)
-        if not self.run.target.weights_only:
+        if self.run.target.holds_graph:
             model.cpu()
         return scores
 

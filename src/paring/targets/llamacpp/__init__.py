@@ -79,7 +79,7 @@ register(
         other_files=("tokenizer*.json",),
         formats=("int", *_GGML_TYPES),
         supports=("language model",),
-        weights_only=True,  # the file holds no graph, since the runtime has its own code for the model
+        holds_graph=False,  # the file holds no graph, since the runtime has its own code for the model
         implies=("data=text",),  # the settings that come with this target, unless the user sets them
         check=_check,
         unused=_unused,

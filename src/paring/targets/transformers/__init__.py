@@ -63,7 +63,7 @@ register(
         other_files=("model/*",),
         formats=("int", "fp8"),
         supports=("language model", "whole model"),
-        weights_only=True,  # the runtime has its own code for the model, so the folder holds no graph
+        holds_graph=False,  # the runtime has its own code for the model, so the folder holds no graph
         implies=("data=text",),  # the settings that choosing this target also sets
         defaults=lambda config: {"search.goal": "size"},
         check=_check,

@@ -55,7 +55,7 @@ _EVAL_KEYS = ("data.sequence_length", "data.test_windows", "threads")  # what `p
 
 def _artifact_of(file: ShippedFile) -> LanguageArtifact:
     """Return the opened file, with its model and tokenizer. Refuse a file that holds a graph, and not just weights."""
-    if not file.backend.target.weights_only:  # asked first, since opening a graph is slow and may need a GPU
+    if file.backend.target.holds_graph:  # asked first, since opening a graph is slow and may need a GPU
         raise ParingError(f"{file.path} gives a language model's logits; load it with torch.export.load")
     return file.artifact  # type: ignore[return-value]
 

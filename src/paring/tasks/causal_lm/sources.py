@@ -72,7 +72,7 @@ def load_windows(config: Config, progress: Progress) -> TextWindows:
     model = config.model
     settings = config.data
     configuration = hugging_face.configuration(model)
-    hugging_face.refuse_generation(configuration, model.name)  # refuses an encoder-decoder model, such as T5
+    hugging_face.refuse_encoder_decoder(configuration, model.name)
     if not hugging_face.takes_text(model):
         raise ParingError(f"data=text needs a language model, which model.name={model.name} is not")
     length = window_length(hugging_face.most_tokens(model), settings.sequence_length)
