@@ -197,11 +197,12 @@ def compress(
         out_folder = Path(out or "").expanduser()
         # To resume a folder that an earlier release began, the model and the data must be treated as it treated them.
         # That release identified the model by a digest of its code, and split a list of batches only between batches
-        # (`whole_batches`). For any other folder, `old_digest` is empty.
-        old_digest = {} if out is None else migrations.model_code_digest_in(out_folder)
+        # (`whole_batches`). For any other folder, `old_digest` is None.
+        old_digest = None if out is None else migrations.model_code_digest_in(out_folder)
         scorer = None if isinstance(task, str) else task
+        whole_batches = old_digest is not None
         objects = Objects(
-            own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, whole_batches=bool(old_digest)
+            own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, whole_batches=whole_batches
         )
         source = GivenSource(objects, out_folder, old_digest)  # gives the run its model and its data
         # The command "train" makes a run, even one without training.

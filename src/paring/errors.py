@@ -1,4 +1,4 @@
-"""What Paring raises and warns with."""
+"""Paring's errors and its warning, and helpers that word their messages."""
 
 import warnings
 from collections.abc import Collection

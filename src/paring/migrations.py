@@ -227,7 +227,7 @@ def data_of_search(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {**flip, "val_from": stored.get("val_from", "train")}
 
 
-def task_beside(stored: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+def task_comparable_to(stored: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
     """Return a `stored` task section in the form in which to compare it with the `other` one.
 
     A stored `auto` takes the other's kind. It stood for whichever task the data gives, and the data is compared
@@ -307,19 +307,19 @@ def adopt_best(best: Path, trials: Sequence[Path]) -> None:
 # Folders of `paring.compress` that identify the model by a digest of its code, which cannot be computed any more
 
 
-def model_code_digest_in(folder: Path) -> dict[str, str]:
-    """Return {"model": digest} if the folder's records identify the model by a digest of its code, and else {}."""
+def model_code_digest_in(folder: Path) -> str | None:
+    """Return the digest of the model's code, if the folder's records identify the model by one."""
     for file in (folder / "search.json", folder / "steps" / "1" / "run.json", folder / "run.json"):
         if file.is_file():
             stored = read_mapping(file)
             # A search's file has the record under a key, while a run's file is the record itself.
-            files = stored.get("record", stored).get("files", {})
-            return {"model": files["model"]} if "model" in files else {}
-    return {}
+            digests: dict[str, str] = stored.get("record", stored).get("files", {})
+            return digests.get("model")
+    return None
 
 
-def _is_run_of_model(path: Path, workload: "Workload") -> bool:
-    """Return whether the run in `path`, if there is one, is of the caller's model. With no run, it is True.
+def _agrees_with_model(path: Path, workload: "Workload") -> bool:
+    """Return whether `path` holds either a run of the `workload`'s model, or no run at all.
 
     A finished language model must give the dense answers that the run has stored. Any other model must have the stored
     dense weights. If the run has finished, the model must also compute what the exported file does, once the stored
@@ -344,7 +344,7 @@ def _is_run_of_model(path: Path, workload: "Workload") -> bool:
         answers = greedy_answers(model, data.tokenizer, positions_in(model.config))
         return bool(answers) and answers == {entry["prompt"]: entry["dense"] for entry in summary.get("answers", ())}
     if not folder.checkpoint.exists():
-        return not summary  # a finished run without its checkpoint cannot be compared
+        return not summary  # a finished run that has lost its checkpoint cannot be compared, and so is refused
     checkpoint = read_checkpoint(folder.checkpoint)
     ours = packed(build(pretrained=True).float())["state"]  # the state dict, as a checkpoint stores it
     stored = checkpoint["paring"]["dense"]["state"]
@@ -366,7 +366,7 @@ def require_same_model(folder: Path, workload: "Workload") -> None:
     """Refuse to continue with another model in a folder that identifies its model by a digest of its code."""
     # The run may be in the folder itself, or be a search's winner, the first of several steps, or a search's baseline.
     for name in ("", "best", "steps/1", "trials/dense"):
-        if not _is_run_of_model(folder / name, workload):
+        if not _agrees_with_model(folder / name, workload):
             raise ParingError(
                 f"{folder} holds a run of a model that computes otherwise, or one that can no longer be "
                 "compared with this model. It will not be overwritten; choose another `out`"

@@ -58,12 +58,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
     elif command in ("eval", "predict"):
         add("source", type=Path, metavar="RUN_OR_FILE", help="a run's folder, or a file that Paring wrote")
         if command == "eval":
-            add("overrides", nargs="*", metavar="KEY=VALUE", help="data.root=DIR, and see docs/export.md")
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="data.root=DIR names the data; see docs/export.md")
             add("--json", dest="as_json", action="store_true", help="print one JSON object")
         else:
             add("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them; a text or a file of them")
             add("-o", "--out", type=Path, metavar="DIR", help="where to save predicted masks or images")
-            add("--tokens", type=int, default=32, metavar="N", help="how far a language model goes on (default: 32)")
+            add("--tokens", type=int, default=32, metavar="N", help="the most tokens to generate (default: 32)")
             add("--json", dest="as_json", action="store_true", help="print one JSON object for each input")
     elif command == "export":
         add("path", metavar="checkpoint", type=Path, help="a checkpoint, or a run's folder")
@@ -71,10 +71,10 @@ def _parser(command: str) -> argparse.ArgumentParser:
             "overrides",
             nargs="*",
             metavar="KEY=VALUE",
-            help="model._target_ and its arguments; export.weight_storage",
+            help="model._target_ and its arguments, to build your own model; or export keys, as export.weight_storage",
         )
         add("-o", "--out", type=Path, help="the folder to write to (default: `export` beside the checkpoint)")
-        add("--input-shape", help="of one sample, such as 3,32,32, for a checkpoint that does not hold it")
+        add("--input-shape", help="the shape of one sample, such as 3,32,32, if the checkpoint does not hold it")
     elif command == "report":
         add("folders", nargs="+", type=Path, metavar="DIR")
         add(
@@ -84,9 +84,16 @@ def _parser(command: str) -> argparse.ArgumentParser:
             help="the page to write (default: report.html here); the CSV goes beside it",
         )
         add(
-            "--goal", choices=["latency", "size"], help="lead with the run to deploy for this, and not with the ranking"
+            "--goal",
+            choices=["latency", "size"],
+            help="begin the report with the best run for this goal, and not with the ranking",
         )
-        add("--max-drop", type=float, metavar="POINTS", help="the loss to allow them (default: as search.max_drop)")
+        add(
+            "--max-drop",
+            type=float,
+            metavar="POINTS",
+            help="the points of score that the run to deploy may lose (default: as search.max_drop)",
+        )
     else:  # dashboard
         add("--project", default=os.environ.get("WANDB_PROJECT", "paring"))
         add("--entity", default=os.environ.get("WANDB_ENTITY"))
@@ -123,9 +130,9 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
 
         print(dashboard(**options))
     else:  # train or sensitivity
-        from paring.cli.train import launch
+        from paring.cli.train import train_command
 
-        launch(command, args)
+        train_command(command, args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -161,8 +161,8 @@ def _sweep_job(
     return _run_in_own_process(record, folder, label, outcome)
 
 
-def _share_override(overrides: list[str]) -> list[str]:
-    """Return a list with the `share=` override that the sweep needs, or an empty list if it needs none.
+def _share_override(overrides: list[str]) -> str | None:
+    """Return the `share=` override that the sweep needs, if it needs one.
 
     Text that is passed to the user's own code is redacted in all that Paring stores and shows, except under the keys
     that the config lists in `share`. The report must show the swept values to tell the jobs apart, so each swept key
@@ -178,8 +178,8 @@ def _share_override(overrides: list[str]) -> list[str]:
         if parsed.is_sweep_override() and redacted != redact_override(override)
     ]
     if not hidden_keys:
-        return []
-    return [f"++share=[{','.join(names_in('share', overrides) + hidden_keys)}]"]  # `++` adds a key or replaces it
+        return None
+    return f"++share=[{','.join(names_in('share', overrides) + hidden_keys)}]"  # `++` adds a key or replaces it
 
 
 def _require_free(sweep: Path) -> None:
@@ -246,15 +246,17 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, file_parameters: Mapp
     from_file = [f"{key}={value}" for key, value in file_parameters.items() if key_of(key) not in map(key_of, typed)]
     overrides = prepared(hydra, from_file + typed)  # rewritten in the form that Hydra takes
     share_override = _share_override(overrides)
-    if share_override:
-        overrides = without(overrides, "share") + share_override
+    if share_override is None:
+        redacted = redacted_overrides(typed)
+    else:
+        overrides = [*without(overrides, "share"), share_override]
+        # The added override keeps the swept values readable. The user did not type it, so it is dropped again.
+        *redacted, _ = redacted_overrides([*typed, share_override])
     overrides += [f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
     if file_parameters:
         # They are among the overrides by now, so Hydra must not add them again.
         overrides.append("hydra.sweeper.params=null")
-    # The command that resumes the sweep repeats the typed overrides, redacted. `share_override` is appended only so
-    # that the swept values stay readable, and is then cut off again.
-    redacted = redacted_overrides(typed + share_override)[: len(typed)]
+    # The command that resumes the sweep repeats the typed overrides, redacted.
     resume_command = shlex.join(
         ["paring", request.command, "-m", *request.flags, *redacted, path_override("hydra.sweep.dir", sweep)]
     )

@@ -35,7 +35,7 @@ def _train_as_other_rank(request: Request, place: Launch) -> None:
 
     That record holds no code to import and no credentials, so they are filled in from this rank's command line.
     """
-    from paring.run.stages import follow  # imported late, since it loads torch
+    from paring.run.stages import train_as_launched_rank  # imported late, since it loads torch
 
     record = place.awaited_record()
     if record is None:  # rank 0 has ended without needing the other ranks
@@ -44,7 +44,7 @@ def _train_as_other_rank(request: Request, place: Launch) -> None:
         # `paths_to_repeat` finds those keys. `supply_again` sets them in place, and returns the overrides it lacks.
         if missing := supply_again(hydra, request, record.config, paths_to_repeat(record.config)):
             raise ParingError(f"rank 0 sends no code to import and no credentials; give each rank: {' '.join(missing)}")
-    follow(place, record)  # trains alongside rank 0, in a temporary folder
+    train_as_launched_rank(place, record)
 
 
 def _require_effect(request: Request) -> None:
@@ -58,7 +58,7 @@ def _require_effect(request: Request) -> None:
             )
 
 
-def launch(command: str, args: argparse.Namespace) -> None:
+def train_command(command: str, args: argparse.Namespace) -> None:
     """Run `paring train` or `paring sensitivity`: as steps, as one rank among several, as a sweep or as one job."""
     # An override that chooses no experiment or no sweep is the same as none at all.
     overrides = [word for word in args.overrides if word.lstrip("+") not in ("experiment=null", "sweeps=null")]
@@ -67,8 +67,8 @@ def launch(command: str, args: argparse.Namespace) -> None:
     keys = request.typed.keys()
     if "steps" in keys:  # a chain of runs, of which each starts from the result of the one before
         has_other_mode = args.cfg or args.multirun or keys & {"sweeps", "resume"}
-        # `find_launch` takes a function that gives the number of ranks wanted, and returns None for a lone process.
-        if command != "train" or has_other_mode or find_launch(lambda: 1):
+        # `find_launch` returns None for a process that runs alone.
+        if command != "train" or has_other_mode or find_launch(wanted_ranks=lambda: 1):
             raise ParingError("steps= is for one run of `paring train`, with no sweep, resume=, --cfg or torchrun")
         run_steps(request)
         return

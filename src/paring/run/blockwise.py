@@ -30,7 +30,7 @@ from paring.system.files import read_mapping, write_json
 from paring.targets.weights.backend import WeightsBackend
 
 
-def _require_same_source(run: RunContext, stack: Stack) -> None:
+def _require_same_weights_and_text(run: RunContext, stack: Stack) -> None:
     """Refuse to go on if the saved blocks came from other weights or text.
 
     Then record the current ones, for the next resume to compare with.
@@ -68,7 +68,7 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
             context.findings |= {path.stem: read_mapping(path) for path in run.folder.path.glob(PLANS)}
         began = time.perf_counter()
         work = work_for(run.config, backend, context)  # what the methods are to do to each block
-        _require_same_source(run, backend.stack)
+        _require_same_weights_and_text(run, backend.stack)
         windows = torch.cat(list(map(first_tensor, context.inputs)))  # token ids, as [windows, tokens]
         if work.needs_data:
             say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")

@@ -1,6 +1,6 @@
 """The workload of the live objects that are passed to `paring.compress`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import nn
@@ -30,8 +30,8 @@ class GivenSource:
 
     objects: Objects
     folder: Path = Path()  # the run's folder
-    old_digest: Digests = field(default_factory=dict)
-    """If an earlier release wrote `folder`, the digest by which it identified the model. Otherwise this is empty.
+    old_digest: str | None = None
+    """If an earlier release wrote `folder`, the digest by which it identified the model.
 
     This release cannot compute such a digest, so it passes it on unchanged. To check that the model is still the same,
     it compares the model with the one that the folder holds.
@@ -64,9 +64,11 @@ class GivenSource:
             workload = self(config, Bars(enabled=config.trainer.enable_progress_bar))
             batches = first_samples(workload.data.evaluation("val"), _DIGEST_SAMPLES)
             computed = workload.handler.digest(self.objects, batches)
-            if self.old_digest:
+            inherited: Digests = {}
+            if self.old_digest is not None:
                 migrations.require_same_model(self.folder, workload)
-            self.digests = self.old_digest | {
+                inherited["model"] = self.old_digest
+            self.digests = inherited | {
                 "tensors": tensors_digest(self.objects.model),
                 f"results on {workload.data.fingerprint}": computed,
             }

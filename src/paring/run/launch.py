@@ -155,7 +155,7 @@ def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> 
     os._exit(status)  # under NCCL, an orderly exit would wait for the other ranks
 
 
-def _serve() -> None:
+def _run_job_from_stdin() -> None:
     """Read the job that `spawn` has written to the standard input, as one line of JSON, and run it.
 
     If these instructions have a "rank", this process only joins another's training as that rank. Otherwise it runs
@@ -204,4 +204,4 @@ if __name__ == "__main__":
         with quiet_libraries():
             _preload()
         fork_for_each_job()  # returns only in a forked child, which then runs its job below
-    sys.exit(exit_status(_serve))
+    sys.exit(exit_status(_run_job_from_stdin))

@@ -18,7 +18,7 @@ from paring.graph.devices import device_name
 from paring.records.scans import Table
 from paring.run.context import RunContext
 from paring.run.method_context import context_for
-from paring.run.shipping.closing import close_scan, tracked
+from paring.run.shipping.closing import close_scan, tracking
 from paring.run.start import opened, show_data, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
@@ -73,6 +73,6 @@ def scan(record: Record, folder: RunFolder) -> None:
     with job_settings(record) as bars:  # sets torch up for the job, and yields its progress bars
         run = opened(record, folder, bars, from_config)  # loads the config's data and task into a `RunContext`
         show_data(run)
-        with tracked(record, folder.path, device_name(run.device)) as tracker:  # the W&B run, if there is one
+        with tracking(record, folder.path, device_name(run.device)) as tracker:  # the W&B run, if there is one
             _write_tables(run)
             close_scan(folder, tracker)

@@ -1,4 +1,4 @@
-"""The stages of `paring train`: load, compress, export, verify, report.
+"""The stages of `paring train`: load, compress, export, verify, report. Ranks other than 0 join only the training.
 
 A `Record` holds a run's config and how it was started. A `Source` is a function that loads its data and model; None
 stands for those that the config names. A `Launch` is given if torchrun or srun has started the processes, and a
@@ -36,7 +36,7 @@ from paring.run.context import RunContext, backend_for
 from paring.run.parts import TrackerLogger, logger_for, logging_to, try_parts
 from paring.run.processes.launchers import Launch
 from paring.run.processes.process import SIGNALS, quiet_libraries
-from paring.run.shipping.closing import close_run, tracked
+from paring.run.shipping.closing import close_run, tracking
 from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.handover import write_handover
 from paring.run.shipping.measurement import export_and_measure
@@ -135,7 +135,7 @@ def train(
         if picture := PICTURES.get(run.scorer().metric.name):
             picture_file, _caption = picture
             folder.manifest().claim([picture_file], "move it, or set hydra.run.dir")
-        with tracked(record, folder.path, device_name(run.device)) as tracker:  # the W&B run, if there is one
+        with tracking(record, folder.path, device_name(run.device)) as tracker:  # the W&B run, if there is one
             logger = logger_for(config, folder.path, tracker)
             with logging_to(logger, record.stored()["config"]):
                 compressed = _compress(run, logger, section, launch, trial)
@@ -157,7 +157,7 @@ def train_as_other_rank(record: Record, folder: RunFolder, group: AbstractContex
         train_stage(run, TrackerLogger(Tracker()), shard)  # a tracker that was never started logs nothing
 
 
-def follow(launch: Launch, record: Record) -> None:
+def train_as_launched_rank(launch: Launch, record: Record) -> None:
     """Train as a rank other than 0 under torchrun or srun.
 
     Rank 0 sends its checkpoint, so this rank works in a temporary folder and needs no access to rank 0's files.

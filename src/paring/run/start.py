@@ -1,8 +1,8 @@
-"""What a run starts from: a dense baseline, or a finished run with its masks and its own baseline.
+"""Starting a run: loading, checking and describing its data, and finding the model to compress.
 
-The config's `start` names such a finished run. A `section` is Paring's own part of a checkpoint, under "paring".
-The dense baseline is the uncompressed model that results are compared with. A model's recipe records how it has been
-compressed.
+That model is either the dense baseline, which is the uncompressed model that results are compared with, or the result
+of the finished run that the config's `start` names. A `section` is Paring's own part of a checkpoint, under "paring".
+A model's recipe records how it has been compressed.
 """
 
 from collections.abc import Callable
@@ -41,12 +41,12 @@ def require_same_input(origin: str, recorded: InputRecord, data: Data) -> None:
         raise ParingError(f"{origin} was trained on other classes, or with other preprocessing")
 
 
-def _had_data(section: ParingSection, data: Data) -> bool:
+def _is_same_data(section: ParingSection, data: Data) -> bool:
     """Return whether `data` is the data with which the run in `section` started."""
     return data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"])
 
 
-def _require_same_job(config: Config, data: Data, section: ParingSection) -> None:
+def _require_usable_start(config: Config, data: Data, section: ParingSection) -> None:
     """Refuse a `start` that is unfinished, or of another model or input. Warn if it had other data."""
     origin = f"start={config.start}"
     if "run" not in section or not section.get("finished"):
@@ -59,7 +59,7 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
     if changed and config.model.kind != "given":  # a "given" model is an object passed in Python
         raise ParingError(f"{origin} is a run of another model:\n" + "\n".join(changed))
     require_same_input(origin, section["input"], data)
-    if not _had_data(section, data):
+    if not _is_same_data(section, data):
         warn(f"{origin} had other data, splits or augmentation; if it trained on this test split, scores read too high")
 
 
@@ -91,7 +91,7 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
 
 def _checkpoint_to_start_from(run: RunContext) -> Checkpoint:
     checkpoint = read_stored(Path(str(run.config.start)))
-    _require_same_job(run.config, run.data, checkpoint["paring"])
+    _require_usable_start(run.config, run.data, checkpoint["paring"])
     return checkpoint
 
 
@@ -126,10 +126,11 @@ def opened(
 
     def dense() -> nn.Module:
         """Load the dense baseline. Only a task that completes its data with that model's outputs calls this."""
-        stored_dense = section.get("dense")
-        if not stored_dense and run.config.start is not None:
+        if section.get("dense"):
+            stored_dense = section["dense"]
+        elif run.config.start is not None:
             stored_dense = _checkpoint_to_start_from(run)["paring"]["dense"]
-        elif not stored_dense:
+        else:
             stored_dense = packed(dense_baseline(run))
         return unpacked(run.build, stored_dense).to(run.device)
 
@@ -173,5 +174,5 @@ def show_data(run: RunContext) -> None:
 
 def require_data_of(section: ParingSection, data: Data) -> None:
     """Refuse data other than that with which the run in `section` started."""
-    if not _had_data(section, data):
+    if not _is_same_data(section, data):
         raise HopelessError("the images, labels or splits have changed since this run started; start a new one")

@@ -63,8 +63,8 @@ def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]
         # The size is measured against weights of `_SAFE_BITS`, or against float32 if the recipes do not quantize.
         bits_share = bits_per_weight / (32 if bits is None else _SAFE_BITS)
         cost = channels_cost * blocks_cost * (scale_cost if goal == "latency" else bits_share)
-        # Item 2 of a point is its damage.
-        damage = sum(_LASTING_SHARE[name] * point[2] for name, point in zip(curves, points, strict=True))
+        damages = [surveyed for _setting, _cost, surveyed, *_ in points]
+        damage = sum(_LASTING_SHARE[name] * surveyed for name, surveyed in zip(curves, damages, strict=True))
         # The time of a training step falls less than the MACs do, because a narrow model uses the processor less well,
         # and the dense model still has to run as the teacher.
         effort = 0.3 + 0.7 * (scale_cost * macs_share) ** 0.6 * blocks_cost

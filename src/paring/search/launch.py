@@ -53,8 +53,11 @@ def _data_overrides(config: Config, path: Path, typed: Collection[str]) -> list[
     from paring.tasks.choice import load_data
 
     data = load_data(config, Bars(enabled=config.trainer.enable_progress_bar))
-    # Change nothing if the splits to be set aside are not just the validation split, or if the model gets a new head.
-    if data.derived_splits != {"val"} or (config.weights is None and not keeps_head(config, data.classes)):
+    lacks_only_val = data.derived_splits == {"val"}  # a derived split is one that is set aside from another
+    if not lacks_only_val:
+        return []
+    gets_new_head = config.weights is None and not keeps_head(config, data.classes)
+    if gets_new_head:
         return []
     say("The model may have been trained on train, so half of the test split validates, and only the rest is tested.")
     return ["data.val_from=test"]

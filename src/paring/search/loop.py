@@ -4,7 +4,7 @@ A search runs trials, each of which compresses the model by one recipe. It looks
 score drops by no more than the tolerance, `max_drop`, which is counted in points of the metric.
 
 The first trial only quantizes. A "survey" then measures, without training, what each method saves and costs, and the
-later trials are planned from it. `self.search` is the content of `search.json`, and `log.left` the seconds that remain.
+later trials are planned from it. `self.search` is the content of `search.json`.
 """
 
 import time
@@ -46,7 +46,7 @@ _MOST_FAILURES = 4  # so many failures in a row end the search, since their caus
 _HOPELESS_TOLERANCES = 3
 _NOISE_POINTS = 6
 _OVERTIME_SHARE = 0.04  # a trial may run over its time by this share of the search's minutes
-_CTRL_C = 130  # the exit status after Ctrl-C
+_CTRL_C_STATUS = 130  # the exit status after Ctrl-C
 
 
 @dataclass
@@ -128,10 +128,10 @@ class Loop:
         dense_seconds = self.search["dense"]["seconds"]  # how long exporting and measuring the dense model took
         data = self.evaluator.run.data
         if "survey" not in self.search:  # no forward pass has been timed, so make a rough guess
-            return self.log.left - 3 * dense_seconds
+            return self.log.seconds_left - 3 * dense_seconds
         # An estimate of the final run's work, counted in forward passes of one batch. Ten seconds are a margin.
         batches = 3 * data.batch_count("test") + 1.5 * data.batch_count("val")
-        return self.log.left - float(dense_seconds + 10 + self.search["survey"]["forward_seconds"] * batches)
+        return self.log.seconds_left - float(dense_seconds + 10 + self.search["survey"]["forward_seconds"] * batches)
 
     def _record_of(self, trial: Trial) -> Record:
         """Return the config and the overrides with which to run this trial."""
@@ -247,7 +247,7 @@ class Loop:
 
     def _progress_prefix(self) -> str:
         """Return the start of a line of progress, with the time that is left and the best trial that passes."""
-        minutes, seconds = divmod(max(round(self.log.left), 0), 60)
+        minutes, seconds = divmod(max(round(self.log.seconds_left), 0), 60)
         best = answer_of(self.search)
         answer = "no answer yet" if best is None else f"best so far: {best['label']}, {gains(best['validation'])}"
         return f"[{minutes}:{seconds:02} left; {answer}]"
@@ -286,7 +286,7 @@ class Loop:
 
     def _survey(self) -> None:
         """Measure what each method saves and costs, if there is time for a trial after that."""
-        has_time = self.config.search.trials > 1 and self.log.left > 2 * self.search["dense"]["seconds"]
+        has_time = self.config.search.trials > 1 and self.log.seconds_left > 2 * self.search["dense"]["seconds"]
         if has_time and "survey" not in self.search and not self.in_one_shot:
             say(f"{self._progress_prefix()} Measuring what each method saves and costs")
             self.space.facts = self.search["survey"] = survey(self.evaluator.run, self.evaluator.model, self.space)
@@ -334,7 +334,7 @@ class Loop:
             self.search["status"] = "interrupted"
             self.log.save()
             try:
-                if stop.status == _CTRL_C and measured(self.search) and not self.log.best.summary.exists():
+                if stop.status == _CTRL_C_STATUS and measured(self.search) and not self.log.best.summary.exists():
                     say("Keeping the best so far. Press Ctrl-C again to leave without its test score.")
                     SIGNALS.pending = 0  # forget this Ctrl-C
                     SIGNALS.deferred = False  # let the next one interrupt at once

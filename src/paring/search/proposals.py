@@ -99,8 +99,8 @@ class Proposer:
         if chooses_rounding and rounding_pays:
             has_lost = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
             space.careful = has_lost and not self.rounding_drop
-        trained = [trial for trial in measured(search) if trial["origin"] != "safe" and not recipe_in(trial).method]
-        self.parents = trained if space.carries else []  # the trials that a new one may continue
+        cuts = [trial for trial in measured(search) if trial["origin"] != "safe" and not recipe_in(trial).method]
+        self.parents = cuts if space.carries else []  # the trials that a new one may continue
         self.candidates = candidates(self.facts, space.goal, self.bits)
         # A recipe's shape is how it compresses the model, without the settings of its training.
         self.by_shape = {candidate.recipe.shape: candidate for candidate in self.candidates}
@@ -229,9 +229,10 @@ class Proposer:
         return False
 
     def _untrained_window(self) -> Recipe | None:
-        """Return the shortest window of a model of speech that should pass without training, and has not been tried.
+        """Return the recipe with the shortest window that should pass without training, and has not been tried.
 
-        Such trials are quick, so they follow the first trial directly, and go on until one of them passes.
+        The window is the fixed length to which a model of speech, such as Whisper, pads its input. Such trials are
+        quick, so they follow the first trial directly, and go on until one of them passes.
         """
         later_trials = self.trials[1:]
         if not self.space.may_skip_training or any(passes(self.search, trial) for trial in later_trials):
@@ -243,7 +244,7 @@ class Proposer:
                 return recipe
         return None
 
-    def _untrained(self) -> Recipe | None:
+    def _untrained_cut(self) -> Recipe | None:
         """Return the deepest cut of channels that should pass without training, if one saves enough.
 
         Such a cut is only proposed directly after the first trial.
@@ -262,11 +263,11 @@ class Proposer:
                 return replace(recipe, lr=self.base_lr)
         return None
 
-    def _on_the_ladder(self, seconds: float, *, last: bool) -> Recipe | None:
+    def _on_the_ladder(self, seconds: float, *, is_last: bool) -> Recipe | None:
         """Return the cheapest recipe that is expected to pass after a trial of so many `seconds`.
 
-        If none is expected to pass, return the one with the least expected drop. `last` says that there is no time for
-        another trial after this one.
+        If none is expected to pass, return the one with the least expected drop. `is_last` says that there is no time
+        for another trial after this one.
         """
         costs = {}
         drops = {}
@@ -279,8 +280,7 @@ class Proposer:
         # skipped if it is far cheaper than any cut so far, but even then it still rules out the costlier ones.
         least_so_far = dict(zip(drops, accumulate(drops.values(), min), strict=True))
         least_cost = min((self.candidate_of(trial).cost for trial in self.tried[1:]), default=0.0) / _LONGEST_JUMP
-        # The rungs are the recipes that are left to choose from.
-        rungs = [recipe for recipe in drops if costs[recipe] >= least_cost and drops[recipe] == least_so_far[recipe]]
+        offered = [recipe for recipe in drops if costs[recipe] >= least_cost and drops[recipe] == least_so_far[recipe]]
         # A short trial loses more than a longer one would. So as long as there is time for a further trial, do not
         # retreat to a recipe that costs far more than the trials which passed or nearly passed.
         near_trials = [
@@ -288,18 +288,18 @@ class Proposer:
             for trial in measured(self.search)[1:]  # all but the first, which only quantizes
             if trial["validation"]["judged_drop"] < _NEAR_MISS * self.tolerance
         ]
-        if near_trials and not last:
+        if near_trials and not is_last:
             most_cost = _LONGEST_JUMP * max(self.candidate_of(trial).cost for trial in near_trials)
-            rungs = [recipe for recipe in rungs if costs[recipe] <= most_cost] or rungs  # unless that leaves none
-        share = _AIM_OF_ONLY_TRIAL if last and len(self.tried) == 1 else _USUAL_AIM
+            offered = [recipe for recipe in offered if costs[recipe] <= most_cost] or offered  # unless none is left
+        share = _AIM_OF_ONLY_TRIAL if is_last and len(self.tried) == 1 else _USUAL_AIM
         # The aim lies that share of the way from what quantization alone loses to the tolerance.
         aim = share * self.tolerance + (1 - share) * self.rounding_drop
         # If no recipe meets the aim, the cost is infinite, so all count as cheap and the least expected drop wins.
-        cheapest = next((costs[recipe] for recipe in rungs if drops[recipe] <= aim), math.inf)
-        as_cheap = (recipe for recipe in rungs if costs[recipe] <= _AS_CHEAP * cheapest)
+        cheapest = next((costs[recipe] for recipe in offered if drops[recipe] <= aim), math.inf)
+        as_cheap = (recipe for recipe in offered if costs[recipe] <= _AS_CHEAP * cheapest)
         return min(as_cheap, key=drops.__getitem__, default=None)
 
-    def _with_a_method(self, seconds: float) -> Recipe | None:
+    def _with_extra_method(self, seconds: float) -> Recipe | None:
         """Return the best recipe so far, with the next of the extra `methods` that no trial has used yet.
 
         These methods wait until one recipe besides the first has been tried, unless there is no other recipe to try.
@@ -346,13 +346,13 @@ class Proposer:
         """Return the next recipe and what proposed it, or None if no recipe is worth trying in the seconds `left`."""
         if left < self.clock.overhead:
             return None
-        seconds = self.clock.share(left)
-        if recipe := self._with_a_method(seconds):
+        seconds = self.clock.trial_seconds(left)
+        if recipe := self._with_extra_method(seconds):
             return recipe, "method"
-        if recipe := self._untrained_window() or self._untrained():
+        if recipe := self._untrained_window() or self._untrained_cut():
             return recipe, "ladder"
         # A trial that gets nearly all the time that is left is the last one.
-        if recipe := self._on_the_ladder(seconds, last=seconds > 0.9 * left):
+        if recipe := self._on_the_ladder(seconds, is_last=seconds > 0.9 * left):
             return recipe, "ladder"
         if recipe := self._sampled(seconds):
             return recipe, "sampler"

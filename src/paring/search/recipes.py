@@ -181,9 +181,11 @@ class Space:
             partial_configs.append({"shrink": {"kind": "blocks", "count": recipe.blocks}})
         if recipe.channels < 1:
             partial_configs.append({"shrink": {"kind": "channels", SHRINK_KEYS[self.goal]: recipe.channels}})
-        # The run's own sections name the pruning, the quantization, and the extra method if there is one. Without
-        # one, "quant" is merely picked twice.
-        partial_configs.append(config.picked("prune", "quant", key_of(recipe.method or "quant")))
+        # The run's own sections name the pruning, the quantization, and the extra method if there is one.
+        groups = ["prune", "quant"]
+        if recipe.method:
+            groups.append(key_of(recipe.method))
+        partial_configs.append(config.picked(*groups))
         return " + ".join(label for label in map(short_label, partial_configs) if label != "dense") or "dense"
 
     def _compression(self, recipe: Recipe, earlier: Recipe, trains: bool) -> dict[str, Overrides]:

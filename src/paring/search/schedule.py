@@ -15,7 +15,7 @@ _SHARES = (0.13, 0.18, 0.28, 0.45)
 _LAST_SHARE = 0.93  # the last trial gets this share of the remaining time, which leaves a margin if it runs over
 _FEWEST_OVERHEADS = 3  # a trial lasts at least so many times its overhead, so that most of it is training
 _FEWEST_STEPS = 10  # a trial in which fewer training steps would fit gets none
-_STEP_OVERHEAD = 1.9  # the teacher, the optimizer and the data make a step so many times as slow as the survey's
+_STEP_SLOWDOWN = 1.9  # the teacher, the optimizer and the data make a step so many times as slow as the survey's
 _OVERRUN = 1.25  # a training is stopped if it would take more than so many times its planned seconds
 
 
@@ -45,7 +45,7 @@ class Clock:
         if timed:  # go by the latest trial whose steps were timed
             self.dense_step = _step_seconds(timed[-1]) / effort(timed[-1])
         else:
-            self.dense_step = survey["step_seconds"] * _STEP_OVERHEAD
+            self.dense_step = survey["step_seconds"] * _STEP_SLOWDOWN
         # If a trial was too slow, much of a step does not shrink with the model, as an embedding's update does not. No
         # step is then expected to be faster than the fastest so far.
         self.least_step = min(map(_step_seconds, timed)) if slow else 0.0
@@ -57,7 +57,7 @@ class Clock:
             without_cut = _overhead_seconds(finished[0]) if finished else search["dense"]["seconds"]
             self.overhead = without_cut + survey["seconds"] / 2
 
-    def share(self, left: float) -> float:
+    def trial_seconds(self, left: float) -> float:
         """Return how many of the seconds `left` the next trial gets. If no other would fit after it, it gets most."""
         shortest = _FEWEST_OVERHEADS * self.overhead
         fraction = _SHARES[len(self.trained)] if len(self.trained) < len(_SHARES) else 1
@@ -66,7 +66,7 @@ class Clock:
 
     def allowed(self, left: float) -> float:
         """Return the most seconds that the next trial may train. A slower one is stopped, and planned again."""
-        return _OVERRUN * self.share(left)
+        return _OVERRUN * self.trial_seconds(left)
 
     def steps(self, seconds: float, effort: float, most: int) -> int:
         """Return how many training steps, up to `most`, fit into a trial of so many `seconds`, or 0 if too few do.

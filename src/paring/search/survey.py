@@ -113,11 +113,11 @@ def _calibration_samples(config: Config, batches: list[Inputs]) -> int:
     It is usually `SAMPLES`. If the samples are short texts, it is as many as it takes to hold `_CALIBRATION_TOKENS`.
     """
     tensors = [first_tensor(inputs) for inputs in batches]
-    # Inputs in floating point are no texts. Counting infinitely many tokens for them gives `SAMPLES` below.
-    tokens_per_sample = (
-        math.inf if tensors[0].is_floating_point() else sum(map(torch.numel, tensors)) / sum(map(len, tensors))
-    )
-    return min(max(round(_CALIBRATION_TOKENS / tokens_per_sample), SAMPLES), config.calibration.samples)
+    samples = SAMPLES
+    if not tensors[0].is_floating_point():  # the inputs are the token ids of texts
+        tokens_per_sample = sum(map(torch.numel, tensors)) / sum(map(len, tensors))
+        samples = max(round(_CALIBRATION_TOKENS / tokens_per_sample), SAMPLES)
+    return min(samples, config.calibration.samples)
 
 
 def _step_seconds(model: nn.Module, inputs: Inputs, *, in_bfloat16: bool) -> float:
@@ -280,10 +280,14 @@ class _Survey:
             share, _, damage, _ = min(curve, key=lambda point: abs(point[0] - _TRIED_SHARE))
             # This cuts `planner.model` in place, and refits its remaining weights on the batches.
             planner.cut(planner.for_share(SHRINK_KEYS[self.space.goal], share), self.batches)
-            facts["untrained"] = [damage, *_points_lost(self.run, self.dense, [planner.model])]
+            (drop,) = _points_lost(self.run, self.dense, [planner.model])
+            facts["untrained"] = [damage, drop]
 
     def _add_windows(self, facts: PlainData) -> None:
-        """Add the curve of a shorter window to `facts`, and under "windows" the points that each loses untrained."""
+        """Add the curve of shortening the window, which is the length to which a model of speech pads its input.
+
+        `facts["windows"]` also gets a pair for each scale: the scale, and the points that it loses without training.
+        """
         facts["scale"] = self._curve(self._resize, _WINDOW_SCALES)
         models = [copy_of(self.dense) for _ in _WINDOW_SCALES]
         for model, scale in zip(models, _WINDOW_SCALES, strict=True):
@@ -328,8 +332,8 @@ class _Survey:
                 with suppress(ParingError):  # the model has no blocks to remove
                     facts["blocks"] = self._blocks()
         if "windows" in facts and "untrained" in facts:
-            # For its damage, a shorter window changes the text far less than a cut does. So that damage is
-            # restated as that of a cut which loses as many points.
+            # At equal damage, a shorter window changes the model's text far less than a cut does. So each window's
+            # damage, which is item 2 of its point, is lowered to that of a cut which would lose as many points.
             cut_damage, cut_drop = facts["untrained"]
             for point, (_, drop) in zip(facts["scale"], facts["windows"], strict=True):
                 point[2] = min(point[2], cut_damage * drop / max(cut_drop, 1e-9))

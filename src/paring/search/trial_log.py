@@ -35,7 +35,7 @@ class TrialLog:
         self.dense = RunFolder(path / "trials" / "dense")
         self.best = RunFolder(path / "best")
         settings = record.config.search
-        self.search = self._earlier(record) or Search(
+        self.search = self._earlier_search(record) or Search(
             format=FORMAT,
             goal=settings.goal,
             max_drop=0,
@@ -52,10 +52,10 @@ class TrialLog:
         migrations.adopt_search(path, self.search)  # gives a manifest to a folder of an earlier release
         Manifest(path).claim(REPORT_FILES, advice="set hydra.run.dir")
         record.private = self.search["record"].get("private") or record.private
-        record.keep_private()
+        record.write_private_file()
         self.search["record"] = record.stored()
 
-    def _earlier(self, record: Record) -> Search | None:
+    def _earlier_search(self, record: Record) -> Search | None:
         """Return the search to go on with, if the folder has one. Refuse a folder that holds anything else."""
         if not (self.path / NAME).exists():
             for name in ("best", "trials", "run.json", "report.html"):
@@ -65,8 +65,7 @@ class TrialLog:
         search = read_search(self.path / NAME)
         earlier = Record.from_stored(search["record"])
         goal = record.config.search.goal
-        # `config_beside` fills in the stored config with today's defaults, so that the two can be compared.
-        changed = differences(earlier.config_beside(record), record.config) + record.changed_files(earlier)
+        changed = differences(earlier.config_comparable_to(record), record.config) + record.changed_files(earlier)
         changed += record.changed_unseen(earlier)  # the user's code, and values that are stored only as digests
         if search["goal"] != goal:
             changed.append(f"  search.goal: {search['goal']} -> {goal}")
@@ -85,7 +84,7 @@ class TrialLog:
         return RunFolder(self.path / "trials" / f"{trial['number']:03}")
 
     @property
-    def left(self) -> float:
+    def seconds_left(self) -> float:
         """The seconds that the search still has."""
         return 60 * self.search["minutes"] - self.search["seconds"] - (time.time() - self.counted_until)
 
@@ -102,12 +101,12 @@ class TrialLog:
         self.search.pop("best", None)
         self.save()
         trial_checkpoints = (self.folder(trial).best for trial in measured(self.search))
-        # A run folder's `best` is its `checkpoints/best.ckpt`, so `self.best.best` is that file in `best/`. It is
-        # Paring's only if it is a copy of some trial's.
-        if self.best.best.exists() and any(
-            path.exists() and cmp(path, self.best.best, shallow=False) for path in trial_checkpoints
+        best_epoch_checkpoint = self.best.best  # the file `best/checkpoints/best.ckpt`
+        # That file is Paring's only if it is a copy of some trial's.
+        if best_epoch_checkpoint.exists() and any(
+            path.exists() and cmp(path, best_epoch_checkpoint, shallow=False) for path in trial_checkpoints
         ):
-            self.best.best.unlink()
+            best_epoch_checkpoint.unlink()
         self.best.summary.unlink(missing_ok=True)
         self.best.checkpoint.unlink(missing_ok=True)
         self.best.remove_blocks()

@@ -120,6 +120,9 @@ def spawn(record: Record, folder: Path, *, log: Path | None = None, fork: bool =
     `record` holds the run's settings. It is sent, with any `extra` values, through the child's standard input, since it
     may hold credentials. The child stops when that pipe is closed. With a `log`, the child prints to that file. With
     `fork`, and on Linux, it is forked from a server that has already done the slow imports.
+
+    For a whole job, `extra` has `failure`, the file in which the child says why it failed, and may have `trial`, the
+    limits of a search's trial. For a rank of DDP, it has the `rank`, and the folder `meeting` in which the ranks meet.
     """
     output = None
     if log:

@@ -71,11 +71,11 @@ class Launch:
         return None if stored_record is None else Record.from_stored(stored_record)
 
 
-def find_launch(wanted: Callable[[], int]) -> Launch | None:
+def find_launch(wanted_ranks: Callable[[], int]) -> Launch | None:
     """Return this process's place under torchrun or srun, or None if it runs alone.
 
-    `wanted` returns the number of ranks that the config asks for. srun's tasks form one job only if that is the number
-    of tasks. If the config asks for one rank, each task is a run of its own.
+    `wanted_ranks` returns the number of ranks that the config asks for. srun's tasks form one job only if that is the
+    number of tasks. If the config asks for one rank, each task is a run of its own.
     """
     env = os.environ
     # torchrun sets the variables in this first test, and srun sets those that begin with SLURM.
@@ -84,7 +84,7 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks == 1:
         return None
-    asked = wanted()
+    asked = wanted_ranks()
     if asked == 1:
         warn(
             f"srun's {tasks} tasks each make a run of their own; for one run, set trainer.num_nodes and trainer.devices"
@@ -101,7 +101,7 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
 def with_ranks(config: Config, launch: Launch | None) -> Config:
     """Return the config with the launcher's numbers of devices and nodes.
 
-    They are part of the recipe, since each rank adds a batch to every step.
+    These numbers belong in the config because they affect the result: each rank adds a batch to every step.
     """
     trainer = config.trainer
     if launch is None:
@@ -110,8 +110,10 @@ def with_ranks(config: Config, launch: Launch | None) -> Config:
         return config
     asked_devices = world_size(trainer)  # on each machine
     nodes = launch.world // launch.per_node
-    also_allowed = () if config.resume else (1,)  # in a new run, the default of 1 gives way to the launcher
-    if asked_devices not in (launch.per_node, *also_allowed) or trainer.num_nodes not in (nodes, *also_allowed):
+    is_new_run = not config.resume  # in a new run, the default of 1 gives way to the launcher's number
+    devices_fit = asked_devices == launch.per_node or (is_new_run and asked_devices == 1)
+    nodes_fit = trainer.num_nodes == nodes or (is_new_run and trainer.num_nodes == 1)
+    if not (devices_fit and nodes_fit):
         raise ParingError(
             f"the run has trainer.num_nodes={trainer.num_nodes} and trainer.devices={trainer.devices}, but the "
             f"launcher has started {launch.per_node} ranks on each of {nodes} machines"

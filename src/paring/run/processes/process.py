@@ -1,4 +1,4 @@
-"""Settings of the whole process: environment, allocator, library noise and signals."""
+"""Settings of the whole process: environment, allocator, libraries' warnings, signals and exit status."""
 
 import io
 import logging

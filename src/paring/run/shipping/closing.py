@@ -32,7 +32,7 @@ _SHOWN_LAYERS = 3  # after a scan, the terminal lists so many of the most sensit
 
 
 @contextmanager
-def tracked(record: Record, folder: Path, device: str) -> Iterator[Tracker]:
+def tracking(record: Record, folder: Path, device: str) -> Iterator[Tracker]:
     """Yield a tracker for the job's W&B run, which does nothing if the config chooses another logger.
 
     At the end, close the W&B run and say where it is.
@@ -215,16 +215,16 @@ def log_trial(record: Record, search_folder: Path, trial: Trial, history: Histor
 
 
 @contextmanager
-def _summary_run(logger: PlainData, folder: Path, config: PlainData, inner: str) -> Iterator[Tracker]:
+def _summary_run(logger: PlainData, folder: Path, config: PlainData, subfolders: str) -> Iterator[Tracker]:
     """Yield a tracker for the W&B run that sums up the search or the sweep in `folder`.
 
-    If W&B is offline, print the command that uploads this run and those in the subfolders that match the glob `inner`.
+    If W&B is offline, print the command that uploads this run and those in `subfolders`, which is a glob.
     """
     tracker = _start_in_group(logger, folder, f"{folder.name} summary", "summary", config)
     yield tracker
     if line := tracker.finish(exit_code=0):
         root = shlex.quote(str(folder))
-        places = f"{root}/wandb/offline-run-* {root}/{inner}/wandb/offline-run-*"
+        places = f"{root}/wandb/offline-run-* {root}/{subfolders}/wandb/offline-run-*"
         # The tracker's line either gives the run's address, or says "W&B ran offline" and how to upload this one run.
         say(f"W&B ran offline. To upload: wandb sync {places}" if line.startswith("W&B ran offline") else line)
 
@@ -235,7 +235,7 @@ def close_search(record: Record, folder: Path) -> None:
     assert run.search is not None
     report = compare([run], folder / "report.html", failures={})
     say(f"To make it again: {run.command}")
-    with _summary_run(record.config.logger, folder, record.stored()["config"], inner="best") as tracker:
+    with _summary_run(record.config.logger, folder, record.stored()["config"], subfolders="best") as tracker:
         tracker.log_search(report.frontiers[0], trial_rows(run.search))
 
 
@@ -244,5 +244,5 @@ def close_sweep(folder: Path, logger: PlainData, failures: Mapping[str, str]) ->
     runs = find_runs([folder])
     report = compare(runs, folder / "report.html", failures)
     if points := aggregate(runs):
-        with _summary_run(logger, folder, {"failed": list(failures)}, inner="*") as tracker:
+        with _summary_run(logger, folder, {"failed": list(failures)}, subfolders="*") as tracker:
             tracker.log_sweep(points, report.rankings, report.frontiers)

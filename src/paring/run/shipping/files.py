@@ -126,7 +126,7 @@ def _remove_files(run: RunContext, graphs: Graphs) -> None:
 def write_plain(run: RunContext, graphs: Graphs) -> Artifact:
     """Write the graphs into the run's folder, in place of any files from before."""
     _remove_files(run, graphs)
-    if list(graphs) != ["model"]:
+    if list(graphs) != ["model"]:  # the usual file's name has been reserved since the run began
         # This reserves the files' names, and refuses if a file of the user's has one of them.
         run.folder.manifest().claim(map(run.target.file_for, graphs))
     return run.backend.write(graphs, run.folder.path)

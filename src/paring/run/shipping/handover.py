@@ -81,14 +81,14 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
     )
 
 
-def _texts(run: RunContext, summary: Summary) -> dict[str, str]:
+def _text_files(run: RunContext, summary: Summary) -> dict[str, str]:
     """Return the README, `predict.py`, the requirements and the target's documents, by their file names."""
     if not run.target.holds_graph:  # a language model, whose script takes prompts
         preparation = Preparation(argument="PROMPT", description="")
     else:
         preparation = run.handler.preparation(run.data.preprocessing)
     file = summary["file"]
-    free_axes = {  # the axes of each input whose size may vary, with negative ones counted from the front
+    free_axes = {  # the axes of each input whose size may vary; `%` turns an index such as -1 into the last one
         name: {int(axis) % len(shape) for axis in file.get("axes", {}).get(name, ())}
         for name, shape in file["inputs"].items()
     }
@@ -132,7 +132,7 @@ def _write_bundle(run: RunContext, file: ShippedFile, texts: Mapping[str, str]) 
                 bundle.write(path, name, ZIP_STORED if is_large else ZIP_DEFLATED)
 
 
-def _claimed(run: RunContext, name: str) -> bool:
+def _try_to_claim(run: RunContext, name: str) -> bool:
     """Reserve a file's name in the run's folder. If a file of the user's has it, warn and return False."""
     try:
         run.folder.manifest().claim([name], "move it, and export the run again")
@@ -144,10 +144,10 @@ def _claimed(run: RunContext, name: str) -> bool:
 
 def write_handover(run: RunContext, summary: Summary) -> None:
     """Write the documents, `predict.py` and the zip, and name the zip in the summary. No user's file is replaced."""
-    texts = _texts(run, summary)
+    texts = _text_files(run, summary)
     for name, text in texts.items():
-        if name != _REQUIREMENTS and _claimed(run, name):
+        if name != _REQUIREMENTS and _try_to_claim(run, name):
             write_text(run.folder.path / name, text)
-    if _claimed(run, BUNDLE):
+    if _try_to_claim(run, BUNDLE):
         _write_bundle(run, summary["file"], texts)
         summary["file"]["bundle"] = BUNDLE

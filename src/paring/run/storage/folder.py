@@ -49,8 +49,8 @@ def _remove_leftovers(folder: Path) -> None:
     suffixes |= {Path(target.file_name).suffix[1:] for target in TARGETS.values()}
     for path in (*folder.glob(".*.partial"), *folder.glob("checkpoints/**/.*.partial")):
         # Such a file is called `.NAME.SUFFIX.NUMBER.partial`, as in `.summary.json.123.partial`.
-        found = re.fullmatch(r"\.[\w.-]+\.(\w+)\.[0-9]+\.partial", path.name)
-        if found and found[1] in suffixes:
+        found = re.fullmatch(r"\.[\w.-]+\.(?P<suffix>\w+)\.[0-9]+\.partial", path.name)
+        if found and found["suffix"] in suffixes:
             path.unlink()
 
 
@@ -103,8 +103,7 @@ def changes(earlier: Record, record: Record) -> list[str]:
     movable = movable_keys(record.config) if record.config.resume else ()
     if record.step and earlier.step:  # both are later steps of a chain of runs, so `start` names the step before
         movable += ("start",)
-    # `config_beside` fills in the stored config with today's defaults, so that the two can be compared.
-    changed = differences(earlier.config_beside(record), record.config, ignored=movable)
+    changed = differences(earlier.config_comparable_to(record), record.config, ignored=movable)
     if earlier.command != record.command:
         changed.append(f"  command: {earlier.command} -> {record.command}")
     if not record.config.resume:
@@ -176,7 +175,7 @@ class RunFolder:
         results = [*model_files([target]), *REPORT_FILES, "history.json", BLOCKS]  # `BLOCKS` holds test scores
         self.manifest().claim([*results, *_TEXT_FILES, *self._matching(patterns)], "move it, or set hydra.run.dir")
 
-    def _continue(self, record: Record) -> None:
+    def _continue_earlier_run(self, record: Record) -> None:
         """If the folder holds the same run, copy its id, group, private file and threads into `record`.
 
         The private file holds the settings that are left out of the stored record. If the folder holds the results or
@@ -209,11 +208,11 @@ class RunFolder:
         If the folder holds the same run already, `record` is changed in place to continue it.
         """
         with locked(self.path, f"Waiting for another process to leave {self.path}", LOCK_SECONDS):
-            self._continue(record)
+            self._continue_earlier_run(record)
             if not self.summary.exists():
                 self._claim_names(record)
                 record.run_id = record.run_id or f"{time.strftime('%m%d')}{secrets.token_hex(4)}"
-                record.keep_private()  # saves, outside this folder, the text that `stored` redacts
+                record.write_private_file()  # saves, outside this folder, the text that `stored` redacts
                 stored = record.stored()
                 write_json(self.record_file, stored)
                 write_text(self.path / "config.yaml", yaml.safe_dump(stored["config"], allow_unicode=True))

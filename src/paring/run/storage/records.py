@@ -21,7 +21,7 @@ from paring.config.words import key_of, without
 from paring.errors import ParingError, warn
 from paring.reports.redaction import REDACTED, redact, secret_digest
 from paring.run.storage.code_identity import code_of
-from paring.run.storage.sharing import keep_private, recalled, redacted_config, redacted_overrides
+from paring.run.storage.sharing import redacted_config, redacted_overrides, with_private_text, write_private_file
 from paring.system.digests import Digests
 from paring.system.files import PlainData
 
@@ -155,13 +155,13 @@ class Record:
         if redacted != redact(self.config):  # more than credentials was hidden, so there is text for a private file
             self.private = self.private or secrets.token_hex(8)
 
-    def config_beside(self, other: "Record") -> Config:
+    def config_comparable_to(self, other: "Record") -> Config:
         """Return this stored config, filled in with today's defaults so that it can be compared with `other`'s.
 
         It takes the plug-ins of `other`, so nothing that a stored file names is imported.
         """
         try:
-            task = migrations.task_beside(self.config.task, other.config.task)
+            task = migrations.task_comparable_to(self.config.task, other.config.task)
             return validate(self.config.changed(plugins=other.config.plugins, task=task))
         except ParingError:  # it has a method that is not registered here, so the two differ in any case
             return self.config
@@ -195,9 +195,9 @@ class Record:
             "overrides": redacted_overrides(self.overrides, self.config),
         }
 
-    def keep_private(self) -> None:
+    def write_private_file(self) -> None:
         """Save the text that `stored` leaves out, in a private file in the cache."""
-        keep_private(self.config, self.overrides, self.private)
+        write_private_file(self.config, self.overrides, self.private)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
@@ -205,7 +205,8 @@ class Record:
 
         Redacted text is restored from the private file, if this machine has that file.
         """
-        record = cls(**{name: value for name, value in recalled(stored).items() if name in cls.__dataclass_fields__})
+        values = with_private_text(stored)
+        record = cls(**{name: value for name, value in values.items() if name in cls.__dataclass_fields__})
         if isinstance(record.config, dict):  # nothing has checked the stored value's type
             record.config = Config(copy.deepcopy(record.config))
             record._restore_number_keys()

@@ -30,7 +30,7 @@ from paring.system.files import PlainData
 # Matches a `_target_` in a well-known library, which does not count as the user's code.
 _LIBRARY = re.compile(r"(torch|torchvision|torchmetrics|timm|paring|lightning\.pytorch\.callbacks)\.")
 _SCHEDULER_KEYS = {"interval", "monitor"}  # the scheduler's keys that Paring itself reads
-_NO_TEXT = re.compile(
+_HARMLESS_VALUE = re.compile(
     r"""
     [\s\[\]]*+                                                # any opening brackets,
     (?:                                                       # and then any number of items, each of which is
@@ -45,11 +45,11 @@ _NO_TEXT = re.compile(
 """Matches an override's value that holds only numbers, booleans and nulls, or is one interpolation."""
 
 
-def _own_keys(group: str, kind: str | None = None) -> set[str]:
+def _parings_keys(group: str, kind: str | None = None) -> set[str]:
     """Return the keys of a config group that Paring itself reads: for the option `kind`, or for any option."""
     keys = {"kind", "_target_"}
     for name in kinds_in(group):
-        if kind not in (None, name):  # another option was asked for
+        if kind is not None and name != kind:
             continue
         plugin = PLUGINS.get(group, {}).get(name)
         if plugin is None:  # an option with a built-in schema, all of whose keys are Paring's
@@ -81,11 +81,12 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
         private = private or not _LIBRARY.match(str(value["_target_"]))
     elif key in CHOICES:
         private = True
-    parings_keys = _SCHEDULER_KEYS if key == "scheduler" else set()
     if key in CHOICES:
-        parings_keys = _own_keys(key, str(value.get("kind", "custom")))
+        exempt_keys = _parings_keys(key, str(value.get("kind", "custom")))
+    else:
+        exempt_keys = _SCHEDULER_KEYS if key == "scheduler" else set()
     return value | {
-        name: _without_text(inner, f"{key}.{name}", share, private=private and name not in parings_keys)
+        name: _without_text(inner, f"{key}.{name}", share, private=private and name not in exempt_keys)
         for name, inner in value.items()
         if name != "_target_"
     }
@@ -117,7 +118,7 @@ def _may_be_private(key: str, value: str) -> bool:
     if not rest or rest[-1] == "_target_":
         return group in CHOICES and value.startswith("{")
     if group in CHOICES:  # `transforms` is Paring's own key, but what lies below it goes to the transforms' classes
-        return rest[0] not in _own_keys(group) or (rest[0] == "transforms" and len(rest) > 1)
+        return rest[0] not in _parings_keys(group) or (rest[0] == "transforms" and len(rest) > 1)
     return group == "callbacks" or (group == "scheduler" and rest[0] not in _SCHEDULER_KEYS)
 
 
@@ -151,7 +152,7 @@ def redacted_overrides(overrides: Overrides, config: PlainData | None = None) ->
     redacted = []
     for override in overrides:
         key, _, value = override.partition("=")
-        is_hidden = not _NO_TEXT.fullmatch(value) and is_private(key.lstrip("+"), value)
+        is_hidden = not _HARMLESS_VALUE.fullmatch(value) and is_private(key.lstrip("+"), value)
         redacted.append(f"{key}={REDACTED}" if is_hidden else redact_override(override))
     return redacted
 
@@ -175,7 +176,7 @@ def _private_file(config: object, name: str) -> Path | None:
     return None
 
 
-def keep_private(config: PlainData, overrides: Overrides, name: str) -> None:
+def write_private_file(config: PlainData, overrides: Overrides, name: str) -> None:
     """Write the private file called `name`, which only its owner can read.
 
     Values that are known to be credentials are left out even of this file.
@@ -194,7 +195,7 @@ def _kept_if_redacted(shown: Any, kept: Any) -> Any:
     return kept if isinstance(shown, str) and shown.endswith(REDACTED) else shown
 
 
-def recalled(stored: Mapping[str, Any]) -> PlainData:
+def with_private_text(stored: Mapping[str, Any]) -> PlainData:
     """Return a stored record with its redacted text restored from the private file, if this machine has that file."""
     record = dict(stored)
     if path := _private_file(record.get("config"), str(record.get("private", ""))):
