@@ -121,7 +121,7 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
     """Return a row for each of the model's outputs on one batch: five squared distances, and its number of values.
 
     The distances are those to the file's output, to the model's output without rounded activations, to the model's
-    output in 16 bits, to its output with weight-only kernels, and to zero. The last is the output's own squared size.
+    output in 16 bits, to its output with weight-only kernels, and to zero, which is the output's own squared size.
     """
     quantizers = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
     with Ranking() as ranking:  # sets `seen` if the forward sorts anything, as with `topk` or `nms`
@@ -130,8 +130,8 @@ def _compared_outputs(model: nn.Module, file: Runner, inputs: Inputs, half: bool
         unrounded = _outputs(model, inputs) if quantizers else expected
     actual = list(file.predict(inputs).values())
     in_half = _outputs_in_bfloat16(model, inputs) if half else expected
-    has_kernels = not half and _weight_only_layers(model)
-    with_kernels = _outputs_with_weight_only_kernels(model, inputs) if has_kernels else expected
+    has_weight_only_kernels = not half and bool(_weight_only_layers(model))
+    with_kernels = _outputs_with_weight_only_kernels(model, inputs) if has_weight_only_kernels else expected
     # The distance to zeros is an output's size. Values that are not finite stay, or that distance would be infinite.
     zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]
     ranked = ranking.seen and (bool(quantizers) or half)  # only rounding excuses another number of results
@@ -174,7 +174,7 @@ def _variant(inputs: Inputs, step: int) -> Any:
     def varied(_: object, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return x * (1 - step / 100)
-        holds_tokens = x.dim() > 1 and x.numel() and x.max() > 1  # a mask holds only 0 and 1
+        holds_tokens = x.dim() > 1 and x.numel() > 0 and x.max() > 1  # a mask holds only 0 and 1
         return x.roll(step, -1) if holds_tokens else x
 
     return map_tensors(varied, inputs)
@@ -201,8 +201,9 @@ def export_error(
     of a model with weight-only layers. Such a model may be a decoder, all of whose logits move together for one token.
     """
     error, explained, value_count = _worst_output(model, file, batches, half)
-    has_few_values = value_count < _ENOUGH_VALUES and (half or quantizers_of(model))
-    may_fail_by_chance = has_few_values or _weight_only_layers(model)
+    has_few_values = value_count < _ENOUGH_VALUES
+    is_rounded = half or bool(quantizers_of(model))
+    may_fail_by_chance = (has_few_values and is_rounded) or bool(_weight_only_layers(model))
     if explained < error < math.inf and may_fail_by_chance:
         variants = [_variant(batches[step % len(batches)], step) for step in range(_VARIANTS)]
         error, explained, _ = _worst_output(model, file, [*batches, *variants], half)

@@ -58,7 +58,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:20]
 
 
-class Timings:
+class TimingCache:
     """Caches measured times on disk. Each machine, version of the runtime and number of threads has a file.
 
     `runtime` is the target's name, and `library` is the Python package that runs its files.
@@ -88,7 +88,7 @@ class Timings:
 class Clock(ABC):
     """Times kernels and files in one runtime. The times are cached, so one machine always gives the same answer."""
 
-    timings: Timings
+    timings: TimingCache
 
     @abstractmethod
     def kernel_times(self, kernels: Sequence[Kernel]) -> list[float]:

@@ -76,6 +76,10 @@ class Gate:
     half: bool = False
     candidate: UncheckedFile = field(init=False)
     """The file that is being checked."""
+    error: float = field(init=False)
+    """The file's relative error in the last call of `_fault`."""
+    explained: float = field(init=False)
+    """The largest error that rounding explained in that call."""
 
     def _example_at(self, sizes: Sizes) -> Call:
         """Return the example with these sizes along its named axes, and by default with a small batch."""
@@ -86,17 +90,14 @@ class Gate:
         """Return whether the model itself, not the file, runs without an error at these sizes."""
         return runs(self.model, self._example_at(sizes))
 
-    def _smallest_sizes(self, names: Sequence[str]) -> list[Sizes]:
-        """Return the smallest size below the example's at which the model runs, with all these axes at that size.
-
-        The result is a list with that one entry, or an empty list if there is no such size.
-        """
+    def _smallest_sizes(self, names: Sequence[str]) -> Sizes | None:
+        """Return these axes at the smallest common size that the model runs at, if one is below the example's."""
         limit = min(self.axes.sizes()[name] for name in names)
         for size in _SMALL_SIZES:
             sizes = dict.fromkeys(names, size)
             if size < limit and self._runs_at(sizes):
-                return [sizes]
-        return []
+                return sizes
+        return None
 
     def _larger_sizes(self, names: Sequence[str]) -> list[Sizes]:
         """Return sizes of these axes above the example's at which the model runs, up to the declared largest size.
@@ -131,14 +132,20 @@ class Gate:
                     f"the model needs the axes {name_some(equal_axes)} to be of one size. Give them one name in "
                     "dynamic_axes, as in {a: {1: length}, b: {1: length}}"
                 )
-            trials = self._smallest_sizes([name]) + larger
+            smallest = self._smallest_sizes([name])
+            trials = larger if smallest is None else [smallest, *larger]
             if not trials:
                 raise ParingError(
                     f"the axis {name} cannot be made dynamic: the model runs at no other size that was tried"
                 )
             yield from trials
         if len(names) > 1:
-            yield from self._smallest_sizes(names) + self._larger_sizes(names)[-1:]  # only the largest, if any
+            smallest = self._smallest_sizes(names)
+            larger = self._larger_sizes(names)
+            if smallest is not None:
+                yield smallest
+            if larger:
+                yield larger[-1]  # only the largest
         batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in example_sizes else []  # either side of the traced size, 2
         yield from filter(self._runs_at, batches + self.candidate.suspect_sizes)
 
@@ -148,7 +155,7 @@ class Gate:
         The measured errors are left in `self.error` and `self.explained`, where later steps read them.
         """
         try:
-            # `explained` is the largest error that rounding explains. `around` adds any wrapper that the file has.
+            # `around` adds any wrapper that the file has.
             self.error, self.explained = export_error(self.options.around(self.model), file, batches, half=self.half)
         except ParingError:
             raise
@@ -197,8 +204,7 @@ class Gate:
         if self.axes.named[0].get(0) != BATCH or not self._runs_at({BATCH: 1}):
             return  # the file or the model cannot take a single sample
         few = batch[:_LONE_SAMPLES]
-        # `explained` is the error that rounding explained in the last call of `_fault`. This check is stricter.
-        tolerance = self.explained / 4
+        tolerance = self.explained / 4  # stricter than the comparison with the model
 
         def is_same_alone(predict: Callable[[Tensor], Any]) -> bool:
             together = first_tensor(predict(few)).flatten().float()
@@ -225,7 +231,8 @@ class Gate:
             expected = probe(model, blank)  # all the model's outputs, as one vector
             nearby = probe(model, _filled(example, value, noise=_FLOAT32_NOISE))
             # No relative error can be measured against an output that is not finite, or is all zeros.
-            if not expected.isfinite().all() or not expected.any() or not same_output(expected, nearby):
+            is_measurable = expected.isfinite().all() and expected.any()
+            if not is_measurable or not same_output(expected, nearby):
                 continue
             error, explained = export_error(model, self.candidate.file, [blank], half=self.half)
             if error > _BLANK_LEEWAY * explained:

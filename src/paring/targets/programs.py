@@ -1,4 +1,4 @@
-"""Capturing a model's forward with torch.export, which every target's writer starts from.
+"""Preparing a model for export as a `Source`, and capturing its forward with torch.export, for any target's writer.
 
 torch.export traces the forward at one size of input. A guard is a condition on the sizes that held during that trace,
 such as `x.shape[-1] > 16`. At a size that breaks a guard, the forward may take a path that the file lacks, so this
@@ -115,12 +115,16 @@ def large_sizes(axes: Axes) -> list[Sizes]:
 
     The first has a large batch. In the second, all the other dynamic axes are large.
     """
-    batch = [BATCH] if BATCH in axes.sizes() else []
+    groups = []  # each has the names of axes that grow together
+    if BATCH in axes.sizes():
+        groups.append([BATCH])
+    if axes.besides_batch():
+        groups.append(axes.besides_batch())
     large = []
-    for labels in (batch, axes.besides_batch()):
+    for labels in groups:
         for size in _LARGE_SIZES:  # take the largest at which the inputs stay well below the limit
             sizes = dict.fromkeys(labels, size)
-            if labels and _values_at(axes, sizes) <= _MOST_VALUES / 8:
+            if _values_at(axes, sizes) <= _MOST_VALUES / 8:
                 large.append(sizes)
                 break
     return large

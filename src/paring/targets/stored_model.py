@@ -8,7 +8,8 @@ Some tensors have "factors", one for each channel, which even out the channels' 
 divided by its factors.
 
 A compressed layer's forward calls its methods `deployed`, for the pruned and rounded weight and bias, and
-`quantized_input`, for the rounded input. This file replaces them, on each layer of the copy.
+`quantized_input`, for the rounded input. This file replaces them, on each layer of the copy. It does so through
+`vars(layer)` or `link`, since mypy refuses an assignment to a method.
 """
 
 from collections.abc import Callable
@@ -96,8 +97,12 @@ def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
 
     Each third is stored as a weight of its own, since no runtime fuses a product whose weight is sliced in the graph.
     """
-    # `stored_copy` gives the layer these submodules. A third's first row divided by its length is its index, 0 to 2.
-    name = "stored" if rows.start is None else f"thirds.{rows.start // (rows.stop - rows.start)}"
+    # `stored_copy` gives the layer these submodules.
+    if rows.start is None:  # all the rows
+        name = "stored"
+    else:
+        rows_per_third = rows.stop - rows.start
+        name = f"thirds.{rows.start // rows_per_third}"
     stored = layer.get_submodule(name)()
     return layer.operate(layer.quantized_input(x), stored.weight, stored.bias)
 

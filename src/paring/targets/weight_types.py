@@ -21,9 +21,10 @@ def stored_weight_type(layer: CompressedLayer, storage: str, runtime: str) -> to
     if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
         return torch.int16
     input_quantizer = layer.input_quantizer
-    # There is no integer product to saturate if the input is not quantized. That is not certain for an `exposed` layer,
-    # whose weight is also used by other code with an unknown input. With a float bias, the product does not run on x86.
-    if not (input_quantizer or layer.exposed) or layer.float_bias or never_saturates(layer):
+    # The weight of an `exposed` layer is also used by other code, whose input may be quantized.
+    multiplies_floats = input_quantizer is None and not layer.exposed
+    # A layer has a `float_bias` only for a target that runs on a GPU, and so not on x86.
+    if multiplies_floats or layer.float_bias or never_saturates(layer):
         return torch.int8
     low, high = getattr(input_quantizer, "bounds", (0, 255))  # without a quantizer, assume all of uint8
     # A quantizer's `bounds` are its lowest and highest integer level.

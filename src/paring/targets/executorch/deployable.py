@@ -222,7 +222,7 @@ def deployable(model: nn.Module, example: Inputs) -> nn.Module:
         stored: Any = layer.stored
         if stored.scales is None:  # the layer is not quantized
             continue
-        # An entry in `vars(layer)` replaces the method of that name, for this layer alone.
+        # An entry in `vars(layer)` replaces that method for this layer alone. mypy refuses a plain assignment to it.
         if isinstance(layer, TABLES):  # an embedding
             layer.table = StoredTable(stored)
             vars(layer)["_run"] = layer.table  # `_run` is the body of a compressed layer's forward

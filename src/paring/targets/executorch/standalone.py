@@ -1,4 +1,4 @@
-"""How a run's `predict.py` opens its file. `load` is copied into that script, and so does its own imports."""
+"""How a run's `predict.py` opens its file. `load` is copied into that script, so it has its own imports."""
 
 from collections.abc import Callable
 from pathlib import Path

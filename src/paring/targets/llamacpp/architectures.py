@@ -74,7 +74,7 @@ def context_length(config: Any) -> int:
     return int(config.max_position_embeddings)
 
 
-def _other_than(assumed: PlainData, settings: PlainData) -> list[str]:
+def _departures_from(assumed: PlainData, settings: PlainData) -> list[str]:
     """Return `key=value` for each of the `settings` that is not None, and differs from what is `assumed`."""
     return [
         f"{key}={settings[key]}"
@@ -90,14 +90,14 @@ def architecture_of(config: Any) -> str:
         raise ParingError(
             f"target=llamacpp cannot write the architecture {config.model_type}; it takes {', '.join(ARCHITECTURES)}"
         )
-    unsupported = _other_than(_ASSUMED.get(name, _USUAL), vars(config))
+    unsupported = _departures_from(_ASSUMED.get(name, _USUAL), vars(config))
     rope = _rope(config)
     rope_type = rope.get("rope_type", "default")
     # With "attention_factor" or "mscale", the config sets a scale of its own for the attention.
     if rope_type not in _ROPE_TYPES + _FAMILY_ROPE_TYPES.get(name, ()) or rope.keys() & {"attention_factor", "mscale"}:
         unsupported.append(f"rope_parameters={rope}")
     if rope_type == "yarn":
-        unsupported += _other_than(_YARN, rope)
+        unsupported += _departures_from(_YARN, rope)
     if unsupported:
         raise ParingError(f"llama.cpp's {name} cannot run a model with {' and '.join(unsupported)}")
     return name
@@ -109,7 +109,7 @@ def _assumed_query_scalar(config: Any) -> int:
     return int(config.hidden_size // config.num_attention_heads if is_largest else head_size(config))
 
 
-def _sliding(config: Any) -> list[bool]:
+def _slides_by_block(config: Any) -> list[bool]:
     """Return whether llama.cpp is to slide a window in each block of a Gemma.
 
     It slides in none if the model has no block of full attention, and `context_length` then ends at the window.
@@ -124,9 +124,11 @@ def attention_mismatch(config: Any) -> str | None:
     """
     if config.model_type not in _LARGEST_GEMMAS:  # it is no Gemma
         return None
-    slides = _sliding(config)
-    full = [index for index, slid in enumerate(slides) if not slid]
-    if full != list(range(full[0], len(slides), full[0] + 1)):  # such as 5, 11, 17 for every sixth block
+    slides = _slides_by_block(config)
+    full = [index for index, is_sliding in enumerate(slides) if not is_sliding]
+    period = full[0] + 1
+    every_nth_block = list(range(period - 1, len(slides), period))  # such as 5, 11, 17 for every sixth block
+    if full != every_nth_block:
         return f"llama.cpp needs a Gemma's blocks of full attention at even steps, but they would be {full}"
     if config.query_pre_attn_scalar != _assumed_query_scalar(config):
         return f"llama.cpp scales the attention of a Gemma of {len(slides)} blocks otherwise"
@@ -178,7 +180,7 @@ def _describe_rope(file: Any, config: Any) -> None:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     layer_types = getattr(config, "layer_types", None) or ["full_attention"]
-    rope = _rope(config, min(layer_types))  # "full_attention" sorts before "sliding_attention"
+    rope = _rope(config, "full_attention" if "full_attention" in layer_types else "sliding_attention")
     rope_type = rope.get("rope_type")
     rotated_size = int(head_size(config) * rope.get("partial_rotary_factor", 1))
     file.add_rope_dimension_count(rotated_size)
@@ -202,7 +204,7 @@ def _describe_gemma(file: Any, config: Any, name: str) -> None:
     """Add a Gemma's sliding window and soft caps to a `gguf.GGUFWriter`."""
     if cause := attention_mismatch(config):
         raise ParingError(f"{cause}; use target=cpu")
-    slides = _sliding(config)
+    slides = _slides_by_block(config)
     if any(slides):
         file.add_sliding_window(config.sliding_window)
     elif name == "gemma2":  # a window as long as the context never slides

@@ -73,7 +73,8 @@ class LlamaCppBackend(GgufTypes):
         # as skipped. It is set to False for the layers that should not be listed: a tied head, which is compressed with
         # the embedding, and a table of positions, which always stays in float.
         for layer in model.modules():
-            if getattr(layer, "left_alone", False) or (layer is head and head.weight is embedding.weight):
+            is_tied_head = layer is head and head.weight is embedding.weight
+            if is_tied_head or getattr(layer, "left_alone", False):
                 layer.left_alone = False
 
     def artifact_of(self, path: Path, model: nn.Module, tokenizer: Any) -> LanguageArtifact:
@@ -101,12 +102,12 @@ class LlamaCppBackend(GgufTypes):
         described = [config.to_dict(), Vocabulary(tokenizer).spec, tokenizer.chat_template, str(language.generation)]
         path = cache / f"dense-{cache_key(weights_hash(self.stack.model), str(described))}.gguf"
         if not path.exists():
-            self.from_blocks(outcomes=None).write(path)  # with no compressed blocks, this writes the dense weights
+            self.writer_from_blocks(outcomes=None).write(path)  # with no compressed blocks, the weights are dense
         path.touch()  # so that the cache counts it as recently used
         dense.files["model"] = path
         dense.size = path.stat().st_size
         last_block_outputs = dense.run(Split("one window", lambda: [({"input_ids": window}, None)], scratch=cache))
-        self.try_head(last_block_outputs.states[0])  # this rules out the types that would round the head's inputs badly
+        self.choose_head_block(last_block_outputs.states[0])  # rules out types that round the head's inputs badly
         if self.programs:
             self._require_same_model(self.programs, path, last_block_outputs)
         return dense
@@ -121,20 +122,22 @@ class LlamaCppBackend(GgufTypes):
             )
         if programs.has("llama-tokenize"):
             require_same_tokens(programs, path, self.language)
-        if programs.lacks:
-            say(f"This llama.cpp lacks the processor's {programs.lacks}, so nothing will be timed. {HOW_TO_GET}")
+        if missing := programs.missing_instructions:
+            say(f"This llama.cpp lacks the processor's {missing}, so nothing will be timed. {HOW_TO_GET}")
 
     @staticmethod
     def _require_near_simulation(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
         """Delete and refuse a file that diverges far more in llama.cpp than its weights do in PyTorch.
 
         `sums` are llama.cpp's for each window, as `outputs` describes them, and `simulated` are PyTorch's. This adds
-        the new windows to the totals in `file.divergences`, and judges by all the windows scored so far.
+        the new windows to the totals in `file.divergence_totals`, and judges by all the windows scored so far.
         """
         *_, in_runtime, positions = sums.sum(0)
         from_weights = sum(window.statistics[3] for window in simulated)  # statistic 3 is the divergence
-        file.divergences += torch.tensor([in_runtime, from_weights, positions])
-        found, expected, _ = file.divergences / file.divergences[-1]  # the last total is the number of positions
+        file.divergence_totals += torch.tensor([in_runtime, from_weights, positions])
+        total_in_runtime, total_from_weights, total_positions = file.divergence_totals
+        found = total_in_runtime / total_positions
+        expected = total_from_weights / total_positions
         # llama.cpp also rounds the activations, so it gets a wide margin. The test is written so that a NaN fails too.
         if not found <= 2 * expected + 10 * _CONVERSION_ERROR:
             Manifest(file.path.parent).remove([file.path.name])  # deletes the file only if Paring wrote it
@@ -163,8 +166,8 @@ class LlamaCppBackend(GgufTypes):
         self, artifacts: Sequence[Any], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
     ) -> list[Timing] | None:
         """Return each file's time for one generated token, from llama-bench."""
-        # `lacks` is set if llama.cpp was built without this processor's vector instructions, and so is unduly slow.
-        if self.programs is None or self.programs.lacks or not self.programs.has("llama-bench"):
+        # A llama.cpp that was built without this processor's vector instructions is unduly slow.
+        if self.programs is None or self.programs.missing_instructions or not self.programs.has("llama-bench"):
             return None
         most_tokens = context_length(artifacts[0].model.config)
         timings = []

@@ -60,10 +60,12 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 
 def _narrowest_type(weight: Tensor) -> GgmlType | None:
     """Return the type in which the weight takes the fewest bytes, or None if no type fits its shape."""
+    if weight.dim() != 2:
+        return None
     for ggml_type in GGML_TYPES.values():  # they are listed from the narrowest up
         # A type's `block` is no transformer block, but the number of weights that it packs together. A row must
         # hold a whole number of those.
-        if weight.dim() == 2 and weight.shape[1] % ggml_type.block == 0:
+        if weight.shape[1] % ggml_type.block == 0:
             return ggml_type
     return None
 

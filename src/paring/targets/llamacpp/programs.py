@@ -78,7 +78,7 @@ class LlamaCpp:
     """What the last program printed to its standard error."""
     peak_bytes: int | None = None
     """The peak of the last program's memory, where the system tells it."""
-    lacks: str | None = None
+    missing_instructions: str | None = None
     """The name of this processor's vector instructions, if a program's log shows that it was built without them."""
 
     @classmethod
@@ -154,7 +154,7 @@ class LlamaCpp:
         """Return [windows, 3]: each window's mean loss, share of matching top tokens and divergence.
 
         `reference_file` holds the `count` windows of `length` tokens, and the dense model's probabilities for them.
-        This also sets `lacks`, from the program's log.
+        This also sets `missing_instructions`, from the program's log.
         """
         sizes = ["-c", length, "-b", length, "-t", self.threads]  # of the context, the batch and the thread pool
         for _ in range(_TRIES):
@@ -170,7 +170,8 @@ class LlamaCpp:
             raise ParingError(f"llama-perplexity scored {len(lines)} of {count} windows: {self.log[-400:]}")
         wanted = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
         # llama.cpp lists the instructions that it was built with, as in "AVX2 = 1".
-        self.lacks = None if wanted is None or f"{wanted} = 1" in self.log + printed else wanted
+        has_all_instructions = wanted is None or f"{wanted} = 1" in self.log + printed
+        self.missing_instructions = None if has_all_instructions else wanted
         # Line n has the means over the first n windows. Times n that is a running total, whose steps are the windows.
         means = torch.tensor([_figures_in(line) for line in lines], dtype=torch.float64)
         running_totals = means * torch.arange(1, count + 1)[:, None]

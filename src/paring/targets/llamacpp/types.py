@@ -42,7 +42,7 @@ class GgufTypes(WeightsBackend):
     head_block = K_BLOCK
     """The widest block of weights that the head's type may have."""
 
-    def try_head(self, states: Tensor) -> None:
+    def choose_head_block(self, states: Tensor) -> None:
         """Set `head_block` so that the head gets no K type, if such a type would round its inputs too coarsely.
 
         `states` is the last transformer block's output. llama.cpp rounds a layer's inputs in blocks as wide as those of
@@ -65,7 +65,7 @@ class GgufTypes(WeightsBackend):
             added = divergence(K_BLOCK) - divergence(BLOCK)
         self.head_block = BLOCK if added > _MOST_ADDED_DIVERGENCE else K_BLOCK
 
-    def needs_every_block(self, removed: Collection[int]) -> str | None:
+    def reason_to_keep_blocks(self, removed: Collection[int]) -> str | None:
         """Return why llama.cpp would misread the model without the `removed` transformer blocks, or else None."""
         return attention_mismatch(self.stack.config_without(removed))
 
@@ -78,7 +78,7 @@ class GgufTypes(WeightsBackend):
 
         A layer that cannot take the type that was asked for gets the narrowest one with at least as many bits. The
         head's errors reach the logits directly. So the head gets at least 6 bits, as llama-quantize gives it, or at
-        least 5 if `try_head` has ruled out the K types for it.
+        least 5 if `choose_head_block` has ruled out the K types for it.
         """
         model = self.stack.model
         is_head = name == self.stack.head_owner
@@ -100,8 +100,8 @@ class GgufTypes(WeightsBackend):
             return []
         chosen = asked if asked in usable else next(ggml_type for ggml_type in usable if ggml_type.bits >= bits)
         cause = None  # why the layer gets another type than the user would expect, if it does
-        # The largest block is below `K_BLOCK` only for a head for which `try_head` has ruled out the K types.
-        if largest_block < K_BLOCK and bits < 8 and asked is not chosen:
+        has_ruled_out_k_types = largest_block < K_BLOCK
+        if has_ruled_out_k_types and bits < 8 and asked is not chosen:
             cause = "a K type would round its inputs too coarsely"
         elif asked not in (None, chosen):  # a type was asked for, and the layer gets another
             cause = "its inputs are no multiple of 256" if inputs % asked.block else f"{asked.title} has no exact zero"
@@ -126,21 +126,21 @@ class GgufTypes(WeightsBackend):
         is_float16 = is_layer and role == "weight" and len(parameter) > 1
         return parameter.numel() * (2 if is_float16 else 4)
 
-    def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
-        """Return the file's size without the weights of the layers named in `forms`, or the `removed` blocks."""
+    def bytes_besides(self, layer_names: Collection[str], removed: Collection[int]) -> float:
+        """Return the file's size without these layers' weights, and without the `removed` blocks."""
         with tempfile.TemporaryDirectory() as scratch:
             header = Path(scratch, "header.gguf")  # a file without weights, to measure the settings and the vocabulary
             GgufWriter(self.stack, self.language, self.stack.model.config).write(header)
             total = header.stat().st_size
         removed_prefixes = tuple(map(self.stack.prefix, removed))
         # If llama.cpp would misread the model without the removed blocks, the file has an empty block for each.
-        keeps_empty_blocks = self.needs_every_block(removed)
+        keeps_empty_blocks = self.reason_to_keep_blocks(removed) is not None
         for key, parameter in self.stack.model.named_parameters():
             if key.startswith(removed_prefixes):
                 if keeps_empty_blocks:
                     total += _ENTRY_BYTES + empty_bytes(parameter)
             else:
                 total += _ENTRY_BYTES
-                if key.removesuffix(".weight") not in forms:
+                if key.removesuffix(".weight") not in layer_names:
                     total += self._unrounded_bytes(key, parameter)
         return total

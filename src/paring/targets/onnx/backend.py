@@ -28,7 +28,7 @@ from paring.targets.onnx.graph_edits import metadata_of
 from paring.targets.onnx.kernel_times import OnnxClock
 from paring.targets.onnx.onnx_file import exporter, write_onnx
 from paring.targets.onnx.packed_file import export_packed
-from paring.targets.onnx.packing import BYTES_PER_STREAM, BYTES_PER_WEIGHT
+from paring.targets.onnx.packing import NODE_BYTES_PER_STREAM, NODE_BYTES_PER_TENSOR
 from paring.targets.runner import Runner
 
 
@@ -58,7 +58,7 @@ class OnnxBackend(Backend):
     def packing_overhead(self, layers: int, widths: int) -> int:
         # These are the bytes of the nodes that unpack the weights. Each packed layer has its own nodes, and each of the
         # different bit `widths` counts as one stream of packed values, which has nodes too.
-        return BYTES_PER_WEIGHT * layers + BYTES_PER_STREAM * widths
+        return NODE_BYTES_PER_TENSOR * layers + NODE_BYTES_PER_STREAM * widths
 
     def open_graph(self, path: Path, *, threads: int | None = None) -> Runner:
         return self.engine.open(path, threads=threads)

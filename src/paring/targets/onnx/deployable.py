@@ -8,7 +8,8 @@ Some tensors have "factors", one for each channel, which even out the channels' 
 divided by its factors. Its "true" values are the undivided ones.
 
 A compressed layer's forward calls its method `operate` for the conv or product itself, and this file replaces that.
-`targets.stored_model` does the rest, which is the same for other runtimes.
+It does so through `vars(layer)`, since mypy refuses an assignment to a method. `targets.stored_model` does the rest,
+which is the same for other runtimes.
 """
 
 from functools import partial
@@ -72,8 +73,9 @@ class StoredActivation(nn.Module):
         byte_type = torch.uint8 if zero_points else torch.int8
         dtype = torch.uint16 if self.wide else byte_type
         zero = -low if zero_points else 0
+        is_narrower_than_type = high - low < torch.iinfo(dtype).max
         # ONNX Runtime would merge two quantizers in a row into one with another scale; a Clip stops that.
-        self.clips = zero_points and (high - low < torch.iinfo(dtype).max or requantizes)
+        self.clips = zero_points and (is_narrower_than_type or requantizes)
 
         buffers = {
             "zero_point": torch.tensor(zero, dtype=dtype),
@@ -147,7 +149,8 @@ def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Ten
     """
     zero_points = quantizer.blocks(layer.masked_weight())[1]  # [0] has the scales
     mask = layer.live_mask  # true for the weights that pruning keeps, or None if the layer is not pruned
-    if quantizer.symmetric or (mask is not None and quantizer.bits < 16 and mask.float().mean() < _SPARSE_BELOW):
+    is_heavily_pruned = mask is not None and mask.float().mean() < _SPARSE_BELOW
+    if quantizer.symmetric or (is_heavily_pruned and quantizer.bits < 16):  # 16 bits and a sign would not fit int16
         return torch.zeros_like(zero_points), torch.int8 if quantizer.bounds[1] <= 127 else torch.int16
     if layer.norm is not None:  # folding in a norm whose scale is negative flips the weights' signs, and so the grid
         is_flipped = per_row(norm_scale(layer.norm), zero_points) < 0
@@ -277,7 +280,8 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
         is_quantized = layer.get_submodule("stored").weight_scale is not None
         has_groups = isinstance(layer.weight_quantizer, BlockQuantizer)
         # A layer is `exposed` if other code reads its weight, rather than calling the layer.
-        on_integers = is_quantized and not has_groups and (layer.exposed or layer.input_quantizer)
+        may_get_integers = layer.exposed or layer.input_quantizer is not None
+        on_integers = is_quantized and not has_groups and may_get_integers
         operate = _operate_in_float if guards_float_layers and not on_integers else _operate
         vars(layer)["operate"] = partial(operate, layer)
     return model

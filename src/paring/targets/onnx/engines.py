@@ -26,7 +26,7 @@ class Engine:
     packs: bool = True
     """Whether the runtime can load a packed file, which stores weights in fewer bits, with operators to expand them."""
     drops_zeros: bool = True
-    """Whether a packed file may leave out zeros, as it may if the runtime puts them back only once, while loading."""
+    """Whether a packed file leaves out zeros. That suits a runtime which puts them back only once, while loading."""
 
 
 def engine_of(runtime: str) -> Engine:

@@ -10,6 +10,8 @@ rewrites each of these weights in one of two ways:
 
 A small matrix that needs more than 4 bits also goes the second way. `MatMulNBits` is slower than a float product there,
 and would save too little memory to make up for it.
+
+The export puts a Max before a float layer to keep the runtime from quantizing it. Needless ones are removed here.
 """
 
 from typing import Any
@@ -99,7 +101,7 @@ def _is_plain_product(node: NodeProto) -> bool:
     return node.op_type == "Gemm" and attributes == {"transA": 0, "transB": 1, "alpha": 1.0, "beta": 1.0}
 
 
-def _drop_idle_guards(graph: GraphProto) -> None:
+def _drop_needless_guards(graph: GraphProto) -> None:
     """Remove the guards that are not needed, since each costs a pass over its tensor and two changes of layout.
 
     A guard is a Max that changes no value, and keeps the runtime from quantizing the float layer after it. It is not
@@ -109,13 +111,13 @@ def _drop_idle_guards(graph: GraphProto) -> None:
     # The values that are sure to stay float: the inputs and the results of arithmetic, unless something quantizes them.
     floats = {value.name for value in graph.input} | nodes_of(graph, *_ARITHMETIC).keys()
     floats -= {node.input[0] for node in nodes_of(graph, "QuantizeLinear").values()}
-    idle = []
+    needless = []
     for result, node in nodes_of(graph, "Max").items():
         bound = constants.get(node.input[1])  # the exporters give each Max two inputs
         is_guard = bound is not None and to_array(bound).tolist() == LOWEST_FLOAT
         if is_guard and node.input[0] in floats and result not in output_names_of(graph):
-            idle.append(node)
-    bypass(graph, idle)
+            needless.append(node)
+    bypass(graph, needless)
 
 
 def _add_matmul(new: Additions, gemm: NodeProto, readers: list[NodeProto]) -> None:
@@ -131,7 +133,7 @@ def _add_matmul(new: Additions, gemm: NodeProto, readers: list[NodeProto]) -> No
 
 def speed_up_float_layers(graph: GraphProto) -> None:
     """Rewrite each integer weight that only float layers use, so that it is not dequantized on every call."""
-    _drop_idle_guards(graph)
+    _drop_needless_guards(graph)
     constants = initializers_of(graph)
     dequantized = nodes_of(graph, "DequantizeLinear")
     users = readers_in(graph)  # the nodes that read each value, by the value's name
@@ -155,7 +157,8 @@ def speed_up_float_layers(graph: GraphProto) -> None:
         if dequantizes_constant and all(map(takes_floats, readers)) and len(constants[node.input[0]].dims) > 1:
             weight, scale, zero = (to_array(constants[name]) for name in node.input)
             # MatMulNBits needs integers of at most 8 bits, and scales for each output or block, not one for the tensor.
-            fusable = weight.itemsize == 1 and scale.ndim and attributes_of(node).get("block_size") in _FUSABLE_BLOCKS
+            block = attributes_of(node).get("block_size")
+            fusable = weight.itemsize == 1 and scale.ndim > 0 and block in _FUSABLE_BLOCKS
             is_worth_fusing = weight.size >= _LARGE_MATRIX or _fits_four_bits(weight, zero)
             # Transposing is safe only if linear layers alone use the dequantized weight.
             if fusable and is_worth_fusing and all(map(_is_plain_product, readers)):

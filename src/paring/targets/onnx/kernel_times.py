@@ -1,5 +1,7 @@
 """Measuring how long one conv or linear layer takes in a runtime, by timing a small ONNX file made for that purpose.
 
+`OnnxClock` does that, and also times the files of whole models.
+
 A `Kernel` describes one call of a layer by its shapes and its weight's type. `Additions` collects a graph's new nodes
 and constants, and gives the name of each one's output.
 """
@@ -15,7 +17,7 @@ from onnx import GraphProto, TensorProto, helper
 from torch import nn
 
 from paring.graph.inputs import Inputs
-from paring.targets.clock import Clock, Timings
+from paring.targets.clock import Clock, TimingCache
 from paring.targets.kernels import Kernel
 from paring.targets.onnx.engines import engine_of
 from paring.targets.onnx.graph_edits import Additions
@@ -57,8 +59,10 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
             factor = quantized(new.node("Sigmoid", x))
         elif kernel.gate == "hardswish" and is_integer:  # its gate is x + 3, rounded; the level 60 stands for 3
             factor = quantized(new.node("Add", x, quantized_constant(60)))
-        else:  # a hard-swish in float, or nothing at all
-            return new.node("HardSwish", x) if kernel.gate else x
+        elif kernel.gate == "hardswish":
+            return new.node("HardSwish", x)
+        else:
+            return x
         return quantized(new.node("Mul", x, factor))
 
     # A weight is [outputs, inputs, ...], except that a transposed conv has its inputs first.
@@ -113,7 +117,7 @@ class OnnxClock(Clock):
         self.engine = engine_of(runtime)
         self.runtime = runtime
         self.threads = threads
-        self.timings = Timings(runtime, self.engine.library, threads, cache)
+        self.timings = TimingCache(runtime, self.engine.library, threads, cache)
 
     def kernel_times(self, kernels: Sequence[Kernel]) -> list[float]:
         """Time the kernels in turns. Each kernel's fastest call counts, since a busy machine can only add time."""

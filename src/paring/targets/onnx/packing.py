@@ -28,8 +28,8 @@ Weights = dict[str, Array]
 _WHOLE_BYTE_TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 # ONNX's four-bit types, each with the NumPy type that holds its values here.
 _FOUR_BIT_TYPES: dict[int, Any] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
-BYTES_PER_WEIGHT = 128  # the most bytes that a packed weight's own nodes take, which packing it must therefore save
-BYTES_PER_STREAM = 1000  # the most bytes that the nodes which expand one stream take
+NODE_BYTES_PER_TENSOR = 128  # the most that a packed tensor's own nodes take, which packing it must therefore save
+NODE_BYTES_PER_STREAM = 1000  # the most that the nodes which expand one stream take
 # The most values in a stream of several tensors. A larger tensor is a stream of its own, which need not be sliced.
 _STREAM_LENGTH = 1 << 16
 
@@ -74,7 +74,7 @@ def _smallest_form(array: Array, stored_bytes: int, drops_zeros: bool) -> _Form 
     dense_bits = array.size * bits
     sparse_bits = array.size + int(_differs(array, background).sum()) * bits  # the mask, and the kept values
     is_sparse = drops_zeros and sparse_bits < dense_bits
-    if stored_bytes - (sparse_bits if is_sparse else dense_bits) / 8 <= BYTES_PER_WEIGHT:
+    if stored_bytes - (sparse_bits if is_sparse else dense_bits) / 8 <= NODE_BYTES_PER_TENSOR:
         return None
     return _Form(array.dtype, bits, is_sparse, background if is_sparse else 0, lowest)
 
@@ -208,7 +208,8 @@ class _Expansion(Additions):
         """
         values = np.concatenate([weight.ravel() for weight in weights.values()])
         whole = self._sparse(values, form) if form.sparse else self._dense(values, form)
-        is_sliced = len(weights) > 1 or len(values) % 8  # an expanded stream is padded to a multiple of eight
+        may_be_padded = len(values) % 8 != 0  # expanding a stream pads it to a multiple of eight
+        is_sliced = len(weights) > 1 or may_be_padded
         if is_sliced:
             whole = self.node("Reshape", whole, self._int64(-1))
         start = 0

@@ -17,14 +17,14 @@ def _time_advice(summary: Summary) -> str:
     exported = summary["exported"]
     quant = summary["config"]["quant"]
     bits = {layer["weight_bits"] for layer in layers} - {32}  # the bit widths of the quantized layers
-    faster = is_faster(speeds_in(summary))  # than the file of the uncompressed, or "dense", model
+    beats_dense = is_faster(speeds_in(summary))  # the "dense" model is the uncompressed one
     useless = []  # the kinds of compression in this file that save no time
     if any(layer["masked"] for layer in layers):
         useless.append("zeros")
     # Weights have 7 bits by default, and that width gets no remark.
-    if faster and min(bits, default=8) < 7:
+    if beats_dense and min(bits, default=8) < 7:
         useless.append("bits below 8")
-    if bits and not faster:
+    if bits and not beats_dense:
         useless.append("fewer bits")
     if not useless:
         return ""
@@ -34,7 +34,7 @@ def _time_advice(summary: Summary) -> str:
         cures.append("quant=ptq")
     elif exported["float_layers"] > exported["integer_layers"]:
         cures.append("integer kernels (quant.activation_bits=8, symmetric weights without groups, folded norms)")
-    elif max(bits) == 8 and quant["weight_bits"] == 8 == quant["activation_bits"] and not faster:
+    elif max(bits) == 8 and quant["weight_bits"] == 8 and quant["activation_bits"] == 8 and not beats_dense:
         cures.append("quant.weight_bits=7")  # the default width, which can be stored signed for the faster kernels
     runtime = summary["file"]["measured_in"]
     return f"Here {' and '.join(useless)} buy no time in {runtime}, only bytes. For speed, use {' or '.join(cures)}."

@@ -52,9 +52,9 @@ def _usage(summary: Summary, path: Path) -> list[str]:
 
 register(
     Target(
-        "tensorrt",
-        "TensorRT",
-        f"{__name__}.backend.TensorRtBackend",
+        name="tensorrt",
+        title="TensorRT",
+        backend=f"{__name__}.backend.TensorRtBackend",
         file_name="model.onnx",
         requires="TensorRT 10",
         packages=("onnxruntime",),
@@ -63,7 +63,7 @@ register(
         fuses=True,  # a conv adds its shortcut and applies its activation before it rounds
         expands_weights=False,  # a layer that computes in float has float weights
         zero_points=False,  # every tensor is signed int8 around zero
-        # These are the needs of tasks and methods that the target meets; see `plugins.target`.
+        # What tasks and methods may need of a target. `paring.plugins.needs` explains each word.
         supports=("graph", "suppression", "whole model", "other sizes", "scan"),
         usage=_usage,
         notes=lambda summary: [

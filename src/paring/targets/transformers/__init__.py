@@ -53,9 +53,9 @@ def _notes(summary: Summary) -> list[str]:
 
 register(
     Target(
-        "transformers",  # the value of `target=`
-        "transformers",  # the title that the user is shown
-        f"{__name__}.backend.FolderBackend",
+        name="transformers",
+        title="transformers",
+        backend=f"{__name__}.backend.FolderBackend",
         file_name="model",
         requires="transformers 5",
         packages=("torch", "transformers", "compressed-tensors"),

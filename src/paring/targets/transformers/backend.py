@@ -26,7 +26,7 @@ from paring.models.language_models import folder_settings, load_language_model
 from paring.targets.transformers.model_folder import ModelFolder, can_pack, import_packer
 from paring.targets.weights.backend import WeightsBackend
 
-WITH_ZERO_POINTS = (4, 8)  # the bit widths at which vLLM has kernels for weights with zero points
+_BITS_WITH_ZERO_POINTS = (4, 8)  # the bit widths at which vLLM has kernels for weights with zero points
 _HEADER_BYTES = 90  # the most that a tensor's type, shape and offsets take in its file's header
 
 
@@ -67,7 +67,7 @@ class FolderBackend(WeightsBackend):
             layer_format = format_for(
                 name, layer.raw_weight.shape[1], layer.weight_quantizer.bits, quant, torch.float32
             )
-            if not layer_format.symmetric and layer_format.bits not in WITH_ZERO_POINTS:
+            if not layer_format.symmetric and layer_format.bits not in _BITS_WITH_ZERO_POINTS:
                 raise ParingError(f"vLLM loads zero points only with 4 or 8 bits, and {name} has {layer_format.bits}")
 
     def coded(self, name: str, layer: CompressedLayer) -> Coded:
@@ -94,7 +94,7 @@ class FolderBackend(WeightsBackend):
         and at the bit widths for which vLLM has no such kernel.
         """
         layer_format = format_for(name, inputs, bits, self.language.quant, self.stack.dtype)
-        if hasattr(self.stack.model.get_submodule(name), "routed") or bits not in WITH_ZERO_POINTS:
+        if hasattr(self.stack.model.get_submodule(name), "routed") or bits not in _BITS_WITH_ZERO_POINTS:
             return replace(layer_format, symmetric=True)
         return layer_format
 
@@ -105,8 +105,9 @@ class FolderBackend(WeightsBackend):
         input features, and `bits` is the bit width that was set for this layer in particular, or None.
         """
         widest = self._format(name, inputs, bits or self.language.quant.weight_bits)
-        if widest.symmetric and not self.language.quant.symmetric:
-            if widest.bits in WITH_ZERO_POINTS:
+        wants_zero_points = not self.language.quant.symmetric
+        if wants_zero_points and widest.symmetric:
+            if widest.bits in _BITS_WITH_ZERO_POINTS:
                 cause = "transformers cannot load a packed expert's zero points"
             else:
                 cause = "vLLM loads zero points only with 4 or 8 bits"
@@ -125,22 +126,19 @@ class FolderBackend(WeightsBackend):
             return "experts"
         return re.sub(r"\.[kv]_proj$", ".q_proj", re.sub(r"\.up_proj$", ".gate_proj", name))
 
-    def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
-        """Return the folder's size, leaving out some layers' weights and some whole blocks.
-
-        `forms` has the names of those layers, and `removed` has the numbers of those blocks.
-        """
+    def bytes_besides(self, layer_names: Collection[str], removed: Collection[int]) -> float:
+        """Return the folder's size without these layers' weights, and without the blocks numbered in `removed`."""
         model = self.stack.model
-        if not forms:
+        if not layer_names:
             return self.stack.dense_bytes
         # Whether a layer can be packed depends on neither its width nor its bits, so the 1 and the 8 only stand in.
-        if not all(can_pack(model.get_submodule(name), self._format(name, inputs=1, bits=8)) for name in forms):
+        if not all(can_pack(model.get_submodule(name), self._format(name, inputs=1, bits=8)) for name in layer_names):
             raise ParingError("quant.size_budget cannot be met, since only plain linear layers can be packed")
         # Start from all the tensors, and take away the removed blocks and the weights that will be packed.
         total: float = self.stack.bytes + sum(len(key) + _HEADER_BYTES for key in model.state_dict())
         total -= sum(tensor.nbytes for index in removed for tensor in self.stack.blocks[index].state_dict().values())
         added_tensors = 2 if self.language.quant.symmetric else 3  # the scales, the shape and any zero points
-        for name in forms:
+        for name in layer_names:
             # Each of those adds an entry to the header. The longest of their keys is counted for all.
             total += added_tensors * (len(f"{name}.weight_zero_point") + _HEADER_BYTES)
             total -= weight_of(model, name).numel() * self.stack.dtype.itemsize

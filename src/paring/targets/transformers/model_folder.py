@@ -87,11 +87,11 @@ def _config_group(form: IntegerFormat, targets: list[str]) -> PlainData:
     }
 
 
-def _install(partial: Path, folder: Path) -> None:
-    """Replace the files that Paring wrote in `folder` by those in the folder `partial`. `config.json` is moved last."""
+def _install(staging: Path, folder: Path) -> None:
+    """Replace the files that Paring wrote in `folder` by those in the folder `staging`. `config.json` is moved last."""
     manifest = Manifest(folder.parent)  # the list of the files that Paring has written there
     files = {
-        f"{folder.name}/{file.relative_to(partial).as_posix()}": file for file in partial.rglob("*") if file.is_file()
+        f"{folder.name}/{file.relative_to(staging).as_posix()}": file for file in staging.rglob("*") if file.is_file()
     }
     manifest.require_free(files)  # refuses to overwrite a file of the user's
     # Delete the files of any earlier export.
@@ -99,7 +99,7 @@ def _install(partial: Path, folder: Path) -> None:
     # False sorts first, so `config.json` comes last. Until then, a half-installed folder does not load.
     for name, file in sorted(files.items(), key=lambda item: item[1].name == "config.json"):
         manifest.install(file, name)
-    shutil.rmtree(partial)
+    shutil.rmtree(staging)
 
 
 @dataclass
@@ -111,7 +111,7 @@ class ModelFolder(Writer):
     """
 
     tensors: NamedTensors = field(default_factory=dict)
-    formats: dict[tuple[IntegerFormat, bool], list[str]] = field(default_factory=dict)
+    packed_layers: dict[tuple[IntegerFormat, bool], list[str]] = field(default_factory=dict)
     """The names of the packed layers, by their format and by whether they are experts."""
     packs_experts = True
     """False once an expert could not be packed. Experts load only if all of them are packed, or none is."""
@@ -143,7 +143,7 @@ class ModelFolder(Writer):
         del self.tensors[f"{name}.weight"]
         for key, tensor in _packed_tensors(weight, form, self.stack.dtype).items():
             self.tensors[f"{name}.{key}"] = tensor.cpu().contiguous()
-        self.formats.setdefault((form, is_expert), []).append(name)
+        self.packed_layers.setdefault((form, is_expert), []).append(name)
 
     def _quantization(self) -> PlainData:
         """Return the `quantization_config` for `config.json`."""
@@ -151,7 +151,7 @@ class ModelFolder(Writer):
         from compressed_tensors.quantization import QuantizationConfig
 
         groups = {}
-        for index, ((form, is_expert), names) in enumerate(self.formats.items()):
+        for index, ((form, is_expert), names) in enumerate(self.packed_layers.items()):
             # The targets are the layers' names, except that one pattern stands for all the experts.
             groups[f"group_{index}"] = _config_group(form, [r"re:.*\.experts\.\d+\..*"] if is_expert else names)
         # These are the layers that still have a plain matrix as their weight.
@@ -160,7 +160,7 @@ class ModelFolder(Writer):
             for key, tensor in self.tensors.items()
             if tensor.dim() == 2 and key.endswith(".weight")
         )
-        packed = set(chain(*self.formats.values()))
+        packed = set(chain(*self.packed_layers.values()))
         # vLLM needs every layer that is not packed to be listed by name.
         ignored = dict.fromkeys(name for name in (*layers, "lm_head") if name not in packed)
         described = QuantizationConfig(
@@ -195,7 +195,8 @@ class ModelFolder(Writer):
         The exception is a model in which other layers are packed but the experts are not. Its experts are stacked
         instead, since transformers would otherwise take them for packed ones, and fail.
         """
-        if self.formats and not any(is_expert for _, is_expert in self.formats):
+        has_packed_experts = any(is_expert for _, is_expert in self.packed_layers)
+        if self.packed_layers and not has_packed_experts:
             return stacked_again(self.tensors)
         original_keys = self._original_keys()
         renamed = {}
@@ -213,25 +214,25 @@ class ModelFolder(Writer):
         from transformers.dynamic_module_utils import custom_object_save
 
         # The files are written to a hidden folder first, and moved into place once all are there.
-        partial = path.with_name(f".{path.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
+        staging = path.with_name(f".{path.name}.partial")
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
         model = self.stack.model
         config = copy.deepcopy(self.config)
         config.dtype = self.stack.dtype
         config.architectures = config.architectures or [type(model).__name__]
         vars(config).pop("is_text_part", None)  # Paring's own mark on the text part of a larger model
-        if self.formats:
+        if self.packed_layers:
             config.quantization_config = self._quantization()
         if model.is_remote_code():  # the model brings its own code, which is copied into the folder
-            custom_object_save(model, partial, config=config)
+            custom_object_save(model, staging, config=config)
         for component in (config, self.language.tokenizer, self.language.generation):
             if component is not None:
-                component.save_pretrained(partial)
+                component.save_pretrained(staging)
         if any(map(EXPERT.match, self.digests)):  # some key is an expert's
             self.tensors = self._mixture_tensors()
-        save_torch_state_dict(self.tensors, partial)
+        save_torch_state_dict(self.tensors, staging)
         self.tensors = {}  # frees their memory
-        for file in partial.glob("*.safetensors"):  # safetensors makes its files readable only by their owner
-            shutil.copymode(partial / "config.json", file)
-        _install(partial, path)
+        for file in staging.glob("*.safetensors"):  # safetensors makes its files readable only by their owner
+            shutil.copymode(staging / "config.json", file)
+        _install(staging, path)

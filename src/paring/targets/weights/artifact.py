@@ -48,7 +48,7 @@ class LanguageArtifact(Artifact):
         self.simulated: dict[str, Iterable[Scored]] = {}
         """For each split, each window's sums as PyTorch computes them from the file's weights."""
         self.answers: dict[str, str] = {}  # the model's continuation of each of a few prompts
-        self.divergences = torch.zeros(3, dtype=torch.float64)
+        self.divergence_totals = torch.zeros(3, dtype=torch.float64)
         """Three totals over the windows scored so far: the divergence from the dense model in the runtime, that
         divergence as PyTorch computes it from the file's weights, and the number of positions."""
 
@@ -94,7 +94,7 @@ class LanguageArtifact(Artifact):
         compare each other file with this one, and so has one tensor fewer.
         """
         # A run on data that is already tokens may have no tokenizer. The model's configuration then gives the size.
-        vocabulary_size = len(self.tokenizer or ()) or self.model.config.vocab_size
+        vocabulary_size = len(self.tokenizer) if self.tokenizer else self.model.config.vocab_size
         # The None is for this file, which is not compared with itself.
         pairs = zip(statistics, [None, *comparisons], strict=True)
         return [scored_windows(sums, comparison, vocabulary_size) for sums, comparison in pairs]

@@ -76,11 +76,8 @@ class WeightsBackend(Backend, ABC):
         """Return a key that is the same for all layers that the runtime needs in one format."""
 
     @abstractmethod
-    def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
-        """Return the bytes of the file, leaving out some layers' weights and some whole blocks.
-
-        `forms` has the names of those layers, and `removed` has the numbers of those blocks.
-        """
+    def bytes_besides(self, layer_names: Collection[str], removed: Collection[int]) -> float:
+        """Return the file's bytes without these layers' weights, and without the blocks numbered in `removed`."""
 
     def together(self, names: Collection[str]) -> Iterable[list[str]]:
         """Divide layers into the sets that the runtime needs in one format."""
@@ -92,7 +89,7 @@ class WeightsBackend(Backend, ABC):
     def prepare(self, model: Any) -> None:
         """Change the dense model as the runtime needs, without changing what it computes."""
 
-    def needs_every_block(self, removed: Collection[int]) -> str | None:
+    def reason_to_keep_blocks(self, removed: Collection[int]) -> str | None:
         """Return why the runtime would misread the model without the `removed` blocks, or None if it would not."""
         return None
 
@@ -111,7 +108,7 @@ class WeightsBackend(Backend, ABC):
                 outcome.results[name] = layer.deployed().weight  # with its mask applied
         return outcome
 
-    def from_blocks(self, outcomes: BlockOutcomes | None) -> Writer:
+    def writer_from_blocks(self, outcomes: BlockOutcomes | None) -> Writer:
         """Return a writer that holds the compressed weights in `outcomes`, or the dense weights if that is None.
 
         With `outcomes`, each dense block is freed as soon as the writer has its compressed weights. A removed block is
@@ -120,7 +117,7 @@ class WeightsBackend(Backend, ABC):
         """
         stack = self.stack
         removed = outcomes.work.removed if outcomes else []
-        why_kept = self.needs_every_block(removed)
+        why_kept = self.reason_to_keep_blocks(removed)
         left_out = [] if why_kept else removed
         writer = self.writer_class(stack, self.language, stack.config_without(left_out))
         # These are the layers outside the blocks that a method may compress, such as the head.
@@ -149,7 +146,7 @@ class WeightsBackend(Backend, ABC):
         writer.add_part(outside, stack.outside, outcome(OUTSIDE))
         return writer
 
-    def _from_whole(self, model: Any) -> Writer:
+    def _writer_from_whole_model(self, model: Any) -> Writer:
         """Return a writer that holds the weights of a model that was compressed as a whole, and not block by block."""
         writer = self.writer_class(self.stack, self.language, model.config)
         # A tied parameter has several keys, and is written only under the first.
@@ -195,8 +192,10 @@ class WeightsBackend(Backend, ABC):
         """Write the file, and refuse it unless it gives back the values that were written."""
         graph = graphs["model"]
         path = folder / self.target.file_name
-        # Only a model that was compressed block by block has `outcomes`.
-        writer = self.from_blocks(graph.outcomes) if graph.outcomes else self._from_whole(graph.model)
+        if graph.outcomes:  # the model was compressed block by block
+            writer = self.writer_from_blocks(graph.outcomes)
+        else:
+            writer = self._writer_from_whole_model(graph.model)
         writer.write(path)
         return_freed_memory()
         artifact = self.open({"model": path})
