@@ -2,6 +2,8 @@
 
 One limit on the loss is common to all layers, and each is compressed as far as that limit allows. With a limit of 0.01,
 a robust layer may get 90% zeros, and a sensitive one 30%. The limit is raised until the plan compresses enough.
+
+`least_loss_within` plans in another way: it picks one of each layer's alternatives, so that the summed loss is small.
 """
 
 from bisect import bisect_right
@@ -163,7 +165,11 @@ def bits_for_size(curves: Curves, sizes: Sizes, budget: float, densities: Mappin
 
     def plan_at(loss: float) -> Widths:
         """Give each layer the fewest bits that lose at most `loss`, or its most bits if even those lose more."""
-        return {name: int(bits[max(bisect_right(losses, loss) - 1, 0)]) for name, (bits, losses) in curves.items()}
+        plan = {}
+        for name, (bits, losses) in curves.items():
+            last_within = bisect_right(losses, loss) - 1  # -1 if every point loses more
+            plan[name] = int(bits[max(last_within, 0)])
+        return plan
 
     plan = bisect(curves, plan_at, fits)
     if not fits(plan):

@@ -133,7 +133,7 @@ def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     # End k lies k steps below the peak. So the first end to clip a value is the next whole step, or `_ENDS` for none.
     first_clipping_end = steps_below_peak.add_(1).clamp_(0, _ENDS).long()
     # That gives each side of zero `_ENDS + 1` bins. Those of the positive side come second.
-    bins = (first_clipping_end + (_ENDS + 1) * is_positive).cpu()
+    bins = torch.where(is_positive, first_clipping_end + (_ENDS + 1), first_clipping_end).cpu()
     sizes = sizes.cpu().double()
     weights = weights.cpu().double()
     cpu_ends = ends.cpu().double()

@@ -5,7 +5,6 @@ which is its sum of squares. Shapes: G conv groups, O outputs per group, D input
 """
 
 from collections.abc import Callable
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -17,12 +16,12 @@ _POLISHING_PASSES = 2
 
 
 def _polish(result: Tensor, weight: Tensor, hessian: Tensor, nearest: Callable[[Tensor, int], Tensor]) -> None:
-    """Lower the output error of `result`, which is the rounded weight, in place, by coordinate descent.
+    """Lower the output error of `result`, which is the rounded weight, in place, by one pass of coordinate descent.
 
     The pass in `compensated_round` moves some error onto masked weights, which cannot take it up. This wins that part
     back. `result` and the unrounded `weight` are [G, D, O], and `nearest(values, i)` rounds to the grid of input i.
     """
-    for _, start in product(range(_POLISHING_PASSES), range(0, result.shape[1], _BLOCK)):
+    for start in range(0, result.shape[1], _BLOCK):
         block = slice(start, start + _BLOCK)
         # This is the gradient of the error for the block's inputs, up to a factor. It is updated after each change.
         gradient = hessian[:, block] @ (result - weight)
@@ -33,13 +32,13 @@ def _polish(result: Tensor, weight: Tensor, hessian: Tensor, nearest: Callable[[
             result[:, i] = rounded
 
 
-def trusted(share: Tensor) -> Tensor:
-    """Return the factor by which to scale an estimate, given the `share` of it that is signal and not noise.
+def shrinkage_factor(signal_share: Tensor) -> Tensor:
+    """Return the factor by which to scale an estimate, given the share of it that is signal and not noise.
 
     The factor is that share, limited to the range from 0 to 1, except that up to a tenth of noise is tolerated. So an
     estimate is either kept exactly as it is, or shrunk by at least a tenth.
     """
-    return share.nan_to_num(nan=0).clamp(0, 1).masked_fill(share > 0.9, 1)
+    return signal_share.nan_to_num(nan=0).clamp(0, 1).masked_fill(signal_share > 0.9, 1)
 
 
 def shrink_correlations(hessian: Tensor, rows: int) -> None:
@@ -62,7 +61,7 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     chance = (pairs * (1 + 2 / rows) - 2 * sum_of_r2 + sum_of_r4) / rows
     real_share = 1 - chance / sum_of_r2.clamp_min(1e-12)
     # Scale the whole matrix, and then put its diagonal back.
-    hessian.mul_(trusted(real_share)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
+    hessian.mul_(shrinkage_factor(real_share)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
 
 
 def compensated_round(
@@ -130,5 +129,7 @@ def compensated_round(
             result[:, i] = nearest(aim[:, 0], i)
             torch.sub(weight[:, i], result[:, i], out=errors[:, i])
     if polish:
-        _polish(result, weight, hessian.flip(1, 2), nearest)  # the flip puts the Hessian into `order`
+        hessian_in_order = hessian.flip(1, 2)
+        for _ in range(_POLISHING_PASSES):
+            _polish(result, weight, hessian_in_order, nearest)
     return result[:, order.argsort()].mT  # back to [G, O, D], in the original order

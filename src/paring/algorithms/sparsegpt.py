@@ -3,6 +3,8 @@
 A weight's columns are pruned one after the other. After each, the later columns are changed to make up for the error.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -28,7 +30,7 @@ def sparsegpt(
     factor = torch.linalg.solve_triangular(upper, torch.eye(len(hessian), device=hessian.device), upper=True)
     mask = torch.ones_like(weight, dtype=torch.bool)
     group_size = m or _BLOCK
-    block_size = _BLOCK + -_BLOCK % group_size  # rounded up to whole groups, so that none lies in two blocks
+    block_size = math.ceil(_BLOCK / group_size) * group_size  # whole groups, so that none lies in two blocks
     for start in range(0, len(weight), block_size):
         stop = min(start + block_size, len(weight))
         errors = torch.empty_like(weight[start:stop])

@@ -121,8 +121,8 @@ def fastest_within(network: Network, start: Choice, most_damage: float) -> Choic
             # The tiny terms keep the ratio defined for a step that changes neither the damage nor the time.
             best = int(((current.damage - damage + 1e-12) / (added_time + 1e-9 * current.time + 1e-30)).argmax())
         # If no step is accurate enough, this is simply the first step, which the check after the loop rejects.
-        enough = int(np.where(damage <= most_damage, time, np.inf).argmin())
-        for index in (enough, best):  # `best` comes last, so the search goes on from it
+        fastest_accurate = int(np.where(damage <= most_damage, time, np.inf).argmin())
+        for index in (fastest_accurate, best):  # `best` comes last, so the search goes on from it
             current = Choice(in_float[index], with_factors[index], float(damage[index]), float(time[index]))
             tried.append(current)
     accurate_enough = (choice for choice in tried if choice.damage <= most_damage)

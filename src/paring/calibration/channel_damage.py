@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -70,15 +70,17 @@ class _Reader:
         """Prepare to sample the layer over this number of `passes`. `Moments` sums X'X for the rows X that it gets."""
         self.layer = layer
         fan_in = layer.raw_weight[0].numel()
-        self.taps = layer.raw_weight[0, 0].numel() if fan_in > _MOST_INPUTS else 1  # 1 if the taps are not taken apart
-        positions = max(_POSITIONS_FOR_EACH_INPUT * fan_in // self.taps, _FEWEST_POSITIONS)
+        taps = layer.raw_weight[0, 0].numel()
+        self.takes_taps_apart = fan_in > _MOST_INPUTS and taps > 1
+        self.rows_per_patch = taps if self.takes_taps_apart else 1
+        positions = max(_POSITIONS_FOR_EACH_INPUT * fan_in // self.rows_per_patch, _FEWEST_POSITIONS)
         self.limit = math.ceil(positions / passes)  # the positions to sample in each pass
         self.inputs = Moments()
         self.gradients = Moments()
-        self.sensitivity: Any = 0
+        self.sensitivity: Tensor | None = None
         """G'G for the gradients G at the layer's output, or only its diagonal if there are many outputs.
 
-        It stays 0 if no gradient comes.
+        It stays None if no gradient comes.
         """
 
     def _blocks(self, rows: Tensor) -> Tensor:
@@ -87,19 +89,20 @@ class _Reader:
         If the taps are taken apart, each becomes a row of its own. Otherwise `in_parts` splits a very wide layer's
         inputs among several blocks, and leaves any other layer as it is.
         """
-        if self.taps == 1:
-            return in_parts(self.layer, rows)
-        return rows.reshape(len(rows), -1, rows.shape[2] // self.taps)
+        if self.takes_taps_apart:
+            return rows.reshape(len(rows), -1, rows.shape[2] // self.rows_per_patch)
+        return in_parts(self.layer, rows)
 
     def _rows(self, blocks: Tensor) -> Tensor:
         """Undo `_blocks`."""
-        if self.taps == 1:
-            return from_parts(self.layer, blocks)
-        return blocks.reshape(len(blocks), -1, self.taps * blocks.shape[2])
+        if self.takes_taps_apart:
+            return blocks.reshape(len(blocks), -1, self.rows_per_patch * blocks.shape[2])
+        return from_parts(self.layer, blocks)
 
     def add_input(self, x: Tensor) -> None:
         """Add a sample of the patches of `x`. A patch is the inputs from which one output position is computed."""
-        self.inputs.add(self._blocks(patches(self.layer, x.detach(), limit=math.ceil(self.limit / self.taps))))
+        sample = patches(self.layer, x.detach(), limit=math.ceil(self.limit / self.rows_per_patch))
+        self.inputs.add(self._blocks(sample))
 
     def add_gradient(self, gradient: Tensor) -> None:
         """Add the gradient at a sample of the layer's output positions to `sensitivity`."""
@@ -110,7 +113,8 @@ class _Reader:
             self.gradients.add(rows)
             self.sensitivity = self.gradients.squares
         else:
-            self.sensitivity += rows.square().sum(1)
+            diagonal = rows.square().sum(1)
+            self.sensitivity = diagonal if self.sensitivity is None else self.sensitivity + diagonal
 
     def eliminations(self, member: Member) -> list[Elimination]:
         """Return an `Elimination` for each conv group, or for each part of a wide layer.
@@ -118,6 +122,7 @@ class _Reader:
         An elimination refits the weight while inputs are removed. `member` says which of the layer's input channels
         belong to each channel of the group.
         """
+        assert self.sensitivity is not None
         layer = self.layer
         rows = as_rows(layer, layer.masked_weight()).float()  # [conv groups, outputs, inputs]
         # The sensitivity is a matrix for each conv group, or only the diagonals of those.
@@ -133,7 +138,8 @@ class _Reader:
         # A channel's first column is the start of its conv group's blocks, plus its place within that conv group.
         columns_per_conv_group = len(weights) // groups_of(layer) * block_width
         starts = channels // conv_group_size * columns_per_conv_group + channels % conv_group_size
-        tap_offsets = torch.arange(0, rows.shape[2] // self.taps, conv_group_size)  # a channel recurs for each tap
+        row_width = rows.shape[2] // self.rows_per_patch
+        tap_offsets = torch.arange(0, row_width, conv_group_size)  # a channel recurs for each tap in a row
         columns = torch.where(channels >= 0, starts + tap_offsets, -1).flatten(1)
 
         eliminations = []
@@ -147,7 +153,7 @@ class _Reader:
         """Give the layer its refitted weight and intercept, until `undo` closes."""
         layer = self.layer
         rows = self._rows(torch.stack([elimination.refitted() for elimination in eliminations]))
-        mean = self._rows(self.inputs.mean.repeat(1, self.taps, 1))
+        mean = self._rows(self.inputs.mean.repeat(1, self.rows_per_patch, 1))
         # The intercept gives back the mean output that the new weight has lost.
         shift = (as_rows(layer, layer.masked_weight()) - rows) @ mean.mT
         undo.callback(layer.write, layer.raw_weight.clone())  # puts the present weight back
@@ -230,7 +236,7 @@ class _Ranker:
                     # These are the random values that are sent backwards. An output that is not finite gets a zero.
                     noise = torch.randn(output.shape, generator=generator).to(output) * output.isfinite()
                     torch.autograd.grad(output, zero, noise, allow_unused=True)  # called only to fire the hooks
-        self.readers = {name: reader for name, reader in self.readers.items() if torch.is_tensor(reader.sensitivity)}
+        self.readers = {name: reader for name, reader in self.readers.items() if reader.sensitivity is not None}
         self.dense_outputs = self.outputs()
 
     def outputs(self) -> Tensor:

@@ -24,7 +24,7 @@ _FLOOR = 1 / 64  # a nearly silent channel is treated as if it had this share of
 _POWERS = (0.25, 0.5, 0.75, 0.9)  # with a power of 1, every channel would peak right where the grid clips new samples
 _NEGATIVE_MULTIPLIERS = (1, 2, 4)  # how many times a channel's negative peak counts
 _LEAST_GAIN = 1.2  # factors that divide the noise by less than this would only fit the sample
-_ONE_BIT = 4.0  # one more bit divides the noise by this
+_GAIN_OF_ONE_BIT = 4.0  # one more bit divides the noise by this
 
 
 @dataclass
@@ -126,11 +126,12 @@ def _best_factors(model: nn.Module, group: FactorGroup, all_statistics: Statisti
     }
     readers = [layer_at(model, name) for name in group["readers"]]
     input_quantizers = {layer.input_quantizer for layer in readers}
-    # Every reader gets the noise of the quantizers that are no reader's input. The sum starts from zeros.
-    upstream = sum((noise for quantizer, noise in noises.items() if quantizer not in input_quantizers), 0 * candidates)
+    # Every reader gets the noise of the quantizers that are no reader's input.
+    upstream_noises = [noise for quantizer, noise in noises.items() if quantizer not in input_quantizers]
+    upstream = sum(upstream_noises, start=torch.zeros_like(candidates))
     last = list(group_statistics.values())[-1]
-    # Each candidate's total starts at zero. If no layer reads the group, the noise in its last tensor counts instead.
-    totals = 0 * candidates[:, 0] if readers else _noise_in_channels(upstream, last.squares)
+    # There is a total for each candidate. If no layer reads the group, the noise in its last tensor counts instead.
+    totals = candidates.new_zeros(len(candidates)) if readers else _noise_in_channels(upstream, last.squares)
     for layer in readers:
         source: Any = layer.input_quantizer  # it need not be one of the group's quantizers
         noise = upstream + noises.get(source, 0)
@@ -160,8 +161,9 @@ def equalise(model: nn.Module, statistics: Statistics) -> None:
     """
     groups = placement_of(model).get("factor_groups", ())
     best = [_best_factors(model, group, statistics) for group in groups]
-    # A declined group's gain reads 1. But only a group that had factors is declined, so the network was found uneven.
-    is_uneven = any(group.get("declined") for group in groups) or any(gain >= _ONE_BIT for _, gain in best)
+    # A declined group's gain is given as 1, but it still shows that the network is uneven: only a group that once had
+    # factors can be declined.
+    is_uneven = any(group.get("declined") for group in groups) or any(gain >= _GAIN_OF_ONE_BIT for _, gain in best)
     for group, (factors, gain) in zip(groups, best, strict=True):
         if not (is_uneven and gain > _LEAST_GAIN):
             factors = torch.ones_like(factors)

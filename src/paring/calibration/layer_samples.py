@@ -49,9 +49,9 @@ class _Branch(TorchFunctionMode):
         self.value = output
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        others = [operand for operand in args if operand is not self.value]
-        reads_value = self.value is not None and len(others) < len(args)
+        reads_value = self.value is not None and any(operand is self.value for operand in args)
         if reads_value and func.__name__ in ("add", "add_"):
+            others = [operand for operand in args if operand is not self.value]
             self.shortcut = filled(others[0])
             raise Stop  # the `Walker` catches this, and ends the pass
         result = func(*args, **(kwargs or {}))

@@ -44,6 +44,10 @@ class Moments:
         self.count += count
 
     @property
+    def has_outputs(self) -> bool:
+        return isinstance(self.products, Tensor)
+
+    @property
     def hessian(self) -> Tensor:
         """The mean of x x' over the rows, as [groups, inputs, inputs]."""
         return self.squares / self.count

@@ -126,10 +126,11 @@ def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
 def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
     """Return the layer's outputs at the positions that `patches` takes, as [G, P, O / G]."""
     # Cut off a transposed conv's output padding, for which `patches` has no positions. Without that padding, an axis
-    # has a multiple of the stride plus `1 + margin - pad` positions, so the remainder below is the padding.
+    # has a multiple of the stride plus `1 + margin - pad` positions.
     if getattr(layer, "transposed", False):
         for axis, (stride, margin, pad) in enumerate(zip(layer.stride, _margins(layer), layer.padding, strict=True), 2):
-            y = y.narrow(axis, 0, y.shape[axis] - (y.shape[axis] - 1 - margin + pad) % stride)
+            output_padding = (y.shape[axis] - (1 + margin - pad)) % stride
+            y = y.narrow(axis, 0, y.shape[axis] - output_padding)
     view = y.movedim(1, -1) if isinstance(layer, _ConvNd) else y.reshape(-1, y.shape[-1])
     rows = _sample(layer, view, leading=view.dim() - 1, limit=limit)  # [P, O]
     return torch.unflatten(rows, -1, (groups_of(layer), -1)).movedim(1, 0)

@@ -1,4 +1,4 @@
-"""Setting quantizers' ranges from data.
+"""Calibrating a quantized model: setting its quantizers' ranges, zero points and factors from data.
 
 A range is the magnitude that a quantizer's highest level stands for, so its scale is the range divided by that level.
 Some tensors also get "factors", one for each channel, by which they are divided to even out their channels' ranges.
@@ -81,13 +81,14 @@ class _Record:
             if count <= _MOST_PER_BATCH
             else torch.randint(count, (_MOST_PER_BATCH,), generator=self.generator)
         )
-        index = torch.unravel_index(picks.to(x.device), x.shape)  # [0] has each pick's batch item, and [1] its channel
+        index = torch.unravel_index(picks.to(x.device), x.shape)
+        batch_items, channels = index[:2]
         values = quantizer.clamped(x[index]).float()
         energies = torch.ones_like(values)
         if self.method == "relative":
             norms = torch.linalg.vector_norm(x, dim=tuple(range(1, x.dim())), dtype=torch.float32)
-            energies = (norms.square() / x[0].numel())[index[0]]
-        self.samples.append(self._thinned(torch.stack([values, energies, index[1].float()], 1), self.stride))
+            energies = (norms.square() / x[0].numel())[batch_items]
+        self.samples.append(self._thinned(torch.stack([values, energies, channels.float()], 1), self.stride))
         self.rows_held += len(self.samples[-1])
         if self.rows_held > _MOST_SAMPLES:
             self.samples = [self._thinned(torch.cat(self.samples), stride=2)]

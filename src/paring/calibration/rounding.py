@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.algorithms.rounding import compensated_round, shrink_correlations, trusted
+from paring.algorithms.rounding import compensated_round, shrink_correlations, shrinkage_factor
 from paring.calibration.moments import Moments
 from paring.calibration.patches import FINE_BITS, as_rows, from_parts, from_rows, in_parts, patches
 from paring.calibration.ranges import RangeMethod, set_ranges
@@ -42,32 +42,35 @@ from paring.system.progress import Progress, counted
 # A layer's Hessian is taken from a sample of its output positions. These set the size of that sample.
 _POSITIONS_FOR_EACH_INPUT = 4
 _FEWEST_POSITIONS = 8192
-_POSITIONS_OF_A_BATCH = 1 << 14  # used if the number of batches is not known
+_DEFAULT_POSITIONS_PER_BATCH = 1 << 14  # used if the number of batches is not known
 _FEWEST_DEPTHWISE_POSITIONS = 1024  # each channel has a Hessian of its own, of only 9 to 49 inputs
-_HELD_VALUES = 1 << 26  # the most values that the Hessians of all layers may have together, to be held at once
+_MOST_HESSIAN_VALUES = 1 << 26  # the most values that the Hessians of all layers may have together, to be held at once
 
 
-def _roundable(model: nn.Module, *, calibrated: bool = True) -> list[CompressedLayer]:
+def _roundable(model: nn.Module, *, needs_ranges: bool = True) -> list[CompressedLayer]:
     """Return the layers whose weights can be rounded with error compensation.
 
-    A weight that is shared, computed or used by its parent is left out, so its quantizer rounds it to nearest. Unless
-    `calibrated` is False, the weight quantizers must have their ranges already.
+    A weight that is shared, computed or used by its parent is left out, so its quantizer rounds it to nearest. With
+    `needs_ranges`, the weight quantizers must be calibrated already.
     """
     layers = make_compressible(model).values()
     for layer in layers:
         quantizer = layer.weight_quantizer
-        # Under any other rule, the scale follows the weight, and so would move when the weight is rounded.
-        if quantizer and (quantizer.rule not in ("fixed", "learned") or (calibrated and not quantizer.calibrated)):
+        if quantizer is None:
+            continue
+        scale_follows_weight = quantizer.rule not in ("fixed", "learned")  # it would move when the weight is rounded
+        lacks_range = needs_ranges and not quantizer.calibrated
+        if scale_follows_weight or lacks_range:
             raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
     refittable = set(refittable_layers(model).values())
     return [layer for layer in layers if layer.weight_quantizer and layer in refittable]
 
 
-def _positions_per_batch(layer: CompressedLayer, batches: int) -> int:
-    """Return how many positions of each batch go into the layer's Hessian, if there are that many `batches`."""
+def _positions_per_batch(layer: CompressedLayer, batch_count: int) -> int:
+    """Return how many positions of each batch go into the layer's Hessian."""
     depthwise = layer.raw_weight.shape[1] == 1 and groups_of(layer) > 1
     fewest = _FEWEST_DEPTHWISE_POSITIONS if depthwise else _FEWEST_POSITIONS
-    return math.ceil(max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) / max(batches, 1))
+    return math.ceil(max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) / max(batch_count, 1))
 
 
 def _round(layer: CompressedLayer, moments: Moments, damping: float, *, polish: bool) -> None:
@@ -134,7 +137,7 @@ class _LayerInputs:
             total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
             self.sums[x.shape[1:]] = total + over_batch(torch.sum, x.float())[None], count + len(x)
 
-    def settle(self, damping: float, *, polish: bool) -> None:
+    def round_and_correct(self, damping: float, *, polish: bool) -> None:
         """Round the layer's weight if `rounding` is set, and correct its bias if `bias_correction` is."""
         layer = self.layer
         with in_float(layer):
@@ -179,8 +182,8 @@ class _LayerInputs:
             return 1.0
         sum_of_squares = self.moments.squares.diagonal(dim1=1, dim2=2).sum()
         # If the inputs were pure noise, the square of their sum would be about the sum of their squares, giving 0.
-        # `trusted` limits the share to the range from 0 to 1.
-        return float(trusted(1 - sum_of_squares / total.square().sum()))
+        signal_share = 1 - sum_of_squares / total.square().sum()
+        return float(shrinkage_factor(signal_share))
 
 
 def rounds_in_one_pass(model: nn.Module) -> bool:
@@ -190,11 +193,12 @@ def rounds_in_one_pass(model: nn.Module) -> bool:
     Hessians must be small enough to hold at once.
     """
     hessian_values = 0
-    for layer in _roundable(model, calibrated=False):
+    for layer in _roundable(model, needs_ranges=False):
         # Splitting a single row of the weight shows how many Hessians the layer has, and how wide they are.
         parts, _, width = in_parts(layer, as_rows(layer, layer.raw_weight)[:, :1]).shape
         hessian_values += parts * width**2
-    return hessian_values <= _HELD_VALUES and all(quantizer.bits >= FINE_BITS for quantizer in quantizers_of(model))
+    hessians_fit = hessian_values <= _MOST_HESSIAN_VALUES
+    return hessians_fit and all(quantizer.bits >= FINE_BITS for quantizer in quantizers_of(model))
 
 
 @dataclass(eq=False)
@@ -211,7 +215,7 @@ class OnePassRounding:
     collectors: dict[CompressedLayer, _LayerInputs] = field(default_factory=dict)
 
     def __call__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
-        layers = _roundable(model, calibrated=False)
+        layers = _roundable(model, needs_ranges=False)
         new_collectors = {
             layer: _LayerInputs(layer, _positions_per_batch(layer, len(batches)), self.bias_correction)
             for layer in layers
@@ -223,7 +227,7 @@ class OnePassRounding:
         set_ranges(model, batches, self.method, self.percentile, averaged=False, watch=watch)
         with evaluating(model):
             for layer in counted(layers, "Rounding weights"):
-                self.collectors[layer].settle(damping=0.01, polish=layer.mask is not None)
+                self.collectors[layer].round_and_correct(damping=0.01, polish=layer.mask is not None)
 
 
 def round_weights(
@@ -236,13 +240,14 @@ def round_weights(
     """
     model = uncompiled(model)
     batches = model_inputs(model, batches)
-    collectors = {layer: _LayerInputs(layer, _POSITIONS_OF_A_BATCH, bias_correction) for layer in _roundable(model)}
+    layers = _roundable(model)
+    collectors = {layer: _LayerInputs(layer, _DEFAULT_POSITIONS_PER_BATCH, bias_correction) for layer in layers}
     with evaluating(model):
         with hooked(collectors, before=True, with_kwargs=True):
             for inputs in batches:
                 call(model, inputs)
         for collector in counted(collectors.values(), "Rounding weights"):
-            collector.settle(damping, polish=True)
+            collector.round_and_correct(damping, polish=True)
 
 
 def round_in_turn(
@@ -271,4 +276,4 @@ def round_in_turn(
                 if not layer_call.kwargs.get("quantized"):  # the keyword says that the caller has rounded the input
                     x = layer.quantized_input(x)
                 collector.add(x)
-            collector.settle(damping, polish=layer.mask is not None)
+            collector.round_and_correct(damping, polish=layer.mask is not None)

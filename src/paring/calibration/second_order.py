@@ -1,4 +1,7 @@
-"""One-shot second-order pruning of a whole model, layer by layer, towards the dense model's outputs.
+"""Pruning and refitting a model layer by layer, without training, so that it keeps the dense model's outputs.
+
+`prune_obs` chooses masks by second-order information, in the manner of Optimal Brain Surgeon (OBS). `refit_for_cuts`
+and `refit_towards` make up for channels or layers that other code removes.
 
 To "refit" a layer is to choose its remaining weights by least squares, so that its outputs Y change as little as
 possible on sampled inputs X. That needs only the means of X'X (`hessian`) and of Y'X (`cross`).

@@ -47,31 +47,31 @@ def _candidates(peaks: Tensor, weight: Tensor) -> Tensor:
     return candidates / candidates.log().mean(1, keepdim=True).exp()
 
 
-def weight_noise(weight: Tensor, squares: Tensor, candidates: Tensor, levels: int) -> Tensor:
+def weight_noise(weight: Tensor, squares: Tensor, candidates: Tensor, weight_high: int) -> Tensor:
     """Return the noise that rounding `weight` [outputs, inputs] leaves in the outputs, for each row of factors.
 
-    `squares` has the mean square of each input channel, and `levels` is the weights' highest level.
+    `squares` has the mean square of each input channel, and `weight_high` is the weights' highest level.
     """
-    steps = torch.stack([(weight * factors).abs().amax(1) / levels for factors in candidates])
+    steps = torch.stack([(weight * factors).abs().amax(1) / weight_high for factors in candidates])
     # `steps` is [candidates, outputs]. Each weight's noise is multiplied by the mean square of its divided input.
     return steps.square().sum(1) / 12 * (squares / candidates**2).sum(1)
 
 
 def best_factors(
-    peaks: Tensor, squares: Tensor, weight: Tensor, input_levels: int, weight_levels: int, errors: Tensor | None = None
+    peaks: Tensor, squares: Tensor, weight: Tensor, input_steps: int, weight_high: int, errors: Tensor | None = None
 ) -> Tensor:
     """Return the candidate with which the two grids add the least noise to the output.
 
     `peaks` is [2, channels]: the input's largest magnitudes below and above zero. `squares` has each channel's mean
     square. `errors` is [candidates, channels]: the measured mean squared error of rounding the input. If it is not
-    given, that error is taken to be scale^2 / 12. `input_levels` counts the steps of the input's grid from end to end,
-    and `weight_levels` is the weights' highest level.
+    given, that error is taken to be scale^2 / 12. `input_steps` counts the steps of the input's grid from end to end,
+    and `weight_high` is the weights' highest level.
     """
     candidates = _candidates(peaks, weight)
     if errors is None:
         widths = (peaks / candidates[:, None]).amax(2).sum(1, keepdim=True)  # of each candidate's grid, from end to end
-        errors = (widths / input_levels * candidates).square() / 12
-    from_weights = _WEIGHT_HARM * weight_noise(weight, squares, candidates, weight_levels)
+        errors = (widths / input_steps * candidates).square() / 12
+    from_weights = _WEIGHT_HARM * weight_noise(weight, squares, candidates, weight_high)
     # An input's error reaches the output through the weights that read it.
     return candidates[int((errors @ weight.square().sum(0) + from_weights).argmin())]
 
@@ -96,8 +96,8 @@ class _InputCollector:
         self.layer = layer
         self.factors = layer.smoothing.fill_(1)
         self.quantizer = layer.input_quantizer
-        self.input_levels = 2**self.quantizer.bits - 1
-        self.weight_levels = layer.weight_quantizer.bounds[1]
+        self.input_steps = 2**self.quantizer.bits - 1
+        self.weight_high = layer.weight_quantizer.bounds[1]
         self.grids: list[tuple[Tensor, float, float]] = []  # empty until `start_measuring`
 
     def weight(self) -> Tensor:
@@ -109,7 +109,7 @@ class _InputCollector:
         if self.peaks.isfinite().all() and self.peaks.any():
             for factors in _candidates(self.peaks, self.weight()):
                 below, above = (self.peaks / factors).amax(1).tolist()
-                scale = (below + above) / self.input_levels
+                scale = (below + above) / self.input_steps
                 self.grids.append((scale * factors, -below / scale, above / scale))
 
     def __call__(self, module: nn.Module, args: object, x: Tensor) -> None:
@@ -134,12 +134,12 @@ class _InputCollector:
             self.errors = self.errors + torch.stack(errors)
             self.rows_tried += len(part)
 
-    def settle(self) -> None:
+    def set_factors(self) -> None:
         """Give the layer the best factors, unless it did not run or saw values that are not finite."""
         if self.rows_seen and self.peaks.isfinite().all():
             errors = self.errors / self.rows_tried if self.rows_tried else None
             factors = best_factors(
-                self.peaks, self.squares / self.rows_seen, self.weight(), self.input_levels, self.weight_levels, errors
+                self.peaks, self.squares / self.rows_seen, self.weight(), self.input_steps, self.weight_high, errors
             )
             self.factors.copy_(factors)
 
@@ -167,4 +167,4 @@ def smooth(model: nn.Module, batches: Sequence[Inputs]) -> None:
         for inputs in islice(batches, held_out):
             call(model, inputs)
     for collector in collectors:
-        collector.settle()
+        collector.set_factors()

@@ -42,7 +42,7 @@ def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantize
     for key, sides, result in integer_operators(model):
         quantizers = [*sides, result]
         narrowest = min((peaks[side] for side in sides if peaks[side] > 0), default=math.inf)
-        # These tensors have far larger peaks than the narrowest side. The `not` makes a peak of NaN count too.
+        # These tensors have far larger peaks than the narrowest side. Unlike `>`, `not <=` is true for a peak of NaN.
         wide = [quantizer for quantizer in quantizers if not peaks[quantizer] <= _DOUBTFUL * narrowest]
         # A side would round to zero, or there is no finite grid at all.
         is_lossy = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in quantizers)
@@ -50,7 +50,7 @@ def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantize
         # If a side has been left in float (`floating`), the operator stays in float too. An add with a wide tensor is
         # the exception, and is judged by its own error.
         follows_float = any(side.floating for side in sides) and (has_one_side or not wide)
-        is_doubtful = wide and not has_one_side
+        is_doubtful = bool(wide) and not has_one_side
         stays_float = is_lossy or follows_float
         if is_doubtful and not stays_float:
             stays_float = _output_error(model, [*wide, result], example) > _TOLERATED

@@ -70,9 +70,13 @@ class GgmlType(Format):
     """About how far apart the levels are."""
 
     @property
+    def is_k_type(self) -> bool:
+        return self.scale_bits > 0
+
+    @property
     def block(self) -> int:
         """Return the number of weights in a block."""
-        return K_BLOCK if self.scale_bits else BLOCK
+        return K_BLOCK if self.is_k_type else BLOCK
 
     @property
     def has_offsets(self) -> bool:
@@ -136,18 +140,19 @@ class GgmlType(Format):
         numbers on either side of the nearest one are tried too.
         """
         wanted = self._unrounded_fit(weight, costs)
-        if not self.scale_bits:
+        if not self.is_k_type:
             return {"scales": self.stored(wanted["scales"])}
         # The multipliers run from `least` to `most`. They are signed, unless the type has offsets.
         least = 0 if self.has_offsets else -(1 << (self.scale_bits - 1))
         most = least + (1 << self.scale_bits) - 1
+        largest_multiplier = most if self.has_offsets else least  # by magnitude
         groups_per_block = self.block // self.group
         units = {}  # each block's float16 scale, and any offset
         candidates: list[Parts] = [{}]  # grows to every combination of the tried multipliers of scales and offsets
         for key, values in wanted.items():
-            # A block's value of the largest magnitude gets the multiplier of the largest magnitude. That is `least`,
-            # or `most` if the multipliers are unsigned and `least` is 0.
-            units[key] = self.stored(_extreme(values.reshape(len(weight), -1, groups_per_block)) / (least or most))
+            # A block's value of the largest magnitude gets the largest multiplier.
+            by_block = values.reshape(len(weight), -1, groups_per_block)
+            units[key] = self.stored(_extreme(by_block) / largest_multiplier)
             unit = units[key].repeat_interleave(groups_per_block, 1)
             nearest = (values / unit.where(unit != 0, 1)).round()
             tried = [(nearest + step).clamp(least, most) for step in (0, -1, 1)]

@@ -1,4 +1,4 @@
-"""Masks that remove single weights or blocks by score. True means kept."""
+"""Unstructured sparsity: measuring it, and making masks that remove single weights or blocks. True means kept."""
 
 from collections.abc import Sequence
 
@@ -52,7 +52,8 @@ def _flat_scores(scores: Sequence[Tensor]) -> Tensor:
     if flat.isnan().any():
         raise ParingError("cannot rank weights that contain NaN")
     for part in flat.split([score.numel() for score in scores]):
-        part[len(part) - 1 - part.flip(0).argmax()] = torch.inf  # the last one, if several are highest
+        last_highest = len(part) - 1 - part.flip(0).argmax()  # of several that tie, `argmax` alone gives the first
+        part[last_highest] = torch.inf
     return flat
 
 
@@ -118,5 +119,7 @@ def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int])
     wanted = round(sparsity * int(counts.sum()))
     # A block stays if the weights of the blocks before it, plus half of its own, are more than the `wanted` number to
     # remove. Both sides of the comparison are doubled, so that they stay whole numbers.
-    keep[order] = 2 * counts[order].cumsum(0) - counts[order] > 2 * wanted
+    own_weights = counts[order]
+    weights_before = own_weights.cumsum(0) - own_weights
+    keep[order] = 2 * weights_before + own_weights > 2 * wanted
     return [_expand(mask, block, score) for mask, score in zip(_split_as(keep, means), scores, strict=True)]

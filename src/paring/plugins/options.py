@@ -1,4 +1,7 @@
-"""A method's options are declared once. Its config schema, its keywords and its table in the docs follow from that."""
+"""Declaring the options of a method or a task, and checking values against a schema.
+
+The options are declared once. The config's schema, the keywords in Python and the docs are derived from them.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields, replace

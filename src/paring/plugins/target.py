@@ -87,7 +87,7 @@ class Target:
 
     @property
     def home(self) -> str:
-        """Its backend's import path, or the module of a backend that is given as a class."""
+        """Where the target is defined: its backend's import path, or the module of a backend that is a class."""
         return self.backend if isinstance(self.backend, str) else self.backend.__module__
 
     def file_for(self, graph: str) -> str:

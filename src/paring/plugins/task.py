@@ -21,6 +21,7 @@ class Task:
     Its main fields are these:
     - `handler` is a `TaskHandler`, or its import path, so that a config can be checked without torch.
     - `metrics` are the names that `task.metric` takes, with the default first.
+    - `options` is the class that declares the task's keys in the config.
     - `labels` is the form in which the labels are read. With `usual`, `task=auto` chooses this task for labels of that
       form.
     - `data_kind` is a choice of `data=` that is for this task alone, as `data=text` is for a language model.

@@ -66,7 +66,7 @@ class Search(TypedDict):
     max_drop: float
     minutes: float  # the time that the search may take
     command: str
-    record: Mapping[str, Any]
+    record: Mapping[str, Any]  # the search as it was asked for, with its config and its overrides
     status: Literal["running", "interrupted", "finished"]
     seconds: float
     """The time spent since the baseline was ready."""

@@ -1,4 +1,7 @@
-"""Reading class scores, whether a sample has one set of them, or a set for each of its tokens or pixels."""
+"""Finding a model's class scores or predicted values in its output, checking them, and pairing them with targets.
+
+A sample may have one set of class scores, or a set for each of its tokens or pixels. Each of those is a "position".
+"""
 
 from typing import Any
 

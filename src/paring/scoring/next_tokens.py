@@ -33,20 +33,18 @@ class Scored:
 
     It is None if this window was scored by the reference model itself.
     """
-    tokens: int
-    """The size of the vocabulary."""
+    vocabulary_size: int
 
 
-def scored_windows(statistics: Tensor, comparisons: Tensor | None, tokens: int) -> list[Scored]:
+def scored_windows(statistics: Tensor, comparisons: Tensor | None, vocabulary_size: int) -> list[Scored]:
     """Return a `Scored` for each window, from its row of `statistics` and its row of `comparisons`.
 
-    Both are [windows, 3]. The reference model's own windows have no `comparisons`, and a divergence of zero. `tokens`
-    is the size of the vocabulary.
+    Both are [windows, 3]. The reference model's own windows have no `comparisons`, and a divergence of zero.
     """
     if comparisons is None:
-        return [Scored([*window_sums, 0.0], None, tokens) for window_sums in statistics.tolist()]
+        return [Scored([*window_sums, 0.0], None, vocabulary_size) for window_sums in statistics.tolist()]
     return [
-        Scored([*window_sums, divergence], [same, divergence, count], tokens)
+        Scored([*window_sums, divergence], [same, divergence, count], vocabulary_size)
         for window_sums, (same, divergence, count) in zip(statistics.tolist(), comparisons.tolist(), strict=True)
     ]
 
@@ -91,5 +89,5 @@ class NextTokenScorer(ClassScorer):
     def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return 1 minus the ratio of the model's loss to the loss of guessing every token with equal probability."""
         first = next(iter(outputs))
-        vocabulary_size = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]
+        vocabulary_size = first.vocabulary_size if isinstance(first, Scored) else logits_of(first).shape[-1]
         return 1 - evaluate(self, outputs, targets)["loss"] / math.log(vocabulary_size)

@@ -49,9 +49,9 @@ def _jackknife(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> tuple[
     """
     block_size = math.ceil(sum(map(len, targets)) / getattr(task, "most_blocks", _MOST_BLOCKS))
     blocks: list[Any] = []  # the statistics of each block
-    samples_in_last_block = block_size  # as if a block were full, so that the first part starts a new one
+    samples_in_last_block = 0
     for output, target in _parts(outputs, targets, block_size):
-        if samples_in_last_block >= block_size:
+        if not blocks or samples_in_last_block >= block_size:
             blocks.append(0)  # the start of the new block's sum
             samples_in_last_block = 0
         blocks[-1] += task.statistics(output, target).cpu().double()

@@ -83,8 +83,9 @@ class Scorer(ABC):
 
         A rank that has run out of batches uses it to keep in step with the other ranks.
         """
-        # The label -1 is never scored. Nor is a `Targets`, the wrapper of any other form of target, of no samples.
-        return Targets(target.value, count=0) if isinstance(target, Targets) else torch.full_like(target, -1)
+        if isinstance(target, Targets):  # this wraps any target that is not one tensor, and counts its samples
+            return Targets(target.value, count=0)
+        return torch.full_like(target, -1)  # the label -1 is never scored
 
     def class_scores(self, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:
         """Return each class's own score, if the task has such scores."""

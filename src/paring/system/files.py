@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and reading the ones that people type."""
+"""Writing files whole or not at all, and reading and checking text, JSON and YAML files."""
 
 import codecs
 import json
@@ -76,8 +76,8 @@ def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
     """Read UTF-8, or UTF-16 with a byte-order mark (which PowerShell writes)."""
     try:
         with path.open("rb") as stream:
-            # One byte more than the limit shows whether the file is over it. A pipe reports its size as 0.
-            raw = stream.read(min(most_bytes, os.fstat(stream.fileno()).st_size or MAX_BYTES) + 1)
+            size = os.fstat(stream.fileno()).st_size or MAX_BYTES  # a pipe reports its size as 0
+            raw = stream.read(min(most_bytes, size) + 1)  # one byte more shows whether the file is over the limit
         if len(raw) > most_bytes:
             raise ParingError(f"{path} is over the limit of {most_bytes // 2**20} MB for a text file")
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

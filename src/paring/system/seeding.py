@@ -1,4 +1,7 @@
-"""Seeding random generators from a position in a run, such as (run seed, epoch, batch), given as `parts`."""
+"""Seeding the random generators, and restoring their states.
+
+A seed is derived from `parts`, which name a position in a run, such as (run seed, epoch, batch).
+"""
 
 import hashlib
 import random

@@ -28,10 +28,9 @@ def import_callable(path: str, key: str) -> UserFunction:
         except SyntaxError as error:
             raise ParingError(f"{key}={path}: line {error.lineno} of {error.filename}: {error.msg}") from error
         except ModuleNotFoundError as error:
-            # If what is missing is neither `name` nor a package above it, the module exists and its own import failed.
-            if not f"{name}.".startswith(f"{error.name}."):
-                raise ParingError(f"{key}={path}: importing {name} needs {error.name}") from error
-            continue  # there is no such module, so try a shorter name
+            if error.name == name or name.startswith(f"{error.name}."):
+                continue  # the module or a package above it is missing, so try a shorter name
+            raise ParingError(f"{key}={path}: importing {name} needs {error.name}") from error
         for attribute in parts[module_parts:]:
             found = getattr(found, attribute, None)
         if callable(found):

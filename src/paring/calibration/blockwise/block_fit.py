@@ -30,7 +30,7 @@ from paring.graph.trees import NamedTensors
 _GroupStats = tuple[Sequence[str], LayerStats | None]
 """The names of the layers that share an input, and the stats of that input, or None if it was not measured."""
 _LEAST_EXPERT_DAMPING = 4.0  # the lowest `sample_damping` for an expert, since an expert sees few tokens
-_PRUNED_RATE = 0.005  # the learning rate of kept weights, as a share of their row's root mean square
+_KEPT_WEIGHT_RATE = 0.005  # the learning rate of kept weights, as a share of their row's root mean square
 _SCALE_RATE = 0.001  # the learning rate of scales, as a share of each scale
 
 
@@ -43,7 +43,7 @@ def assign(block: Block, results: Mapping[str, Result]) -> None:
 
 
 def _routed_stats(
-    routed: Sequence[Any], number: int, fit: FitSettings, dense_and_current: Sequence[Expert] = ()
+    routed: Sequence[Any], number: int, fit: FitSettings, dense_and_current: tuple[Expert, Expert] | None = None
 ) -> LayerStats | None:
     """Return the stats of the input of expert `number`, or None if no token is routed to it.
 
@@ -57,8 +57,10 @@ def _routed_stats(
         x = states[tokens]
         share = shares[tokens, slots, None]
         error = None
-        if dense_and_current:
-            dense_x, x = [expert.inner(x) for expert in dense_and_current]  # what its first two layers give
+        if dense_and_current is not None:
+            dense, current = dense_and_current
+            dense_x = dense.inner(x)  # what the expert's first two layers give
+            x = current.inner(x)
             if fit.aimed:
                 error = ((dense_x - x) * share)[None]
         moments.add((x * share)[None], error)  # `[None]` adds the axis for conv groups that `Moments` expects
@@ -142,7 +144,7 @@ class BlockFit:
                 x = x * emphasis
                 error = error * emphasis
             moments.add(x[None], error[None])
-        return LayerStats.of(moments, fit.sample_damping, fit.damping, of_outputs=is_lone_writer)
+        return LayerStats.of(moments, fit.sample_damping, fit.damping, is_output_error=is_lone_writer)
 
     def _expert_stats(self, fit: FitSettings) -> Iterator[_GroupStats]:
         """Yield the stats of each expert's layers, from the tokens that the router sends it, weighted by their shares.
@@ -164,7 +166,7 @@ class BlockFit:
                 name = f"{path}.{number}"
                 # The caller compresses the first two layers before it asks for the stats of the third.
                 yield [f"{name}.gate_proj", f"{name}.up_proj"], _routed_stats(routed, number, fit)
-                yield [f"{name}.down_proj"], _routed_stats(routed, number, fit, [dense, expert])
+                yield [f"{name}.down_proj"], _routed_stats(routed, number, fit, (dense, expert))
 
     def _groups_in_turn(self, names: Collection[str], fit: FitSettings) -> Iterator[_GroupStats]:
         """Yield each group that has one of the layers in `names`, with its stats.
@@ -209,7 +211,7 @@ class BlockFit:
         self.outcome.patterns |= work.patterns
         if fit.aimed and fit.epochs:
             tunables = {name: _tunable_weight(self._weight(name).clone()) for name in work.prunings}
-            self._tune(tunables, fit, _PRUNED_RATE)
+            self._tune(tunables, fit, _KEPT_WEIGHT_RATE)
             self._apply_results({name: weight_for(change) for name, (change, weight_for) in tunables.items()})
 
     def _round(self, work: Work) -> None:

@@ -61,5 +61,5 @@ def absorb(block: Block, removed: Sequence[Block], inputs: States) -> NamedTenso
         # The fit predicts, from the last layer's inputs, what the removed blocks would have added.
         missing = (target - recorded.output).flatten(0, -2)
         moments.add((recorded.inputs[last] * emphasis)[None], (missing * emphasis)[None])
-    stats = LayerStats.of(moments, _SAMPLE_DAMPING, of_outputs=True)
+    stats = LayerStats.of(moments, _SAMPLE_DAMPING, is_output_error=True)
     return {last: stats.corrected(weight)}  # the weight plus the least-squares fit of `missing`

@@ -44,19 +44,21 @@ class LayerStats:
 
     If it is None, the new weight only has to give the outputs that the old one gives on the same inputs.
     """
-    of_outputs: bool = False
+    is_output_error: bool = False
     """Whether E is the error of the layer's outputs, and not that of its inputs."""
 
     @classmethod
-    def of(cls, moments: Moments, sample_damping: float, damping: float = DAMPING, *, of_outputs: bool = False) -> Self:
+    def of(
+        cls, moments: Moments, sample_damping: float, damping: float = DAMPING, *, is_output_error: bool = False
+    ) -> Self:
         """Return the stats of these moments. Any outputs that were added to the moments are taken as the error E.
 
         Few tokens show correlations that are not there, so `sample_damping` * inputs / tokens is added to `damping`.
         """
         hessian = moments.hessian[0]
-        # `products` becomes a tensor only once outputs have been added to the moments.
-        cross = moments.cross[0] if torch.is_tensor(moments.products) else None
-        return cls(hessian, damping + sample_damping * len(hessian) / moments.count, moments.count, cross, of_outputs)
+        cross = moments.cross[0] if moments.has_outputs else None
+        total_damping = damping + sample_damping * len(hessian) / moments.count
+        return cls(hessian, total_damping, moments.count, cross, is_output_error)
 
     @cached_property
     def reconstruction(self) -> Reconstruction:
@@ -73,17 +75,19 @@ class LayerStats:
         """The lower Cholesky factor of the damped Hessian."""
         return torch.linalg.cholesky(self.damped)  # type: ignore[no-any-return]
 
-    def missed(self, weight: Tensor) -> Tensor:
+    def residual_cross(self, weight: Tensor) -> Tensor:
         """Return the mean of (Y - X W')' X, which says how the weight W misses the outputs Y that the fit aims at."""
         assert self.cross is not None
-        return self.cross if self.of_outputs else weight @ self.cross  # the weight maps input errors to output errors
+        if self.is_output_error:
+            return self.cross
+        return weight @ self.cross  # the weight maps input errors to output errors
 
     def corrected(self, weight: Tensor) -> Tensor:
         """Return the weight, changed by least squares to make up for what it misses."""
-        return weight + torch.cholesky_solve(self.missed(weight).T, self.factor).T
+        return weight + torch.cholesky_solve(self.residual_cross(weight).T, self.factor).T
 
     @cached_property
-    def uncompensated(self) -> Tensor:
+    def input_costs(self) -> Tensor:
         """Return the cost of an error in each input's weight, once the inputs rounded later have made up for it.
 
         In GPTQ, those costs are the squared diagonal of the Cholesky factor, with the inputs in reverse order.
@@ -133,7 +137,7 @@ class Pruning:
             return sparsegpt(weight, stats.hessian, self.mask, group_size, stats.damping)[0] * kept
         cross = weight @ stats.hessian  # the mean of Y'X, for the outputs Y that the solver is to reproduce
         if stats.cross is not None:
-            cross += stats.missed(weight)
+            cross += stats.residual_cross(weight)
         sparse, _ = stats.reconstruction.solve(
             weight[None], cross[None], lambda scores: (self.mask(scores[0] * kept) & kept)[None], self.iterations
         )
@@ -155,7 +159,7 @@ class Rounding:
 
     def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None) -> Coded:
         """Return the rounded weight. Pruned weights, for which the mask `kept` is false, stay zero."""
-        # First make up for the error E, if the stats have one. A pruned weight is left out, as it would lose its zeros.
+        # First make up for the error E, if the stats have one. A pruned layer skips this, as it would lose its zeros.
         if stats is not None and stats.cross is not None and kept.all():
             weight = stats.corrected(weight)
         # `costs` says how much an error counts for each input. `parts` are the format's scales, and any offsets.
@@ -185,7 +189,7 @@ class Rounding:
             kept[None],
             damping=damping,
             low=spread(grid.low),
-            # Polishing is a further pass, which lowers the remaining error by coordinate descent. A pruned weight
+            # Polishing is a further pass, which lowers the remaining error by coordinate descent. A pruned layer
             # always gets it, to win back the error that was moved onto its zeros.
             polish=self.rule == "sequential" or not kept.all(),
             rounding=self.form.nearest,

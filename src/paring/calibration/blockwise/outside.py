@@ -20,7 +20,7 @@ from paring.system.progress import Progress, counted
 _VALUES_AT_ONCE = 1 << 23  # an embedding or a head is rounded in pieces of this many weights
 # A tied head shares its weight with the embedding. To account for that second use, this share of the mean of its
 # Hessian's diagonal is added to each entry of the diagonal.
-_AS_EMBEDDING = 0.1
+_TIED_HEAD_DAMPING = 0.1
 
 
 def _head_stats(stack: Stack, states: States) -> LayerStats:
@@ -38,7 +38,7 @@ def _head_stats(stack: Stack, states: States) -> LayerStats:
     stats = LayerStats.of(moments, sample_damping=1.0)  # adds inputs / tokens to the damping, against chance patterns
     if stack.is_tied:
         energy = stats.hessian.diagonal()
-        energy.add_(_AS_EMBEDDING * energy.mean())
+        energy.add_(_TIED_HEAD_DAMPING * energy.mean())
     return stats
 
 

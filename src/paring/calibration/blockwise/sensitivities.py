@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paring.calibration.blockwise.layer_fits import LayerStats
-from paring.calibration.blockwise.window_scores import POSITIONS, states_between_blocks
+from paring.calibration.blockwise.window_scores import POSITIONS_AT_ONCE, states_between_blocks
 from paring.calibration.moments import Moments
 from paring.formats.coded import Format
 from paring.graph.blocks import Stack, linear_layers, weight_of
@@ -33,7 +33,7 @@ from paring.layers.watching import hooked
 from paring.system.progress import Progress, counted
 from paring.system.seeding import generator_for
 
-_ROWS = 64  # each format is tried on at most this many rows of a weight
+_MOST_ROWS = 64  # each format is tried on at most this many rows of a weight
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Sensitivity:
 
     def of(self, weight: Tensor, form: Format) -> float:
         """Return the divergence from rounding the weight to this format, estimated from evenly spaced rows of it."""
-        rows = weight[:: math.ceil(len(weight) / _ROWS)].float().contiguous()
+        rows = weight[:: math.ceil(len(weight) / _MOST_ROWS)].float().contiguous()
         # `fitted` chooses the format's scales, `coded` rounds to them, and `weight` gives the rounded floats.
         error = form.coded(rows, form.fitted(rows, self.costs)).weight() - rows
         share = (error.square() @ self.costs).sum() / (rows.square() @ self.costs).sum().clamp_min(1e-30)
@@ -80,7 +80,7 @@ def _measuring(
     with hooked({layer: partial(add_input, name) for name, layer in layers.items()}), torch.enable_grad():
         yield
     for name, gradient_squares in squared_gradients.items():
-        costs = LayerStats.of(moments.pop(name), sample_damping).uncompensated  # c[i] in the formula above
+        costs = LayerStats.of(moments.pop(name), sample_damping).input_costs  # c[i] in the formula above
         # This is the formula with the weight itself as the error E. Dividing by `tokens` makes the sum of g^2 a mean.
         full_divergence = gradient_squares @ (weight_of(layers[name]).square() @ costs) / (2 * tokens)
         results[name] = Sensitivity(float(full_divergence), costs.cpu())
@@ -88,12 +88,12 @@ def _measuring(
 
 @torch.no_grad()
 def sensitivities_of(
-    stack: Stack, windows: Tensor, damping: float, scratch: Path | None, progress: Progress
+    stack: Stack, windows: Tensor, sample_damping: float, scratch: Path | None, progress: Progress
 ) -> Sensitivities:
     """Return the sensitivity of each linear layer that runs, and of the embedding.
 
     `stack` is the model, which is run one block at a time, and `windows` are the tokens, as [windows, length].
-    `damping` is the `sample_damping` of `_measuring`. Hidden states wait on disk, in the folder `scratch`.
+    `sample_damping` is passed to `_measuring`. Hidden states wait on disk, in the folder `scratch`.
     """
     blocks = stack.numbers
     # For each block, its input for each window. A last entry has the last block's output, which is the head's input.
@@ -111,16 +111,17 @@ def sensitivities_of(
         drawn = torch.multinomial(probabilities, 1, generator=token_generator)[:, 0].to(logits.device)
         return torch.autograd.grad(F.cross_entropy(logits, drawn, reduction="sum"), states)[0]
 
-    with stack.head_on_device(), _measuring({head: stack.head}, results, tokens, damping):
-        # A `Spool` is a list that overflows to disk. The head takes `POSITIONS` at a time, since logits are large.
+    with stack.head_on_device(), _measuring({head: stack.head}, results, tokens, sample_damping):
+        # A `Spool` is a list that overflows to disk. The head takes a few positions at a time, since logits are large.
         gradients = Spool(
-            (torch.cat([*map(head_gradient, states.split(POSITIONS, 1))], 1) for states in inputs.pop()), scratch
+            (torch.cat([*map(head_gradient, states.split(POSITIONS_AT_ONCE, 1))], 1) for states in inputs.pop()),
+            scratch,
         )
     for index in counted(blocks[::-1], "Measuring sensitivity, backward", progress):
         block = stack.block(index)
         output_gradients = gradients
         gradients = Spool((), scratch)
-        with _measuring(linear_layers(block.inner, f"{stack.path}.{index}"), results, tokens, damping):
+        with _measuring(linear_layers(block.inner, f"{stack.path}.{index}"), results, tokens, sample_damping):
             for window, gradient in zip(inputs[index], output_gradients, strict=True):
                 states = window.clone().requires_grad_()
                 output = block(states)

@@ -18,7 +18,7 @@ from paring.graph.spool import Spool
 from paring.records.summaries import Figures
 from paring.scoring.next_tokens import NextTokenScorer
 
-POSITIONS = 128  # the logits of this many positions are held at a time
+POSITIONS_AT_ONCE = 128  # the logits of this many positions are held at a time
 
 
 def states_between_blocks(stack: Stack, windows: Tensor, blocks: Iterable[int], scratch: Path | None) -> list[States]:
@@ -41,7 +41,7 @@ class FinalStates:
 
     def logits(self, window: int) -> Iterator[Tensor]:
         """Yield the logits of window number `window` in pieces, from position `first` to the last but one."""
-        return map(self.stack.logits, self.states[window][:, self.first : -1].split(POSITIONS, 1))
+        return map(self.stack.logits, self.states[window][:, self.first : -1].split(POSITIONS_AT_ONCE, 1))
 
     def scores_of(self, states: States) -> Figures:
         """Return the task's scores if the last block gives these `states` instead, and the divergence that they add."""
@@ -67,7 +67,8 @@ def window_sums(*models: FinalStates) -> list[Tensor]:
         for model in models:
             heads_on_device.enter_context(model.stack.head_on_device())
         for index, window in enumerate(reference.windows):
-            targets = window[None, reference.first + 1 :].split(POSITIONS, 1)  # each position predicts the next token
+            next_tokens = window[None, reference.first + 1 :]
+            targets = next_tokens.split(POSITIONS_AT_ONCE, 1)
             pieces_by_model = [model.logits(index) for model in models]  # iterators, which keep step with `targets`
             by_piece = []
             for target in targets:

@@ -84,6 +84,11 @@ def _make_folded_permanent(layer: CompressedLayer) -> Deployed:
     return Deployed(weight, bias)
 
 
+def _sharers_of(owner: CompressedLayer, layers: NamedLayers) -> list[str]:
+    """Return the names of the layers that compute with the owner's weight: the owner, and any layer tied to it."""
+    return [name for name, layer in layers.items() if layer is owner or layer.tied_to is owner]
+
+
 def _starting_points(model: nn.Module, layers: NamedLayers, example: Inputs) -> dict[str, nn.Module | None]:
     """Return, for each layer in the order of use, the layer from which the model must run again if it is damaged.
 
@@ -172,11 +177,7 @@ class Scanner:
         """
         self.layers = make_compressible(self.model)
         self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
-        # These are the layers that compute with each layer's weight: that layer itself, and any that are tied to it.
-        self.sharers = {
-            name: [sharer for sharer, other in self.layers.items() if self.layers[name] in (other, other.tied_to)]
-            for name in self.names
-        }
+        self.sharers = {name: _sharers_of(self.layers[name], self.layers) for name in self.names}
         self.score_digests = [_digest(score) for score in scores.values()]
         for name, score in scores.items():
             # Positive scores rank by magnitude as they do by value. A weight that is pruned already stays at zero.

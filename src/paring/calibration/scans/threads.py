@@ -15,12 +15,12 @@ def _start_worker() -> None:
 
 
 def across_threads(work: Callable[[int], Any], batches: range) -> Iterator[Any]:
-    """Yield `work(number)` for each number in `batches`, which counts from 0. It runs in threads, without gradients.
+    """Yield `work(number)` for each number in `batches`. The work runs in threads, without gradients.
 
     Each result is computed by a single thread, so it does not depend on the number of threads.
     """
     threads = torch.get_num_threads()
-    for start in batches[::_BATCHES_AT_ONCE]:
+    for start in range(0, len(batches), _BATCHES_AT_ONCE):
         try:
             with ThreadPoolExecutor(threads, initializer=_start_worker) as pool:
                 results = list(pool.map(work, batches[start : start + _BATCHES_AT_ONCE]))
