@@ -51,7 +51,10 @@ def output_names(output: Any, taken: Sequence[str]) -> list[str]:
     """
     names = []
     for index, path in enumerate(tensors_in(output)):
-        name = _dotted(path) if any(isinstance(part, str) for part in path) else f"output{index or ''}"
+        if any(isinstance(part, str) for part in path):
+            name = _dotted(path)
+        else:
+            name = "output" if index == 0 else f"output{index}"
         names.append(f"output.{name}" if name in taken or name[0].isdigit() else name)
     return names
 
@@ -108,9 +111,10 @@ def _try_batch_axes(model: nn.Module, example: Call, batch_axis: int) -> tuple[A
     whether the output's shape differs between those two batches.
     """
     size = first_tensor(example).shape[batch_axis]
+    axes_to_try = (0, 1) if batch_axis == 0 else (1, 0)
     options = []  # for each tensor, the axes that may be its batch axis; None stands for no axis
     for tensor in tensor_list(example):
-        fitting = [axis for axis in (batch_axis, 1 - batch_axis) if axis < tensor.dim() and tensor.shape[axis] == size]
+        fitting = [axis for axis in axes_to_try if axis < tensor.dim() and tensor.shape[axis] == size]
         options.append([*fitting, None])
     # The choices grow exponentially with the number of tensors, so only the first few thousand are even sorted.
     candidates = itertools.islice(itertools.product(*options), _MOST_TRIALS**2)
@@ -137,8 +141,9 @@ def batch_axes(model: nn.Module, example: Call) -> Axes:
         return batch_first_trial
     time_first_trial, grows_on_axis_1 = _try_batch_axes(model, example, batch_axis=1)
     # The first trial stands if it gave a batch axis to at least as many tensors as there are sequences (of three axes).
-    sequences = sum(tensor.dim() == 3 for tensor in tensor_list(example))
-    covers_all_sequences = grows_on_axis_0 and sum(map(bool, batch_first_trial.named)) >= sequences
+    sequences = [tensor for tensor in tensor_list(example) if tensor.dim() == 3]
+    with_batch_axis = [axes for axes in batch_first_trial.named if axes]
+    covers_all_sequences = grows_on_axis_0 and len(with_batch_axis) >= len(sequences)
     if time_first_trial is None or not grows_on_axis_1 or covers_all_sequences:
         return batch_first_trial
     # Time comes first. Where the first trial could change a tensor's axis 0, that axis is time, and stays dynamic too.

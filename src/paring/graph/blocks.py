@@ -50,7 +50,7 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
     is to be compressed, the head gets a copy of the weight, and the attribute `untied`.
     """
     inside = set(linear_layers(find_blocks(model)[1]).values())  # the linear layers within the blocks
-    outside = {
+    outside: dict[str, Any] = {
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | nn.Embedding) and layer not in inside
@@ -64,10 +64,11 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
             )
         spared.difference_update(named)
     for name in spared:
-        vars(outside[name])["left_alone"] = True
+        outside[name].left_alone = True
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    if head.weight is embedding.weight and not (hasattr(embedding, "left_alone") and hasattr(head, "left_alone")):
+    both_are_exempt = hasattr(embedding, "left_alone") and hasattr(head, "left_alone")
+    if head.weight is embedding.weight and not both_are_exempt:
         head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
         head.untied = True

@@ -39,7 +39,7 @@ class _ValueReads(TorchFunctionMode):
     `flipped` gets the opposite answer, so that the forward takes its other path.
     """
 
-    conditions = 0  # how many have occurred so far
+    conditions_so_far = 0
     read_by: str | None = None
     """The last function that turned a dependent tensor into a Python value."""
     counts_selected = False  # whether the forward has read the size of a tensor in `selected`
@@ -59,9 +59,9 @@ class _ValueReads(TorchFunctionMode):
         if not any(tensor in self.dependent for tensor in operands):
             return result
         if name in ("__bool__", "is_nonzero"):
-            if self.conditions == self.flipped:
+            if self.conditions_so_far == self.flipped:
                 result = not result
-            self.conditions += 1
+            self.conditions_so_far += 1
             return result
         if name in _TO_PYTHON:
             self.read_by = name
@@ -113,7 +113,8 @@ def branch_on_values(model: nn.Module, example: Inputs, *, by_sizes: bool) -> st
     if reads.read_by is not None:
         return f"it turns a tensor into a Python value, by {reads.read_by}"
     # With too many conditions to try, some are assumed to be real branches.
-    if reads.conditions > _MOST_CONDITIONS or not all(_only_raises(model, example, n) for n in range(reads.conditions)):
+    count = reads.conditions_so_far
+    if count > _MOST_CONDITIONS or not all(_only_raises(model, example, condition) for condition in range(count)):
         return "it has a condition on a tensor's values"
     if by_sizes and reads.counts_selected and not reads.calls_nms:
         return "it counts the entries that a condition selects"
@@ -126,5 +127,5 @@ def other_paths(model: nn.Module, example: Inputs) -> list[Callable[[Call], Torc
     Each function takes the forward's arguments, and returns a context in which the forward takes the other branch of
     that condition.
     """
-    conditions = min(_watched(model, example).conditions, _MOST_CONDITIONS)
-    return [partial(_ValueReads, flipped=condition) for condition in range(conditions)]
+    count = min(_watched(model, example).conditions_so_far, _MOST_CONDITIONS)
+    return [partial(_ValueReads, flipped=condition) for condition in range(count)]

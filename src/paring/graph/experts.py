@@ -5,6 +5,7 @@ transformers keeps the weights of all of a block's experts in two stacked tensor
 
 import re
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ def _linear(weight: Tensor) -> nn.Linear:
     """Return a linear layer around `weight`. Its attribute `routed` says that it sees only its expert's tokens."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")  # so that no weight is allocated
     layer.weight = nn.Parameter(weight)
-    vars(layer)["routed"] = True  # the same as an assignment, which mypy refuses for an attribute that Linear lacks
+    cast(Any, layer).routed = True
     return layer
 
 

@@ -24,7 +24,8 @@ def temporarily(objects: Iterable[object], attribute: str, value: object) -> Ite
 @contextmanager
 def with_forwards(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     """Give each module another `forward`, until the context ends."""
-    earlier = {module: vars(module).get("forward") for module in forwards}  # None if it uses its class's
+    # `vars(module)` has a forward only if one was set on the module itself, which then hides that of its class.
+    earlier = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:

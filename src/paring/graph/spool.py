@@ -39,20 +39,24 @@ class Spool(Sequence[Item]):
     With `in_memory=False`, all the tensors go to the file. The file disappears with the spool, or with the process.
     """
 
+    whole: "Spool[Item]"
+    """In a subset from `picked`, the spool that it came from, which would close the shared file if it were freed."""
+
     def __init__(self, items: Iterable[Item], folder: Path | None = None, *, in_memory: bool = True) -> None:
         self.folder = folder
         self.lock = threading.Lock()
         self.file: IO[bytes] | None = None
         self.items: list[Any] = []  # each is an item itself, or the `_Stored` record of one
-        # This counts the bytes of all the tensors so far. Starting it at the limit sends every tensor to the file.
-        self.size = 0 if in_memory else MEMORY_BYTES
+        self.in_memory = in_memory
+        self.size = 0  # the bytes of all the tensors so far
         for item in items:
             self.append(item)
 
     def append(self, item: Item) -> None:
         self.size += sum(tensor.nbytes for tensor in tensor_list(item))
+        memory_limit = MEMORY_BYTES if self.in_memory else 0
         try:
-            self.items.append(item if self.size <= MEMORY_BYTES else self._write(item))
+            self.items.append(item if self.size <= memory_limit else self._write(item))
         except OSError as error:
             where = self.folder or tempfile.gettempdir()
             raise ParingError(f"cannot keep the samples in {where}: {error.strerror}; take fewer") from error
@@ -106,7 +110,7 @@ class Spool(Sequence[Item]):
         """Return the items at these indices, without copying any."""
         subset = copy.copy(self)
         subset.items = [self.items[index] for index in indices]
-        vars(subset)["whole"] = self  # never read: it keeps this spool alive, since freeing it would close the file
+        subset.whole = self
         return subset
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Spool[Item]":

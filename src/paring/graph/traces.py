@@ -153,7 +153,7 @@ def optional_arguments(model: nn.Module) -> dict[str, Any]:
     return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
 
-def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+def non_default_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     """Return the optional arguments that a call does not leave at their defaults."""
     passed = by_name(model, Call(*args, **kwargs))
     return [name for name, default in optional_arguments(model).items() if passed.get(name, default) is not default]
@@ -177,9 +177,9 @@ def trace(
     if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
         raise UntraceableError("its forward takes *args or **kwargs")
     if example is not None:
-        unusual = unusual_arguments(model, args=(), kwargs=by_name(model, example))
-        if unusual:
-            raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
+        non_default = non_default_arguments(model, args=(), kwargs=by_name(model, example))
+        if non_default:
+            raise UntraceableError(f"it is called with the optional argument {non_default[0]}")
     # Each module's live attributes and a saved copy, to notice and undo whatever the forward sets.
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     random_state = _random_state()

@@ -315,15 +315,16 @@ class Walker:
             call(self.model, self.batches[batch_index])
         return calls
 
-    def _fits(self, state: _State | None) -> bool:
+    def _fits_in_memory(self, state: _State | None) -> bool:
         """Return whether a state of this size for every batch would fit into `memory_mb`."""
         return sum(x.nbytes for x in tensor_list(state)) * len(self.batches) <= self.memory_mb * 2**20
 
-    def _walk(self, layer: nn.Module, first_index: int, cut: int, *, strict: bool = False) -> Iterator[Call]:
+    def _walk(self, layer: nn.Module, first_index: int | None, cut: int, *, strict: bool = False) -> Iterator[Call]:
         """Yield the arguments of the layer's calls in every batch, and move each batch on to `cut`.
 
-        `first_index` is the number of the layer's first call. A batch that cannot be replayed gets a whole pass from
-        the start. With `strict`, which the trial in `_plan` uses, its error is raised instead.
+        `first_index` is the number of the layer's first call, or None if the layer did not run in the trial in `_plan`.
+        A batch that cannot be replayed gets a whole pass from the start. With `strict`, which that trial uses, the
+        error of a failed replay is raised instead.
 
         If `cut` is the present cut, `self.cut`, the walk stays where it is and no new states are stored.
         """
@@ -331,8 +332,8 @@ class Walker:
         states: Any = Spool((), self.scratch) if self.memory_mb == math.inf else []
         for batch_index, state in enumerate(self.states):
             calls = None
-            # A batch can be replayed if it has a state, the walk has cuts, and the layer has not been passed yet.
-            if state and self.needed and first_index >= state.cut:
+            # A batch can be replayed if it has a state, the walk has cuts, and the layer's call still lies ahead.
+            if state and self.needed and first_index is not None and first_index >= state.cut:
                 try:
                     # The trial replays twice. If a pass changes the held values, only the second one goes wrong.
                     if strict:
@@ -344,7 +345,7 @@ class Walker:
                     _warn_of_slowness(len(self.needed), f"{type(error).__name__}: {error}")
                     state = None
             # The first batch's state serves to estimate the memory that all the states would take.
-            if batch_index == 0 and cut != self.cut and not self._fits(state):
+            if batch_index == 0 and cut != self.cut and not self._fits_in_memory(state):
                 # Too much would have to be held at this cut, so give it up and stay at the present one.
                 del self.needed[cut]
                 cut = self.cut
@@ -357,11 +358,10 @@ class Walker:
 
     def calls(self, layer: nn.Module) -> Iterator[Call]:
         """Yield the arguments of each call of `layer`, in every batch. An earlier layer starts the walk anew."""
-        # A layer that did not run in the trial gets -1, which lies before every cut, so `_walk` gives it whole passes.
-        first_index = self.first_call.get(layer, -1)
-        if 0 <= first_index < self.cut:
+        first_index = self.first_call.get(layer)  # None if the layer did not run in the trial
+        if first_index is not None and first_index < self.cut:
             self._rewind(self.batches)
-        cut = first_index if first_index in self.needed else self.cut
+        cut = first_index if first_index is not None and first_index in self.needed else self.cut
         with self._intercepted():
             yield from self._walk(layer, first_index, cut)
 

@@ -199,7 +199,7 @@ class CompressedLayer(nn.Module):
         factors = self.input_smoothing()
         return (self.input_quantizer(x * factors.reciprocal()) * factors).to(x.dtype)  # type: ignore[no-any-return]
 
-    def _input_scale(self) -> Tensor | None:
+    def _input_scale_for_bias(self) -> Tensor | None:
         """Return the input's scale if an integer runtime would hold this layer's bias in int32, and else None."""
         input_quantizer, weight_quantizer = self.input_quantizer, self.weight_quantizer
         if input_quantizer is None or weight_quantizer is None or self.float_bias:
@@ -229,8 +229,8 @@ class CompressedLayer(nn.Module):
         if isinstance(quantizer, BlockQuantizer):
             weight = self.masked_weight()
             factor = weight.new_ones(()) if gain is None else per_row(gain, weight)
-            # `blocks` gives the pair (scales, zero points).
-            scales = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_SCALE)
+            unfolded_scales, _zero_points = quantizer.blocks(weight)
+            scales = (unfolded_scales * abs(factor)).clamp_min(MIN_SCALE)
             return Deployed(quantizer.rounded(weight) * factor, bias, scales)
 
         weight = self.smoothed(weight)
@@ -241,7 +241,7 @@ class CompressedLayer(nn.Module):
             scale = (scale * gain.abs()).clamp_min(MIN_SCALE)  # stored scales refer to the unfolded weight
         # An integer runtime holds the bias in int32, with the input's scale times the weight's as its scale.
         bias_scale = None
-        input_scale = None if bias is None else self._input_scale()
+        input_scale = None if bias is None else self._input_scale_for_bias()
         if bias is not None and input_scale is not None:
             bias = bias.float()
             least_scale = bias.detach().abs() / (input_scale * _MAX_BIAS_LEVEL)  # at which the bias still fits
@@ -493,7 +493,8 @@ class CompressedAttention(CompressedLayer, nn.MultiheadAttention):
         x = self.quantized_input(x)
         with repeatable(x, self.weight_quantizer):
             # One attention may project in several slices. Only the first of them updates the weight's range.
-            weight, bias, *_ = self.deployed(observe=not rows.start)
+            is_first_slice = rows.start is None or rows.start == 0
+            weight, bias, *_ = self.deployed(observe=is_first_slice)
             return self._operate_rounded(x, weight[rows], None if bias is None else bias[rows])
 
 

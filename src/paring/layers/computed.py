@@ -68,16 +68,17 @@ def state_giving(module: nn.Module, weight: Tensor) -> NamedTensors:
     """
     source = source_of(module)
     names = list(originals_of(module))
-    # `step` is the only parametrization in torch's list, or the hook. So `step is source` below means a hook.
+    is_hook = not isinstance(source, nn.Module)
+    # `step` is the only parametrization in torch's list, or the hook.
     step = source[0] if isinstance(source, nn.Module) and len(source) == 1 else source  # type: ignore[arg-type,index]
     if type(step).__name__.endswith("WeightNorm"):
         norm = torch.norm_except_dim(weight, pow=2, dim=step.dim)
-        stem = names[0][:-1]  # a parametrization has original0 and original1, where a hook has weight_g and weight_v
-        length, direction = ("weight_g", "weight_v") if step is source else (f"{stem}0", f"{stem}1")
+        length = "weight_g" if is_hook else "parametrizations.weight.original0"
+        direction = "weight_v" if is_hook else "parametrizations.weight.original1"
         # The direction is divided by its own norm, so a row of zeros gets ones there. Its length of 0 keeps it zero.
         return {direction: torch.where(norm > 0, weight, 1.0), length: norm}
     if type(step).__name__.endswith("SpectralNorm") and weight.dim() > 1:
-        prefix = "weight" if step is source else "parametrizations.weight.0."
+        prefix = "weight" if is_hook else "parametrizations.weight.0."
         u = module.get_buffer(f"{prefix}_u")
         v = module.get_buffer(f"{prefix}_v")
         # The weight is divided by u' W v, so u is scaled to make that divisor 1.

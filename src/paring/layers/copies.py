@@ -1,5 +1,7 @@
 """Copying the model that a caller passes, so that compression leaves the caller's own untouched."""
 
+from typing import Any, cast
+
 import torch
 from torch import fx, nn
 
@@ -16,7 +18,7 @@ def _as_plain_module(module: nn.Module) -> None:
         for key in ("_graph", "_code", "_lineno_map", "meta"):  # what torch.fx keeps besides the generated forward
             vars(module).pop(key, None)
         plain_class = type(type(module).__name__, (nn.Module,), {"forward": forward})
-        object.__setattr__(module, "__class__", plain_class)
+        cast(Any, module).__class__ = plain_class
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

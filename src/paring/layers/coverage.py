@@ -68,7 +68,7 @@ def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: WantedSpar
     sparsity = 1 - sum(int(mask.sum()) for mask in masks.values()) / total
     if isinstance(wanted, Mapping):
         wanted = sum(wanted[name] * mask.numel() for name, mask in masks.items()) / total
-    if wanted is None and not sparsity:
+    if wanted is None and sparsity == 0:
         warn("no weight is below the threshold, so nothing was pruned", stacklevel=3)
     elif wanted is not None and abs(sparsity - wanted) > _SPARSITY_TOLERANCE:
         cause = "earlier zeros are kept" if sparsity > wanted else "no layer is emptied"

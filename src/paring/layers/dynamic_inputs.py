@@ -35,7 +35,7 @@ def _dynamic_axes(layer: nn.Module) -> list[int] | None:
     return [channels, *positions]  # each sample has its own range
 
 
-def layers_of_rows(model: nn.Module, layers: NamedLayers, example: Inputs | None) -> list[str]:
+def linear_like_layers(model: nn.Module, layers: NamedLayers, example: Inputs | None) -> list[str]:
     """Return the `layers` that multiply rows by a matrix: the linear ones, and the convs that write a single position.
 
     Such convs follow a global pooling, as in squeeze-excite. For them, finding a range takes next to no time.

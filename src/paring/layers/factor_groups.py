@@ -130,8 +130,8 @@ class _Finder(fx.Interpreter):
         kind = kind_of(self.module, node)
         module = module_of(self.module, node)
         operands = node.all_input_nodes
-        # These are the settings of the quantizer that rounds the node's result, if it has one.
-        spec: Any = self.plan["quantizers"].get(self.quantizer_of(node) or "", {})
+        path = self.quantizer_of(node)
+        spec: Any = {} if path is None else self.plan["quantizers"][path]  # the settings of the result's quantizer
         if node in self.commuting:
             return operands[:1]
         # A norm that is folded into its layer passes its input on, unless it still normalises by itself (`alone`), or
@@ -209,7 +209,7 @@ class _Finder(fx.Interpreter):
             group["readers"] = [str(user.target) for user in users]
             return group
         # Otherwise the quantizer can undo the factors, if it is the only one, comes last, and feeds float operators.
-        rounded_last = len(quantizers) == 1 and not group["dividing"] and self.quantizer_of(tensors[-1])
+        rounded_last = len(quantizers) == 1 and not group["dividing"] and self.quantizer_of(tensors[-1]) is not None
         if rounded_last and users == consumers(tensors[-1]) and all(map(self.computes_in_float, users)):
             group["restoring"] = list(quantizers)
             return group

@@ -67,7 +67,7 @@ def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> NormPairs:
             with in_mode(module, training=training):
                 by_mode.append(pairs_in_graph(module, trace(module, leaves=frozen)))
     if by_mode:
-        return {conv: norm for conv, norm in by_mode[0].items() if by_mode[-1].get(conv) == norm}
+        return {conv: norm for conv, norm in by_mode[0].items() if all(pairs.get(conv) == norm for pairs in by_mode)}
     return {
         f"{prefix}.{conv}": f"{prefix}.{norm}"
         for prefix, child in module.named_children()

@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -34,7 +34,7 @@ from paring.graph.writes import follow_writes
 from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.compressed import CompressedLayer, NamedLayers, compressed_layers, layer_at
 from paring.layers.coverage import warn_if_missed
-from paring.layers.dynamic_inputs import layers_of_rows, plan_dynamic_inputs
+from paring.layers.dynamic_inputs import linear_like_layers, plan_dynamic_inputs
 from paring.layers.factor_groups import factor_groups
 from paring.layers.masks import keep_zeros
 from paring.layers.norm import open_tails
@@ -111,8 +111,8 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
         layer = layer_at(model, name)
         layer.link("input_quantizer", model.get_submodule(path))  # a plain reference, which registers no child
         if isinstance(layer, nn.MultiheadAttention):  # torch's forward would quantize neither projection's input
-            vars(layer)["forward"] = NarrowAttention(layer)  # Paring's own forward, which calls `out_proj` as a module
-            vars(layer.out_proj)["exposed"] = False
+            cast(Any, layer).forward = NarrowAttention(layer)  # this forward calls `out_proj` as a module
+            cast(Any, layer.out_proj).exposed = False
         if name in entry.get("smoothed", ()):
             layer.smoothing = torch.ones(layer.raw_weight.shape[1], device=device)
     # A factor group is a set of tensors that are smoothed by the same factors. The layers that read them keep those
@@ -135,11 +135,11 @@ def remove_quantizers(model: nn.Module) -> None:
     recipe = recipe_of(model)
     entry = recipe.pop("quant")
     for name in traced_parts(entry["plan"]):
-        del vars(model.get_submodule(name))["forward"]
+        del vars(model.get_submodule(name))["forward"]  # the forward of its class applies again
     for name in entry["weights"]:
         layer = layer_at(model, name)
         if isinstance(layer, nn.MultiheadAttention) and layer.input_quantizer is not None:
-            vars(layer.out_proj)["exposed"] = recipe["layers"][child_path(name, "out_proj")]["exposed"]
+            cast(Any, layer.out_proj).exposed = recipe["layers"][child_path(name, "out_proj")]["exposed"]
             # An attention that has lost channels still needs its `NarrowAttention`. Others do not.
             if has_plain_heads(layer) and layer.embed_dim == layer.num_heads * layer.head_dim:
                 del vars(layer)["forward"]
@@ -322,14 +322,15 @@ def quantizable_layers(
     }
     result = {}
     for name, layer in chosen.items():
+        is_tied_embedding = isinstance(layer, TABLES) and layer.tied_to is not None
         if layer in tied_to_float_embedding:
             note_skipped(model, name, "quant", "it shares its weight with an embedding that stays float")
-        elif not (isinstance(layer, TABLES) and layer.tied_to):
+        elif not is_tied_embedding:
             result[name] = layer
     return result
 
 
-def _with_rounded_inputs(model: nn.Module, layers: NamedLayers, example: Inputs | None) -> NamedLayers:
+def _with_quantizable_inputs(model: nn.Module, layers: NamedLayers, example: Inputs | None) -> NamedLayers:
     """Return the `layers` whose input can be quantized. An embedding's input is indices, so it cannot."""
     attentions = _attention_layers(layers)
     # Without an example, an untraceable model has every weight exposed as a precaution.
@@ -361,7 +362,7 @@ def _smoothable(model: nn.Module, layers: NamedLayers, example: Inputs, runtime:
         and not (layer.norm or layer.tied_to or layer in shared)
     ]
     shapes = output_shapes(model, example, map(model.get_submodule, linear))
-    has_tokens = attentions or any(len(shape) > 2 for _, shape in shapes)  # as in [batch, tokens, features]
+    has_tokens = bool(attentions) or any(len(shape) > 2 for _, shape in shapes)  # as in [batch, tokens, features]
     smoothed = linear if has_tokens else []
     if runtime.products_only:
         smoothed += [name for name, layer in layers.items() if isinstance(layer, _ConvNd) and layer.can_be_refitted]
@@ -435,7 +436,7 @@ def quantize(
 
     target = TARGETS[runtime]  # describes what the runtime supports
     with_input_bits = {name: layer for name, layer in layers.items() if bits[name]["activation_bits"] is not None}
-    input_layers = _with_rounded_inputs(model, with_input_bits, example_input)
+    input_layers = _with_quantizable_inputs(model, with_input_bits, example_input)
     may_smooth = smoothing and format == "int" and group_size is None and symmetric
     smoothed = (
         _smoothable(model, input_layers, example_input, target) if may_smooth and example_input is not None else []
@@ -443,7 +444,7 @@ def quantize(
     # Attention and smoothed layers round their inputs themselves. The others may share quantizers in the graph.
     self_rounding = _attention_layers(input_layers) + smoothed
     # If the runtime can find ranges at each call, the layers that multiply rows by a matrix round their own inputs too.
-    dynamic_layers = layers_of_rows(model, input_layers, example_input) if target.dynamic_inputs else []
+    dynamic_layers = linear_like_layers(model, input_layers, example_input) if target.dynamic_inputs else []
     own_bits = {name: bits[name]["activation_bits"] for name in self_rounding + dynamic_layers}
     graph_bits = {name: bits[name]["activation_bits"] for name in input_layers if name not in own_bits}
 
@@ -452,14 +453,11 @@ def quantize(
     # In a transformer the linear layers are smoothed, which may leave only one conv, such as the patch embedding. That
     # conv has no neighbour to share a grid with.
     has_lone_conv = len(graph_bits) == 1 and bool(smoothed)
-    if graph_bits and placement != "inputs" and not target.products_only and not (has_lone_conv and followed_runtime):
+    rounds_only_inputs = placement == "inputs" or target.products_only or (placement == "auto" and has_lone_conv)
+    if graph_bits and not rounds_only_inputs:
         absorbing = set()  # the layers that may take the smoothing factors of the graph's tensors into their weights
-        if (
-            may_smooth
-            and followed_runtime
-            and weight_quantize_type in _PER_CHANNEL
-            and activation_quantize_type != "abs_max"
-        ):
+        scales_suit_factors = weight_quantize_type in _PER_CHANNEL and activation_quantize_type != "abs_max"
+        if may_smooth and placement == "auto" and scales_suit_factors:
             # Without `expands_weights`, a layer that computes in float is not among `layers`. It must take factors all
             # the same, or it would break up a group of tensors that share their factors.
             candidates = layers if target.expands_weights else make_compressible(model)
@@ -470,7 +468,7 @@ def quantize(
     plan_inputs(plan, graph_bits | own_bits)  # for the layers that have no input quantizer yet
     _choose_grids(plan, activation_grid, target)
     if target.dynamic_inputs:
-        plan_dynamic_inputs(plan, _with_rounded_inputs(model, layers, example_input))
+        plan_dynamic_inputs(plan, _with_quantizable_inputs(model, layers, example_input))
     entry: QuantEntry = {
         "weights": {name: bits[name]["weight_bits"] for name in layers},
         "weight_type": weight_quantize_type,

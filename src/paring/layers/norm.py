@@ -86,8 +86,15 @@ class FoldedBatchNorm(_BatchNorm):
         """Turn `norm` into this class in place. A frozen norm first gets the attributes of a batch norm."""
         came_frozen = not isinstance(norm, _BatchNorm)
         if came_frozen:
-            settings = {"num_features": len(norm.running_var), "eps": _eps(norm), "momentum": 0.0, "affine": True}
-            vars(norm).update(settings, track_running_stats=False, num_batches_tracked=None)
+            # These bypass `setattr`, in case the user's class has a read-only property of the same name.
+            vars(norm).update(
+                num_features=len(norm.running_var),
+                eps=_eps(norm),
+                momentum=0.0,
+                affine=True,
+                track_running_stats=False,
+                num_batches_tracked=None,
+            )
         norm.register_buffer("frozen_flag", torch.tensor(came_frozen, device=norm.running_var.device))
         norm.__class__ = cls
         assert isinstance(norm, cls)

@@ -170,11 +170,12 @@ class Planner:
         for node, kind in self.kinds.items():
             operands = node.all_input_nodes
             from_integer = any(self.source(operand) in held for operand in operands)
+            reads_constant = any(operand not in self.nonconstant for operand in operands)
             # A conv's output is held, but a linear layer's is not.
             if self.is_layer(node) and not isinstance(module_of(self.model, node), nn.Linear):
                 held.add(self.conv_output(node))
             # An add runs on integers only if it leads to a layer with weights, and neither operand is a constant.
-            elif kind == "add" and from_integer and node in self.before_layers and self.nonconstant >= set(operands):
+            elif kind == "add" and from_integer and node in self.before_layers and not reads_constant:
                 held.update([*operands, self.past_activation(node)])
             elif kind in unary and from_integer:
                 held.update([operands[0], node])

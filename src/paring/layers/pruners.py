@@ -109,8 +109,8 @@ def magnitude_masks(
     kept = {name: kept_by(layer) for name, layer in layers.items()}
     floor = _BELOW_ZERO  # the score of a masked weight, which lies below all others
     if scores is not None:
-        # Scores may be negative. The minimum below always is, so twice that minimum lies under every score.
-        floor = 2 * min(min(float(score.min()) for score in scores.values()), floor)
+        lowest_score = min(float(score.min()) for score in scores.values())  # which may be negative
+        floor = 2 * min(lowest_score, _BELOW_ZERO)  # doubling a negative number puts it lower still
     importances = [
         torch.where(kept[name], layer.raw_weight.abs() if scores is None else scores[name], floor)
         for name, layer in layers.items()

@@ -198,7 +198,8 @@ def submodel(model: nn.Module, path: str) -> nn.Module:
     """Return a submodule as a model of its own, so that it can be exported. It shares its layers with `model`."""
     whole = recipe_of(model)
     part = copy.copy(model.get_submodule(path))  # a shallow copy, so that the original gets no recipe of its own
-    recipe = vars(part)["_paring_recipe"] = Recipe()
+    vars(part).pop("_paring_recipe", None)  # any recipe that came with the copy belongs to the original
+    recipe = recipe_of(part)
     if "layers" in whole:
         recipe["layers"] = entries_within(path, whole["layers"])
         recipe["masks"] = entries_within(path, whole.get("masks", {}))

@@ -44,5 +44,5 @@ def install_matrix(module: nn.Module, name: str) -> CompressedMatrix:
     """Add the layer for the matrix `name` to `module`, and return it."""
     layer = matrices_of(module)[name].train(module.training)
     module.add_module(name, layer)
-    vars(module)["forward"] = RecurrentForward(module)
+    module.forward = RecurrentForward(module)
     return layer

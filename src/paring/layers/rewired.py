@@ -20,7 +20,7 @@ from paring.graph.calls import in_mode
 from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
 from paring.graph.inputs import in_order, signature_of
 from paring.graph.patching import Forward
-from paring.graph.traces import UntraceableError, first_input, is_leaf, optional_arguments, trace, unusual_arguments
+from paring.graph.traces import UntraceableError, first_input, is_leaf, non_default_arguments, optional_arguments, trace
 from paring.graph.trees import Call
 from paring.graph.writes import follow_writes
 from paring.layers.norm import open_tails
@@ -153,7 +153,7 @@ class RewiredForward:
     for each such combination that is used. A container is a module that the trace goes into, and so is not a leaf.
     """
 
-    activations: Sequence[nn.Module] = ()
+    activations: Sequence[nn.Module] = ()  # this default serves an object that was pickled without the attribute
 
     def __init__(self, model: nn.Module, plan: Placement) -> None:
         self.model = model
@@ -181,9 +181,10 @@ class RewiredForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A graph is traced with the optional arguments at their defaults, so a call may not give them other values.
         if kwargs or len(args) != self.required:
-            if unusual := unusual_arguments(self.model, args, kwargs):
+            non_default = non_default_arguments(self.model, args, kwargs)
+            if non_default:
                 raise ParingError(
-                    f"this model was quantized for calls without {unusual[0]}; "
+                    f"this model was quantized for calls without {non_default[0]}; "
                     "give quantize an example_input that has it, or placement='inputs'"
                 )
             args = in_order(self.model, Call(*args, **kwargs))

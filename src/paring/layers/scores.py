@@ -43,10 +43,12 @@ def _input_rms(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTen
 
     hooks = {layer: add_squares for layer in layers.values() if isinstance(layer, WEIGHTED)}  # convs and linears
     batches = evidence.inputs()  # this may try the model on a batch, which the hooks must not count
+    has_output = False
     with hooked(hooks), evaluating(model), in_float(model):  # `in_float` switches the quantizers off
-        # The model is called so that the hooks fill `sums`. Its outputs are only counted.
-        batch_count = sum(call(model, inputs) is not None for inputs in batches)
-    if not batch_count:
+        for inputs in batches:
+            if call(model, inputs) is not None:  # the call makes the hooks fill `sums`
+                has_output = True
+    if not has_output:
         raise ParingError("a function that takes input_rms needs batches of the model's inputs")
     result = {}
     for name, layer in layers.items():

@@ -17,7 +17,7 @@ model's "recipe" is the record of what was done to it, from which its shapes can
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ def width_of(module: nn.Module, side: str) -> int | None:
         case ["tensor", name, axis]:
             return int(getattr(module, name).shape[int(axis)])
         case ["unflattened", place]:
-            return int(vars(module)["unflattened_size"][int(place)])
+            return int(cast(Any, module).unflattened_size[int(place)])
         case ["number", name]:
             return int(getattr(module, name))
         case ["size", _, _, width]:
@@ -137,9 +137,9 @@ def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
                 if mask is not None:
                     mask.data = mask.data.index_select(1, index)
         case ["unflattened", place]:
-            sizes = list(vars(module)["unflattened_size"])
+            sizes = list(cast(Any, module).unflattened_size)
             sizes[int(place)] = count
-            vars(module)["unflattened_size"] = tuple(sizes)
+            cast(Any, module).unflattened_size = tuple(sizes)
         case ["number", name]:
             setattr(module, name, count)
         case ["size", call, place, _]:
@@ -151,7 +151,7 @@ def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
             _set_width(module, side, count)
             if isinstance(module, nn.MultiheadAttention) and count < width:
                 # torch's own forward requires the heads together to be as wide as the input.
-                vars(module)["forward"] = NarrowAttention(module)
+                cast(Any, module).forward = NarrowAttention(module)
 
 
 def kept_channels(width: int, removed: Sequence[int]) -> Tensor:
@@ -167,7 +167,10 @@ class Bypassed(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         states = args[0] if args else next(iter(kwargs.values()))
-        return (states, *[None] * (self.length - 1)) if self.length else states
+        if self.length == 0:
+            return states
+        other_outputs = [None] * (self.length - 1)
+        return (states, *other_outputs)
 
 
 def remove_channels(model: nn.Module, cuts: Cuts) -> None:
@@ -181,14 +184,21 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
                 case ["input", height, width]:
                     set_resolution(module, int(height), int(width))
                 case ["window", steps]:
-                    vars(module)["window"] = int(steps)
+                    vars(module)["window"] = int(steps)  # an assignment would fail on a buffer of that name
                 case ["bypassed", length]:
+                    # The block stays the same object, but loses its children, parameters and buffers.
                     module.__class__ = Bypassed
                     vars(module).update(length=int(length), _modules={}, _parameters={}, _buffers={})
                 case _:
-                    gather_channels(module, side, kept_channels(width_of(module, side) or 0, sides[side]))
+                    channel_count = width_of(module, side) or 0  # if it has no width, `gather_channels` raises
+                    gather_channels(module, side, kept_channels(channel_count, sides[side]))
     if any(isinstance(vars(module).get("forward"), NarrowAttention) for module in model.modules()):
         avoid_fused_encoders(model)
+
+
+def _attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Return the module's attributes. Dicts, such as `_modules`, are copied, since an edit may change them in place."""
+    return {key: value.copy() if isinstance(value, dict) else value for key, value in vars(module).items()}
 
 
 def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
@@ -197,11 +207,7 @@ def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
     No tensor is copied, so values that are changed in place are not restored. Hooks that were added meanwhile stay,
     except for a `Resize`, which is the hook that the side "input" adds.
     """
-    # An attribute that is a dict, such as `_modules`, is copied, since an edit may change it in place.
-    states = [
-        (m, type(m), {key: value.copy() if isinstance(value, dict) else value for key, value in vars(m).items()})
-        for m in modules
-    ]
+    states = [(module, type(module), _attributes_of(module)) for module in modules]
     tensors = [(tensor, tensor.data) for module in modules for tensor in _tensors(module).values()]
 
     def restore() -> None:

@@ -78,7 +78,7 @@ class _Flow(TorchDispatchMode):
         self.ran: set[nn.Module] = set()
         self.failure = ""
         """The end of a sentence that says how the last failed `try_to_run` ended. It is empty if none has failed."""
-        self.busy = 0
+        self.ignore_depth = 0
         """While this is above zero, operators are ignored: inside one of `_LEAVES`, and while labels are computed."""
         for name, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
@@ -104,15 +104,15 @@ class _Flow(TorchDispatchMode):
         self.sized_calls.append(0)
         self.ran.add(module)
         if isinstance(module, _LEAVES):
-            self.busy += 1
+            self.ignore_depth += 1
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         name, _ = self.running.pop()
         self.sized_calls.pop()
         if isinstance(module, _LEAVES):
-            if self.busy == 1:  # this leaf is not inside another one
+            if self.ignore_depth == 1:  # this leaf is not inside another one
                 self._through_module(name, module, tensor_list([args, kwargs]), tensor_list(output))
-            self.busy -= 1
+            self.ignore_depth -= 1
 
     def _through_module(self, name: str, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Tie the input's channels to those that the module reads, and label its output with those that it writes."""
@@ -127,9 +127,9 @@ class _Flow(TorchDispatchMode):
         if isinstance(module, nn.PReLU) and module.num_parameters == 1:  # one slope serves any number of channels
             ties.mark(y, labels)
             return
-        # The module cannot be resized if it has no widths, or if its input or its output does not match them. A tensor
-        # with too few dimensions to have `axis`, which may be negative, is left out, and so does not match.
-        if widths != [tensor.shape[axis] for tensor in (x, y) if tensor.dim() > max(axis, -1 - axis)]:
+        # The module can be resized only if it states its widths, and its input and its output match them.
+        both_have_axis = all(-tensor.dim() <= axis < tensor.dim() for tensor in (x, y))
+        if not both_have_axis or widths != [x.shape[axis], y.shape[axis]]:
             self._through_fixed_module(name, module, inputs, outputs)
             return
 
@@ -186,16 +186,17 @@ class _Flow(TorchDispatchMode):
         """Run one operator, and label its results. The operators that compute those labels are not followed."""
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        if not self.busy:
-            self.busy += 1
+        if self.ignore_depth == 0:
+            self.ignore_depth += 1
             self.ties.apply(func, args, kwargs, output)
-            self.busy -= 1
+            self.ignore_depth -= 1
         return output
 
     def _after_call(self, func: TorchFunction, args: Any, output: Any) -> None:
         """After a view, a split or an unflatten, record which sizes and attributes of the forward count channels."""
         sizes = sizes_in(func, args)  # None unless the call is a view, a reshape or a split
-        if self.busy or not self.running or (sizes is None and function_name(func) != "unflatten"):
+        is_view_or_split = sizes is not None or function_name(func) == "unflatten"
+        if self.ignore_depth > 0 or not self.running or not is_view_or_split:
             return
         name, module = self.running[-1]
         for place, labels, axis in self._channel_axes(args, output, sizes or []):
@@ -222,8 +223,8 @@ class _Flow(TorchDispatchMode):
     def _channel_axes(self, args: Any, output: Any, sizes: list[Any]) -> Iterator[tuple[int, Tensor, int]]:
         """Yield each size of a view or a split that counts channels, as (position in `sizes`, labels, their axis).
 
-        A `Grid` records that a view has split the channels into several axes, such as heads and their width. If this
-        view has just made one, its `free` axis is set to the one whose size the forward gave as -1.
+        If this view has just split the channels into several axes, such as heads and their width, also record which of
+        those axes the forward gave as -1.
         """
         labels_of = self.ties.labels
         if not isinstance(output, Tensor):  # the parts of a split
@@ -234,9 +235,9 @@ class _Flow(TorchDispatchMode):
                             yield place, labels_of[part], axis
         elif output in labels_of:
             labels = labels_of[output]
-            grids = self.ties.grids
-            if grids and grids[-1].labels.shape == labels.shape and -1 in sizes:
-                grids[-1].free = sizes.index(-1)
+            reshaped = self.ties.reshaped
+            if reshaped and reshaped[-1].labels.shape == labels.shape and -1 in sizes:
+                reshaped[-1].inferred_axis = sizes.index(-1)
             for axis in varying_axes(labels):
                 yield axis, labels, axis  # a view has one size for each axis, so the position is the axis
 
@@ -247,7 +248,7 @@ class _Flow(TorchDispatchMode):
         """
         self.running = []
         self.sized_calls = []
-        self.busy = 0
+        self.ignore_depth = 0
         arguments = placed(self.model, example)  # copies, on the model's device
         for tensor in tensor_list(arguments):
             self.ties.sources[tensor] = {FIXED}  # nothing can change the width of the model's inputs

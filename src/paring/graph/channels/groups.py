@@ -245,8 +245,9 @@ def _groups_from(ties: Ties, producers: list[Side]) -> list[ChannelGroup]:
         for group in groups_with(labels):
             group.mixed = "its channels are normalised or summed together, so removing one would change the others"
     for labels, macs in ties.products:
-        for group in groups_with(labels)[:1]:  # a product's multiply-adds count for one group only
-            group.macs += macs
+        touched = groups_with(labels)
+        if touched:  # a product's multiply-adds count for one group only
+            touched[0].macs += macs
     return list(groups.values())
 
 

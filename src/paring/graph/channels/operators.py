@@ -16,7 +16,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from paring.graph.channels.ties import FIXED_WIDTH, NO_CHANNEL, Grid, Ties, along, varying_axes, without_repeats
+from paring.graph.channels.ties import (
+    FIXED_WIDTH,
+    NO_CHANNEL,
+    ReshapedChannels,
+    Ties,
+    along,
+    varying_axes,
+    without_repeats,
+)
 from paring.graph.modes import TorchFunction
 from paring.graph.trees import tensor_list
 
@@ -81,10 +89,15 @@ class OperatorTies(Ties):
         # `products` has the labels and the MACs of each matrix product outside a layer, such as an attention's.
         labels_are_heads = varies_on_head_axis and any(torch.isin(labels, heads).all() for heads, _ in self.products)
         for source in sorted(self.sources.get(other, ())):  # a set's order would vary from one process to the next
-            # An embedding can shrink only if it has one column for each attention head.
-            if source == FIXED or (source in self.tables and not (labels_are_heads and self.shapes[source][1] == size)):
+            if source in self.tables:  # an embedding can shrink only if it has one column for each attention head
+                can_shrink = labels_are_heads and self.shapes[source][1] == size
+            else:
+                can_shrink = source != FIXED
+            if not can_shrink:
                 self.pin(labels, FIXED_WIDTH)
-            elif axes := [index for index, length in enumerate(self.shapes[source]) if length == size]:
+                continue
+            axes = [index for index, length in enumerate(self.shapes[source]) if length == size]
+            if axes:
                 # The last axis of that size is taken for the channels. Its labels go by a name like "tensor bias 0".
                 source_labels = self.labels_of(source.module, f"tensor {source.tensor} {axes[-1]}", size)
                 self.tie(labels, along(source_labels, axis, labels.dim()))
@@ -110,9 +123,11 @@ class OperatorTies(Ties):
         for x in operands:
             if x in self.labels:
                 continue
+            added_axes = len(shape) - x.dim()
+            is_vector_of_norm = x.dim() == 1 and "norm" in name
             for axis in varying_axes(result):
                 # A norm's vectors lie along the channels, wherever those are. Other operands broadcast from the end.
-                operand_axis = 0 if x.dim() == 1 and "norm" in name else axis - len(shape) + x.dim()
+                operand_axis = 0 if is_vector_of_norm else axis - added_axes
                 if operand_axis >= 0 and x.shape[operand_axis] == shape[axis]:
                     self._tie_sources(result, axis, x)
         return result
@@ -161,15 +176,17 @@ class OperatorTies(Ties):
             return None
         first, *others = heads
         head_count = first.shape[-3]
-        for labels in others:  # if there are fewer key heads, each serves several query heads
-            if head_count > labels.shape[-3] == 1:  # several query heads, and a single key or value head
+        for labels in others:
+            key_head_count = labels.shape[-3]  # of the key or of the value
+            if key_head_count == 1 and head_count > 1:
                 self.pin(labels, _ONE_HEAD)
             else:
-                self.tie(first, labels.repeat_interleave(max(head_count // labels.shape[-3], 1), -3))
+                query_heads_per_key_head = max(head_count // key_head_count, 1)
+                self.tie(first, labels.repeat_interleave(query_heads_per_key_head, -3))
         macs = query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
         self.products.append((first, macs))
         for mask in masks:
-            if mask.dim() > 2 and mask.shape[-3] == head_count > 1:  # the mask has a slice for each head
+            if head_count > 1 and mask.dim() > 2 and mask.shape[-3] == head_count:  # the mask has a slice for each head
                 self._tie_sources(first, first.dim() - 3, mask)
         return first
 
@@ -258,7 +275,7 @@ class OperatorTies(Ties):
             if name in _VIEWS and result.dtype == x.dtype:  # a change of the shape, and not of the type
                 viewed = without_repeats(x_labels.expand_as(x).reshape(result.shape))
                 if len(varying_axes(viewed)) > 1:  # the channels now span several axes, such as heads and their width
-                    self.grids.append(Grid(viewed))
+                    self.reshaped.append(ReshapedChannels(viewed))
                 return [viewed]
             if name in (*_SPLITS, *_MOVES, "slice"):
                 return self._moved(func, name, args, kwargs)
@@ -289,10 +306,13 @@ class OperatorTies(Ties):
         """
         vectors = []
         for x in parts:
-            sources = self.sources.get(x, ())  # if there is just one, `*sources` below unpacks it
-            if len(sources) != 1 or x.dim() != 1 or self.shapes.get(*sources) != x.shape:
+            sources = self.sources.get(x, ())
+            if len(sources) != 1 or x.dim() != 1:
                 return None
-            vectors += sources
+            (source,) = sources
+            if self.shapes.get(source) != x.shape:
+                return None
+            vectors.append(source)
         return torch.cat([self.labels_of(v.module, f"tensor {v.tensor} 0", self.shapes[v][0]) for v in vectors])
 
     def apply(self, func: TorchFunction, args: Any, kwargs: Any, output: Any) -> None:

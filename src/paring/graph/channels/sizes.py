@@ -70,4 +70,4 @@ def override_size(module: nn.Module, call: int, place: int, size: int) -> None:
     # The earlier overrides are copied and not changed, since an `edits.snapshot` of the model may still hold them.
     sizes = dict(earlier.sizes) if isinstance(earlier, ResizedForward) else {}
     sizes[call] = {**sizes.get(call, {}), place: size}
-    vars(module)["forward"] = ResizedForward(module, sizes)
+    module.forward = ResizedForward(module, sizes)

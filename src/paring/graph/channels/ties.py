@@ -34,14 +34,14 @@ SideLabels = dict[Side, Tensor]
 
 
 @dataclass
-class Grid:
+class ReshapedChannels:
     """The labels of a channel axis that a view has split into several axes, such as heads and their width.
 
-    Only one of those axes can shrink. This has nothing to do with a quantizer's grid.
+    Only one of those axes can shrink.
     """
 
     labels: Tensor
-    free: int | None = None
+    inferred_axis: int | None = None
     """The axis that the forward left to be inferred, with -1."""
 
 
@@ -81,7 +81,7 @@ class Ties:
         """The labels of channels that can be reordered, but whose removal would change the others."""
         self.balanced: list[list[Tensor]] = []
         """Each entry has the labels of several chunks of channels, such as a conv's groups, that must shrink alike."""
-        self.grids: list[Grid] = []
+        self.reshaped: list[ReshapedChannels] = []
         self.sizes: list[tuple[Side, Tensor, int]] = []
         """The sizes in the forward that count channels, such as the `num_heads` that it passes to `view`.
 
@@ -140,14 +140,15 @@ class Ties:
     def resolve(self) -> Tensor:
         """Return the class of each label, as the lowest label in that class.
 
-        First, each grid is left with one axis that can shrink, by tying its labels along the other axes. That axis is
-        the one which the forward left to be inferred, or else the longest.
+        First, channels that a view has split into several axes are left with one axis that can shrink, by tying their
+        labels along the others. That axis is the one which the forward left to be inferred, or else the longest.
         """
         classes = self._classes()
-        for grid in self.grids:
-            axes = varying_axes(without_repeats(classes[grid.labels]))
+        for view in self.reshaped:
+            axes = varying_axes(without_repeats(classes[view.labels]))
             if len(axes) > 1:
-                shrinking = grid.free if grid.free in axes else max(axes, key=lambda axis: grid.labels.shape[axis])
-                self.collapse(grid.labels, [axis for axis in axes if axis != shrinking])
+                longest = max(axes, key=lambda axis: view.labels.shape[axis])
+                shrinking = view.inferred_axis if view.inferred_axis in axes else longest
+                self.collapse(view.labels, [axis for axis in axes if axis != shrinking])
                 classes = self._classes()
         return classes

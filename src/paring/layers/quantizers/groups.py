@@ -62,9 +62,10 @@ class BlockQuantizer(Quantizer):
         """Return the weight with a row for each group. Short groups are padded with zeros."""
         if self.size is None:
             return weight.flatten(1)
+        padding = -weight.shape[1] % self.size  # what the last group lacks of a whole one
         # The input channels go last and are split into [groups, size]. The groups then go back to axis 1, so that the
         # rows come in the order of `layout`.
-        padded = F.pad(weight.movedim(1, -1), (0, -weight.shape[1] % self.size))
+        padded = F.pad(weight.movedim(1, -1), (0, padding))
         return torch.unflatten(padded, -1, (-1, self.size)).movedim(-2, 1).reshape(-1, self.size)
 
     def peak(self, x: Tensor) -> Tensor:
