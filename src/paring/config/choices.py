@@ -62,8 +62,8 @@ def with_defaults(values: PlainData, typed: TypedKeys) -> Config:
     config = Config(values)
     if not all(isinstance(config.get(name), dict) for name in SECTIONS):
         return config
-    # `baseline.epochs=null` counts as not set, even if the user has typed it. A missing key is left missing.
-    if config.baseline.get("epochs", 0) is None:
+    # `baseline.epochs=null` counts as not set, even if the user has typed it.
+    if "epochs" in config.baseline and config.baseline["epochs"] is None:
         config.baseline.epochs = defaults_of("config")["baseline"]["epochs"]
         typed = set(typed) - {"baseline.epochs"}
     for path, default in _implied_defaults(config, typed).items():

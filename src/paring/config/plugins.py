@@ -6,6 +6,8 @@ the needs that they can meet.
 
 A large language model is compressed "by blocks", one transformer block at a time and without training, unless something
 needs the whole model at once. A method may bring a "block solver" for that, which takes the place of its callback.
+
+This file also finds the keys that hold the data's paths, and the sections that set bit widths.
 """
 
 from paring import migrations

@@ -23,29 +23,29 @@ class Scheme:
     symmetric: bool  # whether the weights' grids are symmetric around zero
     format: str = "int"
 
-    def check(self, at: str, runtime: str, weight_type: str, activation_type: str) -> None:
+    def check(self, prefix: str, runtime: str, weight_type: str, activation_type: str) -> None:
         """Refuse settings that cannot go together, or that `runtime` cannot run.
 
-        `at` is put before each key in a message. It is "quant." for a config, and empty for keywords in Python.
+        `prefix` is put before each key in a message. It is "quant." for a config, and empty for Python keywords.
         `weight_type` and `activation_type` are the settings `weight_quantize_type` and `activation_quantize_type`.
         """
         require_choice("runtime", runtime, TARGETS)
         target = TARGETS[runtime]
         if self.group_size is not None and (not isinstance(self.group_size, int) or self.group_size < 2):
-            raise ParingError(f"{at}group_size={self.group_size!r} must be a whole number of at least 2")
+            raise ParingError(f"{prefix}group_size={self.group_size!r} must be a whole number of at least 2")
         if (self.group_size or not self.symmetric) and weight_type in ("abs_max", "moving_average_abs_max"):
             raise ParingError(
-                f"{at}weight_quantize_type={weight_type} has one symmetric grid for a whole weight, so it cannot go "
-                f"with {at}group_size or {at}symmetric=false"
+                f"{prefix}weight_quantize_type={weight_type} has one symmetric grid for a whole weight, so it cannot "
+                f"go with {prefix}group_size or {prefix}symmetric=false"
             )
         if self.format not in target.formats:
             able_targets = " or ".join(
                 f"target={name}" for name, other in TARGETS.items() if self.format in other.formats
             )
             advice = f"it needs {able_targets}" if able_targets else f"its formats are {', '.join(target.formats)}"
-            raise ParingError(f"{target.title} cannot run {at}format={self.format}; {advice}")
+            raise ParingError(f"{target.title} cannot run {prefix}format={self.format}; {advice}")
         if not target.zero_points:  # the target's grids are all symmetric around zero
-            self._require_symmetric_int8(at, target.title, activation_type)
+            self._require_symmetric_int8(prefix, target.title, activation_type)
 
     def _require_symmetric_int8(self, prefix: str, target_title: str, activation_type: str) -> None:
         """Refuse the settings that a target with only symmetric 8-bit grids cannot run.

@@ -2,6 +2,8 @@
 
 A section is one of the config's nested dicts. A group is a section for which the user chooses one option, also called
 its kind, as in `prune=asp`. A schema is the pydantic model that checks a section.
+
+The check also imports the user's plug-ins, and finds the files that the run will read.
 """
 
 import importlib
@@ -48,6 +50,14 @@ def _checked(prefix: str, schema: Schema, values: PlainData, owner: str) -> Plai
     return checked(prefix, schema, values, owner, neighbours=neighbours, hint=hint).model_dump(by_alias=True)
 
 
+def _trains_by_default(method: Method, config: Config) -> bool:
+    """Return whether this method makes the run train, if the user has not said for how long."""
+    if method.training == "none":  # it gains nothing from training
+        return False
+    # A `one_shot` method does without training if the model is compressed block by block.
+    return not (task_of(config).by_blocks and method.one_shot)
+
+
 def _settle_epochs(config: Config) -> None:
     """Give `trainer.max_epochs` a number, if the user has not."""
     trainer = config.trainer
@@ -56,10 +66,7 @@ def _settle_epochs(config: Config) -> None:
     elif trainer.max_epochs is None and trainer.max_steps > 0:  # `max_steps` is -1 if it is not set
         trainer.max_epochs = trainer.max_steps  # no limit, since an epoch has at least one step
     elif trainer.max_epochs is None:
-        # A method that is `one_shot` does not train by default if the model is compressed block by block.
-        by_blocks = task_of(config).by_blocks
-        # A method's `training` is "none" if it gains nothing from training.
-        trains = any(method.training != "none" and not (by_blocks and method.one_shot) for method in methods_in(config))
+        trains = any(_trains_by_default(method, config) for method in methods_in(config))
         trainer.max_epochs = _DEFAULT_EPOCHS if trains else 0
 
 

@@ -107,7 +107,10 @@ class Data(ABC):
     model_is_trained: bool = False
     """Whether the model comes trained for these classes. A task that builds its own models sets this."""
     judged_samples = 128
-    """So many samples show what a change does to the outputs. Fewer do, if each has many predictions."""
+    """The number of samples on which the effect of a change to the model is measured.
+
+    A subclass lowers it if each of its samples has many predictions, such as one for each token.
+    """
     input_names: Sequence[str] | None = None
     """The names of the exported file's inputs, where they are not the usual ones."""
     precision: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -310,10 +313,9 @@ class ImageData(IndexedData):
         self.pad = pad
         self.flip = flip
         self.transforms = transforms
-        # `feeding_workers` counts the processes that feed an accelerator, and `workers` the threads that read files.
+        self.feeding_process_count = workers
         # If the images are a tensor, they are all in memory, and there are no files to read.
-        self.feeding_workers = workers
-        self.workers = 0 if isinstance(collection.images, Tensor) else reading_threads(workers)
+        self.reading_thread_count = 0 if isinstance(collection.images, Tensor) else reading_threads(workers)
         self.classes = collection.classes
         self.notes = collection.notes
         self.derived_splits = collection.derived_splits
@@ -366,7 +368,7 @@ class ImageData(IndexedData):
         load = self._epoch_loader(seed, epoch, shard)
         steps = range(start, self.batch_count("train", shard.world))
         # `mapped` is like `map`, but loads a few batches ahead on other threads.
-        for step, stored in zip(steps, mapped(load, steps, self.workers), strict=True):
+        for step, stored in zip(steps, mapped(load, steps, self.reading_thread_count), strict=True):
             yield self._finished(self._transformed(stored, seed, epoch, step, shard.rank))
 
     def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
@@ -402,7 +404,7 @@ class ImageData(IndexedData):
         def prepare(epoch: int, index: int) -> Batch:
             return self._transformed(loader_of_epoch(epoch)(index), seed, epoch, index, shard.rank)
 
-        return Workers(prepare, self.batch_count("train", shard.world), device, self.feeding_workers)
+        return Workers(prepare, self.batch_count("train", shard.world), device, self.feeding_process_count)
 
     def _epoch_loader(self, seed: int, epoch: int, shard: Shard) -> Callable[[int], Batch]:
         """Return a function from the index of a step in this epoch to the shard's `_stored_batch`."""
@@ -423,4 +425,4 @@ class ImageData(IndexedData):
         return self.collection.preprocessing.plain(self.collection.load(indices)), self.collection.labels[indices]
 
     def evaluation(self, split: str) -> Iterator[Batch]:
-        return mapped(self._evaluation_batch, self.splits[split].split(self.batch_size), self.workers)
+        return mapped(self._evaluation_batch, self.splits[split].split(self.batch_size), self.reading_thread_count)

@@ -18,7 +18,9 @@ _GPU_SHARE_FOR_IMAGES = 0.1  # of a GPU's free memory; the default `data.memory_
 
 
 def reading_threads(workers: int | None) -> int:
-    """Return how many threads read images: `workers`, or if that is None, torch's number kept from 2 to 8.
+    """Return how many threads read images.
+
+    That is `workers`. If it is None, the number of torch's own threads is used, but at least 2 and at most 8.
 
     The training batches of an accelerator do not use these threads, since `Workers` prepares them.
     """

@@ -159,7 +159,8 @@ def _set_aside(loader: Any, shares: Shares, seed: int, whole_batches: bool) -> L
         drawn = sorted(set(map(int, loader.sampler)))
         return _set_aside(part_of(loader, drawn), shares, seed, whole_batches)
     batches = _read_once(loader, "data") if isinstance(loader, DataLoader) else loader
-    if (len(batches) < _FEW_BATCHES or not whole_batches) and all(map(_can_take_apart, batches)):
+    keeps_batches_whole = whole_batches and len(batches) >= _FEW_BATCHES
+    if not keeps_batches_whole and all(map(_can_take_apart, batches)):
         return _divided_rows(batches, shares, seed)
     indices_by_split = _divided_indices(len(batches), shares, seed, "batches")
     if isinstance(batches, Spool):

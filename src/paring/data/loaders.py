@@ -142,11 +142,11 @@ class LoaderData(Data):
             self.unlabelled = self.sizes  # the size of each split that has no labels, which here is all of them
             self.output_count = 0
         are_indices = labels in ("class", "mask")
-        # Unless the module gives the number of classes, the highest label does. If the labels are not class indices
-        # and no label above 0 was counted, as with values to predict, each output counts as a class.
         num_classes = getattr(module, "num_classes", None)
         if not num_classes:
-            num_classes = highest_label + 1 if highest_label or are_indices else self.output_count
+            # If the labels do not show the classes, as with values to predict, each output counts as a class.
+            labels_show_classes = are_indices or highest_label != 0
+            num_classes = highest_label + 1 if labels_show_classes else self.output_count
         names = getattr(module, "classes", None)
         if names is None or not len(names):  # they may be an array, which has no truth value
             names = range(num_classes)

@@ -43,7 +43,8 @@ def are_distributions(labels: Tensor) -> bool:
 
 def are_whole(labels: Tensor) -> bool:
     """Return whether every label is a whole number, or NaN."""
-    return not labels.is_floating_point() or not (labels % 1 > 0).any()
+    has_fractions = labels.is_floating_point() and bool((labels % 1 > 0).any())
+    return not has_fractions
 
 
 def form_of(labels: Any, loader: str) -> LabelForm:

@@ -1,4 +1,4 @@
-"""Building a model from its settings, and telling what input it expects.
+"""Building a model from its settings, and telling what input it expects and which classes it was trained on.
 
 The settings are the config's `model` section. Their `kind` says where the model comes from: "torchvision", "timm", "hf"
 for Hugging Face, "custom" for a function of the user's, or the name of a built-in model.

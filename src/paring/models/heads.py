@@ -23,7 +23,9 @@ def _namings(config: Config) -> Namings:
     if config.model.head == "new":
         return []
     namings = own_namings(config.model)
-    if not namings or config.weights is None:
+    if not namings:
+        return []
+    if config.weights is None:
         return namings if config.model.pretrained else []
     state, _ = read_weights(Path(config.weights))
     # The user's weight file has the head if some matrix in it has one row for each class.
@@ -61,7 +63,8 @@ def keeps_head(config: Config, classes: Sequence[str]) -> bool:
     namings = [list(map(plain_name, naming)) for naming in _namings(config)]
     data_classes = list(map(plain_name, classes))
     are_listed = config.data.classes is not None  # whether the user has named the classes
-    if are_listed and data_classes not in namings and sorted(data_classes) in map(sorted, namings):
+    are_reordered = data_classes not in namings and sorted(data_classes) in map(sorted, namings)
+    if are_listed and are_reordered:
         raise ParingError(
             "data.classes has the model's own classes in another order than its outputs; leave it out, or set "
             "model.head=new to train a head for this order"

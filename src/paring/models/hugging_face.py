@@ -158,9 +158,10 @@ def pad_id(settings: ModelConfig) -> int | None:
         return next(filter(is_token, ends_and_start), None)
     # A token that the tokenizer appends to every text would be taken for padding, and the model would read the one
     # before it. The tokens of any text show which that is.
-    closing_tokens = tokenizer("a")["input_ids"][-1:]
+    tokens = tokenizer("a")["input_ids"]
+    closing_token = tokens[-1] if tokens else None
     candidates = [tokenizer.pad_token_id, *ends_and_start, config.vocab_size - 1]
-    return next((token for token in candidates if token not in closing_tokens and is_token(token)), None)
+    return next((token for token in candidates if token != closing_token and is_token(token)), None)
 
 
 def padding_side(settings: ModelConfig) -> str:

@@ -151,11 +151,11 @@ def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) ->
     if steps.crop_mode == "corner":
         _, height, width = steps.shape
         expected = F.pad(expected, (0, width - expected.shape[2], 0, height - expected.shape[1]))
-    off = distance(steps, expected, image, blur=_BLUR)
-    if off > _TOLERATED_DIFFERENCE:
+    difference = distance(steps, expected, image, blur=_BLUR)
+    if difference > _TOLERATED_DIFFERENCE:
         raise ParingError(
-            f"Paring cannot prepare an image as {type(processor).__name__} does: on one of yours it is {off:.1%} off. "
-            "Give a DataModule that calls the processor, with data=custom"
+            f"Paring cannot prepare an image as {type(processor).__name__} does: on one of yours it is "
+            f"{difference:.1%} off. Give a DataModule that calls the processor, with data=custom"
         )
 
 

@@ -184,7 +184,7 @@ def _unpack(model: nn.Module) -> None:
     # compressed-tensors finishes unpacking in a hook on the first call, which then removes itself.
     model(torch.ones(1, 1, dtype=torch.long))
     for module in remove_dispatch(model).modules():
-        vars(module).pop("forward", None)
+        vars(module).pop("forward", None)  # a wrapper is set on the object, and hides its class's own `forward`
 
 
 def _round_tokens(scheme: Any, layer: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:

@@ -67,6 +67,11 @@ def _unpickle(path: Path) -> Any:
         raise ParingError(f"{path} is truncated, or is not a state dict that PyTorch saved") from error
 
 
+def _wrapper_key(content: dict[Any, Any]) -> str | None:
+    """Return the first of the `_WRAPPERS` under which `content` holds a dict, or None."""
+    return next((key for key in _WRAPPERS if isinstance(content.get(key), dict)), None)
+
+
 def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
     """Return the tensors in a file, and the metadata that Paring stored there, which is empty if others wrote it."""
     if not path.is_file():
@@ -85,8 +90,8 @@ def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
         raise ParingError(f"{path} holds no state dict; found {type(content).__name__}")
     metadata = content.get("paring", {})
     # Unwrap the state dict, which may lie several levels deep, as in {"model": {"state_dict": ...}}.
-    while inner := [content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)]:
-        content = inner[0]
+    while key := _wrapper_key(content):
+        content = content[key]
     state = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
     if not state:
         raise ParingError(
@@ -102,10 +107,10 @@ def _shared_prefix(model_keys: Collection[str], stored: Collection[str], source:
     """
     # The key "module.fc.weight" gives the prefixes "module." and "module.fc.".
     prefixes = {""} | {name[: i + 1] for name in stored for i, letter in enumerate(name) if letter == "."}
-    matches = {prefix: sum(prefix + name in stored for name in model_keys) for prefix in sorted(prefixes)}
-    most = max(matches.values())
-    best = [prefix for prefix, count in matches.items() if count == most]
-    if most and "model." in best:  # this is the prefix in Paring's own checkpoints, so it wins a tie
+    matches = {prefix: sum((prefix + name) in stored for name in model_keys) for prefix in sorted(prefixes)}
+    most_matches = max(matches.values())
+    best = [prefix for prefix, count in matches.items() if count == most_matches]
+    if most_matches > 0 and "model." in best:  # this is the prefix in Paring's own checkpoints, so it wins a tie
         return "model."
     if len(best) > 1 and "" not in best:
         raise ParingError(f"{source} holds several models that fit, under {name_some(best)}; save the one you mean")

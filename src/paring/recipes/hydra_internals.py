@@ -34,8 +34,8 @@ from paring.system.files import read_text, require_distinct
 _MAIN_PROVIDER = "main-config"
 
 
-class TypedFiles(FileConfigSource):
-    """Reads the config files that a user has typed, as opposed to those that are shipped with Paring.
+class UserFiles(FileConfigSource):
+    """Reads the config files that a user has written, as opposed to those that are shipped with Paring.
 
     Unlike Hydra's own source, it reads `.yml`, UTF-16, and a byte-order mark before `# @package`.
     """
@@ -94,13 +94,13 @@ def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
 
     With `own_main`, the main config may come from the user's folder too.
     """
-    for source in (TypedFiles, ShippedFiles):
+    for source in (UserFiles, ShippedFiles):
         SourcesRegistry.instance().register(source)
     search = create_config_search_path(f"{ShippedFiles.scheme()}://{CONF}")
     # The folder `sweeps/` lies in `ROOT`, beside `conf/`. It is searched right after `conf/`, whose provider is "main".
     search.append("sweeps", f"file://{ROOT}", SearchPathQuery(provider="main"))
     if own_folder is not None:  # first, so that a user's file wins over a shipped one of its name
-        search.prepend(_MAIN_PROVIDER if own_main else "command-line", f"{TypedFiles.scheme()}://{own_folder}")
+        search.prepend(_MAIN_PROVIDER if own_main else "command-line", f"{UserFiles.scheme()}://{own_folder}")
     return Hydra.create_main_hydra2("paring", search)
 
 
@@ -114,7 +114,7 @@ def keys_in_own_files(hydra: Hydra, name: str, overrides: list[str]) -> set[str]
     keys = {group for group in defaults_list.overrides.override_choices if not group.startswith("hydra")}
     for entry in defaults_list.defaults:  # one for each file that goes into the config
         loaded = loader.repository.load_config(entry.config_path)
-        if loaded.path.startswith(TypedFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
+        if loaded.path.startswith(UserFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
             content: Any = OmegaConf.to_container(loaded.config)
             if entry.package:  # the section of the config that the file's content goes to
                 content = {entry.package: content}

@@ -1,6 +1,5 @@
 """`start=`: the choices that a run takes over from the finished run that it compresses further."""
 
-from dataclasses import MISSING
 from pathlib import Path
 
 from paring.config.defaults import defaults_of
@@ -44,7 +43,7 @@ def inherit(values: PlainData, typed: TypedKeys, choices: PlainData, *, quiet: b
         users_values = {
             key: value
             for key, value in values[group].items()
-            if value != defaults.get(key, MISSING) or f"{group}.{key}" in typed
+            if key not in defaults or value != defaults[key] or f"{group}.{key}" in typed
         }
         # Code and credentials are not inherited, so the user must have set each of them again. `repeats` maps the path
         # of each, such as ("model", "_target_"), to the KEY=VALUE word that would set it.

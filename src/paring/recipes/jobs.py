@@ -1,4 +1,7 @@
-"""What a sweep and a search share: running a job in a process of its own, under any of Hydra's launchers."""
+"""What a sweep and a search share: running a job in a process of its own, under any of Hydra's launchers.
+
+This file also divides the cores among the jobs, and removes credentials from the config that Hydra saves.
+"""
 
 import os
 import signal

@@ -19,7 +19,7 @@ from paring.system.files import MAX_DEPTH, PlainData
 _TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivities", "shrink.sensitivities", "start",
               "distill.teacher", "logger.name", "logger.project", "logger.entity", "logger.group",
               "hydra.run.dir", "hydra.sweep.dir", "data.tokenizer")  # fmt: skip
-_NOT_TEXT = re.compile(
+_NUMBER_OR_BOOLEAN = re.compile(
     r"""
     [-+]? (\d[\d_]*\.?[\d_]* | \.\d[\d_]*)  # a number such as 1_000, 1.5 or .5,
     (e[-+]?\d[\d_]*)?                       # perhaps with an exponent
@@ -48,7 +48,8 @@ def _as_text(choice: str) -> str:
 
     A plain whole number such as `12` keeps its spelling, and so is left as it is.
     """
-    return quoted(choice) if _NOT_TEXT.fullmatch(choice) and not re.fullmatch(r"[1-9]\d*", choice) else choice
+    keeps_its_spelling = re.fullmatch(r"[1-9]\d*", choice)
+    return quoted(choice) if _NUMBER_OR_BOOLEAN.fullmatch(choice) and not keeps_its_spelling else choice
 
 
 def as_meant(key: str, value: str) -> str:

@@ -143,4 +143,6 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
         )
     run_folder = folder_around(source)
     is_in_run_folder = source in (run_folder, RunFolder(run_folder).checkpoint)
-    return record, run_folder if is_in_run_folder and "hydra.run.dir" not in request.typed else new_folder
+    if is_in_run_folder and "hydra.run.dir" not in request.typed:
+        return record, run_folder
+    return record, new_folder

@@ -42,7 +42,7 @@ def _steps_in(text: str) -> list[list[str]]:
             f'steps must be a list of up to {_MOST_STEPS:,} recipes, as in \'steps=["shrink=channels","quant=qat"]\''
         )
     for key in map(key_of, chain(*steps)):
-        if not any(f"{key}.".startswith(f"{allowed}.") for allowed in _PER_STEP_KEYS):
+        if not any(key == allowed or key.startswith(f"{allowed}.") for allowed in _PER_STEP_KEYS):
             raise ParingError(f"all steps share {key}, so set it outside steps")
     return steps
 

@@ -12,7 +12,7 @@ from paring.data.targets import form_of
 from paring.layers.checkpoints import InputRecord
 from paring.models.heads import own_labels
 from paring.plugins.task import LabelForm
-from paring.sources.images import form_of_folder, keeps_own_weights, load_images
+from paring.sources.images import form_of_folder, load_images, starts_pretrained
 from paring.sources.tables import form_of_table, load_table
 from paring.system.progress import Progress
 from paring.system.seeding import kept_generators
@@ -54,6 +54,6 @@ def load_labelled(config: Config, progress: Progress, started: InputRecord | Non
     # `class_counts` has an entry for every split, and `unlabelled` has one for each split without labels.
     if len(data.unlabelled) == len(data.class_counts):
         data.labels = "none"
-    elif labels == "none" and keeps_own_weights(config):  # the model keeps its own head, whatever the labels say
+    elif labels == "none" and starts_pretrained(config):  # the model keeps its own head, whatever the labels say
         data.classes = own_labels(config)
     return data

@@ -85,7 +85,7 @@ def _preprocessing(config: Config, started: InputRecord | None) -> Preprocessing
     return steps
 
 
-def keeps_own_weights(config: Config) -> bool:
+def starts_pretrained(config: Config) -> bool:
     """Return whether the model starts from its pretrained weights."""
     return bool(config.model.pretrained) and config.weights is None
 
@@ -134,9 +134,11 @@ def _read_class_folders(
         if classes := own_classes(config, folders):  # those of the model's pretrained head
             return classes
         # Without class folders the images have no labels. That suits a model that can be built without the classes.
-        needs_no_classes = not folders and (config.model.kind in ("custom", "hf") or keeps_own_weights(config))
+        needs_no_classes = not folders and (config.model.kind in ("custom", "hf") or starts_pretrained(config))
         return [] if needs_no_classes else None
 
+    # A model with other weights than its pretrained ones may need labels to train its baseline, whatever the task.
+    ignores_labels = labels == "none" and starts_pretrained(config)
     return read_folder(
         Path(settings.root),
         steps,
@@ -144,10 +146,18 @@ def _read_class_folders(
         progress=progress,
         known=known_classes,
         workers=reading_threads(settings.workers),
-        # Even for a task without labels, a model that is not pretrained may need them to train its baseline.
-        labelled=labels != "none" or not keeps_own_weights(config),
+        labelled=not ignores_labels,
         **settings.picked("memory_mb", "skip_unreadable", "classes"),
     )
+
+
+def _is_read_as_pairs(settings: DataConfig, labels: LabelForm) -> bool:
+    """Return whether each image of the folder is paired with a mask or, for the form "values", with a target image."""
+    if labels in ("mask", "values"):
+        return True
+    if labels in ("class", "none"):
+        return False
+    return has_masks(Path(settings.root))  # another form, such as "any", gets masks if the folder has them
 
 
 def load_images(config: Config, progress: Progress, started: InputRecord | None, labels: LabelForm) -> Data:
@@ -162,9 +172,7 @@ def load_images(config: Config, progress: Progress, started: InputRecord | None,
             download=settings.download,
             memory_mb=settings.memory_mb,
         )
-    elif labels in ("mask", "values") or (labels not in ("class", "none") and has_masks(Path(config.data.root))):
-        # Each image is paired with a mask or, for the form "values", with a target of numbers. A form that names
-        # neither these nor classes, such as "any", gets masks if the folder has them.
+    elif _is_read_as_pairs(settings, labels):
         return PairData(settings, steps, progress, masks=labels != "values")
     else:
         collection = _read_class_folders(config, steps, progress, started, labels)

@@ -31,9 +31,11 @@ def _form_with_the_scores_shape(model: nn.Module, inputs: Inputs, labels: Tensor
         # Rows that add up to 1 are one-hot or smoothed classes, unless they hold many different shares and the model
         # outputs such shares too. Then they are values to predict.
         are_shares = not are_whole(labels) and len(distinct) > 2
-        if not (are_shares and are_probabilities(scores.movedim(1, -1))):
+        model_predicts_shares = are_shares and are_probabilities(scores.movedim(1, -1))
+        if not model_predicts_shares:
             return _FORM_BY_AXIS_COUNT[labels.dim()]
-    if not {0, 1, IGNORED}.issuperset(distinct):  # these are no flags; `IGNORED` marks a missing label
+    are_yes_or_no = set(distinct) <= {0, 1, IGNORED}  # `IGNORED` marks a missing label
+    if not are_yes_or_no:
         # Two different integers for a model with one output may be two classes as well as two values.
         if scores[0].numel() == 1 and not labels.is_floating_point() and len(distinct) == 2:
             raise ParingError(

@@ -30,13 +30,13 @@ class _FromObject(nn.Module):
     The first `prompt_length` tokens of each text are the prompt, which the model's pooling may leave out.
     """
 
-    def __init__(self, model: nn.Module, prompt_length: int) -> None:
+    def __init__(self, model: Any, prompt_length: int) -> None:
         super().__init__()
         self.model = model
         self._prompt = {"prompt_length": prompt_length} if prompt_length else {}
         for module in model.modules():
             if hasattr(module, "_exclude_prompt_from_mask"):
-                vars(module)["_exclude_prompt_from_mask"] = _without_prompt
+                module._exclude_prompt_from_mask = _without_prompt
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> NamedTensors:
         features = self.model({"input_ids": input_ids, "attention_mask": attention_mask, **self._prompt})
@@ -84,7 +84,8 @@ class LibraryModel:
 
         Each of the `rows` is a tuple of one text or of a pair of texts, and `encoder` turns rows into tokens.
         """
-        if self.is_cross_encoder != (len(rows[0]) == 2):  # a row of two texts is a pair
+        are_pairs = len(rows[0]) == 2
+        if are_pairs != self.is_cross_encoder:
             raise ParingError("a CrossEncoder takes a list of pairs of texts, and a SentenceTransformer one of texts")
         longest = max(rows, key=lambda row: sum(map(len, row)))
         rows = [*rows[:_CHECKED_TEXTS], longest]
@@ -108,7 +109,7 @@ class LibraryModel:
             )
 
 
-def from_object(model: Any) -> LibraryModel | None:
+def as_library_model(model: Any) -> LibraryModel | None:
     """Wrap a `SentenceTransformer` or a `CrossEncoder`. Return None for any other model."""
     class_names = {base.__name__ for base in type(model).__mro__}
     if not class_names & {"SentenceTransformer", "CrossEncoder"}:

@@ -18,7 +18,7 @@ from paring.models import hugging_face
 from paring.plugins.task import LabelForm
 from paring.scoring.scorer import Scorer
 from paring.sources.label_forms import form_for
-from paring.sources.library_models import from_object
+from paring.sources.library_models import as_library_model
 
 Extractor = Callable[[Any], Any]
 """A caller's function that takes something out of a batch, or out of the model's output."""
@@ -70,7 +70,7 @@ class Objects:
     def __post_init__(self) -> None:
         self._loaders: Loaders | None = None
         self._first_batch: FirstBatch | None = None
-        self.library = from_object(self.model)
+        self.library = as_library_model(self.model)
         if self.library is not None:
             self.model = self.library.module
             self.tokenizer = self.tokenizer or self.library.tokenizer
@@ -167,7 +167,8 @@ def _require_samples_first(model: nn.Module, inputs: Any, labels: Any, output: A
     axis_names = batch_axes(model, placed(model, inputs)).named[0]
     batch_is_second = axis_names.get(1) == BATCH and first_input.shape[1] > 1
     # If the first axis counted the samples, the length of some label or output would be a multiple of it.
-    fits_no_result = len(first_input) > 1 and results and all(len(tensor) % len(first_input) for tensor in results)
+    length = len(first_input)
+    fits_no_result = length > 1 and len(results) > 0 and all(len(tensor) % length != 0 for tensor in results)
     if batch_is_second or fits_no_result:
         raise ParingError(
             f"the first axis of the input {tuple(first_input.shape)} does not count the samples. Wrap the model in one "

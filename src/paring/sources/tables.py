@@ -18,8 +18,8 @@ from paring.data.tables.labels import (
     indices_in,
     label_key,
     numbers_of,
+    refuse_doubtful_classes,
     require_no_heading,
-    require_plain_classes,
 )
 from paring.data.tables.text_rows import Rows, read_rows
 from paring.data.tables.texts import TextData
@@ -41,7 +41,8 @@ def _classes(config: Config, rows: Rows) -> list[str]:
     model_classes = own_labels(config)
     listed = config.data.classes
     if listed is not None:
-        if len(listed) != len(model_classes):  # the list may include the column's heading by mistake
+        # The list may start with the column's heading by mistake, unless it has one name for each of the outputs.
+        if len(listed) != len(model_classes):
             require_no_heading(listed, set(rows.labels), str(config.data.label))
         return list(listed)
     keys = list(map(label_key, found))
@@ -49,7 +50,7 @@ def _classes(config: Config, rows: Rows) -> list[str]:
     are_indices = keys == list(map(str, range(len(model_classes))))
     if are_names or are_indices:
         return model_classes
-    require_plain_classes(set(rows.labels))  # refuses a label that may mark a missing value, or list several classes
+    refuse_doubtful_classes(set(rows.labels))  # such as a label that may mark a missing value
     in_train = {label_key(rows.labels[index]) for index in rows.splits["train"]}
     if unseen := [name for name in found if label_key(name) not in in_train]:
         raise ParingError(

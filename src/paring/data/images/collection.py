@@ -1,4 +1,4 @@
-"""Labelled images, in memory or read on demand, and their division into splits."""
+"""Reading labelled images on several threads, holding them in memory if they fit, and dividing them into splits."""
 
 import hashlib
 import math

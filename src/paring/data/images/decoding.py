@@ -58,12 +58,11 @@ def orientation_of(path: str) -> int:
         return int(image.getexif().get(_ORIENTATION, 1))
 
 
-def is_deep(image: Image.Image) -> bool:
-    """Return whether the image has one channel, of more than 8 bits."""
+def is_grey_over_8_bits(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))  # Pillow's modes for wide integers and for floats
 
 
-def _deep_range(path: str) -> Iterable[int] | None:
+def _range_if_16_bit(path: str) -> Iterable[int] | None:
     """Return the low, the high and the peak value of a 16-bit image, or None for any other image.
 
     The low and the high leave out the most extreme 0.1% of the pixels at each end, and the peak is the very largest.
@@ -90,7 +89,7 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int:
     ranges = []
     for path in paths:
         with suppress(Exception):  # an unreadable file is named where it is decoded
-            if value_range := _deep_range(path):
+            if value_range := _range_if_16_bit(path):
                 ranges.append(value_range)
     if not ranges:
         return 16
@@ -99,9 +98,9 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int:
     peak = max(peaks)
     usual_high = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
     depth = next((bits for bits in (8, 10, 12, 14) if peak < 2**bits), 16)  # the fewest bits that hold the peak
-    # Scaled to 8 bits, the usual values would fill (usual_high - low) * 256 / 2**depth grey levels.
+    grey_levels = (usual_high - low) * 256 / 2**depth  # which the usual values would fill, once scaled to 8 bits
     # Images that all have one flat value, where `peak` equals `low`, are let through.
-    if strict and depth > 8 and peak > low and (usual_high - low) * 256 < _FEWEST_LEVELS * 2**depth:
+    if strict and depth > 8 and peak > low and grey_levels < _FEWEST_LEVELS:
         raise ParingError(
             f"the 16-bit images reach {peak:,}, but most of their values lie from {low:,} to "
             f"{usual_high:,}, which would leave few grey levels. Say how many bits they use, as in data.bit_depth=12. "

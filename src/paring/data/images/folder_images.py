@@ -81,7 +81,8 @@ def require_readable(paths: list[str], *, skip: bool) -> tuple[set[Size], Proble
     """
     problems: Problems = {}
     sizes = {size for _, size in _read_each(image_size, paths, problems)}
-    if problems and (not skip or not sizes):
+    can_skip = skip and len(sizes) > 0
+    if problems and not can_skip:
         raise unreadable(problems)
     return sizes, problems
 
@@ -118,7 +119,8 @@ def _read_all(
     decoded = (pixels for _, pixels in _read_each(preprocessing.read, paths, problems, workers, progress))
     images, hashes, digest = gather(decoded, len(paths), preprocessing, memory_mb)  # `problems` is filled as this reads
     kept = [index for index, path in enumerate(paths) if path not in problems]
-    if problems and (not skip or not kept):
+    can_skip = skip and len(kept) > 0
+    if problems and not can_skip:
         raise unreadable(problems)
     return {
         "images": images,

@@ -83,7 +83,7 @@ def _subfolders(folder: str | Path) -> list[Entry]:
     return [entry for entry in _entries(folder) if entry.is_dir()]
 
 
-def _inner_names(folder: str | Path) -> set[str]:
+def _subfolder_names(folder: str | Path) -> set[str]:
     """Return the names of a folder's subfolders, in lower case."""
     return {_name(entry).casefold() for entry in _subfolders(folder)}
 
@@ -144,7 +144,8 @@ def split_of_folders(folders: Iterable[str]) -> str:
 
 
 def _has_train_and_another(splits: Iterable[str | None]) -> bool:
-    return {"train"} < set(splits) - {None}  # `<` tests for a proper subset, and None stands for no split
+    distinct = {split for split in splits if split is not None}
+    return "train" in distinct and len(distinct) > 1
 
 
 def _confirmed_guesses(named: SplitOfFolder, guessed: SplitOfFolder) -> SplitOfFolder:
@@ -158,8 +159,8 @@ def _confirmed_guesses(named: SplitOfFolder, guessed: SplitOfFolder) -> SplitOfF
     train = next((path for splits in (named, guessed) for path in splits if splits[path] == "train"), None)
     if train is None:
         return {}
-    classes = _inner_names(train)
-    confirmed = [path for path in guessed if guessed[path] not in (None, "train") and _inner_names(path) & classes]
+    classes = _subfolder_names(train)
+    confirmed = [path for path in guessed if guessed[path] not in (None, "train") and _subfolder_names(path) & classes]
     if confirmed and len(classes) > 1:
         return {path: guessed[path] for path in (train, *confirmed)}
     return {}
@@ -208,12 +209,12 @@ def _refuse_shared_subfolders(parent: str, classes: Sequence[Entry]) -> None:
 
     Such folders are far more often splits or sites, with the classes inside them, than classes themselves.
     """
-    subfolders = {entry.name: _inner_names(entry.path) for entry in classes}
+    subfolders = {entry.name: _subfolder_names(entry.path) for entry in classes}
     with_several = {name: names for name, names in subfolders.items() if len(names) > 1}
     counts = Counter(chain(*with_several.values()))
     shared = [name for name in counts if counts[name] > 1]
     # Several names recur, and over half of the class folders have several subfolders.
-    if len(shared) > 1 and 2 * len(with_several) > len(classes):
+    if len(shared) > 1 and len(with_several) > len(classes) / 2:
         raise ParingError(
             f"the folders {name_some(with_several, 3)} of {parent} each hold {name_some(sorted(shared), 3)}, so it is "
             "unclear which are the classes. Name splits train, val and test, above the classes; point data.root at one "
@@ -279,12 +280,12 @@ def _find_images(root: Path, cache: Path | None, classes_listed: bool, notes: li
             by_split[split] = {_NO_CLASS: loose_images}
             continue
         # A held-out split that has none of train's class folders may list its labels in a text file instead.
-        shares_no_folder = split != "train" and not train_classes & _inner_names(folder)
-        tables = [entry.path for entry in entries if entry.name.lower().endswith("_annotations.txt")]
-        is_annotated = shares_no_folder and tables
+        shares_no_folder = split != "train" and not train_classes & _subfolder_names(folder)
+        annotation_files = [entry.path for entry in entries if entry.name.lower().endswith("_annotations.txt")]
+        is_annotated = shares_no_folder and len(annotation_files) > 0
         # Sharing no folder is suspect only if train has classes at all.
         lacks_train_folders = shares_no_folder and _NO_CLASS not in train_classes
-        images = _by_annotated_class(folder, tables[0]) if is_annotated else _by_class(entries, notes)
+        images = _by_annotated_class(folder, annotation_files[0]) if is_annotated else _by_class(entries, notes)
         if not any(images.values()):
             raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
         # A test split with one unknown folder, such as test/images/, has no labels.
@@ -333,8 +334,9 @@ def _check_classes(root: Path, classes: list[str], present: list[str], train: By
     for name in untrained:
         if name not in train and name.casefold() in spellings:
             raise ParingError(f"the class {name!r} is spelled {spellings[name.casefold()]!r} in train; rename one")
-    # There is no note if the list has further classes that have no folder at all, or if train has no labels.
-    if untrained and len(classes) == len(present) and _NO_CLASS not in train:
+    every_class_has_folder = len(classes) == len(present)
+    train_has_labels = _NO_CLASS not in train
+    if untrained and every_class_has_folder and train_has_labels:
         notes.append(f"These classes have no training image: {name_some(untrained)}.")
 
 

@@ -12,7 +12,7 @@ from paring.config.schema import DataConfig
 from paring.data.batches import ImageData
 from paring.data.feeding import reading_threads
 from paring.data.images.collection import Collection, gather, mapped
-from paring.data.images.decoding import bit_depth_of, decode, is_deep, upright
+from paring.data.images.decoding import bit_depth_of, decode, is_grey_over_8_bits, upright
 from paring.data.images.folder_images import require_readable
 from paring.data.images.pixels import unit_values
 from paring.data.images.preprocessing import Pixels, Preprocessing
@@ -49,11 +49,15 @@ class PairReader:
         """The number of bytes that each pixel of a target is stored in."""
         return 2 if self.target_bits else self.channels
 
-    def _two_bytes(self, path: str) -> Pixels:
+    def _read_as_two_bytes(self, path: str) -> Pixels:
         """Return a grey target at the stored size, with the high and the low byte of each value as its channels."""
         image = upright(path)  # turned as its EXIF orientation says
-        # Bring the values to between 0 and 1. An image is deep if it has more than 8 bits.
-        values = unit_values(image, self.target_bits) if is_deep(image) else np.asarray(decode(path), np.float32) / 255
+        # Bring the values to between 0 and 1.
+        values = (
+            unit_values(image, self.target_bits)
+            if is_grey_over_8_bits(image)
+            else np.asarray(decode(path), np.float32) / 255
+        )
         method = Image.Resampling[self.preprocessing.interpolation.upper()]
         scaled = Image.fromarray(values).resize(self.preprocessing.stored[::-1], method)  # Pillow takes the width first
         levels = (65535 * np.asarray(scaled).clip(0, 1)).round()
@@ -67,7 +71,7 @@ class PairReader:
                 f"it is {target.width} by {target.height} pixels, but its image {image.width} by {image.height}"
             )
         if self.target_bits:
-            return self._two_bytes(path)
+            return self._read_as_two_bytes(path)
         if self.code is None:  # the target is an image of 8 bits, and not a mask
             return replace(self.preprocessing, channels=self.channels).fit(target)
         # Adding 1 stores an ignored pixel, whose class is -1, as 0, which is also what a crop is padded with.
@@ -89,8 +93,8 @@ class PairReader:
         """Take a stack of what `read` returns apart, into the model's inputs and their targets."""
         images, targets = stored.split([self.preprocessing.shape[0], self.stored_channels], dim=3)
         if self.target_bits:
-            # Join each value's high and low byte, and give the result one channel.
-            target = (256 * targets[:, None, ..., 0].float() + targets[:, None, ..., 1]) / 65535
+            high_bytes, low_bytes = targets.unsqueeze(1).unbind(-1)  # each is [B, 1, H, W]
+            target = (256 * high_bytes.float() + low_bytes) / 65535
         elif self.code is None:
             target = targets.permute(0, 3, 1, 2).contiguous() / 255
         else:
@@ -187,8 +191,9 @@ class PairData(ImageData):
             }
 
     def _finished(self, stored: Batch) -> Batch:
-        """Turn a batch of cropped bytes into inputs and targets. Its labels, `stored[1]`, are only placeholders."""
-        return self.reader.batch(stored[0])
+        """Turn a batch of cropped bytes into inputs and targets. Its labels are only placeholders."""
+        crops, _ = stored
+        return self.reader.batch(crops)
 
     def _evaluation_batch(self, indices: Tensor) -> Batch:
         return self.reader.batch(self.collection.load(indices))

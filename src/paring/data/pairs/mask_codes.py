@@ -140,14 +140,14 @@ def _is_two_toned(mask: _Mask) -> bool:
         return True
     # Lossy compression and smoothing both leave dark and bright greys along the edges.
     has_soft_edges = mask.lossy or (min(greys) < 128 and max(greys) >= _BRIGHT)
-    nearly_black_or_white = sum(pixels[value] for value in pixels if not 8 <= value < 248)
+    nearly_black_or_white = sum(pixels[value] for value in pixels if value < 8 or value >= 248)
     # Such a mask still counts if it reaches a bright level, has hardly any areas of middle grey, and over half of its
     # pixels are nearly black or white.
     return (
         has_soft_edges
         and max(pixels) >= _BRIGHT
         and mask.grey_patches <= _STRAY * bright_pixels
-        and 2 * nearly_black_or_white > pixels.total()
+        and nearly_black_or_white > pixels.total() / 2
     )
 
 
@@ -227,7 +227,8 @@ def _is_void_beside_classes(masks: Sequence[_Mask]) -> bool:
     """
     counts = [mask.values.pixels for mask in masks if mask.values]
     shares = [(pixels.total() - pixels[0] - pixels[255]) / pixels[255] for pixels in counts if pixels[255]]
-    return 2 * sum(share > 10 * _STRAY for share in shares) > len(shares)
+    large_shares = [share for share in shares if share > 10 * _STRAY]
+    return len(large_shares) > len(shares) / 2
 
 
 def _class_numbers(values: list[int], classes: ListedClasses, void: Ignore) -> range | None:
@@ -294,7 +295,8 @@ class _Survey:
 
     def refuse_strays(self, values: list[int]) -> None:
         """Refuse a value that only a few scattered pixels have, in masks that are mostly flat regions."""
-        if 2 * self.flat.total() <= self.pixels.total():  # the masks are not mostly flat regions
+        are_mostly_flat = self.flat.total() > self.pixels.total() / 2
+        if not are_mostly_flat:
             return
         for value in values:
             stored = value * self.unit
@@ -363,7 +365,7 @@ def _class_names(names: list[str], classes: ListedClasses) -> list[str]:
     """Return the user's `classes` in place of the `names` that were found, and refuse too many or too few."""
     if len(names) > MAX_CLASSES:
         raise ParingError(f"the masks have {len(names)} classes, over the limit of {MAX_CLASSES}; were they smoothed?")
-    if len(names) < 2 or len(classes or names) != len(names):
+    if len(names) < 2 or (classes and len(classes) != len(names)):
         wanted = f"data.classes has {len(classes)}" if classes else "segmentation needs two"
         lists_one_fewer = classes and len(classes) == len(names) - 1
         hint = ". If 0 marks what is unlabelled, set data.ignore=0" if lists_one_fewer else ""

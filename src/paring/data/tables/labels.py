@@ -90,9 +90,13 @@ def label_key(label: str) -> str:
     return plain_name(_normalised(label))  # in lower case, and with spaces for underscores
 
 
-def _is_padded(label: str) -> bool:
+def _is_zero_padded(label: str) -> bool:
     """Return whether a label has a leading zero, as a code such as 007 has."""
     return bool(re.match(r"0\d", label))
+
+
+def _length_before_point(label: str) -> int:
+    return len(label.partition(".")[0])
 
 
 def _whole_numbers_are_classes(counts: Counter[float]) -> bool:
@@ -128,7 +132,7 @@ def _decimals_may_be_codes(labels: Counter[str], values: Collection[float], deci
     fractions = [label for label in labels if re.fullmatch(r"\d+\.\d*[1-9]0*", label)]  # such as 2.10, but not 2.00
     # Labels such as 2.1 and 2.10 are equal as numbers, so having both suggests numbered sections.
     are_sections = len({label.rstrip("0") for label in fractions}) < len(fractions)
-    return are_few or are_scattered or are_sections or are_lists or any(map(_is_padded, labels))
+    return are_few or are_scattered or are_sections or are_lists or any(map(_is_zero_padded, labels))
 
 
 def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
@@ -145,7 +149,7 @@ def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
         )
     with_decimals = [label for label in non_numbers if re.search(r"\d[.,]\d", label)]
     # There are many distinct labels, and over half of them contain a decimal number, as "3.5 kg" does.
-    if _FEW_CLASSES < len(non_numbers) < 2 * len(with_decimals):
+    if len(non_numbers) > _FEW_CLASSES and len(with_decimals) > len(non_numbers) / 2:
         raise ParingError(
             f"the labels {name_some(sorted(non_numbers), 3)} may be amounts or classes. Write amounts as plain "
             "numbers, with no unit, or set task=classification"
@@ -205,8 +209,8 @@ def numbers_of(labels: Sequence[str], column: str, decimal: str | None = None) -
     return [fitting[0][label] or 0.0 for label in labels]
 
 
-def require_plain_classes(labels: Collection[str]) -> None:
-    """Refuse labels that may not be classes of their own, so that the user lists the classes in `data.classes`.
+def refuse_doubtful_classes(labels: Collection[str]) -> None:
+    """Refuse labels that are doubtful as classes, and ask the user to list the classes in `data.classes`.
 
     Such a label may mark a missing value, list several classes, or differ from another only by leading zeros.
     """
@@ -226,10 +230,9 @@ def require_plain_classes(labels: Collection[str]) -> None:
         parts = re.split(r"\s*[,;|]\s*", label)
         if len(parts) > 1 and all(label_key(part) in distinct_keys for part in parts):
             raise ParingError(f"the label {label!r} may be one class, or several, of which a row takes one; {advice}")
-    padded = {keys[label]: label for label in filter(_is_padded, labels)}  # such as {"7": "007"}
+    padded = {keys[label]: label for label in filter(_is_zero_padded, labels)}  # such as {"7": "007"}
     for label, key in keys.items():
-        # Compare the number of digits before any point, which differs between 007 and 7.
-        if len(padded.get(key, label).partition(".")[0]) != len(label.partition(".")[0]):
+        if key in padded and _length_before_point(padded[key]) != _length_before_point(label):
             raise ParingError(f"the labels {padded[key]} and {label} may be one class or two; {advice}")
 
 

@@ -37,7 +37,7 @@ class Table:
     content: Any
     """An Arrow table, with a column for each name."""
     notes: list[str] = field(default_factory=list)  # warnings for the user
-    unquotes: bool = False
+    cells_are_quoted: bool = False
     """Whether the cells still have a spreadsheet's quotation marks, which `column` then takes off."""
     typed: bool = False
     """Whether the file is JSON Lines or Parquet. Unlike CSV, these give each value a type, and have no header row."""
@@ -72,7 +72,7 @@ class Table:
             cells = [cell or "" for cell in self.content[self.names.index(spellings[0])].cast(_TEXT_TYPE).to_pylist()]
         except (NotImplementedError, ValueError) as error:
             raise ParingError(f"{key}={name}: in {self.path}, that column holds neither texts nor numbers") from error
-        return [*map(unquoted, cells)] if self.unquotes else cells
+        return [*map(unquoted, cells)] if self.cells_are_quoted else cells
 
 
 def _find_header(text: str, wanted: Iterable[str], usual_separator: str) -> tuple[int, int, str]:
@@ -194,11 +194,11 @@ def _read_delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Tab
     text = read_text(path, MAX_BYTES)
     start, lines_above, separator = _find_header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
     text = text[start:].rstrip("\r\n") + "\n"
-    unquotes = False
+    cells_are_quoted = False
     reads_quotes = separator != "\t" or text.startswith('"')
     try:
         table = _parsed(text, separator, quotes=reads_quotes, blank_cells=blank_cells)
-        unquotes = not reads_quotes and _has_spreadsheet_quotes(table)
+        cells_are_quoted = not reads_quotes and _has_spreadsheet_quotes(table)
     except ParingError as error:
         # The rows may have seemed uneven because quoted cells hold tabs or line breaks. If the first try already read
         # the quotation marks, or there are none, this one fails in the same way.
@@ -214,7 +214,7 @@ def _read_delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Tab
             f"Quoted cells of {path.name} span several lines: {len(spanning):,}, such as {spanning[0][:60]!r}."
         )
     names = [column[0].as_py().strip().strip('"') for column in table.columns]
-    return Table(path, names, _without_headers(table.slice(1), names), notes, unquotes)
+    return Table(path, names, _without_headers(table.slice(1), names), notes, cells_are_quoted)
 
 
 class _Number(str):
@@ -277,7 +277,8 @@ def _without_headers(content: Any, names: list[str]) -> Any:
     from pyarrow import compute, repeat
 
     # If only one column has a name, a row that equals the header may be a real row, whose text is that very word.
-    if len(names) - names.count("") < 2:
+    named_columns = [name for name in names if name]
+    if len(named_columns) < 2:
         return content
     differs = repeat(False, content.num_rows)  # whether each row differs from the header in any column so far
     for name, column in zip(map(str.lower, names), content.columns, strict=True):
@@ -321,8 +322,8 @@ def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) 
             table = _read_delimited(path, wanted, blank_cells)
     except (ValueError, OSError, ArrowException) as error:
         raise ParingError(str(error) if str(path) in str(error) else f"cannot read {path}: {error}") from error
-    # Blank rows are dropped, unless `blank_cells` asks for them and the table is not a CSV or TSV of several columns.
-    if not (blank_cells and (table.typed or len(table.names) == 1)):
+    keeps_blank_rows = blank_cells and (table.typed or len(table.names) == 1)  # "typed" means JSON Lines or Parquet
+    if not keeps_blank_rows:
         table.content = _without_blank_rows(table.content)
     if not table.content.num_rows:
         raise ParingError(f"{path} has no row under its header")

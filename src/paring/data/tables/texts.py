@@ -56,8 +56,9 @@ class TextData(IndexedData):
         splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
         self.derived_splits = complete_splits(splits, strata, noun="rows", **shares)
         hashes = torch.tensor([sample_hash(ascii(text).encode()) for text in rows.texts])
+        class_of_text = torch.full_like(zeros, -1) if targets is None else strata  # -1 stands for no label
         # This stores `self.splits`, counts their samples and classes, and warns of texts that are in two of them.
-        self._set_splits(splits, zeros - 1 if targets is None else strata, hashes.numpy())  # -1 stands for no label
+        self._set_splits(splits, class_of_text, hashes.numpy())
         # The number of letters in each text is a cheap stand-in for its number of tokens.
         self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
         description = self.classes, self.preprocessing["tokenizer"], encoder.max_length
@@ -97,7 +98,8 @@ class TextData(IndexedData):
         """The inputs for one test text of median length, on which latency and MACs are measured."""
         sample = self.splits["test"][:_CHECKED_FOR_MEDIAN]
         median = self._lengths(sample).argsort(stable=True)[len(sample) // 2]
-        return self._batch(sample[median][None])[0]  # `[None]` makes a batch of one, and `[0]` takes its inputs
+        inputs, _ = self._batch(sample[median].unsqueeze(0))
+        return inputs
 
     @property
     def tracing_input(self) -> Any:

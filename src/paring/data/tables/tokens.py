@@ -55,8 +55,9 @@ def load_tokenizer(
         from transformers import AutoTokenizer
     except ImportError as error:
         raise ParingError("texts need the hf extra: pip install '.[hf]' in Paring's folder") from error
+    is_tokenizer = callable(name)
     try:
-        if callable(name):  # it is a tokenizer, and not a name
+        if is_tokenizer:
             tokenizer = copy.deepcopy(name)
         else:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
@@ -65,7 +66,7 @@ def load_tokenizer(
     # For a folder that has no tokenizer, transformers makes up one with hardly more than the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ParingError(f"{name} has no tokenizer; save one there, or name another as data.tokenizer")
-    if not callable(name) and not tokenizer.chat_template:  # only a name can lead to a processor's files
+    if not is_tokenizer and not tokenizer.chat_template:  # only a name can lead to a processor's files
         tokenizer.chat_template = _processors_template(name, revision)
     if not pads:
         return tokenizer
