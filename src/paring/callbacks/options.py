@@ -43,8 +43,10 @@ Keywords = dict[str, Any]
 """Keyword arguments of a compression callback."""
 _SCORES = ("magnitude", "wanda", "random", "lamp", "snip", "taylor", "synflow", "movement")
 _SCORE_DOC = "What ranks single weights: [a built-in score](../research.md#scores), or `module.function`"
-# This is the `doc` of the option `scope`. ERK is Erdős-Rényi-Kernel, which leaves small layers denser than large ones.
-SCOPE = "Rank all layers together (`global`), each by itself (`uniform`), or each to its share by `erk`"
+SCOPE_DOC = (
+    "`global` ranks the weights of all layers together; `uniform` gives every layer the same sparsity; "
+    "`erk` (Erdős-Rényi-Kernel) leaves small layers denser than large ones"
+)
 
 
 def _known_score(name: str) -> str:
@@ -62,14 +64,16 @@ Sharing = Literal["global", "uniform", "erk"]  # the values of `scope`: how the 
 class Selecting(Options):
     """Declares the option that leaves layers out by name."""
 
-    exclude: Names = option((), doc="Globs of whole layer names, or `@first` and `@last`")
+    exclude: Names = option((), doc="The layers to leave out, as globs of whole names, or as `@first` and `@last`")
 
 
 class Typed(Selecting):
     """Adds the option that selects layers by type."""
 
     layer_types: LayerTypes = option(
-        None, doc="Such as `Conv2d`, `Linear` or `LSTM`; null: all but `Embedding`", keyword=Any
+        None,
+        doc="The types of layer to prune, such as `Conv2d`, `Linear` or `LSTM`; null: all but `Embedding`",
+        keyword=Any,
     )
 
 
@@ -82,16 +86,22 @@ class Scored(Options):
 class Scanning(Selecting):
     """Declares the options of a method that plans from a sensitivity scan."""
 
-    sensitivities: File | None = option(None, doc="A saved scan to plan from")
+    sensitivities: File | None = option(
+        None, doc="The file of a saved sensitivity scan to plan from, in place of a new scan"
+    )
     validation_samples: Count = option(1000, config=False)
 
 
 class Windowed(Typed):
     """Declares the part of the training in which masks are updated."""
 
-    start_epoch: NotNegative = option(0, doc="Of the window in which masks are updated")
-    end_epoch: Positive | None = option(None, doc="Null: three quarters of the way to the end")
-    mini_batch_pruning_frequency: Count = option(10, doc="Optimizer steps between updates")
+    start_epoch: NotNegative = option(0, doc="The epoch at which the updates of the masks begin")
+    end_epoch: Positive | None = option(
+        None, doc="The epoch at which the updates end; null: three quarters of the way from `start_epoch` to the end"
+    )
+    mini_batch_pruning_frequency: Count = option(
+        10, doc="The number of optimizer steps between two updates of the masks"
+    )
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)
@@ -104,19 +114,22 @@ class Windowed(Typed):
 class ByRank(Windowed, Scored):
     """Declares the options of the methods that remove the weights of lowest score."""
 
-    sparsity: Sparsity | None = option(None, doc="The share of zeros")
+    sparsity: Sparsity | None = option(None, doc="The share of the weights that are pruned")
     ratios: Annotated[dict[Name, Sparsity], BeforeValidator(mapping_or_file)] | None = option(
-        None, doc="In place of `sparsity`: a map from globs to sparsities, or a YAML or JSON file of one"
+        None,
+        doc="In place of `sparsity`: a map from globs of layer names to sparsities, or a YAML or JSON file of that map",
     )
     # In place of a sparsity, `threshold` prunes the weights whose score is below it.
     threshold: Positive | None = option(None, config=False)
     # This is the sparsity from which gradual pruning starts.
     initial_sparsity: Sparsity | None = option(None, config=False)
-    scope: Sharing = option("global", doc=SCOPE)
+    scope: Sharing = option("global", doc=SCOPE_DOC)
     block: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)] = option(
-        (1, 1), doc="Output by input channels that go together, by their mean score"
+        (1, 1), doc="Prune whole blocks of this many [output, input] channels, ranked by their mean score"
     )
-    regrow: bool = option(False, doc="Updates before the last only zero the weights, which may grow back")
+    regrow: bool = option(
+        False, doc="Let pruned weights grow back: each update but the last sets them to zero without masking them"
+    )
 
     @classmethod
     def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
@@ -143,23 +156,28 @@ class ByRank(Windowed, Scored):
 class Restarting(Typed, Scored):
     """Declares the options of the methods that go back to the weights from which the model was trained."""
 
-    sparsity: Sparsity = option(0.8, doc="The share of zeros")
-    scope: Sharing = option("global", doc=SCOPE)
+    sparsity: Sparsity = option(0.8, doc="The share of the weights that are pruned")
+    scope: Sharing = option("global", doc=SCOPE_DOC)
     initial: File | None = option(
         None, doc="A file of the weights to go back to; null: those from which the baseline was trained"
     )
     control: Literal["none", "shuffled", "reinitialized"] = option(
-        "none", doc="`shuffled` moves the last mask's zeros within each layer; `reinitialized` draws new weights for it"
+        "none",
+        doc="A control experiment. `shuffled` moves the final masks' zeros at random within each layer; "
+        "`reinitialized` trains the final masks from new random weights",
     )
 
 
 class Patterned(Typed):
     """Declares the options of the N:M methods, which keep `n` weights in each group of `m`."""
 
-    n: Count = option(2, doc="The weights kept in each group")
-    m: Annotated[int, Field(ge=2, le=256)] = option(4, doc="The input channels in a group", keyword=int)
-    mask_algo: Literal["mask_1d", "mask_2d_greedy", "mask_2d_best"] = option("mask_1d", doc="See [ASP](asp.md)")
-    permute: bool = option(False, doc="First reorder channels, so that the masks keep more")
+    n: Count = option(2, doc="How many weights are kept in each group of `m`")
+    m: Annotated[int, Field(ge=2, le=256)] = option(4, doc="How many input channels form a group", keyword=int)
+    mask_algo: Literal["mask_1d", "mask_2d_greedy", "mask_2d_best"] = option(
+        "mask_1d",
+        doc="How the kept weights are chosen: `mask_1d`, `mask_2d_greedy` or `mask_2d_best`; see [ASP](asp.md)",
+    )
+    permute: bool = option(False, doc="First reorder the channels, so that the masks keep more of the large weights")
 
     def check(self, at: str, epochs: int | None) -> None:
         if self.n >= self.m:
@@ -192,50 +210,72 @@ class Grids(Selecting):
 
     format: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = option(
         "int",
-        doc="`int`, or another that [the target](../export.md) runs, such as `fp8` (E4M3) or a GGML type",
+        doc="The number format: `int`, or another that [the target](../export.md) runs, such as `fp8` (E4M3) or a "
+        "GGML type",
     )
     weight_bits: Bits = option(
-        8, doc="From 2 to 16; [7 is the fastest](../export.md#why-7-bits) that is right everywhere"
+        8,
+        doc="The bits of a weight, from 2 to 16. [With 7](../export.md#why-7-bits), the fastest int8 kernels cannot "
+        "overflow on any x86 processor",
     )
-    activation_bits: Bits | None = option(8, doc="From 2 to 16; null: weights only")
+    activation_bits: Bits | None = option(
+        8, doc="The bits of an activation, from 2 to 16; null: only the weights are quantized"
+    )
     activation_grid: Literal["auto", "symmetric", "asymmetric"] = option(
-        "symmetric", doc="Whether signed activations get a zero point; `auto`: where the target can run it"
+        "symmetric",
+        doc="`asymmetric` gives signed activations a zero point, and `symmetric` does not; `auto` gives them one "
+        "where the target can run it",
     )
-    group_size: Annotated[int, Field(ge=2)] | None = option(None, doc="Inputs that share a scale; null: all of them")
-    symmetric: bool = option(True, doc="False gives the weights zero points")
+    group_size: Annotated[int, Field(ge=2)] | None = option(
+        None, doc="How many of an output channel's weights share a scale; null: all of them"
+    )
+    symmetric: bool = option(
+        True, doc="Whether the weights' range is centred on zero; false gives the weights zero points"
+    )
     smoothing: bool = option(
         False,
         doc="[Even out the channels](../export.md#channels-of-different-sizes) of each tensor before it is rounded",
     )
     overrides: Annotated[Widths, BeforeValidator(mapping_or_file)] | None = option(
-        None, doc="A map from globs to `weight_bits` and `activation_bits`, or a file of one"
+        None,
+        doc="The bits of single layers: a map from globs of their names to `weight_bits` and `activation_bits`, or a "
+        "file of that map",
     )
     size_budget: Annotated[float, AfterValidator(_share_or_bytes)] | None = option(
-        None, doc="Pick each layer's weight bits for [this size](../export.md#a-size-budget)", keyword=float | None
+        None,
+        doc="Choose each layer's weight bits so that the file has at most [this size](../export.md#a-size-budget), in "
+        "bytes or as a share of the dense file",
+        keyword=float | None,
     )
     placement: Literal["auto", "tensors", "inputs"] = option(
-        "tensors", doc="`auto`: as the target runs; `tensors`: convs, adds and poolings; `inputs`: layers' inputs only"
+        "tensors",
+        doc="Which activations are quantized. `inputs`: each layer's input; `tensors`: also those around convs, adds "
+        "and poolings; `auto`: those that the target holds as integers",
     )
     float_layers: Whole | None = option(
         None,
-        doc="How many first layers compute in float; null: none, or with `mixed` those that are measured to need it",
+        doc="How many of the first layers compute in float; null: none, except for any that `mixed` chooses",
     )
     mixed: bool = option(
         False,
-        doc="[Choose each layer's precision](../export.md#precision-follows-damage-and-time); "
-        "false if you set `weight_bits`, `activation_bits` or `size_budget`",
+        doc="[Choose each layer's precision](../export.md#precision-follows-damage-and-time) by its measured error "
+        "and time. In a run, setting `weight_bits`, `activation_bits` or `size_budget` makes false the default",
     )
     # In a run, `grid_keywords` fills these three in. `runtime` is the target's name.
     runtime: str = option("cpu", config=False)
     latency_batch: Count = option(1, config=False)
     latency_threads: Count = option(1, config=False)
     quantizable_layer_type: LayerTypes = option(
-        None, doc="Such as `Conv2d`, `Linear` or `Embedding`; null: all", keyword=Any
+        None, doc="The types of layer to quantize, such as `Conv2d`, `Linear` or `Embedding`; null: all", keyword=Any
     )
     calibration: RangeMethod = option(
         "minmax", doc="[How ranges are chosen](ptq.md): `minmax`, `percentile`, `mse`, `relative`"
     )
-    percentile: Annotated[float, Field(gt=50, le=100)] = option(99.99, doc="For that calibration", keyword=float)
+    percentile: Annotated[float, Field(gt=50, le=100)] = option(
+        99.99,
+        doc="With `calibration=percentile`, the percentile of a tensor's values that its range reaches",
+        keyword=float,
+    )
     # These two name the rule by which a quantizer gets its scale. `moving_rate` is for the rule of a moving average.
     weight_quantize_type: str = option("fixed", config=False, keyword=Literal["fixed"])
     activation_quantize_type: str = option("fixed", config=False, keyword=Literal["fixed"])

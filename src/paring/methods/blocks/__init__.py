@@ -7,12 +7,11 @@ from paring.plugins.registry import register
 from paring.plugins.values import Count, Names, Share
 
 
-# MACs are multiply-accumulates.
 class BlockOptions(Selecting):
     exclude: Names = option((), doc="Globs of the names of blocks that must stay")
-    macs: Share | None = option(None, doc="The share of the MACs to keep; 0.8 unless `count` is given")
+    macs: Share | None = option(None, doc="The share of the MACs (multiply-accumulates) to keep")
     count: Count | None = option(None, doc="In place of `macs`: how many blocks to remove")
-    refit: bool = option(True, doc="Fit the layers beside each gap by least squares")
+    refit: bool = option(True, doc="Refit the remaining layers by least squares, to make up for the removed blocks")
     # A config gives one of these keys to say how much to remove. If it gives none, `macs` is `usual_goal`.
     goals = ("macs", "count")
     usual_goal = 0.8

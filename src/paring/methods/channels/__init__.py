@@ -18,24 +18,33 @@ class ChannelOptions(Scanning):
     goals = ("macs", "sparsity", "latency", "weights")  # the ways to say how much to remove, of which one is given
     usual_goal = 0.5  # the value of `macs` in a config that gives no goal
 
-    macs: Share | None = option(None, doc="The share of the MACs that is left")
-    sparsity: Share | None = option(None, doc="Or: the share of each layer's channels that goes")
-    latency: Share | None = option(None, doc="Or: the share of the exported file's time that is left")
-    weights: Share | None = option(None, doc="Or: the share of the layers' weights that is left")
+    macs: Share | None = option(None, doc="The share of the MACs (multiply-accumulates) to keep")
+    sparsity: Share | None = option(None, doc="In place of `macs`: the share of each layer's channels to remove")
+    latency: Share | None = option(
+        None, doc="In place of `macs`: the time that the exported file should take, as a share of the uncut file's"
+    )
+    weights: Share | None = option(None, doc="In place of `macs`: the share of the layers' weights to keep")
     score: Literal["l1", "bn_scale", "taylor", "obs"] = option(
-        "l1", doc="`obs`: the damage after a refit; `taylor`: the change in the loss; `l1`; `bn_scale`"
+        "l1",
+        doc="What ranks the channels. `obs`: the error that removing one leaves after a refit; `taylor`: the "
+        "estimated change in the loss; `l1`: the L1 norm of its weights; `bn_scale`: its scale in the batch norms",
     )
     allocation: Literal["score", "uniform", "sensitivity"] = option(
         "score",
-        doc="How the cut is shared among the layers. `score`: where it loses the least score for what it saves; "
-        "`uniform`: alike in each; `sensitivity`: by cutting each layer alone and measuring the loss, for `macs` only",
+        doc="How the cut is shared among the layers. `score`: wherever the least score is lost for what is saved; "
+        "`uniform`: the same share of each layer; `sensitivity`: by a scan that cuts each layer alone and "
+        "measures the loss, which needs the goal `macs`",
     )
-    refit: bool = option(False, doc="Least squares moves the work of the removed channels onto the others")
-    round_to: Count = option(8, doc="Widths stay multiples of this")
+    refit: bool = option(
+        False, doc="Refit the layers by least squares, so that the kept channels make up for the removed ones"
+    )
+    round_to: Count = option(8, doc="A layer that is cut keeps a multiple of this many channels")
     # With `keyword=float`, a caller in Python may pass any float, and not only those that the config takes.
-    max_ratio: Share = option(0.9, doc="The most that a layer loses", keyword=float)
+    max_ratio: Share = option(0.9, doc="The largest share of its channels that a layer may lose", keyword=float)
     delta_rate: ScanStep = option(
-        0.25, doc="The share of a layer's channels by which that measurement cuts deeper each time", keyword=float
+        0.25,
+        doc="With `allocation=sensitivity`, the step between the shares of a layer's channels that the scan removes",
+        keyword=float,
     )
     # The rest are only keywords of the callback, and not keys of the config. `loss` is for the score `taylor`, and
     # `group` is the config's section. The last three say how the file is timed for the goal `latency`.

@@ -10,8 +10,10 @@ from paring.plugins.registry import register
 
 # `Windowed` has the options that say when in the training the masks are updated.
 class CustomPruneOptions(Windowed):
-    # The config gives an import path. With `keyword=Any`, a caller in Python may pass the object itself.
-    target: str = option(doc="A function that gives a weight's mask, or a `CompressionCallback`", keyword=Any)
+    # With `keyword=Any`, a caller in Python may pass the object itself.
+    target: str = option(
+        doc="The import path of a function that returns a weight's mask, or of a `CompressionCallback`", keyword=Any
+    )
     arguments: Keywords | None = option(None, config=False)  # further keywords that are passed to `target`
 
 

@@ -10,9 +10,11 @@ from paring.plugins.registry import register
 
 # `Grids` has the options that the quantization methods share, such as the numbers of bits.
 class CustomQuantOptions(Grids):
-    # A function of `values` is an observer, and a function of `levels` is a rounding rule. Those are the names of their
-    # parameters. The config gives an import path, and in Python the object itself may be passed.
-    target: str = option(doc="A function of `values` or of `levels`, or a `CompressionCallback`", keyword=Any)
+    # With `keyword=Any`, a caller in Python may pass the object itself.
+    target: str = option(
+        doc="The import path of an observer `f(values)`, of a rounding rule `f(levels)`, or of a `CompressionCallback`",
+        keyword=Any,
+    )
     arguments: Keywords | None = option(None, config=False)  # further keywords for `target`, in Python only
 
 

@@ -8,8 +8,8 @@ from paring.plugins.values import Sparsity, Unit
 
 class EmaOptions(Options):
     # The types only give the bounds: `Sparsity` is from 0 to below 1, and `Unit`, for a Python keyword, also allows 1.
-    decay: Sparsity = option(0.999, doc="The share of the average that each step keeps", keyword=Unit)
-    warmup: bool = option(True, doc="Use min(`decay`, (1 + t) / (10 + t)) at step t")
+    decay: Sparsity = option(0.999, doc="The share of the old average that each step keeps", keyword=Unit)
+    warmup: bool = option(True, doc="Start with a lower decay, which at step t is min(`decay`, (1 + t) / (10 + t))")
 
 
 register(

@@ -18,10 +18,13 @@ from paring.plugins.values import Name, Whole, mapping_or_file
 
 class FoldOptions(Options):
     freeze_bn_delay: Whole | Literal["auto"] | None = option(
-        "auto", doc="Optimizer steps until the statistics freeze; `auto`: the last fifth is frozen; null: never"
+        "auto",
+        doc="The optimizer step at which the norms' statistics freeze; `auto`: after four fifths of the training; "
+        "null: never",
     )
     pairs: Annotated[dict[Name, Name], BeforeValidator(mapping_or_file)] | None = option(
-        None, doc="A map from convs to their norms, besides those that are found"
+        None,
+        doc="More pairs to fold than Paring finds by itself, as a map from convs' names to their batch norms' names",
     )
     mode: Literal["fast", "exact"] = option("fast", config=False)  # a config chooses this with `fold=`
 

@@ -13,14 +13,16 @@ class GradualOptions(ByRank):
     goals = ("sparsity", "ratios")  # exactly one of these options says how far to prune
     usual_goal = 0.8  # the sparsity if neither is given
 
-    # The window is the span of training in which the masks are updated. In Python, this option may also be None.
-    initial_sparsity: Sparsity = option(0.0, doc="At the window's first update", keyword=Sparsity | None)
+    # In Python this option may also be None, as `keyword` says.
+    initial_sparsity: Sparsity = option(
+        0.0, doc="The sparsity at the first update of the masks", keyword=Sparsity | None
+    )
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)
-        # `at` is the keys' prefix in a config, such as "prune.". It is empty for a callback's keywords, so only a
-        # config is checked here. With `ratios` there is no `sparsity`, and any initial sparsity passes.
-        if at and self.initial_sparsity > (self.sparsity or 1):
+        is_config = at != ""  # `at` is the keys' prefix, such as "prune.", and is empty for a callback's keywords
+        # With `ratios` there is no `sparsity`, and any initial sparsity passes.
+        if is_config and self.initial_sparsity > (self.sparsity or 1):
             raise ParingError(f"{at}initial_sparsity must not be above {at}sparsity")
 
 

@@ -11,11 +11,17 @@ from paring.plugins.values import Count, Positive
 
 
 class ImpOptions(Restarting):
-    rounds: Count | None = option(None, doc="They share the training equally; null: one for each epoch")
-    rewind: Literal["learning_rate", "weights", "none"] = option(
-        "learning_rate", doc="What each round starts again: the schedule, the weights with it, or neither"
+    rounds: Count | None = option(
+        None, doc="How many rounds prune. They share the training equally; null: one round for each epoch"
     )
-    fine_tuning_rate: Positive = option(0.01, doc="With `rewind=none`, the share of the learning rate that is used")
+    rewind: Literal["learning_rate", "weights", "none"] = option(
+        "learning_rate",
+        doc="What each round resets. `learning_rate`: the learning rate's schedule; `weights`: that schedule and the "
+        "weights; `none`: neither",
+    )
+    fine_tuning_rate: Positive = option(
+        0.01, doc="With `rewind=none`, the rounds train at this share of the initial learning rate"
+    )
 
     def check(self, at: str, epochs: int | None) -> None:
         """Refuse options that cannot go together. `at` is the prefix of the keys in a message, such as "prune."."""

@@ -13,10 +13,13 @@ from paring.plugins.values import Count
 # With `keyword=Any`, a caller in Python may pass the score as a function too.
 class InitOptions(Restarting):
     score: ScoreName = option(
-        "snip", doc="[A built-in score](../research.md#scores), or `module.function`", keyword=Any
+        "snip",
+        doc="What ranks single weights: [a built-in score](../research.md#scores), or `module.function`",
+        keyword=Any,
     )
     iterations: Count | None = option(
-        None, doc="Times that the weights are scored on the way to `sparsity`; null: 100 for `synflow`, and else 1"
+        None,
+        doc="In how many steps of scoring and pruning `sparsity` is reached; null: 100 for `synflow`, and otherwise 1",
     )
 
 

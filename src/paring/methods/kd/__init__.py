@@ -14,15 +14,25 @@ Teacher = Annotated[str, AfterValidator(lambda value: value if value in ("dense"
 
 
 class KdOptions(Options):
-    # Each `doc` follows the option's name in the documentation, as in "temperature: Of both softmaxes". A `Unit` is a
-    # number from 0 to 1. With `keyword=Any`, a caller in Python may pass the teacher as a module.
-    teacher: Teacher = option("dense", doc="`dense`, `ema`, a file of weights, or a Paring run", keyword=Any)
-    alpha: Unit = option(0.9, doc="The teacher's share of the loss")
-    temperature: Positive = option(2.0, doc="Of both softmaxes")
-    decay: Unit = option(0.999, doc="Of the `ema` teacher")
-    features: NotNegative = option(0.0, doc="The weight of matching the teacher's last feature map; try 10 after a cut")
+    # A `Unit` is a number from 0 to 1. With `keyword=Any`, a caller in Python may pass the teacher as a module.
+    teacher: Teacher = option(
+        "dense",
+        doc="`dense`: the uncompressed model; `ema`: a moving average of the student; or the path of a file of "
+        "weights or of a Paring run",
+        keyword=Any,
+    )
+    alpha: Unit = option(0.9, doc="The weight of the distillation loss. The task's loss gets 1 - `alpha`")
+    temperature: Positive = option(
+        2.0, doc="The number by which the student's and the teacher's logits are divided before the softmax"
+    )
+    decay: Unit = option(0.999, doc="With `teacher=ema`, the share of the old average that each step keeps")
+    features: NotNegative = option(
+        0.0, doc="The weight of a loss for matching the teacher's last feature map; try 10 after removing channels"
+    )
     precision: Literal["float", "int8", "auto"] = option(
-        "float", doc="Of a fixed teacher; `auto`: int8 on a CPU, if the training is long enough to repay making it"
+        "float",
+        doc="How any teacher but `ema` computes: `float`, `int8` or `auto`. `auto` is int8 on a CPU, if the training "
+        "is long enough to repay the time of quantizing",
     )
     # The axis of the model's output that runs over the classes. It can be set in Python only.
     class_axis: int | None = option(None, config=False)

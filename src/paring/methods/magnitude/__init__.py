@@ -13,8 +13,10 @@ class MagnitudeOptions(ByRank):
     goals = ("sparsity", "ratios", "threshold")
     usual_goal = 0.5
 
-    threshold: Positive | None = option(None, doc="In place of `sparsity`: remove the scores below this")
-    mini_batch_pruning_frequency: Count = option(50, doc="Optimizer steps between updates")
+    threshold: Positive | None = option(None, doc="In place of `sparsity`: prune the weights whose score is below this")
+    mini_batch_pruning_frequency: Count = option(
+        50, doc="The number of optimizer steps between two updates of the masks"
+    )
 
 
 register(

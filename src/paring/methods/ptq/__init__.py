@@ -13,14 +13,16 @@ from paring.plugins.values import Positive
 class PtqOptions(Grids):
     rounding: Literal["auto", "sequential", "gptq", "nearest"] = option(
         "gptq",
-        doc="`gptq` moves each column's error onto the rest, layer after layer; `sequential` adds the steps that "
-        "`blocks` sets, for a language model; `auto` rounds while it calibrates, if that loses as little; `nearest`",
+        doc="How the weights are rounded. `nearest`: each by itself; `gptq`: column by column, moving each column's "
+        "error onto the rest; `sequential`: `gptq`, and for a language model also the steps that the section "
+        "`blocks` sets; `auto`: `gptq` in the same pass as the calibration where that is possible, and otherwise "
+        "`sequential`",
     )
     bias_correction: bool = option(False, doc="Move the mean of each channel's rounding error into its bias")
     max_divergence: Positive | None = option(
         None,
-        doc="[How far](../export.md#precision-follows-damage-and-time) the model may move from the float one, on "
-        "held-out samples; null: it is not measured",
+        doc="[How far](../export.md#precision-follows-damage-and-time) the outputs may move from the float model's, "
+        "on held-out samples; null: that is not measured",
         keyword=float | None,
     )
 

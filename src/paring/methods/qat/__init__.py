@@ -9,20 +9,23 @@ from paring.plugins.registry import register
 from paring.plugins.values import Unit
 
 
-# `Grids` has the options that the quantizers share, such as the numbers of bits. Each `doc` follows the default in the
-# option's documentation, which is why it may start with "Or". With `keyword=str`, a caller in Python may pass any text.
+# `Grids` has the options that the quantization methods share, such as the numbers of bits. With `keyword=str`, a caller
+# in Python may pass any text.
 class QatOptions(Grids):
     weight_quantize_type: Literal["abs_max", "channel_wise_abs_max", "moving_average_abs_max", "fixed"] = option(
         "channel_wise_abs_max",
-        doc="Or `abs_max` or `moving_average_abs_max`, for the whole weight; or `fixed`",
+        doc="How a weight's range is set. `channel_wise_abs_max`: the largest magnitude in each output channel; "
+        "`abs_max`: that in the whole weight; `moving_average_abs_max`: a moving average of `abs_max`; `fixed`: "
+        "once, by calibration",
         keyword=str,
     )
     activation_quantize_type: Literal["moving_average_abs_max", "abs_max", "fixed"] = option(
         "moving_average_abs_max",
-        doc="Or `abs_max`, computed on every batch, in the export too; or `fixed`",
+        doc="How an activation's range is set. `abs_max`: the largest magnitude in each batch, in the exported file "
+        "too; `moving_average_abs_max`: a moving average of that; `fixed`: once, by calibration",
         keyword=str,
     )
-    moving_rate: Unit = option(0.9, doc="Of the moving average")
+    moving_rate: Unit = option(0.9, doc="The decay of the moving average in `moving_average_abs_max`")
 
 
 # `keywords` derives the callback's keywords from other sections of the config. `rehearsal` has the cheap options with

@@ -8,7 +8,11 @@ from paring.plugins.values import Share
 
 class ResizeOptions(Options):
     # A `Share` is a number between 0 and 1. `doc` is the option's line in the documentation.
-    scale: Share = option(0.75, doc="Of the images' height and width, or of the silence with which Whisper pads a clip")
+    scale: Share = option(
+        0.75,
+        doc="The factor by which the images' height and width are scaled. For Whisper, the share that is kept of the "
+        "silence with which it pads a clip",
+    )
 
 
 register(

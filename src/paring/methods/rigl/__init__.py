@@ -5,7 +5,7 @@ Every so many steps, an update drops some of the weights that are kept, and brin
 
 from typing import Any, Literal
 
-from paring.callbacks.options import SCOPE, Restarting, Sharing, ranking_needs
+from paring.callbacks.options import SCOPE_DOC, Restarting, Sharing, ranking_needs
 from paring.plugins.method import Method
 from paring.plugins.options import option
 from paring.plugins.registry import register
@@ -13,13 +13,16 @@ from paring.plugins.values import Count, Unit
 
 
 class RiglOptions(Restarting):
-    # "erk" is Erdős-Rényi-Kernel, a rule that leaves small layers denser than large ones.
-    scope: Sharing = option("erk", doc=SCOPE)
+    scope: Sharing = option("erk", doc=SCOPE_DOC)
     drop: Unit = option(
-        0.3, doc="The share of each layer's weights that the first update moves; 0 keeps the first mask"
+        0.3,
+        doc="The share of each layer's kept weights that an update replaces at first. It falls to 0 along a cosine; 0 "
+        "keeps the first masks",
     )
-    mini_batch_pruning_frequency: Count = option(100, doc="Optimizer steps between updates")
-    end: Unit = option(0.75, doc="The share of the training after which the masks stay")
+    mini_batch_pruning_frequency: Count = option(
+        100, doc="The number of optimizer steps between two updates of the masks"
+    )
+    end: Unit = option(0.75, doc="The share of the training after which the masks no longer change")
     # These two are inherited from `Restarting`. RigL allows only one value for each, so they are no keys of its config.
     score: Any = option("random", config=False, keyword=Literal["random"])
     control: Literal["none"] = option("none", config=False)

@@ -1,7 +1,7 @@
 """`prune=sensitive`: pruning each layer as far as it can bear.
 
 A scan prunes one layer at a time, to one sparsity after another, and measures how much the model loses. Each layer is
-then pruned until its loss reaches a limit that all layers share. The options call that limit the "level".
+then pruned until its loss reaches a limit that all layers share.
 """
 
 from typing import Annotated, Literal
@@ -21,16 +21,26 @@ class SensitiveOptions(Scanning, Scored):
     goals = ("sparsity", "acc_loss_threshold", "max_drop")
     usual_goal = 0.7
 
-    sparsity: Sparsity | None = option(None, doc="This share of zeros overall, at one loss level for all layers")
-    acc_loss_threshold: Unit | None = option(None, doc="Or: each layer alone loses at most this share of the accuracy")
+    sparsity: Sparsity | None = option(
+        None, doc="The share of all the weights that are pruned. Each layer is pruned up to the same limit on its loss"
+    )
+    acc_loss_threshold: Unit | None = option(
+        None, doc="In place of `sparsity`: the share of the accuracy that pruning any one layer alone may cost"
+    )
     max_drop: Annotated[float, Field(ge=0, le=100)] | None = option(
-        None, doc="Or: the whole model, before any recovery, loses at most this many points"
+        None, doc="In place of `sparsity`: the points of its score that the whole model may lose, before any training"
     )
-    delta_rate: ScanStep = option(0.1, doc="The step of the scan", keyword=float)
+    delta_rate: ScanStep = option(0.1, doc="The step between the sparsities that the scan tries", keyword=float)
     metric: Literal["auto", "accuracy", "divergence"] = option(
-        "auto", doc="The loss that the plan weighs; `accuracy` stands for the task's score"
+        "auto",
+        doc="How a layer's loss is measured. `accuracy`: by the task's score; `divergence`: from the dense model's "
+        "outputs; `auto`: `divergence` if the scan has it, except with `acc_loss_threshold`",
     )
-    per_weight: bool = option(True, doc="The common level is the loss for each weight in the layer")
+    per_weight: bool = option(
+        True,
+        doc="Divide each layer's loss by its number of weights, so that large layers are pruned more. "
+        "`acc_loss_threshold` ignores this",
+    )
 
     def check(self, at: str, epochs: int | None) -> None:
         """Refuse options that cannot go together. `at` is the prefix of the keys in a message, such as "prune."."""

@@ -11,8 +11,9 @@ from paring.plugins.values import NotNegative
 
 
 class SrsteOptions(Patterned, Scored):
-    # Each pruned weight's gradient gets `decay * weight` added, which pulls that weight towards zero.
-    decay: NotNegative = option(2e-4, doc="Times the weight, added to the gradient of each pruned weight")
+    decay: NotNegative = option(
+        2e-4, doc="Pulls the pruned weights towards zero, by adding `decay` x weight to the gradient of each"
+    )
 
 
 register(Method("prune", "srste", SrsteOptions, f"{__name__}.callback.SRSTE", training="needed", needs=ranking_needs))
