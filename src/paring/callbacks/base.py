@@ -20,7 +20,15 @@ from torch.utils._pytree import tree_flatten
 from paring.callbacks.context import Context, context_from
 from paring.callbacks.hosts import after_next, module_name, require_supported, share_buffers
 from paring.callbacks.options import Keywords
-from paring.callbacks.order import Stage, begin, finish, follow, forget_changed, own_randomness, shared_options
+from paring.callbacks.order import (
+    Stage,
+    begin,
+    finish,
+    follow_checkpoint,
+    forget_changed,
+    own_randomness,
+    shared_options,
+)
 from paring.errors import ParingError, warn
 from paring.graph.channels.edits import snapshot
 from paring.graph.inputs import Inputs
@@ -225,13 +233,15 @@ class CompressionCallback(Callback, Generic[Declared]):
             if stage == "fit":
                 # A method that has acted on this model with other settings is marked as not applied, and so acts again.
                 forget_changed(methods, model.to(trainer.strategy.root_device), context)
-                # If a checkpoint is loaded next and has another structure, `follow` calls `undo` to make the model
-                # dense again, and rebuilds it from the checkpoint's recipe. A model that came compressed has no `undo`.
+                # If a checkpoint is loaded next and has another structure, `follow_checkpoint` calls `undo` to make the
+                # model dense again, and rebuilds it from the stored recipe. A model that came compressed has no `undo`.
                 undo = None if "layers" in recipe_of(model) else snapshot(list(model.modules()))
                 with own_randomness():  # seeded alike on all ranks, and apart from training's random numbers
                     begin(methods, model, context)  # calls each method's `attach`, and its `apply` where that is due
                 after_next(
-                    pl_module, "on_load_checkpoint", lambda saved: follow(methods, model, _recipe_in(saved), undo)
+                    pl_module,
+                    "on_load_checkpoint",
+                    lambda saved: follow_checkpoint(methods, model, _recipe_in(saved), undo),
                 )
                 return
             for method in methods:  # only `fit` compresses; otherwise a checkpoint gives the structure

@@ -62,7 +62,7 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
         keywords = {**method.options.keywords_from(config.choice(method.group)), **extra}
         # Only distillation has a "teacher". Unless that is "ema", the moving average of the model itself, the config's
         # name or path is replaced by the loaded model. If none was loaded, "dense" is a stand-in.
-        if keywords.get("teacher", "ema") != "ema":
+        if "teacher" in keywords and keywords["teacher"] != "ema":
             keywords["teacher"] = "dense" if teacher is None else teacher
         callback = _callback(method, config, keywords)
         if not hasattr(callback, "stage"):  # its place in the order in which the methods act

@@ -92,7 +92,7 @@ class Context:
     prunes: bool = False
     """Whether a method gives the model masks."""
     judged_samples: int = JUDGED_SAMPLES
-    """So many samples show what a change does to the model's outputs."""
+    """The number of samples on which a method measures how a change moves the model's outputs."""
     seed: int = 0
     initial_weights: WeightSource | None = None
     """A function that gives the weights from which a model was trained. If None, the model counts as untrained."""

@@ -3,8 +3,8 @@
 A model's "recipe" is its record of how it is compressed, and a "target" is the runtime that it is made for. A layer is
 "pinned" if the user has set its bits. A layer's "bits" are two numbers: those of its weight, and those of its input.
 
-To "widen" a layer is to leave it in float. A kernel "saturates" if its sums of products overflow 16
-bits, which 8-bit weights can cause on some x86 processors.
+To "widen" a layer is to leave it in float. A kernel "saturates" if its sums of products overflow 16 bits, which
+8-bit weights can cause on some x86 processors.
 """
 
 import math
@@ -76,9 +76,9 @@ class Quantization(CompressionCallback[Grid]):
 
     def attach(self, model: nn.Module, context: Context) -> None:
         super().attach(model, context)
-        context.number_format = self._in_number_format  # for the methods that time a model as it will be shipped
+        context.number_format = self._quantize_for_timing  # for the methods that time a model as it will be shipped
 
-    def _in_number_format(self, model: nn.Module) -> None:
+    def _quantize_for_timing(self, model: nn.Module) -> None:
         """Fold the batch norms of `model`, which is a copy, then quantize and roughly calibrate it for timing."""
         fold_bn(model, example_input=self.context.example)
         self._quantize(model, planned={}, widened=self._widened_by_task(model))
@@ -170,13 +170,13 @@ class Quantization(CompressionCallback[Grid]):
         return is_open and is_8_bit and not options.group_size and options.placement == "auto"
 
     def choose_precision(
-        self, fit: Callable[[], None], held_out: HeldOut | None = None, most: float = math.inf
+        self, fit: Callable[[], None], held_out: HeldOut | None = None, most_divergence: float = math.inf
     ) -> float:
         """Calibrate, move layers to float where measurements show that it pays, and return the divergence left.
 
         `fit` calibrates the model. It is called once at the start, and again each time that the quantizers are
         replaced. The divergence from the float model is measured on the inputs `held_out`, and should not exceed
-        `most`.
+        `most_divergence`.
         """
         model = self.model
         if not self.may_widen():
@@ -208,9 +208,9 @@ class Quantization(CompressionCallback[Grid]):
         batch = of_size(model, self.context.example, self.options.latency_batch)
         # `settle` makes the choice, and calls `requantize` to apply it. The random generators are restored afterwards.
         with kept_generators():
-            return Precision(model, batch, unpinned, requantize, clock, held_out, most).settle()
+            return Precision(model, batch, unpinned, requantize, clock, held_out, most_divergence).settle()
 
-    def _with_8_bit_weights(self, names: Collection[str]) -> nn.Module:
+    def _copy_with_8_bit_weights(self, names: Collection[str]) -> nn.Module:
         """Return a quantized and roughly calibrated copy of the model, in which these layers have 8-bit weights."""
         bits = self._layer_bits(self.model, in_float=(), planned=dict.fromkeys(names, 8))
         trial = copy_of(self.model)
@@ -227,7 +227,7 @@ class Quantization(CompressionCallback[Grid]):
         """
         float_bytes = 4 * sum(sizes.values())
         if self.context.weight_bytes is not None:
-            bytes_left = self.context.weight_bytes(self._with_8_bit_weights(sizes), sizes, budget)
+            bytes_left = self.context.weight_bytes(self._copy_with_8_bit_weights(sizes), sizes, budget)
             densities = {}
             if TARGETS[self.options.runtime].packs_zeros:  # its files store a pruned weight without the zeros
                 layers = compressed_layers(self.model).items()
@@ -291,7 +291,8 @@ class Quantization(CompressionCallback[Grid]):
             present_bits = None if layer.input_quantizer is None else layer.input_quantizer.bits
             # An exposed layer's weight is read without calling it, and a table (an embedding) takes integers.
             could_round = name in chosen and not layer.exposed and not isinstance(layer, TABLES)
-            if name not in in_float and (present_bits or could_round) and bits[name]["activation_bits"] != present_bits:
+            is_checked = (present_bits is not None or could_round) and name not in in_float
+            if is_checked and bits[name]["activation_bits"] != present_bits:
                 return False
         return True
 

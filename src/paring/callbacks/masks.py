@@ -45,7 +45,7 @@ class ScheduledPruning(CompressionCallback[WindowOptions]):
     differing: Sequence[str] = ()  # the options that have changed since the checkpoint that training resumes from
 
     @property
-    def steady(self) -> bool:
+    def reaches_target_at_once(self) -> bool:
         """Return whether the first update already reaches the target, so that the sparsity does not rise later."""
         raise NotImplementedError
 
@@ -113,7 +113,7 @@ class ScheduledPruning(CompressionCallback[WindowOptions]):
 
         This is asked after each validation, since early stopping and the choice of the best weights wait for it.
         """
-        return trainer.global_step > self.updates[0 if self.steady else -1]
+        return trainer.global_step > self.updates[0 if self.reaches_target_at_once else -1]
 
 
 class RankedPruning(ScheduledPruning[ByRank]):
@@ -124,7 +124,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
     """Each layer's sum of -gradient x weight over the steps so far. It is kept only if the score asks for it."""
 
     @property
-    def steady(self) -> bool:
+    def reaches_target_at_once(self) -> bool:
         return self.options.initial_sparsity is None and not self.options.regrow and self.options.threshold is None
 
     def layers(self) -> Layers:
@@ -231,8 +231,11 @@ class PatternedPruning(CompressionCallback[PatternOptions]):
         for name, layer in layers.items():
             set_nm_mask(layer, self.options.n, self.options.m, self.options.mask_algo, scores.get(name))
 
-    def fit(self, batches: Sequence[Inputs], **solver: Any) -> None:
-        """Choose the masks and refit the remaining weights by second-order pruning on `batches`."""
+    def prune_and_refit(self, batches: Sequence[Inputs], **solver: Any) -> None:
+        """Choose the masks and refit the remaining weights by second-order pruning on `batches`.
+
+        `solver` has further keywords of `prune_obs`.
+        """
         settings = self.keywords("n", "m", "mask_algo", "exclude", "layer_types")
         progress = partial(self.context.progress, "Second-order pruning")
         prune_obs(self.model, batches, progress=progress, **settings, **solver)

@@ -33,7 +33,8 @@ class Stage(IntEnum):
     A method acts at its `stage`, whatever the order in which the callbacks are listed. Each stage takes one method.
     """
 
-    # The stages come in the order in which they stand here, and not in that of their numbers.
+    # The stages come in the order in which they stand here, and not in that of their numbers. A stage that was
+    # added later took the next free number, so that the others kept theirs.
     TEACHER = 0
     RESIZE = 7
     DEPTH = 8
@@ -98,7 +99,7 @@ def finish(methods: Methods) -> None:
         method.finish()
 
 
-def follow(methods: Methods, model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
+def follow_checkpoint(methods: Methods, model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
     """On resuming, give the model the structure of the checkpoint, whose recipe is `stored`.
 
     The methods have just been applied again, and the same settings may have given another structure this time. That can

@@ -76,7 +76,7 @@ class Precision:
     model: nn.Module
     batch: Inputs
     """The inputs that the file is timed on."""
-    free: Collection[str]
+    unpinned: Collection[str]
     """The layers whose precision the user has left open."""
     requantize: Callable[[Widening], None]
     clock: Clock | None
@@ -91,7 +91,7 @@ class Precision:
         """Choose the precision, change the model to it, and return its divergence from the float model."""
         divergence = self._divergence()
         is_too_far = divergence > self.most_divergence
-        if self.layers and (is_too_far or self._may_be_slower(sum(self.times.on_integers.values()))):
+        if self.movable_layers and (is_too_far or self._may_be_slower(sum(self.times.on_integers.values()))):
             return self._widen(divergence)
         return divergence
 
@@ -109,19 +109,19 @@ class Precision:
         return kernels_of(self.model, self.batch)
 
     @cached_property
-    def layers(self) -> Kernels:
+    def movable_layers(self) -> Kernels:
         """Return the layers that now run on integers but may be moved to float, in the order in which they run."""
         inputs = placement_of(self.model)["inputs"]  # has the layers whose input is quantized
         return {
             name: self.kernels[name]
             for name in recipe_of(self.model)["layers"]
-            if name in inputs and name in self.free and self.kernels.get(name)
+            if name in inputs and name in self.unpinned and self.kernels.get(name)
         }
 
     @cached_property
     def _is_timed(self) -> bool:
         """Return whether there is a clock, and the layers are large enough for their times to matter."""
-        calls = list(chain(*self.layers.values()))
+        calls = list(chain(*self.movable_layers.values()))
         written_by_convs = sum(kernel.written for kernel in calls if kernel.window)  # only a conv has a window
         is_tiny = written_by_convs < _FEWEST_CONV_VALUES and sum(kernel.written for kernel in calls) < _FEWEST_VALUES
         return self.clock is not None and not is_tiny
@@ -135,7 +135,7 @@ class Precision:
         arithmetic would be the first to be moved to float.
         """
         if self.clock is None or not self._is_timed:
-            macs = {name: float(sum(kernel.macs for kernel in calls)) for name, calls in self.layers.items()}
+            macs = {name: float(sum(kernel.macs for kernel in calls)) for name, calls in self.movable_layers.items()}
             in_float = dict(macs)
             if self.clock is None:
                 for name in macs:
@@ -148,7 +148,7 @@ class Precision:
             for path, spec in specs.items()
             if spec.get("function") in ("silu", "hardswish")
         }
-        return self.clock.layers(self.layers, activations)
+        return self.clock.layers(self.movable_layers, activations)
 
     def _may_be_slower(self, predicted_time: float) -> bool:
         """Return whether the layers are timed, and `predicted_time` is not clearly below the float model's."""
@@ -163,7 +163,7 @@ class Precision:
         groups = [group for group in placement_of(self.model).get("factor_groups", ()) if costs_time(self.model, group)]
         damage: Damage = defaultdict(float) if self.held_out is None else self.held_out.damage()
         network = self._network(groups, damage)
-        none_in_float = np.zeros(len(self.layers), bool)
+        none_in_float = np.zeros(len(self.movable_layers), bool)
         # `current` is always the choice that the model is quantized with at present.
         current = network.choice(none_in_float, with_factors=np.ones(len(groups), bool))
         # The search starts without factors and adds those that pay. If damage is not measured, all factors stay.
@@ -176,7 +176,7 @@ class Precision:
 
         def apply(choice: Choice) -> float:
             """Quantize the model as `choice` says, and return its measured divergence."""
-            in_float = list(compress(self.layers, choice.in_float))
+            in_float = list(compress(self.movable_layers, choice.in_float))
             without_factors = [group["quantizers"][0] for group in compress(groups, ~choice.with_factors)]
             self.widening = Widening(in_float, without_factors)
             self.requantize(self.widening)
@@ -207,7 +207,8 @@ class Precision:
             current = last_accurate
             divergence = apply(current)
         if not current.in_float.all() and self._may_be_slower(current.time) and self._measures_slower():
-            divergence = apply(network.choice(~none_in_float, start.with_factors))  # every layer in float
+            all_in_float = np.ones(len(self.movable_layers), bool)
+            divergence = apply(network.choice(all_in_float, start.with_factors))
         return divergence
 
     def _network(self, groups: Sequence[FactorGroup], damage: Damage) -> Network:
@@ -216,7 +217,7 @@ class Precision:
         Each tensor is named by the path of the quantizer that rounds it.
         """
         model = self.model
-        layers = self.layers
+        layers = self.movable_layers
         times = self.times
         placement = placement_of(model)
         sizes = _values_per_quantizer(model, self.batch)
@@ -250,9 +251,10 @@ class Precision:
             return np.array(flags, bool).reshape(len(rows), len(optional_quantizers))  # rows may be empty
 
         weight_bits = recipe_of(model)["quant"]["weights"]
-        # A weight of fewer than 8 bits gets more bits when its layer computes in float, and so does less damage.
-        removed_share = [_EIGHTH_BIT_SHARE if weight_bits[name] < 8 else 0.0 for name in layers]
-        if not self._expands_weights:  # a float layer's weight is then not rounded at all, and does no damage
+        # `removed_share` is the share of each weight's damage that moving its layer to float removes.
+        if self._expands_weights:  # the weight is still rounded, but gets 8 bits if it had fewer
+            removed_share = [_EIGHTH_BIT_SHARE if weight_bits[name] < 8 else 0.0 for name in layers]
+        else:  # the weight is not rounded at all
             removed_share = [1.0] * len(layers)
         return Network(
             rounds=matrix([needed[name] for name in layers]),

@@ -67,6 +67,10 @@ class RestartingPruning(CompressionCallback[Declared]):
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name in weights and tensor not in compression_tensors:
                 tensor.copy_(weights[name])
+        self._zero_pruned_weights()
+
+    @torch.no_grad()
+    def _zero_pruned_weights(self) -> None:
         for layer in masked_layers(self.model).values():
             set_mask(layer, kept_by(layer))  # setting the same mask again zeroes the weights that it prunes
 
@@ -97,8 +101,15 @@ class RestartingPruning(CompressionCallback[Declared]):
             self.set_masks(masks)
             self.load(weights)
             if self.options.control == "reinitialized":
-                draw = self.context.new_weights or _reset_parameters
-                self.load(draw(self.model))
+                self._reinitialize()
+
+    def _reinitialize(self) -> None:
+        """Draw new, untrained weights, and keep the masks."""
+        if self.context.new_weights is None:
+            _reset_parameters(self.model)
+            self._zero_pruned_weights()
+        else:
+            self.load(self.context.new_weights(self.model))
 
 
 def _compression_tensors(model: nn.Module) -> set[Tensor]:
@@ -119,12 +130,8 @@ def _shuffled_mask(mask: Tensor, layer: nn.Module) -> Tensor:
     return shuffled
 
 
-def _reset_parameters(model: nn.Module) -> NamedTensors:
-    """Draw new weights in place, and return an empty dict.
-
-    This stands in for `context.new_weights`, whose result the caller loads. Here nothing is left to load.
-    """
+def _reset_parameters(model: nn.Module) -> None:
+    """Draw new weights in place, in each module that has `reset_parameters`."""
     for module in model.modules():
         if reset := getattr(module, "reset_parameters", None):
             reset()
-    return {}

@@ -31,8 +31,11 @@ def images(argument: str, about: PlainData) -> Samples:
     """Yield the name and the model's input for an image, or for each image in a folder."""
     steps = about["preprocessing"]
     endings = Image.registered_extensions()
-    in_folder = (path for path in sorted(Path(argument).rglob("[!.]*")) if path.suffix.lower() in endings)  # not hidden
-    for path in in_folder if Path(argument).is_dir() else [Path(argument)]:
+    if Path(argument).is_dir():  # the glob skips hidden files
+        paths = [path for path in sorted(Path(argument).rglob("[!.]*")) if path.suffix.lower() in endings]
+    else:
+        paths = [Path(argument)]
+    for path in paths:
         with path.open("rb") as stream:
             # `exif_transpose` turns a photo upright.
             pixels = resized(eight_bits(ImageOps.exif_transpose(Image.open(stream)), steps.get("bit_depth")), steps)
@@ -113,7 +116,7 @@ def outputs_of(
     samples: Samples, run: Callable[[list[Any]], NamedArrays], batch_size: int
 ) -> Iterator[tuple[str, NamedArrays]]:
     """Yield each sample's name and outputs. Up to `batch_size` consecutive samples of the same shape run together."""
-    if batch_size == 1:
+    if batch_size == 1:  # the outputs are passed on whole, so they need not be arrays with a batch axis
         yield from ((name, run(inputs)) for name, inputs in samples)
         return
     for _, alike in itertools.groupby(samples, lambda sample: [x.shape for x in sample[1]]):  # by input shapes
@@ -142,7 +145,10 @@ def main(
     def samples() -> Iterator[tuple[str, Any]]:
         nonlocal argument
         for argument in args.inputs:
-            yield from prepare(argument, about) if prepare else [(argument, argument)]
+            if prepare is None:
+                yield argument, argument  # a prompt is both the sample's name and the model's input
+            else:
+                yield from prepare(argument, about)
 
     try:
         for name, outputs in outputs_of(samples(), run, about.get("batch_size", 1)):

@@ -3,9 +3,9 @@
 Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
 
 A method is a compression technique, such as pruning, in the form of a Lightning callback. `begin` attaches the methods
-to a model, and has each do its work before training unless the model has had it already. `finish` has them do their
-work after training. The "dense" model is the uncompressed baseline, and `packed` gives a model's stored form. The
-weights that "ship" are those that are exported. A `section` is Paring's own part of a checkpoint.
+to a model, and has each do its work before training, unless the model's checkpoint records that work as done. `finish`
+has them do their work after training. The "dense" model is the uncompressed baseline, and `packed` gives a model's
+stored form. The weights that "ship" are those that are exported. A `section` is Paring's own part of a checkpoint.
 """
 
 import time
@@ -113,16 +113,16 @@ def _first_checkpoint(run: RunContext, *, is_trial: bool) -> Checkpoint:
         extras["teacher"] = _packed_teacher(run, Path(config.distill.teacher))
     # A rehearsal sends one batch through every stage, so that a mistake shows early. A trial needs none, since the
     # search's baseline has been through every stage.
-    rehearsed = is_trial
+    needs_rehearsal = not is_trial
 
     def rehearse_untrained(model: nn.Module) -> None:
-        nonlocal rehearsed
+        nonlocal needs_rehearsal
         rehearse(run, model, untrained=True)
-        rehearsed = True
+        needs_rehearsal = False
 
     # `starting_point` calls `rehearse_untrained` only if it has to train the dense baseline first.
     model, extras["dense"] = starting_point(run, rehearse_untrained)
-    if not rehearsed:
+    if needs_rehearsal:
         rehearse(run, unpacked(run.build, extras["dense"]))
     run.place(model)
     context = context_for(run)
@@ -215,7 +215,7 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
     model = compressed_model(run.build, checkpoint, live=True)  # the weights that training left, not those that ship
     teacher = None
     # No teacher is loaded without distillation, or for "ema", which is a moving average of the student itself.
-    if config.distill.get("teacher", "ema") != "ema":
+    if "teacher" in config.distill and config.distill.teacher != "ema":
         teacher = stored_teacher(run.build, section)
         faster_layout(teacher, run.data.example)  # moves it to channels-last, if it is sure to run that way
     methods = build_methods(config, teacher)

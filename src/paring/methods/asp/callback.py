@@ -30,4 +30,4 @@ class ASP(PatternedPruning[AspOptions]):
             batch_count = max(_REFIT_VALUES // first_batch.numel(), _REFIT_SAMPLES // len(first_batch), 1)
             # This is a quick run of the second-order solver. It samples `positions` output positions of each layer, and
             # does not fit a layer that has fewer than `min_samples` of them for each of its inputs.
-            self.fit(batches[:batch_count], iterations=20, positions=1 << 15, min_samples=1)
+            self.prune_and_refit(batches[:batch_count], iterations=20, positions=1 << 15, min_samples=1)

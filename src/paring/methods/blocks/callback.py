@@ -59,7 +59,8 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
     edits_by_call: dict[str, list[str | None]] = {}  # for each module, the result of `_bypass_edit` at each call
 
     def record_input(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        x = next(iter((*args, *kwargs.values())), None)
+        arguments = [*args, *kwargs.values()]
+        x = arguments[0] if arguments else None
         inputs[name] = x.clone() if isinstance(x, Tensor) else None  # the block may work in place
 
     def record_edit(name: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -67,8 +68,10 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
 
     with ExitStack() as hooks, evaluating(model):
         for name, module in model.named_modules():
-            # The model itself has an empty name, and no parent.
-            in_list = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
+            if module is model:  # which has no parent
+                continue
+            parent = model.get_submodule(name.rpartition(".")[0])
+            in_list = isinstance(parent, nn.Sequential | nn.ModuleList)
             # Watch the items of a list that hold several layers. `make_compressible` returns all the layers by name.
             if in_list and sum(layer.startswith(f"{name}.") for layer in make_compressible(model)) > 1:
                 hooks.enter_context(module.register_forward_pre_hook(partial(record_input, name), with_kwargs=True))

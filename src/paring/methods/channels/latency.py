@@ -88,8 +88,8 @@ class Stopwatch:
         layers_ms = sum(ms for ms, _ in self.calls)
         layers_macs = sum(planner.macs.values())
         # Operators outside the layers are not timed. Their MACs are taken to cost as much as the layers' do on average.
-        self.ms_for_a_mac = layers_ms / max(layers_macs, 1)
-        self.total_ms = layers_ms + self.ms_for_a_mac * (planner.total_macs - layers_macs)
+        self.ms_per_mac = layers_ms / max(layers_macs, 1)
+        self.total_ms = layers_ms + self.ms_per_mac * (planner.total_macs - layers_macs)
 
     def _cut_copy(self, counts: Counts) -> nn.Module:
         """Return a copy of the model with this cut, in the number format that it will be shipped in."""
@@ -126,7 +126,7 @@ class Stopwatch:
         If a layer loses both inputs and outputs, the shares that the two sides leave are multiplied.
         """
         gone = self.planner.channels_gone(counts)
-        saved = self.ms_for_a_mac * self.planner.other_macs_gone(counts)
+        saved = self.ms_per_mac * self.planner.other_macs_gone(counts)
         for ms, curves in self.calls:
             shares = (np.interp(gone[side], *curves[side]) for side in curves if gone[side])
             saved += ms * (1 - math.prod(shares))
@@ -163,8 +163,12 @@ def _next_aim(tried: Sequence[TimedCut], share: float) -> float:
     far is too slow, the line goes through the fastest cut and the uncut model, which is the first in `tried`.
     """
     ordered = sorted(tried, key=lambda cut: cut.measured)
-    first_slow = sum(cut.measured <= share for cut in tried)  # the index in `ordered` of the first that is too slow
-    low, high = ordered[first_slow - 1 : first_slow + 1] if first_slow else (ordered[0], tried[0])
+    fast_enough = [cut for cut in ordered if cut.measured <= share]
+    too_slow = [cut for cut in ordered if cut.measured > share]  # this always has the uncut model
+    if fast_enough:
+        low, high = fast_enough[-1], too_slow[0]
+    else:
+        low, high = too_slow[0], tried[0]
     span = high.estimated - low.estimated
     # The lower limits on the divisor keep a nearly flat line from sending the aim far away: the aim moves at most 20
     # times as far as the measured share has to, and nothing is divided by zero.

@@ -178,7 +178,7 @@ def prune_channels(
     """
     goals = {"macs": macs, "sparsity": sparsity, "latency": latency, "weights": weights}
     set_goals = {goal: share for goal, share in goals.items() if share is not None}
-    if len(set_goals) != 1 or not 0 < max(set_goals.values()) < 1:
+    if len(set_goals) != 1 or not all(0 < share < 1 for share in set_goals.values()):
         raise ParingError("give either macs or sparsity or latency or weights, as a share above 0 and below 1")
     model = uncompiled(model)
     refit_on = stored_inputs(model, refit_on)

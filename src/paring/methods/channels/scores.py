@@ -29,6 +29,7 @@ from paring.scoring.scorer import Scorer, batch_loss
 
 SCORES = ("l1", "bn_scale", "taylor", "obs")
 Loss = Callable[[nn.Module, Any], Tensor]
+"""A function that takes the model and a batch, and returns the loss on that batch."""
 
 
 @torch.no_grad()

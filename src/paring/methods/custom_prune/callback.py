@@ -36,18 +36,19 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
         return Rule(self.options.target, "prune._target_", self.options.arguments)
 
     @property
-    def steady(self) -> bool:
-        # A steady method sets its final masks at the first update, as a function does that does not take `progress`.
+    def reaches_target_at_once(self) -> bool:
+        # A function that does not take `progress` gives its final masks at the first update.
         return not self.rule.takes("progress")
 
     def apply(self) -> None:  # called once, before training
         # This gives the layers masks, and prunes now if the masks are due before training. With `regrow`, a later mask
         # may bring back a weight that an earlier one pruned.
-        self.start(regrow=True, at_once=self.steady)
+        self.start(regrow=True, at_once=self.reaches_target_at_once)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if self.steady:  # the function is called only once, so keep only the first of the steps that update the masks
+        if self.reaches_target_at_once:
+            # The function is called only once, so keep only the first of the steps that update the masks.
             self.updates = self.updates[:1]
             if self.options.start_epoch == 0:
                 self.done = 1  # `apply` has made that one update already

@@ -44,7 +44,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
     def dense_rounds(self) -> int:
         """Return 1 if the training must begin with a dense round, since no baseline has been trained, and else 0."""
         # The context has `initial_weights` on the command line, and not in a Trainer of the user's own.
-        return int(self.context.initial_weights is None)
+        return 1 if self.context.initial_weights is None else 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = total_steps(trainer)

@@ -23,7 +23,7 @@ from paring.layers.macs import layer_macs
 from paring.layers.plain import folded_copy
 from paring.layers.sync import sync_weights_to, warmed_up
 from paring.methods.kd import KdOptions
-from paring.methods.kd.features import LastMap, feature_loss, matching_channels, with_last_map
+from paring.methods.kd.features import LastMapRecorder, feature_loss, matching_channels, with_last_map
 from paring.methods.kd.teachers import IntegerTeacher, run_teacher
 from paring.scoring.logits import as_logits, as_rows, logits_of, usual_class_axis
 from paring.system.seeding import kept_generators, seed_everything
@@ -63,7 +63,7 @@ class Distillation(CompressionCallback[KdOptions]):
     integer: IntegerTeacher | None = None  # the teacher in int8, if that is used
     pairs: Tensor | None = None
     """The matching channels of the model's and the teacher's last feature maps, found when training begins."""
-    map_recorder: LastMap | None = None
+    map_recorder: LastMapRecorder | None = None
     """Records the model's last feature map during a training step."""
 
     def prepare(self) -> None:  # called at the end of `__init__`
@@ -73,6 +73,7 @@ class Distillation(CompressionCallback[KdOptions]):
         if not isinstance(self.source, nn.Module) and self.source not in ("dense", "ema"):
             raise ParingError(f"teacher={self.source!r} must be a module, 'dense' or 'ema'")
         self.stored: NamedTensors = {}  # the teacher's weights from a checkpoint
+        # This is the teacher that runs. Assigning it overwrites the option of that name too, so read `source` for that.
         self.teacher: nn.Module | None = None
         # Whether checkpoints store the teacher's weights. They do if the teacher is a copy of the dense model, since a
         # restarted program may no longer have that model.
@@ -153,7 +154,7 @@ class Distillation(CompressionCallback[KdOptions]):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.options.features:
-            self.map_recorder = LastMap()
+            self.map_recorder = LastMapRecorder()
             self.map_recorder.watch(self.model)
 
     def _stop_watching(self, *args: Any, **kwargs: Any) -> None:
@@ -181,7 +182,7 @@ class Distillation(CompressionCallback[KdOptions]):
         """
         assert self.teacher is not None
         options = self.options
-        student_map = None if self.map_recorder is None else self.map_recorder.rows
+        student_map = None if self.map_recorder is None else self.map_recorder.last_map
         # The int8 teacher takes only one tensor, whose samples have the shape that it was exported with.
         if self.integer is not None and isinstance(inputs, Tensor) and inputs.shape[1:] == self.integer.shape:
             output, teacher_map = self.integer(inputs)

@@ -26,20 +26,22 @@ OutputAndMap = tuple[Any, Tensor | None]
 def _channel_axis(x: Tensor, pooled: Tensor) -> int | None:
     """Return the channel axis of `x`, 1 or -1: the only one besides the batch that survives in `pooled`, or None."""
     sizes = [size for size in pooled.shape[1:] if size != 1]
-    for axis in (1, -1) if x.dim() > 3 else (-1, 1):  # images tend to have their channels first, and sequences last
+    # Images tend to have their channels first, and sequences last.
+    likeliest_first = (1, -1) if x.dim() > 3 else (-1, 1)
+    for axis in likeliest_first:
         if sizes == [x.shape[axis]]:
             return axis
     return None
 
 
-class LastMap(TorchFunctionMode):
+class LastMapRecorder(TorchFunctionMode):
     """Records the last feature map of each forward pass that runs while this mode is active.
 
     It watches torch's functions. A hook on a container module would not work, since a quantized model never calls its
     containers.
     """
 
-    rows: Tensor | None = None
+    last_map: Tensor | None = None
     """The map, as [batch, positions, channels]."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,7 +56,7 @@ class LastMap(TorchFunctionMode):
                 # A map with only one position counts if a function such as `avg_pool2d` reads it, but not if a mean or
                 # an index does.
                 if has_several_positions or "pool" in func.__name__:
-                    self.rows = x.movedim(axis, -1).flatten(1, -2)
+                    self.last_map = x.movedim(axis, -1).flatten(1, -2)
         return result
 
     def watch(self, model: nn.Module) -> None:
@@ -72,8 +74,8 @@ class LastMap(TorchFunctionMode):
 
 def with_last_map(model: nn.Module, inputs: Inputs) -> OutputAndMap:
     """Return the model's output, and its last feature map if it has one."""
-    with LastMap() as recorder:
-        return call(model, inputs), recorder.rows
+    with LastMapRecorder() as recorder:
+        return call(model, inputs), recorder.last_map
 
 
 def _comparable(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Pruning to a fixed sparsity."""
+"""The callback of `prune=magnitude`, which prunes to a fixed sparsity, or prunes all weights below a threshold."""
 
 from paring.callbacks.masks import RankedPruning
 from paring.methods.magnitude import MagnitudeOptions

@@ -27,4 +27,4 @@ class SecondOrderPruning(PatternedPruning[ObsOptions]):
         if self.options.sparsity is None:
             super().apply()
         solver_options = self.keywords("sparsity", "scope", "damping", "iterations", "positions", "refit_dense")
-        self.fit(self.context.inputs, **solver_options)  # calls `prune_obs` on the calibration batches
+        self.prune_and_refit(self.context.inputs, **solver_options)  # calls `prune_obs`

@@ -18,7 +18,7 @@ class PTQ(LateQuantization[PtqOptions]):
     """Post-training quantization: any training runs in float, and the model is calibrated and rounded when it ends.
 
     With `max_divergence`, the distance of its outputs from the float model's is measured on held-out batches. To keep
-    that within the limit, layers may be "widened", which means left in float, unless the user has fixed their widths.
+    that within the limit, layers may be "widened", which means left in float, unless the user has fixed their bits.
     """
 
     declared = PtqOptions  # the class of `self.options`
@@ -34,10 +34,10 @@ class PTQ(LateQuantization[PtqOptions]):
                 batches = calibration_batches
             with in_float(self.model):  # with the quantizers switched off, `HeldOut` records the float model's outputs
                 held_out = HeldOut(self.model, held_out_batches, divergence_for(self.context.task))
-        # `_fit` uses this for `rounding=auto`, to calibrate and round in a single pass over the batches.
+        # `_calibrate_and_round` uses this for `rounding=auto`, to do both in a single pass over the batches.
         one_pass = OnePassRounding(options.calibration, options.percentile, bias_correction=options.bias_correction)
-        # This calls `_fit`, and calls it again whenever it changes which layers are in float.
-        distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, limit)
+        # This calls `_calibrate_and_round`, and calls it again whenever it changes which layers are in float.
+        distance = self.choose_precision(partial(self._calibrate_and_round, batches, one_pass), held_out, limit)
         if held_out is not None and distance > limit:
             if self.may_widen():
                 advice = "Try quant=qat, more calibration.samples, or quant.exclude for the layers that matter most"
@@ -48,7 +48,7 @@ class PTQ(LateQuantization[PtqOptions]):
                 f"above quant.max_divergence={limit:g}. {advice}."
             )
 
-    def _fit(self, batches: Sequence[Inputs], one_pass: OnePassRounding) -> None:
+    def _calibrate_and_round(self, batches: Sequence[Inputs], one_pass: OnePassRounding) -> None:
         """Calibrate the ranges and round the weights."""
         model = self.model
         options = self.options

@@ -42,7 +42,7 @@ def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches:
     model = uncompiled(model)  # the module inside any `torch.compile` wrapper
     if not 0 < scale < 1:
         raise ParingError(f"resize.scale={scale} must be above 0 and below 1")
-    if isinstance(model, Windowed):
+    if isinstance(model, Windowed):  # a model of speech, which pads each clip to a window of fixed length
         _apply_edit(model, f"window {max(round(scale * model.full_window), 1)}")
         return
     if not isinstance(example_input, Tensor) or example_input.dim() != 4:

@@ -67,7 +67,7 @@ class TrainingModule(LightningModule):
     """Trains `model` on its task's loss, with any `extra_loss` of the methods, and logs its validation scores.
 
     `layout` is the memory format that the inputs are given. With `compiled`, the step goes through `torch.compile`.
-    `fixed_shapes` says that the inputs' shapes do not vary, so that it can be replayed from a CUDA graph too.
+    `fixed_shapes` says that the inputs' shapes do not vary, so that the step can be replayed from a CUDA graph.
     """
 
     finishes_with_fit = False
@@ -95,7 +95,7 @@ class TrainingModule(LightningModule):
         self.compiled = compiled
         self.fixed_shapes = fixed_shapes
         self.task = task or ClassScorer(label_smoothing=optimization.label_smoothing)
-        self._loss_sum: Tensor | float = 0.0
+        self._loss_sum: Tensor | float = 0.0  # the sum of the losses that `_require_finite` has yet to check
         self._losses: Step = self._losses_of  # `on_train_start` may replace this with its compiled version
 
     def forward(self, inputs: Inputs) -> Any:
@@ -186,13 +186,13 @@ class TrainingModule(LightningModule):
         return sum(of_each_rank)
 
     def on_validation_epoch_start(self) -> None:
-        self._totals: Any = 0.0
+        self._validation_statistics: Any = 0.0
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._totals = self._totals + self.task.statistics(self(batch[0]), batch[1])
+        self._validation_statistics = self._validation_statistics + self.task.statistics(self(batch[0]), batch[1])
 
     def on_validation_epoch_end(self) -> None:
-        scores = self.task.scores(self._over_ranks(self._totals))
+        scores = self.task.scores(self._over_ranks(self._validation_statistics))
         if not math.isfinite(scores["loss"]):
             raise self._divergence_error("validation loss", scores["loss"])
         scores["images"] = scores.pop("count")  # the history has this name for the count, whatever the samples are

@@ -55,8 +55,8 @@ class Optimization:
         field_names = {field.name for field in fields(cls)}
         if config.optim.kind == "custom":  # `momentum` is then an argument of the user's optimizer
             field_names.remove("momentum")
-        others = dict(config.optim)  # the next line takes the fields out of it
-        known = {name: others.pop(name) for name in field_names if name in others}
+        known = {key: value for key, value in config.optim.items() if key in field_names}
+        others = {key: value for key, value in config.optim.items() if key not in field_names}
         return cls(**known, optimizer=others or None, scheduler=config.scheduler)
 
     def factor(self, step: int, total: int) -> float:

@@ -21,7 +21,7 @@ from paring.run.training.monitor import Monitor
 _PLAIN = (bool, int, float, complex, str, bytes, set, torch.dtype, torch.device, type(None))
 
 
-class WholeFiles(CheckpointIO):
+class AtomicCheckpointIO(CheckpointIO):
     """Writes a checkpoint whole or not at all, and refuses one that has diverged or would not load weights-only.
 
     Lightning's own writes are not atomic across file systems, and it swallows permission errors.

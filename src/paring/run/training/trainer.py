@@ -27,7 +27,7 @@ from paring.reports.terminal import Bars, say
 from paring.run.processes.process import SIGNALS
 from paring.run.storage.records import Record
 from paring.run.training.module import TrainingModule, set_training_mode
-from paring.run.training.saver import WholeFiles
+from paring.run.training.saver import AtomicCheckpointIO
 
 
 class _OwnProcesses(LightningEnvironment):
@@ -105,10 +105,12 @@ def fit(
     def training_batches() -> Iterator[Batch]:
         """Return the batches that are left of the present epoch. It is only called once `trainer` is built below."""
         epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
-        position = seed, epoch, step * trainer.accumulate_grad_batches, shard  # the third is the batch to start at
+        start_batch = step * trainer.accumulate_grad_batches
         # Some data runs the dense model to get its targets, and does so in the training's precision.
         data.precision = trainer.precision_plugin.forward_context
-        return data.training(*position) if module.device.type == "cpu" else data.training_on(module.device, *position)
+        if module.device.type == "cpu":
+            return data.training(seed, epoch, start_batch, shard)
+        return data.training_on(module.device, seed, epoch, start_batch, shard)
 
     # A `Loader` takes the number of batches, and a function that gives them anew for each epoch.
     training_loader = Loader(data.batch_count("train", shard.world), training_batches)
@@ -122,7 +124,10 @@ def fit(
             default_root_dir=root or scratch.name,
             **arguments,
             callbacks=[Reseeding(seed), *callbacks],
-            plugins=[WholeFiles(), _OwnProcesses(shard.rank % shard.per_node, node=shard.rank // shard.per_node)],
+            plugins=[
+                AtomicCheckpointIO(),
+                _OwnProcesses(shard.rank % shard.per_node, node=shard.rank // shard.per_node),
+            ],
             logger=logger or False,
             enable_model_summary=False,
             use_distributed_sampler=False,
