@@ -1,1 +1,1 @@
-"""What the tasks share whose model generates text with an encoder and a decoder: `speech` and `seq2seq`."""
+"""Code that is shared by `speech` and `seq2seq`, whose models generate text with an encoder and a decoder."""

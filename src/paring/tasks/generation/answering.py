@@ -1,6 +1,7 @@
 """Generating a batch's texts, either with the exported files or with the model in PyTorch.
 
-A task supplies a `Generate` function, which is also copied into `predict.py`.
+A task supplies a `Generate` function, which is also copied into a run's `predict.py`. It calls two graphs, "encoder"
+and "decoder", each of which is exported as a file. A source is what a text is generated from, such as a clip of speech.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ from paring.tasks.generation.standalone import Runs
 
 Generate = Callable[[Runs, PlainData, list[Any]], dict[str, Any]]
 """Takes a function that runs each graph, the metadata, and a batch's source as arrays. It returns {"tokens": ...}, with
-a row for each sample that is padded with -1."""
+a row for each sample. The shorter rows are padded with -1."""
 FORCED = "decoder_input_ids"
 """The input that only teacher forcing reads. A batch's other inputs are its source."""
 
@@ -47,31 +48,37 @@ def generated_by_files(generate: Generate, runners: Mapping[str, Runner], inputs
 
     runs = {name: partial(run, runner) for name, runner in runners.items()}
     about = runners["encoder"].metadata
-    samples = zip(*_source_of(inputs), strict=True)
-    return {"tokens": padded([generate(runs, about, [x[None] for x in sample])["tokens"][0] for sample in samples])}
+    rows = []
+    for sample in zip(*_source_of(inputs), strict=True):
+        batch_of_one = [x[None] for x in sample]
+        rows.append(generate(runs, about, batch_of_one)["tokens"][0])
+    return {"tokens": padded(rows)}
 
 
 @contextmanager
 def _weights_computed_once(model: nn.Module) -> Iterator[None]:
-    """Keep each layer's masked and rounded weight, which it would otherwise compute again for every token."""
+    """Keep each layer's masked and rounded weight, which it would otherwise compute again for every token.
+
+    A layer's method `deployed` computes that weight. Within the context, an attribute of the same name hides it.
+    """
 
     def kept(deployed: Deployed, *, observe: bool = False) -> Deployed:
         return deployed
 
-    layers = compressed_layers(model).values()
+    layers: list[Any] = list(compressed_layers(model).values())
     for layer in layers:
-        vars(layer)["deployed"] = partial(kept, layer.deployed())
+        layer.deployed = partial(kept, layer.deployed())
     try:
         yield
     finally:
         for layer in layers:
-            del vars(layer)["deployed"]
+            del layer.deployed
 
 
 class Generating(nn.Module):
     """Wraps a model, so that its forward pass generates text as its files do.
 
-    `about` is the metadata that the files would have. `encoder_inputs` are the names of the inputs of the first graph.
+    `about` is the metadata that the files would have. `encoder_inputs` names the inputs of the encoder's graph.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Surroundings(NamedTuple):
+class AttentionContext(NamedTuple):
     """Holds what a block may need besides its input. A bias is added to the attention's scores, and may mask some."""
 
     bias: Tensor | None
@@ -66,7 +66,7 @@ class FeedForward(Residual):
         self.activation = activation
         self.down = down
 
-    def forward(self, x: Tensor, surroundings: Surroundings | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext | None = None) -> Tensor:
         inputs = self._branch_input(x)
         hidden = self.activation(self.up(inputs))
         if self.gate is not None:
@@ -75,7 +75,10 @@ class FeedForward(Residual):
 
 
 class Attention(Residual):
-    """Multi-head attention. The scaling of its scores must be part of the weights of `query`."""
+    """Multi-head attention. `projections` are the layers for the query, the key, the value and the output.
+
+    It does not scale its scores, so any such factor must be part of the query's weights.
+    """
 
     def __init__(self, projections: list[nn.Linear], head_width: int, norm: nn.Module, *, norm_first: bool) -> None:
         super().__init__(norm, norm_first=norm_first)
@@ -122,12 +125,12 @@ class Attention(Residual):
 
 
 class SelfAttention(Attention):
-    def forward(self, x: Tensor, surroundings: Surroundings) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         inputs = self._branch_input(x)
-        return self._over_sequence(x, inputs, inputs, surroundings.bias)
+        return self._over_sequence(x, inputs, inputs, context.bias)
 
     def step(self, x: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the output, and the cache with the token's key and value. It is [batch, heads, length, width]."""
+        """Return the output, and `keys` and `values` with this token's added, as [batch, heads, length, width]."""
         inputs = self._branch_input(x)
         keys = torch.cat([keys, self._token_by_head(self.key(inputs))], 2)
         values = torch.cat([values, self._token_by_head(self.value(inputs))], 2)
@@ -135,9 +138,9 @@ class SelfAttention(Attention):
 
 
 class CrossAttention(Attention):
-    def forward(self, x: Tensor, surroundings: Surroundings) -> Tensor:
-        assert surroundings.source is not None
-        return self._over_sequence(x, self._branch_input(x), surroundings.source, surroundings.source_bias)
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
+        assert context.source is not None
+        return self._over_sequence(x, self._branch_input(x), context.source, context.source_bias)
 
     def step(self, x: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         """Return the output, given what `keys_and_values` has made of the encoder's output."""

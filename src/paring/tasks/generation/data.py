@@ -1,9 +1,13 @@
 """Batches for a model that generates text from a source, such as a clip of speech or a sentence.
 
-A batch's inputs are the source, and the tokens for teacher forcing under the name `FORCED`. For teacher forcing,
-its target has the `next_tokens` after those. Where generated texts are scored, it has each sample's `name` and `truth`,
-which is the reference or else the dense model's text. Those are rows of UTF-8 bytes, so that they can be cut into
-samples as any tensor can.
+A batch's inputs are the source, and the decoder's tokens under the name `FORCED`. There are two kinds of batch:
+
+- For teacher forcing, the decoder's tokens are the dense model's text, and the target has the `next_tokens` after each.
+- For scoring generated texts, the target has each sample's `name` and `truth`. The truth is the sample's reference,
+  which is its right text, or else the dense model's text. Names and truths are rows of UTF-8 bytes, so that they can be
+  cut into samples as any tensor can.
+
+In a distributed run, `world` is the number of processes, and a `shard` tells which of them this one is.
 """
 
 import itertools
@@ -44,7 +48,18 @@ class Source(Protocol):
         """A hash of its content."""
 
 
+def indices_needing_references(splits: SplitIndices) -> list[int]:
+    """Return the indices of the samples that may be scored.
+
+    Those of "train" are among them if "val" or "test" is missing, since it may then be set aside from "train".
+    """
+    has_every_split = len(splits) >= 3
+    scored_splits = [split for split in splits if split != "train"] if has_every_split else list(splits)
+    return [index for split in scored_splits for index in splits[split]]
+
+
 def as_bytes(texts: Sequence[str]) -> Tensor:
+    """Return a row of UTF-8 bytes for each text, padded with -1."""
     return padded([list(text.encode(errors="replace")) for text in texts])
 
 
@@ -57,15 +72,15 @@ class SourcesAndTexts(IndexedData):
     """Gives batches of `sources`, which a subclass turns into the model's inputs. They may have `references`.
 
     `splits` has the indices of each split's sources, and `shares` are the keywords with which `complete_splits` sets
-    the missing splits aside. `rules` are those of the model's decoding.
+    the missing splits aside. `rules` are those of the model's decoding, which `rules.py` describes.
     """
 
     dense_texts: ForcedTexts | None = None
-    """Gives the dense model's tokens. The task sets it once that model is there."""
-    cache_folder: Path  # where those are kept
-    judged_samples = 32
-    most_checked = 128
-    """The most samples that `validation_sample` gives. Each has a whole text's predictions."""
+    """Gives the dense model's tokens. The task's handler sets this when it has loaded that model."""
+    cache_folder: Path  # where the dense model's tokens are kept
+    judged_samples = 32  # fewer samples than usual show what a change does, since each has a whole text's predictions
+    most_validation_samples = 128
+    """The most samples that `validation_sample` gives."""
 
     def __init__(
         self,
@@ -92,14 +107,14 @@ class SourcesAndTexts(IndexedData):
         self.task = {"rules": rules, "unlabelled": references is None}
         self.live = {"vocabulary": vocabulary}
         indices = {name: torch.tensor(members) for name, members in splits.items()}
-        one_class = torch.zeros(len(sources), dtype=torch.long)
+        one_class = torch.zeros(len(sources), dtype=torch.long)  # a text has no class, so all get the label 0
         self.derived_splits = complete_splits(indices, one_class, noun="samples", **shares)
         hashes = torch.tensor([source.digest for source in sources])
         self._set_splits(indices, one_class, hashes.numpy())
         # No reference is needed for training, so a long source can be trained on in pieces.
         self.pieces = [piece for source in self._sources_in("train") for piece in self.pieces_of(source)]
-        texts = sample_hash(ascii(references).encode())
-        self.fingerprint = fingerprint_of([self.preprocessing, rules, texts], [hashes, *self.splits.values()])
+        references_hash = sample_hash(ascii(references).encode())
+        self.fingerprint = fingerprint_of([self.preprocessing, rules, references_hash], [hashes, *self.splits.values()])
 
     @abstractmethod
     def inputs_of(self, sources: Sequence[Any]) -> NamedTensors:
@@ -124,13 +139,15 @@ class SourcesAndTexts(IndexedData):
             shortest = min(map(len, texts))
             texts = [text[:shortest] for text in texts]
         inputs = self.inputs_of(sources)
-        inputs[FORCED] = padded([text[:-1] for text in texts], padding=self.task["rules"]["ends"][0])
+        end_token = self.task["rules"]["ends"][0]
+        inputs[FORCED] = padded([text[:-1] for text in texts], padding=end_token)
         target = {"next_tokens": padded([text[1:] for text in texts])}
         return inputs, Targets(target, len(sources), by_sample=True)
 
-    def _started(self, sources: Sequence[Source]) -> NamedTensors:
+    def _generation_inputs(self, sources: Sequence[Source]) -> NamedTensors:
         """Return the inputs from which the texts are generated. The decoder's input is only its first token."""
-        return {**self.inputs_of(sources), FORCED: torch.full((len(sources), 1), self.task["rules"]["prompt"][0])}
+        start_token = self.task["rules"]["prompt"][0]
+        return {**self.inputs_of(sources), FORCED: torch.full((len(sources), 1), start_token)}
 
     def _in_batches(self, sources: Sequence[Source], size: int) -> list[list[Source]]:
         """Return batches of sources of similar length."""
@@ -142,22 +159,25 @@ class SourcesAndTexts(IndexedData):
             return max(len(self.pieces) // (self.batch_size * world), 1)
         return super().batch_count(split, world)
 
-    def _shuffled_pieces(self, *position: object) -> list[Source]:
-        order = torch.randperm(len(self.pieces), generator=generator_for(*position))
+    def _shuffled_pieces(self, *seeds: object) -> list[Source]:
+        order = torch.randperm(len(self.pieces), generator=generator_for(*seeds))
         return [self.pieces[index] for index in order.tolist()]
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
-        size = self.batch_size * shard.world  # a step has a batch for each process
-        count = self.batch_count("train", shard.world)
-        pieces = self._shuffled_pieces(seed, "order", epoch)[: size * count]
+        """Yield this process's batches of one shuffled epoch, from the batch `start` on."""
+        step_size = self.batch_size * shard.world  # a step has a batch for each process
+        step_count = self.batch_count("train", shard.world)
+        pieces = self._shuffled_pieces(seed, "order", epoch)[: step_size * step_count]
+        # Sorting within pools gives batches that need little padding, and that still differ from epoch to epoch.
+        pool_size = step_size * _SORTED_TOGETHER
         steps = []
-        for first in range(0, len(pieces), size * _SORTED_TOGETHER):
-            steps += self._in_batches(pieces[first : first + size * _SORTED_TOGETHER], size)
-        for index in torch.randperm(count, generator=generator_for(seed, "steps", epoch))[start:].tolist():
+        for first in range(0, len(pieces), pool_size):
+            steps += self._in_batches(pieces[first : first + pool_size], step_size)
+        for index in torch.randperm(step_count, generator=generator_for(seed, "steps", epoch))[start:].tolist():
             yield self._forced_batch(steps[index][shard.rank :: shard.world])
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
-        """Yield batches without padded tokens, which would get into the calibrated ranges and Hessians."""
+        """Yield batches without padding, since that would get into the calibrated ranges and Hessians."""
         if views > 1:
             raise ParingError("calibration.views is for images, which are augmented")
         assert self.dense_texts is not None
@@ -171,11 +191,11 @@ class SourcesAndTexts(IndexedData):
             yield self._forced_batch(batches[index], unpadded=True)
 
     def _forced_batches(self, sources: Sequence[Source]) -> Iterator[Batch]:
-        beginnings = [self.pieces_of(source)[0] for source in sources]
-        return map(self._forced_batch, self._in_batches(beginnings, self.batch_size))
+        first_pieces = [self.pieces_of(source)[0] for source in sources]
+        return map(self._forced_batch, self._in_batches(first_pieces, self.batch_size))
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
-        return self._forced_batches(self._sources_in("val")[: min(samples, self.most_checked)])
+        return self._forced_batches(self._sources_in("val")[: min(samples, self.most_validation_samples)])
 
     def evaluation_in_training(self, split: str) -> Iterator[Batch]:
         return self._forced_batches(self._sources_in(split))
@@ -192,13 +212,15 @@ class SourcesAndTexts(IndexedData):
             else:
                 truths = [self.references[index] for index in indices]
             target = {"truth": as_bytes(truths), "name": as_bytes([source.name for source in sources])}
-            yield self._started(sources), Targets(target, len(sources), by_sample=True)
+            yield self._generation_inputs(sources), Targets(target, len(sources), by_sample=True)
 
     @property
     def typical(self) -> Any:
         """The inputs for the validation sample of median length, on which latency and MACs are measured."""
         by_length = sorted(self._sources_in("val"), key=lambda source: source.length)
-        inputs, _ = self._forced_batch(self.pieces_of(by_length[len(by_length) // 2])[:1])
+        median = by_length[len(by_length) // 2]
+        first_piece = self.pieces_of(median)[0]
+        inputs, _ = self._forced_batch([first_piece])
         return inputs
 
     @property

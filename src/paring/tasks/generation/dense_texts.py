@@ -1,8 +1,8 @@
 """The texts that the dense model generates, which are kept in the cache.
 
 A source is what a text is generated from: a clip of speech, or a sentence to translate. Its reference is the right
-text. Teacher forcing uses the dense model's texts in place of any references. They are what the compressed model should
-go on writing, and a reference may be in another style, such as capitals without punctuation.
+text. Teacher forcing uses the dense model's texts in place of any references. The compressed model should keep writing
+as the dense one does, whereas a reference may be in another style, such as capitals without punctuation.
 """
 
 import json

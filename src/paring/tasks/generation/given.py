@@ -1,4 +1,7 @@
-"""Collecting the sources and references that a caller passes to `paring.compress`."""
+"""Collecting the sources and references that a caller passes to `paring.compress`.
+
+A source is what a text is generated from, such as a clip of speech or a sentence. Its reference is the right text.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -9,13 +12,14 @@ import torch
 from paring.data.splits import SplitIndices
 from paring.errors import ParingError
 from paring.sources.objects import Objects
+from paring.tasks.generation.data import indices_needing_references
 
 Sample = tuple[Any, str | None]
 """A source, and its reference if it has one."""
 
 
 def references_in(batch: Mapping[str, Any], tokenizer: Any, count: int) -> list[str | None]:
-    """Return the texts that a batch's `labels` spell, in which -100 is padding, or else `count` Nones."""
+    """Return the texts that a batch's `labels` spell, or `count` Nones if it has none. A label of -100 is padding."""
     if "labels" not in batch:
         return [None] * count
     labels = torch.atleast_2d(torch.as_tensor(batch["labels"]))
@@ -44,10 +48,8 @@ def given_samples(
                 references.append(reference)
         if split not in splits:
             raise ParingError(f"the {split} data is empty")
-    # Only the splits that are scored need references. A missing one is set aside from train.
-    scored = [index for split, indices in splits.items() for index in indices if split != "train" or len(splits) < 3]
     if all(reference is None for reference in references):
         return sources, None, splits
-    if any(references[index] is None for index in scored):
+    if any(references[index] is None for index in indices_needing_references(splits)):
         raise ParingError("some samples have a reference and others have none; give one for all, or for none")
     return sources, [reference or "" for reference in references], splits

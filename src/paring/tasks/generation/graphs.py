@@ -1,13 +1,14 @@
 """The two graphs that generate text, made from the layers of an `EncoderDecoder`.
 
-The encoder's graph runs once for each source. It gives the "memory": the keys and values of each cross-attention, and
-for a text the bias that hides its padding. The decoder's graph runs once for each token:
+The encoder's graph runs once for each source, which is a clip of speech or a text. It gives the "memory": the keys and
+values of each cross-attention, and for a text the bias that hides its padding. The "cache" has each self-attention's
+keys and values for the earlier tokens. The decoder's graph runs once for each token:
 
     inputs     token, position, [source_ids], the memory, the cache
     outputs    logits, the cache with this token's keys and values, [source_embeddings]
 
-A text's source is embedded by the table that the decoder and the head use too. So that it is stored once, only the
-decoder's file has it, and looks up `source_ids` for the encoder.
+The items in brackets exist only if the source is a text. That is embedded by the table which the decoder and the head
+use too. The table is stored only once, in the decoder's file, which therefore looks up `source_ids` for the encoder.
 """
 
 import copy
@@ -31,7 +32,7 @@ _CHECKED_TOKENS = (1, 5, 12)  # the decoder's file is checked on real samples af
 
 
 def memory_of(model: EncoderDecoder, inputs: NamedTensors) -> NamedTensors:
-    """Compute the encoder's graph."""
+    """Compute the encoder's graph, which gives the memory."""
     source, bias = model.encoded(*inputs.values())
     memory = {}
     for index, block in enumerate(model.decoder.blocks):
@@ -42,25 +43,25 @@ def memory_of(model: EncoderDecoder, inputs: NamedTensors) -> NamedTensors:
     return memory
 
 
-def step_of(model: EncoderDecoder, inputs: NamedTensors) -> NamedTensors:
-    """Compute the decoder's graph."""
+def decoder_step(model: EncoderDecoder, inputs: NamedTensors) -> NamedTensors:
+    """Compute the decoder's graph, for one new token of each sample."""
     decoder = model.decoder
     position = inputs["position"]
-    x = decoder.placed(model.embedded(model.tokens, inputs["token"]), position)
-    bias = None
+    x = decoder.with_positions(model.embedded(model.tokens, inputs["token"]), position)
+    bias = None  # T5's relative bias, which the first self-attention computes and the others reuse
     cache = {}
     for index, block in enumerate(decoder.blocks):
         if isinstance(block, SelfAttention):
             keys = inputs[f"past_keys.{index}"]
+            values = inputs[f"past_values.{index}"]
             if bias is None and decoder.relative_bias is not None:
-                places = torch.arange(keys.shape[2] + 1, device=x.device)
+                places = torch.arange(keys.shape[2] + 1, device=x.device)  # of the earlier tokens and this one
                 bias = decoder.relative_bias(places[None, None, :] - position[:, None, None])
-            x, cache[f"keys.{index}"], cache[f"values.{index}"] = block.step(
-                x, keys, inputs[f"past_values.{index}"], bias
-            )
+            x, cache[f"keys.{index}"], cache[f"values.{index}"] = block.step(x, keys, values, bias)
         elif isinstance(block, CrossAttention):
             keys = inputs[f"source_keys.{index}"]
-            x = block.step(x, keys, inputs[f"source_values.{index}"], inputs.get("source_bias"))
+            values = inputs[f"source_values.{index}"]
+            x = block.step(x, keys, values, inputs.get("source_bias"))
         elif isinstance(block, FeedForward):  # any other block has been removed
             x = block(x)
     outputs = {"logits": model.logits_of(decoder.last_norm(x)), **cache}
@@ -70,7 +71,10 @@ def step_of(model: EncoderDecoder, inputs: NamedTensors) -> NamedTensors:
 
 
 def layout_of(model: EncoderDecoder) -> PlainData:
-    """Return the names and shapes of the cache's and the memory's tensors, for one sample. None is the length."""
+    """Return the names and shapes of the cache's and the memory's tensors, for one sample. None is the length.
+
+    `embeds_source` says whether the decoder's graph has the input `source_ids`.
+    """
     cache: dict[str, list[int | None]] = {}
     memory: dict[str, list[int | None]] = {}
     for index, block in enumerate(model.decoder.blocks):
@@ -90,27 +94,33 @@ def _decoder_inputs(model: EncoderDecoder, memory: NamedTensors, tokens: Tensor)
     """Feed one sample's `tokens` to the decoder in turn, and return the inputs of its graph for each."""
     layout = layout_of(model)
     cache = {name: tokens.new_zeros(1, heads, 0, width).float() for name, (heads, _, width) in layout["cache"].items()}
+    # Any tokens will do as `source_ids`, since the step's logits do not depend on them.
     source_ids = {"source_ids": tokens[None, :2]} if layout["embeds_source"] else {}
     steps = []
     for position, token in enumerate(tokens):
         steps.append({"token": token[None], "position": tokens.new_tensor([position]), **source_ids, **memory, **cache})
-        outputs = step_of(model, steps[-1])
+        outputs = decoder_step(model, steps[-1])
         cache = {name: outputs[name.removeprefix("past_")] for name in cache}
     return steps
 
 
-def _computing(model: EncoderDecoder, function: Callable[..., NamedTensors]) -> EncoderDecoder:
+def _with_forward(model: EncoderDecoder, function: Callable[..., NamedTensors]) -> EncoderDecoder:
     """Return a view of the model whose forward pass is `function`. It has the same layers, under the same names."""
     view = copy.copy(model)
     view.__class__ = type(type(model).__name__, (type(model),), {"forward": function})
     return view
 
 
+def _length_axis(shape: list[int | None]) -> int:
+    """Return the axis that holds the length in a batch, given one sample's shape from `layout_of`."""
+    return 1 + shape.index(None)  # the batch's own axis comes first
+
+
 def runs_in_encoder(model: EncoderDecoder, name: str) -> bool:
     """Return whether the layer of this name belongs to the encoder's graph."""
     parent, _, layer = name.rpartition(".")
-    is_in_memory = isinstance(model.get_submodule(parent), CrossAttention) and layer in ("key", "value")
-    return is_in_memory or name.startswith(("encoder.", "stem."))
+    computes_memory = isinstance(model.get_submodule(parent), CrossAttention) and layer in ("key", "value")
+    return computes_memory or name.startswith(("encoder.", "stem."))
 
 
 def two_graphs(
@@ -125,27 +135,28 @@ def two_graphs(
     is the example to export with. `encoder_axes` are the dynamic axes of those inputs.
     """
     layout = layout_of(model)
-    steps = []
+    decoder_samples = []
     with evaluating(model):
         for inputs, tokens in samples:
             # The tokens are repeated, since an example's text may be too short.
             repeated = tokens[torch.arange(max(_CHECKED_TOKENS) + 1) % len(tokens)]
-            of_sample = _decoder_inputs(model, memory_of(model, inputs), repeated)
-            steps += [of_sample[position] for position in reversed(_CHECKED_TOKENS)]
-    decoder_axes = {name: {1 + shape.index(None): "past"} for name, shape in layout["cache"].items()}
-    decoder_axes |= {name: {1 + shape.index(None): "source"} for name, shape in layout["memory"].items()}
+            by_position = _decoder_inputs(model, memory_of(model, inputs), repeated)
+            decoder_samples += [by_position[position] for position in reversed(_CHECKED_TOKENS)]
+    decoder_axes = {name: {_length_axis(shape): "past"} for name, shape in layout["cache"].items()}
+    decoder_axes |= {name: {_length_axis(shape): "source"} for name, shape in layout["memory"].items()}
     if layout["embeds_source"]:
         decoder_axes["source_ids"] = {1: "source_tokens"}
     in_encoder = {name for name in compressed_layers(model) if runs_in_encoder(model, name)}
+    in_decoder = compressed_layers(model).keys() - in_encoder
     shared = replace(options, metadata={**options.metadata, **layout}, input_names=None)
-    sources = [inputs for inputs, _ in samples]
-    encoder_options = replace(
-        shared, samples=sources, dynamic_axes=encoder_axes, unused_layers=compressed_layers(model).keys() - in_encoder
+    encoder_samples = [inputs for inputs, _ in samples]
+    encoder_options = replace(shared, samples=encoder_samples, dynamic_axes=encoder_axes, unused_layers=in_decoder)
+    decoder_options = replace(
+        shared, samples=decoder_samples, dynamic_axes=decoder_axes, unused_layers=in_encoder, largest={}
     )
-    decoder_options = replace(shared, samples=steps, dynamic_axes=decoder_axes, unused_layers=in_encoder, largest={})
     return {
-        "encoder": Graph(_computing(model, memory_of), sources[0], encoder_options),
-        "decoder": Graph(_computing(model, step_of), steps[0], decoder_options),
+        "encoder": Graph(_with_forward(model, memory_of), encoder_samples[0], encoder_options),
+        "decoder": Graph(_with_forward(model, decoder_step), decoder_samples[0], decoder_options),
     }
 
 
@@ -160,4 +171,4 @@ def runs_in_torch(model: EncoderDecoder, encoder_inputs: Sequence[str]) -> dict[
         inputs = {name: torch.as_tensor(array, device=device) for name, array in zip(names, arrays, strict=True)}
         return {name: y.cpu().numpy() for name, y in function(model, inputs).items()}
 
-    return {"encoder": partial(run, memory_of, encoder_inputs), "decoder": partial(run, step_of, decoder_inputs)}
+    return {"encoder": partial(run, memory_of, encoder_inputs), "decoder": partial(run, decoder_step, decoder_inputs)}

@@ -2,6 +2,10 @@
 
 The "original" is the model as transformers has it. A task converts it into an `EncoderDecoder`, which is what a run
 compresses. Before that work, the run checks that the two write the same texts.
+
+A source is what a text is generated from, such as a clip of speech or a sentence. `config` is Paring's config, whereas
+`configuration` is the original's own, and `generation` is its `GenerationConfig`. `TaskHandler` says when each of its
+methods is called.
 """
 
 import importlib.util
@@ -40,6 +44,8 @@ from paring.tasks.task import Builder, DenseLoader, TaskHandler
 _CHECKED_SAMPLES = 3  # each file is checked on so many real samples
 _COMPARED_SAMPLES = 2  # so many texts are compared with the original's
 _NEAR_TIE = 1e-3  # of two tokens whose logits are this close, either may win, by the order in which floats are added
+# How the names of transformers' classes end if they generate text, as in MarianMTModel.
+_GENERATING_CLASS_ENDINGS = ("ForConditionalGeneration", "MTModel", "WithLMHeadModel")
 
 
 def require_extra(*modules: str) -> None:
@@ -58,13 +64,21 @@ def generation_config(settings: ModelConfig) -> Any:
         )
 
 
+def _first_difference(ours: list[int], theirs: list[int]) -> int | None:
+    """Return the first index at which two texts have different tokens, or None if they agree until one ends."""
+    for index, (our_token, their_token) in enumerate(zip(ours, theirs, strict=False)):
+        if our_token != their_token:
+            return index
+    return None
+
+
 class GenerationHandler(TaskHandler):
-    """A subclass reads its data, converts its models, and has the function of `graph_script` that generates text."""
+    """A subclass reads its data and converts its models. The last function of its `graph_script` generates text."""
 
     reads_own_files = True
     model_types: ClassVar[Sequence[str]]
     """The values of `model_type` in the configurations of the models that the task takes."""
-    purpose_of_model: ClassVar[str]  # the end of the name of transformers' class, as in `AutoModelForSeq2SeqLM`
+    auto_class_ending: ClassVar[str]  # the end of the name of transformers' class, as in `AutoModelForSeq2SeqLM`
     encoder_axes: ClassVar[dict[str, dict[int, str]]]
     """The inputs of the encoder's graph, each with its dynamic axes."""
 
@@ -72,11 +86,11 @@ class GenerationHandler(TaskHandler):
         """Return the original as an `EncoderDecoder`, which takes its layers over."""
         raise NotImplementedError
 
-    def read(self, config: Config, configuration: Any, generation: Any) -> SourcesAndTexts:
+    def read_data(self, config: Config, configuration: Any, generation: Any) -> SourcesAndTexts:
         """Return the data that the config names, for a model with this configuration and these generation settings."""
         raise NotImplementedError
 
-    def given(self, objects: Objects, config: Config) -> SourcesAndTexts:
+    def given_data(self, objects: Objects, config: Config) -> SourcesAndTexts:
         """Return the data that is passed to `paring.compress`. `objects.model` is still the original."""
         raise NotImplementedError
 
@@ -85,16 +99,17 @@ class GenerationHandler(TaskHandler):
         return source
 
     def original_text(self, original: Any, source: NamedTensors, settings: PlainData) -> list[int]:
-        """Return the tokens that the original generates for one source, with the prompt."""
+        """Return the tokens that the original generates for one source, with the prompt.
+
+        `settings` are the task's, which have the decoding "rules".
+        """
         raise NotImplementedError
 
     def answer(self, runners: Any, inputs: Any) -> Any:
         return generated_by_files(self.graph_script[-1], runners, inputs)
 
     def recognises(self, config: Config) -> bool:
-        generates = hugging_face.has_architecture(
-            config.model, "ForConditionalGeneration", "MTModel", "WithLMHeadModel"
-        )
+        generates = hugging_face.has_architecture(config.model, *_GENERATING_CLASS_ENDINGS)
         return generates and hugging_face.configuration(config.model).model_type in self.model_types
 
     def recognises_objects(self, objects: Objects) -> bool:
@@ -112,14 +127,14 @@ class GenerationHandler(TaskHandler):
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         configuration = hugging_face.configuration(config.model)
         self._require_known(configuration)
-        data = self.read(config, configuration, generation_config(config.model))
+        data = self.read_data(config, configuration, generation_config(config.model))
         data.cache_folder = Path(config.cache_dir)
         return data
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
         self._require_known(objects.model_config)
         original = objects.model.float().eval()
-        data = self.given(objects, config)
+        data = self.given_data(objects, config)
         data.cache_folder = Path(config.cache_dir)
         objects.model = self.converted(copy_of(original)).train()
         self._require_same_texts(original, objects.model, data)
@@ -129,7 +144,7 @@ class GenerationHandler(TaskHandler):
         return ""  # the model's code is Paring's own, so the digest of its tensors says all
 
     def _original(self, settings: ModelConfig, *, pretrained: bool) -> nn.Module:
-        return hugging_face.build(settings, 0, pretrained=pretrained, purpose=self.purpose_of_model)
+        return hugging_face.build(settings, classes=0, pretrained=pretrained, purpose=self.auto_class_ending)
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
         return self.converted(self._original(config.model, pretrained=pretrained and config.model.pretrained)).train()
@@ -169,14 +184,15 @@ class GenerationHandler(TaskHandler):
             (ours,) = self.answering(model, data)(inputs)["tokens"].tolist()
             with torch.no_grad():
                 theirs = self.original_text(original, inputs, settings)
-            place = next(
-                (place for place, pair in enumerate(zip(ours, theirs, strict=False)) if len({*pair}) > 1), None
-            )
+            place = _first_difference(ours, theirs)
             if place is None:
                 continue
+            # The texts may part at a near tie, which the logits for the token at `place` show.
+            earlier_tokens = theirs[: max(place, 1)]  # the decoder needs at least one
             with evaluating(model):
-                logits = call(model, {**inputs, FORCED: torch.tensor([theirs[: max(place, 1)]])})[0, -1]
-            if not place or abs(logits[ours[place]] - logits[theirs[place]]) > _NEAR_TIE:
+                logits = call(model, {**inputs, FORCED: torch.tensor([earlier_tokens])})[0, -1]
+            starts_differently = place == 0  # the start token is not chosen by its logit, so no tie explains that
+            if starts_differently or abs(logits[ours[place]] - logits[theirs[place]]) > _NEAR_TIE:
                 text_of = data.vocabulary.text_of
                 raise ParingError(
                     f"Paring's decoding differs from that of transformers for this model. For {source.name[:60]!r} it "
@@ -184,9 +200,11 @@ class GenerationHandler(TaskHandler):
                 )
 
     def float_input_layers(self, model: Any) -> list[str]:
+        """Return the layers of the decoder's graph, which should round only their weights."""
         return [name for name in linear_layers(model) if not runs_in_encoder(model, name)]
 
     def resized(self, model: nn.Module, inputs: Inputs, size: int) -> Inputs:
+        """Return a batch of `size` copies of the first sample."""
         return map_tensors(lambda _, x: x[:1].repeat_interleave(size, 0), inputs)  # type: ignore[no-any-return]
 
     def graphs_of(self, model: Any, example: Any, options: ExportOptions) -> Graphs:
@@ -205,16 +223,18 @@ class GenerationHandler(TaskHandler):
             raise ParingError(f"{fixed[0]} is part of the files, so paring eval cannot change it")
         return True
 
-    def samples_given(self, argument: str, about: PlainData) -> Iterator[tuple[str, list[Any]]]:
+    def samples_in_argument(self, argument: str, about: PlainData) -> Iterator[tuple[str, list[Any]]]:
         """Yield the name and the source's arrays for each sample that an argument of `paring predict` stands for."""
-        return self.preparation(about["preprocessing"]).functions[-1](argument, about)  # type: ignore[no-any-return]
+        read_samples = self.preparation(about["preprocessing"]).functions[-1]  # as `predict.py` reads them
+        return read_samples(argument, about)  # type: ignore[no-any-return]
 
     def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[Prediction]:
         about = {**file.metadata, "file": file.path}
         answer_for = self.script_for(file.task)[-1]
         for argument in given:
             try:
-                for name, arrays in self.samples_given(argument, about):
+                for name, arrays in self.samples_in_argument(argument, about):
+                    # `answer` passes the inputs on in their order, so their names do not matter.
                     output = file.artifact.predict({str(index): torch.as_tensor(x) for index, x in enumerate(arrays)})
                     yield {"input": name, **answer_for(name, output, about)}
             except (OSError, ValueError) as error:

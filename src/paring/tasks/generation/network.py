@@ -1,8 +1,8 @@
 """One transformer with an encoder and a decoder, into which Whisper, T5, BART and Marian are converted.
 
-Its `forward` is teacher forcing: it takes a source and a whole text, and gives the logits of each next token.
-Calibration, pruning and training see only that. `graphs.py` makes the two functions that generate text from the same
-layers.
+Its `forward` is teacher forcing: it takes a source, such as audio or a sentence, and a whole text, and gives the logits
+of each next token. Calibration, pruning and training see only that. `graphs.py` makes the two functions that generate
+text from the same layers.
 """
 
 from collections.abc import Iterable
@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.tasks.generation.blocks import Surroundings
+from paring.tasks.generation.blocks import AttentionContext
 
 _MASKED = -1e9  # added to a score that must get no attention; it is finite, so that no softmax gives NaN
-# The head's weight takes this power of each gain. Near it, the rounding of its weight and that of its input do the
-# least harm together, in both T5-small and Whisper-tiny.
+# A gain is a norm's weight for one channel. `even_out_head` moves each gain, raised to this power, into the head. Near
+# this power, rounding the head's weight and its input does the least harm in all, in both T5-small and Whisper-tiny.
 _MOVED_POWER = 1 / 3
 _LEAST_GAIN = 0.1  # as a share of the median; a smaller factor would cost the embedding its precision in that channel
 
@@ -35,7 +35,7 @@ class RelativeBias(nn.Module):
 
     def __init__(self, table: Tensor, buckets: Tensor) -> None:
         super().__init__()
-        self.table = nn.Parameter(table.detach().clone())  # no `Embedding`, since it is too sensitive to be rounded
+        self.table = nn.Parameter(table.detach().clone())  # an `Embedding` would be rounded, which harms it too much
         self.register_buffer("buckets", buckets)
         self.reach = len(buckets) // 2
 
@@ -45,10 +45,11 @@ class RelativeBias(nn.Module):
         return nn.functional.embedding(rows, self.table).permute(0, 3, 1, 2)
 
 
-class Half(nn.Module):
+class BlockStack(nn.Module):
     """The encoder or the decoder, from the embeddings of its input to its last hidden states.
 
-    It knows each token's place from a table of `positions`, or else from a `relative_bias`.
+    A token's place is its index in the sequence. The blocks learn of it from a table of position embeddings,
+    `positions`, or else from a `relative_bias`.
     """
 
     def __init__(
@@ -67,27 +68,27 @@ class Half(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         self.last_norm = last_norm or nn.Identity()
 
-    def placed(self, embeddings: Tensor, places: Tensor) -> Tensor:
+    def with_positions(self, embeddings: Tensor, places: Tensor) -> Tensor:
         """Return the first block's input, for embeddings at these places in their sequence."""
         if self.positions is not None:
             embeddings = embeddings + self.positions(places)
         return self.first_norm(embeddings)  # type: ignore[no-any-return]
 
-    def forward(self, embeddings: Tensor, surroundings: Surroundings, places: Tensor | None = None) -> Tensor:
+    def forward(self, embeddings: Tensor, context: AttentionContext, places: Tensor | None = None) -> Tensor:
         """Return the last hidden states. `places` is [1, length], and by default counts up from 0."""
         if places is None:
             places = torch.arange(embeddings.shape[1], device=embeddings.device)[None]
-        x = self.placed(embeddings, places)
+        x = self.with_positions(embeddings, places)
         if self.relative_bias is not None:
             bias = self.relative_bias(places[:, None, :] - places[:, :, None])
-            surroundings = surroundings._replace(bias=bias + surroundings.bias)
+            context = context._replace(bias=bias + context.bias)
         for block in self.blocks:
-            x = block(x, surroundings)
+            x = block(x, context)
         return self.last_norm(x)  # type: ignore[no-any-return]
 
 
 class EncoderDecoder(nn.Module):
-    """The parts that models of speech and of text share. A subclass adds the way from its source to the `encoder`.
+    """The parts that models of speech and of text share. A subclass turns its source into the `encoder`'s input.
 
     `tokens` embeds the decoder's input, which is then multiplied by `token_scale`. `head` gives the logits, and may
     share its weight with `tokens`.
@@ -98,8 +99,8 @@ class EncoderDecoder(nn.Module):
 
     def __init__(
         self,
-        encoder: Half,
-        decoder: Half,
+        encoder: BlockStack,
+        decoder: BlockStack,
         tokens: nn.Embedding,
         head: nn.Linear,
         *,
@@ -123,14 +124,14 @@ class EncoderDecoder(nn.Module):
         Calibration cannot smooth the head as it does other layers, because an embedding usually shares its weight.
         """
         norm: Any = self.decoder.last_norm
-        if not hasattr(norm, "weight"):
+        if not hasattr(norm, "weight"):  # the decoder does not end in a norm
             return
         gains = norm.weight.abs()
         factors = (gains / gains.median()).nan_to_num(nan=1, posinf=1).clamp_min(_LEAST_GAIN) ** _MOVED_POWER
         for parameter in norm.parameters():
             parameter /= factors
         self.head.weight.mul_(factors)
-        if self.tokens.weight is self.head.weight:
+        if self.tokens.weight is self.head.weight:  # the embedding has been scaled too, which must be undone
             self.token_scale /= factors
 
     def embedded(self, table: nn.Module, token_ids: Tensor) -> Tensor:
@@ -144,12 +145,12 @@ class EncoderDecoder(nn.Module):
         """Return the encoder's output for the inputs of its graph, and the bias that hides its padding, if any."""
         raise NotImplementedError
 
-    def forced(self, source: Tensor, source_bias: Tensor | None, decoder_input_ids: Tensor) -> Tensor:
+    def teacher_forced_logits(self, source: Tensor, source_bias: Tensor | None, decoder_input_ids: Tensor) -> Tensor:
         """Return the logits after each of these tokens, given what `encoded` has returned."""
         length = decoder_input_ids.shape[1]
         causal_bias = bias_of_mask(torch.ones(length, length, device=source.device).tril())
         embeddings = self.embedded(self.tokens, decoder_input_ids)
-        return self.logits_of(self.decoder(embeddings, Surroundings(causal_bias, source, source_bias)))
+        return self.logits_of(self.decoder(embeddings, AttentionContext(causal_bias, source, source_bias)))
 
 
 def linear_layers(model: nn.Module) -> list[str]:

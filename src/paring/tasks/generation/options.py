@@ -1,4 +1,4 @@
-"""What the tasks that generate text declare alike. Nothing here loads torch."""
+"""The options and the check that the tasks `speech` and `seq2seq` share. Nothing here loads torch."""
 
 from paring.config.schema import Config
 from paring.errors import ParingError
@@ -8,11 +8,13 @@ from paring.plugins.values import Count
 
 
 class GenerationOptions(TaskOptions):
-    max_new_tokens: Count | None = option(None, doc="At which a text stops; null: the model's, or else 512")
+    max_new_tokens: Count | None = option(
+        None, doc="The most tokens in a generated text; null: the model's limit, or else 512"
+    )
 
 
 def check_model(config: Config) -> None:
-    """Refuse a model that is not a trained one of transformers."""
+    """Refuse any model but a trained one of transformers. The kind "given" means that it was passed from Python."""
     task = config.task.kind
     if config.model.kind not in ("hf", "given"):
         raise ParingError(f"task={task} takes a model of transformers: model=hf model.name=...")

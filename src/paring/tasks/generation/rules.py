@@ -1,7 +1,8 @@
 """The rules of a model's greedy decoding, as plain data that its files carry.
 
-They are those that transformers' `generate` follows with `num_beams=1` and `do_sample=False`. A length counts all the
-decoder's tokens, with the prompt. A None in the prompt stands for the language, which Whisper detects.
+They are those that transformers' `generate` follows with `num_beams=1` and `do_sample=False`. An argument `generation`
+is the model's `GenerationConfig`. The prompt is the tokens with which every text begins, and a length counts them too.
+A None in the prompt stands for the token of the language, which Whisper detects. The `ends` are end-of-text tokens.
 """
 
 from typing import Any
@@ -23,7 +24,7 @@ _UNFOLLOWED = {
 
 
 def own_max_length(generation: Any) -> int | None:
-    """Return the `max_length` in a model's `GenerationConfig`, unless that is only the library's default."""
+    """Return the model's `max_length`, or None if that is only the library's default."""
     return None if generation.max_length == _LIBRARYS_MAX_LENGTH else generation.max_length
 
 
@@ -35,7 +36,7 @@ def _max_length(generation: Any, asked_tokens: int | None, prompt_length: int) -
 
 
 def rules_of(generation: Any, prompt: list[int | None], positions: int | None, asked_tokens: int | None) -> PlainData:
-    """Return the rules in a model's `GenerationConfig`, for texts that begin with `prompt`.
+    """Return the model's rules, for texts that begin with `prompt`.
 
     `positions` is the most tokens that the decoder takes, if it has a limit. `asked_tokens` is `task.max_new_tokens`.
     """
@@ -50,15 +51,17 @@ def rules_of(generation: Any, prompt: list[int | None], positions: int | None, a
     forced_ends = listed(generation.forced_eos_token_id) or []
     if generation.forced_bos_token_id is not None and len(prompt) == 1:
         prompt = [*prompt, generation.forced_bos_token_id]
+    # As in transformers, an end token by itself cannot be forbidden.
+    forbidden = [tokens for tokens in generation.bad_words_ids or () if len(tokens) > 1 or tokens[0] not in ends]
     return {
         "prompt": prompt,
         "ends": ends,
         "min_length": min_length or 0,
         "max_length": min(max_length, positions or max_length),
         "forced_end": min(forced_ends, default=None),  # the last token of a text that reaches `max_length`
-        "suppressed": list(generation.suppress_tokens or ()),
-        "suppressed_at_first": list(generation.begin_suppress_tokens or ()),
-        "forbidden": [words for words in generation.bad_words_ids or () if len(words) > 1 or words[0] not in ends],
+        "suppressed": list(generation.suppress_tokens or ()),  # tokens that are never chosen
+        "suppressed_at_first": list(generation.begin_suppress_tokens or ()),  # barred right after the prompt
+        "forbidden": forbidden,  # sequences of tokens that must not occur
         "no_repeat_ngram_size": generation.no_repeat_ngram_size or 0,
         "repetition_penalty": generation.repetition_penalty or 1.0,
     }

@@ -1,8 +1,10 @@
 """Scoring the texts that a model generates, and training it by teacher forcing.
 
 An output has one of two forms. The files give {"tokens": ...}, which are generated, and are scored against the target's
-`truth`. The model's forward pass gives logits. Their likeliest tokens are scored against the forced text, which is the
-dense model's. So during training, the metric says how closely the model follows the dense one.
+`truth`. That is a sample's reference text, or the dense model's text if the data has no references.
+
+The model's forward pass gives logits. Their likeliest tokens are scored against the target's `next_tokens`, which are
+the dense model's. So during training, the metric says how closely the model follows the dense one.
 """
 
 import difflib
@@ -59,9 +61,9 @@ class TextScorer(ClassScorer):
         return super().loss(output, target.value["next_tokens"])
 
     def statistics(self, output: Any, target: Any) -> Tensor:
-        """Return the summed loss, the number of things scored, and the metric's counts.
+        """Return the summed loss, the number of samples or words that were scored, and the metric's `counts`.
 
-        Generated texts have no loss. They are counted in words, since one word is the least by which two can differ.
+        Generated texts have no loss. They are counted in words, since a word is the least by which two texts differ.
         """
         if not len(target):  # a batch that another rank scores
             return as_statistics(0, 0, *self.counts([], []))
@@ -75,12 +77,13 @@ class TextScorer(ClassScorer):
         return as_statistics(float(self.loss(output, target)) * len(target), len(target), *counts)
 
     def scores(self, statistics: Tensor) -> Figures:
-        return {**mean_loss(statistics), self.metric.name: self.score(statistics[2:].tolist())}
+        _loss, _scored, *counts = statistics.tolist()
+        return {**mean_loss(statistics), self.metric.name: self.score(counts)}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
-        """Return how many texts equal the reference model's, the summed share of changed words, and their number.
+        """Return how many texts equal the reference model's, the summed share of changed words, and the texts' count.
 
-        Logits are compared token by token instead, by their KL.
+        Logits are compared token by token instead, by their KL divergence.
         """
         if not _is_generated(output):
             return super().comparison(output, reference, target.value["next_tokens"])
@@ -92,18 +95,20 @@ class TextScorer(ClassScorer):
         return {}
 
     def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
+        """Return the metric on a scale on which a useless model gets 0, and a perfect one 1."""
         score = evaluate(self, outputs, targets)[self.metric.name]
         return score if self.metric.higher_is_better else max(1 - score, 0)
 
     def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
-        return "", []
+        return "", []  # those that `ClassScorer` looks for are mistakes in the classes
 
     def _all_examples(self, targets: Sequence[Targets], dense_outputs: Outputs, outputs: Outputs) -> Iterator[Answer]:
         for target, dense_output, output in zip(targets, dense_outputs, outputs, strict=True):
             names = as_texts(target.value["name"])
             truths = as_texts(target.value["truth"])
-            columns = names, self._texts(dense_output["tokens"]), self._texts(output["tokens"]), truths
-            for name, dense_text, text, truth in zip(*columns, strict=True):
+            dense_texts = self._texts(dense_output["tokens"])
+            texts = self._texts(output["tokens"])
+            for name, dense_text, text, truth in zip(names, dense_texts, texts, truths, strict=True):
                 answer = Answer(prompt=name, dense=dense_text, exported=text)
                 if self.has_references:
                     answer["reference"] = truth
@@ -111,7 +116,6 @@ class TextScorer(ClassScorer):
 
     def examples(self, targets: Sequence[Targets], dense_outputs: Outputs, outputs: Outputs) -> list[Answer]:
         """Return the samples whose text has changed most from the dense model's."""
-        changed = (
-            one for one in self._all_examples(targets, dense_outputs, outputs) if one["exported"] != one["dense"]
-        )
+        answers = self._all_examples(targets, dense_outputs, outputs)
+        changed = (one for one in answers if one["exported"] != one["dense"])
         return heapq.nlargest(_SHOWN_SAMPLES, changed, key=lambda one: changed_share(one["exported"], one["dense"]))

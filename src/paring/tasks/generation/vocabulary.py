@@ -10,7 +10,10 @@ from paring.system.files import PlainData
 
 @dataclass(eq=False)
 class Vocabulary:
-    """Holds a tokenizer of transformers. Only the tokens below `text_tokens` stand for text, and timestamps do not."""
+    """Holds a tokenizer of transformers.
+
+    The token ids below `text_tokens` stand for text. Higher ones, such as Whisper's timestamps, are left out of a text.
+    """
 
     tokenizer: Any
     text_tokens: int
@@ -22,11 +25,11 @@ class Vocabulary:
 
     def describe(self) -> PlainData:
         """Return what `predict.py` needs besides the tokenizer's files."""
-        # Some tokenizers take away the space before a comma or an apostrophe, which their files do not show.
+        # Some tokenizers take away the space before a comma or an apostrophe, and their files do not say so.
         spaced = self.tokenizer.encode("a ,", add_special_tokens=False)
-        joins = self.tokenizer.decode(spaced) != self.tokenizer.decode(spaced, clean_up_tokenization_spaces=False)
+        with_spaces = self.tokenizer.decode(spaced, clean_up_tokenization_spaces=False)
         return {
             "tokenizer": vocabulary_digest(self.tokenizer),
             "text_tokens": self.text_tokens,
-            "joins_punctuation": joins,
+            "joins_punctuation": self.tokenizer.decode(spaced) != with_spaces,
         }

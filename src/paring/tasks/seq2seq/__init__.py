@@ -11,7 +11,7 @@ register(
         metrics=("chrf",),
         options=GenerationOptions,
         labels="any",
-        teacher_forced=True,
+        teacher_forced=True,  # the forward pass takes the text as an input, and does not generate it
         needs=("graph", "cache"),
         defaults=lambda config: {"baseline.epochs": 0, "calibration.samples": 256, "data.batch_size": 16},
         check=check_model,

@@ -1,4 +1,8 @@
-"""The sources of a model that turns one text into another: read from tables, or passed to `paring.compress`."""
+"""The data of a model that turns one text into another: read from tables, or passed to `paring.compress`.
+
+A source is the text that the model is given, and its reference is the right result. `config` is Paring's config,
+whereas `configuration` is the model's own, and `generation` is its `GenerationConfig`.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,25 +45,28 @@ class SourceText:
 
 
 class TextPairs(SourcesAndTexts):
+    """Gives batches of source texts, each of which may have a reference."""
+
     def inputs_of(self, sources: Sequence[SourceText]) -> NamedTensors:
         tokens = padded([source.tokens for source in sources])
         return {"input_ids": tokens.clamp_min(0), "attention_mask": (tokens >= 0).long()}
 
     def calibration_group(self, source: SourceText) -> object:
+        """Return the source's length, so that a calibration batch needs no padding."""
         return source.length  # a source cannot be cut to fit, since its last token has activations unlike the others'
 
     @cached_property
     def example(self) -> Any:
-        tokens = torch.full((2, 3), self.task["rules"]["ends"][0])
+        end_token = self.task["rules"]["ends"][0]
+        tokens = torch.full((2, 3), end_token)  # any tokens would do
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), FORCED: tokens.clone()}
 
 
-def _pairs(
+def _tokenized_pairs(
     texts: Sequence[str | list[int]],
     references: Sequence[str] | None,
     splits: SplitIndices,
     config: Config,
-    *,
     tokenizer: Any,
     configuration: Any,
     generation: Any,
@@ -67,7 +74,7 @@ def _pairs(
 ) -> TextPairs:
     """Return the data of these texts. One that is a list of tokens is taken as it is, with no prefix."""
     settings = config.data
-    positions = positions_in(configuration)
+    positions = positions_in(configuration)  # the most tokens that the model takes, if it has a limit
     prefix = settings.prefix or ""
     longest = positions or _LONGEST_SOURCE
     if (settings.max_length or 0) > longest:
@@ -89,14 +96,15 @@ def _pairs(
     data = TextPairs(
         sources, references, splits, vocabulary, rules, batch_size=settings.batch_size, notes=notes, **shares
     )
-    by_sentencepiece = {"sentencepiece": not hasattr(tokenizer, "backend_tokenizer")}  # as Marian's tokenizer works
-    data.preprocessing |= {**steps, "text": list(settings.get("text") or ["text"]), **by_sentencepiece}
-    data.task = {**data.task, **by_sentencepiece}
+    uses_sentencepiece = not hasattr(tokenizer, "backend_tokenizer")  # as Marian's tokenizer does
+    text_columns = list(settings.get("text") or ["text"])
+    data.preprocessing |= {**steps, "text": text_columns, "sentencepiece": uses_sentencepiece}
+    data.task = {**data.task, "sentencepiece": uses_sentencepiece}
     return data
 
 
-def read_pairs(config: Config, **of_model: Any) -> TextPairs:
-    """Read the config's tables. `of_model` has the model's `tokenizer`, `configuration` and `generation` settings."""
+def read_pairs(config: Config, tokenizer: Any, configuration: Any, generation: Any) -> TextPairs:
+    """Read the config's tables."""
     settings = config.data
     if settings.kind != "table" or isinstance(settings.label, list):
         raise ParingError("task=seq2seq takes data=table, with one column as data.text, and one or null as data.label")
@@ -105,7 +113,9 @@ def read_pairs(config: Config, **of_model: Any) -> TextPairs:
         raise ParingError("task=seq2seq takes one column as data.text; the reference's column is data.label")
     config = config.changed(data=settings.changed(text=rows.columns))
     texts = [text for (text,) in rows.texts]
-    return _pairs(texts, rows.labels or None, rows.splits, config, notes=rows.notes, **of_model)
+    return _tokenized_pairs(
+        texts, rows.labels or None, rows.splits, config, tokenizer, configuration, generation, rows.notes
+    )
 
 
 def given_pairs(objects: Objects, config: Config, tokenizer: Any) -> TextPairs:
@@ -118,7 +128,7 @@ def given_pairs(objects: Objects, config: Config, tokenizer: Any) -> TextPairs:
             yield item[0], item[1]
         elif isinstance(item, Mapping) and "input_ids" in item:
             tokens = torch.atleast_2d(torch.as_tensor(item["input_ids"]))
-            is_kept = tokens != tokenizer.pad_token_id
+            is_kept = tokens != tokenizer.pad_token_id  # the padding is dropped
             if "attention_mask" in item:
                 is_kept = torch.atleast_2d(torch.as_tensor(item["attention_mask"])).bool()
             references = references_in(item, tokenizer, len(tokens))
@@ -131,5 +141,5 @@ def given_pairs(objects: Objects, config: Config, tokenizer: Any) -> TextPairs:
             )
 
     model = objects.model
-    of_model = {"tokenizer": tokenizer, "configuration": model.config, "generation": model.generation_config}
-    return _pairs(*given_samples(objects, samples_in), config, **of_model)
+    texts, all_references, splits = given_samples(objects, samples_in)
+    return _tokenized_pairs(texts, all_references, splits, config, tokenizer, model.config, model.generation_config)

@@ -1,4 +1,8 @@
-"""The handler of the task `seq2seq`, for T5, BART and Marian."""
+"""The handler of the task `seq2seq`, for T5, BART and Marian.
+
+The "original" is the model as transformers has it, and a source is the text that the model is given. The methods are
+described in `GenerationHandler`, or in its base class.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,7 +28,7 @@ from paring.tasks.seq2seq.models import CONVERSIONS
 
 class Seq2SeqHandler(GenerationHandler):
     model_types = tuple(CONVERSIONS)
-    purpose_of_model = "Seq2SeqLM"
+    auto_class_ending = "Seq2SeqLM"
     encoder_axes = {"source_embeddings": {1: "length"}, "attention_mask": {1: "length"}}  # noqa: RUF012
     graph_script = (decoding.empty_tensors, decoding.next_token, decoding.greedy_texts, standalone.translate)
 
@@ -37,17 +41,20 @@ class Seq2SeqHandler(GenerationHandler):
     def converted(self, original: Any) -> EncoderDecoder:
         return CONVERSIONS[original.config.model_type](original)
 
-    def read(self, config: Config, configuration: Any, generation: Any) -> SourcesAndTexts:
-        named = config.data.get("tokenizer")
-        options = {} if named else hub_options(config.model)  # they apply only to the model's own repository
-        tokenizer = load_tokenizer(named or config.model.name, pads=False, **options)
-        return read_pairs(config, tokenizer=tokenizer, configuration=configuration, generation=generation)
+    def read_data(self, config: Config, configuration: Any, generation: Any) -> SourcesAndTexts:
+        tokenizer_name = config.data.get("tokenizer")
+        options = {} if tokenizer_name else hub_options(config.model)  # they apply only to the model's own repository
+        tokenizer = load_tokenizer(tokenizer_name or config.model.name, pads=False, **options)
+        return read_pairs(config, tokenizer, configuration, generation)
 
-    def given(self, objects: Objects, config: Config) -> SourcesAndTexts:
+    def given_data(self, objects: Objects, config: Config) -> SourcesAndTexts:
         return given_pairs(objects, config, tokenizer_of(objects, pads=False))
 
     def float_input_layers(self, model: Any) -> list[str]:
-        """Return every layer. A text's encoder takes little of the time, and its outliers make a fixed grid coarse."""
+        """Return every linear layer, so that the encoder's too round only their weights.
+
+        A text's encoder takes little of the time, and the outliers in its activations would make their grid coarse.
+        """
         return linear_layers(model)
 
     def encoder_inputs(self, model: Any, source: NamedTensors) -> NamedTensors:
@@ -55,7 +62,8 @@ class Seq2SeqHandler(GenerationHandler):
         return {"source_embeddings": embeddings, "attention_mask": source["attention_mask"]}
 
     def original_text(self, original: Any, source: NamedTensors, settings: PlainData) -> list[int]:
-        limits = {"max_new_tokens": settings["rules"]["max_length"] - 1, "max_length": None}
+        new_tokens = settings["rules"]["max_length"] - 1  # that length includes the start token
+        limits = {"max_new_tokens": new_tokens, "max_length": None}
         tokens = original.generate(**source, num_beams=1, do_sample=False, use_cache=True, **limits)
         return list(tokens[0].tolist())
 
@@ -72,11 +80,13 @@ class Seq2SeqHandler(GenerationHandler):
             standalone.encoded_texts,
             standalone.sources,
         )
-        return Preparation("TEXT", description, functions, ("sentencepiece" if steps["sentencepiece"] else TOKENIZERS,))
+        package = "sentencepiece" if steps["sentencepiece"] else TOKENIZERS
+        return Preparation("TEXT", description, functions, (package,))
 
     def script_for(self, settings: PluginConfig) -> Script:
-        return decoding.tidied, standalone.sentencepiece_answer if settings.sentencepiece else decoding.text_answer
+        answer = standalone.sentencepiece_answer if settings.sentencepiece else decoding.text_answer
+        return decoding.tidied, answer
 
-    def samples_given(self, argument: str, about: PlainData) -> Iterator[tuple[str, list[Any]]]:
+    def samples_in_argument(self, argument: str, about: PlainData) -> Iterator[tuple[str, list[Any]]]:
         texts = [text for (text,) in texts_in(argument, about["preprocessing"]["text"])]
         return standalone.encoded_texts(texts, about)

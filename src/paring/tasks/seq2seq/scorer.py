@@ -18,7 +18,7 @@ class ChrfScorer(TextScorer):
     def counts(self, texts: Sequence[str], truths: Sequence[str]) -> list[float]:
         if not texts:
             return [0] * _COUNTS
-        # sacreBLEU's own tests of significance resample these rows too, but it has no public way to them.
+        # sacreBLEU has no public method that gives these counts, which are needed since they add up over batches.
         by_text = _CHRF._extract_corpus_statistics(texts, [truths])
         return [sum(column) for column in zip(*by_text, strict=True)]
 

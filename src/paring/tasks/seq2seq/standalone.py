@@ -1,7 +1,8 @@
 """The functions that `predict.py` gets for a model that turns one text into another.
 
-`about["preprocessing"]` has the `prefix` of each source, the most tokens that the model takes as `longest`, and the
-length at which the user has chosen to cut a source as `cut_at`, which may be None.
+A source is the text that the model is given. `runs` has a function for each graph, and `about` is the file's metadata.
+`steps` is `about["preprocessing"]`. It has the `prefix` of each source, the most tokens that the model takes as
+`longest`, and the length at which the user has chosen to cut a source as `cut_at`, which may be None.
 """
 
 from collections.abc import Iterator
@@ -16,10 +17,13 @@ from paring.tasks.generation.standalone import Runs, empty_tensors, greedy_texts
 
 def translate(runs: Runs, about: PlainData, inputs: list[Any]) -> dict[str, Any]:
     """Return the `tokens` of the text for each source. `inputs` are the sources' tokens and their attention mask."""
-    source_ids, mask = (x[:, : inputs[1].sum(1).max()].copy() for x in inputs)  # without needless padding
+    source_ids, mask = inputs
+    longest_source = mask.sum(1).max()  # any columns beyond it are only padding
+    source_ids = source_ids[:, :longest_source].copy()
+    mask = mask[:, :longest_source].copy()
     # The decoder's file holds the table of embeddings. It looks the source up in a step whose other results are unused.
     count = len(source_ids)
-    zeros = np.zeros(count, np.int64)
+    zeros = np.zeros(count, np.int64)  # for that step's token and its position
     blanks = [*empty_tensors(about["memory"], count, length=1), *empty_tensors(about["cache"], count, length=0)]
     embeddings = runs["decoder"]([zeros, zeros, source_ids, *blanks])["source_embeddings"]
     memory = list(runs["encoder"]([embeddings, mask]).values())
@@ -60,24 +64,25 @@ def encode_with_sentencepiece(texts: list[str], folder: Path) -> Iterator[list[i
     splitter = SentencePieceProcessor(model_file=str(folder / "source.spm"))
     vocabulary = json.loads((folder / "vocab.json").read_bytes())
     for text in texts:
-        language = re.findall(r"^>>.*?<<", text)  # a list of one, or none
-        pieces = [*language, *splitter.encode(text.removeprefix("".join(language)), out_type=str), "</s>"]
-        yield [vocabulary.get(piece, vocabulary["<unk>"]) for piece in pieces]
+        if language := re.match(r">>.*?<<", text):
+            pieces = [language.group(), *splitter.encode(text[language.end() :], out_type=str)]
+        else:
+            pieces = splitter.encode(text, out_type=str)
+        yield [vocabulary.get(piece, vocabulary["<unk>"]) for piece in [*pieces, "</s>"]]
 
 
 def sentencepiece_answer(sample_name: str, outputs: dict[str, Any], about: PlainData) -> PlainData:
     """Return the text that the output `tokens` of one sample spell, by Marian's vocabulary."""
     import json
 
-    if "pieces" not in about:  # they are loaded once
+    if "pieces" not in about:  # they are loaded once, and then kept there
         files = (about["file"].with_name(name) for name in ("target_vocab.json", "vocab.json"))
         vocabulary = json.loads(next(file for file in files if file.exists()).read_bytes())
         about["pieces"] = {token: piece for piece, token in vocabulary.items()}
     pieces = [about["pieces"].get(token, "<unk>") for token in outputs["tokens"][0].tolist()]
     text = "".join(piece for piece in pieces if piece not in ("<unk>", "</s>", "<pad>"))
-    return {
-        "text": tidied(text.replace("\u2581", " "), about["preprocessing"])
-    }  # that character marks the start of a word
+    text = text.replace("\u2581", " ")  # that character marks the start of a word
+    return {"text": tidied(text, about["preprocessing"])}
 
 
 def encoded_texts(texts: list[str], about: PlainData) -> Iterator[tuple[str, list[Any]]]:

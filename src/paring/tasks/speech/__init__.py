@@ -10,7 +10,7 @@ _IMAGE_KEYS = ("image_size", "channels", "mean", "std", "pad", "flip", "transfor
 
 
 class SpeechOptions(GenerationOptions):
-    language: Name | None = option(None, doc="That is spoken, as a code such as `de`; null: detected in each clip")
+    language: Name | None = option(None, doc="The spoken language, as a code such as `de`; null: detected in each clip")
 
 
 register(
@@ -20,7 +20,7 @@ register(
         metrics=("wer",),
         options=SpeechOptions,
         labels="any",
-        teacher_forced=True,
+        teacher_forced=True,  # the forward pass takes the text as an input, and does not generate it
         needs=("graph", "cache"),
         # A clip gives the encoder's layers 1,500 rows, so few clips make a batch, and few are enough to calibrate on.
         defaults=lambda config: {"baseline.epochs": 0, "calibration.samples": 32, "data.batch_size": 4},

@@ -27,7 +27,8 @@ FRAMES_IN_A_SECOND = 100
 class Clip:
     """A stretch of speech, from the sample `start` up to `stop`, at `rate` samples a second.
 
-    `content` is an audio file's path, or audio at 16 kHz, or features of [bands, frames] that are computed already.
+    `content` is an audio file's path, or audio at 16 kHz, or features of [bands, frames] that are computed already. For
+    features, a sample is a frame. `whole_digest` is a hash of all the content, and `digest` one of this stretch.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Clip:
         return sample_hash(ascii((self.whole_digest, self.start, self.stop)).encode())
 
     def features(self, steps: PlainData) -> Any:
+        """Return the log-mel features, as [bands, frames]. `steps` is as in `Recordings`."""
         if isinstance(self.content, Path):
             try:
                 return log_mel(read_audio(self.content, self.start, self.stop), steps)
@@ -80,9 +82,13 @@ def clip_of_array(values: Any, name: str) -> Clip:
 
 
 class Recordings(SourcesAndTexts):
-    """Gives batches of clips. `steps` has the number of mel `bands`, and of `frames` in the encoder's whole window."""
+    """Gives batches of clips. `steps` has the number of mel `bands`, and of `frames` in the encoder's whole window.
 
-    most_checked = 16
+    The other arguments are those of `SourcesAndTexts`, whose sources are the clips.
+    """
+
+    # These are lower than for texts, since each clip gives the encoder's layers 1,500 rows.
+    most_validation_samples = 16
     judged_samples = 4
 
     def __init__(self, steps: PlainData, *arguments: Any, **keywords: Any) -> None:
@@ -106,5 +112,6 @@ class Recordings(SourcesAndTexts):
 
     @cached_property
     def example(self) -> Any:
-        tokens = torch.full((2, 3), self.task["rules"]["prompt"][0])
+        start_token = self.task["rules"]["prompt"][0]
+        tokens = torch.full((2, 3), start_token)  # any tokens would do
         return {"input_features": torch.zeros(2, self.steps["bands"], self.steps["frames"] // 5), FORCED: tokens}

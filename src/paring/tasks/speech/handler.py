@@ -1,4 +1,8 @@
-"""The handler of the task `speech`, for Whisper."""
+"""The handler of the task `speech`, for Whisper.
+
+The "original" is the model as transformers has it, and a source is a clip. The methods are described in
+`GenerationHandler`, or in its base class.
+"""
 
 import math
 from collections import Counter
@@ -28,7 +32,7 @@ from paring.tasks.generation.network import EncoderDecoder
 from paring.tasks.generation.vocabulary import Vocabulary
 from paring.tasks.speech import standalone
 from paring.tasks.speech.clips import Recordings
-from paring.tasks.speech.reading import Found, given_clips, read_folder
+from paring.tasks.speech.reading import FoundClips, given_clips, read_folder
 from paring.tasks.speech.whisper import Whisper, whisper_rules
 from paring.tasks.task import Builder, DenseLoader
 
@@ -36,19 +40,21 @@ _PACKAGES = ("soundfile", "soxr")
 _VOTING_CLIPS = 5  # the language that the dense model hears in most of so many clips chooses the WER's normalisation
 
 
-def _recordings(found: Found, config: Config, tokenizer: Any, configuration: Any, generation: Any) -> Recordings:
+def _recordings(found: FoundClips, config: Config, tokenizer: Any, configuration: Any, generation: Any) -> Recordings:
     rules = whisper_rules(configuration, generation, config.task.language, config.task.max_new_tokens)
     # The tokens after the one that turns timestamps off are the timestamps.
     vocabulary = Vocabulary(tokenizer, getattr(generation, "no_timestamps_token_id", configuration.vocab_size))
+    # The encoder has a position for every two frames.
     steps = {"bands": configuration.num_mel_bins, "frames": 2 * configuration.max_source_positions}
     settings = config.data
     shares = shares_in(settings)
-    return Recordings(steps, *found, vocabulary, rules, batch_size=settings.batch_size, **shares)
+    clips, transcripts, splits = found
+    return Recordings(steps, clips, transcripts, splits, vocabulary, rules, batch_size=settings.batch_size, **shares)
 
 
 class SpeechHandler(GenerationHandler):
     model_types = ("whisper",)
-    purpose_of_model = "SpeechSeq2Seq"
+    auto_class_ending = "SpeechSeq2Seq"
     encoder_axes = {"input_features": {2: "frames"}}  # noqa: RUF012
     script = (decoding.tidied, decoding.text_answer)
     graph_script = (
@@ -75,14 +81,14 @@ class SpeechHandler(GenerationHandler):
     def converted(self, original: Any) -> EncoderDecoder:
         return Whisper(original)
 
-    def read(self, config: Config, configuration: Any, generation: Any) -> SourcesAndTexts:
+    def read_data(self, config: Config, configuration: Any, generation: Any) -> SourcesAndTexts:
         require_extra(*_PACKAGES)
         if config.data.kind != "folder":
             raise ParingError("task=speech takes its clips from data=folder")
         tokenizer = load_tokenizer(config.model.name, pads=False, **hub_options(config.model))
         return _recordings(read_folder(Path(config.data.root)), config, tokenizer, configuration, generation)
 
-    def given(self, objects: Objects, config: Config) -> SourcesAndTexts:
+    def given_data(self, objects: Objects, config: Config) -> SourcesAndTexts:
         require_extra(*_PACKAGES)
         objects.tokenizer = getattr(objects.tokenizer, "tokenizer", objects.tokenizer)  # it may be a whole processor
         tokenizer = tokenizer_of(objects, pads=False)
@@ -90,9 +96,9 @@ class SpeechHandler(GenerationHandler):
         return _recordings(given_clips(objects, tokenizer), config, tokenizer, model.config, model.generation_config)
 
     def complete(self, settings: PluginConfig, data: Any, dense: DenseLoader, build: Builder) -> Data:
-        """Also find the language that is `spoken`, in the second token of the dense model's texts."""
+        """Also store the language as the setting `spoken`. The second token of the dense model's texts names it."""
         data = super().complete(settings, data, dense, build)
-        voters = data.pieces[:: math.ceil(len(data.pieces) / _VOTING_CLIPS)]
+        voters = data.pieces[:: math.ceil(len(data.pieces) / _VOTING_CLIPS)]  # evenly spaced training clips
         tokens = Counter(text[1] for text in data.dense_texts(voters))
         ((commonest, _),) = tokens.most_common(1)
         spoken = "en"  # a model for English alone names no language
@@ -105,10 +111,13 @@ class SpeechHandler(GenerationHandler):
         rules = settings["rules"]
         features = source["input_features"]
         window = 2 * original.config.max_source_positions
-        options = {"max_new_tokens": rules["max_length"] - len(rules["prompt"]), "max_length": None}
-        if rules["prompt"][1:2] and rules["prompt"][1] in rules["languages"] and len(rules["prompt"]) > 3:
+        prompt = rules["prompt"]
+        options = {"max_new_tokens": rules["max_length"] - len(prompt), "max_length": None}
+        # A whole prompt has four tokens: the start, the language, the task, and the one that turns timestamps off.
+        states_language = len(prompt) >= 4 and prompt[1] in rules["languages"]
+        if states_language:
             languages = original.generation_config.lang_to_id
-            options["language"] = next(name for name in languages if languages[name] == rules["prompt"][1])
+            options["language"] = next(name for name in languages if languages[name] == prompt[1])
         output = original.generate(
             F.pad(features, (0, window - features.shape[2]), mode="replicate"),
             num_beams=1,

@@ -1,7 +1,7 @@
 """Finding clips and their transcripts: in a folder, or among what a caller passes to `paring.compress`.
 
 A folder may have subfolders for its splits, such as `train` and `test`. A table named `metadata`, anywhere in it, gives
-the `transcription` of each `file_name`, which is relative to that table. Without one, the clips have no references.
+the `transcription` of each `file_name`, which is relative to that table. Without one, the clips have no transcripts.
 """
 
 import itertools
@@ -19,11 +19,12 @@ from paring.data.splits import SplitIndices
 from paring.data.tables.reading import SUFFIXES, read_table
 from paring.errors import ParingError, name_some
 from paring.sources.objects import Objects
+from paring.tasks.generation.data import indices_needing_references
 from paring.tasks.generation.given import Sample, given_samples, references_in
 from paring.tasks.speech.clips import Clip, clip_of_array, clip_of_file
 from paring.tasks.speech.standalone import at_whispers_rate, audio_files_in, without_padding
 
-Found = tuple[list[Clip], list[str] | None, SplitIndices]
+FoundClips = tuple[list[Clip], list[str] | None, SplitIndices]
 """The clips, their transcripts or None, and the indices of each split's clips."""
 _TRANSCRIPT_COLUMNS = ("transcription", "transcript", "sentence", "text")  # the first that a table has is read
 
@@ -76,7 +77,7 @@ def _refuse_unread_transcripts(root: Path, files: list[Path]) -> None:
             )
 
 
-def read_folder(root: Path) -> Found:
+def read_folder(root: Path) -> FoundClips:
     """Return the clips in a folder, with their transcripts and splits."""
     require_folder(root)
     files = audio_files_in(root)
@@ -96,9 +97,8 @@ def read_folder(root: Path) -> Found:
     if not transcripts:
         _refuse_unread_transcripts(root, files)
         return clips, None, splits
-    # Training needs no transcripts, unless a split that is scored must be set aside from it.
-    scored = itertools.chain(*(indices for name, indices in splits.items() if name != "train" or len(splits) < 3))
-    if lacking := [str(files[index]) for index in scored if not transcripts.get(files[index])]:
+    scored_files = [files[index] for index in indices_needing_references(splits)]
+    if lacking := [str(path) for path in scored_files if not transcripts.get(path)]:
         raise ParingError(f"no metadata table has a transcription for {name_some(lacking, 3)}")
     return clips, [transcripts.get(path, "") for path in files], splits
 
@@ -115,7 +115,7 @@ def _audio_of(values: Any, rate: float) -> Any:
         raise ParingError(f"cannot take a clip: {error}") from error
 
 
-def given_clips(objects: Objects, tokenizer: Any) -> Found:
+def given_clips(objects: Objects, tokenizer: Any) -> FoundClips:
     """Return the caller's clips. The docs of `task=speech` list the forms that they may have."""
     if isinstance(objects.data, str | os.PathLike) and len(objects.splits) == 1:
         return read_folder(Path(objects.data).expanduser())
@@ -130,7 +130,7 @@ def given_clips(objects: Objects, tokenizer: Any) -> Found:
             return [clip_of_array(_audio_of(audio["array"], audio["sampling_rate"]), next(names))]
         if not isinstance(audio, np.ndarray | torch.Tensor):
             raise ParingError(f"task=speech takes audio files, arrays or features, but got a {type(audio).__name__}")
-        if audio.shape[-2:-1] == (bands,):  # features, of one clip or of a batch
+        if audio.ndim >= 2 and audio.shape[-2] == bands:  # log-mel features, of one clip or of a batch
             features = torch.as_tensor(audio).float().cpu().reshape(-1, *audio.shape[-2:]).numpy()
             return [clip_of_array(without_padding(row), next(names)) for row in features]
         if audio.squeeze().ndim > 1:

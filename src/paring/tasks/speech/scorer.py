@@ -1,6 +1,6 @@
 """Scoring transcripts by their word error rate (WER), after Whisper's own normalisation of both texts.
 
-The WER is the words that were substituted, deleted or inserted, over the words of the references.
+The WER is the number of words that were substituted, deleted or inserted, divided by the number in the true texts.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,8 @@ from transformers.models.whisper.english_normalizer import BasicTextNormalizer, 
 from paring.records.metrics import Metric
 from paring.tasks.generation.scorer import TextScorer
 
-_WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my")  # as in Whisper's paper, each character counts as a word there
+# These languages are written without spaces. As in Whisper's paper, each of their characters counts as a word.
+_WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my")
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class WerScorer(TextScorer):
     metric: Metric = field(default=Metric("wer", higher_is_better=False), kw_only=True)
 
     @cached_property
-    def normalised(self) -> Callable[[str], str]:
+    def normaliser(self) -> Callable[[str], str]:
         if self.language == "en":
             spellings = getattr(self.vocabulary.tokenizer, "english_spelling_normalizer", None)
             return EnglishTextNormalizer(spellings or {})  # type: ignore[no-any-return]
@@ -32,7 +33,7 @@ class WerScorer(TextScorer):
         """Return the number of errors, and the number of words in the truths."""
         if not texts:
             return [0, 0]
-        words = jiwer.process_words(list(map(self.normalised, truths)), list(map(self.normalised, texts)))
+        words = jiwer.process_words(list(map(self.normaliser, truths)), list(map(self.normaliser, texts)))
         errors = words.substitutions + words.deletions + words.insertions
         return [errors, words.hits + words.substitutions + words.deletions]
 

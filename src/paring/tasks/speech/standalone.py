@@ -1,7 +1,8 @@
 """From an audio file to Whisper's tokens, in NumPy. `predict.py` gets a copy of these functions, and runs use them too.
 
 Whisper hears 16,000 samples a second. Its features have a frame for every 160 of them, from a window of 400. `steps` is
-the file's preprocessing, with the number of mel `bands` and the number of `frames` in 30 seconds.
+the file's preprocessing, with the number of mel `bands` and the number of `frames` in 30 seconds. `runs` has a
+function for each graph, and `about` is the file's metadata. The prompt is the tokens with which every text begins.
 """
 
 from collections.abc import Iterator
@@ -36,7 +37,8 @@ def read_audio(path: Path, start: int = 0, stop: int | None = None) -> Any:
             samples = sound.read(-1 if stop is None else stop - start, dtype="float32", always_2d=True)
             # Without a header that states its length, an MP3 file is read only up to an estimate of it.
             unread_bytes = path.stat().st_size - stream.tell()
-            if sound.format == "MP3" and start + len(samples) == sound.frames and unread_bytes > 4096:
+            is_at_end = start + len(samples) == sound.frames
+            if sound.format == "MP3" and is_at_end and unread_bytes > 4096:
                 raise ValueError("its length is not stated in it, so its end would be lost; convert it to FLAC")
             return at_whispers_rate(samples, sound.samplerate)
     except soundfile.LibsndfileError as error:
@@ -58,7 +60,8 @@ def log_mel(audio: Any, steps: PlainData) -> Any:
     frames = len(audio) // 160 + 4  # the windows of up to three frames past the end still reach into the audio
     if len(audio) <= 160 * steps["frames"]:
         frames = min(frames, steps["frames"])
-    extended = np.pad(np.pad(audio, (0, 160 * frames - len(audio))), 200, mode="reflect")
+    with_silence = np.pad(audio, (0, 160 * frames - len(audio)))
+    extended = np.pad(with_silence, 200, mode="reflect")  # by half a window, so that each is centred on its frame
     windows = np.lib.stride_tricks.sliding_window_view(extended, 400)[::160][:frames]
     hann = np.hanning(401)[:400]
     filters = mel_filters(steps["bands"])
@@ -67,13 +70,15 @@ def log_mel(audio: Any, steps: PlainData) -> Any:
     energies = np.concatenate([np.abs(np.fft.rfft(part * hann)) ** 2 @ filters for part in parts])
     levels = np.log10(np.maximum(energies, 1e-10))
     levels = np.maximum(levels, levels.max() - 8)  # anything 80 dB below the peak counts as silence
-    return np.ascontiguousarray((levels.T + 4) / 4, np.float32)
+    return np.ascontiguousarray((levels.T + 4) / 4, np.float32)  # Whisper's own scaling
 
 
 def without_padding(features: Any) -> Any:
     """Return features of [bands, frames] without the repetitions of their last frame."""
     differs_from_last = (features != features[:, -1:]).any(0)
-    return features[:, : np.flatnonzero(differs_from_last).max(initial=-1) + 2].copy()
+    last_different = np.flatnonzero(differs_from_last).max(initial=-1)
+    first_repeated = last_different + 1  # this frame is kept
+    return features[:, : first_repeated + 1].copy()
 
 
 def pieces_at_pauses(features: Any, window: int) -> Iterator[Any]:
@@ -85,7 +90,7 @@ def pieces_at_pauses(features: Any, window: int) -> Iterator[Any]:
     silence = np.full_like(features[:, :1], features.min())
     while features.shape[1] > window:
         earliest = 2 * window // 3
-        latest = min(window, features.shape[1] - window // 10)  # Whisper makes words up for a very short rest
+        latest = min(window, features.shape[1] - window // 10)  # Whisper makes words up for a very short last piece
         span = max(window // 100, 1)  # a pause between words lasts about this long: 0.3 of 30 seconds
         loudness = np.convolve(features[:, earliest:latest].mean(0), np.ones(span), mode="valid")
         cut = earliest + int(loudness.argmin()) + span // 2
@@ -97,7 +102,7 @@ def pieces_at_pauses(features: Any, window: int) -> Iterator[Any]:
 def transcribe(runs: Runs, about: PlainData, inputs: list[Any]) -> dict[str, Any]:
     """Return the `tokens` of each clip's transcript. `inputs` has the features of the clips."""
     rules = about["task"]["rules"]
-    window = about["task"]["window"]
+    window = about["task"]["window"]  # the most frames that the encoder takes
 
     def text_of(piece: Any, prompt: list[Any]) -> list[int]:
         memory = list(runs["encoder"]([piece[None]]).values())
@@ -111,8 +116,10 @@ def transcribe(runs: Runs, about: PlainData, inputs: list[Any]) -> dict[str, Any
         for piece in pieces:
             text = text_of(piece, prompt)
             prompt = text[: len(prompt)]  # the later pieces keep the language of the first
-            # Some scripts need more tokens than the decoder takes. That would leave a gap within a long clip's text.
-            if len(pieces) > 1 and text[-1] not in rules["ends"]:
+            # In some writing systems, a piece needs more tokens than the decoder takes. That would leave a gap within a
+            # long clip's text, so such a piece is transcribed again in smaller parts.
+            is_cut_short = text[-1] not in rules["ends"]
+            if len(pieces) > 1 and is_cut_short:
                 text = [token for part in pieces_at_pauses(piece, window // 2) for token in text_of(part, prompt)]
             tokens += text
         transcripts.append(tokens)

@@ -4,9 +4,12 @@ Whisper pads every clip with silence to 30 seconds, so its encoder takes as long
 model here does that padding itself, by repeating its input's last frame.
 
 Simply leaving the padding out makes Whisper repeat itself endlessly, since it has learned to look at the silence. So
-after `resize`, the window holds the whole clip, a second of silence, and an evenly spaced share of the other silent
+a shortened window holds the whole clip, a second of silence, and an evenly spaced share of the other silent
 positions. In the encoder's attention, each of those counts for as many positions as it stands for. Even without
-training, a seventh of the padding moves Whisper-tiny's predictions by a KL of about 0.01.
+training, keeping a seventh of the padding moves Whisper-tiny's predictions by a KL divergence of only about 0.01.
+
+This module also finds Whisper's rules of decoding. `configuration` is the model's own in transformers, and `generation`
+is its `GenerationConfig`.
 """
 
 import math
@@ -19,9 +22,9 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.resolution import Windowed
 from paring.system.files import PlainData
-from paring.tasks.generation.blocks import Surroundings
-from paring.tasks.generation.conversion import blocks_of, plain_table
-from paring.tasks.generation.network import EncoderDecoder, Half
+from paring.tasks.generation.blocks import AttentionContext
+from paring.tasks.generation.conversion import blocks_of, plain_embedding
+from paring.tasks.generation.network import BlockStack, EncoderDecoder
 from paring.tasks.generation.rules import own_max_length, rules_of
 
 _SILENT_FRAMES = 100  # so much silence directly after a clip is kept whole
@@ -59,47 +62,57 @@ class Whisper(EncoderDecoder, Windowed):
     """Takes log-mel features of [batch, bands, frames]. Unless they fill 30 seconds, the last frame must be silent."""
 
     def __init__(self, original: Any) -> None:
-        def half_of(half: Any) -> Half:
-            positions = plain_table(half.embed_positions.weight)
-            return Half(blocks_of(half, norm_first=True), positions=positions, last_norm=half.layer_norm)
+        def converted(stack: Any) -> BlockStack:
+            positions = plain_embedding(stack.embed_positions.weight)
+            return BlockStack(blocks_of(stack, norm_first=True), positions=positions, last_norm=stack.layer_norm)
 
         encoder = original.model.encoder
         decoder = original.model.decoder
         super().__init__(
-            half_of(encoder), half_of(decoder), plain_table(decoder.embed_tokens.weight), original.proj_out
+            converted(encoder), converted(decoder), plain_embedding(decoder.embed_tokens.weight), original.proj_out
         )
         self.even_out_head()
         self.stem = Stem(encoder)
+        # Both count frames, of which the stem makes one position for every two. Resizing the model lowers `window`.
         self.window = self.full_window = 2 * original.config.max_source_positions
 
-    def _padded(self, features: Tensor, length: int | torch.SymInt) -> Tensor:
+    def _stem_output(self, features: Tensor, length: int | torch.SymInt) -> Tensor:
         """Return the stem's output for the features, with their last frame repeated up to `length` frames."""
-        places = torch.arange(length, device=features.device).clamp(max=features.shape[2] - 1)
-        return self.stem(features.transpose(1, 2).index_select(1, places))  # type: ignore[no-any-return]
+        frames = torch.arange(length, device=features.device).clamp(max=features.shape[2] - 1)
+        return self.stem(features.transpose(1, 2).index_select(1, frames))  # type: ignore[no-any-return]
 
     def _in_short_window(self, features: Tensor) -> Tensor:
-        """Return the encoder's output for the clip and a share of the silence after it."""
+        """Return the encoder's output for the clip and a share of the silence after it.
+
+        A place is a position in the full window. The "near" places hold the clip and the silence directly after it, and
+        are all kept. Of the "far" places beyond those, the share `window / full_window` is kept. The encoder gets a row
+        for each place that is kept.
+        """
         all_places = self.full_window // 2
-        near = torch.sym_min((features.shape[2] + _SILENT_FRAMES) // 2, all_places)  # the places that are all kept
-        far = (all_places - near) * self.window // self.full_window  # how many of the others are
-        rows = torch.arange(near + far, device=features.device)
-        is_far = rows >= near
+        near_count = torch.sym_min((features.shape[2] + _SILENT_FRAMES) // 2, all_places)
+        far_count = (all_places - near_count) * self.window // self.full_window
+        rows = torch.arange(near_count + far_count, device=features.device)
+        is_far = rows >= near_count
         # The far places are counted back from the window's end, so that they are the same for every clip.
-        places = torch.where(is_far, all_places - 1 - (rows - near) * self.full_window // self.window, rows)
+        last_place = all_places - 1
+        places = torch.where(is_far, last_place - (rows - near_count) * self.full_window // self.window, rows)
         # The stem gives the same row for all silence, except at the very end, where its convs read zeros.
-        stem_rows = torch.where(places == all_places - 1, near - 1, places.clamp(max=near - 2))
-        embeddings = self._padded(features, 2 * near).index_select(1, stem_rows)
+        # So it runs only on the near places. Its last row serves for the last place, and the one before for the others.
+        stem_rows = torch.where(places == last_place, near_count - 1, places.clamp(max=near_count - 2))
+        embeddings = self._stem_output(features, 2 * near_count).index_select(1, stem_rows)
+        # Adding log(n) to a key's score makes it count n times in the softmax.
         bias = is_far.float() * math.log(self.full_window / self.window)
-        return self.encoder(embeddings, Surroundings(bias[None, None, None]), places[None])  # type: ignore[no-any-return]
+        return self.encoder(embeddings, AttentionContext(bias[None, None, None]), places[None])  # type: ignore[no-any-return]
 
     def encoded(self, *inputs: Any) -> tuple[Tensor, None]:
         (features,) = inputs
         if self.window < self.full_window:
             return self._in_short_window(features), None
-        return self.encoder(self._padded(features, self.full_window), Surroundings(bias=None)), None
+        return self.encoder(self._stem_output(features, self.full_window), AttentionContext(bias=None)), None
 
     def forward(self, input_features: Tensor, decoder_input_ids: Tensor) -> Tensor:
-        return self.forced(*self.encoded(input_features), decoder_input_ids)
+        source, bias = self.encoded(input_features)
+        return self.teacher_forced_logits(source, bias, decoder_input_ids)
 
 
 def _prompt(configuration: Any, generation: Any, language: str | None) -> list[int | None]:
@@ -108,7 +121,8 @@ def _prompt(configuration: Any, generation: Any, language: str | None) -> list[i
     task = getattr(generation, "task", None)
     prompt: list[int | None] = [generation.decoder_start_token_id]
     if language is not None:
-        if f"<|{language}|>" not in (languages or ()) or not getattr(generation, "is_multilingual", True):
+        knows_language = f"<|{language}|>" in (languages or ()) and getattr(generation, "is_multilingual", True)
+        if not knows_language:
             raise ParingError(f"the model has no language {language!r}; task.language takes a code such as en or de")
         prompt += [generation.lang_to_id[f"<|{language}|>"], generation.task_to_id[task or "transcribe"]]
     elif task is not None:
@@ -117,7 +131,7 @@ def _prompt(configuration: Any, generation: Any, language: str | None) -> list[i
         # An older model lists its prompt as pairs of a place and a token.
         forced = getattr(generation, "forced_decoder_ids", None) or getattr(configuration, "forced_decoder_ids", None)
         prompt += [token for _, token in forced or ()]
-        if languages and len(prompt) == 1:
+        if languages and len(prompt) == 1:  # nothing follows the start token, so the language is detected
             prompt.append(None)
     no_timestamps = getattr(generation, "no_timestamps_token_id", None)
     if no_timestamps is not None and prompt[-1] != no_timestamps:
