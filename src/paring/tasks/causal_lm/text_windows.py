@@ -191,8 +191,11 @@ class TextWindows(Data):
         self.largest = {"length": length}
         self._set_aside("test", settings.test_windows or _MOST_SET_ASIDE)
         if not allow_overlap:
-            # `_special_tokens(...)[0]` are the tokens that the tokenizer puts before a text.
-            self._drop_test_text(len(_special_tokens(tokenizer)[0]) if tokenizer and settings.start_token else 0)
+            start_tokens = 0
+            if tokenizer and settings.start_token:
+                before, _ = _special_tokens(tokenizer)
+                start_tokens = len(before)
+            self._drop_test_text(start_tokens)
         self._set_aside("val", settings.get("val_windows", _USUAL_VAL_WINDOWS))
         self.sizes = {split: len(self.windows[split]) for split in ("train", "val", "test")}
         self.class_counts = {split: [] for split in self.sizes}

@@ -30,7 +30,8 @@ def _with_boxes(
         if score < CONFIDENT:
             continue
         # The palette is a flat list of red, green and blue values. The labels take its colours 1 to 254 in turn.
-        colour = tuple(PALETTE[3 * (1 + label % 254) :][:3])
+        colour_number = 1 + label % 254
+        colour = tuple(PALETTE[3 * colour_number : 3 * colour_number + 3])
         pen.rectangle((left, top, max(right, left), max(bottom, top)), outline=colour, width=font_size // 5)
         caption = f"{classes[label]} {score:.2f}"
         pen.text((left + 2, top + 1), caption, colour, font_size=font_size, stroke_width=1, stroke_fill="black")
