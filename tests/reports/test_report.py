@@ -5,17 +5,20 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import cases
 import pytest
 from running import train
 
 from paring.cli.main import main
 from paring.records.metrics import ACCURACY
+from paring.records.summaries import STAGES
 from paring.reports import workspace
 from paring.reports.answers import Frontier
 from paring.reports.curves import aggregate
 from paring.reports.frontiers import front_of
 from paring.reports.ranking import rankings_of
 from paring.reports.results import Run, level_label, wilson_interval
+from paring.reports.verdict import causes_of_change, headline_of
 from paring.reports.wandb_run import choose_mode
 
 HOSTILE = '=<img src=x onerror="window.hit=1"><script>window.hit=1<b>'
@@ -289,7 +292,7 @@ def test_a_runs_page_leads_with_its_answer_and_has_only_the_charts_that_apply(tm
     page = browser.new_page(offline=True, viewport={"width": width, "height": 800})
     page.goto((tmp_path / "report.html").as_uri())
     answer = page.locator(".answer").inner_text()
-    assert answer.startswith("int8: ") and f"to {summary['exported']['score']:.2%}" in answer
+    assert answer.startswith("int8: ") and f"{summary['exported']['score']:.2%}." in answer
     assert all(words in answer for words in ("95% interval", "model.onnx", "model.zip"))
     table = page.locator(".figures").bounding_box()
     assert table["x"] + table["width"] <= width and table["y"] + table["height"] < 800
@@ -297,3 +300,30 @@ def test_a_runs_page_leads_with_its_answer_and_has_only_the_charts_that_apply(tm
     page.wait_for_selector("#plot0 .xtick")
     ticks = page.locator("#plot0 .xtick text").all_text_contents()
     assert len(set(ticks)) == len(ticks) > 1
+
+
+@pytest.mark.parametrize(
+    ("scores", "headline", "causes"),
+    [
+        ((0.9, 0.9, 0.89999), "stays at 90.00%.", "leaves its accuracy at 90.00%. Exporting it then leaves that score"),
+        (
+            (0.9, 0.88, 0.885),
+            "from 90.00% to 88.50%.",
+            "by -2.00 points. Exporting it then changes that score by +0.50",
+        ),
+    ],
+)
+def test_a_score_that_does_not_change_is_said_to_stay(scores, headline, causes):
+    summary = {stage: {"accuracy": score, "bytes": 100} for stage, score in zip(STAGES, scores, strict=True)}
+    assert headline_of(summary).endswith(headline) and causes in causes_of_change(summary)
+    assert ACCURACY.shown_points(-0.001, "+") == "+0.00"
+
+
+@pytest.mark.long
+def test_a_narrow_page_shows_both_models_texts(tmp_path, browser):
+    train(tmp_path / "run", *cases.seq2seq(tmp_path).words, "logger=none", "export.latency_seconds=0")
+    page = browser.new_page(offline=True, viewport={"width": 375, "height": 800})
+    page.goto((tmp_path / "run" / "report.html").as_uri())
+    for cell in (".texts td.dense", ".texts td.exported", ".compact td:last-child >> nth=-1"):
+        box = page.locator(cell).first.bounding_box()
+        assert box["x"] + box["width"] <= 375, cell

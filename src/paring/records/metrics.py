@@ -82,7 +82,8 @@ class Metric:
 
     def shown_points(self, points: float, sign: str = "") -> str:
         """Format a number of points. With `sign="+"`, a positive one gets its sign too."""
-        return f"{points:{sign}.2f}" if self.is_share else f"{points:{sign}.3g}"
+        # The option "z" writes a negative number that rounds to zero without its minus.
+        return f"{points:{sign}z.2f}" if self.is_share else f"{points:{sign}z.3g}"
 
     def stored(self) -> dict[str, Any]:
         """Return the metric as a record stores it, for `metric_in` to read."""

@@ -184,6 +184,11 @@ def shipped_bytes(summary: Summary) -> int:
     return int(summary.get("file", {}).get("bytes", exported.get("packed_bytes", exported["bytes"])))
 
 
+def shipped_names(file: ShippedFile) -> list[str]:
+    """Return the names of the files to ship, one for each of the model's graphs."""
+    return list(file["graphs"].values()) if "graphs" in file else [file["name"]]
+
+
 def speeds_in(summary: Summary) -> Figures:
     """Return the exported file's figures. If it was timed, they gain a `speedup`: the ratio of the latencies."""
     dense, exported = summary["dense"], summary["exported"]

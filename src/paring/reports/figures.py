@@ -201,9 +201,10 @@ def _layer_sparsity(layers: Rows) -> Figure:
 
 def classes_that_lost(summary: Summary) -> list[Figure]:
     """Return a chart of the classes whose score fell most, or no chart if no class's score has changed."""
-    if not any(row["drop"] for row in summary.get("by_class", ())):
+    changed = [row for row in summary.get("by_class", ()) if row["drop"]]
+    if not changed:
         return []
-    rows = sorted(summary["by_class"], key=lambda row: -row["drop"])[:_MOST_CLASSES]
+    rows = sorted(changed, key=lambda row: -row["drop"])[:_MOST_CLASSES]
     bar = {
         "type": "bar",
         "orientation": "h",
@@ -214,19 +215,15 @@ def classes_that_lost(summary: Summary) -> list[Figure]:
     names = [f"{row['name']} ({row['samples']})" for row in rows]
     unit = "IoU" if metric_in(summary).name == "miou" else "accuracy"
     x = titled(f"points of {unit} lost on the test split", zeroline=True)
-    return [_chart_by_name("The classes that lost most, with their samples", bar, x, names)]
-
-
-def stage_scores(run: Run) -> list[float]:
-    """Return the scores of the dense model, the compressed model and the exported file."""
-    return [run.summary[stage][run.metric.name] for stage in STAGES]
+    return [_chart_by_name("The classes that lost most (with their number of test samples)", bar, x, names)]
 
 
 def score_charts(run: Run, *, with_classes: bool) -> list[Figure]:
     """Chart a finished run's score at each stage, and the classes that lost most if they are asked for."""
     charts = []
     if run.is_scored and run.binomial_samples:  # without intervals, the chart would only repeat three numbers
-        charts.append(intervals(STAGES, stage_scores(run), run))
+        scores = [run.summary[stage][run.metric.name] for stage in STAGES]
+        charts.append(intervals(STAGES, scores, run))
     if with_classes:
         charts += classes_that_lost(run.summary)
     return charts

@@ -10,15 +10,23 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from paring.records.summaries import shipped_names
 from paring.reports.answers import Frontier, trial_rows
 from paring.reports.curves import result_rows
-from paring.reports.figures import layer_charts, score_charts, sensitivity, stage_scores, sweep_curves, training
+from paring.reports.figures import layer_charts, score_charts, sensitivity, sweep_curves, training
 from paring.reports.frontiers import frontier_charts
 from paring.reports.labels import job_title
 from paring.reports.ranking import Ranking, ranking_table
 from paring.reports.results import Rows, Run, scan_rows
 from paring.reports.templating import render
-from paring.reports.verdict import HEADINGS, headline_of, layer_kinds, summary_rows
+from paring.reports.verdict import (
+    HEADINGS,
+    causes_of_change,
+    headline_of,
+    interval_of_change,
+    layer_kinds,
+    summary_rows,
+)
 from paring.system.files import write_text
 
 
@@ -102,7 +110,9 @@ class Report:
             frontier_charts=frontier_charts,
             headline_of=headline_of,
             summary_rows=summary_rows,
-            stage_scores=stage_scores,
+            interval_of_change=interval_of_change,
+            causes_of_change=causes_of_change,
+            shipped_names=shipped_names,
             score_charts=score_charts,
             layer_kinds=layer_kinds,
             layer_charts=layer_charts,

@@ -20,13 +20,13 @@ from paring.reports.terminal import say, show_table
 
 Cells = tuple[str, ...]
 HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
-# The scores that get a row below the run's own metric if the run has them, with their labels.
+# The scores that get a row below the run's own metric if the run has them, with their labels and formats.
 _OTHER_SCORES = {
-    "cosine": "Cosine to dense",
-    "auc": "ROC AUC",
-    "map_small": "mAP, small objects",
-    "map_medium": "mAP, medium objects",
-    "map_large": "mAP, large objects",
+    "cosine": ("Cosine to dense", "{:.4f}"),
+    "auc": ("ROC AUC", "{:.2%}"),
+    "map_small": ("mAP, small objects", "{:.2%}"),
+    "map_medium": ("mAP, medium objects", "{:.2%}"),
+    "map_large": ("mAP, large objects", "{:.2%}"),
 }
 # For the key of each figure, the label of its row and the format of its numbers.
 _ROWS = {
@@ -63,8 +63,8 @@ def _score_rows(summary: Summary) -> list[Cells]:
         return [exported_only(label, "dense_agreement", ".2%"), exported_only("Divergence from dense", "divergence")]
     label = f"Test {metric.title}"
     others = [
-        _row(title, stages, key, "{:.4f}".format)
-        for key, title in _OTHER_SCORES.items()
+        _row(title, stages, key, form.format)
+        for key, (title, form) in _OTHER_SCORES.items()
         if key in exported and key != metric.name
     ]
     if metric.name == "perplexity":
@@ -113,7 +113,35 @@ def headline_of(summary: Summary) -> str:
     if metric.name not in exported:  # the test split had no labels
         return f"{opening}."
     before, after = metric.shown(dense[metric.name]), metric.shown(exported[metric.name])
+    if before == after:
+        return f"{opening}. {metric.heading} stays at {before}."
     return f"{opening}. {metric.heading} goes from {before} to {after}."
+
+
+def interval_of_change(summary: Summary) -> str | None:
+    """Return the 95% interval of the change in the score, such as "-0.25 to +0.85 points", if the run has one."""
+    exported = summary["exported"]
+    if "drop_low" not in exported:
+        return None
+    metric = metric_in(summary)
+    low, high = sorted(-metric.sign * exported[end] for end in ("drop_low", "drop_high"))
+    return f"{metric.shown_points(low, '+')} to {metric.shown_points(high, '+')} points"
+
+
+def causes_of_change(summary: Summary) -> str:
+    """Return two sentences that say how much compressing the model, and then exporting it, has changed the score."""
+    metric = metric_in(summary)
+    dense, compressed, exported = (summary[stage][metric.name] for stage in STAGES)
+
+    def effect(before: float, after: float, subject: str) -> str:
+        if metric.shown(before) == metric.shown(after):
+            return f"leaves {subject} at {metric.shown(after)}"
+        return f"changes {subject} by {metric.shown_points(metric.points * (after - before), '+')} points"
+
+    return (
+        f"Compressing the model {effect(dense, compressed, f'its {metric.title}')}. "
+        f"Exporting it then {effect(compressed, exported, 'that score')}."
+    )
 
 
 def layer_kinds(layers: Sequence[LayerRow]) -> list[Cells]:
@@ -145,7 +173,7 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
     target = target_in(summary)
     _show_prose(
         "run_notes.txt.jinja",
-        metric=metric_in(summary),
+        interval=interval_of_change(summary),
         figures=summary["exported"],
         kernels=summary.get("kernels", []),
         target_notes=target.notes(summary),

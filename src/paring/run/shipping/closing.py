@@ -13,7 +13,7 @@ from typing import Any
 
 from paring.plugins.registry import target_in
 from paring.records.searches import Search, Trial
-from paring.records.summaries import History, Summary
+from paring.records.summaries import History, Summary, shipped_names
 from paring.reports.answers import Frontier, frontiers_of, trial_rows
 from paring.reports.curves import aggregate, score_with_spread
 from paring.reports.page import Report, beside, write_csv
@@ -63,9 +63,9 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     write_json(folder.path / "history.json", history)
     Report([run]).write(folder.path / "report.html")
     # Upload the target's usual file, the one to ship, the weights and any tokenizer.
-    file = summary["file"]
-    names = (target_in(summary).file_name, file["name"], *file.get("graphs", {}).values(), WEIGHTS)
-    files = [*(folder.path / name for name in names), *folder.path.glob(TOKENIZER_FILES)]
+    files = [folder.path / name for name in (target_in(summary).file_name, *shipped_names(summary["file"]), WEIGHTS)]
+    for pattern in (TOKENIZER_FILES, "*.spm", "vocab.json"):  # the last two are SentencePiece's, which Marian uses
+        files += folder.path.glob(pattern)
     tracker.log_run(run, [path for path in dict.fromkeys(files) if path.exists()])  # two of the names may be the same
     write_json(folder.summary, summary)
     show_summary(summary, folder.path)

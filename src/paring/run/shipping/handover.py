@@ -18,7 +18,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 from paring.errors import ParingError, warn
 from paring.inference import standalone
 from paring.inference.preparations import Preparation
-from paring.records.summaries import ShippedFile, Summary
+from paring.records.summaries import ShippedFile, Summary, shipped_names
 from paring.reports.templating import render
 from paring.reports.verdict import HEADINGS, summary_rows
 from paring.run.context import RunContext
@@ -98,6 +98,7 @@ def _text_files(run: RunContext, summary: Summary) -> dict[str, str]:
         "README.md.jinja",
         target=run.target,
         summary=summary,
+        file_names=shipped_names(file),
         preparation=preparation,
         install_line=shlex.join(["pip", "install", *packages]),
         free_axes=free_axes,
@@ -117,7 +118,7 @@ def _write_bundle(run: RunContext, file: ShippedFile, texts: Mapping[str, str]) 
     """Write the zip, with the files to ship, any tokenizer and these `texts` at its top level."""
     folder = run.folder.path
     with tempfile.TemporaryDirectory() as scratch:
-        shipped = [folder / name for name in file.get("graphs", {"model": file["name"]}).values()]
+        shipped = [folder / name for name in shipped_names(file)]
         if shipped[0].is_dir():  # it holds its tokenizer, and may also hold files of the user's
             names = (name for name in run.folder.manifest().owned() if Path(name).parts[0] == file["name"])
             members = {name: folder / name for name in names}
