@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -106,6 +107,7 @@ def paring_file(name: str, format: str, args: argparse.Namespace) -> Measure:
         paring.calibrate(model, [x[:2]])
     path = args.out / f"{name}-{format}.pt2"
     written = backend_of(TARGETS["cuda"]).write_graph(Graph(model, x[:2], ExportOptions(batch_size=len(x))), path)
+    print(name, format, "written", time.strftime("%X"), written.kernels[:7], flush=True)
     file = backend_of(TARGETS["cuda"]).open_graph(path)
     file.compile()
     call = partial(file.run, file.feed(x))
@@ -189,10 +191,11 @@ def write_jpegs(root: Path, count: int, size: tuple[int, int]) -> Path:
 
 def command(_: str, __: str, args: argparse.Namespace) -> Measure:
     """The command of docs/gpu.md, with a few steps of training."""
-    name, batch = ("test_vit", 8) if args.small else ("vit_large_patch16_224", 64)
+    name, batch = ("test_vit", 8) if args.small else ("vit_large_patch16_224", 16)
     root, folder = write_jpegs(args.out / "photos", 2 * batch, (256, 256)), args.out / "command"
     words = f"model=timm model.name={name} model.pretrained=false baseline.epochs=0 data=folder data.root={root}"
     words += f" data.batch_size={batch} prune=asp quant=qat target=cuda trainer.max_epochs=1 data.workers=1"
+    words += "" if args.small else " export.latency_batch=64"
     words += " data.tuning_batch_size=8 prune.permute=false prune.refit=false"  # all of these precede the clock
     _, steps = clocked_run(folder, words)
     ends = {name: (folder / name).stat().st_mtime - steps[-1] for name in ("model.pt2", "summary.json")}
@@ -210,7 +213,13 @@ def contestant(build: Callable[..., Measure], work: str, kind: str, args: argpar
 
     cuda_target.kernel_times = choose_alone
     try:
+        began = time.time()
         measure = build(work, kind, args)
+        torch.cuda.empty_cache()
+        print(f"{work} {kind} built in {time.time() - began:.0f} s", flush=True)
+    except Exception:
+        traceback.print_exc()
+        raise
     finally:
         ready.wait()
     with alone:
@@ -237,7 +246,8 @@ def side_by_side(args: argparse.Namespace) -> dict[tuple[str, str], dict[str, fl
             if future.exception() is None:
                 found[key] = future.result()
             else:
-                print(f"{' '.join(key)} does not run here: {future.exception()!r:.500}", flush=True)
+                print(f"{' '.join(key)} does not run here:", flush=True)
+                traceback.print_exception(future.exception())
     return found
 
 

@@ -28,7 +28,7 @@ from paring.reports.terminal import Bars
 from paring.run import stages
 from paring.run.given import GivenSource
 from paring.run.processes.process import SIGNALS
-from paring.run.start import opened
+from paring.run.start import open_run
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.training.monitor import Monitor
@@ -48,7 +48,7 @@ def config_of(*overrides, config_dir=None):
 
 def job_of(*overrides):
     record = Record("train", config_of(*overrides), list(overrides))
-    return opened(record, RunFolder(Path("unused")), Bars(enabled=False), from_config)
+    return open_run(record, RunFolder(Path("unused")), Bars(enabled=False), from_config)
 
 
 def read_json(path):

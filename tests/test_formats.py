@@ -45,4 +45,4 @@ def test_the_summary_and_the_table(tmp_path):
     assert float(row["accuracy"]) == read_json(FILES / "summary.json")["exported"]["accuracy"]
     table = read_table(FILES)
     ratios = budgets.ratios_for_sparsity(budgets.curves_of(table, "divergence", table["sizes"]), table["sizes"], 0.6)
-    assert budgets.overall(ratios, table["sizes"]) == pytest.approx(0.6) and len(ratios) == 5
+    assert budgets.weighted_mean(ratios, table["sizes"]) == pytest.approx(0.6) and len(ratios) == 5

@@ -157,7 +157,7 @@ def _execute(request: Request) -> Path:
         composed = compose(hydra, request)
         record = record_of(request, composed, composed.hydra)
         folder = folder_of(composed)
-    run_job(record, folder, in_sweep=True, source=request.source)  # as in a sweep, a finished run is no error
+    run_job(record, folder, finished_ok=True, source=request.source)  # as in a sweep, a finished run is no error
     return folder
 
 

@@ -32,7 +32,7 @@ class NothingToDoError(ParingError):
     """No layer is left for a method to act on."""
 
 
-NEVER_THE_MODELS = (ParingError, OSError, MemoryError)
+NOT_FORWARD_ERRORS = (ParingError, OSError, MemoryError)
 """The errors that are never the fault of the model's own forward pass.
 
 Code that catches a failure of that forward pass, in order to try another way, must let these through.

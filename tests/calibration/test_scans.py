@@ -262,12 +262,12 @@ def test_a_threshold_reads_monotone_interpolated_relative_losses():
 @pytest.mark.parametrize("target", [0.1, 0.5, 0.7, 0.95])
 def test_a_target_is_met_exactly(target):
     ratios = budgets.ratios_for_sparsity(CURVES, SIZES, target)
-    assert budgets.overall(ratios, SIZES) == pytest.approx(target) and ratios["tough"] > ratios["noisy"]
+    assert budgets.weighted_mean(ratios, SIZES) == pytest.approx(target) and ratios["tough"] > ratios["noisy"]
 
 
 def test_the_sparsest_plan_is_the_one_that_the_whole_model_allows():
     ratios = budgets.sparsest_within(CURVES, SIZES, lambda plan: plan["noisy"] <= 0.125)
-    assert 0.495 < budgets.overall(ratios, SIZES) <= 0.5
+    assert 0.495 < budgets.weighted_mean(ratios, SIZES) <= 0.5
 
 
 def test_bits_fit_the_budget():

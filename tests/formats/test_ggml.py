@@ -2,7 +2,7 @@ import gguf
 import pytest
 import torch
 
-from paring.calibration.blockwise.layer_fits import LayerStats, Rounding
+from paring.calibration.blockwise.layer_fits import LayerRounding, LayerStats
 from paring.formats.ggml import GGML_TYPES, packed_rows
 
 
@@ -17,9 +17,9 @@ def test_gguf_dequantizes_exactly_what_was_simulated(name):
     kind, weight, x = GGML_TYPES[name], awkward_weight(), torch.randn(600, 512) @ torch.randn(512, 512)
     stats, kept, errors = LayerStats(x.T @ x / 600, 0.01, 600), torch.ones(12, 512, dtype=torch.bool), []
     for rounding in (
-        Rounding(kind, "nearest", False),
-        Rounding(kind, "nearest", True),
-        Rounding(kind, "sequential", True),
+        LayerRounding(kind, "nearest", False),
+        LayerRounding(kind, "nearest", True),
+        LayerRounding(kind, "sequential", True),
     ):
         coded = rounding.apply(weight, kept, stats)
         errors.append(((coded.weight() - weight)[6:] @ x.T).square().mean())
@@ -42,7 +42,7 @@ def test_the_scales_lose_less_than_ggufs_own(name):
 @pytest.mark.parametrize("name", [name for name, kind in GGML_TYPES.items() if kind.has_zero])
 def test_pruned_weights_stay_zero(name):
     x, kept = torch.randn(600, 256) @ torch.randn(256, 256), torch.rand(8, 256) < 0.5
-    coded = Rounding(GGML_TYPES[name], "sequential", True).apply(
+    coded = LayerRounding(GGML_TYPES[name], "sequential", True).apply(
         torch.randn(8, 256) * kept, kept, LayerStats(x.T @ x, 0.01, len(x))
     )
     assert not coded.weight()[~kept].any()

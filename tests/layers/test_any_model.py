@@ -337,7 +337,7 @@ def test_samples_past_the_budget_wait_on_disk_and_come_back_as_they_were(monkeyp
 
 def test_the_values_that_calibration_keeps_are_bounded_and_from_all_batches(monkeypatch):
     monkeypatch.setattr(calibration, "_MOST_SAMPLES", 1000)
-    record = calibration._Record("mse")
+    record = calibration._ActivationRecorder("mse")
     for value in range(100):
         record(ActivationQuantizer(8, "fixed"), None, torch.full((200,), float(value)))
     values = torch.cat(record.samples)[:, 0]

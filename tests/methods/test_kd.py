@@ -9,7 +9,7 @@ from running import assert_resumes, checkpoint_of, until_export
 
 import paring
 from paring.layers.recipe import recipe_of
-from paring.methods.kd.features import feature_loss, matching_channels, with_last_map
+from paring.methods.kd.features import feature_loss, matching_channels, output_and_last_map
 from paring.methods.kd.teachers import IntegerTeacher
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -52,7 +52,7 @@ def test_the_last_maps_channels_are_matched_through_a_cut_and_a_reordering_and_p
         gone = recipe_of(module.net)["channels"][0]["block.conv2"]["out"]
         kept = torch.tensor([channel for channel in range(32) if channel not in gone])
         assert len(distillation.pairs[0]) > 18 and kept[distillation.pairs[0]].equal(distillation.pairs[1])
-        ours, theirs = (with_last_map(model, x)[1] for model in (module.net.train(), dense))
+        ours, theirs = (output_and_last_map(model, x)[1] for model in (module.net.train(), dense))
         errors.append(feature_loss(ours, theirs, distillation.pairs))
     assert errors[1] < 0.8 * errors[0]
     order = torch.randperm(32)

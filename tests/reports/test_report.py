@@ -321,7 +321,7 @@ def test_a_score_that_does_not_change_is_said_to_stay(scores, headline, causes):
 
 @pytest.mark.long
 def test_a_narrow_page_shows_both_models_texts(tmp_path, browser):
-    train(tmp_path / "run", *cases.seq2seq(tmp_path).words, "logger=none", "export.latency_seconds=0")
+    train(tmp_path / "run", *cases.seq2seq(tmp_path).words, "quant=ptq", "logger=none", "export.latency_seconds=0")
     page = browser.new_page(offline=True, viewport={"width": 375, "height": 800})
     page.goto((tmp_path / "run" / "report.html").as_uri())
     for cell in (".texts td.dense", ".texts td.exported", ".compact td:last-child >> nth=-1"):

@@ -209,7 +209,11 @@ def test_a_step_cuts_only_what_its_parent_has_left_and_its_label_counts_all():
     assert {"shrink=channels", "shrink.macs=0.6"} <= set(words) and "resize=input" not in words
     assert space.label(recipe, config_of(*words)) == "50% resolution + 1 block fewer + 30% MACs + int8"
     assert "shrink.count=2" in space.overrides(Recipe(0.5, 0.5, bits=7, blocks=3), earlier)
-    assert space.carries and not space_of("shrink=channels").carries and not space_of("trainer.max_epochs=2").carries
+    assert (
+        space.may_continue_trials
+        and not space_of("shrink=channels").may_continue_trials
+        and not space_of("trainer.max_epochs=2").may_continue_trials
+    )
 
 
 @pytest.mark.parametrize(
@@ -244,7 +248,7 @@ def test_the_more_divergence_a_point_of_rounding_stands_for_the_deeper_the_first
         survey, space = FACTS | {"imitates": True, "scale": []}, space_of()
         search = {"goal": "latency", "max_drop": 15, "survey": survey, "trials": [SAFE | {"validation": figures}]}
         share = Proposer(search | {"dense": {}}, space, []).next(1200)[0].channels
-        assert not space.careful
+        assert not space.uses_qat
         return share
 
     assert 1 > first_share(0.005) > 1.5 * first_share(0.02)

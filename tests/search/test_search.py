@@ -46,7 +46,7 @@ def jobs(monkeypatch):
         ran.append(folder.name)
         try:
             ran.before(folder.name)
-            run_job(record, folder, in_sweep=True, trial=trial)
+            run_job(record, folder, finished_ok=True, trial=trial)
         except ParingError as error:
             return str(error)
 
@@ -163,7 +163,7 @@ def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tm
 def test_a_trial_that_would_overrun_stops_at_once_and_leaves_its_pace(tmp_path, tiny, jobs, monkeypatch):
     monkeypatch.setattr(Clock, "allowed", lambda clock, left: 1e-9)
     monkeypatch.setattr(trials, "_WARM_SECONDS", 0)
-    monkeypatch.setattr(trials, "_EARLY", (0, 1e12))
+    monkeypatch.setattr(trials, "_PACE_JUDGED_BETWEEN", (0, 1e12))
     found = search(tmp_path, *tiny, "search.trials=2", "search.max_drop=0.01")
     slow = found["trials"][1]
     assert slow["stopped"] == "slow" and "would have taken" in slow["reason"] and found["best"] == 1

@@ -18,9 +18,9 @@ from paring.cli.main import main
 from paring.errors import ParingError
 from paring.targets.onnx.runtime import runtime_operators
 from paring.tasks.choice import handler_of
-from paring.tasks.generation.answering import FORCED
+from paring.tasks.generation.answering import DECODER_INPUT
 from paring.tasks.generation.handler import generation_config
-from paring.tasks.generation.rules import rules_of
+from paring.tasks.generation.rules import decoding_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning", "ignore:Recommended")
 SOURCES = [prose(2 + seed % 9, seed) for seed in range(60)]
@@ -62,7 +62,7 @@ def by_script(folder, sources):
 def test_the_converted_model_gives_the_originals_logits_for_a_padded_batch(family):
     original, tokenizer = steadier(*translator(family))
     inputs = tokenizer(SOURCES[:9], padding=True, return_tensors="pt", return_token_type_ids=False)
-    inputs[FORCED] = torch.randint(16, (9, 12))
+    inputs[DECODER_INPUT] = torch.randint(16, (9, 12))
     expected = original(**inputs).logits
     torch.testing.assert_close(handler_of("seq2seq").converted(original)(**inputs), expected, rtol=1e-4, atol=1e-4)
 
@@ -81,7 +81,7 @@ def test_the_converted_model_gives_the_originals_logits_for_a_padded_batch(famil
 def test_decoding_follows_the_models_generation_settings(generation):
     original, tokenizer = translator("bart", **generation)
     expected = [translated(original, tokenizer, source) for source in SOURCES[:12]]
-    rules = rules_of(original.generation_config, [0], positions=64, asked_tokens=None)
+    rules = decoding_rules(original.generation_config, [0], positions=64, asked_tokens=None)
     handler = handler_of("seq2seq")
     generating = handler.generating(handler.converted(original), {"rules": rules})
     inputs = tokenizer(SOURCES[:12], padding=True, return_tensors="pt", return_token_type_ids=False)

@@ -6,12 +6,12 @@ a robust layer may get 90% zeros, and a sensitive one 30%. The limit is raised u
 `least_loss_within` plans in another way: it picks one of each layer's alternatives, so that the summed loss is small.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
+from mildest_sufficient_plan import bisect_right
 from numpy.typing import NDArray
 
 from paring.errors import ParingError, require_choice
@@ -32,7 +32,7 @@ Widths = dict[str, int]
 METRICS = ("accuracy", "divergence")
 _LOSS_BISECTIONS = 60  # these steps only read the curves, so they can go on to the precision of a float
 _SPARSITY_BISECTIONS = 9  # each of these evaluates the model; nine find the sparsity to within 0.002
-_MOST_SPARSITY = 0.999  # `extended` continues a curve up to this sparsity
+_MOST_SPARSITY = 0.999  # `extrapolated` continues a curve up to this sparsity
 
 
 def curves_of(table: Table, metric: str, divisors: Mapping[str, float]) -> dict[str, Curve]:
@@ -97,7 +97,7 @@ def _turning_point(high: float, halvings: int, reached: Callable[[float], bool])
     return low, high
 
 
-def bisect(curves: Curves, plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
+def mildest_sufficient_plan(curves: Curves, plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
     """Return the mildest plan for which `enough(plan)` holds, or else the harshest plan.
 
     `plan_at(loss)` gives the plan in which no layer loses more than `loss`.
@@ -106,12 +106,12 @@ def bisect(curves: Curves, plan_at: Callable[[float], Plan], enough: Callable[[P
     return plan_at(loss)
 
 
-def overall(ratios: Mapping[str, float], sizes: Sizes) -> float:
+def weighted_mean(ratios: Mapping[str, float], sizes: Sizes) -> float:
     """Return the mean of the layers' ratios, weighted by their sizes."""
     return sum(ratios[name] * sizes[name] for name in ratios) / sum(sizes[name] for name in ratios)
 
 
-def extended(curves: Curves) -> Curves:
+def extrapolated(curves: Curves) -> Curves:
     """Continue each curve past its last measured level, with a loss that grows as 1 / (1 - sparsity)^2."""
     # A curve grows from at least this loss, so that one with no loss grows too. 1e-12 is for when no curve has any.
     least = _most_loss(curves) * 1e-3 or 1e-12
@@ -127,9 +127,11 @@ def extended(curves: Curves) -> Curves:
 
 def ratios_for_sparsity(curves: Curves, sizes: Sizes, target: float) -> Ratios:
     """Return ratios whose mean, weighted by size, is `target`."""
-    longer = extended(curves)
-    ratios = bisect(longer, partial(ratios_within, longer), lambda plan: overall(plan, sizes) >= target)
-    reached = overall(ratios, sizes)
+    longer = extrapolated(curves)
+    ratios = mildest_sufficient_plan(
+        longer, partial(ratios_within, longer), lambda plan: weighted_mean(plan, sizes) >= target
+    )
+    reached = weighted_mean(ratios, sizes)
     if reached < target - 1e-9:
         raise ParingError(f"sparsity={target} is out of reach: the plan can give at most {reached:.4f}")
     # Flat stretches of a curve make the plan jump past the target, so it is scaled back.
@@ -158,7 +160,7 @@ def bits_for_size(curves: Curves, sizes: Sizes, budget: float, densities: Mappin
     def share(plan: Widths) -> float:
         """Return the weights' size as a share of their size in float32, with each layer stored in its smaller form."""
         stored = {name: min(bits, 1 + bits * densities.get(name, 1)) for name, bits in plan.items()}
-        return overall(stored, sizes) / 32
+        return weighted_mean(stored, sizes) / 32
 
     def fits(plan: Widths) -> bool:
         return share(plan) <= budget + 1e-9
@@ -171,7 +173,7 @@ def bits_for_size(curves: Curves, sizes: Sizes, budget: float, densities: Mappin
             plan[name] = int(bits[max(last_within, 0)])
         return plan
 
-    plan = bisect(curves, plan_at, fits)
+    plan = mildest_sufficient_plan(curves, plan_at, fits)
     if not fits(plan):
         raise ParingError(f"size_budget={budget} is out of reach: the narrowest widths take {share(plan):.4f}")
     return plan

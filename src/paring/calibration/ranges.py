@@ -21,7 +21,7 @@ from paring.errors import ParingError, require_choice
 from paring.formats.integers import levels
 from paring.formats.numbers import FP8_MAX
 from paring.graph.calls import call, evaluating
-from paring.graph.inputs import Inputs, few
+from paring.graph.inputs import Inputs, first_two_samples
 from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
 from paring.graph.patching import Patch
@@ -45,7 +45,7 @@ _MOST_PER_BATCH = 1 << 16  # the most values that are sampled from one tensor in
 _MOST_SAMPLES = 1 << 21  # once more values than this are kept for one tensor, half of them are dropped
 
 
-class _Record:
+class _ActivationRecorder:
     """A forward hook that keeps the extremes of a tensor in each batch, and a bounded sample of its values.
 
     The sample has three columns: the value, its energy, and its channel. For the method `relative`, the energy is the
@@ -277,7 +277,7 @@ def set_ranges(
     if not callable(method) and format_of(model) == "fp8":  # FP8 gets no finer if the range is clipped
         method = "minmax"
     records = {
-        quantizer: _Record(method, by_channel=hasattr(quantizer, "factors"))
+        quantizer: _ActivationRecorder(method, by_channel=hasattr(quantizer, "factors"))
         for quantizer in model.modules()
         if isinstance(quantizer, ActivationQuantizer)
     }
@@ -291,7 +291,9 @@ def set_ranges(
             example = _run_batches(model, batches)
         # A `RewiredForward` runs the model's traced graph, with the quantizers in it, in place of its own forward.
         # `quantize` makes the same check of that graph, but only if it is given an example.
-        if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few(example)):
+        if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(
+            model, first_two_samples(example)
+        ):
             raise ParingError(
                 "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
                 "second name; call quantize with example_input=, or with placement='inputs'"

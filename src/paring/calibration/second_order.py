@@ -42,7 +42,7 @@ from paring.layers import pruners
 from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.compressed import CompressedLayer, layer_at, per_input, refittable_layers
 from paring.layers.coverage import warn_if_off_target
-from paring.layers.masks import Layers, kept_by, open_masks, set_mask
+from paring.layers.masks import Layers, keepable_weights, open_masks, set_mask
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import note_fallback, recipe_of
 from paring.layers.selection import LayerTypes
@@ -103,7 +103,7 @@ class _Problem:
         layer = self.layer
         # A batch norm scales each output channel, and with it that channel's error, so the scores are scaled likewise.
         gain = 1.0 if self.norm is None else per_row(norm_scale(self.norm).abs() + 1e-12, layer.raw_weight)
-        kept = kept_by(layer)  # False for the weights that are pruned for good
+        kept = keepable_weights(layer)  # False for the weights that are pruned for good
 
         def project(score: Tensor) -> Tensor:
             """Apply `choose` to scores in the solver's layout, and return the mask in that layout."""
@@ -312,7 +312,7 @@ def prune_obs(
                 why = "too little data to fit it" if problem else "its weight is shared, computed or read directly"
                 layer = layers[name]
                 note_fallback(model, name, f"pruned by magnitude: {why}")
-                set_mask(layer, choose(layer.masked_weight().abs()) & kept_by(layer))
+                set_mask(layer, choose(layer.masked_weight().abs()) & keepable_weights(layer))
             progress(done, len(visited))
     if sparsity is not None:
         warn_if_off_target(layers, sparsity)

@@ -15,7 +15,7 @@ from paring.calibration.blockwise.work import BlockStep, Outcome, Work, under
 from paring.callbacks.building import build_methods
 from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
-from paring.config.plugins import methods_in, solves_blocks, through_callbacks
+from paring.config.plugins import groups_without_block_solver, methods_in, solves_blocks
 from paring.config.schema import Config
 from paring.errors import NothingToDoError
 from paring.graph.blocks import Block, States
@@ -125,7 +125,9 @@ def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:
     """
     work = Work(keep_zeros=config.keep_zeros)
     candidates(backend.stack.model)  # called for its effect: it lists the layers in the recipe
-    work.callbacks = {group: _callback_step(config, group, backend, context) for group in through_callbacks(config)}
+    work.callbacks = {
+        group: _callback_step(config, group, backend, context) for group in groups_without_block_solver(config)
+    }
     for method in methods_in(config):
         if method.solver and solves_blocks(method, config):
             # The solver's `plan` is the import path of a function, which adds the method's part to `work`.

@@ -263,7 +263,7 @@ class Quantization(CompressionCallback[Grid]):
             curves[name] = np.array([bits[name]["weight_bits"]], float), np.zeros(1)
         planned = self._bits_within(curves, sizes, budget)
         context.report(
-            "plan_bits", {"unit": "weight bits", "layers": planned, "overall": budgets.overall(planned, sizes)}
+            "plan_bits", {"unit": "weight bits", "layers": planned, "overall": budgets.weighted_mean(planned, sizes)}
         )
         # Layers that share a weight all get the bits that were planned for it.
         by_parameter = {layers[name].parameter: width for name, width in planned.items()}
@@ -278,7 +278,7 @@ class Quantization(CompressionCallback[Grid]):
             return all(bits[name]["weight_bits"] == width for name, width in widths.items())
         sizes = {name: layer_at(self.model, name).raw_weight.numel() for name in widths}
         # Compare the mean bits of a weight with the budget's share of a float's 32 bits.
-        return budgets.overall(widths, sizes) <= 32 * _as_share(self.options.size_budget, sizes) + 1e-9
+        return budgets.weighted_mean(widths, sizes) <= 32 * _as_share(self.options.size_budget, sizes) + 1e-9
 
     def _has_activation_bits(self, bits: LayerWidths, chosen: Collection[str], in_float: Collection[str]) -> bool:
         """Return whether each layer whose input is rounded, or could be, has the activation bits that `bits` gives.

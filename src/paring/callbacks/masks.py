@@ -18,7 +18,7 @@ from paring.calibration.channel_order import permute_channels
 from paring.calibration.second_order import prune_obs
 from paring.callbacks.base import CompressionCallback, SavedState
 from paring.callbacks.lengths import steps_per_epoch, total_steps
-from paring.callbacks.options import ByRank, Patterned, Windowed
+from paring.callbacks.options import ByRank, Patterned, Scheduled
 from paring.callbacks.order import Stage
 from paring.errors import ParingError, warn
 from paring.graph.inputs import Inputs
@@ -33,7 +33,7 @@ from paring.layers.recipe import recipe_of
 from paring.layers.scores import Score, rule_for, scores_of
 
 _DEFAULT_WINDOW = 0.75  # masks are updated in this share of the training, and the rest is left for recovery
-WindowOptions = TypeVar("WindowOptions", bound=Windowed)
+WindowOptions = TypeVar("WindowOptions", bound=Scheduled)
 PatternOptions = TypeVar("PatternOptions", bound=Patterned)
 
 

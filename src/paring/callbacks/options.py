@@ -92,7 +92,7 @@ class Scanning(Selecting):
     validation_samples: Count = option(1000, config=False)
 
 
-class Windowed(Typed):
+class Scheduled(Typed):
     """Declares the part of the training in which masks are updated."""
 
     start_epoch: NotNegative = option(0, doc="The epoch at which the updates of the masks begin")
@@ -111,7 +111,7 @@ class Windowed(Typed):
             raise ParingError(f"{at}start_epoch={self.start_epoch} must be below trainer.max_epochs={epochs}")
 
 
-class ByRank(Windowed, Scored):
+class ByRank(Scheduled, Scored):
     """Declares the options of the methods that remove the weights of lowest score."""
 
     sparsity: Sparsity | None = option(None, doc="The share of the weights that are pruned")

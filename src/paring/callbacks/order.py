@@ -16,7 +16,7 @@ from torch import nn
 from paring.callbacks.context import Context
 from paring.callbacks.options import Keywords
 from paring.errors import ParingError
-from paring.layers.checkpoints import apply_recipe, other_structure
+from paring.layers.checkpoints import apply_recipe, differing_keys
 from paring.layers.masks import follow_stored_masks
 from paring.layers.recipe import Recipe, recipe_of
 
@@ -113,7 +113,7 @@ def follow_checkpoint(methods: Methods, model: nn.Module, stored: Recipe, undo: 
     # such masks are taken from the checkpoint in any case.
     follow_stored_masks(model, stored.get("masks", {}))
     # Nothing is rebuilt if that is impossible, if the structure is the same, or if other methods were applied.
-    if undo is None or not other_structure(present, stored) or present["applied"] != stored.get("applied"):
+    if undo is None or not differing_keys(present, stored) or present["applied"] != stored.get("applied"):
         return
     if "settings" in stored:
         if any(method.changed_since(stored) for method in methods):

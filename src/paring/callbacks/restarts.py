@@ -17,7 +17,7 @@ from paring.errors import ParingError
 from paring.graph.trees import NamedTensors
 from paring.layers.compressed import layer_at, masked_layers
 from paring.layers.grids import quantizers_of
-from paring.layers.masks import Layers, kept_by, open_masks, set_mask
+from paring.layers.masks import Layers, keepable_weights, open_masks, set_mask
 from paring.layers.pruners import magnitude_masks, prunable_layers
 from paring.layers.scores import scores_of
 from paring.system.seeding import kept_generators, seed_everything
@@ -72,7 +72,7 @@ class RestartingPruning(CompressionCallback[Declared]):
     @torch.no_grad()
     def _zero_pruned_weights(self) -> None:
         for layer in masked_layers(self.model).values():
-            set_mask(layer, kept_by(layer))  # setting the same mask again zeroes the weights that it prunes
+            set_mask(layer, keepable_weights(layer))  # setting the same mask again zeroes the weights that it prunes
 
     def masks_at(self, sparsity: float, step: int) -> NamedTensors:
         """Return the masks that reach `sparsity`, by pruning the weights that now have the lowest scores.

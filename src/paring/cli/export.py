@@ -39,7 +39,7 @@ from paring.run.workload import configured_model
 from paring.system.manifest import Manifest
 from paring.system.user_code import call_target
 from paring.targets.backend import backend_of
-from paring.targets.graphs import ExportOptions, with_names
+from paring.targets.graphs import ExportOptions, list_graphs_in_metadata
 from paring.tasks.choice import handler_of
 
 _USUAL_TOKENS = 128  # the length of a typical text, unless the run's texts all have one length
@@ -170,7 +170,7 @@ def export_command(path: Path, overrides: Overrides, out: Path | None, input_sha
     # A task that is not registered has the usual one graph.
     task_name = input_record.get("task", {}).get("kind")
     handler = handler_of(task_name if task_name in TASKS else usual_task("any").name)
-    graphs = with_names(handler.graphs_of(model, example, options))
+    graphs = list_graphs_in_metadata(handler.graphs_of(model, example, options))
     model_file_names += map(target.file_for, graphs)
     manifest.claim(model_file_names)  # notes these names as Paring's
     artifact = backend.write(graphs, out)

@@ -65,9 +65,9 @@ def _data_state(config: Config) -> str:
         return "built in"
     if task_of(config).labels in ("mask", "values", "boxes"):  # such labels lie in files of their own
         return ""
-    from paring.sources.images import list_any_folder  # imported late, since it loads torch
+    from paring.sources.images import try_list_folder  # imported late, since it loads torch
 
-    listing = list_any_folder(config)
+    listing = try_list_folder(config)
     # The folder could not be listed as images with classes. It may hold masks. If it is simply invalid, the job itself
     # will say what is wrong.
     if listing is None:
@@ -144,8 +144,8 @@ def _sweep_job(
         # These calls add the working folder and the folder of --config-dir.
         prepare_process()
         prepare_config_folder(request)
-        # `among_others` tolerates keys that have no effect on this job, since they may be meant for another.
-        record = record_of(request, composed, hydra_settings, among_others=True)
+        # `is_one_of_several_jobs` tolerates keys that have no effect on this job, since they may be meant for another.
+        record = record_of(request, composed, hydra_settings, is_one_of_several_jobs=True)
         outcome.logger = redact(record.config.logger)
         record.data_state = _data_state(record.config)
         if _has_finished(record, folder):

@@ -14,7 +14,7 @@ from paring.system.files import PlainData
 _BIT_WIDTH_KEYS = {"quant.weight_bits", "quant.activation_bits", "quant.size_budget"}
 
 
-def only_rounds(config: Config) -> bool:
+def is_qat_only(config: Config) -> bool:
     """Return whether quantization-aware training is all that changes the model."""
     return config.quant.kind == "qat" and config.resize.kind == config.shrink.kind == config.prune.kind == "none"
 
@@ -32,7 +32,7 @@ def _implied_defaults(config: Config, typed: TypedKeys) -> PlainData:
     if model.kind == "hf" and model.pretrained and config.optim.kind == "adamw":
         defaults["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
     # A task "imitates" if the dense model's outputs take the place of labels.
-    if task.imitates and only_rounds(config):
+    if task.imitates and is_qat_only(config):
         # The calibrated model is near its goal already, and training at the usual rate leads away from it.
         defaults |= {
             "quant.weight_quantize_type": "fixed",

@@ -72,19 +72,19 @@ def _has_default_value(config: Config, key: str) -> bool:
     return bool(name == "kind" or values.get(name) == defaults.get(name))
 
 
-def idle_keys(config: Config, typed: TypedKeys, *, among_others: bool = False) -> list[str]:
+def idle_keys(config: Config, typed: TypedKeys, *, is_one_of_several_jobs: bool = False) -> list[str]:
     """Raise for a key that the user has set and that has no effect, or return such keys if they are tolerated.
 
     A key that is set to its default is let through, since a complete config file sets every key.
 
-    `among_others` is for one job of a sweep or a search, where a key may be meant for jobs with other methods. Such
-    keys are returned instead of refused, so that they can be left out of this job's own command.
+    In a sweep or a search, a key may be meant for jobs with other methods. So with `is_one_of_several_jobs`, such keys
+    are returned instead of refused, and can be left out of this job's own command.
     """
     idle = []
-    # Keys that are always idle are never tolerated. Those that other methods would use are, if `among_others`.
+    # Only a key that another job's methods would use can be tolerated.
     for is_tolerated, rules in (
         (False, _always_idle(config)),
-        (among_others, _idle_for_these_methods(config, typed)),
+        (is_one_of_several_jobs, _idle_for_these_methods(config, typed)),
     ):
         for prefixes, reason in rules:
             keys = [key for key in sorted(typed) if key.startswith(prefixes) and not _has_default_value(config, key)]

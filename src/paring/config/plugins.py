@@ -59,7 +59,7 @@ def solves_blocks(method: Method, config: Config) -> bool:
     return method.solver is not None and method.solver.covers(config.choice(method.group))
 
 
-def through_callbacks(config: Config) -> list[str]:
+def groups_without_block_solver(config: Config) -> list[str]:
     """Return those of the groups `prune` and `quant` whose method has no block solver for this config.
 
     When a model is compressed block by block, the callback of such a method is run on each block as if it were a model.
@@ -80,12 +80,12 @@ def needs_in(config: Config) -> dict[Need, str]:
         if config[key]:
             needs.setdefault("whole model", key)
     # `blocks.also` names layers outside the blocks, which a callback that is run on each block would not reach.
-    if config.blocks.also and through_callbacks(config):
+    if config.blocks.also and groups_without_block_solver(config):
         needs.setdefault("whole model", "blocks.also")
     return needs
 
 
-def needs_whole_model(config: Config) -> str | None:
+def whole_model_cause(config: Config) -> str | None:
     """Return the setting, if there is one, that keeps a large model from being compressed block by block."""
     if target_of(config).holds_graph:  # the target takes a graph, which is traced from the whole model
         return f"target={config.target}"
@@ -94,7 +94,7 @@ def needs_whole_model(config: Config) -> str | None:
 
 def goes_by_blocks(config: Config) -> bool:
     """Return whether the run compresses its model in one shot, with one block at a time in float32."""
-    return task_of(config).by_blocks and not needs_whole_model(config)
+    return task_of(config).by_blocks and not whole_model_cause(config)
 
 
 def require_compatible(config: Config) -> None:
@@ -137,16 +137,16 @@ def movable_keys(config: Config) -> tuple[str, ...]:
     return tuple(f"data.{key}" for key in ("root", "train", "val", "test") if key in config.data)
 
 
-def not_in_one_shot(config: Config) -> str | None:
+def one_shot_obstacle(config: Config) -> str | None:
     """Return the setting that keeps the block solver from rounding a large model's weights, or None if none does.
 
     "In one shot" means block by block, by that solver, and without training.
     """
-    if "quant" in through_callbacks(config):
-        return needs_whole_model(config) or f"quant={config.quant.kind} with these options"
-    return needs_whole_model(config)
+    if "quant" in groups_without_block_solver(config):
+        return whole_model_cause(config) or f"quant={config.quant.kind} with these options"
+    return whole_model_cause(config)
 
 
-def widths_in(config: Config) -> list[PlainData]:
+def bit_width_sections(config: Config) -> list[PlainData]:
     """Return the sections that may set bit widths: `quant` itself, and each of its overrides for single layers."""
     return [config.quant, *(config.quant.overrides or {}).values()]

@@ -43,10 +43,15 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
     return max(lists, key=lambda entry: sum(parameter.numel() for parameter in entry[1].parameters()))
 
 
-def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
+def is_exempt(layer: nn.Module) -> bool:
+    """Return whether no method may compress this layer of a language model."""
+    return getattr(layer, "is_exempt", False)
+
+
+def exempt_outer_layers(model: Any, also: Collection[str]) -> nn.Module:
     """Exempt the layers outside the blocks from compression, unless a glob in `also` matches them. Return the model.
 
-    An exempt layer gets the attribute `left_alone`. If the head shares its weight with the embedding and either of them
+    An exempt layer gets `is_exempt = True`. If the head shares its weight with the embedding and either of them
     is to be compressed, the head gets a copy of the weight, and the attribute `untied`.
     """
     inside = set(linear_layers(find_blocks(model)[1]).values())  # the linear layers within the blocks
@@ -64,10 +69,10 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
             )
         spared.difference_update(named)
     for name in spared:
-        outside[name].left_alone = True
+        outside[name].is_exempt = True
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    both_are_exempt = hasattr(embedding, "left_alone") and hasattr(head, "left_alone")
+    both_are_exempt = is_exempt(embedding) and is_exempt(head)
     if head.weight is embedding.weight and not both_are_exempt:
         head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
@@ -153,7 +158,7 @@ class Stack:
         """The layer under whose name the head's weight is compressed."""
         tensors = (*self.outside.values(), *self.blocks.state_dict().values())
         self.bytes = self.dense_bytes = sum(tensor.nbytes for tensor in tensors)
-        if hasattr(self.head, "untied"):  # set by `sparing_the_outside`
+        if hasattr(self.head, "untied"):  # set by `exempt_outer_layers`
             self.dense_bytes -= self.outside[f"{self.head_name}.weight"].nbytes
         self._require_faithful(*trial_windows)
 

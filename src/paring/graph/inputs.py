@@ -65,6 +65,6 @@ def in_order(model: nn.Module, inputs: Inputs) -> tuple[Any, ...]:
     return tuple(passed.get(name, parameter.default) for name, parameter in signature_of(model).parameters.items())
 
 
-def few(inputs: Inputs) -> Inputs:
+def first_two_samples(inputs: Inputs) -> Inputs:
     """Return two samples of a batch that is one tensor. Any other batch stays whole, as its batch axes are unknown."""
     return inputs[:2] if isinstance(inputs, Tensor) else inputs

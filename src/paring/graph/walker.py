@@ -23,7 +23,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from paring.errors import NEVER_THE_MODELS, warn
+from paring.errors import NOT_FORWARD_ERRORS, warn
 from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.patching import Forward, Patch, with_forwards
@@ -184,7 +184,7 @@ class Walker:
             expected = self._find_cuts(trial_inputs[0], layers)
             if same_output(expected, self._walked_output(trial_inputs)):
                 return
-        except NEVER_THE_MODELS:  # errors that are never the model's fault
+        except NOT_FORWARD_ERRORS:  # errors that are never the model's fault
             raise
         except Exception as error:  # the forward is the user's code, and may not take a single sample
             cause = f"{type(error).__name__}: {error}"
@@ -209,7 +209,7 @@ class Walker:
         for cut in sorted(self.first_call[layer] for layer in layers if layer in self.first_call):
             try:
                 self.needed[cut] = self._needed_at(cut, example, outlines)
-            except NEVER_THE_MODELS:
+            except NOT_FORWARD_ERRORS:
                 raise
             except Exception:  # the forward is the user's code, run on placeholders
                 continue  # the forward looks at values around this place, so the walk stops at an earlier cut
@@ -340,7 +340,7 @@ class Walker:
                         self._replay(batch_index, state, cut, layer)
                     calls, state = self._replay(batch_index, state, cut, layer)
                 except Exception as error:  # if the model itself is at fault, the pass from the start raises again
-                    if strict or isinstance(error, NEVER_THE_MODELS):
+                    if strict or isinstance(error, NOT_FORWARD_ERRORS):
                         raise
                     _warn_of_slowness(len(self.needed), f"{type(error).__name__}: {error}")
                     state = None

@@ -19,6 +19,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 from torch.utils._pytree import tree_leaves
 
 from paring.errors import ParingError
+from paring.graph.blocks import is_exempt
 from paring.graph.calls import call, copy_of, evaluating, in_mode
 from paring.graph.channels.attention import avoid_fused_encoders
 from paring.graph.inputs import Inputs, signature_of
@@ -52,7 +53,7 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def weight_of(layer: nn.Module) -> nn.Parameter | None:
+def weight_parameter_of(layer: nn.Module) -> nn.Parameter | None:
     """Return the weight's parameter, or None if there is none.
 
     For a weight that is computed, as under `weight_norm`, return the largest parameter that it comes from.
@@ -97,9 +98,9 @@ def _is_plain_linear(layer: Any) -> bool:
 
 def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
     """Return why a layer of a supported type cannot have slots, or None."""
-    if hasattr(layer, "left_alone"):  # `graph.blocks` sets this on layers outside a language model's blocks
+    if is_exempt(layer):  # it lies outside a language model's blocks
         return OUTSIDE
-    weight = weight_of(layer)
+    weight = weight_parameter_of(layer)
     # A `TurnedLinear` is a linear layer that stores its weight transposed, as GPT-2's layers do.
     base = TurnedLinear if isinstance(layer, TurnedLinear) else plain_type(layer)
     # A subclass that overrides either of these methods may compute something different from torch's layer.
@@ -124,7 +125,7 @@ def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tupl
     """
     owners = defaultdict(list)
     for name, layer in layers.items():
-        owners[id(weight_of(layer))].append(name)
+        owners[id(weight_parameter_of(layer))].append(name)
     used = []
     exposed: set[str] = set()
     running = None  # the name of the layer whose forward is running
@@ -221,7 +222,7 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
 
 def _note_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
     """Note as skipped every weight that belongs to none of `layers` and has no note yet, whatever module holds it."""
-    covered = {weight for layer in layers for weight in (weight_of(layer), *originals_of(layer).values())}
+    covered = {weight for layer in layers for weight in (weight_parameter_of(layer), *originals_of(layer).values())}
     earlier_notes = list(recipe_of(model).get("skipped", []))
     for name, weight in weights_of(model).items():
         if weight not in covered and not any(owns(note["name"], name) for note in earlier_notes):

@@ -85,13 +85,13 @@ class Checkpoint(TypedDict, total=False):
     callbacks: dict[str, Any]
 
 
-def other_structure(present: Recipe, stored: Recipe) -> list[str]:
+def differing_keys(present: Recipe, stored: Recipe) -> list[str]:
     """Return the keys under which two recipes describe different structures."""
     return [key for key in _STRUCTURE if present.get(key) != stored.get(key)]
 
 
 def require_same_structure(present: Recipe, stored: Recipe) -> None:
-    if differing := other_structure(present, stored):
+    if differing := differing_keys(present, stored):
         raise ParingError(
             f"the model is compressed otherwise than the checkpoint, in: {', '.join(differing)}. "
             "Use the same settings, or call paring.load on the freshly built model first."

@@ -263,7 +263,7 @@ def layer_bits(
     return result
 
 
-def is_product(layer: nn.Module) -> bool:
+def is_matmul(layer: nn.Module) -> bool:
     """Return whether the layer is one matrix product over its input's channels, as a 1 x 1 conv is."""
     if isinstance(layer, _ConvNd) and not layer.transposed:
         unpadded = isinstance(layer.padding, str) or not any(layer.padding)
@@ -295,9 +295,9 @@ def _matrix_products(model: nn.Module, layers: NamedLayers) -> NamedLayers:
     attentions = _attention_layers(layers)
     products = {}
     for name, layer in layers.items():
-        if is_product(layer) and (name in attentions or not layer.exposed):
+        if is_matmul(layer) and (name in attentions or not layer.exposed):
             products[name] = layer
-        elif isinstance(layer, _ConvNd) and not is_product(layer):
+        elif isinstance(layer, _ConvNd) and not is_matmul(layer):
             reason = "it stays in 16 bits, since only 1 x 1 convs have a narrow kernel here"
             note_skipped(model, name, "quant", reason)
         else:

@@ -69,7 +69,7 @@ def open_masks(
         else:
             # Any old copy is dropped. `install_masks` makes a new one if there are zeros that could come back.
             layer._buffers.pop("earlier_mask", None)
-            held = (straight_through or regrow) and not kept_by(layer).all()
+            held = (straight_through or regrow) and not keepable_weights(layer).all()
         if held:
             entries[name]["held"] = True
     if any(entry != present.get(name) for name, entry in entries.items()):  # a repeated call does not warn again
@@ -77,7 +77,7 @@ def open_masks(
     install_masks(model, entries)
 
 
-def kept_by(layer: CompressedLayer) -> Tensor:
+def keepable_weights(layer: CompressedLayer) -> Tensor:
     """Return a mask of the weights that the layer's next mask may keep.
 
     That is its present mask. If its pruned weights go on training, only the zeros of `earlier_mask` are ruled out.

@@ -1,7 +1,7 @@
 """Pruning a model by magnitude or by another score: unstructured, in blocks, or N:M (keeping N of every M weights).
 
-A mask is true where a weight is kept. `open_masks` gives layers their masks, `set_mask` changes one, and `kept_by`
-returns the weights that earlier pruning has left. A layer's `raw_weight` is its weight before any mask or rounding.
+A mask is true where a weight is kept. `keepable_weights` gives the weights that earlier pruning has left. A layer's
+`raw_weight` is its weight before any mask or rounding.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ from paring.layers.compressed import CompressedLayer, NamedLayers, masked_layers
 from paring.layers.computed import originals_of
 from paring.layers.coverage import UNMAPPED, WantedSparsity, warn_if_off_target
 from paring.layers.gradients import Evidence
-from paring.layers.masks import Layers, kept_by, open_masks, set_mask
+from paring.layers.masks import Layers, keepable_weights, open_masks, set_mask
 from paring.layers.recipe import note_skipped
 from paring.layers.scores import Score, positive, scores_of
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
@@ -106,7 +106,7 @@ def magnitude_masks(
     map from layer names to sparsities. With `threshold`, the scores below that are pruned instead. `block` is the
     (outputs, inputs) of the patches of weights that are pruned together.
     """
-    kept = {name: kept_by(layer) for name, layer in layers.items()}
+    kept = {name: keepable_weights(layer) for name, layer in layers.items()}
     floor = _BELOW_ZERO  # the score of a masked weight, which lies below all others
     if scores is not None:
         lowest_score = min(float(score.min()) for score in scores.values())  # which may be negative
@@ -188,7 +188,7 @@ def prune_magnitude(
 @torch.no_grad()
 def set_nm_mask(layer: CompressedLayer, n: int, m: int, mask_algo: str, scores: Tensor | None = None) -> None:
     """Set an N:M mask among the weights that earlier methods have left, by `scores` or else by magnitude."""
-    kept = kept_by(layer)
+    kept = keepable_weights(layer)
     # `nm_mask` ranks by magnitude, so scores are first made positive, in the same order.
     importance = layer.raw_weight if scores is None else positive(scores)
     set_mask(layer, nm_mask(importance * kept, n, m, mask_algo) & kept)

@@ -19,11 +19,11 @@ from paring.graph.weights import WEIGHTED, channel_axis, groups_of
 from paring.layers.compressed import per_input
 from paring.layers.gradients import Evidence, flow, mean_gradient
 from paring.layers.grids import in_float
-from paring.layers.masks import Layers, kept_by
+from paring.layers.masks import Layers, keepable_weights
 from paring.layers.recipe import note_fallback
 from paring.layers.watching import hooked
 from paring.system.seeding import kept_generators, seed_everything
-from paring.system.user_code import Rule
+from paring.system.user_code import KeywordFilter
 
 Score = str | Callable[..., Tensor]
 """The name of a built-in score, a function, or a function's import path.
@@ -73,17 +73,17 @@ OFFERED = ("name", "layer", *_STATISTICS)
 """The parameters that a score's function may have after the weight. It is passed only those that it names."""
 
 
-def rule_for(score: Score) -> Rule | None:
+def rule_for(score: Score) -> KeywordFilter | None:
     """Return the rule that `score` names, or None for magnitudes. Refuse one that needs an argument not `OFFERED`."""
     if score == "magnitude":
         return None
-    rule = Rule(SCORES.get(score, score) if isinstance(score, str) else score, "prune.score")
+    rule = KeywordFilter(SCORES.get(score, score) if isinstance(score, str) else score, "prune.score")
     rule.require_among(OFFERED)
     return rule
 
 
 def answer_of(
-    rule: Rule, weight: Tensor, name: str, layer: nn.Module, step: int, seed: int = 0, **offered: Any
+    rule: KeywordFilter, weight: Tensor, name: str, layer: nn.Module, step: int, seed: int = 0, **offered: Any
 ) -> Tensor:
     """Call `rule` on one weight, and refuse an answer that is not finite or not of the weight's shape.
 
@@ -105,7 +105,7 @@ def answer_of(
 
 @torch.no_grad()
 def rule_results(
-    rule: Rule,
+    rule: KeywordFilter,
     model: nn.Module,
     layers: Layers,
     evidence: Evidence,
@@ -125,7 +125,9 @@ def rule_results(
         seed_everything("sample")  # so the statistics are the same whatever was drawn before
         statistics = {key: gather(model, layers, evidence) for key, gather in _STATISTICS.items() if rule.takes(key)}
         for name, layer in layers.items():
-            weight = (layer.raw_weight * kept_by(layer) if values is None else values[name]).float().contiguous()
+            weight = (
+                (layer.raw_weight * keepable_weights(layer) if values is None else values[name]).float().contiguous()
+            )
             layer_statistics = {key: by_layer[name] for key, by_layer in statistics.items()}
             answers[name] = answer_of(rule, weight, name, layer, step, evidence.seed, **layer_statistics, **offered)
     return answers

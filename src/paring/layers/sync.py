@@ -84,6 +84,6 @@ def set_weights(model: nn.Module, weights: Sequence[NDArray[Any]]) -> None:
     assign_state(model, state)
 
 
-def warmed_up(decay: float, step: int) -> float:
+def decay_with_warmup(decay: float, step: int) -> float:
     """Return a moving average's decay at `step`, lowered early on so that the average soon forgets where it started."""
     return min(decay, (1 + step) / (10 + step))  # the limit is 0.1 at step 0, and rises towards 1

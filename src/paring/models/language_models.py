@@ -85,7 +85,7 @@ def load_language_model(settings: ModelConfig, *, download: bool = True, quantiz
             )
         if is_packed:
             _unpack(model)
-    return as_language_model(model, marked=not quantized)
+    return as_language_model(model, marks_never_packed=not quantized)
 
 
 def folder_settings(folder: Path) -> ModelConfig:
@@ -93,14 +93,14 @@ def folder_settings(folder: Path) -> ModelConfig:
     return ModelConfig(name=str(folder.absolute()), pretrained=True, args=None, trust_remote_code=False)
 
 
-def as_language_model(model: nn.Module, *, marked: bool = True) -> nn.Module:
+def as_language_model(model: nn.Module, *, marks_never_packed: bool = True) -> nn.Module:
     """Prepare a model of transformers in place, so that it keeps no cache of keys and values unless a call asks.
 
-    With `marked`, each layer whose weight must not be stored packed gets the attribute `unpackable`, which means
+    With `marked`, each layer whose weight must not be stored packed gets the attribute `never_packed`, which means
     "cannot be packed".
     """
-    if marked:
-        _mark_unpackable(model)
+    if marks_never_packed:
+        _mark_never_packed(model)
     model.register_forward_pre_hook(_without_cache, with_kwargs=True)
     return model
 
@@ -147,8 +147,8 @@ def _initialisation_reads_weight(empty_model: Any, name: str) -> bool:
     return False
 
 
-def _mark_unpackable(model: Any) -> None:
-    """Set the attribute `unpackable` on the linear layers that must not be stored packed.
+def _mark_never_packed(model: Any) -> None:
+    """Set the attribute `never_packed` on the linear layers that must not be stored packed.
 
     transformers runs the model's initialisation while it loads a folder. A packed layer has no `weight` at that time,
     so loading fails if the initialisation reads it. To find such layers, one layer of each kind is tried without its
@@ -162,7 +162,7 @@ def _mark_unpackable(model: Any) -> None:
             if kind not in fails:
                 fails[kind] = _initialisation_reads_weight(empty_model, name)
             if fails[kind]:
-                model.get_submodule(name).unpackable = True
+                model.get_submodule(name).never_packed = True
 
 
 @torch.no_grad()

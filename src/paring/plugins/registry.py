@@ -71,7 +71,7 @@ def target_in(summary: Summary) -> Target:
     return target
 
 
-def was_run(summary: Summary) -> bool:
+def measured_in_own_runtime(summary: Summary) -> bool:
     """Return whether the run's file was measured in its target's own runtime, and not in one that stands in."""
     if summary["file"]["target"] not in TARGETS:  # a user's target, whose module a report does not import
         return True

@@ -283,11 +283,13 @@ def show_config(request: Request, part: str, *, resolve: bool) -> None:
         print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
 
 
-def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, among_others: bool = False) -> Record:
+def record_of(
+    request: Request, composed: DictConfig, hydra_settings: Any, *, is_one_of_several_jobs: bool = False
+) -> Record:
     """Check a composed config, and return the record of its run.
 
-    `hydra_settings` is the `hydra` section of the config. `among_others` says that the run is one job of several, as in
-    a sweep or a search, so a key that has no effect on it may be meant for the others.
+    `hydra_settings` is the `hydra` section of the config. If the run `is_one_of_several_jobs`, as in a sweep or a
+    search, a key that has no effect on it may be meant for the others.
     """
     # Hydra's "task" overrides are all those that are not for Hydra itself. They have nothing to do with `task=`.
     overrides = [override.removeprefix("++") for override in hydra_settings.overrides.task]
@@ -295,13 +297,14 @@ def record_of(request: Request, composed: DictConfig, hydra_settings: Any, *, am
     choices = {group: choice for group, choice in hydra_settings.runtime.choices.items() if "/" not in group}
     values = plain_values(composed)
     typed = typed_keys(request, overrides)
-    inherited = inherit(values, typed, choices, quiet=among_others)  # the keys that it copies from the run in `start`
+    # These are the keys that it copies from the run in `start`.
+    inherited = inherit(values, typed, choices, quiet=is_one_of_several_jobs)
     config = validate(with_defaults(_with_task(request, values), typed | inherited))
     # A scan, a search and a job that a W&B agent has started count as one of several too.
-    among_others = among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
+    is_one_of_several_jobs = is_one_of_several_jobs or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
     try:
-        # Idle keys are typed keys that have no effect on this run. They are refused, unless it is `among_others`.
-        idle = idle_keys(config, typed, among_others=among_others)
+        # Idle keys are typed keys that have no effect on this run. A run on its own refuses them.
+        idle = idle_keys(config, typed, is_one_of_several_jobs=is_one_of_several_jobs)
     except ParingError:
         if code_keys(config):  # a mistake in one of the user's own classes is reported first
             from paring.run.parts import try_parts  # which loads torch

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from paring.errors import ParingError, first_line
-from paring.records.searches import LATE
+from paring.records.searches import TIME_RAN_OUT
 from paring.run.processes.children import spawn
 from paring.run.processes.process import Interrupted, cores
 from paring.run.storage.records import Record
@@ -62,7 +62,7 @@ def run_apart(record: Record, folder: Path, deadline: float | None = None, **ext
                 # requeues the job or ends it.
                 time.sleep(_REQUEUE_SECONDS)
         except subprocess.TimeoutExpired:
-            return LATE  # the message that the time ran out
+            return TIME_RAN_OUT  # the message that the time ran out
         finally:
             child.stdin.close()  # this tells a job that is still running to save its progress and stop
             child.wait()

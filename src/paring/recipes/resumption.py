@@ -131,11 +131,11 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
     resume_from = checkpoint if checkpoint.exists() else source
     record.config = with_overrides(hydra, request, record).changed(resume=str(resume_from))
     # This notes the present state of what the config does not show: the user's code, and the values that are redacted.
-    # `changed_unseen` then lists what of that differs from the earlier record.
+    # `changed_code_or_secrets` then lists what of that differs from the earlier record.
     record.identify()
     # A training that has saved nothing yet may go on with changed code, since it has no results to mix with.
     has_results = checkpoint.exists() or RunFolder(source).has_progress or record.command != "train"
-    changed = record.changed_unseen(earlier) if has_results else []
+    changed = record.changed_code_or_secrets(earlier) if has_results else []
     if changed:
         raise ParingError(
             "this run was started with other code or values:\n" + "\n".join(changed) + "\nUndo the edit or start a "

@@ -55,8 +55,8 @@ def step_record(hydra: Hydra, request: Request, steps: Sequence[Overrides], star
     added = [] if start is None else [path_override("start", start), "weights=null"]
     step_request = replace(request, overrides=[*request.overrides, *steps[-1], *added])
     composed = compose(hydra, step_request)
-    # With `among_others`, a shared key that has no effect on this step is not refused.
-    record = record_of(step_request, composed, composed.hydra, among_others=True)
+    # With `is_one_of_several_jobs`, a shared key that has no effect on this step is not refused.
+    record = record_of(step_request, composed, composed.hydra, is_one_of_several_jobs=True)
     if len(steps) > 1:
         # Store the overrides that would repeat all these steps from the dense model, with private text redacted.
         shared = redacted_overrides(without(request.overrides, "hydra*"), record.config)
@@ -88,8 +88,7 @@ def run_steps(request: Request) -> Path:
             record = step_record(hydra, request, steps[:number], previous)
         say(f"Step {number} of {len(steps)}")
         try:
-            # `in_sweep` makes it no error if this step has finished already.
-            run_job(record, folder, in_sweep=True, source=request.source)
+            run_job(record, folder, finished_ok=True, source=request.source)
         except BaseException:
             repeat_command = f"repeat the command with {path_override('hydra.run.dir', run_folder)}"
             # A request has a `source` if it came from `paring.compress` in Python, and not from the command line.

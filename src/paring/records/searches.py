@@ -15,7 +15,7 @@ from paring.system.files import PlainData
 
 FORMAT = 1  # the version of the file's layout
 NAME = "search.json"
-LATE = "the time ran out"  # the error of a trial that was stopped at its deadline
+TIME_RAN_OUT = "the time ran out"  # the error of a trial that was stopped at its deadline
 COSTS = {"latency": "latency_ms", "size": "bytes"}  # the figure that each goal minimises
 
 
@@ -109,14 +109,14 @@ def passes(search: Search, trial: Trial) -> bool:
     return trial["status"] == "finished" and _judged_drop(trial) <= search["max_drop"]
 
 
-def answer_of(search: Search) -> Trial | None:
+def cheapest_passing(search: Search) -> Trial | None:
     """Return the cheapest trial that passes, if one does."""
     return next((trial for trial in _cheapest_first(search) if passes(search, trial)), None)
 
 
 def best_of(search: Search) -> Trial | None:
     """Return the cheapest trial that passes, or else the nearest to passing."""
-    return answer_of(search) or min(measured(search), key=_judged_drop, default=None)
+    return cheapest_passing(search) or min(measured(search), key=_judged_drop, default=None)
 
 
 def frontier_of(search: Search) -> list[Trial]:

@@ -24,7 +24,7 @@ PICTURES = {
 """For a run of each of these metrics, the picture beside its summary, and its caption."""
 StageName = Literal["dense", "compressed", "exported"]
 STAGES: tuple[StageName, ...] = ("dense", "compressed", "exported")
-NOISE = 1.05
+TIMING_NOISE = 1.05
 """Two times that differ by less than this factor cannot be told apart."""
 Figures = dict[str, float]
 """Measurements by name. The names depend on the task's metric, and on the stage."""
@@ -170,9 +170,9 @@ def is_faster(figures: Figures) -> bool | None:
     """Return True if a file is faster than the dense one, False if it is slower, and None if the timing cannot tell."""
     speedup = figures.get("speedup", 1.0)
     # "speedup_low" and "speedup_high" are the lower and the upper quartile of the speed-ups in the timed rounds.
-    if figures.get("speedup_low", speedup) > NOISE:
+    if figures.get("speedup_low", speedup) > TIMING_NOISE:
         return True
-    if figures.get("speedup_high", speedup) < 1 / NOISE:
+    if figures.get("speedup_high", speedup) < 1 / TIMING_NOISE:
         return False
     return None
 

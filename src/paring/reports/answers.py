@@ -16,7 +16,7 @@ from pathlib import Path
 from paring.migrations import FORMER_DEFAULT_FILE
 from paring.records.metrics import Metric, metric_in
 from paring.records.searches import Search, best_of, frontier_of, measured, passes
-from paring.records.summaries import NOISE, Figures, Summary, shipped_bytes, speeds_in
+from paring.records.summaries import TIMING_NOISE, Figures, Summary, shipped_bytes, speeds_in
 from paring.reports.curves import Point, aggregate, means_of
 from paring.reports.labels import job_title, ratio_in_words, speed_in_words
 from paring.reports.results import Row, Run
@@ -175,8 +175,8 @@ def _choose(points: Sequence[Point], goal: str) -> Point:
     """Return the point with the fewest bytes. If the goal is latency, it must be about as fast as the fastest."""
     if goal != "size":
         fastest = max(point["speedup"] for point in points)
-        # Times that differ by less than the factor `NOISE` cannot be told apart.
-        points = [point for point in points if point["speedup"] * NOISE >= fastest]
+        # Times that differ by less than the factor `TIMING_NOISE` cannot be told apart.
+        points = [point for point in points if point["speedup"] * TIMING_NOISE >= fastest]
     return min(points, key=itemgetter("bytes"))
 
 

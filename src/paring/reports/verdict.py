@@ -10,9 +10,18 @@ from operator import itemgetter
 from pathlib import Path
 
 from paring.errors import name_some
-from paring.plugins.registry import target_in, was_run
+from paring.plugins.registry import measured_in_own_runtime, target_in
 from paring.records.metrics import metric_in
-from paring.records.summaries import NOISE, STAGES, Figures, KernelRow, LayerRow, Summary, shipped_bytes, speeds_in
+from paring.records.summaries import (
+    STAGES,
+    TIMING_NOISE,
+    Figures,
+    KernelRow,
+    LayerRow,
+    Summary,
+    shipped_bytes,
+    speeds_in,
+)
 from paring.reports.curves import grouped
 from paring.reports.labels import ratio_in_words, short_label, speed_in_words
 from paring.reports.templating import paragraphs, render
@@ -89,7 +98,7 @@ def summary_rows(summary: Summary) -> list[Cells]:
     if "latency_ms" in dense:
         against["latency_ms"] = speed_in_words(speeds_in(summary), digits=2)
     hidden = set()
-    if "file" in summary and not was_run(summary):  # the target's own runtime has not run the file here
+    if "file" in summary and not measured_in_own_runtime(summary):  # the target's own runtime has not run the file here
         hidden.add("latency_ms")
     if not any(layer["masked"] for layer in summary.get("layers", ())):  # no mask has pruned any weight
         hidden.add("sparsity")
@@ -106,7 +115,7 @@ def headline_of(summary: Summary) -> str:
     """Return a sentence with the run's methods, what its file gains over the dense one, and its score."""
     dense, exported = summary["dense"], summary["exported"]
     gains = ratio_in_words(dense["bytes"] / shipped_bytes(summary), "smaller", "larger")
-    if "latency_ms" in dense and ("file" not in summary or was_run(summary)):
+    if "latency_ms" in dense and ("file" not in summary or measured_in_own_runtime(summary)):
         gains += f" and {speed_in_words(speeds_in(summary))}"
     opening = f"{short_label(summary.get('config', {}))}: {gains}"
     metric = metric_in(summary)
@@ -197,5 +206,5 @@ def show_kernels(kernels: Sequence[KernelRow], figures: Figures) -> None:
 
 def _show_prose(template: str, **values: object) -> None:
     """Fill in a template and print its paragraphs. Each template may also use `name_some` and `noise`."""
-    for paragraph in paragraphs(template, name_some=name_some, noise=NOISE, **values):
+    for paragraph in paragraphs(template, name_some=name_some, noise=TIMING_NOISE, **values):
         say(paragraph)

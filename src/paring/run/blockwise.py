@@ -19,7 +19,7 @@ from paring.errors import HopelessError
 from paring.graph.blocks import Stack
 from paring.graph.calls import without_tf32
 from paring.graph.trees import first_tensor
-from paring.records.searches import LATE
+from paring.records.searches import TIME_RAN_OUT
 from paring.reports.terminal import say
 from paring.run.context import RunContext
 from paring.run.method_context import context_for
@@ -50,7 +50,7 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
 
     def progress(label: str, done: int, total: int) -> None:
         if time.time() > deadline:
-            raise HopelessError(LATE)  # the time ran out, and resuming would be of no use
+            raise HopelessError(TIME_RAN_OUT)  # the time ran out, and resuming would be of no use
         run.bars(label, done, total)
 
     model = run.build(pretrained=True)

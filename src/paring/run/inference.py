@@ -23,7 +23,7 @@ from paring.layers.checkpoints import InputRecord, read_checkpoint
 from paring.plugins.registry import TARGETS, TASKS, target_in, target_named, usual_task
 from paring.plugins.target import Target
 from paring.reports.terminal import Bars
-from paring.run.start import opened
+from paring.run.start import open_run
 from paring.run.storage.commands import paths_to_repeat, require_supplied
 from paring.run.storage.folder import RunFolder
 from paring.run.stored import UNUSED_SECTIONS
@@ -94,9 +94,7 @@ def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
     # `handler.answer` computes the model's output from the file's graphs.
     file = ShippedFile(path, metadata, target_named(str(metadata.get("target", reader.name))), handler.answer)
     file.backend.require_runtime()
-    # `is_run` is true if the target's own runtime executes the file on this machine. If it is false, the other runtime
-    # that `runs_in` names does so instead.
-    if not file.backend.is_run:
+    if not file.backend.runs_in_own_runtime:
         file.notes.append(f"this file's own runtime is not run here; {file.backend.runs_in} stands in for it")
     return file, handler
 
@@ -195,10 +193,9 @@ def load_as_the_run_did(file: ShippedFile, overrides: Overrides, plugins: Sequen
     # Without labels, the file is scored against the dense model, so the code that builds that model is needed too.
     if workload.handler.task.imitates or data.task.get("unlabelled"):
         require_supplied(missing)
-        # `opened` returns the run's context, whose data has the dense model's outputs in place of labels. Its `source`
-        # is a function that loads the workload, and here returns the one that is loaded already. The section's "input"
-        # is withheld, since with it `opened` would refuse any data but the run's own.
-        run = opened(record, folder, bars, source=lambda *_: workload, section={"dense": section["dense"]})
+        # This run's data has the dense model's outputs in place of labels. The workload is loaded already. The
+        # section's "input" is withheld, since with it any data but the run's own would be refused.
+        run = open_run(record, folder, bars, source=lambda *_: workload, section={"dense": section["dense"]})
         scorer = run.scorer()
         data = run.data
     else:

@@ -55,14 +55,14 @@ def run_job(
     record: Record,
     path: Path,
     *,
-    in_sweep: bool = False,
+    finished_ok: bool = False,
     launch: Launch | None = None,
     trial: Any = None,
     source: Any = None,
 ) -> None:
     """Run one job in this process, in the folder `path`, or go on with it if it was stopped.
 
-    - `in_sweep` says that the job is one of several, so it is no error if it has finished already.
+    - `finished_ok` says that the job is one of several, so it is no error if it has finished already.
     - `launch` is this process's place among the ranks of torchrun or srun.
     - `trial` is the `TrialOrder`, if the job is a search's trial.
     - `source` is the `Source` that opens the job's workload. By default the workload is built from the config.
@@ -80,7 +80,7 @@ def run_job(
     )
     with folder.claimed(record):  # locks the folder, and writes the record into it
         if folder.summary.exists():  # only a finished run has a summary
-            if in_sweep:
+            if finished_ok:
                 from paring.run.stages import require_same_data
 
                 require_same_data(record, folder, source)
@@ -144,10 +144,12 @@ def cause_of(error: Exception, record: Record) -> str:
 def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> NoReturn:
     """Train as a rank other than 0, then end the process. The ranks find each other through the folder `meeting`."""
     from paring.run.stages import train_as_other_rank
-    from paring.run.training.ranks import joined
+    from paring.run.training.ranks import join_own_ranks
 
     try:
-        status = exit_status(lambda: train_as_other_rank(record, RunFolder(folder), joined(record, rank, meeting)))
+        status = exit_status(
+            lambda: train_as_other_rank(record, RunFolder(folder), join_own_ranks(record, rank, meeting))
+        )
     except Exception:  # whatever it is, it must be shown before the abrupt exit
         traceback.print_exc()
         status = 1
@@ -179,7 +181,7 @@ def _run_job_from_stdin() -> None:
     if "rank" in instructions:
         _assist_and_exit(record, folder, instructions["rank"], Path(instructions["meeting"]))
     try:
-        run_job(record, folder, in_sweep=True, trial=instructions.get("trial"))
+        run_job(record, folder, finished_ok=True, trial=instructions.get("trial"))
     except Exception as error:  # the parent reports any failure, and it is raised again
         with suppress(ParingError):
             write_text(Path(instructions["failure"]), cause_of(error, record))

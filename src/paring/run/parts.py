@@ -17,7 +17,7 @@ from torch import nn
 
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.building import build_methods
-from paring.config.plugins import goes_by_blocks, through_callbacks
+from paring.config.plugins import goes_by_blocks, groups_without_block_solver
 from paring.config.schema import Config
 from paring.errors import ParingError, warn
 from paring.reports.wandb_run import Tracker
@@ -94,8 +94,8 @@ def own_callbacks(config: Config) -> list[Callback]:
 def try_parts(config: Config) -> None:
     """Build what the config names by `_target_`, so that a mistake shows before the baseline is trained."""
     # A large model that is compressed one block at a time may be quantized by the method's own solver, with no
-    # callback. `through_callbacks` lists the config's groups that do use theirs, and only those are tried here.
-    if goes_by_blocks(config) and "quant" not in through_callbacks(config):
+    # callback. There is then no callback to try.
+    if goes_by_blocks(config) and "quant" not in groups_without_block_solver(config):
         config = config.changed(quant={"kind": "none"})
     build_methods(config)
     optimization = Optimization.of(config)

@@ -19,7 +19,7 @@ from paring.records.scans import Table
 from paring.run.context import RunContext
 from paring.run.method_context import context_for
 from paring.run.shipping.closing import close_scan, tracking
-from paring.run.start import opened, show_data, starting_point
+from paring.run.start import open_run, show_data, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.training.trainer import job_settings
@@ -71,7 +71,7 @@ def _write_tables(run: RunContext) -> None:
 def scan(record: Record, folder: RunFolder) -> None:
     """Measure each layer's sensitivity, and write the tables and their report into `folder`."""
     with job_settings(record) as bars:  # sets torch up for the job, and yields its progress bars
-        run = opened(record, folder, bars, from_config)  # loads the config's data and task into a `RunContext`
+        run = open_run(record, folder, bars, from_config)  # loads the config's data and task into a `RunContext`
         show_data(run)
         with tracking(record, folder.path, device_name(run.device)) as tracker:  # the W&B run, if there is one
             _write_tables(run)

@@ -40,10 +40,10 @@ from paring.run.shipping.closing import close_run, tracking
 from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.handover import write_handover
 from paring.run.shipping.measurement import export_and_measure
-from paring.run.start import opened, require_data_of, show_data
+from paring.run.start import open_run, require_data_of, show_data
 from paring.run.storage.folder import PLANS, RunFolder
 from paring.run.storage.records import Record
-from paring.run.training.ranks import launched
+from paring.run.training.ranks import join_launched_ranks
 from paring.run.training.trainer import job_settings
 from paring.run.trials import TrialOrder, ship_trial
 from paring.run.whole_model import WholeModel, train_stage
@@ -129,7 +129,7 @@ def train(
         if limitation:
             say(limitation)
         try_parts(config)  # this builds the methods, the optimizer and the callbacks, so that a mistake shows early
-        run = opened(record, folder, bars, source or from_config, section)  # loads the data
+        run = open_run(record, folder, bars, source or from_config, section)  # loads the data
         show_data(run)
         # Some metrics come with a picture, such as a segmenter's masks. Its file name is reserved before the work.
         if picture := PICTURES.get(run.scorer().metric.name):
@@ -153,7 +153,7 @@ def train_as_other_rank(record: Record, folder: RunFolder, group: AbstractContex
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
     with group as shard:
-        run = opened(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
+        run = open_run(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
         train_stage(run, TrackerLogger(Tracker()), shard)  # a tracker that was never started logs nothing
 
 
@@ -165,4 +165,4 @@ def train_as_launched_rank(launch: Launch, record: Record) -> None:
     import_plugins(record.config.plugins)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))
-        train_as_other_rank(record, folder, launched(launch, record, folder.checkpoint))
+        train_as_other_rank(record, folder, join_launched_ranks(launch, record, folder.checkpoint))

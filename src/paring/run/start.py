@@ -26,7 +26,7 @@ from paring.run.baseline import dense_baseline
 from paring.run.context import RunContext, backend_for
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, differences
-from paring.run.stored import compressed_model, model_config, read_stored, unpacked, with_cuts
+from paring.run.stored import compressed_model, model_config, read_stored, stored_dense_model, with_cuts
 from paring.run.workload import Source
 
 _SHOWN_CLASSES = 12  # the most classes that the line about the data names
@@ -109,7 +109,7 @@ def starting_point(
     return _model_of_earlier_run(run, checkpoint), checkpoint["paring"]["dense"]
 
 
-def opened(
+def open_run(
     record: Record, folder: RunFolder, bars: Bars, source: Source, section: ParingSection | None = None
 ) -> RunContext:
     """Load a run's data and task, and return its context.
@@ -132,7 +132,7 @@ def opened(
             stored_dense = _checkpoint_to_start_from(run)["paring"]["dense"]
         else:
             stored_dense = packed(dense_baseline(run))
-        return unpacked(run.build, stored_dense).to(run.device)
+        return stored_dense_model(run.build, stored_dense).to(run.device)
 
     return replace(run, data=run.handler.complete(run.task_settings, run.data, dense, run.build))
 

@@ -91,7 +91,7 @@ def compressed_model(build: Builder, checkpoint: Checkpoint, *, live: bool = Fal
     return model
 
 
-def unpacked(build: Builder, entry: PackedModel) -> nn.Module:
+def stored_dense_model(build: Builder, entry: PackedModel) -> nn.Module:
     """Build the uncompressed model that `entry` stores, a checkpoint's baseline or teacher, in evaluation mode."""
     model = with_cuts(build(pretrained=False).float(), entry["channels"])
     load_strictly(model, entry["state"])
@@ -108,7 +108,7 @@ def stored_teacher(build: Builder, section: ParingSection) -> nn.Module:
         if code_keys({"model": entry["config"].get("model")}):
             raise ParingError("the checkpoint names code to import for its teacher model, which Paring never writes")
         build = configured_model(model_config(entry["config"]), section["input"])
-    return unpacked(build, entry)
+    return stored_dense_model(build, entry)
 
 
 def read_stored(path: Path) -> Checkpoint:

@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 from lightning.pytorch import Callback, Trainer
 
 from paring.errors import HopelessError
-from paring.records.searches import LATE
+from paring.records.searches import TIME_RAN_OUT
 from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.files import exporting, write_files
 from paring.run.training.monitor import Monitor
@@ -29,7 +29,7 @@ _JUDGED_UNTIL = 0.75
 # The pace, which is the seconds per step, is not judged in the first seconds, since the first steps are slow.
 _WARM_SECONDS = 10
 # The pace is judged between these two shares of the allowed time: late enough to know it, early enough to start again.
-_EARLY = (0.03, 0.25)
+_PACE_JUDGED_BETWEEN = (0.03, 0.25)
 
 
 class TrialOrder(TypedDict, total=False):
@@ -72,7 +72,7 @@ class Deadline(Callback):
 
     def on_train_batch_end(self, *_: Any) -> None:
         if time.time() > self.deadline:
-            raise HopelessError(LATE)
+            raise HopelessError(TIME_RAN_OUT)
 
 
 @dataclass(eq=False)
@@ -89,7 +89,7 @@ class Pacing(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         seconds = self.monitor.seconds
         steps = trainer.global_step
-        first_share, last_share = _EARLY
+        first_share, last_share = _PACE_JUDGED_BETWEEN
         is_early = max(_WARM_SECONDS, first_share * self.limit) <= seconds <= last_share * self.limit
         if steps == 0 or not is_early:
             return

@@ -25,8 +25,8 @@ from paring.callbacks.building import build_methods
 from paring.callbacks.options import Keywords
 from paring.callbacks.order import Methods, begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
-from paring.config.choices import only_rounds
-from paring.config.plugins import needs_in, needs_whole_model
+from paring.config.choices import is_qat_only
+from paring.config.plugins import needs_in, whole_model_cause
 from paring.config.schema import plain_data
 from paring.config.validation import checkpoint_in, require_files
 from paring.data.batches import Shard
@@ -59,12 +59,19 @@ from paring.run.rehearsal import rehearse
 from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.files import bytes_for_weights
 from paring.run.start import require_same_input, starting_point
-from paring.run.stored import compressed_model, is_users_own, model_config, model_from_file, stored_teacher, unpacked
+from paring.run.stored import (
+    compressed_model,
+    is_users_own,
+    model_config,
+    model_from_file,
+    stored_dense_model,
+    stored_teacher,
+)
 from paring.run.training.best_weights import BestWeights
 from paring.run.training.module import TrainingModule
 from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
-from paring.run.training.ranks import launched, ranks
+from paring.run.training.ranks import join_launched_ranks, ranks
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import fit
 from paring.run.trials import TrialOrder, trial_callbacks
@@ -123,7 +130,7 @@ def _first_checkpoint(run: RunContext, *, is_trial: bool) -> Checkpoint:
     # `starting_point` calls `rehearse_untrained` only if it has to train the dense baseline first.
     model, extras["dense"] = starting_point(run, rehearse_untrained)
     if needs_rehearsal:
-        rehearse(run, unpacked(run.build, extras["dense"]))
+        rehearse(run, stored_dense_model(run.build, extras["dense"]))
     run.place(model)
     context = context_for(run)
     # With this, a method can ask how many bytes `quant.size_budget` leaves for the weights.
@@ -228,7 +235,7 @@ def train_stage(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder
         callbacks += trial_callbacks(trial, monitor, folder.path, shard.world)
     # The weights from before the training may be the best ones if the model only learns to give the dense model's
     # outputs, and quantization is its only change.
-    from_start = run.imitates and only_rounds(config)
+    from_start = run.imitates and is_qat_only(config)
     # A sanity check over the whole validation split, which -1 asks for, scores the weights from before the training.
     settings = config.trainer.changed(num_sanity_val_steps=-1) if from_start else config.trainer
     callbacks += _selection_callbacks(run, scorer.metric, from_start=from_start)
@@ -319,7 +326,7 @@ class WholeModel(WalkedBlock):
         section = self.section
         if not section:
             if run.task.by_blocks:  # a language model, which would normally be compressed block by block
-                cause = needs_whole_model(run.config)
+                cause = whole_model_cause(run.config)
                 say(f"The whole model is held in float32, and not block by block, for {cause}.")
             checkpoint = _first_checkpoint(run, is_trial=bool(self.trial))
             write_checkpoint(checkpoint, folder.checkpoint)
@@ -328,7 +335,7 @@ class WholeModel(WalkedBlock):
             if self.launch is None:
                 process_group = ranks(run.record, folder.path)
             else:
-                process_group = launched(self.launch, run.record, folder.checkpoint)
+                process_group = join_launched_ranks(self.launch, run.record, folder.checkpoint)
             with process_group as shard:
                 train_stage(run, self.logger, shard, self.trial)
         _finish(run)

@@ -16,7 +16,7 @@ from paring.scoring.scorer import as_statistics, mean_loss
 
 
 @dataclass
-class Kept:
+class KeptSamples:
     """The statistics of a metric that needs all its samples at once, such as mAP, so that the samples are kept.
 
     Each entry of `pairs` holds predictions with their targets, or the matches between the two. Other scorers'
@@ -27,19 +27,19 @@ class Kept:
     sums: Tensor
     pairs: list[Any]
 
-    def __add__(self, other: "Kept | float") -> "Kept":
-        if not isinstance(other, Kept):  # the zero with which a sum starts
+    def __add__(self, other: "KeptSamples | float") -> "KeptSamples":
+        if not isinstance(other, KeptSamples):  # the zero with which a sum starts
             return self
-        return Kept(self.sums + other.sums, self.pairs + other.pairs)
+        return KeptSamples(self.sums + other.sums, self.pairs + other.pairs)
 
     __radd__ = __add__
 
-    def __sub__(self, other: "Kept") -> "Kept":
+    def __sub__(self, other: "KeptSamples") -> "KeptSamples":
         """Return these statistics without those of `other`, which must be one of the terms that were added up."""
         removed_ids = set(map(id, other.pairs))
-        return Kept(self.sums - other.sums, [pair for pair in self.pairs if id(pair) not in removed_ids])
+        return KeptSamples(self.sums - other.sums, [pair for pair in self.pairs if id(pair) not in removed_ids])
 
-    def cpu(self) -> "Kept":
+    def cpu(self) -> "KeptSamples":
         return self
 
     double = cpu  # both return the statistics unchanged
@@ -68,7 +68,7 @@ class Measure:
 
     @torch.no_grad()
     def statistics(self, loss: float, count: int, prediction: Any, target: Any) -> Any:
-        """Return a batch's statistics, given its mean `loss`: a tensor if the states add up, or else a `Kept`."""
+        """Return a batch's statistics, given its mean `loss`: a tensor if the states add up, or else `KeptSamples`."""
         sums = as_statistics(loss * count if count else 0.0, count)
         pair = in_float32((prediction, target))
         if self.adds:
@@ -82,7 +82,7 @@ class Measure:
             self.adds = [state.shape for state in states] == [state.shape for state in self.empty_states.values()]
             if self.adds:
                 return torch.cat([sums, *(state.flatten() for state in states)])
-        return Kept(sums, [map_tensors(lambda _, x: x.to("cpu", copy=True), pair)] if count else [])
+        return KeptSamples(sums, [map_tensors(lambda _, x: x.to("cpu", copy=True), pair)] if count else [])
 
     def _update(self, prediction: Any, target: Any) -> None:
         try:
@@ -92,9 +92,9 @@ class Measure:
 
     def scores(self, statistics: Any) -> Figures:
         """Load the statistics into the metric, and return what it computes from them, with the loss and the count."""
-        scores = mean_loss(statistics.sums if isinstance(statistics, Kept) else statistics)
+        scores = mean_loss(statistics.sums if isinstance(statistics, KeptSamples) else statistics)
         self.metric.cpu().reset()
-        if isinstance(statistics, Kept):
+        if isinstance(statistics, KeptSamples):
             for pair in statistics.pairs:
                 self._update(*pair)
         else:

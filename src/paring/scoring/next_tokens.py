@@ -18,7 +18,7 @@ DIVERGENCE = Metric("divergence", higher_is_better=False, points=1.0)
 
 
 @dataclass
-class Scored:
+class ScoredWindow:
     """Holds the results of one window that has been scored already, each summed over the window's positions.
 
     It is passed as the model's output in place of the logits, which are either too many to keep, or stay inside a
@@ -36,15 +36,15 @@ class Scored:
     vocabulary_size: int
 
 
-def scored_windows(statistics: Tensor, comparisons: Tensor | None, vocabulary_size: int) -> list[Scored]:
-    """Return a `Scored` for each window, from its row of `statistics` and its row of `comparisons`.
+def scored_windows(statistics: Tensor, comparisons: Tensor | None, vocabulary_size: int) -> list[ScoredWindow]:
+    """Return a `ScoredWindow` for each window, from its row of `statistics` and its row of `comparisons`.
 
     Both are [windows, 3]. The reference model's own windows have no `comparisons`, and a divergence of zero.
     """
     if comparisons is None:
-        return [Scored([*window_sums, 0.0], None, vocabulary_size) for window_sums in statistics.tolist()]
+        return [ScoredWindow([*window_sums, 0.0], None, vocabulary_size) for window_sums in statistics.tolist()]
     return [
-        Scored([*window_sums, divergence], [same, divergence, count], vocabulary_size)
+        ScoredWindow([*window_sums, divergence], [same, divergence, count], vocabulary_size)
         for window_sums, (same, divergence, count) in zip(statistics.tolist(), comparisons.tolist(), strict=True)
     ]
 
@@ -63,16 +63,16 @@ class NextTokenScorer(ClassScorer):
         require_logits(output, "batch", "length", "tokens")
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
-        if isinstance(output, Scored):
+        if isinstance(output, ScoredWindow):
             return as_statistics(*output.statistics)
         return super().statistics(output, target)
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        """Compare the logits with the reference's, or return the comparison that a `Scored` window already holds.
+        """Compare the logits with the reference's, or return the comparison that a `ScoredWindow` window already holds.
 
         A window of the reference model itself holds none. It agrees at every position, with no divergence.
         """
-        if isinstance(output, Scored):
+        if isinstance(output, ScoredWindow):
             _, _, positions, _ = output.statistics
             sums = output.comparison or [positions, 0.0, positions]
             return as_statistics(*sums)
@@ -82,12 +82,12 @@ class NextTokenScorer(ClassScorer):
         """Return the perplexity, the loss and the count, and the divergence if the statistics have one."""
         scores = super().scores(statistics[:3])
         del scores["accuracy"]
-        if len(statistics) > 3:  # `Scored` windows add a fourth sum, the divergence
+        if len(statistics) > 3:  # `ScoredWindow` windows add a fourth sum, the divergence
             scores["divergence"] = max(float(statistics[3]) / scores["count"], 0.0)
         return {"perplexity": math.exp(min(scores["loss"], _WORST_LOSS)), **scores}
 
     def skill(self, outputs: Outputs, targets: SplitTargets) -> float:
         """Return 1 minus the ratio of the model's loss to the loss of guessing every token with equal probability."""
         first = next(iter(outputs))
-        vocabulary_size = first.vocabulary_size if isinstance(first, Scored) else logits_of(first).shape[-1]
+        vocabulary_size = first.vocabulary_size if isinstance(first, ScoredWindow) else logits_of(first).shape[-1]
         return 1 - evaluate(self, outputs, targets)["loss"] / math.log(vocabulary_size)

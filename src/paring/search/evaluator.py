@@ -10,10 +10,10 @@ from paring.records.summaries import Figures
 from paring.reports.terminal import Bars
 from paring.run.shipping.files import dense_artifact, graphs_of
 from paring.run.shipping.scores import split_of, targets_of
-from paring.run.start import opened
+from paring.run.start import open_run
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
-from paring.run.stored import unpacked
+from paring.run.stored import stored_dense_model
 from paring.run.workload import Source
 from paring.scoring.pairs import paired_drop
 from paring.scoring.scorer import evaluate
@@ -30,12 +30,12 @@ class Evaluator:
     def __init__(self, record: Record, folder: RunFolder, source: Source) -> None:
         # This is Paring's part of that trial's checkpoint. Without one, the dense model is the pretrained one.
         section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
-        self.run = run = opened(record, folder, Bars(enabled=False), source, section)
+        self.run = run = open_run(record, folder, Bars(enabled=False), source, section)
         run.data.require_labels("val", work="a search", advice="give a val folder with labels, or set task=fidelity")
         self.scorer = run.scorer()
         self.split = split_of(run, "val")
         self.targets = targets_of(run.data, "val")
-        self.model = run.build(pretrained=True) if section is None else unpacked(run.build, section["dense"])
+        self.model = run.build(pretrained=True) if section is None else stored_dense_model(run.build, section["dense"])
         self.batch = run.sample(self.model, run.config.export.latency_batch)
         # `self.dense` is the dense model's exported file.
         if not run.target.holds_graph:  # a language model, whose dense file is exported into the cache

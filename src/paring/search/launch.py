@@ -15,7 +15,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from paring import migrations
-from paring.config.plugins import needs_whole_model, target_of, task_of
+from paring.config.plugins import target_of, task_of, whole_model_cause
 from paring.config.schema import Config
 from paring.config.validation import require_files
 from paring.config.words import key_of, path_override, without
@@ -81,7 +81,7 @@ def _extra_methods(config: Config, fixed: set[str]) -> list[str]:
 
 def _require_searchable(config: Config) -> None:
     """Refuse a config that a search cannot work with."""
-    cause = needs_whole_model(config)  # the setting that rules out compressing block by block, if any
+    cause = whole_model_cause(config)  # the setting that rules out compressing block by block, if any
     if task_of(config).by_blocks and cause:  # `by_blocks` marks a language model
         raise ParingError(f"a search compresses a language model in one shot, so it cannot take {cause}")
     if config.start is not None:

@@ -68,7 +68,7 @@ def _run_in_this_process(job: Job, source: Source) -> Outcome:
             streams.enter_context(redirect_stdout(log))
             streams.enter_context(redirect_stderr(log))
         try:
-            run_job(job.record, job.folder, in_sweep=True, trial=job.limits, source=source)
+            run_job(job.record, job.folder, finished_ok=True, trial=job.limits, source=source)
         except Exception as error:  # one trial's failure is not the search's
             cause = cause_of(error, job.record)  # the text that tells the user what went wrong
     return Outcome(cause, time.time() - began)

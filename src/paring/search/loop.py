@@ -20,7 +20,7 @@ from paring.errors import ParingError
 from paring.models.heads import keeps_head
 from paring.plugins.method import GROUPS
 from paring.records.metrics import metric_in
-from paring.records.searches import LATE, Trial, answer_of, best_of, lineage, measured, passes
+from paring.records.searches import TIME_RAN_OUT, Trial, best_of, cheapest_passing, lineage, measured, passes
 from paring.records.summaries import History
 from paring.reports.answers import MAY_BE_LEARNED, gains
 from paring.reports.labels import short_label
@@ -216,7 +216,7 @@ class Loop:
             history = self._score(trial, job.folder)
         except Exception as error:  # a runtime that refuses the file may raise an error of any class
             SIGNALS.check()  # if a signal has come, this raises `Interrupted`, and the trial does not count as failed
-            if outcome.error == LATE:  # the error of a job that was stopped at its deadline
+            if outcome.error == TIME_RAN_OUT:  # the error of a job that was stopped at its deadline
                 trial["stopped"] = "late"
             elif outcome.error is not None and (job.folder / STOP).exists():  # the trial stopped itself, and wrote why
                 trial.update(cast(Trial, read_mapping(job.folder / STOP)))
@@ -248,7 +248,7 @@ class Loop:
     def _progress_prefix(self) -> str:
         """Return the start of a line of progress, with the time that is left and the best trial that passes."""
         minutes, seconds = divmod(max(round(self.log.seconds_left), 0), 60)
-        best = answer_of(self.search)
+        best = cheapest_passing(self.search)
         answer = "no answer yet" if best is None else f"best so far: {best['label']}, {gains(best['validation'])}"
         return f"[{minutes}:{seconds:02} left; {answer}]"
 

@@ -18,7 +18,7 @@ from operator import attrgetter
 from typing import Any
 
 from paring.records.metrics import metric_in
-from paring.records.searches import COSTS, Search, Trial, answer_of, best_of, measured, passes
+from paring.records.searches import COSTS, Search, Trial, best_of, cheapest_passing, measured, passes
 from paring.search.candidates import Candidate, candidates
 from paring.search.recipes import SAMPLES, Recipe, Space, recipe_in
 from paring.search.schedule import Clock
@@ -60,10 +60,9 @@ class Proposer:
     `space` says which settings may vary, and each of `methods`, as `group=kind`, gets one extra trial. `self.facts` is
     what the survey has measured, and `self.bits` the bits of a weight in recipes that do not lower it (None for float).
 
-    `space.sets_length` says that the search, and not the user, chooses how long a trial trains. `space.carries` says
-    that a trial may continue an earlier one.
+    `space.sets_length` says that the search, and not the user, chooses how long a trial trains.
 
-    If quantization alone has lost accuracy in the first trial, creating a proposer also sets `space.careful`, which
+    If quantization alone has lost accuracy in the first trial, creating a proposer also sets `space.uses_qat`, which
     turns on quantization-aware training.
     """
 
@@ -98,9 +97,9 @@ class Proposer:
             self.rounding_drop = safe["validation"]["drop"]
         if chooses_rounding and rounding_pays:
             has_lost = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
-            space.careful = has_lost and not self.rounding_drop
+            space.uses_qat = has_lost and not self.rounding_drop
         cuts = [trial for trial in measured(search) if trial["origin"] != "safe" and not recipe_in(trial).method]
-        self.parents = cuts if space.carries else []  # the trials that a new one may continue
+        self.parents = cuts if space.may_continue_trials else []  # the trials that a new one may continue
         self.candidates = candidates(self.facts, space.goal, self.bits)
         # A recipe's shape is how it compresses the model, without the settings of its training.
         self.by_shape = {candidate.recipe.shape: candidate for candidate in self.candidates}
@@ -138,7 +137,7 @@ class Proposer:
 
     def _cheaper_than_best(self) -> list[Candidate]:
         """Return the candidates that would be a clear gain over the best trial that passes."""
-        best = answer_of(self.search)
+        best = cheapest_passing(self.search)
         if best is None:
             return self.candidates
         return [

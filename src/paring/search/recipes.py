@@ -137,7 +137,7 @@ class Space:
 
     It is empty before the survey.
     """
-    careful: bool = False
+    uses_qat: bool = False
     """Whether trials use quantization-aware training, because quantizing without it has lowered the score too much."""
 
     def varies(self, group: str) -> bool:
@@ -164,7 +164,7 @@ class Space:
         return self.sets_length and all(self.config[group]["kind"] in _KINDS_WITHOUT_TRAINING for group in GROUPS)
 
     @property
-    def carries(self) -> bool:
+    def may_continue_trials(self) -> bool:
         """Whether a trial may start from the result of another one.
 
         It may not if the user has chosen to resize or shrink the model, since each trial would then do that once more.
@@ -221,7 +221,7 @@ class Space:
         if recipe.bits is None:
             return {}
         if recipe.bits >= 7:  # the width is left at its default, which is 7 bits
-            return {"quant": "qat" if trains and self.careful else "ptq"}
+            return {"quant": "qat" if trains and self.uses_qat else "ptq"}
         # Below 7 bits, the first and the last layer keep 7; see `ENDS`.
         ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
         return {"quant": "lsq" if trains else "ptq", "quant.weight_bits": recipe.bits, "quant.overrides": ends}

@@ -35,7 +35,7 @@ from paring.layers.pruners import prune_magnitude
 from paring.layers.watching import output_shapes
 from paring.methods.blocks.callback import prune_blocks, residual_blocks
 from paring.methods.channels.planner import ChannelPlanner
-from paring.methods.kd.features import with_last_map
+from paring.methods.kd.features import output_and_last_map
 from paring.methods.resize.callback import resize_input
 from paring.run.context import RunContext
 from paring.scoring.scorer import evaluate
@@ -345,7 +345,7 @@ def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
     surveyor = _Survey(run, dense, space)
     forward_began = time.perf_counter()
     with evaluating(dense):
-        output, last_map = with_last_map(dense, surveyor.judged_batches[0])
+        output, last_map = output_and_last_map(dense, surveyor.judged_batches[0])
     facts: PlainData = {
         "forward_seconds": time.perf_counter() - forward_began,
         **_training_settings(run, dense, space),

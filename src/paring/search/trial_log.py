@@ -66,7 +66,9 @@ class TrialLog:
         earlier = Record.from_stored(search["record"])
         goal = record.config.search.goal
         changed = differences(earlier.config_comparable_to(record), record.config) + record.changed_files(earlier)
-        changed += record.changed_unseen(earlier)  # the user's code, and values that are stored only as digests
+        changed += record.changed_code_or_secrets(
+            earlier
+        )  # the user's code, and values that are stored only as digests
         if search["goal"] != goal:
             changed.append(f"  search.goal: {search['goal']} -> {goal}")
         if changed and not search["trials"] and not self.dense.checkpoint.exists():

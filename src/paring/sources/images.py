@@ -90,7 +90,7 @@ def starts_pretrained(config: Config) -> bool:
     return bool(config.model.pretrained) and config.weights is None
 
 
-def list_any_folder(config: Config) -> Listing | None:
+def try_list_folder(config: Config) -> Listing | None:
     """List a folder of classes, or of images without labels.
 
     Return None if it is neither. Loading the data then raises an error that says why.
@@ -112,7 +112,7 @@ def form_of_folder(config: Config) -> LabelForm:
     """Return the form of the labels that a folder of images has."""
     if has_masks(Path(config.data.root)):
         return "mask"
-    listing = list_any_folder(config)
+    listing = try_list_folder(config)
     # An image without a label has a negative one in the listing.
     return "none" if listing and max(listing.labels, default=0) < 0 else "class"
 

@@ -54,7 +54,7 @@ def call_target(path: str, key: str, given: Mapping[str, Any], offered: Mapping[
     return _call(target, f"{key}={path}", **{**accepted, **given})
 
 
-class Rule:
+class KeywordFilter:
     """Wraps a function of the user's, so that it is passed only the keywords that it asks for.
 
     A call passes on its value, the fixed `arguments`, and each offered keyword for which the function has a parameter.

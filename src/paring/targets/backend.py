@@ -87,7 +87,7 @@ class Backend:
         return self.target.title
 
     @property
-    def is_run(self) -> bool:
+    def runs_in_own_runtime(self) -> bool:
         """Whether the target's own runtime runs the file on this machine."""
         return self.runs_in == self.target.title
 

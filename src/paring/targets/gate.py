@@ -63,7 +63,7 @@ class UncheckedFile:
 
 @dataclass
 class Gate:
-    """Checks a file against `model`, which is the model that the user evaluates. `passed` runs all the checks.
+    """Checks a file against `model`, which is the model that the user evaluates. `checked_file` runs all the checks.
 
     `make_file` exports the model with the dynamic axes that `axes` has at that moment. The gate calls it again after
     making an axis static. With `half`, the file computes in 16 bits.
@@ -245,7 +245,7 @@ class Gate:
         self._mend(lambda file: self._fault(file, batches) is None)
         return self._fault(self.candidate.file, batches)
 
-    def passed(self) -> tuple[UncheckedFile, Figures]:
+    def checked_file(self) -> tuple[UncheckedFile, Figures]:
         """Make the file and run every check. Return the file that passed and its figures, or raise."""
         self.candidate = self.make_file()
         if BATCH not in self.axes.sizes():

@@ -92,7 +92,7 @@ Graphs = Mapping[str, Graph]
 """A model's graphs by their names. Most models have one, which is called `model`."""
 
 
-def with_names(graphs: Graphs) -> Graphs:
+def list_graphs_in_metadata(graphs: Graphs) -> Graphs:
     """Return the graphs. Unless there is just `model`, each one's metadata now lists the names of all."""
     if list(graphs) != ["model"]:
         for graph in graphs.values():

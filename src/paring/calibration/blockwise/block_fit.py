@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.layer_fits import LayerStats, Pruning, Rounding
+from paring.calibration.blockwise.layer_fits import LayerRounding, LayerStats, Pruning
 from paring.calibration.blockwise.tuning import Tunable, token_weights, tune
 from paring.calibration.blockwise.wiring import Wiring, watch, wiring_of
 from paring.calibration.blockwise.work import FitSettings, Outcome, Result, Work, dequantized
@@ -181,7 +181,7 @@ class BlockFit:
         if names and self.compressed_inputs:
             yield from self._expert_stats(fit)
 
-    def _fit(self, work: Work, methods: Mapping[str, Pruning | Rounding], fit: FitSettings) -> None:
+    def _fit(self, work: Work, methods: Mapping[str, Pruning | LayerRounding], fit: FitSettings) -> None:
         """Apply each layer's method, in the order in which the layers run."""
         for group, stats in self._groups_in_turn(methods, fit):
             for name in group:

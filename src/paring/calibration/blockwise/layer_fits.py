@@ -145,7 +145,7 @@ class Pruning:
 
 
 @dataclass(frozen=True)
-class Rounding:
+class LayerRounding:
     """How one layer is rounded."""
 
     form: Format  # the number format, in which each group of neighbouring inputs has a scale

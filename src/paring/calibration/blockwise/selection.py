@@ -3,7 +3,7 @@
 from torch import nn
 
 from paring.config.schema import PluginConfig, SensitivityConfig
-from paring.graph.blocks import weight_of
+from paring.graph.blocks import is_exempt, weight_of
 from paring.graph.trees import NamedTensors
 from paring.layers.coverage import EXCLUDED, OUTSIDE
 from paring.layers.recipe import note_skipped, recipe_of
@@ -19,17 +19,13 @@ def candidates(model: nn.Module) -> NamedTensors:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)}
     # The recipe calls a layer "exposed" if code outside its own forward reads its weight. Here none counts as such.
     recipe_of(model)["layers"] = {name: {"exposed": False} for name in layers}
-    # The attribute `left_alone` has three states:
-    #   absent  The layer is a candidate.
-    #   True    It is no candidate, since it lies outside the transformer blocks, and it is noted as skipped.
-    #   False   It is no candidate, and is not noted. The target llama.cpp sets this, as for a tied head.
     for name, layer in layers.items():
-        if getattr(layer, "left_alone", False):
+        if is_exempt(layer) and not hasattr(layer, "exemption_needs_no_note"):
             note_skipped(model, name, "all", OUTSIDE)
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 and name.removesuffix(".weight") not in layers:
             note_skipped(model, name, "all", "it is not the weight of a linear layer")
-    return {name: weight_of(layer) for name, layer in layers.items() if not hasattr(layer, "left_alone")}
+    return {name: weight_of(layer) for name, layer in layers.items() if not is_exempt(layer)}
 
 
 def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.layer_fits import DAMPING, Pruning, Rounding
+from paring.calibration.blockwise.layer_fits import DAMPING, LayerRounding, Pruning
 from paring.formats.coded import Coded
 from paring.formats.nm import Pattern
 from paring.formats.unstructured import has_pruned_zeros
@@ -73,7 +73,7 @@ class Work:
     """What to do to some layers, by their names."""
 
     prunings: dict[str, Pruning] = field(default_factory=dict)
-    roundings: dict[str, Rounding] = field(default_factory=dict)
+    roundings: dict[str, LayerRounding] = field(default_factory=dict)
     pruning_fit: FitSettings = FitSettings()
     rounding_fit: FitSettings = FitSettings()
     keep_zeros: bool = True  # whether zeros from an earlier pruning stay zero

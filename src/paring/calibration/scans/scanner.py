@@ -24,7 +24,7 @@ from paring.calibration.scans.tables import weights_hash
 from paring.calibration.scans.threads import across_threads
 from paring.errors import ParingError
 from paring.graph.calls import copy_of, device_of, widened
-from paring.graph.inputs import Inputs, few
+from paring.graph.inputs import Inputs, first_two_samples
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.graph.trees import on_device, tensor_list
@@ -141,7 +141,7 @@ class Scanner:
         self.task = task or ClassScorer()
 
         first_inputs, labels, *_ = batches[0]
-        example = few(first_inputs)  # two samples, if the batch can be divided
+        example = first_two_samples(first_inputs)  # two samples, if the batch can be divided
         float_copy = widened(copy_of(model))  # in float32, if the model is in 16 bits
         self.names = list(prunable_layers(float_copy, exclude=exclude, example_input=example))
         self.model = folded_copy(float_copy, example)

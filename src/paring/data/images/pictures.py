@@ -52,7 +52,7 @@ def picture_of(prediction: Tensor, source: str) -> Image.Image:
     return picture.resize(image_size(source)[::-1])
 
 
-def visible(x: Tensor) -> Image.Image:
+def input_as_image(x: Tensor) -> Image.Image:
     """Return a model's input as an image, in which its least value is black and its greatest is white."""
     return _from_channels(255 * (x - x.min()) / (x.max() - x.min()).clamp_min(1e-12))
 
@@ -63,7 +63,7 @@ def sheet_of(images: Tensor, masks: Sequence[Tensor]) -> Image.Image:
     `masks` has three batches: the true masks, the dense model's, and the exported model's.
     """
     chosen = torch.linspace(0, len(images) - 1, min(_SHOWN, len(images))).long()  # evenly spaced over the batch
-    rows = {"image": map(visible, images[chosen])}
+    rows = {"image": map(input_as_image, images[chosen])}
     for name, batch in zip(("true", "dense", "exported"), masks, strict=True):
         rows[name] = map(mask_image, batch[chosen])
     step = _SIDE + _GAP  # from one picture's edge to the next one's

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from paring.errors import NEVER_THE_MODELS
+from paring.errors import NOT_FORWARD_ERRORS
 from paring.graph.branches import other_paths
 from paring.graph.calls import placed, training_without_statistics
 from paring.graph.channels.attention import has_plain_heads
@@ -269,7 +269,7 @@ class _Flow(TorchDispatchMode):
         finished = set(self.ran)
         try:
             self.run(example, path)
-        except NEVER_THE_MODELS:
+        except NOT_FORWARD_ERRORS:
             raise
         except Exception as error:  # the forward is the user's code
             self.ran -= {module for _, module in self.running} - finished  # the error has left these unfinished

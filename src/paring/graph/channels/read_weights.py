@@ -35,7 +35,7 @@ class _Redirecting(NestingMode):
         return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
 
 
-def read_layers(model: nn.Module) -> dict[str, nn.Module]:
+def exposed_linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Return the `exposed` linear layers, whose weight other code reads, except for those in torch's own attention.
 
     Paring sets the attribute `exposed` when it prepares a layer for compression.
@@ -50,11 +50,11 @@ def read_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def reads_as_calls(model: nn.Module) -> Patch:
-    """Return a context in which `F.linear` with the weight of one of `read_layers` calls that layer.
+    """Return a context in which `F.linear` with the weight of one of `exposed_linear_layers` calls that layer.
 
     Hooks then see the layer's inputs and outputs. A layer whose weight is masked or rounded is not called, since
     `F.linear` then gets a new tensor and not the layer's parameter.
     """
-    layers = read_layers(model).values()
+    layers = exposed_linear_layers(model).values()
     # `around` enters the mode, and keeps count of which of the layers are running.
     return _Redirecting(layers).around(layers) if layers else nullcontext()

@@ -74,7 +74,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         table = table_for(scanner, probes, self.context, self.options.sensitivities, names, self._suffix)
         # A layer's curve gives the loss of score at each sparsity. The same divisor for all makes them count equally.
         scanned = budgets.curves_of(table, budgets.best_metric(table), divisors=dict.fromkeys(names, 1))
-        curves = budgets.extended(scanned)  # continues them beyond the highest sparsity that was scanned
+        curves = budgets.extrapolated(scanned)  # continues them beyond the highest sparsity that was scanned
 
         def counts_at(loss: float) -> Counts:
             """Return the largest cut at which no layer alone loses more than `loss`."""
@@ -84,7 +84,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
             )
 
         # This searches for the lowest loss whose cut is deep enough, and returns that cut.
-        return budgets.bisect(curves, counts_at, lambda counts: left(counts) <= share)
+        return budgets.mildest_sufficient_plan(curves, counts_at, lambda counts: left(counts) <= share)
 
     def _planned(self, planner: ChannelPlanner) -> tuple[Counts, Figures]:
         """Return the cut that meets the goal, and the figures that were measured on the way."""

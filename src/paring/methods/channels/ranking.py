@@ -21,7 +21,7 @@ from paring.calibration.channel_damage import Order, order_by_damage
 from paring.errors import ParingError, require_choice
 from paring.graph.channels.edits import PlainCuts, width_of
 from paring.graph.channels.groups import ChannelGroup, channel_groups, cuts_for, scrambled
-from paring.graph.channels.read_weights import read_layers
+from paring.graph.channels.read_weights import exposed_linear_layers
 from paring.graph.channels.ties import FIXED_WIDTH
 from paring.graph.channels.trials import verdicts
 from paring.graph.inputs import Inputs
@@ -104,7 +104,7 @@ class RankedGroups:
 
         all_groups = channel_groups(model, self.example)
         # Of the layers whose weight a parent module reads directly, these have a mask.
-        masked = {name for name in read_layers(model) if self.layers[name].live_mask is not None}
+        masked = {name for name in exposed_linear_layers(model) if self.layers[name].live_mask is not None}
         candidates = []
         for group in all_groups:
             if excluded_producers := excluded.intersection(group.producers):

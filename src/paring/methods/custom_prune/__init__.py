@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from paring.callbacks.options import Keywords, Windowed, ranking_needs
+from paring.callbacks.options import Keywords, Scheduled, ranking_needs
 from paring.plugins.method import Method
 from paring.plugins.options import option
 from paring.plugins.registry import register
 
 
-# `Windowed` has the options that say when in the training the masks are updated.
-class CustomPruneOptions(Windowed):
+# `Scheduled` has the options that say when in the training the masks are updated.
+class CustomPruneOptions(Scheduled):
     # With `keyword=Any`, a caller in Python may pass the object itself.
     target: str = option(
         doc="The import path of a function that returns a weight's mask, or of a `CompressionCallback`", keyword=Any

@@ -9,7 +9,7 @@ from paring.errors import ParingError, warn
 from paring.layers.masks import set_mask
 from paring.layers.scores import rule_results
 from paring.methods.custom_prune import CustomPruneOptions
-from paring.system.user_code import Rule
+from paring.system.user_code import KeywordFilter
 
 
 class CustomPruning(ScheduledPruning[CustomPruneOptions]):
@@ -31,9 +31,9 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
     positional = ("target",)  # the option that may be passed without a keyword
 
     @cached_property
-    def rule(self) -> Rule:
+    def rule(self) -> KeywordFilter:
         """The user's function with its arguments. Messages refer to it by its key in the config."""
-        return Rule(self.options.target, "prune._target_", self.options.arguments)
+        return KeywordFilter(self.options.target, "prune._target_", self.options.arguments)
 
     @property
     def reaches_target_at_once(self) -> bool:

@@ -12,7 +12,7 @@ from paring.layers.adoption import make_compressible
 from paring.layers.recipe import note_skipped
 from paring.layers.scores import rule_results
 from paring.methods.custom_quant import CustomQuantOptions
-from paring.system.user_code import Rule
+from paring.system.user_code import KeywordFilter
 
 
 class CustomQuantization(LateQuantization[CustomQuantOptions]):
@@ -32,9 +32,9 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
     positional = ("target",)  # the option that may be passed without a keyword
 
     @cached_property
-    def rule(self) -> Rule:
+    def rule(self) -> KeywordFilter:
         """The user's function, checked. `rule.first` is the name of its first parameter."""
-        rule = Rule(self.options.target, "quant._target_", self.options.arguments)
+        rule = KeywordFilter(self.options.target, "quant._target_", self.options.arguments)
         if rule.first not in ("values", "levels"):
             raise ParingError(f"{rule} must call its first parameter `values`, to give ranges, or `levels`, to round")
         if rule.first == "levels" and self.options.format != "int":

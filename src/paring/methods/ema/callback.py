@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from paring.callbacks.base import CompressionCallback, SavedState
 from paring.callbacks.order import Stage
 from paring.graph.trees import NamedTensors
-from paring.layers.sync import averaged_tensors, blend, warmed_up
+from paring.layers.sync import averaged_tensors, blend, decay_with_warmup
 from paring.methods.ema import EmaOptions
 
 
@@ -40,8 +40,7 @@ class EMA(CompressionCallback[EmaOptions]):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step > self.step:  # with gradient accumulation, not every batch ends in a step
-            # `warmed_up` lowers the decay in the first steps, so that the average soon forgets where it started.
-            decay = warmed_up(self.options.decay, self.step) if self.options.warmup else self.options.decay
+            decay = decay_with_warmup(self.options.decay, self.step) if self.options.warmup else self.options.decay
             blend(self.tensors, self.average, decay)  # average = decay * average + (1 - decay) * tensors
             self.step = trainer.global_step
 

@@ -21,9 +21,9 @@ from paring.layers.adoption import make_compressible
 from paring.layers.checkpoints import load_strictly
 from paring.layers.macs import layer_macs
 from paring.layers.plain import folded_copy
-from paring.layers.sync import sync_weights_to, warmed_up
+from paring.layers.sync import decay_with_warmup, sync_weights_to
 from paring.methods.kd import KdOptions
-from paring.methods.kd.features import LastMapRecorder, feature_loss, matching_channels, with_last_map
+from paring.methods.kd.features import LastMapRecorder, feature_loss, matching_channels, output_and_last_map
 from paring.methods.kd.teachers import IntegerTeacher, run_teacher
 from paring.scoring.logits import as_logits, as_rows, logits_of, usual_class_axis
 from paring.system.seeding import kept_generators, seed_everything
@@ -116,8 +116,8 @@ class Distillation(CompressionCallback[KdOptions]):
     def _shared_channels(self, teacher: nn.Module) -> Tensor:
         """Match the channels of the model's last feature map, which it pools at the end, with the teacher's."""
         with evaluating(self.model):
-            _, student_map = with_last_map(self.model, self.context.inputs[0])
-            _, teacher_map = with_last_map(teacher, self.context.inputs[0])
+            _, student_map = output_and_last_map(self.model, self.context.inputs[0])
+            _, teacher_map = output_and_last_map(teacher, self.context.inputs[0])
         if student_map is None or teacher_map is None:
             raise ParingError("distill.features needs a model and a teacher that end by pooling a feature map")
         pairs = matching_channels(student_map, teacher_map)
@@ -170,8 +170,8 @@ class Distillation(CompressionCallback[KdOptions]):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._stop_watching()
         if self.source == "ema" and trainer.global_step > self.step:
-            # This moves the teacher towards the model. `warmed_up` lowers the decay in the first steps.
-            sync_weights_to(self.model, self.kept, warmed_up(self.options.decay, self.step))
+            # This moves the teacher towards the model.
+            sync_weights_to(self.model, self.kept, decay_with_warmup(self.options.decay, self.step))
             self.step = trainer.global_step
 
     def loss(self, task_loss: Tensor, logits: Tensor, inputs: Inputs) -> Tensor:

@@ -72,7 +72,7 @@ class LastMapRecorder(TorchFunctionMode):
         ]
 
 
-def with_last_map(model: nn.Module, inputs: Inputs) -> OutputAndMap:
+def output_and_last_map(model: nn.Module, inputs: Inputs) -> OutputAndMap:
     """Return the model's output, and its last feature map if it has one."""
     with LastMapRecorder() as recorder:
         return call(model, inputs), recorder.last_map

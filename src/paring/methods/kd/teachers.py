@@ -21,7 +21,7 @@ from paring.graph.inputs import Inputs
 from paring.layers.folds import fold_bn
 from paring.layers.grids import quantize
 from paring.layers.recipe import recipe_of
-from paring.methods.kd.features import OutputAndMap, with_last_map
+from paring.methods.kd.features import OutputAndMap, output_and_last_map
 from paring.plugins.registry import TARGETS
 from paring.scoring.logits import logits_of
 from paring.targets.backend import backend_of
@@ -32,7 +32,7 @@ _TOLERATED_ERROR = 0.1  # the largest error of the logits, as a share of their s
 
 def run_teacher(teacher: nn.Module, inputs: Inputs, *, features: bool) -> OutputAndMap:
     """Return the teacher's output, and its last feature map if `features` asks for that."""
-    return with_last_map(teacher, inputs) if features else (call(teacher, inputs), None)
+    return output_and_last_map(teacher, inputs) if features else (call(teacher, inputs), None)
 
 
 class _TeacherOutputs(nn.Module):

@@ -7,7 +7,7 @@ to the model. `candidates` returns the weight of each layer that may be compress
 from typing import Any
 
 from paring import migrations
-from paring.calibration.blockwise.layer_fits import Rounding
+from paring.calibration.blockwise.layer_fits import LayerRounding
 from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.work import FitSettings, Work
 from paring.callbacks.block_plans import full_fit
@@ -104,6 +104,6 @@ def plan_rounding(config: Config, backend: WeightsBackend, work: Work, context: 
     for name, formats in formats_by_layer.items():
         # A layer gets the format that the budget has planned for it, or else the widest.
         chosen = next((form for form in formats if form.title == planned.get(name)), formats[-1])
-        work.roundings[name] = Rounding(chosen, rule, searches_ranges)
+        work.roundings[name] = LayerRounding(chosen, rule, searches_ranges)
     # Only "sequential" refits the layers as the config's `blocks` section says. The other rules take the defaults.
     work.rounding_fit = full_fit(config.blocks) if rule == "sequential" else FitSettings()

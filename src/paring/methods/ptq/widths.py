@@ -45,9 +45,9 @@ def plan_within_budget(
     ]
     allowed = config.quant.size_budget
     if allowed <= 1:  # a share of the dense file, where a larger value is a number of bytes
-        # `bytes_besides` is the file's size without the weights of some layers, and without some whole blocks.
-        allowed *= backend.bytes_besides({}, ())  # with no layers and no blocks left out, this is the whole dense file
-    other_bytes = backend.bytes_besides(formats_by_layer, work.removed)
+        # `bytes_without` is the file's size without the weights of some layers, and without some whole blocks.
+        allowed *= backend.bytes_without({}, ())  # with no layers and no blocks left out, this is the whole dense file
+    other_bytes = backend.bytes_without(formats_by_layer, work.removed)
     smallest = other_bytes + sum(min(map(size, group)) for group in groups)
     if smallest > allowed:
         raise ParingError(
@@ -75,5 +75,5 @@ def plan_within_budget(
         "layers": bits,
         "formats": {name: form.title for name, form in chosen_formats.items()},
         # The mean number of bits, with each layer counting by its size.
-        "overall": budgets.overall(bits, {name: weight.numel() for name, weight in weights.items()}),
+        "overall": budgets.weighted_mean(bits, {name: weight.numel() for name, weight in weights.items()}),
     }

@@ -16,7 +16,7 @@ from paring.callbacks.lengths import total_steps
 from paring.callbacks.restarts import RestartingPruning
 from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import CompressedLayer
-from paring.layers.masks import kept_by, set_mask
+from paring.layers.masks import keepable_weights, set_mask
 from paring.methods.rigl import RiglOptions
 
 
@@ -75,9 +75,8 @@ class RigL(RestartingPruning[RiglOptions]):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
         for layer in self.moving:
-            # `kept_by` gives the weights that no earlier pruning has removed. It must be called first, since it gives
-            # the layer's current mask instead once `straight_through` is off.
-            allowed = kept_by(layer)
+            # This must come first: once `straight_through` is off, it gives only the current mask.
+            allowed = keepable_weights(layer)
             layer.straight_through = False
             share = self.options.drop * (1 + math.cos(math.pi * trainer.global_step / self.end_step)) / 2
             _drop_and_grow(layer, share, allowed, optimizer)

@@ -92,7 +92,7 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
         plan = {
             "unit": "sparsity",
             "layers": ratios,
-            "overall": budgets.overall(ratios, sizes),
+            "overall": budgets.weighted_mean(ratios, sizes),
             "metric": loss_name,  # the loss by which the layers were compared
             "baseline": scanner.baseline[metric.name],
             metric.name: _score_at(scanner, ratios),

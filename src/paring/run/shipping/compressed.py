@@ -12,7 +12,7 @@ from paring.layers.checkpoints import Checkpoint
 from paring.records.summaries import History
 from paring.run.context import RunContext
 from paring.run.shipping.files import dense_artifact
-from paring.run.stored import compressed_model, unpacked
+from paring.run.stored import compressed_model, stored_dense_model
 from paring.system.files import PlainData
 from paring.targets.artifact import Artifact
 
@@ -55,8 +55,7 @@ class Compressed:
         return cls(
             run,
             compressed_model(run.build, checkpoint).eval(),
-            # `unpacked` builds the dense model from the weights that the checkpoint holds for it.
-            load_dense=partial(unpacked, run.build, checkpoint["paring"]["dense"]),
+            load_dense=partial(stored_dense_model, run.build, checkpoint["paring"]["dense"]),
             steps=checkpoint["global_step"],
             train_seconds=monitor["seconds"],
             one_off_seconds=checkpoint["paring"].get("seconds", 0.0),

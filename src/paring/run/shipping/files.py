@@ -26,11 +26,11 @@ from paring.records.summaries import Figures
 from paring.run.baseline import model_identity
 from paring.run.context import RunContext
 from paring.run.storage.code_identity import code_of
-from paring.run.stored import unpacked
+from paring.run.stored import stored_dense_model
 from paring.system.manifest import Manifest
 from paring.system.seeding import kept_generators
 from paring.targets.artifact import Artifact
-from paring.targets.graphs import ExportOptions, Graphs, with_names
+from paring.targets.graphs import ExportOptions, Graphs, list_graphs_in_metadata
 
 _BUDGET_WIDTHS = 7  # the number of bit widths that a size budget chooses among
 _CHECKED_SAMPLES = 128  # a file must agree with its model on so many validation samples
@@ -72,7 +72,7 @@ def graphs_of(run: RunContext, model: nn.Module, samples: int = _CHECKED_SAMPLES
     The run's task decides which graphs there are. Usually there is one, called "model". Otherwise, the metadata of each
     file lists the names of all. Each file will be checked on so many validation `samples`.
     """
-    return with_names(run.handler.graphs(run.config, run.data, model, _export_options(run, samples)))
+    return list_graphs_in_metadata(run.handler.graphs(run.config, run.data, model, _export_options(run, samples)))
 
 
 def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:
@@ -177,11 +177,11 @@ def bytes_for_weights(
     """Return how many bytes a size `budget` leaves for the weights of `layers`, after all else in the file.
 
     `one_byte_model` is a version of the model in which each of those weights takes one byte. It is exported to find the
-    size of the rest. `saved_dense` is the dense model as a checkpoint stores it, and `unpacked` builds the model from
-    that. Despite their names, neither `PackedModel` nor `unpacked` has to do with a packed file.
+    size of the rest. `saved_dense` is the dense model as a checkpoint stores it. Despite its name, a `PackedModel` has
+    nothing to do with a packed file.
     """
     with kept_generators():  # building the dense model must not change the random numbers that are drawn next
-        dense_model = unpacked(run.build, saved_dense)
+        dense_model = stored_dense_model(run.build, saved_dense)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the final export will give the same warnings
         size = run.backend.write(graphs_of(run, one_byte_model, samples=0), Path(folder)).size

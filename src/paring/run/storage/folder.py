@@ -108,7 +108,7 @@ def changes(earlier: Record, record: Record) -> list[str]:
         changed.append(f"  command: {earlier.command} -> {record.command}")
     if not record.config.resume:
         # "Unseen" is what a stored config does not show: the user's code, and redacted values.
-        changed += record.changed_files(earlier) + record.changed_unseen(earlier)
+        changed += record.changed_files(earlier) + record.changed_code_or_secrets(earlier)
     return changed
 
 

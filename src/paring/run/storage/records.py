@@ -166,7 +166,7 @@ class Record:
         except ParingError:  # it has a method that is not registered here, so the two differ in any case
             return self.config
 
-    def changed_unseen(self, earlier: "Record") -> list[str]:
+    def changed_code_or_secrets(self, earlier: "Record") -> list[str]:
         """Return a line for each module of the user's, and each redacted value, that has changed since `earlier`.
 
         With `accept_changes`, warn of them instead and return no line.

@@ -56,7 +56,7 @@ def _process_group(record: Record, shard: Shard, threads: int, **rendezvous: Any
             torch.distributed.destroy_process_group()
 
 
-def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[Shard]:
+def join_own_ranks(record: Record, rank: int, meeting: Path) -> AbstractContextManager[Shard]:
     """Return a context that joins the other ranks which Paring has started on this machine.
 
     They meet through a file in the folder `meeting`, so parallel jobs cannot clash over a port.
@@ -70,7 +70,7 @@ def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[S
 
 
 @contextmanager
-def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard]:
+def join_launched_ranks(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard]:
     """Join the ranks that torchrun or srun has started.
 
     Rank 0 sends its `checkpoint` to the others, which write it to their own path, so they need no shared file system.
@@ -121,7 +121,7 @@ def ranks(record: Record, folder: Path) -> Iterator[Shard]:
                 if any(child.poll() is not None for child in children):
                     raise ParingError("another rank failed to start; its message is above")
                 time.sleep(0.05)
-            with joined(record, 0, Path(meeting)) as shard:
+            with join_own_ranks(record, 0, Path(meeting)) as shard:
                 yield shard
         except RuntimeError as error:
             # If another rank's failure caused this error, that rank may need a moment to exit.

@@ -98,7 +98,7 @@ class CudaBackend(Backend):
         return "plain operators on a CPU" if gpu.why_no_gpu(self.format) else self.target.title
 
     def limitation(self) -> str | None:
-        if self.is_run:  # this machine has a GPU that can run the file
+        if self.runs_in_own_runtime:  # this machine has a GPU that can run the file
             return None
         return (
             f"For target=cuda, {gpu.why_no_gpu(self.format)}. So neither the kernels nor the file can be timed, no "
@@ -107,7 +107,7 @@ class CudaBackend(Backend):
         )
 
     def machine(self) -> str | None:
-        return torch.cuda.get_device_name() if self.is_run else None
+        return torch.cuda.get_device_name() if self.runs_in_own_runtime else None
 
     def _unchecked_file(self, source: Source, deployment: Deployment, extra_metadata: PlainData) -> UncheckedFile:
         """Capture the deployment's model with its chosen kernels, and return the file for the gate to check."""
@@ -158,15 +158,17 @@ class CudaBackend(Backend):
             source = Source(graph)
             source.axes.example = on_device(source.axes.example, device)
             two_samples = source.two_samples()
-            batch = source.axes.resized(timed_sizes) if self.is_run else two_samples
+            batch = source.axes.resized(timed_sizes) if self.runs_in_own_runtime else two_samples
             deployment = Deployment(source.model.to(device), two_samples, batch, device)
             # Without a GPU nothing is timed, and each product gets the dense kernel of its number format.
-            times = kernel_times(deployment.products, deployment.rows, options.progress) if self.is_run else {}
+            times = (
+                kernel_times(deployment.products, deployment.rows, options.progress) if self.runs_in_own_runtime else {}
+            )
             for name, product in deployment.products.items():
                 deployment.use(name, fastest(times[name]) if times else product.dense_kernel())
             options.progress("Writing and checking the file", 0, 1)
             make_file = partial(self._unchecked_file, source, deployment, options.metadata)
-            checked, figures = Gate(source.model, source.axes, options, make_file, half=True).passed()
+            checked, figures = Gate(source.model, source.axes, options, make_file, half=True).checked_file()
         write_bytes(path, checked.content)
         options.progress("Writing and checking the file", 1, 1)
         if times and any(product.sparse for product in deployment.products.values()):
@@ -193,7 +195,7 @@ class CudaBackend(Backend):
         self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
     ) -> list[Timing] | None:
         """Compile each file once, for the shape of `batch`, and time its replays from a CUDA graph."""
-        if not self.is_run:
+        if not self.runs_in_own_runtime:
             return None
         if self.answer is not only_graph:  # the model's output takes more than one call of a single graph
             return super().time(artifacts, batch, threads=threads, seconds=seconds, progress=progress)

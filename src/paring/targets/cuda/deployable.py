@@ -24,7 +24,7 @@ from paring.graph.trees import NamedTensors, map_floats
 from paring.graph.weights import per_row, transposed_if_needed
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers
 from paring.layers.computed import source_of
-from paring.layers.grids import is_product
+from paring.layers.grids import is_matmul
 from paring.layers.masks import Layers
 from paring.layers.plain import folded_copy
 from paring.layers.recipe import child_path
@@ -71,7 +71,7 @@ def _products_of(layers: Layers) -> dict[str, Product]:
     """
     names = set()
     for name, layer in layers.items():
-        if is_product(layer) and (layer.live_mask is not None or layer.weight_quantizer is not None):
+        if is_matmul(layer) and (layer.live_mask is not None or layer.weight_quantizer is not None):
             if isinstance(layer, nn.MultiheadAttention):
                 names |= {name, child_path(name, "out_proj")}
             elif not layer.exposed:  # "exposed" means that another module reads its weight

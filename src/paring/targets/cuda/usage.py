@@ -1,6 +1,6 @@
 """What the terminal and the README say of a file for a GPU. Nothing here loads torch."""
 
-from paring.plugins.registry import was_run
+from paring.plugins.registry import measured_in_own_runtime
 from paring.records.summaries import Summary
 from paring.reports.templating import render
 
@@ -9,13 +9,20 @@ def cuda_call(summary: Summary, name: str) -> list[str]:
     """Return the lines of Python that run the file called `name` in the way that it is timed. They need torch alone."""
     file = summary["file"]
     inputs = [f"x{index or ''}" for index in range(len(file["inputs"]))]  # x, x1, x2 and so on
-    code = render(__package__, "call.py.jinja", file=file, path=repr(name), inputs=inputs, was_run=was_run(summary))
+    code = render(
+        __package__,
+        "call.py.jinja",
+        file=file,
+        path=repr(name),
+        inputs=inputs,
+        measured_in_own_runtime=measured_in_own_runtime(summary),
+    )
     return code.splitlines()
 
 
 def notes_on_timing(summary: Summary) -> list[str]:
     """Return the terminal's note on how the file was timed, or on why it was not."""
-    if was_run(summary):  # in the GPU's own runtime, and not in one that stands in for it
+    if measured_in_own_runtime(summary):  # in the GPU's own runtime, and not in one that stands in for it
         return ["The dense model is in bfloat16, and was compiled and timed in the same way."]
     return [f"Nothing was timed. The scores are from {summary['file']['measured_in']}."]
 

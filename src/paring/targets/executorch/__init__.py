@@ -6,7 +6,7 @@ consecutive weights in one row that share a scale.
 
 from collections.abc import Sequence
 
-from paring.config.plugins import widths_in
+from paring.config.plugins import bit_width_sections
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.plugins.registry import register
@@ -36,7 +36,7 @@ def _weight_bits(section: PlainData) -> int:
 def _check(config: Config) -> None:
     """Refuse the quantization settings that XNNPACK has no kernel for."""
     quant = config.quant
-    sections = widths_in(config)  # `quant` itself, and each of its overrides for single layers
+    sections = bit_width_sections(config)  # `quant` itself, and each of its overrides for single layers
     for section in sections:
         if _weight_bits(section) > 8:
             raise ParingError("ExecuTorch has no kernel for quant.weight_bits above 8; exclude such a layer instead")

@@ -190,7 +190,7 @@ def write_pte(graph: Graph, path: Path) -> Written:
         if options.samples and has_one_argument:
             # The gate runs the model on all the samples, which may be faster in the channels-last layout.
             faster_layout(source.model, example.args[0])
-        checked, figures = Gate(source.model, source.axes, options, writer.make_file).passed()
+        checked, figures = Gate(source.model, source.axes, options, writer.make_file).checked_file()
         if options.suppression is not None:
             checked = writer.make_detector_file(options.suppression)
     write_bytes(path, checked.content)

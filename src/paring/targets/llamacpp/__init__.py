@@ -7,11 +7,11 @@ record of a finished run.
 import shlex
 from pathlib import Path
 
-from paring.config.plugins import not_in_one_shot
+from paring.config.plugins import one_shot_obstacle
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.plugins.needs import IdleKeys
-from paring.plugins.registry import register, was_run
+from paring.plugins.registry import measured_in_own_runtime, register
 from paring.plugins.target import Target
 from paring.records.summaries import Summary
 from paring.targets.llamacpp.standalone import load
@@ -29,7 +29,7 @@ def _check(config: Config) -> None:
             "a GGML type has its own groups; choose quant.format, and leave quant.group_size and quant.symmetric out"
         )
     # A run "in one shot" rounds the model block by block, without training. `cause` is a setting that rules it out.
-    if cause := not_in_one_shot(config):
+    if cause := one_shot_obstacle(config):
         raise ParingError(
             f"target=llamacpp is written in one shot, so it cannot take {cause}. Run that with target=cpu and "
             "quant=none, and give its model/ as model.name here"
@@ -53,7 +53,7 @@ def _usage(summary: Summary, path: Path) -> list[str]:
 def _notes(summary: Summary) -> list[str]:
     """Return the terminal's notes on how the file was scored and timed."""
     # A window is one of the stretches of tokens into which the text is cut. llama.cpp scores only its second half.
-    source = "llama.cpp" if was_run(summary) else "the file's dequantized weights"
+    source = "llama.cpp" if measured_in_own_runtime(summary) else "the file's dequantized weights"
     timed = "Latency is for one generated token." if "latency_ms" in summary["exported"] else "The file was not timed."
     notes = [f"The scores are from {source}, on each window's second half. Dense is the 16-bit file. {timed}"]
     if summary["coverage"]["pruned"]:

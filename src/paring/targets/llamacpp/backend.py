@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from paring.calibration.blockwise.window_scores import FinalStates
 from paring.calibration.scans.tables import weights_hash
 from paring.errors import HopelessError, ParingError
+from paring.graph.blocks import is_exempt
 from paring.graph.inputs import Inputs
 from paring.models.language_models import as_language_model
 from paring.reports.terminal import say
-from paring.scoring.next_tokens import Scored
+from paring.scoring.next_tokens import ScoredWindow
 from paring.system.digests import cache_key
 from paring.system.manifest import Manifest
 from paring.system.progress import Progress
@@ -60,22 +61,17 @@ class LlamaCppBackend(GgufTypes):
 
     def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
         """Return the file as a model of transformers. `trusted` is ignored, since a GGUF file brings no code."""
-        # `marked=False` skips marking the layers that cannot be stored packed, since this model is only scored.
-        return as_language_model(read_model(path), marked=False)
+        return as_language_model(read_model(path), marks_never_packed=False)  # it is only scored, and never stored
 
     def prepare(self, model: Any) -> None:
         """Adapt a Gemma's queries to how llama.cpp scales attention, and let the embedding and head be compressed."""
         fold_query_scale(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        vars(embedding).pop("left_alone", None)
-        vars(head).pop("left_alone", None)
-        # A layer that has the attribute `left_alone` is not compressed. If it is True, the summary also lists the layer
-        # as skipped. It is set to False for the layers that should not be listed: a tied head, which is compressed with
-        # the embedding, and a table of positions, which always stays in float.
-        for layer in model.modules():
-            is_tied_head = layer is head and head.weight is embedding.weight
-            if is_tied_head or getattr(layer, "left_alone", False):
-                layer.left_alone = False
+        embedding.is_exempt = False
+        head.is_exempt = head.weight is embedding.weight  # a tied head is compressed with the embedding
+        # The only other exempt layer is a table of positions, which always stays in float. So none is worth a note.
+        for layer in filter(is_exempt, model.modules()):
+            vars(layer)["exemption_needs_no_note"] = True
 
     def artifact_of(self, path: Path, model: nn.Module, tokenizer: Any) -> LanguageArtifact:
         """Return the model's artifact, set up to be scored in the way that llama-perplexity scores."""
@@ -126,7 +122,7 @@ class LlamaCppBackend(GgufTypes):
             say(f"This llama.cpp lacks the processor's {missing}, so nothing will be timed. {HOW_TO_GET}")
 
     @staticmethod
-    def _require_near_simulation(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
+    def _require_near_simulation(file: LanguageArtifact, sums: Tensor, simulated: Iterable[ScoredWindow]) -> None:
         """Delete and refuse a file that diverges far more in llama.cpp than its weights do in PyTorch.
 
         `sums` are llama.cpp's for each window, as `outputs` describes them, and `simulated` are PyTorch's. This adds

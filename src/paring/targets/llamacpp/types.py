@@ -126,7 +126,7 @@ class GgufTypes(WeightsBackend):
         is_float16 = is_layer and role == "weight" and len(parameter) > 1
         return parameter.numel() * (2 if is_float16 else 4)
 
-    def bytes_besides(self, layer_names: Collection[str], removed: Collection[int]) -> float:
+    def bytes_without(self, layer_names: Collection[str], removed: Collection[int]) -> float:
         """Return the file's size without these layers' weights, and without the `removed` blocks."""
         with tempfile.TemporaryDirectory() as scratch:
             header = Path(scratch, "header.gguf")  # a file without weights, to measure the settings and the vocabulary

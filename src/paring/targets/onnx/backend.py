@@ -64,8 +64,7 @@ class OnnxBackend(Backend):
         return self.engine.open(path, threads=threads)
 
     def clock(self, threads: int, cache: Path | None) -> Clock | None:
-        # `is_run` says that the target's own runtime runs the file on this machine, so that it can be timed here.
-        return OnnxClock(self.target.name, threads, cache) if self.is_run else None
+        return OnnxClock(self.target.name, threads, cache) if self.runs_in_own_runtime else None
 
     def metadata(self, path: Path) -> PlainData:
         try:
@@ -83,7 +82,7 @@ class OnnxBackend(Backend):
 
         The result is empty except on Linux, since only Linux reports that process's own peak memory.
         """
-        if sys.platform != "linux" or not self.is_run:
+        if sys.platform != "linux" or not self.runs_in_own_runtime:
             return {}
         # `load_cost` is here the imported module, which runs as a script. `-P` keeps its folder off `sys.path`.
         command = [sys.executable, "-P", load_cost.__file__, self.target.name, str(path)]

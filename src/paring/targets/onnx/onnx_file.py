@@ -219,7 +219,7 @@ def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
         if options.samples and len(example.args) == 1 and not example.kwargs:
             # The check runs the model on the samples, so switch it to channels-last where that is safe.
             faster_layout(source.model, example.args[0])
-        checked, figures = Gate(source.model, source.axes, options, make_file).passed()
+        checked, figures = Gate(source.model, source.axes, options, make_file).checked_file()
     if options.suppression is not None:  # a detector's non-maximum suppression is appended after the check
         proto = onnx.load_from_string(checked.content)
         outputs = checked.file.predict(source.axes.example)

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from paring.config.plugins import not_in_one_shot, widths_in
+from paring.config.plugins import bit_width_sections, one_shot_obstacle
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.plugins.registry import register
@@ -20,9 +20,11 @@ def _check(config: Config) -> None:
     """
     if not rounds_inputs(config) and config.quant.format != "fp8":
         return
-    # `widths_in` gives the section `quant` and each of its overrides for single layers. A missing key passes as 8.
-    bit_widths = [entry.get(key, 8) for entry in widths_in(config) for key in ("weight_bits", "activation_bits")]
-    if not_in_one_shot(config) or has_groups(config) or config.quant.size_budget or set(bit_widths) != {8}:
+    # A missing key passes as 8.
+    bit_widths = [
+        entry.get(key, 8) for entry in bit_width_sections(config) for key in ("weight_bits", "activation_bits")
+    ]
+    if one_shot_obstacle(config) or has_groups(config) or config.quant.size_budget or set(bit_widths) != {8}:
         raise ParingError(
             "a language model's activations stay float, but for quant=ptq with 8 bits for weights and activations "
             "alike, and one symmetric scale for each output"

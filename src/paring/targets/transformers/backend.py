@@ -126,7 +126,7 @@ class FolderBackend(WeightsBackend):
             return "experts"
         return re.sub(r"\.[kv]_proj$", ".q_proj", re.sub(r"\.up_proj$", ".gate_proj", name))
 
-    def bytes_besides(self, layer_names: Collection[str], removed: Collection[int]) -> float:
+    def bytes_without(self, layer_names: Collection[str], removed: Collection[int]) -> float:
         """Return the folder's size without these layers' weights, and without the blocks numbered in `removed`."""
         model = self.stack.model
         if not layer_names:

@@ -44,11 +44,11 @@ def can_pack(layer: nn.Module, form: IntegerFormat) -> bool:
     - It drops the zero points of a mixture's expert, whose layers Paring marks with the attribute `routed`. An expert
       with rounded inputs is not packed either.
     - The model's initialisation reads the layer's `weight`, which a packed layer lacks. Paring marks such a layer with
-      the attribute `unpackable`.
+      the attribute `never_packed`.
     """
     if hasattr(layer, "routed"):
         return form.symmetric and not form.rounds_inputs
-    return type(layer) in (nn.Linear, CompressedLinear) and not hasattr(layer, "unpackable")
+    return type(layer) in (nn.Linear, CompressedLinear) and not hasattr(layer, "never_packed")
 
 
 def _packed_tensors(weight: Coded, form: IntegerFormat, dtype: torch.dtype) -> NamedTensors:

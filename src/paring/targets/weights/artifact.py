@@ -1,7 +1,7 @@
 """Opens a language model's exported file and runs it, one transformer block at a time, so that it can be scored.
 
 A window is a stretch of tokens from the text that is scored. Its logits are too many to keep, so it is reduced to a few
-sums over its positions, such as the loss and the number of tokens predicted rightly. A `Scored` holds those sums.
+sums over its positions, such as the loss and the number of tokens predicted rightly. A `ScoredWindow` holds those sums.
 """
 
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from paring.graph.trees import first_tensor
 from paring.models.generation import greedy_answers
 from paring.models.hugging_face import positions_in
 from paring.records.summaries import Figures, LayerRow
-from paring.scoring.next_tokens import Scored, scored_windows
+from paring.scoring.next_tokens import ScoredWindow, scored_windows
 from paring.system.files import PlainData
 from paring.system.progress import counted
 from paring.targets.artifact import Artifact, Split, Written
@@ -45,7 +45,7 @@ class LanguageArtifact(Artifact):
         self.model = model
         self.tokenizer = tokenizer
         self.device = device
-        self.simulated: dict[str, Iterable[Scored]] = {}
+        self.simulated: dict[str, Iterable[ScoredWindow]] = {}
         """For each split, each window's sums as PyTorch computes them from the file's weights."""
         self.answers: dict[str, str] = {}  # the model's continuation of each of a few prompts
         self.divergence_totals = torch.zeros(3, dtype=torch.float64)
@@ -87,7 +87,7 @@ class LanguageArtifact(Artifact):
         # The last argument is the first position that is scored.
         return FinalStates(stack, windows, states, int(self.unscored_share * windows.shape[1]))
 
-    def scored_files(self, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]) -> list[Iterable[Scored]]:
+    def scored_files(self, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]) -> list[Iterable[ScoredWindow]]:
         """Return the scored windows of this file, and then those of each other file that was scored with it.
 
         `statistics` has a tensor for each file, with a row of sums for each window. `comparisons` has the sums that

@@ -76,7 +76,7 @@ class WeightsBackend(Backend, ABC):
         """Return a key that is the same for all layers that the runtime needs in one format."""
 
     @abstractmethod
-    def bytes_besides(self, layer_names: Collection[str], removed: Collection[int]) -> float:
+    def bytes_without(self, layer_names: Collection[str], removed: Collection[int]) -> float:
         """Return the file's bytes without these layers' weights, and without the blocks numbered in `removed`."""
 
     def together(self, names: Collection[str]) -> Iterable[list[str]]:

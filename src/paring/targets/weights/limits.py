@@ -3,7 +3,7 @@
 Nothing here loads torch.
 """
 
-from paring.config.plugins import widths_in
+from paring.config.plugins import bit_width_sections
 from paring.config.schema import Config
 from paring.plugins.needs import IdleKeys
 
@@ -12,8 +12,8 @@ _GRAPH_KEYS = ("export.dynamic_axes", "export.smallest", "export.weight_storage"
 
 def rounds_inputs(config: Config) -> bool:
     """Return whether the config asks for any layer's activations to be quantized."""
-    # `widths_in` gives the section `quant` and each of its overrides for single layers.
-    return any(widths.get("activation_bits") for widths in widths_in(config))
+    # `bit_width_sections` gives the section `quant` and each of its overrides for single layers.
+    return any(widths.get("activation_bits") for widths in bit_width_sections(config))
 
 
 def has_groups(config: Config) -> bool:

@@ -18,7 +18,7 @@ from paring.config.schema import Config, PluginConfig
 from paring.config.words import key_of
 from paring.data.batches import Data
 from paring.errors import ParingError, name_some
-from paring.graph.blocks import Stack, sparing_the_outside
+from paring.graph.blocks import Stack, exempt_outer_layers
 from paring.graph.calls import copy_of
 from paring.graph.devices import main_device
 from paring.graph.inputs import Batch, Inputs
@@ -92,7 +92,7 @@ class CausalLmHandler(TaskHandler):
         data.dtype = next(objects.model.parameters()).dtype
         require_as_configured(objects.model)  # refuses tensors that differ from what `model.config` describes
         # Mark the layers outside the transformer's blocks to stay uncompressed, except those that `blocks.also` names.
-        sparing_the_outside(as_language_model(objects.model), config.blocks.also)
+        exempt_outer_layers(as_language_model(objects.model), config.blocks.also)
         return data
 
     @torch.no_grad()
@@ -112,7 +112,7 @@ class CausalLmHandler(TaskHandler):
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
         # A run calls this whenever it needs a new dense model.
         # As in `take`, the layers outside the blocks are marked to stay uncompressed.
-        return sparing_the_outside(load_language_model(config.model, download=pretrained), config.blocks.also).train()
+        return exempt_outer_layers(load_language_model(config.model, download=pretrained), config.blocks.also).train()
 
     def purpose(self, data: Data) -> str:
         # When a run has loaded its data, it prints the counts of samples, and these words follow them.

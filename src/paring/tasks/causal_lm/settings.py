@@ -1,14 +1,14 @@
 """A language model's defaults, and the settings that it cannot follow. Nothing here loads torch.
 
-A language model is normally compressed "in one shot": block by block, and without training. `needs_whole_model` and
-`not_in_one_shot` return the setting that rules this out, or None.
+A language model is normally compressed "in one shot": block by block, and without training. `whole_model_cause` and
+`one_shot_obstacle` return the setting that rules this out, or None.
 
 A section's `kind` is its choice: `prune=obs` makes `config.prune.kind` "obs". The kind "given" means that the model or
 the data was passed from Python.
 """
 
 from paring.config.effects import SOLVER_KEYS
-from paring.config.plugins import needs_whole_model, not_in_one_shot, through_callbacks, widths_in
+from paring.config.plugins import bit_width_sections, groups_without_block_solver, one_shot_obstacle, whole_model_cause
 from paring.config.schema import Config, PluginConfig
 from paring.errors import ParingError
 from paring.plugins.needs import IdleKeys
@@ -57,9 +57,9 @@ def defaults_for(config: Config) -> PlainData:
 
 def _require_one_shot(config: Config) -> None:
     """Refuse a setting that needs the model to be compressed in one shot, if another setting rules that out."""
-    if config.quant.size_budget and not_in_one_shot(config):
-        raise ParingError(f"quant.size_budget is planned in one shot only, and {not_in_one_shot(config)} is not")
-    cause = needs_whole_model(config)
+    if config.quant.size_budget and one_shot_obstacle(config):
+        raise ParingError(f"quant.size_budget is planned in one shot only, and {one_shot_obstacle(config)} is not")
+    cause = whole_model_cause(config)
     if cause and config.shrink.kind == "blocks":
         raise ParingError(f"shrink=blocks acts on a language model in one shot, and {cause} does not")
     if cause and config.task.metric == "divergence":
@@ -74,8 +74,7 @@ def require_workable(config: Config) -> None:
         raise ParingError(f"task=causal_lm does not go with data={config.data.kind}; it takes data=text")
     if config.model.kind not in ("hf", "given"):
         raise ParingError("data=text needs a language model: model=hf model.name=...")
-    # `widths_in` gives the section `quant` and each of its overrides for single layers.
-    if any(section.get("weight_bits", 8) > 8 for section in widths_in(config)):
+    if any(section.get("weight_bits", 8) > 8 for section in bit_width_sections(config)):
         raise ParingError("a language model's weights take from 2 to 8 bits; see quant.weight_bits")
     if prune.kind == "obs" and prune.sparsity is not None and prune.scope == "global":
         raise ParingError("prune=obs prunes a language model one block at a time; set prune.scope=uniform")
@@ -90,15 +89,14 @@ def require_workable(config: Config) -> None:
 
 def unused_keys(config: Config) -> IdleKeys:
     """Yield the keys that have no effect in this run, each group with the reason."""
-    if cause := needs_whole_model(config):
+    if cause := whole_model_cause(config):
         yield (*SOLVER_KEYS, "blocks.solver"), f"it is for a run that goes block by block, which {cause} does not"
         return
     if config.quant.calibration == "percentile":
         yield ("quant.calibration",), "percentile is for activations, and a language model's are not calibrated"
     yield _ACTIVATION_KEYS, "a language model's activations stay float, or get their ranges at run time"
-    # `through_callbacks` lists those of "quant" and "prune" whose method runs its usual Lightning callback on each
-    # block. A method that is not listed uses a solver for single blocks instead, which does not read these keys.
-    if "quant" not in through_callbacks(config):
+    # A method's solver for single blocks does not read these keys. Only its Lightning callback does.
+    if "quant" not in groups_without_block_solver(config):
         yield ("quant.bias_correction",), "the run goes block by block"
-    if "prune" not in through_callbacks(config):
+    if "prune" not in groups_without_block_solver(config):
         yield ("prune.positions", "prune.refit_dense"), "the run goes block by block"

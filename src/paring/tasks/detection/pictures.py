@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from paring.data.images.decoding import decode
-from paring.data.images.pictures import PALETTE, visible
+from paring.data.images.pictures import PALETTE, input_as_image
 from paring.inference.file import Prediction
 from paring.tasks.detection.data import Found
 
@@ -48,8 +48,7 @@ def side_by_side(columns: Sequence[Column], classes: Sequence[str]) -> Image.Ima
             found = dense_and_shipped[row]
             corners = found["boxes"].double() * _SIDE  # from shares of the image's side to pixels
             boxes = zip(corners.tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True)
-            # `visible` turns the model's input tensor into a picture.
-            cell = _with_boxes(visible(image).resize((_SIDE, _SIDE)), boxes, classes)
+            cell = _with_boxes(input_as_image(image).resize((_SIDE, _SIDE)), boxes, classes)
             sheet.paste(cell, (_MARGIN + column * step, row * step))
     return sheet
 

@@ -24,7 +24,7 @@ from paring.errors import NothingScoredError, ParingError
 from paring.graph.calls import device_of
 from paring.graph.trees import in_float32, on_device
 from paring.records.summaries import Figures
-from paring.scoring.measures import Kept
+from paring.scoring.measures import KeptSamples
 from paring.scoring.scorer import ByClass, Outputs, Scorer, evaluate
 from paring.system.files import PlainData
 from paring.tasks.detection import coco
@@ -202,7 +202,7 @@ class BoxScorer(Scorer):
         true_count = sum((entry["gtIgnore"] == 0).sum() for entry in of_any_size)
         matched = sum(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum() for entry in of_any_size)
         sums = torch.tensor([true_count - matched, true_count, len(images)], dtype=torch.float64)
-        return Kept(sums, pairs=images)  # mAP cannot be summed over batches, so the matches are kept
+        return KeptSamples(sums, pairs=images)  # mAP cannot be summed over batches, so the matches are kept
 
     def scores(self, statistics: Any) -> Figures:
         """Return the mAPs, the loss and the number of images, from the `statistics` of all batches added together."""

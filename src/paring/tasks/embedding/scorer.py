@@ -10,7 +10,7 @@ from torchmetrics.functional import spearman_corrcoef
 
 from paring.errors import ParingError
 from paring.records.summaries import Figures
-from paring.scoring.measures import Kept
+from paring.scoring.measures import KeptSamples
 from paring.tasks.imitation.scorer import ImitationScorer
 
 _NEIGHBOURS = 10
@@ -57,8 +57,8 @@ class EmbeddingScorer(ImitationScorer):
         needs_embedding = self.metric_name != "rank"  # `rank` takes one score for each sample
         if is_embedding != needs_embedding:
             raise ParingError("task.metric=rank is for one score for each sample, and the others for one embedding")
-        # `Kept` holds the sums and a list of pairs. A target of length 0 marks a batch that must not be scored.
-        return Kept(super().statistics(output, target), [(ours, dense)] if len(target) else [])
+        # `KeptSamples` holds the sums and a list of pairs. A target of length 0 marks a batch that must not be scored.
+        return KeptSamples(super().statistics(output, target), [(ours, dense)] if len(target) else [])
 
     def scores(self, statistics: Any) -> Figures:
         """Return the scores, from the `statistics` of all batches added together."""

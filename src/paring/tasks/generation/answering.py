@@ -25,7 +25,7 @@ from paring.tasks.generation.standalone import Runs
 Generate = Callable[[Runs, PlainData, list[Any]], dict[str, Any]]
 """Takes a function that runs each graph, the metadata, and a batch's source as arrays. It returns {"tokens": ...}, with
 a row for each sample. The shorter rows are padded with -1."""
-FORCED = "decoder_input_ids"
+DECODER_INPUT = "decoder_input_ids"
 """The input that only teacher forcing reads. A batch's other inputs are its source."""
 
 
@@ -36,7 +36,7 @@ def padded(rows: Sequence[Any], padding: int = -1) -> Tensor:
 
 
 def _source_of(inputs: NamedTensors) -> list[Any]:
-    return [x.cpu().numpy() for name, x in inputs.items() if name != FORCED]
+    return [x.cpu().numpy() for name, x in inputs.items() if name != DECODER_INPUT]
 
 
 def generated_by_files(generate: Generate, runners: Mapping[str, Runner], inputs: NamedTensors) -> NamedTensors:

@@ -1,6 +1,6 @@
 """Batches for a model that generates text from a source, such as a clip of speech or a sentence.
 
-A batch's inputs are the source, and the decoder's tokens under the name `FORCED`. There are two kinds of batch:
+A batch's inputs are the source, and the decoder's tokens under the name `DECODER_INPUT`. There are two kinds of batch:
 
 - For teacher forcing, the decoder's tokens are the dense model's text, and the target has the `next_tokens` after each.
 - For scoring generated texts, the target has each sample's `name` and `truth`. The truth is the sample's reference,
@@ -28,7 +28,7 @@ from paring.graph.inputs import Batch
 from paring.graph.trees import NamedTensors, Targets
 from paring.system.files import PlainData
 from paring.system.seeding import generator_for
-from paring.tasks.generation.answering import FORCED, padded
+from paring.tasks.generation.answering import DECODER_INPUT, padded
 from paring.tasks.generation.vocabulary import Vocabulary
 
 _SORTED_TOGETHER = 16  # the samples of this many training batches at a time are sorted by length
@@ -140,14 +140,14 @@ class SourcesAndTexts(IndexedData):
             texts = [text[:shortest] for text in texts]
         inputs = self.inputs_of(sources)
         end_token = self.task["rules"]["ends"][0]
-        inputs[FORCED] = padded([text[:-1] for text in texts], padding=end_token)
+        inputs[DECODER_INPUT] = padded([text[:-1] for text in texts], padding=end_token)
         target = {"next_tokens": padded([text[1:] for text in texts])}
         return inputs, Targets(target, len(sources), by_sample=True)
 
     def _generation_inputs(self, sources: Sequence[Source]) -> NamedTensors:
         """Return the inputs from which the texts are generated. The decoder's input is only its first token."""
         start_token = self.task["rules"]["prompt"][0]
-        return {**self.inputs_of(sources), FORCED: torch.full((len(sources), 1), start_token)}
+        return {**self.inputs_of(sources), DECODER_INPUT: torch.full((len(sources), 1), start_token)}
 
     def _in_batches(self, sources: Sequence[Source], size: int) -> list[list[Source]]:
         """Return batches of sources of similar length."""

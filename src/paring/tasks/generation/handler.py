@@ -34,7 +34,7 @@ from paring.system.digests import cache_key
 from paring.system.files import PlainData
 from paring.system.progress import Progress
 from paring.targets.graphs import ExportOptions, Graphs
-from paring.tasks.generation.answering import FORCED, Generating, generated_by_files
+from paring.tasks.generation.answering import DECODER_INPUT, Generating, generated_by_files
 from paring.tasks.generation.data import SourcesAndTexts
 from paring.tasks.generation.dense_texts import DenseTexts
 from paring.tasks.generation.graphs import runs_in_encoder, two_graphs
@@ -190,7 +190,7 @@ class GenerationHandler(TaskHandler):
             # The texts may part at a near tie, which the logits for the token at `place` show.
             earlier_tokens = theirs[: max(place, 1)]  # the decoder needs at least one
             with evaluating(model):
-                logits = call(model, {**inputs, FORCED: torch.tensor([earlier_tokens])})[0, -1]
+                logits = call(model, {**inputs, DECODER_INPUT: torch.tensor([earlier_tokens])})[0, -1]
             starts_differently = place == 0  # the start token is not chosen by its logit, so no tie explains that
             if starts_differently or abs(logits[ours[place]] - logits[theirs[place]]) > _NEAR_TIE:
                 text_of = data.vocabulary.text_of
@@ -211,7 +211,7 @@ class GenerationHandler(TaskHandler):
         def sample_of(batch: Any) -> tuple[NamedTensors, Tensor]:
             """Return the encoder's inputs for a batch's last sample, which is its longest, and that sample's text."""
             inputs = on_device({name: x[-1:] for name, x in batch.items()}, model.head.weight.device)
-            tokens = inputs.pop(FORCED)[0]
+            tokens = inputs.pop(DECODER_INPUT)[0]
             with evaluating(model):
                 return self.encoder_inputs(model, inputs), tokens
 

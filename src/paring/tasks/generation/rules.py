@@ -35,7 +35,9 @@ def _max_length(generation: Any, asked_tokens: int | None, prompt_length: int) -
     return own_max_length(generation) or prompt_length + _USUAL_NEW_TOKENS
 
 
-def rules_of(generation: Any, prompt: list[int | None], positions: int | None, asked_tokens: int | None) -> PlainData:
+def decoding_rules(
+    generation: Any, prompt: list[int | None], positions: int | None, asked_tokens: int | None
+) -> PlainData:
     """Return the model's rules, for texts that begin with `prompt`.
 
     `positions` is the most tokens that the decoder takes, if it has a limit. `asked_tokens` is `task.max_new_tokens`.

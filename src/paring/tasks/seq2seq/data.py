@@ -20,10 +20,10 @@ from paring.errors import ParingError
 from paring.graph.trees import NamedTensors
 from paring.models.hugging_face import positions_in
 from paring.sources.objects import Objects
-from paring.tasks.generation.answering import FORCED, padded
+from paring.tasks.generation.answering import DECODER_INPUT, padded
 from paring.tasks.generation.data import SourcesAndTexts
 from paring.tasks.generation.given import Sample, given_samples, references_in
-from paring.tasks.generation.rules import rules_of
+from paring.tasks.generation.rules import decoding_rules
 from paring.tasks.generation.vocabulary import Vocabulary
 from paring.tasks.seq2seq.standalone import within_limit
 
@@ -59,7 +59,7 @@ class TextPairs(SourcesAndTexts):
     def example(self) -> Any:
         end_token = self.task["rules"]["ends"][0]
         tokens = torch.full((2, 3), end_token)  # any tokens would do
-        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), FORCED: tokens.clone()}
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), DECODER_INPUT: tokens.clone()}
 
 
 def _tokenized_pairs(
@@ -90,7 +90,7 @@ def _tokenized_pairs(
             sources.append(SourceText(name, within_limit(tokens, steps)))
         except ValueError as error:
             raise ParingError(f"{error}. It starts with {name[:60]!r}") from error
-    rules = rules_of(generation, [generation.decoder_start_token_id], positions, config.task.max_new_tokens)
+    rules = decoding_rules(generation, [generation.decoder_start_token_id], positions, config.task.max_new_tokens)
     vocabulary = Vocabulary(tokenizer, text_tokens=max(len(tokenizer), configuration.vocab_size))
     shares = shares_in(settings)
     data = TextPairs(

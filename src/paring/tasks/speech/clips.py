@@ -16,7 +16,7 @@ from paring.data.repeats import sample_hash
 from paring.errors import ParingError
 from paring.graph.trees import NamedTensors
 from paring.system.files import PlainData
-from paring.tasks.generation.answering import FORCED
+from paring.tasks.generation.answering import DECODER_INPUT
 from paring.tasks.generation.data import SourcesAndTexts
 from paring.tasks.speech.standalone import log_mel, read_audio
 
@@ -114,4 +114,4 @@ class Recordings(SourcesAndTexts):
     def example(self) -> Any:
         start_token = self.task["rules"]["prompt"][0]
         tokens = torch.full((2, 3), start_token)  # any tokens would do
-        return {"input_features": torch.zeros(2, self.steps["bands"], self.steps["frames"] // 5), FORCED: tokens}
+        return {"input_features": torch.zeros(2, self.steps["bands"], self.steps["frames"] // 5), DECODER_INPUT: tokens}

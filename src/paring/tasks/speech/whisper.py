@@ -25,7 +25,7 @@ from paring.system.files import PlainData
 from paring.tasks.generation.blocks import AttentionContext
 from paring.tasks.generation.conversion import blocks_of, plain_embedding
 from paring.tasks.generation.network import BlockStack, EncoderDecoder
-from paring.tasks.generation.rules import own_max_length, rules_of
+from paring.tasks.generation.rules import decoding_rules, own_max_length
 
 _SILENT_FRAMES = 100  # so much silence directly after a clip is kept whole
 
@@ -153,5 +153,5 @@ def whisper_rules(configuration: Any, generation: Any, language: str | None, new
     if not (new_tokens or generation.max_new_tokens):
         # Unlike other models, Whisper does not count its prompt towards `max_length`.
         new_tokens = own_max_length(generation) or configuration.max_target_positions
-    rules = rules_of(generation, prompt, configuration.max_target_positions, new_tokens)
+    rules = decoding_rules(generation, prompt, configuration.max_target_positions, new_tokens)
     return {**rules, "languages": sorted((getattr(generation, "lang_to_id", None) or {}).values())}
