@@ -14,7 +14,7 @@ from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Table, axis_of
 from paring.records.summaries import STAGES, Summary
 from paring.reports.ranking import AXIS_TITLES, Ranking, shifted_scores
-from paring.reports.results import Rows, Run, level_label, wilson_interval
+from paring.reports.results import Rows, Run, level_label, most_sensitive_first, wilson_interval
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]
@@ -30,11 +30,11 @@ _TOP_MARGIN = 16
 _CURVES_HEIGHT = 320  # in pixels, without the margins and the legend
 _COLOURED_LAYERS = 6  # so many of a scan's most sensitive layers get a colour
 _MOST_CLASSES = 12  # the chart of the classes that lost most shows at most so many
-_SCAN_TITLES = {
+SCAN_TITLES = {
     "unstructured": "unstructured pruning",
     "nm": "N:M pruning",
     "filter": "filter pruning",
-    "bits": "weight bits",
+    "bits": "quantization",
 }
 
 
@@ -261,8 +261,7 @@ def _sensitivity_curves(scan: Table) -> list[Trace]:
     """
     layers = scan["layers"]
     metric = metric_in(scan)
-    # `metric.sign` is -1 if lower is better, so the layers with the worst summed score come first.
-    worst = sorted(layers, key=lambda name: metric.sign * sum(column(layers[name], metric.name)))[:_COLOURED_LAYERS]
+    worst = most_sensitive_first(scan)[:_COLOURED_LAYERS]
 
     def curve(name: str, points: Rows, colour: str, **line: Any) -> Trace:
         return {
@@ -310,7 +309,7 @@ def sensitivity(scan: Table) -> list[Figure]:
     layers = scan["layers"]
     metric = metric_in(scan)
     axis = axis_of(scan)
-    kind_in_words = _SCAN_TITLES.get(kind, "pruning")
+    kind_in_words = SCAN_TITLES.get(kind, "pruning")
     # `axis` is the key of a point's level, "sparsity" or "bits". The mildest level comes first, so bits descend.
     labels = {point[axis]: level_label(point) for points in layers.values() for point in points}
     levels = sorted(labels, reverse=kind == "bits")
@@ -329,7 +328,13 @@ def sensitivity(scan: Table) -> list[Figure]:
         "y1": scan["baseline"],
         "line": {"width": 1, "dash": "dot"},
     }
-    curves = figure(f"Sensitivity to {kind_in_words}", _sensitivity_curves(scan), x, y, height=440, shapes=[dense_line])
+    legend = {
+        "orientation": "h",
+        "y": 1,
+        "yanchor": "bottom",
+    }  # above the curves, so that a narrow chart keeps its width
+    title = f"Sensitivity to {kind_in_words}"
+    curves = figure(title, _sensitivity_curves(scan), x, y, height=480, shapes=[dense_line], legend=legend)
     heat_map = _chart_by_name(
         f"Points of {metric.title} lost to {kind_in_words}",
         _sensitivity_heat_map(scan, levels),

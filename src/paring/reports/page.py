@@ -13,11 +13,11 @@ from plotly.offline import get_plotlyjs
 from paring.records.summaries import shipped_names
 from paring.reports.answers import Frontier, trial_rows
 from paring.reports.curves import result_rows
-from paring.reports.figures import layer_charts, score_charts, sensitivity, sweep_curves, training
+from paring.reports.figures import SCAN_TITLES, layer_charts, score_charts, sensitivity, sweep_curves, training
 from paring.reports.frontiers import frontier_charts
 from paring.reports.labels import job_title
 from paring.reports.ranking import Ranking, ranking_table
-from paring.reports.results import Rows, Run, scan_rows
+from paring.reports.results import Rows, Run, most_sensitive_first, scan_rows
 from paring.reports.templating import render
 from paring.reports.verdict import (
     HEADINGS,
@@ -119,5 +119,7 @@ class Report:
             sweep_curves=sweep_curves,
             training=training,
             sensitivity=sensitivity,
+            scan_titles=SCAN_TITLES,
+            most_sensitive_first=most_sensitive_first,
         )
         write_text(page, html)

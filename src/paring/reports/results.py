@@ -53,10 +53,12 @@ class Run:
 
     The first list is for the shipped file. Then comes one for each round of pruning, if the method has rounds.
     """
+    scan_config: PlainData = field(default_factory=dict)
+    """The config of a scan, which has no summary to hold it."""
 
     @property
     def config(self) -> PlainData:
-        return self.summary.get("config", {})
+        return self.summary.get("config", self.scan_config)
 
     @property
     def objections(self) -> list[str]:
@@ -160,6 +162,13 @@ def scan_rows(table: Table) -> list[Row]:
     ]
 
 
+def most_sensitive_first(table: Table) -> list[str]:
+    """Return a scan's layers, starting with the one whose scores, summed over the levels, are the worst."""
+    metric = metric_in(table)
+    totals = {name: sum(point[metric.name] for point in curve) for name, curve in table["layers"].items()}
+    return sorted(totals, key=lambda name: metric.sign * totals[name])  # the sign is -1 if lower is better
+
+
 def read_scans(folder: Path) -> list[Table]:
     return [read_table(path) for path in sorted(folder.glob(_SCAN_GLOB))]
 
@@ -200,6 +209,7 @@ def read_run(folder: Path, name: str) -> Run:
     elif (folder / "run.json").exists():  # a scan, or an unfinished run, has a record but no summary
         record = read_record(folder / "run.json", FORMAT, ["command", "flags", "overrides"])
         run.command = shlex.join(["paring", record["command"], *record["flags"], *record["overrides"]])
+        run.scan_config = record.get("config", {})
     return run
 
 
