@@ -32,6 +32,8 @@ def test_a_transformers_layer_goes():
     assert name.startswith("bert.encoder.layer.") and model(**batches[0]).logits.shape == (8, 2)
     with pytest.raises(paring.ParingError, match="only 1 blocks can go"):
         paring.prune_blocks(model, batches, count=2)
+    with pytest.raises(paring.ParingError, match="count=0 must be at least 1"):
+        paring.prune_blocks(model, batches, count=0)
 
 
 def test_two_blocks_that_stand_in_for_each_other_do_not_both_go():

@@ -120,3 +120,11 @@ def test_timm_models_bring_their_crop_mode():
         expected_input(ModelConfig({"kind": "timm", "name": "convnext_tiny.in12k_ft_in1k_384"}))["crop_mode"]
         == "squash"
     )
+
+
+def test_a_dict_that_contains_itself_is_refused(tmp_path):
+    content = {}
+    content["model"] = content
+    torch.save(content, tmp_path / "loop.pt")
+    with pytest.raises(ParingError, match="holds no state dict"):
+        read_weights(tmp_path / "loop.pt")

@@ -265,3 +265,11 @@ def test_code_beside_the_config_and_number_keys_go_on_with_the_printed_command(t
 def test_what_a_callback_does_when_training_ends_ships(tmp_path, tiny):
     model = whole(tmp_path, *tiny, "trainer.max_steps=1", "+callbacks.a._target_=ideas.Zeroing")
     assert not model.fc.bias.any()
+
+
+def test_input_rms_is_measured_for_a_layer_that_is_called_on_a_bare_vector():
+    seen = []
+    model = torch.nn.Sequential(torch.nn.Flatten(0), torch.nn.Linear(4, 2))
+    x = torch.arange(1.0, 5)[None]
+    paring.prune_magnitude(model, 0.5, score=lambda w, input_rms: seen.append(input_rms) or w, batches=[x])
+    assert seen[0].flatten()[:4].tolist() == [1, 2, 3, 4]

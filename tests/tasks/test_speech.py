@@ -12,7 +12,7 @@ import torch
 import transformers
 from generators import WINDOW_SECONDS, clip, transcribed, whisper, write_clips
 from language import prose
-from running import train
+from running import job_of, train
 
 import paring
 from paring.cli.main import main
@@ -232,3 +232,18 @@ def test_the_models_own_length_limit_is_that_of_generate():
     features = processor(clip(0), sampling_rate=16_000, return_tensors="pt").input_features
     expected = original.generate(features, return_dict_in_generate=True, force_unique_generate_call=True).sequences
     assert whisper_rules(original.config, original.generation_config, None, None)["max_length"] == expected.shape[1]
+
+
+@pytest.mark.parametrize(("task", "language"), [("transcribe", "de"), ("translate", "en")])
+def test_the_texts_are_normalised_for_the_language_in_which_they_are_written(tmp_path, task, language):
+    model, processor = whisper()
+    model.generation_config.task = task
+    assert job_of(*saved(tmp_path, model, processor), "task=speech", "task.language=de").scorer().language == language
+
+
+@pytest.mark.long
+def test_an_option_of_the_task_needs_no_task_to_be_named(tmp_path, capsys):
+    words = saved(tmp_path, *whisper())
+    assert train(tmp_path / "run", *words, "task.language=de")["config"]["task"]["language"] == "de"
+    assert main(["train", *words, "task.langage=de", f"hydra.run.dir={tmp_path / 'typo'}"]) == 1
+    assert "task.langage is not a key of task=speech" in capsys.readouterr().err

@@ -6,12 +6,12 @@ a robust layer may get 90% zeros, and a sensitive one 30%. The limit is raised u
 `least_loss_within` plans in another way: it picks one of each layer's alternatives, so that the summed loss is small.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
-from mildest_sufficient_plan import bisect_right
 from numpy.typing import NDArray
 
 from paring.errors import ParingError, require_choice

@@ -37,18 +37,19 @@ def _input_rms(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTen
     sums: dict[nn.Module, Any] = {}  # for each layer, the sum of squares of each input channel, and the number of rows
 
     def add_squares(layer: nn.Module, args: tuple[Tensor], output: object) -> None:
-        rows = args[0].movedim(channel_axis(layer), -1).flatten(0, -2).float()  # [samples x positions, channels]
+        channels_last = args[0].movedim(channel_axis(layer), -1)
+        rows = channels_last.reshape(-1, channels_last.shape[-1]).float()  # [samples x positions, channels]
         total, count = sums.get(layer, (0.0, 0))
         sums[layer] = total + rows.square().sum(0), count + len(rows)
 
     hooks = {layer: add_squares for layer in layers.values() if isinstance(layer, WEIGHTED)}  # convs and linears
     batches = evidence.inputs()  # this may try the model on a batch, which the hooks must not count
-    has_output = False
+    batch_count = 0
     with hooked(hooks), evaluating(model), in_float(model):  # `in_float` switches the quantizers off
         for inputs in batches:
-            if call(model, inputs) is not None:  # the call makes the hooks fill `sums`
-                has_output = True
-    if not has_output:
+            call(model, inputs)  # this makes the hooks fill `sums`
+            batch_count += 1
+    if not batch_count:
         raise ParingError("a function that takes input_rms needs batches of the model's inputs")
     result = {}
     for name, layer in layers.items():

@@ -96,7 +96,7 @@ def folder_settings(folder: Path) -> ModelConfig:
 def as_language_model(model: nn.Module, *, marks_never_packed: bool = True) -> nn.Module:
     """Prepare a model of transformers in place, so that it keeps no cache of keys and values unless a call asks.
 
-    With `marked`, each layer whose weight must not be stored packed gets the attribute `never_packed`, which means
+    With `marks_never_packed`, a layer that must not be stored packed gets the attribute `never_packed`, which means
     "cannot be packed".
     """
     if marks_never_packed:

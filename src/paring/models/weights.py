@@ -91,7 +91,7 @@ def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
     metadata = content.get("paring", {})
     # Unwrap the state dict, which may lie several levels deep, as in {"model": {"state_dict": ...}}.
     while key := _wrapper_key(content):
-        content = content[key]
+        content = content.pop(key)  # removing the key ends the loop even if a dict contains itself
     state = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
     if not state:
         raise ParingError(

@@ -227,7 +227,11 @@ def _with_task(request: Request, values: PlainData) -> PlainData:
         chosen = chosen.get("kind")
     if chosen != "auto":
         return values
-    config = checked_sections(with_defaults(values, typed=()))
+    # Options such as `task.language` belong to the task that is found, and can be checked only once it is known.
+    given = values["task"] if isinstance(values.get("task"), dict) else {}
+    options = {key: value for key, value in given.items() if key not in ("kind", "metric")}
+    without_options = values | {"task": {"kind": "auto", "metric": given.get("metric")}}
+    config = checked_sections(with_defaults(without_options, typed=()))
     cache_key = repr([config.model, config.data, config.task, config.weights])
     task = evident_task(config) or request.found_tasks.get(cache_key)
     if task is None:
@@ -239,7 +243,7 @@ def _with_task(request: Request, values: PlainData) -> PlainData:
     section = defaults_of(f"task/{task.name}")
     if config.task.metric is not None:
         section["metric"] = config.task.metric
-    return values | {"task": section}
+    return values | {"task": section | options}
 
 
 def config_for(request: Request) -> Config:

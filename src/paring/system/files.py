@@ -76,7 +76,7 @@ def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
     """Read UTF-8, or UTF-16 with a byte-order mark (which PowerShell writes)."""
     try:
         with path.open("rb") as stream:
-            size = os.fstat(stream.fileno()).st_size or MAX_BYTES  # a pipe reports its size as 0
+            size = os.fstat(stream.fileno()).st_size or most_bytes  # a pipe reports its size as 0
             raw = stream.read(min(most_bytes, size) + 1)  # one byte more shows whether the file is over the limit
         if len(raw) > most_bytes:
             raise ParingError(f"{path} is over the limit of {most_bytes // 2**20} MB for a text file")

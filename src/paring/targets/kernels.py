@@ -61,7 +61,10 @@ class Kernel:
     @property
     def macs(self) -> int:
         """The number of multiply-accumulates in the call."""
-        return self.written * self.inputs // self.groups * math.prod(self.window)
+        weights = self.inputs // self.groups * self.outputs * math.prod(self.window)
+        # A transposed conv applies its weights at each position of the input, and any other at each of the output.
+        positions = math.prod(self.positions) if self.transposed else self.written // self.outputs
+        return positions * weights
 
 
 def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:

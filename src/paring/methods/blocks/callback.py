@@ -111,6 +111,8 @@ def prune_blocks(
     """
     if (macs is None) == (count is None):
         raise ParingError("give either macs or count")
+    if count is not None and count < 1:
+        raise ParingError(f"count={count} must be at least 1")
     model = uncompiled(model)
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("call prune_blocks before fold_bn and quantize")

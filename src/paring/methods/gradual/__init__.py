@@ -22,7 +22,7 @@ class GradualOptions(ByRank):
         super().check(at, epochs)
         is_config = at != ""  # `at` is the keys' prefix, such as "prune.", and is empty for a callback's keywords
         # With `ratios` there is no `sparsity`, and any initial sparsity passes.
-        if is_config and self.initial_sparsity > (self.sparsity or 1):
+        if is_config and self.sparsity is not None and self.initial_sparsity > self.sparsity:
             raise ParingError(f"{at}initial_sparsity must not be above {at}sparsity")
 
 

@@ -25,7 +25,7 @@ class PTQ(LateQuantization[PtqOptions]):
 
     def finish(self) -> None:  # called once, after training
         options = self.options
-        limit = options.max_divergence or math.inf
+        limit = math.inf if options.max_divergence is None else options.max_divergence
         batches = self.context.inputs
         held_out = None
         if limit < math.inf:

@@ -75,7 +75,7 @@ class SpeechHandler(GenerationHandler):
             label_smoothing,
             vocabulary=settings.vocabulary,
             has_references=not settings.unlabelled,
-            language=settings.spoken,
+            language="en" if settings.get("translates") else settings.spoken,  # Whisper translates only into English
         )
 
     def converted(self, original: Any) -> EncoderDecoder:
@@ -96,7 +96,10 @@ class SpeechHandler(GenerationHandler):
         return _recordings(given_clips(objects, tokenizer), config, tokenizer, model.config, model.generation_config)
 
     def complete(self, settings: PluginConfig, data: Any, dense: DenseLoader, build: Builder) -> Data:
-        """Also store the language as the setting `spoken`. The second token of the dense model's texts names it."""
+        """Also store the settings `spoken`, which is the clips' language, and `translates`.
+
+        The second token of the dense model's texts names the language.
+        """
         data = super().complete(settings, data, dense, build)
         voters = data.pieces[:: math.ceil(len(data.pieces) / _VOTING_CLIPS)]  # evenly spaced training clips
         tokens = Counter(text[1] for text in data.dense_texts(voters))
@@ -104,7 +107,9 @@ class SpeechHandler(GenerationHandler):
         spoken = "en"  # a model for English alone names no language
         if commonest in data.task["rules"]["languages"]:
             spoken = data.vocabulary.tokenizer.convert_ids_to_tokens(commonest).strip("<|>")
-        data.task = {**data.task, "spoken": spoken}
+        translating_token = data.vocabulary.tokenizer.get_vocab().get("<|translate|>")
+        translates = translating_token is not None and translating_token in data.task["rules"]["prompt"]
+        data.task = {**data.task, "spoken": spoken, "translates": translates}
         return data  # type: ignore[no-any-return]
 
     def original_text(self, original: Any, source: NamedTensors, settings: PlainData) -> list[int]:
