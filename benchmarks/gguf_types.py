@@ -12,15 +12,11 @@ from pathlib import Path
 from jobs import job_for
 from publishing import PAGE, publish
 
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+# For each job, the model, the type that `llama-quantize` writes, and Paring's recipe.
 JOBS = {
     "smol-q4_0": (SMOL, "Q4_0", "quant.format=q4_0"),
-    "smol-iq4_nl": (SMOL, "IQ4_NL", "quant.format=iq4_nl"),
     "smol-budget": (SMOL, "Q4_K_M", "quant.size_budget={bytes}"),
-    "smol360-iq4_nl": ("HuggingFaceTB/SmolLM2-360M-Instruct", "IQ4_NL", "quant.format=iq4_nl"),
-    "gpt2-q4_k": (GPT2, "Q4_K_S", "quant.format=q4_k"),
-    "gpt2-q3_k": (GPT2, "Q3_K_S", "quant.format=q3_k"),
-    "gpt2-q3_k-own": (GPT2, "Q3_K_S", "quant.format=q3_k data.train=null"),
 }
 
 

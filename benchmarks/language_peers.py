@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from functools import partial
 from pathlib import Path
 
@@ -64,13 +63,11 @@ def main() -> None:
     windows = load_file(args.windows)
     load = partial(AutoModelForCausalLM.from_pretrained, args.model, dtype=torch.float32)  # few CPUs have bfloat16
     given = load(), AutoTokenizer.from_pretrained(args.model)
-    began = time.perf_counter()
     if args.method == "auto-round":
         model = with_auto_round(args.steps, args.batch, *given, windows["calibration"])
     else:
         model = with_llm_compressor(args.method, *given, windows["calibration"])
-    seconds, dense = time.perf_counter() - began, load()
-    args.result.write_text(json.dumps({"seconds": seconds, **scores(dense, model, windows["test"])}))
+    args.result.write_text(json.dumps(scores(load(), model, windows["test"])))
 
 
 if __name__ == "__main__":

@@ -71,37 +71,22 @@ def lightning_pruning(model: nn.Module, images: Tensor, epochs: int) -> Prepared
     return model, [callback]
 
 
-def brevitas(model: nn.Module, images: Tensor, epochs: int) -> Prepared:
-    """Quantizes each layer's input and weight, with a learned input scale and a weight scale for each channel."""
-    from brevitas import nn as quantized
-    from brevitas.graph.calibrate import calibration_mode
-    from brevitas.quant import Int8ActPerTensorFloat, Int8WeightPerChannelFloat, Uint8ActPerTensorFloat
+def halved_channels(model: nn.Module, images: Tensor, epochs: int) -> Prepared:
+    """Remove half of each block's inner channels by their L1 norms. The padded shortcuts fix all other widths."""
+    import torch_pruning
 
-    for name, old in list(model.named_modules()):
-        if isinstance(old, nn.Conv2d | nn.Linear):
-            bits = 4 if "layer" in name else 8
-            options = {
-                "weight_quant": Int8WeightPerChannelFloat,
-                "weight_bit_width": bits,
-                "input_quant": Int8ActPerTensorFloat if name == "conv1" else Uint8ActPerTensorFloat,
-                "input_bit_width": bits,
-            }
-            if isinstance(old, nn.Linear):
-                new = quantized.QuantLinear(old.in_features, old.out_features, **options)
-            else:
-                new = quantized.QuantConv2d(old.in_channels, old.out_channels, 3, old.stride, 1, bias=False, **options)
-            new.weight, new.bias = old.weight, old.bias
-            model.set_submodule(name, new)
-    with torch.no_grad(), calibration_mode(model.eval()):
-        model(images)
+    model.to(memory_format=torch.contiguous_format)
+    fixed = [module for name, module in model.named_modules() if name in ("conv1", "linear") or "conv2" in name]
+    importance = torch_pruning.importance.GroupMagnitudeImportance(p=1)
+    torch_pruning.pruner.BasePruner(model, images[:2], importance, pruning_ratio=0.5, ignored_layers=fixed).step()
     return model, []
 
 
 PEERS: dict[str, tuple[str, Callable[[nn.Module, Tensor, int], Prepared], tuple[float, ...]]] = {
-    "cifar10_oneshot_2to4": ("magnitude", magnitude_2to4, (0.0,)),
+    "cifar10_oneshot_2to4": ("Magnitude masks", magnitude_2to4, (0.0,)),
     "cifar10_oneshot_80": ("`torch.nn.utils.prune`", partial(global_magnitude, amount=0.8), (0.0,)),
-    "cifar10_2to4_int8": ("`torch.ao` FX", torch_ao, (0.02, 0.01)),
+    "cifar10_2to4_int8": ("`torch.ao` FX", torch_ao, (0.02,)),
     "cifar10_sparse_90": ("Lightning `ModelPruning`", lightning_pruning, (0.1,)),
-    "cifar10_w4a4": ("Brevitas", brevitas, (0.01,)),
+    "cifar10_half_macs": ("Torch-Pruning", halved_channels, (0.05,)),
 }
 """The peer's name, how to prepare it, and the learning rates that it may choose from on validation data."""

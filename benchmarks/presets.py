@@ -18,6 +18,7 @@ from peers import PEERS
 from publishing import PAGE, publish
 from reference import Reference, add_arguments
 
+import paring
 from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
@@ -58,8 +59,10 @@ def run_peer(name: str, args: argparse.Namespace, rate: float) -> dict:
         task = TrainingModule(
             model.to(memory_format=layout), Optimization(**{**config["optim"], "lr": rate}), layout=layout
         )
-        settings = {**config["trainer"], "limit_val_batches": 0}
+        settings = config.trainer.changed(limit_val_batches=0)
         fit(task, data, settings, [*callbacks, Checkpoint()], seed=config["seed"], checkpoint=None)
+    if name == "cifar10_half_macs":  # as Paring does after a cut
+        paring.reestimate_bn(model, images.split(128))
     model.eval().apply(torch.ao.quantization.disable_observer)
     scores = {
         split: float(torch.eq(*predictions(model, data.evaluation(split))).double().mean()) for split in ("val", "test")
@@ -70,18 +73,15 @@ def run_peer(name: str, args: argparse.Namespace, rate: float) -> dict:
 
 def row(name: str, ours: dict, peer: dict) -> list[str]:
     dense, exported = ours["dense"], ours["exported"]
-    result = f"{exported['sparsity']:.1%} zeros"
-    rate = f", lr {peer['lr']:g}" if peer["lr"] else ""
     return [
         f"`{name}`",
         ours["config"]["trainer"]["max_epochs"],
-        f"**{100 * exported['accuracy']:.2f}**",
-        result,
-        " / ".join(f"{dense['bytes'] / exported[key]:.1f}" for key in ("bytes", "packed_bytes")),
+        f"**{exported['accuracy']:.2%}**",
+        f"{dense['bytes'] / exported['packed_bytes']:.1f}",
         f"{dense['latency_ms'] / exported['latency_ms']:.2f}",
         f"{ours['cpu_seconds']:.0f}",
-        f"{PEERS[name][0]}{rate}",
-        f"{100 * peer['test']:.2f}",
+        PEERS[name][0],
+        f"{peer['test']:.2%}",
         f"{peer['cpu_seconds']:.0f}",
     ]
 
@@ -113,13 +113,12 @@ def main() -> None:
         "`experiment=`",
         "Epochs",
         "Accuracy",
-        "Result",
-        "Times smaller: plain / packed",
+        "Times smaller",
         "Times faster",
-        "CPU s",
+        "CPU seconds",
         "Peer",
         "Accuracy",
-        "CPU s",
+        "CPU seconds",
     ]
     publish("presets", headings, rows, PAGE if args.publish else None)
 

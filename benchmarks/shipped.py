@@ -26,17 +26,13 @@ FAMILIES = {
     "ResNet-18": "resnet18.a1_in1k",
     "MobileNetV2": "mobilenetv2_100.ra_in1k",
     "MobileNetV3-Small": "mobilenetv3_small_100.lamb_in1k",
-    "MobileNetV4-Small": "mobilenetv4_conv_small.e2400_r224_in1k",
     "EfficientNet-B0": "efficientnet_b0.ra_in1k",
-    "RegNetY-200MF": "regnety_002.pycls_in1k",
-    "DenseNet-121": "densenet121.ra_in1k",
     "ConvNeXt-T": "convnext_tiny.fb_in1k",
-    "EdgeNeXt-XXS": "edgenext_xx_small.in1k",
     "DeiT-Tiny": "deit_tiny_patch16_224.fb_in1k",
 }
-IN_OPENVINO = ("ResNet-18", "EfficientNet-B0")
+IN_OPENVINO = ("ResNet-18",)
 JOBS = [*FAMILIES, *(f"{name}, OpenVINO" for name in IN_OPENVINO)]
-WITH_ATTENTION = ("EdgeNeXt-XXS", "DeiT-Tiny")
+WITH_ATTENTION = ("DeiT-Tiny",)
 HEADINGS = ["Model", "Dense accuracy", "Accuracy", "KL", "Times faster", "Times smaller", "NNCF: KL", "Times faster",
             "`quantize_static`: KL", "Times faster"]  # fmt: skip
 

@@ -1,6 +1,7 @@
 """One training step of Paring and of its peers, on the same model and batch."""
 
 import copy
+import statistics
 from collections.abc import Callable, Iterator
 
 import torch
@@ -44,15 +45,14 @@ def pt2e_qat(model: nn.Module, images: Tensor) -> nn.Module:
     return prepare_qat_pt2e(torch.export.export(copy.deepcopy(model).train(), (images,)).module(), quantizer)
 
 
-def ours(model: nn.Module, images: Tensor, *, quantized: bool = True, frozen: bool = False) -> nn.Module:
+def ours(model: nn.Module, images: Tensor) -> nn.Module:
+    """Return a copy of the model with 2:4 sparsity, ready for quantization-aware training."""
     model = copy.deepcopy(model)
     paring.prune_nm(model, example_input=images[:2])
-    if quantized:
-        paring.reestimate_bn(model, [images])
-        paring.fold_bn(model)
-        paring.quantize(model)
-        paring.calibrate(model, [images])
-        paring.freeze_bn(model, frozen)
+    paring.reestimate_bn(model, [images])
+    paring.fold_bn(model)
+    paring.quantize(model)
+    paring.calibrate(model, [images])
     return model.train()
 
 
@@ -65,22 +65,12 @@ def rows(rounds: int) -> Iterator[tuple[str, str, str, str]]:
             for name, prepare in (("torch.ao FX", fx_qat), ("torchao PT2E", pt2e_qat))
             for label, layout in LAYOUTS.items()
         }
-        own = {
-            "2:4 and QAT step": step_of(ours(model, images), images),
-            "2:4 and QAT step, BN frozen": step_of(ours(model, images, frozen=True), images),
-        }
-        times = interleaved({**peers, **own}, rounds)
-        best = min(peers, key=lambda name: sorted(times[name])[rounds // 2])
-        bar = f"{best}: {milliseconds(times[best])}, {peak_megabytes(peers[best]):.0f} MB"
-        for name, step in own.items():
-            figure = f"{milliseconds(times[name])}, {peak_megabytes(step):.0f} MB"
-            yield f"{name}, {case}", figure, bar, verdict(ratio(times[best], times[name]))
-
-        pair = {
-            "dense": step_of(model, images),
-            "pruned": step_of(ours(model, images, quantized=False), images),
-        }
-        times = interleaved(pair, 2 * rounds)
-        dense, pruned = (f"{milliseconds(times[name])}, {peak_megabytes(step):.0f} MB" for name, step in pair.items())
-        cost = ratio(times["pruned"], times["dense"])
-        yield f"Pruning-only step, {case}", pruned, f"dense: {dense}", f"{cost:.3f} times the cost"
+        own = step_of(ours(model, images), images)
+        times = interleaved({**peers, "Paring": own}, rounds)
+        best = min(peers, key=lambda name: statistics.median(times[name]))
+        yield (
+            f"2:4 and QAT step, {case}",
+            f"{milliseconds(times['Paring'])}, {peak_megabytes(own):.0f} MB",
+            f"{best}: {milliseconds(times[best])}, {peak_megabytes(peers[best]):.0f} MB",
+            verdict(ratio(times[best], times["Paring"])),
+        )

@@ -1,4 +1,8 @@
-"""A short tuning of a whole block by gradient descent, which sees errors that no single layer's fit can see."""
+"""A short tuning of a whole block by gradient descent, which sees errors that no single layer's fit can see.
+
+On SmolLM2-135M, neither AWQ's scaling nor a tuning of all scales end to end gained enough on top of this to be offered.
+Folded random rotations gained little too, and they untie the head from the embedding, which makes the file larger.
+"""
 
 from collections.abc import Callable, Mapping
 

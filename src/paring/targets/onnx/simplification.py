@@ -3,6 +3,9 @@
 torch's own optimiser is not used. It treats any constant within 1e-8 of zero as zero, and any within 1e-5 of one as
 one, so it would delete the `+ 1e-9` that keeps a logarithm finite. The runtimes remove additions of an exact zero by
 themselves.
+
+Attention stays in plain operators, since ONNX Runtime's fused operator is no faster on a CPU. A stem conv keeps its
+three input channels: a fourth would give it a faster integer kernel, but that saves under a tenth of a network's time.
 """
 
 import re
