@@ -51,3 +51,18 @@ def test_blocks_compose_with_channels_and_resume(tmp_path, tiny, capsys):
     summary = train(tmp_path / "whole", *words)
     assert summary["compressed"]["macs"] < 0.3 * summary["dense"]["macs"] and len(summary["layers"]) == 6
     assert_resumes(tmp_path, words, 5, capsys)
+
+
+def test_a_block_without_which_the_output_is_nan_is_not_taken_for_harmless():
+    class Shift(torch.nn.Sequential):
+        def forward(self, x):
+            return x + self.shift + 0.01 * super().forward(x)
+
+    class Root(torch.nn.Module):
+        def forward(self, x):
+            return x.sqrt()
+
+    blocks = [Shift(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)) for _ in range(2)]
+    blocks[0].shift, blocks[1].shift = 100.0, 1.0
+    model, batches = torch.nn.Sequential(*blocks, Root()), [torch.randn(16, 8) - 50]
+    assert list(paring.prune_blocks(model, batches, count=1, refit=False)) == ["1"]

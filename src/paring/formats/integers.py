@@ -51,7 +51,7 @@ class _FakeQuantize(torch.autograd.Function):
         grad_x = torch.ops.aten.hardtanh_backward(grad, clamped, *ctx.bounds)  # zero where `x` is clipped
         grad_scale = None
         if ctx.needs_input_grad[1]:  # the scale is learned
-            # LSQ: grad x (the level - x / scale) inside the range, and grad x the level where `x` is clipped.
+            # In LSQ, this is grad * (level - x / scale) inside the range, and grad * level where `x` is clipped.
             terms = ctx.rounding(clamped).mul_(grad).addcmul_(grad_x, clamped, value=-1)
             grad_scale = terms.sum_to_size(ctx.scale_shape)
         return grad_x, grad_scale, None, None, None

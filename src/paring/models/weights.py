@@ -118,7 +118,7 @@ def _shared_prefix(model_keys: Collection[str], stored: Collection[str], source:
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> list[str]:
-    """Load `state` into the model, whatever prefix its keys share. Return the unused keys, which lack that prefix.
+    """Load the tensors of `state` that lie under the prefix which fits the model best, and return the other keys.
 
     `source` is what an error calls the file that `state` came from.
     """

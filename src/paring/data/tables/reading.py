@@ -24,7 +24,7 @@ _TITLE_LINES = 50  # the header is looked for among this many first lines, since
 
 
 def column_key(name: str) -> str:
-    """Return a column's name without its spaces, quotation marks and letter case."""
+    """Return a column's name in lower case, without any surrounding spaces or quotation marks."""
     return name.strip().strip('"').strip().casefold()
 
 
@@ -47,7 +47,7 @@ class Table:
     """The cells of each column of JSON Lines that holds lists or objects."""
 
     def lists(self, name: str) -> list[Any]:
-        """Return the cells of a column of lists, as Python lists."""
+        """Return the cells of a column of lists, as Python lists. A row of JSON Lines without the key has none."""
         name = self._spellings_of(name)[0]
         return self.nested.get(name) or self.content[self.names.index(name)].to_pylist()
 
@@ -92,7 +92,7 @@ def _find_header(text: str, wanted: Iterable[str], usual_separator: str) -> tupl
         cells = match[0].split(separator)
         found = keys.intersection(map(column_key, cells))
         candidate = match.start(), lines_above, separator
-        # The most wanted names win, then the highest line, and then the most cells.
+        # The most wanted names win, then the earliest line, and then the most cells.
         ranks[candidate] = len(found), -lines_above, len(cells)
     return max(ranks, key=ranks.__getitem__)
 
@@ -169,8 +169,10 @@ def _cells_with(table: Any, text: str) -> list[str]:
 def _has_spreadsheet_quotes(table: Any) -> bool:
     """Return whether a spreadsheet added the quotation marks in a table, so that they are not part of the texts.
 
-    All of them must enclose whole cells. Besides, a cell must have doubled marks inside it, or every quoted cell must
-    hold a comma or a semicolon, or a whole column of more than three rows must be quoted.
+    All the marks must enclose whole cells, and one of these must hold:
+    - Some cell has doubled marks inside it.
+    - Every quoted cell holds a comma or a semicolon.
+    - A whole column of more than three rows is quoted.
     """
     from pyarrow.compute import starts_with
 
@@ -255,8 +257,9 @@ def _read_json_lines(path: Path) -> Table:
             arrays[name] = arrow.array([[] if row in cells else None for row in range(row_count)])
         else:
             texts = map(cells.get, range(row_count))
-            # Half of an emoji is valid in JSON but cannot be encoded as UTF-8, so it is replaced. None stays None.
-            arrays[name] = arrow.array([cell and cell.encode(errors="replace") for cell in texts], _TEXT_TYPE)
+            # JSON allows a lone surrogate, such as "\ud83d", but UTF-8 cannot encode one, so it is replaced.
+            encoded = [None if text is None else text.encode(errors="replace") for text in texts]
+            arrays[name] = arrow.array(encoded, _TEXT_TYPE)
     return Table(path, list(arrays), arrow.table(arrays), typed=True, numeric=numeric, nested=nested)
 
 

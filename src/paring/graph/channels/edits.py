@@ -5,8 +5,9 @@ A "side" is a string that says which part of a module an edit changes. Its words
     in, out                 the input or the output channels of a layer or a norm
     tensor NAME AXIS        one axis of a parameter or a buffer that the forward uses directly
     number NAME             an attribute that the forward uses as a size, such as `num_heads`
-    size CALL PLACE WIDTH   a size that the forward passes to a call such as `view`; see `sizes.py`
-    unflattened PLACE       one of the sizes of an `nn.Unflatten`
+    size CALL PLACE WIDTH   a size that the forward passes to a call such as `view`: the call's number, the argument's
+                            position, and the width before any cut; see `sizes.py`
+    unflattened PLACE       the size at this position of an `nn.Unflatten`
     input HEIGHT WIDTH      the size to which the whole model scales its images
     window STEPS            how much of its padding the whole model keeps; see `resolution.Windowed`
     bypassed LENGTH         a whole block, which then returns its input, in a tuple of that length unless it is 0
@@ -93,7 +94,8 @@ def _gather_tensors(module: nn.Module, side: str, index: Tensor, width: int) -> 
     """Keep the channels in `index`, of `width` in all, in each of a layer's or a norm's parameters and buffers."""
     depthwise = is_depthwise(module)
     by_group = None if depthwise else _by_group(index, width, groups_of(module))
-    # A transposed conv and a `TurnedLinear` store their weight with the inputs first. It is cut with the outputs first.
+    # A transposed conv and a `TurnedLinear` store their weight as [inputs, outputs]. Such a weight is transposed, cut,
+    # and transposed back.
     transposed = not depthwise and (isinstance(module, TurnedLinear) or getattr(module, "transposed", False))
     for name, tensor in _tensors(module).items():
         is_transposed_weight = transposed and name == "weight"
@@ -131,7 +133,8 @@ def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
             index = index.to(tensor.device)
             tensor.data = tensor.data.index_select(int(axis), index)
             tensor.grad = None
-            if isinstance(module, nn.Embedding):  # only its columns are ever cut, as for a bias for each head
+            # Only an embedding's columns are ever cut. A table of relative-position biases has one for each head.
+            if isinstance(module, nn.Embedding):
                 module.embedding_dim = count
                 mask = module._buffers.get("mask")  # a pruned weight's mask must lose the same columns
                 if mask is not None:

@@ -27,6 +27,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
 from paring.graph.trees import finite_or_zero
 from paring.layers.adoption import make_compressible, uncompiled
+from paring.layers.compressed import compressed_layers
 from paring.layers.folds import reestimate_bn
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
@@ -34,6 +35,7 @@ from paring.methods.blocks import BlockOptions
 from paring.records.summaries import Figures
 from paring.system.progress import Progress
 
+_WORST_DAMAGE = 1e30  # stands for an output that is no longer finite, and can still be added up and stored
 _LEAST_CORRELATION = 0.2  # a module counts as residual only if its input and output correlate by more than this
 
 
@@ -66,14 +68,15 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
     def record_edit(name: str, module: nn.Module, args: Any, output: Any) -> None:
         edits_by_call.setdefault(name, []).append(_bypass_edit(inputs.pop(name), output))
 
+    layers = make_compressible(model)
     with ExitStack() as hooks, evaluating(model):
         for name, module in model.named_modules():
             if module is model:  # which has no parent
                 continue
             parent = model.get_submodule(name.rpartition(".")[0])
             in_list = isinstance(parent, nn.Sequential | nn.ModuleList)
-            # Watch the items of a list that hold several layers. `make_compressible` returns all the layers by name.
-            if in_list and sum(layer.startswith(f"{name}.") for layer in make_compressible(model)) > 1:
+            inner_layers = [layer for layer in layers if layer.startswith(f"{name}.")]
+            if in_list and len(inner_layers) > 1:
                 hooks.enter_context(module.register_forward_pre_hook(partial(record_input, name), with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(partial(record_edit, name)))
         call(model, example)
@@ -90,6 +93,19 @@ def _drop_from_recipe(model: nn.Module, blocks: Collection[str]) -> None:
             del entries[name]
     for notes in (recipe.get("skipped", []), recipe.get("remarks", [])):
         notes[:] = [note for note in notes if not note["name"].startswith(gone)]
+
+
+def _wanted_saving(macs: float | None, count: int | None) -> float:
+    """Return the number of blocks, or the share of the MACs, that must go."""
+    if count is not None and macs is None:
+        if count < 1:
+            raise ParingError(f"count={count} must be at least 1")
+        return count
+    if macs is not None and count is None:
+        if not 0 < macs <= 1:
+            raise ParingError(f"macs={macs} must be a share above 0, and at most 1")
+        return 1 - macs
+    raise ParingError("give either macs or count")
 
 
 def prune_blocks(
@@ -109,10 +125,7 @@ def prune_blocks(
     the first `judged_samples` of `batches`. Returns the names of the removed blocks. Each comes with the relative
     squared error of the output just after its removal, before any refit. Create the optimizer after this call.
     """
-    if (macs is None) == (count is None):
-        raise ParingError("give either macs or count")
-    if count is not None and count < 1:
-        raise ParingError(f"count={count} must be at least 1")
+    wanted = _wanted_saving(macs, count)
     model = uncompiled(model)
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("call prune_blocks before fold_bn and quantize")
@@ -140,7 +153,10 @@ def prune_blocks(
             remove_channels(model, cuts_for(names))
             outputs = torch.cat([probe(model, batch) for batch in batches])
         # `batches` may be only the first of `test_batches`, so only the start of `expected` is compared.
-        return float((outputs - expected[: len(outputs)]).nan_to_num(nan=0).square().sum() / dense_energy)
+        reference = expected[: len(outputs)]
+        # Where the dense output is not finite, as for a masked logit, there is no error to measure.
+        errors = (outputs - reference)[reference.isfinite()]
+        return float((errors.square().sum() / dense_energy).nan_to_num(nan=_WORST_DAMAGE, posinf=_WORST_DAMAGE))
 
     # With `count` as the goal each block saves 1, and otherwise it saves its share of the MACs.
     savings = {}
@@ -154,7 +170,6 @@ def prune_blocks(
             block_macs = sum(n for layer, n in macs_by_layer.items() if layer.startswith(f"{name}."))
             if count or block_macs:  # a block without MACs cannot help to reach the goal `macs`
                 savings[name] = 1.0 if count else block_macs / total_macs
-    wanted = count or 1 - (macs or 0)  # the number of blocks, or the share of the MACs, that must go
     if wanted > sum(savings.values()):
         most = f"{len(savings)} blocks" if count else f"{sum(savings.values()):.0%} of the MACs"
         raise ParingError(f"only {most} can go, in the residual blocks {name_some(savings) or '(none was found)'}")
@@ -165,8 +180,9 @@ def prune_blocks(
     _drop_from_recipe(model, chosen)
     if refit:
         # Only the layers after the first removed one get other inputs, so only they are refitted. `layers` still lists
-        # all the layers in the order in which they ran, while `make_compressible` now returns those that are left.
-        from_first_gap = dropwhile(lambda name: name in make_compressible(model), layers)
+        # all the layers in the order in which they ran.
+        remaining = compressed_layers(model)
+        from_first_gap = dropwhile(lambda name: name in remaining, layers)
         refit_towards(model, dense, list(from_first_gap), inputs, progress)
     else:
         reestimate_bn(model, inputs)

@@ -74,7 +74,8 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list
     return lines
 
 
-# How a message names a changed digest of a model that was passed to `paring.compress`, by the first word of its key.
+# A model that was passed to `paring.compress` has digests in `Record.files`, under keys that start with these words.
+# Each word has the line that reports a change.
 _GIVEN_MODEL_MESSAGES = {
     "tensors": "  model: its weights have changed",
     "results": "  model: what it or its task computes has changed",
@@ -97,7 +98,7 @@ class Record:
     """In a sweep, the values that set this job apart."""
     threads: int = 0
     files: Digests = field(default_factory=dict)
-    """A hash of each file that the config names."""
+    """A hash of each file that the config names, and digests of any model that was passed to `paring.compress`."""
     code: Digests = field(default_factory=dict)
     """A digest of each module of the user's that the config leads to."""
     hidden: list[list[str]] = field(default_factory=list)
@@ -152,7 +153,8 @@ class Record:
             for key, value in flatten(self.config).items()
             if value != shown[key] and not is_free(key)
         ]
-        if redacted != redact(self.config):  # more than credentials was hidden, so there is text for a private file
+        without_credentials = redact(self.config)
+        if redacted != without_credentials:  # text for the user's code was hidden too, and goes into a private file
             self.private = self.private or secrets.token_hex(8)
 
     def config_comparable_to(self, other: "Record") -> Config:
