@@ -31,13 +31,14 @@ class Target:
     - With `dynamic_inputs`, the runtime can find an input's range at each call. A linear layer then has a range for
       each row. A conv has one for each sample, unless its input and output both have calibrated ranges.
     - With `float_gates`, a hard-swish is computed in float from its rounded input. Otherwise the hard sigmoid in it is
-      rounded too. The same goes for the sigmoid in a SiLU, where smoothing has rescaled the input's channels.
+      rounded too. This field applies to a SiLU as well, but only if smoothing has rescaled its input's channels.
     - With `expands_weights`, the runtime can turn stored integers back into floats for a layer that computes in float.
       Otherwise such a layer must keep its float weights.
     - `takes_groups` gets a weight's shape, its bits and a group size, and says whether such groups can each have a
       scale. If not, the weight has a scale for each output channel. `group_scales` is the type of the groups' scales.
     - `formats` are the values of `quant.format` that the runtime can run.
-    - With `packs_zeros`, pruned weights take fewer bytes. With `packs_bits`, each bit less in a weight saves its share.
+    - With `packs_zeros`, pruned weights take fewer bytes. With `packs_bits`, weights are stored at their own
+      width, so that 4-bit weights take half the bytes of 8-bit ones.
 
     These shape the config:
     - `supports` lists the needs of tasks and methods that the target meets; `plugins.needs.NEEDS` spells them out. For

@@ -81,7 +81,7 @@ class Scorer(ABC):
     def ignored(self, target: Any) -> Any:
         """Return a target that adds nothing to the statistics.
 
-        A rank that has run out of batches uses it to keep in step with the other ranks.
+        In a distributed run, a process that has run out of batches uses it to keep in step with the others.
         """
         if isinstance(target, Targets):  # this wraps any target that is not one tensor, and counts its samples
             return Targets(target.value, count=0)

@@ -115,8 +115,8 @@ def blocks_of(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress:
     """
     stack = outcomes.stack
     work = outcomes.work
-    # `first_states` also records the other arguments that each block is called with, such as the mask. If the work
-    # needs no data, no block is ever run, so that call can be skipped.
+    # This makes the first block's inputs, and records the blocks' other arguments, such as the mask. Neither is needed
+    # if the work needs no data, since no block is then run.
     first = stack.first_states(windows, scratch) if work.needs_data else Spool(())
     inputs = _NextInputs(dense=first, compressed=first)
     del first  # so that these states are freed once the walk is past the first block

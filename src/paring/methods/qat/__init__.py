@@ -9,8 +9,8 @@ from paring.plugins.registry import register
 from paring.plugins.values import Unit
 
 
-# `Grids` has the options that the quantization methods share, such as the numbers of bits. With `keyword=str`, a caller
-# in Python may pass any text.
+# `Grids` has the options that the quantization methods share, such as the numbers of bits.
+# `keyword=str` types the callback's keyword as a plain string.
 class QatOptions(Grids):
     weight_quantize_type: Literal["abs_max", "channel_wise_abs_max", "moving_average_abs_max", "fixed"] = option(
         "channel_wise_abs_max",

@@ -73,8 +73,8 @@ class Program(Runner):
 
     def __init__(self, file: Path | BinaryIO, metadata: PlainData, format: str) -> None:
         self.metadata = metadata
-        # `format` is the run's number format. "int" is only the default, so the file's own format then counts: FP8
-        # needs a newer GPU.
+        # The number format decides which GPUs can run the file. "int" may only mean that none was set, so the file's
+        # own format counts then.
         if format == "int":
             format = metadata["format"]
         # The key "gpu" names the GPU on which the file was written, and is None if it was written without one.

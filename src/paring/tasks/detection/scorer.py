@@ -194,7 +194,8 @@ class BoxScorer(Scorer):
 
         The loss that is reported is the share of the true boxes that have no match at an IoU of 0.5.
         """
-        # A rank that has run out of batches gets a target of length zero. The slice then drops all its images.
+        # In a distributed run, a process that has run out of batches gets a target of length zero. The slice then drops
+        # all its images.
         images = [*map(coco.matches_of, self.detections(output), target.value["truths"])][: len(target)]
         # An image has an entry of COCO's evaluation for each (class, size range). Size range 0 holds the boxes of every
         # size. "gt" means true boxes and "dt" detections. Row 0 of `dtMatches` and `dtIgnore` is for an IoU of 0.5.

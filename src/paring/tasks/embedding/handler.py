@@ -1,8 +1,8 @@
 """The handler of the task `embedding`, for models that give a vector or one score for each sample.
 
-Most are models of sentence-transformers. A cross-encoder is one that gives a score for a pair of texts. Such a model
-has JSON files beside its weights, whose names are `MODULES`, `ENCODER_SETTINGS` and `MODEL_SETTINGS`. `settings_in`
-reads one, and gives an empty dict if the model lacks it. So having `MODULES` marks a model of sentence-transformers.
+Most are models of sentence-transformers. Those have JSON files beside their weights, which the constants `MODULES`,
+`ENCODER_SETTINGS` and `MODEL_SETTINGS` name. `settings_in` reads one, and gives an empty dict if the model lacks it. So
+having the file `MODULES` marks such a model. A cross-encoder is one that gives a score for a pair of texts.
 
 The task needs no labels, since the compressed model is compared with the dense (uncompressed) one. A model that gives
 vectors is scored by the metric "neighbours": how many of each text's nearest neighbours it keeps. A model that gives

@@ -65,7 +65,7 @@ class TextScorer(ClassScorer):
 
         Generated texts have no loss. They are counted in words, since a word is the least by which two texts differ.
         """
-        if not len(target):  # a batch that another rank scores
+        if not len(target):  # a batch that another process of a distributed run scores
             return as_statistics(0, 0, *self.counts([], []))
         if _is_generated(output):
             truths = as_texts(target.value["truth"])

@@ -82,7 +82,8 @@ class ImitationScorer(Scorer):
         cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # equal vectors count as 1, even if both are zero
         loss_sum = float(self.loss(output, target)) * ours.numel()
         statistics = as_statistics(loss_sum, ours.numel(), len(target), agrees.sum(), cosines.sum(), agrees.numel())
-        # A target of length 0 marks a batch that must not be scored, which a rank runs only to keep in step.
+        # A target of length 0 marks a batch that must not be scored. A process of a distributed run executes such
+        # a batch only to keep in step with the others.
         return statistics if len(target) else torch.zeros_like(statistics)
 
     def scores(self, statistics: Tensor) -> Figures:
@@ -106,7 +107,9 @@ class ImitationScorer(Scorer):
             # `closeness` gives the number of close values, the summed squared error, and the number of values.
             by_part = torch.stack([closeness(part.of(ours), part.of(theirs)) for part in self.parts])
             close_values, _, all_values = by_part.T
-            return len(target) * as_statistics((close_values / all_values).mean(), self.loss(ours, theirs), 1)
+            share_close = (close_values / all_values).mean()
+            count = len(target)
+            return as_statistics(count * share_close, count * self.loss(ours, theirs), count)
         both_scores = [ours[0], theirs[0]]  # the class scores are the first output
         if are_probabilities(theirs[0]):
             both_scores = [scores.clamp_min(LEAST_PROBABILITY).log() for scores in both_scores]
