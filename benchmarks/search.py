@@ -68,7 +68,8 @@ def quantize_with_nncf(job: RunContext, dense: Path, path: Path) -> None:
     model.opset_import[0].version = 18  # its output for opset 21 does not load
     calibration = dataset(job.data.calibration(job.config.seed, NNCF_SAMPLES))
     validation = dataset(job.data.evaluation("val"))
-    onnx.save(nncf.quantize_with_accuracy_control(model, calibration, validation, accuracy, MAX_DROP / 100), path)
+    quantized = nncf.quantize_with_accuracy_control(model, calibration, validation, accuracy, max_drop=MAX_DROP / 100)
+    onnx.save(quantized, path)
 
 
 def nncf_row(job: RunContext, folder: Path) -> list[str]:

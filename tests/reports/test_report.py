@@ -239,7 +239,7 @@ def test_the_page_leads_with_an_answer_for_each_set_of_comparable_runs(tmp_path,
     write_mixed_runs(tmp_path)
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html"), "--goal", "latency"]) == 0
     answer = (
-        "half the channels + int8: 4.0x faster and 12.5x smaller, for 2.00 points lost on the test split (95% interval"
+        "half the channels + int8: 4.0x faster and 12.5x smaller, with 2.00 points lost on the test split (95% interval"
     )
     assert answer in (said := capsys.readouterr().out) and "2.500" in said
     page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 800}), []
@@ -327,3 +327,19 @@ def test_a_narrow_page_shows_both_models_texts(tmp_path, browser):
     for cell in (".texts td.dense", ".texts td.exported", ".compact td:last-child >> nth=-1"):
         box = page.locator(cell).first.bounding_box()
         assert box["x"] + box["width"] <= 375, cell
+
+
+@pytest.mark.long
+def test_a_sweeps_runs_are_folded_and_their_charts_fit_once_opened(tmp_path, browser):
+    write_runs(tmp_path, 3, layers=5)
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    page = browser.new_page(offline=True, viewport={"width": 375, "height": 800})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("details.run:not([open])").count() == 3
+    assert page.locator("details.run[open] .answer").inner_text().startswith("The most sensitive layers")
+    run = page.locator("details.run").first
+    run.locator("summary").first.click()
+    page.wait_for_function(
+        "box => Math.abs(box.querySelector('.main-svg').clientWidth - box.clientWidth) < 2",
+        arg=run.locator(".plot").first.element_handle(),
+    )
