@@ -335,3 +335,32 @@ def test_the_file_compiles_to_one_graph(tmp_path, format):
     CUDA.write_graph(Graph(model, x, ExportOptions()), tmp_path / "model.pt2")
     with torch.no_grad():
         assert off(torch.compile(torch.export.load(tmp_path / "model.pt2").module(), fullgraph=True)(x), model(x)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("window", "takes_padding", "loses_mask"), [(None, False, True), (24, False, False), (None, True, False)]
+)
+def test_only_a_mask_that_is_causal_at_every_length_gives_way_to_the_causal_kernel(
+    tmp_path, window, takes_padding, loses_mask
+):
+    from transformers import MistralConfig, MistralModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = MistralConfig(vocab_size=32, num_hidden_layers=1, sliding_window=window, use_cache=False, **sizes)
+
+    class Blocks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = MistralModel(config)
+
+        def forward(self, tokens):
+            return self.inner(tokens, attention_mask=tokens > 0 if takes_padding else None).last_hidden_state
+
+    model, tokens = Blocks().eval(), torch.randint(1, 32, (2, 8))
+    options = ExportOptions(dynamic_axes={"0": {1: "length"}})
+    backend("cuda").write_graph(Graph(model, tokens, options), tmp_path / "model.pt2")
+    program = torch.export.load(tmp_path / "model.pt2")
+    (attention,) = [node for node in program.graph.nodes if "scaled_dot_product" in str(node.target)]
+    assert (attention.args[3] is None) == loses_mask
+    longer = torch.randint(1, 32, (3, 50))
+    assert off(program.module()(longer), model(longer)) < 0.03

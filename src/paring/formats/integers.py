@@ -39,6 +39,9 @@ class _FakeQuantize(torch.autograd.Function):
         ctx.bounds = low, high
         ctx.scale_shape = scale.shape
         ctx.rounding = rounding
+        # torch 2.11's compiler passes no gradient through a custom function whose last step is in place.
+        if torch.compiler.is_compiling():
+            return rounding(clamped) * scale
         return rounding(clamped).mul_(scale)
 
     @staticmethod

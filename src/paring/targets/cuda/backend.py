@@ -32,6 +32,7 @@ from paring.system.seeding import kept_generators
 from paring.targets.artifact import Artifact, Written, only_graph
 from paring.targets.backend import Backend
 from paring.targets.cuda import device as gpu
+from paring.targets.cuda.attention import drop_causal_masks
 from paring.targets.cuda.choice import Times, fastest, kernel_times, sparsity_speedup
 from paring.targets.cuda.deployable import Deployment
 from paring.targets.cuda.kernels import Kernel
@@ -117,6 +118,7 @@ class CudaBackend(Backend):
             program = captured(_HalfEntry(deployment.model, axes.example), axes)
         except Exception as error:  # the forward is the user's code
             raise ParingError(f"torch.export cannot capture the model in bfloat16: {root_cause(error)}") from error
+        drop_causal_masks(program)
         eight_bit_layers = sum(kernel.narrow for kernel in kernels.values())  # `narrow` means int8 or FP8
         # A conv or a linear layer that still has a plain weight was not turned into a product, and runs in float.
         layers_without_kernel = sum(

@@ -35,7 +35,8 @@ def load(path: Path, timed_shapes: list[list[int]] | None = None) -> Callable[[l
     import torch
     from torch.export.passes import move_to_device_pass
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    # The file asserts its tensors' device, and to the compiler "cuda" is another device than "cuda:0".
+    device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
     model = move_to_device_pass(torch.export.load(path), device).module()
     recorded_inputs: list[Any] = []
     replay = None
@@ -54,7 +55,7 @@ def load(path: Path, timed_shapes: list[list[int]] | None = None) -> Callable[[l
     def run(inputs: list[Any]) -> dict[str, Any]:
         tensors = [torch.as_tensor(x, device=device) for x in inputs]
         with torch.no_grad():
-            if device == "cuda" and [list(x.shape) for x in tensors] == timed_shapes:
+            if device != "cpu" and [list(x.shape) for x in tensors] == timed_shapes:
                 outputs = replayed(tensors)
             else:
                 outputs = model(*tensors)
