@@ -234,3 +234,7 @@ class Mixed(nn.Module):
     def forward(self, x):
         tokens = self.block(self.stem(x).flatten(2).mT)
         return self.head(self.cross(tokens[:, :1], tokens, tokens, need_weights=False)[0][:, 0])
+
+
+def colour_meter(num_classes=3):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, num_classes))

@@ -83,6 +83,6 @@ def test_no_method_is_the_best_while_it_shares_its_rank_with_the_third():
     points = [{"method": name, "more_seeds": more, "seeds": 3} for name, more in zip("ABC", (None, 0, 4), strict=True)]
     assert _verdict({"": points}) == (
         "No method is clearly the best.",
-        ["A and C are not separated; about 4 more seeds would."],
+        ["A and C are not separated. About 4 more seeds would tell them apart."],
     )
     assert _verdict({"": points[:2]})[0] == "A is the best."

@@ -248,7 +248,10 @@ def test_the_page_leads_with_an_answer_for_each_set_of_comparable_runs(tmp_path,
     page.wait_for_selector("#plot1 .annotation")
     first, second, *rankings = page.locator(".headline").all_text_contents()
     assert rankings and not any("faster" in headline for headline in rankings)
-    assert first.startswith(answer) and second.startswith("Nothing is within 1 point. The nearest is 2:4")
+    assert first.startswith(f"The test split contradicts this choice, which was within 1 point on validation. {answer}")
+    assert page.locator(".answer.missed").count() == 2 and second.startswith(
+        "Nothing is within 1 point. The nearest is 2:4"
+    )
     assert (
         page.locator(".headline").first.bounding_box()["y"] < 200
         and "run1" in page.locator(".answer code").first.inner_text()

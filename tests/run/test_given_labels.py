@@ -235,3 +235,19 @@ def test_a_model_and_its_loss_are_known_by_what_they_compute():
     assert digests[0] == digest()
     SIGN = -SIGN
     assert len({*digests, digest()}) == 5
+
+
+@pytest.mark.long
+def test_the_script_takes_a_sample_with_or_without_its_batch_axis_and_names_what_else_is_wrong(tmp_path):
+    x = torch.randn(200, 16)
+    result = paring.compress(picker(3), TensorDataset(x, x[:, :3].argmax(1)), QUICK, out=tmp_path / "run")
+
+    def said(name, sample):
+        with (tmp_path / name).open("wb") as stream:
+            np.save(stream, sample.numpy())
+        done = subprocess.run([sys.executable, result.folder / "predict.py", tmp_path / name], capture_output=True)
+        return (done.stdout + done.stderr).decode()
+
+    assert said("x.npy", x[0]) == said("x.npy", x[:1]) and "%" in said("x.npy", x[0])
+    assert "one sample has the shape [1, 16], and this array has [2, 16]" in said("x.npy", x[:2])
+    assert "save each sample with NumPy" in said("rose.jpg", x[0])

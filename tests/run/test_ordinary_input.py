@@ -109,3 +109,14 @@ def test_a_narrow_terminal_folds_a_tables_text_but_not_its_numbers(capsys, monke
     monkeypatch.setattr(terminal._OUT, "_width", 40)
     terminal.show_table(["", "Dense", "Compressed"], [["Multiplications and additions", *["68,853,694,464"] * 2]])
     assert capsys.readouterr().out.count("68,853,694,464") == 2
+
+
+def test_weights_that_are_clearly_for_another_normalisation_are_refused(tmp_path, images, capsys):
+    """They tell the colours apart only for pixels from 0 to 1."""
+    weight, bias = torch.tensor([[0.0, -1, 1], [0, 1, -1], [0, -50, -50]]), torch.tensor([0, 0, 43.5])
+    save_file({"2.weight": weight, "2.bias": bias}, tmp_path / "weights.safetensors")
+    words = ["model=custom", "model._target_=networks.colour_meter", f"weights={tmp_path / 'weights.safetensors'}"]
+    words += ["data=folder", f"data.root={images}", "logger=none", "export.latency_seconds=0", "trainer.max_epochs=0"]
+    assert main(["train", *words, f"hydra.run.dir={tmp_path / 'assumed'}"]) == 1
+    assert "better with data.mean=[0.0,0.0,0.0] data.std=[1.0,1.0,1.0]" in capsys.readouterr().err
+    assert train(tmp_path / "told", *words, "data.mean=[0,0,0]", "data.std=[1,1,1]")["dense"]["score"] > 0.95

@@ -75,9 +75,18 @@ def texts(argument: str, about: PlainData) -> Samples:
 
 def arrays(argument: str, about: PlainData) -> Samples:
     """Yield the name and the model's inputs for one sample: an .npy file, or an .npz with an array for each input."""
+    if not argument.lower().endswith((".npy", ".npz")):
+        raise ValueError("this model takes prepared inputs, so save each sample with NumPy, as .npy or .npz")
     loaded = np.load(argument)
-    inputs = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in about["inputs"]]
-    yield argument, [(x.astype(np.float32) if x.dtype.kind == "f" else x)[None] for x in inputs]  # with a batch axis
+    given = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in about["inputs"]]
+    inputs = []
+    for x, shape in zip(given, about["shapes"], strict=True):
+        has_batch_axis = x.ndim == len(shape) and x.shape[:1] == (1,)
+        if not has_batch_axis and x.ndim != len(shape) - 1:
+            raise ValueError(f"one sample has the shape {shape}, and this array has {list(x.shape)}")
+        batch = x if has_batch_axis else x[None]
+        inputs.append(batch.astype(np.float32) if batch.dtype.kind == "f" else batch)
+    yield argument, inputs
 
 
 def plain_answer(sample_name: str, outputs: NamedArrays, about: PlainData) -> Prediction:

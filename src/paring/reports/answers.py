@@ -53,15 +53,20 @@ class Frontier:
     met: bool = False
     file: Path | None = None
 
-    def recommend(self, chosen: Point, file: Path, template: str, *, met: bool, **facts: object) -> None:
+    def recommend(
+        self, chosen: Point, file: Path, template: str, *, met: bool, tested: Figures, tolerance: float, **facts: object
+    ) -> None:
         """Choose a point, and explain why by filling in the template with the `facts`.
 
+        `met` says whether the point was chosen within the `tolerance`, and `tested` has its figures on the test split.
         If the point's file is not worth shipping, the headline says so, and the file is not named.
         """
         self.chosen = chosen
         if not self.run.objections:  # these are the reasons not to ship the run's file
             self.file = file
-            self.met = met
+            is_contradicted = tested.get("drop_low", 0) > tolerance  # the test split's whole interval is beyond it
+            self.met = met and not is_contradicted
+        facts |= {"tested": tested, "tolerance": tolerance}
         self.headline, *self.notes = paragraphs(template, frontier=self, chosen=chosen, met=met, gains=gains, **facts)
 
     @property
@@ -237,6 +242,7 @@ def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> 
         winner.folder / file_name,
         "sweep_answer.txt.jinja",
         met=bool(passing),
+        tested=best,
         tolerance=tolerance,
         goal=goal,
         validated=validated,

@@ -200,12 +200,12 @@ def rank_level(points: list[Point], scores: Sequence[_BySeed], alpha: float) -> 
 
 
 def _advice_on_seeds(rival: Point) -> str:
-    """Say whether more seeds would separate `rival` from the best. The words follow "... are not separated; "."""
+    """Return a sentence that says whether more seeds would separate `rival` from the best."""
     if rival["seeds"] == 1:
-        return "run several seeds"
+        return "Run several seeds."
     if rival["more_seeds"]:
-        return f"about {rival['more_seeds']} more seeds would"
-    return "more seeds alone would not"
+        return f"About {rival['more_seeds']} more seeds would tell them apart."
+    return "Their difference is too small for the test samples to show, even with more seeds."
 
 
 def _verdict(levels: Mapping[str, list[Point]]) -> tuple[str, list[str]]:
@@ -219,7 +219,7 @@ def _verdict(levels: Mapping[str, list[Point]]) -> tuple[str, list[str]]:
         if rivals:
             where = f"At {level}, " if level else ""
             advice = _advice_on_seeds(rivals[0])
-            notes.append(f"{where}{best['method']} and {rivals[0]['method']} are not separated; {advice}.")
+            notes.append(f"{where}{best['method']} and {rivals[0]['method']} are not separated. {advice}")
         else:
             winners.append(best["method"])
     if len(contests) == 1:
@@ -250,6 +250,8 @@ def _ranking(runs: Sequence[Run]) -> Ranking:
             if comparisons > 1
             else "interval is in brackets"
         )
+        if have_several_seeds:
+            notes.append("A score is the mean over the seeds, and ± is their standard deviation.")
         notes.append(f"Differences are paired, over {over}. The 95% {intervals}.")
     dense = statistics.fmean(point["dense_score"] for point in points)
     return Ranking(job_title(runs[0].config), metric, axis, dense, ranked, headline, notes)

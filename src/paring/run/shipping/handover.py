@@ -55,6 +55,7 @@ def _script(run: RunContext, file: ShippedFile, preparation: Preparation) -> str
     answer_functions = run.handler.script_for(run.task_settings)
     # The script holds this dict as a literal.
     about = {**run.metadata(), "inputs": list(file["inputs"]), **_cuda_graph_settings(file)}
+    about["shapes"] = list(file["inputs"].values())
     graph_functions: Any = ()
     if "graphs" in file:
         about |= run.backend.metadata(run.folder.path / file["name"])  # the task may have added to it
