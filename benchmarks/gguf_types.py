@@ -2,11 +2,12 @@
 
 import argparse
 import json
-import os
 import re
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from jobs import job_for
@@ -25,18 +26,25 @@ def llama(program: str, *words: object) -> str:
 
 
 def run_paring(words: list[str], folder: Path) -> dict:
-    """In a process of its own, whose time and peak of memory are kept beside its summary."""
+    """Run Paring in a process of its own, and keep its time beside its summary."""
     if not (folder / "summary.json").exists():
         began = time.perf_counter()
-        child = subprocess.Popen([sys.executable, "-m", "paring", "train", *words, f"hydra.run.dir={folder}"])
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            raise SystemExit(1)
-        (folder / "cost.json").write_text(json.dumps([time.perf_counter() - began, usage.ru_maxrss * 1024]))
+        subprocess.run([sys.executable, "-m", "paring", "train", *words, f"hydra.run.dir={folder}"], check=True)
+        (folder / "seconds.json").write_text(json.dumps(time.perf_counter() - began))
     return json.loads((folder / "summary.json").read_text())
 
 
-def measure(name: str, args: argparse.Namespace) -> list[str]:
+def speedups_of(files: Sequence[Path], dense: Path) -> list[float]:
+    """Return how many times faster each file generates than the dense one, on one thread. They take turns."""
+
+    def tokens_a_second(file: Path) -> float:
+        return json.loads(llama("bench", "-m", file, "-p", 0, "-n", 64, "-r", 1, "-t", 1, "-o", "json"))[0]["avg_ts"]
+
+    rounds = [[tokens_a_second(file) for file in (dense, *files)] for _ in range(5)]
+    return [statistics.median(speeds[place] / speeds[0] for speeds in rounds) for place in range(1, len(files) + 1)]
+
+
+def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     model, theirs, recipe = JOBS[name]
     home = args.out / model.partition("/")[2]
     words = ["model=hf", f"model.name={model}", "target=llamacpp", f"data.train={args.train}", f"data.test={args.test}"]
@@ -53,26 +61,19 @@ def measure(name: str, args: argparse.Namespace) -> list[str]:
     if not (peer := home / f"{theirs}.gguf").exists():
         llama("quantize", "--imatrix", matrix, home / "dense/model.gguf", peer, theirs)
     run_paring([*words, "quant=ptq", *recipe.format(bytes=peer.stat().st_size).split()], folder := home / name)
-    files = peer, folder / "model.gguf"
-    if not (kept := folder / "compared.json").exists():
+    files = folder / "model.gguf", peer
+    if not (kept := folder / "divergences.json").exists():
         printed = (llama("perplexity", "-m", file, *scoring, "--kl-divergence") for file in files)
-        divergences = [float(re.findall(r"Mean\s+KLD:\s+(\S+)", text)[0]) for text in printed]
-        timing = ["-p", 0, "-n", 32, "-r", 3, "-t", 1, "-o", "json"]
-        speeds = [
-            json.loads(llama("bench", "-m", file, *timing))[0]["avg_ts"] for file in (home / "dense/model.gguf", *files)
-        ]
-        kept.write_text(json.dumps([divergences, speeds]))
-    (divergences, speeds), (seconds, peak) = (
-        json.loads((folder / n).read_text()) for n in ("compared.json", "cost.json")
-    )
+        kept.write_text(json.dumps([float(re.findall(r"Mean\s+KLD:\s+(\S+)", text)[0]) for text in printed]))
+    divergences = json.loads(kept.read_text())
+    speedups = speedups_of(files, home / "dense/model.gguf")
+    seconds = json.loads((folder / "seconds.json").read_text())
+    titles = f"Paring, `{recipe.partition('={')[0]}`", f"`llama-quantize`, {theirs}"
     return [
-        model.partition("/")[2],
-        f"`{recipe.partition('={')[0]}` / {theirs}",
-        " / ".join(f"{file.stat().st_size / 1e6:.1f}" for file in files[::-1]),
-        " / ".join(f"{value:.3f}" for value in divergences[::-1]),
-        " / ".join(f"{speed / speeds[0]:.1f}" for speed in speeds[:0:-1]),
-        f"{seconds / 60:.1f}",
-        f"{peak / 1e9:.1f}",
+        [title, f"{file.stat().st_size / 1e6:.1f}", f"{divergence:.3f}", f"{speedup:.1f}", minutes]
+        for title, file, divergence, speedup, minutes in zip(
+            titles, files, divergences, speedups, (f"{seconds / 60:.0f}", ""), strict=True
+        )
     ]
 
 
@@ -84,16 +85,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
     args = parser.parse_args()
-    headings = [
-        "Model",
-        "Paring / `llama-quantize`",
-        "MB",
-        "KL from 16 bits",
-        "Generation, times faster",
-        "Minutes",
-        "GB",
-    ]
-    publish("gguf", headings, [measure(name, args) for name in args.only], PAGE if args.publish else None)
+    headings = ["File", "MB", "KL", "Times faster at generating", "Minutes to make"]
+    rows = [row for name in args.only for row in measure(name, args)]
+    publish("gguf", headings, rows, PAGE if args.publish else None)
 
 
 if __name__ == "__main__":
