@@ -106,7 +106,7 @@ def test_fitted_rounding_follows_real_correlations_and_not_those_of_chance(sampl
 @pytest.mark.parametrize(("bits", "held", "once"), [(7, 1 << 26, True), (6, 1 << 26, False), (7, 1000, False)])
 @torch.no_grad()
 def test_auto_rounds_while_it_calibrates_where_grids_are_fine_and_matrices_small(bits, held, once, monkeypatch):
-    monkeypatch.setattr("paring.calibration.rounding._HELD_VALUES", held)
+    monkeypatch.setattr("paring.calibration.rounding._MOST_HESSIAN_VALUES", held)
     dense, _, batches = calibrated(bits)
     x, errors, samples = torch.rand(64, 3, 6, 6) + 1, {}, []
     for rounding in ("nearest", "sequential", "auto"):
