@@ -83,7 +83,7 @@ def main() -> None:
     if why_no_gpu("fp8") and not args.small:
         raise SystemExit(f"nothing can be timed, since {why_no_gpu('fp8')}")
     tests = None
-    if "tests" in args.only:  # they end before the first round is built, and so disturb no timing
+    if "tests" in args.only:  # they run while the first round is being built
         command = [sys.executable, "-m", "pytest", "-q", "-n", "4", "tests/targets/test_gpu.py"]
         tests = subprocess.Popen(command, cwd=Path(__file__).parents[1])
     found, failed = {}, []
