@@ -337,6 +337,7 @@ def test_the_file_compiles_to_one_graph(tmp_path, format):
         assert off(torch.compile(torch.export.load(tmp_path / "model.pt2").module(), fullgraph=True)(x), model(x)) < 0.1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("window", "takes_padding", "loses_mask"), [(None, False, True), (24, False, False), (None, True, False)]
 )

@@ -234,6 +234,7 @@ def test_the_models_own_length_limit_is_that_of_generate():
     assert whisper_rules(original.config, original.generation_config, None, None)["max_length"] == expected.shape[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("task", "language"), [("transcribe", "de"), ("translate", "en")])
 def test_the_texts_are_normalised_for_the_language_in_which_they_are_written(tmp_path, task, language):
     model, processor = whisper()
