@@ -291,7 +291,7 @@ def test_a_run_with_a_gpu_reports_its_speed_and_says_how_to_get_it(tmp_path, job
 
         script, answers = (tmp_path / "predict.py").read_text(), []
         monkeypatch.setattr(sys, "argv", ["predict.py", "--json", str(images / "test")])
-        for text in (script, script.replace('device == "cuda"', "True")):
+        for text in (script, script.replace('device != "cpu"', "True")):
             exec(text, {"__name__": "__main__", "__file__": str(tmp_path / "predict.py")})
             answers.append([json.loads(line) for line in capsys.readouterr().out.splitlines()])
     assert answers[0] == answers[1] and [graph.replays for graph in graphs] == [2, 90 // 16]
