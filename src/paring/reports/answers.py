@@ -62,11 +62,11 @@ class Frontier:
         If the point's file is not worth shipping, the headline says so, and the file is not named.
         """
         self.chosen = chosen
+        is_contradicted = met and tested.get("drop_low", 0) > tolerance  # the test split's whole interval is beyond it
         if not self.run.objections:  # these are the reasons not to ship the run's file
             self.file = file
-            is_contradicted = tested.get("drop_low", 0) > tolerance  # the test split's whole interval is beyond it
             self.met = met and not is_contradicted
-        facts |= {"tested": tested, "tolerance": tolerance}
+        facts |= {"tested": tested, "tolerance": tolerance, "is_contradicted": is_contradicted}
         self.headline, *self.notes = paragraphs(template, frontier=self, chosen=chosen, met=met, gains=gains, **facts)
 
     @property

@@ -328,11 +328,8 @@ def sensitivity(scan: Table) -> list[Figure]:
         "y1": scan["baseline"],
         "line": {"width": 1, "dash": "dot"},
     }
-    legend = {
-        "orientation": "h",
-        "y": 1,
-        "yanchor": "bottom",
-    }  # above the curves, so that a narrow chart keeps its width
+    # The legend stands above the curves, so that a narrow chart keeps its width.
+    legend = {"orientation": "h", "y": 1, "yanchor": "bottom"}
     title = f"Sensitivity to {kind_in_words}"
     curves = figure(title, _sensitivity_curves(scan), x, y, height=480, shapes=[dense_line], legend=legend)
     heat_map = _chart_by_name(
